@@ -1,0 +1,3 @@
+from haizen.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""haizen's own HTTP API."""

@@ -1,0 +1,71 @@
+"""Read a request's body within limits, and send a result."""
+
+import asyncio
+import contextlib
+
+from starlette.types import Receive, Scope, Send
+
+from haizen.core.errors import Cancelled, Overloaded, TooLarge, UploadStalled
+from haizen.core.messages import Result, header
+from haizen.core.settings import MB, UPLOAD_STALL_SECONDS, Limits
+
+_LINGER_SECONDS = 5.0
+
+
+class BodyReader:
+    """Bounds each body, and all large bodies still arriving taken together."""
+
+    def __init__(self, limits: Limits) -> None:
+        self._limit = limits.body_bytes
+        self._budget = max(limits.queue_bytes, limits.body_bytes)
+        self._arriving = 0
+
+    def check_size(self, size: int, at_least: bool = False) -> None:
+        if size > self._limit:
+            has = "is" if at_least else f"has {size:,} bytes, which is"
+            raise TooLarge(f"the body {has} over the limit of {self._limit / MB:g} MB (--max-body-mb)")
+
+    async def read(self, receive: Receive) -> bytes:
+        chunks: list[bytes] = []
+        size = 0
+        try:
+            message = await receive()
+            while message["type"] == "http.request":
+                chunks.append(message["body"])
+                size += len(chunks[-1])
+                self._arriving += len(chunks[-1])
+                self.check_size(size, at_least=True)
+                if not message["more_body"]:
+                    return b"".join(chunks)
+                if size > MB and self._arriving > self._budget:
+                    raise Overloaded("too many large bodies are arriving at once; try again soon")
+                async with asyncio.timeout(UPLOAD_STALL_SECONDS):
+                    message = await receive()
+        except TimeoutError:
+            raise UploadStalled(f"the body stopped arriving after {size:,} bytes") from None
+        finally:
+            self._arriving -= size
+        raise Cancelled("the client left")
+
+
+async def send_result(send: Send, result: Result, more_body: bool = False) -> None:
+    headers = [*result.headers, (b"content-length", b"%d" % len(result.body))]
+    await send({"type": "http.response.start", "status": result.status, "headers": headers})
+    await send({"type": "http.response.body", "body": result.body, "more_body": more_body})
+
+
+async def refuse_unread(scope: Scope, receive: Receive, send: Send, result: Result) -> None:
+    """Answer at once, then discard what the client is still sending.
+
+    Closing on unread data resets the connection, and a client that is still writing would never see why.
+    """
+    headers = scope["headers"]
+    if header(headers, b"content-length") in (b"", b"0") and not header(headers, b"transfer-encoding"):
+        await send_result(send, result)
+        return
+    await send_result(send, result._replace(headers=[*result.headers, (b"connection", b"close")]), True)
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(_LINGER_SECONDS):
+            while (await receive()).get("more_body"):
+                pass
+    await send({"type": "http.response.body", "body": b""})

@@ -1,0 +1,49 @@
+"""Keep web pages from using a keyless server through their visitors' browsers."""
+
+import ipaddress
+from collections.abc import Collection
+
+from haizen.core.errors import Forbidden
+from haizen.core.messages import Headers
+
+
+class HostGuard:
+    """A foreign Origin is a cross-site request. On loopback, a foreign Host is DNS rebinding."""
+
+    def __init__(self, on_loopback: bool, allowed_hosts: Collection[str]) -> None:
+        self._names = {_name(host) for host in allowed_hosts}
+        self._checks_host = (on_loopback or bool(self._names)) and "*" not in self._names
+        self._last_good_host = b""
+
+    def check(self, headers: Headers) -> None:
+        host = origin = b""
+        for name, value in headers:
+            if name == b"host":
+                host = value
+            elif name == b"origin":
+                origin = value
+        if self._checks_host and host != self._last_good_host:
+            shown = host.decode("latin-1")[:200]
+            if host and not self._allows(_name(shown)):
+                raise Forbidden(f"the host {shown!r} is not this server's; --allow-host admits a name")
+            self._last_good_host = host
+        if origin and origin.partition(b"://")[2].lower() != host.lower():
+            shown = origin.decode("latin-1")[:200]
+            if _name(shown.partition("://")[2]) not in self._names:
+                raise Forbidden(f"pages from {shown!r} may not call this server")
+
+    def _allows(self, name: str) -> bool:
+        if name in self._names or name == "localhost" or name.endswith(".localhost"):
+            return True
+        try:
+            ipaddress.ip_address(name)  # An address cannot be rebound.
+        except ValueError:
+            return False
+        return True
+
+
+def _name(host: str) -> str:
+    """Without its port."""
+    return (
+        (host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]).lower().rstrip(".")
+    )

@@ -1,0 +1,125 @@
+"""The OpenAPI document, from each model's own description."""
+
+from typing import Any
+
+from haizen import __version__
+from haizen.core.predictor import Description, Signature
+from haizen.core.tensors import TensorSpec
+from haizen.serving.server import Server
+
+Schema = dict[str, Any]
+
+_STRING: Schema = {"type": "string"}
+_BINARY: Schema = {"type": "string", "format": "binary"}
+_ERRORS = {
+    "400": "The input is malformed",
+    "413": "The input is over a limit",
+    "415": "The input is of a kind that the model does not take",
+    "429": "The queue is full",
+    "500": "The model failed",
+    "503": "The model is not ready",
+    "504": "The deadline passed",
+}
+_OTHER_ROUTES = {
+    "/health/live": "200 while the server runs",
+    "/health/ready": "200 when every model can answer, and otherwise 503",
+    "/metrics": "Prometheus metrics",
+}
+
+
+def openapi(server: Server) -> Schema:
+    paths: Schema = {}
+    for name, endpoint in server.endpoints.items():
+        operation = _operation(name, endpoint.deployment.description)
+        if len(server.endpoints) == 1:
+            paths["/predict"] = {"post": operation}
+        paths[f"/predict/{name}"] = {"post": operation}
+    for path, summary in _OTHER_ROUTES.items():
+        paths[path] = {"get": {"summary": summary, "responses": {"200": {"description": "OK"}}}}
+    error = _object(error=_object(code=_STRING, message=_STRING))
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "haizen", "version": __version__},
+        "paths": paths,
+        "components": {"schemas": {"Error": error}},
+    }
+
+
+def _operation(name: str, description: Description | None) -> Schema:
+    error = {"application/json": {"schema": {"$ref": "#/components/schemas/Error"}}}
+    responses = {status: {"description": meaning, "content": error} for status, meaning in _ERRORS.items()}
+    if description is None:
+        return {"summary": f"{name} is still being prepared", "responses": responses}
+    signature = description.signatures[0]
+    answer = {"description": "The answer", "content": {"application/json": {"schema": _answer(signature)}}}
+    graph = description.signatures[-1]
+    return {
+        "summary": f"{name}: {signature.takes} in, {signature.gives} out ({description.build})",
+        "description": f"Graph inputs: {', '.join(map(str, graph.inputs))}. "
+        f"Outputs: {', '.join(map(str, graph.outputs))}.",
+        "parameters": _parameters(description),
+        "requestBody": {
+            "required": True,
+            "content": {kind: {"schema": schema} for kind, schema in _bodies(signature).items()},
+        },
+        "responses": {"200": answer} | responses,
+    }
+
+
+def _parameters(description: Description) -> list[Schema]:
+    names = [signature.name for signature in description.signatures]
+    parameters = [
+        ("signature", "query", f"One of: {', '.join(names)}", {"enum": names, "default": names[0]}),
+        ("X-Request-Timeout", "header", "Seconds to wait at most", {"type": "number", "exclusiveMinimum": 0}),
+    ]
+    if description.signatures[0].gives == "classes":
+        top_k = {"type": "integer", "minimum": 1, "default": 5}
+        parameters.insert(0, ("top_k", "query", "How many classes to return", top_k))
+    return [dict(zip(("name", "in", "description", "schema"), each, strict=True)) for each in parameters]
+
+
+def _bodies(signature: Signature) -> dict[str, Schema]:
+    if signature.takes == "tensors":
+        instances = _object(instances=_array(_tensors(signature.inputs, skip=1)))
+        either = {"anyOf": [_object(inputs=_tensors(signature.inputs)), instances]}
+        return {"application/json": either, "application/x-npy": _BINARY, "application/x-npz": _BINARY}
+    if signature.takes == "text":
+        either = {"anyOf": [_object(text=_STRING), _object(instances=_array(_STRING))]}
+        return {"text/plain": _STRING, "application/json": either}
+    encoded = _object(b64={"type": "string", "contentEncoding": "base64"})
+    return {
+        "application/octet-stream": _BINARY,
+        "multipart/form-data": _object(file=_BINARY),
+        "application/json": {"anyOf": [encoded, _object(instances=_array(encoded))]},
+    }
+
+
+def _answer(signature: Signature) -> Schema:
+    if signature.gives == "tensors":
+        return {"anyOf": [_object(outputs=_tensors(signature.outputs)), _object(predictions=_array({}))]}
+    ranked = _object(label=_STRING, index={"type": "integer"}, score={"type": "number"})
+    one = _array(ranked if signature.gives == "classes" else {"type": "number"})
+    return {"anyOf": [one, _object(predictions=_array(one))]}
+
+
+def _tensors(specs: tuple[TensorSpec, ...], skip: int = 0) -> Schema:
+    return _object(**{spec.name: _tensor(spec, skip) for spec in specs})
+
+
+def _tensor(spec: TensorSpec, skip: int) -> Schema:
+    if spec.shape is None:
+        return {}
+    schema: Schema = {"type": {"object": "string", "bool": "boolean"}.get(spec.dtype, "integer")}
+    if spec.dtype.startswith("float"):
+        schema = {"anyOf": [{"type": "number"}, {"enum": ["NaN", "Infinity", "-Infinity"]}]}
+    for size in reversed(spec.shape[skip:]):
+        schema = _array(schema) | ({"minItems": size, "maxItems": size} if size else {})
+    return schema
+
+
+def _object(**properties: Schema) -> Schema:
+    return {"type": "object", "properties": properties, "required": list(properties)}
+
+
+def _array(items: Schema) -> Schema:
+    return {"type": "array", "items": items}

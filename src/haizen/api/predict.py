@@ -1,0 +1,74 @@
+"""POST /predict and /predict/NAME. The body passes through unread: the worker's codec decodes it."""
+
+import time
+
+from starlette.types import Receive, Scope, Send
+
+from haizen.api.connection import SCOPE_KEY, Connection
+from haizen.api.exchange import BodyReader, refuse_unread, send_result
+from haizen.core.errors import BadInput, Cancelled, HaizenError, UnsupportedMedia
+from haizen.core.messages import Headers, Request, Result, error_result
+from haizen.serving.deployment import Deployment
+from haizen.serving.server import Server
+
+
+class Predict:
+    def __init__(self, server: Server) -> None:
+        self._server = server
+        self._bodies = BodyReader(server.limits)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        started = time.monotonic()
+        endpoint = None
+        try:
+            endpoint = self._server.endpoint(scope["path_params"]["name"] if "path_params" in scope else None)
+            size, timeout = self._read_headers(scope["headers"])
+            self._bodies.check_size(size)
+            endpoint.deployment.check_room(size)
+            body = await self._bodies.read(receive)
+        except HaizenError as error:
+            if endpoint:
+                endpoint.record(error.status, time.monotonic() - started)
+            refusal = error_result(error)
+        else:
+            request = Request(body, scope["headers"], scope["query_string"])
+            result = await _answer(endpoint.deployment, request, timeout, scope[SCOPE_KEY])
+            endpoint.record(result.status, time.monotonic() - started)
+            await send_result(send, result)
+            return
+        # Outside the handler, whose traceback would keep the part of the body that was read.
+        await refuse_unread(scope, receive, send, refusal)
+
+    def _read_headers(self, headers: Headers) -> tuple[int, float]:
+        size, timeout = 0, self._server.limits.timeout
+        for name, value in headers:
+            if name == b"content-length":
+                size = int(value)
+            elif name == b"x-request-timeout":
+                timeout = min(timeout, _seconds(value))
+            elif name == b"content-encoding" and value.lower() != b"identity":
+                raise UnsupportedMedia(
+                    f"the body is {value[:20].decode('latin-1')!r}-encoded; send it as it is"
+                )
+        return size, timeout
+
+
+async def _answer(deployment: Deployment, request: Request, timeout: float, connection: Connection) -> Result:
+    try:
+        job = deployment.submit(request, timeout)
+        connection.watch(lambda: deployment.abandon(job, Cancelled("the client left")))
+        return await job.result
+    except HaizenError as error:
+        # The error's traceback holds this frame, and so the body: a cycle that only a collection would free.
+        return error_result(error.with_traceback(None))
+    finally:
+        connection.on_lost = None
+
+
+def _seconds(value: bytes) -> float:
+    try:
+        if float(value) > 0:
+            return float(value)
+    except ValueError:
+        pass
+    raise BadInput(f"X-Request-Timeout must be seconds above 0; got {value[:20].decode('latin-1')!r}")

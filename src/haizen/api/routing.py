@@ -1,0 +1,72 @@
+"""A listener's profile: a fixed table of routes, in which a duplicate fails start-up."""
+
+import re
+from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import dataclass
+
+from starlette.routing import compile_path
+from starlette.types import Receive, Scope, Send
+
+from haizen.api.exchange import refuse_unread
+from haizen.api.guard import HostGuard
+from haizen.core.errors import HaizenError, MethodNotAllowed, NotFound, SetupError
+from haizen.core.messages import error_result
+
+Handler = Callable[[Scope, Receive, Send], Awaitable[None]]
+
+
+@dataclass(frozen=True)
+class Route:
+    method: str
+    path: str  # Its {parameters} reach the handler in scope["path_params"].
+    handler: Handler
+
+
+class Profile:
+    """The ASGI application. A fixed path costs one dictionary look-up."""
+
+    def __init__(self, routes: Iterable[Route], guard: HostGuard) -> None:
+        self._guard = guard
+        self._fixed: dict[str, dict[str, Handler]] = {}
+        self._patterns: dict[re.Pattern[str], dict[str, Handler]] = {}
+        claimed = set()
+        for route in routes:
+            claim = (route.method, re.sub(r"\{.*?\}", "{}", route.path))
+            if claim in claimed:
+                raise SetupError(f"two routes claim {route.method} {route.path}")
+            claimed.add(claim)
+            if "{" in route.path:
+                self._patterns.setdefault(compile_path(route.path)[0], {})[route.method] = route.handler
+            else:
+                self._fixed.setdefault(route.path, {})[route.method] = route.handler
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            self._guard.check(scope["headers"])
+            handler = self._find(scope)
+        except HaizenError as error:
+            result = error_result(error)
+            if isinstance(error, MethodNotAllowed):
+                result.headers.append((b"allow", ", ".join(self._handlers(scope)).encode()))
+            await refuse_unread(scope, receive, send, result)
+        else:
+            await handler(scope, receive, send)
+
+    def _find(self, scope: Scope) -> Handler:
+        handlers = self._handlers(scope)
+        handler = handlers.get("GET" if scope["method"] == "HEAD" else scope["method"])
+        if handler is None:
+            raise MethodNotAllowed(
+                f"{scope['path'][:200]} takes {' or '.join(handlers)}, not {scope['method']}"
+            )
+        return handler
+
+    def _handlers(self, scope: Scope) -> dict[str, Handler]:
+        path = scope["path"].rstrip("/") or "/"
+        if handlers := self._fixed.get(path):
+            return handlers
+        for pattern, handlers in self._patterns.items():
+            if found := pattern.match(path):
+                scope["path_params"] = found.groupdict()
+                return handlers
+        raise NotFound(f"there is no route {path[:200]!r}; /docs lists them")

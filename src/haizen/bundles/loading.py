@@ -1,0 +1,48 @@
+"""Put a build together with its task. The compiler checks and times exactly what the server runs."""
+
+import copy
+from collections.abc import Sequence
+from pathlib import Path
+
+from haizen.bundles.manifest import Build, Layout
+from haizen.core.tensors import Tensors
+from haizen.engines.base import installed_engines
+from haizen.engines.batching import Batcher
+from haizen.engines.runner import Runner
+from haizen.tasks.base import Task
+
+
+class LoadedBuild:
+    """Sessions load on first use."""
+
+    def __init__(self, folder: Path, build: Build, layout: Layout, cores: int, task: Task) -> None:
+        self.task = task
+        self.runner = Runner(
+            installed_engines()[build.engine],
+            folder / build.graph,
+            build.precision,
+            cores=cores,
+            lanes=layout.lanes,
+            wide=layout.wide,
+            buckets=layout.buckets,
+        )
+        self.batcher = Batcher(self.runner, layout.max_batch, task.padding)
+
+    def with_max_batch(self, max_batch: int) -> "LoadedBuild":
+        """The same sessions, batched another way."""
+        other = copy.copy(self)
+        other.batcher = Batcher(self.runner, max_batch, self.task.padding)
+        return other
+
+    def run(self, group: Sequence[Tensors], alone: bool = True) -> list[Tensors]:
+        """The task's numbers for each of a group of feeds that `batcher.groups` put together."""
+        outputs = self.batcher.run(group, alone)
+        return [self.task.read(feeds, each) for feeds, each in zip(group, outputs, strict=True)]
+
+    def run_all(self, instances: Sequence[Tensors], alone: bool = True) -> list[Tensors]:
+        numbers: dict[int, Tensors] = {}
+        for group in self.batcher.groups(instances):
+            numbers.update(
+                zip(group, self.run([instances[position] for position in group], alone), strict=True)
+            )
+        return [numbers[position] for position in range(len(instances))]

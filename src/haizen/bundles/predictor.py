@@ -1,0 +1,129 @@
+"""The predictor that serves a bundle."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from haizen.bundles.checks import read_checks
+from haizen.bundles.loading import LoadedBuild
+from haizen.bundles.manifest import CHECKS_FILE, GRAPH_FILE, Build, Candidate, Layout, Plan, read_manifest
+from haizen.core.errors import BadInput, Cancelled, HaizenError, one_line
+from haizen.core.predictor import Call, Description
+from haizen.core.tensors import Tensors
+from haizen.tasks.base import create_task
+from haizen.tasks.tensors import BareTensors
+
+# How engines word a failure that the input caused, such as an index out of range or sizes that clash.
+_INPUT_FAULT = re.compile(r"INVALID_ARGUMENT|shape|dimension|broadcast|out of (data )?bounds", re.IGNORECASE)
+
+
+@dataclass(slots=True)
+class _Work:
+    """One instance of one call."""
+
+    call: Call
+    number: int  # The call's position in the batch.
+    position: int  # The instance's position in the call.
+    feeds: Tensors
+
+
+class BundlePredictor:
+    def __init__(self, folder: str, plan: dict[str, Any]) -> None:
+        path, tuned = Path(folder), msgspec.convert(plan, Plan)
+        model = read_manifest(path).model
+        chosen, cores = tuned.chosen, tuned.machine.cores
+        task = create_task(model.task, model.graph, path)
+        self._builds = [LoadedBuild(path, chosen.build, chosen.layout, cores, task)]
+        if task.signature != model.graph:
+            bare = _bare_graph_build(tuned, all(spec.dtype == "float32" for spec in model.graph.inputs))
+            layout = Layout(bare.layout.lanes, bare.layout.wide)
+            self._builds.append(LoadedBuild(path, bare.build, layout, cores, BareTensors(model.graph)))
+        signatures = tuple(build.task.signature for build in self._builds)
+        self.description = Description(signatures, chosen.layout.max_batch, chosen.build.name)
+        self._warm_up(path, chosen.layout)
+
+    def _warm_up(self, folder: Path, layout: Layout) -> None:
+        """Load each session that the task will use, so that no request waits for one."""
+        build = self._builds[0]
+        first = [check.feeds for check in read_checks(folder / CHECKS_FILE, limit=1)]
+        for alone in (True, False):
+            for bucket in range(len(build.runner.buckets)):
+                build.runner.session(bucket, alone)
+            for size in {1, min(2, layout.max_batch)}:
+                build.run_all(first * size, alone)
+
+    def predict(self, calls: Sequence[Call], alone: bool) -> list[list[Any] | Exception]:
+        results: list[list[Any] | Exception] = [[None] * len(call.instances) for call in calls]
+        for build in self._builds:
+            work: list[_Work] = []
+            for number, call in enumerate(calls):
+                if call.signature is build.task.signature:
+                    try:
+                        work += _prepare(build, call, number)
+                    except HaizenError as error:
+                        results[number] = error
+            for group in build.batcher.groups([each.feeds for each in work]):
+                _answer(build, [work[position] for position in group], alone, results)
+        return results
+
+
+def _bare_graph_build(plan: Plan, inputs_are_floats: bool) -> Candidate:
+    """Agreement was judged on the task's answers, so the bare graph always runs in float32.
+
+    Nor did the task's checks cover an index out of range, which only ONNX Runtime is known to refuse.
+    """
+    usable = [
+        candidate
+        for candidate in plan.candidates
+        if candidate.outcome in ("chosen", "passed")
+        and not candidate.build.is_reduced
+        and (inputs_are_floats or candidate.build.engine == "onnxruntime")
+    ]
+    fallback = Candidate(Build("onnxruntime", "reference", GRAPH_FILE), "passed")
+    best = max(usable, key=lambda candidate: candidate.per_second or 0, default=fallback)
+    return msgspec.structs.replace(best, build=msgspec.structs.replace(best.build, graph=GRAPH_FILE))
+
+
+def _prepare(build: LoadedBuild, call: Call, number: int) -> list[_Work]:
+    work = []
+    for position, instance in enumerate(call.instances):
+        if not call.is_wanted():
+            raise Cancelled("the client left")
+        try:
+            work.append(_Work(call, number, position, build.task.prepare(instance, call.notices)))
+        except HaizenError as error:
+            raise error.at_instance(position, len(call.instances)) from None
+    return work
+
+
+def _answer(
+    build: LoadedBuild, group: list[_Work], alone: bool, results: list[list[Any] | Exception]
+) -> None:
+    for work in group:
+        if not work.call.is_wanted():
+            results[work.number] = Cancelled("the client left")
+    group = [work for work in group if isinstance(results[work.number], list)]
+    if not group:
+        return
+    try:
+        numbers = build.run([work.feeds for work in group], alone)
+    except Exception as error:
+        if len(group) > 1:
+            _answer(build, group[: len(group) // 2], alone, results)
+            _answer(build, group[len(group) // 2 :], alone, results)
+        elif group[0].call.signature.takes == "tensors" and _INPUT_FAULT.search(str(error)):
+            results[group[0].number] = BadInput(f"the model refused this input: {one_line(error)}")
+        else:
+            results[group[0].number] = error
+        return
+    for work, each in zip(group, numbers, strict=True):
+        answers = results[work.number]
+        try:
+            if isinstance(answers, list):
+                answers[work.position] = build.task.present(each, work.call.parameters)
+        except HaizenError as error:
+            results[work.number] = error

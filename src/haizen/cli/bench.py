@@ -1,0 +1,83 @@
+"""measure a model's latency and throughput"""
+
+import argparse
+
+from haizen.cli.options import SOURCE_HELP, add_compile_arguments, number
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("target", metavar="SOURCE_OR_URL", help=f"a running server's URL, or {SOURCE_HELP}")
+    parser.add_argument("files", nargs="+", metavar="FILE", help="request bodies, sent in turn")
+    parser.add_argument(
+        "-n", "--runs", type=number(int, 2), default=100, help="timed requests (default: 100)"
+    )
+    parser.add_argument("-c", "--clients", type=number(int, 1, 1024), default=1, help="at once (default: 1)")
+    parser.add_argument(
+        "--warmup", type=number(int, 0), default=10, help="untimed requests first (default: 10)"
+    )
+    parser.add_argument("--json", action="store_true", help="print the statistics as JSON")
+    add_compile_arguments(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    import json
+
+    import uvloop
+
+    figures = _statistics(*uvloop.run(_measure(arguments)))
+    if arguments.json:
+        print(json.dumps({"runs": arguments.runs, "clients": arguments.clients} | figures))
+        return 0
+    print(
+        f"{arguments.runs} requests, {arguments.clients} at once: {figures.pop('per_second'):,.1f} a second"
+    )
+    for name, value in figures.items():
+        print(f"  {name.removesuffix('_ms'):<7}{value:10.2f} ms")
+    return 0
+
+
+async def _measure(arguments: argparse.Namespace) -> tuple[list[float], float]:
+    """Each request's seconds, and those of the whole run."""
+    import asyncio
+    import itertools
+    import time
+
+    from haizen.cli.target import connect, failure_message, read_request
+    from haizen.core.errors import SetupError
+
+    requests = [(file, read_request(file)) for file in arguments.files]
+    async with connect(arguments, arguments.clients) as send:
+
+        async def run_all(count: int) -> list[float]:
+            turns = itertools.islice(itertools.cycle(requests), count)
+            seconds: list[float] = []
+
+            async def client() -> None:
+                for file, request in turns:
+                    start = time.perf_counter()
+                    result = await send(request)
+                    seconds.append(time.perf_counter() - start)
+                    if result.status != 200:  # Errors are quick, and would flatter the figures.
+                        raise SetupError(f"{file}: {failure_message(result)}")
+
+            await asyncio.gather(*(client() for _ in range(arguments.clients)))
+            return seconds
+
+        await run_all(arguments.warmup)
+        start = time.perf_counter()
+        return await run_all(arguments.runs), time.perf_counter() - start
+
+
+def _statistics(seconds: list[float], elapsed: float) -> dict[str, float]:
+    import statistics
+
+    times = [1000 * each for each in seconds]
+    percentiles = statistics.quantiles(times, n=100, method="inclusive")
+    return {
+        "per_second": len(times) / elapsed,
+        "mean_ms": statistics.mean(times),
+        "stdev_ms": statistics.stdev(times),
+        "min_ms": min(times),
+        **{f"p{rank}_ms": percentiles[rank - 1] for rank in (25, 50, 75, 90, 99)},
+        "max_ms": max(times),
+    }

@@ -1,0 +1,43 @@
+"""The `haizen` command. Commands import their machinery only when they run, so --help is instant."""
+
+import argparse
+import os
+import sys
+from typing import NoReturn
+
+from haizen import __version__
+from haizen.cli import bench, compile, predict, serve
+from haizen.core.errors import HaizenError
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"haizen: error: {message} (see {self.prog} --help)\n")
+
+
+def main() -> None:
+    parser = _Parser(
+        prog="haizen", description="Serve a model, compiled for this machine.", allow_abbrev=False
+    )
+    parser.add_argument("--version", action="version", version=f"haizen {__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND")
+    for module in (serve, compile, predict, bench):
+        name, summary = module.__name__.rpartition(".")[2], module.__doc__
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        command.set_defaults(run=module.run, parser=command)
+        module.add_arguments(command)
+    arguments, extras = parser.parse_known_args()
+    if "run" not in arguments:
+        parser.print_help()
+        sys.exit(2)
+    if extras:
+        # Sources and files may stand on both sides of a flag.
+        arguments = arguments.parser.parse_intermixed_args(sys.argv[2:])
+    try:
+        sys.exit(arguments.run(arguments))
+    except HaizenError as error:
+        sys.exit(f"haizen: error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except BrokenPipeError:
+        os._exit(141)

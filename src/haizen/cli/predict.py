@@ -1,0 +1,49 @@
+"""print a model's answer for each file, one JSON line each"""
+
+import argparse
+import sys
+
+from haizen.cli.options import SOURCE_HELP, add_compile_arguments, number
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("target", metavar="SOURCE_OR_URL", help=f"a running server's URL, or {SOURCE_HELP}")
+    parser.add_argument("files", nargs="+", metavar="FILE", help="a request's body; - is standard input")
+    parser.add_argument("--top-k", type=number(int, 1), metavar="K", help="classes to return (default: 5)")
+    add_compile_arguments(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    import uvloop
+
+    return uvloop.run(_predict(arguments))
+
+
+async def _predict(arguments: argparse.Namespace) -> int:
+    from pathlib import Path
+
+    from haizen.cli.target import connect, failure_message, read_request
+    from haizen.core.errors import SetupError
+    from haizen.core.messages import header, json_result
+    from haizen.host.quiet import say
+
+    for file in arguments.files:  # Before a compile that may take minutes.
+        if file != "-" and (not Path(file).exists() or Path(file).is_dir()):
+            raise SetupError(f"{file}: no such file")
+    query = f"top_k={arguments.top_k}" if arguments.top_k else ""
+    failed = False
+    async with connect(arguments) as send:
+        for file in arguments.files:
+            result = await send(read_request(file, query))
+            if result.status != 200:
+                failed = True
+                say(f"error: {file}: {failure_message(result)}")
+                if len(arguments.files) == 1:
+                    break
+                # A line all the same, so that the lines still match the files.
+                result = json_result({"error": {"message": failure_message(result)}})
+            elif limit := header(result.headers, b"x-haizen-truncated"):
+                say(f"{file}: the text was cut to {limit.decode()}")
+            sys.stdout.buffer.write(result.body.strip() + b"\n")
+            sys.stdout.flush()
+    return int(failed)

@@ -1,0 +1,1 @@
+"""Wire bodies to calls, and answers to wire bodies."""

@@ -1,0 +1,97 @@
+"""The one table from what a codec read to what a predictor takes.
+
+A codec yields a blob (bytes), a JSON-like value or arrays. A pair that is not in the table is a 400.
+"""
+
+from collections.abc import Callable
+from typing import Any, Literal
+
+from haizen.codecs.arrays import NPY_MAGIC, ZIP_MAGIC, read_numpy, to_tensors
+from haizen.codecs.text import decode_base64, decode_text, first_character, parse_json, preview
+from haizen.core.errors import BadInput, TooLarge, UnsupportedMedia
+from haizen.core.predictor import Signature, Takes
+from haizen.core.settings import MAX_TEXT_CHARACTERS
+from haizen.core.tensors import Tensors
+
+Form = Literal["blob", "value", "arrays"]
+
+_IMAGE_KEYS = ("b64", "image", "image_bytes", "data")
+_TEXT_KEYS = ("text", "data")
+# How each image format that we read begins in base64. No image file itself begins like this.
+_BASE64_IMAGE_STARTS = (
+    b"data:", b"/9j/", b"_9j_", b"iVBOR", b"R0lGOD", b"Qk", b"SUkq", b"TU0A", b"UklGR", b"AAAA",
+)  # fmt: skip
+
+
+def _image_from_blob(blob: bytes, signature: Signature) -> bytes:
+    return decode_base64(blob) if blob[:16].lstrip().startswith(_BASE64_IMAGE_STARTS) else blob
+
+
+def _image_from_value(value: Any, signature: Signature) -> bytes:
+    found = _unwrap(_unwrap(value, _IMAGE_KEYS), ("b64",))
+    if not isinstance(found, str):
+        raise BadInput(f'expected an image as {{"b64": "..."}}; got {preview(value)}')
+    if found.startswith(("http://", "https://", "file://", "s3://", "gs://")):
+        raise BadInput("the server never fetches a URL; send the image itself")
+    return decode_base64(found)
+
+
+def _text_from_blob(blob: bytes, signature: Signature) -> str:
+    return _text_from_value(decode_text(blob), signature)
+
+
+def _text_from_value(value: Any, signature: Signature) -> str:
+    found = _unwrap(value, _TEXT_KEYS)
+    if isinstance(found, dict) and isinstance(encoded := _unwrap(found, ("b64",)), str):
+        found = decode_text(decode_base64(encoded))
+    if not isinstance(found, str):
+        raise BadInput(f'expected a string or {{"text": "..."}}; got {preview(value)}')
+    if len(found) > MAX_TEXT_CHARACTERS:
+        raise TooLarge(f"the text has {len(found):,} characters; the limit is {MAX_TEXT_CHARACTERS:,}")
+    if not found.strip():
+        raise BadInput("the text is empty")
+    try:
+        found.encode()
+    except UnicodeEncodeError:
+        raise BadInput("the text holds half of a surrogate pair") from None
+    return found
+
+
+def _tensors_from_blob(blob: bytes, signature: Signature) -> Tensors:
+    if blob.startswith((NPY_MAGIC, ZIP_MAGIC)):
+        return _tensors_from_value(read_numpy(blob), signature)
+    if first_character(blob) in (b"{", b"["):
+        return _tensors_from_value(parse_json(blob), signature)
+    raise UnsupportedMedia(
+        f"this model takes tensors, as JSON, .npy or .npz: {', '.join(map(str, signature.inputs))}; "
+        f"the body starts with {preview(blob)}"
+    )
+
+
+def _tensors_from_value(value: Any, signature: Signature) -> Tensors:
+    return to_tensors(value, signature.inputs)
+
+
+def _unwrap(value: Any, keys: tuple[str, ...]) -> Any:
+    """The member of an object that has one of `keys` and nothing else, so that no field is ignored."""
+    if isinstance(value, dict) and len(value) == 1 and (key := next(iter(value))) in keys:
+        return value[key]
+    return value
+
+
+CONVERSIONS: dict[tuple[Form, Takes], Callable[[Any, Signature], Any]] = {
+    ("blob", "image"): _image_from_blob,
+    ("value", "image"): _image_from_value,
+    ("blob", "text"): _text_from_blob,
+    ("value", "text"): _text_from_value,
+    ("blob", "tensors"): _tensors_from_blob,
+    ("value", "tensors"): _tensors_from_value,
+    ("arrays", "tensors"): _tensors_from_value,
+}
+
+
+def convert(item: Any, form: Form, signature: Signature) -> Any:
+    conversion = CONVERSIONS.get((form, signature.takes))
+    if conversion is None:
+        raise BadInput(f"the {signature.name!r} signature takes {signature.takes}, not {form}")
+    return conversion(item, signature)

@@ -1,0 +1,194 @@
+"""The bodies of POST /predict. docs/http-api.md describes each form."""
+
+import functools
+import re
+from typing import Any
+from urllib.parse import parse_qsl
+
+import msgspec
+import numpy as np
+
+from haizen.codecs.arrays import NPY_MAGIC, ZIP_MAGIC, by_name, read_numpy, to_tensors, to_value, write_npz
+from haizen.codecs.base import Encode
+from haizen.codecs.conversions import Form, convert
+from haizen.codecs.multipart import parse_multipart
+from haizen.codecs.text import decode_text, first_character, parse_json, preview
+from haizen.core.errors import BadInput, HaizenError, TooLarge
+from haizen.core.messages import JSON_TYPE, Request, Result, error_result, header
+from haizen.core.predictor import Call, Description, Signature
+from haizen.core.settings import MAX_INSTANCES
+from haizen.core.tensors import Tensors
+
+NPZ_TYPE = b"application/x-npz"
+_CHARSET = re.compile(rb'charset\s*=\s*"?([\w.-]+)')
+_OPENS_LIKE_JSON = re.compile(rb'\s*(\{\s*"[^"]{1,40}"\s*:|\[\s*["{])')
+_to_json = msgspec.json.Encoder().encode
+
+
+class NativeCodec:
+    def decode(self, request: Request, description: Description) -> tuple[Call, Encode]:
+        if not request.body:
+            raise BadInput("the body is empty; send a file, multipart form data or JSON")
+        parameters: dict[str, Any] = {}
+        if request.query:
+            parameters.update(parse_qsl(request.query.decode(errors="replace"), keep_blank_values=True))
+        signature = _signature(description, parameters.get("signature"))
+        instances, encode = _read(request, signature, parameters)
+        if encode is _encode_outputs and NPZ_TYPE in header(request.headers, b"accept"):
+            encode = _encode_npz
+        return Call(signature, instances, parameters), encode
+
+    def encode_error(self, error: HaizenError) -> Result:
+        return error_result(error)
+
+
+def _signature(description: Description, name: str | None) -> Signature:
+    for signature in description.signatures:
+        if name is None or name == signature.name:
+            return signature
+    names = ", ".join(signature.name for signature in description.signatures)
+    raise BadInput(f"there is no signature {preview(name)}; this model has: {names}")
+
+
+def _read(request: Request, signature: Signature, parameters: dict[str, Any]) -> tuple[list[Any], Encode]:
+    """The body's first bytes count for more than its content type, which clients often get wrong."""
+    body = request.body
+    content_type = header(request.headers, b"content-type")
+    declared = content_type.lower()
+    if declared.startswith(b"multipart/") and body[:16].lstrip().startswith(b"--"):
+        return _read_multipart(body, content_type, signature, parameters)
+    if _is_json(body, declared, signature):
+        return _read_json(parse_json(body), signature, parameters)
+    if body.startswith(NPY_MAGIC) or (signature.takes == "tensors" and body.startswith(ZIP_MAGIC)):
+        return _one(read_numpy(body), "arrays", signature)
+    if signature.takes == "text" and (charset := _CHARSET.search(declared)):
+        return _one(decode_text(body, charset[1].decode()), "value", signature)
+    return _one(body, "blob", signature)
+
+
+def _is_json(body: bytes, content_type: bytes, signature: Signature) -> bool:
+    if signature.takes != "text":
+        return first_character(body) in (b"{", b"[", b'"')
+    # Any text is a valid input here, "[sic]" too, so only JSON's own openings count.
+    if content_type.startswith(b"text/plain"):
+        return False
+    return b"json" in content_type or bool(_OPENS_LIKE_JSON.match(body.removeprefix(b"\xef\xbb\xbf")))
+
+
+def _read_json(value: Any, signature: Signature, parameters: dict[str, Any]) -> tuple[list[Any], Encode]:
+    if isinstance(value, dict) and ("instances" in value or "inputs" in value):
+        key = "instances" if "instances" in value else "inputs"
+        if not any(spec.name == key for spec in signature.inputs) or len(value) == 1:
+            _take_parameters(value, key, parameters)
+            value = value[key]
+            if key == "instances":
+                return _read_instances(value, signature)
+    if isinstance(value, list) and signature.takes != "tensors":
+        return _read_instances(value, signature)
+    return _one(value, "value", signature)
+
+
+def _take_parameters(envelope: dict[str, Any], key: str, parameters: dict[str, Any]) -> None:
+    if unknown := envelope.keys() - {key, "parameters"}:
+        raise BadInput(f'only "parameters" may stand beside "{key}"; got {preview(min(unknown))}')
+    given = envelope.get("parameters")
+    if isinstance(given, dict):
+        parameters.update(given)
+    elif given is not None:
+        raise BadInput(f'"parameters" must be an object; got {preview(given)}')
+
+
+def _read_instances(values: Any, signature: Signature) -> tuple[list[Any], Encode]:
+    if not isinstance(values, list) or not values:
+        raise BadInput(f"the instances must be a list of at least one; got {preview(values)}")
+    if signature.takes != "tensors":
+        return _each(values, "value", signature), _encode_predictions
+    rows = [by_name(value, signature.inputs) for value in values]
+    one_at_a_time = any(spec.shape and spec.shape[0] == 1 for spec in signature.inputs)
+    groups = [[row] for row in rows] if one_at_a_time else [rows]
+    columns = [
+        {spec.name: [row[spec.name] for row in group] for spec in signature.inputs} for group in groups
+    ]
+    return _each(columns, "value", signature), functools.partial(_encode_rows, len(groups[0]))
+
+
+def _read_multipart(
+    body: bytes, content_type: bytes, signature: Signature, parameters: dict[str, Any]
+) -> tuple[list[Any], Encode]:
+    parts = parse_multipart(body, content_type)
+    has_files = any(part.is_file for part in parts)
+    inputs = []
+    for part in parts:
+        if part.name == "top_k" or (has_files and not part.is_file and signature.takes == "image"):
+            parameters[part.name] = part.data.decode(errors="replace")
+        else:
+            inputs.append(part)
+    if not inputs:
+        raise BadInput("the multipart body has no file or field to predict on")
+    if len(inputs) == 1:
+        return _one(inputs[0].data, "blob", signature)
+    if signature.takes != "tensors":
+        return _each([part.data for part in inputs], "blob", signature), _encode_predictions
+    named = {
+        part.name: (read_numpy if part.data.startswith(NPY_MAGIC) else parse_json)(part.data)
+        for part in inputs
+    }
+    if len(named) != len(inputs):
+        raise BadInput("the multipart body gives an input twice")
+    return [to_tensors(named, signature.inputs)], _encode_outputs
+
+
+def _one(item: Any, form: Form, signature: Signature) -> tuple[list[Any], Encode]:
+    return [convert(item, form, signature)], _encode_outputs if signature.gives == "tensors" else _encode_one
+
+
+def _each(items: list[Any], form: Form, signature: Signature) -> list[Any]:
+    if len(items) > MAX_INSTANCES:
+        raise TooLarge(f"the request has {len(items)} instances; the limit is {MAX_INSTANCES}")
+    instances = []
+    for position, item in enumerate(items):
+        try:
+            instances.append(convert(item, form, signature))
+        except HaizenError as error:
+            raise error.at_instance(position, len(items)) from None
+    return instances
+
+
+def _reply(call: Call, value: Any) -> Result:
+    headers = [JSON_TYPE]
+    for name, notice in call.notices.items():
+        headers.append((f"x-haizen-{name}".encode(), notice.encode()))
+    return Result(200, headers, _to_json(value) + b"\n")
+
+
+def _encode_one(call: Call, answers: list[Any]) -> Result:
+    return _reply(call, answers[0])
+
+
+def _encode_predictions(call: Call, answers: list[Any]) -> Result:
+    return _reply(call, {"predictions": answers})
+
+
+def _encode_outputs(call: Call, answers: list[Tensors]) -> Result:
+    return _reply(call, {"outputs": {name: to_value(array) for name, array in answers[0].items()}})
+
+
+def _encode_npz(call: Call, answers: list[Tensors]) -> Result:
+    return Result(200, [(b"content-type", NPZ_TYPE)], write_npz(answers[0]))
+
+
+def _encode_rows(rows_in_each: int, call: Call, answers: list[Tensors]) -> Result:
+    predictions: list[Any] = []
+    for outputs in answers:
+        for name, array in outputs.items():
+            if np.shape(array)[:1] != (rows_in_each,):
+                raise BadInput(
+                    f"output {name!r} has shape {list(array.shape)}, which is not one row for each "
+                    'instance; send {"inputs": ...} instead'
+                )
+        columns = [to_value(array) for array in outputs.values()]
+        if len(columns) == 1:
+            predictions += columns[0]
+        else:
+            predictions += [dict(zip(outputs, row, strict=True)) for row in zip(*columns, strict=True)]
+    return _reply(call, {"predictions": predictions})

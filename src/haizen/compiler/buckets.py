@@ -1,0 +1,102 @@
+"""--input-shapes and --batch-sizes: the fixed shapes that builds are specialised for."""
+
+import ast
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from haizen.codecs.text import decode_text, parse_json
+from haizen.core.errors import BadInput, SetupError
+from haizen.core.predictor import Signature, Takes
+from haizen.core.tensors import Shapes, TensorSpec
+
+_MAX_BUCKETS = 32
+_EXPECTED = (
+    'expected {"input": [1, 3, 224, 224]}, a list of those, or [{"name": "input", "shape": [1, 3, 224, 224]}]'
+)
+
+
+def read_input_shapes(given: str | None) -> list[Shapes]:
+    """`given` is a file's path, or the JSON itself."""
+    if given is None:
+        return []
+    inline = given.lstrip().startswith(("{", "["))
+    where = "--input-shapes" if inline else f"--input-shapes {given}"
+    try:
+        value = _parse(given.encode() if inline else Path(given).expanduser().read_bytes())
+    except OSError as error:
+        raise SetupError(f"{where}: {error.strerror}") from error
+    except BadInput as error:
+        raise SetupError(f"{where}: {error}") from error
+    entries = value if isinstance(value, list) else [value]
+    if not entries or not all(isinstance(entry, dict) and entry for entry in entries):
+        raise SetupError(f"{where}: {_EXPECTED}")
+    if all(isinstance(entry.get("name"), str) and "shape" in entry for entry in entries):
+        named = {entry["name"]: entry["shape"] for entry in entries}
+        # One input listed several times is several buckets; several inputs are one.
+        entries = [named] if len(named) == len(entries) else [{e["name"]: e["shape"]} for e in entries]
+    for entry in entries:
+        for name, shape in entry.items():
+            if not isinstance(shape, list | tuple) or not all(
+                type(size) is int and size > 0 for size in shape
+            ):
+                raise SetupError(f"{where}: {name!r} is {shape!r}, not a list of whole numbers from 1")
+        if {name: len(shape) for name, shape in entry.items()} != {n: len(s) for n, s in entries[0].items()}:
+            raise SetupError(f"{where}: every entry must name the same inputs, each with the same rank")
+    return [{name: tuple(shape) for name, shape in entry.items()} for entry in entries]
+
+
+def _parse(data: bytes) -> Any:
+    try:
+        return parse_json(data)
+    except BadInput as error:
+        try:
+            return ast.literal_eval(decode_text(data).strip())  # Such files often have single quotes.
+        except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+            raise error from None
+
+
+def make_buckets(
+    given: Sequence[Shapes],
+    batch_sizes: Sequence[int],
+    graph: Signature,
+    task_inputs: Sequence[TensorSpec],
+    takes: Takes,
+) -> tuple[Shapes, ...]:
+    """Shapes for `task_inputs`. The user's shapes are those of the model's own graph."""
+    bases = [_for_task(shapes, graph, task_inputs, takes) for shapes in given]
+    fixed = [spec.shape for spec in task_inputs if spec.shape and None not in spec.shape[1:]]
+    if not bases and len(fixed) == len(task_inputs):
+        bases = [{spec.name: tuple(size or 1 for size in spec.shape or ()) for spec in task_inputs}]
+    for size in batch_sizes:
+        for spec in task_inputs:
+            if spec.shape is not None and spec.shape[:1] not in ((None,), (size,)):
+                raise SetupError(f"--batch-sizes {size} does not fit the graph's input {spec}")
+    buckets: list[Shapes] = []
+    for base in bases:
+        resized = [{name: (size, *shape[1:]) for name, shape in base.items()} for size in batch_sizes]
+        buckets += [shapes for shapes in resized or [base] if shapes not in buckets]
+    if len(buckets) > _MAX_BUCKETS:
+        raise SetupError(
+            f"these shapes and batch sizes make {len(buckets)} buckets; the limit is {_MAX_BUCKETS}"
+        )
+    return tuple(buckets)
+
+
+def _for_task(shapes: Shapes, graph: Signature, task_inputs: Sequence[TensorSpec], takes: Takes) -> Shapes:
+    specs = {spec.name: spec for spec in graph.inputs}
+    listed = ", ".join(map(str, graph.inputs))
+    if takes == "text" and shapes.keys() <= specs.keys() and len(set(shapes.values())) == 1:
+        shapes = dict.fromkeys(specs, next(iter(shapes.values())))  # Token inputs all have one shape.
+    if shapes.keys() != specs.keys():
+        raise SetupError(f"--input-shapes names {', '.join(map(repr, shapes))}, but the model takes {listed}")
+    for name, shape in shapes.items():
+        if not specs[name].accepts(shape):
+            raise SetupError(f"--input-shapes gives {list(shape)} for the input {specs[name]}")
+    if takes != "image":
+        return {name: shapes[name] for name in specs}
+    (shape,), (pixels,) = shapes.values(), task_inputs
+    if not pixels.accepts((shape[0], *shape[2:], 3)):
+        crop = "x".join(map(str, (pixels.shape or ())[1:3]))
+        raise SetupError(f"--input-shapes gives {list(shape)}, but the model's config crops images to {crop}")
+    return {pixels.name: (shape[0], *shape[2:], 3)}

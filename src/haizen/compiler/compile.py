@@ -1,0 +1,174 @@
+"""From an imported model to a bundle's folder."""
+
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from haizen import __version__
+from haizen.bundles import manifest as bundle
+from haizen.bundles.checks import Check, write_checks
+from haizen.bundles.manifest import Build, Candidate, Machine, Manifest, Model, Plan
+from haizen.compiler import graph as graphs
+from haizen.compiler.buckets import make_buckets
+from haizen.compiler.contest import choose, float32_builds, put_on_trial
+from haizen.compiler.importers.base import Imported, UnknownTask, as_bare_tensors
+from haizen.compiler.reference import Reference, with_exact_decoding
+from haizen.compiler.samples import MIN_CALIBRATION, Samples, load_samples, needed_to_judge
+from haizen.compiler.trial import STORED_SAMPLES, Trial
+from haizen.core.errors import one_line
+from haizen.core.settings import DEFAULT_MIN_AGREEMENT, CompileOptions
+from haizen.core.tensors import Shapes
+from haizen.engines.base import installed_engines
+from haizen.host.quiet import say, silenced
+from haizen.tasks.base import Task, create_task
+from haizen.tasks.config import TOKENIZER_FILE, ClassifyImageConfig, TensorsConfig
+
+_ALL_CHECKS_FILE = "all-checks.npz"
+_CHECKED_AGAINST_ORIGINAL = 16
+
+
+class Compilation:
+    def __init__(
+        self, name: str, imported: Imported, shapes: Sequence[Shapes], options: CompileOptions, folder: Path
+    ) -> None:
+        self._imported, self._options, self._folder = imported, options, folder
+        self._min_agreement = options.min_agreement or DEFAULT_MIN_AGREEMENT
+        self._notes = list(imported.notes)
+        self._model, self._task = self._save_model(name, shapes)
+
+    def run(self) -> None:
+        samples, checks = self._with_a_decoder_that_holds(*self._ask_the_reference())
+        all_checks = self._folder / _ALL_CHECKS_FILE
+        write_checks(all_checks, checks)
+        builds = float32_builds(self._model)
+        trial = Trial(
+            str(self._folder), self._model, builds[0], str(all_checks), "agreement", self._min_agreement
+        )
+        if checks:
+            candidates = [put_on_trial(replace(trial, build=build)) for build in builds]
+        else:
+            reason = "no made-up input runs on this graph; give --input-shapes or --samples"
+            candidates = [Candidate(build, "skipped", reason) for build in builds]
+        if self._options.samples:
+            candidates += self._reduced_candidates(samples, trial)
+        else:
+            self._notes.append("No --samples, so int8 and bfloat16 were not tried.")
+        decided = choose(candidates, trial)
+        all_checks.unlink()
+        self._store(decided, checks)
+
+    def _save_model(self, name: str, shapes: Sequence[Shapes]) -> tuple[Model, Task]:
+        imported, folder = self._imported, self._folder
+        graph = graphs.save_graph(imported.graph, folder)
+        config, task_graph, task_inputs = imported.task, bundle.GRAPH_FILE, graph.inputs
+        try:
+            graphs.check_task_fits(config, graph)
+        except UnknownTask as reason:
+            config = TensorsConfig()
+            self._notes += as_bare_tensors(reason)
+        if isinstance(config, ClassifyImageConfig):
+            task_graph = graphs.TASK_GRAPH_FILE
+            task_inputs = (graphs.save_image_graph(imported.graph, config.image, folder),)
+        elif imported.tokenizer and not isinstance(config, TensorsConfig):
+            (folder / TOKENIZER_FILE).write_text(imported.tokenizer, encoding="utf-8")
+        task = create_task(config, graph, folder)
+        sizes = tuple(sorted(set(self._options.batch_sizes)))
+        buckets = make_buckets(shapes, sizes, graph, task_inputs, task.signature.takes)
+        return Model(name, config, graph, task_graph, buckets, sizes), task
+
+    def _ask_the_reference(self) -> tuple[Samples, list[Check]]:
+        samples = Samples()
+        if self._options.samples:
+            samples = load_samples(self._options.samples, self._task, self._min_agreement)
+            self._notes += samples.notes
+        say(f"{self._model.name}: getting the reference's answers")
+        reference = Reference(self._folder, self._model, self._task)
+        has_loops = any(node.op_type == "Loop" for node in self._imported.graph.graph.node)
+        checks = reference.probe_checks(has_loops) + [reference.sample_check(each) for each in samples.judged]
+
+        if self._imported.original:
+            with silenced():
+                count = reference.check_export(self._imported.original, checks[:_CHECKED_AGAINST_ORIGINAL])
+            self._notes.append(f"The exported graph matches PyTorch on {count} inputs.")
+        independent = reference.rows_are_independent(checks)
+        if not independent and max(self._model.batch_sizes, default=1) > 1:
+            self._notes.append(
+                "Requests are never joined: batched and single answers were not seen to match."
+            )
+        self._model = replace(self._model, rows_are_independent=independent)
+
+        return samples, checks
+
+    def _with_a_decoder_that_holds(
+        self, samples: Samples, checks: list[Check]
+    ) -> tuple[Samples, list[Check]]:
+        """Fall back to exact decoding if the fast decoder alone changes too many answers."""
+        pairs = [(check.expected, check.truth) for check in checks if check.expected and check.truth]
+        kept = sum(self._task.agrees(fast, exact) for fast, exact in pairs)
+        if not isinstance(self._model.task, ClassifyImageConfig) or kept >= self._min_agreement * len(pairs):
+            return samples, checks
+        self._model = replace(self._model, task=with_exact_decoding(self._model.task))
+        self._task = create_task(self._model.task, self._model.graph, self._folder)
+        self._notes.append(
+            f"Fast decoding kept {kept} of {len(pairs)} answers, so photos are decoded exactly."
+        )
+        return self._ask_the_reference()
+
+    def _reduced_candidates(self, samples: Samples, trial: Trial) -> list[Candidate]:
+        needed = needed_to_judge(self._min_agreement)
+        held = len(samples.calibration) + len(samples.judged)
+        if samples.calibration:
+            self._notes.append(f"{len(samples.calibration)} samples calibrated int8; the others judged.")
+        candidates = []
+        for name, engine in installed_engines().items():
+            for precision in engine.precisions():
+                build = Build(name, precision, self._model.task_graph)
+                least = needed + (MIN_CALIBRATION if precision == "int8" else 0)
+                if not build.is_reduced:
+                    continue
+                if held < least:
+                    reason = f"too few samples to judge: {held} distinct, and it needs {least}"
+                    candidates.append(Candidate(build, "skipped", reason))
+                    continue
+                try:
+                    build = self._quantize(build, samples) if precision == "int8" else build
+                except Exception as error:
+                    candidates.append(Candidate(build, "failed", f"cannot quantise: {one_line(error, 160)}"))
+                else:
+                    candidates.append(put_on_trial(replace(trial, build=build)))
+        return candidates
+
+    def _quantize(self, build: Build, samples: Samples) -> Build:
+        say(f"{self._model.name}: calibrating {build.name} on {len(samples.calibration)} samples")
+        folder = self._folder_of(build)
+        folder.mkdir(parents=True)
+        calibration = [sample.feeds for sample in samples.calibration]
+        with silenced():
+            path = installed_engines()[build.engine].quantize(self._folder / build.graph, calibration, folder)
+        return replace(build, graph=path.relative_to(self._folder).as_posix())
+
+    def _folder_of(self, build: Build) -> Path:
+        return self._folder / "builds" / f"{build.engine}-{build.precision}"
+
+    def _store(self, candidates: tuple[Candidate, ...], checks: list[Check]) -> None:
+        for candidate in candidates:
+            if candidate.outcome == "failed":
+                shutil.rmtree(self._folder_of(candidate.build), ignore_errors=True)
+        stored = [check for check in checks if not check.is_sample]
+        needs_samples = not stored or any(c.build.error is not None for c in candidates)
+        kept = [check for check in checks if check.is_sample][:STORED_SAMPLES] if needs_samples else []
+        if kept and self._options.keep_samples:
+            stored += kept
+            self._notes.append(
+                f"The bundle holds {len(kept)} of your samples, pre-processed, to check itself on another "
+                "kind of CPU. --no-keep-samples leaves them out."
+            )
+        elif kept:
+            self._notes.append("The bundle holds none of your samples, so another kind of CPU runs float32.")
+        write_checks(self._folder / bundle.CHECKS_FILE, stored)
+        plan = Plan(Machine.here(), candidates, tuple(dict.fromkeys(self._notes)))
+        files = bundle.checksums(self._folder)
+        manifest = Manifest(bundle.FORMAT, __version__, self._model, plan, self._task.agreement, files)
+        bundle.write_manifest(self._folder, manifest)

@@ -1,0 +1,58 @@
+"""Put builds on trial, one at a time, and choose among those that pass."""
+
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from haizen.bundles.manifest import Build, Candidate, Model
+from haizen.compiler.reference import reference_build
+from haizen.compiler.timing import WORTHWHILE_GAIN
+from haizen.compiler.trial import Trial
+from haizen.core.errors import SetupError
+from haizen.engines.base import installed_engines
+from haizen.host import child
+from haizen.host.quiet import say
+
+
+def float32_builds(model: Model) -> list[Build]:
+    return [Build(engine, "float32", model.task_graph) for engine in installed_engines()]
+
+
+def put_on_trial(trial: Trial) -> Candidate:
+    """In its own process, an engine that crashes loses only its own place."""
+    say(f"{trial.model.name}: checking and timing {trial.build.name}")
+    try:
+        return child.call("haizen.compiler.trial:run_trial", trial, Candidate)
+    except SetupError as error:
+        return Candidate(trial.build, "failed", f"it crashed: {error}")
+
+
+def choose(candidates: Sequence[Candidate], template: Trial) -> tuple[Candidate, ...]:
+    """Mark the winner, and say of each that passed why it lost."""
+    if not any(c.outcome == "passed" and not c.build.is_reduced for c in candidates):
+        fallback = put_on_trial(replace(template, build=reference_build(template.model)))
+        if fallback.outcome != "passed":
+            raise SetupError(f"no build of the model works: {fallback.reason}")
+        candidates = [*candidates, fallback]
+
+    def merit(candidate: Candidate) -> float:
+        # Reduced precision changes some answers, so it has to be clearly faster.
+        return (candidate.per_second or 0) / (WORTHWHILE_GAIN if candidate.build.is_reduced else 1)
+
+    winner = max((candidate for candidate in candidates if candidate.outcome == "passed"), key=merit)
+    return tuple(_with_verdict(candidate, winner) for candidate in candidates)
+
+
+def _with_verdict(candidate: Candidate, winner: Candidate) -> Candidate:
+    if candidate.outcome != "passed":
+        return candidate
+    if candidate is winner:
+        unoptimised = winner.build.precision == "reference"
+        reason = "no optimised build was shown to match it" if unoptimised else "the fastest that holds"
+        return replace(candidate, outcome="chosen", reason=reason)
+    share = (candidate.per_second or 0) / (winner.per_second or 1)
+    if share >= 1 and candidate.build.is_reduced:
+        return replace(candidate, reason="too little faster to be worth any changed answer")
+    if share >= 1:
+        return replace(candidate, reason="as fast as the chosen build")
+    return replace(candidate, reason=f"slower: {share:.2f}x the chosen build")

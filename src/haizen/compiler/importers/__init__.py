@@ -1,0 +1,1 @@
+"""Turn a model, as its owner has it, into an ONNX graph and a task."""

@@ -1,0 +1,64 @@
+"""What an importer gives the compiler."""
+
+import importlib.util
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from haizen.codecs.text import parse_json
+from haizen.core.errors import BadInput, MissingExtra, SetupError
+from haizen.core.tensors import Shapes, Tensors
+from haizen.sources.files import ModelFiles
+from haizen.tasks.config import TaskConfig, TensorsConfig
+
+if TYPE_CHECKING:
+    import onnx
+
+
+@dataclass(frozen=True)
+class Imported:
+    graph: "onnx.ModelProto"
+    task: TaskConfig = TensorsConfig()  # noqa: RUF009 (frozen)
+    tokenizer: str | None = None  # The text of a tokenizer.json.
+    # The model in its own framework. The exported graph is checked against it.
+    original: Callable[[Tensors], Sequence[Any]] | None = None
+    notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Made at every start to look up the cache, so all heavy work and imports wait for `convert`."""
+
+    files: Sequence[Path]  # Every file that the result depends on.
+    convert: Callable[[Sequence[Shapes]], Imported]  # Takes the user's --input-shapes.
+
+
+class UnknownTask(Exception):
+    """The graph can be served, but its pre- or post-processing is not one that we reproduce."""
+
+
+def as_bare_tensors(reason: UnknownTask) -> tuple[str, ...]:
+    return (f"Served as bare tensors, because {reason}.",)
+
+
+def read_config(files: ModelFiles, name: str) -> Any:
+    """A JSON file of the model's, or an empty object if there is none."""
+    if name not in files.names:
+        return {}
+    try:
+        config = parse_json(files.path(name).read_bytes())
+    except BadInput as error:
+        raise SetupError(f"{files.source}: {name} is {error}") from error
+    if not isinstance(config, list if name == "modules.json" else dict):
+        raise SetupError(f"{files.source}: {name} does not hold a model's settings")
+    return config
+
+
+def has_torch(*also: str) -> bool:
+    return all(importlib.util.find_spec(name) for name in ("torch", "onnxscript", *also))
+
+
+def require_torch(needed_for: str, *also: str) -> None:
+    if not has_torch(*also):
+        raise MissingExtra(needed_for, "torch")

@@ -1,0 +1,39 @@
+"""A classifier's labels and activation, from its config.json."""
+
+from importlib import resources
+from typing import Any
+
+from haizen.compiler.importers.base import UnknownTask
+from haizen.tasks.config import Activation, Classes
+
+
+def transformers_classes(config: dict[str, Any]) -> Classes:
+    named = {int(index): str(label) for index, label in (config.get("id2label") or {}).items()}
+    count = len(named) or config.get("num_labels", 2)
+    if named.keys() - set(range(count)):
+        raise UnknownTask("its id2label does not number the classes from 0")
+    activation: Activation = "softmax"
+    if config.get("problem_type") == "regression":
+        activation = "none"
+    elif config.get("problem_type") == "multi_label_classification" or count == 1:
+        activation = "sigmoid"
+    return Classes(tuple(named.get(index, f"LABEL_{index}") for index in range(count)), activation)
+
+
+def timm_classes(config: dict[str, Any]) -> Classes:
+    settings = config.get("pretrained_cfg", {}) | config
+    count = settings.get("num_classes", 1000)
+    if not count:
+        raise UnknownTask("it has no classifier")
+    activation: Activation = "sigmoid" if count == 1 else "softmax"
+    names = settings.get("label_names") or settings.get("labels")
+    if isinstance(names, dict):
+        names = [names.get(str(index), str(index)) for index in range(count)]
+    if names:
+        descriptions = settings.get("label_descriptions") or {}
+        return Classes(tuple(str(descriptions.get(str(name), name)) for name in names), activation)
+    if count == 1000:
+        # timm's configs leave ImageNet's labels out, and timm itself assumes them for 1,000 classes.
+        listed = resources.files(__package__).joinpath("imagenet1k.txt").read_text(encoding="utf-8")
+        return Classes(tuple(listed.splitlines()))
+    return Classes((), activation)

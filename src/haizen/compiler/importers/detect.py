@@ -1,0 +1,117 @@
+"""Recognise a model's format from its contents, and choose its importer."""
+
+import functools
+import pkgutil
+import re
+import zipfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from haizen.compiler.importers import resnet_family
+from haizen.compiler.importers.base import Imported, Recipe, has_torch, read_config, require_torch
+from haizen.core.errors import SetupError
+from haizen.core.tensors import Shapes
+from haizen.sources.files import ModelFiles
+
+_SAFETENSORS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+_PICKLED = re.compile(r"pytorch_model(-\d+-of-\d+)?\.bin(\.index\.json)?")
+_SETTINGS = re.compile(
+    r"(\d+_\w+/)?config\.json|(modules|tokenizer|vocab|added_tokens|special_tokens_map)\.json"
+    r"|(preprocessor|tokenizer|sentence_bert)_config\.json|config_sentence_transformers\.json"
+    r"|(vocab|merges)\.txt|[\w.]+\.model"
+)
+_USUAL_GRAPHS = ["model.onnx", "onnx/model.onnx"]
+_FORMATS = "ONNX, TorchScript, torch.export, a .haizen bundle, or a timm or transformers folder"
+
+
+def bundle_in(files: ModelFiles) -> Path | None:
+    names = [name for name in files.names if name.endswith(".haizen") or not files.is_folder]
+    if len(names) != 1:
+        return None
+    path = files.path(names[0])
+    return path if path.suffix == ".haizen" or "manifest.json" in _zip_members(path) else None
+
+
+def find_recipe(files: ModelFiles) -> Recipe:
+    return _folder_recipe(files) if files.is_folder else _file_recipe(files, files.names[0])
+
+
+def _recipe(importer: str, paths: Sequence[Path], *arguments: object) -> Recipe:
+    def convert(shapes: Sequence[Shapes]) -> Imported:
+        imported: Imported = pkgutil.resolve_name(f"{__package__}.{importer}")(*arguments, shapes)
+        return imported
+
+    return Recipe(paths, convert)
+
+
+def _file_recipe(files: ModelFiles, name: str) -> Recipe:
+    path = files.path(name)
+    with path.open("rb") as file:
+        start = file.read(64)
+    members = {member.partition("/")[2] or member for member in _zip_members(path)}
+    if "constants.pkl" in members:
+        require_torch(f"{files.source}, a TorchScript model,")
+        return _recipe("torch_files:import_torchscript", [path], path, files.source)
+    if members & {"archive_format", "serialized_exported_program.json"}:
+        require_torch(f"{files.source}, a torch.export program,")
+        return _recipe("torch_files:import_exported", [path], path, files.source)
+    if not start:
+        raise SetupError(f"{files.source} is empty")
+    if start.startswith(b"version https://git-lfs"):
+        raise SetupError(f"{files.source} is a Git LFS pointer, not the model; run git lfs pull")
+    if "data.pkl" in members or start.startswith(b"\x80\x02"):
+        raise SetupError(
+            f"{files.source} is a pickle, such as torch.save writes, and holds no graph; "
+            "save the model with torch.export.save or torch.jit.save"
+        )
+    if path.suffix == ".safetensors":
+        raise SetupError(f"{files.source} holds only weights; give the folder that also has config.json")
+    if start.startswith(b"PK") and not members:
+        raise SetupError(f"{files.source} is a truncated or corrupt zip archive")
+    if path.suffix != ".onnx" and not start.startswith(b"\x08"):
+        raise SetupError(f"{files.source} is corrupt or in an unknown format; expected {_FORMATS}")
+    return _onnx_recipe(files, name, settings=[])
+
+
+def _folder_recipe(files: ModelFiles) -> Recipe:
+    config = read_config(files, "config.json")
+    settings = [name for name in files.names if _SETTINGS.fullmatch(name)]
+    matching = functools.partial(_matching, files.names)
+    weights = (matching(_SAFETENSORS) or matching(_PICKLED)) if config else []
+    graphs = [name for name in _USUAL_GRAPHS if name in files.names][:1]
+    graphs = graphs or [name for name in files.names if name.endswith(".onnx")]
+
+    if weights == ["model.safetensors"] and resnet_family.is_member(config):
+        return _recipe("resnet:import_resnet", [files.path(name) for name in settings + weights], files)
+    library = "timm" if "architecture" in config else "transformers"
+    if weights and (has_torch(library) or len(graphs) != 1):
+        require_torch(f"{files.source}, a {library} model outside the ResNet family,", library)
+        paths = [files.path(name) for name in settings + weights]
+        return _recipe(f"torch_libraries:import_{library}", paths, files)
+    if len(graphs) == 1:
+        return _onnx_recipe(files, graphs[0], settings)
+    models = graphs or [name for name in files.names if name.endswith((".pt", ".pt2", ".haizen"))]
+    if len(models) == 1:
+        return _file_recipe(files, models[0])
+    if models:
+        raise SetupError(f"{files.source} holds several models; give one of: {', '.join(models[:8])}")
+    raise SetupError(f"{files.source} holds no model; expected {_FORMATS}")
+
+
+def _matching(names: Sequence[str], pattern: re.Pattern[str]) -> list[str]:
+    return [name for name in names if pattern.fullmatch(name)]
+
+
+def _onnx_recipe(files: ModelFiles, name: str, settings: list[str]) -> Recipe:
+    from haizen.compiler.importers.onnx_file import external_files
+
+    paths = [files.path(each) for each in (name, *settings)] + external_files(files, name)
+    return _recipe("onnx_file:import_onnx", paths, files, name)
+
+
+def _zip_members(path: Path) -> list[str]:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return archive.namelist()
+    except zipfile.BadZipFile:
+        return []

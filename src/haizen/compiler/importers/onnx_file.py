@@ -1,0 +1,56 @@
+"""An ONNX file, alone or in a folder whose config files name its task."""
+
+from collections.abc import Sequence
+from pathlib import Path, PurePosixPath
+
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import external_data_helper
+
+from haizen.compiler.importers.base import Imported, UnknownTask, as_bare_tensors, read_config
+from haizen.compiler.importers.image_config import image_task
+from haizen.compiler.importers.text_config import text_task
+from haizen.core.errors import SetupError, one_line
+from haizen.core.tensors import Shapes
+from haizen.sources.files import ModelFiles
+from haizen.tasks.config import TOKENIZER_FILE
+
+
+def _load(files: ModelFiles, name: str, with_weights: bool) -> onnx.ModelProto:
+    try:
+        model = onnx.load(files.path(name), format="protobuf", load_external_data=with_weights)
+    except (DecodeError, onnx.checker.ValidationError, ValueError) as error:
+        raise SetupError(f"{files.source} is corrupt or not an ONNX model: {one_line(error)}") from error
+    if not model.graph.output:
+        raise SetupError(f"{files.source} is corrupt or not an ONNX model: it has no outputs")
+    return model
+
+
+def external_files(files: ModelFiles, name: str) -> list[Path]:
+    """The files that hold a graph's weights, fetched if need be."""
+    tensors = _load(files, name, with_weights=False).graph.initializer
+    external = filter(external_data_helper.uses_external_data, tensors)
+    paths = []
+    for location in sorted({external_data_helper.ExternalDataInfo(tensor).location for tensor in external}):
+        relative = PurePosixPath(name).parent / location
+        if relative.is_absolute() or ".." in relative.parts:
+            raise SetupError(f"{files.source} keeps weights outside its own folder: {location!r}")
+        path = files.path(str(relative)) if str(relative) in files.names else files.root / relative
+        if not path.is_file():
+            raise SetupError(f"{files.source} keeps its weights in {location!r}, which is not beside it")
+        paths.append(path)
+    return paths
+
+
+def import_onnx(files: ModelFiles, name: str, shapes: Sequence[Shapes]) -> Imported:
+    graph = _load(files, name, with_weights=True)
+    config = read_config(files, "config.json")
+    try:
+        if "preprocessor_config.json" in files.names or "architecture" in config:
+            return Imported(graph, image_task(files))
+        if TOKENIZER_FILE in files.names:
+            tokenizer = files.path(TOKENIZER_FILE).read_text(encoding="utf-8-sig")
+            return Imported(graph, text_task(files), tokenizer)
+    except UnknownTask as reason:
+        return Imported(graph, notes=as_bare_tensors(reason))
+    return Imported(graph)

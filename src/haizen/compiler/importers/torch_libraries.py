@@ -1,0 +1,121 @@
+"""timm and transformers models, through their own libraries. Code in a model's repository is never run."""
+
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from haizen.compiler.importers.base import Imported, UnknownTask, as_bare_tensors, read_config
+from haizen.compiler.importers.image_config import image_task
+from haizen.compiler.importers.text_config import text_task
+from haizen.compiler.importers.torch_export import answers_of, export
+from haizen.core.errors import SetupError, one_line
+from haizen.core.tensors import Shapes
+from haizen.sources.files import ModelFiles
+from haizen.tasks.config import ClassifyImageConfig, EmbedConfig, TaskConfig, TensorsConfig
+from haizen.tasks.text import TOKEN_INPUTS
+
+_FREE = torch.export.Dim.AUTO
+
+
+def import_timm(files: ModelFiles, shapes: Sequence[Shapes]) -> Imported:
+    import timm
+
+    try:
+        model = timm.create_model(f"local-dir:{files.root}", pretrained=True, exportable=True).eval()
+    except Exception as error:
+        raise SetupError(f"timm cannot load {files.source}: {one_line(error)}") from error
+    task, notes = _task(files, takes_images=True)
+    size = timm.data.resolve_model_data_config(model)["input_size"]
+    graph = export(
+        files.source,
+        model,
+        (torch.zeros(2, *size),),
+        input_names=["pixel_values"],
+        output_names=["logits"],
+        dynamic_shapes=({0: _FREE},),
+    )
+    return Imported(graph, task, original=answers_of(model), notes=notes)
+
+
+def import_transformers(files: ModelFiles, shapes: Sequence[Shapes]) -> Imported:
+    import transformers
+
+    takes_images = "preprocessor_config.json" in files.names or "num_channels" in read_config(
+        files, "config.json"
+    )
+    task, notes = _task(files, takes_images)
+    model = _load_transformers(files, encoder_only=isinstance(task, EmbedConfig))
+    tokenizer = None
+    if model.main_input_name == "pixel_values":
+        side = getattr(model.config, "image_size", 224)
+        size = next(iter(shapes[0].values()))[-2:] if shapes else (side, side)
+        size = task.image.crop if isinstance(task, ClassifyImageConfig) else size
+        examples = {"pixel_values": torch.zeros(2, getattr(model.config, "num_channels", 3), *size)}
+        free = {0: _FREE}
+    elif model.main_input_name == "input_ids":
+        loaded = transformers.AutoTokenizer.from_pretrained(files.root, trust_remote_code=False)
+        tokenizer = loaded.backend_tokenizer.to_str()
+        accepted = inspect.signature(model.forward).parameters
+        names = [name for name in TOKEN_INPUTS if name in loaded.model_input_names and name in accepted]
+        examples = {name: torch.full((2, 9), int(name != "token_type_ids")) for name in names}
+        free = {0: _FREE, 1: _FREE}
+    else:
+        raise SetupError(
+            f"{files.source} takes {model.main_input_name}; only images and text can be imported"
+        )
+
+    module = _TensorsInTensorsOut(model, list(examples), first_only=not isinstance(task, TensorsConfig))
+    with torch.no_grad():
+        output_names = list(module.named_outputs(*examples.values()))
+    graph = export(
+        files.source,
+        module.eval(),
+        tuple(examples.values()),
+        input_names=list(examples),
+        output_names=output_names,
+        dynamic_shapes=(tuple(free for _ in examples),),
+    )
+    return Imported(graph, task, tokenizer, answers_of(module), notes)
+
+
+def _task(files: ModelFiles, takes_images: bool) -> tuple[TaskConfig, tuple[str, ...]]:
+    try:
+        return image_task(files) if takes_images else text_task(files), ()
+    except UnknownTask as reason:
+        return TensorsConfig(), as_bare_tensors(reason)
+
+
+def _load_transformers(files: ModelFiles, encoder_only: bool) -> Any:
+    import transformers
+
+    name = (read_config(files, "config.json").get("architectures") or ["AutoModel"])[0]
+    try:
+        model_class = transformers.AutoModel if encoder_only else getattr(transformers, name)
+        model, loading = model_class.from_pretrained(
+            files.root, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
+        )
+    except Exception as error:
+        raise SetupError(f"transformers cannot load {files.source}: {one_line(error)}") from error
+    # transformers fills missing weights with random numbers and only warns.
+    missing = [key for key in loading["missing_keys"] if not (encoder_only and key.startswith("pooler."))]
+    if missing:
+        raise SetupError(f"{files.source}: the weights do not fit its config.json: {min(missing)} is missing")
+    model.config.use_cache = False
+    return model
+
+
+class _TensorsInTensorsOut(torch.nn.Module):  # type: ignore[misc]
+    def __init__(self, model: Any, input_names: list[str], first_only: bool) -> None:
+        super().__init__()
+        self.model = model
+        self._input_names = input_names
+        self._count = 1 if first_only else None
+
+    def named_outputs(self, *inputs: Any) -> dict[str, Any]:
+        outputs = self.model(**dict(zip(self._input_names, inputs, strict=True)), return_dict=True)
+        return dict([item for item in outputs.items() if isinstance(item[1], torch.Tensor)][: self._count])
+
+    def forward(self, *inputs: Any) -> tuple[Any, ...]:
+        return tuple(self.named_outputs(*inputs).values())

@@ -1,0 +1,111 @@
+"""The compiler's entry points. Each runs in a process that exits, and reuses what is cached."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import msgspec
+
+from haizen import __version__
+from haizen.bundles import manifest as bundle
+from haizen.bundles.archive import unpack_archive, write_archive
+from haizen.bundles.manifest import Machine, Manifest, Plan
+from haizen.compiler.buckets import read_input_shapes
+from haizen.compiler.importers.base import Imported, Recipe
+from haizen.compiler.importers.detect import bundle_in, find_recipe
+from haizen.compiler.report import render_report
+from haizen.compiler.samples import sample_files
+from haizen.core.errors import HaizenError, SetupError
+from haizen.core.predictor import Launch
+from haizen.core.settings import CompileOrder
+from haizen.core.tensors import Shapes
+from haizen.host.files import cache_folder, cache_key, lock_for, new_file, new_folder, sha256_of
+from haizen.host.quiet import say, silenced
+from haizen.sources.locate import locate
+from haizen.tasks.config import TOKENIZER_FILE
+
+
+def prepare(order: CompileOrder) -> Launch:
+    """Make a source ready to serve on this machine."""
+    folder, manifest, plan, is_new = _compiled(order)
+    if is_new:
+        say(render_report(manifest, plan))
+    arguments = {"folder": str(folder), "plan": msgspec.to_builtins(plan)}
+    return Launch("haizen.bundles.predictor:BundlePredictor", arguments, plan.chosen.layout.lanes)
+
+
+def write_bundle(order: CompileOrder) -> dict[str, str]:
+    """Write `order.output`, and return the report as "text" and as "json"."""
+    folder, manifest, plan, _ = _compiled(order)
+    write_archive(folder, manifest, Path(order.output))
+    return {"text": render_report(manifest, plan), "json": msgspec.json.encode(plan).decode()}
+
+
+def _compiled(order: CompileOrder) -> tuple[Path, Manifest, Plan, bool]:
+    options = order.options
+    samples = sample_files(options.samples) if options.samples else []
+    shapes = read_input_shapes(options.input_shapes)
+    files = locate(order.source, options.refresh)
+    if archive := bundle_in(files):
+        folder = unpack_archive(archive, files.source)
+        manifest = bundle.read_manifest(folder)
+        if not (samples or shapes or options.batch_sizes or not options.keep_samples):
+            return folder, manifest, *_plan_for_here(folder, manifest, options.min_agreement)
+        recipe = Recipe([archive], lambda shapes: _portable_part(folder, manifest))
+    else:
+        recipe = find_recipe(files)
+
+    key = cache_key(
+        __version__,
+        Machine.here(),
+        [(path.suffix, sha256_of(path)) for path in (*recipe.files, *samples)],
+        shapes,
+        replace(options, samples=None, input_shapes=None, refresh=False),
+    )
+    folder = cache_folder("builds") / key
+    with lock_for(folder):
+        is_new = not bundle.is_intact(folder)
+        if is_new:
+            _compile(order, files.source, recipe, shapes, folder)
+    manifest = bundle.read_manifest(folder)
+    named = msgspec.structs.replace(manifest, model=msgspec.structs.replace(manifest.model, name=order.name))
+    return folder, named, manifest.plan, is_new
+
+
+def _compile(
+    order: CompileOrder, source: str, recipe: Recipe, shapes: Sequence[Shapes], folder: Path
+) -> None:
+    from haizen.compiler.compile import Compilation
+
+    with silenced():
+        imported = recipe.convert(shapes)
+    try:
+        with new_folder(folder) as partial:
+            Compilation(order.name, imported, shapes, order.options, partial).run()
+    except HaizenError as error:
+        raise SetupError(f"{source}: {error}") from error
+
+
+def _portable_part(folder: Path, manifest: Manifest) -> Imported:
+    import onnx
+
+    tokenizer = (folder / TOKENIZER_FILE).read_text("utf-8") if TOKENIZER_FILE in manifest.files else None
+    return Imported(onnx.load(folder / bundle.GRAPH_FILE), manifest.model.task, tokenizer)
+
+
+def _plan_for_here(folder: Path, manifest: Manifest, min_agreement: float | None) -> tuple[Plan, bool]:
+    chosen = manifest.plan.chosen
+    too_loose = chosen.build.is_reduced and chosen.agreed < (min_agreement or 0) * chosen.judged - 1e-9
+    if manifest.plan.machine == Machine.here() and not too_loose:
+        return manifest.plan, False
+    path = (
+        cache_folder("plans") / f"{cache_key(__version__, folder.name, Machine.here(), min_agreement)}.json"
+    )
+    with lock_for(path):
+        is_new = not path.exists()
+        if is_new:
+            from haizen.compiler.recheck import recheck
+
+            with new_file(path) as partial:
+                partial.write_bytes(msgspec.json.encode(recheck(folder, manifest, min_agreement)))
+    return msgspec.json.decode(path.read_bytes(), type=Plan), is_new

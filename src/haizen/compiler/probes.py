@@ -1,0 +1,101 @@
+"""Made-up inputs. They show whether two float32 builds compute the same; they cannot judge int8."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+from PIL import Image
+
+from haizen.core.tensors import Array, Shapes, Tensors, TensorSpec
+from haizen.tasks.base import Task
+from haizen.tasks.config import PIXELS_INPUT, ImageSettings
+
+PROBES_OF_ONE_SHAPE = 4
+_SENTENCES = (
+    "The train was late again, and nobody could tell us why.",
+    "What a lovely surprise that turned out to be for all of us!",
+    "Please send the invoice for order 4417 by Friday noon.",
+    "I would not recommend this hotel to my worst enemy.",
+    "Yes",
+    "Les enfants jouent près de la rivière; 東京は今日も雨です。",
+)
+# Sizes to try on an axis that the graph leaves free.
+_FREE_SIZES = (16, 64, 224, 8, 256, 3, 1, 512, 640)
+_FREE_IMAGE_SIZES = (224, 64, 256, 512, 640, 32, 3, 1)
+# Too large for a lookup table, and for the narrower type that an engine may compute in.
+_LARGE = {"int32": 2**24 + 1, "uint32": 2**31 + 1, "int64": 2**40 + 1, "uint64": 2**40 + 1}
+
+
+def image_probes(settings: ImageSettings) -> list[Tensors]:
+    """Blurred noise, from coarse to fine."""
+    random = np.random.default_rng(0)
+    noises = (random.integers(0, 256, (4 << n, 4 << n, 3), np.uint8) for n in range(PROBES_OF_ONE_SHAPE))
+    pictures = (Image.fromarray(noise).resize(settings.crop[::-1]) for noise in noises)
+    return [{PIXELS_INPUT: np.array(picture)[None]} for picture in pictures]
+
+
+def text_probes(task: Task, buckets: Sequence[Shapes]) -> list[Tensors]:
+    lengths = sorted({shape[1] for shapes in buckets for shape in shapes.values()})
+    texts = [*_SENTENCES, " ".join(_SENTENCES * 3), *("the " * max(length - 3, 1) for length in lengths)]
+    return [task.prepare(text, {}) for text in texts]
+
+
+def tensor_probes(
+    specs: Sequence[TensorSpec], buckets: Sequence[Shapes], runs: Callable[[Tensors], bool]
+) -> list[Tensors]:
+    """Several of one shape, then one for each bucket, other size and larger batch that the graph runs."""
+    random = np.random.default_rng(0)
+
+    def made(shapes: Shapes, scale: float = 1) -> Tensors:
+        return {spec.name: _values(spec, shapes[spec.name], random, scale) for spec in specs}
+
+    found: list[Shapes] = []
+    for shapes in _shapes_to_try(specs, buckets):
+        if len(found) < max(len(buckets), 1) + 1 and shapes not in found and runs(made(shapes)):
+            found.append(shapes)
+    if not found:
+        return []
+    larger = {
+        spec.name: (3, *found[0][spec.name][1:])
+        if spec.shape and spec.shape[0] is None
+        else found[0][spec.name]
+        for spec in specs
+    }
+    probes = [made(found[0]) for _ in range(PROBES_OF_ONE_SHAPE)]
+    probes += [made(found[0], scale=20), *map(made, found[1:]), made(larger)]
+    return [probe for probe in probes if runs(probe)]
+
+
+def large_integer_probes(probe: Tensors) -> list[Tensors]:
+    """One for each integer input. An engine must answer these as the reference does, or refuse as it does."""
+    return [
+        probe | {name: np.full_like(array, _LARGE[array.dtype.name])}
+        for name, array in probe.items()
+        if array.dtype.name in _LARGE
+    ]
+
+
+def _shapes_to_try(specs: Sequence[TensorSpec], buckets: Sequence[Shapes]) -> Iterator[Shapes]:
+    yield from buckets
+    sizes = _FREE_IMAGE_SIZES if any(len(spec.shape or ()) == 4 for spec in specs) else _FREE_SIZES
+    for batch in (1, None):
+        for size in sizes:
+            yield {
+                spec.name: tuple(
+                    fixed or (batch if axis == 0 and batch else size)
+                    for axis, fixed in enumerate((None, None) if spec.shape is None else spec.shape)
+                )
+                for spec in specs
+            }
+
+
+def _values(spec: TensorSpec, shape: tuple[int, ...], random: np.random.Generator, scale: float) -> Array:
+    dtype = np.dtype(spec.dtype)
+    values: Array
+    if dtype.kind == "f":
+        values = random.standard_normal(shape) * scale
+    elif dtype.kind == "O":
+        values = random.choice(_SENTENCES, shape)
+    else:
+        # 0 and 1 are valid as masks and as indices. Bytes are likely pixels.
+        values = random.integers(0, np.iinfo(dtype).max if dtype.name in ("uint8", "int8") else 2, shape)
+    return np.asarray(values).astype(dtype)

@@ -1,0 +1,47 @@
+"""Check and time a bundle's builds on a machine other than the one that compiled it."""
+
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from haizen.bundles.checks import read_checks
+from haizen.bundles.manifest import CHECKS_FILE, Candidate, Machine, Manifest, Plan
+from haizen.compiler.contest import choose, float32_builds, put_on_trial
+from haizen.compiler.trial import Trial
+from haizen.engines.base import installed_engines
+
+
+def recheck(folder: Path, manifest: Manifest, min_agreement: float | None) -> Plan:
+    here, there, model = Machine.here(), manifest.plan.machine, manifest.model
+    checks = read_checks(folder / CHECKS_FILE)
+    stored = sum(check.is_sample for check in checks)
+    same_kind = here.computes_like(there)
+    builds = float32_builds(model)
+    trial = Trial(
+        str(folder), model, builds[0], str(folder / CHECKS_FILE), "nothing" if same_kind else "error"
+    )
+
+    candidates = [put_on_trial(replace(trial, build=build)) for build in builds] if checks else []
+    for before in manifest.plan.candidates:
+        build, engine = before.build, installed_engines().get(before.build.engine)
+        if not build.is_reduced or before.outcome not in ("chosen", "passed"):
+            continue
+        if engine is None or build.precision not in engine.precisions():
+            candidates.append(Candidate(build, "skipped", "this machine cannot run it"))
+        elif min_agreement and before.agreed < min_agreement * before.judged - 1e-9:
+            reason = f"its agreement is under {min_agreement:.1%}"
+            candidates.append(Candidate(build, "failed", reason, before.agreed, before.judged))
+        elif not stored and not same_kind:
+            candidates.append(
+                Candidate(build, "skipped", "the bundle holds no samples to check it on this CPU")
+            )
+        else:
+            candidates.append(put_on_trial(replace(trial, build=build)))
+
+    notes = [f"Compiled on {there.cpu} with {there.cores} cores; checked and timed again here."]
+    if stored:
+        notes.append(
+            f"Agreement here is on the bundle's {stored} samples, too few to judge by. Instead, a reduced "
+            "precision passes if its numerical error has not grown since it was judged."
+        )
+    return Plan(here, choose(candidates, trial), tuple(notes))

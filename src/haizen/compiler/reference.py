@@ -1,0 +1,116 @@
+"""The reference: the imported graph, unoptimised, after the exact pre-processing."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from haizen.bundles.checks import Check
+from haizen.bundles.loading import LoadedBuild
+from haizen.bundles.manifest import Build, Layout, Model
+from haizen.compiler import probes
+from haizen.compiler.compare import difference
+from haizen.compiler.samples import Sample
+from haizen.core.errors import SetupError, one_line
+from haizen.core.tensors import Tensors
+from haizen.host import cpu
+from haizen.tasks.base import Task, create_task
+from haizen.tasks.config import PIXELS_INPUT, ClassifyImageConfig, TaskConfig, TensorsConfig
+
+
+def reference_build(model: Model) -> Build:
+    return Build("onnxruntime", "reference", model.task_graph)
+
+
+def with_exact_decoding(config: TaskConfig) -> TaskConfig:
+    if not isinstance(config, ClassifyImageConfig):
+        return config
+    return msgspec.structs.replace(config, image=msgspec.structs.replace(config.image, fast=False))
+
+
+class Reference:
+    def __init__(self, folder: Path, model: Model, task: Task) -> None:
+        self._model, self._task = model, task
+        self._exact = create_task(with_exact_decoding(model.task), model.graph, folder)
+        self._build = LoadedBuild(folder, reference_build(model), Layout(), cpu.cores(), task)
+        try:
+            self._build.runner.session(None, alone=True)
+        except Exception as error:
+            raise SetupError(f"ONNX Runtime cannot load the graph: {one_line(error)}") from error
+
+    def answer(self, feeds: Tensors) -> Tensors:
+        return self._build.run([feeds])[0]
+
+    def _try(self, feeds: Tensors) -> Tensors | None:
+        try:
+            return self.answer(feeds)
+        except Exception:
+            return None
+
+    def probe_checks(self, has_loops: bool) -> list[Check]:
+        config, model = self._model.task, self._model
+        if isinstance(config, TensorsConfig):
+            made = probes.tensor_probes(model.graph.inputs, model.buckets, lambda f: self._try(f) is not None)
+            # A large integer might be a loop's count.
+            large = probes.large_integer_probes(made[0]) if made and not has_loops else []
+            return [Check(feeds, self._try(feeds)) for feeds in made + large]
+        if isinstance(config, ClassifyImageConfig):
+            made = probes.image_probes(config.image)
+        else:
+            made = probes.text_probes(self._task, model.buckets)
+        return [Check(feeds, self.answer(feeds)) for feeds in made]
+
+    def sample_check(self, sample: Sample) -> Check:
+        try:
+            expected = self.answer(sample.feeds)
+        except Exception as error:
+            raise SetupError(f"the model fails on one of the samples: {one_line(error)}") from error
+        exact = self._exact.prepare(sample.instance, {})
+        same = all(np.array_equal(exact[name], array) for name, array in sample.feeds.items())
+        return Check(sample.feeds, expected, expected if same else self.answer(exact))
+
+    def rows_are_independent(self, checks: Sequence[Check]) -> bool:
+        """Whether batched and single answers match, in several orders, for inputs whose answers differ."""
+        answered = [(check.feeds, check.expected) for check in checks if check.expected][:16]
+        if all(difference(expected, answered[0][1]) is None for _, expected in answered):
+            return False
+        batched = self._build.with_max_batch(8)
+        for order in (answered, answered[::-1], answered[1:3]):
+            instances = [feeds for feeds, _ in order]
+            if order is answered and max(map(len, batched.batcher.groups(instances))) < 2:
+                return False
+            try:
+                numbers = batched.run_all(instances)
+            except Exception:
+                return False
+            if any(difference(found, expected) for found, (_, expected) in zip(numbers, order, strict=True)):
+                return False
+        return True
+
+    def check_export(self, original: Callable[[Tensors], Sequence[Any]], checks: Sequence[Check]) -> int:
+        """Compare the graph with the framework that it came from. Returns the number of inputs compared."""
+        names = [spec.name for spec in self._model.graph.outputs]
+        compared = 0
+        for check in checks:
+            if check.expected is None:
+                continue
+            try:
+                outputs = original(self._graph_feeds(check.feeds))
+            except Exception:
+                continue  # The original refuses this shape, so there is nothing to compare.
+            numbers = self._task.read(check.feeds, dict(zip(names, outputs, strict=True)))
+            if found := difference(check.expected, numbers):
+                raise SetupError(f"the ONNX export does not answer as PyTorch does: {found}")
+            compared += 1
+        if not compared:
+            raise SetupError("the ONNX export could not be checked against PyTorch; give --input-shapes")
+        return compared
+
+    def _graph_feeds(self, feeds: Tensors) -> Tensors:
+        config = self._model.task
+        if not isinstance(config, ClassifyImageConfig):
+            return feeds
+        normalised = (feeds[PIXELS_INPUT] - np.array(config.image.mean)) / np.array(config.image.std)
+        return {self._model.graph.inputs[0].name: normalised.transpose(0, 3, 1, 2).astype(np.float32)}

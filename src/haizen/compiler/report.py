@@ -1,0 +1,65 @@
+"""The compile report, as text."""
+
+import math
+
+from haizen.bundles.manifest import Candidate, Manifest, Plan
+
+_HEADINGS = ("build", "latency", "per second", "agreement", "verdict")
+_WORDS = {"chosen": "CHOSEN", "passed": "lost", "failed": "FAILED", "skipped": "not tried"}
+
+
+def render_report(manifest: Manifest, plan: Plan) -> str:
+    machine, task = plan.machine, manifest.model.task.__struct_config__.tag
+    rows = [_HEADINGS, *map(_row, plan.candidates)]
+    widths = [max(len(row[column]) for row in rows) for column in range(len(_HEADINGS))]
+    table = ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    title = f"{manifest.model.name} ({task}) on {machine.cpu}, {_count(machine.cores, 'core')}"
+    return "\n".join([title, "", *table, "", *_explanations(manifest, plan), *plan.notes])
+
+
+def _row(candidate: Candidate) -> tuple[str, ...]:
+    agreement = "-"
+    if candidate.judged:
+        share = math.floor(1000 * candidate.agreed / candidate.judged) / 10
+        agreement = f"{share:.1f}% of {candidate.judged} unseen"
+    elif candidate.outcome in ("chosen", "passed") and candidate.build.precision == "float32":
+        agreement = "same numbers"
+    return (
+        candidate.build.name,
+        f"{candidate.latency_ms:.3g} ms" if candidate.latency_ms else "-",
+        f"{candidate.per_second:,.1f}" if candidate.per_second else "-",
+        agreement,
+        f"{_WORDS[candidate.outcome]}: {candidate.reason}",
+    )
+
+
+def _explanations(manifest: Manifest, plan: Plan) -> list[str]:
+    chosen, layout = plan.chosen, plan.chosen.layout
+    lines = [
+        f"It runs {_count(layout.lanes, 'lane')} with batches of up to {layout.max_batch}"
+        + ("; a lone request gets every core." if layout.wide and layout.lanes > 1 else ".")
+    ]
+    buckets = manifest.model.buckets
+    if len(buckets) > 1 or manifest.model.batch_sizes:
+        shapes = (" ".join(str(list(shape)) for shape in dict.fromkeys(each.values())) for each in buckets)
+        sizes = ", ".join(map(str, manifest.model.batch_sizes))
+        lines.append(f"Buckets: {'; '.join(shapes) or f'batches of {sizes}, of any length'}.")
+    if any(candidate.judged for candidate in plan.candidates):
+        lines.append(f"Agreement with the reference, pre-processing included: {manifest.agreement}.")
+    if chosen.build.is_reduced and chosen.judged:
+        bound = _lower_bound(chosen.agreed, chosen.judged)
+        lines.append(
+            f"On inputs like these, the chosen build agrees on {bound:.1%} or more (95% confidence)."
+        )
+    return lines
+
+
+def _lower_bound(agreed: int, judged: int) -> float:
+    """Wilson's one-sided bound."""
+    z, share = 1.645, agreed / judged
+    spread = z * math.sqrt(share * (1 - share) / judged + z * z / (4 * judged * judged))
+    return (share + z * z / (2 * judged) - spread) / (1 + z * z / judged)
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"

@@ -1,0 +1,146 @@
+"""Check one build against the reference and, if it holds, time it. Runs in a process of its own."""
+
+import itertools
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Literal
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from haizen.bundles.checks import Check, read_checks
+from haizen.bundles.loading import LoadedBuild
+from haizen.bundles.manifest import Build, Candidate, Layout, Model
+from haizen.compiler import timing
+from haizen.compiler.compare import difference, relative_error
+from haizen.compiler.probes import PROBES_OF_ONE_SHAPE
+from haizen.core.errors import one_line
+from haizen.core.tensors import Tensors
+from haizen.host import cpu
+from haizen.host.quiet import silenced
+from haizen.tasks.base import create_task
+
+STORED_SAMPLES = 32
+# Disagreement grows in step with the error, so this keeps a build near the agreement that it showed.
+_ALLOWED_ERROR_GROWTH = 1.25
+
+
+class Trial(Struct, frozen=True):
+    folder: str
+    model: Model
+    build: Build
+    checks: str
+    # What a build of reduced precision must show: its agreement on many samples, or, on a new kind of
+    # CPU, no more error on the stored samples than it had where it was judged. "nothing" only times it.
+    must_show: Literal["agreement", "error", "nothing"] = "agreement"
+    min_agreement: float = 1.0
+
+
+class _Failed(Exception):
+    pass
+
+
+def run_trial(trial: Trial) -> Candidate:
+    candidate = Candidate(trial.build, "passed")
+    try:
+        with silenced():
+            folder, model, cores = Path(trial.folder), trial.model, cpu.cores()
+            task = create_task(model.task, model.graph, folder)
+            build = LoadedBuild(folder, trial.build, Layout(cores, buckets=model.buckets), cores, task)
+            checks = read_checks(Path(trial.checks))
+            _check_refusals(build, checks)
+            checks = [check for check in checks if check.expected is not None]
+            # Taking turns puts both kinds of session under the check.
+            numbers = [build.run([check.feeds], alone=n % 2 == 0)[0] for n, check in enumerate(checks)]
+            candidate = _with_agreement(candidate, build, checks, numbers)
+            candidate = _judge(trial, candidate, checks, numbers)
+            return _timed(candidate, build, model, checks, numbers)
+    except _Failed as failure:
+        return replace(candidate, outcome="failed", reason=str(failure))
+    except Exception as error:
+        return replace(candidate, outcome="failed", reason=f"it does not run: {one_line(error, 160)}")
+
+
+def _check_refusals(build: LoadedBuild, checks: Sequence[Check]) -> None:
+    for check in checks:
+        if check.expected is None:
+            try:
+                build.run([check.feeds])
+            except Exception:
+                continue
+            raise _Failed("it answers an out-of-range input that the reference refuses")
+
+
+def _with_agreement(
+    candidate: Candidate, build: LoadedBuild, checks: Sequence[Check], numbers: Sequence[Tensors]
+) -> Candidate:
+    pairs = zip(checks, numbers, strict=True)
+    verdicts = [build.task.agrees(found, check.truth) for check, found in pairs if check.truth is not None]
+    return replace(candidate, agreed=sum(verdicts), judged=len(verdicts))
+
+
+def _judge(
+    trial: Trial, candidate: Candidate, checks: Sequence[Check], numbers: Sequence[Tensors]
+) -> Candidate:
+    pairs = [
+        (found, check.expected or {}, check.is_sample) for check, found in zip(checks, numbers, strict=True)
+    ]
+    if trial.build.precision == "float32":
+        for found, expected, _ in pairs:
+            if differs := difference(found, expected):
+                raise _Failed(differs)
+    if not trial.build.is_reduced or trial.must_show == "nothing":
+        return candidate
+
+    stored = [pair for pair in pairs if pair[2]][:STORED_SAMPLES]
+    error = relative_error([found for found, _, _ in stored], [expected for _, expected, _ in stored])
+    if trial.must_show == "error":
+        before = trial.build.error or 0
+        if not error <= before * _ALLOWED_ERROR_GROWTH + 1e-4:
+            raise _Failed(f"its error on the stored samples is {error:.3g} on this CPU, and was {before:.3g}")
+        return candidate
+    if candidate.agreed < trial.min_agreement * candidate.judged - 1e-9:
+        raise _Failed(f"its agreement is under {trial.min_agreement:.1%}")
+    if not error < float("inf"):
+        raise _Failed("some of its numbers are not finite, or have another shape")
+    return replace(candidate, build=replace(trial.build, error=error))
+
+
+def _timed(
+    candidate: Candidate,
+    build: LoadedBuild,
+    model: Model,
+    checks: Sequence[Check],
+    numbers: Sequence[Tensors],
+) -> Candidate:
+    if not checks:
+        return candidate
+    samples = [check.feeds for check in checks if check.is_sample]
+    inputs = (samples or [check.feeds for check in checks])[:PROBES_OF_ONE_SHAPE]
+    wanted = [size for size in model.batch_sizes or timing.SEARCHED_BATCH_SIZES if size > 1]
+    sizes = wanted if model.rows_are_independent else []
+    speed = timing.measure(build, inputs, cpu.cores(), sizes)
+    tried = [size for size in sizes if size <= speed.max_batch]
+    if not all(_batches_alike(build.with_max_batch(size), size, checks, numbers) for size in tried):
+        speed = timing.measure(build, inputs, cpu.cores(), ())
+    # Only a client that sends tensors can fill a bucket above the largest batch that the server forms.
+    buckets = [
+        shapes
+        for shapes in model.buckets
+        if build.task.signature.takes == "tensors" or next(iter(shapes.values()))[0] <= speed.max_batch
+    ]
+    return replace(
+        candidate,
+        latency_ms=speed.latency * 1000,
+        per_second=speed.per_second,
+        layout=Layout(speed.lanes, speed.wide, speed.max_batch, tuple(buckets)),
+    )
+
+
+def _batches_alike(
+    build: LoadedBuild, size: int, checks: Sequence[Check], numbers: Sequence[Tensors]
+) -> bool:
+    """An answer must not depend on its neighbours, as it does where int8 ranges come from the batch."""
+    pairs = list(itertools.islice(itertools.cycle(zip(checks, numbers, strict=True)), 2 * size + 3))
+    batched = build.run_all([check.feeds for check, _ in pairs], alone=False)
+    return not any(difference(found, single) for found, (_, single) in zip(batched, pairs, strict=True))

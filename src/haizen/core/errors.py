@@ -1,0 +1,103 @@
+"""Errors that users see. Each class knows its status, so nothing below the API imports HTTP."""
+
+from typing import Self
+
+
+class HaizenError(Exception):
+    """A failure whose message is written for the user: what arrived, what was expected, what to do."""
+
+    status = 500
+    code = "internal_error"
+
+    def at_instance(self, position: int, count: int) -> Self:
+        """Say which of a request's instances is at fault, if it has several."""
+        if count > 1:
+            self.args = (f"instance {position}: {self}",)
+        return self
+
+
+class SetupError(HaizenError):
+    """A source, file, flag or installation that cannot work."""
+
+    code = "setup_error"
+
+
+class MissingExtra(SetupError):
+    def __init__(self, needed_for: str, extra: str) -> None:
+        super().__init__(
+            f"{needed_for} needs haizen's {extra} extra: in haizen's source folder, "
+            f'run pip install ".[{extra}]"'
+        )
+
+
+class BadInput(HaizenError):
+    status = 400
+    code = "bad_input"
+
+
+class Forbidden(HaizenError):
+    status = 403
+    code = "forbidden"
+
+
+class NotFound(HaizenError):
+    status = 404
+    code = "not_found"
+
+
+class MethodNotAllowed(HaizenError):
+    status = 405
+    code = "method_not_allowed"
+
+
+class UploadStalled(HaizenError):
+    status = 408
+    code = "upload_stalled"
+
+
+class TooLarge(HaizenError):
+    status = 413
+    code = "too_large"
+
+
+class UnsupportedMedia(HaizenError):
+    status = 415
+    code = "unsupported_media"
+
+
+class Overloaded(HaizenError):
+    status = 429
+    code = "overloaded"
+
+
+class Cancelled(HaizenError):
+    """The client left. Nobody reads this reply; the status shows in the metrics."""
+
+    status = 499
+    code = "cancelled"
+
+
+class ModelError(HaizenError):
+    code = "model_error"
+
+
+class WorkerLost(HaizenError):
+    code = "worker_lost"
+
+
+class NotReady(HaizenError):
+    status = 503
+    code = "not_ready"
+
+
+class DeadlineExceeded(HaizenError):
+    status = 504
+    code = "deadline_exceeded"
+
+
+def one_line(error: BaseException, limit: int = 300) -> str:
+    """An exception's message as one line. Those of other libraries are cut to `limit` characters."""
+    text = " ".join(str(error).split()) or type(error).__name__
+    if isinstance(error, HaizenError) or len(text) <= limit:
+        return text
+    return f"{text[: limit // 2]} ... {text[-limit // 2 :]}"

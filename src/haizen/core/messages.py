@@ -1,0 +1,46 @@
+"""What passes between a protocol in the front and a codec in a worker."""
+
+import json
+from typing import NamedTuple
+
+from haizen.core.errors import HaizenError
+
+# Lower-case names. They stay bytes, as on the wire, because most are never read.
+Headers = list[tuple[bytes, bytes]]
+
+JSON_TYPE = (b"content-type", b"application/json")
+
+
+def header(headers: Headers, name: bytes) -> bytes:
+    """The first value of a header, or an empty string."""
+    for key, value in headers:
+        if key == name:
+            return value
+    return b""
+
+
+class Request(NamedTuple):
+    """A body as it came, and the name of the codec that reads it."""
+
+    body: bytes
+    headers: Headers
+    query: bytes = b""
+    codec: str = "native"
+
+
+class Result(NamedTuple):
+    status: int
+    headers: Headers
+    body: bytes
+
+
+def json_result(value: object, status: int = 200) -> Result:
+    return Result(status, [JSON_TYPE], json.dumps(value).encode() + b"\n")
+
+
+def error_result(error: HaizenError) -> Result:
+    """An error in the form of haizen's own routes."""
+    result = json_result({"error": {"code": error.code, "message": str(error)}}, error.status)
+    if error.status in (429, 503):
+        result.headers.append((b"retry-after", b"1"))
+    return result

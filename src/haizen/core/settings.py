@@ -1,0 +1,42 @@
+"""Limits and options, with their defaults. docs/limits.md lists the same values."""
+
+from dataclasses import dataclass
+
+MB = 1_000_000
+
+MAX_HEADER_BYTES = 64 * 1024
+MAX_IMAGE_PIXELS = 128_000_000
+MAX_INSTANCES = 1024
+MAX_TEXT_CHARACTERS = 1_000_000
+MAX_BUNDLE_BYTES = 64_000 * MB
+UPLOAD_STALL_SECONDS = 30.0
+DEFAULT_MIN_AGREEMENT = 0.97
+
+
+@dataclass(frozen=True)
+class Limits:
+    body_bytes: int = 100 * MB
+    queue_requests: int = 1024
+    queue_bytes: int = 512 * MB
+    timeout: float = 120.0
+    hang_timeout: float = 30.0
+
+
+@dataclass(frozen=True)
+class CompileOptions:
+    samples: str | None = None
+    min_agreement: float | None = None  # None is DEFAULT_MIN_AGREEMENT, or what a bundle was compiled with.
+    batch_sizes: tuple[int, ...] = ()
+    input_shapes: str | None = None  # A file's path, or JSON.
+    keep_samples: bool = True
+    refresh: bool = False
+
+
+@dataclass(frozen=True)
+class CompileOrder:
+    """What the front, or the command line, asks of the compiler's process."""
+
+    name: str
+    source: str
+    options: CompileOptions = CompileOptions()
+    output: str = ""

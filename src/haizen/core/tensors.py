@@ -1,0 +1,38 @@
+"""Descriptions of tensors. The front reads these, so NumPy appears only in annotations."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+    Array: TypeAlias = NDArray[Any]
+else:
+    Array = Any
+
+Tensors: TypeAlias = dict[str, Array]
+Shapes: TypeAlias = dict[str, tuple[int, ...]]
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    name: str
+    dtype: str  # A NumPy name; "object" holds strings.
+    shape: tuple[int | None, ...] | None  # None is any size, or any rank.
+
+    def accepts(self, shape: Sequence[int]) -> bool:
+        if self.shape is None:
+            return True
+        return len(shape) == len(self.shape) and all(
+            expected is None or expected == size for expected, size in zip(self.shape, shape, strict=True)
+        )
+
+    @property
+    def shape_text(self) -> str:
+        if self.shape is None:
+            return "any shape"
+        return "[" + ", ".join("?" if size is None else str(size) for size in self.shape) + "]"
+
+    def __str__(self) -> str:
+        return f"{self.name!r} ({'string' if self.dtype == 'object' else self.dtype} {self.shape_text})"

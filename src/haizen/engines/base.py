@@ -1,0 +1,59 @@
+"""What an engine is. Importing an engine's module must be cheap: its library loads on first use."""
+
+import functools
+from collections.abc import Sequence
+from importlib import metadata
+from pathlib import Path
+from typing import Literal, Protocol
+
+from haizen.core.tensors import Shapes, Tensors
+from haizen.host.quiet import disable_telemetry
+
+# "reference" is float32 with every graph optimisation off: what the other builds are checked against.
+Precision = Literal["reference", "float32", "bfloat16", "int8"]
+
+
+class Session(Protocol):
+    def run(self, feeds: Tensors) -> Tensors:
+        """Called from several threads at once. The arrays returned belong to the caller."""
+        ...
+
+
+class Engine(Protocol):
+    # Whether a session for fixed shapes is faster than one for any shape.
+    specializes: bool
+
+    def version(self) -> str | None:
+        """None if the engine cannot run here. Asked at every start, so it must be quick."""
+        ...
+
+    def precisions(self) -> Sequence[Precision]:
+        """Those that this machine's hardware runs."""
+        ...
+
+    def load(
+        self, graph: Path, precision: Precision, *, threads: int, streams: int, shapes: Shapes | None
+    ) -> Session:
+        """A session for `streams` runs at once, each on `threads` cores."""
+        ...
+
+    def quantize(self, graph: Path, calibration: Sequence[Tensors], folder: Path) -> Path:
+        """Write an int8 version of an ONNX graph into `folder`, and return what `load` should get."""
+        ...
+
+
+@functools.cache
+def installed_engines() -> dict[str, Engine]:
+    disable_telemetry()
+    points = sorted(metadata.entry_points(group="haizen.engines"), key=lambda point: point.name)
+    engines: dict[str, Engine] = {point.name: point.load()() for point in points}
+    return {name: engine for name, engine in engines.items() if engine.version()}
+
+
+def distribution_version(*names: str) -> str | None:
+    for name in names:
+        try:
+            return metadata.version(name)
+        except metadata.PackageNotFoundError:
+            continue
+    return None

@@ -1,0 +1,112 @@
+"""Join several instances into one run of a graph, pad it to a bucket, and split the outputs again."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+
+from haizen.core.errors import ModelError
+from haizen.core.tensors import Array, Tensors
+from haizen.engines.runner import Runner
+
+# Sequences within this many tokens of each other share a run.
+_LENGTH_STEP = 16
+
+
+class Batcher:
+    """`max_batch` may exceed 1 only for a graph whose rows were seen not to affect each other.
+
+    `padding` gives each input's filler, for a task whose second axis may be padded.
+    """
+
+    def __init__(self, runner: Runner, max_batch: int = 1, padding: Mapping[str, int] | None = None) -> None:
+        self._runner = runner
+        self._max_batch = max_batch
+        self._padding = padding
+        self._buckets = sorted(runner.buckets, key=lambda shapes: [shape[::-1] for shape in shapes.values()])
+
+    def groups(self, instances: Sequence[Tensors]) -> Iterator[list[int]]:
+        """The positions of the instances that can run together."""
+        if self._max_batch == 1 or len(instances) == 1:
+            yield from ([position] for position in range(len(instances)))
+            return
+        open_groups: dict[object, tuple[list[int], int]] = {}
+        for position, feeds in enumerate(instances):
+            rows = _rows(feeds)
+            if not rows or rows >= self._max_batch:
+                yield [position]
+                continue
+            key = self._key(feeds)
+            group, held = open_groups.get(key) or ([], 0)
+            if held + rows > self._max_batch:
+                yield group
+                group, held = [], 0
+            group.append(position)
+            open_groups[key] = group, held + rows
+        yield from (group for group, _ in open_groups.values())
+
+    def _key(self, feeds: Tensors) -> object:
+        if self._padding:
+            return _first(feeds).shape[1] // _LENGTH_STEP
+        return tuple([array.shape[1:] for array in feeds.values()])
+
+    def run(self, group: Sequence[Tensors], alone: bool) -> list[Tensors]:
+        """Each instance's outputs. Any padding of the second axis is left for the task to cut."""
+        if len(group) == 1 and self._max_batch == 1 and not self._padding:
+            return [self._runner.run(group[0], alone)]
+        rows = [_rows(feeds) for feeds in group]
+        if not all(rows):
+            return [self._runner.run(feeds, alone) for feeds in group]
+        total, length = self._padded_size(group, sum(rows))
+        joined = {name: self._join(name, group, total - sum(rows), length) for name in group[0]}
+        outputs = self._runner.run(joined, alone)
+        if rows == [total]:
+            return [outputs]
+        for name, array in outputs.items():
+            if array.shape[:1] != (total,):
+                raise ModelError(f"output {name!r} has shape {list(array.shape)} for a batch of {total}")
+        split, start = [], 0
+        for count in rows:
+            split.append({name: array[start : start + count] for name, array in outputs.items()})
+            start += count
+        return split
+
+    def _padded_size(self, group: Sequence[Tensors], rows: int) -> tuple[int, int | None]:
+        """The rows and sequence length of the smallest bucket that fits, or else of the group itself."""
+        length = max(_first(feeds).shape[1] for feeds in group) if self._padding else None
+        for shapes in self._buckets:
+            shape = next(iter(shapes.values()))
+            if not shape or not rows <= shape[0] <= max(rows, self._max_batch):
+                continue
+            if length is None and all(
+                shapes[name][1:] == array.shape[1:] for name, array in group[0].items()
+            ):
+                return shape[0], None
+            if length is not None and shape[1] >= length:
+                return shape[0], shape[1]
+        return rows, length
+
+    def _join(self, name: str, group: Sequence[Tensors], spare_rows: int, length: int | None) -> Array:
+        arrays = [feeds[name] for feeds in group]
+        if self._padding and length is not None:
+            arrays = [_pad(array, length, self._padding[name]) for array in arrays]
+        # Copies of a real row are valid input for any graph, which zeros are not.
+        arrays += [arrays[0][:1]] * spare_rows
+        return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
+
+
+def _first(feeds: Tensors) -> Array:
+    return next(iter(feeds.values()))
+
+
+def _rows(feeds: Tensors) -> int:
+    """The size of the first axis if all inputs share it, and otherwise 0."""
+    sizes = {array.shape[0] if array.ndim else 0 for array in feeds.values()}
+    return sizes.pop() if len(sizes) == 1 else 0
+
+
+def _pad(array: Array, length: int, filler: int) -> Array:
+    if array.shape[1] == length:
+        return array
+    padded = np.full((array.shape[0], length), filler, array.dtype)
+    padded[:, : array.shape[1]] = array
+    return padded

@@ -1,0 +1,107 @@
+"""OpenVINO on the CPU, with NNCF for int8."""
+
+import functools
+import logging
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from haizen.core.tensors import Shapes, Tensors
+from haizen.engines.base import Precision, distribution_version
+
+_CONVOLUTIONS = ("Convolution", "GroupConvolution")
+
+
+@functools.cache
+def _core() -> Any:
+    import openvino
+
+    return openvino.Core()
+
+
+class _Session:
+    def __init__(self, compiled: Any) -> None:
+        self._compiled = compiled
+        self._outputs = [(index, port.get_names()) for index, port in enumerate(compiled.outputs)]
+        self._this_thread = threading.local()
+
+    def run(self, feeds: Tensors) -> Tensors:
+        request = getattr(self._this_thread, "request", None)
+        if request is None:
+            request = self._this_thread.request = self._compiled.create_infer_request()
+        results = request.infer(feeds, share_inputs=True).to_tuple()
+        # A port also answers to the names of the tensors that were merged into it.
+        return {name: results[index] for index, names in self._outputs for name in names}
+
+
+class OpenVino:
+    specializes = True
+
+    def version(self) -> str | None:
+        return distribution_version("openvino")
+
+    def precisions(self) -> Sequence[Precision]:
+        found: list[Precision] = ["float32"]
+        if "BF16" in _core().get_property("CPU", "OPTIMIZATION_CAPABILITIES"):
+            found.append("bfloat16")
+        if distribution_version("nncf"):
+            found.append("int8")
+        return found
+
+    def load(
+        self, graph: Path, precision: Precision, *, threads: int, streams: int, shapes: Shapes | None
+    ) -> _Session:
+        model = _core().read_model(str(graph))
+        if shapes:
+            model.reshape({name: list(shape) for name, shape in shapes.items()})
+        settings = {
+            # Left alone, OpenVINO picks bfloat16 wherever the CPU has it.
+            "INFERENCE_PRECISION_HINT": "bf16" if precision == "bfloat16" else "f32",
+            "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
+            "NUM_STREAMS": streams,
+            "INFERENCE_NUM_THREADS": streams * threads,
+            "ENABLE_HYPER_THREADING": True,
+            # The front and other models share these cores.
+            "ENABLE_CPU_PINNING": False,
+        }
+        return _Session(_core().compile_model(model, "CPU", settings))
+
+    def quantize(self, graph: Path, calibration: Sequence[Tensors], folder: Path) -> Path:
+        import nncf
+        import openvino
+        from openvino import passes
+
+        nncf.set_log_level(logging.ERROR)
+        model = _core().read_model(str(graph))
+        # NNCF corrects only the biases that it can see as constants.
+        folding = passes.Manager()
+        folding.register_pass(passes.ConstantFolding())
+        folding.run_passes(model)
+        kinds = [operation.get_type_name() for operation in model.get_ops()]
+        convolutional = sum(kind in _CONVOLUTIONS for kind in kinds) > kinds.count("MatMul")
+        quantized = nncf.quantize(
+            model,
+            nncf.Dataset(calibration),
+            subset_size=len(calibration),
+            model_type=None if convolutional else nncf.ModelType.TRANSFORMER,
+            ignored_scope=nncf.IgnoredScope(names=_head(model) if convolutional else [], validate=False),
+            # 7-bit weights guard against overflow on older CPUs but cost accuracy on all; the check decides.
+            advanced_parameters=nncf.AdvancedQuantizationParameters(overflow_fix=nncf.OverflowFix.DISABLE),
+        )
+        openvino.save_model(quantized, str(folder / "graph.xml"), compress_to_fp16=False)
+        return folder / "graph.xml"
+
+
+def _head(model: Any) -> list[str]:
+    """The layers after the last convolution's pooling: little of the time, but much of int8's error."""
+    before_a_convolution: set[str] = set()
+    for operation in reversed(model.get_ordered_ops()):
+        if operation.get_type_name() in _CONVOLUTIONS or operation.get_name() in before_a_convolution:
+            before_a_convolution.update(value.get_node().get_name() for value in operation.input_values())
+    return [
+        operation.get_friendly_name()
+        for operation in model.get_ops()
+        if operation.get_type_name() in ("MatMul", "ReduceMean", "AvgPool")
+        and operation.get_name() not in before_a_convolution
+    ]

@@ -1,0 +1,50 @@
+"""One build of a graph, with a session for each shape bucket and each way of using the cores."""
+
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+
+from haizen.core.tensors import Shapes, Tensors
+from haizen.engines.base import Engine, Precision, Session
+
+
+class Runner:
+    """Under load, each of `lanes` runs has its share of the cores. With `wide`, a lone run has them all."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        graph: Path,
+        precision: Precision,
+        *,
+        cores: int,
+        lanes: int = 1,
+        wide: bool = True,
+        buckets: Sequence[Shapes] = (),
+    ) -> None:
+        self._engine, self._graph, self._precision = engine, graph, precision
+        self.buckets = list(buckets) if engine.specializes else []
+        self._alone = (cores, 1) if wide else (1, lanes)
+        self._shared = (1, lanes) if lanes > 1 else self._alone
+        self._sessions: dict[tuple[int | None, int, int], Session] = {}
+        self._loading = threading.Lock()
+
+    def run(self, feeds: Tensors, alone: bool = True) -> Tensors:
+        bucket = None
+        if self.buckets:
+            shapes = {name: array.shape for name, array in feeds.items()}
+            bucket = self.buckets.index(shapes) if shapes in self.buckets else None
+        return self.session(bucket, alone).run(feeds)
+
+    def session(self, bucket: int | None, alone: bool) -> Session:
+        """The session for a bucket, or for any shape. It is loaded on first use."""
+        threads, streams = self._alone if alone else self._shared
+        key = (bucket, threads, streams)
+        if key not in self._sessions:
+            with self._loading:
+                if key not in self._sessions:
+                    shapes = None if bucket is None else self.buckets[bucket]
+                    self._sessions[key] = self._engine.load(
+                        self._graph, self._precision, threads=threads, streams=streams, shapes=shapes
+                    )
+        return self._sessions[key]

@@ -1,0 +1,1 @@
+"""This machine: its CPU, folders and child processes."""

@@ -1,0 +1,87 @@
+"""Call a function in a process that exits, so that its memory, threads and crashes stay there."""
+
+import asyncio
+import os
+import pkgutil
+import subprocess
+import sys
+import traceback
+import typing
+from typing import TypeVar
+
+import msgspec
+
+from haizen.core.errors import HaizenError, SetupError, one_line
+from haizen.host.lifetime import describe_exit, die_with, python_command
+from haizen.host.quiet import debugging, disable_telemetry
+
+T = TypeVar("T")
+
+
+def call(function: str, argument: object, returns: type[T]) -> T:
+    """`function` is "module:name". It takes one argument, decoded to the type that it is annotated with."""
+    finished = subprocess.run(
+        python_command(__name__, function),
+        input=msgspec.json.encode(argument),
+        stdout=subprocess.PIPE,
+        process_group=0,
+    )
+    return _read_reply(finished.stdout, finished.returncode, returns)
+
+
+async def call_async(function: str, argument: object, returns: type[T]) -> T:
+    """Like `call`. Cancelling it ends the process."""
+    process = await asyncio.create_subprocess_exec(
+        *python_command(__name__, function),
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        start_new_session=True,
+    )
+    try:
+        output, _ = await process.communicate(msgspec.json.encode(argument))
+    finally:
+        if process.returncode is None:
+            process.kill()
+        code = await process.wait()
+    return _read_reply(output, code, returns)
+
+
+def _read_reply(output: bytes, code: int, returns: type[T]) -> T:
+    if code or not output:
+        raise SetupError(f"the compiler's process {describe_exit(code)}")
+    reply = msgspec.json.decode(output)
+    if "error" in reply:
+        raise SetupError(reply["error"])
+    return msgspec.convert(reply["value"], returns)
+
+
+def _main() -> None:
+    die_with(int(sys.argv[1]))
+    disable_telemetry()
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # What libraries print must not mix with the reply.
+    try:
+        function = pkgutil.resolve_name(sys.argv[2])
+        argument_type = next(iter(typing.get_type_hints(function).values()))
+        reply = {"value": function(msgspec.json.decode(sys.stdin.buffer.read(), type=argument_type))}
+    except Exception as error:
+        if debugging():
+            traceback.print_exc()
+        reply = {"error": explain(error)}
+    replies.write(msgspec.json.encode(reply))
+    replies.flush()
+    sys.stdout.flush()
+    os._exit(0)  # Engines can be slow to tear down, and nothing is left to save.
+
+
+def explain(error: Exception) -> str:
+    """One line for any failure outside a request."""
+    if isinstance(error, HaizenError):
+        return one_line(error)
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+    return f"{type(error).__name__}: {one_line(error)} (HAIZEN_DEBUG=1 shows the traceback)"
+
+
+if __name__ == "__main__":
+    _main()

@@ -1,0 +1,37 @@
+"""Start child processes that cannot outlive their parent. Standard library only."""
+
+import ctypes
+import os
+import signal
+import sys
+import threading
+import time
+
+_PR_SET_PDEATHSIG = 1
+
+
+def python_command(module: str, *arguments: str) -> list[str]:
+    """Runs `module`, which must pass its first argument to `die_with`."""
+    # -P keeps the working folder's files from shadowing our imports.
+    return [sys.executable, "-P", "-m", module, str(os.getpid()), *arguments]
+
+
+def die_with(parent: int) -> None:
+    """On Linux this follows the parent's *thread*, so start children from one that lasts."""
+    if sys.platform == "linux":
+        # The kernel does it, so it works even if this process is stopped or stuck in native code.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    else:
+        threading.Thread(target=_watch, args=(parent,), daemon=True).start()
+    if os.getppid() != parent:
+        os._exit(1)
+
+
+def _watch(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(0.5)
+    os._exit(1)
+
+
+def describe_exit(code: int) -> str:
+    return f"was ended by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"

@@ -1,0 +1,1 @@
+"""Endpoints, deployments, queues and replicas. Runs in the front process."""

@@ -1,0 +1,40 @@
+"""Prometheus metrics. docs/http-api.md lists them."""
+
+import prometheus_client as prometheus
+
+_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 120)
+_BATCH_SIZES = (1, 2, 4, 8, 16, 32, 64)
+
+CONTENT_TYPE = b"text/plain; version=0.0.4; charset=utf-8"
+
+
+class Metrics:
+    def __init__(self) -> None:
+        prometheus.disable_created_metrics()  # type: ignore[no-untyped-call]
+        self._registry = registry = prometheus.CollectorRegistry()
+        prometheus.ProcessCollector(registry=registry)
+        by_endpoint = ["endpoint"]
+
+        def histogram(name: str, meaning: str, buckets: tuple[float, ...]) -> prometheus.Histogram:
+            return prometheus.Histogram(name, meaning, by_endpoint, registry=registry, buckets=buckets)
+
+        def gauge(name: str, meaning: str, *labels: str) -> prometheus.Gauge:
+            return prometheus.Gauge(name, meaning, [*by_endpoint, *labels], registry=registry)
+
+        def counter(name: str, meaning: str, *labels: str) -> prometheus.Counter:
+            return prometheus.Counter(name, meaning, [*by_endpoint, *labels], registry=registry)
+
+        self.requests = counter("haizen_requests", "Requests answered", "status")
+        self.restarts = counter("haizen_worker_restarts", "Workers that died or hung")
+        self.request_seconds = histogram("haizen_request_seconds", "Time to answer a request", _SECONDS)
+        self.queue_seconds = histogram(
+            "haizen_queue_seconds", "Wait of each batch's oldest request", _SECONDS
+        )
+        self.batch_size = histogram("haizen_batch_size", "Requests in each batch", _BATCH_SIZES)
+        self.queue_requests = gauge("haizen_queue_requests", "Requests waiting")
+        self.queue_bytes = gauge("haizen_queue_bytes", "Bytes of the requests waiting")
+        self.workers = gauge("haizen_workers", "Workers that can answer")
+        self.build = gauge("haizen_build_info", "The engine and precision in use", "build")
+
+    def render(self) -> bytes:
+        return prometheus.generate_latest(self._registry)

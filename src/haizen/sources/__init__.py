@@ -1,0 +1,1 @@
+"""Find a model's files, downloading and caching them where needed."""

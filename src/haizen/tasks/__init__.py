@@ -1,0 +1,1 @@
+"""What surrounds a graph: instances in, answers out."""

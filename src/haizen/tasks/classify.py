@@ -1,0 +1,67 @@
+"""From logits to ranked labels: the half that image and text classifiers share."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from haizen.core.errors import BadInput, ModelError
+from haizen.core.predictor import Signature
+from haizen.core.tensors import Array, Tensors
+from haizen.tasks.config import Classes
+
+DEFAULT_TOP_K = 5
+_SCORE_TOLERANCE = 0.05
+
+
+class Classifier:
+    def __init__(self, classes: Classes, graph: Signature) -> None:
+        self._labels = classes.labels
+        self._activation = classes.activation
+        names = [spec.name for spec in graph.outputs]
+        self._output = "logits" if "logits" in names else names[0]
+        # Independent scores are each an answer, so the best label alone would prove little.
+        exclusive = self._activation == "softmax"
+        self.agreement = "same top-1 class" if exclusive else f"every score within {_SCORE_TOLERANCE}"
+
+    def read(self, feeds: Tensors, outputs: Tensors) -> Tensors:
+        logits = outputs[self._output].reshape(-1)
+        if self._labels and len(logits) != len(self._labels):
+            raise ModelError(f"the model gives {len(logits)} scores but has {len(self._labels)} labels")
+        return {"logits": logits}
+
+    def present(self, numbers: Tensors, parameters: Mapping[str, Any]) -> list[dict[str, Any]]:
+        logits = numbers["logits"]
+        if not np.isfinite(logits).all():
+            raise ModelError("the model's scores for this input are not finite numbers")
+        count = min(_top_k(parameters), len(logits))
+        best = np.argpartition(logits, -count)[-count:]
+        best = best[np.lexsort((best, -logits[best]))]
+        return [
+            {"label": self._labels[index] if self._labels else str(index), "index": index, "score": score}
+            for index, score in zip(best.tolist(), self._scores(logits)[best].tolist(), strict=True)
+        ]
+
+    def agrees(self, numbers: Tensors, reference: Tensors) -> bool:
+        logits, expected = numbers["logits"], reference["logits"]
+        if not np.isfinite(logits).all():
+            return False
+        if self._activation == "softmax":
+            return bool(logits.argmax() == expected.argmax())
+        return bool(np.abs(self._scores(logits) - self._scores(expected)).max() <= _SCORE_TOLERANCE)
+
+    def _scores(self, logits: Array) -> Array:
+        scores: Array = logits.astype(np.float64)
+        if self._activation == "softmax":
+            scores = np.exp(scores - scores.max())
+            scores /= scores.sum()
+        elif self._activation == "sigmoid":
+            scores = np.exp(-np.logaddexp(0, -scores))
+        return scores
+
+
+def _top_k(parameters: Mapping[str, Any]) -> int:
+    given = str(parameters.get("top_k", DEFAULT_TOP_K))
+    if not (given.isascii() and given.isdigit() and len(given) < 10 and int(given)):
+        raise BadInput(f"top_k must be a whole number from 1; got {given[:24]!r}")
+    return int(given)

@@ -1,0 +1,133 @@
+"""Resize and crop an image to a model's input, with the geometry of the model's own library.
+
+The fast path decodes a large JPEG at reduced scale and resamples only what the crop keeps. The exact
+path does what the library does, step by step, and is the compiler's reference.
+"""
+
+import threading
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from haizen.core.tensors import Array
+from haizen.tasks.config import ImageSettings, Resample
+from haizen.tasks.image_decode import ImageFile
+
+try:
+    import cykooz_resizer as simd
+except ImportError:  # It has no wheels for Arm.
+    simd = None
+
+# Reducing all the way to the target moves pixels by 3.5/255 on average; stopping at twice it, by 0.24/255.
+_MIN_OVERSAMPLING = 2
+# The exact path would blow a very thin image up to gigabytes before cropping it.
+_MAX_EXACT_PIXELS = 20_000_000
+_SIMD_FILTERS = {"bilinear": "bilinear", "bicubic": "catmull_rom", "lanczos": "lanczos3"}
+_this_thread = threading.local()
+
+
+class _Orientation(NamedTuple):
+    """To stand upright, a stored image is transposed, then mirrored, then flipped."""
+
+    transposed: bool
+    mirrored: bool
+    flipped: bool
+
+    def apply(self, pixels: Array) -> Array:
+        upright = pixels.swapaxes(0, 1) if self.transposed else pixels
+        return np.ascontiguousarray(upright[:: -1 if self.flipped else 1, :: -1 if self.mirrored else 1])
+
+
+_ORIENTATIONS = {
+    1: _Orientation(False, False, False),
+    2: _Orientation(False, True, False),
+    3: _Orientation(False, True, True),
+    4: _Orientation(False, False, True),
+    5: _Orientation(True, False, False),
+    6: _Orientation(True, True, False),
+    7: _Orientation(True, True, True),
+    8: _Orientation(True, False, True),
+}
+
+
+class _Axis(NamedTuple):
+    """Along one axis: `source` pixels are resized to `resized`, and `kept` are kept from `offset`."""
+
+    source: int
+    resized: int
+    offset: int
+    kept: int
+
+    def reversed(self) -> "_Axis":
+        return self._replace(offset=self.resized - self.offset - self.kept)
+
+    def span(self, reduction: int, limit: int) -> tuple[float, float]:
+        """What the crop keeps, in the coordinates of the decoded image."""
+        scale = self.source / self.resized / reduction
+        return self.offset * scale, min((self.offset + self.kept) * scale, limit)
+
+
+def fit_image(data: bytes, settings: ImageSettings) -> Array:
+    """An image file as upright uint8 pixels of shape (height, width, 3)."""
+    file = ImageFile(data)
+    orientation = _ORIENTATIONS[file.orientation]
+    width, height = (file.height, file.width) if orientation.transposed else (file.width, file.height)
+    x, y = _geometry(width, height, settings)
+    exact = not settings.fast or settings.resample == "nearest"
+    if exact and x.resized * y.resized <= _MAX_EXACT_PIXELS:
+        upright = Image.fromarray(orientation.apply(file.decode().rgb))
+        resized = upright.resize((x.resized, y.resized), Image.Resampling[settings.resample.upper()])
+        return np.asarray(resized.crop((x.offset, y.offset, x.offset + x.kept, y.offset + y.kept)))
+
+    # Turning the small result costs nothing, so find the crop in the image as it is stored.
+    x, y = x.reversed() if orientation.mirrored else x, y.reversed() if orientation.flipped else y
+    if orientation.transposed:
+        x, y = y, x
+    room = min(x.source / x.resized, y.source / y.resized) / _MIN_OVERSAMPLING
+    pixels = file.decode(next((factor for factor in (8, 4, 2) if factor <= room), 1))
+    left, right = x.span(pixels.reduction, pixels.rgb.shape[1])
+    top, bottom = y.span(pixels.reduction, pixels.rgb.shape[0])
+    resize = _resize_with_simd if simd and settings.resample in _SIMD_FILTERS else _resize_with_pillow
+    return orientation.apply(
+        resize(pixels.rgb, (left, top, right, bottom), x.kept, y.kept, settings.resample)
+    )
+
+
+def _geometry(width: int, height: int, settings: ImageSettings) -> tuple[_Axis, _Axis]:
+    if not isinstance(settings.resize, int):
+        resized_height, resized_width = settings.resize
+    elif width <= height:
+        resized_height, resized_width = int(settings.resize * height / width), settings.resize
+    else:
+        resized_height, resized_width = settings.resize, int(settings.resize * width / height)
+    rounded: Callable[[float], int] = round if settings.crop_rounding == "even" else int
+    kept_height, kept_width = settings.crop
+    return (
+        _Axis(width, resized_width, rounded((resized_width - kept_width) / 2), kept_width),
+        _Axis(height, resized_height, rounded((resized_height - kept_height) / 2), kept_height),
+    )
+
+
+Box = tuple[float, float, float, float]
+
+
+def _resize_with_pillow(rgb: Array, box: Box, width: int, height: int, resample: Resample) -> Array:
+    return np.asarray(Image.fromarray(rgb).resize((width, height), Image.Resampling[resample.upper()], box))
+
+
+def _resize_with_simd(rgb: Array, box: Box, width: int, height: int, resample: Resample) -> Array:
+    resizer = getattr(_this_thread, "resizer", None)
+    if resizer is None:
+        resizer = _this_thread.resizer = simd.Resizer()
+    left, top, right, bottom = box
+    # A hair inside the box: the resizer refuses one that rounding has pushed past the image's edge.
+    crop = simd.CropBox(left, top, (right - left) * (1 - 1e-12), (bottom - top) * (1 - 1e-12))
+    options = simd.ResizeOptions(
+        simd.ResizeAlg.convolution(simd.FilterType[_SIMD_FILTERS[resample]]), False, crop
+    )
+    source = simd.ImageData(rgb.shape[1], rgb.shape[0], simd.PixelType.U8x3, rgb.tobytes())
+    target = simd.ImageData(width, height, simd.PixelType.U8x3)
+    resizer.resize(source, target, options)
+    return np.frombuffer(bytearray(target.get_buffer()), np.uint8).reshape(height, width, 3)

@@ -1,0 +1,42 @@
+"""Text to a graph's token inputs."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+from tokenizers import Tokenizer
+
+from haizen.core.errors import BadInput
+from haizen.core.predictor import Signature
+from haizen.core.tensors import Tensors
+from haizen.tasks.config import TOKENIZER_FILE, TextSettings
+
+# Each graph input that we can fill, and the part of an encoding that fills it.
+TOKEN_INPUTS = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
+
+
+class TextEncoder:
+    def __init__(self, settings: TextSettings, graph: Signature, folder: Path) -> None:
+        os.environ["TOKENIZERS_PARALLELISM"] = "false"  # The lanes already fill the cores.
+        self._settings = settings
+        self._inputs = graph.inputs
+        self._tokenizer = Tokenizer.from_file(str(folder / TOKENIZER_FILE))
+        self._tokenizer.no_padding()
+        self._tokenizer.enable_truncation(settings.max_tokens)
+        fillers = {spec.name: settings.pad_id if spec.name == "input_ids" else 0 for spec in graph.inputs}
+        # Without a mask the model would read the padding as text.
+        self.padding = fillers if "attention_mask" in fillers else None
+
+    def encode(self, text: str, notices: dict[str, str]) -> Tensors:
+        text = self._settings.prefix + text
+        if self._settings.lowercase:
+            text = text.lower()
+        encoding = self._tokenizer.encode_batch([text])[0]  # The batch form releases the GIL.
+        if not encoding.ids:
+            raise BadInput("the text has no tokens")
+        if encoding.overflowing:
+            notices["truncated"] = f"{self._settings.max_tokens} tokens"
+        return {
+            spec.name: np.array([getattr(encoding, TOKEN_INPUTS[spec.name])], dtype=spec.dtype)
+            for spec in self._inputs
+        }

@@ -1,0 +1,48 @@
+"""Messages between the front and a worker: a length, then a marshalled tuple. Standard library only.
+
+Each lane has its own socket, on which batches and their results take turns:
+    front -> worker   (batch number, alone, [(body, headers, query, codec), ...])
+    worker -> front   [(status, headers, body), ...]
+The control socket carries the rest:
+    front -> worker   (loader, arguments) once, then (lane, batch number, position) for each cancellation
+    worker -> front   (READY, description as JSON), (FAILED, message), then (HEARTBEAT, seconds stalled)
+"""
+
+import marshal
+import struct
+from collections.abc import Iterator
+from typing import Any, BinaryIO
+
+READY, FAILED, HEARTBEAT = "ready", "failed", "heartbeat"
+HEARTBEAT_SECONDS = 0.5
+
+_LENGTH = struct.Struct("<Q")
+
+
+def frame(message: Any) -> bytes:
+    payload = marshal.dumps(message)
+    return _LENGTH.pack(len(payload)) + payload
+
+
+def read_frames(stream: BinaryIO) -> Iterator[Any]:
+    """Blocks for each message, and ends when the other side closes."""
+    while len(head := stream.read(_LENGTH.size)) == _LENGTH.size:
+        (length,) = _LENGTH.unpack(head)
+        payload = stream.read(length)
+        if len(payload) < length:
+            return
+        message = marshal.loads(payload)
+        del payload  # It may be a large body, and this generator lives as long as the worker.
+        yield message
+        del message
+
+
+def take_frames(buffer: bytearray) -> Iterator[Any]:
+    """Removes and yields the whole messages at the start of `buffer`."""
+    while len(buffer) >= _LENGTH.size:
+        end = _LENGTH.size + _LENGTH.unpack_from(buffer)[0]
+        if len(buffer) < end:
+            return
+        message = marshal.loads(buffer[_LENGTH.size : end])
+        del buffer[:end]
+        yield message
