@@ -9,7 +9,7 @@ from haizen.core.tensors import Array, Shapes, Tensors, TensorSpec
 from haizen.tasks.base import Task
 from haizen.tasks.config import PIXELS_INPUT, ImageSettings
 
-PROBES_OF_ONE_SHAPE = 4
+_PROBES_OF_ONE_SHAPE = 4
 _SENTENCES = (
     "The train was late again, and nobody could tell us why.",
     "What a lovely surprise that turned out to be for all of us!",
@@ -28,7 +28,7 @@ _LARGE = {"int32": 2**24 + 1, "uint32": 2**31 + 1, "int64": 2**40 + 1, "uint64":
 def image_probes(settings: ImageSettings) -> list[Tensors]:
     """Blurred noise, from coarse to fine."""
     random = np.random.default_rng(0)
-    noises = (random.integers(0, 256, (4 << n, 4 << n, 3), np.uint8) for n in range(PROBES_OF_ONE_SHAPE))
+    noises = (random.integers(0, 256, (4 << n, 4 << n, 3), np.uint8) for n in range(_PROBES_OF_ONE_SHAPE))
     pictures = (Image.fromarray(noise).resize(settings.crop[::-1]) for noise in noises)
     return [{PIXELS_INPUT: np.array(picture)[None]} for picture in pictures]
 
@@ -60,7 +60,7 @@ def tensor_probes(
         else found[0][spec.name]
         for spec in specs
     }
-    probes = [made(found[0]) for _ in range(PROBES_OF_ONE_SHAPE)]
+    probes = [made(found[0]) for _ in range(_PROBES_OF_ONE_SHAPE)]
     probes += [made(found[0], scale=20), *map(made, found[1:]), made(larger)]
     return [probe for probe in probes if runs(probe)]
 

@@ -1,11 +1,12 @@
 """Time a build, and find the use of cores and the batch size that suit it on this machine."""
 
 import itertools
-import statistics
+import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 
 from haizen.bundles.loading import LoadedBuild
 from haizen.core.tensors import Tensors
@@ -13,8 +14,9 @@ from haizen.core.tensors import Tensors
 SEARCHED_BATCH_SIZES = (4, 16, 64)
 # Timings on a busy machine wander by several percent, so the costlier choice must win by more.
 WORTHWHILE_GAIN = 1.1
-_ROUNDS = 3
-_MAX_BATCH_SECONDS = 0.25
+_ROUNDS = 5
+# A batch that would take longer than this costs its first request too much to be worth timing.
+_MAX_BATCH_SECONDS = 0.5
 # Below this, a request's time is mostly Python's, and threads would only take turns.
 _MIN_PARALLEL_SECONDS = 0.0002
 
@@ -30,44 +32,61 @@ class Speed:
 
 def measure(build: LoadedBuild, inputs: Sequence[Tensors], cores: int, batch_sizes: Sequence[int]) -> Speed:
     """`build` has a lane for each core. `batch_sizes` are those known to keep the answers."""
-    spread, narrow = _latency(build, inputs, alone=True), _latency(build, inputs, alone=False)
+    spread, narrow = (
+        1 / rate for rate in _race(partial(_lone_rate, build, inputs, each) for each in (True, False))
+    )
     wide = cores == 1 or spread * WORTHWHILE_GAIN < narrow
     latency = spread if wide else narrow
-    seconds = min(max(30 * latency, 0.03), 0.3)
+    seconds = min(max(30 * latency, 0.02), 0.2)
+
+    def under_load(lanes: int, batch: int) -> Callable[[], float]:
+        return partial(_rate, build.with_max_batch(batch), inputs, lanes, batch, seconds, wide and lanes == 1)
 
     # Decoding a photo is not timed here, and always gains from lanes.
-    decodes = build.task.signature.takes == "image"
-    lanes = cores if decodes or latency > _MIN_PARALLEL_SECONDS else 1
-    rate = _rate(build, inputs, lanes, 1, seconds, alone=wide and lanes == 1)
-    if not decodes and rate * WORTHWHILE_GAIN < 1 / latency:
-        lanes, rate = 1, 1 / latency
+    if build.task.signature.takes == "image":
+        lanes, rate = cores, 0.0
+    elif latency < _MIN_PARALLEL_SECONDS:
+        lanes, rate = 1, 0.0
+    else:
+        many, one = _race([under_load(cores, 1), under_load(1, 1)])
+        lanes, rate = (1, one) if one > many * WORTHWHILE_GAIN else (cores, many)
 
     max_batch = 1
     for size in batch_sizes:
-        batched = _rate(build.with_max_batch(size), inputs, lanes, size, seconds, alone=wide and lanes == 1)
-        if batched < rate * WORTHWHILE_GAIN or size * lanes / batched > _MAX_BATCH_SECONDS:
+        if size * narrow > _MAX_BATCH_SECONDS:
             break
-        max_batch, rate = size, batched
-    return Speed(latency, rate, lanes, wide, max_batch)
+        current, larger = _race([under_load(lanes, max_batch), under_load(lanes, size)])
+        rate = max(rate, current)
+        if larger < rate * WORTHWHILE_GAIN:
+            break
+        max_batch, rate = size, larger
+    return Speed(latency, rate or _race([under_load(lanes, 1)])[0], lanes, wide, max_batch)
 
 
-def _latency(build: LoadedBuild, inputs: Sequence[Tensors], alone: bool) -> float:
-    """The mean over the inputs of each one's median time."""
-    build.run(inputs[:1], alone)
-    times: list[list[float]] = [[] for _ in inputs]
-    deadline = time.perf_counter() + 0.3
-    while len(times[0]) < _ROUNDS or (time.perf_counter() < deadline and len(times[0]) < 50):
-        for feeds, taken in zip(inputs, times, strict=True):
+def _race(rivals: Iterable[Callable[[], float]]) -> list[float]:
+    """Each one's best rate. They take turns, and a neighbour on the machine only ever slows one down."""
+    runs = list(rivals)
+    rounds = [[run() for run in runs] for _ in range(_ROUNDS)]
+    return [max(rates) for rates in zip(*rounds, strict=True)]
+
+
+def _lone_rate(build: LoadedBuild, inputs: Sequence[Tensors], alone: bool) -> float:
+    """One request at a time, as the inverse of its time."""
+    best = [math.inf] * len(inputs)
+    deadline = time.perf_counter() + 0.03
+    for _ in range(20):
+        for position, feeds in enumerate(inputs):
             start = time.perf_counter()
             build.run([feeds], alone)
-            taken.append(time.perf_counter() - start)
-    return statistics.mean(map(statistics.median, times))
+            best[position] = min(best[position], time.perf_counter() - start)
+        if time.perf_counter() > deadline:
+            break
+    return len(best) / sum(best)
 
 
 def _rate(
     build: LoadedBuild, inputs: Sequence[Tensors], lanes: int, batch: int, seconds: float, alone: bool
 ) -> float:
-    """The best round counts, since a neighbour on the machine only ever slows one down."""
     instances = list(itertools.islice(itertools.cycle(inputs), max(batch, len(inputs))))
 
     def one_lane(seconds: float) -> float:
@@ -77,4 +96,4 @@ def _rate(
         return done / (time.perf_counter() - start)
 
     with ThreadPoolExecutor(lanes) as pool:
-        return max(sum(pool.map(one_lane, [seconds] * lanes)) for _ in range(_ROUNDS))
+        return sum(pool.map(one_lane, [seconds] * lanes))

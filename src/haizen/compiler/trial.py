@@ -13,7 +13,6 @@ from haizen.bundles.loading import LoadedBuild
 from haizen.bundles.manifest import Build, Candidate, Layout, Model
 from haizen.compiler import timing
 from haizen.compiler.compare import difference, relative_error
-from haizen.compiler.probes import PROBES_OF_ONE_SHAPE
 from haizen.core.errors import one_line
 from haizen.core.tensors import Tensors
 from haizen.host import cpu
@@ -21,6 +20,7 @@ from haizen.host.quiet import silenced
 from haizen.tasks.base import create_task
 
 STORED_SAMPLES = 32
+_TIMED_INPUTS = 2
 # Disagreement grows in step with the error, so this keeps a build near the agreement that it showed.
 _ALLOWED_ERROR_GROWTH = 1.25
 
@@ -116,7 +116,9 @@ def _timed(
     if not checks:
         return candidate
     samples = [check.feeds for check in checks if check.is_sample]
-    inputs = (samples or [check.feeds for check in checks])[:PROBES_OF_ONE_SHAPE]
+    # Samples may differ in length; those in the middle are the typical ones.
+    samples.sort(key=lambda feeds: sum(array.size for array in feeds.values()))
+    inputs = (samples[len(samples) // 2 :] or [check.feeds for check in checks])[:_TIMED_INPUTS]
     wanted = [size for size in model.batch_sizes or timing.SEARCHED_BATCH_SIZES if size > 1]
     sizes = wanted if model.rows_are_independent else []
     speed = timing.measure(build, inputs, cpu.cores(), sizes)

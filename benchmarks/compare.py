@@ -1,0 +1,146 @@
+"""Run haizen beside its peers under wrk, on loopback. docs/benchmarks.md explains the method."""
+
+import argparse
+import contextlib
+import json
+import shutil
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import servers
+from results import ENGINE, FLOAT32, INT8, LITSERVE, MOSEC, TORCHSERVE, Results
+from servers import Server
+
+from haizen.host import cpu
+
+HERE = Path(__file__).resolve().parent
+WORK = HERE / ".work"
+MODELS = WORK / "models"
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    clients: int
+    files: list[Path]
+    content_type: str = "image/jpeg"
+
+    def as_sent_to(self, server: Server) -> tuple[list[Path], str]:
+        if not server.multipart:
+            return self.files, self.content_type
+        files = [MODELS / "multipart" / file.name for file in self.files]
+        return files, "multipart/form-data; boundary=haizenbenchmark"
+
+
+def run_wrk(server: Server, workload: Workload, seconds: int, memory: list[float] | None = None) -> dict:
+    files, content_type = workload.as_sent_to(server)
+    options = ["-t1", f"-c{workload.clients}", f"-d{seconds}s", "--timeout", "120s", "-s", HERE / "load.lua"]
+    wrk = subprocess.Popen(["wrk", *options, server.url, "--", content_type, *files], stdout=subprocess.PIPE)
+    while memory is not None and wrk.poll() is None:
+        memory.append(server.megabytes())
+        time.sleep(0.5)
+    figures = json.loads(wrk.communicate()[0].splitlines()[-1])
+    if figures["errors"]:
+        raise RuntimeError(f"{server.name} failed {figures['errors']} requests of {workload.name}")
+    server.post(files[0], content_type)  # Waits out what wrk left in the queue.
+    return figures
+
+
+def run_bare_engine(workload: Workload, seconds: int) -> dict:
+    arguments = [servers.PEERS / "bare_engine.py", MODELS / "int8.xml", str(workload.clients), str(seconds)]
+    return json.loads(subprocess.check_output([sys.executable, *arguments]))
+
+
+def agreement(server: Server, photos: list[Path]) -> tuple[int, int]:
+    timm = json.loads((MODELS / "timm.json").read_text())
+    answers = {photo.name: json.loads(server.post(photo, "image/jpeg"))[0]["index"] for photo in photos}
+    return sum(index == timm[name] for name, index in answers.items()), len(photos)
+
+
+def race(contenders: list[Server], workloads: list[Workload], options, results: Results, photos: list[Path]):
+    """Only one server runs at a time. The others are paused, and turns are short, so all meet the same noise."""
+    with contextlib.ExitStack() as started:
+        for server in contenders:
+            print(f"starting {server.name}, {server.workers} worker(s)", file=sys.stderr)
+            started.callback(server.stop)
+            files, content_type = workloads[0].as_sent_to(server)
+            server.start(files[0], content_type)
+            memory: list[float] = []
+            for workload in workloads:
+                run_wrk(server, workload, options.seconds * (3 if len(workloads) == 1 else 1), memory)
+            if photos:
+                results.memory.setdefault(server.name, {})[server.workers] = max(memory)
+            if photos and server.name in (INT8, FLOAT32, MOSEC):
+                unseen = [
+                    p for p in photos if server.name == FLOAT32 or not (MODELS / "samples" / p.name).exists()
+                ]
+                results.agreement[server.name] = agreement(server, unseen)
+            server.pause()
+        for turn in range(options.rounds):
+            print(f"round {turn + 1} of {options.rounds}", file=sys.stderr)
+            for workload in workloads:
+                for server in contenders[:: -1 if turn % 2 else 1]:
+                    server.resume()
+                    results.add(
+                        workload.name, server.name, server.workers, run_wrk(server, workload, options.seconds)
+                    )
+                    server.pause()
+                if workload.name in ("small", "single"):
+                    results.add(workload.name, ENGINE, 1, run_bare_engine(workload, options.seconds))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--photos", type=Path, default=HERE.parents[1] / "shared" / "data" / "photos")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--seconds", type=int, default=5, help="length of each turn")
+    parser.add_argument("--only", choices=("resnet", "echo"))
+    parser.add_argument(
+        "--without", action="append", default=[], choices=(TORCHSERVE, MOSEC, LITSERVE, FLOAT32)
+    )
+    options = parser.parse_args()
+    photos = sorted(options.photos.resolve().glob("*.jpg"))
+    if len(photos) < 300:
+        parser.error(f"{options.photos} has {len(photos)} JPEG photos, and 300 are needed; see --photos")
+    if not (MODELS / "int8.xml").exists():
+        subprocess.run([sys.executable, HERE / "prepare.py", options.photos, MODELS], check=True)
+    for stale in (WORK / "run", WORK / "home" / "cache" / "builds"):
+        shutil.rmtree(stale, ignore_errors=True)
+
+    cores = cpu.cores()
+    counts = sorted({1, max(1, cores // 2), cores})
+    results = Results(cpu.name(), cpu.features(), cores)
+    if options.only != "echo":
+        # The int8 haizen starts first, so that its memory is measured with no other server sharing libraries.
+        contenders = [
+            servers.haizen(INT8, WORK, servers.MODEL, "--samples", str(MODELS / "samples")),
+            *(servers.mosec(MOSEC, WORK, count) for count in counts),
+            *(servers.torchserve(TORCHSERVE, WORK, "resnet50", count, cores) for count in counts),
+            servers.haizen(FLOAT32, WORK, servers.MODEL),
+            *(servers.litserve(LITSERVE, WORK, count) for count in counts),
+        ]
+        large = sorted((MODELS / "large").iterdir())
+        workloads = [Workload("small", 8, photos), Workload("single", 1, photos), Workload("large", 8, large)]
+        race(
+            [each for each in contenders if each.name not in options.without],
+            workloads,
+            options,
+            results,
+            photos,
+        )
+    if options.only != "resnet":
+        contenders = [
+            servers.haizen(FLOAT32, WORK, str(MODELS / "echo.onnx")),
+            *(servers.torchserve(TORCHSERVE, WORK, "echo", count, cores) for count in counts),
+        ]
+        echo = Workload("echo", 32, [MODELS / "echo.json"], "application/json")
+        race([each for each in contenders if each.name not in options.without], [echo], options, results, [])
+    (WORK / "results.json").write_text(json.dumps(vars(results), indent=1))
+    print(results.render())
+
+
+if __name__ == "__main__":
+    main()

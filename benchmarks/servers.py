@@ -1,0 +1,119 @@
+"""How each contender starts, and a handle that can pause it while the others are measured."""
+
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import psutil
+
+PEERS = Path(__file__).resolve().parent / "peers"
+BIN = Path(sys.executable).parent
+MODEL = "hf:timm/resnet50.a1_in1k"
+
+
+@dataclass
+class Server:
+    name: str
+    command: list[str]
+    url: str
+    folder: Path
+    workers: int = 1
+    environment: dict[str, str] = field(default_factory=dict)
+    multipart: bool = False
+
+    def start(self, body: Path, content_type: str) -> None:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        environment = os.environ | {"PATH": f"{BIN}:{os.environ['PATH']}", "TMPDIR": str(self.folder)}
+        with (self.folder / "output.log").open("wb") as log:
+            self._process = subprocess.Popen(
+                self.command, cwd=self.folder, env=environment | self.environment, stdout=log, stderr=log
+            )
+        deadline = time.monotonic() + 900
+        while self._process.poll() is None and time.monotonic() < deadline:
+            with contextlib.suppress(OSError):
+                self.post(body, content_type)
+                return
+            time.sleep(0.5)
+        raise RuntimeError(f"{self.name} did not start; see {self.folder / 'output.log'}")
+
+    def post(self, body: Path, content_type: str) -> bytes:
+        request = urllib.request.Request(self.url, body.read_bytes(), {"Content-Type": content_type})
+        with urllib.request.urlopen(request, timeout=120) as response:
+            return response.read()
+
+    def _each_process(self, action: str) -> list:
+        results = []
+        with contextlib.suppress(psutil.NoSuchProcess, AttributeError):
+            root = psutil.Process(self._process.pid)
+            for process in [root, *root.children(recursive=True)]:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    results.append(getattr(process, action)())
+        return results
+
+    def megabytes(self) -> float:
+        return sum(memory.pss for memory in self._each_process("memory_full_info")) / 1e6
+
+    def pause(self) -> None:
+        self._each_process("suspend")
+
+    def resume(self) -> None:
+        self._each_process("resume")
+
+    def stop(self) -> None:
+        self._each_process("kill")
+
+
+def _free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def haizen(name: str, work: Path, *arguments: str) -> Server:
+    port = _free_port()
+    command = [str(BIN / "haizen"), "serve", *arguments, "--port", str(port)]
+    environment = {"HAIZEN_HOME": str(work / "home")}
+    return Server(name, command, f"http://127.0.0.1:{port}/predict", work / "run" / name, 1, environment)
+
+
+def torchserve(name: str, work: Path, model: str, workers: int, cores: int) -> Server:
+    folder, port = work / "run" / f"{name}-{workers}", _free_port()
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.properties").write_text(
+        f"inference_address=http://127.0.0.1:{port}\n"
+        f"management_address=http://127.0.0.1:{_free_port()}\n"
+        f"metrics_address=http://127.0.0.1:{_free_port()}\n"
+        f"grpc_inference_port={_free_port()}\ngrpc_management_port={_free_port()}\n"
+        f"default_workers_per_model={workers}\ndisable_system_metrics=true\n"
+    )
+    command = [str(BIN / "torchserve"), "--foreground", "--ncs", "--disable-token-auth"]
+    command += ["--model-store", str(work / "models"), "--models", f"{model}={model}.mar"]
+    url = f"http://127.0.0.1:{port}/predictions/{model}"
+    return Server(name, command, url, folder, workers, {"OMP_NUM_THREADS": str(max(1, cores // workers))})
+
+
+def mosec(name: str, work: Path, workers: int) -> Server:
+    port = _free_port()
+    command = [sys.executable, str(PEERS / "mosec_int8.py"), "--address", "127.0.0.1", "--port", str(port)]
+    command += ["--timeout", "120000", "--log-level", "error", "--path", f"sockets-{port}"]
+    environment = {"MODEL": str(work / "models" / "int8.xml"), "WORKERS": str(workers)}
+    url = f"http://127.0.0.1:{port}/inference"
+    return Server(name, command, url, work / "run" / f"{name}-{workers}", workers, environment)
+
+
+def litserve(name: str, work: Path, workers: int) -> Server:
+    port = _free_port()
+    environment = {
+        "MODEL": str(work / "models" / "resnet50.onnx"),
+        "WORKERS": str(workers),
+        "PORT": str(port),
+    }
+    command, url = [sys.executable, str(PEERS / "litserve_onnx.py")], f"http://127.0.0.1:{port}/predict"
+    return Server(
+        name, command, url, work / "run" / f"{name}-{workers}", workers, environment, multipart=True
+    )
