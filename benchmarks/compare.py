@@ -61,7 +61,7 @@ def agreement(server: Server, photos: list[Path]) -> tuple[int, int]:
 
 
 def race(contenders: list[Server], workloads: list[Workload], options, results: Results, photos: list[Path]):
-    """Only one server runs at a time. The others are paused, and turns are short, so all meet the same noise."""
+    """Only one server runs at a time. The others are paused, and short turns give all the same noise."""
     with contextlib.ExitStack() as started:
         for server in contenders:
             print(f"starting {server.name}, {server.workers} worker(s)", file=sys.stderr)

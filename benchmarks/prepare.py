@@ -54,7 +54,7 @@ def archive(name: str, out: Path, *options: str) -> None:
 
 
 def make_large_photos(photos: list[Path], out: Path) -> None:
-    """Mosaics, which have a real photo's detail at every scale. An enlargement would be too easy to decode."""
+    """Mosaics, with a real photo's detail at every scale. An enlargement would be too easy to decode."""
     shuffle = random.Random(0)
     (out / "large").mkdir(exist_ok=True)
     for number in range(8):

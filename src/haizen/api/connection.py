@@ -1,5 +1,6 @@
-"""uvicorn's HTTP protocol, with a bound on headers and a cheap way to hear that the client has left."""
+"""uvicorn's HTTP protocol, with a bound on headers, fewer system calls, and word of a client that left."""
 
+import asyncio
 from collections.abc import Callable
 
 import httptools
@@ -10,6 +11,26 @@ from haizen.core.messages import error_result
 from haizen.core.settings import MAX_HEADER_BYTES
 
 SCOPE_KEY = "haizen.connection"
+_PAUSE_AT_BYTES = 512 * 1024
+
+
+class _Writer:
+    """What uvicorn writes a reply to. It can join the head and the body into one system call."""
+
+    def __init__(self, transport: asyncio.Transport) -> None:
+        self.close, self.is_closing = transport.close, transport.is_closing
+        self._transport = transport
+        self._head: bytes | None = None
+        self.body_follows = False
+
+    def write(self, data: bytes) -> None:
+        if self.body_follows:
+            self.body_follows, self._head = False, data
+        elif self._head is None:
+            self._transport.write(data)
+        else:
+            head, self._head = self._head, None
+            self._transport.writelines((head, data))
 
 
 class Connection(HttpToolsProtocol):
@@ -19,6 +40,10 @@ class Connection(HttpToolsProtocol):
     on_lost: Callable[[], None] | None = None
     _header_bytes = 0
     _in_headers = True
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self.writer = _Writer(transport)
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
@@ -61,6 +86,17 @@ class Connection(HttpToolsProtocol):
         self._in_headers, self._header_bytes = False, 0
         self.scope[SCOPE_KEY] = self  # type: ignore[literal-required]
         super().on_headers_complete()
+        if self.cycle:
+            self.cycle.transport = self.writer  # type: ignore[assignment]
+
+    def on_body(self, body: bytes) -> None:
+        """As the base class, which pauses at 64 KB and so twice for every photo."""
+        cycle = self.cycle
+        if not cycle.response_complete:
+            cycle.body += body
+            if len(cycle.body) > _PAUSE_AT_BYTES:
+                self.flow.pause_reading()
+            cycle.message_event.set()
 
     def on_message_begin(self) -> None:
         self._in_headers = True

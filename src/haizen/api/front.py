@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import gc
 import resource
 import signal
 from collections.abc import Collection, Sequence
@@ -10,6 +9,7 @@ from collections.abc import Collection, Sequence
 from haizen.api.listener import Listener
 from haizen.api.routes import native_routes
 from haizen.core.settings import CompileOrder, Limits
+from haizen.host.memory import settle_after_loading
 from haizen.host.quiet import say
 from haizen.serving.server import Server
 
@@ -49,7 +49,7 @@ async def _start_models(server: Server, orders: Sequence[CompileOrder], url: str
         description = server.endpoint(order.name).deployment.description
         path = "/predict" if len(orders) == 1 else f"/predict/{order.name}"
         say(f"{order.name} ({description and description.build}) is ready at {url}{path}")
-    gc.freeze()
+    settle_after_loading()
 
 
 def _allow_many_connections() -> None:

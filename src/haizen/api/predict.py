@@ -32,9 +32,11 @@ class Predict:
             refusal = error_result(error)
         else:
             request = Request(body, scope["headers"], scope["query_string"])
-            result = await _answer(endpoint.deployment, request, timeout, scope[SCOPE_KEY])
-            endpoint.record(result.status, time.monotonic() - started)
+            connection: Connection = scope[SCOPE_KEY]
+            result = await _answer(endpoint.deployment, request, timeout, connection)
+            connection.writer.body_follows = True
             await send_result(send, result)
+            endpoint.record(result.status, time.monotonic() - started)
             return
         # Outside the handler, whose traceback would keep the part of the body that was read.
         await refuse_unread(scope, receive, send, refusal)

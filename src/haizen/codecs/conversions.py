@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 from haizen.codecs.arrays import NPY_MAGIC, ZIP_MAGIC, read_numpy, to_tensors
-from haizen.codecs.text import decode_base64, decode_text, first_character, parse_json, preview
+from haizen.codecs.text import ascii_start, decode_base64, decode_text, parse_json, preview
 from haizen.core.errors import BadInput, TooLarge, UnsupportedMedia
 from haizen.core.predictor import Signature, Takes
 from haizen.core.settings import MAX_TEXT_CHARACTERS
@@ -60,7 +60,7 @@ def _text_from_value(value: Any, signature: Signature) -> str:
 def _tensors_from_blob(blob: bytes, signature: Signature) -> Tensors:
     if blob.startswith((NPY_MAGIC, ZIP_MAGIC)):
         return _tensors_from_value(read_numpy(blob), signature)
-    if first_character(blob) in (b"{", b"["):
+    if ascii_start(blob)[:1] in (b"{", b"["):
         return _tensors_from_value(parse_json(blob), signature)
     raise UnsupportedMedia(
         f"this model takes tensors, as JSON, .npy or .npz: {', '.join(map(str, signature.inputs))}; "

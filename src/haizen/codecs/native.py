@@ -12,7 +12,7 @@ from haizen.codecs.arrays import NPY_MAGIC, ZIP_MAGIC, by_name, read_numpy, to_t
 from haizen.codecs.base import Encode
 from haizen.codecs.conversions import Form, convert
 from haizen.codecs.multipart import parse_multipart
-from haizen.codecs.text import decode_text, first_character, parse_json, preview
+from haizen.codecs.text import ascii_start, decode_text, parse_json, preview
 from haizen.core.errors import BadInput, HaizenError, TooLarge
 from haizen.core.messages import JSON_TYPE, Request, Result, error_result, header
 from haizen.core.predictor import Call, Description, Signature
@@ -68,11 +68,11 @@ def _read(request: Request, signature: Signature, parameters: dict[str, Any]) ->
 
 def _is_json(body: bytes, content_type: bytes, signature: Signature) -> bool:
     if signature.takes != "text":
-        return first_character(body) in (b"{", b"[", b'"')
+        return ascii_start(body)[:1] in (b"{", b"[", b'"')
     # Any text is a valid input here, "[sic]" too, so only JSON's own openings count.
     if content_type.startswith(b"text/plain"):
         return False
-    return b"json" in content_type or bool(_OPENS_LIKE_JSON.match(body.removeprefix(b"\xef\xbb\xbf")))
+    return b"json" in content_type or bool(_OPENS_LIKE_JSON.match(ascii_start(body)))
 
 
 def _read_json(value: Any, signature: Signature, parameters: dict[str, Any]) -> tuple[list[Any], Encode]:

@@ -51,9 +51,9 @@ def parse_json(data: bytes) -> Any:
         raise BadInput(f"not valid JSON: {one_line(error)}") from None
 
 
-def first_character(data: bytes) -> bytes:
-    """The first byte that is not white space or part of a byte-order mark."""
-    return data[:256].lstrip(b" \t\r\n\0\xef\xbb\xbf\xff\xfe")[:1]
+def ascii_start(data: bytes) -> bytes:
+    """Enough to recognise JSON in any Unicode encoding: no byte-order mark, padding or leading space."""
+    return data[:256].lstrip(b" \t\r\n\0\xef\xbb\xbf\xff\xfe").replace(b"\0", b"")
 
 
 def decode_base64(text: str | bytes) -> bytes:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from haizen.bundles.manifest import Build, Candidate, Model
+from haizen.compiler.final import Final
 from haizen.compiler.reference import reference_build
 from haizen.compiler.timing import WORTHWHILE_GAIN
 from haizen.compiler.trial import Trial
@@ -12,6 +13,10 @@ from haizen.core.errors import SetupError
 from haizen.engines.base import installed_engines
 from haizen.host import child
 from haizen.host.quiet import say
+
+# Shares of the best rate: above the first, a build is timed again; above the second, latency decides.
+_IN_REACH = 0.55
+_LEVEL = 0.97
 
 
 def float32_builds(model: Model) -> list[Build]:
@@ -35,12 +40,34 @@ def choose(candidates: Sequence[Candidate], template: Trial) -> tuple[Candidate,
             raise SetupError(f"no build of the model works: {fallback.reason}")
         candidates = [*candidates, fallback]
 
-    def merit(candidate: Candidate) -> float:
-        # Reduced precision changes some answers, so it has to be clearly faster.
-        return (candidate.per_second or 0) / (WORTHWHILE_GAIN if candidate.build.is_reduced else 1)
-
-    winner = max((candidate for candidate in candidates if candidate.outcome == "passed"), key=merit)
+    candidates = _after_a_final(candidates, template)
+    passed = [candidate for candidate in candidates if candidate.outcome == "passed"]
+    level = [candidate for candidate in passed if _merit(candidate) >= _LEVEL * max(map(_merit, passed))]
+    winner = min(level, key=lambda candidate: (candidate.build.is_reduced, candidate.latency_ms or 0))
     return tuple(_with_verdict(candidate, winner) for candidate in candidates)
+
+
+def _merit(candidate: Candidate) -> float:
+    # Reduced precision changes some answers, so it has to be clearly faster.
+    return (candidate.per_second or 0) / (WORTHWHILE_GAIN if candidate.build.is_reduced else 1)
+
+
+def _after_a_final(candidates: Sequence[Candidate], template: Trial) -> Sequence[Candidate]:
+    best = max(map(_merit, candidates))
+    leaders = tuple(
+        each for each in candidates if each.outcome == "passed" and _merit(each) > _IN_REACH * best
+    )
+    if len(leaders) < 2:
+        return candidates
+    say(f"{template.model.name}: timing the leading builds side by side")
+    try:
+        final = Final(template.folder, template.model, template.checks, leaders)
+        retimed = {
+            each.build: each for each in child.call("haizen.compiler.final:run_final", final, list[Candidate])
+        }
+    except SetupError:
+        return candidates  # They may not fit in memory together. Their trials' timings stand.
+    return [retimed.get(candidate.build, candidate) for candidate in candidates]
 
 
 def _with_verdict(candidate: Candidate, winner: Candidate) -> Candidate:
@@ -51,8 +78,8 @@ def _with_verdict(candidate: Candidate, winner: Candidate) -> Candidate:
         reason = "no optimised build was shown to match it" if unoptimised else "the fastest that holds"
         return replace(candidate, outcome="chosen", reason=reason)
     share = (candidate.per_second or 0) / (winner.per_second or 1)
-    if share >= 1 and candidate.build.is_reduced:
+    if share >= 1 and candidate.build.is_reduced and not winner.build.is_reduced:
         return replace(candidate, reason="too little faster to be worth any changed answer")
     if share >= 1:
-        return replace(candidate, reason="as fast as the chosen build")
+        return replace(candidate, reason="level under load, and slower for a lone request")
     return replace(candidate, reason=f"slower: {share:.2f}x the chosen build")

@@ -8,12 +8,16 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 
+from haizen.bundles.checks import Check
 from haizen.bundles.loading import LoadedBuild
+from haizen.bundles.manifest import Layout
 from haizen.core.tensors import Tensors
 
 SEARCHED_BATCH_SIZES = (4, 16, 64)
 # Timings on a busy machine wander by several percent, so the costlier choice must win by more.
 WORTHWHILE_GAIN = 1.1
+# A batch also costs memory, and makes each of its requests wait for all the others.
+_WORTHWHILE_BATCH_GAIN = 1.3
 _ROUNDS = 5
 # A batch that would take longer than this costs its first request too much to be worth timing.
 _MAX_BATCH_SECONDS = 0.5
@@ -30,14 +34,38 @@ class Speed:
     max_batch: int
 
 
+def typical_inputs(checks: Sequence[Check]) -> list[Tensors]:
+    """Two samples of middling size, or else the first two made-up inputs."""
+    samples = [check.feeds for check in checks if check.is_sample]
+    samples.sort(key=lambda feeds: sum(array.size for array in feeds.values()))
+    return (samples[len(samples) // 2 :] or [check.feeds for check in checks])[:2]
+
+
+def side_by_side(
+    rivals: Sequence[tuple[LoadedBuild, Layout]], inputs: Sequence[Tensors]
+) -> list[tuple[float, float]]:
+    """Each one's latency and rate under load, in the layout that was found for it."""
+    latencies = [1 / rate for rate in _race(partial(_lone_rate, build, inputs, True) for build, _ in rivals)]
+    loaded = (
+        partial(_rate, build, inputs, layout.lanes, layout.max_batch, _turn(latency), layout.lanes == 1)
+        for (build, layout), latency in zip(rivals, latencies, strict=True)
+    )
+    return list(zip(latencies, _race(loaded, 2 * _ROUNDS), strict=True))
+
+
+def _turn(latency: float) -> float:
+    """Seconds for one measurement under load."""
+    return min(max(30 * latency, 0.01), 0.15)
+
+
 def measure(build: LoadedBuild, inputs: Sequence[Tensors], cores: int, batch_sizes: Sequence[int]) -> Speed:
     """`build` has a lane for each core. `batch_sizes` are those known to keep the answers."""
     spread, narrow = (
         1 / rate for rate in _race(partial(_lone_rate, build, inputs, each) for each in (True, False))
     )
-    wide = cores == 1 or spread * WORTHWHILE_GAIN < narrow
+    wide = cores == 1 or narrow > max(spread, _MIN_PARALLEL_SECONDS)
     latency = spread if wide else narrow
-    seconds = min(max(30 * latency, 0.02), 0.2)
+    seconds = _turn(latency)
 
     def under_load(lanes: int, batch: int) -> Callable[[], float]:
         return partial(_rate, build.with_max_batch(batch), inputs, lanes, batch, seconds, wide and lanes == 1)
@@ -57,16 +85,16 @@ def measure(build: LoadedBuild, inputs: Sequence[Tensors], cores: int, batch_siz
             break
         current, larger = _race([under_load(lanes, max_batch), under_load(lanes, size)])
         rate = max(rate, current)
-        if larger < rate * WORTHWHILE_GAIN:
+        if larger < rate * _WORTHWHILE_BATCH_GAIN:
             break
         max_batch, rate = size, larger
     return Speed(latency, rate or _race([under_load(lanes, 1)])[0], lanes, wide, max_batch)
 
 
-def _race(rivals: Iterable[Callable[[], float]]) -> list[float]:
+def _race(rivals: Iterable[Callable[[], float]], turns: int = _ROUNDS) -> list[float]:
     """Each one's best rate. They take turns, and a neighbour on the machine only ever slows one down."""
     runs = list(rivals)
-    rounds = [[run() for run in runs] for _ in range(_ROUNDS)]
+    rounds = [[run() for run in runs] for _ in range(turns)]
     return [max(rates) for rates in zip(*rounds, strict=True)]
 
 

@@ -20,7 +20,6 @@ from haizen.host.quiet import silenced
 from haizen.tasks.base import create_task
 
 STORED_SAMPLES = 32
-_TIMED_INPUTS = 2
 # Disagreement grows in step with the error, so this keeps a build near the agreement that it showed.
 _ALLOWED_ERROR_GROWTH = 1.25
 
@@ -115,10 +114,7 @@ def _timed(
 ) -> Candidate:
     if not checks:
         return candidate
-    samples = [check.feeds for check in checks if check.is_sample]
-    # Samples may differ in length; those in the middle are the typical ones.
-    samples.sort(key=lambda feeds: sum(array.size for array in feeds.values()))
-    inputs = (samples[len(samples) // 2 :] or [check.feeds for check in checks])[:_TIMED_INPUTS]
+    inputs = timing.typical_inputs(checks)
     wanted = [size for size in model.batch_sizes or timing.SEARCHED_BATCH_SIZES if size > 1]
     sizes = wanted if model.rows_are_independent else []
     speed = timing.measure(build, inputs, cpu.cores(), sizes)

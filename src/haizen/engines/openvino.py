@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from haizen.core.tensors import Shapes, Tensors
 from haizen.engines.base import Precision, distribution_version
 
@@ -22,17 +24,23 @@ def _core() -> Any:
 
 class _Session:
     def __init__(self, compiled: Any) -> None:
+        import openvino
+
         self._compiled = compiled
-        self._outputs = [(index, port.get_names()) for index, port in enumerate(compiled.outputs)]
+        self._tensor = openvino.Tensor
+        # The Python wrapper around this spends 0.1 ms sorting out forms of input that we never use.
+        self._infer = openvino._pyopenvino.InferRequest.infer
+        # A port also answers to the names of the tensors that were merged into it.
+        self._names = [port.get_names() for port in compiled.outputs]
         self._this_thread = threading.local()
 
     def run(self, feeds: Tensors) -> Tensors:
         request = getattr(self._this_thread, "request", None)
         if request is None:
             request = self._this_thread.request = self._compiled.create_infer_request()
-        results = request.infer(feeds, share_inputs=True).to_tuple()
-        # A port also answers to the names of the tensors that were merged into it.
-        return {name: results[index] for index, names in self._outputs for name in names}
+        tensors = {name: self._tensor(np.asarray(array, order="C")) for name, array in feeds.items()}
+        results = self._infer(request, tensors, share_outputs=False, decode_strings=True).values()
+        return {name: array for names, array in zip(self._names, results, strict=True) for name in names}
 
 
 class OpenVino:
@@ -80,15 +88,19 @@ class OpenVino:
         folding.run_passes(model)
         kinds = [operation.get_type_name() for operation in model.get_ops()]
         convolutional = sum(kind in _CONVOLUTIONS for kind in kinds) > kinds.count("MatMul")
+        head = _head(model) if convolutional else []
         quantized = nncf.quantize(
             model,
             nncf.Dataset(calibration),
             subset_size=len(calibration),
             model_type=None if convolutional else nncf.ModelType.TRANSFORMER,
-            ignored_scope=nncf.IgnoredScope(names=_head(model) if convolutional else [], validate=False),
+            ignored_scope=nncf.IgnoredScope(names=head, validate=False),
             # 7-bit weights guard against overflow on older CPUs but cost accuracy on all; the check decides.
             advanced_parameters=nncf.AdvancedQuantizationParameters(overflow_fix=nncf.OverflowFix.DISABLE),
         )
+        if head and "MatMul" in kinds:
+            # Its weights can still be int8, and in float32 they would crowd the others out of the cache.
+            quantized = nncf.compress_weights(quantized)
         openvino.save_model(quantized, str(folder / "graph.xml"), compress_to_fp16=False)
         return folder / "graph.xml"
 

@@ -16,14 +16,16 @@ from haizen.core.messages import Result
 from haizen.core.predictor import Description, Launch
 from haizen.host.cpu import ticks_used_by
 from haizen.host.lifetime import describe_exit, python_command
+from haizen.host.memory import HUGE_PAGES
 from haizen.serving.queue import Job
 from haizen.serving.replica import OnResults
 from haizen.worker import framing
 
 # A worker that neither reports nor uses the CPU for this long is stopped or deadlocked.
 _FROZEN_SECONDS = 3.0
+_SEND_BUFFER_BYTES = 4 << 20  # The kernel may grant less.
 # NumPy's BLAS would start a thread for each core, and no task needs them.
-_ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1"}
+_ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1"} | HUGE_PAGES
 
 
 class _Channel(asyncio.Protocol):
@@ -42,7 +44,7 @@ class _Channel(asyncio.Protocol):
 
     def send(self, message: Any) -> None:
         if not self.transport.is_closing():  # If the worker is gone, `ended` is about to say so.
-            self.transport.write(framing.frame(message))
+            self.transport.writelines(framing.frame_parts(message))
 
 
 class LocalWorker:
@@ -84,6 +86,7 @@ class LocalWorker:
             descriptors = []
             for handler in handlers:
                 ours, theirs = socket.socketpair()
+                ours.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER_BYTES)
                 descriptors.append(their_ends.enter_context(theirs).fileno())
                 _, channel = await asyncio.get_running_loop().create_unix_connection(
                     functools.partial(_Channel, handler), sock=ours

@@ -1,5 +1,6 @@
 """From logits to ranked labels: the half that image and text classifiers share."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -31,15 +32,16 @@ class Classifier:
         return {"logits": logits}
 
     def present(self, numbers: Tensors, parameters: Mapping[str, Any]) -> list[dict[str, Any]]:
-        logits = numbers["logits"]
-        if not np.isfinite(logits).all():
+        logits = numbers["logits"].astype(np.float64)
+        # Few NumPy calls: after the engine has run, each one starts with cold caches.
+        if not math.isfinite(logits.sum()):
             raise ModelError("the model's scores for this input are not finite numbers")
         count = min(_top_k(parameters), len(logits))
-        best = np.argpartition(logits, -count)[-count:]
-        best = best[np.lexsort((best, -logits[best]))]
+        best = logits.argpartition(-count)[-count:]
+        ranked = sorted(zip(self._scores(logits)[best].tolist(), best.tolist(), strict=True), key=_best_first)
         return [
             {"label": self._labels[index] if self._labels else str(index), "index": index, "score": score}
-            for index, score in zip(best.tolist(), self._scores(logits)[best].tolist(), strict=True)
+            for score, index in ranked
         ]
 
     def agrees(self, numbers: Tensors, reference: Tensors) -> bool:
@@ -51,13 +53,17 @@ class Classifier:
         return bool(np.abs(self._scores(logits) - self._scores(expected)).max() <= _SCORE_TOLERANCE)
 
     def _scores(self, logits: Array) -> Array:
-        scores: Array = logits.astype(np.float64)
+        scores: Array = logits.astype(np.float64, copy=False)
         if self._activation == "softmax":
             scores = np.exp(scores - scores.max())
             scores /= scores.sum()
         elif self._activation == "sigmoid":
             scores = np.exp(-np.logaddexp(0, -scores))
         return scores
+
+
+def _best_first(scored: tuple[float, int]) -> tuple[float, int]:
+    return -scored[0], scored[1]
 
 
 def _top_k(parameters: Mapping[str, Any]) -> int:

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import math
+import re
 import warnings
 from dataclasses import dataclass
 
@@ -18,9 +19,18 @@ from haizen.core.tensors import Array
 # Pillow reads many more, some through outside programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
 _ACCEPTED = "JPEG, PNG, GIF, BMP, TIFF, WebP or AVIF"
-_MAGIC = {b"\xff\xd8": "JPEG", b"\x89PNG": "PNG", b"GIF8": "GIF", b"II*\0": "TIFF", b"MM\0*": "TIFF"}
+_MAGIC = {
+    "JPEG": rb"\xff\xd8",
+    "PNG": rb"\x89PNG",
+    "GIF": rb"GIF8",
+    "TIFF": rb"II\*\0|MM\0\*",
+    "WebP": rb"RIFF....WEBP",
+    "AVIF": rb"....ftypavi",
+}
 # libjpeg's warnings for which it invents pixels. Its other warnings leave the picture whole.
 _JPEG_DAMAGE = ("remature end", "bad Huffman", "bad arithmetic", "instead of RST")
+_METADATA_SEGMENT, _START_OF_SCAN = b"\xff\xe1", b"\xff\xda"
+_PLAIN_HEADER_BYTES = 100_000
 
 Image.MAX_IMAGE_PIXELS = None  # `ImageFile` applies our own limit, with a clearer message.
 warnings.filterwarnings("ignore", module=r"PIL\.")
@@ -35,26 +45,28 @@ class Pixels:
 
 
 class ImageFile:
-    """Reads the header only; `decode` reads the pixels."""
+    """An image's size and orientation. The size is checked before any pixel is decoded."""
 
     def __init__(self, data: bytes) -> None:
         self._data = data
-        self._image = _open(data)
-        self._check_size()
-        self._is_jpeg = self._image.format in ("JPEG", "MPO")
+        self._is_jpeg, self._is_cmyk, self.orientation = True, False, 1
+        if size := _plain_jpeg_size(data):
+            self.width, self.height = _checked(size)
+            return
+        image = self._image
+        _checked(image.size)
+        self._is_jpeg, self._is_cmyk = image.format in ("JPEG", "MPO"), image.mode == "CMYK"
         if not self._is_jpeg:
             # PNG may keep its EXIF after the pixels, and Pillow turns a TIFF upright as it loads.
             self._load()
-        self.width, self.height = self._image.size
-        self.orientation = _orientation(self._image)
+        self.width, self.height = image.size
+        self.orientation = _orientation(image)
 
-    def _check_size(self) -> None:
-        width, height = self._image.size
-        if width * height > MAX_IMAGE_PIXELS:
-            raise TooLarge(
-                f"the image declares {width}x{height} pixels; "
-                f"the limit is {MAX_IMAGE_PIXELS // 1_000_000} megapixels"
-            )
+    @property
+    def _image(self) -> Image.Image:
+        if not hasattr(self, "_opened"):
+            self._opened = _open(self._data)
+        return self._opened
 
     def decode(self, reduction: int = 1) -> Pixels:
         """A JPEG can be decoded at 1/2, 1/4 or 1/8 of its size, far faster. Others ignore `reduction`."""
@@ -70,11 +82,14 @@ class ImageFile:
 
     def _decode_jpeg(self, reduction: int) -> Array | None:
         width, height = math.ceil(self.width / reduction), math.ceil(self.height / reduction)
-        is_cmyk = self._image.mode == "CMYK"
         try:
             # CMYK is decoded here only to find damage, which Pillow would paint over.
             rgb: Array = simplejpeg.decode_jpeg(
-                self._data, "CMYK" if is_cmyk else "RGB", min_width=width, min_height=height, strict=True
+                self._data,
+                "CMYK" if self._is_cmyk else "RGB",
+                min_width=width,
+                min_height=height,
+                strict=True,
             )
         except ValueError as error:
             if any(sign in str(error) for sign in _JPEG_DAMAGE):
@@ -83,10 +98,36 @@ class ImageFile:
         return rgb if rgb.shape == (height, width, 3) else None
 
     def _load(self) -> None:
+        image = self._image
         try:
-            self._image.load()
+            image.load()
         except Exception as error:
-            raise BadInput(f"the {self._image.format} is truncated or corrupt: {one_line(error)}") from None
+            raise BadInput(f"the {image.format} is truncated or corrupt: {one_line(error)}") from None
+
+
+def _checked(size: tuple[int, int]) -> tuple[int, int]:
+    if size[0] * size[1] > MAX_IMAGE_PIXELS:
+        raise TooLarge(
+            f"the image declares {size[0]}x{size[1]} pixels; "
+            f"the limit is {MAX_IMAGE_PIXELS // 1_000_000} megapixels"
+        )
+    return size
+
+
+def _plain_jpeg_size(data: bytes) -> tuple[int, int] | None:
+    """For a colour or grey JPEG with no EXIF or XMP, which spares Pillow's slower reading of the header."""
+    if not data.startswith(b"\xff\xd8"):
+        return None
+    at = 2
+    while (marker := data[at : at + 2]) != _START_OF_SCAN:
+        if not b"\xff\xc0" <= marker < b"\xff\xff" or marker == _METADATA_SEGMENT or at > _PLAIN_HEADER_BYTES:
+            return None
+        at += 2 + int.from_bytes(data[at + 2 : at + 4])
+    try:
+        height, width, colours, _ = simplejpeg.decode_jpeg_header(data)
+    except (ValueError, KeyError):
+        return None
+    return (width, height) if colours in ("YCbCr", "Gray") else None
 
 
 def _open(data: bytes) -> Image.Image:
@@ -101,9 +142,9 @@ def _open(data: bytes) -> Image.Image:
 def _unidentified(data: bytes) -> HaizenError:
     if not data:
         return BadInput("the image is empty")
-    for magic, name in _MAGIC.items():
-        if data.startswith(magic):
-            return BadInput(f"the {name}'s header is truncated or corrupt, or of a kind that cannot be read")
+    for name, magic in _MAGIC.items():
+        if re.match(magic, data, re.DOTALL):
+            return BadInput(f"the {name} is truncated or corrupt, or of a kind that cannot be read")
     if data[4:11] in (b"ftyphei", b"ftypmif"):
         return UnsupportedMedia(f"HEIC images are not supported; send {_ACCEPTED}")
     return UnsupportedMedia(f"not an image: expected {_ACCEPTED}, but it starts with {preview(data)}")

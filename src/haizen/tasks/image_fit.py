@@ -4,6 +4,7 @@ The fast path decodes a large JPEG at reduced scale and resamples only what the 
 path does what the library does, step by step, and is the compiler's reference.
 """
 
+import functools
 import threading
 from collections.abc import Callable
 from typing import NamedTuple
@@ -25,7 +26,6 @@ _MIN_OVERSAMPLING = 2
 # The exact path would blow a very thin image up to gigabytes before cropping it.
 _MAX_EXACT_PIXELS = 20_000_000
 _SIMD_FILTERS = {"bilinear": "bilinear", "bicubic": "catmull_rom", "lanczos": "lanczos3"}
-_this_thread = threading.local()
 
 
 class _Orientation(NamedTuple):
@@ -36,6 +36,8 @@ class _Orientation(NamedTuple):
     flipped: bool
 
     def apply(self, pixels: Array) -> Array:
+        if not any(self):
+            return pixels
         upright = pixels.swapaxes(0, 1) if self.transposed else pixels
         return np.ascontiguousarray(upright[:: -1 if self.flipped else 1, :: -1 if self.mirrored else 1])
 
@@ -117,17 +119,30 @@ def _resize_with_pillow(rgb: Array, box: Box, width: int, height: int, resample:
     return np.asarray(Image.fromarray(rgb).resize((width, height), Image.Resampling[resample.upper()], box))
 
 
+class _SimdResizer(threading.local):
+    """Each thread keeps its own resizer, options and target, which are slow to make."""
+
+    def __init__(self, width: int, height: int, resample: Resample) -> None:
+        self._resizer = simd.Resizer()
+        self._options = simd.ResizeOptions(
+            simd.ResizeAlg.convolution(simd.FilterType[_SIMD_FILTERS[resample]])
+        )
+        self._target = simd.ImageData(width, height, simd.PixelType.U8x3)
+        self._shape = (height, width, 3)
+
+    def resize(self, rgb: Array, box: Box) -> Array:
+        left, top, right, bottom = box
+        # A hair inside the box: the resizer refuses one that rounding has pushed past the image's edge.
+        self._options.crop_box = simd.CropBox(
+            left, top, (right - left) * (1 - 1e-12), (bottom - top) * (1 - 1e-12)
+        )
+        source = simd.ImageData(rgb.shape[1], rgb.shape[0], simd.PixelType.U8x3, rgb.tobytes())
+        self._resizer.resize(source, self._target, self._options)
+        return np.frombuffer(self._target.get_buffer(), np.uint8).reshape(self._shape)
+
+
+_simd_resizer = functools.cache(_SimdResizer)
+
+
 def _resize_with_simd(rgb: Array, box: Box, width: int, height: int, resample: Resample) -> Array:
-    resizer = getattr(_this_thread, "resizer", None)
-    if resizer is None:
-        resizer = _this_thread.resizer = simd.Resizer()
-    left, top, right, bottom = box
-    # A hair inside the box: the resizer refuses one that rounding has pushed past the image's edge.
-    crop = simd.CropBox(left, top, (right - left) * (1 - 1e-12), (bottom - top) * (1 - 1e-12))
-    options = simd.ResizeOptions(
-        simd.ResizeAlg.convolution(simd.FilterType[_SIMD_FILTERS[resample]]), False, crop
-    )
-    source = simd.ImageData(rgb.shape[1], rgb.shape[0], simd.PixelType.U8x3, rgb.tobytes())
-    target = simd.ImageData(width, height, simd.PixelType.U8x3)
-    resizer.resize(source, target, options)
-    return np.frombuffer(bytearray(target.get_buffer()), np.uint8).reshape(height, width, 3)
+    return _simd_resizer(width, height, resample).resize(rgb, box)

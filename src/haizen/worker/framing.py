@@ -19,9 +19,13 @@ HEARTBEAT_SECONDS = 0.5
 _LENGTH = struct.Struct("<Q")
 
 
-def frame(message: Any) -> bytes:
+def frame_parts(message: Any) -> tuple[bytes, bytes]:
     payload = marshal.dumps(message)
-    return _LENGTH.pack(len(payload)) + payload
+    return _LENGTH.pack(len(payload)), payload
+
+
+def frame(message: Any) -> bytes:
+    return b"".join(frame_parts(message))
 
 
 def read_frames(stream: BinaryIO) -> Iterator[Any]:

@@ -1,7 +1,5 @@
 """A worker's life: load the predictor, start the lanes, then report to the front until it closes."""
 
-import ctypes
-import gc
 import os
 import pkgutil
 import socket
@@ -16,6 +14,7 @@ import msgspec
 from haizen.codecs.base import codec_named
 from haizen.core.predictor import Predictor
 from haizen.host.child import explain
+from haizen.host.memory import settle_after_loading
 from haizen.host.quiet import debugging, disable_telemetry
 from haizen.worker import framing
 from haizen.worker.lane import Lane
@@ -36,7 +35,7 @@ def run_worker(control: socket.socket, lane_sockets: Sequence[socket.socket]) ->
             traceback.print_exc()
         control.sendall(framing.frame((framing.FAILED, explain(error))))
         os._exit(1)
-    _release_memory_used_in_loading()
+    settle_after_loading()
 
     lanes = [Lane(each, predictor) for each in lane_sockets]
     for lane in lanes:
@@ -67,10 +66,3 @@ def _send_heartbeats(control: socket.socket, lanes: Sequence[Lane]) -> None:
     while True:
         time.sleep(framing.HEARTBEAT_SECONDS)
         control.sendall(framing.frame((framing.HEARTBEAT, max(lane.seconds_stalled() for lane in lanes))))
-
-
-def _release_memory_used_in_loading() -> None:
-    gc.collect()
-    gc.freeze()  # What is alive now lives on, so later collections need not walk it.
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)

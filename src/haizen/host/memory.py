@@ -1,0 +1,23 @@
+"""Settings for glibc's allocator. With another C library they do nothing."""
+
+import ctypes
+import gc
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+# For a worker's environment: weights on huge pages take fewer TLB misses.
+HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
+
+
+def settle_after_loading() -> None:
+    """Give back what loading used, and from now on reuse the buffers of one request for the next.
+
+    By default glibc returns a photo's buffers to the kernel, and each request faults them in again.
+    """
+    gc.collect()
+    gc.freeze()  # What is alive now lives on, so later collections need not walk it.
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "malloc_trim"):
+        libc.malloc_trim(0)
+        libc.mallopt(_M_MMAP_THRESHOLD, 8 << 20)
+        libc.mallopt(_M_TRIM_THRESHOLD, 32 << 20)

@@ -1,0 +1,34 @@
+import os
+
+import pytest
+from models import tiny_resnet
+from support import SHARED, need, serve
+
+from haizen.host.quiet import disable_telemetry
+
+disable_telemetry()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def home(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("home")
+    os.environ["HAIZEN_HOME"] = str(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def photos():
+    need((SHARED / "data" / "photos").is_dir(), "the photos in ../shared/data are not here")
+    return sorted((SHARED / "data" / "photos").glob("*.jpg"))
+
+
+@pytest.fixture(scope="session")
+def classifier(tmp_path_factory):
+    """A folder with a very small ResNet, as timm saves one."""
+    return tiny_resnet(tmp_path_factory.mktemp("models") / "tiny")
+
+
+@pytest.fixture(scope="session")
+def photo_server(home, classifier):
+    with serve(classifier) as server:
+        yield server

@@ -1,0 +1,41 @@
+"""Engines that go wrong in the ways that real ones can. Tests register them through an entry point."""
+
+import os
+import signal
+
+from haizen.engines.onnxruntime import OnnxRuntime
+
+
+class _Altered:
+    def __init__(self, session, alter):
+        self._session, self._alter = session, alter
+
+    def run(self, feeds):
+        return {name: self._alter(array) for name, array in self._session.run(feeds).items()}
+
+
+class Sloppy(OnnxRuntime):
+    def precisions(self):
+        return ("float32",)
+
+    def load(self, *arguments, **options):
+        return _Altered(super().load(*arguments, **options), lambda array: array * 1.01)
+
+
+class Crashing(Sloppy):
+    def load(self, *arguments, **options):
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+class Rounding(OnnxRuntime):
+    """Its "bfloat16" has the error that ROUNDING names, as one build has on different CPUs."""
+
+    def version(self):
+        return os.environ["ROUNDING"]
+
+    def precisions(self):
+        return ("float32", "bfloat16")
+
+    def load(self, graph, precision, **options):
+        error = float(os.environ["ROUNDING"]) if precision == "bfloat16" else 0
+        return _Altered(super().load(graph, precision, **options), lambda array: array * (1 + error))

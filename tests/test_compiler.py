@@ -1,0 +1,303 @@
+"""What the compiler checks, reports and stores. No test depends on which build is the fastest."""
+
+import json
+import shutil
+import zipfile
+
+import numpy as np
+import onnx
+import pytest
+from models import doubler, save_graph, tiny_text_classifier
+from pictures import picture, saved
+from support import ROOT, compile_report, error_line, haizen, predictions, serve, succeed
+
+from haizen.bundles.checks import read_checks
+from haizen.compiler.buckets import read_input_shapes
+from haizen.engines.base import installed_engines
+
+HOLDS = ("chosen", "passed")
+
+
+@pytest.fixture(autouse=True)
+def in_a_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def with_engines(folder, *names):
+    metadata = folder / "odd-1.dist-info"
+    metadata.mkdir()
+    (metadata / "METADATA").write_text("Name: odd\nVersion: 1\n")
+    points = "".join(f"{name.lower()} = odd_engines:{name}\n" for name in names)
+    (metadata / "entry_points.txt").write_text(f"[haizen.engines]\n{points}")
+    return {"PYTHONPATH": f"{folder}:{ROOT / 'tests'}"}
+
+
+def photo_folder(folder, count):
+    folder.mkdir()
+    for seed in range(count):
+        (folder / f"{seed}.jpg").write_bytes(saved(picture(90, 80, seed)))
+    return folder
+
+
+def tensor_samples(path, count=70):
+    path.write_text("".join(f"[[{n + 1}, {n * n}]]\n" for n in range(count)))
+    return path
+
+
+def manifest_of(bundle):
+    return json.loads(zipfile.ZipFile(bundle).read("manifest.json"))
+
+
+def rewritten(bundle, change):
+    """A copy of a bundle after `change` has edited its members, which include the parsed manifest."""
+    with zipfile.ZipFile(bundle) as archive:
+        members = {name: archive.read(name) for name in archive.namelist()} | {
+            "manifest.json": manifest_of(bundle)
+        }
+    change(members)
+    with zipfile.ZipFile("changed.haizen", "w") as archive:
+        for name, content in members.items():
+            archive.writestr(name, json.dumps(content) if isinstance(content, dict) else content)
+    return "changed.haizen"
+
+
+def test_without_samples_only_float32_is_tried(classifier):
+    candidates, _ = compile_report(classifier)
+    assert candidates.keys() == {f"{engine} float32" for engine in installed_engines()}
+    assert sorted(each["outcome"] for each in candidates.values()) == [
+        "chosen",
+        *["passed"] * (len(candidates) - 1),
+    ]
+    assert all(each["latency_ms"] and each["per_second"] and each["reason"] for each in candidates.values())
+    text = succeed("compile", classifier).stdout
+    assert "CHOSEN: the fastest that holds" in text
+    assert "No --samples, so int8 and bfloat16 were not tried." in text
+
+
+def test_a_bundle_answers_as_its_source_and_needs_nothing_else(classifier, tmp_path, photo_server):
+    source = shutil.copytree(classifier, tmp_path / "copy")
+    succeed("compile", source, "-o", "m.haizen")
+    shutil.rmtree(source)
+    assert str(tmp_path).encode() not in (tmp_path / "m.haizen").read_bytes()
+    with serve("m.haizen", env={"HAIZEN_HOME": str(tmp_path / "fresh")}) as server:
+        assert server.answer(saved(picture())) == photo_server.answer(saved(picture()))
+        assert "checking" not in server.log
+
+
+def test_the_cache_is_used_until_the_model_changes_or_the_cache_is_damaged(tmp_path):
+    env, model = {"HAIZEN_HOME": str(tmp_path / "home")}, doubler(tmp_path / "m.onnx")
+    (tmp_path / "x.json").write_text("[[1, 2]]")
+
+    def answer_and_compiled():
+        finished = succeed("predict", model, "x.json", env=env)
+        return json.loads(finished.stdout)["outputs"]["y"], "checking" in finished.stderr
+
+    assert answer_and_compiled() == ([[2, 4]], True)
+    assert answer_and_compiled() == ([[2, 4]], False)
+    negate = "(float[N, 2] x) => (float[N, 2] y) { y = Neg(x) }"
+    save_graph(next(tmp_path.glob("home/cache/builds/*/graph.onnx")), negate)
+    assert answer_and_compiled() == ([[2, 4]], True)
+    save_graph(model, negate)
+    assert answer_and_compiled() == ([[-1, -2]], True)
+
+
+def test_an_engine_that_is_wrong_or_crashes_loses_and_the_report_says_why(tmp_path):
+    env = with_engines(tmp_path, "Sloppy", "Crashing")
+    candidates, _ = compile_report(doubler(tmp_path / "m.onnx"), env=env)
+    assert candidates["sloppy float32"]["outcome"] == candidates["crashing float32"]["outcome"] == "failed"
+    assert "where the reference has" in candidates["sloppy float32"]["reason"]
+    assert "SIGKILL" in candidates["crashing float32"]["reason"]
+    assert candidates["onnxruntime float32"]["outcome"] in HOLDS
+
+
+def test_when_no_build_can_be_shown_to_match_the_reference_itself_serves(tmp_path):
+    noisy = "(float[N, 2] x) => (float[N, 2] y) { noise = RandomNormalLike(x) y = Add(x, noise) }"
+    candidates, _ = compile_report(save_graph(tmp_path / "m.onnx", noisy))
+    assert candidates["onnxruntime reference"]["outcome"] == "chosen"
+    assert candidates["onnxruntime reference"]["layout"]["max_batch"] == 1
+
+
+def test_samples_are_split_and_every_precision_is_judged_on_unseen_ones(classifier, tmp_path):
+    samples = photo_folder(tmp_path / "samples", 80)
+    (samples / "Thumbs.db").write_bytes(b"\xd0\xcf")
+    (samples / "again").mkdir()
+    shutil.copy(samples / "1.jpg", samples / "again" / "copy.jpg")
+    candidates, report = compile_report(
+        classifier, "--samples", samples, "--min-agreement", 0.5, "-o", "m.haizen"
+    )
+    engines = installed_engines().items()
+    assert candidates.keys() == {f"{name} {each}" for name, engine in engines for each in engine.precisions()}
+    assert all(each["judged"] == 60 and each["outcome"] in HOLDS for each in candidates.values()), candidates
+    notes = " ".join(report["notes"])
+    for said in ("20 samples calibrated", "Thumbs.db", "1 repeated", "holds 32 of your samples"):
+        assert said in notes
+    assert len(predictions("m.haizen", samples / "1.jpg")[0]) == 5
+
+
+def test_too_few_samples_is_said_and_not_passed(classifier, tmp_path):
+    samples = photo_folder(tmp_path / "samples", 10)
+    for n in range(90):
+        shutil.copy(samples / f"{n % 10}.jpg", samples / f"copy{n}.jpg")
+    candidates, _ = compile_report(classifier, "--samples", samples)
+    for name, each in candidates.items():
+        assert (each["outcome"] in HOLDS) == name.endswith("float32")
+    assert (
+        "too few samples to judge: 10 distinct, and it needs 66" in candidates["onnxruntime int8"]["reason"]
+    )
+
+
+def test_a_build_under_the_agreement_fails(tmp_path):
+    env = with_engines(tmp_path, "Rounding") | {"ROUNDING": "0.05"}
+    candidates, _ = compile_report(
+        doubler(tmp_path / "m.onnx"), "--samples", tensor_samples(tmp_path / "s.jsonl"), env=env
+    )
+    rounding = candidates["rounding bfloat16"]
+    assert (rounding["outcome"], rounding["agreed"], rounding["judged"]) == ("failed", 0, 53)
+    assert rounding["reason"] == "its agreement is under 97.0%"
+
+
+@pytest.mark.parametrize(
+    ("flags", "error_there", "outcomes", "reason"),
+    [
+        ([], "0.001", HOLDS, ""),
+        ([], "0.01", ("failed",), "is 0.01 on this CPU, and was 0.001"),
+        (["--no-keep-samples"], "0.001", ("skipped",), "holds no samples"),
+    ],
+)
+def test_a_bundle_is_checked_again_on_a_new_kind_of_cpu(tmp_path, flags, error_there, outcomes, reason):
+    env = with_engines(tmp_path, "Rounding") | {"ROUNDING": "0.001"}
+    samples = tensor_samples(tmp_path / "s.jsonl")
+    before, _ = compile_report(doubler(tmp_path / "m.onnx"), "--samples", samples, *flags, env=env)
+    assert before["rounding bfloat16"]["outcome"] in HOLDS
+    stored = read_checks(zipfile.ZipFile("m.haizen").extract("checks.npz"))
+    assert sum(check.is_sample for check in stored) == (0 if flags else 32)
+
+    moved = rewritten(
+        "m.haizen", lambda members: members["manifest.json"]["plan"]["machine"].update(cpu="Other")
+    )
+    env["ROUNDING"] = error_there
+    after, report = compile_report(moved, "-o", "again.haizen", env=env)
+    assert after["rounding bfloat16"]["outcome"] in outcomes
+    assert reason in after["rounding bfloat16"]["reason"]
+    assert "Compiled on Other" in report["notes"][0]
+    assert "checking" not in haizen("compile", moved, "-o", "again.haizen", env=env).stderr
+
+
+def test_fast_decoding_gives_way_where_it_would_change_answers(tmp_path):
+    """This model's class is whether one pixel's value is odd."""
+    save_graph(
+        tmp_path / "m" / "model.onnx",
+        """(float[N, 3, 8, 8] x) => (float[N, 2] logits) {
+            flat = Flatten(x) pixel = Gather<axis = 1>(flat, first) angle = Mul(pixel, pi)
+            wave = Cos(angle) logits = Mul(wave, signs)
+        }""",
+        first=np.array([0]),
+        pi=np.array(np.pi, np.float32),
+        signs=np.array([1, -1], np.float32),
+    )
+    settings = {"input_size": [3, 8, 8], "crop_pct": 1, "mean": [0] * 3, "std": [1 / 255] * 3}
+    config = {"architecture": "parity", "num_classes": 2, "pretrained_cfg": settings}
+    (tmp_path / "m" / "config.json").write_text(json.dumps(config))
+    candidates, report = compile_report("m", "--samples", photo_folder(tmp_path / "samples", 40))
+    assert "so photos are decoded exactly" in " ".join(report["notes"])
+    assert manifest_of("m.haizen")["model"]["task"]["image"]["fast"] is False
+    assert candidates["onnxruntime float32"]["agreed"] == 40
+
+
+def test_batch_sizes_and_shapes_make_buckets_and_other_shapes_still_work(tmp_path):
+    model = save_graph(tmp_path / "m.onnx", "(float[N, L] x) => (float[N, L] y) { y = Neg(x) }")
+    (tmp_path / "shapes.json").write_text('[{"x": [1, 3]}, {"x": [1, 5]}]')
+    report = succeed("compile", model, "--batch-sizes", "1,4", "--input-shapes", "shapes.json").stdout
+    assert "Buckets: [1, 3]; [4, 3]; [1, 5]; [4, 5]." in report
+    with serve("m.haizen") as server:
+        for shape in ((1, 3), (3, 3), (4, 5), (9, 5), (2, 4)):
+            x = np.arange(np.prod(shape)).reshape(shape)
+            assert server.answer(json=x.tolist()) == {"outputs": {"y": (-x).tolist()}}
+
+
+def test_text_is_padded_to_its_bucket_without_changing_answers(tmp_path):
+    model = tiny_text_classifier(tmp_path / "m")
+    (tmp_path / "x.json").write_text(json.dumps(["good", "bad " * 5, "the good film " * 4, "bad " * 30]))
+    shapes = '[{"input_ids": [1, 8]}, {"input_ids": [1, 16]}]'
+    (plain,), (bucketed,) = (
+        predictions(model, "x.json"),
+        predictions(model, "x.json", "--input-shapes", shapes),
+    )
+    assert [each[0] for each in bucketed["predictions"]] == [
+        pytest.approx(each[0]) for each in plain["predictions"]
+    ]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        b'{"x": [1, 3]}',
+        '{\r\n"x": [1, 3]\r\n}\r\n'.encode("utf-8-sig"),
+        '{"x": [1, 3]}'.encode("utf-16"),
+        b"{'x': (1, 3),}",
+        b'[{"name": "x", "shape": [1, 3]}]',
+    ],
+)
+def test_input_shapes_as_people_write_them(tmp_path, content):
+    (tmp_path / "shapes.json").write_bytes(content)
+    assert read_input_shapes("shapes.json") == [{"x": (1, 3)}]
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--input-shapes", '{"z": [1, 2]}'], "names 'z', but the model takes 'x'"),
+        (["--input-shapes", '{"x": [1, 3]}'], "gives [1, 3] for the input 'x' (float32 [1, 2])"),
+        (["--input-shapes", '{"x": [1, -1]}'], "whole numbers from 1"),
+        (["--input-shapes", "{x"], "not valid JSON"),
+        (["--batch-sizes", "1,2"], "--batch-sizes 2 does not fit"),
+        (["--samples", "m.onnx"], "no usable sample: m.onnx"),
+    ],
+)
+def test_options_that_do_not_fit_the_model(tmp_path, flags, cause):
+    model = save_graph(tmp_path / "m.onnx", "(float[1, 2] x) => (float[1, 2] y) { y = Neg(x) }")
+    assert cause in error_line("compile", model, *flags)
+    assert not (tmp_path / "m.haizen").exists()
+
+
+def test_an_operator_that_no_engine_knows(tmp_path):
+    model = save_graph(
+        tmp_path / "m.onnx", "(float[N] x) => (float[N] y) { y = my.Magic(x) }", '"" : 17, "my" : 1'
+    )
+    assert "Magic" in error_line("compile", model)
+
+
+def test_weights_in_a_file_beside_the_graph(tmp_path):
+    graph = "(float[N, 1] x) => (float[N, 900] y) { y = MatMul(x, w) }"
+    model = save_graph(tmp_path / "m.onnx", graph, w=np.full((1, 900), 3, np.float32))
+    onnx.save(onnx.load(model), model, save_as_external_data=True, location="m.data")
+    (tmp_path / "x.json").write_text("[[2]]")
+    assert predictions(model, "x.json") == [{"outputs": {"y": [[6] * 900]}}]
+    (tmp_path / "m.data").write_bytes(np.full(900, 4, np.float32).tobytes())
+    assert predictions(model, "x.json") == [{"outputs": {"y": [[8] * 900]}}]
+    (tmp_path / "m.data").unlink()
+    assert "'m.data', which is not beside it" in error_line("compile", model)
+
+
+def test_a_list_of_maps_is_served_as_its_matrix(tmp_path):
+    graph = """(float[N, 2] x) => (seq(map(int64, float)) p) {
+        p = ai.onnx.ml.ZipMap<classlabels_int64s = [0, 1]>(x)
+    }"""
+    model = save_graph(tmp_path / "m.onnx", graph, '"" : 17, "ai.onnx.ml" : 1')
+    (tmp_path / "x.json").write_text("[[0.25, 0.75]]")
+    assert predictions(model, "x.json") == [{"outputs": {"p": [[0.25, 0.75]]}}]
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda members: members.update({"graph.onnx": b"x"}), "graph.onnx does not match its checksum"),
+        (lambda members: members.pop("checks.npz"), "checks.npz"),
+        (lambda members: members["manifest.json"].update(format=2), "bundle format 2"),
+        (lambda members: members["manifest.json"].pop("model"), "missing required field `model`"),
+        (lambda members: members["manifest.json"]["files"].update({"../x": ""}), "outside the bundle"),
+    ],
+)
+def test_a_damaged_or_newer_bundle_is_refused(classifier, change, cause):
+    succeed("compile", classifier, "-o", "m.haizen")
+    assert cause in error_line("serve", rewritten("m.haizen", change), "--port", 0)

@@ -1,0 +1,82 @@
+"""The base install, made outside the checkout: from a wheel, and from a git URL."""
+
+import json
+import shutil
+import subprocess
+import sys
+import zipfile
+
+import pytest
+from support import ROOT, error_line, library, need, predictions, serve, succeed
+
+pytestmark = pytest.mark.slow
+
+RESNET = "hf:timm/resnet50.a1_in1k"
+
+
+def run(*command, **options):
+    return subprocess.run(
+        list(map(str, command)), check=True, stdout=subprocess.PIPE, text=True, **options
+    ).stdout
+
+
+@pytest.fixture(scope="module")
+def repository(tmp_path_factory):
+    """The working tree as one commit, so that uncommitted changes are tested too."""
+    need((ROOT / ".git").exists(), "this is not a git checkout")
+    folder = tmp_path_factory.mktemp("repository")
+    for name in run("git", "ls-files", "--cached", "--others", "--exclude-standard", cwd=ROOT).splitlines():
+        if (ROOT / name).exists():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(ROOT / name, folder / name)
+    for command in ("init -q", "add .", "-c user.name=test -c user.email=test@localhost commit -qm copy"):
+        run("git", *command.split(), cwd=folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def environment(tmp_path_factory, repository):
+    folder = tmp_path_factory.mktemp("base")
+    run(sys.executable, "-m", "venv", folder / "venv")
+    pip = folder / "venv" / "bin" / "pip"
+    run(pip, "wheel", "--no-deps", "--wheel-dir", folder, repository)
+    run(pip, "install", next(folder.glob("haizen-*.whl")))
+    assert "torch" not in run(pip, "list")
+    yield folder / "venv" / "bin"
+    shutil.rmtree(folder)
+
+
+@pytest.fixture
+def cat(photos):
+    return next(photo for photo in photos if photo.name.startswith("283"))
+
+
+def test_the_main_job_from_a_wheel_and_then_offline_from_git(environment, repository, cat, tmp_path):
+    base = {"program": environment / "haizen", "cwd": tmp_path}
+    env = {"HAIZEN_HOME": str(tmp_path / "home"), "HF_HOME": str(tmp_path / "hub")}
+    with serve(RESNET, env=env, **base) as server:
+        answer = json.loads(
+            run("curl", "-sS", "--data-binary", f"@{cat}", f"localhost:{server.port}/predict")
+        )
+        assert "downloading model.safetensors" in server.log
+    assert (answer[0]["label"], answer[0]["index"]) == ("Persian cat", 283)
+
+    run(environment / "pip", "install", "--force-reinstall", "--no-deps", f"git+file://{repository}")
+    assert predictions(RESNET, cat, env=env | {"HF_ENDPOINT": "http://127.0.0.1:9"}, **base) == [answer]
+
+
+def test_a_missing_extra_gives_the_install_command(environment, tmp_path):
+    with zipfile.ZipFile(tmp_path / "m.pt", "w") as archive:
+        archive.writestr("m/constants.pkl", b"")
+    for source in (tmp_path / "m.pt", "hf:google/vit-base-patch16-224"):
+        line = error_line("serve", source, "--port", 0, program=environment / "haizen")
+        assert 'pip install ".[torch]"' in line
+
+
+def test_a_bundle_made_with_pytorch_is_served_without_it(environment, tmp_path):
+    library("torch")
+    succeed("compile", "hf:sentence-transformers/all-MiniLM-L6-v2", "-o", tmp_path / "m.haizen")
+    (tmp_path / "a.txt").write_text("Hello, Wörld")
+    arguments = (tmp_path / "m.haizen", tmp_path / "a.txt")
+    (vector,) = predictions(*arguments, program=environment / "haizen")
+    assert vector == pytest.approx(predictions(*arguments)[0], abs=1e-4)

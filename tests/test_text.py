@@ -1,0 +1,73 @@
+"""Text as people send it."""
+
+import base64
+import json
+
+import pytest
+from models import tiny_text_classifier
+from support import message_of, serve
+
+TEXT = "The café was good good bad"
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    with serve(tiny_text_classifier(tmp_path_factory.mktemp("text"))) as running:
+        yield running
+
+
+@pytest.mark.parametrize(
+    ("body", "content_type"),
+    [
+        (TEXT.encode(), "application/x-www-form-urlencoded"),
+        (TEXT.encode("utf-8-sig") + b"\r\n", "text/plain"),
+        (TEXT.encode("utf-16"), "application/octet-stream"),
+        (TEXT.encode("latin-1"), "text/plain; charset=ISO-8859-1"),
+        (json.dumps(TEXT), "application/json"),
+        (json.dumps({"text": TEXT}), "application/x-www-form-urlencoded"),
+        (json.dumps({"text": TEXT}).encode("utf-16"), "application/octet-stream"),
+        (json.dumps({"inputs": TEXT}), "application/json"),
+        (json.dumps({"b64": base64.b64encode(TEXT.encode()).decode()}), "application/json"),
+    ],
+)
+def test_every_form_gets_the_same_answer(server, body, content_type):
+    answer = server.answer(body, headers={"Content-Type": content_type})
+    assert answer == server.answer(TEXT)
+    assert [each["label"] for each in answer] == ["glad", "sad"]
+
+
+def test_text_that_only_looks_like_json_is_text(server):
+    assert server.answer("[sic] bad")[0]["label"] == "sad"
+    assert (
+        server.answer('{"text": "good"} bad bad', headers={"Content-Type": "text/plain"})[0]["label"] == "sad"
+    )
+
+
+def test_texts_of_different_lengths_keep_their_own_answers(server):
+    texts = ["good", "bad film " * 9, "the good film was good", "bad"]
+    found = server.answer(json={"instances": texts})["predictions"]
+    assert [answer[0] for answer in found] == [pytest.approx(server.answer(text)[0]) for text in texts]
+
+
+def test_cutting_a_long_text_is_said(server):
+    assert "x-haizen-truncated" not in server.post("bad " * 40).headers
+    response = server.post("bad " * 40 + "good " * 99)
+    assert (response.headers["x-haizen-truncated"], response.json()[0]["label"]) == ("40 tokens", "sad")
+
+
+@pytest.mark.parametrize(
+    ("body", "status", "cause"),
+    [
+        (b" \n", 400, "empty"),
+        (b"\xff\xd8\xff\xe0", 400, "not valid utf-8"),
+        ("good".encode("utf-16-le"), 400, "NUL"),
+        (b'{"text": "good"', 400, "not valid JSON"),
+        (b'{"text": "\\ud800"}', 400, "surrogate"),
+        (b'{"text": "good", "text_pair": "bad"}', 400, "text_pair"),
+        (b'{"instances": ["good", 5]}', 400, "instance 1"),
+        (b"a" * 1_000_001, 413, "limit is 1,000,000"),
+    ],
+    ids=range(8),
+)
+def test_bad_text(server, body, status, cause):
+    assert cause in message_of(server.post(body), status)
