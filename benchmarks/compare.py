@@ -96,7 +96,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--photos", type=Path, default=HERE.parents[1] / "shared" / "data" / "photos")
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--seconds", type=int, default=5, help="length of each turn")
+    parser.add_argument("--seconds", type=int, default=4, help="length of each turn")
     parser.add_argument("--only", choices=("resnet", "echo"))
     parser.add_argument(
         "--without", action="append", default=[], choices=(TORCHSERVE, MOSEC, LITSERVE, FLOAT32)
@@ -122,8 +122,8 @@ def main() -> None:
             servers.haizen(FLOAT32, WORK, servers.MODEL),
             *(servers.litserve(LITSERVE, WORK, count) for count in counts),
         ]
-        large = sorted((MODELS / "large").iterdir())
-        workloads = [Workload("small", 8, photos), Workload("single", 1, photos), Workload("large", 8, large)]
+        workloads = [Workload("small", 8, photos), Workload("single", 1, photos)]
+        workloads += [Workload(name, 8, sorted((MODELS / name).iterdir())) for name in ("enlarged", "large")]
         race(
             [each for each in contenders if each.name not in options.without],
             workloads,

@@ -54,10 +54,13 @@ def archive(name: str, out: Path, *options: str) -> None:
 
 
 def make_large_photos(photos: list[Path], out: Path) -> None:
-    """Mosaics, with a real photo's detail at every scale. An enlargement would be too easy to decode."""
+    """Smooth enlargements, and mosaics, which have a real photo's detail and file size."""
     shuffle = random.Random(0)
     (out / "large").mkdir(exist_ok=True)
+    (out / "enlarged").mkdir(exist_ok=True)
     for number in range(8):
+        enlarged = Image.open(photos[number * 37]).convert("RGB").resize((4000, 3000))
+        enlarged.save(out / "enlarged" / f"enlarged{number}.jpg", quality=90)
         mosaic = Image.new("RGB", (4000, 3000))
         for place, photo in enumerate(shuffle.sample(photos, 64)):
             mosaic.paste(
@@ -81,7 +84,7 @@ def main() -> None:
     for photo in samples:
         (out / "samples" / photo.name).write_bytes(photo.read_bytes())
     make_large_photos(photos, out)
-    make_multipart([*photos, *(out / "large").iterdir()], out / "multipart")
+    make_multipart([*photos, *out.glob("*large*/*.jpg")], out / "multipart")
     make_echo(out)
     make_models(photos, samples, out)
 

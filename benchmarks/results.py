@@ -9,7 +9,8 @@ TORCHSERVE, MOSEC, LITSERVE, ENGINE = "torchserve", "mosec-int8", "litserve-floa
 _COLUMNS = {
     "small": "req/s, 8 clients",
     "single": "p50 ms, 1 client",
-    "large": "req/s, 12 MP",
+    "enlarged": "req/s, 12 MP smooth",
+    "large": "req/s, 12 MP mosaic",
     "echo": "req/s, echo",
 }
 # Workload, haizen's entry, the peer, and the targets with VNNI and without.
@@ -17,6 +18,7 @@ _RATIOS = (
     ("small", INT8, TORCHSERVE, 7, 2.75),
     ("small", INT8, MOSEC, 1.1, 1.03),
     ("single", INT8, MOSEC, 0.85, 0.95),
+    ("enlarged", INT8, MOSEC, 4, 3),
     ("large", INT8, MOSEC, 4, 3),
     ("small", FLOAT32, TORCHSERVE, 2.5, 1.45),
     ("echo", FLOAT32, TORCHSERVE, 4, 4),
