@@ -70,6 +70,12 @@ def _with_transparent_entry(image):
     return indexed
 
 
+JPEG_QUIRKS = {
+    "stray bytes": lambda data: data.replace(b"\xff\xdb", b"\0\0\xff\xdb", 1),
+    "a wrong version": lambda data: data.replace(b"JFIF\0\1", b"JFIF\0\2", 1),
+    "blank scan settings": lambda data: data.replace(b"\3\x11\0\x3f\0", b"\3\x11\0\0\0", 1),
+}
+
 # Each form's name, the picture that a person sees in it, and how it is saved.
 FORMS = {
     **{f"jpeg orientation {n}": (clean, lambda image, n=n: turned(image, n)) for n in range(1, 9)},
@@ -86,9 +92,15 @@ FORMS = {
     "turned cmyk jpeg": (clean, lambda image: turned(image.convert("CMYK"), 6)),
     "grey jpeg": (grey, lambda image: saved(grey(image))),
     "jpeg with bytes after its end": (clean, lambda image: saved(image) + b"\0ftypmp42\xff\xd8" * 999),
-    "jpeg with padding between markers": (
-        clean,
-        lambda image: saved(image).replace(b"\xff\xdb", b"\0\0\xff\xdb", 1),
+    **{
+        f"jpeg with {name}": (clean, lambda image, q=quirk: q(saved(image)))
+        for name, quirk in JPEG_QUIRKS.items()
+    },
+    "16-bit tiff where zero is white": (
+        lambda image: ImageOps.invert(grey(image)),
+        lambda image: saved(deep_grey(image), "TIFF").replace(
+            b"\6\1\3\0\1\0\0\0\1", b"\6\1\3\0\1\0\0\0\0", 1
+        ),
     ),
     "two-picture jpeg": (
         clean,

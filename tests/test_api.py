@@ -90,3 +90,12 @@ def test_host_and_origin(on_loopback, allowed, host, origin, admitted):
         assert not admitted
     else:
         assert admitted
+
+
+def test_a_large_body_is_not_counted_against_the_next_requests_headers(photo_server):
+    body = saved(picture()).ljust(70_000)
+    with photo_server.connect() as connection:
+        connection.sendall(
+            b"POST /predict HTTP/1.1\r\nContent-Length: 70000\r\n\r\n" + body + b"GET /health/li"
+        )
+        assert connection.recv(12) == b"HTTP/1.1 200"

@@ -10,7 +10,7 @@ import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from pictures import picture, png, saved
+from pictures import JPEG_QUIRKS, picture, png, saved
 from support import message_of
 
 JPEG = saved(picture())
@@ -40,8 +40,14 @@ BAD_BODIES = {
     "heic": (b"\0\0\0\x18ftypheic\0\0\0\0mif1heic", 415, "HEIC"),
     "truncated jpeg": (halved(JPEG), 400, "truncated"),
     "truncated jpeg with an end marker": (halved(JPEG) + b"\xff\xd9", 400, "truncated"),
+    "a jpeg's first bytes, then zeros": (JPEG[:20] + bytes(20_000_000), 400, "truncated"),
     "truncated jpeg header": (JPEG[:100], 400, "truncated"),
     "truncated padded jpeg": (halved(JPEG.replace(b"\xff\xdb", b"\0\0\xff\xdb", 1)), 400, "truncated"),
+    **{
+        f"filled-in jpeg with {name}": (halved(quirk(JPEG)) + b"\xff\xd9", 400, "truncated")
+        for name, quirk in JPEG_QUIRKS.items()
+    },
+    "32-bit tiff": (saved(picture().convert("I"), "TIFF"), 415, "which of its values is white"),
     "truncated progressive jpeg": (halved(saved(picture(), progressive=True)), 400, "truncated"),
     "truncated cmyk jpeg": (halved(saved(picture().convert("CMYK"))) + b"\xff\xd9", 400, "truncated"),
     **{
@@ -111,10 +117,22 @@ def test_a_client_that_sends_all_200_mb_before_reading_still_sees_why(chunked, p
     assert (refusal.value.code, b"limit of 100 MB" in refusal.value.read()) == (413, True)
 
 
-def test_endless_headers(photo_server):
+@pytest.mark.parametrize("ending", [b"", b"\r\n\r\n"])
+def test_long_headers(photo_server, ending):
     with photo_server.connect() as connection:
-        connection.sendall(b"POST /predict HTTP/1.1\r\nX-Long: " + b"a" * 70_000)
+        connection.sendall(b"POST /predict HTTP/1.1\r\nX-Long: " + b"a" * 65_600 + ending)
         assert connection.recv(100).startswith(b"HTTP/1.1 431")
+
+
+def test_a_request_that_stops_arriving_gets_408(photo_server):
+    head = b"POST /predict HTTP/1.1\r\nHost: localhost\r\nContent-Length: 7\r\n\r\n"
+    connections = {sent: photo_server.connect() for sent in (b"", head[:30], head, head + b"abc")}
+    for sent, connection in connections.items():
+        connection.sendall(sent)
+    for sent, connection in connections.items():
+        connection.settimeout(60)
+        assert connection.recv(12) == (b"HTTP/1.1 408" if sent else b"")
+        connection.close()
 
 
 def test_damaged_files_get_an_answer_or_a_4xx(photo_server):

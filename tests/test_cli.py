@@ -136,3 +136,11 @@ def test_the_cores_respect_a_cgroup_quota(tmp_path, membership, files, quota):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert cgroup_quota(tmp_path, tmp_path / "membership") == quota
+
+
+@pytest.mark.parametrize(
+    "arguments", [("serve", "https://[bad/m.onnx"), ("compile", "m.onnx", "-o", "~nobody9/m")]
+)
+def test_even_an_unforeseen_failure_is_one_line(arguments):
+    (line,) = haizen(*arguments).stderr.splitlines()
+    assert line.startswith("haizen: error: ")

@@ -301,3 +301,68 @@ def test_a_list_of_maps_is_served_as_its_matrix(tmp_path):
 def test_a_damaged_or_newer_bundle_is_refused(classifier, change, cause):
     succeed("compile", classifier, "-o", "m.haizen")
     assert cause in error_line("serve", rewritten("m.haizen", change), "--port", 0)
+
+
+def test_a_bundle_can_be_compiled_again_with_other_options(classifier, tmp_path, photo_server):
+    succeed("compile", classifier, "-o", "m.haizen")
+    assert "[2, 64, 64, 3]" in succeed("compile", "m.haizen", "--batch-sizes", "1,2", "-o", "n.haizen").stdout
+    (tmp_path / "a.jpg").write_bytes(saved(picture()))
+    expected = photo_server.answer(saved(picture()))[0]
+    assert predictions("n.haizen", "a.jpg")[0][0] == pytest.approx(expected, abs=1e-5)
+    assert "with --samples" in error_line("compile", "m.haizen", "--no-keep-samples", "-o", "o.haizen")
+
+
+def test_a_stricter_agreement_is_written_into_the_bundle(tmp_path):
+    env = with_engines(tmp_path, "Rounding") | {"ROUNDING": "0.001"}
+    succeed(
+        "compile", doubler(tmp_path / "m.onnx"), "--samples", tensor_samples(tmp_path / "s.jsonl"), env=env
+    )
+
+    def barely_agreeing(members):
+        for each in members["manifest.json"]["plan"]["candidates"]:
+            if each["outcome"] in HOLDS:
+                is_rounding = (each["build"]["engine"], each["build"]["precision"]) == (
+                    "rounding",
+                    "bfloat16",
+                )
+                each.update(outcome="chosen" if is_rounding else "passed", agreed=52)
+
+    loose = rewritten("m.haizen", barely_agreeing)
+    candidates, report = compile_report(loose, "--min-agreement", 0.99, "-o", "strict.haizen", env=env)
+    assert candidates["rounding bfloat16"]["outcome"] == "failed"
+    assert manifest_of("strict.haizen")["plan"] == report
+
+
+def test_a_bundle_beside_its_source_does_not_hide_a_newer_model(tmp_path):
+    model = doubler(tmp_path / "m" / "model.onnx")
+    succeed("compile", "m", "-o", "m/old.haizen")
+    save_graph(model, "(float[N, 2] x) => (float[N, 2] y) { y = Mul(x, x) }")
+    (tmp_path / "x.json").write_text("[[3, 4]]")
+    assert predictions("m", "x.json") == [{"outputs": {"y": [[9, 16]]}}]
+    model.unlink()
+    assert predictions("m", "x.json") == [{"outputs": {"y": [[6, 8]]}}]
+
+
+@pytest.mark.parametrize(
+    ("graph", "sent", "expected"),
+    [
+        ("(float[N] x) => (float[N] y) { y = Relu(x) }", ["NaN", -1], ["NaN", 0]),
+        ("(float[N] x) => (int64[N] y) { y = Cast<to = 7>(x) }", [1e10], [10**10]),
+        ("(float[N] x) => (float[N] y) { row = Cast<to = 7>(x) y = Gather(table, row) }", [500], None),
+        ("(int64[N] x) => (float[N] y) { y = Gather(table, x) }", [500], None),
+    ],
+)
+def test_every_build_that_passes_treats_extreme_values_as_the_reference_does(tmp_path, graph, sent, expected):
+    model = save_graph(tmp_path / "m.onnx", graph, table=np.ones(100, np.float32))
+    candidates, _ = compile_report(model)
+    (tmp_path / "x.json").write_text(json.dumps(sent))
+    for name in (name for name, each in candidates.items() if each["outcome"] in HOLDS):
+
+        def choose(members, name=name):
+            members["manifest.json"]["plan"]["candidates"] = [candidates[name] | {"outcome": "chosen"}]
+
+        finished = haizen("predict", rewritten("m.haizen", choose), "x.json")
+        if expected is None:
+            assert "the model refused this input" in finished.stderr
+        else:
+            assert json.loads(finished.stdout) == {"outputs": {"y": expected}}

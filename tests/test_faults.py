@@ -185,3 +185,11 @@ def test_a_worker_that_cannot_come_back_is_said_and_retried(model, tmp_path):
         (tmp_path / "away").rename(builds)
         wait_until(lambda: server.status_of("/health/ready") == 200)
         assert server.answer(count_to(7)) == counted(7)
+
+
+def test_a_client_that_leaves_with_two_requests_in_its_pipeline(model):
+    with serve(model) as server:
+        with server.send_raw(count_to(A_MOMENT)) as connection:
+            connection.sendall(b"GET /health/live HTTP/1.1\r\n\r\n")
+        wait_until(lambda: server.metric("haizen_requests_total"))
+        assert server.answer(count_to(7)) == counted(7)

@@ -106,8 +106,17 @@ def test_timm_preprocessing(name):
     assert_preprocessed_alike(image_config.timm_settings({"pretrained_cfg": config}), transform)
 
 
-@pytest.mark.parametrize("options", [{}, {"size": 256}, {"do_normalize": False, "resample": 2}], ids=str)
-@pytest.mark.parametrize("kind", image_config.PROCESSORS)
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        (kind, options)
+        for kind in image_config.PROCESSORS
+        # For Siglip a lone number is the shorter side, which gives one size only with a crop.
+        for crop in [{"do_center_crop": True, "crop_size": 224} if kind == "Siglip" else {}]
+        for options in ({}, {"size": 256} | crop, {"do_normalize": False, "resample": 2})
+    ],
+    ids=str,
+)
 def test_transformers_preprocessing(kind, options):
     processor = getattr(library("transformers"), f"{kind}ImageProcessor")(**options)
     settings = image_config.transformers_settings(
@@ -121,6 +130,12 @@ def test_transformers_preprocessing(kind, options):
 def test_preprocessing_that_we_do_not_reproduce_is_never_guessed():
     with pytest.raises(UnknownTask, match="LevitImageProcessor"):
         image_config.transformers_settings({"image_processor_type": "LevitImageProcessor"}, "vit")
+    with pytest.raises(UnknownTask, match="varying size"):
+        image_config.transformers_settings({"image_processor_type": "SiglipImageProcessor", "size": 256}, "")
+    with pytest.raises(UnknownTask, match="crops twice"):
+        image_config.transformers_settings(
+            {"size": 256, "do_center_crop": True, "crop_size": 224}, "convnext"
+        )
     with pytest.raises(UnknownTask, match="border"):
         image_config.timm_settings({"pretrained_cfg": {"crop_mode": "border"}})
 

@@ -158,3 +158,7 @@ def test_the_bare_graph_is_offered_beside_the_task(photo_server):
     expected = dict(enumerate(np.exp(logits) / np.exp(logits).sum()))
     found = photo_server.answer(saved(Image.new("L", (99, 99), 128), "PNG"), params={"top_k": 8})
     assert scores(found) == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_photo_in_a_plain_field_beside_a_file_is_not_dropped(photo_server):
+    assert len(photo_server.answer(files=[("a", JPEG), ("b", (None, JPEG))])["predictions"]) == 2

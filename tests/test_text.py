@@ -71,3 +71,7 @@ def test_cutting_a_long_text_is_said(server):
 )
 def test_bad_text(server, body, status, cause):
     assert cause in message_of(server.post(body), status)
+
+
+def test_a_field_beside_a_file_is_not_classified(server):
+    assert server.answer(files={"file": b"good"}, data={"id": "bad"}) == server.answer("good")

@@ -1,14 +1,15 @@
-"""uvicorn's HTTP protocol, with a bound on headers, fewer system calls, and word of a client that left."""
+"""uvicorn's HTTP protocol, with bounds on requests, fewer system calls, and word of a client that left."""
 
 import asyncio
 from collections.abc import Callable
+from typing import Literal
 
 import httptools
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
-from haizen.core.errors import TooLarge
+from haizen.core.errors import BadInput, HaizenError, HeadersTooLarge, UploadStalled
 from haizen.core.messages import error_result
-from haizen.core.settings import MAX_HEADER_BYTES
+from haizen.core.settings import MAX_HEADER_BYTES, UPLOAD_STALL_SECONDS
 
 SCOPE_KEY = "haizen.connection"
 _PAUSE_AT_BYTES = 512 * 1024
@@ -26,6 +27,8 @@ class _Writer:
     def write(self, data: bytes) -> None:
         if self.body_follows:
             self.body_follows, self._head = False, data
+        elif self.is_closing():
+            self._head = None
         elif self._head is None:
             self._transport.write(data)
         else:
@@ -38,17 +41,36 @@ class Connection(HttpToolsProtocol):
 
     # Set by the request in progress, if it has work to give up.
     on_lost: Callable[[], None] | None = None
-    _header_bytes = 0
-    _in_headers = True
+    _part: Literal["headers", "body"] | None = "headers"  # What the client has yet to finish sending.
+    _unparsed_header_bytes = 0
+    _stall_timer: asyncio.TimerHandle | None = None
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self.writer = _Writer(transport)
+        self._last_progress = self.loop.time()
+        self._check_for_a_stall()
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
+        if self._stall_timer:
+            self._stall_timer.cancel()
         if self.on_lost:
             self.on_lost()
+
+    def _check_for_a_stall(self) -> None:
+        """One slow timer for each connection, where a time-out would be one for each request."""
+        is_answering = self.pipeline or (
+            self._part != "body" and self.cycle and not self.cycle.response_complete
+        )
+        if not self._part or is_answering or self.flow.read_paused:
+            self._last_progress = self.loop.time()
+        if self.loop.time() - self._last_progress < UPLOAD_STALL_SECONDS:
+            self._stall_timer = self.loop.call_later(UPLOAD_STALL_SECONDS / 6, self._check_for_a_stall)
+        elif self.scope is None or (self._part == "body" and self.cycle.response_started):
+            self.transport.close()
+        else:
+            self._refuse(UploadStalled(f"the request's {self._part} stopped arriving"))
 
     def watch(self, on_lost: Callable[[], None]) -> None:
         self.on_lost = on_lost
@@ -59,17 +81,22 @@ class Connection(HttpToolsProtocol):
 
     def data_received(self, data: bytes) -> None:
         self._unset_keepalive_if_required()
+        # The parser holds a header until it ends, so an endless one must be counted from outside.
+        if self._part == "headers":
+            self._unparsed_header_bytes += len(data)
         try:
             try:
                 self.parser.feed_data(data)
             except httptools.HttpParserUpgrade as upgrade:
                 self._carry_on_without_upgrade(data[upgrade.args[0] :])
-        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
-            self.send_400_response("Invalid HTTP request received.")
-            return
-        self._header_bytes += len(data) if self._in_headers else 0
-        if self._header_bytes > MAX_HEADER_BYTES and self._in_headers:
-            self._refuse_headers()
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
+            cause = error.__context__
+            self._refuse(
+                cause if isinstance(cause, HaizenError) else BadInput(f"not valid HTTP/1.1: {error}")
+            )
+        else:
+            if self._unparsed_header_bytes > MAX_HEADER_BYTES:
+                self._refuse(_too_many_header_bytes())
 
     def _should_upgrade(self) -> bool:
         """Makes the base class pass over any request that asks for an upgrade, which we then replay."""
@@ -83,7 +110,9 @@ class Connection(HttpToolsProtocol):
         self.parser.feed_data(b"\r\n".join([start, *lines, b"", rest]))
 
     def on_headers_complete(self) -> None:
-        self._in_headers, self._header_bytes = False, 0
+        self._part, self._unparsed_header_bytes = "body", 0
+        if len(self.url) + sum([len(name) + len(value) for name, value in self.headers]) > MAX_HEADER_BYTES:
+            raise _too_many_header_bytes()
         self.scope[SCOPE_KEY] = self  # type: ignore[literal-required]
         super().on_headers_complete()
         if self.cycle:
@@ -91,6 +120,7 @@ class Connection(HttpToolsProtocol):
 
     def on_body(self, body: bytes) -> None:
         """As the base class, which pauses at 64 KB and so twice for every photo."""
+        self._last_progress = self.loop.time()
         cycle = self.cycle
         if not cycle.response_complete:
             cycle.body += body
@@ -99,13 +129,22 @@ class Connection(HttpToolsProtocol):
             cycle.message_event.set()
 
     def on_message_begin(self) -> None:
-        self._in_headers = True
+        self._part, self._last_progress = "headers", self.loop.time()
         super().on_message_begin()
 
-    def _refuse_headers(self) -> None:
-        body = error_result(TooLarge(f"the headers are over the limit of {MAX_HEADER_BYTES} bytes")).body
-        self.transport.write(
-            b"HTTP/1.1 431 Request Header Fields Too Large\r\ncontent-type: application/json\r\n"
-            b"content-length: %d\r\nconnection: close\r\n\r\n%s" % (len(body), body)
+    def on_message_complete(self) -> None:
+        self._part = None
+        super().on_message_complete()
+
+    def _refuse(self, error: HaizenError) -> None:
+        """For a request that never reaches a route."""
+        body = error_result(error).body
+        head = b"content-type: application/json\r\ncontent-length: %d\r\nconnection: close\r\n\r\n" % len(
+            body
         )
+        self.transport.write(STATUS_LINE[error.status] + head + body)
         self.transport.close()
+
+
+def _too_many_header_bytes() -> HeadersTooLarge:
+    return HeadersTooLarge(f"the headers are over the limit of {MAX_HEADER_BYTES} bytes")

@@ -5,9 +5,9 @@ import contextlib
 
 from starlette.types import Receive, Scope, Send
 
-from haizen.core.errors import Cancelled, Overloaded, TooLarge, UploadStalled
+from haizen.core.errors import Cancelled, Overloaded, TooLarge
 from haizen.core.messages import Result, header
-from haizen.core.settings import MB, UPLOAD_STALL_SECONDS, Limits
+from haizen.core.settings import MB, Limits
 
 _LINGER_SECONDS = 5.0
 
@@ -39,10 +39,7 @@ class BodyReader:
                     return b"".join(chunks)
                 if size > MB and self._arriving > self._budget:
                     raise Overloaded("too many large bodies are arriving at once; try again soon")
-                async with asyncio.timeout(UPLOAD_STALL_SECONDS):
-                    message = await receive()
-        except TimeoutError:
-            raise UploadStalled(f"the body stopped arriving after {size:,} bytes") from None
+                message = await receive()
         finally:
             self._arriving -= size
         raise Cancelled("the client left")

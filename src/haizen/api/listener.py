@@ -58,7 +58,9 @@ class Listener:
 
     def close(self) -> None:
         """A second call stops waiting for requests in flight."""
-        self._uvicorn.force_exit = self._uvicorn.should_exit
+        if self._uvicorn.should_exit:
+            for connection in list(self._uvicorn.server_state.connections):
+                connection.transport.abort()
         self._uvicorn.should_exit = True
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from haizen.bundles.checks import read_checks
 from haizen.bundles.loading import LoadedBuild
@@ -42,6 +43,9 @@ class BundlePredictor:
             bare = _bare_graph_build(tuned, all(spec.dtype == "float32" for spec in model.graph.inputs))
             layout = Layout(bare.layout.lanes, bare.layout.wide)
             self._builds.append(LoadedBuild(path, bare.build, layout, cores, BareTensors(model.graph)))
+        # Optimised kernels may turn NaN into a plausible number, so such inputs go to the reference.
+        reference = Build("onnxruntime", "reference", GRAPH_FILE)
+        self._reference = LoadedBuild(path, reference, Layout(), cores, BareTensors(model.graph))
         signatures = tuple(build.task.signature for build in self._builds)
         self.description = Description(signatures, chosen.layout.max_batch, chosen.build.name)
         self._warm_up(path, chosen.layout)
@@ -66,6 +70,10 @@ class BundlePredictor:
                         work += _prepare(build, call, number)
                     except HaizenError as error:
                         results[number] = error
+            if build.task.signature.takes == "tensors" and not _all_finite(work):
+                for each in work:
+                    _answer(build if _all_finite([each]) else self._reference, [each], alone, results)
+                continue
             for group in build.batcher.groups([each.feeds for each in work]):
                 _answer(build, [work[position] for position in group], alone, results)
         return results
@@ -86,6 +94,13 @@ def _bare_graph_build(plan: Plan, inputs_are_floats: bool) -> Candidate:
     fallback = Candidate(Build("onnxruntime", "reference", GRAPH_FILE), "passed")
     best = max(usable, key=lambda candidate: candidate.per_second or 0, default=fallback)
     return msgspec.structs.replace(best, build=msgspec.structs.replace(best.build, graph=GRAPH_FILE))
+
+
+def _all_finite(work: Sequence[_Work]) -> bool:
+    floats = [array for each in work for array in each.feeds.values() if array.dtype.kind == "f"]
+    return not floats or bool(
+        np.isfinite(floats[0] if len(floats) == 1 else np.concatenate(floats, None)).all()
+    )
 
 
 def _prepare(build: LoadedBuild, call: Call, number: int) -> list[_Work]:

@@ -41,3 +41,10 @@ def main() -> None:
         sys.exit(130)
     except BrokenPipeError:
         os._exit(141)
+    except Exception as error:
+        from haizen.host.child import explain
+        from haizen.host.quiet import debugging
+
+        if debugging():
+            raise
+        sys.exit(f"haizen: error: {explain(error)}")

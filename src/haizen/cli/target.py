@@ -5,12 +5,13 @@ import asyncio
 import contextlib
 import http.client
 import json
+import string
 import sys
 import threading
 from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from urllib.parse import urlsplit
+from urllib.parse import quote, urlsplit
 
 from haizen.cli.options import compile_orders
 from haizen.core.errors import HaizenError, SetupError, one_line
@@ -75,7 +76,7 @@ def _server_url(target: str) -> str | None:
 
 class _RemoteServer:
     def __init__(self, url: str) -> None:
-        self._parts = urlsplit(url)
+        self._parts = urlsplit(quote(url, safe=string.punctuation))
         self._this_thread = threading.local()
 
     def post(self, request: Request) -> Result:

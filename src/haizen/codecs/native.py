@@ -93,6 +93,8 @@ def _take_parameters(envelope: dict[str, Any], key: str, parameters: dict[str, A
         raise BadInput(f'only "parameters" may stand beside "{key}"; got {preview(min(unknown))}')
     given = envelope.get("parameters")
     if isinstance(given, dict):
+        if "signature" in given:
+            raise BadInput("the signature decides how the body is read, so give it as ?signature=NAME")
         parameters.update(given)
     elif given is not None:
         raise BadInput(f'"parameters" must be an object; got {preview(given)}')
@@ -116,10 +118,15 @@ def _read_multipart(
     body: bytes, content_type: bytes, signature: Signature, parameters: dict[str, Any]
 ) -> tuple[list[Any], Encode]:
     parts = parse_multipart(body, content_type)
-    has_files = any(part.is_file for part in parts)
+    file_fields = {part.name for part in parts if part.is_file}
     inputs = []
     for part in parts:
-        if part.name == "top_k" or (has_files and not part.is_file and signature.takes == "image"):
+        # Beside files, a short field such as an id or a button is a setting, and not one more input.
+        is_aside = bool(file_fields) and part.name not in {*file_fields, "text"} and not part.is_file
+        is_aside = (
+            is_aside and signature.takes != "tensors" and len(part.data) < 1024 and b"\0" not in part.data
+        )
+        if part.name == "top_k" or is_aside:
             parameters[part.name] = part.data.decode(errors="replace")
         else:
             inputs.append(part)

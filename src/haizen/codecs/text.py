@@ -19,6 +19,7 @@ _BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF8, "utf-8-sig"),
 )
 _DATA_URL = re.compile(rb"\s*data:[^,]{0,200};base64,")
+_LEAD_IN = re.compile(rb"[\s\0\xef\xbb\xbf\xff\xfe]*")
 _TO_STANDARD_ALPHABET = bytes.maketrans(b"-_", b"+/")
 _parse_strict_json = msgspec.json.Decoder().decode
 
@@ -53,7 +54,8 @@ def parse_json(data: bytes) -> Any:
 
 def ascii_start(data: bytes) -> bytes:
     """Enough to recognise JSON in any Unicode encoding: no byte-order mark, padding or leading space."""
-    return data[:256].lstrip(b" \t\r\n\0\xef\xbb\xbf\xff\xfe").replace(b"\0", b"")
+    start = _LEAD_IN.match(data).end()  # type: ignore[union-attr]
+    return data[start : start + 256].replace(b"\0", b"")
 
 
 def decode_base64(text: str | bytes) -> bytes:

@@ -85,8 +85,8 @@ class Compilation:
             self._notes += samples.notes
         say(f"{self._model.name}: getting the reference's answers")
         reference = Reference(self._folder, self._model, self._task)
-        has_loops = any(node.op_type == "Loop" for node in self._imported.graph.graph.node)
-        checks = reference.probe_checks(has_loops) + [reference.sample_check(each) for each in samples.judged]
+        checks = reference.probe_checks(graphs.inputs_used_as_integers(self._imported.graph.graph))
+        checks += map(reference.sample_check, samples.judged)
 
         if self._imported.original:
             with silenced():

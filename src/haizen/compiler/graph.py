@@ -55,6 +55,25 @@ def _spec(value: onnx.ValueInfoProto) -> TensorSpec:
     return TensorSpec(value.name, dtype.name, sizes if tensor.HasField("shape") else None)
 
 
+def inputs_used_as_integers(graph: onnx.GraphProto) -> set[str]:
+    """Those that are integers or are cast to them. Engines differ on large ones and on bad indices."""
+    if any(node.op_type == "Loop" for node in graph.node):
+        return set()  # A large value might be the loop's count, so none can be tried.
+    found = {value.name for value in graph.input if _is_integer(value.type.tensor_type.elem_type)}
+    origins = {value.name: {value.name} for value in graph.input}
+    for node in graph.node:
+        sources = {origin for name in node.input for origin in origins.get(name, ())}
+        if node.op_type not in ("Shape", "Size"):
+            origins.update(dict.fromkeys(node.output, sources))
+        if node.op_type == "Cast" and _is_integer(helper.get_node_attr_value(node, "to")):
+            found |= sources
+    return found
+
+
+def _is_integer(element_type: int) -> bool:
+    return bool(helper.tensor_dtype_to_np_dtype(element_type).kind in "iu")
+
+
 def check_task_fits(task: TaskConfig, graph: Signature) -> None:
     inputs = ", ".join(map(str, graph.inputs))
     if isinstance(task, ClassifyImageConfig):

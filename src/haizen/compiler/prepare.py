@@ -27,31 +27,36 @@ from haizen.tasks.config import TOKENIZER_FILE
 
 def prepare(order: CompileOrder) -> Launch:
     """Make a source ready to serve on this machine."""
-    folder, manifest, plan, is_new = _compiled(order)
+    folder, manifest, is_new = _compiled(order)
+    plan = manifest.plan
     if is_new:
-        say(render_report(manifest, plan))
+        say(render_report(manifest))
     arguments = {"folder": str(folder), "plan": msgspec.to_builtins(plan)}
     return Launch("haizen.bundles.predictor:BundlePredictor", arguments, plan.chosen.layout.lanes)
 
 
 def write_bundle(order: CompileOrder) -> dict[str, str]:
     """Write `order.output`, and return the report as "text" and as "json"."""
-    folder, manifest, plan, _ = _compiled(order)
+    folder, manifest, _ = _compiled(order)
     write_archive(folder, manifest, Path(order.output))
-    return {"text": render_report(manifest, plan), "json": msgspec.json.encode(plan).decode()}
+    return {"text": render_report(manifest), "json": msgspec.json.encode(manifest.plan).decode()}
 
 
-def _compiled(order: CompileOrder) -> tuple[Path, Manifest, Plan, bool]:
+def _compiled(order: CompileOrder) -> tuple[Path, Manifest, bool]:
+    """The bundle's folder, its manifest with the plan for this machine, and whether that plan is new."""
     options = order.options
     samples = sample_files(options.samples) if options.samples else []
     shapes = read_input_shapes(options.input_shapes)
     files = locate(order.source, options.refresh)
     if archive := bundle_in(files):
-        folder = unpack_archive(archive, files.source)
-        manifest = bundle.read_manifest(folder)
-        if not (samples or shapes or options.batch_sizes or not options.keep_samples):
-            return folder, manifest, *_plan_for_here(folder, manifest, options.min_agreement)
-        recipe = Recipe([archive], lambda shapes: _portable_part(folder, manifest))
+        unpacked = unpack_archive(archive, files.source)
+        stored = bundle.read_manifest(unpacked)
+        if order.output and not options.keep_samples and not samples:
+            raise SetupError("--no-keep-samples changes a bundle only by compiling it again, with --samples")
+        if not (samples or shapes or options.batch_sizes):
+            plan, is_new = _plan_for_here(unpacked, stored, options.min_agreement)
+            return unpacked, msgspec.structs.replace(stored, plan=plan), is_new
+        recipe = Recipe([archive], lambda shapes: _portable_part(unpacked, stored))
     else:
         recipe = find_recipe(files)
 
@@ -69,7 +74,7 @@ def _compiled(order: CompileOrder) -> tuple[Path, Manifest, Plan, bool]:
             _compile(order, files.source, recipe, shapes, folder)
     manifest = bundle.read_manifest(folder)
     named = msgspec.structs.replace(manifest, model=msgspec.structs.replace(manifest.model, name=order.name))
-    return folder, named, manifest.plan, is_new
+    return folder, named, is_new
 
 
 def _compile(

@@ -1,6 +1,6 @@
 """Made-up inputs. They show whether two float32 builds compute the same; they cannot judge int8."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 import numpy as np
 from PIL import Image
@@ -23,6 +23,7 @@ _FREE_SIZES = (16, 64, 224, 8, 256, 3, 1, 512, 640)
 _FREE_IMAGE_SIZES = (224, 64, 256, 512, 640, 32, 3, 1)
 # Too large for a lookup table, and for the narrower type that an engine may compute in.
 _LARGE = {"int32": 2**24 + 1, "uint32": 2**31 + 1, "int64": 2**40 + 1, "uint64": 2**40 + 1}
+_LARGE |= {"float16": 60_000, "float32": 2**40, "float64": 2**40}
 
 
 def image_probes(settings: ImageSettings) -> list[Tensors]:
@@ -65,12 +66,12 @@ def tensor_probes(
     return [probe for probe in probes if runs(probe)]
 
 
-def large_integer_probes(probe: Tensors) -> list[Tensors]:
-    """One for each integer input. An engine must answer these as the reference does, or refuse as it does."""
+def large_value_probes(probe: Tensors, names: Collection[str]) -> list[Tensors]:
+    """One for each named input. An engine must answer these as the reference does, or refuse as it does."""
     return [
         probe | {name: np.full_like(array, _LARGE[array.dtype.name])}
         for name, array in probe.items()
-        if array.dtype.name in _LARGE
+        if name in names and array.dtype.name in _LARGE
     ]
 
 

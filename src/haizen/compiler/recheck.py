@@ -36,12 +36,14 @@ def recheck(folder: Path, manifest: Manifest, min_agreement: float | None) -> Pl
                 Candidate(build, "skipped", "the bundle holds no samples to check it on this CPU")
             )
         else:
-            candidates.append(put_on_trial(replace(trial, build=build)))
+            # The stored samples are too few to judge by, so the figures stay those of the judging.
+            after = put_on_trial(replace(trial, build=build))
+            candidates.append(replace(after, agreed=before.agreed, judged=before.judged))
 
     notes = [f"Compiled on {there.cpu} with {there.cores} cores; checked and timed again here."]
     if stored:
         notes.append(
-            f"Agreement here is on the bundle's {stored} samples, too few to judge by. Instead, a reduced "
-            "precision passes if its numerical error has not grown since it was judged."
+            f"The bundle holds {stored} pre-processed samples. The agreement of int8 and bfloat16 was judged "
+            "when it was compiled; here they pass only if their error on those samples has not grown."
         )
     return Plan(here, choose(candidates, trial), tuple(notes))

@@ -1,6 +1,6 @@
 """The reference: the imported graph, unoptimised, after the exact pre-processing."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -49,12 +49,11 @@ class Reference:
         except Exception:
             return None
 
-    def probe_checks(self, has_loops: bool) -> list[Check]:
+    def probe_checks(self, integer_inputs: Collection[str]) -> list[Check]:
         config, model = self._model.task, self._model
         if isinstance(config, TensorsConfig):
             made = probes.tensor_probes(model.graph.inputs, model.buckets, lambda f: self._try(f) is not None)
-            # A large integer might be a loop's count.
-            large = probes.large_integer_probes(made[0]) if made and not has_loops else []
+            large = probes.large_value_probes(made[0], integer_inputs) if made else []
             return [Check(feeds, self._try(feeds)) for feeds in made + large]
         if isinstance(config, ClassifyImageConfig):
             made = probes.image_probes(config.image)

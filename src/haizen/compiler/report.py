@@ -8,7 +8,8 @@ _HEADINGS = ("build", "latency", "per second", "agreement", "verdict")
 _WORDS = {"chosen": "CHOSEN", "passed": "lost", "failed": "FAILED", "skipped": "not tried"}
 
 
-def render_report(manifest: Manifest, plan: Plan) -> str:
+def render_report(manifest: Manifest) -> str:
+    plan = manifest.plan
     machine, task = plan.machine, manifest.model.task.__struct_config__.tag
     rows = [_HEADINGS, *map(_row, plan.candidates)]
     widths = [max(len(row[column]) for row in rows) for column in range(len(_HEADINGS))]

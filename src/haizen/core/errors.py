@@ -60,6 +60,10 @@ class TooLarge(HaizenError):
     code = "too_large"
 
 
+class HeadersTooLarge(TooLarge):
+    status = 431
+
+
 class UnsupportedMedia(HaizenError):
     status = 415
     code = "unsupported_media"

@@ -8,13 +8,13 @@ import warnings
 from dataclasses import dataclass
 
 import numpy as np
-import simplejpeg
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from haizen.codecs.text import preview
 from haizen.core.errors import BadInput, HaizenError, TooLarge, UnsupportedMedia, one_line
 from haizen.core.settings import MAX_IMAGE_PIXELS
 from haizen.core.tensors import Array
+from haizen.tasks import jpeg
 
 # Pillow reads many more, some through outside programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
@@ -27,10 +27,6 @@ _MAGIC = {
     "WebP": rb"RIFF....WEBP",
     "AVIF": rb"....ftypavi",
 }
-# libjpeg's warnings for which it invents pixels. Its other warnings leave the picture whole.
-_JPEG_DAMAGE = ("remature end", "bad Huffman", "bad arithmetic", "instead of RST")
-_METADATA_SEGMENT, _START_OF_SCAN = b"\xff\xe1", b"\xff\xda"
-_PLAIN_HEADER_BYTES = 100_000
 
 Image.MAX_IMAGE_PIXELS = None  # `ImageFile` applies our own limit, with a clearer message.
 warnings.filterwarnings("ignore", module=r"PIL\.")
@@ -50,7 +46,7 @@ class ImageFile:
     def __init__(self, data: bytes) -> None:
         self._data = data
         self._is_jpeg, self._is_cmyk, self.orientation = True, False, 1
-        if size := _plain_jpeg_size(data):
+        if size := jpeg.plain_size(data):
             self.width, self.height = _checked(size)
             return
         image = self._image
@@ -71,7 +67,8 @@ class ImageFile:
     def decode(self, reduction: int = 1) -> Pixels:
         """A JPEG can be decoded at 1/2, 1/4 or 1/8 of its size, far faster. Others ignore `reduction`."""
         if self._is_jpeg:
-            rgb = self._decode_jpeg(reduction)
+            width, height = math.ceil(self.width / reduction), math.ceil(self.height / reduction)
+            rgb = jpeg.decode(self._data, width, height, self._is_cmyk)
             if rgb is not None:
                 return Pixels(rgb, reduction)
             self._load()
@@ -79,23 +76,6 @@ class ImageFile:
             return Pixels(np.asarray(_to_rgb(self._image)), 1)
         except ValueError as error:
             raise UnsupportedMedia(f"cannot read this {self._image.mode} image: {one_line(error)}") from None
-
-    def _decode_jpeg(self, reduction: int) -> Array | None:
-        width, height = math.ceil(self.width / reduction), math.ceil(self.height / reduction)
-        try:
-            # CMYK is decoded here only to find damage, which Pillow would paint over.
-            rgb: Array = simplejpeg.decode_jpeg(
-                self._data,
-                "CMYK" if self._is_cmyk else "RGB",
-                min_width=width,
-                min_height=height,
-                strict=True,
-            )
-        except ValueError as error:
-            if any(sign in str(error) for sign in _JPEG_DAMAGE):
-                raise BadInput(f"the JPEG is truncated or corrupt: {one_line(error)}") from None
-            return None
-        return rgb if rgb.shape == (height, width, 3) else None
 
     def _load(self) -> None:
         image = self._image
@@ -112,22 +92,6 @@ def _checked(size: tuple[int, int]) -> tuple[int, int]:
             f"the limit is {MAX_IMAGE_PIXELS // 1_000_000} megapixels"
         )
     return size
-
-
-def _plain_jpeg_size(data: bytes) -> tuple[int, int] | None:
-    """For a colour or grey JPEG with no EXIF or XMP, which spares Pillow's slower reading of the header."""
-    if not data.startswith(b"\xff\xd8"):
-        return None
-    at = 2
-    while (marker := data[at : at + 2]) != _START_OF_SCAN:
-        if not b"\xff\xc0" <= marker < b"\xff\xff" or marker == _METADATA_SEGMENT or at > _PLAIN_HEADER_BYTES:
-            return None
-        at += 2 + int.from_bytes(data[at + 2 : at + 4])
-    try:
-        height, width, colours, _ = simplejpeg.decode_jpeg_header(data)
-    except (ValueError, KeyError):
-        return None
-    return (width, height) if colours in ("YCbCr", "Gray") else None
 
 
 def _open(data: bytes) -> Image.Image:
@@ -178,10 +142,13 @@ def _to_rgb(image: Image.Image) -> Image.Image:
 def _to_eight_bits(image: Image.Image) -> Image.Image:
     """Pillow's own conversion clips deep grey at 255, which makes nearly all of it white."""
     values = np.asarray(image)
-    white = 1 if image.mode == "F" else 65535
-    if not (values.min() >= 0 and values.max() <= white):
-        raise ValueError(f"its values lie outside 0 to {white}, so their scale is unknown")
+    tags = getattr(image, "tag_v2", {})
+    white = 1 if image.mode == "F" else 2 ** tags.get(ExifTags.Base.BitsPerSample, (16,))[0] - 1
+    if image.mode == "I" or not (values.min() >= 0 and values.max() <= white):
+        raise ValueError("it does not say which of its values is white")
     grey = (values * np.float32(255 / white) + np.float32(0.5)).astype(np.uint8)
+    if tags.get(ExifTags.Base.PhotometricInterpretation) == 0:  # Zero is white.
+        grey = 255 - grey
     if "transparency" in image.info:
         grey[values == image.info["transparency"]] = 255
     return Image.fromarray(grey)

@@ -20,13 +20,15 @@ _SETTINGS = re.compile(
     r"|(preprocessor|tokenizer|sentence_bert)_config\.json|config_sentence_transformers\.json"
     r"|(vocab|merges)\.txt|[\w.]+\.model"
 )
+_MODEL_SUFFIXES = (".haizen", ".onnx", ".pt", ".pt2", ".safetensors", ".bin")
 _USUAL_GRAPHS = ["model.onnx", "onnx/model.onnx"]
 _FORMATS = "ONNX, TorchScript, torch.export, a .haizen bundle, or a timm or transformers folder"
 
 
 def bundle_in(files: ModelFiles) -> Path | None:
-    names = [name for name in files.names if name.endswith(".haizen") or not files.is_folder]
-    if len(names) != 1:
+    """In a folder, a bundle counts only if it is the one model: beside its source, it may be stale."""
+    names = [name for name in files.names if name.endswith(_MODEL_SUFFIXES) or not files.is_folder]
+    if len(names) != 1 or (files.is_folder and not names[0].endswith(".haizen")):
         return None
     path = files.path(names[0])
     return path if path.suffix == ".haizen" or "manifest.json" in _zip_members(path) else None
@@ -90,11 +92,12 @@ def _folder_recipe(files: ModelFiles) -> Recipe:
         return _recipe(f"torch_libraries:import_{library}", paths, files)
     if len(graphs) == 1:
         return _onnx_recipe(files, graphs[0], settings)
-    models = graphs or [name for name in files.names if name.endswith((".pt", ".pt2", ".haizen"))]
+    models = graphs or [name for name in files.names if name.endswith((".pt", ".pt2"))]
     if len(models) == 1:
         return _file_recipe(files, models[0])
+    models = models or [name for name in files.names if name.endswith(".haizen")]
     if models:
-        raise SetupError(f"{files.source} holds several models; give one of: {', '.join(models[:8])}")
+        raise SetupError(f"{files.source} holds several model files; give one of: {', '.join(models[:8])}")
     raise SetupError(f"{files.source} holds no model; expected {_FORMATS}")
 
 

@@ -29,6 +29,7 @@ PROCESSORS: dict[str, dict[str, Any]] = {
     "MobileNetV1": _MOBILENET,
     "MobileNetV2": _MOBILENET,
 }
+_SQUARE_BY_DEFAULT = ("ViT", "Beit", "DeiT")  # For the others, a lone number is the shorter side.
 _COMMON: dict[str, Any] = {
     "size": {"height": 224, "width": 224},
     "crop_size": 224,
@@ -89,9 +90,11 @@ def transformers_settings(processor: dict[str, Any], model_type: str) -> ImageSe
     if not given.get("do_resize", True) or given["resample"] not in _PILLOW_FILTERS or given.get("do_pad"):
         raise UnknownTask("its image processor pads, or does not resize with a supported filter")
 
-    resize = _size(given["size"], number_is_shorter_side="shortest_edge" in defaults["size"])
+    resize = _size(given["size"], number_is_shorter_side=kind not in _SQUARE_BY_DEFAULT)
     crop = _size(given["crop_size"], False) if given.get("do_center_crop") else resize
     if kind == "ConvNext" and isinstance(resize, int):
+        if crop not in (resize, (resize, resize)):
+            raise UnknownTask("its image processor crops twice")
         crop = (resize, resize)
         resize = int(resize / given["crop_pct"]) if resize < 384 else crop
     if isinstance(crop, int):
