@@ -144,3 +144,10 @@ def test_the_cores_respect_a_cgroup_quota(tmp_path, membership, files, quota):
 def test_even_an_unforeseen_failure_is_one_line(arguments):
     (line,) = haizen(*arguments).stderr.splitlines()
     assert line.startswith("haizen: error: ")
+
+
+@pytest.mark.parametrize("value", ['"0.9"', "NaN", "[1]"])
+def test_a_config_value_of_the_wrong_kind(classifier, tmp_path, value):
+    (tmp_path / "model.safetensors").write_bytes((classifier / "model.safetensors").read_bytes())
+    (tmp_path / "config.json").write_text((classifier / "config.json").read_text().replace("0.9", value))
+    assert "a config file has an unusable value" in error_line("serve", tmp_path, "--port", 0)

@@ -4,16 +4,20 @@ import importlib.util
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import msgspec
 
 from haizen.codecs.text import parse_json
-from haizen.core.errors import BadInput, MissingExtra, SetupError
+from haizen.core.errors import BadInput, MissingExtra, SetupError, one_line
 from haizen.core.tensors import Shapes, Tensors
 from haizen.sources.files import ModelFiles
 from haizen.tasks.config import TaskConfig, TensorsConfig
 
 if TYPE_CHECKING:
     import onnx
+
+Config = TypeVar("Config", bound=TaskConfig)
 
 
 @dataclass(frozen=True)
@@ -53,6 +57,22 @@ def read_config(files: ModelFiles, name: str) -> Any:
     if not isinstance(config, list if name == "modules.json" else dict):
         raise SetupError(f"{files.source}: {name} does not hold a model's settings")
     return config
+
+
+def validated(read: Callable[[ModelFiles], Config]) -> Callable[[ModelFiles], Config]:
+    """For a reader of config files: a value of the wrong type becomes an error that names the source."""
+
+    def read_and_validate(files: ModelFiles) -> Config:
+        try:
+            config = read(files)
+            msgspec.convert(msgspec.to_builtins(config), type(config))
+        except (TypeError, ValueError, LookupError, AttributeError, ArithmeticError) as error:
+            raise SetupError(
+                f"{files.source}: a config file has an unusable value: {one_line(error)}"
+            ) from error
+        return config
+
+    return read_and_validate
 
 
 def has_torch(*also: str) -> bool:

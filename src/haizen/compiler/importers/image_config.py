@@ -4,7 +4,7 @@ import math
 import re
 from typing import Any, get_args
 
-from haizen.compiler.importers.base import UnknownTask, read_config
+from haizen.compiler.importers.base import UnknownTask, read_config, validated
 from haizen.compiler.importers.class_config import timm_classes, transformers_classes
 from haizen.sources.files import ModelFiles
 from haizen.tasks.config import ClassifyImageConfig, ImageSettings, Resample
@@ -44,6 +44,7 @@ _PROCESSOR_OF_MODEL = {name.lower(): name for name in PROCESSORS} | {
 }  # fmt: skip
 
 
+@validated
 def image_task(files: ModelFiles) -> ClassifyImageConfig:
     config = read_config(files, "config.json")
     if "architecture" in config:

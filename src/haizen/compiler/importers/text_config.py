@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from haizen.compiler.importers.base import UnknownTask, read_config
+from haizen.compiler.importers.base import UnknownTask, read_config, validated
 from haizen.compiler.importers.class_config import transformers_classes
 from haizen.sources.files import ModelFiles
 from haizen.tasks.config import ClassifyTextConfig, EmbedConfig, Pooling, TextSettings
@@ -20,6 +20,7 @@ _POOLINGS: tuple[tuple[str, str, Pooling | None], ...] = (
 _OFFSET_POSITIONS = ("roberta", "xlm-roberta", "camembert", "mpnet")
 
 
+@validated
 def text_task(files: ModelFiles) -> ClassifyTextConfig | EmbedConfig:
     config, tokenizer = read_config(files, "config.json"), read_config(files, "tokenizer_config.json")
     if tokenizer.get("truncation_side", "right") != "right":
