@@ -51,13 +51,15 @@ class BundlePredictor:
         self._warm_up(path, chosen.layout)
 
     def _warm_up(self, folder: Path, layout: Layout) -> None:
-        """Load each session that the task will use, so that no request waits for one."""
+        """Load the sessions that requests usually need, so that those do not wait for one."""
         build = self._builds[0]
         first = [check.feeds for check in read_checks(folder / CHECKS_FILE, limit=1)]
         for alone in (True, False):
-            for bucket in range(len(build.runner.buckets)):
-                build.runner.session(bucket, alone)
-            for size in {1, min(2, layout.max_batch)}:
+            # A lone request is seldom more than one row, and each session holds a copy of the weights.
+            for bucket, shapes in enumerate(build.runner.buckets):
+                if not alone or next(iter(shapes.values()))[:1] == (1,):
+                    build.runner.session(bucket, alone)
+            for size in {1, 1 if alone else layout.max_batch}:
                 build.run_all(first * size, alone)
 
     def predict(self, calls: Sequence[Call], alone: bool) -> list[list[Any] | Exception]:

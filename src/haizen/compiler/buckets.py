@@ -72,6 +72,13 @@ def make_buckets(
         for spec in task_inputs:
             if spec.shape is not None and spec.shape[:1] not in ((None,), (size,)):
                 raise SetupError(f"--batch-sizes {size} does not fit the graph's input {spec}")
+    if (
+        takes == "image"
+        and not given
+        and not batch_sizes
+        and task_inputs[0].accepts((2, *bases[0][task_inputs[0].name][1:]))
+    ):
+        batch_sizes = (1, 2)
     buckets: list[Shapes] = []
     for base in bases:
         resized = [{name: (size, *shape[1:]) for name, shape in base.items()} for size in batch_sizes]

@@ -3,6 +3,7 @@
 Trials are minutes apart, and a shared machine's speed drifts by more than close builds differ.
 """
 
+import math
 from pathlib import Path
 
 from msgspec import Struct
@@ -34,6 +35,6 @@ def run_final(final: Final) -> list[Candidate]:
         ]
         speeds = timing.side_by_side(rivals, timing.typical_inputs(read_checks(Path(final.checks))))
     return [
-        replace(candidate, latency_ms=1000 * latency, per_second=rate)
+        replace(candidate, latency_ms=min(1000 * latency, candidate.latency_ms or math.inf), per_second=rate)
         for candidate, (latency, rate) in zip(final.candidates, speeds, strict=True)
     ]

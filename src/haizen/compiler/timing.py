@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import statistics
 import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -13,11 +14,13 @@ from haizen.bundles.loading import LoadedBuild
 from haizen.bundles.manifest import Layout
 from haizen.core.tensors import Tensors
 
-SEARCHED_BATCH_SIZES = (4, 16, 64)
+SEARCHED_BATCH_SIZES = (2, 8, 32, 64)
 # Timings on a busy machine wander by several percent, so the costlier choice must win by more.
 WORTHWHILE_GAIN = 1.1
 # A batch also costs memory, and makes each of its requests wait for all the others.
 _WORTHWHILE_BATCH_GAIN = 1.3
+# A pair costs little of either, and also halves the trips between the front and the worker.
+_WORTHWHILE_PAIR_GAIN = 1.01
 _ROUNDS = 5
 # A batch that would take longer than this costs its first request too much to be worth timing.
 _MAX_BATCH_SECONDS = 0.5
@@ -83,19 +86,24 @@ def measure(build: LoadedBuild, inputs: Sequence[Tensors], cores: int, batch_siz
     for size in batch_sizes:
         if size * narrow > _MAX_BATCH_SECONDS:
             break
-        current, larger = _race([under_load(lanes, max_batch), under_load(lanes, size)])
-        rate = max(rate, current)
-        if larger < rate * _WORTHWHILE_BATCH_GAIN:
+        turns = _take_turns(
+            [under_load(lanes, max_batch), under_load(lanes, size)], 3 * _ROUNDS if size == 2 else _ROUNDS
+        )
+        rate = max(rate, *(current for current, _ in turns))
+        gain = statistics.median(larger / current for current, larger in turns)
+        if gain < (_WORTHWHILE_PAIR_GAIN if size == 2 else _WORTHWHILE_BATCH_GAIN):
             break
-        max_batch, rate = size, larger
+        max_batch, rate = size, max(larger for _, larger in turns)
     return Speed(latency, rate or _race([under_load(lanes, 1)])[0], lanes, wide, max_batch)
 
 
 def _race(rivals: Iterable[Callable[[], float]], turns: int = _ROUNDS) -> list[float]:
     """Each one's best rate. They take turns, and a neighbour on the machine only ever slows one down."""
-    runs = list(rivals)
-    rounds = [[run() for run in runs] for _ in range(turns)]
-    return [max(rates) for rates in zip(*rounds, strict=True)]
+    return [max(rates) for rates in zip(*_take_turns(list(rivals), turns), strict=True)]
+
+
+def _take_turns(rivals: Sequence[Callable[[], float]], turns: int) -> list[list[float]]:
+    return [[run() for run in rivals] for _ in range(turns)]
 
 
 def _lone_rate(build: LoadedBuild, inputs: Sequence[Tensors], alone: bool) -> float:
