@@ -18,6 +18,7 @@ from haizen.core.tensors import Tensors
 from haizen.tasks.base import create_task
 from haizen.tasks.tensors import BareTensors
 
+_REFERENCE = Build("onnxruntime", "reference", GRAPH_FILE)
 # How engines word a failure that the input caused, such as an index out of range or sizes that clash.
 _INPUT_FAULT = re.compile(r"INVALID_ARGUMENT|shape|dimension|broadcast|out of (data )?bounds", re.IGNORECASE)
 
@@ -44,8 +45,7 @@ class BundlePredictor:
             layout = Layout(bare.layout.lanes, bare.layout.wide)
             self._builds.append(LoadedBuild(path, bare.build, layout, cores, BareTensors(model.graph)))
         # Optimised kernels may turn NaN into a plausible number, so such inputs go to the reference.
-        reference = Build("onnxruntime", "reference", GRAPH_FILE)
-        self._reference = LoadedBuild(path, reference, Layout(), cores, BareTensors(model.graph))
+        self._reference = LoadedBuild(path, _REFERENCE, Layout(), cores, BareTensors(model.graph))
         signatures = tuple(build.task.signature for build in self._builds)
         self.description = Description(signatures, chosen.layout.max_batch, chosen.build.name)
         self._warm_up(path, chosen.layout)
@@ -93,7 +93,7 @@ def _bare_graph_build(plan: Plan, inputs_are_floats: bool) -> Candidate:
         and not candidate.build.is_reduced
         and (inputs_are_floats or candidate.build.engine == "onnxruntime")
     ]
-    fallback = Candidate(Build("onnxruntime", "reference", GRAPH_FILE), "passed")
+    fallback = Candidate(_REFERENCE, "passed")
     best = max(usable, key=lambda candidate: candidate.per_second or 0, default=fallback)
     return msgspec.structs.replace(best, build=msgspec.structs.replace(best.build, graph=GRAPH_FILE))
 

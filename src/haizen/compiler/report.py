@@ -2,7 +2,7 @@
 
 import math
 
-from haizen.bundles.manifest import Candidate, Manifest, Plan
+from haizen.bundles.manifest import Candidate, Manifest
 
 _HEADINGS = ("build", "latency", "per second", "agreement", "verdict")
 _WORDS = {"chosen": "CHOSEN", "passed": "lost", "failed": "FAILED", "skipped": "not tried"}
@@ -15,7 +15,7 @@ def render_report(manifest: Manifest) -> str:
     widths = [max(len(row[column]) for row in rows) for column in range(len(_HEADINGS))]
     table = ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
     title = f"{manifest.model.name} ({task}) on {machine.cpu}, {_count(machine.cores, 'core')}"
-    return "\n".join([title, "", *table, "", *_explanations(manifest, plan), *plan.notes])
+    return "\n".join([title, "", *table, "", *_explanations(manifest), *plan.notes])
 
 
 def _row(candidate: Candidate) -> tuple[str, ...]:
@@ -34,7 +34,8 @@ def _row(candidate: Candidate) -> tuple[str, ...]:
     )
 
 
-def _explanations(manifest: Manifest, plan: Plan) -> list[str]:
+def _explanations(manifest: Manifest) -> list[str]:
+    plan = manifest.plan
     chosen, layout = plan.chosen, plan.chosen.layout
     lines = [
         f"It runs {_count(layout.lanes, 'lane')} with batches of up to {layout.max_batch}"
