@@ -77,6 +77,9 @@ class Candidate(Struct, frozen=True):
     per_second: float | None = None
     layout: Layout = Layout()
 
+    def falls_short_of(self, agreement: float | None) -> bool:
+        return self.agreed < (agreement or 0) * self.judged - 1e-9
+
 
 class Plan(Struct, frozen=True):
     """What was measured on one machine, and what runs there."""

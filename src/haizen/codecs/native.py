@@ -11,7 +11,7 @@ import numpy as np
 from haizen.codecs.arrays import NPY_MAGIC, ZIP_MAGIC, by_name, read_numpy, to_tensors, to_value, write_npz
 from haizen.codecs.base import Encode
 from haizen.codecs.conversions import Form, convert
-from haizen.codecs.multipart import parse_multipart
+from haizen.codecs.multipart import Part, parse_multipart
 from haizen.codecs.text import ascii_start, decode_text, parse_json, preview
 from haizen.core.errors import BadInput, HaizenError, TooLarge
 from haizen.core.messages import JSON_TYPE, Request, Result, error_result, header
@@ -121,12 +121,7 @@ def _read_multipart(
     file_fields = {part.name for part in parts if part.is_file}
     inputs = []
     for part in parts:
-        # Beside files, a short field such as an id or a button is a setting, and not one more input.
-        is_aside = bool(file_fields) and part.name not in {*file_fields, "text"} and not part.is_file
-        is_aside = (
-            is_aside and signature.takes != "tensors" and len(part.data) < 1024 and b"\0" not in part.data
-        )
-        if part.name == "top_k" or is_aside:
+        if part.name == "top_k" or (signature.takes != "tensors" and _is_aside(part, file_fields)):
             parameters[part.name] = part.data.decode(errors="replace")
         else:
             inputs.append(part)
@@ -143,6 +138,13 @@ def _read_multipart(
     if len(named) != len(inputs):
         raise BadInput("the multipart body gives an input twice")
     return [to_tensors(named, signature.inputs)], _encode_outputs
+
+
+def _is_aside(part: Part, file_fields: set[str]) -> bool:
+    """Beside files, a short field such as an id or a button is a setting, and not one more input."""
+    if not file_fields or part.name in {*file_fields, "text"}:
+        return False
+    return len(part.data) < 1024 and b"\0" not in part.data
 
 
 def _one(item: Any, form: Form, signature: Signature) -> tuple[list[Any], Encode]:

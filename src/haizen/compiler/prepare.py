@@ -100,7 +100,7 @@ def _portable_part(folder: Path, manifest: Manifest) -> Imported:
 
 def _plan_for_here(folder: Path, manifest: Manifest, min_agreement: float | None) -> tuple[Plan, bool]:
     chosen = manifest.plan.chosen
-    too_loose = chosen.build.is_reduced and chosen.agreed < (min_agreement or 0) * chosen.judged - 1e-9
+    too_loose = chosen.build.is_reduced and chosen.falls_short_of(min_agreement)
     if manifest.plan.machine == Machine.here() and not too_loose:
         return manifest.plan, False
     path = (

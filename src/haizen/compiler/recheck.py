@@ -28,7 +28,7 @@ def recheck(folder: Path, manifest: Manifest, min_agreement: float | None) -> Pl
             continue
         if engine is None or build.precision not in engine.precisions():
             candidates.append(Candidate(build, "skipped", "this machine cannot run it"))
-        elif min_agreement and before.agreed < min_agreement * before.judged - 1e-9:
+        elif min_agreement and before.falls_short_of(min_agreement):
             reason = f"its agreement is under {min_agreement:.1%}"
             candidates.append(Candidate(build, "failed", reason, before.agreed, before.judged))
         elif not stored and not same_kind:

@@ -19,8 +19,8 @@ SEARCHED_BATCH_SIZES = (2, 8, 32, 64)
 WORTHWHILE_GAIN = 1.1
 # A batch also costs memory, and makes each of its requests wait for all the others.
 _WORTHWHILE_BATCH_GAIN = 1.3
-# A pair costs little of either, and also halves the trips between the front and the worker.
-_WORTHWHILE_PAIR_GAIN = 1.01
+# A pair costs little of either, so any gain counts, with the trip through the front that it saves.
+_TRIP_SECONDS = 0.0007
 _ROUNDS = 5
 # A batch that would take longer than this costs its first request too much to be worth timing.
 _MAX_BATCH_SECONDS = 0.5
@@ -91,7 +91,7 @@ def measure(build: LoadedBuild, inputs: Sequence[Tensors], cores: int, batch_siz
         )
         rate = max(rate, *(current for current, _ in turns))
         gain = statistics.median(larger / current for current, larger in turns)
-        if gain < (_WORTHWHILE_PAIR_GAIN if size == 2 else _WORTHWHILE_BATCH_GAIN):
+        if gain < (1 - min(_TRIP_SECONDS / 2 / narrow, 0.1) if size == 2 else _WORTHWHILE_BATCH_GAIN):
             break
         max_batch, rate = size, max(larger for _, larger in turns)
     return Speed(latency, rate or _race([under_load(lanes, 1)])[0], lanes, wide, max_batch)

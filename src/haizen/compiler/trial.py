@@ -98,7 +98,7 @@ def _judge(
         if not error <= before * _ALLOWED_ERROR_GROWTH + 1e-4:
             raise _Failed(f"its error on the stored samples is {error:.3g} on this CPU, and was {before:.3g}")
         return candidate
-    if candidate.agreed < trial.min_agreement * candidate.judged - 1e-9:
+    if candidate.falls_short_of(trial.min_agreement):
         raise _Failed(f"its agreement is under {trial.min_agreement:.1%}")
     if not error < float("inf"):
         raise _Failed("some of its numbers are not finite, or have another shape")
