@@ -12,6 +12,7 @@ from haizen.core.messages import error_result
 from haizen.core.settings import MAX_HEADER_BYTES, UPLOAD_STALL_SECONDS
 
 SCOPE_KEY = "haizen.connection"
+NAMES_KEY = "haizen.header_names"  # In the client's own case, in the order of the scope's headers.
 _PAUSE_AT_BYTES = 512 * 1024
 
 
@@ -79,6 +80,11 @@ class Connection(HttpToolsProtocol):
         elif not self.pipeline:
             self.flow.resume_reading()  # A large body pauses reading, and a paused socket shows no close.
 
+    def cut_off(self) -> None:
+        """Close without the last chunk, which is how HTTP says that a reply is incomplete."""
+        self.cycle.disconnected = True
+        self.transport.close()
+
     def data_received(self, data: bytes) -> None:
         self._unset_keepalive_if_required()
         # The parser holds a header until it ends, so an endless one must be counted from outside.
@@ -105,15 +111,20 @@ class Connection(HttpToolsProtocol):
     def _carry_on_without_upgrade(self, rest: bytes) -> None:
         """Java's client and `curl --http2` offer h2c with every request; the parser would drop their body."""
         start = b"%s %s HTTP/1.1" % (self.scope["method"].encode(), self.url)
-        lines = [b"%s: %s" % pair for pair in self.headers if pair[0] != b"upgrade"]
+        sent = zip(self._names, self.headers, strict=True)
+        lines = [b"%s: %s" % (name, value) for name, (key, value) in sent if key != b"upgrade"]
         self.parser = httptools.HttpRequestParser(self)
         self.parser.feed_data(b"\r\n".join([start, *lines, b"", rest]))
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self._names.append(name)
+        HttpToolsProtocol.on_header(self, name, value)
 
     def on_headers_complete(self) -> None:
         self._part, self._unparsed_header_bytes = "body", 0
         if len(self.url) + sum([len(name) + len(value) for name, value in self.headers]) > MAX_HEADER_BYTES:
             raise _too_many_header_bytes()
-        self.scope[SCOPE_KEY] = self  # type: ignore[literal-required]
+        self.scope[SCOPE_KEY], self.scope[NAMES_KEY] = self, self._names  # type: ignore[literal-required]
         super().on_headers_complete()
         if self.cycle:
             self.cycle.transport = self.writer  # type: ignore[assignment]
@@ -130,6 +141,7 @@ class Connection(HttpToolsProtocol):
 
     def on_message_begin(self) -> None:
         self._part, self._last_progress = "headers", self.loop.time()
+        self._names: list[bytes] = []
         super().on_message_begin()
 
     def on_message_complete(self) -> None:

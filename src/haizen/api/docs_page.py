@@ -26,10 +26,12 @@ def docs_page(document: dict[str, Any]) -> Result:
         for path, operations in document["paths"].items()
         for method, operation in operations.items()
     )
+    named = [_details(name, schema) for name, schema in document["components"]["schemas"].items()]
     page = (
         '<!doctype html><html lang="en"><meta name="viewport" content="width=device-width">'
         f"<title>haizen</title><style>{_STYLE}</style><h1>haizen {escape(document['info']['version'])}</h1>"
-        f'<p>This page is made from the <a href="openapi.json">OpenAPI document</a>.</p>{sections}</html>'
+        f'<p>This page is made from the <a href="openapi.json">OpenAPI document</a>.</p>{sections}'
+        f"<section><h2>Schemas</h2>{''.join(named)}</section></html>"
     )
     return Result(200, list(_HEADERS), page.encode())
 
@@ -44,7 +46,10 @@ def _section(method: str, path: str, operation: dict[str, Any]) -> str:
     bodies = operation.get("requestBody", {}).get("content", {})
     answers = operation["responses"].get("200", {}).get("content", {})
     for title, contents in (("Body", bodies), ("Reply", answers)):
-        for kind, content in contents.items():
-            schema = escape(json.dumps(content["schema"], indent=2))
-            parts.append(f"<details><summary>{title}: {escape(kind)}</summary><pre>{schema}</pre></details>")
+        parts += [_details(f"{title}: {kind}", content["schema"]) for kind, content in contents.items()]
     return f"<section>{''.join(parts)}</section>"
+
+
+def _details(title: str, schema: dict[str, Any]) -> str:
+    shown = escape(json.dumps(schema, indent=2))
+    return f"<details><summary>{escape(title)}</summary><pre>{shown}</pre></details>"

@@ -1,13 +1,16 @@
-"""Read a request's body within limits, and send a result."""
+"""Read a request's body within limits, have a deployment answer it, and send the result."""
 
 import asyncio
 import contextlib
 
 from starlette.types import Receive, Scope, Send
 
-from haizen.core.errors import Cancelled, Overloaded, TooLarge
-from haizen.core.messages import Result, header
+from haizen.api.connection import SCOPE_KEY, Connection
+from haizen.core.errors import Cancelled, HaizenError, Overloaded, TooLarge
+from haizen.core.messages import EVENT_STREAM, Rest, Result, error_result, header
 from haizen.core.settings import MB, Limits
+from haizen.serving.deployment import Deployment
+from haizen.serving.queue import Job
 
 _LINGER_SECONDS = 5.0
 
@@ -15,15 +18,15 @@ _LINGER_SECONDS = 5.0
 class BodyReader:
     """Bounds each body, and all large bodies still arriving taken together."""
 
-    def __init__(self, limits: Limits) -> None:
-        self._limit = limits.body_bytes
+    def __init__(self, limits: Limits, setting: str = "--max-body-mb") -> None:
+        self._limit, self._setting = limits.body_bytes, setting
         self._budget = max(limits.queue_bytes, limits.body_bytes)
         self._arriving = 0
 
     def check_size(self, size: int, at_least: bool = False) -> None:
         if size > self._limit:
             has = "is" if at_least else f"has {size:,} bytes, which is"
-            raise TooLarge(f"the body {has} over the limit of {self._limit / MB:g} MB (--max-body-mb)")
+            raise TooLarge(f"the body {has} over the limit of {self._limit / MB:g} MB ({self._setting})")
 
     async def read(self, receive: Receive) -> bytes:
         chunks: list[bytes] = []
@@ -43,6 +46,47 @@ class BodyReader:
         finally:
             self._arriving -= size
         raise Cancelled("the client left")
+
+
+async def result_of(job: Job, deployment: Deployment, connection: Connection) -> Result:
+    """The job is given up if the client leaves."""
+    try:
+        connection.watch(lambda: deployment.abandon(job, Cancelled("the client left")))
+        return await job.result
+    finally:
+        connection.on_lost = None
+
+
+async def send_answer(scope: Scope, send: Send, result: Result) -> int:
+    """Sends a result that may be streamed, and returns the status that it ended with."""
+    connection: Connection = scope[SCOPE_KEY]
+    if result.rest is None:
+        connection.writer.body_follows = True
+        await send_result(send, result)
+        return result.status
+    try:
+        connection.watch(result.rest.close)
+        return await _send_stream(send, result, result.rest, connection)
+    finally:
+        connection.on_lost = None
+        result.rest.close()
+
+
+async def _send_stream(send: Send, first: Result, rest: Rest, connection: Connection) -> int:
+    await send({"type": "http.response.start", "status": first.status, "headers": first.headers})
+    await send({"type": "http.response.body", "body": first.body, "more_body": True})
+    async for chunk in rest:
+        await send({"type": "http.response.body", "body": chunk, "more_body": True})
+    if rest.failure is None:
+        await send({"type": "http.response.body", "body": b""})
+        return first.status
+    failure = error_result(rest.failure) if isinstance(rest.failure, HaizenError) else rest.failure
+    if header(first.headers, b"content-type").startswith(EVENT_STREAM):
+        event = b"event: error\ndata: %s\n\n" % failure.body.replace(b"\n", b"")
+        await send({"type": "http.response.body", "body": event})
+    else:
+        connection.cut_off()
+    return failure.status
 
 
 async def send_result(send: Send, result: Result, more_body: bool = False) -> None:

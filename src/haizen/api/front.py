@@ -2,53 +2,99 @@
 
 import asyncio
 import contextlib
+import functools
 import resource
 import signal
-from collections.abc import Collection, Sequence
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
 
-from haizen.api.listener import Listener
+from haizen.api.guard import Access
+from haizen.api.listener import Address, Listener
 from haizen.api.routes import native_routes
-from haizen.core.settings import CompileOrder, Limits
+from haizen.api.routing import Route
+from haizen.core.settings import CompileOrder, Limits, Scaling
 from haizen.host.memory import settle_after_loading
 from haizen.host.quiet import say
+from haizen.serving.reload import serve_and_reload
 from haizen.serving.server import Server
 
 
+class Port(Protocol):
+    async def run(self) -> None:
+        """Returns after `close`, once the requests in flight are answered."""
+        ...
+
+    def close(self) -> None:
+        """A second call stops waiting for requests in flight."""
+        ...
+
+
+@dataclass(frozen=True)
+class Plan:
+    orders: Sequence[CompileOrder]
+    limits: Limits
+    scaling: Scaling | None  # None leaves the number of workers to each model.
+    reload: bool
+
+
 async def run_front(
-    orders: Sequence[CompileOrder], limits: Limits, host: str, port: int, allowed_hosts: Collection[str]
+    plan: Plan, address: Address, access: Access, more_routes: Callable[[Server], list[Route]]
 ) -> None:
-    _allow_many_connections()
-    server = Server(limits)
-    for order in orders:
+    server = Server(plan.limits)
+    for order in plan.orders:
         server.add(order.name)
-    listener = Listener(host, port, native_routes(server), allowed_hosts, grace=limits.timeout)
-    starting = asyncio.create_task(_start_models(server, orders, listener.url))
-    starting.add_done_callback(
-        lambda task: listener.close() if not task.cancelled() and task.exception() else None
-    )
+    listener = Listener(address, native_routes(server) + more_routes(server), access, plan.limits.timeout)
+    await serve_until_signalled(server, [listener], _start_models(server, plan, listener.url))
 
-    def on_signal() -> None:
+
+async def serve_until_signalled(
+    server: Server,
+    ports: Sequence[Port],
+    start: Awaitable[None],
+    before_stopping: Callable[[], None] = lambda: None,
+) -> None:
+    """`start` runs while the ports answer. If it fails, they close and its error is raised."""
+    _allow_many_connections()
+    starting = asyncio.ensure_future(start)
+
+    def close() -> None:
         starting.cancel()
-        listener.close()
+        for port in ports:
+            port.close()
 
+    starting.add_done_callback(lambda task: close() if not task.cancelled() and task.exception() else None)
     for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, on_signal)
+        asyncio.get_running_loop().add_signal_handler(number, close)
     try:
-        await listener.run()
+        await asyncio.gather(*(port.run() for port in ports))
     finally:
         starting.cancel()
         await asyncio.wait([starting])
+        before_stopping()
         await server.stop()
     if not starting.cancelled():
         starting.result()
 
 
-async def _start_models(server: Server, orders: Sequence[CompileOrder], url: str) -> None:
-    for order in orders:  # One at a time, since each is timed.
-        await server.compile_and_start(order)
-        description = server.endpoint(order.name).deployment.description
-        path = "/predict" if len(orders) == 1 else f"/predict/{order.name}"
-        say(f"{order.name} ({description and description.build}) is ready at {url}{path}")
+async def _start_models(server: Server, plan: Plan, url: str) -> None:
+    def announce(name: str) -> None:
+        description = server.endpoint(name).deployment.description
+        path = "/predict" if len(plan.orders) == 1 else f"/predict/{name}"
+        say(f"{name} ({description and description.build}) is ready at {url}{path}")
+
+    # One at a time, since each is timed.
+    if plan.reload:
+        turn = asyncio.Lock()
+        await asyncio.gather(
+            *(
+                serve_and_reload(server, order, plan.scaling, turn, functools.partial(announce, order.name))
+                for order in plan.orders
+            )
+        )
+    for order in plan.orders:
+        await server.compile_and_start(order, plan.scaling)
+        announce(order.name)
     settle_after_loading()
 
 

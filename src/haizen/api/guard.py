@@ -2,16 +2,27 @@
 
 import ipaddress
 from collections.abc import Collection
+from dataclasses import dataclass
 
 from haizen.core.errors import Forbidden
 from haizen.core.messages import Headers
 
 
+@dataclass(frozen=True)
+class Access:
+    """Who may call a listener that asks for no key, beside its own pages."""
+
+    hosts: Collection[str] = ()
+    origins: Collection[str] = ()
+    setting: str = "--allow-host"  # Where `hosts` came from, for messages.
+
+
 class HostGuard:
     """A foreign Origin is a cross-site request. On loopback, a foreign Host is DNS rebinding."""
 
-    def __init__(self, on_loopback: bool, allowed_hosts: Collection[str]) -> None:
-        self._names = {_name(host) for host in allowed_hosts}
+    def __init__(self, on_loopback: bool, access: Access) -> None:
+        self._names = {_name(host) for host in access.hosts}
+        self._origins, self._setting = access.origins, access.setting
         self._checks_host = (on_loopback or bool(self._names)) and "*" not in self._names
         self._last_good_host = b""
 
@@ -25,11 +36,12 @@ class HostGuard:
         if self._checks_host and host != self._last_good_host:
             shown = host.decode("latin-1")[:200]
             if host and not self._allows(_name(shown)):
-                raise Forbidden(f"the host {shown!r} is not this server's; --allow-host admits a name")
+                raise Forbidden(f"the host {shown!r} is not this server's; {self._setting} admits a name")
             self._last_good_host = host
         if origin and origin.partition(b"://")[2].lower() != host.lower():
             shown = origin.decode("latin-1")[:200]
-            if _name(shown.partition("://")[2]) not in self._names:
+            is_admitted = "*" in self._origins or shown in self._origins
+            if not is_admitted and _name(shown.partition("://")[2]) not in self._names:
                 raise Forbidden(f"pages from {shown!r} may not call this server")
 
     def _allows(self, name: str) -> bool:

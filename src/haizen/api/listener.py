@@ -1,15 +1,17 @@
-"""One HTTP port."""
+"""One HTTP port, or Unix socket."""
 
 import contextlib
 import errno
 import ipaddress
 import socket
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 import uvicorn
 
 from haizen.api.connection import Connection
-from haizen.api.guard import HostGuard
+from haizen.api.guard import Access, HostGuard
 from haizen.api.routing import Profile, Route
 from haizen.core.errors import SetupError
 
@@ -24,17 +26,37 @@ class _Uvicorn(uvicorn.Server):
         yield  # Signals belong to the command, which has more to stop than this port.
 
 
+@dataclass(frozen=True)
+class Address:
+    host: str  # Or, with no port, the path of a Unix socket.
+    port: int | None
+    tls: tuple[str, str] | None = None  # The certificate's file and the key's.
+    setting: str = "--port"  # Where it came from, for messages.
+
+    @property
+    def place(self) -> tuple[str, int | None]:
+        return self.host, self.port
+
+
 class Listener:
-    def __init__(
-        self, host: str, port: int, routes: Iterable[Route], allowed_hosts: Collection[str], grace: float
-    ) -> None:
-        """Binds at once, so that a busy port is reported before any model is compiled."""
-        self._socket = _bind(host, port)
-        address, port = self._socket.getsockname()[:2]
-        self.url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
-        on_loopback = ipaddress.ip_address(address).is_loopback
-        own_name = [host] if on_loopback and host not in (address, "localhost") else []
-        guard = HostGuard(on_loopback, [*allowed_hosts, *own_name])
+    def __init__(self, where: Address, routes: Iterable[Route], access: Access | None, grace: float) -> None:
+        """Binds at once, so that a busy port is reported before any model is compiled.
+
+        `access` is None where the routes ask for a key, which a web page cannot know.
+        """
+        self._socket, self._where = bind(where), where
+        if where.port is None:
+            self.url, guard = f"unix:{where.host}", None
+        else:
+            address, port = self._socket.getsockname()[:2]
+            scheme = "https" if where.tls else "http"
+            self.url = f"{scheme}://[{address}]:{port}" if ":" in address else f"{scheme}://{address}:{port}"
+            on_loopback = ipaddress.ip_address(address).is_loopback
+            own_name = [where.host] if on_loopback and where.host not in (address, "localhost") else []
+            guard = (
+                HostGuard(on_loopback, replace(access, hosts=[*access.hosts, *own_name])) if access else None
+            )
+        certificate, key = where.tls or (None, None)
         config = uvicorn.Config(
             Profile(routes, guard),
             http=Connection,
@@ -49,12 +71,22 @@ class Listener:
             backlog=_BACKLOG,
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
             timeout_graceful_shutdown=int(grace) + 1,
+            ssl_certfile=certificate,
+            ssl_keyfile=key,
         )
+        try:
+            config.load()
+        except OSError as error:
+            raise SetupError(
+                f"cannot use the certificate {certificate} and the key {key}: {error}"
+            ) from error
         self._uvicorn = _Uvicorn(config)
 
     async def run(self) -> None:
         """Returns after `close`, once the requests in flight are answered."""
         await self._uvicorn.serve([self._socket])
+        if self._where.port is None:
+            Path(self._where.host).unlink(missing_ok=True)
 
     def close(self) -> None:
         """A second call stops waiting for requests in flight."""
@@ -64,13 +96,22 @@ class Listener:
         self._uvicorn.should_exit = True
 
 
-def _bind(host: str, port: int) -> socket.socket:
+def bind(where: Address) -> socket.socket:
+    host, port = where.host, where.port
+    place = host if port is None else f"port {port} on {host}"
     try:
+        if port is None:
+            _remove_if_abandoned(Path(host))
+            return socket.create_server(host, family=socket.AF_UNIX, backlog=_BACKLOG)
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         return socket.create_server((host, port), family=family, backlog=_BACKLOG)
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
-            raise SetupError(
-                f"port {port} on {host} is already in use; choose another with --port"
-            ) from error
-        raise SetupError(f"cannot listen on {host} port {port}: {error.strerror}") from error
+            raise SetupError(f"{place} is already in use; choose another with {where.setting}") from error
+        raise SetupError(f"cannot listen on {place}: {error.strerror}") from error
+
+
+def _remove_if_abandoned(path: Path) -> None:
+    with socket.socket(socket.AF_UNIX) as probe:
+        if path.is_socket() and probe.connect_ex(str(path)) == errno.ECONNREFUSED:
+            path.unlink()

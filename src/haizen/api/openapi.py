@@ -29,8 +29,11 @@ _OTHER_ROUTES = {
 
 def openapi(server: Server) -> Schema:
     paths: Schema = {}
+    components: Schema = {}
     for name, endpoint in server.endpoints.items():
-        operation = _operation(name, endpoint.deployment.description)
+        description = endpoint.deployment.description
+        operation = _operation(name, description)
+        components |= description.schemas.get("components", {}) if description else {}
         if len(server.endpoints) == 1:
             paths["/predict"] = {"post": operation}
         paths[f"/predict/{name}"] = {"post": operation}
@@ -41,7 +44,7 @@ def openapi(server: Server) -> Schema:
         "openapi": "3.1.0",
         "info": {"title": "haizen", "version": __version__},
         "paths": paths,
-        "components": {"schemas": {"Error": error}},
+        "components": {"schemas": components | {"Error": error}},
     }
 
 
@@ -51,6 +54,8 @@ def _operation(name: str, description: Description | None) -> Schema:
     if description is None:
         return {"summary": f"{name} is still being prepared", "responses": responses}
     signature = description.signatures[0]
+    if signature.takes in ("arguments", "request"):
+        return _code_operation(name, description, responses)
     answer = {"description": "The answer", "content": {"application/json": {"schema": _answer(signature)}}}
     graph = description.signatures[-1]
     return {
@@ -64,6 +69,56 @@ def _operation(name: str, description: Description | None) -> Schema:
         },
         "responses": {"200": answer} | responses,
     }
+
+
+def _code_operation(name: str, description: Description, errors: Schema) -> Schema:
+    signature, schemas = description.signatures[0], description.schemas
+    if signature.takes == "request":
+        bodies, answers, optional = {"*/*": _BINARY}, {"*/*": _BINARY}, {}
+    else:
+        bodies, answers = (
+            _function_bodies(signature, schemas),
+            _function_answers(signature, schemas["answer"]),
+        )
+        optional = dict(list(schemas["parameters"].items())[1:])
+    return {
+        "summary": f"{name} ({description.build})",
+        "description": schemas.get("documentation", ""),
+        "parameters": [
+            {"name": key, "in": "query", "description": "Or by name in the body", "schema": schema}
+            for key, schema in optional.items()
+        ],
+        "requestBody": {"content": {kind: {"schema": schema} for kind, schema in bodies.items()}},
+        "responses": {
+            "200": {"description": "The answer", "content": {k: {"schema": s} for k, s in answers.items()}}
+        }
+        | errors,
+    }
+
+
+def _function_bodies(signature: Signature, schemas: Schema) -> dict[str, Schema]:
+    first = signature.parameters[0]
+    by_name = _object(**schemas["parameters"]) | {"required": schemas["required"]}
+    bare = schemas["parameters"][first.name]
+    is_whole_body = first.takes == "object" and len(signature.parameters) == 1
+    one = [bare] if is_whole_body else [by_name, bare]
+    bodies = {"application/json": {"anyOf": [*one, _object(instances=_array({"anyOf": one}))]}}
+    files = {each.name: _BINARY for each in signature.parameters if each.takes in ("image", "bytes", "array")}
+    raw = {"text": "text/plain", "array": "application/x-npy"}.get(first.takes, "application/octet-stream")
+    if first.name in files or first.takes == "text":
+        bodies[raw] = files.get(first.name, _STRING)
+    return bodies | {"multipart/form-data": by_name | {"properties": schemas["parameters"] | files}}
+
+
+def _function_answers(signature: Signature, answer: Schema) -> dict[str, Schema]:
+    raw = {}
+    if "contentEncoding" in answer:
+        raw = {answer.get("contentMediaType", "application/octet-stream"): _BINARY}
+    elif answer.get("type") == "string":
+        raw = {"text/plain": _STRING}
+    if signature.gives == "stream":
+        return (raw or {"application/x-ndjson": answer}) | {"text/event-stream": _STRING}
+    return raw | {"application/json": {"anyOf": [answer, _object(predictions=_array({}))]}}
 
 
 def _parameters(description: Description) -> list[Schema]:

@@ -5,8 +5,8 @@ import time
 from starlette.types import Receive, Scope, Send
 
 from haizen.api.connection import SCOPE_KEY, Connection
-from haizen.api.exchange import BodyReader, refuse_unread, send_result
-from haizen.core.errors import BadInput, Cancelled, HaizenError, UnsupportedMedia
+from haizen.api.exchange import BodyReader, refuse_unread, result_of, send_answer
+from haizen.core.errors import BadInput, HaizenError, UnsupportedMedia
 from haizen.core.messages import Headers, Request, Result, error_result
 from haizen.serving.deployment import Deployment
 from haizen.serving.server import Server
@@ -32,11 +32,8 @@ class Predict:
             refusal = error_result(error)
         else:
             request = Request(body, scope["headers"], scope["query_string"])
-            connection: Connection = scope[SCOPE_KEY]
-            result = await _answer(endpoint.deployment, request, timeout, connection)
-            connection.writer.body_follows = True
-            await send_result(send, result)
-            endpoint.record(result.status, time.monotonic() - started)
+            result = await _answer(endpoint.deployment, request, timeout, scope[SCOPE_KEY])
+            endpoint.record(await send_answer(scope, send, result), time.monotonic() - started)
             return
         # Outside the handler, whose traceback would keep the part of the body that was read.
         await refuse_unread(scope, receive, send, refusal)
@@ -57,14 +54,10 @@ class Predict:
 
 async def _answer(deployment: Deployment, request: Request, timeout: float, connection: Connection) -> Result:
     try:
-        job = deployment.submit(request, timeout)
-        connection.watch(lambda: deployment.abandon(job, Cancelled("the client left")))
-        return await job.result
+        return await result_of(deployment.submit(request, timeout), deployment, connection)
     except HaizenError as error:
         # The error's traceback holds this frame, and so the body: a cycle that only a collection would free.
         return error_result(error.with_traceback(None))
-    finally:
-        connection.on_lost = None
 
 
 def _seconds(value: bytes) -> float:

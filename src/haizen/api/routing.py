@@ -17,7 +17,7 @@ Handler = Callable[[Scope, Receive, Send], Awaitable[None]]
 
 @dataclass(frozen=True)
 class Route:
-    method: str
+    method: str  # "*" takes those that no other route of its path does.
     path: str  # Its {parameters} reach the handler in scope["path_params"].
     handler: Handler
 
@@ -25,7 +25,7 @@ class Route:
 class Profile:
     """The ASGI application. A fixed path costs one dictionary look-up."""
 
-    def __init__(self, routes: Iterable[Route], guard: HostGuard) -> None:
+    def __init__(self, routes: Iterable[Route], guard: HostGuard | None) -> None:
         self._guard = guard
         self._fixed: dict[str, dict[str, Handler]] = {}
         self._patterns: dict[re.Pattern[str], dict[str, Handler]] = {}
@@ -42,7 +42,8 @@ class Profile:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            self._guard.check(scope["headers"])
+            if self._guard:
+                self._guard.check(scope["headers"])
             handler = self._find(scope)
         except HaizenError as error:
             result = error_result(error)
@@ -54,7 +55,7 @@ class Profile:
 
     def _find(self, scope: Scope) -> Handler:
         handlers = self._handlers(scope)
-        handler = handlers.get("GET" if scope["method"] == "HEAD" else scope["method"])
+        handler = handlers.get("GET" if scope["method"] == "HEAD" else scope["method"]) or handlers.get("*")
         if handler is None:
             raise MethodNotAllowed(
                 f"{scope['path'][:200]} takes {' or '.join(handlers)}, not {scope['method']}"

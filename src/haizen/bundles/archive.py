@@ -3,6 +3,8 @@
 import shutil
 import zipfile
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import msgspec
@@ -27,19 +29,34 @@ def unpack_archive(path: Path, origin: str) -> Path:
     folder = cache_folder("bundles") / sha256_of(path)[:24]
     with lock_for(folder):
         if not is_intact(folder):
-            try:
-                with zipfile.ZipFile(path) as archive, new_folder(folder) as partial:
-                    _extract(archive, partial, origin)
-            except (zipfile.BadZipFile, zlib.error, KeyError, EOFError, RuntimeError) as error:
-                raise SetupError(f"{origin} is corrupt or not a haizen bundle: {one_line(error)}") from error
+            with _opened(path, origin) as archive, new_folder(folder) as partial:
+                _extract(archive, partial, origin)
     return folder
+
+
+def manifest_in(path: Path, origin: str) -> Manifest:
+    with _opened(path, origin) as archive:
+        return _manifest_of(archive, origin)
+
+
+@contextmanager
+def _opened(path: Path, origin: str) -> Iterator[zipfile.ZipFile]:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            yield archive
+    except (zipfile.BadZipFile, zlib.error, KeyError, EOFError, RuntimeError) as error:
+        raise SetupError(f"{origin} is corrupt or not a haizen bundle: {one_line(error)}") from error
+
+
+def _manifest_of(archive: zipfile.ZipFile, origin: str) -> Manifest:
+    with archive.open(MANIFEST_FILE) as member:
+        return parse_manifest(member.read(_MAX_MANIFEST_BYTES), origin)
 
 
 def _extract(archive: zipfile.ZipFile, folder: Path, origin: str) -> None:
     if sum(member.file_size for member in archive.infolist()) > MAX_BUNDLE_BYTES:
         raise SetupError(f"{origin} unpacks to more than {MAX_BUNDLE_BYTES // MB:,} MB")
-    with archive.open(MANIFEST_FILE) as member:
-        manifest = parse_manifest(member.read(_MAX_MANIFEST_BYTES), origin)
+    manifest = _manifest_of(archive, origin)
     # Only what the manifest lists is written, and only as plain files.
     for name in (MANIFEST_FILE, *manifest.files):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)

@@ -34,7 +34,7 @@ class _Work:
 
 
 class BundlePredictor:
-    def __init__(self, folder: str, plan: dict[str, Any]) -> None:
+    def __init__(self, folder: str, plan: dict[str, Any], is_always_alone: bool = False) -> None:
         path, tuned = Path(folder), msgspec.convert(plan, Plan)
         model = read_manifest(path).model
         chosen, cores = tuned.chosen, tuned.machine.cores
@@ -48,13 +48,13 @@ class BundlePredictor:
         self._reference = LoadedBuild(path, _REFERENCE, Layout(), cores, BareTensors(model.graph))
         signatures = tuple(build.task.signature for build in self._builds)
         self.description = Description(signatures, chosen.layout.max_batch, chosen.build.name)
-        self._warm_up(path, chosen.layout)
+        self._warm_up(path, chosen.layout, (True,) if is_always_alone else (True, False))
 
-    def _warm_up(self, folder: Path, layout: Layout) -> None:
+    def _warm_up(self, folder: Path, layout: Layout, modes: Sequence[bool]) -> None:
         """Load the sessions that requests usually need, so that those do not wait for one."""
         build = self._builds[0]
         first = [check.feeds for check in read_checks(folder / CHECKS_FILE, limit=1)]
-        for alone in (True, False):
+        for alone in modes:
             # A lone request is seldom more than one row, and each session holds a copy of the weights.
             for bucket, shapes in enumerate(build.runner.buckets):
                 if not alone or next(iter(shapes.values()))[:1] == (1,):

@@ -6,7 +6,7 @@ import sys
 from typing import NoReturn
 
 from haizen import __version__
-from haizen.cli import bench, compile, predict, serve
+from haizen.cli import bench, compile, predict, run, serve, torchserve
 from haizen.core.errors import HaizenError
 
 
@@ -21,9 +21,12 @@ def main() -> None:
     )
     parser.add_argument("--version", action="version", version=f"haizen {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
-    for module in (serve, compile, predict, bench):
+    for module in (serve, compile, predict, bench, torchserve, run):
         name, summary = module.__name__.rpartition(".")[2], module.__doc__
-        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        # TorchServe takes the start of a flag, and scripts rely on it: --model-s, --no-config-snapshot.
+        command = commands.add_parser(
+            name, help=summary, description=summary, allow_abbrev=module is torchserve
+        )
         command.set_defaults(run=module.run, parser=command)
         module.add_arguments(command)
     arguments, extras = parser.parse_known_args()

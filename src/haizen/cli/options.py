@@ -98,5 +98,5 @@ def _default_name(source: str) -> str:
         name = source.removeprefix("hf:").partition("@")[0].rpartition("/")[2]
     else:
         path = Path(unquote(urlsplit(source).path)) if "://" in source else Path(os.path.abspath(source))  # noqa: PTH100 (a link keeps its own name)
-        name = path.name if path.is_dir() else path.stem
+        name = path.name if path.is_dir() else Path(path.name.partition(".py:")[0].removesuffix(".gz")).stem
     return re.sub(r"[^A-Za-z0-9_.-]+", "-", name).strip("_.-")[:100] or "model"

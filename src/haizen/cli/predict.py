@@ -22,7 +22,7 @@ def run(arguments: argparse.Namespace) -> int:
 async def _predict(arguments: argparse.Namespace) -> int:
     from pathlib import Path
 
-    from haizen.cli.target import connect, failure_message, read_request
+    from haizen.cli.target import as_json_line, connect, failure_message, read_request
     from haizen.core.errors import SetupError
     from haizen.core.messages import header, json_result
     from haizen.host.quiet import say
@@ -44,6 +44,6 @@ async def _predict(arguments: argparse.Namespace) -> int:
                 result = json_result({"error": {"message": failure_message(result)}})
             elif limit := header(result.headers, b"x-haizen-truncated"):
                 say(f"{file}: the text was cut to {limit.decode()}")
-            sys.stdout.buffer.write(result.body.strip() + b"\n")
+            sys.stdout.buffer.write(as_json_line(result))
             sys.stdout.flush()
     return int(failed)

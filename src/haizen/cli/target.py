@@ -14,8 +14,9 @@ from pathlib import Path
 from urllib.parse import quote, urlsplit
 
 from haizen.cli.options import compile_orders
+from haizen.codecs.bodies import as_value
 from haizen.core.errors import HaizenError, SetupError, one_line
-from haizen.core.messages import Headers, Request, Result, error_result
+from haizen.core.messages import Headers, Request, Rest, Result, error_result, header
 from haizen.core.settings import Limits
 
 Send = Callable[[Request], Awaitable[Result]]
@@ -51,7 +52,8 @@ async def connect(arguments: argparse.Namespace, clients: int = 1) -> AsyncItera
 
     async def send(request: Request) -> Result:
         try:
-            return await deployment.submit(request, server.limits.timeout).result
+            result = await deployment.submit(request, server.limits.timeout).result
+            return await _joined(result, result.rest) if result.rest else result
         except HaizenError as error:
             return error_result(error)
 
@@ -60,6 +62,13 @@ async def connect(arguments: argparse.Namespace, clients: int = 1) -> AsyncItera
         yield send
     finally:
         await server.stop()
+
+
+async def _joined(first: Result, rest: Rest) -> Result:
+    body = first.body + b"".join([chunk async for chunk in rest])
+    if isinstance(rest.failure, HaizenError):
+        raise rest.failure
+    return rest.failure or Result(first.status, first.headers, body)
 
 
 def _server_url(target: str) -> str | None:
@@ -96,6 +105,16 @@ class _RemoteServer:
             return Result(response.status, received, response.read())
         except (OSError, http.client.HTTPException) as error:
             raise SetupError(f"cannot reach {parts.scheme}://{parts.netloc}: {one_line(error)}") from error
+
+
+def as_json_line(result: Result) -> bytes:
+    """Users' code may answer with text, bytes, or JSON on several lines."""
+    kind, body = header(result.headers, b"content-type"), result.body
+    if kind.startswith(b"application/json") and b"\n" not in body.strip():
+        return body.strip() + b"\n"
+    if kind.startswith(b"application/x-ndjson"):
+        return b"[%s]\n" % b",".join(body.splitlines())
+    return json.dumps(as_value(body, kind)).encode() + b"\n"
 
 
 def failure_message(result: Result) -> str:

@@ -9,8 +9,12 @@ from haizen.core.errors import HaizenError
 from haizen.core.messages import Request, Result
 from haizen.core.predictor import Call, Description
 
-_CODECS = {"native": "haizen.codecs.native:NativeCodec"}
+_CODECS = {
+    "native": "haizen.codecs.native:NativeCodec",
+    "torchserve": "haizen.platforms.torchserve.worker.codec:TorchServeCodec",
+}
 
+# Takes a call's answers, or a list of one streamed piece.
 Encode = Callable[[Call, list[Any]], Result]
 
 

@@ -3,14 +3,16 @@
 A codec yields a blob (bytes), a JSON-like value or arrays. A pair that is not in the table is a 400.
 """
 
+import json
 from collections.abc import Callable
 from typing import Any, Literal
 
 from haizen.codecs.arrays import NPY_MAGIC, ZIP_MAGIC, read_numpy, to_tensors
 from haizen.codecs.text import ascii_start, decode_base64, decode_text, parse_json, preview
-from haizen.core.errors import BadInput, TooLarge, UnsupportedMedia
+from haizen.core.errors import BadInput, HaizenError, TooLarge, UnsupportedMedia
+from haizen.core.messages import JSON_TYPE, Request
 from haizen.core.predictor import Signature, Takes
-from haizen.core.settings import MAX_TEXT_CHARACTERS
+from haizen.core.settings import MAX_INSTANCES, MAX_TEXT_CHARACTERS
 from haizen.core.tensors import Tensors
 
 Form = Literal["blob", "value", "arrays"]
@@ -79,6 +81,33 @@ def _unwrap(value: Any, keys: tuple[str, ...]) -> Any:
     return value
 
 
+def _arguments_from_blob(blob: Any, signature: Signature) -> dict[str, Any]:
+    return {signature.parameters[0].name: blob}
+
+
+def _arguments_from_value(value: Any, signature: Signature) -> dict[str, Any]:
+    """An object holds the arguments by name, unless it is itself the first one."""
+    first, names = signature.parameters[0], {parameter.name for parameter in signature.parameters}
+    if not isinstance(value, dict) or (
+        first.takes == "object" and (len(names) == 1 or first.name not in value)
+    ):
+        return {first.name: value}
+    is_wrapper = len(value) == 1 and next(iter(value)) in {*_IMAGE_KEYS, *_TEXT_KEYS} - names
+    return {first.name: value} if is_wrapper and first.takes in ("image", "text", "bytes") else value
+
+
+def _request_from_blob(blob: bytes, signature: Signature) -> Request:
+    return Request(blob, [])
+
+
+def _request_from_value(value: Any, signature: Signature) -> Request:
+    if isinstance(value, dict) and isinstance(encoded := _unwrap(value, ("b64",)), str):
+        return Request(decode_base64(encoded), [(b"content-type", b"application/octet-stream")])
+    if isinstance(value, str):
+        return Request(_text_from_value(value, signature).encode(), [(b"content-type", b"text/plain")])
+    return Request(json.dumps(value).encode(), [JSON_TYPE])
+
+
 CONVERSIONS: dict[tuple[Form, Takes], Callable[[Any, Signature], Any]] = {
     ("blob", "image"): _image_from_blob,
     ("value", "image"): _image_from_value,
@@ -87,6 +116,10 @@ CONVERSIONS: dict[tuple[Form, Takes], Callable[[Any, Signature], Any]] = {
     ("blob", "tensors"): _tensors_from_blob,
     ("value", "tensors"): _tensors_from_value,
     ("arrays", "tensors"): _tensors_from_value,
+    ("blob", "arguments"): _arguments_from_blob,
+    ("value", "arguments"): _arguments_from_value,
+    ("blob", "request"): _request_from_blob,
+    ("value", "request"): _request_from_value,
 }
 
 
@@ -95,3 +128,15 @@ def convert(item: Any, form: Form, signature: Signature) -> Any:
     if conversion is None:
         raise BadInput(f"the {signature.name!r} signature takes {signature.takes}, not {form}")
     return conversion(item, signature)
+
+
+def convert_each(items: list[Any], form: Form, signature: Signature) -> list[Any]:
+    if len(items) > MAX_INSTANCES:
+        raise TooLarge(f"the request has {len(items)} instances; the limit is {MAX_INSTANCES}")
+    instances = []
+    for position, item in enumerate(items):
+        try:
+            instances.append(convert(item, form, signature))
+        except HaizenError as error:
+            raise error.at_instance(position, len(items)) from None
+    return instances

@@ -13,6 +13,7 @@ from haizen.core.settings import MAX_INSTANCES
 class Part:
     name: str = ""
     is_file: bool = False
+    content_type: bytes = b""
     chunks: list[bytes] = field(default_factory=list)
 
     @property
@@ -42,6 +43,8 @@ class _Collector:
             _, options = parse_options_header(self._value)
             self.parts[-1].name = options.get(b"name", b"").decode(errors="replace")
             self.parts[-1].is_file = b"filename" in options
+        elif self._header.lower() == b"content-type":
+            self.parts[-1].content_type = self._value.strip()
         self._header = self._value = b""
 
     def add_data(self, data: bytes, start: int, end: int) -> None:

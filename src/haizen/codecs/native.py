@@ -1,7 +1,6 @@
 """The bodies of POST /predict. docs/http-api.md describes each form."""
 
 import functools
-import re
 from typing import Any
 from urllib.parse import parse_qsl
 
@@ -10,23 +9,28 @@ import numpy as np
 
 from haizen.codecs.arrays import NPY_MAGIC, ZIP_MAGIC, by_name, read_numpy, to_tensors, to_value, write_npz
 from haizen.codecs.base import Encode
-from haizen.codecs.conversions import Form, convert
+from haizen.codecs.bodies import charset_of, check_instances, is_json, is_multipart, take_parameters
+from haizen.codecs.conversions import Form, convert, convert_each
+from haizen.codecs.for_functions import decode_for_function
+from haizen.codecs.for_handlers import decode_for_handler
 from haizen.codecs.multipart import Part, parse_multipart
-from haizen.codecs.text import ascii_start, decode_text, parse_json, preview
-from haizen.core.errors import BadInput, HaizenError, TooLarge
+from haizen.codecs.text import decode_text, parse_json, preview
+from haizen.core.errors import BadInput, HaizenError
 from haizen.core.messages import JSON_TYPE, Request, Result, error_result, header
 from haizen.core.predictor import Call, Description, Signature
-from haizen.core.settings import MAX_INSTANCES
 from haizen.core.tensors import Tensors
 
 NPZ_TYPE = b"application/x-npz"
-_CHARSET = re.compile(rb'charset\s*=\s*"?([\w.-]+)')
-_OPENS_LIKE_JSON = re.compile(rb'\s*(\{\s*"[^"]{1,40}"\s*:|\[\s*["{])')
 _to_json = msgspec.json.Encoder().encode
 
 
 class NativeCodec:
     def decode(self, request: Request, description: Description) -> tuple[Call, Encode]:
+        default = description.signatures[0]
+        if default.takes == "arguments":
+            return decode_for_function(request, default)
+        if default.takes == "request":
+            return decode_for_handler(request, default)
         if not request.body:
             raise BadInput("the body is empty; send a file, multipart form data or JSON")
         parameters: dict[str, Any] = {}
@@ -55,31 +59,22 @@ def _read(request: Request, signature: Signature, parameters: dict[str, Any]) ->
     body = request.body
     content_type = header(request.headers, b"content-type")
     declared = content_type.lower()
-    if declared.startswith(b"multipart/") and body[:16].lstrip().startswith(b"--"):
+    if is_multipart(body, declared):
         return _read_multipart(body, content_type, signature, parameters)
-    if _is_json(body, declared, signature):
+    if is_json(body, declared, may_be_any_text=signature.takes == "text"):
         return _read_json(parse_json(body), signature, parameters)
     if body.startswith(NPY_MAGIC) or (signature.takes == "tensors" and body.startswith(ZIP_MAGIC)):
         return _one(read_numpy(body), "arrays", signature)
-    if signature.takes == "text" and (charset := _CHARSET.search(declared)):
-        return _one(decode_text(body, charset[1].decode()), "value", signature)
+    if signature.takes == "text" and (charset := charset_of(declared)):
+        return _one(decode_text(body, charset), "value", signature)
     return _one(body, "blob", signature)
-
-
-def _is_json(body: bytes, content_type: bytes, signature: Signature) -> bool:
-    if signature.takes != "text":
-        return ascii_start(body)[:1] in (b"{", b"[", b'"')
-    # Any text is a valid input here, "[sic]" too, so only JSON's own openings count.
-    if content_type.startswith(b"text/plain"):
-        return False
-    return b"json" in content_type or bool(_OPENS_LIKE_JSON.match(ascii_start(body)))
 
 
 def _read_json(value: Any, signature: Signature, parameters: dict[str, Any]) -> tuple[list[Any], Encode]:
     if isinstance(value, dict) and ("instances" in value or "inputs" in value):
         key = "instances" if "instances" in value else "inputs"
         if not any(spec.name == key for spec in signature.inputs) or len(value) == 1:
-            _take_parameters(value, key, parameters)
+            take_parameters(value, key, parameters)
             value = value[key]
             if key == "instances":
                 return _read_instances(value, signature)
@@ -88,30 +83,17 @@ def _read_json(value: Any, signature: Signature, parameters: dict[str, Any]) -> 
     return _one(value, "value", signature)
 
 
-def _take_parameters(envelope: dict[str, Any], key: str, parameters: dict[str, Any]) -> None:
-    if unknown := envelope.keys() - {key, "parameters"}:
-        raise BadInput(f'only "parameters" may stand beside "{key}"; got {preview(min(unknown))}')
-    given = envelope.get("parameters")
-    if isinstance(given, dict):
-        if "signature" in given:
-            raise BadInput("the signature decides how the body is read, so give it as ?signature=NAME")
-        parameters.update(given)
-    elif given is not None:
-        raise BadInput(f'"parameters" must be an object; got {preview(given)}')
-
-
 def _read_instances(values: Any, signature: Signature) -> tuple[list[Any], Encode]:
-    if not isinstance(values, list) or not values:
-        raise BadInput(f"the instances must be a list of at least one; got {preview(values)}")
+    check_instances(values)
     if signature.takes != "tensors":
-        return _each(values, "value", signature), _encode_predictions
+        return convert_each(values, "value", signature), _encode_predictions
     rows = [by_name(value, signature.inputs) for value in values]
     one_at_a_time = any(spec.shape and spec.shape[0] == 1 for spec in signature.inputs)
     groups = [[row] for row in rows] if one_at_a_time else [rows]
     columns = [
         {spec.name: [row[spec.name] for row in group] for spec in signature.inputs} for group in groups
     ]
-    return _each(columns, "value", signature), functools.partial(_encode_rows, len(groups[0]))
+    return convert_each(columns, "value", signature), functools.partial(_encode_rows, len(groups[0]))
 
 
 def _read_multipart(
@@ -130,7 +112,7 @@ def _read_multipart(
     if len(inputs) == 1:
         return _one(inputs[0].data, "blob", signature)
     if signature.takes != "tensors":
-        return _each([part.data for part in inputs], "blob", signature), _encode_predictions
+        return convert_each([part.data for part in inputs], "blob", signature), _encode_predictions
     named = {
         part.name: (read_numpy if part.data.startswith(NPY_MAGIC) else parse_json)(part.data)
         for part in inputs
@@ -149,18 +131,6 @@ def _is_aside(part: Part, file_fields: set[str]) -> bool:
 
 def _one(item: Any, form: Form, signature: Signature) -> tuple[list[Any], Encode]:
     return [convert(item, form, signature)], _encode_outputs if signature.gives == "tensors" else _encode_one
-
-
-def _each(items: list[Any], form: Form, signature: Signature) -> list[Any]:
-    if len(items) > MAX_INSTANCES:
-        raise TooLarge(f"the request has {len(items)} instances; the limit is {MAX_INSTANCES}")
-    instances = []
-    for position, item in enumerate(items):
-        try:
-            instances.append(convert(item, form, signature))
-        except HaizenError as error:
-            raise error.at_instance(position, len(items)) from None
-    return instances
 
 
 def _reply(call: Call, value: Any) -> Result:

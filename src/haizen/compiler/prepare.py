@@ -21,6 +21,7 @@ from haizen.core.settings import CompileOrder
 from haizen.core.tensors import Shapes
 from haizen.host.files import cache_folder, cache_key, lock_for, new_file, new_folder, sha256_of
 from haizen.host.quiet import say, silenced
+from haizen.sources.kinds import MODEL, kind_of
 from haizen.sources.locate import locate
 from haizen.tasks.config import TOKENIZER_FILE
 
@@ -45,6 +46,8 @@ def write_bundle(order: CompileOrder) -> dict[str, str]:
 def _compiled(order: CompileOrder) -> tuple[Path, Manifest, bool]:
     """The bundle's folder, its manifest with the plan for this machine, and whether that plan is new."""
     options = order.options
+    if (kind := kind_of(order.source)) is not MODEL:
+        raise SetupError(f"{order.source} is {kind.noun}, which can be served but not compiled")
     samples = sample_files(options.samples) if options.samples else []
     shapes = read_input_shapes(options.input_shapes)
     files = locate(order.source, options.refresh)

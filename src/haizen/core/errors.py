@@ -31,6 +31,8 @@ class MissingExtra(SetupError):
 
 
 class BadInput(HaizenError):
+    """The request is at fault. Raised by a served function, it answers 400 with its message."""
+
     status = 400
     code = "bad_input"
 

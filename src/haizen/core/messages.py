@@ -1,7 +1,8 @@
 """What passes between a protocol in the front and a codec in a worker."""
 
 import json
-from typing import NamedTuple
+from collections.abc import AsyncIterator
+from typing import NamedTuple, Protocol
 
 from haizen.core.errors import HaizenError
 
@@ -9,6 +10,7 @@ from haizen.core.errors import HaizenError
 Headers = list[tuple[bytes, bytes]]
 
 JSON_TYPE = (b"content-type", b"application/json")
+EVENT_STREAM = b"text/event-stream"
 
 
 def header(headers: Headers, name: bytes) -> bytes:
@@ -28,10 +30,34 @@ class Request(NamedTuple):
     codec: str = "native"
 
 
+class Rest(Protocol):
+    """What follows a streamed reply's first chunk."""
+
+    # Once the chunks have ended: why they ended early, as a codec's reply or as the front's own error.
+    failure: "Result | HaizenError | None"
+
+    def __aiter__(self) -> AsyncIterator[bytes]: ...
+
+    def close(self) -> None:
+        """Stops the work, if it is still going on."""
+        ...
+
+
 class Result(NamedTuple):
     status: int
     headers: Headers
     body: bytes
+    has_failed: bool = False  # It is a codec's form of an error, and not the model's answer.
+    rest: Rest | None = None  # Only in the front.
+
+
+class Reply(NamedTuple):
+    """The answer of a handler that writes its own replies."""
+
+    status: int
+    headers: Headers
+    body: bytes
+    media_type: bytes  # What the body is, whether or not the headers say so.
 
 
 def json_result(value: object, status: int = 200) -> Result:

@@ -6,8 +6,17 @@ from typing import Any, Literal, Protocol
 
 from haizen.core.tensors import TensorSpec
 
-# What one instance is: an image file's bytes, a string, or named arrays.
-Takes = Literal["image", "text", "tensors"]
+# What one instance is: an image file's bytes, a string, named arrays, a Python function's arguments by
+# name (each bytes, an array or a JSON value), or, for a handler that reads bodies itself, a whole Request.
+Takes = Literal["image", "text", "tensors", "arguments", "request"]
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """One of a Python function's. An "object" is a value with fields of its own."""
+
+    name: str
+    takes: Literal["image", "text", "bytes", "array", "object", "value"]
 
 
 @dataclass(frozen=True)
@@ -16,9 +25,10 @@ class Signature:
 
     name: str
     takes: Takes
-    gives: Literal["classes", "vector", "tensors"]
+    gives: Literal["classes", "vector", "tensors", "value", "stream", "reply"]
     inputs: tuple[TensorSpec, ...] = ()
     outputs: tuple[TensorSpec, ...] = ()
+    parameters: tuple[Parameter, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -28,6 +38,23 @@ class Description:
     signatures: tuple[Signature, ...]
     max_batch: int = 1
     build: str = ""
+    batch_delay: float = 0.0  # Seconds that a request may wait for others to fill its batch.
+    lanes: int | None = None  # How many of the launch's lanes it can use; None is all.
+    # Whether a request runs again after its worker is lost. A lone request that hung it is sure to be why.
+    retry: Literal["always", "unless it hung", "never"] = "always"
+    # JSON Schemas: "parameters" by name, the "required" names, the "answer", and the "components" of those.
+    schemas: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
+class Chunk:
+    """One piece of a streamed value."""
+
+    value: Any
+
+
+# The answer of a call whose chunks were all sent.
+END_OF_STREAM = Chunk(None)
 
 
 @dataclass(slots=True)
@@ -41,6 +68,10 @@ class Call:
     is_wanted: Callable[[], bool] = lambda: True
     # Set by the predictor for the client, such as {"truncated": "true"}.
     notices: dict[str, str] = field(default_factory=dict)
+    # Set by the codec, if this call's reply can go out in pieces. Only then may `send` be used.
+    may_stream: bool = False
+    # Sends one piece now, from any thread, and blocks while the client lags. The answer is the last piece.
+    send: Callable[[Any], None] = lambda piece: None
 
 
 class Predictor(Protocol):
@@ -52,8 +83,8 @@ class Predictor(Protocol):
         """For each call, in order, one answer per instance or the error that this call caused.
 
         At most `description.max_batch` calls arrive at once. If this raises, the worker retries each
-        half of the calls. `alone` says that nothing else is running, so all cores may be used.
-        Each lane of the worker calls this from its own thread.
+        half of the calls that have sent nothing. `alone` says that nothing else is running, so all cores
+        may be used. Each lane of the worker calls this from its own thread.
         """
         ...
 
@@ -66,3 +97,8 @@ class Launch:
     arguments: dict[str, Any]
     lanes: int = 1  # Batches that one worker runs at once: above 1 only for a thread-safe predictor.
     workers: int = 1
+    version: str = "1.0"
+    # Users' code may be waiting rather than computing, so it is not held back for want of a core.
+    is_user_code: bool = False
+    packages: str | None = None  # A folder that lies over the server's packages.
+    environment: dict[str, str | None] = field(default_factory=dict)  # None removes a variable.

@@ -1,5 +1,6 @@
 """Limits and options, with their defaults. docs/limits.md lists the same values."""
 
+import math
 from dataclasses import dataclass
 
 MB = 1_000_000
@@ -9,7 +10,9 @@ MAX_IMAGE_PIXELS = 128_000_000
 MAX_INSTANCES = 1024
 MAX_TEXT_CHARACTERS = 1_000_000
 MAX_BUNDLE_BYTES = 64_000 * MB
+MAX_CONCURRENCY = 64
 UPLOAD_STALL_SECONDS = 30.0
+STREAM_STALL_SECONDS = 30.0
 DEFAULT_MIN_AGREEMENT = 0.97
 
 
@@ -20,6 +23,15 @@ class Limits:
     queue_bytes: int = 512 * MB
     timeout: float = 120.0
     hang_timeout: float = 30.0
+    hang_setting: str = "--hang-timeout"  # Its name, for messages.
+    load_timeout: float = math.inf
+
+
+@dataclass(frozen=True)
+class Scaling:
+    min_workers: int = 1
+    max_workers: int = 1
+    idle_seconds: float = 300.0
 
 
 @dataclass(frozen=True)
@@ -39,4 +51,4 @@ class CompileOrder:
     name: str
     source: str
     options: CompileOptions = CompileOptions()
-    output: str = ""
+    output: str = ""  # The bundle to write, or a new folder that an archive may be unpacked to.

@@ -12,7 +12,7 @@ from typing import TypeVar
 import msgspec
 
 from haizen.core.errors import HaizenError, SetupError, one_line
-from haizen.host.lifetime import describe_exit, die_with, python_command
+from haizen.host.lifetime import describe_exit, die_with, kill_group, python_command
 from haizen.host.quiet import debugging, disable_telemetry
 
 T = TypeVar("T")
@@ -41,14 +41,14 @@ async def call_async(function: str, argument: object, returns: type[T]) -> T:
         output, _ = await process.communicate(msgspec.json.encode(argument))
     finally:
         if process.returncode is None:
-            process.kill()
+            kill_group(process.pid)
         code = await process.wait()
     return _read_reply(output, code, returns)
 
 
 def _read_reply(output: bytes, code: int, returns: type[T]) -> T:
     if code or not output:
-        raise SetupError(f"the compiler's process {describe_exit(code)}")
+        raise SetupError(f"the process that prepares the model {describe_exit(code)}")
     reply = msgspec.json.decode(output)
     if "error" in reply:
         raise SetupError(reply["error"])

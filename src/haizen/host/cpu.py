@@ -67,8 +67,16 @@ def _words(*files: Path) -> list[str]:
 
 def ticks_used_by(pid: int) -> int | None:
     """CPU time that a process has used, in clock ticks; None where that cannot be read."""
+    fields = _status_of(pid)
+    return int(fields[11]) + int(fields[12]) if fields else None
+
+
+def is_stopped(pid: int) -> bool:
+    return _status_of(pid)[:1] == ["T"]
+
+
+def _status_of(pid: int) -> list[str]:
     try:
-        fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
     except OSError:
-        return None
-    return int(fields[11]) + int(fields[12])
+        return []

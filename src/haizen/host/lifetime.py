@@ -1,5 +1,6 @@
 """Start child processes that cannot outlive their parent. Standard library only."""
 
+import contextlib
 import ctypes
 import os
 import signal
@@ -31,6 +32,12 @@ def _watch(parent: int) -> None:
     while os.getppid() == parent:
         time.sleep(0.5)
     os._exit(1)
+
+
+def kill_group(leader: int) -> None:
+    """Ends a child that was started in a session of its own, and whatever it started in turn."""
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(leader, signal.SIGKILL)
 
 
 def describe_exit(code: int) -> str:

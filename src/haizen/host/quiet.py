@@ -2,8 +2,8 @@
 
 import os
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 
 
 def disable_telemetry() -> None:
@@ -18,9 +18,23 @@ def debugging() -> bool:
     return bool(os.environ.get("HAIZEN_DEBUG"))
 
 
+def to_standard_error(line: str) -> None:
+    """Progress goes there, which leaves standard output for answers."""
+    with suppress(OSError):  # A log that is full or closed is no reason to fail a request.
+        print(line, file=sys.stderr, flush=True)
+
+
+_write_message: Callable[[str], None] = lambda message: to_standard_error(f"haizen: {message}")  # noqa: E731
+
+
 def say(message: str) -> None:
-    """Progress goes to standard error, which leaves standard output for answers."""
-    print(f"haizen: {message}", file=sys.stderr, flush=True)
+    _write_message(message)
+
+
+def say_through(write: Callable[[str], None]) -> None:
+    """For a command that keeps a log of its own."""
+    global _write_message
+    _write_message = write
 
 
 @contextmanager

@@ -9,10 +9,18 @@ from haizen.serving.metrics import Metrics
 class Endpoint:
     def __init__(self, name: str, deployment: Deployment, metrics: Metrics) -> None:
         self.name = name
-        self.deployment = deployment
+        self.deployments = [deployment]  # One for each version.
+        self.deployment = deployment  # The one that answers when no version is named.
         self._requests = metrics.requests
         self._seconds = metrics.request_seconds.labels(name)
         self._counters: dict[int, Counter] = {200: metrics.requests.labels(name, 200)}
+        every = self.deployments
+        metrics.queue_requests.labels(name).set_function(lambda: sum(len(each.queue) for each in every))
+        metrics.queue_bytes.labels(name).set_function(lambda: sum(each.queue.bytes for each in every))
+        metrics.workers.labels(name).set_function(lambda: sum(len(each.pool.ready) for each in every))
+
+    def version(self, version: str) -> Deployment | None:
+        return next((each for each in self.deployments if each.version == version), None)
 
     def record(self, status: int, seconds: float) -> None:
         counter = self._counters.get(status)

@@ -3,81 +3,90 @@
 import asyncio
 import contextlib
 import functools
+import math
 import os
 import socket
 import subprocess
 from collections.abc import Callable, Sequence
-from typing import Any, cast
+from typing import Any
 
 import msgspec
 
 from haizen.core.errors import SetupError
 from haizen.core.messages import Result
 from haizen.core.predictor import Description, Launch
-from haizen.host.cpu import ticks_used_by
-from haizen.host.lifetime import describe_exit, python_command
+from haizen.core.settings import Limits
+from haizen.host.cpu import is_stopped, ticks_used_by
+from haizen.host.lifetime import describe_exit, kill_group, python_command
 from haizen.host.memory import HUGE_PAGES
+from haizen.serving.channels import Channel, Output
 from haizen.serving.queue import Job
-from haizen.serving.replica import OnResults
+from haizen.serving.replica import Receiver
 from haizen.worker import framing
 
 # A worker that neither reports nor uses the CPU for this long is stopped or deadlocked.
 _FROZEN_SECONDS = 3.0
+_LAST_WORDS_SECONDS = 0.5
 _SEND_BUFFER_BYTES = 4 << 20  # The kernel may grant less.
 # NumPy's BLAS would start a thread for each core, and no task needs them.
-_ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1"} | HUGE_PAGES
-
-
-class _Channel(asyncio.Protocol):
-    def __init__(self, on_message: Callable[[Any], None]) -> None:
-        self._on_message = on_message
-        self._buffer = bytearray()
-        self.transport: asyncio.Transport
-
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self.transport = cast(asyncio.Transport, transport)
-
-    def data_received(self, data: bytes) -> None:
-        self._buffer += data
-        for message in framing.take_frames(self._buffer):
-            self._on_message(message)
-
-    def send(self, message: Any) -> None:
-        if not self.transport.is_closing():  # If the worker is gone, `ended` is about to say so.
-            self.transport.writelines(framing.frame_parts(message))
+_FOR_BUNDLES = {"OPENBLAS_NUM_THREADS": "1"} | HUGE_PAGES
 
 
 class LocalWorker:
-    def __init__(self, launch: Launch, hang_timeout: float) -> None:
-        self._launch, self._hang_timeout = launch, hang_timeout
+    def __init__(
+        self, launch: Launch, limits: Limits, on_line: Callable[[str], None], on_report: Callable[[Any], None]
+    ) -> None:
+        self._launch, self._limits = launch, limits
+        self._output, self._on_report = Output(on_line), on_report
         self._process: asyncio.subprocess.Process | None = None
-        self._channels: list[_Channel] = []  # One for each lane, then the control channel.
-        self._idle = list(range(launch.lanes))
+        self._output_pipe: asyncio.BaseTransport | None = None
+        self._channels: list[Channel] = []  # One for each lane, then the control channel.
+        self._idle: list[int] = []
         self._running: dict[int, tuple[int, Sequence[Job]]] = {}  # By lane: the batch's number and jobs.
-        self._batches = 0
         self._missed_heartbeats = 0
         self._killed_because = ""
-        self.free_lanes = launch.lanes
+        self.description: Description
+        self.free_lanes = self.batches_given = 0
+        self.has_hung = False
 
-    async def start(self, on_results: OnResults) -> Description:
-        self._on_results = on_results
+    @property
+    def pid(self) -> int | None:
+        return self._process.pid if self._process else None
+
+    async def start(self, receiver: Receiver) -> None:
+        self._receiver = receiver
         self._loaded: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
         process = await self._spawn()
         self._channels[-1].send((self._launch.loader, self._launch.arguments))
+        kind, content = await self._outcome_of_loading(process)
+        if kind == framing.FAILED:
+            raise SetupError(content)
+        self.description = msgspec.json.decode(content, type=Description)
+        self._idle = list(range(self._launch.lanes))[: self.description.lanes][::-1]
+        self.free_lanes = len(self._idle)
+        for unused in self._channels[self.free_lanes : -1]:
+            unused.transport.abort()
+
+    async def _outcome_of_loading(self, process: asyncio.subprocess.Process) -> Any:
         exited: asyncio.Future[Any] = asyncio.ensure_future(process.wait())
+        limit = self._limits.load_timeout
         try:
-            await asyncio.wait([self._loaded, exited], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait(
+                [self._loaded, exited],
+                timeout=limit if limit < math.inf else None,
+                return_when=asyncio.FIRST_COMPLETED,
+            )
             await asyncio.wait([self._loaded], timeout=0.1)  # Its last words may still be in the socket.
         finally:
             exited.cancel()
-        if not self._loaded.done():
-            raise SetupError(f"its worker {describe_exit(await process.wait())} while loading")
-        kind, content = self._loaded.result()
-        if kind == framing.FAILED:
-            raise SetupError(content)
-        return msgspec.json.decode(content, type=Description)
+        if self._loaded.done():
+            return self._loaded.result()
+        if process.returncode is None:
+            raise SetupError(f"its worker did not load within {limit:g} s")
+        raise SetupError(f"its worker {describe_exit(process.returncode)} while loading")
 
     async def _spawn(self) -> asyncio.subprocess.Process:
+        loop = asyncio.get_running_loop()
         handlers: list[Callable[[Any], None]] = [
             functools.partial(self._on_lane, lane) for lane in range(self._launch.lanes)
         ]
@@ -88,15 +97,20 @@ class LocalWorker:
                 ours, theirs = socket.socketpair()
                 ours.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER_BYTES)
                 descriptors.append(their_ends.enter_context(theirs).fileno())
-                _, channel = await asyncio.get_running_loop().create_unix_connection(
-                    functools.partial(_Channel, handler), sock=ours
-                )
+                _, channel = await loop.create_unix_connection(functools.partial(Channel, handler), sock=ours)
                 self._channels.append(channel)
+            reading, writing = os.pipe()
+            their_ends.callback(os.close, writing)
+            self._output_pipe, _ = await loop.connect_read_pipe(
+                lambda: self._output, os.fdopen(reading, "rb", 0)
+            )
             self._process = await asyncio.create_subprocess_exec(
                 *python_command("haizen.worker", *map(str, descriptors)),
                 stdin=subprocess.DEVNULL,
+                stdout=writing,
+                stderr=writing,
                 pass_fds=descriptors,
-                env=_ENVIRONMENT | dict(os.environ),
+                env=_environment(self._launch),
                 start_new_session=True,  # Ctrl-C is for the front, which lets work in flight finish.
             )
         return self._process
@@ -104,12 +118,12 @@ class LocalWorker:
     def run(self, jobs: Sequence[Job], alone: bool) -> None:
         lane = self._idle.pop()
         self.free_lanes -= 1
-        self._batches += 1
-        self._running[lane] = self._batches, jobs
+        self.batches_given += 1
+        self._running[lane] = self.batches_given, jobs
         recall = self._recall
         for job in jobs:
             job.recall = recall
-        self._channels[lane].send((self._batches, alone, [tuple(job.request) for job in jobs]))
+        self._channels[lane].send((self.batches_given, alone, [tuple(job.request) for job in jobs]))
 
     def running(self) -> list[Sequence[Job]]:
         return [jobs for _, jobs in self._running.values()]
@@ -119,19 +133,26 @@ class LocalWorker:
             if job in jobs:
                 self._channels[-1].send((lane, batch, jobs.index(job)))
 
-    def _on_lane(self, lane: int, results: list[tuple[Any, ...]]) -> None:
+    def _on_lane(self, lane: int, message: Any) -> None:
+        if type(message) is tuple:
+            position, piece = message
+            job = self._running[lane][1][position]
+            self._receiver.on_piece(job, Result(*piece), self._channels[lane].hold)
+            return
         _, jobs = self._running.pop(lane)
         self._idle.append(lane)
         self.free_lanes += 1
-        self._on_results(self, jobs, list(map(Result._make, results)))
+        self._receiver.on_results(self, jobs, [Result(*result) for result in message])
 
     def _on_control(self, message: tuple[str, Any]) -> None:
-        if message[0] != framing.HEARTBEAT:
+        if message[0] == framing.REPORT:
+            self._on_report(message[1])
+        elif message[0] != framing.HEARTBEAT:
             self._loaded.set_result(message)
-            return
-        self._missed_heartbeats = 0
-        if message[1] > self._hang_timeout:
-            self._kill(f"made no progress for {self._hang_timeout:g} s (--hang-timeout)")
+        else:
+            self._missed_heartbeats = 0
+            if message[1] > self._limits.hang_timeout:
+                self._kill_as_hung("made no progress")
 
     async def ended(self) -> str:
         assert self._process
@@ -140,7 +161,6 @@ class LocalWorker:
             code = await self._process.wait()
         finally:
             watchdog.cancel()
-        self._close_channels()
         return self._killed_because or describe_exit(code)
 
     async def _watch(self, pid: int) -> None:
@@ -150,25 +170,43 @@ class LocalWorker:
             await asyncio.sleep(framing.HEARTBEAT_SECONDS)
             self._missed_heartbeats += 1
             used = ticks_used_by(pid) if self._missed_heartbeats > 1 else None
-            idle_ticks = idle_ticks + 1 if used is not None and used == used_before else 0
+            # Users' native code may well hold the interpreter's lock while it waits for a device.
+            is_idle = used is not None and used == used_before
+            idle_ticks = (
+                idle_ticks + 1 if is_idle and (not self._launch.is_user_code or is_stopped(pid)) else 0
+            )
             used_before = used
             if idle_ticks * framing.HEARTBEAT_SECONDS >= _FROZEN_SECONDS:
                 self._kill("froze")
-            elif (self._missed_heartbeats - 2) * framing.HEARTBEAT_SECONDS > self._hang_timeout:
-                self._kill(f"did not respond for {self._hang_timeout:g} s (--hang-timeout)")
+            elif (self._missed_heartbeats - 2) * framing.HEARTBEAT_SECONDS > self._limits.hang_timeout:
+                self._kill_as_hung("did not respond")
+
+    def _kill_as_hung(self, symptom: str) -> None:
+        self.has_hung = True
+        self._kill(f"{symptom} for {self._limits.hang_timeout:g} s ({self._limits.hang_setting})")
 
     def _kill(self, reason: str) -> None:
-        if self._process and self._process.returncode is None:
+        if self._process:
             self._killed_because = self._killed_because or reason
-            with contextlib.suppress(ProcessLookupError):
-                self._process.kill()
-
-    def _close_channels(self) -> None:
-        for channel in self._channels:
-            channel.transport.abort()
+            kill_group(self._process.pid)
 
     async def stop(self) -> None:
         self._kill("was stopped")
-        self._close_channels()
-        if self._process:
-            await self._process.wait()
+        for channel in self._channels:
+            channel.transport.abort()
+        try:
+            if self._process:
+                await self._process.wait()
+                await asyncio.wait([self._output.closed], timeout=_LAST_WORDS_SECONDS)
+        finally:
+            if self._output_pipe:
+                self._output_pipe.close()
+
+
+def _environment(launch: Launch) -> dict[str, str]:
+    defaults = {"PYTHONUNBUFFERED": "1"} | ({} if launch.is_user_code else _FOR_BUNDLES)
+    variables: dict[str, str | None] = {**defaults, **os.environ, **launch.environment}
+    if launch.packages:
+        for name, folder in (("PYTHONPATH", launch.packages), ("PATH", f"{launch.packages}/bin")):
+            variables[name] = os.pathsep.join(filter(None, (folder, variables.get(name))))
+    return {name: value for name, value in variables.items() if value is not None}

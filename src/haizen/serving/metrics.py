@@ -1,6 +1,7 @@
 """Prometheus metrics. docs/http-api.md lists them."""
 
 import prometheus_client as prometheus
+from prometheus_client.metrics import MetricWrapperBase
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 120)
 _BATCH_SIZES = (1, 2, 4, 8, 16, 32, 64)
@@ -35,6 +36,11 @@ class Metrics:
         self.queue_bytes = gauge("haizen_queue_bytes", "Bytes of the requests waiting")
         self.workers = gauge("haizen_workers", "Workers that can answer")
         self.build = gauge("haizen_build_info", "The engine and precision in use", "build")
+
+    def forget(self, endpoint: str) -> None:
+        for metric in vars(self).values():
+            if isinstance(metric, MetricWrapperBase):
+                metric.remove_by_labels({"endpoint": endpoint})
 
     def render(self) -> bytes:
         return prometheus.generate_latest(self._registry)

@@ -1,13 +1,15 @@
 """Jobs, and the bounded queue in which they wait."""
 
 import asyncio
+import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from haizen.core.errors import Overloaded
+from haizen.core.errors import HaizenError, Overloaded
 from haizen.core.messages import Request, Result
 from haizen.core.settings import MB, Limits
+from haizen.serving.stream import Stream
 
 _MAX_BATCH_BYTES = 16 * MB
 
@@ -19,11 +21,36 @@ class Job:
     request: Request
     result: "asyncio.Future[Result]"
     queued_at: float
+    waited: float = 0.0  # Seconds until it left the queue.
     deadline: asyncio.TimerHandle | None = None
     # While a worker has the job: tells that worker to drop it.
     recall: Callable[["Job"], None] | None = None
     # It was in a worker that died, so it is retried with a worker to itself.
     is_suspect: bool = False
+    # Once `result` holds a first piece: where the others go, and the outcome after them.
+    stream: Stream | None = None
+
+    @property
+    def is_over(self) -> bool:
+        return self.stream.has_ended if self.stream else self.result.done()
+
+    def finish(self, result: Result) -> None:
+        if self.deadline:
+            self.deadline.cancel()
+        if self.stream:
+            if result.body and not result.has_failed:
+                self.stream.put(result.body)
+            self.stream.end(result if result.has_failed else None)
+        elif not self.result.done():
+            self.result.set_result(result)
+
+    def fail(self, error: HaizenError) -> None:
+        if self.deadline:
+            self.deadline.cancel()
+        if self.stream:
+            self.stream.end(error)
+        elif not self.result.done():
+            self.result.set_exception(error)
 
 
 class JobQueue:
@@ -36,11 +63,12 @@ class JobQueue:
         return len(self._jobs)
 
     @property
-    def next_is_suspect(self) -> bool:
-        return self._jobs[0].is_suspect
+    def first(self) -> Job:
+        return self._jobs[0]
 
-    def check_room(self, size: int) -> None:
-        if len(self._jobs) >= self._limits.queue_requests:
+    def check_room(self, size: int, extra_room: Callable[[], int]) -> None:
+        excess = len(self._jobs) - self._limits.queue_requests
+        if excess >= 0 and excess >= extra_room():
             raise Overloaded(f"{self._name} already has {len(self._jobs)} requests waiting; try again soon")
         if self._jobs and self.bytes + size > self._limits.queue_bytes:
             raise Overloaded(f"{self._name} already has {self.bytes // MB} MB waiting; try again soon")
@@ -54,13 +82,14 @@ class JobQueue:
         self._jobs.remove(job)
         self.bytes -= len(job.request.body)
 
-    def take(self, count: int) -> list[Job]:
+    def take(self, count: int, whatever_their_bytes: bool) -> list[Job]:
         """Up to `count` jobs from the front, and fewer if they are large."""
         taken: list[Job] = []
-        size = 0
-        while self._jobs and len(taken) < count and size < _MAX_BATCH_BYTES:
-            taken.append(self._jobs.popleft())
-            size += len(taken[-1].request.body)
+        size, now = 0, time.monotonic()
+        while self._jobs and len(taken) < count and (size < _MAX_BATCH_BYTES or whatever_their_bytes):
+            taken.append(job := self._jobs.popleft())
+            job.waited = now - job.queued_at
+            size += len(job.request.body)
         self.bytes -= size
         return taken
 

@@ -7,20 +7,34 @@ from haizen.core.messages import Result
 from haizen.core.predictor import Description
 from haizen.serving.queue import Job
 
-OnResults = Callable[["Replica", Sequence[Job], Sequence[Result]], None]
+
+class Receiver(Protocol):
+    """Where a replica's replies go."""
+
+    def on_results(self, replica: "Replica", jobs: Sequence[Job], results: Sequence[Result]) -> None: ...
+
+    def on_piece(self, job: Job, piece: Result, hold: Callable[[bool], None]) -> None:
+        """`hold(True)` stops further pieces from that job's lane, and `hold(False)` lets them come."""
+        ...
 
 
 class Replica(Protocol):
     """One copy of a predictor. All methods are called on the event loop, and none may block."""
 
+    description: Description  # Once it has started.
     free_lanes: int
+    batches_given: int
+    has_hung: bool  # It was ended for making no progress.
 
-    async def start(self, on_results: OnResults) -> Description:
+    @property
+    def pid(self) -> int | None: ...
+
+    async def start(self, receiver: Receiver) -> None:
         """Raises SetupError if the predictor cannot load."""
         ...
 
     def run(self, jobs: Sequence[Job], alone: bool) -> None:
-        """Needs a free lane. The jobs come back through `on_results`, or from `ended`."""
+        """Needs a free lane. The jobs come back through `on_results`, or stay in `running` if it ends."""
         ...
 
     def running(self) -> list[Sequence[Job]]:

@@ -1,16 +1,27 @@
 """The endpoints of one front, whatever protocols reach them."""
 
+import asyncio
+import contextlib
+import dataclasses
 import difflib
+import functools
+import sys
+from collections.abc import Awaitable, Callable
+from typing import Any
 
 from haizen.core.errors import NotFound, SetupError
 from haizen.core.predictor import Launch
-from haizen.core.settings import CompileOrder, Limits
+from haizen.core.settings import CompileOrder, Limits, Scaling
 from haizen.host import child, cpu
+from haizen.host.quiet import to_standard_error
+from haizen.host.scratch import Scratch
 from haizen.serving.cores import CoreBudget
 from haizen.serving.deployment import Deployment
 from haizen.serving.endpoint import Endpoint
 from haizen.serving.local_worker import LocalWorker
 from haizen.serving.metrics import Metrics
+from haizen.serving.replica import Replica
+from haizen.sources.kinds import kind_of
 
 
 class Server:
@@ -18,30 +29,75 @@ class Server:
         self.limits = limits
         self.metrics = Metrics()
         self.endpoints: dict[str, Endpoint] = {}
+        self.scratch = Scratch()
+        # What a model's workers print, and what its predictor reports. Each takes the model's name first.
+        self.on_line: Callable[[str, str], None] = lambda name, line: to_standard_error(f"[{name}] {line}")
+        self.on_report: Callable[[str, Any], None] = lambda name, content: None
         self._budget = CoreBudget(cpu.cores())
+        self._user_budget = CoreBudget(sys.maxsize)  # It only counts, so that a batch knows if it is alone.
+        self._draining: set[Deployment] = set()
 
     def add(self, name: str) -> Endpoint:
         """The endpoint answers 503 until it is started."""
         if name in self.endpoints:
             raise SetupError(f"two models are named {name!r}; name them yourself, as in NAME=SOURCE")
-        deployment = Deployment(name, self.limits, self._budget, self.metrics)
-        self.endpoints[name] = Endpoint(name, deployment, self.metrics)
+        self.add_version(name, self.limits)
         return self.endpoints[name]
 
-    async def compile_and_start(self, order: CompileOrder) -> None:
-        await self.start(order.name, await child.call_async("haizen.compiler.prepare:prepare", order, Launch))
+    def add_version(self, name: str, limits: Limits) -> Deployment:
+        deployment = Deployment(name, limits, self._budget, self.metrics)
+        if name in self.endpoints:
+            self.endpoints[name].deployments.append(deployment)
+        else:
+            self.endpoints[name] = Endpoint(name, deployment, self.metrics)
+        return deployment
 
-    async def start(self, name: str, launch: Launch) -> None:
+    def remove(self, deployment: Deployment, grace: float) -> Awaitable[None]:
+        """Clients lose sight of it at once. Await the result to end it; its requests get `grace` seconds."""
+        endpoint = self.endpoints[deployment.name]
+        endpoint.deployments.remove(deployment)
+        if not endpoint.deployments:
+            del self.endpoints[deployment.name]
+            self.metrics.forget(deployment.name)
+        elif endpoint.deployment is deployment:
+            endpoint.deployment = endpoint.deployments[0]
+        self._draining.add(deployment)
+        return self._drain(deployment, grace)
+
+    async def _drain(self, deployment: Deployment, grace: float) -> None:
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(deployment.scale(0), grace)
+        await deployment.stop()
+        self._draining.discard(deployment)
+
+    async def compile_and_start(self, order: CompileOrder, scaling: Scaling | None = None) -> None:
+        await self.start(order.name, await self.prepare(order), scaling)
+
+    async def prepare(self, order: CompileOrder) -> Launch:
+        kind = kind_of(order.source)
+        if kind.is_unpacked:
+            order = dataclasses.replace(order, output=str(self.scratch.new_path()))
+        return await child.call_async(kind.prepare, order, Launch)
+
+    async def start(self, name: str, launch: Launch, scaling: Scaling | None = None) -> None:
+        deployment = self.endpoints[name].deployment
+        scaling = scaling or Scaling(launch.workers, launch.workers)
         try:
-            await self.endpoints[name].deployment.start(
-                lambda: LocalWorker(launch, self.limits.hang_timeout), launch.workers
-            )
+            await deployment.start(self.workers_for(deployment, launch), scaling)
         except SetupError as error:
             raise SetupError(f"{name} cannot start: {error}") from error
 
+    def workers_for(self, deployment: Deployment, launch: Launch) -> Callable[[], Replica]:
+        deployment.version = launch.version
+        deployment.budget = self._user_budget if launch.is_user_code else self._budget
+        on_line = functools.partial(self.on_line, deployment.name)
+        on_report = functools.partial(self.on_report, deployment.name)
+        return lambda: LocalWorker(launch, deployment.limits, on_line, on_report)
+
     async def stop(self) -> None:
-        for endpoint in self.endpoints.values():
-            await endpoint.deployment.stop()
+        deployments = [each for endpoint in self.endpoints.values() for each in endpoint.deployments]
+        await asyncio.gather(*(each.stop() for each in (*deployments, *self._draining)))
+        self.scratch.remove()
 
     def endpoint(self, name: str | None) -> Endpoint:
         """No name means the only endpoint."""

@@ -34,12 +34,14 @@ def download(
     sha256: str | None = None,
     credentials: Mapping[str, str] | None = None,
     refresh: bool = False,
+    admits: Callable[[str], bool] = lambda url: True,
 ) -> None:
+    """`admits` judges each URL that the server redirects to."""
     destination.parent.mkdir(parents=True, exist_ok=True)
     with lock_for(destination):
         if destination.exists() and not refresh:
             return
-        transfer = _Transfer(url, destination, credentials or {})
+        transfer = _Transfer(url, destination, credentials or {}, admits)
         transfer.finish()
         transfer.validator.unlink(missing_ok=True)
         if sha256 and (arrived := sha256_of(transfer.partial)) != sha256:
@@ -48,10 +50,15 @@ def download(
         publish(transfer.partial, destination)
 
 
-class _NoDowngrade(urllib.request.HTTPRedirectHandler):
+class _Redirects(urllib.request.HTTPRedirectHandler):
+    def __init__(self, admits: Callable[[str], bool]) -> None:
+        self._admits = admits
+
     def redirect_request(self, req, fp, code, msg, headers, newurl):  # type: ignore[no-untyped-def]
         if urlsplit(newurl).scheme not in ("https", req.type):
             raise SetupError(f"{without_secrets(req.full_url)} redirects to a URL that is not https://")
+        if not self._admits(newurl):
+            raise SetupError(f"it redirects to {without_secrets(newurl)}, which is not allowed")
         redirected = super().redirect_request(req, fp, code, msg, headers, newurl)
         if redirected is not None and redirected.host == req.host:
             for name, value in req.unredirected_hdrs.items():
@@ -60,8 +67,10 @@ class _NoDowngrade(urllib.request.HTTPRedirectHandler):
 
 
 class _Transfer:
-    def __init__(self, url: str, destination: Path, credentials: Mapping[str, str]) -> None:
-        self._url = url
+    def __init__(
+        self, url: str, destination: Path, credentials: Mapping[str, str], admits: Callable[[str], bool]
+    ) -> None:
+        self._url, self._opener = url, urllib.request.build_opener(_Redirects(admits))
         self._name = destination.name
         self._credentials = credentials
         self.partial = destination.with_name(f".{self._name}.partial")
@@ -98,7 +107,7 @@ class _Transfer:
         if held := self._bytes_held():
             request.add_header("Range", f"bytes={held}-")
             request.add_header("If-Range", self.validator.read_text())
-        with urllib.request.build_opener(_NoDowngrade).open(request, timeout=_SILENCE_SECONDS) as response:
+        with self._opener.open(request, timeout=_SILENCE_SECONDS) as response:
             etag = response.headers.get("ETag", "")
             version = etag if etag.startswith('"') else response.headers.get("Last-Modified", "")
             if response.status != 206:

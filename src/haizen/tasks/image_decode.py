@@ -8,7 +8,7 @@ import warnings
 from dataclasses import dataclass
 
 import numpy as np
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from haizen.codecs.text import preview
 from haizen.core.errors import BadInput, HaizenError, TooLarge, UnsupportedMedia, one_line
@@ -28,7 +28,6 @@ _MAGIC = {
     "AVIF": rb"....ftypavi",
 }
 
-Image.MAX_IMAGE_PIXELS = None  # `ImageFile` applies our own limit, with a clearer message.
 warnings.filterwarnings("ignore", module=r"PIL\.")
 
 
@@ -77,6 +76,13 @@ class ImageFile:
         except ValueError as error:
             raise UnsupportedMedia(f"cannot read this {self._image.mode} image: {one_line(error)}") from None
 
+    def upright(self) -> Image.Image:
+        """At full size, as a person would see it."""
+        image = Image.fromarray(self.decode().rgb)
+        image.getexif()[ExifTags.Base.Orientation] = self.orientation
+        ImageOps.exif_transpose(image, in_place=True)
+        return image
+
     def _load(self) -> None:
         image = self._image
         try:
@@ -97,6 +103,12 @@ def _checked(size: tuple[int, int]) -> tuple[int, int]:
 def _open(data: bytes) -> Image.Image:
     try:
         return Image.open(io.BytesIO(data), formats=_FORMATS)
+    except Image.DecompressionBombError:
+        # Pillow's limit is above ours, and stays in force for users' code in this process.
+        for name in _FORMATS:
+            with contextlib.suppress(SyntaxError, OSError, KeyError, Image.DecompressionBombError):
+                _checked(Image.OPEN[name][0](io.BytesIO(data), "").size)
+        raise TooLarge(f"the image declares more than {MAX_IMAGE_PIXELS // 1_000_000} megapixels") from None
     except UnidentifiedImageError:
         raise _unidentified(data) from None
     except Exception as error:

@@ -2,10 +2,12 @@
 
 Each lane has its own socket, on which batches and their results take turns:
     front -> worker   (batch number, alone, [(body, headers, query, codec), ...])
-    worker -> front   [(status, headers, body), ...]
+    worker -> front   (position, (status, headers, body)) for each streamed piece, then
+                      [(status, headers, body, whether it failed), ...]
 The control socket carries the rest:
     front -> worker   (loader, arguments) once, then (lane, batch number, position) for each cancellation
-    worker -> front   (READY, description as JSON), (FAILED, message), then (HEARTBEAT, seconds stalled)
+    worker -> front   (READY, description as JSON), (FAILED, message), then (HEARTBEAT, seconds stalled);
+                      (REPORT, anything) at any time
 """
 
 import marshal
@@ -13,7 +15,7 @@ import struct
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
-READY, FAILED, HEARTBEAT = "ready", "failed", "heartbeat"
+READY, FAILED, HEARTBEAT, REPORT = "ready", "failed", "heartbeat", "report"
 HEARTBEAT_SECONDS = 0.5
 
 _LENGTH = struct.Struct("<Q")

@@ -1,13 +1,16 @@
 """A worker's life: load the predictor, start the lanes, then report to the front until it closes."""
 
+import io
 import os
 import pkgutil
 import socket
+import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Sequence
-from typing import NoReturn
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any, NoReturn
 
 import msgspec
 
@@ -16,16 +19,21 @@ from haizen.core.predictor import Predictor
 from haizen.host.child import explain
 from haizen.host.memory import settle_after_loading
 from haizen.host.quiet import debugging, disable_telemetry
-from haizen.worker import framing
+from haizen.worker import control, framing
 from haizen.worker.lane import Lane
 
 
-def run_worker(control: socket.socket, lane_sockets: Sequence[socket.socket]) -> NoReturn:
+def run_worker(control_socket: socket.socket, lane_sockets: Sequence[socket.socket]) -> NoReturn:
     disable_telemetry()
-    os.dup2(2, 1)  # The front's standard output may be carrying answers.
-    for each in (control, *lane_sockets):
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # Whole lines, so that threads do not mix theirs.
+            stream.reconfigure(
+                encoding="utf-8", errors="backslashreplace", line_buffering=True, write_through=False
+            )
+    for each in (control_socket, *lane_sockets):
         each.set_inheritable(False)
-    messages = framing.read_frames(control.makefile("rb"))
+    control.connect(control_socket)
+    messages = framing.read_frames(control_socket.makefile("rb"))
     loader, arguments = next(messages)
     try:
         predictor: Predictor = pkgutil.resolve_name(loader)(**arguments)
@@ -33,36 +41,40 @@ def run_worker(control: socket.socket, lane_sockets: Sequence[socket.socket]) ->
     except Exception as error:
         if debugging():
             traceback.print_exc()
-        control.sendall(framing.frame((framing.FAILED, explain(error))))
+        control.send(framing.FAILED, explain(error))
         os._exit(1)
     settle_after_loading()
 
-    lanes = [Lane(each, predictor) for each in lane_sockets]
-    for lane in lanes:
-        _start_vital_thread(lane.run)
-    control.sendall(framing.frame((framing.READY, msgspec.json.encode(predictor.description))))
-    _start_vital_thread(lambda: _send_heartbeats(control, lanes))
-    for number, batch, position in messages:
-        lanes[number].cancel(batch, position)
+    lanes = [Lane(each, predictor) for each in lane_sockets[: predictor.description.lanes]]
+    control.send(framing.READY, msgspec.json.encode(predictor.description))
+    for work in (
+        partial(_send_heartbeats, lanes),
+        partial(_pass_on_cancellations, messages, lanes),
+        *(lane.run for lane in lanes[1:]),
+    ):
+        threading.Thread(target=_run_then_exit, args=(work,), daemon=True).start()
+    # Users' code expects its calls on the thread that loaded it: PyTorch's grad mode, for one, is per thread.
+    _run_then_exit(lanes[0].run)
+
+
+def _run_then_exit(work: Callable[[], None]) -> NoReturn:
+    """A worker without one of its threads would hang requests, so it exits and the front replaces it."""
+    try:
+        work()
+    except ConnectionError:
+        pass
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)
     os._exit(0)
 
 
-def _start_vital_thread(work: Callable[[], None]) -> None:
-    """A worker without one of its threads would hang requests, so it exits and the front replaces it."""
-
-    def run() -> None:
-        try:
-            work()
-        except ConnectionError:
-            pass
-        except BaseException:
-            traceback.print_exc()
-            os._exit(1)
-
-    threading.Thread(target=run, daemon=True).start()
+def _pass_on_cancellations(messages: Iterator[Any], lanes: Sequence[Lane]) -> None:
+    for number, batch, position in messages:
+        lanes[number].cancel(batch, position)
 
 
-def _send_heartbeats(control: socket.socket, lanes: Sequence[Lane]) -> None:
+def _send_heartbeats(lanes: Sequence[Lane]) -> None:
     while True:
         time.sleep(framing.HEARTBEAT_SECONDS)
-        control.sendall(framing.frame((framing.HEARTBEAT, max(lane.seconds_stalled() for lane in lanes))))
+        control.send(framing.HEARTBEAT, max(lane.seconds_stalled() for lane in lanes))

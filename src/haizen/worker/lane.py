@@ -2,6 +2,7 @@
 
 import functools
 import socket
+import threading
 import time
 import traceback
 from collections.abc import Sequence
@@ -9,9 +10,11 @@ from typing import Any
 
 from haizen.codecs.base import Codec, Encode, codec_named
 from haizen.core.errors import HaizenError, ModelError, one_line
-from haizen.core.messages import Request, Result
+from haizen.core.messages import Request
 from haizen.core.predictor import Call, Predictor
 from haizen.worker import framing
+
+_Outcome = tuple[Any, ...]  # A result without its `rest`.
 
 
 class Lane:
@@ -20,67 +23,95 @@ class Lane:
         self._predictor = predictor
         self._cancelled: set[tuple[int, int]] = set()
         self._last_progress: float | None = None
+        self._sending = threading.Lock()
+        self._batch: int | None = None
+        self._streaming: set[int] = set()  # The ids of this batch's calls that have sent a piece.
 
     def run(self) -> None:
         for batch in framing.read_frames(self._connection.makefile("rb")):
-            self._last_progress = time.monotonic()
-            results = self._answer(*batch)
-            self._last_progress = None
-            self._connection.sendall(framing.frame([tuple(result) for result in results]))
+            self._batch, self._last_progress = batch[0], time.monotonic()
+            outcomes = self._answer(*batch)
+            with self._sending:
+                self._batch = self._last_progress = None
+                self._streaming.clear()
+                self._connection.sendall(framing.frame(outcomes))
             if self._cancelled:
                 self._cancelled -= {key for key in self._cancelled.copy() if key[0] <= batch[0]}
-            del batch, results
+            del batch, outcomes
 
     def cancel(self, batch: int, position: int) -> None:
         self._cancelled.add((batch, position))
 
     def seconds_stalled(self) -> float:
         since = self._last_progress
-        return 0.0 if since is None else time.monotonic() - since
+        return 0.0 if since is None or self._batch is None else time.monotonic() - since
 
     def _is_wanted(self, batch: int, position: int) -> bool:
         self._last_progress = time.monotonic()
         return not self._cancelled or (batch, position) not in self._cancelled
 
-    def _answer(self, batch: int, alone: bool, requests: Sequence[tuple[Any, ...]]) -> list[Result]:
-        results: dict[int, Result] = {}
+    def _send(self, batch: int, position: int, call: Call, encode: Encode, piece: Any) -> None:
+        message = framing.frame((position, encode(call, [piece])[:3]))
+        with self._sending:
+            if batch == self._batch:  # A thread left over from an earlier call must not write into this one.
+                self._streaming.add(id(call))
+                self._last_progress = None  # Waiting for a slow client is no hang.
+                self._connection.sendall(message)
+                self._last_progress = time.monotonic()
+
+    def _answer(self, batch: int, alone: bool, requests: Sequence[tuple[Any, ...]]) -> list[_Outcome]:
+        results: dict[int, _Outcome] = {}
         decoded: list[tuple[int, Codec, Call, Encode]] = []
         for position, request in enumerate(map(Request._make, requests)):
             codec = codec_named(request.codec)
             try:
                 call, encode = codec.decode(request, self._predictor.description)
             except Exception as error:
-                results[position] = codec.encode_error(_for_the_client(error))
+                results[position] = _failure(codec, error)
             else:
                 call.is_wanted = functools.partial(self._is_wanted, batch, position)
+                if call.may_stream:
+                    call.send = functools.partial(self._send, batch, position, call, encode)
                 decoded.append((position, codec, call, encode))
 
-        outcomes = self._predict([call for _, _, call, _ in decoded], alone) if decoded else []
+        outcomes = self._predict([call for _, _, call, _ in decoded], alone)
         for (position, codec, call, encode), outcome in zip(decoded, outcomes, strict=True):
             try:
                 if isinstance(outcome, Exception):
                     raise outcome
-                results[position] = encode(call, outcome)
+                results[position] = encode(call, outcome)[:4]
             except Exception as error:
-                results[position] = codec.encode_error(_for_the_client(error))
+                results[position] = _failure(codec, error)
+            call.send = _discard  # Ends a cycle, which would keep the body until a collection.
         return [results[position] for position in range(len(requests))]
 
     def _predict(self, calls: list[Call], alone: bool) -> list[list[Any] | Exception]:
         """A failure belongs to its request, so a batch that fails is retried in halves."""
+        if not calls:
+            return []
         try:
             outcomes = self._predictor.predict(calls, alone)
             if len(outcomes) != len(calls):
                 raise ModelError(f"the model gave {len(outcomes)} results for {len(calls)} requests")
+            return outcomes
         except Exception as error:
-            if len(calls) == 1:
-                return [error]
-            half = len(calls) // 2
-            return self._predict(calls[:half], alone) + self._predict(calls[half:], alone)
-        return outcomes
+            failure = error  # The retries run outside this block, or their tracebacks would all show it.
+        if len(calls) == 1:
+            return [failure]
+        # What was sent cannot be taken back, so those calls are not run again.
+        fresh = [call for call in calls if id(call) not in self._streaming]
+        half = len(fresh) // 2
+        retried = self._predict(fresh[:half], alone) + self._predict(fresh[half:], alone)
+        by_id = dict(zip(map(id, fresh), retried, strict=True))
+        return [by_id.get(id(call), failure) for call in calls]
 
 
-def _for_the_client(error: Exception) -> HaizenError:
-    if isinstance(error, HaizenError):
-        return error
-    traceback.print_exception(error)
-    return ModelError(f"the model failed: {type(error).__name__}: {one_line(error)}")
+def _discard(piece: Any) -> None:
+    pass
+
+
+def _failure(codec: Codec, error: Exception) -> _Outcome:
+    if not isinstance(error, HaizenError):
+        traceback.print_exception(error)
+        error = ModelError(f"the model failed: {type(error).__name__}: {one_line(error)}")
+    return (*codec.encode_error(error)[:3], True)

@@ -12,6 +12,7 @@ from haizen.compiler.importers.base import Imported, Recipe, has_torch, read_con
 from haizen.core.errors import SetupError
 from haizen.core.tensors import Shapes
 from haizen.sources.files import ModelFiles
+from haizen.sources.kinds import is_bundle, refusal_of_a_vendors_file
 
 _SAFETENSORS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 _PICKLED = re.compile(r"pytorch_model(-\d+-of-\d+)?\.bin(\.index\.json)?")
@@ -31,7 +32,7 @@ def bundle_in(files: ModelFiles) -> Path | None:
     if len(names) != 1 or (files.is_folder and not names[0].endswith(".haizen")):
         return None
     path = files.path(names[0])
-    return path if path.suffix == ".haizen" or "manifest.json" in _zip_members(path) else None
+    return path if path.suffix == ".haizen" or is_bundle(path) else None
 
 
 def find_recipe(files: ModelFiles) -> Recipe:
@@ -66,6 +67,8 @@ def _file_recipe(files: ModelFiles, name: str) -> Recipe:
             f"{files.source} is a pickle, such as torch.save writes, and holds no graph; "
             "save the model with torch.export.save or torch.jit.save"
         )
+    if path.suffix == ".rbln":
+        raise refusal_of_a_vendors_file(path)
     if path.suffix == ".safetensors":
         raise SetupError(f"{files.source} holds only weights; give the folder that also has config.json")
     if start.startswith(b"PK") and not members:

@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -44,8 +45,15 @@ def import_torchscript(path: Path, source: str, shapes: Sequence[Shapes]) -> Imp
             f"{source} is corrupt, or from another version of PyTorch: {one_line(error)}"
         ) from error
     given = list(shapes) or [_guess_shapes(module, source)]
-    original = answers_of(module)
     examples = _runnable_examples(module, given[0], source, guessed=not shapes)
+    guess = f"The input shape {list(next(iter(given[0].values())))} is a guess; --input-shapes sets another."
+    return replace(import_script_module(module, source, given, examples), notes=() if shapes else (guess,))
+
+
+def import_script_module(
+    module: Any, source: str, given: Sequence[Shapes], examples: dict[str, Any]
+) -> Imported:
+    original = answers_of(module)
     count = len(original({name: example.numpy() for name, example in examples.items()}))
     names = ["output"] if count == 1 else [f"output_{position}" for position in range(count)]
     # The batch axis stays free, and so does any axis on which the user's shapes differ.
@@ -79,8 +87,7 @@ def import_torchscript(path: Path, source: str, shapes: Sequence[Shapes]) -> Imp
         # The exporter drops inputs that the model ignores, but the module still expects them.
         return original({name: feeds.get(name, example.numpy()) for name, example in examples.items()})
 
-    guess = f"The input shape {list(next(iter(given[0].values())))} is a guess; --input-shapes sets another."
-    return Imported(graph, original=by_name, notes=() if shapes else (guess,))
+    return Imported(graph, original=by_name)
 
 
 def _guess_shapes(module: Any, source: str) -> Shapes:

@@ -1,0 +1,38 @@
+"""One gRPC port."""
+
+import asyncio
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import grpc
+
+from haizen.api.listener import Address, bind
+from haizen.core.errors import SetupError
+
+
+class GrpcPort:
+    def __init__(self, where: Address, services: Sequence[Any], max_bytes: int, grace: float) -> None:
+        self._grace, self._closing = grace, asyncio.Event()
+        options = [("grpc.max_receive_message_length", max_bytes), ("grpc.so_reuseport", 0)]
+        self._server = grpc.aio.server(handlers=services, options=options)
+        bind(where).close()  # gRPC does not say why it cannot listen.
+        target = f"[{where.host}]:{where.port}" if ":" in where.host else f"{where.host}:{where.port}"
+        try:
+            if where.tls:
+                certificate, key = (Path(each).read_bytes() for each in where.tls)
+                self._server.add_secure_port(target, grpc.ssl_server_credentials([(key, certificate)]))
+            else:
+                self._server.add_insecure_port(target)
+        except (RuntimeError, OSError) as error:
+            raise SetupError(f"cannot listen for gRPC on {target} ({where.setting}): {error}") from None
+
+    async def run(self) -> None:
+        await self._server.start()
+        await self._closing.wait()
+        await self._server.stop(self._grace)
+
+    def close(self) -> None:
+        if self._closing.is_set():
+            self._hurry = asyncio.create_task(self._server.stop(None))
+        self._closing.set()

@@ -1,0 +1,136 @@
+"""POST /predict for a Python function. docs/python.md describes each form.
+
+Arguments leave here by name, as JSON values or as the bytes of a body, a form field or a query parameter.
+The predictor, which knows their types, reads them.
+"""
+
+import functools
+import re
+from typing import Any
+from urllib.parse import parse_qsl
+
+from haizen.codecs.base import Encode
+from haizen.codecs.bodies import charset_of, check_instances, is_json, is_multipart, take_parameters
+from haizen.codecs.conversions import convert, convert_each
+from haizen.codecs.multipart import parse_multipart
+from haizen.codecs.text import decode_text, parse_json, preview
+from haizen.codecs.values import as_file, to_json
+from haizen.core.errors import BadInput
+from haizen.core.messages import EVENT_STREAM, JSON_TYPE, Request, Result, header
+from haizen.core.predictor import END_OF_STREAM, Call, Chunk, Signature
+
+_TEXT = b"text/plain; charset=utf-8"
+_FORM = b"application/x-www-form-urlencoded"
+# The second keeps nginx from holding chunks back.
+_UNBUFFERED = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
+_LINE_END = re.compile(rb"\r\n|\r|\n")
+
+Arguments = dict[str, Any]
+
+
+def decode_for_function(request: Request, signature: Signature) -> tuple[Call, Encode]:
+    content_type, accept = header(request.headers, b"content-type"), header(request.headers, b"accept")
+    shared = _fields(request.query) if request.query else {}
+    if len(signature.parameters) == 1:  # No setting can have been misspelt, so others are ignored as usual.
+        shared = {name: value for name, value in shared.items() if name == signature.parameters[0].name}
+    read = _read(request.body, content_type, signature, shared)
+    instances = read if isinstance(read, list) else [read]
+    if shared:
+        instances = [_merged([*each.items(), *shared.items()]) for each in instances]
+    if isinstance(read, list):
+        return Call(signature, instances, {}), _encode_predictions
+    wants_json = b"application/json" in accept or (b"json" in content_type.lower() and b"text/" not in accept)
+    encode = functools.partial(_encode, wants_json, EVENT_STREAM in accept)
+    return Call(signature, instances, {}, may_stream=True), encode
+
+
+def _read(
+    body: bytes, content_type: bytes, signature: Signature, shared: Arguments
+) -> Arguments | list[Arguments]:
+    """One instance, or a list of them if the client asked for `predictions`."""
+    first, declared = signature.parameters[0], content_type.lower()
+    names = {parameter.name for parameter in signature.parameters}
+    if not body:
+        if first.name not in shared:
+            raise BadInput(f"the body is empty; send {first.name!r} as a file, multipart form data or JSON")
+        return {}
+    if is_multipart(body, declared):
+        return _read_multipart(body, content_type, signature)
+    if declared.startswith(_FORM) and len(names) > 1 and _first_field(body) in names:
+        return _fields(body)
+    # Bytes may be anything, a JSON file too, so they are only taken for JSON on the client's word.
+    if b"json" in declared if first.takes == "bytes" else is_json(body, declared, first.takes == "text"):
+        value = parse_json(body)
+        is_envelope = isinstance(value, dict) and "instances" in value and "instances" not in names
+        if not is_envelope or (first.takes == "object" and not value.keys() <= {"instances", "parameters"}):
+            return convert(value, "value", signature)  # type: ignore[no-any-return]
+        take_parameters(value, "instances", shared)
+        check_instances(value["instances"])
+        return convert_each(value["instances"], "value", signature)
+    if first.takes == "text" and (charset := charset_of(declared)):
+        return {first.name: decode_text(body, charset)}
+    return convert(body, "blob", signature)  # type: ignore[no-any-return]
+
+
+def _read_multipart(body: bytes, content_type: bytes, signature: Signature) -> Arguments | list[Arguments]:
+    """Files that no parameter is named after are the first argument."""
+    first, *others = (parameter.name for parameter in signature.parameters)
+    parts = parse_multipart(body, content_type)
+    inputs = [part for part in parts if part.name == first]
+    inputs = inputs or [
+        part for part in parts if part.name not in others and (part.is_file or len(parts) == 1)
+    ]
+    named = _merged([(part.name, part.data) for part in parts if not any(part is each for each in inputs)])
+    instances = [named | {first: part.data} for part in inputs] or [named]
+    return instances if len(instances) > 1 else instances[0]
+
+
+def _first_field(body: bytes) -> str:
+    name, separator, _ = body[:200].partition(b"=")
+    return name.decode(errors="replace") if separator else ""
+
+
+def _fields(encoded: bytes) -> Arguments:
+    pairs = parse_qsl(encoded.decode("latin-1"), keep_blank_values=True, encoding="latin-1")
+    return _merged([(k.encode("latin-1").decode(errors="replace"), v.encode("latin-1")) for k, v in pairs])
+
+
+def _merged(pairs: list[tuple[str, Any]]) -> Arguments:
+    arguments: Arguments = {}
+    for name, value in pairs:
+        if name in arguments:
+            raise BadInput(f"{preview(name)} is given twice")
+        arguments[name] = value
+    return arguments
+
+
+def _encode(wants_json: bool, wants_events: bool, call: Call, answers: list[Any]) -> Result:
+    answer = answers[0]
+    if isinstance(answer, Chunk):
+        kind, body = _event(answer) if wants_events else _chunk(answer)
+        return Result(200, [(b"content-type", kind), *_UNBUFFERED], body)
+    if type(answer) is str and not wants_json:
+        return Result(200, [(b"content-type", _TEXT)], answer.encode())
+    if file := as_file(answer):
+        return Result(200, [(b"content-type", file.media_type)], file.data)
+    return Result(200, [JSON_TYPE], to_json(answer) + b"\n")
+
+
+def _chunk(chunk: Chunk) -> tuple[bytes, bytes]:
+    if chunk is END_OF_STREAM or isinstance(chunk.value, str):
+        return _TEXT, (chunk.value or "").encode()
+    if isinstance(chunk.value, bytes | bytearray):
+        return b"application/octet-stream", bytes(chunk.value)
+    return b"application/x-ndjson", to_json(chunk.value) + b"\n"
+
+
+def _event(chunk: Chunk) -> tuple[bytes, bytes]:
+    if chunk is END_OF_STREAM:
+        return EVENT_STREAM, b""
+    data = chunk.value.encode() if isinstance(chunk.value, str) else to_json(chunk.value)
+    return EVENT_STREAM, b"".join(b"data: %s\n" % line for line in _LINE_END.split(data)) + b"\n"
+
+
+def _encode_predictions(call: Call, answers: list[Any]) -> Result:
+    values = [{"b64": file.data} if (file := as_file(answer)) else answer for answer in answers]
+    return Result(200, [JSON_TYPE], to_json({"predictions": values}) + b"\n")

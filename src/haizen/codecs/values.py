@@ -1,0 +1,70 @@
+"""What a Python function returns, as JSON or as a file."""
+
+import io
+import math
+import sys
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+
+from haizen.codecs.arrays import to_value
+from haizen.core.errors import ModelError, one_line
+
+_PLAIN_TYPES: dict[type, Any] = {Mapping: dict, str: str, float: float, int: int, range: list}
+
+
+class File(NamedTuple):
+    media_type: bytes
+    data: bytes
+
+
+def as_file(value: Any) -> File | None:
+    if isinstance(value, bytes | bytearray | memoryview):
+        return File(b"application/octet-stream", bytes(value))
+    if _is_a(value, "PIL.Image", "Image"):
+        stream = io.BytesIO()
+        (value.convert("RGB") if value.mode in ("CMYK", "YCbCr", "HSV") else value).save(stream, "PNG")
+        return File(b"image/png", stream.getvalue())
+    return None
+
+
+def to_json(value: Any) -> bytes:
+    """Bytes and images within it become base64 strings."""
+    try:
+        encoded = msgspec.json.encode(value, enc_hook=_plain)
+        if b"null" in encoded:  # That is also how a NaN or an infinity comes out.
+            encoded = msgspec.json.encode(_spelled(msgspec.to_builtins(value, enc_hook=_plain)))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise ModelError(f"the model's answer cannot be sent as JSON: {one_line(error)}") from None
+    return encoded
+
+
+def _plain(value: Any) -> Any:
+    if _is_a(value, "torch", "Tensor"):
+        is_odd_float = value.is_floating_point() and value.element_size() < 4
+        value = (value.float() if is_odd_float else value).detach().cpu().numpy()
+    if isinstance(value, np.ndarray | np.generic):
+        return to_value(np.asarray(value))
+    if _is_a(value, "pydantic", "BaseModel"):
+        return value.model_dump(mode="json", by_alias=True) if hasattr(value, "model_dump") else value.dict()
+    if file := as_file(value):
+        return file.data
+    for kind, plain in _PLAIN_TYPES.items():
+        if isinstance(value, kind):
+            return plain(value)
+    raise TypeError(f"it holds a {type(value).__name__}")
+
+
+def _spelled(value: Any) -> Any:
+    if isinstance(value, float) and not math.isfinite(value):
+        return to_value(np.asarray(value))
+    if isinstance(value, dict):
+        return {key: _spelled(item) for key, item in value.items()}
+    return [_spelled(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def _is_a(value: Any, module: str, name: str) -> bool:
+    """Without importing a library that the model does not use."""
+    return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))

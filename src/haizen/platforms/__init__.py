@@ -1,0 +1,1 @@
+"""What is peculiar to each platform. A platform translates; queues and workers exist once, in `serving`."""

@@ -1,0 +1,1 @@
+"""Rebellions' RBLN SDK: its `rebel` API, on haizen's compiler and engines."""

@@ -1,0 +1,101 @@
+"""`rebel.RBLNCompiledModel` and `rebel.Runtime`, for files that are haizen bundles."""
+
+import functools
+import os
+import shutil
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from haizen.core.errors import SetupError
+from haizen.core.settings import CompileOrder
+from haizen.host.files import new_file
+from haizen.sources.kinds import is_bundle, refusal_of_a_vendors_file
+
+if TYPE_CHECKING:
+    from haizen.usercode.loaded import Model
+
+
+class RBLNCompiledModel:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self._path = Path(path).absolute()
+        if not self._path.is_file():
+            raise FileNotFoundError(f"{path}: no such file")
+        if not is_bundle(self._path):
+            raise refusal_of_a_vendors_file(self._path)
+        from haizen.bundles.archive import manifest_in
+        from haizen.bundles.manifest import GRAPH_FILE
+
+        stored = manifest_in(self._path, self._path.name).model
+        self.graph = stored.graph
+        # With a task, the buckets are those of its own inputs and not of the bare graph.
+        self.buckets = stored.buckets if stored.task_graph == GRAPH_FILE else ()
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        with new_file(Path(path)) as partial:
+            shutil.copyfile(self._path, partial)
+
+    def create_runtime(
+        self, *, device: Any = 0, tensor_type: str = "np", input_info_index: int | None = None, **options: Any
+    ) -> "Runtime":
+        return Runtime(
+            self, device=device, tensor_type=tensor_type, input_info_index=input_info_index, **options
+        )
+
+    @functools.cached_property
+    def model(self) -> "Model":
+        """All of its runtimes share one."""
+        from haizen.usercode.loaded import Model, load_predictor
+
+        return Model(load_predictor(CompileOrder(self._path.stem, str(self._path))))
+
+
+class Runtime:
+    """`device` and the other options choose among NPUs, so they change nothing here."""
+
+    def __init__(
+        self,
+        path_or_compiled_model: "str | os.PathLike[str] | RBLNCompiledModel",
+        device: Any = 0,
+        tensor_type: str = "np",
+        input_info_index: int | None = None,
+        **options: Any,
+    ) -> None:
+        if tensor_type not in ("np", "pt"):
+            raise SetupError(f'tensor_type must be "np" or "pt"; got {tensor_type!r}')
+        given = path_or_compiled_model
+        self._compiled = given if isinstance(given, RBLNCompiledModel) else RBLNCompiledModel(given)
+        self._tensor_type, self._buckets = tensor_type, self._compiled.buckets
+        if input_info_index is not None:
+            if not 0 <= input_info_index < len(self._buckets):
+                raise SetupError(
+                    f"input_info_index is {input_info_index}, but the model was compiled with "
+                    f"{len(self._buckets)} bucket(s); compile one for each batch size up to batchSize"
+                )
+            self._buckets = (self._buckets[input_info_index],)
+        self._model = self._compiled.model
+        self._warm_up()
+
+    def _warm_up(self) -> None:
+        """A bucket's session loads on first use, which should not be a request's."""
+        import numpy as np
+
+        for shapes in self._buckets:
+            self.run(*(np.ones(shapes[spec.name], spec.dtype) for spec in self._compiled.graph.inputs))
+
+    def run(self, *inputs: Any, **named: Any) -> Any:
+        """One output comes as it is, and several as a list."""
+        names = [spec.name for spec in self._compiled.graph.inputs]
+        feeds = dict(zip(names, inputs, strict=False)) | named
+        if len(inputs) + len(named) != len(names) or feeds.keys() != set(names):
+            raise TypeError(f"the model takes {', '.join(names)}; got {len(inputs) + len(named)} input(s)")
+        shapes = {name: tuple(getattr(value, "shape", ())) for name, value in feeds.items()}
+        if self._buckets and shapes not in self._buckets:
+            raise ValueError(f"this runtime takes {' or '.join(map(str, self._buckets))}; got {shapes}")
+        outputs = [each.copy() for each in self._model(feeds, signature=self._compiled.graph.name).values()]
+        if self._tensor_type == "pt":
+            import torch
+
+            outputs = [torch.from_numpy(each) for each in outputs]
+        return outputs[0] if len(outputs) == 1 else outputs
+
+    __call__ = forward = run

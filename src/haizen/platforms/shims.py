@@ -1,0 +1,25 @@
+"""Make the platforms' own module names importable in this process. They are never installed."""
+
+import importlib.util
+import sys
+from importlib import metadata
+from pathlib import Path
+
+_HERE = Path(__file__).parent
+
+
+def install_shims(has_a_bundle: bool = False) -> None:
+    """`has_a_bundle` says that the model file is ours, which the vendor's `rebel` could not read."""
+    platforms = ["torchserve", "rbln"] if has_a_bundle or not _has_the_vendors_rebel() else ["torchserve"]
+    sys.path[:0] = [str(_HERE / platform / "shims") for platform in platforms]
+
+
+def _has_the_vendors_rebel() -> bool:
+    """The vendor's package is `rebel-compiler`. PyPI's `rebel` is an unrelated library of the same name."""
+    if importlib.util.find_spec("rebel") is None:
+        return False
+    return _is_installed("rebel-compiler") or not _is_installed("rebel")
+
+
+def _is_installed(name: str) -> bool:
+    return any(True for _ in metadata.distributions(name=name))

@@ -1,0 +1,145 @@
+"""A model archive, once it is a folder: its manifest and its model-config.yaml."""
+
+from pathlib import Path, PurePosixPath
+from typing import Annotated, Any, Literal
+
+import msgspec
+import yaml
+from msgspec import Meta, Struct
+
+from haizen.codecs.text import parse_json
+from haizen.core.errors import BadInput, SetupError, one_line
+from haizen.sources.unpack import unpack
+
+MANIFEST = "MAR-INF/MANIFEST.json"
+_FILE_KEYS = ("serializedFile", "modelFile", "requirementsFile", "configFile")
+_NOT_ACTED_ON = (
+    "parallelType", "parallelLevel", "torchrun", "asyncCommunication", "sequenceMaxIdleMSec",
+    "sequenceTimeoutMSec", "maxNumSequence", "maxSequenceJobQueueSize",
+)  # fmt: skip
+_Count = Annotated[int, Meta(le=2**31 - 1)]
+
+
+class OwnConfig(Struct, frozen=True, forbid_unknown_fields=True):
+    retry: bool = True
+
+
+class ModelConfig(Struct, frozen=True, rename="camel"):
+    """The keys of model-config.yaml that are the server's. A count of 0 or less is as good as none."""
+
+    min_workers: _Count = 0
+    max_workers: _Count = 0
+    batch_size: _Count = 0
+    max_batch_delay: _Count = 0
+    response_timeout: _Count = 120
+    startup_timeout: _Count = 120
+    job_queue_size: _Count = 0
+    max_retry_timeout_in_sec: _Count = 300
+    client_timeout_in_mills: _Count = 0
+    device_type: Literal["cpu", "gpu", "CPU", "GPU"] | None = None
+    device_ids: tuple[int, ...] = ()
+    use_job_ticket: bool = False
+    use_venv: bool = False
+    continuous_batching: bool = False
+    sequence_batching: bool = False
+    sequence_max_idle_m_sec: _Count = 0
+    sequence_timeout_m_sec: _Count = 0
+    max_num_sequence: _Count = 1
+    max_sequence_job_queue_size: _Count = 1
+    haizen: OwnConfig = OwnConfig()
+
+    @property
+    def workers(self) -> tuple[int, int] | None:
+        return (self.min_workers, self.max_workers) if 0 < self.min_workers <= self.max_workers else None
+
+
+class Archive(Struct, frozen=True):
+    origin: str
+    folder: str
+    manifest: dict[str, Any]  # As handlers see it. It always has "model".
+    config: ModelConfig | None
+    config_keys: tuple[str, ...]
+
+    def field(self, key: str) -> str:
+        value = self.manifest["model"].get(key)
+        return "" if value is None else str(value)
+
+    @property
+    def version(self) -> str:
+        return self.field("modelVersion") or "1.0"
+
+    def warnings(self, also_unused: tuple[str, ...] = ()) -> list[str]:
+        where = f"{self.origin}: {self.field('configFile')}"
+        unused = [key for key in self.config_keys if key in _NOT_ACTED_ON or key in also_unused]
+        found = [f"{where} sets {key}, which haizen does not act on" for key in unused]
+        if (
+            self.config
+            and not self.config.workers
+            and max(self.config.min_workers, self.config.max_workers) > 0
+        ):
+            found.append(f"{where}: minWorkers and maxWorkers count only together, with 0 < min <= max")
+        return found
+
+
+def open_archive(path: Path, unpack_to: Path, origin: str) -> Archive:
+    """A folder is used where it is."""
+    if not path.is_dir():
+        unpack(path, unpack_to, origin)
+    folder = _root_of(path if path.is_dir() else unpack_to).absolute()
+    manifest = _read_manifest(folder / MANIFEST, origin)
+    for key in _FILE_KEYS:
+        _check_file(folder, manifest["model"].get(key), key, origin)
+    config: ModelConfig | None = None
+    keys: tuple[str, ...] = ()
+    if name := manifest["model"].get("configFile"):
+        settings = read_yaml(folder / name, f"{origin}: {name}")
+        given = {key: value for key, value in settings.items() if isinstance(key, str) and value is not None}
+        try:
+            config, keys = (
+                msgspec.convert(given, ModelConfig, strict=False),
+                tuple(k for k in given if given[k]),
+            )
+        except msgspec.ValidationError as error:
+            raise SetupError(f"{origin}: {name}: {error}".replace("`$.", "`")) from None
+    return Archive(origin, str(folder), manifest, config, keys)
+
+
+def _root_of(folder: Path) -> Path:
+    """A lone subfolder is entered."""
+    entries = [each for each in folder.iterdir() if each.name != "__MACOSX" and each.name[0] != "."]
+    is_wrapper = len(entries) == 1 and entries[0].is_dir() and entries[0].name != "MAR-INF"
+    return entries[0] if is_wrapper else folder
+
+
+def _read_manifest(path: Path, origin: str) -> dict[str, Any]:
+    try:
+        manifest = parse_json(path.read_bytes()) if path.is_file() else {"model": {}}
+    except BadInput as error:
+        raise SetupError(f"{origin}: {MANIFEST} is {error}") from None
+    if not isinstance(manifest, dict) or not isinstance(manifest.get("model"), dict):
+        raise SetupError(f'{origin}: {MANIFEST} has no "model" object')
+    if str(runtime := manifest.get("runtime") or "python").lower() not in ("python", "python3"):
+        raise SetupError(f"{origin} is for the runtime {runtime!r}; haizen runs only Python handlers")
+    return manifest
+
+
+def _check_file(folder: Path, name: Any, key: str, origin: str) -> None:
+    if not name:
+        return
+    if not isinstance(name, str) or name.startswith("/") or ".." in PurePosixPath(name).parts:
+        raise SetupError(f"{origin}: its {key}, {name!r}, is not a path inside the archive's folder")
+    # The others are the handler's to read, or not to.
+    if key in ("configFile", "requirementsFile") and not (folder / name).is_file():
+        raise SetupError(f"{origin}: its {key}, {name!r}, is not in the archive")
+
+
+def read_yaml(path: Path, origin: str) -> dict[Any, Any]:
+    try:
+        settings = yaml.safe_load(path.read_bytes())
+    except OSError as error:
+        raise SetupError(f"{origin}: {error.strerror}") from None
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise SetupError(f"{origin} is not valid YAML: {one_line(error)}") from None
+    if settings is not None and not isinstance(settings, dict):
+        raise SetupError(f"{origin} must hold `key: value` lines; it holds a {type(settings).__name__}")
+    return settings or {}

@@ -1,0 +1,107 @@
+"""The inference API over HTTP."""
+
+import functools
+from collections.abc import Callable
+
+from haizen.api.connection import NAMES_KEY, SCOPE_KEY
+from haizen.api.exchange import BodyReader, result_of
+from haizen.api.routing import Route
+from haizen.core.messages import Headers, Request, Result
+from haizen.platforms.torchserve.errors import Refusal, reply
+from haizen.platforms.torchserve.front.api_description import describe_inference
+from haizen.platforms.torchserve.front.gate import Answer, Gate, Visit, no_such_method, no_such_route
+from haizen.platforms.torchserve.front.lookup import find_deployment
+from haizen.platforms.torchserve.front.predictions import Predictions
+from haizen.platforms.torchserve.wire import CODEC, REQUEST_ID
+from haizen.serving.server import Server
+
+_EXPLAIN = {True: (b"explain", b"True"), False: (b"explain", b"False")}
+_THE_SERVERS_TO_SET = (b"explain", b"url_path")
+
+
+def routes_beside_others(server: Server) -> list[Route]:
+    """For `haizen serve`, where any model answers on them."""
+
+    def is_healthy() -> bool:
+        return all(each.deployment.state in ("ready", "idle") for each in server.endpoints.values())
+
+    inference = Inference(Predictions(server, None), is_healthy, lambda: None)
+    gate = Gate(BodyReader(server.limits))
+    return [gate.route(path, None, answer) for path, answer in inference.own_paths().items()]
+
+
+def health(is_healthy: bool) -> Result:
+    return reply({"status": "Healthy"}) if is_healthy else reply({"status": "Unhealthy"}, 500)
+
+
+class Inference:
+    def __init__(
+        self, predictions: Predictions, is_healthy: Callable[[], bool], sole_model: Callable[[], str | None]
+    ) -> None:
+        self._predictions, self._is_healthy, self._sole_model = predictions, is_healthy, sole_model
+
+    def own_paths(self) -> dict[str, Answer]:
+        """Those that no other platform claims. SageMaker's /ping asks no more than this one gives."""
+        paths: dict[str, Answer] = {"/ping": self._ping, "/api-description": self._describe}
+        for route, explains in (("predictions", False), ("explanations", True)):
+            for tail in ("{name}", "{name}/{version}", "{name}/{version}/{rest:path}"):
+                paths[f"/{route}/{tail}"] = functools.partial(self._predict, explains)
+        return paths | dict.fromkeys(("/{name}/predict", "/{name}/{version}/predict"), self._invoke)
+
+    def shared_paths(self) -> dict[str, Answer]:
+        return {
+            "/": self._root,
+            "/invocations": self._invoke,
+            "/models/{name}/invoke": self._invoke,
+            "/v1/models/{name}:predict": functools.partial(self._kserve, False),
+            "/v1/models/{name}:explain": functools.partial(self._kserve, True),
+            "/v2/models/{name}/infer": functools.partial(self._kserve, False),
+            "/v2/models/{name}/explain": functools.partial(self._kserve, True),
+            "/wfpredict/{name}": self._workflow,
+        }
+
+    async def _ping(self, visit: Visit) -> Result:
+        return health(self._is_healthy())
+
+    async def _describe(self, visit: Visit) -> Result:
+        return reply(describe_inference())
+
+    async def _root(self, visit: Visit) -> Result:
+        if visit.method != "OPTIONS":
+            raise no_such_method()
+        return reply(describe_inference())
+
+    async def _workflow(self, visit: Visit) -> Result:
+        raise Refusal(404, "WorkflowNotFound", f"Workflow not found: {visit.part('name')}")
+
+    async def _predict(self, explains: bool, visit: Visit) -> Result:
+        added = [_EXPLAIN[explains], (b"url_path", visit.part("rest").encode())]
+        return await self._answer(visit, visit.part("name"), added, b"")
+
+    async def _kserve(self, explains: bool, visit: Visit) -> Result:
+        return await self._answer(visit, visit.part("name"), [_EXPLAIN[explains]], b"")
+
+    async def _invoke(self, visit: Visit) -> Result:
+        name = visit.part("name") or dict(visit.query()).get("model_name") or self._sole_model()
+        if not name:
+            raise Refusal(400, "BadRequest", "Parameter model_name is required.")
+        return await self._answer(visit, name, [], visit.scope["query_string"])
+
+    async def _answer(self, visit: Visit, name: str, added: Headers, query: bytes) -> Result:
+        scope, version, server = visit.scope, visit.part("version"), self._predictions.server
+        description = find_deployment(server, name, version).description
+        if visit.method == "OPTIONS":
+            return reply(describe_inference(name))
+        if description and description.signatures[0].takes != "request":
+            if _EXPLAIN[True] in added:
+                raise no_such_route()  # Only a handler can explain.
+            query = scope["query_string"]
+        visit.endpoint = server.endpoints[name]
+        sent = zip(scope[NAMES_KEY], scope["headers"], strict=True)
+        headers = [
+            (as_sent, value) for as_sent, (key, value) in sent if not added or key not in _THE_SERVERS_TO_SET
+        ]
+        request = Request(visit.body, [*headers, *added, (REQUEST_ID, visit.request_id)], query, CODEC)
+        return await self._predictions.answer(
+            name, version, request, lambda job, deployment: result_of(job, deployment, scope[SCOPE_KEY])
+        )

@@ -1,0 +1,85 @@
+"""TorchServe's log files, under their own names and in their own line formats."""
+
+import contextlib
+import itertools
+import os
+import sys
+import time
+from pathlib import Path
+
+from haizen.core.errors import SetupError
+from haizen.host.quiet import to_standard_error
+
+_MAX_BYTES = 100 << 20
+_OLD_FILES = 5
+
+
+def log_folder() -> Path:
+    return Path(os.environ.get("LOG_LOCATION") or "logs")
+
+
+class LogFile:
+    """One write for each line. `logging` would cost a request more than the rest of the front does."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path.absolute()
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            self._open()
+        except OSError as error:
+            raise SetupError(f"cannot write {path}: {error.strerror}; set LOG_LOCATION") from None
+
+    def _open(self) -> None:
+        self._file = self.path.open("ab", buffering=0)
+        self._size = self._file.tell()
+
+    def write(self, line: str) -> None:
+        with contextlib.suppress(OSError):  # A full disk is no reason to fail a request.
+            self._size += self._file.write(f"{line}\n".encode(errors="backslashreplace"))
+            if self._size > _MAX_BYTES:
+                self._rotate()
+
+    def _rotate(self) -> None:
+        names = [self.path, *(Path(f"{self.path}.{number}") for number in range(1, _OLD_FILES + 1))]
+        for newer, older in reversed(list(itertools.pairwise(names))):
+            if newer.exists():
+                newer.replace(older)
+        full = self._file
+        self._open()
+        full.close()
+
+
+class Logs:
+    def __init__(self, in_the_foreground: bool) -> None:
+        folder = log_folder()
+        metrics = Path(os.environ.get("METRICS_LOCATION") or folder)
+        self.server = LogFile(folder / "ts_log.log")
+        self._model, self._access = LogFile(folder / "model_log.log"), LogFile(folder / "access_log.log")
+        self.host_metrics = LogFile(metrics / "ts_metrics.log")
+        self.model_metrics = LogFile(metrics / "model_metrics.log")
+        self._in_the_foreground = in_the_foreground
+        self.has_a_terminal = True  # Until the server has detached.
+        self._second, self._its_text = 0, ""
+
+    def now(self) -> str:
+        second, milliseconds = divmod(int(time.time() * 1000), 1000)
+        if second != self._second:
+            self._second, self._its_text = second, time.strftime("%Y-%m-%dT%H:%M:%S", time.localtime(second))
+        return f"{self._its_text},{milliseconds:03}"
+
+    def message(self, text: str) -> None:
+        level = {"error": "ERROR", "warning": "WARN "}.get(text.partition(": ")[0], "INFO ")
+        self.server.write(f"{self.now()} [{level}] haizen - {text}")
+        if self.has_a_terminal:
+            to_standard_error(f"haizen: {text}")
+
+    def model_line(self, name: str, text: str) -> None:
+        line = f"{self.now()} [INFO ] W-{name}-stdout MODEL_LOG - {text}"
+        self._model.write(line)
+        self.server.write(line)
+        if self._in_the_foreground:
+            with contextlib.suppress(OSError, UnicodeError):
+                print(line, file=sys.stdout, flush=True)
+
+    def access(self, client: str, request: str, status: int, seconds: float) -> None:
+        self._access.write(f'{self.now()} - /{client} "{request}" {status} {seconds * 1000:.0f}')

@@ -1,0 +1,137 @@
+"""The three HTTP ports and the two gRPC ones, as the settings place them."""
+
+import importlib.util
+import os
+from dataclasses import dataclass
+from urllib.parse import urlsplit
+
+from haizen.api.front import Port
+from haizen.api.guard import Access
+from haizen.api.listener import Address, Listener
+from haizen.api.routing import Route
+from haizen.core.errors import MissingExtra, SetupError
+from haizen.core.messages import Headers, Result
+from haizen.host.quiet import say
+from haizen.platforms.torchserve.front.configuration import split_list
+from haizen.platforms.torchserve.front.gate import Gate, Visit
+from haizen.platforms.torchserve.front.inference import Inference
+from haizen.platforms.torchserve.front.management import Management
+from haizen.platforms.torchserve.front.management_http import ManagementRoutes, rotation
+from haizen.platforms.torchserve.front.metrics import Metrics
+from haizen.platforms.torchserve.front.predictions import Predictions
+from haizen.platforms.torchserve.front.settings import Settings
+from haizen.platforms.torchserve.front.startup import Startup
+from haizen.platforms.torchserve.front.tokens import Kind
+from haizen.serving.metrics import CONTENT_TYPE
+
+
+@dataclass(frozen=True)
+class Apis:
+    settings: Settings
+    gate: Gate
+    predictions: Predictions
+    management: Management
+    startup: Startup
+    metrics: Metrics
+
+    @property
+    def grace(self) -> int:
+        return max(self.settings.default_response_timeout, self.settings.unregister_model_timeout)
+
+
+def cors_headers(settings: Settings) -> Headers:
+    names = ("origin", "methods", "headers")
+    values = (settings.cors_allowed_origin, settings.cors_allowed_methods, settings.cors_allowed_headers)
+    pairs = zip(names, (" ".join(value.split()) for value in values), strict=True)
+    return [(f"access-control-allow-{name}".encode(), value.encode()) for name, value in pairs if value]
+
+
+def open_http_ports(apis: Apis) -> list[Port]:
+    settings, gate = apis.settings, apis.gate
+    inference = Inference(apis.predictions, apis.startup.is_healthy, apis.startup.sole_model)
+    management = ManagementRoutes(apis.management, settings.enable_model_api)
+    inferring = [
+        gate.route(path, "inference", answer)
+        for path, answer in (inference.shared_paths() | inference.own_paths()).items()
+    ]
+    managing = [gate.route(path, "management", answer) for path, answer in management.paths().items()]
+    managing += [gate.route("/token", "API", rotation(gate.tokens))] if gate.tokens else []
+
+    async def scrape(visit: Visit) -> Result:
+        names = [value for key, value in visit.query() if key == "name[]"]
+        return Result(200, [(b"content-type", CONTENT_TYPE)], apis.metrics.scrape(names))
+
+    tables: dict[str, tuple[list[Route], Kind | None]] = {"inference": (inferring, "inference")}
+    if _address(settings, "management").place == _address(settings, "inference").place:
+        # The first pattern that fits wins: /models/N/invoke, then /models/N/V, then /N/V/predict.
+        loose = [route for route in inferring if route.path.startswith("/{")]
+        firm = [route for route in inferring if route not in loose]
+        own = [route for route in managing if route.path not in {each.path for each in firm}]
+        tables["inference"] = (firm + own + loose, "inference")
+    else:
+        tables["management"] = (managing, "management")
+    if settings.enable_metrics_api:
+        tables["metrics"] = ([gate.route("/metrics", None, scrape)], None)
+
+    hosts, origins = split_list(settings.haizen_allowed_hosts), split_list(settings.cors_allowed_origin)
+    access = Access(hosts, origins, "haizen_allowed_hosts")
+    ports: list[Port] = []
+    for name, (routes, key) in tables.items():
+        guard = None if gate.tokens and key else access
+        listener = Listener(_address(settings, name), [*routes, gate.the_rest(key)], guard, apis.grace)
+        say(f"the {name} API is at {listener.url}")
+        ports.append(listener)
+    return ports
+
+
+def open_grpc_ports(apis: Apis) -> list[Port]:
+    if not all(_is_importable(name) for name in ("grpc", "google.protobuf")):
+        say(f"warning: the gRPC ports stay closed: {MissingExtra('gRPC', 'grpc')}")
+        return []
+    os.environ.setdefault(
+        "GRPC_ENABLE_FORK_SUPPORT", "0"
+    )  # Workers exec at once, and its fork hooks can hang.
+    from haizen.api.grpc_port import GrpcPort
+    from haizen.platforms.torchserve.front.grpc_api import GrpcInference, GrpcManagement
+
+    settings, tokens = apis.settings, apis.gate.tokens
+    services = {
+        "inference": GrpcInference(apis.predictions, apis.startup.is_healthy, tokens).service(),
+        "management": GrpcManagement(apis.management, settings.enable_model_api, tokens).service(),
+    }
+    tls = _tls(settings, "enable_grpc_ssl") if settings.enable_grpc_ssl else None
+    ports: list[Port] = []
+    for name, service in services.items():
+        host, port = (getattr(settings, f"grpc_{name}_{part}") for part in ("address", "port"))
+        where = Address(host, port, tls, f"grpc_{name}_port")
+        ports.append(GrpcPort(where, [service], settings.max_request_size, apis.grace))
+    return ports
+
+
+def _is_importable(name: str) -> bool:
+    try:
+        return importlib.util.find_spec(name) is not None
+    except ModuleNotFoundError:
+        return False
+
+
+def _address(settings: Settings, name: str) -> Address:
+    key = f"{name}_address"
+    text: str = getattr(settings, key)
+    if text.startswith("unix:"):
+        return Address(text.removeprefix("unix:"), None, None, key)
+    try:
+        parts = urlsplit(text if "://" in text else f"http://{text}")
+        if parts.scheme not in ("http", "https") or not parts.hostname or parts.port is None:
+            raise ValueError
+    except ValueError:
+        raise SetupError(
+            f"{key} must be like http://HOST:PORT, https://HOST:PORT or unix:PATH; got {text!r}"
+        ) from None
+    return Address(parts.hostname, parts.port, _tls(settings, key) if parts.scheme == "https" else None, key)
+
+
+def _tls(settings: Settings, key: str) -> tuple[str, str]:
+    if not settings.certificate_file or not settings.private_key_file:
+        raise SetupError(f"{key} needs certificate_file and private_key_file, in PEM; a keystore is not read")
+    return settings.certificate_file, settings.private_key_file

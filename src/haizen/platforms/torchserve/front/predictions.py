@@ -1,0 +1,50 @@
+"""Have a model answer, whether the request came over HTTP or gRPC."""
+
+import time
+from collections.abc import Awaitable, Callable
+
+from haizen.core.errors import HaizenError, NotReady, Overloaded, WorkerLost
+from haizen.core.messages import Request, Result
+from haizen.platforms.torchserve.errors import Refusal
+from haizen.platforms.torchserve.front.lookup import find_deployment
+from haizen.platforms.torchserve.front.metrics import Metrics
+from haizen.serving.deployment import Deployment
+from haizen.serving.queue import Job
+from haizen.serving.server import Server
+
+# Waits for a job's result, and gives the job up if its client leaves.
+Wait = Callable[[Job, Deployment], Awaitable[Result]]
+
+
+class Predictions:
+    def __init__(self, server: Server, metrics: Metrics | None) -> None:
+        self.server, self._metrics = server, metrics
+
+    async def answer(self, name: str, version: str, request: Request, wait: Wait) -> Result:
+        deployment = find_deployment(self.server, name, version)
+        if self._metrics:
+            self._metrics.on_request(name, version)
+        try:
+            job = deployment.submit(request, deployment.limits.timeout)
+            result = await wait(job, deployment)
+        except HaizenError as error:
+            raise in_its_own_words(error, name, version) from None
+        if self._metrics:
+            self._metrics.on_answer(name, version, job.waited, time.monotonic() - job.queued_at)
+        return result
+
+
+def in_its_own_words(error: HaizenError, name: str, version: str) -> HaizenError:
+    if isinstance(error, NotReady | Overloaded):
+        which = f'"{name}" Version {version}"' if version else f'"{name}"'
+        return Refusal(
+            503,
+            "ServiceUnavailable",
+            f"Model {which} has no worker to serve inference request. Please use scale workers API to add "
+            "workers. If this is a sequence inference, please check if it is closed, or expired; or exceeds "
+            "maxSequenceJobQueueSize",
+        )
+    if isinstance(error, WorkerLost):
+        # A kill that was not ours is most likely the kernel's, for want of memory.
+        return Refusal(507 if str(error).endswith("SIGKILL") else 500, "InternalServer", "Worker died.")
+    return error

@@ -1,0 +1,44 @@
+"""Java's .properties files."""
+
+import os
+import re
+from pathlib import Path
+
+import javaproperties
+
+from haizen.codecs.text import decode_text
+from haizen.core.errors import BadInput, SetupError
+
+_VARIABLE = re.compile(r"\$\$([^$]+)\$\$")
+
+
+def read_properties(path: Path) -> dict[str, str]:
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise SetupError(f"{path}: {error.strerror}") from None
+    try:
+        text = decode_text(data)
+    except BadInput as error:
+        if b"\0" in data:
+            raise SetupError(f"{path}: {error}") from None
+        text = data.decode("latin-1")  # As Java reads it.
+    try:
+        # Blanks after a backslash cannot be seen, and would end a value that is meant to go on.
+        properties = javaproperties.loads(re.sub(r"\\[ \t]+(?=[\r\n])", r"\\", text))
+    except ValueError as error:
+        raise SetupError(f"{path}: {error}") from None
+    return {key: value.strip() for key, value in properties.items()}
+
+
+def expand(value: str, where: str) -> str:
+    def look_up(found: re.Match[str]) -> str:
+        if found[1] not in os.environ:
+            raise SetupError(f"{where} uses the environment variable {found[1]}, which is not set")
+        return os.environ[found[1]]
+
+    return _VARIABLE.sub(look_up, value)
+
+
+def format_properties(properties: dict[str, str]) -> str:
+    return javaproperties.dumps(properties, timestamp=False)

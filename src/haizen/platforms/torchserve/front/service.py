@@ -1,0 +1,71 @@
+"""The life of `haizen torchserve`."""
+
+import functools
+
+from starlette.types import Scope
+
+from haizen.api.exchange import BodyReader
+from haizen.api.front import serve_until_signalled
+from haizen.core.settings import Limits
+from haizen.host.gpus import gpu_count
+from haizen.host.memory import settle_after_loading
+from haizen.host.quiet import say, say_through
+from haizen.platforms.torchserve.front.configuration import Configuration
+from haizen.platforms.torchserve.front.daemon import Starter
+from haizen.platforms.torchserve.front.gate import Gate
+from haizen.platforms.torchserve.front.logs import Logs
+from haizen.platforms.torchserve.front.management import Management
+from haizen.platforms.torchserve.front.metrics import Metrics
+from haizen.platforms.torchserve.front.ports import Apis, cors_headers, open_grpc_ports, open_http_ports
+from haizen.platforms.torchserve.front.predictions import Predictions
+from haizen.platforms.torchserve.front.registry import Registry
+from haizen.platforms.torchserve.front.startup import Startup
+from haizen.platforms.torchserve.front.tokens import Tokens
+from haizen.serving.server import Server
+
+
+async def run_service(configuration: Configuration, starter: Starter | None) -> None:
+    settings, logs = configuration.settings, Logs(in_the_foreground=starter is None)
+    say_through(logs.message)
+    for line in configuration.problems:
+        say(line)
+    metrics = Metrics(settings, logs)
+    server = Server(Limits(body_bytes=settings.max_request_size))
+    server.on_line, server.on_report = logs.model_line, metrics.on_readings
+    gpus = 0 if settings.number_of_gpu == 0 else gpu_count()
+    registry = Registry(server, configuration, min(gpus, settings.number_of_gpu or gpus), metrics)
+    startup = Startup(registry, configuration)
+    tokens = None if settings.disable_token_authorization else Tokens(settings.token_expiration_min)
+    bodies = BodyReader(server.limits, "max_request_size")
+    gate = Gate(bodies, tokens, cors_headers(settings), functools.partial(_note_reply, logs, metrics))
+    apis = Apis(settings, gate, Predictions(server, metrics), Management(registry, startup), startup, metrics)
+    ports = open_http_ports(apis) + open_grpc_ports(apis)
+
+    async def start() -> None:
+        await startup.load()
+        if starter:
+            say(f"running in the background; the log is {logs.server.path}")
+            logs.has_a_terminal = False
+            starter.release(logs.server.path)
+        settle_after_loading()
+        await metrics.log_the_host()
+
+    def before_stopping() -> None:
+        startup.write_snapshot("shutdown")
+        registry.close()
+
+    try:
+        if tokens:
+            tokens.write()
+        await serve_until_signalled(server, ports, start(), before_stopping)
+        say("stopped")
+    finally:
+        if tokens:
+            tokens.remove()
+
+
+def _note_reply(logs: Logs, metrics: Metrics, scope: Scope, status: int, seconds: float) -> None:
+    target = scope["raw_path"] + (b"?" + scope["query_string"] if scope["query_string"] else b"")
+    line = f"{scope['method']} {target.decode('latin-1')} HTTP/{scope['http_version']}".replace('"', "%22")
+    logs.access(":".join(map(str, scope["client"] or ("unix",))), line, status, seconds)
+    metrics.on_reply(status)

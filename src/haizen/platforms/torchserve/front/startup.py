@@ -1,0 +1,143 @@
+"""The models named at the start: load them, say whether they can answer, and keep them in snapshots."""
+
+import asyncio
+import re
+import time
+from pathlib import Path
+
+import msgspec
+
+from haizen.host import cpu
+from haizen.host.quiet import say
+from haizen.platforms.torchserve import store
+from haizen.platforms.torchserve.errors import Refusal
+from haizen.platforms.torchserve.front import snapshots
+from haizen.platforms.torchserve.front.configuration import Configuration
+from haizen.platforms.torchserve.front.model import Model, Registration
+from haizen.platforms.torchserve.front.registry import Registry, stem_of
+from haizen.platforms.torchserve.front.settings import ByNameAndVersion
+
+
+class Startup:
+    def __init__(self, registry: Registry, configuration: Configuration) -> None:
+        self._registry, self._configuration = registry, configuration
+        self._is_done = False
+        self._expected: set[str] = set()  # The names that must have a live worker.
+        # By name and by the version in the snapshot, if it came from one.
+        self._failed: dict[tuple[str, str], tuple[Registration, str]] = {}
+        self._last_trouble: str | None = None
+
+    async def load(self) -> None:
+        """Returns once each is registered or has failed. Their workers go on loading."""
+        restored = [
+            (Registration(entry.mar_name or f"{name}.mar", name, entry, True, is_restored=True), version)
+            for name, versions in self._configuration.snapshot.items()
+            for version, entry in versions.items()
+        ]
+        known = {Path(store.shown(order.url)).name for order, _ in restored}
+        named = [(order, "") for order in self._named() if Path(store.shown(order.url)).name not in known]
+        turns = asyncio.Semaphore(cpu.cores())
+
+        async def fetch(order: Registration) -> tuple[store.Fetched, str]:
+            async with turns:
+                return await self._registry.fetch(order)
+
+        async with asyncio.TaskGroup() as group:
+            fetches = [(*each, group.create_task(fetch(each[0]))) for each in restored + named]
+            for order, version, fetched in fetches:  # In order, since the first version is the default.
+                self._add(order, version, *await fetched)
+        self._is_done = True
+        self._registry.on_change = self._on_change
+        self.write_snapshot("startup")
+
+    def _named(self) -> list[Registration]:
+        given = self._configuration.startup_models
+        if given.lower() == "all":
+            entries = sorted(Path(self._configuration.settings.model_store).iterdir())
+            usable = [
+                each
+                for each in entries
+                if each.name[0] != "." and (each.is_dir() or stem_of(each.name) != each.name)
+            ]
+            return [Registration(each.name, is_at_startup=True) for each in usable]
+        orders = []
+        for word in re.findall(r"[^\s,]+", "" if given.lower() == "standalone" else given):
+            name, _, url = word.partition("=") if re.match(r"[^=:/]*=", word) else ("", "", word)
+            orders.append(Registration(url, name, is_at_startup=True))
+        return orders
+
+    def _add(self, order: Registration, version: str, fetched: store.Fetched, scratch: str) -> None:
+        try:
+            model = self._registry.add(order, fetched, scratch)
+        except Refusal as error:
+            name = (
+                order.name or (fetched.archive and fetched.archive.field("modelName")) or stem_of(order.url)
+            )
+            cause = str(error).replace(order.url, store.shown(order.url))
+            say(f"error: {name} cannot be loaded from {store.shown(order.url)}: {cause}")
+            if error.status != 409:  # Then the model is there all the same.
+                self._failed[name, version] = order, cause
+            return
+        if order.asked.default_version:
+            self._registry.set_default(model)
+        if model.workers_wanted:
+            self._expected.add(model.name)
+        self._registry.scale(model, model.settings.min_workers or 0, model.settings.max_workers or 0)
+
+    def _on_change(self) -> None:
+        self._expected &= {model.name for model in self._registry.models}
+        self.write_snapshot("snapshot")
+
+    def forget_failure(self, name: str, version: str = "") -> bool:
+        """Registering or unregistering a model settles its failure. Returns whether it had one."""
+        settled = [key for key in self._failed if key[0] == name and (not version or key[1] in ("", version))]
+        for key in settled:
+            del self._failed[key]
+        if settled:
+            self._on_change()
+        return bool(settled)
+
+    def is_healthy(self) -> bool:
+        trouble = self._trouble()
+        if trouble != self._last_trouble:
+            say(f"warning: /ping is unhealthy: {trouble}" if trouble else "/ping is healthy")
+            self._last_trouble = trouble
+        return not trouble
+
+    def _trouble(self) -> str | None:
+        if not self._is_done:
+            return "the start-up models are being unpacked"
+        for (name, _), (_, cause) in self._failed.items():
+            return f"{name} failed to load: {cause}"
+        for model in self._registry.defaults():
+            pool = model.deployment.pool
+            failing_for = time.monotonic() - pool.failing_since if pool.failing_since else -1
+            if not pool.ready and (
+                model.name in self._expected or failing_for > model.config.max_retry_timeout_in_sec
+            ):
+                return f"{model.name} {pool.refusal or 'has no live worker'}"
+        return None
+
+    def sole_model(self) -> str | None:
+        names = {model.name for model in self._registry.models if model.order.is_at_startup}
+        return names.pop() if len(names) == 1 else None
+
+    def write_snapshot(self, occasion: str) -> None:
+        if self._configuration.remembered is None or not self._is_done:
+            return
+        models: ByNameAndVersion = {}
+        # An archive that could not be read today, on a disk that was not mounted, is not forgotten.
+        for (name, version), (order, _) in self._failed.items():
+            if order.is_restored:
+                models.setdefault(name, {})[version] = order.asked
+        for model in self._registry.models:
+            is_default = self._registry.find(model.name) is model
+            entry = msgspec.structs.replace(
+                model.settings, default_version=is_default, mar_name=_mar_name(model)
+            )
+            models.setdefault(model.name, {})[model.version] = entry
+        snapshots.write(occasion, self._configuration.remembered, models)
+
+
+def _mar_name(model: Model) -> str:
+    return Path(model.saved).name if model.saved else model.order.url

@@ -1,0 +1,3 @@
+from haizen.platforms.torchserve.worker.metrics import Dimension
+
+__all__ = ["Dimension"]

@@ -1,0 +1,3 @@
+from haizen.platforms.torchserve.worker.metrics import MetricTypes
+
+__all__ = ["MetricTypes"]

@@ -1,0 +1,3 @@
+from haizen.platforms.torchserve.worker.failures import PredictionException
+
+__all__ = ["PredictionException"]

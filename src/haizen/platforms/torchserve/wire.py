@@ -1,0 +1,55 @@
+"""What the two halves say to each other."""
+
+from typing import Any, Literal, NamedTuple
+
+from msgspec import Struct
+
+VERSION = "0.12.0"
+CODEC = "torchserve"
+# No client can send a header whose name starts with a colon.
+REQUEST_ID = b":request-id"
+NAMED_INPUTS = b":inputs"  # The body is a marshalled dict of bytes.
+SEQUENCE_ID = "ts_request_sequence_id"
+
+MetricType = Literal["counter", "gauge", "histogram"]
+Envelope = Literal["body", "json", "kserve", "kservev2"]
+
+
+class MetricSpec(Struct, frozen=True):
+    name: str
+    type: MetricType
+    unit: str = ""
+    dimensions: tuple[str, ...] = ()
+
+
+class Reading(NamedTuple):
+    """One value of a handler's metric."""
+
+    name: str
+    type: MetricType
+    unit: str
+    dimensions: tuple[str, ...]
+    labels: tuple[str, ...]
+    value: float
+    request_id: str
+
+
+class HandlerSpec(Struct, frozen=True):
+    """What a worker needs to load a handler."""
+
+    name: str
+    origin: str  # The archive, for messages.
+    folder: str
+    manifest: dict[str, Any]
+    handler: str
+    batch_size: int = 1
+    batch_delay: float = 0.1
+    may_retry: bool = True
+    is_continuous: bool = False
+    envelope: Envelope | None = None
+    decodes_input: bool = True
+    limits_pixels: bool = True
+    max_response_bytes: int | None = None
+    gpu: int | None = None
+    workers: int = 1  # Those that share the cores.
+    metrics: tuple[MetricSpec, ...] | None = None  # None if nobody reads a handler's metrics.

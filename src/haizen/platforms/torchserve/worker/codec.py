@@ -1,0 +1,25 @@
+"""The bodies of TorchServe's inference routes."""
+
+from haizen.codecs.base import Encode, codec_named
+from haizen.core.errors import HaizenError
+from haizen.core.messages import Reply, Request, Result
+from haizen.core.predictor import Call, Description
+from haizen.platforms.torchserve.errors import error_reply
+from haizen.platforms.torchserve.worker.failures import HandlerFailed
+
+
+class TorchServeCodec:
+    def decode(self, request: Request, description: Description) -> tuple[Call, Encode]:
+        signature = description.signatures[0]
+        if signature.takes == "request":
+            return Call(signature, [request], {}, may_stream=True), _encode
+        # Any other model answers as it does on /predict.
+        headers = [(name.lower(), value) for name, value in request.headers]
+        return codec_named("native").decode(request._replace(headers=headers), description)
+
+    def encode_error(self, error: HaizenError) -> Result:
+        return error_reply(error.refusal if isinstance(error, HandlerFailed) else error)
+
+
+def _encode(call: Call, answers: list[Reply]) -> Result:
+    return Result(*answers[0][:3])

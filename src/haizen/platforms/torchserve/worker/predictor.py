@@ -1,0 +1,131 @@
+"""The predictor that serves a TorchServe handler."""
+
+import inspect
+import logging
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from haizen.core.errors import Cancelled, HaizenError
+from haizen.core.predictor import Call, Description, Signature
+from haizen.host import cpu
+from haizen.host.tracebacks import print_user_traceback, summary
+from haizen.platforms.shims import install_shims
+from haizen.platforms.torchserve.archive import read_yaml
+from haizen.platforms.torchserve.wire import VERSION, HandlerSpec
+from haizen.platforms.torchserve.worker.batch import Item, run_batch
+from haizen.platforms.torchserve.worker.context import Context
+from haizen.platforms.torchserve.worker.failures import HandlerFailed, PredictionException, failure_of
+from haizen.platforms.torchserve.worker.handlers import load_handler
+from haizen.platforms.torchserve.worker.metrics import MetricsCache
+from haizen.sources.kinds import is_bundle
+from haizen.usercode.event_loop import EventLoop
+from haizen.usercode.importing import blaming
+
+
+class HandlerPredictor:
+    def __init__(self, settings: dict[str, Any]) -> None:
+        self._spec = spec = msgspec.convert(settings, HandlerSpec)
+        self._loop: EventLoop | None = None
+        folder, model = Path(spec.folder), spec.manifest["model"]
+        if home := os.environ.get("HAIZEN_HOME"):  # It may be relative to the folder that we leave.
+            os.environ["HAIZEN_HOME"] = str(Path(home).expanduser().absolute())
+        os.chdir(folder)
+        sys.path.insert(0, spec.folder)
+        install_shims(has_a_bundle=is_bundle(folder / (model.get("serializedFile") or "")))
+        logging.basicConfig(stream=sys.stdout, format="%(message)s", level=logging.INFO)
+        config = model.get("configFile")
+        self._context = Context(
+            spec.name,
+            spec.folder,
+            spec.manifest,
+            spec.batch_size,
+            spec.gpu,
+            VERSION,
+            spec.limits_pixels,
+            MetricsCache(spec.name, spec.metrics),
+            read_yaml(folder / config, f"{spec.origin}: {config}") if config else {},
+        )
+        with blaming(spec.origin):
+            self._handle = load_handler(spec.handler, folder, self._context, self._settle)
+        self._context.metrics.flush()
+        # Whatever the handler or the environment chose stays the most.
+        self._torch = sys.modules.get("torch")
+        self._most_threads = min(self._torch.get_num_threads(), cpu.cores()) if self._torch else 1
+        self._threads = 0
+        self._shared_threads = min(self._most_threads, max(1, cpu.cores() // spec.workers))
+        self.description = Description(
+            (Signature("handle", "request", "reply"),),
+            max_batch=spec.batch_size,
+            build="torchserve handler",
+            batch_delay=spec.batch_delay if spec.batch_size > 1 else 0.0,
+            retry="unless it hung" if spec.may_retry else "never",
+        )
+
+    def predict(self, calls: Sequence[Call], alone: bool) -> list[list[Any] | Exception]:
+        threads = self._most_threads if alone else self._shared_threads
+        if self._torch and threads != self._threads:
+            self._threads = threads
+            self._torch.set_num_threads(threads)
+        read = [self._read(call) for call in calls]
+        items = [item for each in read if isinstance(each, list) for item in each]
+        # Handlers ask only the first request whether the batch is to be explained or described.
+        batches = [[item] for item in items if not item.is_a_prediction]
+        plain, size = [item for item in items if item.is_a_prediction], self._spec.batch_size
+        for batch in [plain[start : start + size] for start in range(0, len(plain), size)] + batches:
+            self._answer(batch)
+        self._context.metrics.flush()
+        return [_outcome_of(each) if isinstance(each, list) else each for each in read]
+
+    def _read(self, call: Call) -> list[Item] | Exception:
+        try:
+            return [Item(call, position, self._spec) for position in range(len(call.instances))]
+        except HaizenError as error:
+            print(f"a request cannot be read: {error}")
+            return error
+
+    def _answer(self, batch: list[Item]) -> None:
+        """A failure belongs to its request, so a batch that fails is tried again in halves."""
+        batch = [item for item in batch if item.call.is_wanted()]
+        try:
+            return run_batch(batch, self._call_the_handler, self._context)
+        except Cancelled:
+            return None
+        except (Exception, SystemExit) as error:
+            fresh = [item for item in batch if not item.has_sent and item.outcome is None]
+            retried = fresh if len(batch) > 1 and self._spec.may_retry else []
+            _log(error, is_retried=bool(retried))
+            for item in batch:
+                if item not in retried and item.outcome is None:
+                    item.outcome = failure_of(error)
+        for item in retried:
+            item.read()
+        self._answer(retried[: len(retried) // 2])
+        return self._answer(retried[len(retried) // 2 :])
+
+    def _call_the_handler(self, rows: list[Any]) -> Any:
+        return self._settle(self._handle(rows, self._context))
+
+    def _settle(self, value: Any) -> Any:
+        if not inspect.isawaitable(value):
+            return value
+        self._loop = self._loop or EventLoop()
+        return self._loop.run(value)
+
+
+def _outcome_of(items: list[Item]) -> list[Any] | Exception:
+    outcomes = [item.outcome or Cancelled("the client left") for item in items]
+    return next((each for each in outcomes if isinstance(each, Exception)), outcomes)
+
+
+def _log(error: BaseException, is_retried: bool) -> None:
+    if is_retried:
+        print(f"a batch failed, and is tried again in halves: {summary(error)}")
+    elif isinstance(error, HaizenError | PredictionException):
+        print(f"a request failed: {error if isinstance(error, HandlerFailed) else summary(error)}")
+    else:
+        print_user_traceback(error)

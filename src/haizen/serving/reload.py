@@ -1,0 +1,79 @@
+"""--reload: start a model again when its files change."""
+
+import asyncio
+import contextlib
+import dataclasses
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from haizen.core.errors import SetupError
+from haizen.core.settings import CompileOrder, Scaling
+from haizen.host.quiet import say
+from haizen.serving.server import Server
+from haizen.sources.kinds import split_python_source
+
+_POLL_SECONDS = 0.3
+# A cached module is trusted if its source has the same size and the same time to the second.
+_NO_BYTECODE = {"PYTHONDONTWRITEBYTECODE": "1"}
+
+
+async def serve_and_reload(
+    server: Server,
+    order: CompileOrder,
+    scaling: Scaling | None,
+    turn: asyncio.Lock,
+    on_ready: Callable[[], None],
+) -> None:
+    """A version that fails to start leaves the one before it serving. `turn` is held while preparing."""
+    seen = await asyncio.to_thread(_fingerprint, order.source)
+    while True:
+        try:
+            async with turn:
+                launch = await server.prepare(order)
+                launch = dataclasses.replace(launch, environment=launch.environment | _NO_BYTECODE)
+                await server.start(order.name, launch, scaling)
+            on_ready()
+        except SetupError as error:
+            if not seen:
+                raise  # There is nothing to edit.
+            say(f"{error}; waiting for an edit")
+        seen = await _next_change(order.source, seen)
+        say(f"{order.name}: its files changed; reloading")
+
+
+async def _next_change(source: str, seen: dict[Path, tuple[int, int]]) -> dict[Path, tuple[int, int]]:
+    """Waits for the files to change, and then to stop changing."""
+    before = seen
+    while True:
+        await asyncio.sleep(_POLL_SECONDS)
+        now = await asyncio.to_thread(_fingerprint, source)
+        if now == before != seen:
+            return now
+        before = now
+
+
+def _fingerprint(source: str) -> dict[Path, tuple[int, int]]:
+    found = {}
+    for path in _watched(source):
+        with contextlib.suppress(OSError):
+            status = path.stat()
+            found[path] = status.st_mtime_ns, status.st_size
+    return found
+
+
+def _watched(source: str) -> Iterator[Path]:
+    python = split_python_source(source)
+    path = Path(python[0] if python else source).expanduser().absolute()
+    if not path.is_dir():
+        yield path
+    if python and path.exists():
+        yield path.with_name("requirements.txt")
+    elif not path.is_dir():
+        return
+    for folder, folders, files in os.walk(path.parent if python else path):
+        names = [name for name in files if name[0] != "." and (not python or name.endswith(".py"))]
+        yield from (Path(folder, name) for name in names)
+        # A folder with no code leads to none, as far as we look: it may be a data set or an environment.
+        is_code = "pyvenv.cfg" not in files and (names or not python)
+        folders[:] = [name for name in folders if is_code and name[0] != "." and name != "__pycache__"]

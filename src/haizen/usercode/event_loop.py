@@ -1,0 +1,48 @@
+"""The one event loop on which all of a model's coroutines run."""
+
+import asyncio
+import threading
+from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from haizen.core.errors import Cancelled
+from haizen.core.settings import MAX_CONCURRENCY
+
+_POLL_SECONDS = 0.05
+
+
+class EventLoop:
+    def __init__(self) -> None:
+        self._loop = asyncio.new_event_loop()
+        self._loop.set_default_executor(ThreadPoolExecutor(2 * MAX_CONCURRENCY))  # Streams block in it.
+        threading.Thread(target=self._loop.run_forever, daemon=True).start()
+
+    def run(self, work: Awaitable[Any], is_wanted: Callable[[], bool] = lambda: True) -> Any:
+        """Blocks the calling lane. Work that is no longer wanted is cancelled, and its clean-up awaited."""
+        ended = threading.Event()
+        tasks: list[asyncio.Task[tuple[Any, BaseException | None]]] = []
+
+        def start() -> None:
+            tasks.append(self._loop.create_task(_outcome(work)))
+            tasks[0].add_done_callback(lambda task: ended.set())
+
+        self._loop.call_soon_threadsafe(start)
+        while not ended.wait(_POLL_SECONDS):
+            if not is_wanted():
+                self._loop.call_soon_threadsafe(lambda: tasks[0].cancel())
+                ended.wait()  # If something blocks the loop, this is seen as a hang.
+                raise Cancelled("the client left")
+        value, error = tasks[0].result()
+        if error:
+            raise error
+        return value
+
+
+async def _outcome(work: Awaitable[Any]) -> tuple[Any, BaseException | None]:
+    try:
+        return await work, None
+    except asyncio.CancelledError as error:
+        return None, RuntimeError("it was cancelled").with_traceback(error.__traceback__)
+    except BaseException as error:  # SystemExit would otherwise stop the loop under every other request.
+        return None, error

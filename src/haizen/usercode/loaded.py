@@ -1,0 +1,127 @@
+"""`haizen.load`: a compiled model, in the caller's own process."""
+
+import io
+import json
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from haizen.codecs.conversions import convert
+from haizen.core.errors import BadInput, HaizenError
+from haizen.core.predictor import Call, Launch, Predictor, Signature
+from haizen.core.settings import CompileOptions, CompileOrder
+from haizen.host import child
+from haizen.host.quiet import disable_telemetry
+
+
+class Model:
+    """What `load` returns. It is thread-safe, and raises `BadInput` for an input that does not fit.
+
+    An input is an image (a file's bytes, a `pathlib.Path`, a PIL image or a uint8 array), a string, or an
+    array or a dict of arrays, as the model takes. The answer is what `/predict` gives; a bare graph's is a
+    dict of arrays.
+    """
+
+    def __init__(self, predictor: Predictor) -> None:
+        self._predictor = predictor
+        self.build = predictor.description.build
+
+    def __call__(self, input: Any, *, top_k: int | None = None, signature: str | None = None) -> Any:
+        return self.batch([input], top_k=top_k, signature=signature)[0]
+
+    predict = __call__
+
+    def batch(
+        self, inputs: Sequence[Any], *, top_k: int | None = None, signature: str | None = None
+    ) -> list[Any]:
+        """One answer for each input, in order."""
+        signatures = {each.name: each for each in self._predictor.description.signatures}
+        if signature is not None and signature not in signatures:
+            raise ValueError(f"there is no signature {signature!r}; this model has: {', '.join(signatures)}")
+        if isinstance(inputs, str | bytes):
+            raise TypeError("batch takes a list of inputs; for one, call the model itself")
+        chosen = signatures[signature or next(iter(signatures))]
+        instances = []
+        for position, given in enumerate(inputs):
+            try:
+                instances.append(_instance(given, chosen))
+            except HaizenError as error:
+                raise error.at_instance(position, len(inputs)) from None
+        parameters = {} if top_k is None else {"top_k": top_k}
+        (answers,) = self._predictor.predict([Call(chosen, instances, parameters)], alone=True)
+        if isinstance(answers, Exception):
+            raise answers
+        return answers
+
+    def __repr__(self) -> str:
+        signature = self._predictor.description.signatures[0]
+        return f"<haizen.Model: {signature.takes} in, {signature.gives} out, {self.build}>"
+
+
+def load(
+    source: str | os.PathLike[str],
+    *,
+    samples: str | os.PathLike[str] | None = None,
+    min_agreement: float | None = None,
+    batch_sizes: Sequence[int] = (),
+    input_shapes: Mapping[str, Sequence[int]] | Sequence[Mapping[str, Sequence[int]]] | None = None,
+) -> Model:
+    """Compile a model for this machine, or take it from the cache, as `haizen serve` would."""
+    if min_agreement is not None and not 0.01 <= min_agreement <= 1:
+        raise ValueError(f"min_agreement must be from 0.01 to 1; got {min_agreement!r}")
+    options = CompileOptions(
+        samples=None if samples is None else os.fspath(samples),
+        min_agreement=min_agreement,
+        batch_sizes=tuple(batch_sizes),
+        input_shapes=None if input_shapes is None else json.dumps(input_shapes),
+    )
+    return Model(load_predictor(CompileOrder(Path(source).name, os.fspath(source), options)))
+
+
+def load_predictor(order: CompileOrder) -> Predictor:
+    launch = child.call("haizen.compiler.prepare:prepare", order, Launch)
+    disable_telemetry()
+    from haizen.bundles.predictor import BundlePredictor
+
+    return BundlePredictor(**launch.arguments, is_always_alone=True)
+
+
+def _instance(given: Any, signature: Signature) -> Any:
+    if signature.takes == "tensors":
+        named = isinstance(given, Mapping)
+        return convert(
+            {k: _array(v) for k, v in given.items()} if named else _array(given), "value", signature
+        )
+    if isinstance(given, Path):
+        given = given.read_bytes()
+    if isinstance(given, bytes | bytearray):
+        return convert(bytes(given), "blob", signature)
+    if signature.takes == "image":
+        return _as_image_file(given)
+    if not isinstance(given, str):
+        raise BadInput(f"this model takes a string; got a {type(given).__name__}")
+    return convert(given, "value", signature)
+
+
+def _array(value: Any) -> Any:
+    is_tensor = "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
+    return value.detach().cpu().numpy() if is_tensor else value
+
+
+def _as_image_file(given: Any) -> bytes:
+    """Uncompressed, so that it takes the same path as a request's photo and loses nothing."""
+    from PIL import Image, ImageOps
+
+    if getattr(given, "dtype", None) == "uint8":
+        given = Image.fromarray(given)
+    if not isinstance(given, Image.Image):
+        raise BadInput(
+            "this model takes an image file's bytes, a pathlib.Path, a PIL image or a uint8 array; "
+            f"got a {type(given).__name__}"
+        )
+    stream = io.BytesIO()
+    upright = ImageOps.exif_transpose(given)
+    upright.save(stream, "TIFF" if upright.mode in ("RGB", "CMYK", "F") else "PNG", compression="raw")
+    return stream.getvalue()

@@ -1,0 +1,194 @@
+"""The predictor that serves a user's function or class."""
+
+import asyncio
+import contextlib
+import inspect
+import sys
+import threading
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from haizen.codecs.text import preview
+from haizen.core.errors import BadInput, Cancelled, HaizenError, ModelError, SetupError
+from haizen.core.predictor import END_OF_STREAM, Call, Chunk, Description, Signature
+from haizen.host.tracebacks import print_user_traceback, summary
+from haizen.usercode.discover import LOADERS, Entry, find_entry
+from haizen.usercode.event_loop import EventLoop
+from haizen.usercode.hints import Reader, Schema, schema_of
+from haizen.usercode.importing import blaming, import_file
+
+# Coroutines share one thread, so they may overlap without being thread-safe.
+_ASYNC_CONCURRENCY = 32
+
+
+class FunctionPredictor:
+    def __init__(self, file: str, attribute: str, name: str) -> None:
+        path = Path(file)
+        sys.path.insert(0, str(path.parent))
+        self._loop: EventLoop | None = None
+        self._starting_the_loop = threading.Lock()
+        with blaming(path.name):
+            self._entry = entry = find_entry(import_file(path), attribute)
+            reference, components = f"#/components/schemas/{name}.{{name}}", Schema()
+            self._readers = {
+                p.name: Reader(p.name, p.annotation, reference, components) for p in entry.parameters
+            }
+            self._function = self._load(entry)
+        self._required = [each.name for each in entry.parameters if each.default is each.empty]
+        options, gives = entry.options, "stream" if entry.streams else "value"
+        parameters = tuple(reader.parameter for reader in self._readers.values())
+        self.description = Description(
+            (Signature(entry.label, "arguments", gives, parameters=parameters),),  # type: ignore[arg-type]
+            max_batch=options.batch_size or 1,
+            build="python",
+            batch_delay=options.batch_delay,
+            lanes=options.concurrency
+            or (_ASYNC_CONCURRENCY if entry.is_async and not options.batch_size else 1),
+            retry="always" if options.retry else "never",
+            schemas=self._schemas(reference, components),
+        )
+
+    def _load(self, entry: Entry) -> Callable[..., Any]:
+        if entry.method is None:
+            return entry.target  # type: ignore[no-any-return]
+        instance = entry.target() if inspect.isclass(entry.target) else entry.target
+        for loader in LOADERS:
+            if loader != entry.method and callable(getattr(type(instance), loader, None)):
+                self._settle(getattr(instance, loader)())
+        return getattr(instance, entry.method)  # type: ignore[no-any-return]
+
+    def _schemas(self, reference: str, components: Schema) -> Schema:
+        parameters = {name: dict(reader.schema) for name, reader in self._readers.items()}
+        for each in self._entry.parameters:
+            if type(each.default) in (str, int, bool) or (
+                type(each.default) is float and each.default < 1e308
+            ):
+                parameters[each.name]["default"] = each.default
+        answer: Schema = {}
+        with contextlib.suppress(Exception):  # An answer need not be of a type that a request could hold.
+            answer = schema_of(self._entry.answer, reference, components)
+        return {
+            "parameters": parameters,
+            "required": self._required,
+            "answer": answer,
+            "components": components,
+            "documentation": self._entry.documentation,
+        }
+
+    def predict(self, calls: Sequence[Call], alone: bool) -> list[list[Any] | Exception]:
+        if not self._entry.options.batch_size:
+            (call,) = calls
+            return [[self._answer(call, arguments) for arguments in self._read(call)]]
+        results: list[list[Any] | Exception] = []
+        work: list[tuple[Call, list[Any], Any]] = []
+        for call in calls:
+            answers: list[Any] = []
+            try:
+                work += [(call, answers, *arguments.values()) for arguments in self._read(call)]  # type: ignore[misc]
+                results.append(answers)
+            except HaizenError as error:
+                results.append(error)
+        size = self.description.max_batch
+        for group in (work[start : start + size] for start in range(0, len(work), size)):
+            given = self._answer_batch(
+                [each[0] for each in group], [each[2] for each in group], len(calls) == 1
+            )
+            for (_, answers, _), answer in zip(group, given, strict=True):
+                answers.append(answer)
+        return results
+
+    def _read(self, call: Call) -> list[dict[str, Any]]:
+        instances = []
+        for position, given in enumerate(call.instances):
+            if not call.is_wanted():
+                raise Cancelled("the client left")
+            try:
+                if unknown := given.keys() - self._readers.keys():
+                    raise BadInput(f"there is no parameter {preview(min(unknown))}; {self._takes()}")
+                if missing := [name for name in self._required if name not in given]:
+                    raise BadInput(f"{missing[0]!r} is missing; {self._takes()}")
+                instances.append({name: self._readers[name].read(raw) for name, raw in given.items()})
+            except HaizenError as error:
+                raise error.at_instance(position, len(call.instances)) from None
+        return instances
+
+    def _takes(self) -> str:
+        return f"{self._entry.label} takes: {', '.join(self._readers)}"
+
+    def _answer(self, call: Call, arguments: dict[str, Any]) -> Any:
+        if not call.is_wanted():
+            raise Cancelled("the client left")
+        positional = [
+            arguments.pop(each.name, each.default)
+            for each in self._entry.parameters
+            if each.kind is each.POSITIONAL_ONLY
+        ]
+        with _as_the_models_failure():
+            answer = self._settle(self._function(*positional, **arguments), call.is_wanted)
+            if not isinstance(answer, Iterator | AsyncIterator):
+                return answer
+            chunks: list[Any] = []
+            take = (lambda value: call.send(Chunk(value))) if call.may_stream else chunks.append
+            if isinstance(answer, Iterator):
+                _drain(answer, take, call.is_wanted)
+            else:
+                self._settle(_drain_async(answer, take), call.is_wanted)
+            return END_OF_STREAM if call.may_stream else chunks
+
+    def _answer_batch(self, calls: list[Call], inputs: list[Any], is_last_try: bool) -> Any:
+        def is_wanted() -> bool:
+            return any(call.is_wanted() for call in calls)
+
+        if not is_wanted():
+            raise Cancelled("the client left")
+        with _as_the_models_failure(is_last_try):
+            answers = self._settle(self._function(inputs), is_wanted)
+        is_a_list = isinstance(answers, list | tuple) or getattr(answers, "ndim", 0) > 0
+        if not is_a_list or len(answers) != len(inputs):
+            given = f"{len(answers)} answers" if is_a_list else f"a {type(answers).__name__}"
+            raise ModelError(
+                f"{self._entry.label} must return an answer for each of {len(inputs)} inputs; got {given}"
+            )
+        return answers
+
+    def _settle(self, value: Any, is_wanted: Callable[[], bool] = lambda: True) -> Any:
+        if not inspect.isawaitable(value):
+            return value
+        with self._starting_the_loop:
+            self._loop = self._loop or EventLoop()
+        return self._loop.run(value, is_wanted)
+
+
+def _drain(chunks: Iterator[Any], take: Callable[[Any], None], is_wanted: Callable[[], bool]) -> None:
+    try:
+        for chunk in chunks:
+            take(chunk)
+            if not is_wanted():
+                raise Cancelled("the client left")
+    finally:
+        if inspect.isgenerator(chunks):
+            chunks.close()
+
+
+async def _drain_async(chunks: AsyncIterator[Any], take: Callable[[Any], None]) -> None:
+    try:
+        async for chunk in chunks:
+            await asyncio.to_thread(take, chunk)
+    finally:
+        if inspect.isasyncgen(chunks):
+            await chunks.aclose()
+
+
+@contextlib.contextmanager
+def _as_the_models_failure(is_last_try: bool = True) -> Iterator[None]:
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        if isinstance(error, HaizenError) and not isinstance(error, SetupError):
+            raise
+        if is_last_try:
+            print_user_traceback(error)
+        else:
+            print(f"a batch failed, and is tried again in halves: {summary(error)}", file=sys.stderr)
+        raise ModelError(f"the model failed: {summary(error)}") from None

@@ -1,0 +1,31 @@
+"""Make a Python file ready to serve. Its code runs only in the worker."""
+
+from haizen.core.errors import SetupError
+from haizen.core.predictor import Launch
+from haizen.core.settings import MAX_CONCURRENCY, CompileOptions, CompileOrder
+from haizen.host.quiet import say
+from haizen.sources.kinds import split_python_source
+from haizen.sources.locate import locate
+from haizen.usercode.environment import packages_for
+
+
+def prepare(order: CompileOrder) -> Launch:
+    source, attribute = split_python_source(order.source) or (order.source, "")
+    files = locate(source, order.options.refresh)
+    if files.is_folder:
+        raise SetupError(f"{source} is a folder, not a Python file")
+    note_unused_flags(order)
+    path = files.path(files.names[0])
+    requirements = path.with_name("requirements.txt")
+    return Launch(
+        "haizen.usercode.predictor:FunctionPredictor",
+        {"file": str(path), "attribute": attribute, "name": order.name},
+        lanes=MAX_CONCURRENCY,  # How many it can use is known only once it is imported.
+        is_user_code=True,
+        packages=packages_for(requirements, str(requirements)) if requirements.is_file() else None,
+    )
+
+
+def note_unused_flags(order: CompileOrder) -> None:
+    if order.options != CompileOptions(refresh=order.options.refresh):
+        say(f"{order.name} is served as it is, so the compiling flags do not apply to it")
