@@ -38,7 +38,8 @@ HANDLER = """
         def pixels(self, row):
             data = row.get("body") if row.get("data") is None else row.get("data")
             assert isinstance(data, (bytes, bytearray))
-            return ResNet50_Weights.DEFAULT.transforms()(PIL.Image.open(io.BytesIO(data))).unsqueeze(0).numpy()
+            image = PIL.Image.open(io.BytesIO(data))
+            return ResNet50_Weights.DEFAULT.transforms()(image).unsqueeze(0).numpy()
 
         def name(self, scores):
             return ResNet50_Weights.DEFAULT.meta["categories"][torch.topk(scores, 1, dim=1)[1]]
@@ -159,7 +160,8 @@ def test_buckets_several_inputs_and_both_tensor_types(tmp_path):
         info = [[("ids", [n, 5], "int64"), ("shift", [1], torch.float32)] for n in (1, 3)]
         rebel.compile_from_torch(net, input_info=info, npu="any").save("net.rbln")
         ids, shift = torch.randint(4, (3, 5)), torch.ones(1)
-        torch.testing.assert_close(rebel.Runtime("net.rbln", tensor_type="pt")(ids, shift), list(net(ids, shift)))
+        runtime = rebel.Runtime("net.rbln", tensor_type="pt")
+        torch.testing.assert_close(runtime(ids, shift), list(net(ids, shift)))
         compiled = rebel.RBLNCompiledModel("net.rbln")
         first = compiled.create_runtime(input_info_index=0)
         outputs = first.run(ids[:1].numpy(), shift=shift.numpy())

@@ -155,7 +155,8 @@ def test_each_format_brings_its_extra_files_and_yaml(server, tmp_path, form):
     (tmp_path / "helper.py").write_text("WORDS = open('words.txt').read()")
     (tmp_path / "words.txt").write_text(form)
     (handler := tmp_path / "handler.py").write_text(
-        "import helper\ndef handle(data, context):\n    return [[helper.WORDS, context.model_yaml_config['mine']]]"
+        "import helper\ndef handle(data, context):\n"
+        "    return [[helper.WORDS, context.model_yaml_config['mine']]]"
     )
     extra = ("--extra-files", f"{tmp_path}/helper.py,{tmp_path}/words.txt", "--archive-format", form)
     made = archive(server.store, form, handler, *extra, yaml="mine: 7")

@@ -195,7 +195,7 @@ def test_a_model_that_cannot_be_restored_stays_in_the_snapshot(server, probe):
     entry = {"defaultVersion": True, "marName": "late.mar", "minWorkers": 1, "maxWorkers": 1, "batchSize": 2}
     add(
         server,
-        f"model_snapshot={json.dumps({'name': 'startup.cfg', 'modelCount': 1, 'models': {'late': {'1.0': entry}}})}",
+        f"model_snapshot={json.dumps({'modelCount': 1, 'models': {'late': {'1.0': entry}}})}",
     )
     with server.started(usual=WITH_SNAPSHOTS, until_healthy=False):
         assert server.ping() == 500
@@ -218,7 +218,8 @@ def test_keys_expire(server):
 
 
 def test_one_port_for_both_apis_over_tls_with_cors_and_metrics_on_a_unix_socket(server):
-    request = "req -x509 -newkey rsa:2048 -nodes -keyout key.pem -out cert.pem -subj /CN=a -addext subjectAltName=IP:127.0.0.1"
+    request = "req -x509 -newkey rsa:2048 -nodes -keyout key.pem -out cert.pem -subj /CN=a"
+    request += " -addext subjectAltName=IP:127.0.0.1"
     subprocess.run(["openssl", *request.split()], cwd=server.folder, check=True, capture_output=True)
     url = f"https://127.0.0.1:{server.ports['inference']}"
     add(
@@ -244,7 +245,7 @@ def test_one_port_for_both_apis_over_tls_with_cors_and_metrics_on_a_unix_socket(
 
 def test_metrics_config_names_a_handlers_metrics_and_log_mode_writes_them(server):
     (server.folder / "metrics.yaml").write_text(
-        "model_metrics:\n  counter:\n    - {name: Seen, unit: count, dimensions: [ModelName, Level, Colour]}\n"
+        "model_metrics:\n  counter:\n  - {name: Seen, unit: count, dimensions: [ModelName, Level, Colour]}\n"
     )
     add(server, "metrics_config=metrics.yaml")
     with server.started("--models", "probe.mar"):

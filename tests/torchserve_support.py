@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib
 import os
+import queue
 import shutil
 import subprocess
 import sys
@@ -111,7 +112,7 @@ class TorchServe:
     def names(self):
         return [each["modelName"] for each in self.management.get("/models").json()["models"]]
 
-    def rpc(self, method, *streamed, metadata=(), timeout=120, **fields):
+    def rpc(self, method, *streamed, metadata=(), timeout=60, **fields):
         """Calls with stubs compiled from .proto files, as clients do."""
         for name, service in (
             ("inference", "InferenceAPIsServiceStub"),
@@ -123,12 +124,23 @@ class TorchServe:
             ].methods_by_name.get(method)
             if described:
                 make = described.input_type._concrete_class
-                request = iter([make(**each) for each in streamed]) if streamed else make(**fields)
                 with grpc.insecure_channel(f"127.0.0.1:{self.ports[f'grpc_{name}']}") as channel:
                     call = getattr(getattr(stubs, service)(channel), method)
-                    response = call(request, metadata=metadata, timeout=timeout)
+                    call = functools.partial(call, metadata=metadata, timeout=timeout, wait_for_ready=True)
+                    if streamed:
+                        return _take_turns(call, [make(**each) for each in streamed])
+                    response = call(make(**fields))
                     return list(response) if described.server_streaming else response
         raise LookupError(method)
+
+
+def _take_turns(call, requests):
+    outgoing = queue.Queue()
+    incoming = call(iter(outgoing.get, None))
+    try:
+        return [outgoing.put(request) or next(incoming) for request in requests]
+    finally:
+        outgoing.put(None)
 
 
 @functools.cache
@@ -151,7 +163,10 @@ def vision_archives(store):
     import torch
 
     torch.manual_seed(0)
-    net, parts = runpy.run_path(FILES / "tiny_net.py")["TinyNet"]().eval(), store.with_name("parts")
+    net, parts = (
+        runpy.run_path(FILES / "tiny_net.py", run_name="net")["TinyNet"]().eval(),
+        store.with_name("parts"),
+    )
     parts.mkdir()
     example = torch.zeros(1, 3, 224, 224)
     torch.save(net.state_dict(), parts / "weights.pth")

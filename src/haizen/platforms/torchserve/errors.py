@@ -31,11 +31,11 @@ def workers_failed(name: str, version: str, cause: str) -> Refusal:
 
 
 def pretty(value: Any) -> str:
-    return json.dumps(value, indent=2) + "\n"
+    return json.dumps(value, indent=2)
 
 
 def reply(value: Any, status: int = 200) -> Result:
-    return Result(status, [JSON_TYPE], pretty(value).encode())
+    return Result(status, [JSON_TYPE], pretty(value).encode() + b"\n")
 
 
 def error_reply(error: HaizenError) -> Result:

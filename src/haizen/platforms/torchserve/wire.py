@@ -9,6 +9,7 @@ CODEC = "torchserve"
 # No client can send a header whose name starts with a colon.
 REQUEST_ID = b":request-id"
 NAMED_INPUTS = b":inputs"  # The body is a marshalled dict of bytes.
+RAISED_STATUS = b"x-handler-status"  # On a reply whose own status is another.
 SEQUENCE_ID = "ts_request_sequence_id"
 
 MetricType = Literal["counter", "gauge", "histogram"]

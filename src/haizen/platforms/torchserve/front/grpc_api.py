@@ -11,7 +11,7 @@ from typing import Any
 import grpc
 
 from haizen.core.errors import Cancelled, HaizenError
-from haizen.core.messages import Request, Result
+from haizen.core.messages import Request, Result, header
 from haizen.platforms.torchserve.errors import Refusal, as_refusal, pretty
 from haizen.platforms.torchserve.front.grpc_messages import MESSAGES
 from haizen.platforms.torchserve.front.inference import health
@@ -19,22 +19,29 @@ from haizen.platforms.torchserve.front.management import Management, RegisterCal
 from haizen.platforms.torchserve.front.predictions import Predictions, in_its_own_words
 from haizen.platforms.torchserve.front.settings import MAX_WORKERS
 from haizen.platforms.torchserve.front.tokens import Kind, Tokens
-from haizen.platforms.torchserve.wire import CODEC, NAMED_INPUTS, REQUEST_ID, SEQUENCE_ID
+from haizen.platforms.torchserve.wire import CODEC, NAMED_INPUTS, RAISED_STATUS, REQUEST_ID, SEQUENCE_ID
 from haizen.serving.deployment import Deployment
 from haizen.serving.queue import Job
 
 _Code = grpc.StatusCode
-_CODES = {
+_BY_STATUS = {
     400: _Code.INVALID_ARGUMENT,
     401: _Code.UNAUTHENTICATED,
     403: _Code.PERMISSION_DENIED,
     404: _Code.NOT_FOUND,
-    429: _Code.UNAVAILABLE,
-    500: _Code.INTERNAL,
-    502: _Code.UNAVAILABLE,
+    409: _Code.ABORTED,
+    413: _Code.RESOURCE_EXHAUSTED,
+    416: _Code.OUT_OF_RANGE,
+    429: _Code.RESOURCE_EXHAUSTED,
+    499: _Code.CANCELLED,
+    501: _Code.UNIMPLEMENTED,
     503: _Code.UNAVAILABLE,
-    504: _Code.UNAVAILABLE,
-    507: _Code.INTERNAL,
+    504: _Code.DEADLINE_EXCEEDED,
+}
+_BY_KIND = {
+    "InvalidKey": _Code.PERMISSION_DENIED,
+    "ConflictStatus": _Code.UNKNOWN,
+    "InvalidModelVersion": _Code.UNKNOWN,
 }
 _MAX_DETAILS = 2000  # Clients refuse larger metadata.
 
@@ -52,9 +59,8 @@ async def _guarded(context: Any, tokens: Tokens | None, key: Kind) -> AsyncItera
 
 def _status_of(error: HaizenError) -> tuple[grpc.StatusCode, str]:
     refusal = as_refusal(error)
-    code = (
-        _Code.PERMISSION_DENIED if refusal.kind == "InvalidKey" else _CODES.get(refusal.status, _Code.UNKNOWN)
-    )
+    otherwise = _Code.FAILED_PRECONDITION if refusal.status < 500 else _Code.INTERNAL
+    code = _BY_KIND.get(refusal.kind) or _BY_STATUS.get(refusal.status, otherwise)
     return code, "\n".join(filter(None, (refusal.message, refusal.cause)))[:_MAX_DETAILS]
 
 
@@ -82,7 +88,7 @@ class GrpcInference:
 
     async def _ping(self, request: Any, context: Any) -> Any:
         async with _guarded(context, self._tokens, "inference"):
-            return MESSAGES["Health"](health=health(self._is_healthy()).body.decode())
+            return MESSAGES["Health"](health=health(self._is_healthy()).body.decode().rstrip())
 
     async def _predict(self, request: Any, context: Any) -> Any:
         async with _guarded(context, self._tokens, "inference"):
@@ -114,7 +120,7 @@ class GrpcInference:
     async def _answer(self, asked: Any, write: Callable[[Any], Awaitable[None]]) -> None:
         name, version = asked.model_name, asked.model_version
         if not name:
-            raise Refusal(400, "BadRequest", "Parameter model_name is required.")
+            raise Refusal(500, "BadRequest", "Parameter model_name is required.")
         headers = [(NAMED_INPUTS, b""), (REQUEST_ID, str(uuid.uuid4()).encode())]
         headers += [(SEQUENCE_ID.encode(), asked.sequence_id.encode())] if asked.sequence_id else []
         request = Request(marshal.dumps({each.key: each.value for each in asked.input}), headers, codec=CODEC)
@@ -126,11 +132,11 @@ class GrpcInference:
             raise _refusal_in(result)
         response = MESSAGES["PredictionResponse"]
         if result.rest is None:
-            return await write(response(prediction=result.body, sequence_id=asked.sequence_id))
+            return await write(response(prediction=result.body))
         try:
-            await write(response(prediction=result.body, sequence_id=asked.sequence_id))
+            await write(response(prediction=result.body))
             async for piece in result.rest:
-                await write(response(prediction=piece, sequence_id=asked.sequence_id))
+                await write(response(prediction=piece))
         finally:
             result.rest.close()
         if failure := result.rest.failure:
@@ -153,7 +159,8 @@ async def _wait(job: Job, deployment: Deployment) -> Result:
 
 
 def _refusal_in(result: Result) -> Refusal:
-    return Refusal(result.status, "InternalServer", json.loads(result.body)["message"])
+    status = int(header(result.headers, RAISED_STATUS) or result.status)
+    return Refusal(status, "InternalServer", json.loads(result.body)["message"])
 
 
 class GrpcManagement:

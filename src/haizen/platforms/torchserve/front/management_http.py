@@ -82,7 +82,7 @@ def rotation(tokens: Tokens) -> Answer:
         if kind not in ("management", "inference"):
             raise Refusal(400, "BadRequest", "Parameter type must be management or inference.")
         tokens.rotate("management" if kind == "management" else "inference")
-        return Result(200, [], b"")
+        return Result(200, [], b"\n")
 
     return rotate
 

@@ -96,6 +96,7 @@ class Model:
     gpus: list[int]
     scratch: str
     saved: str | None  # Its copy in the store, if it came from a URL.
+    has_a_startup_name: bool = False  # It, or another version, was loaded at the start.
 
     @property
     def name(self) -> str:
@@ -137,7 +138,6 @@ class Model:
 
     def describe(self) -> dict[str, Any]:
         config, settings, queue = self.config, self.settings, self.deployment.queue
-        in_yaml = self.archive.config is not None
         return {
             "modelName": self.name,
             "modelVersion": self.version,
@@ -161,9 +161,9 @@ class Model:
             "stateful": config.sequence_batching,
             "sequenceMaxIdleMSec": config.sequence_max_idle_m_sec,
             "sequenceTimeoutMSec": config.sequence_timeout_m_sec,
-            "maxNumSequence": config.max_num_sequence if in_yaml else 0,
-            "maxSequenceJobQueueSize": config.max_sequence_job_queue_size if in_yaml else 0,
-            "loadedAtStartup": self.order.is_at_startup,
+            "maxNumSequence": config.max_num_sequence if config.sequence_batching else 0,
+            "maxSequenceJobQueueSize": config.max_sequence_job_queue_size if config.sequence_batching else 0,
+            "loadedAtStartup": self.has_a_startup_name,
             "workers": [self._describe_worker(slot) for slot in self.deployment.pool.slots],
             "jobQueueStatus": {
                 "remainingCapacity": max(0, self.deployment.limits.queue_requests - len(queue)),

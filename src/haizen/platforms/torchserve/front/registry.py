@@ -110,6 +110,7 @@ class Registry:
         model = self._models[deployment] = Model(
             deployment, order, archive, settings, gpus, scratch, fetched.saved
         )
+        model.has_a_startup_name = any(each.order.is_at_startup for each in self.versions_of(name))
         hidden = self._settings.blacklist_env_vars
         deployment.pool.new_replica = model.replicas(self._server, spec, fetched.packages, hidden)
         for warning in archive.warnings() + self._other_warnings(model):

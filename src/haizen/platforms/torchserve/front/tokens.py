@@ -15,7 +15,7 @@ from haizen.platforms.torchserve.errors import Refusal
 Kind = Literal["management", "inference", "API"]
 
 _LENGTH = 8
-_DENIED = "Token Authorization failed. Token either incorrect, expired, or not provided correctly"
+_DENIED = "Token {} failed. Token either incorrect, expired, or not provided correctly"
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,9 @@ class Tokens:
         key = self._keys[kind]
         is_right = scheme.lower() == b"bearer" and secrets.compare_digest(given.strip(), key.text.encode())
         if not is_right or (key.expires and key.expires < datetime.now(UTC)):
-            raise Refusal(400, "InvalidKey", _DENIED)
+            raise Refusal(
+                400, "InvalidKey", _DENIED.format("Authentication" if kind == "API" else "Authorization")
+            )
 
     def rotate(self, kind: Kind) -> None:
         """The old key holds if the new one cannot be written."""

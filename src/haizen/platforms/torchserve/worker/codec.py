@@ -4,7 +4,8 @@ from haizen.codecs.base import Encode, codec_named
 from haizen.core.errors import HaizenError
 from haizen.core.messages import Reply, Request, Result
 from haizen.core.predictor import Call, Description
-from haizen.platforms.torchserve.errors import error_reply
+from haizen.platforms.torchserve.errors import Refusal, error_reply
+from haizen.platforms.torchserve.wire import RAISED_STATUS
 from haizen.platforms.torchserve.worker.failures import HandlerFailed
 
 
@@ -18,7 +19,12 @@ class TorchServeCodec:
         return codec_named("native").decode(request._replace(headers=headers), description)
 
     def encode_error(self, error: HaizenError) -> Result:
-        return error_reply(error.refusal if isinstance(error, HandlerFailed) else error)
+        if not isinstance(error, HandlerFailed):
+            return error_reply(error)
+        if error.refusal.status != 413:
+            return error_reply(error.refusal)
+        result = error_reply(Refusal(507, error.refusal.kind, error.refusal.message))
+        return result._replace(headers=[*result.headers, (RAISED_STATUS, b"413")])
 
 
 def _encode(call: Call, answers: list[Reply]) -> Result:

@@ -76,13 +76,13 @@ def _kserve_v2(given: Input, spec: HandlerSpec) -> Opened:
         inputs.append(tensor | {"data": data})
 
     def describe(position: int, output: Any) -> dict[str, Any]:
-        array = np.asarray(output)
+        array = np.ravel(output)
         datatype = _DATATYPES.get(array.dtype.kind, "BYTES")
         return {
             "name": tensors[position].get("name", "") if position < len(tensors) else f"output-{position}",
             "datatype": datatype if datatype in ("BOOL", "BYTES") else f"{datatype}{8 * array.itemsize}",
-            "data": array.ravel().tolist(),
-            "shape": list(array.ravel().shape if array.ndim == 0 else array.shape),
+            "data": array.tolist(),
+            "shape": [array.size],
         }
 
     model = spec.manifest["model"]

@@ -27,7 +27,7 @@ def failure_of(error: BaseException) -> HandlerFailed:
         return error
     if isinstance(error, PredictionException):
         status = error.error_code if error.error_code in range(200, 600) else 500
-        failure = HandlerFailed(str(error.message), 507 if status == 413 else status, str(error.message))
+        failure = HandlerFailed(str(error.message), status, str(error.message))
         failure.status = status if status >= 400 else 500
         return failure
     cause = f"the model failed: {summary(error)}"
