@@ -6,47 +6,15 @@ import json
 import shutil
 import subprocess
 import sys
-import time
-from dataclasses import dataclass
 from pathlib import Path
 
+import same_archive
 import servers
+from load import HERE, MODELS, WORK, Workload, run_wrk
 from results import ENGINE, FLOAT32, INT8, LITSERVE, MOSEC, TORCHSERVE, Results
 from servers import Server
 
 from haizen.host import cpu
-
-HERE = Path(__file__).resolve().parent
-WORK = HERE / ".work"
-MODELS = WORK / "models"
-
-
-@dataclass(frozen=True)
-class Workload:
-    name: str
-    clients: int
-    files: list[Path]
-    content_type: str = "image/jpeg"
-
-    def as_sent_to(self, server: Server) -> tuple[list[Path], str]:
-        if not server.multipart:
-            return self.files, self.content_type
-        files = [MODELS / "multipart" / file.name for file in self.files]
-        return files, "multipart/form-data; boundary=haizenbenchmark"
-
-
-def run_wrk(server: Server, workload: Workload, seconds: int, memory: list[float] | None = None) -> dict:
-    files, content_type = workload.as_sent_to(server)
-    options = ["-t1", f"-c{workload.clients}", f"-d{seconds}s", "--timeout", "120s", "-s", HERE / "load.lua"]
-    wrk = subprocess.Popen(["wrk", *options, server.url, "--", content_type, *files], stdout=subprocess.PIPE)
-    while memory is not None and wrk.poll() is None:
-        memory.append(server.megabytes())
-        time.sleep(0.5)
-    figures = json.loads(wrk.communicate()[0].splitlines()[-1])
-    if figures["errors"]:
-        raise RuntimeError(f"{server.name} failed {figures['errors']} requests of {workload.name}")
-    server.post(files[0], content_type)  # Waits out what wrk left in the queue.
-    return figures
 
 
 def run_bare_engine(workload: Workload, seconds: int) -> dict:
@@ -97,7 +65,7 @@ def main() -> None:
     parser.add_argument("--photos", type=Path, default=HERE.parents[1] / "shared" / "data" / "photos")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=int, default=4, help="length of each turn")
-    parser.add_argument("--only", choices=("resnet", "echo"))
+    parser.add_argument("--only", choices=("resnet", "echo", "archive"))
     parser.add_argument(
         "--without", action="append", default=[], choices=(TORCHSERVE, MOSEC, LITSERVE, FLOAT32)
     )
@@ -113,7 +81,7 @@ def main() -> None:
     cores = cpu.cores()
     counts = sorted({1, max(1, cores // 2), cores})
     results = Results(cpu.name(), cpu.features(), cores)
-    if options.only != "echo":
+    if options.only in (None, "resnet"):
         # The int8 haizen starts first, so that its memory is measured with no other server sharing libraries.
         contenders = [
             servers.haizen(INT8, WORK, servers.MODEL, "--samples", str(MODELS / "samples")),
@@ -131,7 +99,7 @@ def main() -> None:
             results,
             photos,
         )
-    if options.only != "resnet":
+    if options.only in (None, "echo"):
         contenders = [
             servers.haizen(FLOAT32, WORK, str(MODELS / "echo.onnx")),
             *(servers.torchserve(TORCHSERVE, WORK, "echo", count, cores) for count in counts),
@@ -139,7 +107,9 @@ def main() -> None:
         echo = Workload("echo", 32, [MODELS / "echo.json"], "application/json")
         race([each for each in contenders if each.name not in options.without], [echo], options, results, [])
     (WORK / "results.json").write_text(json.dumps(vars(results), indent=1))
-    print(results.render())
+    print(results.render(), flush=True)
+    if options.only in (None, "archive"):
+        print(f"\n{same_archive.compare(photos, counts, cores, options.rounds, options.seconds)}")
 
 
 if __name__ == "__main__":

@@ -51,7 +51,8 @@ class Results:
     def render(self) -> str:
         vnni = any("vnni" in feature or "amx" in feature for feature in self.features)
         title = f"{self.cpu}, {self.cores} cores, {'with' if vnni else 'without'} VNNI"
-        return "\n\n".join([title, self._table(), self._chart(), self._targets(vnni)])
+        parts = [self._table(), self._chart(), self._targets(vnni)] if self.rounds else []
+        return "\n\n".join([title, *parts])
 
     def _servers(self) -> list[str]:
         return list(dict.fromkeys(server for by_server in self.rounds.values() for server in by_server))
@@ -64,7 +65,7 @@ class Results:
             agreement = "{} of {}".format(*self.agreement[server]) if server in self.agreement else "-"
             medians = (f"{statistics.median(each):,.1f}" if each else "-" for each in figures)
             rows.append([server, *medians, memory or "-", agreement])
-        return _markdown(rows)
+        return markdown(rows)
 
     def _chart(self) -> str:
         workload = next(iter(self.rounds))
@@ -105,14 +106,14 @@ class Results:
             rows.append(
                 [f"peak memory: {INT8}", f"{megabytes:.0f} MB", "-", f"at most {_MAX_MEGABYTES} MB", met]
             )
-        return _markdown(rows)
+        return markdown(rows)
 
 
 def _yes(met: bool) -> str:
     return "yes" if met else "NO"
 
 
-def _markdown(rows: list[list[str]]) -> str:
+def markdown(rows: list[list[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     rows = [rows[0], ["-" * width for width in widths], *rows[1:]]
     return "\n".join("| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in rows)

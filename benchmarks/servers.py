@@ -39,7 +39,7 @@ class Server:
             with contextlib.suppress(OSError):
                 self.post(body, content_type)
                 return
-            time.sleep(0.5)
+            time.sleep(0.1)
         raise RuntimeError(f"{self.name} did not start; see {self.folder / 'output.log'}")
 
     def post(self, body: Path, content_type: str) -> bytes:
@@ -81,7 +81,9 @@ def haizen(name: str, work: Path, *arguments: str) -> Server:
     return Server(name, command, f"http://127.0.0.1:{port}/predict", work / "run" / name, 1, environment)
 
 
-def torchserve(name: str, work: Path, model: str, workers: int, cores: int) -> Server:
+def torchserve(
+    name: str, work: Path, model: str, workers: int, cores: int, is_haizen: bool = False
+) -> Server:
     folder, port = work / "run" / f"{name}-{workers}", _free_port()
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.properties").write_text(
@@ -91,10 +93,13 @@ def torchserve(name: str, work: Path, model: str, workers: int, cores: int) -> S
         f"grpc_inference_port={_free_port()}\ngrpc_management_port={_free_port()}\n"
         f"default_workers_per_model={workers}\ndisable_system_metrics=true\n"
     )
-    command = [str(BIN / "torchserve"), "--foreground", "--ncs", "--disable-token-auth"]
+    command = [str(BIN / "haizen"), "torchserve"] if is_haizen else [str(BIN / "torchserve")]
+    command += ["--foreground", "--ncs", "--disable-token-auth"]
     command += ["--model-store", str(work / "models"), "--models", f"{model}={model}.mar"]
     url = f"http://127.0.0.1:{port}/predictions/{model}"
-    return Server(name, command, url, folder, workers, {"OMP_NUM_THREADS": str(max(1, cores // workers))})
+    # TorchServe needs this to do its best, and haizen divides the cores by itself.
+    tuning = {} if is_haizen else {"OMP_NUM_THREADS": str(max(1, cores // workers))}
+    return Server(name, command, url, folder, workers, tuning)
 
 
 def mosec(name: str, work: Path, workers: int) -> Server:

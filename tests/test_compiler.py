@@ -366,3 +366,31 @@ def test_every_build_that_passes_treats_extreme_values_as_the_reference_does(tmp
             assert "the model refused this input" in finished.stderr
         else:
             assert json.loads(finished.stdout) == {"outputs": {"y": expected}}
+
+
+def test_a_free_batch_axis_is_not_probed_with_hundreds_of_images(tmp_path):
+    graph = save_graph(
+        tmp_path / "m.onnx", "(float[N, 3, 224, 224] x) => (float[N, 3, 1, 1] y) { y = GlobalMaxPool(x) }"
+    )
+    succeed("compile", graph, "-o", "m.haizen")
+    checks = read_checks(zipfile.ZipFile("m.haizen").extract("checks.npz"))
+    assert {len(check.feeds["x"]) for check in checks} == {1, 3}
+
+
+def test_int8_that_disagrees_is_made_again_with_its_first_convolutions_in_float32(tmp_path):
+    """The second layer takes a large offset away, which an input in int8 would not survive."""
+    layers = ["both", "difference", *["same"] * 13]
+    steps = " ".join(f"c{n + 1} = Conv(c{n}, {name})" for n, name in enumerate(layers))
+    text = f"(float[N, 2, 4, 4] c0) => (float[N, 1, 4, 4] c15) {{ {steps} }}"
+    rows = {"both": [[1, 0], [0, 1]], "difference": [[1, -1]], "same": [[1]]}
+    weights = {name: np.float32(each)[..., None, None] for name, each in rows.items()}
+    random = np.random.default_rng(0)
+    inputs = (
+        random.uniform(1, 2, (1, 2, 4, 4)) * [[[[1]], [[0]]]] + random.uniform(0, 1000) for _ in range(70)
+    )
+    (tmp_path / "samples.jsonl").write_text("\n".join(json.dumps(row.tolist()) for row in inputs))
+    candidates, report = compile_report(
+        save_graph(tmp_path / "m.onnx", text, **weights), "--samples", "samples.jsonl"
+    )
+    assert any("made again with its first 5 convolutions in float32" in note for note in report["notes"])
+    assert all(each["outcome"] in HOLDS for name, each in candidates.items() if name.endswith("int8")), report

@@ -266,4 +266,4 @@ def test_load_gives_the_answers_that_serve_does(tmp_path, classifier, photo_serv
 
 @pytest.mark.slow
 def test_the_example_around_a_compiled_model(photos):
-    assert predictions(ROOT / "examples" / "classify.py", photos[0]) == ["tench"]
+    assert predictions(ROOT / "examples" / "classify.py", photos[0]) == ["tench, Tinca tinca"]

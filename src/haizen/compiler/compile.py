@@ -27,6 +27,7 @@ from haizen.tasks.config import TOKENIZER_FILE, ClassifyImageConfig, TensorsConf
 
 _ALL_CHECKS_FILE = "all-checks.npz"
 _CHECKED_AGAINST_ORIGINAL = 16
+_SPARED_CONVOLUTIONS = 5  # A ResNet's stem and first block.
 
 
 class Compilation:
@@ -132,22 +133,41 @@ class Compilation:
                     reason = f"too few samples to judge: {held} distinct, and it needs {least}"
                     candidates.append(Candidate(build, "skipped", reason))
                     continue
-                try:
-                    build = self._quantize(build, samples) if precision == "int8" else build
-                except Exception as error:
-                    candidates.append(Candidate(build, "failed", f"cannot quantise: {one_line(error, 160)}"))
-                else:
-                    candidates.append(put_on_trial(replace(trial, build=build)))
+                on_trial = replace(trial, build=build)
+                candidates.append(
+                    self._int8(on_trial, samples) if precision == "int8" else put_on_trial(on_trial)
+                )
+        if not any(each.outcome == "passed" and each.build.precision == "int8" for each in candidates):
+            return [self._second_try(each, trial, samples) for each in candidates]
         return candidates
 
-    def _quantize(self, build: Build, samples: Samples) -> Build:
+    def _second_try(self, first: Candidate, trial: Trial, samples: Samples) -> Candidate:
+        """A convolutional network's first layers are little of its time, and much of int8's error."""
+        convolutions = sum(node.op_type == "Conv" for node in self._imported.graph.graph.node)
+        has_disagreed = first.build.precision == "int8" and first.falls_short_of(self._min_agreement)
+        if not has_disagreed or convolutions < 3 * _SPARED_CONVOLUTIONS:
+            return first
+        self._notes.append(
+            f"{first.build.name} agreed on {first.agreed} of {first.judged}, so it was made again with its "
+            f"first {_SPARED_CONVOLUTIONS} convolutions in float32."
+        )
+        build = replace(first.build, graph=self._model.task_graph)
+        return self._int8(replace(trial, build=build), samples, _SPARED_CONVOLUTIONS)
+
+    def _int8(self, trial: Trial, samples: Samples, spared: int = 0) -> Candidate:
+        build = trial.build
         say(f"{self._model.name}: calibrating {build.name} on {len(samples.calibration)} samples")
-        folder = self._folder_of(build)
+        folder, engine = self._folder_of(build), installed_engines()[build.engine]
+        shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir(parents=True)
         calibration = [sample.feeds for sample in samples.calibration]
-        with silenced():
-            path = installed_engines()[build.engine].quantize(self._folder / build.graph, calibration, folder)
-        return replace(build, graph=path.relative_to(self._folder).as_posix())
+        try:
+            with silenced():
+                path = engine.quantize(self._folder / build.graph, calibration, folder, spared)
+        except Exception as error:
+            return Candidate(build, "failed", f"cannot quantise: {one_line(error, 160)}")
+        quantized = replace(build, graph=path.relative_to(self._folder).as_posix())
+        return put_on_trial(replace(trial, build=quantized))
 
     def _folder_of(self, build: Build) -> Path:
         return self._folder / "builds" / f"{build.engine}-{build.precision}"

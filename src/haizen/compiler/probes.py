@@ -1,5 +1,6 @@
 """Made-up inputs. They show whether two float32 builds compute the same; they cannot judge int8."""
 
+import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 
 import numpy as np
@@ -10,6 +11,8 @@ from haizen.tasks.base import Task
 from haizen.tasks.config import PIXELS_INPUT, ImageSettings
 
 _PROBES_OF_ONE_SHAPE = 4
+# For a shape that is only tried for variety. A free batch axis would otherwise get 224 photos.
+_MAX_EXTRA_VALUES = 500_000
 _SENTENCES = (
     "The train was late again, and nobody could tell us why.",
     "What a lovely surprise that turned out to be for all of us!",
@@ -51,6 +54,9 @@ def tensor_probes(
 
     found: list[Shapes] = []
     for shapes in _shapes_to_try(specs, buckets):
+        is_too_large = sum(map(math.prod, shapes.values())) > _MAX_EXTRA_VALUES
+        if is_too_large and found and shapes not in buckets:
+            continue
         if len(found) < max(len(buckets), 1) + 1 and shapes not in found and runs(made(shapes)):
             found.append(shapes)
     if not found:

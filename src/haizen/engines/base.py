@@ -37,8 +37,11 @@ class Engine(Protocol):
         """A session for `streams` runs at once, each on `threads` cores."""
         ...
 
-    def quantize(self, graph: Path, calibration: Sequence[Tensors], folder: Path) -> Path:
-        """Write an int8 version of an ONNX graph into `folder`, and return what `load` should get."""
+    def quantize(self, graph: Path, calibration: Sequence[Tensors], folder: Path, spared: int) -> Path:
+        """Write an int8 version of an ONNX graph into `folder`, and return what `load` should get.
+
+        The first `spared` convolutions stay in float32.
+        """
         ...
 
 

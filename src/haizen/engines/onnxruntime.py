@@ -8,6 +8,7 @@ from typing import Any
 from haizen.core.errors import SetupError
 from haizen.core.tensors import Shapes, Tensors
 from haizen.engines.base import Precision, distribution_version
+from haizen.host import cpu
 
 _CUDA = "CUDAExecutionProvider"
 
@@ -57,7 +58,7 @@ class OnnxRuntime:
 
         return onnxruntime.InferenceSession(str(graph), options, providers=["CPUExecutionProvider"])
 
-    def quantize(self, graph: Path, calibration: Sequence[Tensors], folder: Path) -> Path:
+    def quantize(self, graph: Path, calibration: Sequence[Tensors], folder: Path, spared: int) -> Path:
         import onnx
         import onnxruntime
         from onnxruntime import quantization
@@ -74,6 +75,7 @@ class OnnxRuntime:
             self._open(graph, options)
             model = onnx.load(folded, load_external_data=False)
             if _is_convolutional([node.op_type for node in model.graph.node]):
+                convolutions = [node.name for node in model.graph.node if node.op_type == "Conv"]
                 feeds = iter(calibration)
                 reader = type("Reader", (), {"get_next": lambda self: next(feeds, None)})()
                 quantization.quantize_static(
@@ -83,6 +85,7 @@ class OnnxRuntime:
                     per_channel=True,
                     activation_type=quantization.QuantType.QUInt8,
                     op_types_to_quantize=["Conv", "Add", "Relu", "Clip", "MaxPool", "Concat"],
+                    nodes_to_exclude=convolutions[: max(spared, cpu.int8_sums_saturate())],
                     extra_options={"CalibMovingAverage": True, "CalibMovingAverageConstant": 0.1},
                 )
             else:

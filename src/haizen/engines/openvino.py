@@ -11,6 +11,7 @@ import numpy as np
 
 from haizen.core.tensors import Shapes, Tensors
 from haizen.engines.base import Precision, distribution_version
+from haizen.host import cpu
 
 _CONVOLUTIONS = ("Convolution", "GroupConvolution")
 
@@ -75,7 +76,7 @@ class OpenVino:
         }
         return _Session(_core().compile_model(model, "CPU", settings))
 
-    def quantize(self, graph: Path, calibration: Sequence[Tensors], folder: Path) -> Path:
+    def quantize(self, graph: Path, calibration: Sequence[Tensors], folder: Path, spared: int) -> Path:
         import nncf
         import openvino
         from openvino import passes
@@ -89,14 +90,18 @@ class OpenVino:
         kinds = [operation.get_type_name() for operation in model.get_ops()]
         convolutional = sum(kind in _CONVOLUTIONS for kind in kinds) > kinds.count("MatMul")
         head = _head(model) if convolutional else []
+        convolutions = [each for each in model.get_ordered_ops() if each.get_type_name() in _CONVOLUTIONS]
+        stem = [each.get_friendly_name() for each in convolutions[:spared]]
+        # 7-bit weights cannot overflow, but cost accuracy, so only the layer that sees the pixels gets them.
+        may_overflow = convolutional and not spared and cpu.int8_sums_saturate()
+        overflow_fix = nncf.OverflowFix.FIRST_LAYER if may_overflow else nncf.OverflowFix.DISABLE
         quantized = nncf.quantize(
             model,
             nncf.Dataset(calibration),
             subset_size=len(calibration),
             model_type=None if convolutional else nncf.ModelType.TRANSFORMER,
-            ignored_scope=nncf.IgnoredScope(names=head, validate=False),
-            # 7-bit weights guard against overflow on older CPUs but cost accuracy on all; the check decides.
-            advanced_parameters=nncf.AdvancedQuantizationParameters(overflow_fix=nncf.OverflowFix.DISABLE),
+            ignored_scope=nncf.IgnoredScope(names=stem + head, validate=False),
+            advanced_parameters=nncf.AdvancedQuantizationParameters(overflow_fix=overflow_fix),
         )
         if head and "MatMul" in kinds:
             # Its weights can still be int8, and in float32 they would crowd the others out of the cache.

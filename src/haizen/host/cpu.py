@@ -39,6 +39,12 @@ def features() -> tuple[str, ...]:
     return (platform.machine(), *sorted(flags), *caps)
 
 
+def int8_sums_saturate() -> bool:
+    """Without VNNI, x86 adds pairs of int8 products in 16 bits. Pixels are large enough to overflow them."""
+    found = features()
+    return found[0] == "x86_64" and not any("vnni" in name or "amx" in name for name in found)
+
+
 def cores() -> int:
     """Cores that this process may use, within its affinity and its cgroup's quota."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
