@@ -46,6 +46,7 @@ MODELS = """
 
     class Order(pydantic.BaseModel):
         count: int = pydantic.Field(gt=0)
+        box: tuple[int, int] = pydantic.Field((1, 1), strict=True, exclude=True)
 
     def order(order: Order) -> Order:
         return Order(count=order.count * 2)
@@ -133,7 +134,7 @@ def test_each_kind_of_hint(server):
     for body in (array.getvalue(), b"[[2, 4]]"):
         assert server.answer(body, "/predict/halves") == [[0.5, 0.25]]
     assert server.answer(b'{"rooms": 2}', "/predict/price") == {"rooms": 3, "garden": False}
-    assert server.answer(b'{"count": 2}', "/predict/order") == {"count": 4}
+    assert server.answer(b'{"count": 2, "box": [1, 2]}', "/predict/order") == {"count": 4}
     assert server.answer(b'{"a": 1}', "/predict/Loaded") == [{"a": 1}, 1, True]
     assert server.answer(b"nan", "/predict/odd") == {"score": "NaN"}
 
@@ -267,3 +268,22 @@ def test_load_gives_the_answers_that_serve_does(tmp_path, classifier, photo_serv
 @pytest.mark.slow
 def test_the_example_around_a_compiled_model(photos):
     assert predictions(ROOT / "examples" / "classify.py", photos[0]) == ["tench, Tinca tinca"]
+
+
+def test_a_factorys_instance_is_served_and_a_setting_is_not_taken_for_data(tmp_path):
+    source = """
+        class Model:
+            weight = 0
+
+            @classmethod
+            def load(cls):
+                made = cls()
+                made.weight = 5
+                return made
+
+            def predict(self, row: dict, times: int = 1):
+                return row["x"] * self.weight * times
+    """
+    with serve(written(tmp_path, source)) as server:
+        assert [server.answer(json=body) for body in ({"x": 1}, {"row": {"x": 1}, "times": 2})] == [5, 10]
+        assert "takes: row, times" in message_of(server.post(json={"x": 1, "times": 2}), 400)

@@ -45,8 +45,11 @@ def test_the_maximum_cannot_be_under_the_minimum():
 
 
 def test_reload_follows_edits_and_keeps_the_last_version_that_started(tmp_path):
-    (helper := tmp_path / "helper.py").write_text("WORD = 'a'")
-    (file := tmp_path / "model.py").write_text("import helper\ndef predict(text: str): return helper.WORD")
+    (tmp_path / "lib" / "words").mkdir(parents=True)
+    (helper := tmp_path / "lib" / "words" / "helper.py").write_text("WORD = 'a'")
+    (file := tmp_path / "model.py").write_text(
+        "from lib.words import helper\ndef predict(text: str): return helper.WORD"
+    )
     with serve(file, "--reload") as server:
         helper.write_text("WORD = 'b'")
         answers = []

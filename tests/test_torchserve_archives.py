@@ -68,7 +68,6 @@ BAD = {
     "manifest.mar": (zipped({MANIFEST: "{"}), f"{MANIFEST} is not valid JSON"),
     "pointing.mar": (zipped({}, configFile="../a.yaml"), "is not a path inside the archive's folder"),
     "yaml.mar": (zipped({"a.yaml": "a: ["}, configFile="a.yaml"), "a.yaml is not valid YAML"),
-    "typed.mar": (zipped({"a.yaml": "batchSize: many"}, configFile="a.yaml"), "at `batchSize`"),
     "unnamed.mar": (zipped({}, handler=""), "names no handler"),
     "missing.mar": (zipped({}, handler="gone.py"), "its handler, gone.py, is not in the archive"),
     "unknown.mar": (

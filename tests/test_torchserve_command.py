@@ -8,7 +8,7 @@ import subprocess
 import httpx
 import pytest
 from support import HAIZEN, is_gone, wait_until
-from torchserve_support import TorchServe, archive
+from torchserve_support import PROBE, TorchServe, archive
 
 MODELS = 'models={\\\n  "probe": {\\\n    "1.0": {"batchSize": 3, "marName": "x.mar"}\\\n  }\\\n}\n'
 WITH_SNAPSHOTS = ("--dt", "--enable-model-api")
@@ -118,7 +118,7 @@ def test_the_environment_beats_flags_and_flags_beat_the_file(server):
 
 def test_each_setting_that_is_not_acted_on_gets_one_warning(server):
     add(server, 'vmargs=-Xmx4g\nnumber_of_netty_threads=8\nmodels={"probe": {"1.0": {"batchsize": 2}}}')
-    archive(server.store, "split", yaml="parallelType: tp\nhandler: {mine: 1}")
+    archive(server.store, "split", yaml="parallelType: tp\ndeviceType: cuda\nhandler: {mine: 1}")
     with server.started("--models", "all", "--log-config", "log4j2.xml", "--workflow-store", "store"):
         warnings = [line for line in server.said.splitlines() if "warning" in line]
     names = [
@@ -128,6 +128,7 @@ def test_each_setting_that_is_not_acted_on_gets_one_warning(server):
         "workflow_store",
         "batchsize",
         "parallelType",
+        "deviceType",
     ]
     assert len(warnings) == len(names)
     assert all(name in line for name, line in zip(names, warnings, strict=True))
@@ -263,3 +264,32 @@ def test_metrics_config_names_a_handlers_metrics_and_log_mode_writes_them(server
                 in server.metrics.get("/metrics").text
             )
         )
+
+
+def test_the_same_command_loads_what_the_snapshot_lacks_or_has_scaled_to_nothing(server, probe):
+    for name, content in (("a", probe), ("b", b"corrupt")):
+        (server.folder / name).mkdir()
+        (server.folder / name / "model.mar").write_bytes(content)
+    flags = ("--models", "a=a/model.mar", "b=b/model.mar")
+    with server.started(*flags, usual=WITH_SNAPSHOTS, until_healthy=False):
+        server.management.put("/models/a?min_worker=0")
+    (server.folder / "b" / "model.mar").write_bytes(probe)
+    with server.started(*flags, usual=WITH_SNAPSHOTS):
+        assert [server.do("", name).status_code for name in "ab"] == [200, 200]
+
+
+def test_all_means_the_models_that_are_in_the_store_now(server):
+    (server.store / "lost+found").mkdir()
+    other = archive(server.store, "other", PROBE, "--archive-format", "tgz")
+    with server.started("--models", "all", usual=WITH_SNAPSHOTS):
+        assert server.names() == ["other", "probe"]
+        assert "lost+found has no MAR-INF" in server.said
+    other.unlink()
+    with server.started("--models", "all", usual=WITH_SNAPSHOTS):
+        assert server.names() == ["probe"]
+
+
+def test_a_broken_snapshot_leaves_load_models_in_force(server):
+    add(server, "load_models=probe.mar\nmodel_snapshot={")
+    with server.started():
+        assert (server.names(), "model_snapshot is not valid JSON" in server.said) == (["probe"], True)

@@ -105,6 +105,8 @@ def test_an_unlisted_metric_gets_one_warning(shared):
 def test_a_body_that_curl_calls_a_form_arrives_whole(shared):
     reply = shared.do("", body=b"\xff\xd8=&", **{"Content-Type": "application/x-www-form-urlencoded"})
     assert reply.json() == {"body": "bytearray:ffd83d26"}
+    reply = shared.do("", body="flag&é=1", **{"Content-Type": "application/x-www-form-urlencoded"})
+    assert reply.json() == {"flag": "bytearray:", "é": "bytearray:31"}
 
 
 def test_a_web_page_cannot_call_a_server_without_keys(shared):
@@ -281,3 +283,61 @@ def test_any_model_answers_on_torchserves_route(photo_server, photos):
     refused = photo_server.post(b"words", "/predictions/tiny").json()
     assert (refused["code"], refused["type"]) == (415, "BadRequestException")
     assert photo_server.post(photo, "/explanations/tiny").status_code == 404
+
+
+def test_a_version_that_cannot_start_is_never_called_scaled_or_healthy(own, tmp_path):
+    broken = handler_file(tmp_path, "import ts.metrics.metrics_store")
+    archive(own.store, "probe", broken, version="2.0", file="second.mar")
+    with own.started("--models", "probe.mar", "second.mar", until_healthy=False):
+        assert own.do("").status_code == 200
+        for _ in range(2):
+            refused = own.management.put("/models/probe/2.0?synchronous=true")
+            assert (refused.status_code, own.ping()) == (500, 500)
+            assert "haizen has only the parts of ts" in refused.json()["cause"]
+        own.management.put("/models/probe/2.0?min_worker=0")
+        assert own.ping() == 200
+
+
+def test_stopping_waits_as_long_as_the_model_may_take_and_then_ends_a_stream(tmp_path):
+    server = TorchServe(tmp_path, "unregister_model_timeout=1\ndefault_response_timeout=1")
+    source = """
+        import time
+        from ts.handler_utils.utils import send_intermediate_predict_response as send
+        def handle(data, context):
+            for _ in range(int(data[0]["body"]) if data else 0):
+                send(["."], context.request_ids, "", 200, context)
+                time.sleep(0.5)
+            return ["done"]
+    """
+    for name in "ab":
+        archive(server.store, name, handler_file(tmp_path, source), yaml="responseTimeout: 6")
+    with server.started("--models", "all"), ThreadPoolExecutor() as threads:
+        post = server.inference.stream
+        with (
+            post("POST", "/predictions/a", content=b"8") as short,
+            post("POST", "/predictions/b", content=b"999") as long,
+        ):
+            stopped = threads.submit(server.run, "--stop")
+            assert short.read() == b"........done"
+            with pytest.raises(httpx.RemoteProtocolError):
+                long.read()
+        assert stopped.result().returncode == 0
+        assert "Traceback" not in server.log()
+
+
+def test_a_batch_that_is_tried_again_counts_once(tmp_path):
+    server = TorchServe(tmp_path, "metrics_mode=prometheus\nmodel_metrics_auto_detect=true")
+    source = """
+        def handle(data, context):
+            context.metrics.add_counter("Rows", len(data or ""))
+            return data and [context.get_all_request_header(n)["x-do"][0] for n in range(len(data))]
+    """
+    archive(server.store, "counting", handler_file(tmp_path, source), yaml=BATCHED)
+    with server.started("--models", "all"):
+        assert [each.status_code for each in at_once(server, "counting", ["a", "", "b", "c"])] == [
+            200,
+            503,
+            200,
+            200,
+        ]
+        wait_until(lambda: server.metrics.get("/metrics?name[]=Rows").text.endswith(" 4.0\n"))

@@ -44,7 +44,7 @@ async def run_front(
     server = Server(plan.limits)
     for order in plan.orders:
         server.add(order.name)
-    listener = Listener(address, native_routes(server) + more_routes(server), access, plan.limits.timeout)
+    listener = Listener(address, native_routes(server) + more_routes(server), access)
     await serve_until_signalled(server, [listener], _start_models(server, plan, listener.url))
 
 
@@ -58,17 +58,30 @@ async def serve_until_signalled(
     _allow_many_connections()
     starting = asyncio.ensure_future(start)
 
+    is_closing = asyncio.Event()
+
     def close() -> None:
         starting.cancel()
+        is_closing.set()
         for port in ports:
             port.close()
 
+    async def give_up_at_last() -> None:
+        """Only a stream or a long queue outlasts the grace. Ending the workers gives each its error."""
+        await is_closing.wait()
+        await asyncio.sleep(server.grace() + 1)
+        await server.stop()
+        await asyncio.sleep(1)
+        close()
+
+    impatience = asyncio.create_task(give_up_at_last())
     starting.add_done_callback(lambda task: close() if not task.cancelled() and task.exception() else None)
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, close)
     try:
         await asyncio.gather(*(port.run() for port in ports))
     finally:
+        impatience.cancel()
         starting.cancel()
         await asyncio.wait([starting])
         before_stopping()

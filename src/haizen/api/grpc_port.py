@@ -10,10 +10,12 @@ import grpc
 from haizen.api.listener import Address, bind
 from haizen.core.errors import SetupError
 
+_UNTIL_CLOSED_AGAIN = 1e8  # Seconds.
+
 
 class GrpcPort:
-    def __init__(self, where: Address, services: Sequence[Any], max_bytes: int, grace: float) -> None:
-        self._grace, self._closing = grace, asyncio.Event()
+    def __init__(self, where: Address, services: Sequence[Any], max_bytes: int) -> None:
+        self._closing = asyncio.Event()
         options = [("grpc.max_receive_message_length", max_bytes), ("grpc.so_reuseport", 0)]
         self._server = grpc.aio.server(handlers=services, options=options)
         bind(where).close()  # gRPC does not say why it cannot listen.
@@ -30,7 +32,7 @@ class GrpcPort:
     async def run(self) -> None:
         await self._server.start()
         await self._closing.wait()
-        await self._server.stop(self._grace)
+        await self._server.stop(_UNTIL_CLOSED_AGAIN)
 
     def close(self) -> None:
         if self._closing.is_set():

@@ -39,7 +39,7 @@ class Address:
 
 
 class Listener:
-    def __init__(self, where: Address, routes: Iterable[Route], access: Access | None, grace: float) -> None:
+    def __init__(self, where: Address, routes: Iterable[Route], access: Access | None) -> None:
         """Binds at once, so that a busy port is reported before any model is compiled.
 
         `access` is None where the routes ask for a key, which a web page cannot know.
@@ -70,7 +70,6 @@ class Listener:
             date_header=False,
             backlog=_BACKLOG,
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-            timeout_graceful_shutdown=int(grace) + 1,
             ssl_certfile=certificate,
             ssl_keyfile=key,
         )

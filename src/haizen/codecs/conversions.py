@@ -89,7 +89,7 @@ def _arguments_from_value(value: Any, signature: Signature) -> dict[str, Any]:
     """An object holds the arguments by name, unless it is itself the first one."""
     first, names = signature.parameters[0], {parameter.name for parameter in signature.parameters}
     if not isinstance(value, dict) or (
-        first.takes == "object" and (len(names) == 1 or first.name not in value)
+        first.takes == "object" and (len(names) == 1 or names.isdisjoint(value))
     ):
         return {first.name: value}
     is_wrapper = len(value) == 1 and next(iter(value)) in {*_IMAGE_KEYS, *_TEXT_KEYS} - names

@@ -75,6 +75,9 @@ class OnnxRuntime:
             self._open(graph, options)
             model = onnx.load(folded, load_external_data=False)
             if _is_convolutional([node.op_type for node in model.graph.node]):
+                for number, node in enumerate(model.graph.node):  # Layers are left out by name.
+                    node.name = f"{node.name}/{number}"
+                onnx.save(model, folded)
                 convolutions = [node.name for node in model.graph.node if node.op_type == "Conv"]
                 feeds = iter(calibration)
                 reader = type("Reader", (), {"get_next": lambda self: next(feeds, None)})()

@@ -40,6 +40,7 @@ class Slot:
     replica: Replica | None = None
     started_at: float = field(default_factory=time.time)
     load_seconds: float | None = None
+    failure: str | None = None  # Why its last replica did not start.
     is_retired: bool = False
     task: "asyncio.Task[None]" = field(init=False)
 
@@ -62,6 +63,9 @@ class Pool:
         self.grow_to(count)
         await self.retire(spare)
         await _started(self.slots)
+        for slot in self.slots:
+            if slot.failure:
+                raise SetupError(slot.failure)
 
     def grow_to(self, count: int) -> None:
         self.slots += [self._new_slot(self.new_replica) for _ in range(count - len(self.slots))]
@@ -134,9 +138,10 @@ class Pool:
         except BaseException:
             await replica.stop()
             raise
-        slot.load_seconds = time.time() - slot.started_at
+        slot.load_seconds, slot.failure = time.time() - slot.started_at, None
 
     def _note_failure(self, slot: Slot, cause: str, failures: int, delay: float) -> None:
+        slot.failure = cause
         if slot.first_try.done():
             say(f"{self._name}: cannot start a worker, trying again in {delay:g} s: {cause}")
         else:

@@ -14,6 +14,7 @@ from haizen.serving.server import Server
 from haizen.sources.kinds import split_python_source
 
 _POLL_SECONDS = 0.3
+_DEPTH_WITHOUT_CODE = 2
 # A cached module is trusted if its source has the same size and the same time to the second.
 _NO_BYTECODE = {"PYTHONDONTWRITEBYTECODE": "1"}
 
@@ -38,6 +39,8 @@ async def serve_and_reload(
             if not seen:
                 raise  # There is nothing to edit.
             say(f"{error}; waiting for an edit")
+        if Path(order.source).is_dir():  # A handler may write there as it loads.
+            seen = await asyncio.to_thread(_fingerprint, order.source)
         seen = await _next_change(order.source, seen)
         say(f"{order.name}: its files changed; reloading")
 
@@ -74,6 +77,7 @@ def _watched(source: str) -> Iterator[Path]:
     for folder, folders, files in os.walk(path.parent if python else path):
         names = [name for name in files if name[0] != "." and (not python or name.endswith(".py"))]
         yield from (Path(folder, name) for name in names)
-        # A folder with no code leads to none, as far as we look: it may be a data set or an environment.
-        is_code = "pyvenv.cfg" not in files and (names or not python)
+        # Deep down, a folder with no code is taken to lead to none: it may be a large data set.
+        is_shallow = len(Path(folder).parts) - len(path.parts) < _DEPTH_WITHOUT_CODE
+        is_code = "pyvenv.cfg" not in files and (names or not python or is_shallow)
         folders[:] = [name for name in folders if is_code and name[0] != "." and name != "__pycache__"]

@@ -52,8 +52,8 @@ class Server:
             self.endpoints[name] = Endpoint(name, deployment, self.metrics)
         return deployment
 
-    def remove(self, deployment: Deployment, grace: float) -> Awaitable[None]:
-        """Clients lose sight of it at once. Await the result to end it; its requests get `grace` seconds."""
+    def remove(self, deployment: Deployment) -> Awaitable[None]:
+        """Clients lose sight of it at once. Await the result to end it; its requests are answered first."""
         endpoint = self.endpoints[deployment.name]
         endpoint.deployments.remove(deployment)
         if not endpoint.deployments:
@@ -62,7 +62,7 @@ class Server:
         elif endpoint.deployment is deployment:
             endpoint.deployment = endpoint.deployments[0]
         self._draining.add(deployment)
-        return self._drain(deployment, grace)
+        return self._drain(deployment, max(self.limits.timeout, deployment.limits.hang_timeout))
 
     async def _drain(self, deployment: Deployment, grace: float) -> None:
         with contextlib.suppress(TimeoutError):
@@ -94,9 +94,18 @@ class Server:
         on_report = functools.partial(self.on_report, deployment.name)
         return lambda: LocalWorker(launch, deployment.limits, on_line, on_report)
 
+    def _deployments(self) -> list[Deployment]:
+        return [
+            *(each for endpoint in self.endpoints.values() for each in endpoint.deployments),
+            *self._draining,
+        ]
+
+    def grace(self) -> float:
+        """Seconds that requests in flight get when the server stops."""
+        return max([self.limits.timeout, *(each.limits.hang_timeout for each in self._deployments())])
+
     async def stop(self) -> None:
-        deployments = [each for endpoint in self.endpoints.values() for each in endpoint.deployments]
-        await asyncio.gather(*(each.stop() for each in (*deployments, *self._draining)))
+        await asyncio.gather(*(each.stop() for each in self._deployments()))
         self.scratch.remove()
 
     def endpoint(self, name: str | None) -> Endpoint:

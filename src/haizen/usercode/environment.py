@@ -24,6 +24,8 @@ _FROM_PIP = {
     "PIP_EXTRA_INDEX_URL": "UV_EXTRA_INDEX_URL",
     "PIP_CERT": "SSL_CERT_FILE",
 }
+# These files are written for pip, which takes the best version from any of their indexes.
+_LIKE_PIP = {"UV_INDEX_STRATEGY": "unsafe-best-match"}
 # Python reads .pth files only in the folders that it is told are sites.
 _SITE = "import os, site\n\nsite.addsitedir(os.path.dirname(__file__))\n"
 
@@ -131,7 +133,7 @@ def _uv(cwd: Path, origin: str, *arguments: str | Path) -> None:
     finished = subprocess.run(
         [find_uv_bin(), "pip", *arguments, "--python", sys.executable, "--quiet", "--color", "never"],
         cwd=cwd,
-        env=inherited | dict(os.environ) | {"UV_PYTHON_DOWNLOADS": "never"},
+        env=_LIKE_PIP | inherited | dict(os.environ) | {"UV_PYTHON_DOWNLOADS": "never"},
         stdin=subprocess.DEVNULL,
         capture_output=True,
         text=True,

@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import json
 import sys
 import types
 import typing
@@ -63,11 +64,11 @@ class Reader:
         """`?n=3` is a number, and `?colour=red` a string without its quotes."""
         try:
             value = parse_json(data)
-        except BadInput:
+        except BadInput as error:
             if self._core is Any:
                 return _text_or_bytes(data)
             if self.parameter.takes == "object":
-                raise
+                raise BadInput(f"expected one JSON object with all its fields, but it is {error}") from None
             word = decode_text(data)
             return self._validate(
                 {"True": True, "False": False}.get(word, word) if self._core is bool else word
@@ -169,7 +170,11 @@ def _pydantic_validator(hint: Any) -> Callable[[Any], Any]:
 
     def validate(value: Any) -> Any:
         try:
-            return adapter.validate_python(value) if adapter else pydantic.parse_obj_as(hint, value)
+            if adapter is None:
+                return pydantic.parse_obj_as(hint, value)
+            if isinstance(value, bytes):
+                return adapter.validate_python(value)
+            return adapter.validate_json(json.dumps(value))  # A strict model takes a tuple only from JSON.
         except pydantic.ValidationError as error:
             faults = [(".".join(map(str, each["loc"])), each["msg"]) for each in error.errors()[:5]]
             raise BadInput("; ".join(": ".join(filter(None, fault)) for fault in faults)[:1000]) from None

@@ -55,7 +55,8 @@ class FunctionPredictor:
         instance = entry.target() if inspect.isclass(entry.target) else entry.target
         for loader in LOADERS:
             if loader != entry.method and callable(getattr(type(instance), loader, None)):
-                self._settle(getattr(instance, loader)())
+                made = self._settle(getattr(instance, loader)())
+                instance = made if isinstance(made, type(instance)) else instance  # It may be a factory.
         return getattr(instance, entry.method)  # type: ignore[no-any-return]
 
     def _schemas(self, reference: str, components: Schema) -> Schema:

@@ -57,8 +57,9 @@ class Archive(Struct, frozen=True):
     origin: str
     folder: str
     manifest: dict[str, Any]  # As handlers see it. It always has "model".
-    config: ModelConfig | None
-    config_keys: tuple[str, ...]
+    config: ModelConfig | None = None
+    config_keys: tuple[str, ...] = ()
+    config_faults: tuple[str, ...] = ()
 
     def field(self, key: str) -> str:
         value = self.manifest["model"].get(key)
@@ -72,6 +73,7 @@ class Archive(Struct, frozen=True):
         where = f"{self.origin}: {self.field('configFile')}"
         unused = [key for key in self.config_keys if key in _NOT_ACTED_ON or key in also_unused]
         found = [f"{where} sets {key}, which haizen does not act on" for key in unused]
+        found += [f"{where}: {fault}" for fault in self.config_faults]
         if (
             self.config
             and not self.config.workers
@@ -89,19 +91,20 @@ def open_archive(path: Path, unpack_to: Path, origin: str) -> Archive:
     manifest = _read_manifest(folder / MANIFEST, origin)
     for key in _FILE_KEYS:
         _check_file(folder, manifest["model"].get(key), key, origin)
-    config: ModelConfig | None = None
-    keys: tuple[str, ...] = ()
-    if name := manifest["model"].get("configFile"):
-        settings = read_yaml(folder / name, f"{origin}: {name}")
-        given = {key: value for key, value in settings.items() if isinstance(key, str) and value is not None}
+    if not (name := manifest["model"].get("configFile")):
+        return Archive(origin, str(folder), manifest)
+    usable, faults = {}, []
+    for key, value in read_yaml(folder / name, f"{origin}: {name}").items():
         try:
-            config, keys = (
-                msgspec.convert(given, ModelConfig, strict=False),
-                tuple(k for k in given if given[k]),
+            if isinstance(key, str) and value is not None:
+                msgspec.convert({key: value}, ModelConfig, strict=False)
+                usable[key] = value
+        except msgspec.ValidationError as error:  # TorchServe also loads such a model.
+            faults.append(
+                f"{key} cannot be {value!r:.60}, and is not used: {str(error).partition(' - at')[0]}"
             )
-        except msgspec.ValidationError as error:
-            raise SetupError(f"{origin}: {name}: {error}".replace("`$.", "`")) from None
-    return Archive(origin, str(folder), manifest, config, keys)
+    config = msgspec.convert(usable, ModelConfig, strict=False)
+    return Archive(origin, str(folder), manifest, config, tuple(filter(usable.get, usable)), tuple(faults))
 
 
 def _root_of(folder: Path) -> Path:

@@ -60,9 +60,9 @@ def configure(flags: Flags) -> Configuration:
 
     models, snapshot = (_models_in(key, *given.get(key, ("", "")), problems) for key in _JSON_KEYS)
     is_named = "load_models" in flags.properties
+    startup_models = settings.load_models if is_named or snapshot is None else ""
     if is_named and settings.load_models != stored.get("load_models"):
         snapshot = {}  # The snapshot was of another command.
-    startup_models = settings.load_models if is_named or "model_snapshot" not in given else ""
     remembered = stored | {
         key: value for key, value in flags.properties.items() if key not in _NEVER_REMEMBERED
     }
@@ -71,8 +71,8 @@ def configure(flags: Flags) -> Configuration:
     return Configuration(
         settings,
         origin,
-        models,
-        snapshot,
+        models or {},
+        snapshot or {},
         startup_models,
         remembered if flags.uses_snapshots else None,
         problems,
@@ -150,17 +150,19 @@ def split_list(text: str) -> list[str]:
     return [each.strip() for each in text.split(",") if each.strip()]
 
 
-def _models_in(key: str, text: str, where: str, problems: list[str]) -> ByNameAndVersion:
+def _models_in(key: str, text: str, where: str, problems: list[str]) -> ByNameAndVersion | None:
     """An entry that cannot be read is reported, and leaves the others."""
+    if not text:
+        return None
     try:
-        value = parse_json(text.encode(errors="replace")) if text else {}
+        value = parse_json(text.encode(errors="replace"))
     except BadInput as error:
         problems.append(f"error: {where} is {error}; starting without it")
-        return {}
+        return None
     by_name = value.get("models", {}) if key == "model_snapshot" and isinstance(value, dict) else value
     if not isinstance(by_name, dict):
         problems.append(f"error: {where} must be like {{NAME: {{VERSION: {{...}}}}}}; starting without it")
-        return {}
+        return None
     models: ByNameAndVersion = {}
     for name, versions in by_name.items():
         try:

@@ -34,10 +34,6 @@ class Apis:
     startup: Startup
     metrics: Metrics
 
-    @property
-    def grace(self) -> int:
-        return max(self.settings.default_response_timeout, self.settings.unregister_model_timeout)
-
 
 def cors_headers(settings: Settings) -> Headers:
     names = ("origin", "methods", "headers")
@@ -78,7 +74,7 @@ def open_http_ports(apis: Apis) -> list[Port]:
     ports: list[Port] = []
     for name, (routes, key) in tables.items():
         guard = None if gate.tokens and key else access
-        listener = Listener(_address(settings, name), [*routes, gate.the_rest(key)], guard, apis.grace)
+        listener = Listener(_address(settings, name), [*routes, gate.the_rest(key)], guard)
         say(f"the {name} API is at {listener.url}")
         ports.append(listener)
     return ports
@@ -104,7 +100,7 @@ def open_grpc_ports(apis: Apis) -> list[Port]:
     for name, service in services.items():
         host, port = (getattr(settings, f"grpc_{name}_{part}") for part in ("address", "port"))
         where = Address(host, port, tls, f"grpc_{name}_port")
-        ports.append(GrpcPort(where, [service], settings.max_request_size, apis.grace))
+        ports.append(GrpcPort(where, [service], settings.max_request_size))
     return ports
 
 

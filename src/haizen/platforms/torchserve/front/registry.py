@@ -180,7 +180,7 @@ class Registry:
         """Returns once the requests that it had taken are answered."""
         if not self._models.pop(model.deployment, None):
             return
-        draining = self._server.remove(model.deployment, self._settings.unregister_model_timeout)
+        draining = self._server.remove(model.deployment)
         if model.saved:
             with contextlib.suppress(OSError):
                 Path(model.saved).unlink()

@@ -30,7 +30,7 @@ async def run_service(configuration: Configuration, starter: Starter | None) -> 
     for line in configuration.problems:
         say(line)
     metrics = Metrics(settings, logs)
-    server = Server(Limits(body_bytes=settings.max_request_size))
+    server = Server(Limits(body_bytes=settings.max_request_size, timeout=settings.unregister_model_timeout))
     server.on_line, server.on_report = logs.model_line, metrics.on_readings
     gpus = 0 if settings.number_of_gpu == 0 else gpu_count()
     registry = Registry(server, configuration, min(gpus, settings.number_of_gpu or gpus), metrics)

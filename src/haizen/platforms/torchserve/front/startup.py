@@ -1,7 +1,6 @@
 """The models named at the start: load them, say whether they can answer, and keep them in snapshots."""
 
 import asyncio
-import re
 import time
 from pathlib import Path
 
@@ -16,26 +15,20 @@ from haizen.platforms.torchserve.front.configuration import Configuration
 from haizen.platforms.torchserve.front.model import Model, Registration
 from haizen.platforms.torchserve.front.registry import Registry, stem_of
 from haizen.platforms.torchserve.front.settings import ByNameAndVersion
+from haizen.platforms.torchserve.front.startup_models import startup_models
 
 
 class Startup:
     def __init__(self, registry: Registry, configuration: Configuration) -> None:
         self._registry, self._configuration = registry, configuration
         self._is_done = False
-        self._expected: set[str] = set()  # The names that must have a live worker.
+        self._expected: set[str] = set()  # Names whose default version must have a live worker.
         # By name and by the version in the snapshot, if it came from one.
         self._failed: dict[tuple[str, str], tuple[Registration, str]] = {}
         self._last_trouble: str | None = None
 
     async def load(self) -> None:
         """Returns once each is registered or has failed. Their workers go on loading."""
-        restored = [
-            (Registration(entry.mar_name or f"{name}.mar", name, entry, True, is_restored=True), version)
-            for name, versions in self._configuration.snapshot.items()
-            for version, entry in versions.items()
-        ]
-        known = {Path(store.shown(order.url)).name for order, _ in restored}
-        named = [(order, "") for order in self._named() if Path(store.shown(order.url)).name not in known]
         turns = asyncio.Semaphore(cpu.cores())
 
         async def fetch(order: Registration) -> tuple[store.Fetched, str]:
@@ -43,28 +36,14 @@ class Startup:
                 return await self._registry.fetch(order)
 
         async with asyncio.TaskGroup() as group:
-            fetches = [(*each, group.create_task(fetch(each[0]))) for each in restored + named]
+            fetches = [
+                (*each, group.create_task(fetch(each[0]))) for each in startup_models(self._configuration)
+            ]
             for order, version, fetched in fetches:  # In order, since the first version is the default.
                 self._add(order, version, *await fetched)
         self._is_done = True
         self._registry.on_change = self._on_change
         self.write_snapshot("startup")
-
-    def _named(self) -> list[Registration]:
-        given = self._configuration.startup_models
-        if given.lower() == "all":
-            entries = sorted(Path(self._configuration.settings.model_store).iterdir())
-            usable = [
-                each
-                for each in entries
-                if each.name[0] != "." and (each.is_dir() or stem_of(each.name) != each.name)
-            ]
-            return [Registration(each.name, is_at_startup=True) for each in usable]
-        orders = []
-        for word in re.findall(r"[^\s,]+", "" if given.lower() == "standalone" else given):
-            name, _, url = word.partition("=") if re.match(r"[^=:/]*=", word) else ("", "", word)
-            orders.append(Registration(url, name, is_at_startup=True))
-        return orders
 
     def _add(self, order: Registration, version: str, fetched: store.Fetched, scratch: str) -> None:
         try:
@@ -74,7 +53,8 @@ class Startup:
                 order.name or (fetched.archive and fetched.archive.field("modelName")) or stem_of(order.url)
             )
             cause = str(error).replace(order.url, store.shown(order.url))
-            say(f"error: {name} cannot be loaded from {store.shown(order.url)}: {cause}")
+            way_out = "; it is in the snapshot until it is unregistered, or see --ncs" * order.is_restored
+            say(f"error: {name} cannot be loaded from {store.shown(order.url)}: {cause}{way_out}")
             if error.status != 409:  # Then the model is there all the same.
                 self._failed[name, version] = order, cause
             return
@@ -109,14 +89,17 @@ class Startup:
             return "the start-up models are being unpacked"
         for (name, _), (_, cause) in self._failed.items():
             return f"{name} failed to load: {cause}"
-        for model in self._registry.defaults():
-            pool = model.deployment.pool
-            failing_for = time.monotonic() - pool.failing_since if pool.failing_since else -1
-            if not pool.ready and (
-                model.name in self._expected or failing_for > model.config.max_retry_timeout_in_sec
-            ):
-                return f"{model.name} {pool.refusal or 'has no live worker'}"
+        for model in self._registry.models:
+            if not model.deployment.pool.ready and self._must_answer(model):
+                return f"{model.name} {model.version} {model.deployment.pool.refusal or 'has no live worker'}"
         return None
+
+    def _must_answer(self, model: Model) -> bool:
+        if model.order.is_at_startup and model.workers_wanted:
+            return True
+        since = model.deployment.pool.failing_since
+        has_given_out = since is not None and time.monotonic() - since > model.config.max_retry_timeout_in_sec
+        return self._registry.find(model.name) is model and (model.name in self._expected or has_given_out)
 
     def sole_model(self) -> str | None:
         names = {model.name for model in self._registry.models if model.order.is_at_startup}

@@ -20,7 +20,12 @@ Handle = Callable[[Any, Context], Any]
 def load_handler(handler: str, folder: Path, context: Context, settle: Callable[[Any], Any]) -> Handle:
     """`settle` waits for the result of a coroutine function."""
     module_name, _, attribute = handler.partition(":")
-    module = _import(module_name, folder)
+    try:
+        module = _import(module_name, folder)
+    except ModuleNotFoundError as error:
+        if str(error.name).startswith("ts."):
+            error.msg += "; haizen has only the parts of ts that docs/torchserve.md lists"
+        raise
     target = getattr(module, attribute or "handle", None)
     if target is None and attribute:
         raise SetupError(f"its handler {module_name} has no {attribute!r}")

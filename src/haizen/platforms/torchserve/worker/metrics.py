@@ -82,6 +82,10 @@ class MetricsCache:
         if len(self._held) >= _MAX_HELD:
             self.flush()
 
+    def discard(self) -> None:
+        """For a batch that will run again, and would count twice."""
+        self._held = []
+
     def flush(self) -> None:
         held, self._held = self._held, []
         if held and self._is_read:

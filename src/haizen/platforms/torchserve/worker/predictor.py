@@ -91,6 +91,7 @@ class HandlerPredictor:
     def _answer(self, batch: list[Item]) -> None:
         """A failure belongs to its request, so a batch that fails is tried again in halves."""
         batch = [item for item in batch if item.call.is_wanted()]
+        self._context.metrics.flush()
         try:
             return run_batch(batch, self._call_the_handler, self._context)
         except Cancelled:
@@ -99,6 +100,8 @@ class HandlerPredictor:
             fresh = [item for item in batch if not item.has_sent and item.outcome is None]
             retried = fresh if len(batch) > 1 and self._spec.may_retry else []
             _log(error, is_retried=bool(retried))
+            if retried:
+                self._context.metrics.discard()
             for item in batch:
                 if item not in retried and item.outcome is None:
                     item.outcome = failure_of(error)

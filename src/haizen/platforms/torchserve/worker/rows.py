@@ -12,7 +12,7 @@ from haizen.codecs.multipart import parse_multipart
 from haizen.core.messages import Request
 from haizen.platforms.torchserve.wire import NAMED_INPUTS, REQUEST_ID
 
-_OPENS_LIKE_A_FORM = re.compile(rb"[\w%.~+-][\w%.~+\[\]-]{0,200}=")
+_OPENS_LIKE_A_FORM = re.compile(rb"(?!\[)[\w%.~+&\[\]\x80-\xf4-]{1,200}=")
 
 _Field = tuple[str, bytes, str]  # Its name, its data and its content type.
 
@@ -20,11 +20,20 @@ _Field = tuple[str, bytes, str]  # Its name, its data and its content type.
 class RequestHeaders(dict[str, Any]):
     """Names keep the client's case, but any case finds them: proxies and HTTP/2 change it."""
 
+    def __missing__(self, key: str) -> Any:
+        for name, value in self.items():
+            if name.lower() == str(key).lower():
+                return value
+        raise KeyError(key)
+
+    def __contains__(self, key: object) -> bool:
+        return str(key).lower() in map(str.lower, self)
+
     def get(self, key: str, default: Any = None) -> Any:
-        if key in self:
+        try:
             return self[key]
-        wanted = str(key).lower()
-        return next((value for name, value in self.items() if name.lower() == wanted), default)
+        except KeyError:
+            return default
 
 
 @dataclass(slots=True)
