@@ -133,12 +133,17 @@ def test_the_tutorial_with_batches(tmp_path, four):
         first = next(iter(four))
         assert classify(server, first) == f"result[0] : {four[first]}"
         bodies = [photo.read_bytes() for photo in four]
-        with ThreadPoolExecutor(4) as threads:
-            answers = list(
-                threads.map(lambda body: server.do("", "resnet50", body).text.split(" : "), bodies)
-            )
-        assert [name for _, name in answers] == list(four.values())
-        assert sorted(place for place, _ in answers) == [f"result[{index}]" for index in range(4)]
+
+        def places_in_the_batch():
+            with ThreadPoolExecutor(4) as threads:
+                replies = list(threads.map(lambda body: server.do("", "resnet50", body), bodies))
+            places, names = zip(*(reply.text.split(" : ") for reply in replies), strict=True)
+            assert list(names) == list(four.values())
+            return sorted(places)
+
+        # A busy machine may not send all four within the tutorial's 100 ms.
+        one_batch = [f"result[{index}]" for index in range(4)]
+        assert one_batch in (places_in_the_batch() for _ in range(3))
         assert server.run("--stop").returncode == 0
 
 

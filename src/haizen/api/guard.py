@@ -20,9 +20,15 @@ class Access:
 class HostGuard:
     """A foreign Origin is a cross-site request. On loopback, a foreign Host is DNS rebinding."""
 
-    def __init__(self, on_loopback: bool, access: Access) -> None:
-        self._names = {_name(host) for host in access.hosts}
-        self._origins, self._setting = access.origins, access.setting
+    def __init__(
+        self,
+        on_loopback: bool,
+        hosts: Collection[str],
+        origins: Collection[str] = (),
+        setting: str = Access.setting,
+    ) -> None:
+        self._names = {_name(host) for host in hosts}
+        self._origins, self._setting = origins, setting
         self._checks_host = (on_loopback or bool(self._names)) and "*" not in self._names
         self._last_good_host = b""
 

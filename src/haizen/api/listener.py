@@ -5,7 +5,7 @@ import errno
 import ipaddress
 import socket
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import uvicorn
@@ -45,17 +45,17 @@ class Listener:
         `access` is None where the routes ask for a key, which a web page cannot know.
         """
         self._socket, self._where = bind(where), where
+        guard = None
         if where.port is None:
-            self.url, guard = f"unix:{where.host}", None
+            self.url = f"unix:{where.host}"
         else:
             address, port = self._socket.getsockname()[:2]
             scheme = "https" if where.tls else "http"
             self.url = f"{scheme}://[{address}]:{port}" if ":" in address else f"{scheme}://{address}:{port}"
             on_loopback = ipaddress.ip_address(address).is_loopback
             own_name = [where.host] if on_loopback and where.host not in (address, "localhost") else []
-            guard = (
-                HostGuard(on_loopback, replace(access, hosts=[*access.hosts, *own_name])) if access else None
-            )
+            if access:
+                guard = HostGuard(on_loopback, [*access.hosts, *own_name], access.origins, access.setting)
         certificate, key = where.tls or (None, None)
         config = uvicorn.Config(
             Profile(routes, guard),
