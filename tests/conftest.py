@@ -1,4 +1,5 @@
 import os
+from collections import Counter
 
 import pytest
 from models import tiny_resnet
@@ -7,6 +8,13 @@ from support import SHARED, need, serve
 from haizen.host.quiet import disable_telemetry
 
 disable_telemetry()
+
+
+def pytest_collection_modifyitems(items):
+    """The slowest files go first, so that the two test processes end together."""
+    quick = Counter(item.path for item in items if not item.get_closest_marker("slow"))
+    total = Counter(item.path for item in items)
+    items.sort(key=lambda item: quick[item.path] / total[item.path])
 
 
 @pytest.fixture(scope="session", autouse=True)

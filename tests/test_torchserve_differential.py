@@ -248,6 +248,8 @@ def inference_calls(calls):
         "metrics",
     ):
         calls.do(order)
+    # The original reads a handler's metrics from its log, some time after the reply.
+    wait_until(lambda: "Spread_sum" in calls.server.metrics.get("/metrics").text)
     calls["metrics"] = prometheus_shape(calls.server.metrics.get("/metrics").text)
     calls.http("metrics", "GET /metrics?name[]=Seen")
     calls.http("metrics", "GET /nothing")
