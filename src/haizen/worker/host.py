@@ -43,7 +43,7 @@ def run_worker(control_socket: socket.socket, lane_sockets: Sequence[socket.sock
             traceback.print_exc()
         control.send(framing.FAILED, explain(error))
         os._exit(1)
-    settle_after_loading()
+    settle_after_loading(has_large_buffers="torch" in sys.modules)
 
     lanes = [Lane(each, predictor) for each in lane_sockets[: predictor.description.lanes]]
     control.send(framing.READY, msgspec.json.encode(predictor.description))
