@@ -53,11 +53,9 @@ class HandlerPredictor:
         with blaming(spec.origin):
             self._handle = load_handler(spec.handler, folder, self._context, self._settle)
         self._context.metrics.flush()
-        # Whatever the handler or the environment chose stays the most.
-        self._torch = sys.modules.get("torch")
-        self._most_threads = min(self._torch.get_num_threads(), cpu.cores()) if self._torch else 1
-        self._threads = 0
-        self._shared_threads = min(self._most_threads, max(1, cpu.cores() // spec.workers))
+        # Not more for a lone request: if another then arrives, the threads spin on each other for seconds.
+        if torch := sys.modules.get("torch"):
+            torch.set_num_threads(min(torch.get_num_threads(), max(1, cpu.cores() // spec.workers)))
         self.description = Description(
             (Signature("handle", "request", "reply"),),
             max_batch=spec.batch_size,
@@ -67,10 +65,6 @@ class HandlerPredictor:
         )
 
     def predict(self, calls: Sequence[Call], alone: bool) -> list[list[Any] | Exception]:
-        threads = self._most_threads if alone else self._shared_threads
-        if self._torch and threads != self._threads:
-            self._threads = threads
-            self._torch.set_num_threads(threads)
         read = [self._read(call) for call in calls]
         items = [item for each in read if isinstance(each, list) for item in each]
         # Handlers ask only the first request whether the batch is to be explained or described.
