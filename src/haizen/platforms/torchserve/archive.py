@@ -17,7 +17,7 @@ _NOT_ACTED_ON = (
     "parallelType", "parallelLevel", "torchrun", "asyncCommunication", "sequenceMaxIdleMSec",
     "sequenceTimeoutMSec", "maxNumSequence", "maxSequenceJobQueueSize",
 )  # fmt: skip
-_Count = Annotated[int, Meta(le=2**31 - 1)]
+Count = Annotated[int, Meta(le=2**31 - 1)]
 
 
 class OwnConfig(Struct, frozen=True, forbid_unknown_fields=True):
@@ -27,25 +27,25 @@ class OwnConfig(Struct, frozen=True, forbid_unknown_fields=True):
 class ModelConfig(Struct, frozen=True, rename="camel"):
     """The keys of model-config.yaml that are the server's. A count of 0 or less is as good as none."""
 
-    min_workers: _Count = 0
-    max_workers: _Count = 0
-    batch_size: _Count = 0
-    max_batch_delay: _Count = 0
-    response_timeout: _Count = 120
-    startup_timeout: _Count = 120
-    job_queue_size: _Count = 0
-    max_retry_timeout_in_sec: _Count = 300
-    client_timeout_in_mills: _Count = 0
+    min_workers: Count = 0
+    max_workers: Count = 0
+    batch_size: Count = 0
+    max_batch_delay: Count = 0
+    response_timeout: Count = 120
+    startup_timeout: Count = 120
+    job_queue_size: Count = 0
+    max_retry_timeout_in_sec: Count = 300
+    client_timeout_in_mills: Count = 0
     device_type: Literal["cpu", "gpu", "CPU", "GPU"] | None = None
     device_ids: tuple[int, ...] = ()
     use_job_ticket: bool = False
     use_venv: bool = False
     continuous_batching: bool = False
     sequence_batching: bool = False
-    sequence_max_idle_m_sec: _Count = 0
-    sequence_timeout_m_sec: _Count = 0
-    max_num_sequence: _Count = 1
-    max_sequence_job_queue_size: _Count = 1
+    sequence_max_idle_m_sec: Count = 0
+    sequence_timeout_m_sec: Count = 0
+    max_num_sequence: Count = 1
+    max_sequence_job_queue_size: Count = 1
     haizen: OwnConfig = OwnConfig()
 
     @property

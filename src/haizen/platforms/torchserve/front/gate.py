@@ -48,6 +48,10 @@ def no_such_route() -> Refusal:
     return Refusal(404, "ResourceNotFound", "Requested resource is not found, please refer to API document.")
 
 
+def no_such_workflow(name: str) -> Refusal:
+    return Refusal(404, "WorkflowNotFound", f"Workflow not found: {name}")
+
+
 def no_such_method() -> Refusal:
     return Refusal(405, "MethodNotAllowed", "Requested method is not allowed, please refer to API document.")
 

@@ -9,7 +9,14 @@ from haizen.api.routing import Route
 from haizen.core.messages import Headers, Request, Result
 from haizen.platforms.torchserve.errors import Refusal, reply
 from haizen.platforms.torchserve.front.api_description import describe_inference
-from haizen.platforms.torchserve.front.gate import Answer, Gate, Visit, no_such_method, no_such_route
+from haizen.platforms.torchserve.front.gate import (
+    Answer,
+    Gate,
+    Visit,
+    no_such_method,
+    no_such_route,
+    no_such_workflow,
+)
 from haizen.platforms.torchserve.front.lookup import find_deployment
 from haizen.platforms.torchserve.front.predictions import Predictions
 from haizen.platforms.torchserve.wire import CODEC, REQUEST_ID
@@ -72,7 +79,7 @@ class Inference:
         return reply(describe_inference())
 
     async def _workflow(self, visit: Visit) -> Result:
-        raise Refusal(404, "WorkflowNotFound", f"Workflow not found: {visit.part('name')}")
+        raise no_such_workflow(visit.part("name"))
 
     async def _predict(self, explains: bool, visit: Visit) -> Result:
         added = [_EXPLAIN[explains], (b"url_path", visit.part("rest").encode())]

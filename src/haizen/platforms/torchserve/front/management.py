@@ -11,10 +11,11 @@ from haizen.core.errors import HaizenError
 from haizen.core.messages import Request
 from haizen.host.quiet import say
 from haizen.platforms.torchserve import store
+from haizen.platforms.torchserve.archive import Count
 from haizen.platforms.torchserve.errors import Refusal
 from haizen.platforms.torchserve.front.model import Model, Registration
 from haizen.platforms.torchserve.front.registry import Registry
-from haizen.platforms.torchserve.front.settings import MAX_WORKERS, Count, ModelSettings, Workers
+from haizen.platforms.torchserve.front.settings import MAX_WORKERS, ModelSettings, Workers
 from haizen.platforms.torchserve.front.startup import Startup
 from haizen.platforms.torchserve.wire import CODEC, NAMED_INPUTS
 

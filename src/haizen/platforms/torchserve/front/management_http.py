@@ -10,7 +10,13 @@ from haizen.core.errors import BadInput
 from haizen.core.messages import Result, header
 from haizen.platforms.torchserve.errors import Refusal, reply
 from haizen.platforms.torchserve.front.api_description import describe_management
-from haizen.platforms.torchserve.front.gate import Answer, Visit, no_such_method, no_such_route
+from haizen.platforms.torchserve.front.gate import (
+    Answer,
+    Visit,
+    no_such_method,
+    no_such_route,
+    no_such_workflow,
+)
 from haizen.platforms.torchserve.front.management import Management, RegisterCall, Status
 from haizen.platforms.torchserve.front.tokens import Tokens
 
@@ -70,7 +76,7 @@ class ManagementRoutes:
 
     async def _workflows(self, visit: Visit) -> Result:
         if visit.part("name"):
-            raise Refusal(404, "WorkflowNotFound", f"Workflow not found: {visit.part('name')}")
+            raise no_such_workflow(visit.part("name"))
         if visit.method == "GET":
             return reply({"workflows": []})
         raise Refusal(501, "Workflow", "haizen does not run workflows.")

@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+from haizen.platforms.torchserve.archive import Count
 from haizen.platforms.torchserve.wire import Envelope
 
 MAX_WORKERS = 1024
@@ -11,7 +12,6 @@ MAX_WORKERS = 1024
 _Positive = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 _Port = Annotated[int, Meta(ge=0, le=65535)]
 Workers = Annotated[int, Meta(le=MAX_WORKERS)]
-Count = Annotated[int, Meta(le=2**31 - 1)]
 
 
 class Settings(Struct, frozen=True):
