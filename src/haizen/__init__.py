@@ -9,18 +9,24 @@ from typing import TYPE_CHECKING, Any
 from haizen.core.errors import BadInput, HaizenError
 
 if TYPE_CHECKING:
+    from haizen.client.client import Client
     from haizen.usercode.loaded import Model, load
     from haizen.usercode.options import options
 
 __version__ = "0.1.0"
 
-__all__ = ["BadInput", "HaizenError", "Model", "__version__", "load", "options"]
+__all__ = ["BadInput", "Client", "HaizenError", "Model", "__version__", "load", "options"]
 
 # Every process of the server imports this package, and few of them need these.
-_LAZY = {"Model": "loaded", "load": "loaded", "options": "options"}
+_LAZY = {
+    "Client": "client.client",
+    "Model": "usercode.loaded",
+    "load": "usercode.loaded",
+    "options": "usercode.options",
+}
 
 
 def __getattr__(name: str) -> Any:
     if name not in _LAZY:
         raise AttributeError(f"module 'haizen' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"haizen.usercode.{_LAZY[name]}"), name)
+    return getattr(importlib.import_module(f"haizen.{_LAZY[name]}"), name)

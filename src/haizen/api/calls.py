@@ -14,6 +14,7 @@ from haizen.core.errors import BadInput, HaizenError, one_line
 from haizen.core.messages import Headers, Request, Result
 from haizen.serving.deployment import Deployment
 from haizen.serving.endpoint import Endpoint
+from haizen.serving.keys import Need
 
 T = TypeVar("T")
 
@@ -27,22 +28,23 @@ class HttpCall:
         self.query: bytes = scope["query_string"]
         self.parts: dict[str, str] = scope.get("path_params", {})
         self.endpoint: Endpoint | None = None  # Whose metrics count it.
-        self.is_read = False
+        self._body: bytes | None = None
 
     async def ask(
         self,
         endpoint: Endpoint,
-        choose: Callable[[], Deployment],
+        choose: Callable[[Headers], Deployment],
         request: Callable[[bytes, Deployment], Request],
         encodings: Collection[bytes] = (),
     ) -> Result:
-        """`choose` is asked again once the body is here, since a version may have been retired meanwhile."""
-        self.endpoint, deployment = endpoint, choose()
+        """`choose` is asked again if its version was retired while the body arrived."""
+        self.endpoint, deployment = endpoint, choose(self.headers)
         size, timeout = size_and_timeout(self.headers, deployment.limits.timeout, encodings)
         self._bodies.check_size(size)
         deployment.check_room(size)
-        body = await self._read()
-        deployment = choose()
+        body = await self.body()
+        if deployment.is_retired:
+            deployment = choose(self.headers)
         job = deployment.submit(request(body, deployment), timeout)
         return await result_of(job, deployment, self._scope[SCOPE_KEY])
 
@@ -50,24 +52,30 @@ class HttpCall:
         """An empty body is an empty object."""
         self._bodies.check_size(size_and_timeout(self.headers, 0)[0])
         try:
-            return msgspec.json.decode((await self._read()).removeprefix(b"\xef\xbb\xbf") or b"{}", type=kind)
+            return msgspec.json.decode((await self.body()).removeprefix(b"\xef\xbb\xbf") or b"{}", type=kind)
         except (ValueError, RecursionError) as error:
             raise BadInput(f"the body is not the JSON that this route takes: {one_line(error)}") from None
 
-    async def _read(self) -> bytes:
-        body = await self._bodies.read(self._receive)
-        self.is_read = True
-        return body
+    async def body(self) -> bytes:
+        if self._body is None:
+            self._body = await self._bodies.read(self._receive)
+        return self._body
+
+    @property
+    def is_read(self) -> bool:
+        return self._body is not None
 
 
 Answer = Callable[[HttpCall], Awaitable[Result]]
 
 
 class Routes:
-    def __init__(self, bodies: BodyReader, form_of: Callable[[HaizenError], Result]) -> None:
-        self._bodies, self._form_of = bodies, form_of
+    def __init__(
+        self, bodies: BodyReader, form_of: Callable[[HaizenError], Result], need: Need = "predict"
+    ) -> None:
+        self._bodies, self._form_of, self._need = bodies, form_of, need
 
-    def __call__(self, method: str, path: str, answer: Answer) -> Route:
+    def __call__(self, method: str, path: str, answer: Answer, need: Need | None = None) -> Route:
         async def handler(scope: Scope, receive: Receive, send: Send) -> Any:
             started, call = time.monotonic(), HttpCall(scope, receive, self._bodies)
             try:
@@ -82,4 +90,4 @@ class Routes:
             if call.endpoint:
                 call.endpoint.record(status, time.monotonic() - started)
 
-        return Route(method, path, handler)
+        return Route(method, path, handler, need or self._need, self._form_of)

@@ -13,6 +13,7 @@ from haizen.core.settings import MB, Limits
 from haizen.serving.deployment import Deployment
 from haizen.serving.queue import Job
 
+IS_READ = "haizen.is_read"  # In the scope of a request whose body was read before it reached its route.
 _LINGER_SECONDS = 5.0
 
 
@@ -125,7 +126,10 @@ async def refuse_unread(scope: Scope, receive: Receive, send: Send, result: Resu
     Closing on unread data resets the connection, and a client that is still writing would never see why.
     """
     headers = scope["headers"]
-    if header(headers, b"content-length") in (b"", b"0") and not header(headers, b"transfer-encoding"):
+    has_no_body = header(headers, b"content-length") in (b"", b"0") and not header(
+        headers, b"transfer-encoding"
+    )
+    if has_no_body or IS_READ in scope:
         await send_result(send, result)
         return
     await send_result(send, result._replace(headers=[*result.headers, (b"connection", b"close")]), True)

@@ -5,11 +5,12 @@ import contextlib
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from typing import Any
+from urllib.parse import quote
 
 import grpc
 
 from haizen.core.errors import Cancelled, HaizenError
-from haizen.core.messages import Headers, Request, Result
+from haizen.core.messages import VERSION_HEADER, Headers, Request, Result
 from haizen.serving.deployment import Deployment
 from haizen.serving.endpoint import Endpoint
 from haizen.serving.queue import Job
@@ -50,13 +51,17 @@ def _serialized(message: Any) -> bytes:
     return message if isinstance(message, bytes) else message.SerializeToString()
 
 
+def status_of(error: HaizenError) -> tuple[grpc.StatusCode, str]:
+    code = _CODES.get(error.status, _Code.INVALID_ARGUMENT if error.status < 500 else _Code.INTERNAL)
+    return code, str(error).encode(errors="replace")[:_MAX_DETAILS_BYTES].decode(errors="ignore")
+
+
 def _with_statuses(answer: Unary) -> Unary:
     async def handler(body: bytes, context: Any) -> Any:
         try:
             return await answer(body, context)
         except HaizenError as error:
-            code = _CODES.get(error.status, _Code.INVALID_ARGUMENT if error.status < 500 else _Code.INTERNAL)
-            details = str(error).encode(errors="replace")[:_MAX_DETAILS_BYTES].decode(errors="ignore")
+            code, details = status_of(error)
         context.set_code(code)
         context.set_details(details)
         return b""
@@ -87,6 +92,8 @@ async def ask(endpoint: Endpoint, deployment: Deployment, request: Request, cont
             request, min(deployment.limits.timeout, float("inf") if left is None else left)
         )
         result = await result_unless_cancelled(job, deployment)
+        if deployment.names_its_version:
+            context.set_trailing_metadata([(VERSION_HEADER.decode(), quote(deployment.version))])
         if result.has_failed:
             raise Failed(result)
         return result

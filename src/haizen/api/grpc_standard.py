@@ -9,11 +9,12 @@ from google.protobuf import descriptor_pool
 from grpc_health.v1 import health_pb2
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
-from haizen.core.errors import NotFound
+from haizen.core.errors import Forbidden, NotFound
 from haizen.serving.server import Server
 
 _HEALTH = "grpc.health.v1.Health"
 _REFLECTION = "grpc.reflection.{}.ServerReflection"
+OPEN_METHODS = (f"/{_HEALTH}/Check", f"/{_HEALTH}/Watch")
 _WATCH_SECONDS = 0.2
 _Response = health_pb2.HealthCheckResponse
 
@@ -38,7 +39,7 @@ class Health:
             is_ready = (
                 self._server.is_ready() if is_whole else self._server.endpoint(name).deployment.can_answer
             )
-        except NotFound:
+        except (NotFound, Forbidden):
             return _Response.SERVICE_UNKNOWN
         return _Response.SERVING if is_ready and not self._closing.is_set() else _Response.NOT_SERVING
 

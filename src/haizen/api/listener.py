@@ -10,6 +10,7 @@ from pathlib import Path
 
 import uvicorn
 
+from haizen.api.admission import Admission
 from haizen.api.connection import Connection
 from haizen.api.guard import Access, HostGuard
 from haizen.api.routing import Profile, Route
@@ -39,7 +40,13 @@ class Address:
 
 
 class Listener:
-    def __init__(self, where: Address, routes: Iterable[Route], access: Access | None) -> None:
+    def __init__(
+        self,
+        where: Address,
+        routes: Iterable[Route],
+        access: Access | None,
+        admission: Admission | None = None,
+    ) -> None:
         """Binds at once, so that a busy port is reported before any model is compiled.
 
         `access` is None where the routes ask for a key, which a web page cannot know.
@@ -59,7 +66,7 @@ class Listener:
                 guard = HostGuard(on_loopback, [*access.hosts, *own_name], access.origins, access.setting)
         certificate, key = where.tls or (None, None)
         config = uvicorn.Config(
-            Profile(routes, guard),
+            Profile(routes, guard, admission),
             http=Connection,
             ws="none",
             lifespan="off",

@@ -13,9 +13,11 @@ _STRING: Schema = {"type": "string"}
 _BINARY: Schema = {"type": "string", "format": "binary"}
 _ERRORS = {
     "400": "The input is malformed",
+    "401": "The key is missing, unknown, expired or revoked",
+    "403": "The key is not for this endpoint",
     "413": "The input is over a limit",
     "415": "The input is of a kind that the model does not take",
-    "429": "The queue is full",
+    "429": "The queue is full, or the key is over its rate",
     "500": "The model failed",
     "503": "The model is not ready",
     "504": "The deadline passed",
@@ -30,7 +32,7 @@ _OTHER_ROUTES = {
 def openapi(server: Server) -> Schema:
     paths: Schema = {}
     components: Schema = {}
-    for name, endpoint in server.endpoints.items():
+    for name, endpoint in server.visible().items():
         description = endpoint.deployment.description
         operation = _operation(name, description)
         components |= description.schemas.get("components", {}) if description else {}
@@ -56,7 +58,12 @@ def _operation(name: str, description: Description | None) -> Schema:
     signature = description.signatures[0]
     if signature.takes in ("arguments", "request"):
         return _code_operation(name, description, responses)
-    answer = {"description": "The answer", "content": {"application/json": {"schema": _answer(signature)}}}
+    answer: Schema = {
+        "description": "The answer",
+        "content": {"application/json": {"schema": _answer(signature)}},
+    }
+    if signature.gives == "image":
+        answer["content"] |= {"image/*": {"schema": _BINARY}}
     graph = description.signatures[-1]
     return {
         "summary": f"{name}: {signature.takes} in, {signature.gives} out ({description.build})",
@@ -152,6 +159,9 @@ def _bodies(signature: Signature) -> dict[str, Schema]:
 def _answer(signature: Signature) -> Schema:
     if signature.gives == "tensors":
         return {"anyOf": [_object(outputs=_tensors(signature.outputs)), _object(predictions=_array({}))]}
+    if signature.gives == "image":
+        encoded = _object(b64={"type": "string", "contentEncoding": "base64"})
+        return {"anyOf": [encoded, _object(predictions=_array(encoded))]}
     ranked = _object(label=_STRING, index={"type": "integer"}, score={"type": "number"})
     one = _array(ranked if signature.gives == "classes" else {"type": "number"})
     return {"anyOf": [one, _object(predictions=_array(one))]}

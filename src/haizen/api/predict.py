@@ -24,7 +24,8 @@ class Predict:
             endpoint = self._server.endpoint(scope["path_params"]["name"] if "path_params" in scope else None)
             size, timeout = size_and_timeout(scope["headers"], self._server.limits.timeout)
             self._bodies.check_size(size)
-            endpoint.deployment.check_room(size)
+            deployment = endpoint.choose(scope["headers"])
+            deployment.check_room(size)
             body = await self._bodies.read(receive)
         except HaizenError as error:
             if endpoint:
@@ -32,7 +33,9 @@ class Predict:
             refusal = error_result(error)
         else:
             request = Request(body, scope["headers"], scope["query_string"])
-            result = await _answer(endpoint.deployment, request, timeout, scope[SCOPE_KEY])
+            if deployment.is_retired:
+                deployment = endpoint.choose(request.headers)
+            result = await _answer(deployment, request, timeout, scope[SCOPE_KEY])
             endpoint.record(await send_answer(scope, send, result), time.monotonic() - started)
             return
         # Outside the handler, whose traceback would keep the part of the body that was read.

@@ -9,8 +9,10 @@ from haizen.api.exchange import send_result
 from haizen.api.openapi import openapi
 from haizen.api.predict import Predict
 from haizen.api.routing import Route
-from haizen.core.messages import Result, json_result
+from haizen.core.errors import Forbidden
+from haizen.core.messages import Result, error_result, json_result
 from haizen.serving import metrics
+from haizen.serving.keys import SCOPE, Need
 from haizen.serving.server import Server
 
 
@@ -19,30 +21,36 @@ def native_routes(server: Server) -> list[Route]:
     return [
         Route("POST", "/predict", predict),
         Route("POST", "/predict/{name}", predict),
-        _get("/health/live", lambda: json_result({"status": "live"})),
-        _get("/health/ready", lambda: _readiness(server)),
-        _get(
-            "/metrics",
-            lambda: Result(200, [(b"content-type", metrics.CONTENT_TYPE)], server.metrics.render()),
-        ),
+        _get("/health/live", lambda: json_result({"status": "live"}), "nothing"),
+        _get("/health/ready", lambda: _readiness(server), "nothing"),
+        _get("/metrics", lambda: _metrics(server)),
         _get("/openapi.json", lambda: json_result(openapi(server))),
         _get("/docs", lambda: docs_page(openapi(server))),
         _get("/", lambda: docs_page(openapi(server))),
     ]
 
 
-def _get(path: str, answer: Callable[[], Result]) -> Route:
+def _get(path: str, answer: Callable[[], Result], need: Need = "predict") -> Route:
     async def handler(scope: Scope, receive: Receive, send: Send) -> None:
         await send_result(send, answer())
 
-    return Route("GET", path, handler)
+    return Route("GET", path, handler, need)
+
+
+def _metrics(server: Server) -> Result:
+    if SCOPE.get() is not None:
+        return error_result(Forbidden("the metrics cover every endpoint, and this key is for only some"))
+    return Result(200, [(b"content-type", metrics.CONTENT_TYPE)], server.metrics.render())
 
 
 def _readiness(server: Server) -> Result:
-    states = {name: endpoint.deployment.state for name, endpoint in server.endpoints.items()}
-    waiting = [
-        f"{name} is {states[name]}" for name, each in server.endpoints.items() if each.holds_up_readiness
-    ]
-    if not waiting:
+    """Once keys are needed, it names no model."""
+    visible = server.visible()
+    states = {name: endpoint.deployment.state for name, endpoint in visible.items()}
+    if server.is_ready():
         return json_result({"status": "ready", "models": states})
-    return json_result({"error": {"code": "not_ready", "message": "; ".join(waiting)}, "models": states}, 503)
+    waiting = "; ".join(
+        f"{name} is {states[name]}" for name, each in visible.items() if each.holds_up_readiness
+    )
+    error = {"code": "not_ready", "message": waiting or "a model is not ready"}
+    return json_result({"error": error, "models": states}, 503)

@@ -19,9 +19,9 @@ from haizen.host import cpu
 from haizen.host.files import sha256_of
 from haizen.tasks.config import TaskConfig
 
-FORMAT = 2
-# A bundle whose graph is ONNX needs nothing of a later format, so older releases can read it too.
-ONNX_FORMAT = 1
+FORMAT = 3
+# A bundle has the lowest format that can hold it, so that older releases read all that they can.
+ONNX_FORMAT, TENSORFLOW_FORMAT, IMAGE_TO_IMAGE_FORMAT = 1, 2, 3
 MANIFEST_FILE = "manifest.json"
 GRAPH_FILE = "graph.onnx"
 WEIGHTS_FILE = "weights.bin"

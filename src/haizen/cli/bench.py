@@ -42,7 +42,8 @@ async def _measure(arguments: argparse.Namespace) -> tuple[list[float], float]:
     import itertools
     import time
 
-    from haizen.cli.target import connect, failure_message, read_request
+    from haizen.cli.target import connect, read_request
+    from haizen.client.connection import failure_message
     from haizen.core.errors import SetupError
 
     requests = [(file, read_request(file)) for file in arguments.files]

@@ -1,13 +1,19 @@
 """The `haizen` command. Commands import their machinery only when they run, so --help is instant."""
 
 import argparse
+import importlib
 import os
+import re
 import sys
 from typing import NoReturn
 
 from haizen import __version__
-from haizen.cli import bench, compile, predict, run, serve, torchserve
 from haizen.core.errors import HaizenError
+
+_COMMANDS = (
+    "serve", "compile", "predict", "batch", "bench", "deploy", "list", "logs", "traffic", "rollback",
+    "undeploy", "keys", "jobs", "image", "torchserve", "run",
+)  # fmt: skip
 
 
 class _Parser(argparse.ArgumentParser):
@@ -21,13 +27,15 @@ def main() -> None:
     )
     parser.add_argument("--version", action="version", version=f"haizen {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
-    for module in (serve, compile, predict, bench, torchserve, run):
-        name, summary = module.__name__.rpartition(".")[2], module.__doc__
+    for name in _COMMANDS:
+        module = importlib.import_module(f"haizen.cli.{name}")
+        summary = module.__doc__
         # TorchServe takes the start of a flag, and scripts rely on it: --model-s, --no-config-snapshot.
         command = commands.add_parser(
-            name, help=summary, description=summary, allow_abbrev=module is torchserve
+            name, help=summary, description=summary, allow_abbrev=name == "torchserve"
         )
         command.set_defaults(run=module.run, parser=command)
+        command._negative_number_matcher = re.compile(r"-\d")  # So that -1,1 is a value, and not a flag.
         module.add_arguments(command)
     arguments, extras = parser.parse_known_args()
     if "run" not in arguments:

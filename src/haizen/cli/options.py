@@ -1,17 +1,26 @@
 """Arguments that several commands share."""
 
 import argparse
+import dataclasses
 import math
 import os
 import re
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from haizen.core.errors import SetupError
-from haizen.core.settings import DEFAULT_MIN_AGREEMENT, MODEL_NAME, CompileOptions, CompileOrder
+from haizen.core.settings import (
+    DEFAULT_MIN_AGREEMENT,
+    MAX_CONCURRENCY,
+    MODEL_NAME,
+    CompileOptions,
+    CompileOrder,
+    RunOptions,
+)
 
-SOURCE_HELP = "a path, hf:owner/name, or an https:// or s3:// URL"
+SOURCE_HELP = "a path, hf:owner/name, or an https://, s3:// or gs:// URL"
 
 
 def number(kind: type[int] | type[float], low: float, high: float = math.inf) -> Callable[[str], float]:
@@ -25,6 +34,22 @@ def number(kind: type[int] | type[float], low: float, high: float = math.inf) ->
         raise argparse.ArgumentTypeError(f"expected a {'whole ' * (kind is int)}number {span}; got {text!r}")
 
     return parse
+
+
+def percent(text: str) -> float:
+    return number(float, 0, 100)(text.removesuffix("%"))
+
+
+def _pixel_range(text: str) -> tuple[float, float]:
+    black, _, white = text.partition(",")
+    return number(float, -1e6, 1e6)(black), number(float, -1e6, 1e6)(white)
+
+
+def _variable(text: str) -> tuple[str, str]:
+    name, separator, value = text.partition("=")
+    if not separator or not name:
+        raise argparse.ArgumentTypeError(f"expected NAME=VALUE; got {text!r}")
+    return name, value
 
 
 def _batch_sizes(text: str) -> tuple[int, ...]:
@@ -54,6 +79,76 @@ def add_compile_arguments(parser: argparse.ArgumentParser) -> None:
         "--no-keep-samples", action="store_true", help="store none of the samples in the bundle"
     )
     group.add_argument("--refresh", action="store_true", help="look for a newer version of a remote source")
+    group.add_argument("--task", choices=["image-to-image"], help="for a graph whose files name no task")
+    group.add_argument(
+        "--pixel-range",
+        type=_pixel_range,
+        metavar="0,1",
+        help="its values of black and white (default: -1,1)",
+    )
+    group.add_argument(
+        "--max-megapixels", type=number(float, 0.01, 128), metavar="N", help="shrink larger ones (default: 4)"
+    )
+
+
+def add_run_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--env",
+        type=_variable,
+        action="append",
+        default=[],
+        metavar="NAME=VALUE",
+        help="for the model's workers",
+    )
+    group = parser.add_argument_group("your own HTTP program, or a Custom Prediction Routine")
+    group.add_argument("--command", help="starts the program in SOURCE, which is its folder")
+    group.add_argument("--health-route", metavar="PATH", help="it is ready when GET answers 200")
+    group.add_argument("--predict-route", metavar="PATH", help="where it takes requests")
+    group.add_argument(
+        "--concurrency",
+        type=number(int, 1, MAX_CONCURRENCY),
+        metavar="N",
+        help="requests at once (default: 8)",
+    )
+    group.add_argument(
+        "--start-timeout", type=number(float, 0.1, 1e6), metavar="N", help="seconds (default: 600)"
+    )
+    group.add_argument("--artifacts", metavar="SOURCE", help="its AIP_STORAGE_URI (default: its folder)")
+
+
+def add_worker_arguments(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
+    group = parser.add_argument_group("workers, for each model")
+    group.add_argument("--min-workers", type=number(int, 0, 1024), metavar="N", help="(default: 1)")
+    group.add_argument(
+        "--max-workers",
+        type=number(int, 1, 1024),
+        metavar="N",
+        help="while requests wait (default: the minimum)",
+    )
+    return group
+
+
+def _run_options(arguments: argparse.Namespace) -> RunOptions:
+    if "command" not in arguments:
+        return RunOptions()
+    from haizen.core import strict
+    from haizen.core.specs import Spec
+
+    given = {field.name: getattr(arguments, field.name) for field in dataclasses.fields(RunOptions)}
+    given |= {"source": ".", "command": arguments.command or (), "env": dict(arguments.env)}
+    if not arguments.command and (arguments.health_route or arguments.predict_route):
+        raise SetupError("the routes are those of your own program, so they need --command")
+    return strict.convert(given, Spec).order("model").run
+
+
+def settings_of(order: CompileOrder, arguments: argparse.Namespace) -> dict[str, Any]:
+    """As haizen.yaml would have them."""
+    from haizen.core import strict
+    from haizen.core.specs import Spec
+
+    workers = {name: getattr(arguments, name, None) for name in ("min_workers", "max_workers")}
+    given = strict.plain(Spec.of(order)) | workers
+    return {name: value for name, value in given.items() if value not in (None, [], {})}
 
 
 def compile_orders(sources: list[str], arguments: argparse.Namespace) -> list[CompileOrder]:
@@ -75,7 +170,11 @@ def compile_orders(sources: list[str], arguments: argparse.Namespace) -> list[Co
                 input_shapes=arguments.input_shapes,
                 keep_samples=not arguments.no_keep_samples,
                 refresh=arguments.refresh,
+                task=arguments.task,
+                pixel_range=arguments.pixel_range,
+                max_megapixels=arguments.max_megapixels,
             ),
+            run=_run_options(arguments),
         )
         for name, source in named
     ]
@@ -83,7 +182,8 @@ def compile_orders(sources: list[str], arguments: argparse.Namespace) -> list[Co
 
 def _split_name(text: str) -> tuple[str | None, str]:
     name, separator, rest = text.partition("=")
-    if not separator or "/" in name or ":" in name or Path(text).exists():
+    is_a_bad_name = "://" not in name and os.path.lexists(re.sub(r"(?<=\.py):\w*$", "", rest))
+    if not separator or Path(text).exists() or (("/" in name or ":" in name) and not is_a_bad_name):
         name, rest = "", text
     elif not MODEL_NAME.fullmatch(name):
         raise SetupError(f"{name!r} cannot name a model; use up to 100 letters, digits, '_', '.' and '-'")

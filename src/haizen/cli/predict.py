@@ -22,7 +22,8 @@ def run(arguments: argparse.Namespace) -> int:
 async def _predict(arguments: argparse.Namespace) -> int:
     from pathlib import Path
 
-    from haizen.cli.target import as_json_line, connect, failure_message, read_request
+    from haizen.cli.target import as_json_line, connect, read_request
+    from haizen.client.connection import failure_message
     from haizen.core.errors import SetupError
     from haizen.core.messages import header, json_result
     from haizen.host.quiet import say

@@ -2,10 +2,21 @@
 
 import argparse
 import dataclasses
+from typing import TYPE_CHECKING
 
-from haizen.cli.options import SOURCE_HELP, add_compile_arguments, compile_orders, number
+from haizen.cli.options import (
+    SOURCE_HELP,
+    add_compile_arguments,
+    add_run_arguments,
+    add_worker_arguments,
+    compile_orders,
+    number,
+)
 from haizen.core.errors import SetupError
 from haizen.core.settings import MB, Limits, Scaling
+
+if TYPE_CHECKING:
+    from haizen.platforms.serve import Plan
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -13,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "sources",
         nargs="*",
         metavar="[NAME=]SOURCE",
-        help=f"FILE.py[:NAME], {SOURCE_HELP} (default: a SageMaker container's own)",
+        help=f"FILE.py[:NAME], {SOURCE_HELP} (default: the stored endpoints, or a container's model)",
     )
     parser.add_argument("--host", help="address to listen on (default: 127.0.0.1)")
     parser.add_argument("--port", type=number(int, 0, 65535), help="(default: 8080)")
@@ -22,15 +33,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--allow-host", action="append", default=[], metavar="NAME", help="a host name that clients may use"
     )
     parser.add_argument("--reload", action="store_true", help="start a model again when its files change")
-    add_compile_arguments(parser)
-    workers = parser.add_argument_group("workers, for each model")
-    workers.add_argument("--min-workers", type=number(int, 0, 1024), metavar="N", help="(default: 1)")
-    workers.add_argument(
-        "--max-workers",
-        type=number(int, 1, 1024),
-        metavar="N",
-        help="while requests wait (default: the minimum)",
+    parser.add_argument("--config", metavar="haizen.yaml", help="endpoints to declare")
+    parser.add_argument("--container", action="store_true", help="meet SageMaker's and Vertex AI's contracts")
+    parser.add_argument("--tls-cert", metavar="FILE", help="answer TLS on every port, with this certificate")
+    parser.add_argument("--tls-key", metavar="FILE", help="and this private key, both in PEM")
+    parser.add_argument(
+        "--require-keys",
+        action=argparse.BooleanOptionalAction,
+        help="whether predictions need a key (default: once one has been created)",
     )
+    add_compile_arguments(parser)
+    add_run_arguments(parser)
+    workers = add_worker_arguments(parser)
     workers.add_argument(
         "--idle-timeout",
         type=number(float, 0.1),
@@ -61,7 +75,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     from haizen.api.guard import Access
     from haizen.api.listener import Address
-    from haizen.platforms.sagemaker.front.container import find_container
+    from haizen.client.config import read_declarations
     from haizen.platforms.serve import Plan, run_front
 
     limits = Limits(
@@ -71,22 +85,55 @@ def run(arguments: argparse.Namespace) -> int:
         timeout=arguments.timeout,
         hang_timeout=arguments.hang_timeout,
     )
-    container, sources, host, port = None, arguments.sources, "127.0.0.1", 8080
-    if not sources:
-        if not (container := find_container()):
-            raise SetupError("give a SOURCE; only a SageMaker container, with /opt/ml/model, needs none")
-        container = dataclasses.replace(container, options=compile_orders(["model=."], arguments)[0].options)
-        sources, host, port = (
-            [f"model={container.model}"] if container.model else [],
-            "0.0.0.0",
-            container.port,
-        )
-    plan = Plan(compile_orders(sources, arguments), limits, _scaling(arguments), arguments.reload, container)
-    host = host if arguments.host is None else arguments.host
-    address = Address(host, port if arguments.port is None else arguments.port)
-    grpc = Address(host, arguments.grpc_port, setting="--grpc-port") if arguments.grpc_port else None
-    uvloop.run(run_front(plan, address, Access(arguments.allow_host), grpc))
+    if bool(arguments.tls_cert) != bool(arguments.tls_key):
+        raise SetupError("--tls-cert and --tls-key go together")
+    if arguments.command and len(arguments.sources) != 1:
+        raise SetupError("--command needs one SOURCE, which is the program's folder")
+    plan = Plan(
+        compile_orders(arguments.sources, arguments) if arguments.sources else [],
+        limits,
+        _scaling(arguments),
+        arguments.reload,
+        declared=read_declarations(arguments.config) if arguments.config else {},
+        guards_predictions=arguments.require_keys,
+    )
+    plan = _in_a_container(plan, arguments)
+    container = plan.vertex or plan.container
+    host = ("0.0.0.0" if container else "127.0.0.1") if arguments.host is None else arguments.host
+    port = (container.port if container else 8080) if arguments.port is None else arguments.port
+    tls = (arguments.tls_cert, arguments.tls_key) if arguments.tls_cert else None
+    grpc = Address(host, arguments.grpc_port, tls, "--grpc-port") if arguments.grpc_port else None
+    uvloop.run(run_front(plan, Address(host, port, tls), Access(arguments.allow_host), grpc))
     return 0
+
+
+def _in_a_container(plan: "Plan", arguments: argparse.Namespace) -> "Plan":
+    """With what a SageMaker or Vertex AI container's environment says, if this is one."""
+    from haizen.platforms.sagemaker.front.container import container_with_its_own_model, find_container
+    from haizen.platforms.vertex.front.container import find_vertex_container, model_in_the_environment
+
+    plan = dataclasses.replace(plan, vertex=find_vertex_container())
+    if plan.orders or plan.declared:
+        return dataclasses.replace(
+            plan, container=container_with_its_own_model() if arguments.container else None
+        )
+    (template,) = compile_orders(["model=."], arguments)
+    if plan.vertex:
+        source, run_options = model_in_the_environment()
+        if not source:
+            raise SetupError("give a SOURCE; the AIP_ variables are set, and AIP_STORAGE_URI names no model")
+        run_options = run_options if run_options.env else template.run
+        return dataclasses.replace(
+            plan, orders=[dataclasses.replace(template, source=source, run=run_options)]
+        )
+    if not (container := find_container()):
+        if arguments.container:
+            raise SetupError("give a SOURCE; there is neither /opt/ml/model nor AIP_STORAGE_URI")
+        return plan
+    orders = [dataclasses.replace(template, source=str(container.model))] if container.model else []
+    return dataclasses.replace(
+        plan, orders=orders, container=dataclasses.replace(container, options=template.options)
+    )
 
 
 def _scaling(arguments: argparse.Namespace) -> Scaling | None:

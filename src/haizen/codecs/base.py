@@ -17,6 +17,8 @@ _CODECS = {
     "open-inference-rest": "haizen.platforms.open_inference.worker.rest:RestCodec",
     "open-inference-grpc": "haizen.platforms.open_inference.worker.grpc:GrpcCodec",
     "sagemaker": "haizen.platforms.sagemaker.worker.codec:SageMakerCodec",
+    "vertex-rest": "haizen.platforms.vertex.worker.codec:RestCodec",
+    "vertex-grpc": "haizen.platforms.vertex.worker.codec:GrpcCodec",
 }
 
 # Takes a call's answers, or a list of one streamed piece.

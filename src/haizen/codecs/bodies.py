@@ -9,6 +9,8 @@ import pybase64
 
 from haizen.codecs.text import ascii_start, preview
 from haizen.core.errors import BadInput
+from haizen.core.messages import Headers
+from haizen.core.predictor import Call
 
 _CHARSET = re.compile(rb'charset\s*=\s*"?([\w.-]+)')
 _OPENS_LIKE_JSON = re.compile(rb'\s*(\{\s*"[^"]{1,40}"\s*:|\[\s*["{])')
@@ -47,6 +49,10 @@ def take_parameters(envelope: dict[str, Any], key: str, parameters: dict[str, An
 def check_instances(values: Any) -> None:
     if not isinstance(values, list) or not values:
         raise BadInput(f"the instances must be a list of at least one; got {preview(values)}")
+
+
+def notice_headers(call: Call) -> Headers:
+    return [(f"x-haizen-{name}".encode(), notice.encode()) for name, notice in call.notices.items()]
 
 
 def as_value(body: bytes, media_type: bytes) -> Any:

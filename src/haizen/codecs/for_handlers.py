@@ -17,7 +17,9 @@ _UNDECLARED = (b"", b"application/x-www-form-urlencoded")
 
 def decode_for_handler(request: Request, signature: Signature) -> tuple[Call, Encode]:
     content_type = header(request.headers, b"content-type").lower()
-    value = _json_in(request.body, content_type)
+    value = _json_in(request.body, content_type) if not signature.reads_instances else None
+    if signature.reads_instances and content_type in _UNDECLARED and is_json(request.body, b"", False):
+        request = _with_headers_of(request, Request(request.body, [JSON_TYPE]))
     if isinstance(value, dict) and value.keys() == {"instances"}:
         check_instances(value["instances"])
         instances = convert_each(value["instances"], "value", signature)

@@ -8,13 +8,21 @@ import msgspec
 
 from haizen.codecs.arrays import NPY_MAGIC, ZIP_MAGIC, read_numpy, to_tensors, to_value, write_npz
 from haizen.codecs.base import Encode
-from haizen.codecs.bodies import charset_of, check_instances, is_json, is_multipart, take_parameters
+from haizen.codecs.bodies import (
+    charset_of,
+    check_instances,
+    is_json,
+    is_multipart,
+    notice_headers,
+    take_parameters,
+)
 from haizen.codecs.conversions import Form, convert, convert_each
 from haizen.codecs.for_functions import decode_for_function
 from haizen.codecs.for_handlers import decode_for_handler
 from haizen.codecs.multipart import Part, parse_multipart
 from haizen.codecs.rows import as_rows, stacked
 from haizen.codecs.text import decode_text, parse_json, preview
+from haizen.codecs.values import Picture
 from haizen.core.errors import BadInput, HaizenError
 from haizen.core.messages import JSON_TYPE, Request, Result, error_result, header
 from haizen.core.predictor import Call, Description, Signature
@@ -40,6 +48,8 @@ class NativeCodec:
         instances, encode = _read(request, signature, parameters)
         if encode is _encode_outputs and NPZ_TYPE in header(request.headers, b"accept"):
             encode = _encode_npz
+        elif signature.gives == "image":
+            encode = _picture_encoder(request, is_one=encode is _encode_one)
         return Call(signature, instances, parameters), encode
 
     def encode_error(self, error: HaizenError) -> Result:
@@ -131,10 +141,22 @@ def _one(item: Any, form: Form, signature: Signature) -> tuple[list[Any], Encode
 
 
 def _reply(call: Call, value: Any) -> Result:
-    headers = [JSON_TYPE]
-    for name, notice in call.notices.items():
-        headers.append((f"x-haizen-{name}".encode(), notice.encode()))
-    return Result(200, headers, _to_json(value) + b"\n")
+    return Result(200, [JSON_TYPE, *notice_headers(call)], _to_json(value) + b"\n")
+
+
+def _picture_encoder(request: Request, is_one: bool) -> Encode:
+    """One picture goes back as it came: bare, or in JSON."""
+    accept = header(request.headers, b"accept")
+    wants_json = b"json" in accept or (is_json(request.body, b"", False) and b"image/" not in accept)
+
+    def encode(call: Call, answers: list[Picture]) -> Result:
+        if is_one and not wants_json:
+            kind = b"content-type", answers[0].media_type.encode()
+            return Result(200, [kind, *notice_headers(call)], bytes(answers[0]))
+        values = [{"b64": bytes(each)} for each in answers]
+        return _reply(call, values[0] if is_one else {"predictions": values})
+
+    return encode
 
 
 def _encode_one(call: Call, answers: list[Any]) -> Result:

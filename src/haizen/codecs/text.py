@@ -24,9 +24,13 @@ _TO_STANDARD_ALPHABET = bytes.maketrans(b"-_", b"+/")
 _parse_strict_json = msgspec.json.Decoder().decode
 
 
+def encoding_of(start: bytes, charset: str = "") -> str:
+    return next((name for mark, name in _BYTE_ORDER_MARKS if start.startswith(mark)), charset or "utf-8")
+
+
 def decode_text(data: bytes, charset: str = "") -> str:
     """A byte-order mark wins over `charset`; with neither, the text must be UTF-8."""
-    encoding = next((name for mark, name in _BYTE_ORDER_MARKS if data.startswith(mark)), charset or "utf-8")
+    encoding = encoding_of(data, charset)
     try:
         text = data.decode(encoding)
     except LookupError:

@@ -21,7 +21,20 @@ class File(NamedTuple):
     data: bytes
 
 
+class Picture(bytes):
+    """An image file that knows its type."""
+
+    media_type: str
+
+    def __new__(cls, data: bytes, media_type: str = "") -> "Picture":
+        picture = super().__new__(cls, data)
+        picture.media_type = media_type
+        return picture
+
+
 def as_file(value: Any) -> File | None:
+    if isinstance(value, Picture):
+        return File(value.media_type.encode(), bytes(value))
     if isinstance(value, bytes | bytearray | memoryview):
         return File(b"application/octet-stream", bytes(value))
     if _is_a(value, "PIL.Image", "Image"):

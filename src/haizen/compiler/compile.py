@@ -14,6 +14,7 @@ from haizen.compiler import graph as graphs
 from haizen.compiler.buckets import make_buckets
 from haizen.compiler.contest import choose, float32_builds, put_on_trial
 from haizen.compiler.importers.base import Imported, UnknownTask, as_bare_tensors
+from haizen.compiler.picture_sizes import picture_task
 from haizen.compiler.reference import Reference, with_exact_decoding
 from haizen.compiler.samples import MIN_CALIBRATION, Samples, load_samples, needed_to_judge
 from haizen.compiler.trial import STORED_SAMPLES, Trial
@@ -23,7 +24,7 @@ from haizen.core.tensors import Shapes
 from haizen.engines.base import installed_engines
 from haizen.host.quiet import say, silenced
 from haizen.tasks.base import Task, create_task
-from haizen.tasks.config import TOKENIZER_FILE, ClassifyImageConfig, TensorsConfig
+from haizen.tasks.config import TOKENIZER_FILE, ClassifyImageConfig, ImageToImageConfig, TensorsConfig
 
 _ALL_CHECKS_FILE = "all-checks.npz"
 _CHECKED_AGAINST_ORIGINAL = 16
@@ -69,6 +70,11 @@ class Compilation:
         except UnknownTask as reason:
             config = TensorsConfig()
             self._notes += as_bare_tensors(reason)
+        if self._options.task and not isinstance(config, ImageToImageConfig):
+            config, note = picture_task(graph, folder, self._options)
+            self._notes = [note]
+        if isinstance(config, ImageToImageConfig):  # It runs each picture alone, at that picture's size.
+            return Model(name, config, graph), create_task(config, graph, folder)
         if isinstance(config, ClassifyImageConfig):
             task_graph = graphs.TASK_GRAPH_FILE
             task_inputs = (graphs.save_image_graph(imported.graph, config.image, folder),)
@@ -93,7 +99,8 @@ class Compilation:
             with silenced():
                 count = reference.check_export(self._imported.original, checks[:_CHECKED_AGAINST_ORIGINAL])
             self._notes.append(f"The exported graph matches PyTorch on {count} inputs.")
-        independent = reference.rows_are_independent(checks)
+        is_of_pictures = isinstance(self._model.task, ImageToImageConfig)
+        independent = not is_of_pictures and reference.rows_are_independent(checks)
         if not independent and max(self._model.batch_sizes, default=1) > 1:
             self._notes.append(
                 "Requests are never joined: batched and single answers were not seen to match."
@@ -190,5 +197,7 @@ class Compilation:
         write_checks(self._folder / bundle.CHECKS_FILE, stored)
         plan = Plan(Machine.here(), candidates, tuple(dict.fromkeys(self._notes)))
         files = bundle.checksums(self._folder)
-        manifest = Manifest(bundle.ONNX_FORMAT, __version__, self._model, plan, self._task.agreement, files)
+        is_of_pictures = isinstance(self._model.task, ImageToImageConfig)
+        form = bundle.IMAGE_TO_IMAGE_FORMAT if is_of_pictures else bundle.ONNX_FORMAT
+        manifest = Manifest(form, __version__, self._model, plan, self._task.agreement, files)
         bundle.write_manifest(self._folder, manifest)

@@ -11,7 +11,14 @@ from haizen.compiler.importers.base import UnknownTask
 from haizen.core.errors import SetupError
 from haizen.core.predictor import Signature
 from haizen.core.tensors import TensorSpec
-from haizen.tasks.config import PIXELS_INPUT, ClassifyImageConfig, ImageSettings, TaskConfig, TensorsConfig
+from haizen.tasks.config import (
+    PIXELS_INPUT,
+    ClassifyImageConfig,
+    ImageSettings,
+    ImageToImageConfig,
+    TaskConfig,
+    TensorsConfig,
+)
 from haizen.tasks.text import TOKEN_INPUTS
 
 TASK_GRAPH_FILE = "task.onnx"
@@ -80,7 +87,7 @@ def check_task_fits(task: TaskConfig, graph: Signature) -> None:
         shape = (1, 3, *task.image.crop)
         if len(graph.inputs) != 1 or graph.inputs[0].dtype != "float32" or not graph.inputs[0].accepts(shape):
             raise UnknownTask(f"its config describes float32 images of {list(shape)}, but it takes {inputs}")
-    elif not isinstance(task, TensorsConfig):
+    elif not isinstance(task, TensorsConfig | ImageToImageConfig):
         any_length = all(spec.accepts((1, 5)) and spec.accepts((1, 6)) for spec in graph.inputs)
         names = {spec.name for spec in graph.inputs}
         if not any_length or "input_ids" not in names or names - TOKEN_INPUTS.keys():

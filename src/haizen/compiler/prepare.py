@@ -23,10 +23,10 @@ from haizen.core.tensors import Shapes
 from haizen.host import cpu
 from haizen.host.files import cache_folder, cache_key, lock_for, new_file, new_folder, sha256_of
 from haizen.host.quiet import say, silenced
-from haizen.sources.kinds import MODEL, kind_of
+from haizen.sources.kinds import MODEL, kind_for
 from haizen.sources.locate import locate
 from haizen.sources.versions import list_versions
-from haizen.tasks.config import TOKENIZER_FILE
+from haizen.tasks.config import TOKENIZER_FILE, TensorsConfig
 
 
 def prepare(order: CompileOrder) -> Launch:
@@ -49,8 +49,10 @@ def write_bundle(order: CompileOrder) -> dict[str, str]:
 def _compiled(order: CompileOrder) -> tuple[Path, Manifest, bool]:
     """The bundle's folder, its manifest with the plan for this machine, and whether that plan is new."""
     options = order.options
-    if (kind := kind_of(order.source)) is not MODEL:
+    if (kind := kind_for(order)) is not MODEL:
         raise SetupError(f"{order.source} is {kind.noun}, which can be served but not compiled")
+    if not options.task and (options.pixel_range or options.max_megapixels):
+        raise SetupError("a pixel range and a largest size are settings of --task image-to-image")
     samples = sample_files(options.samples) if options.samples else []
     shapes = read_input_shapes(options.input_shapes)
     versions = list_versions(order.source)
@@ -60,10 +62,10 @@ def _compiled(order: CompileOrder) -> tuple[Path, Manifest, bool]:
         stored = bundle.read_manifest(unpacked)
         if order.output and not options.keep_samples and not samples:
             raise SetupError("--no-keep-samples changes a bundle only by compiling it again, with --samples")
-        if not (samples or shapes or options.batch_sizes):
+        if not (samples or shapes or options.batch_sizes or options.task):
             plan, is_new = _plan_for_here(unpacked, stored, options.min_agreement)
             return unpacked, msgspec.structs.replace(stored, plan=plan), is_new
-        recipe = Recipe([archive], lambda shapes: _portable_part(unpacked, stored))
+        recipe = Recipe([archive], lambda shapes: _portable_part(unpacked, stored, options.task))
         if stored.model.reference:
             recipe = find_recipe(locate(str(unpacked / stored.model.reference.graph)))
     else:
@@ -91,8 +93,14 @@ def _compiled(order: CompileOrder) -> tuple[Path, Manifest, bool]:
 def _compile(
     order: CompileOrder, source: str, recipe: Recipe, shapes: Sequence[Shapes], folder: Path
 ) -> None:
+    from haizen.compiler.picture_sizes import EXAMPLE_SHAPES
+
     with silenced():
-        imported = recipe.convert(shapes)
+        imported = recipe.convert(shapes or (EXAMPLE_SHAPES if order.options.task else ()))
+    if order.options.task and isinstance(imported, TensorFlowSource):
+        raise SetupError(
+            f"{source}: {order.options.task} needs ONNX or PyTorch; tf2onnx converts a TensorFlow model"
+        )
     try:
         with new_folder(folder) as partial:
             if isinstance(imported, TensorFlowSource):
@@ -107,11 +115,13 @@ def _compile(
         raise SetupError(f"{source}: {error}") from error
 
 
-def _portable_part(folder: Path, manifest: Manifest) -> Imported:
+def _portable_part(folder: Path, manifest: Manifest, new_task: str | None) -> Imported:
     import onnx
 
     tokenizer = (folder / TOKENIZER_FILE).read_text("utf-8") if TOKENIZER_FILE in manifest.files else None
-    return Imported(onnx.load(folder / bundle.GRAPH_FILE), manifest.model.task, tokenizer)
+    return Imported(
+        onnx.load(folder / bundle.GRAPH_FILE), TensorsConfig() if new_task else manifest.model.task, tokenizer
+    )
 
 
 def _plan_for_here(folder: Path, manifest: Manifest, min_agreement: float | None) -> tuple[Plan, bool]:

@@ -38,6 +38,14 @@ def image_probes(settings: ImageSettings) -> list[Tensors]:
     return [{PIXELS_INPUT: np.array(picture)[None]} for picture in pictures]
 
 
+def picture_probes(task: Task) -> list[Tensors]:
+    """Of several sizes, since an export may have fixed one."""
+    random = np.random.default_rng(0)
+    return [
+        task.prepare(_photo(random, size), {}) for size in ((256, 256), (256, 256), (200, 120), (97, 161))
+    ]
+
+
 def text_probes(task: Task, buckets: Sequence[Shapes]) -> list[Tensors]:
     lengths = sorted({shape[1] for shapes in buckets for shape in shapes.values()})
     texts = [*_SENTENCES, " ".join(_SENTENCES * 3), *("the " * max(length - 3, 1) for length in lengths)]
@@ -100,9 +108,9 @@ def _shapes_to_try(specs: Sequence[TensorSpec], buckets: Sequence[Shapes]) -> It
             }
 
 
-def _photo(random: np.random.Generator) -> bytes:
+def _photo(random: np.random.Generator, size: tuple[int, int] = (320, 240)) -> bytes:
     stream = io.BytesIO()
-    Image.fromarray(random.integers(0, 256, (8, 8, 3), np.uint8)).resize((320, 240)).save(stream, "JPEG")
+    Image.fromarray(random.integers(0, 256, (8, 8, 3), np.uint8)).resize(size).save(stream, "JPEG")
     return stream.getvalue()
 
 

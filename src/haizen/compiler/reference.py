@@ -17,7 +17,13 @@ from haizen.core.errors import SetupError, one_line
 from haizen.core.tensors import Tensors
 from haizen.host import cpu
 from haizen.tasks.base import Task, create_task
-from haizen.tasks.config import PIXELS_INPUT, ClassifyImageConfig, TaskConfig, TensorsConfig
+from haizen.tasks.config import (
+    PIXELS_INPUT,
+    ClassifyImageConfig,
+    ImageToImageConfig,
+    TaskConfig,
+    TensorsConfig,
+)
 
 
 def reference_build(model: Model) -> Build:
@@ -58,6 +64,8 @@ class Reference:
             return [Check(feeds, self._try(feeds)) for feeds in made + large]
         if isinstance(config, ClassifyImageConfig):
             made = probes.image_probes(config.image)
+        elif isinstance(config, ImageToImageConfig):
+            made = probes.picture_probes(self._task)
         else:
             made = probes.text_probes(self._task, model.buckets)
         return [Check(feeds, self.answer(feeds)) for feeds in made]

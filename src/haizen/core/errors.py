@@ -86,6 +86,10 @@ class Overloaded(HaizenError):
     code = "overloaded"
 
 
+class OverItsRate(Overloaded):
+    code = "rate_limited"
+
+
 class Cancelled(HaizenError):
     """The client left. Nobody reads this reply; the status shows in the metrics."""
 
@@ -104,6 +108,11 @@ class WorkerLost(HaizenError):
 class NotReady(HaizenError):
     status = 503
     code = "not_ready"
+
+
+class StorageFull(HaizenError):
+    status = 507
+    code = "storage_full"
 
 
 class DeadlineExceeded(HaizenError):

@@ -12,6 +12,8 @@ Headers = list[tuple[bytes, bytes]]
 
 JSON_TYPE = (b"content-type", b"application/json")
 EVENT_STREAM = b"text/event-stream"
+VERSION_HEADER = b"x-haizen-version"
+AGREES = b"agrees"
 
 
 def header(headers: Headers, name: bytes) -> bytes:
@@ -29,6 +31,8 @@ class Request(NamedTuple):
     headers: Headers
     query: bytes = b""
     codec: str = "native"
+    # For shadow traffic. Empty asks for the answer's gist, and a gist asks how the answer compares with it.
+    compare_with: bytes | None = None
 
 
 class Target(NamedTuple):
@@ -66,7 +70,17 @@ class Result(NamedTuple):
     headers: Headers
     body: bytes
     has_failed: bool = False  # It is a codec's form of an error, and not the model's answer.
+    gist: bytes = b""  # What `Request.compare_with` asked for: a gist, AGREES, or the difference.
     rest: Rest | None = None  # Only in the front.
+
+    async def whole(self) -> "Result":
+        """With all of a stream in its body, or the stream's failure in its place."""
+        if self.rest is None:
+            return self
+        body = self.body + b"".join([chunk async for chunk in self.rest])
+        if isinstance(self.rest.failure, HaizenError):
+            raise self.rest.failure
+        return self.rest.failure or self._replace(body=body, rest=None)
 
 
 class Reply(NamedTuple):

@@ -27,13 +27,15 @@ class Signature:
 
     name: str
     takes: Takes
-    gives: Literal["classes", "vector", "tensors", "value", "stream", "reply"]
+    gives: Literal["classes", "vector", "tensors", "image", "value", "stream", "reply"]
     inputs: tuple[TensorSpec, ...] = ()
     outputs: tuple[TensorSpec, ...] = ()
     parameters: tuple[Parameter, ...] = ()
     method: str = ""  # What a SavedModel calls its kind, such as "tensorflow/serving/regress".
     # The inputs' shapes are only a hint, and the graph judges what it is given.
     has_loose_shapes: bool = False
+    # It takes requests, and reads {"instances": [...]} and writes {"predictions": [...]} by itself.
+    reads_instances: bool = False
 
 
 @dataclass(frozen=True)
@@ -108,3 +110,4 @@ class Launch:
     is_user_code: bool = False
     packages: str | None = None  # A folder that lies over the server's packages.
     environment: dict[str, str | None] = field(default_factory=dict)  # None removes a variable.
+    hang_timeout: float | None = None  # In place of the server's default.

@@ -2,7 +2,8 @@
 
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Literal
 
 MB = 1_000_000
 
@@ -36,6 +37,9 @@ class Scaling:
     max_workers: int = 1
     idle_seconds: float = 300.0
 
+    def at_its_most(self) -> "Scaling":
+        return Scaling(self.max_workers, self.max_workers)
+
 
 @dataclass(frozen=True)
 class CompileOptions:
@@ -45,6 +49,22 @@ class CompileOptions:
     input_shapes: str | None = None  # A file's path, or JSON.
     keep_samples: bool = True
     refresh: bool = False
+    task: Literal["image-to-image"] | None = None  # For a graph whose files name none.
+    pixel_range: tuple[float, float] | None = None
+    max_megapixels: float | None = None
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    """With a command, the model is the user's own HTTP program, and the source is its folder."""
+
+    command: tuple[str, ...] = ()
+    health_route: str | None = None
+    predict_route: str | None = None
+    concurrency: int | None = None
+    start_timeout: float | None = None
+    artifacts: str | None = None  # For a program or a Custom Prediction Routine: its AIP_STORAGE_URI.
+    env: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -55,3 +75,4 @@ class CompileOrder:
     source: str
     options: CompileOptions = CompileOptions()
     output: str = ""  # The bundle to write, or a new folder that an archive may be unpacked to.
+    run: RunOptions = field(default_factory=RunOptions)

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import traceback
 import typing
+from collections.abc import Mapping
 from typing import TypeVar
 
 import msgspec
@@ -29,12 +30,13 @@ def call(function: str, argument: object, returns: type[T]) -> T:
     return _read_reply(finished.stdout, finished.returncode, returns)
 
 
-async def call_async(function: str, argument: object, returns: type[T]) -> T:
+async def call_async(function: str, argument: object, returns: type[T], env: Mapping[str, str] = {}) -> T:
     """Like `call`. Cancelling it ends the process."""
     process = await asyncio.create_subprocess_exec(
         *python_command(__name__, function),
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
+        env={**os.environ, **env},
         start_new_session=True,
     )
     try:

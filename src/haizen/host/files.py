@@ -13,9 +13,12 @@ from filelock import FileLock
 from haizen.core.errors import SetupError
 
 
+def home_folder() -> Path:
+    return Path(os.environ.get("HAIZEN_HOME") or platformdirs.user_data_dir("haizen")).expanduser().absolute()
+
+
 def cache_folder(kind: str) -> Path:
-    home = os.environ.get("HAIZEN_HOME") or platformdirs.user_data_dir("haizen")
-    folder = Path(home).expanduser().absolute() / "cache" / kind
+    folder = home_folder() / "cache" / kind
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -46,6 +49,16 @@ def publish(finished: Path, destination: Path) -> None:
             with path.open("rb") as file:
                 os.fsync(file.fileno())
     finished.replace(destination)
+
+
+def sync_tree(folder: Path) -> None:
+    """Its files and their names, so that a record which names them survives a loss of power."""
+    for path in (*folder.rglob("*"), folder, folder.parent):
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 @contextmanager

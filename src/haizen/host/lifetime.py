@@ -40,5 +40,15 @@ def kill_group(leader: int) -> None:
         os.killpg(leader, signal.SIGKILL)
 
 
+def be_nice(leader: int, niceness: int) -> None:
+    """For a child that has just started a session of its own, before it has threads."""
+    if niceness:
+        with contextlib.suppress(OSError):
+            os.setpriority(os.PRIO_PGRP, leader, niceness)
+        # Where Linux shares the CPU between sessions first, a process's own niceness counts for nothing.
+        with contextlib.suppress(OSError), open(f"/proc/{leader}/autogroup", "w") as group:  # noqa: PTH123
+            group.write(str(niceness))
+
+
 def describe_exit(code: int) -> str:
     return f"was ended by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"

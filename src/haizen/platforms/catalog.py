@@ -2,33 +2,34 @@
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Coroutine, Mapping
-from typing import Any, TypeVar
+from collections.abc import Awaitable, Mapping
+from pathlib import Path
 
-from haizen.core.errors import SetupError
+from haizen.core.errors import Conflict, SetupError
 from haizen.core.settings import CompileOrder, Scaling
 from haizen.platforms.sagemaker.front.detect import may_be_an_archive
 from haizen.platforms.sagemaker.front.hosting import Hosting
 from haizen.platforms.tfserving.front.warm_up import warm_up_requests
+from haizen.serving.deployment import Deployment
 from haizen.serving.server import Server
 from haizen.serving.versions import Policy, Versions
+from haizen.sources.changes import marks_of
 from haizen.sources.download import without_secrets
-from haizen.sources.kinds import MODEL, kind_of
+from haizen.sources.kinds import MODEL, PROGRAM, ROUTINE, kind_for
 from haizen.sources.versions import Version, list_versions
-
-T = TypeVar("T")
 
 
 class Catalog:
     """Changes take turns, since compiling times each build. One that fails changes nothing."""
 
     def __init__(self, server: Server, scaling: Scaling | None = None) -> None:
-        self.server, self._scaling = server, scaling
+        self.server, self.scaling = server, scaling
         self.orders: dict[str, CompileOrder] = {}  # Those that are unloaded too.
         self.archives = Hosting(server, scaling, self._start_all_of)
         self._policies: dict[str, Policy] = {}
         self._watched: dict[str, tuple[Versions, asyncio.Task[None]]] = {}
-        self._turn = asyncio.Lock()
+        self._marks: dict[str, dict[Path, tuple[int, int]]] = {}  # Of each one's files, when it loaded.
+        self.turn = asyncio.Lock()
 
     def declare(self, order: CompileOrder, policy: Policy | None = None) -> None:
         """Its endpoint answers 503 until it is loaded."""
@@ -39,19 +40,47 @@ class Catalog:
         self, order: CompileOrder, policy: Policy | None = None, is_archive: bool = False
     ) -> Awaitable[None]:
         """Whatever answers under that name goes on until this is ready. `is_archive` overrules detection."""
-        return self._to_its_end(self._load(order, policy, is_archive))
+        return self.server.to_its_end(self._load(order, policy, is_archive))
 
     def unload(self, name: str) -> Awaitable[None]:
         """Its requests are answered first."""
-        return self._to_its_end(self._unload(name))
+        return self.server.to_its_end(self._unload(name))
 
-    def _to_its_end(self, change: Coroutine[Any, Any, T]) -> Awaitable[T]:
-        """A caller that leaves does not leave it half done."""
-        return asyncio.shield(self.server.in_the_background(change))
+    def on(self, server: Server) -> "Catalog":
+        return Catalog(server)
+
+    async def start_one(self, order: CompileOrder, deployment: Deployment, scaling: Scaling | None) -> None:
+        """Any kind of source, as one deployment that the caller routes."""
+        if await _may_be_an_archive(order):
+            if (other := await self.archives.start_one(order, deployment, scaling)) is None:
+                return
+            order = other
+        await self.server.start_workers(deployment, await self.server.prepare(order), scaling)
+
+    def source_of(self, name: str) -> str:
+        return self.orders[name].source if name in self.orders else ""
+
+    async def running(self, name: str) -> tuple[CompileOrder, bool]:
+        async with self.turn:  # It may still be loading.
+            if name not in self._marks or name in self._watched or name in self.archives.models:
+                raise Conflict(
+                    f"{name} follows its source's own versions, so it cannot be changed here; "
+                    "deploy under another name"
+                )
+            order, marks = self.orders[name], self._marks[name]
+        return order, marks.items() <= (await asyncio.to_thread(marks_of, order.source)).items()
+
+    def hand_over(self, name: str) -> None:
+        del self.orders[name]
+
+    async def undeploy(self, name: str) -> None:
+        await self._unload(name)
 
     async def _load(self, order: CompileOrder, policy: Policy | None, is_archive: bool) -> None:
         name, server = order.name, self.server
-        async with self._turn:
+        async with self.turn:
+            if name in server.stored:
+                raise SetupError(f"{name} is a deployed endpoint, which only `haizen deploy` changes")
             policy = policy or self._policies.get(name, Policy())
             if name in self._watched and order == self.orders[name] and policy != self._policies[name]:
                 await self._watched[name][0].follow(policy)
@@ -61,6 +90,7 @@ class Catalog:
             endpoint = server.endpoints.get(name) or server.add(name)
             if not before:
                 endpoint.is_awaited = False  # A server in service stays in service while it loads one more.
+            marks = await asyncio.to_thread(marks_of, order.source)
             try:
                 versions = await self._start(order, policy, is_archive)
             except (SetupError, OSError) as error:
@@ -70,33 +100,33 @@ class Catalog:
                 shown = without_secrets(order.source) if "://" in order.source else order.source
                 raise SetupError(server.scratch.renamed(str(error), shown)) from None
             self._stop_watching(name)
-            self.orders[name], self._policies[name] = order, policy
+            self.orders[name], self._policies[name], self._marks[name] = order, policy, marks
             if versions:
-                self._watched[name] = versions, server.in_the_background(versions.watch(self._turn))
+                self._watched[name] = versions, server.in_the_background(versions.watch(self.turn))
 
     async def _start(self, order: CompileOrder, policy: Policy, is_archive: bool) -> Versions | None:
         server = self.server
-        if is_archive or await asyncio.to_thread(may_be_an_archive, order.source):
+        if is_archive or await _may_be_an_archive(order):
             _check_it_needs_no_versions(order, policy)
             if (other := await self.archives.start(order)) is None:
                 return None
             order = other
-        if kind_of(order.source) is MODEL and (found := await asyncio.to_thread(list_versions, order.source)):
-            versions = Versions(server, order, policy, self._scaling, warm_up_requests)
+        if kind_for(order) is MODEL and (found := await asyncio.to_thread(list_versions, order.source)):
+            versions = Versions(server, order, policy, self.scaling, warm_up_requests)
             await versions.start(found)
             return versions
         _check_it_needs_no_versions(order, policy)
         launch = await server.prepare(order)
         deployment = server.add_version(order.name, server.limits)
-        await server.start_workers(deployment, launch, self._scaling)
+        await server.start_workers(deployment, launch, self.scaling)
         server.keep_only([deployment])
         return None
 
     async def _start_all_of(self, server: Server, order: CompileOrder, found: Mapping[int, Version]) -> None:
-        await Versions(server, order, Policy(latest=None), self._scaling, warm_up_requests).start(found)
+        await Versions(server, order, Policy(latest=None), self.scaling, warm_up_requests).start(found)
 
     async def _unload(self, name: str) -> None:
-        async with self._turn:
+        async with self.turn:
             self._stop_watching(name)
             names = [each for each in (name, *self.archives.forget(name)) if each in self.server.endpoints]
             deployments = [d for each in names for d in self.server.endpoints[each].deployments]
@@ -106,6 +136,12 @@ class Catalog:
     def _stop_watching(self, name: str) -> None:
         with contextlib.suppress(KeyError):
             self._watched.pop(name)[1].cancel()
+
+
+async def _may_be_an_archive(order: CompileOrder) -> bool:
+    return kind_for(order) not in (PROGRAM, ROUTINE) and await asyncio.to_thread(
+        may_be_an_archive, order.source
+    )
 
 
 def _check_it_needs_no_versions(order: CompileOrder, policy: Policy) -> None:

@@ -1,4 +1,4 @@
-"""The platforms' routes and gRPC services under `haizen serve`: those that clash with no other's."""
+"""The routes and gRPC services of `haizen serve`: its own, and those of platforms that do not clash."""
 
 import asyncio
 from pathlib import Path
@@ -6,61 +6,81 @@ from typing import Any
 
 from haizen.api.front import Port
 from haizen.api.grpc_extra import require_grpc
-from haizen.api.keys import ManagementKey
 from haizen.api.listener import Address
+from haizen.api.management import Management
+from haizen.api.routes import native_routes
 from haizen.api.routing import Route
 from haizen.core.errors import BadInput, SetupError
-from haizen.core.messages import Headers
 from haizen.platforms.catalog import Catalog
 from haizen.platforms.open_inference.front.repository import Repository
 from haizen.platforms.open_inference.front.rest import Rest
 from haizen.platforms.sagemaker.front.container import Container, container_routes
+from haizen.platforms.sagemaker.front.control_plane import control_plane_route
 from haizen.platforms.sagemaker.front.invocations import Invocations
 from haizen.platforms.sagemaker.front.runtime import runtime_routes
 from haizen.platforms.tfserving.front.config import models_in
 from haizen.platforms.tfserving.front.configured import Configured
 from haizen.platforms.tfserving.front.rest import rest_routes
 from haizen.platforms.torchserve.front.inference import routes_beside_others
+from haizen.platforms.vertex.front.container import VertexContainer, vertex_container_routes
+from haizen.platforms.vertex.front.rest import vertex_routes
+from haizen.serving.control import Control
+from haizen.serving.keys import Need
 
 
-def platform_routes(catalog: Catalog, key: ManagementKey, container: Container | None) -> list[Route]:
+def all_routes(
+    catalog: Catalog, control: Control, sagemaker: Container | None, vertex: VertexContainer | None
+) -> list[Route]:
     server = catalog.server
-    invocations, open_inference = Invocations(catalog), Rest(server, Repository(catalog, key))
-    own = container_routes(container, catalog, invocations) if container else []
+    invocations, open_inference = Invocations(catalog), Rest(server, Repository(catalog))
+    own = container_routes(sagemaker, catalog, invocations) if sagemaker else []
     # TorchServe's come late, because /NAME/predict would match other platforms' paths.
-    return [
+    routes = [
+        *native_routes(server),
         *own,
         *invocations.routes(),
         *runtime_routes(invocations),
         *rest_routes(server),
         *open_inference.routes(),
+        *vertex_routes(control),
+        *Management(control).routes(),
+        control_plane_route(control),
         *(each for each in routes_beside_others(server) if each.path not in {route.path for route in own}),
         open_inference.last_route(),
     ]
+    named = vertex_container_routes(vertex, server) if vertex else []  # The environment's word wins.
+    taken = {(route.method, route.path) for route in named}
+    return named + [route for route in routes if (route.method, route.path) not in taken]
 
 
-def grpc_port(where: Address, catalog: Catalog, configured: Configured, key: ManagementKey) -> Port:
+def grpc_port(where: Address, catalog: Catalog, control: Control, configured: Configured) -> Port:
     require_grpc("--grpc-port", "grpc_health", "grpc_reflection")
+    from haizen.api import grpc_standard
+    from haizen.api.grpc_guard import Guarded
     from haizen.api.grpc_port import GrpcPort
-    from haizen.api.grpc_standard import Health, reflection_services
     from haizen.platforms.open_inference.front import grpc as open_inference
     from haizen.platforms.protos import POOL
     from haizen.platforms.tfserving.front import grpc as tfserving
+    from haizen.platforms.vertex.front import grpc as vertex
 
-    async def reload(headers: Headers, config: Any) -> None:
-        key.check(headers)
+    async def reload(config: Any) -> None:
         try:
-            await asyncio.shield(
-                server.in_the_background(configured.replace_with(models_in(config, Path.cwd())))
-            )
+            await server.to_its_end(configured.replace_with(models_in(config, Path.cwd())))
         except SetupError as error:
             raise BadInput(str(error)) from None
 
-    server, names, closing = catalog.server, [*tfserving.SERVICES, open_inference.SERVICE], asyncio.Event()
+    server, closing = catalog.server, asyncio.Event()
+    names = [*tfserving.SERVICES, open_inference.SERVICE, vertex.SERVICE]
     services = [
         *tfserving.Services(server, reload).handlers(),
-        open_inference.Service(server, Repository(catalog, key)).handler(),
-        Health(server, names, closing).service(),
-        *reflection_services(names, POOL),
+        open_inference.Service(server, Repository(catalog)).handler(),
+        vertex.vertex_service(control),
+        grpc_standard.Health(server, names, closing).service(),
+        *grpc_standard.reflection_services(names, POOL),
     ]
-    return GrpcPort(where, services, server.limits.body_bytes, closing)
+    needs: dict[str, Need] = dict.fromkeys(
+        (*grpc_standard.OPEN_METHODS, *open_inference.OPEN_METHODS), "nothing"
+    )
+    needs |= dict.fromkeys((*tfserving.MANAGING_METHODS, *open_inference.MANAGING_METHODS), "manage")
+    guarded = [Guarded(each, control.keys, needs) for each in services]
+    return GrpcPort(where, guarded, server.limits.body_bytes, closing)

@@ -2,25 +2,33 @@
 
 import asyncio
 import functools
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Awaitable, Mapping, Sequence
+from dataclasses import dataclass, field
 
+from haizen.api.admission import Admission
+from haizen.api.exchange import BodyReader
 from haizen.api.front import Port, serve_until_signalled
 from haizen.api.guard import Access
-from haizen.api.keys import ManagementKey
 from haizen.api.listener import Address, Listener
-from haizen.api.routes import native_routes
-from haizen.core.errors import SetupError
+from haizen.core.errors import Conflict, SetupError
 from haizen.core.settings import CompileOptions, CompileOrder, Limits, Scaling
+from haizen.core.specs import Declaration
+from haizen.host.local_servers import announced
 from haizen.host.memory import settle_after_loading
-from haizen.host.quiet import say
+from haizen.host.quiet import say, say_through, to_standard_error
 from haizen.platforms.catalog import Catalog
-from haizen.platforms.routes import grpc_port, platform_routes
+from haizen.platforms.routes import all_routes, grpc_port
 from haizen.platforms.sagemaker.front.container import Container
 from haizen.platforms.tfserving.front.config import is_config, read_config
 from haizen.platforms.tfserving.front.configured import Configured
+from haizen.platforms.vertex.front.container import VertexContainer
+from haizen.serving import jobs, rollouts
+from haizen.serving.control import Control
+from haizen.serving.keys import Keys
+from haizen.serving.records import EndpointRecord, JobRecord
 from haizen.serving.reload import NO_BYTECODE, serve_and_reload
 from haizen.serving.server import Server
+from haizen.serving.store import Store
 
 
 @dataclass(frozen=True)
@@ -30,36 +38,59 @@ class Plan:
     scaling: Scaling | None  # None leaves the number of workers to each model.
     reload: bool
     container: Container | None = None
+    vertex: VertexContainer | None = None
+    declared: Mapping[str, Declaration] = field(default_factory=dict)  # By haizen.yaml.
+    guards_predictions: bool | None = None  # None leaves it to whether there are keys.
 
 
 async def run_front(plan: Plan, address: Address, access: Access, grpc: Address | None) -> None:
-    server, key = Server(plan.limits), ManagementKey()
+    server, store = Server(plan.limits), Store()
+    server.count_versions()
+    say_through(functools.partial(_say_and_log, server))
     if plan.reload:
         server.worker_environment = NO_BYTECODE
     catalog = Catalog(server, plan.scaling)
+    control = Control(server, store, Keys(store, plan.guards_predictions), catalog)
     configs = [order for order in plan.orders if is_config(order.source)]
     if len(configs) > 1:
         raise SetupError(f"give one models.config; got {configs[0].source} and {configs[1].source}")
     orders = [order for order in plan.orders if order not in configs]
+    if len(orders) == 1 and not configs and not plan.declared:
+        server.main = orders[0].name
+    owns_the_state = _claim(plan, store)
+    orders = [order for order in orders if not (owns_the_state and _has_moved_on(order, store))]
     for order in orders:
         catalog.declare(order)
-    if len(orders) == 1 and not configs:
-        server.main = orders[0].name
     configured = Configured(catalog, configs[0].options if configs else CompileOptions())
     listed = configured.declare(read_config(configs[0].source)) if configs else []
+    if twice := plan.declared.keys() & {order.name for order in (*plan.orders, *listed)}:
+        raise SetupError(f"{min(twice)!r} is named both by --config and by the command line")
 
-    listener = Listener(
-        address, native_routes(server) + platform_routes(catalog, key, plan.container), access
-    )
-    ports: list[Port] = [listener, *([grpc_port(grpc, catalog, configured, key)] if grpc else [])]
+    routes = all_routes(catalog, control, plan.container, plan.vertex)
+    listener = Listener(address, routes, access, Admission(control.keys, BodyReader(server.limits)))
+    ports: list[Port] = [listener, *([grpc_port(grpc, catalog, control, configured)] if grpc else [])]
+    restored: Awaitable[None] = control.take_over() if owns_the_state else asyncio.sleep(0)
+    server.awaits_its_config = bool(plan.declared)
+
+    def announce(name: str) -> None:
+        endpoint = server.endpoints.get(name)
+        if endpoint and endpoint.deployment.description:
+            path = "/predict" if len(server.endpoints) == 1 or server.main == name else f"/predict/{name}"
+            say(f"{name} ({endpoint.deployment.description.build}) is ready at {listener.url}{path}")
 
     async def load(order: CompileOrder) -> None:
-        await catalog.load(order, is_archive=plan.container is not None)
-        if endpoint := server.endpoints.get(order.name):
-            path = "/predict" if len(orders + listed) == 1 else f"/predict/{order.name}"
-            say(f"{order.name} ({endpoint.deployment.described().build}) is ready at {listener.url}{path}")
+        await catalog.load(order, is_archive=bool(plan.container and plan.container.names_the_model))
+        announce(order.name)
 
     async def start() -> None:
+        await restored
+        for name, declaration in plan.declared.items():
+            await control.rollouts.declare(name, declaration, only_if_changed=True)
+        server.awaits_its_config = False
+        for name in list(control.rollouts.records):
+            announce(name)
+        if not server.endpoints and not plan.container:
+            say(f"ready at {listener.url}, with no endpoint yet; `haizen deploy` adds one")
         for order in listed if plan.reload else orders + listed:
             await load(order)
         if configs:
@@ -70,4 +101,36 @@ async def run_front(plan: Plan, address: Address, access: Access, grpc: Address 
             )
         settle_after_loading()
 
-    await serve_until_signalled(server, ports, start())
+    with announced(listener.url, control.keys.local, address.tls[0] if address.tls else None):
+        await serve_until_signalled(server, ports, start())
+
+
+def _claim(plan: Plan, store: Store) -> bool:
+    """A server with sources of its own takes the stored state only if there is some, and it is free."""
+    has_sources = bool(plan.orders or plan.container) and not plan.declared
+    if has_sources and not store.all(rollouts.KIND, EndpointRecord) and not store.all(jobs.KIND, JobRecord):
+        return False
+    try:
+        store.claim()
+    except Conflict as error:
+        if not has_sources:
+            raise
+        say(f"warning: {error}")
+    return store.is_claimed
+
+
+def _has_moved_on(order: CompileOrder, store: Store) -> bool:
+    """Whether a server with this same source was then changed, which a restart must not undo."""
+    record = store.get(rollouts.KIND, order.name, EndpointRecord)
+    if not record or record.declared != rollouts.digest_of(order):
+        return False
+    say(f"{order.name} is served as it was last deployed; `haizen undeploy {order.name}` forgets that")
+    return True
+
+
+def _say_and_log(server: Server, message: str) -> None:
+    """A message about an endpoint starts with its name."""
+    to_standard_error(f"haizen: {message}")
+    name, separator, rest = message.removeprefix("warning: ").partition(": ")
+    if separator and (name in server.endpoints or name in server.logs):
+        server.logs.add(name, rest)

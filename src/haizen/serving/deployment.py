@@ -5,9 +5,11 @@ import functools
 import math
 import time
 from collections.abc import Awaitable, Callable, Sequence
+from typing import Protocol
+from urllib.parse import quote
 
 from haizen.core.errors import DeadlineExceeded, HaizenError, NotReady, WorkerLost
-from haizen.core.messages import Request, Result
+from haizen.core.messages import VERSION_HEADER, Request, Result
 from haizen.core.predictor import Description
 from haizen.core.settings import Limits, Scaling
 from haizen.serving.cores import CoreBudget
@@ -16,13 +18,35 @@ from haizen.serving.pool import POLL_SECONDS, Pool
 from haizen.serving.queue import Job, JobQueue
 from haizen.serving.replica import Replica
 from haizen.serving.scaler import follow_the_load
+from haizen.serving.slack import Slack
 from haizen.serving.stream import Stream
 from haizen.sources.versions import is_version
 
+_SLACK_POLL_SECONDS = 0.005
+# Even under a load that never lets up, work in the background gets a batch after a pause this long.
+_LONGEST_YIELD_SECONDS = 0.5
+
+
+class Watch(Protocol):
+    """Sees a deployment's requests from clients."""
+
+    def marked(self, request: Request) -> Request: ...
+
+    def follow(self, job: Job) -> None: ...
+
+    def on_refusal(self) -> None: ...
+
 
 class Deployment:
-    def __init__(self, name: str, limits: Limits, budget: CoreBudget, metrics: Metrics) -> None:
-        self.name, self.version, self.limits, self.budget = name, "1.0", limits, budget
+    def __init__(self, name: str, limits: Limits, budget: CoreBudget, slack: Slack, metrics: Metrics) -> None:
+        self.name, self.limits, self.budget = name, limits, budget
+        self.version, self._is_pinned = "1.0", False
+        self.names_its_version = False  # In a header of each reply.
+        self.is_retired = False  # Its endpoint no longer has it.
+        self.watch: Watch | None = None
+        self.requests = self.errors = 0  # From clients. An error is a status of 500 or more.
+        self.batches_running = self.in_the_background = 0
+        self.background = JobQueue(name, limits)
         self.description: Description | None = None
         self.queue = JobQueue(name, limits)
         self.pool = Pool(name, self)
@@ -31,7 +55,9 @@ class Deployment:
         self._metrics = metrics
         self._loop = asyncio.get_running_loop()
         self._reserved: set[Replica] = set()  # Each is running one suspect, and nothing else.
-        self._batches_running = 0
+        self._slack, self._yielded_at = slack, 0.0
+        self._slack_timer: asyncio.TimerHandle | None = None
+        slack.loads.add(self)
         self._refusal: str | None = "is still being prepared"
         self._wanted_workers = 0
         self._scaler: asyncio.Task[None] | None = None
@@ -40,6 +66,22 @@ class Deployment:
         self._batch_size = metrics.batch_size.labels(name)
         self._queue_seconds = metrics.queue_seconds.labels(name)
         self._restarts = metrics.restarts.labels(name)
+
+    @property
+    def version(self) -> str:
+        return self._version
+
+    @version.setter
+    def version(self, version: str) -> None:
+        self._version, self._version_header = version, (VERSION_HEADER, quote(version).encode())
+
+    def pin_version(self, version: str) -> None:
+        """Whatever version its model's own files name."""
+        self.version, self._is_pinned = version, True
+
+    def take_version(self, version: str) -> None:
+        if not self._is_pinned:
+            self.version = version
 
     @property
     def state(self) -> str:
@@ -81,7 +123,7 @@ class Deployment:
         return asyncio.create_task(self._reach(count))
 
     async def _reach(self, count: int) -> None:
-        while count == self._wanted_workers == 0 and (self.queue or self._batches_running):
+        while count == self._wanted_workers == 0 and (self.queue or self.batches_running):
             await asyncio.sleep(POLL_SECONDS)
         if count == self._wanted_workers:
             await self.pool.resize(count)
@@ -100,6 +142,8 @@ class Deployment:
     def check_room(self, size: int) -> None:
         """Raises what `submit` would, so that a body need not be read only to be refused."""
         if self._refusal or self.pool.refusal:
+            if self.watch:
+                self.watch.on_refusal()
             raise NotReady(f"{self.name} {self._refusal or self.pool.refusal}")
         self.queue.check_room(size, self._room_in_a_forming_batch)
 
@@ -111,10 +155,25 @@ class Deployment:
 
     def submit(self, request: Request, timeout: float) -> Job:
         self.check_room(len(request.body))
-        job = Job(request, self._loop.create_future(), time.monotonic())
+        self.requests += 1
+        if not (watch := self.watch):
+            return self._enqueue(self.queue, request, timeout)
+        watch.follow(job := self._enqueue(self.queue, watch.marked(request), timeout))
+        return job
+
+    def submit_in_the_background(self, request: Request, timeout: float = math.inf) -> Job:
+        if self._refusal or self.pool.refusal:
+            raise NotReady(f"{self.name} {self._refusal or self.pool.refusal}")
+        self.background.check_room(len(request.body), lambda: 0)
+        return self._enqueue(self.background, request, timeout)
+
+    def _enqueue(self, queue: JobQueue, request: Request, timeout: float) -> Job:
+        job = Job(
+            request, self._loop.create_future(), time.monotonic(), is_background=queue is self.background
+        )
         if timeout < math.inf:
             job.deadline = self._loop.call_later(timeout, self._expire, job, timeout)
-        self.queue.add(job)
+        queue.add(job)
         if not self.pool.slots:
             self.pool.grow_to(1)
         self._dispatch()
@@ -127,9 +186,13 @@ class Deployment:
         if job.recall:
             job.recall(job)
         else:
-            self.queue.remove(job)
-        job.fail(error)
+            (self.background if job.is_background and not job.is_suspect else self.queue).remove(job)
+        self._fail(job, error)
         self._dispatch()  # It may have been a suspect that held the queue back.
+
+    def _fail(self, job: Job, error: HaizenError) -> None:
+        self.errors += error.status >= 500 and not job.is_background and not job.is_over
+        job.fail(error)
 
     def _expire(self, job: Job, timeout: float) -> None:
         where = "running" if job.recall else "waiting in the queue"
@@ -139,7 +202,7 @@ class Deployment:
         """A batch is whatever queued up while the lanes were busy, unless the model asks for a delay."""
         queue, budget = self.queue, self.budget
         while queue and (replica := self._replica_for(queue.first.is_suspect)):
-            if self._batches_running and budget.in_use >= budget.cores:
+            if self.batches_running and budget.in_use >= budget.cores:
                 budget.wait_for_a_core(self._dispatch)
                 return
             size, delay = replica.description.max_batch, replica.description.batch_delay
@@ -149,11 +212,36 @@ class Deployment:
             elif delay and len(queue) < size and self._wait_for_more(delay):
                 return
             jobs = queue.take(size, whatever_their_bytes=bool(delay))
-            replica.run(jobs, not queue and not budget.in_use)
-            self._batches_running += 1
-            budget.in_use += 1
+            self._run(replica, jobs, not queue)
             self._batch_size.observe(len(jobs))
             self._queue_seconds.observe(jobs[0].waited)
+        if self.background:
+            self._dispatch_the_background()
+
+    def _run(self, replica: Replica, jobs: Sequence[Job], is_the_last: bool) -> None:
+        replica.run(jobs, is_the_last and not self.budget.in_use)
+        self.batches_running += 1
+        self.in_the_background += jobs[0].is_background
+        self.budget.in_use += 1
+
+    def _dispatch_the_background(self) -> None:
+        while self.background and (replica := self._replica_for(is_suspect=False)):
+            is_starved = not self.in_the_background and (
+                time.monotonic() - max(self._yielded_at, self.background.first.queued_at)
+                > _LONGEST_YIELD_SECONDS
+            )
+            if not is_starved and not (self.budget.in_use < self.budget.cores and self._slack.has_room()):
+                # Asking again costs clients' requests nothing, which telling us would.
+                self._slack_timer = self._slack_timer or self._loop.call_later(
+                    _SLACK_POLL_SECONDS, self._look_for_slack
+                )
+                return
+            jobs = self.background.take(replica.description.max_batch, whatever_their_bytes=False)
+            self._run(replica, jobs, not self.background)
+
+    def _look_for_slack(self) -> None:
+        self._slack_timer = None
+        self._dispatch()
 
     def _wait_for_more(self, delay: float) -> bool:
         left = self.queue.first.queued_at + delay - time.monotonic()
@@ -175,16 +263,25 @@ class Deployment:
 
     def on_results(self, replica: Replica, jobs: Sequence[Job], results: Sequence[Result]) -> None:
         self._reserved.discard(replica)
-        self._batches_running -= 1
+        self.batches_running -= 1
+        if jobs[0].is_background:
+            self.in_the_background -= 1
+            self._yielded_at = time.monotonic()
         self.budget.release()
         self._dispatch()  # Before the replies, so that the lane does not idle while they are written.
         for job, result in zip(jobs, results, strict=True):
+            if result.status >= 500 and not job.is_background and not job.is_over:
+                self.errors += 1
+            if self.names_its_version:
+                result.headers.append(self._version_header)
             job.finish(result)
 
     def on_piece(self, job: Job, piece: Result, hold: Callable[[bool], None]) -> None:
         if job.stream:
             job.stream.put(piece.body)
         elif not job.is_over:
+            if self.names_its_version:
+                piece.headers.append(self._version_header)
             stream = Stream(hold, functools.partial(self.abandon, job))
             job.finish(piece._replace(rest=stream))
             job.stream = stream
@@ -204,17 +301,21 @@ class Deployment:
         for job in victims:
             job.recall = None
             if job.is_suspect:
-                job.fail(WorkerLost(f"a worker was lost running this request; on the retry it {cause}"))
+                self._fail(
+                    job, WorkerLost(f"a worker was lost running this request; on the retry it {cause}")
+                )
             elif job.stream or retry == "never" or is_known_cause:
-                job.fail(WorkerLost(f"the worker that was running this request {cause}"))
+                self._fail(job, WorkerLost(f"the worker that was running this request {cause}"))
             elif not job.is_over:
                 job.is_suspect = True
                 self.queue.add(job)
-        self._batches_running -= len(batches)
+        self.batches_running -= len(batches)
+        self.in_the_background -= sum(jobs[0].is_background for jobs in batches)
         self.budget.release(len(batches))
         self._dispatch()
 
     def on_failing(self) -> None:
-        for job in self.queue.waiting():
-            self.queue.remove(job)
-            job.fail(NotReady(f"{self.name} {self.pool.refusal or self._refusal}"))
+        for queue in (self.queue, self.background):
+            for job in queue.waiting():
+                queue.remove(job)
+                self._fail(job, NotReady(f"{self.name} {self.pool.refusal or self._refusal}"))

@@ -2,15 +2,21 @@
 
 from prometheus_client import Counter
 
+from haizen.core.messages import Headers
 from haizen.serving.deployment import Deployment
 from haizen.serving.metrics import Metrics
+from haizen.serving.split import Split
+from haizen.serving.trial import Judge, Mirror
 
 
 class Endpoint:
     def __init__(self, name: str, deployment: Deployment, metrics: Metrics) -> None:
         self.name = name
         self.deployments = [deployment]  # One for each version.
-        self.deployment = deployment  # The one that answers when no version is named.
+        self.deployment = deployment  # The one with most of the traffic, which describes the endpoint.
+        self.split: Split | None = None
+        self.mirror: Mirror | None = None
+        self.judge: Judge | None = None
         self.labels: dict[str, str] = {}  # Other names for versions, such as "stable".
         self.ended: dict[str, str] = {}  # Versions that are gone, each with its error if it had one.
         self.is_awaited = True  # The server is not ready until it has first loaded.
@@ -25,6 +31,10 @@ class Endpoint:
     @property
     def holds_up_readiness(self) -> bool:
         return not self.deployment.can_answer and (self.is_awaited or self.deployment.description is not None)
+
+    def choose(self, headers: Headers) -> Deployment:
+        """For a request that names no version. Ask once for each, or a split's shares would be off."""
+        return self.split.choose(headers) if self.split else self.deployment
 
     def version(self, version: str) -> Deployment | None:
         return next((each for each in self.deployments if each.version == version), None)

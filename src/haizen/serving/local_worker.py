@@ -17,7 +17,7 @@ from haizen.core.messages import Result
 from haizen.core.predictor import Description, Launch
 from haizen.core.settings import Limits
 from haizen.host.cpu import is_stopped, ticks_used_by
-from haizen.host.lifetime import describe_exit, kill_group, python_command
+from haizen.host.lifetime import be_nice, describe_exit, kill_group, python_command
 from haizen.host.memory import HUGE_PAGES
 from haizen.serving.channels import Channel, Output
 from haizen.serving.queue import Job
@@ -34,9 +34,14 @@ _FOR_BUNDLES = {"OPENBLAS_NUM_THREADS": "1"} | HUGE_PAGES
 
 class LocalWorker:
     def __init__(
-        self, launch: Launch, limits: Limits, on_line: Callable[[str], None], on_report: Callable[[Any], None]
+        self,
+        launch: Launch,
+        limits: Limits,
+        on_line: Callable[[str], None],
+        on_report: Callable[[Any], None],
+        niceness: int,
     ) -> None:
-        self._launch, self._limits = launch, limits
+        self._launch, self._limits, self._niceness = launch, limits, niceness
         self._output, self._on_report = Output(on_line), on_report
         self._process: asyncio.subprocess.Process | None = None
         self._output_pipe: asyncio.BaseTransport | None = None
@@ -113,6 +118,7 @@ class LocalWorker:
                 env=_environment(self._launch),
                 start_new_session=True,  # Ctrl-C is for the front, which lets work in flight finish.
             )
+        be_nice(self._process.pid, self._niceness)
         return self._process
 
     def run(self, jobs: Sequence[Job], alone: bool) -> None:

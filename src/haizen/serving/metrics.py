@@ -1,12 +1,32 @@
 """Prometheus metrics. docs/http-api.md lists them."""
 
+from collections.abc import Callable, Iterable, Iterator
+
 import prometheus_client as prometheus
+from prometheus_client.core import CounterMetricFamily
 from prometheus_client.metrics import MetricWrapperBase
+from prometheus_client.registry import Collector
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 120)
 _BATCH_SIZES = (1, 2, 4, 8, 16, 32, 64)
 
 CONTENT_TYPE = b"text/plain; version=0.0.4; charset=utf-8"
+
+Rows = Callable[[], Iterable[tuple[tuple[str, ...], int]]]  # Each is its labels' values and a count.
+
+
+class _Counted(Collector):
+    """Counts that are kept elsewhere as plain numbers, which costs a request less."""
+
+    def __init__(self, name: str, meaning: str, labels: list[str], read: Rows) -> None:
+        self._name, self._meaning, self._labels, self._read = name, meaning, labels, read
+
+    def collect(self) -> Iterator[CounterMetricFamily]:
+        family = CounterMetricFamily(self._name, self._meaning, labels=self._labels)
+        for values, count in dict(self._read()).items():
+            family.add_metric(values, count)
+        if family.samples:
+            yield family
 
 
 class Metrics:
@@ -36,6 +56,9 @@ class Metrics:
         self.queue_bytes = gauge("haizen_queue_bytes", "Bytes of the requests waiting")
         self.workers = gauge("haizen_workers", "Workers that can answer")
         self.build = gauge("haizen_build_info", "The engine and precision in use", "build")
+
+    def count_by_version(self, name: str, meaning: str, read: Rows, *labels: str) -> None:
+        self._registry.register(_Counted(name, meaning, ["endpoint", "version", *labels], read))
 
     def forget(self, endpoint: str) -> None:
         for metric in vars(self).values():

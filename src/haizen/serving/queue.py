@@ -27,6 +27,7 @@ class Job:
     recall: Callable[["Job"], None] | None = None
     # It was in a worker that died, so it is retried with a worker to itself.
     is_suspect: bool = False
+    is_background: bool = False  # It runs only on what clients' requests leave over.
     # Once `result` holds a first piece: where the others go, and the outcome after them.
     stream: Stream | None = None
 

@@ -2,26 +2,30 @@
 
 import asyncio
 import contextlib
+import contextvars
 import dataclasses
-import difflib
 import functools
 import sys
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from typing import Any, TypeVar
 
-from haizen.core.errors import NotFound, SetupError
+from haizen.core.errors import Forbidden, NotFound, SetupError
 from haizen.core.predictor import Launch
 from haizen.core.settings import CompileOrder, Limits, Scaling
+from haizen.core.strict import hint
 from haizen.host import child, cpu
 from haizen.host.quiet import to_standard_error
 from haizen.host.scratch import Scratch
 from haizen.serving.cores import CoreBudget
 from haizen.serving.deployment import Deployment
 from haizen.serving.endpoint import Endpoint
+from haizen.serving.keys import SCOPE
 from haizen.serving.local_worker import LocalWorker
+from haizen.serving.logs import Logs
 from haizen.serving.metrics import Metrics
 from haizen.serving.replica import Replica
-from haizen.sources.kinds import kind_of
+from haizen.serving.slack import Slack
+from haizen.sources.kinds import kind_for
 
 T = TypeVar("T")
 
@@ -31,9 +35,13 @@ class Server:
         self.limits = limits
         self.metrics = Metrics()
         self.endpoints: dict[str, Endpoint] = {}
-        self.aliases: dict[
-            str, str
-        ] = {}  # Other names for endpoints, such as an archive's own for its model.
+        # Other names for endpoints, such as an archive's own for its model.
+        self.aliases: dict[str, str] = {}
+        self.stored: set[str] = set()  # The endpoints that follow a stored record, and nothing else.
+        self.names_versions = False  # In a header of each reply.
+        self.awaits_its_config = self.is_stopping = False
+        self.niceness = 0  # Of its workers.
+        self.logs = Logs()
         self.main: str | None = None  # The endpoint that needs no name, even beside others.
         self.scratch = Scratch()
         self.worker_environment: dict[str, str] = {}
@@ -42,17 +50,41 @@ class Server:
         self.on_report: Callable[[str, Any], None] = lambda name, content: None
         self._budget = CoreBudget(cpu.cores())
         self._user_budget = CoreBudget(sys.maxsize)  # It only counts, so that a batch knows if it is alone.
-        self._draining: set[Deployment] = set()
+        self._slack = Slack(cpu.cores())
+        self._detached: set[Deployment] = set()  # Those that are warming or draining.
         self._tasks: set[asyncio.Task[Any]] = set()
+
+    def count_versions(self) -> None:
+        """Names the version in each reply, and counts by version in the metrics."""
+
+        def each(count: str) -> list[tuple[tuple[str, ...], int]]:
+            every = [one for endpoint in self.endpoints.values() for one in endpoint.deployments]
+            return [((one.name, one.version), getattr(one, count)) for one in every]
+
+        def copies() -> list[tuple[tuple[str, ...], int]]:
+            return [
+                ((name, endpoint.mirror.candidate.version, verdict), count)
+                for name, endpoint in self.endpoints.items()
+                if endpoint.mirror
+                for verdict, count in endpoint.mirror.counts.items()
+            ]
+
+        self.names_versions, count = True, self.metrics.count_by_version
+        count("haizen_version_requests", "Requests taken", lambda: each("requests"))
+        count("haizen_version_errors", "Requests that ended with a 5xx", lambda: each("errors"))
+        count("haizen_shadow_requests", "Copies for a shadow", copies, "verdict")
 
     def private(self, limits: Limits) -> "Server":
         """Another set of endpoints on the same cores, which clients cannot see."""
         other = Server(limits)
-        other._budget, other.on_line = self._budget, self.on_line
+        other._budget, other._slack, other.on_line = self._budget, self._slack, self.on_line
+        other.niceness = self.niceness
         return other
 
     def is_ready(self) -> bool:
-        return not any(each.holds_up_readiness for each in self.endpoints.values())
+        return not self.awaits_its_config and not any(
+            each.holds_up_readiness for each in self.endpoints.values()
+        )
 
     def add(self, name: str) -> Endpoint:
         """The endpoint answers 503 until it is started."""
@@ -62,30 +94,47 @@ class Server:
         return self.endpoints[name]
 
     def add_version(self, name: str, limits: Limits) -> Deployment:
-        deployment = Deployment(name, limits, self._budget, self.metrics)
-        if name in self.endpoints:
-            self.endpoints[name].deployments.append(deployment)
-        else:
-            self.endpoints[name] = Endpoint(name, deployment, self.metrics)
+        self.attach(deployment := self.detached(name, limits))
         return deployment
+
+    def detached(self, name: str, limits: Limits | None = None) -> Deployment:
+        """A deployment that no client sees. It must be attached or discarded."""
+        deployment = Deployment(name, limits or self.limits, self._budget, self._slack, self.metrics)
+        deployment.names_its_version = self.names_versions
+        self._detached.add(deployment)
+        return deployment
+
+    def attach(self, deployment: Deployment) -> None:
+        self._detached.discard(deployment)
+        if endpoint := self.endpoints.get(deployment.name):
+            endpoint.deployments.append(deployment)
+        else:
+            self.endpoints[deployment.name] = Endpoint(deployment.name, deployment, self.metrics)
+
+    async def discard(self, deployment: Deployment) -> None:
+        await deployment.stop()
+        self._detached.discard(deployment)
+        if all(each.name != deployment.name for each in self._deployments()):
+            self.metrics.forget(deployment.name)
 
     def remove(self, deployment: Deployment) -> Coroutine[Any, Any, None]:
         """Clients lose sight of it at once. Await the result to end it; its requests are answered first."""
         endpoint = self.endpoints[deployment.name]
         endpoint.deployments.remove(deployment)
+        deployment.is_retired, deployment.watch = True, None
         if not endpoint.deployments:
             del self.endpoints[deployment.name]
             self.metrics.forget(deployment.name)
         elif endpoint.deployment is deployment:
             endpoint.deployment = endpoint.deployments[0]
-        self._draining.add(deployment)
+        self._detached.add(deployment)
         return self._drain(deployment, max(self.limits.timeout, deployment.limits.hang_timeout))
 
     async def _drain(self, deployment: Deployment, grace: float) -> None:
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(deployment.scale(0), grace)
         await deployment.stop()
-        self._draining.discard(deployment)
+        self._detached.discard(deployment)
 
     def keep_only(self, deployments: Sequence[Deployment]) -> None:
         """The first becomes its endpoint's default. The endpoint's others drain."""
@@ -96,39 +145,46 @@ class Server:
 
     def in_the_background(self, work: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
         """It is cancelled when the server stops."""
-        task = asyncio.create_task(work)
+        task = asyncio.create_task(work, context=contextvars.Context())  # Under no request's key.
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         return task
 
+    def to_its_end(self, change: Coroutine[Any, Any, T]) -> Awaitable[T]:
+        """A caller that leaves does not leave it half done."""
+        return asyncio.shield(self.in_the_background(change))
+
     async def prepare(self, order: CompileOrder) -> Launch:
-        kind = kind_of(order.source)
+        kind = kind_for(order)
         if kind.is_unpacked:
             order = dataclasses.replace(order, output=str(self.scratch.new_path()))
-        return await child.call_async(kind.prepare, order, Launch)
-
-    async def start(self, name: str, launch: Launch, scaling: Scaling | None = None) -> None:
-        await self.start_workers(self.endpoints[name].deployment, launch, scaling)
+        launch = await child.call_async(kind.prepare, order, Launch, order.run.env)
+        return dataclasses.replace(launch, environment={**order.run.env, **launch.environment})
 
     async def start_workers(self, deployment: Deployment, launch: Launch, scaling: Scaling | None) -> None:
         launch = dataclasses.replace(launch, environment=launch.environment | self.worker_environment)
         scaling = scaling or Scaling(launch.workers, launch.workers)
+        if launch.hang_timeout and deployment.limits.hang_timeout == Limits.hang_timeout:
+            deployment.limits = dataclasses.replace(deployment.limits, hang_timeout=launch.hang_timeout)
         try:
             await deployment.start(self.workers_for(deployment, launch), scaling)
         except SetupError as error:
             raise SetupError(f"{deployment.name} cannot start: {error}") from error
 
     def workers_for(self, deployment: Deployment, launch: Launch) -> Callable[[], Replica]:
-        deployment.version = launch.version
+        def on_line(line: str) -> None:
+            self.logs.add(deployment.name, line, deployment.version)
+            self.on_line(deployment.name, line)
+
+        deployment.take_version(launch.version)
         deployment.budget = self._user_budget if launch.is_user_code else self._budget
-        on_line = functools.partial(self.on_line, deployment.name)
         on_report = functools.partial(self.on_report, deployment.name)
-        return lambda: LocalWorker(launch, deployment.limits, on_line, on_report)
+        return lambda: LocalWorker(launch, deployment.limits, on_line, on_report, self.niceness)
 
     def _deployments(self) -> list[Deployment]:
         return [
             *(each for endpoint in self.endpoints.values() for each in endpoint.deployments),
-            *self._draining,
+            *self._detached,
         ]
 
     def grace(self) -> float:
@@ -136,27 +192,41 @@ class Server:
         return max([self.limits.timeout, *(each.limits.hang_timeout for each in self._deployments())])
 
     async def stop(self) -> None:
+        self.is_stopping = True
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
         await asyncio.gather(*(each.stop() for each in self._deployments()))
         self.scratch.remove()
 
+    def visible(self) -> dict[str, Endpoint]:
+        """The endpoints that this request's key may call."""
+        scope = SCOPE.get()
+        return self.endpoints if scope is None else {n: e for n, e in self.endpoints.items() if n in scope}
+
+    def check_scope(self, name: str) -> None:
+        """The same whether or not there is such an endpoint, so that a key learns no other names."""
+        if (scope := SCOPE.get()) is not None and name not in scope:
+            raise Forbidden(f"this key may not call {name[:100]!r}; it is for: {', '.join(scope)}")
+
     def endpoint(self, name: str | None) -> Endpoint:
         """No name means the only endpoint."""
-        if name is None and len(self.endpoints) == 1:
-            return next(iter(self.endpoints.values()))
-        if name in self.endpoints:
-            return self.endpoints[name]
-        if (other := self.main if name is None else self.aliases.get(name)) in self.endpoints:
-            return self.endpoints[other]
-        listed = ", ".join(self.endpoints)
-        if not self.endpoints:
+        endpoints = self.visible()
+        if name is None and len(endpoints) == 1 and self.main in (None, *endpoints):
+            return next(iter(endpoints.values()))
+        if name in endpoints:
+            return endpoints[name]
+        if (other := self.main if name is None else self.aliases.get(name)) in endpoints:
+            return endpoints[other]
+        if named := name or self.main:
+            self.check_scope(named)
+        if name is not None:
+            advice = f"; {hint(name, endpoints, 'models')}" if endpoints else ""
+            raise NotFound(f"there is no model named {name[:100]!r}{advice}")
+        if not endpoints:
+            raise NotFound("no model is loaded")
+        if self.main and self.main not in self.endpoints:
             raise NotFound(
-                "no model is loaded" if name is None else f"there is no model named {name[:100]!r}"
+                f"{self.main} is not loaded; name another, as in /predict/NAME: {', '.join(endpoints)}"
             )
-        if name is None:
-            raise NotFound(f"several models are served, so name one, as in /predict/NAME: {listed}")
-        close = difflib.get_close_matches(name[:100], self.endpoints, n=1)
-        hint = f"did you mean {close[0]!r}?" if close else f"the models are: {listed}"
-        raise NotFound(f"there is no model named {name[:100]!r}; {hint}")
+        raise NotFound(f"several models are served, so name one, as in /predict/NAME: {', '.join(endpoints)}")

@@ -1,5 +1,6 @@
 """Which kind of thing a source is, and so who prepares it."""
 
+import contextlib
 import re
 import zipfile
 from dataclasses import dataclass
@@ -7,6 +8,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from haizen.core.errors import SetupError
+from haizen.core.settings import CompileOrder
 
 _PYTHON = re.compile(r"(.+\.py)(?::([^:/]*))?")
 
@@ -24,6 +26,28 @@ PYTHON = Kind("Python code", "haizen.usercode.prepare:prepare")
 TORCHSERVE = Kind(
     "a TorchServe or SageMaker archive", "haizen.platforms.torchserve.launch:prepare", is_unpacked=True
 )
+PROGRAM = Kind("an HTTP program", "haizen.platforms.vertex.launch:prepare_program")
+ROUTINE = Kind(
+    "a Custom Prediction Routine", "haizen.platforms.vertex.launch:prepare_routine", is_unpacked=True
+)
+
+ROUTINE_VARIABLES = ("PREDICTOR_MODULE", "HANDLER_MODULE")
+_IMPORTS_A_ROUTINES_BASE = re.compile(
+    rb"^(from|import) google\.cloud\.aiplatform(\.| import )prediction\b", re.MULTILINE
+)
+
+
+def kind_for(order: CompileOrder) -> Kind:
+    """How it is to be run counts for more than what its source looks like."""
+    if order.run.command:
+        return PROGRAM
+    if any(map(order.run.env.get, ROUTINE_VARIABLES)):
+        return ROUTINE
+    if python := split_python_source(order.source):
+        with contextlib.suppress(OSError):
+            if _IMPORTS_A_ROUTINES_BASE.search(Path(python[0]).expanduser().read_bytes()):
+                return ROUTINE
+    return kind_of(order.source)
 
 
 def kind_of(source: str) -> Kind:

@@ -6,10 +6,10 @@ from urllib.parse import unquote, urlsplit
 
 from haizen.core.errors import SetupError
 from haizen.host.files import cache_folder, cache_key
+from haizen.sources.buckets import SCHEMES, bucket_files
 from haizen.sources.download import download, without_secrets
 from haizen.sources.files import ModelFiles
 from haizen.sources.hub import hub_files
-from haizen.sources.s3 import s3_files
 
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
@@ -20,11 +20,11 @@ def locate(source: str, refresh: bool = False) -> ModelFiles:
         return hub_files(source, refresh)
     if source.startswith(("https://", "http://")):
         return _url_file(source, refresh)
-    if source.startswith("s3://"):
-        return s3_files(source, refresh)
+    if source.startswith(SCHEMES):
+        return bucket_files(source, refresh)
     if scheme := re.match(r"[a-z][a-z0-9+]*://", source):
         raise SetupError(
-            f"{scheme[0]} sources are not supported; use a path, hf:owner/name, https:// or s3://"
+            f"{scheme[0]} sources are not supported; use a path, hf:owner/name, https://, s3:// or gs://"
         )
     return _local_files(source)
 

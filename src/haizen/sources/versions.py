@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from haizen.sources import s3
+from haizen.sources import buckets
 
 _NUMBER = re.compile(r"[0-9]{1,18}")
 _MODEL_FILE = re.compile(r"config\.json|.*\.(onnx|pt|pt2|haizen|pb|keras|h5|tflite)")
@@ -35,10 +35,10 @@ def version_folders(names: Iterable[str]) -> dict[int, str]:
 def list_versions(source: str) -> dict[int, Version]:
     """Empty for any other kind of source. It may block."""
     files: dict[str, object]
-    if source.startswith("s3://"):
+    if source.startswith(buckets.SCHEMES):
         try:
-            files = dict(s3.listing(source))
-        except s3.Unreachable:
+            files = dict(buckets.listing(source))
+        except buckets.Unreachable:
             return {}  # A copy may be at hand, and an empty list never unloads a version.
     elif "://" in source or source.startswith("hf:"):
         return {}

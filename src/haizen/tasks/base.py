@@ -6,7 +6,13 @@ from typing import Any, Protocol
 
 from haizen.core.predictor import Signature
 from haizen.core.tensors import Tensors
-from haizen.tasks.config import ClassifyImageConfig, ClassifyTextConfig, EmbedConfig, TaskConfig
+from haizen.tasks.config import (
+    ClassifyImageConfig,
+    ClassifyTextConfig,
+    EmbedConfig,
+    ImageToImageConfig,
+    TaskConfig,
+)
 
 
 class Task(Protocol):
@@ -49,6 +55,10 @@ def create_task(config: TaskConfig, graph: Signature, folder: Path) -> Task:
         from haizen.tasks.embed import Embed
 
         return Embed(config, graph, folder)
+    if isinstance(config, ImageToImageConfig):
+        from haizen.tasks.image_to_image import ImageToImage
+
+        return ImageToImage(config, graph)
     from haizen.tasks.tensors import BareTensors
 
     return BareTensors(graph)

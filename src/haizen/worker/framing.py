@@ -1,9 +1,9 @@
 """Messages between the front and a worker: a length, then a marshalled tuple. Standard library only.
 
 Each lane has its own socket, on which batches and their results take turns:
-    front -> worker   (batch number, alone, [(body, headers, query, codec), ...])
+    front -> worker   (batch number, alone, [(body, headers, query, codec, compare with), ...])
     worker -> front   (position, (status, headers, body)) for each streamed piece, then
-                      [(status, headers, body, whether it failed), ...]
+                      [(status, headers, body, whether it failed[, gist]), ...]
 The control socket carries the rest:
     front -> worker   (loader, arguments) once, then (lane, batch number, position) for each cancellation
     worker -> front   (READY, description as JSON), (FAILED, message), then (HEARTBEAT, seconds stalled);

@@ -62,7 +62,8 @@ class Lane:
     def _answer(self, batch: int, alone: bool, requests: Sequence[tuple[Any, ...]]) -> list[_Outcome]:
         results: dict[int, _Outcome] = {}
         decoded: list[tuple[int, Codec, Call, Encode]] = []
-        for position, request in enumerate(map(Request._make, requests)):
+        given = list(map(Request._make, requests))
+        for position, request in enumerate(given):
             codec = codec_named(request.codec)
             try:
                 call, encode = codec.decode(request, self._predictor.description)
@@ -80,6 +81,10 @@ class Lane:
                 if isinstance(outcome, Exception):
                     raise outcome
                 results[position] = encode(call, outcome)[:4]
+                if (other := given[position].compare_with) is not None and id(call) not in self._streaming:
+                    from haizen.worker.gist import gist_of
+
+                    results[position] += (gist_of(outcome, other),)
             except Exception as error:
                 results[position] = _failure(codec, error)
             call.send = _discard  # Ends a cycle, which would keep the body until a collection.

@@ -205,5 +205,7 @@ class TensorFlowCompilation:
             self._notes.append("int8 and bfloat16 are not tried for TensorFlow models.")
         plan = Plan(Machine.here(), candidates, tuple(self._notes))
         files = bundle.checksums(self._folder)
-        manifest = Manifest(bundle.FORMAT, __version__, self._model, plan, self._task.agreement, files)
+        manifest = Manifest(
+            bundle.TENSORFLOW_FORMAT, __version__, self._model, plan, self._task.agreement, files
+        )
         bundle.write_manifest(self._folder, manifest)

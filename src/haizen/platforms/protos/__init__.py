@@ -28,3 +28,4 @@ class _Package:
 
 
 tensorflow, serving, inference = map(_Package, ("tensorflow", "tensorflow.serving", "inference"))
+vertex, google_api = map(_Package, ("google.cloud.aiplatform.v1", "google.api"))

@@ -1,6 +1,7 @@
 """SageMaker's environment variables."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 
 from haizen.core.errors import SetupError
@@ -14,9 +15,9 @@ def is_multi_model() -> bool:
     return os.environ.get("SAGEMAKER_MULTI_MODEL", "").lower() == "true"
 
 
-def count(name: str, most: int) -> int | None:
-    """SAGEMAKER_`name`, if it is set."""
-    if not (given := os.environ.get(f"SAGEMAKER_{name}", "").strip()):
+def count(name: str, most: int, env: Mapping[str, str] = {}) -> int | None:
+    """SAGEMAKER_`name`, if it is set in `env` or for the server."""
+    if not (given := {**os.environ, **env}.get(f"SAGEMAKER_{name}", "").strip()):
         return None
     if not (given.isascii() and given.isdigit() and len(given) < 10 and 0 < int(given) <= most):
         raise SetupError(f"SAGEMAKER_{name} must be a whole number from 1 to {most}; got {given[:40]!r}")

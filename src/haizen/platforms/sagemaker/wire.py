@@ -1,11 +1,13 @@
 """What SageMaker's two halves share."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct, field
 
 CODEC = "sagemaker"
+ONLY_VARIANT = "AllTraffic"
 ATTRIBUTES = b"x-amzn-sagemaker-custom-attributes"
+TRANSFORM_LABEL = "sagemaker.transform"  # On a job: the request that created it.
 PARAMETERS_KEY = "execution_parameters"  # In a description's schemas.
 
 
@@ -32,3 +34,37 @@ class ModelServer(Struct, frozen=True):
 def custom_attributes(raw: str) -> dict[str, str]:
     pairs = (each.partition("=") for each in raw.split(","))
     return {name.strip(): value.strip() for name, _, value in pairs}
+
+
+class _S3Source(Struct, rename="pascal"):
+    s3_uri: str
+    s3_data_type: Literal["S3Prefix", "ManifestFile"] = "S3Prefix"
+
+
+class _DataSource(Struct, rename="pascal"):
+    s3_data_source: _S3Source
+
+
+class _Input(Struct, rename="pascal"):
+    data_source: _DataSource
+    content_type: str = ""
+    compression_type: Literal["None", "Gzip"] = "None"
+    split_type: Literal["None", "Line"] = "None"
+
+
+class _Output(Struct, rename="pascal"):
+    s3_output_path: str
+    accept: str = ""
+    assemble_with: Literal["None", "Line"] = "None"
+
+
+class Transform(Struct, rename="pascal"):
+    """What haizen reads of a CreateTransformJob."""
+
+    model_name: str
+    transform_input: _Input
+    transform_output: _Output
+    batch_strategy: Literal["SingleRecord", "MultiRecord"] | None = None
+    max_payload_mb: Annotated[int, Meta(ge=0, le=100)] = field(default=6, name="MaxPayloadInMB")
+    environment: dict[str, str] = {}
+    data_processing: dict[str, str] = {}

@@ -14,6 +14,8 @@ from haizen.platforms.protos import inference
 from haizen.serving.server import Server
 
 SERVICE = "inference.GRPCInferenceService"
+OPEN_METHODS = (f"/{SERVICE}/ServerLive", f"/{SERVICE}/ServerReady")
+MANAGING_METHODS = tuple(f"/{SERVICE}/Repository{each}" for each in ("Index", "ModelLoad", "ModelUnload"))
 
 
 class Service:
@@ -63,8 +65,8 @@ class Service:
 
     async def _ask(self, body: bytes, context: Any, method: str = "") -> Result:
         model = self._model(body)
-        deployment = model.deployment()
-        request = Request(body, headers_of(context), model.target(deployment, method), GRPC_CODEC)
+        deployment = model.choose(headers := headers_of(context))
+        request = Request(body, headers, model.target(deployment, method), GRPC_CODEC)
         return await ask(model.endpoint, deployment, request, context)
 
     async def _infer(self, body: bytes, context: Any) -> bytes:
@@ -91,22 +93,18 @@ class Service:
                 if result and result.rest:
                     result.rest.close()
 
-    def _read_with_a_key(self, kind: Any, body: bytes, context: Any) -> Any:
-        self._repository.key.check(headers_of(context))
-        return parsed(kind, body)
-
     async def _index(self, body: bytes, context: Any) -> Any:
-        request = self._read_with_a_key(inference.RepositoryIndexRequest, body, context)
+        request = parsed(inference.RepositoryIndexRequest, body)
         return inference.RepositoryIndexResponse(models=self._repository.index(request.ready))
 
     async def _load(self, body: bytes, context: Any) -> Any:
-        request = self._read_with_a_key(inference.RepositoryModelLoadRequest, body, context)
+        request = parsed(inference.RepositoryModelLoadRequest, body)
         given = plain_parameters(request.parameters)
         await self._repository.load(request.model_name, given)
         return inference.RepositoryModelLoadResponse()
 
     async def _unload(self, body: bytes, context: Any) -> Any:
-        request = self._read_with_a_key(inference.RepositoryModelUnloadRequest, body, context)
+        request = parsed(inference.RepositoryModelUnloadRequest, body)
         await self._repository.unload(request.model_name)
         return inference.RepositoryModelUnloadResponse()
 

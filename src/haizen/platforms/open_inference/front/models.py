@@ -4,7 +4,7 @@ from typing import Any
 
 from haizen import __version__
 from haizen.core.errors import NotFound
-from haizen.core.messages import Target
+from haizen.core.messages import Headers, Target
 from haizen.core.predictor import Signature
 from haizen.core.tensor_view import tensor_inputs, tensor_outputs
 from haizen.core.tensors import TensorSpec
@@ -27,6 +27,9 @@ class Model:
         self._name, self._version = name, version
         own, _, self._signature_name = (name, "", "") if name in server.endpoints else name.partition(":")
         self.endpoint = server.endpoint(own)
+
+    def choose(self, headers: Headers) -> Deployment:
+        return self.deployment() if self._version else self.endpoint.choose(headers)
 
     def deployment(self) -> Deployment:
         endpoint, version = self.endpoint, self.endpoint.labels.get(self._version, self._version)

@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from haizen.api.keys import ManagementKey
 from haizen.codecs.text import decode_base64, preview
 from haizen.core.errors import BadInput, NotFound, SetupError
 from haizen.core.settings import MODEL_NAME, CompileOrder
@@ -16,8 +15,8 @@ from haizen.sources.versions import is_version
 
 
 class Repository:
-    def __init__(self, catalog: Catalog, key: ManagementKey) -> None:
-        self._catalog, self.key = catalog, key
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
         self._uploads: dict[str, Path] = {}
 
     def index(self, only_ready: bool) -> list[dict[str, str]]:

@@ -34,12 +34,12 @@ class Rest:
         route = self._route
         return [
             route("GET", "/v2", self._metadata),
-            route("GET", "/v2/health/live", self._live),
-            route("GET", "/v2/health/ready", self._ready),
+            route("GET", "/v2/health/live", self._live, "nothing"),
+            route("GET", "/v2/health/ready", self._ready, "nothing"),
             route("*", "/v2/models/{rest:path}", self._model),
-            route("POST", "/v2/repository/index", self._index),
-            route("POST", "/v2/repository/models/{name}/load", self._load),
-            route("POST", "/v2/repository/models/{name}/unload", self._unload),
+            route("POST", "/v2/repository/index", self._index, "manage"),
+            route("POST", "/v2/repository/models/{name}/load", self._load, "manage"),
+            route("POST", "/v2/repository/models/{name}/unload", self._unload, "manage"),
         ]
 
     def last_route(self) -> Route:
@@ -71,24 +71,20 @@ class Rest:
             return Request(body, call.headers, model.target(deployment), REST_CODEC)
 
         if action == "infer":
-            return await call.ask(model.endpoint, model.deployment, request, ENCODINGS)
+            return await call.ask(model.endpoint, model.choose, request, ENCODINGS)
         if action == "ready":
             is_ready = model.deployment().can_answer
             return json_result({"name": found["name"], "ready": is_ready}, 200 if is_ready else 503)
         return json_result(model.config() if action else model.metadata())
 
-    async def _read_with_a_key(self, call: HttpCall) -> _RepositoryCall:
-        self._repository.key.check(call.headers)
-        return await call.json(_RepositoryCall)
-
     async def _index(self, call: HttpCall) -> Result:
-        return json_result(self._repository.index((await self._read_with_a_key(call)).ready))
+        return json_result(self._repository.index((await call.json(_RepositoryCall)).ready))
 
     async def _load(self, call: HttpCall) -> Result:
-        await self._repository.load(call.parts["name"], (await self._read_with_a_key(call)).parameters or {})
+        await self._repository.load(call.parts["name"], (await call.json(_RepositoryCall)).parameters or {})
         return json_result({})
 
     async def _unload(self, call: HttpCall) -> Result:
-        await self._read_with_a_key(call)
+        await call.json(_RepositoryCall)
         await self._repository.unload(call.parts["name"])
         return json_result({})

@@ -24,13 +24,22 @@ class Container:
     model: Path | None  # None in a multi-model container.
     port: int
     options: CompileOptions = CompileOptions()  # noqa: RUF009 (frozen)
+    names_the_model: bool = True  # False in an image that has a model of its own.
 
 
 def find_container() -> Container | None:
     model = None if settings.is_multi_model() else settings.base_folder() / "model"
     if model and not model.is_dir():
         return None
-    return Container(model, settings.count("BIND_TO_PORT", 65535) or 8080)
+    return Container(model, _port())
+
+
+def container_with_its_own_model() -> Container:
+    return Container(settings.base_folder() / "model", _port(), names_the_model=False)
+
+
+def _port() -> int:
+    return settings.count("BIND_TO_PORT", 65535) or 8080
 
 
 class _OutOfMemory(HaizenError):
@@ -50,14 +59,14 @@ def container_routes(container: Container, catalog: Catalog, invocations: Invoca
         return Result(200 if not container.model or catalog.server.is_ready() else 503, [], b"")
 
     if container.model:
-        return [route("*", "/ping", ping)]
+        return [route("*", "/ping", ping, "nothing")]
     models = _Models(catalog, invocations, container.options)
     return [
-        route("*", "/ping", ping),
-        route("GET", "/models", models.list),
-        route("POST", "/models", models.load),
-        route("GET", "/models/{name}", models.describe),
-        route("DELETE", "/models/{name}", models.unload),
+        route("*", "/ping", ping, "nothing"),
+        route("GET", "/models", models.list, "operate"),
+        route("POST", "/models", models.load, "operate"),
+        route("GET", "/models/{name}", models.describe, "operate"),
+        route("DELETE", "/models/{name}", models.unload, "operate"),
         route("POST", "/models/{name}/invoke", models.invoke),
     ]
 
@@ -114,5 +123,6 @@ class _Models:
         return json_result(entry)
 
     async def invoke(self, call: HttpCall) -> Result:
+        self._catalog.server.check_scope(call.parts["name"])
         endpoint = self._catalog.server.endpoints[self._entry(call.parts["name"])["modelName"]]
         return await self._invocations.answer(call, endpoint, call.headers)

@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 
 from haizen.host.quiet import say
 from haizen.platforms.sagemaker.handlers import hooks_in, program
-from haizen.sources import s3
+from haizen.sources import buckets
 
 _ARCHIVE_SUFFIXES = (".tar.gz", ".tgz", ".tar")
 _DEPTHS = ("", "*/", "*/*/", "*/*/*/")
@@ -19,7 +19,7 @@ def may_be_an_archive(source: str) -> bool:
     path = urlsplit(source).path if source.startswith(("http://", "https://")) else source
     if path.endswith(_ARCHIVE_SUFFIXES):
         return True
-    folder = _copy_from_s3(source) if source.startswith("s3://") else Path(source).expanduser()
+    folder = _copy_from_a_bucket(source) if source.startswith(buckets.SCHEMES) else Path(source).expanduser()
     if folder is None or not folder.is_dir() or (folder / "MAR-INF").is_dir():
         return False
     is_a_model = any(any(folder.glob(each)) for each in ("config.json", "*.onnx", "onnx/*.onnx"))
@@ -31,16 +31,16 @@ def may_be_an_archive(source: str) -> bool:
     return not is_a_model and (has_named_models or bool(os.environ.get("SAGEMAKER_SUBMIT_DIRECTORY")))
 
 
-def _copy_from_s3(source: str) -> Path | None:
+def _copy_from_a_bucket(source: str) -> Path | None:
     """Only if it might be one: of a folder of versions, most are never needed."""
     try:
-        names = s3.listing(source)
-    except s3.Unreachable:
+        names = buckets.listing(source)
+    except buckets.Unreachable:
         names = None
     if names is None or any(
         name.endswith(".py") or (name.endswith("/saved_model.pb") and name.count("/") > 1) for name in names
     ):
-        return files.root if (files := s3.s3_files(source, refresh=False)).is_folder else None
+        return files.root if (files := buckets.bucket_files(source, refresh=False)).is_folder else None
     return None
 
 

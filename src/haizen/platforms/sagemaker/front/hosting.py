@@ -18,9 +18,11 @@ from haizen.core.errors import MissingExtra
 from haizen.core.predictor import Launch
 from haizen.core.settings import MAX_CONCURRENCY, MB, CompileOrder, Limits, Scaling
 from haizen.host import child
+from haizen.host.quiet import say
 from haizen.platforms.sagemaker import settings
 from haizen.platforms.sagemaker.wire import Archive, ModelServer
 from haizen.platforms.tfserving.front.rest import rest_routes
+from haizen.serving.deployment import Deployment
 from haizen.serving.server import Server
 from haizen.sources.versions import Version
 
@@ -40,22 +42,44 @@ class Hosting:
 
     async def start(self, order: CompileOrder) -> CompileOrder | None:
         """If it turns out to need nothing of SageMaker's, returns the order to serve in its place."""
-        scratch = self._server.scratch.new_path()
+        server = self._server
         async with contextlib.AsyncExitStack() as owned:
-            owned.push_async_callback(asyncio.to_thread, shutil.rmtree, scratch, True)
-            opening = replace(order, output=str(scratch))
-            archive = await child.call_async(
-                "haizen.platforms.sagemaker.archive:open_archive", opening, Archive
-            )
+            archive = await self._open(order, owned)
             if archive.kind == "other":
-                if archive.folder:
-                    owned.pop_all()
+                owned.pop_all()
                 return replace(order, source=archive.folder or order.source)
             if archive.kind == "tensorflow" and not archive.script:
                 await self._start_without_a_handler(order, archive)
-            else:
-                await self._start_handler(order, archive, owned)
+                return None
+            deployment = server.add_version(order.name, server.limits)
+            await self._start_handler(order, archive, owned, deployment, self._scaling)
+            server.keep_only([deployment])
         return None
+
+    async def start_one(
+        self, order: CompileOrder, deployment: Deployment, scaling: Scaling | None
+    ) -> CompileOrder | None:
+        """As `start`, for one deployment. With no handler, that is the default model's highest version."""
+        async with contextlib.AsyncExitStack() as owned:
+            archive = await self._open(order, owned)
+            if archive.script or archive.kind == "toolkit":
+                await self._start_handler(order, archive, owned, deployment, scaling)
+                return None
+            deployment.after_stopping = owned.pop_all().aclose
+        if archive.kind == "other":
+            return replace(order, source=archive.folder or order.source)
+        name, versions = next(iter(archive.models.items()))
+        if len(archive.models) > 1 or len(versions) > 1:
+            say(f"warning: {order.name}: of the archive's models, only {name} version {max(versions)} is run")
+        return replace(order, source=versions[max(versions)])
+
+    async def _open(self, order: CompileOrder, owned: contextlib.AsyncExitStack) -> Archive:
+        scratch = self._server.scratch.new_path()
+        owned.push_async_callback(asyncio.to_thread, shutil.rmtree, scratch, True)
+        opening = replace(order, output=str(scratch))
+        return await child.call_async(
+            "haizen.platforms.sagemaker.archive:open_archive", opening, Archive, order.run.env
+        )
 
     def forget(self, name: str) -> list[str]:
         """Returns the endpoints that came with it."""
@@ -95,11 +119,16 @@ class Hosting:
         server.aliases = names | server.aliases
 
     async def _start_handler(
-        self, order: CompileOrder, archive: Archive, owned: contextlib.AsyncExitStack
+        self,
+        order: CompileOrder,
+        archive: Archive,
+        owned: contextlib.AsyncExitStack,
+        deployment: Deployment,
+        scaling: Scaling | None,
     ) -> None:
-        server, is_toolkit = self._server, archive.kind == "toolkit"
-        workers = settings.count("MODEL_SERVER_WORKERS" if is_toolkit else "GUNICORN_WORKERS", 1024) or 1
-        threads = 1 if is_toolkit else settings.count("GUNICORN_THREADS", MAX_CONCURRENCY) or 1
+        server, is_toolkit, env = self._server, archive.kind == "toolkit", order.run.env
+        workers = settings.count("MODEL_SERVER_WORKERS" if is_toolkit else "GUNICORN_WORKERS", 1024, env) or 1
+        threads = 1 if is_toolkit else settings.count("GUNICORN_THREADS", MAX_CONCURRENCY, env) or 1
         arguments = {"archive": msgspec.to_builtins(archive), "name": order.name}
         if is_toolkit:
             loader, arguments["workers"] = f"{_WORKER}.toolkit:ToolkitPredictor", workers
@@ -113,20 +142,18 @@ class Hosting:
             workers,
             is_user_code=True,
             packages=archive.packages,
-            environment=_environment(archive),
+            environment={**env, **_environment(archive)},
         )
         limits, variable = server.limits, "MODEL_SERVER_TIMEOUT" if is_toolkit else "GUNICORN_TIMEOUT_SECONDS"
         default = _TOOLKIT_SECONDS if is_toolkit and limits.hang_timeout == Limits.hang_timeout else None
-        if seconds := settings.count(variable, 1_000_000) or default:
+        if seconds := settings.count(variable, 1_000_000, env) or default:
             limits = replace(
                 limits,
                 hang_timeout=seconds,
                 hang_setting=f"SAGEMAKER_{variable}",
             )
-        deployment = server.add_version(order.name, limits)
-        deployment.after_stopping = owned.pop_all().aclose
-        await server.start_workers(deployment, launch, self._scaling)
-        server.keep_only([deployment])
+        deployment.limits, deployment.after_stopping = limits, owned.pop_all().aclose
+        await server.start_workers(deployment, launch, scaling)
 
     async def _model_server(
         self, order: CompileOrder, archive: Archive, owned: contextlib.AsyncExitStack

@@ -1,5 +1,7 @@
 """POST /invocations, whichever route it arrives by."""
 
+from dataclasses import replace
+
 from haizen.api.calls import HttpCall, Routes
 from haizen.api.exchange import BodyReader
 from haizen.api.routing import Route
@@ -29,23 +31,26 @@ class Invocations:
 
     def _endpoint(self, call: HttpCall) -> Endpoint:
         named = header(call.headers, TARGET_MODEL).decode("latin-1")
-        if not named and len(self.server.endpoints) > 1 and self.server.main is None:
+        if not named and len(visible := self.server.visible()) > 1 and self.server.main is None:
             raise NotFound(
                 "several models are served, so name one, as in /endpoints/NAME/invocations: "
-                f"{', '.join(self.server.endpoints)}"
+                f"{', '.join(visible)}"
             )
         return self.server.endpoint(named or None)
 
     async def _invoke(self, call: HttpCall) -> Result:
         return await self.answer(call, self._endpoint(call), call.headers)
 
-    async def answer(self, call: HttpCall, endpoint: Endpoint, headers: Headers) -> Result:
+    async def answer(
+        self, call: HttpCall, endpoint: Endpoint, headers: Headers, version: int | None = None
+    ) -> Result:
         """A handler reads the tfs- attributes itself. Without one, they choose the model and the method."""
-        method, choose = "predict", lambda: endpoint.deployment
+        method, spec = "predict", ModelSpec(self.server, endpoint.name, version)
         if endpoint.deployment.described().signatures[0].takes != "request":
             given = custom_attributes(header(headers, ATTRIBUTES).decode("latin-1"))
             spec = self._spec(endpoint, given.get("tfs-model-name"), given.get("tfs-model-version"))
-            method, choose, endpoint = given.get("tfs-method", method), spec.deployment, spec.endpoint()
+            spec = spec if version is None else replace(spec, version=version)
+            method, endpoint = given.get("tfs-method", method), spec.endpoint()
             if method not in ("predict", "classify", "regress"):
                 raise BadInput(f"tfs-method must be predict, classify or regress; got {method[:40]!r}")
 
@@ -53,7 +58,7 @@ class Invocations:
             target = Target(endpoint.name, deployment.number, method, deployment.limits.body_bytes)
             return Request(body, headers, target.packed(), CODEC)
 
-        return await call.ask(endpoint, choose, request)
+        return await call.ask(endpoint, spec.choose, request)
 
     def _spec(self, endpoint: Endpoint, model: str | None, version: str | None) -> ModelSpec:
         models = {endpoint.name: endpoint.name} | self._archives.models.get(endpoint.name, {})

@@ -1,4 +1,4 @@
-"""The runtime API that boto3 calls: /endpoints/NAME/invocations. Signatures are not checked."""
+"""The runtime API that boto3 calls: /endpoints/NAME/invocations."""
 
 import functools
 import json
@@ -10,13 +10,14 @@ from haizen.api.calls import HttpCall, Routes
 from haizen.api.exchange import BodyReader
 from haizen.api.routing import Route
 from haizen.core.errors import BadInput, HaizenError, NotFound, NotReady, Overloaded, TooLarge
-from haizen.core.messages import Headers, Rest, Result, header, json_result, plain_error_result
+from haizen.core.messages import VERSION_HEADER, Headers, Rest, Result, header, plain_error_result
+from haizen.platforms.sagemaker.front.aws import aws_error, refusal_of_a_key
 from haizen.platforms.sagemaker.front.invocations import TARGET_MODEL, Invocations
-from haizen.platforms.sagemaker.wire import ATTRIBUTES
+from haizen.platforms.sagemaker.wire import ATTRIBUTES, ONLY_VARIANT
 from haizen.serving.endpoint import Endpoint
 from haizen.serving.server import Server
 
-_VARIANT = b"AllTraffic"
+_INVOKED = b"x-amzn-invoked-production-variant"
 _PART_BYTES = 1 << 20
 _MAX_MESSAGE = 2048
 
@@ -37,20 +38,35 @@ def runtime_routes(invocations: Invocations) -> list[Route]:
     ]
 
 
+def _variants(endpoint: Endpoint) -> dict[str, str]:
+    """The version of each. One that has no alias goes by its number, unless it is the only one."""
+    if not endpoint.labels and len(endpoint.deployments) == 1:
+        return {ONLY_VARIANT: endpoint.deployment.version}
+    named = {version: label for label, version in endpoint.labels.items()}
+    return {named.get(each.version, each.version): each.version for each in endpoint.deployments}
+
+
+def _variant(endpoint: Endpoint, call: HttpCall) -> int | None:
+    if not (name := header(call.headers, b"x-amzn-sagemaker-target-variant").decode("latin-1")):
+        return None
+    variants = _variants(endpoint)
+    if name == ONLY_VARIANT and not endpoint.labels:
+        return None
+    if name not in variants or not (found := endpoint.version(variants[name])):
+        raise _Refusal(
+            400, "ValidationError", f"Variant {name[:100]} not found; there is {', '.join(variants)}."
+        )
+    return found.number
+
+
 def _endpoint(server: Server, call: HttpCall) -> Endpoint:
-    name, variant = call.parts["name"], header(call.headers, b"x-amzn-sagemaker-target-variant")
+    name = call.parts["name"]
     try:
         endpoint = server.endpoint(name)
     except NotFound as error:
         raise _Refusal(
             400, "ValidationError", f"Endpoint {name[:100]} of account local not found. ({error})"
         ) from None
-    if variant not in (b"", _VARIANT):
-        raise _Refusal(
-            400,
-            "ValidationError",
-            f"Variant {variant[:100].decode('latin-1')} not found; there is AllTraffic.",
-        )
     # Answering with the endpoint's own model would be answering with the wrong one.
     for unknown in (TARGET_MODEL, b"x-amzn-sagemaker-inference-component"):
         if header(call.headers, unknown) not in (b"", endpoint.name.encode()):
@@ -63,20 +79,22 @@ def _endpoint(server: Server, call: HttpCall) -> Endpoint:
 
 
 async def _answer(invocations: Invocations, call: HttpCall, headers: Headers) -> Result:
-    result = await invocations.answer(call, _endpoint(invocations.server, call), headers)
+    endpoint = _endpoint(invocations.server, call)
+    result = await invocations.answer(call, endpoint, headers, _variant(endpoint, call))
     if result.status < 400:
-        return result
+        version = header(result.headers, VERSION_HEADER).decode()
+        variant = next((name for name, each in _variants(endpoint).items() if each == version), version)
+        variant = variant if endpoint.labels or endpoint.split else ONLY_VARIANT
+        return result._replace(headers=[(_INVOKED, variant.encode()), *result.headers])
     if result.rest:
         result.rest.close()
     return _model_error(result)
 
 
 def _passed_on(result: Result, type_name: bytes) -> Headers:
-    given = (
-        (type_name, header(result.headers, b"content-type")),
-        (ATTRIBUTES, header(result.headers, ATTRIBUTES)),
-    )
-    return [(b"x-amzn-invoked-production-variant", _VARIANT), *(pair for pair in given if pair[1])]
+    given = [(type_name, header(result.headers, b"content-type"))]
+    given += [(name, header(result.headers, name)) for name in (ATTRIBUTES, _INVOKED, VERSION_HEADER)]
+    return [pair for pair in given if pair[1]]
 
 
 async def _invoke(invocations: Invocations, call: HttpCall) -> Result:
@@ -102,28 +120,25 @@ async def _stream(invocations: Invocations, call: HttpCall) -> Result:
     return Result(200, sent, _parts(result.body), rest=_Events(result.rest) if result.rest else None)
 
 
-def _aws_error(status: int, code: str, message: str, **more: object) -> Result:
-    result = json_result({"Message": message, **more}, status)
-    return result._replace(headers=[*result.headers, (b"x-amzn-errortype", code.encode())], has_failed=True)
-
-
 def _model_error(failure: Result) -> Result:
     """424, which clients do not retry, whatever the model's own status was."""
     text, status = failure.body.decode(errors="replace").strip()[:_MAX_MESSAGE], failure.status
     side = "client" if status < 500 else "server"
     message = f'Received {side} error ({status}) from model with message "{text}".'
-    return _aws_error(424, "ModelError", message, OriginalStatusCode=status, OriginalMessage=text)
+    return aws_error(424, "ModelError", message, OriginalStatusCode=status, OriginalMessage=text)
 
 
 def _as_aws_error(error: HaizenError) -> Result:
     if isinstance(error, _Refusal):
-        return _aws_error(error.status, error.code, str(error))
+        return aws_error(error.status, error.code, str(error))
+    if refusal := refusal_of_a_key(error):
+        return refusal
     if isinstance(error, NotReady):
-        return _aws_error(429, "ModelNotReadyException", str(error))
+        return aws_error(429, "ModelNotReadyException", str(error))
     if isinstance(error, Overloaded):
-        return _aws_error(503, "ServiceUnavailable", str(error))
+        return aws_error(503, "ServiceUnavailable", str(error))
     if isinstance(error, BadInput | TooLarge):
-        return _aws_error(400, "ValidationError", str(error))
+        return aws_error(400, "ValidationError", str(error))
     return _model_error(plain_error_result(error))
 
 

@@ -9,7 +9,7 @@ from google.protobuf import json_format
 from haizen.api.grpc_calls import ask, headers_of, service
 from haizen.codecs.protobuf import parsed
 from haizen.core.errors import BadInput, Forbidden
-from haizen.core.messages import Headers, Request, Target
+from haizen.core.messages import Request, Target
 from haizen.platforms.protos import serving
 from haizen.platforms.tfserving.front.lookup import ModelSpec, signature_defs
 from haizen.platforms.tfserving.wire import GRPC_CODEC, METHOD_PREFIX
@@ -17,8 +17,9 @@ from haizen.serving.server import Server
 
 SERVICES = ("tensorflow.serving.PredictionService", "tensorflow.serving.ModelService")
 
-# Takes the call's headers, which must hold a key, and a ModelServerConfig.
-Reload = Callable[[Headers, Any], Awaitable[None]]
+MANAGING_METHODS = (f"/{SERVICES[1]}/HandleReloadConfigRequest",)
+
+Reload = Callable[[Any], Awaitable[None]]  # Takes a ModelServerConfig.
 
 
 class Services:
@@ -44,9 +45,9 @@ class Services:
 
     async def _ask(self, method: str, body: bytes, context: Any) -> bytes:
         spec = self._spec(body)
-        deployment = spec.deployment()
+        deployment = spec.choose(headers := headers_of(context))
         target = Target(spec.name, deployment.number, method, deployment.limits.body_bytes)
-        request = Request(body, headers_of(context), target.packed(), GRPC_CODEC)
+        request = Request(body, headers, target.packed(), GRPC_CODEC)
         return (await ask(spec.endpoint(), deployment, request, context)).body
 
     async def _several(self, body: bytes, context: Any) -> Any:
@@ -91,5 +92,5 @@ class Services:
     async def _reconfigure(self, body: bytes, context: Any) -> Any:
         if not self._reload:
             raise Forbidden("this port's models are fixed")
-        await self._reload(headers_of(context), parsed(serving.ReloadConfigRequest, body).config)
+        await self._reload(parsed(serving.ReloadConfigRequest, body).config)
         return serving.ReloadConfigResponse(status={})

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from haizen.core.errors import BadInput, NotFound
+from haizen.core.messages import Headers
 from haizen.core.predictor import Description
 from haizen.core.tensor_view import tensor_inputs, tensor_outputs
 from haizen.core.tensors import TensorSpec
@@ -27,6 +28,11 @@ class ModelSpec:
             return self.server.endpoint(self.name)
         except NotFound as error:
             raise self._not_found(str(error)) from None
+
+    def choose(self, headers: Headers) -> Deployment:
+        """For a prediction, which follows the endpoint's split unless it names a version."""
+        names_one = self.version is not None or self.label is not None
+        return self.deployment() if names_one else self.endpoint().choose(headers)
 
     def deployment(self) -> Deployment:
         endpoint, number = self.endpoint(), self.version

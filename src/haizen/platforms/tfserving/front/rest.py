@@ -23,7 +23,7 @@ def rest_routes(server: Server) -> list[Route]:
     async def list_models(call: HttpCall) -> Result:
         if call.method != "GET":
             raise _malformed(call)
-        return json_result({"models": list(server.endpoints)})
+        return json_result({"models": list(server.visible())})
 
     async def answer(call: HttpCall) -> Result:
         found = _PATH.fullmatch(call.parts["rest"])
@@ -57,7 +57,7 @@ async def _predict(call: HttpCall, spec: ModelSpec, method: str) -> Result:
         target = Target(spec.name, deployment.number, method, deployment.limits.body_bytes)
         return Request(body, headers, target.packed(), REST_CODEC)
 
-    return await call.ask(spec.endpoint(), spec.deployment, request, ENCODINGS)
+    return await call.ask(spec.endpoint(), spec.choose, request, ENCODINGS)
 
 
 def _status(spec: ModelSpec) -> dict[str, object]:

@@ -4,13 +4,13 @@ import functools
 from typing import Any
 
 from haizen.codecs.base import Encode
-from haizen.codecs.bodies import as_value, check_instances
+from haizen.codecs.bodies import as_value, check_instances, notice_headers
 from haizen.codecs.conversions import convert_each
 from haizen.codecs.for_tensors import body_of, headers_for_bodies
 from haizen.codecs.text import preview
 from haizen.codecs.values import as_file, to_json
 from haizen.core.errors import BadInput
-from haizen.core.messages import JSON_TYPE, Headers, Result, header
+from haizen.core.messages import JSON_TYPE, Headers, Request, Result, header
 from haizen.core.predictor import Call, Signature
 from haizen.core.tensor_view import tensor_inputs
 
@@ -22,6 +22,9 @@ def decode_instances(value: dict[str, Any], signature: Signature, headers: Heade
     names = {spec.name for spec in tensor_inputs(signature)}
     given = value["instances"] if "instances" in value else _rows_of(value["inputs"], names)
     check_instances(given)
+    if signature.reads_instances:
+        body = to_json({"instances": given} | ({"parameters": parameters} if parameters else {}))
+        return Call(signature, [Request(body, [JSON_TYPE, *headers_for_bodies(headers)])], {}), _as_it_is
     instances = convert_each(given, "value", signature)
     if signature.takes == "arguments":
         instances = [parameters | each for each in instances]
@@ -41,10 +44,13 @@ def _rows_of(columns: Any, names: set[str]) -> Any:
     return rows if len(names) > 1 else next(iter(listed.values()))
 
 
+def _as_it_is(call: Call, answers: list[Any]) -> Result:
+    return Result(200, [JSON_TYPE], body_of(answers[0]))
+
+
 def _encode(key: str, call: Call, answers: list[Any]) -> Result:
     if call.signature.gives == "reply":
         values = [as_value(body_of(r), header(r.headers, b"content-type") or r.media_type) for r in answers]
     else:
         values = [{"b64": file.data} if (file := as_file(answer)) else answer for answer in answers]
-    notices = [(f"x-haizen-{name}".encode(), notice.encode()) for name, notice in call.notices.items()]
-    return Result(200, [JSON_TYPE, *notices], to_json({key: values}) + b"\n")
+    return Result(200, [JSON_TYPE, *notice_headers(call)], to_json({key: values}) + b"\n")

@@ -2,12 +2,13 @@
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 
 from haizen.api.connection import NAMES_KEY, SCOPE_KEY
 from haizen.api.exchange import BodyReader, result_of
 from haizen.api.routing import Route
 from haizen.core.messages import Headers, Request, Result
-from haizen.platforms.torchserve.errors import Refusal, reply
+from haizen.platforms.torchserve.errors import Refusal, error_reply, reply
 from haizen.platforms.torchserve.front.api_description import describe_inference
 from haizen.platforms.torchserve.front.gate import (
     Answer,
@@ -31,7 +32,11 @@ def routes_beside_others(server: Server) -> list[Route]:
 
     inference = Inference(Predictions(server, None), server.is_ready, lambda: None)
     gate = Gate(BodyReader(server.limits))
-    return [gate.route(path, None, answer) for path, answer in inference.own_paths().items()]
+    routes = [gate.route(path, None, answer) for path, answer in inference.own_paths().items()]
+    return [
+        replace(each, need="nothing" if each.path == "/ping" else "predict", form_of=error_reply)
+        for each in routes
+    ]
 
 
 def health(is_healthy: bool) -> Result:
@@ -107,5 +112,9 @@ class Inference:
         ]
         request = Request(visit.body, [*headers, *added, (REQUEST_ID, visit.request_id)], query, CODEC)
         return await self._predictions.answer(
-            name, version, request, lambda job, deployment: result_of(job, deployment, scope[SCOPE_KEY])
+            name,
+            version,
+            request,
+            lambda job, deployment: result_of(job, deployment, scope[SCOPE_KEY]),
+            scope["headers"],
         )

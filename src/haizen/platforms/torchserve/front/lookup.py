@@ -1,16 +1,20 @@
 """A model by name and version, with TorchServe's errors."""
 
+from haizen.core.messages import Headers
 from haizen.platforms.torchserve.errors import Refusal
 from haizen.serving.deployment import Deployment
 from haizen.serving.server import Server
 
 
-def find_deployment(server: Server, name: str, version: str) -> Deployment:
-    """No version means the default one."""
+def find_deployment(server: Server, name: str, version: str, headers: Headers | None = None) -> Deployment:
+    """No version means the default one or, given a prediction's headers, the one whose turn it is."""
+    server.check_scope(name)
     endpoint = server.endpoints.get(name)
     if endpoint is None:
         raise Refusal(404, "ModelNotFound", f"Model not found: {name}")
-    deployment = endpoint.version(version) if version else endpoint.deployment
+    if not version:
+        return endpoint.deployment if headers is None else endpoint.choose(headers)
+    deployment = endpoint.version(version)
     if deployment is None:
         raise Refusal(
             404, "ModelVersionNotFound", f"Model version: {version} does not exist for model: {name}"

@@ -1,0 +1,159 @@
+"""/api/v1: endpoints, keys and jobs. docs/endpoints.md lists the routes."""
+
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
+from urllib.parse import parse_qsl
+
+import msgspec
+
+from haizen.api.calls import HttpCall, Routes
+from haizen.api.exchange import BodyReader
+from haizen.api.routing import Route
+from haizen.core import strict
+from haizen.core.errors import BadInput, SetupError
+from haizen.core.messages import JSON_TYPE, Result, error_result
+from haizen.core.specs import Config, Declaration, NewJob, NewKey, NewVersion, TrafficChange
+from haizen.serving import changes, keys
+from haizen.serving.control import Control
+from haizen.serving.views import endpoint_view, job_view
+
+T = TypeVar("T")
+
+
+class _Rollback(msgspec.Struct):
+    to: str | int = ""
+
+
+def config_schema() -> dict[str, Any]:
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **msgspec.json.schema(Config)}
+
+
+async def _read(call: HttpCall, kind: type[T]) -> T:
+    return strict.convert(await call.json(dict[str, Any]), kind)
+
+
+class Management:
+    def __init__(self, control: Control) -> None:
+        self._control, self._rollouts, self._jobs = control, control.rollouts, control.jobs
+
+    def routes(self) -> list[Route]:
+        route = Routes(BodyReader(self._control.server.limits), error_result, "manage")
+        table: list[tuple[str, str, Callable[[HttpCall], Awaitable[Any]]]] = [
+            ("GET", "schema", self._schema),
+            ("GET", "endpoints", self._list),
+            ("GET", "endpoints/{name}", self._describe),
+            ("PUT", "endpoints/{name}", self._declare),
+            ("DELETE", "endpoints/{name}", self._undeploy),
+            ("POST", "endpoints/{name}/versions", self._deploy),
+            ("DELETE", "endpoints/{name}/versions/{version}", self._remove_version),
+            ("POST", "endpoints/{name}/traffic", self._traffic),
+            ("POST", "endpoints/{name}/rollback", self._rollback),
+            ("GET", "endpoints/{name}/logs", self._logs),
+            ("GET", "keys", self._list_keys),
+            ("POST", "keys", self._create_key),
+            ("DELETE", "keys/{name}", self._revoke_key),
+            ("GET", "jobs", self._list_jobs),
+            ("POST", "jobs", self._create_job),
+            ("GET", "jobs/{id}", self._describe_job),
+            ("POST", "jobs/{id}/cancel", self._cancel_job),
+            ("POST", "jobs/{id}/resume", self._resume_job),
+            ("DELETE", "jobs/{id}", self._delete_job),
+        ]
+        return [route(method, f"/api/v1/{path}", _as_json(answer)) for method, path, answer in table]
+
+    def _view(self, name: str) -> dict[str, Any]:
+        return endpoint_view(self._rollouts, name, self._control.models.source_of(name))
+
+    async def _changed(self, call: HttpCall, change: Callable[[str], Awaitable[object]]) -> Any:
+        await self._control.change(lambda: change(call.parts["name"]))
+        return self._view(call.parts["name"])
+
+    async def _schema(self, call: HttpCall) -> Any:
+        return config_schema()
+
+    async def _list(self, call: HttpCall) -> Any:
+        names = sorted({*self._rollouts.records, *self._control.server.endpoints})
+        return {"endpoints": list(map(self._view, names))}
+
+    async def _describe(self, call: HttpCall) -> Any:
+        return self._view(call.parts["name"])
+
+    async def _declare(self, call: HttpCall) -> Any:
+        declaration = await _read(call, Declaration)
+        return await self._changed(call, lambda name: self._rollouts.declare(name, declaration))
+
+    async def _deploy(self, call: HttpCall) -> Any:
+        wish = await _read(call, NewVersion)
+        record = await self._control.change(lambda: self._rollouts.deploy(call.parts["name"], wish))
+        return self._view(record.name) | {"deployed": record.last_number}
+
+    async def _undeploy(self, call: HttpCall) -> Any:
+        await self._control.change(lambda: self._rollouts.undeploy(call.parts["name"]))
+        return {"name": call.parts["name"]}
+
+    async def _edit(self, call: HttpCall, edit: Callable[..., Any], argument: object) -> Any:
+        return await self._changed(
+            call, lambda name: self._rollouts.change(name, lambda r: edit(r, argument))
+        )
+
+    async def _remove_version(self, call: HttpCall) -> Any:
+        return await self._edit(call, changes.removed, call.parts["version"])
+
+    async def _traffic(self, call: HttpCall) -> Any:
+        return await self._edit(call, changes.retrafficked, await _read(call, TrafficChange))
+
+    async def _rollback(self, call: HttpCall) -> Any:
+        return await self._edit(call, changes.rolled_back, str((await _read(call, _Rollback)).to))
+
+    async def _logs(self, call: HttpCall) -> Any:
+        name, logs = call.parts["name"], self._control.server.logs
+        given = {"after": "0", "lines": "100"} | dict(parse_qsl(call.query.decode(errors="replace")))
+        if not all(text.isascii() and text.isdigit() and len(text) < 19 for text in given.values()):
+            raise BadInput("after and lines must be whole numbers")
+        if name not in logs and not self._rollouts.exists(name):
+            self._rollouts.record(name)
+        return {"lines": logs.read(name, int(given["after"]), int(given["lines"]))}
+
+    async def _list_keys(self, call: HttpCall) -> Any:
+        return {"keys": keys.list_keys(self._control.store)}
+
+    async def _create_key(self, call: HttpCall) -> Any:
+        created = keys.create_key(self._control.store, await _read(call, NewKey))
+        self._control.keys.refresh()
+        return created
+
+    async def _revoke_key(self, call: HttpCall) -> Any:
+        revoked = keys.revoke_key(self._control.store, call.parts["name"])
+        self._control.keys.refresh()
+        return revoked
+
+    async def _list_jobs(self, call: HttpCall) -> Any:
+        return {"jobs": list(map(job_view, self._jobs.records.values()))}
+
+    async def _create_job(self, call: HttpCall) -> Any:
+        wish = await _read(call, NewJob)
+        return job_view(await self._control.change(lambda: self._control.start_job(wish)))
+
+    async def _describe_job(self, call: HttpCall) -> Any:
+        return job_view(self._jobs.record(call.parts["id"]))
+
+    async def _cancel_job(self, call: HttpCall) -> Any:
+        return job_view(await self._jobs.cancel(call.parts["id"]))
+
+    async def _resume_job(self, call: HttpCall) -> Any:
+        return job_view(self._jobs.resume(call.parts["id"]))
+
+    async def _delete_job(self, call: HttpCall) -> Any:
+        self._jobs.delete(call.parts["id"])
+        return {"id": call.parts["id"]}
+
+
+def _as_json(answer: Callable[[HttpCall], Awaitable[Any]]) -> Callable[[HttpCall], Awaitable[Result]]:
+    async def reply(call: HttpCall) -> Result:
+        try:
+            value = await answer(call)
+        except SetupError as error:  # A model that will not load is the caller's to mend.
+            return error_result(error)._replace(status=400)
+        return Result(200, [JSON_TYPE, (b"cache-control", b"no-store")], msgspec.json.encode(value) + b"\n")
+
+    return reply

@@ -1,0 +1,56 @@
+"""The seam between a job's driver, which keeps order and resumes, and the form of its input and output."""
+
+import pkgutil
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+from haizen.batch.wire import Start
+from haizen.core.errors import HaizenError
+from haizen.core.messages import Request, Result
+
+_LAYOUTS = {
+    "": "haizen.batch.native:NativeLayout",
+    "vertex": "haizen.platforms.vertex.worker.batch:VertexLayout",
+    "sagemaker": "haizen.platforms.sagemaker.worker.transform:TransformLayout",
+}
+
+
+@dataclass(slots=True)
+class Record:
+    name: Any  # What the output calls it.
+    # It may run on another thread. A HaizenError makes the record bad, unless it is a SetupError.
+    request: Callable[[], Request]
+    is_remote: bool = False  # Worth fetching ahead.
+    is_wrapped: bool = False  # Its answer is the one item of "predictions".
+    file_name: str = ""  # For its picture.
+
+
+class Layout(Protocol):
+    """Made from a Start and a function that tells the user something. It checks all that it can at once."""
+
+    total: int | None
+    fingerprint: str  # Of the input.
+    # Where one line for each record goes. None leaves that to the driver, for `publish` to read.
+    journal: Path | None
+    outputs: list[str]  # What must not be there yet, unless it may be overwritten.
+
+    def records(self, skip: int) -> Iterator[Record]: ...
+
+    def line(self, record: Record, outcome: Result | HaizenError, work: Path) -> tuple[Any, bool]:
+        """Its line, and whether it failed. `work` is a folder that lasts until the job is done."""
+        ...
+
+    def sync(self) -> None:
+        """Puts on the disk whatever else `line` has written."""
+        ...
+
+    def publish(self, journal: Path, work: Path) -> None:
+        """It may be killed and called again."""
+        ...
+
+
+def layout_for(start: Start, note: Callable[[str], None]) -> Layout:
+    layout: Layout = pkgutil.resolve_name(_LAYOUTS[start.order.layout])(start, note)
+    return layout

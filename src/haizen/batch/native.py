@@ -1,0 +1,118 @@
+"""The layout of `haizen batch`: JSON Lines, a folder of pictures, or a video. See docs/batch.md."""
+
+import functools
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from haizen.batch.answers import Asker, picture_in, prediction_in
+from haizen.batch.inputs import VIDEOS, Input, fingerprint_of, open_input, suffix_of
+from haizen.batch.layout import Record
+from haizen.batch.video import Video
+from haizen.batch.wire import Start
+from haizen.core.errors import HaizenError, ModelError, SetupError
+from haizen.core.messages import Result
+from haizen.host.files import new_file
+from haizen.sources.objects import Entry, find_entries, is_remote, local_copy, upload
+
+_LINES_IN_A_FOLDER = "predictions.jsonl"
+_LINES = (".jsonl", ".ndjson", ".json", ".txt", ".out")
+
+
+class NativeLayout:
+    def __init__(self, start: Start, note: Callable[[str], None]) -> None:
+        options = start.order.options
+        self._output = output = options.output.rstrip("/") or "/"
+        is_folder = options.output.endswith("/") or Path(output).is_dir() or not suffix_of(output)
+        self._kind = "folder" if is_folder else "video" if suffix_of(output) in VIDEOS else "lines"
+        if self._kind == "lines" and suffix_of(output) not in _LINES:
+            raise SetupError(f"the output is JSON Lines, a folder or a video; name it .jsonl, not {output}")
+        self._lines = {"folder": f"{output}/{_LINES_IN_A_FOLDER}", "video": f"{output}.jsonl"}.get(
+            self._kind, output
+        )
+        self.journal = None if is_remote(output) else Path(self._lines)
+        self.outputs = [output] if self._kind == "lines" else [self._lines, output]
+        self._unsynced: list[Path] = []
+
+        entries = self._without_the_output(find_entries(options.input), options.input)
+        self.fingerprint = fingerprint_of(entries)
+        # The names that another file's picture would get if its suffix were added to.
+        self._taken = {each.name for each in entries if suffix_of(each.name.rpartition(".")[0])}
+        if len(entries) == 1 and suffix_of(entries[0].address) in VIDEOS:
+            self._video = Video(local_copy(entries[0]), entries[0].address)
+            asker = Asker(start.signature, options.parameters)
+            self._input = Input(self._video.total, functools.partial(self._video.records, asker))
+        elif self._kind == "video":
+            raise SetupError(f"a video is written only from a video, and {options.input} is not one")
+        else:
+            self._input = open_input(entries, start, note)
+        if self._kind == "video" and start.signature.gives in ("classes", "vector", "tensors"):
+            raise SetupError(
+                f"a video needs a model that gives pictures, and this one gives {start.signature.gives}"
+            )
+        if self._input.total == 0:
+            raise SetupError(f"{options.input} has no record")
+        self.total = self._input.total
+
+    def _without_the_output(self, entries: list[Entry], given: str) -> list[Entry]:
+        """It may lie within the input's folder, where a resumed job would find it."""
+        place = str if is_remote(self._output) else os.path.realpath
+        output, lines = place(self._output), place(self._lines)
+        kept = [
+            each
+            for each in entries
+            if (found := place(each.address)) not in (output, lines) and not found.startswith(f"{output}/")
+        ]
+        if not kept:
+            raise SetupError(f"the output, {self._output}, would overwrite the input, {given}")
+        return kept
+
+    def records(self, skip: int) -> Iterator[Record]:
+        return self._input.records(skip)
+
+    def line(self, record: Record, outcome: Result | HaizenError, work: Path) -> tuple[Any, bool]:
+        try:
+            if isinstance(outcome, HaizenError):
+                raise outcome
+            picture = None if self._kind == "lines" else picture_in(outcome, record.is_wrapped)
+            prediction = (
+                self._save(record, *picture, work) if picture else prediction_in(outcome, record.is_wrapped)
+            )
+            if self._kind == "video" and not picture:
+                raise ModelError("the model's answer is not a picture")
+        except HaizenError as error:
+            return {"input": record.name, "error": {"code": error.code, "message": str(error)}}, True
+        return {"input": record.name, "prediction": prediction}, False
+
+    def _save(self, record: Record, data: bytes, suffix: str, work: Path) -> dict[str, str]:
+        name = record.file_name
+        if self._kind == "folder" and suffix_of(name).replace(".jpeg", ".jpg") != suffix:
+            name += suffix
+            while name in self._taken:
+                name += suffix
+        is_in_place = self._kind == "folder" and self.journal
+        path = (Path(self._output) if is_in_place else work / "pictures") / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(data)
+        self._unsynced.append(path)
+        return {"file": f"{self._output}/{name}" if self._kind == "folder" else self._output}
+
+    def sync(self) -> None:
+        for path in self._unsynced:
+            with path.open("rb") as file:
+                os.fsync(file.fileno())
+        self._unsynced.clear()
+
+    def publish(self, journal: Path, work: Path) -> None:
+        pictures, output = work / "pictures", self._output
+        if self._kind == "video":
+            with new_file(Path(output) if self.journal else work / "video") as partial:
+                self._video.write(journal, pictures, partial, suffix_of(output))
+        if self.journal:
+            return
+        if self._kind == "video":
+            upload(work / "video", output)
+        for path in filter(Path.is_file, pictures.rglob("*")) if self._kind == "folder" else ():
+            upload(path, f"{output}/{path.relative_to(pictures).as_posix()}")
+        upload(journal, self._lines)

@@ -1,0 +1,223 @@
+"""A CSV file as people save it, row by row as a model's instances."""
+
+import csv
+import itertools
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from typing import IO, Any
+
+from haizen.batch.wire import Start
+from haizen.codecs.text import preview
+from haizen.core.errors import BadInput, SetupError, one_line
+from haizen.core.strict import hint
+
+_DELIMITERS = "\t;,|"
+_SAMPLED = 200
+_NUMBER = re.compile(
+    r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?|[+-]?(inf|infinity|nan)", re.IGNORECASE | re.ASCII
+)
+_WITH_A_COMMA = re.compile(r"[+-]?\d+,\d+([eE][+-]?\d+)?", re.ASCII)
+_MAYBE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}", re.ASCII)
+_NAMES_OF_TEXT = ("text", "sentence", "review", "comment", "input")
+
+
+def _is_number(cell: str) -> bool:
+    return bool(_NUMBER.fullmatch(cell) or _WITH_A_COMMA.fullmatch(cell))
+
+
+class Table:
+    """The whole file is read once first, so that what would spoil many rows is told before any is run."""
+
+    def __init__(
+        self, opener: Callable[[], IO[str]], name: str, start: Start, note: Callable[[str], None]
+    ) -> None:
+        csv.field_size_limit(start.body_limit)
+        self._opener, self._name, self._signature = opener, name, start.signature
+        options, signature = start.order.options, start.signature
+        self._wanted = [each.name for each in signature.inputs] + [each.name for each in signature.parameters]
+        self._skipped, self._delimiter = self._dialect()
+        sample = list(itertools.islice(self._all_rows(), _SAMPLED))
+        self._width = self._usual_width(sample)
+        self._lead = self._count_titles(sample, note)
+        sample = sample[self._lead :]
+        has_header = self._has_header(sample, options.columns) if options.header is None else options.header
+        self._names = [cell.strip() for cell in sample[0][: self._width]] if has_header and sample else []
+        if self._names and options.header is None:
+            note(f"{name}: the first row names the columns; --no-header makes it a record")
+        self._lead += bool(self._names)
+        self._chosen = self._choose(options.columns)
+        self._shape = self._shaper()
+        self.count, self._has_decimal_commas = 0, False
+        for row in itertools.islice(self._all_rows(), self._lead, None):
+            self.count += 1
+            cells = (row[i].strip() for i in self._chosen if i < len(row))
+            self._has_decimal_commas |= any(
+                _WITH_A_COMMA.fullmatch(cell)
+                and (self._delimiter == ";" or not _MAYBE_THOUSANDS.fullmatch(cell))
+                for cell in cells
+            )
+
+    def _dialect(self) -> tuple[int, str]:
+        """How many lines to skip, and the delimiter."""
+        with self._opener() as file:
+            lines = list(itertools.islice(file, _SAMPLED))
+        if lines and (named := re.fullmatch(r'"?sep=(.)"?\s*', lines[0])):  # Excel's own hint.
+            return 1, named[1]
+
+        def fit(delimiter: str) -> int:
+            rows = [row for row in csv.reader(lines, delimiter=delimiter) if any(map(str.strip, row))]
+            width = self._usual_width(rows)
+            count = sum(len(row) == width for row in rows)
+            # A mark that only some rows have is part of their text.
+            return count if width > 1 and 2 * count > len(rows) else 0
+
+        best = max(_DELIMITERS, key=fit)
+        return 0, best if fit(best) else ","
+
+    @staticmethod
+    def _usual_width(rows: Sequence[list[str]]) -> int:
+        counts = Counter(map(len, rows))
+        return max(counts, key=lambda width: (counts[width], width), default=1)
+
+    def _all_rows(self) -> Iterator[list[str]]:
+        with self._opener() as file:
+            lines = itertools.islice(file, self._skipped, None)
+            reader, line = csv.reader(lines, delimiter=self._delimiter, strict=True, skipinitialspace=True), 1
+            try:
+                for row in reader:
+                    "".join(row).encode()
+                    if any(map(str.strip, row)):
+                        yield row
+                    line = reader.line_num + self._skipped + 1
+            except csv.Error as error:
+                raise SetupError(
+                    f"{self._name} line {line} is not valid CSV ({one_line(error)}); is a quote left open?"
+                ) from None
+            except UnicodeEncodeError:
+                raise SetupError(f"{self._name} line {line} is not UTF-8; save it as CSV UTF-8") from None
+
+    def _count_titles(self, sample: list[list[str]], note: Callable[[str], None]) -> int:
+        """A title is a lone cell of words above a table that is wider."""
+
+        def is_a_title(row: list[str]) -> bool:
+            return self._width > 1 and not any(map(str.strip, row[1:])) and not _is_number(row[0].strip())
+
+        count = sum(1 for _ in itertools.takewhile(is_a_title, sample))
+        if count == len(sample):
+            return 0
+        for row in sample[:count]:
+            note(f"{self._name}: {preview(row[0])} is taken for a title, and left out")
+        return count
+
+    def _has_header(self, sample: list[list[str]], columns: Sequence[str]) -> bool:
+        if not sample:
+            return False
+        first, signature = [cell.strip() for cell in sample[0]], self._signature
+        known = {*columns, *self._wanted}
+        if not all(map(str.isdigit, columns)) or any(c in known and not c.isdigit() for c in first):
+            return True
+        if any(cell.lower() in _NAMES_OF_TEXT for cell in first):
+            return True
+        if any(map(_is_number, first)):
+            return False
+        takes_numbers = signature.takes == "tensors" and all(s.dtype != "object" for s in signature.inputs)
+        return takes_numbers or any(_is_number(cell.strip()) for row in sample[1:] for cell in row)
+
+    def _choose(self, columns: Sequence[str]) -> list[int]:
+        signature, names = self._signature, self._names
+        if twice := [name for name, count in Counter(filter(None, names)).items() if count > 1]:
+            raise SetupError(f"{self._name} has two columns named {twice[0]!r}")
+        if columns:
+            return list(map(self._position, columns))
+        by_name = [names.index(name) for name in self._wanted if name in names]
+        if by_name and (signature.takes == "arguments" or len(by_name) == len(self._wanted)):
+            return by_name
+        every = [i for i in range(self._width) if not names or names[i : i + 1] != [""]]
+        if signature.takes != "text" or len(every) == 1:
+            return every
+        if len(text := [i for i, name in enumerate(names) if name.lower() in _NAMES_OF_TEXT]) == 1:
+            return text
+        listed = ", ".join(names) or f"1 to {self._width}"
+        raise SetupError(
+            f"the model takes one text, so choose a column of {self._name} with --columns: {listed}"
+        )
+
+    def _position(self, column: str) -> int:
+        if column in self._names:
+            return self._names.index(column)
+        if column.isascii() and column.isdigit() and 0 < int(column) <= self._width:
+            return int(column) - 1
+        raise SetupError(
+            f"{self._name} has no column {column[:60]!r}; {hint(column, self._names, 'columns')}"
+        )
+
+    def _shaper(self) -> Callable[[list[str]], Any]:
+        """From the chosen cells to an instance."""
+        signature, count = self._signature, len(self._chosen)
+        names = [self._names[i] for i in self._chosen if i < len(self._names)]
+        if signature.takes in ("text", "image"):
+            if count > 1:
+                raise SetupError(f"the model takes one {signature.takes}, and {count} columns are chosen")
+            return lambda cells: cells[0]
+        if signature.takes == "tensors":
+            return self._tensor_shaper(names)
+        takes = {each.name: each.takes for each in signature.parameters}
+        first = signature.parameters[0].takes if takes else "value"
+        if names and (set(names) <= takes.keys() or first == "object"):
+            return lambda cells: {
+                name: cell if takes.get(name) == "text" else self._value(cell)
+                for name, cell in zip(names, cells, strict=True)
+            }
+        if count == 1 and takes and first != "array":
+            return lambda cells: cells[0] if first == "text" else self._value(cells[0])
+        return lambda cells: list(map(self._number if first == "array" else self._value, cells))
+
+    def _tensor_shaper(self, names: list[str]) -> Callable[[list[str]], Any]:
+        specs, count = {spec.name: spec for spec in self._signature.inputs}, len(self._chosen)
+
+        def row(name: str, cells: list[str]) -> Any:
+            spec = specs[name]
+            values = cells if spec.dtype == "object" else list(map(self._number, cells))
+            return values[0] if len(cells) == 1 and len(spec.shape or ()) < 2 else values
+
+        if set(names) == specs.keys():
+            return lambda cells: {name: row(name, [cell]) for name, cell in zip(names, cells, strict=True)}
+        if len(specs) > 1:
+            raise SetupError(
+                f"{self._name} needs a column named after each of the inputs: {', '.join(specs)}"
+            )
+        (spec,) = specs.values()
+        if spec.shape and len(spec.shape) <= 2 and (*spec.shape, 1)[1] not in (None, count):
+            raise SetupError(
+                f"{self._name} has {count} columns, and the model takes {spec}; choose them with --columns"
+            )
+        return lambda cells: row(spec.name, cells)
+
+    def _number(self, cell: str) -> int | float:
+        text = cell.strip()
+        if self._has_decimal_commas and "." in text and _MAYBE_THOUSANDS.fullmatch(text):
+            raise BadInput(f"{preview(cell)} may mean thousands, since this file has decimal commas")
+        if self._has_decimal_commas and _WITH_A_COMMA.fullmatch(text):
+            text = text.replace(",", ".")
+        if not _NUMBER.fullmatch(text) or len(text) > 400:
+            raise BadInput(f"expected a number; got {preview(cell)}" if text else "a cell is empty")
+        return int(text) if text.lstrip("+-").isdigit() else float(text)
+
+    def _value(self, cell: str) -> Any:
+        """With no type to go by, 007 stays a name."""
+        text = cell.strip()
+        is_a_name = re.match(r"0\d", text) or not any(map(str.isdigit, text))
+        return self._number(cell) if _is_number(text) and not is_a_name else cell
+
+    def rows(self) -> Iterator[tuple[Any, Any]]:
+        """Each row as the output shows it, and its instance or the error in its place."""
+        for row in itertools.islice(self._all_rows(), self._lead, None):
+            if len(row) < self._width or any(map(str.strip, row[self._width :])):
+                yield row, BadInput(f"the row has {len(row)} columns, and most have {self._width}")
+                continue
+            shown = {name: cell for name, cell in zip(self._names, row, strict=False) if name} or row
+            try:
+                yield shown, self._shape([row[i] for i in self._chosen])
+            except BadInput as error:
+                yield shown, error

@@ -1,0 +1,34 @@
+"""What a job's process and the front say to each other, in the frames of `worker.framing`.
+
+front -> job   a Start as JSON, then (number, (status, headers, body, whether it failed)) for each request
+job -> front   (ASK, number, request), (PROGRESS, done, failed, total), (NOTE, text), and last (END, problem)
+"""
+
+from typing import Any, NamedTuple
+
+from msgspec import Struct
+
+from haizen.core.predictor import Signature
+from haizen.core.specs import BatchOptions
+
+ASK, PROGRESS, NOTE, END = "ask", "progress", "note", "end"
+
+
+class Order(Struct, frozen=True):
+    options: BatchOptions
+    model: str  # Differs between any two models, so that one job never holds the answers of both.
+    layout: str = ""  # A platform's, by its name in `batch.layouts`.
+    settings: dict[str, Any] = {}  # For that layout.
+
+
+class Start(Struct, frozen=True):
+    order: Order
+    signature: Signature
+    window: int  # Requests that may be out at once.
+    body_limit: int
+
+
+class Progress(NamedTuple):
+    done: int
+    failed: int
+    total: int | None

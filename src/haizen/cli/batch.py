@@ -1,0 +1,148 @@
+"""answer every record of a folder, a glob, JSON Lines, CSV or a video"""
+
+import argparse
+import contextlib
+import json
+import os
+import time
+from typing import Any
+
+from haizen.cli.options import (
+    SOURCE_HELP,
+    add_compile_arguments,
+    add_run_arguments,
+    compile_orders,
+    number,
+    settings_of,
+)
+from haizen.cli.remote import add_server_arguments, client_for, show
+from haizen.core.errors import SetupError
+from haizen.core.settings import MODEL_NAME, CompileOrder, Limits, Scaling
+
+
+def _parameter(text: str) -> tuple[str, Any]:
+    name, separator, value = text.partition("=")
+    if not separator or not name:
+        raise argparse.ArgumentTypeError(f"expected NAME=VALUE; got {text!r}")
+    with contextlib.suppress(ValueError):
+        return name, json.loads(value)
+    return name, value
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "source", metavar="SOURCE", help=f"{SOURCE_HELP}; on a server, also ENDPOINT[@VERSION]"
+    )
+    parser.add_argument("input", metavar="INPUT", nargs="+", help="local, s3:// or gs://; quote a glob")
+    parser.add_argument("-o", "--output", required=True, help="FILE.jsonl, FOLDER/ for pictures, or a video")
+    parser.add_argument("--overwrite", action="store_true", help="replace an output that is there")
+    parser.add_argument("--top-k", type=number(int, 1), metavar="K", help="classes to return (default: 5)")
+    parser.add_argument(
+        "--parameter",
+        type=_parameter,
+        action="append",
+        default=[],
+        metavar="NAME=VALUE",
+        help="for each record",
+    )
+    parser.add_argument(
+        "--workers", type=number(int, 1, 1024), metavar="N", help="for Python code (default: 1)"
+    )
+    tables = parser.add_argument_group("CSV")
+    tables.add_argument("--columns", metavar="A,B", help="the model's columns, by name or from 1")
+    tables.add_argument(
+        "--header", action=argparse.BooleanOptionalAction, help="whether the first row names them"
+    )
+    parser.add_argument("--on-server", action="store_true", help="run it as a job on a running server")
+    parser.add_argument("--detach", action="store_true", help="start that job, and do not wait for it")
+    add_server_arguments(parser)
+    add_compile_arguments(parser)
+    add_run_arguments(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    import uvloop
+
+    from haizen.host.quiet import say
+
+    if len(arguments.input) > 1:
+        raise SetupError("give one INPUT; put a glob in quotes, so that the shell leaves it alone")
+    options = {
+        "parameters": dict(arguments.parameter) | ({"top_k": arguments.top_k} if arguments.top_k else {}),
+        "columns": tuple(each.strip() for each in arguments.columns.split(",")) if arguments.columns else (),
+        "header": arguments.header,
+        "overwrite": arguments.overwrite,
+    }
+    if arguments.on_server or arguments.server or arguments.detach:
+        job = _on_a_server(arguments, options)
+        if arguments.detach:
+            return show(arguments, job, lambda: str(job["id"]))
+    else:
+        job = uvloop.run(_here(compile_orders([arguments.source], arguments)[0], arguments, options))
+    say(f"{job['done']:,} records, {job['failed']:,} bad: {arguments.output}")
+    if arguments.json:
+        print(json.dumps(job, indent=2))
+    if job["failed"] == job["done"]:
+        raise SetupError("every record failed; the output says why")
+    return 0
+
+
+async def _here(
+    order: CompileOrder, arguments: argparse.Namespace, options: dict[str, Any]
+) -> dict[str, Any]:
+    import msgspec
+
+    from haizen.batch.wire import Order, Progress
+    from haizen.cli.progress import job_progress
+    from haizen.core.specs import BatchOptions, Spec
+    from haizen.host.files import cache_key
+    from haizen.platforms.catalog import Catalog
+    from haizen.serving.job_run import run_job
+    from haizen.serving.server import Server
+    from haizen.sources.changes import fingerprint_of
+    from haizen.sources.objects import find_entries, is_remote
+
+    wish = BatchOptions(input=arguments.input[0], output=arguments.output, **options)
+    if not is_remote(wish.input) and not os.path.exists(wish.input):  # noqa: PTH110 (it never raises)
+        find_entries(wish.input)  # Before a compile that may take minutes.
+    model = cache_key(msgspec.json.encode(Spec.of(order)), fingerprint_of(order))
+    server, last = Server(Limits()), Progress(0, 0, None)
+    try:
+        deployment = server.detached(order.name)
+        await Catalog(server).start_one(
+            order, deployment, arguments.workers and Scaling(*[arguments.workers] * 2)
+        )
+        started = time.monotonic()
+        with job_progress() as bar:
+
+            def on_progress(now: Progress) -> None:
+                nonlocal last
+                bar(*(last := now))
+
+            await run_job(Order(wish, model), deployment, on_progress)
+        return {**last._asdict(), "seconds": round(time.monotonic() - started, 3)}
+    finally:
+        await server.stop()
+
+
+def _on_a_server(arguments: argparse.Namespace, options: dict[str, Any]) -> dict[str, Any]:
+    from haizen.cli.progress import job_progress
+    from haizen.host.quiet import say
+
+    client, (name, _, version) = client_for(arguments), arguments.source.partition("@")
+    places = arguments.input[0], arguments.output
+    is_a_file = os.path.exists(name) and name not in {each["name"] for each in client.endpoints()}  # noqa: PTH110
+    if MODEL_NAME.fullmatch(name) and not is_a_file:
+        job = client.start_job(name, *places, version=version or None, **options)
+    else:
+        settings = settings_of(compile_orders([arguments.source], arguments)[0], arguments)
+        job = client.start_job(settings | {"min_workers": arguments.workers}, *places, **options)
+    if arguments.detach:
+        return job
+    say(f"job {job['id']} goes on even if you leave; `haizen jobs` shows it")
+    with job_progress() as bar:
+        job = client.wait_for_job(job["id"], lambda now: bar(now["done"], now["failed"], now["total"]))
+        bar(job["done"], job["failed"], job["total"])
+    if job["state"] != "succeeded":
+        raise SetupError(job["error"] or f"the job was {job['state']}")
+    return job

@@ -1,0 +1,31 @@
+"""write the build context of a container image for SageMaker and Vertex AI"""
+
+import argparse
+import dataclasses
+from pathlib import Path
+
+from haizen.cli.options import SOURCE_HELP, add_compile_arguments, add_run_arguments, compile_orders
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("source", metavar="[NAME=]SOURCE", help=f"FILE.py[:NAME], {SOURCE_HELP}")
+    parser.add_argument("-o", "--output", metavar="FOLDER", help="(default: NAME-image)")
+    parser.add_argument("--extra", action="append", default=[], help="one of haizen's extras to install too")
+    parser.add_argument(
+        "--base", metavar="IMAGE", help="(default: python:X.Y-slim, with this Python's version)"
+    )
+    add_compile_arguments(parser)
+    add_run_arguments(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    import shlex
+
+    from haizen.host.quiet import say
+    from haizen.platforms.image import write_context
+
+    (order,) = compile_orders([arguments.source], arguments)
+    folder = Path(arguments.output or f"{order.name}-image").expanduser()
+    write_context(dataclasses.replace(order, output=str(folder)), arguments.extra, arguments.base)
+    say(f"wrote {folder}; build it with: docker build -t {order.name.lower()} {shlex.quote(str(folder))}")
+    return 0

@@ -1,0 +1,100 @@
+"""create, list and revoke keys"""
+
+import argparse
+import functools
+import os
+import re
+import time
+from typing import Any
+
+from haizen.cli.options import number
+from haizen.cli.remote import Json, client_for, moment, show, table
+from haizen.core.errors import SetupError
+
+_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+
+
+def _seconds(text: str) -> float:
+    if not (found := re.fullmatch(r"(\d{1,9}(?:\.\d+)?)([smhd])", text, re.ASCII)) or not float(found[1]):
+        raise argparse.ArgumentTypeError(f"expected a time such as 90s, 15m, 12h or 30d; got {text!r}")
+    return float(found[1]) * _UNITS[found[2]]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("action", choices=("create", "list", "revoke"), nargs="?", default="list")
+    parser.add_argument("name", nargs="?", metavar="NAME", help="the key's own name")
+    parser.add_argument("--server", metavar="URL", help="(default: HAIZEN_SERVER, or this machine's state)")
+    parser.add_argument("--json", action="store_true", help="print the answer as JSON")
+    group = parser.add_argument_group("a new key (default: it predicts on every endpoint)")
+    group.add_argument("--manage", action="store_true", help="it may do anything, and so run any code")
+    group.add_argument("--endpoint", action="append", default=[], metavar="NAME", help="only on this one")
+    group.add_argument("--expires", type=_seconds, metavar="30d", help="from now, in s, m, h or d")
+    group.add_argument(
+        "--rate", type=number(float, 1e-6, 1e9), metavar="N", help="requests a second, at most"
+    )
+
+
+class _OnThisMachine:
+    """The state is written directly, so that the first key needs neither a server nor a key."""
+
+    def __init__(self) -> None:
+        from haizen.serving import keys
+        from haizen.serving.store import Store
+
+        self._keys, self._store = keys, Store()
+        self.keys = functools.partial(keys.list_keys, self._store)
+
+    def create_key(self, name: str, **wish: Any) -> Json:
+        from haizen.core import strict
+        from haizen.core.specs import NewKey
+
+        return self._seen(self._keys.create_key(self._store, strict.convert({"name": name, **wish}, NewKey)))
+
+    def revoke_key(self, name: str) -> Json:
+        return self._seen(self._keys.revoke_key(self._store, name))
+
+    def _seen(self, key: Json) -> Json:
+        time.sleep(self._keys.REFRESH_SECONDS)  # By then no running server goes by what it read before.
+        return key
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from haizen.host.quiet import say
+
+    keys = client_for(arguments) if arguments.server or os.environ.get("HAIZEN_SERVER") else _OnThisMachine()
+    if arguments.action == "list":
+        listed = keys.keys()
+        return show(arguments, listed, lambda: _table(listed))
+    if not arguments.name:
+        raise SetupError(f"name the key, as in: haizen keys {arguments.action} NAME")
+    if arguments.action == "revoke":
+        revoked = keys.revoke_key(arguments.name)
+        return show(arguments, revoked, lambda: _table([revoked]))
+    endpoints = [name for each in arguments.endpoint for name in each.split(",")]
+    key = keys.create_key(
+        arguments.name,
+        manage=arguments.manage,
+        endpoints=endpoints,
+        expires_in=arguments.expires,
+        rate=arguments.rate,
+    )
+    say("this key is shown only once; from now on, predictions need a key too")
+    say(f"AWS clients use it as the secret, with AWS_ACCESS_KEY_ID={key['aws_access_key_id']}")
+    return show(arguments, key, lambda: str(key["key"]))
+
+
+def _table(keys: list[Json]) -> str:
+    if not keys:
+        return "There is no key; `haizen keys create NAME` makes one."
+    rows = (
+        (
+            key["name"],
+            key["state"],
+            "manage" if key["manage"] else f"predict on {', '.join(key['endpoints']) or 'all'}",
+            f"{key['rate']:g}/s" if key["rate"] else "-",
+            moment(key["created"]),
+            moment(key["expires"]),
+        )
+        for key in keys
+    )
+    return table(("NAME", "STATE", "MAY", "RATE", "CREATED", "EXPIRES"), rows)

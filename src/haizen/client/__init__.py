@@ -1,0 +1,1 @@
+"""The Python client of a running server, which the commands use too."""

@@ -1,0 +1,180 @@
+"""`haizen.Client`: what the commands do, from Python."""
+
+import json
+import os
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote, urlencode
+
+from haizen.client.config import located, read_declarations
+from haizen.client.connection import Connection, failure_message
+from haizen.core import strict
+from haizen.core.errors import BadInput, HaizenError
+from haizen.core.messages import JSON_TYPE, Headers, Result, header
+from haizen.core.specs import checked_name
+
+Json = dict[str, Any]
+StrPath = str | os.PathLike[str]
+_POLL_SECONDS = 0.2
+
+
+class Client:
+    """Each call returns the server's JSON, or raises a `HaizenError` that has a `status` and a `code`.
+
+    With no `url` it is HAIZEN_SERVER, or else the server that you run on this machine. With no `key` it is
+    HAIZEN_API_KEY, or else that server's own. Versions go by number or alias. Shares are percentages.
+    """
+
+    def __init__(self, url: str | None = None, *, key: str | None = None, ca_file: str | None = None) -> None:
+        self._connection = Connection(url, key, ca_file)
+        self.url = self._connection.url
+
+    def _send(self, method: str, path: str, body: bytes, headers: Headers) -> Result:
+        try:
+            # A deploy compiles, which may take any time.
+            result = self._connection.send(method, self._connection.path + path, body, headers, None)
+        finally:
+            self._connection.close()  # The server would close an idle one under us.
+        if result.status < 300:
+            return result
+        error = (BadInput if result.status == BadInput.status else HaizenError)(failure_message(result))
+        error.status = result.status
+        if result.body.startswith(b'{"error": {"code": "'):
+            error.code = json.loads(result.body)["error"]["code"]
+        raise error
+
+    def _call(self, method: str, path: str, value: Json | None = None) -> Any:
+        body = (
+            b"" if value is None else json.dumps({k: v for k, v in value.items() if v is not None}).encode()
+        )
+        return json.loads(self._send(method, f"/api/v1/{path}", body, [JSON_TYPE]).body)
+
+    def _on(self, method: str, name: str, path: str = "", value: Json | None = None) -> Json:
+        return dict(self._call(method, f"endpoints/{checked_name(name)}{path}", value))
+
+    def predict(self, name: str, input: Any, **parameters: Any) -> Any:
+        """`input` is a file's bytes, a `pathlib.Path` or a JSON value. What is not JSON comes as bytes."""
+        is_a_file = isinstance(input, bytes | Path)
+        body = (
+            input.read_bytes()
+            if isinstance(input, Path)
+            else input
+            if is_a_file
+            else json.dumps(input).encode()
+        )
+        kind = (b"content-type", b"application/octet-stream") if is_a_file else JSON_TYPE
+        result = self._send("POST", f"/predict/{checked_name(name)}?{urlencode(parameters)}", body, [kind])
+        is_json = header(result.headers, b"content-type").startswith(JSON_TYPE[1])
+        return json.loads(result.body) if is_json else result.body
+
+    def deploy(self, name: str, source: StrPath, **settings: Any) -> Json:
+        """Returns once the new version is warm. `settings` are those of a version in haizen.yaml."""
+        return self._on("POST", name, "/versions", located({"source": source, **settings}, Path.cwd()))
+
+    def apply(self, config: StrPath) -> list[Json]:
+        """Makes each endpoint of a haizen.yaml as that file declares it."""
+        return [
+            self._on("PUT", name, "", strict.plain(each)) for name, each in read_declarations(config).items()
+        ]
+
+    def endpoints(self) -> list[Json]:
+        return list(self._call("GET", "endpoints")["endpoints"])
+
+    def endpoint(self, name: str) -> Json:
+        return self._on("GET", name)
+
+    def traffic(
+        self,
+        name: str,
+        weights: Mapping[int | str, float] | None = None,
+        *,
+        sticky: str | None = None,
+        shadow: Mapping[int | str, float] | None = None,
+    ) -> Json:
+        """What is left out stays. An empty `sticky` or `shadow` turns that off."""
+        given = {"weights": weights, "shadow": shadow}
+        shares = {key: dict(value) for key, value in given.items() if value is not None}
+        return self._on("POST", name, "/traffic", {**shares, "sticky": sticky})
+
+    def rollback(self, name: str, to: int | str | None = None) -> Json:
+        return self._on("POST", name, "/rollback", {"to": to})
+
+    def undeploy(self, name: str, version: int | str | None = None) -> Json:
+        path = "" if version is None else f"/versions/{checked_name(str(version), 'a version')}"
+        return self._on("DELETE", name, path)
+
+    def logs(self, name: str, *, lines: int = 100, after: int = 0) -> list[Json]:
+        return list(self._on("GET", name, f"/logs?{urlencode({'lines': lines, 'after': after})}")["lines"])
+
+    def create_key(
+        self,
+        name: str,
+        *,
+        manage: bool = False,
+        endpoints: Sequence[str] = (),
+        expires_in: float | None = None,
+        rate: float | None = None,
+    ) -> Json:
+        """Only this reply holds the key."""
+        wish = {
+            "name": name,
+            "manage": manage,
+            "endpoints": endpoints,
+            "expires_in": expires_in,
+            "rate": rate,
+        }
+        return dict(self._call("POST", "keys", wish))
+
+    def keys(self) -> list[Json]:
+        return list(self._call("GET", "keys")["keys"])
+
+    def revoke_key(self, name: str) -> Json:
+        return dict(self._call("DELETE", f"keys/{checked_name(name, 'a key')}"))
+
+    def start_job(
+        self,
+        model: str | Mapping[str, Any],
+        input: StrPath,
+        output: StrPath,
+        *,
+        version: int | str | None = None,
+        **options: Any,
+    ) -> Json:
+        """`model` is an endpoint's name, or a model's settings such as {"source": ...}."""
+        what = {"endpoint": model} if isinstance(model, str) else {"model": located(dict(model), Path.cwd())}
+        places = {"input": _absolute(input), "output": _absolute(output)}
+        return dict(
+            self._call("POST", "jobs", {**what, **places, "version": version and str(version), **options})
+        )
+
+    def jobs(self) -> list[Json]:
+        return list(self._call("GET", "jobs")["jobs"])
+
+    def _job(self, method: str, id: str, path: str = "") -> Json:
+        return dict(self._call(method, f"jobs/{quote(checked_name(id, 'a job'))}{path}"))
+
+    def job(self, id: str) -> Json:
+        return self._job("GET", id)
+
+    def wait_for_job(self, id: str, on_progress: Callable[[Json], None] = lambda job: None) -> Json:
+        """Returns it once it has succeeded, failed or been cancelled."""
+        while (job := self.job(id))["state"] in ("queued", "running"):
+            on_progress(job)
+            time.sleep(_POLL_SECONDS)
+        return job
+
+    def cancel_job(self, id: str) -> Json:
+        return self._job("POST", id, "/cancel")
+
+    def resume_job(self, id: str) -> Json:
+        return self._job("POST", id, "/resume")
+
+    def delete_job(self, id: str) -> Json:
+        return self._job("DELETE", id)
+
+
+def _absolute(address: StrPath) -> str:
+    text = os.fspath(address)
+    return text if "://" in text else os.path.join(Path.cwd(), os.path.expanduser(text))  # noqa: PTH111, PTH118 (a last slash means a folder)

@@ -1,0 +1,61 @@
+"""Read haizen.yaml."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from haizen.codecs.text import decode_text
+from haizen.core import strict
+from haizen.core.errors import BadInput, SetupError, one_line
+from haizen.core.specs import Config, Declaration, checked_name
+from haizen.sources.kinds import split_python_source
+
+_PATHS = ("source", "samples", "input_shapes", "artifacts")
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        """Keys stay as they are written, so that `no` and `007` are names. None may stand twice."""
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode) and key.value != "<<":
+                if key.value in seen:
+                    raise BadInput(f"line {key.start_mark.line + 1}: {key.value[:60]!r} is given twice")
+                seen.add(key.value)
+                key.tag = "tag:yaml.org,2002:str"
+        return super().construct_mapping(node, deep)
+
+
+def located(settings: dict[str, Any], base: Path, must_exist: bool = True) -> dict[str, Any]:
+    """With its paths made absolute, since the server has another working folder."""
+    found = dict(settings)
+    for name in _PATHS:
+        if not isinstance(given := found.get(name), str | os.PathLike) or not (given := os.fspath(given)):
+            continue
+        is_a_path = "://" not in given and not given.lstrip().startswith(("hf:", "{", "["))
+        path = base / os.path.expanduser(given)  # noqa: PTH111 (it never raises)
+        is_here = os.path.exists((split_python_source(str(path)) or (path,))[0])  # noqa: PTH110
+        found[name] = os.path.abspath(path) if is_a_path and (is_here or not must_exist) else given  # noqa: PTH100
+    return found
+
+
+def read_declarations(file: str | os.PathLike[str]) -> dict[str, Declaration]:
+    """Its paths start from its own folder."""
+    path = Path(file).expanduser()
+    try:
+        value = yaml.load(decode_text(path.read_bytes()), _Loader)
+        if not isinstance(value, dict):
+            raise BadInput("expected `endpoints:`, with each endpoint's name under it")
+        declarations = {}
+        for name, declaration in strict.convert(value, Config).endpoints.items():
+            given = located(strict.plain(declaration), path.parent, must_exist=False)
+            versions = given.get("versions", {})
+            given["versions"] = {k: located(v, path.parent, must_exist=False) for k, v in versions.items()}
+            declarations[checked_name(name)] = strict.convert(given, Declaration)
+        return declarations
+    except OSError as error:
+        raise SetupError(f"{file}: {error.strerror}") from None
+    except (BadInput, yaml.YAMLError, RecursionError, ValueError) as error:
+        raise SetupError(f"{file}: {one_line(error).replace('<unicode string>', path.name)}") from None

@@ -1,0 +1,103 @@
+"""Find out which sizes an image-to-image graph takes, by running it."""
+
+import itertools
+from pathlib import Path
+
+import numpy as np
+from msgspec.structs import replace
+
+from haizen.bundles.loading import LoadedBuild
+from haizen.bundles.manifest import GRAPH_FILE, Build, Layout
+from haizen.core.errors import SetupError
+from haizen.core.predictor import Signature
+from haizen.core.settings import CompileOptions
+from haizen.core.tensors import Shapes
+from haizen.host import cpu
+from haizen.host.quiet import silenced
+from haizen.tasks.config import ImageToImageConfig
+from haizen.tasks.tensors import BareTensors
+
+# For a format that records no shapes. They differ, so that the export leaves both sides free.
+EXAMPLE_SHAPES: list[Shapes] = [{"image": (1, 3, 256, 256)}, {"image": (1, 3, 128, 384)}]
+_POWERS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
+
+
+def picture_task(graph: Signature, folder: Path, options: CompileOptions) -> tuple[ImageToImageConfig, str]:
+    """And a note for the report."""
+    low, high = options.pixel_range or (-1, 1)
+    if not low < high or not np.isfinite([low, high]).all():
+        raise SetupError(f"the pixel range must be black and then white, as in 0,1; got {low:g},{high:g}")
+    spec = graph.inputs[0]
+    shape = spec.shape or ()
+    if len(graph.inputs) > 1 or spec.dtype != "float32" or len(shape) != 4 or 3 not in (shape[1], shape[3]):
+        raise SetupError(
+            "image-to-image needs one float32 input of [N, 3, H, W] or [N, H, W, 3]; "
+            f"the graph takes {', '.join(map(str, graph.inputs))}"
+        )
+    config = ImageToImageConfig((low, high), int((options.max_megapixels or 4) * 1e6), planes=shape[1] == 3)
+    prober = _Prober(graph, folder, config)
+    height, width = shape[2:] if config.planes else shape[1:3]
+    if height or width:
+        size = width or height or 0, height or width or 0
+        config = replace(config, fixed_size=size, scale=prober.needed_scale([size]))
+        fitting = f"resized to {size[0]}x{size[1]} and back, since the graph takes no other size"
+    else:
+        config = prober.with_free_sizes()
+        fitting = (
+            f"padded to a multiple of {config.multiple}" if config.multiple > 1 else "run at their own size"
+        )
+    return (
+        config,
+        f"Pictures are {fitting}. Black is {low:g} and white is {high:g}; --pixel-range changes that.",
+    )
+
+
+class _Prober:
+    def __init__(self, graph: Signature, folder: Path, config: ImageToImageConfig) -> None:
+        reference = Build("onnxruntime", "reference", GRAPH_FILE)
+        self._build = LoadedBuild(folder, reference, Layout(), cpu.cores(), BareTensors(graph))
+        self._graph, self._config = graph, config
+
+    def _scale(self, width: int, height: int) -> int | None:
+        """How many times larger the picture that comes out is, if one does."""
+        planes = self._config.planes
+        given = np.zeros((1, 3, height, width) if planes else (1, height, width, 3), np.float32)
+        try:
+            with silenced():
+                made = self._build.run([{self._graph.inputs[0].name: given}])[0][self._graph.outputs[0].name]
+        except Exception:
+            return None
+        if made.ndim != 4 or made.dtype.kind != "f":
+            return None
+        channels, rows, columns = made.shape[1:] if planes else (made.shape[3], *made.shape[1:3])
+        scale = rows // height
+        return (
+            scale
+            if scale and channels in (1, 3) and (rows, columns) == (height * scale, width * scale)
+            else None
+        )
+
+    def needed_scale(self, sizes: list[tuple[int, int]]) -> int:
+        if scale := next(filter(None, itertools.starmap(self._scale, sizes)), None):
+            return scale
+        raise SetupError(
+            "image-to-image needs a graph whose first output is a picture of its input's size, or a multiple"
+        )
+
+    def with_free_sizes(self) -> ImageToImageConfig:
+        scale = self.needed_scale([(256, 256), (512, 512)])
+
+        def sides(multiple: int) -> list[int]:
+            """Consecutive multiples, so that both an odd and an even one are tried."""
+            return [multiple * (max(128 // multiple, 1) + step) for step in range(4)]
+
+        def takes(sides: list[int]) -> bool:
+            return all(self._scale(*size) == scale for size in zip(sides, sides[::-1], strict=True))
+
+        multiple = next((each for each in _POWERS if takes(sides(each))), None)
+        if multiple is None:
+            return replace(self._config, scale=scale, fixed_size=(256, 256) if takes([256]) else (512, 512))
+        smallest = next(
+            each for each in _POWERS if each >= multiple and (takes([each]) or each == _POWERS[-1])
+        )
+        return replace(self._config, scale=scale, multiple=multiple, min_side=smallest)

@@ -1,0 +1,84 @@
+"""Copy a model, so that it outlives its source. It runs in a process that exits."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from haizen.core.errors import SetupError
+from haizen.core.settings import MB, CompileOrder
+from haizen.host.files import home_folder, sync_tree
+from haizen.platforms.sagemaker.front.detect import may_be_an_archive
+from haizen.serving.records import Copy
+from haizen.sources.kinds import MODEL, kind_for, split_python_source
+from haizen.sources.locate import locate
+
+CONTEXT_MARK = ".haizen-image"  # In a folder that `haizen image` wrote, perhaps beside the model.
+_LIMIT = "HAIZEN_MAX_COPY_MB"
+_MAX_MB, _MAX_FILES = 4000, 20_000
+_BUNDLE = "model.haizen"
+
+
+def write_copy(order: CompileOrder) -> Copy:
+    """Into the new folder `order.output`. What can be compiled is kept as its bundle."""
+    folder, run = Path(order.output), order.run
+    folder.mkdir(parents=True)
+    artifacts = None
+    if run.artifacts and not run.artifacts.startswith("gs://"):
+        _copy(run.artifacts, folder / (artifacts := "artifacts"), order)
+    if not order.source:
+        (folder / "files").mkdir()
+        copy = Copy("files", artifacts)
+    elif kind_for(order) is MODEL and not may_be_an_archive(order.source):
+        from haizen.compiler.prepare import write_bundle
+
+        write_bundle(replace(order, output=str(folder / _BUNDLE)))
+        copy = Copy(_BUNDLE, is_compiled=True)
+    elif python := split_python_source(order.source):
+        name = _copy(python[0], folder / "files", order, with_its_neighbours="://" not in python[0])
+        copy = Copy(f"files/{name}{':' * bool(python[1])}{python[1]}", artifacts)
+    else:
+        copy = Copy(str(Path("files", _copy(order.source, folder / "files", order))), artifacts)
+    sync_tree(folder)
+    return copy
+
+
+def _copy(source: str, destination: Path, order: CompileOrder, with_its_neighbours: bool = False) -> str:
+    """Returns the name of a lone file, and nothing for a folder."""
+    files = locate(source, order.options.refresh)
+    name = "" if files.is_folder else files.names[0]
+    for each in files.names:
+        files.fetch(each)
+    found = [files.root / name] if name and not with_its_neighbours else _within_limits(files.root, name)
+    destination.mkdir()
+    for path in found:
+        target = destination / path.relative_to(files.root)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(path, target)
+    return name
+
+
+def _within_limits(root: Path, name: str) -> list[Path]:
+    found, size, limit = [], 0, float(os.environ.get(_LIMIT) or _MAX_MB)
+    for path in _files_under(root):
+        found.append(path)
+        size += path.stat().st_size
+        if size > limit * MB or len(found) > _MAX_FILES:
+            raise SetupError(
+                f"a copy is kept of {root}{f', which has {name},' if name else ''} and it holds "
+                f"over {limit:,g} MB ({_LIMIT}) or {_MAX_FILES:,} files; give the model a folder of its own"
+            )
+    return found
+
+
+def _files_under(root: Path) -> Iterator[Path]:
+    seen = {home_folder().resolve()}  # Links are followed, and may lead in a circle.
+    for folder, folders, names in os.walk(root, followlinks=True):
+        here = Path(folder)
+        if here.resolve() in seen or "pyvenv.cfg" in names or CONTEXT_MARK in names:
+            folders.clear()
+            continue
+        seen.add(here.resolve())
+        folders[:] = [each for each in folders if each[0] != "." and each != "__pycache__"]
+        yield from filter(Path.is_file, (here / each for each in names))

@@ -1,0 +1,140 @@
+"""A container's build context: a model, the haizen that checked it, and an entry point for both clouds."""
+
+import contextlib
+import json
+import re
+import shlex
+import sys
+import tempfile
+import zipfile
+from collections.abc import Sequence
+from dataclasses import replace
+from importlib import metadata
+from pathlib import Path
+
+from haizen.core.errors import SetupError
+from haizen.core.settings import CompileOrder
+from haizen.core.specs import Spec
+from haizen.core.strict import hint
+from haizen.host import child
+from haizen.host.files import new_folder
+from haizen.host.wheel import write_wheel
+from haizen.platforms.copies import CONTEXT_MARK
+from haizen.serving.records import Copy, Kept
+from haizen.sources.kinds import ROUTINE, kind_for, split_python_source
+from haizen.sources.unpack import unpack
+
+_ROOT = Path("/opt/haizen")
+_USER = 10001
+# A bundle's checks hold for these versions, and are run again for any other.
+_ENGINES = ("onnxruntime", "openvino", "numpy", "pillow", "tokenizers", "tensorflow", "torch", "scikit-learn")
+_SIGNS = {
+    "torch": re.compile(rb"^\s*(import|from) (torch|ts\.)", re.MULTILINE),
+    "tensorflow": re.compile(rb"^\s*(import|from) (tensorflow|keras)\b", re.MULTILINE),
+    "aws": re.compile(rb"^\s*(import|from) boto3", re.MULTILINE),
+}
+
+
+def write_context(order: CompileOrder, extras: Sequence[str], base: str | None) -> None:
+    folder = Path(order.output).absolute()
+    if (
+        folder.exists()
+        and not (folder / CONTEXT_MARK).exists()
+        and (folder.is_file() or any(folder.iterdir()))
+    ):
+        raise SetupError(
+            f"{order.output} exists and is not an image's context, so it will not be overwritten"
+        )
+    known = metadata.metadata("haizen").get_all("Provides-Extra") or []
+    for extra in set(extras) - set(known):
+        raise SetupError(f"there is no extra {extra!r}; {hint(extra, known, 'extras')}")
+    base = base or "python:{}.{}-slim".format(*sys.version_info)
+    if not re.fullmatch(r"[\w][\w./:@-]*", base):
+        raise SetupError(f"{base!r} is not an image's name")
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with new_folder(folder) as partial:
+        (partial / CONTEXT_MARK).write_text("`haizen image` wrote this folder, and may replace it.\n")
+        model = partial / "model"
+        copy = child.call("haizen.platforms.copies:write_copy", replace(order, output=str(model)), Copy)
+        kept = Kept("model", Spec.of(order), copy)
+        needed, requirements = _needs(kept.order(order.name, partial), copy)
+        (partial / "requirements.txt").write_bytes(requirements)
+        (partial / "constraints.txt").write_text("".join(_pins(requirements)))
+        (partial / "entrypoint").write_text(_entry_point(kept.order(order.name, _ROOT)))
+        (partial / "Dockerfile").write_text(
+            _dockerfile(base, write_wheel(partial).name, sorted({*extras, *needed}))
+        )
+        for path in (partial, *partial.rglob("*")):  # The image's user is not their owner.
+            path.chmod(0o755 if path.is_dir() or path.stat().st_mode & 0o100 else 0o644)
+
+
+def _needs(order: CompileOrder, copy: Copy) -> tuple[set[str], bytes]:
+    """The extras that the model's files call for, and its own requirements."""
+    path = Path((split_python_source(order.source) or (order.source,))[0])
+    if copy.is_compiled:
+        with zipfile.ZipFile(path) as bundle:
+            return (
+                {"tensorflow"}
+                if json.loads(bundle.read("manifest.json"))["model"].get("reference")
+                else set()
+            ), b""
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = path if path.is_dir() else path.parent
+        if path.is_file() and path.suffix != ".py":
+            unpack(path, folder := Path(scratch, "unpacked"), path.name)
+        code = b"\n".join(each.read_bytes() for each in folder.rglob("*.py"))
+        found = {extra for extra, sign in _SIGNS.items() if sign.search(code)}
+        found |= {"vertex"} if kind_for(order) is ROUTINE else set()
+        found |= {"sagemaker"} if any(folder.rglob("saved_model.pb")) or b"import joblib" in code else set()
+        found |= {"torch"} if any(folder.rglob("MAR-INF")) or any(folder.rglob("*.pt")) else set()
+        lists = [
+            each for each in (folder / "requirements.txt", folder / "code/requirements.txt") if each.is_file()
+        ]
+        return found, lists[0].read_bytes() if lists else b""
+
+
+def _pins(requirements: bytes) -> list[str]:
+    """The model's own pins win."""
+    pins = []
+    for name in _ENGINES:
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            if not re.search(rb"(?im)^%s\s*[=<>~!]" % name.encode(), requirements):
+                pins.append(f"{name}=={metadata.version(name).partition('+')[0]}\n")
+    return pins
+
+
+def _entry_point(order: CompileOrder) -> str:
+    run = order.run
+    words = [f"{_ROOT}/venv/bin/haizen", "serve", "--container", f"{order.name}={order.source}"]
+    settings = {
+        "command": shlex.join(run.command),
+        **{
+            name: getattr(run, name)
+            for name in ("health_route", "predict_route", "concurrency", "start_timeout")
+        },
+        "artifacts": run.artifacts,
+    }
+    words += [f"--{name.replace('_', '-')}={value}" for name, value in settings.items() if value]
+    words += [f"--env={name}={value}" for name, value in run.env.items()]
+    return f"""#!/bin/sh
+# SageMaker passes "serve", and Vertex AI nothing. Any other arguments are flags of `haizen serve`.
+if [ "$1" = serve ]; then shift; fi
+exec {shlex.join(words)} "$@"
+"""
+
+
+def _dockerfile(base: str, wheel: str, extras: Sequence[str]) -> str:
+    package = f"{_ROOT}/setup/{wheel}" + (f"[{','.join(extras)}]" if extras else "")
+    return f"""FROM {base}
+COPY {wheel} requirements.txt constraints.txt {_ROOT}/setup/
+RUN python3 -m venv {_ROOT}/venv \\
+    && {_ROOT}/venv/bin/pip install --no-cache-dir --constraint {_ROOT}/setup/constraints.txt \\
+        --requirement {_ROOT}/setup/requirements.txt '{package}'
+COPY model {_ROOT}/model
+COPY entrypoint {_ROOT}/entrypoint
+LABEL com.amazonaws.sagemaker.capabilities.accept-bind-to-port=true
+ENV HOME=/tmp HAIZEN_HOME=/tmp/haizen
+USER {_USER}:{_USER}
+EXPOSE 8080
+ENTRYPOINT ["/bin/sh", "{_ROOT}/entrypoint"]
+"""

@@ -1,0 +1,84 @@
+"""POST /, where X-Amz-Target names one of the control plane's operations."""
+
+from collections.abc import Awaitable, Callable
+
+from haizen.api.calls import HttpCall, Routes
+from haizen.api.exchange import BodyReader
+from haizen.api.routing import Route
+from haizen.core.errors import HaizenError
+from haizen.core.messages import Result, header, json_result
+from haizen.platforms.sagemaker.front.aws import Invalid, aws_error, refusal_of_a_key
+from haizen.platforms.sagemaker.front.definitions import Definitions, Json
+from haizen.platforms.sagemaker.front.endpoints import Endpoints
+from haizen.platforms.sagemaker.front.transforms import Transforms
+from haizen.serving.control import Control
+
+Operation = Callable[[Json], Awaitable[Json]]
+
+
+def control_plane_route(control: Control) -> Route:
+    operations = _operations(control)
+
+    async def answer(call: HttpCall) -> Result:
+        service, _, name = header(call.headers, b"x-amz-target").decode("latin-1").rpartition(".")
+        if service.startswith(
+            "Logs_"
+        ):  # The SDK asks CloudWatch while it waits, and takes this for "none yet".
+            return _error("ResourceNotFoundException", "haizen keeps no log groups; see `haizen logs`")
+        if service != "SageMaker" or name not in operations:
+            return _error(
+                "UnknownOperationException", f"{name[:100]!r} is not one of: {', '.join(operations)}"
+            )
+        given = await call.json(Json)
+        is_a_reading = name.startswith(("Describe", "List"))
+        reply = await (
+            operations[name](given) if is_a_reading else control.change(lambda: operations[name](given))
+        )
+        return json_result(reply)._replace(headers=[(b"content-type", b"application/x-amz-json-1.1")])
+
+    return Routes(BodyReader(control.server.limits), _as_aws_error, "manage")("POST", "/", answer)
+
+
+def _operations(control: Control) -> dict[str, Operation]:
+    definitions = Definitions(control.store)
+    endpoints, transforms = Endpoints(control, definitions), Transforms(control, definitions)
+
+    def on(kind: str, act: Callable[[str, Json], Json]) -> Operation:
+        async def operation(given: Json) -> Json:
+            return act(kind, given)
+
+        return operation
+
+    async def no_tags(given: Json) -> Json:
+        return {"Tags": []}
+
+    verbs = {
+        "Create{}": definitions.create,
+        "Describe{}": definitions.describe,
+        "Delete{}": definitions.delete,
+    }
+    verbs["List{}s"] = definitions.list
+    return {
+        **{verb.format(k): on(k, act) for k in ("Model", "EndpointConfig") for verb, act in verbs.items()},
+        "CreateEndpoint": endpoints.create,
+        "DescribeEndpoint": endpoints.describe,
+        "UpdateEndpoint": endpoints.update,
+        "UpdateEndpointWeightsAndCapacities": endpoints.reweigh,
+        "DeleteEndpoint": endpoints.delete,
+        "ListEndpoints": endpoints.list,
+        "CreateTransformJob": transforms.create,
+        "DescribeTransformJob": transforms.describe,
+        "StopTransformJob": transforms.stop,
+        "ListTransformJobs": transforms.list,
+        "ListTags": no_tags,
+    }
+
+
+def _error(code: str, message: str) -> Result:
+    """400, since a client would repeat a call that got a 500."""
+    return aws_error(400, code, message, __type=code)
+
+
+def _as_aws_error(error: HaizenError) -> Result:
+    code = error.code if isinstance(error, Invalid) else Invalid.code
+    return refusal_of_a_key(error) or _error(code, str(error))

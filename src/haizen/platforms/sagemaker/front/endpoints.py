@@ -1,0 +1,178 @@
+"""SageMaker's endpoints are haizen's, and a variant is a version with that alias."""
+
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta, Struct
+from msgspec.structs import replace
+
+from haizen.core import strict
+from haizen.core.errors import HaizenError
+from haizen.core.specs import Declaration
+from haizen.host.quiet import say
+from haizen.platforms.sagemaker.front.aws import Invalid, arn
+from haizen.platforms.sagemaker.front.definitions import Definitions, Json, name_in, summaries
+from haizen.platforms.sagemaker.wire import ONLY_VARIANT
+from haizen.serving import changes
+from haizen.serving.control import Control
+from haizen.serving.records import EndpointRecord
+
+# Labels: the configuration in force, the sum of its weights, one that is on its way, and why the last failed.
+_CONFIG, _TOTAL, _PENDING, _FAILURE = (
+    f"sagemaker.{each}" for each in ("config", "total", "pending", "failure")
+)
+
+
+class _Weight(Struct, rename="pascal"):
+    variant_name: str
+    desired_weight: Annotated[float, Meta(ge=0, le=1e12)] | None = None
+
+
+class _Weights(Struct, rename="pascal"):
+    desired_weights_and_capacities: list[_Weight]
+
+
+def _labelled(record: EndpointRecord, labels: Json) -> EndpointRecord:
+    """None removes a label."""
+    return replace(record, labels={k: v for k, v in (record.labels | labels).items() if v is not None})
+
+
+def _variant_name(record: EndpointRecord, number: int) -> str:
+    is_alone = record.traffic.running == [number]
+    return record.numbered(number).alias or (ONLY_VARIANT if is_alone else str(number))
+
+
+class Endpoints:
+    def __init__(self, control: Control, definitions: Definitions) -> None:
+        self._control, self._rollouts, self._definitions = control, control.rollouts, definitions
+        self._applying: set[tuple[str, float]] = set()
+        control.resumers.append(self._resume)
+
+    def _existing(self, given: Json) -> str:
+        if not self._rollouts.exists(name := name_in(given, "EndpointName")):
+            raise Invalid(f'Could not find endpoint "{name}".')
+        return name
+
+    async def create(self, given: Json) -> Json:
+        if self._rollouts.exists(name := name_in(given, "EndpointName")):
+            raise Invalid(f'Cannot create already existing endpoint "{arn("endpoint", name)}".')
+        return self._accept(name, given)
+
+    async def update(self, given: Json) -> Json:
+        await self._rollouts.adopt(name := self._existing(given))
+        self._check_it_is_settled(self._rollouts.record(name))
+        return self._accept(name, given)
+
+    def _check_it_is_settled(self, record: EndpointRecord) -> None:
+        if _PENDING in record.labels:
+            raise Invalid(f'Cannot update in-progress endpoint "{arn("endpoint", record.name)}".')
+
+    def _accept(self, name: str, given: Json) -> Json:
+        """The wish is stored before it is acknowledged, and so goes on after a restart."""
+        config = self._definitions.describe("EndpointConfig", given)
+        declaration, total = self._definitions.declaration_of(config)
+        pending = {
+            "config": config["EndpointConfigName"],
+            "total": total,
+            "declaration": strict.plain(declaration),
+        }
+        self._rollouts.relabel(name, lambda record: _labelled(record, {_PENDING: pending, _FAILURE: None}))
+        self._resume()
+        return {"EndpointArn": arn("endpoint", name)}
+
+    def _resume(self) -> None:
+        for record in self._rollouts.records.values():
+            if _PENDING in record.labels and (key := (record.name, record.created)) not in self._applying:
+                self._applying.add(key)
+                self._control.server.in_the_background(self._apply(record))
+
+    async def _apply(self, accepted: EndpointRecord) -> None:
+        name, pending = accepted.name, accepted.labels[_PENDING]
+
+        def settle(record: EndpointRecord) -> EndpointRecord:
+            if record.created != accepted.created:
+                raise Invalid("the endpoint was deleted")
+            return _labelled(record, {_PENDING: None, _CONFIG: pending["config"], _TOTAL: pending["total"]})
+
+        try:
+            await self._rollouts.declare(
+                name, msgspec.convert(pending["declaration"], Declaration), then=settle
+            )
+        except HaizenError as error:
+            self._fail(accepted, str(error))
+        finally:
+            self._applying.discard((name, accepted.created))
+
+    def _fail(self, accepted: EndpointRecord, reason: str) -> None:
+        record = self._rollouts.records.get(accepted.name)
+        if record and record.created == accepted.created:
+            config = record.labels.get(_CONFIG) or accepted.labels[_PENDING]["config"]
+            failed = _labelled(record, {_PENDING: None, _FAILURE: reason, _CONFIG: config})
+            try:
+                self._rollouts.relabel(record.name, lambda _: failed)
+            except HaizenError as error:  # The client must still stop waiting.
+                self._rollouts.records[record.name] = failed
+                say(f"warning: {error}")
+
+    async def describe(self, given: Json) -> Json:
+        name = self._existing(given)
+        record, live = self._rollouts.records.get(name), self._control.server.endpoints.get(name)
+        labels, total = (record.labels, record.labels.get(_TOTAL, 1)) if record else ({}, 1)
+        weights = (
+            {_variant_name(record, n): w for n, w in record.traffic.weights.items()}
+            if record
+            else {ONLY_VARIANT: 100}
+        )
+        if _PENDING in labels:
+            status = "Updating" if weights else "Creating"
+        elif live and live.deployment.can_answer:
+            status = "InService"
+        else:
+            status = "Failed" if _FAILURE in labels else "SystemUpdating" if live else "OutOfService"
+        described = {
+            "EndpointName": name,
+            "EndpointArn": arn("endpoint", name),
+            "EndpointConfigName": labels.get(_CONFIG) or labels.get(_PENDING, {}).get("config", name),
+            "EndpointStatus": status,
+            "CreationTime": record.created if record else 0,
+            "LastModifiedTime": record.changed if record else 0,
+            "ProductionVariants": [
+                {"VariantName": variant}
+                | dict.fromkeys(("CurrentWeight", "DesiredWeight"), round(weight * total / 100, 6))
+                | dict.fromkeys(("CurrentInstanceCount", "DesiredInstanceCount"), 1)
+                for variant, weight in weights.items()
+            ],
+        }
+        return described | ({"FailureReason": labels[_FAILURE]} if _FAILURE in labels else {})
+
+    async def list(self, given: Json) -> Json:
+        names = {*self._rollouts.records, *self._control.server.endpoints}
+        described = [await self.describe({"EndpointName": name}) for name in sorted(names)]
+        return {"Endpoints": summaries(given, "Endpoint", described)}
+
+    async def reweigh(self, given: Json) -> Json:
+        wishes = strict.convert(given, _Weights, ignores_others=True).desired_weights_and_capacities
+
+        def edit(record: EndpointRecord) -> EndpointRecord:
+            self._check_it_is_settled(record)
+            numbers = {_variant_name(record, number): number for number in record.traffic.weights}
+            total = record.labels.get(_TOTAL, 1)
+            weights = {number: weight * total / 100 for number, weight in record.traffic.weights.items()}
+            for wish in wishes:
+                if wish.variant_name not in numbers:
+                    raise Invalid(
+                        f"Variant {wish.variant_name[:100]} not found; there is {', '.join(numbers)}."
+                    )
+                if wish.desired_weight is not None:
+                    weights[numbers[wish.variant_name]] = wish.desired_weight
+            if not (total := sum(weights.values())):
+                raise Invalid("the variants' weights would all be 0")
+            traffic = replace(record.traffic, weights=changes.as_percentages(weights))
+            return _labelled(changes.with_traffic(record, traffic), {_TOTAL: total})
+
+        await self._rollouts.change(name := self._existing(given), edit)
+        return {"EndpointArn": arn("endpoint", name)}
+
+    async def delete(self, given: Json) -> Json:
+        await self._rollouts.undeploy(self._existing(given))
+        return {}

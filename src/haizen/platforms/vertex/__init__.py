@@ -1,0 +1,1 @@
+"""Vertex AI: its container contract, its API, and the code that people wrote for it."""

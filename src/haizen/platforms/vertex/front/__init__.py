@@ -1,0 +1,1 @@
+"""What runs in the front: routes and configuration."""

@@ -1,0 +1,217 @@
+"""Vertex AI's endpoints are haizen's, and a deployed model's id is its version's number."""
+
+import functools
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from haizen.api.calls import HttpCall
+from haizen.core.errors import BadInput, Conflict, NotFound
+from haizen.core.specs import Percent, Spec
+from haizen.platforms.vertex.front.models import MODEL_LABEL, Models, spec_of
+from haizen.platforms.vertex.front.resources import (
+    FailedPrecondition,
+    Json,
+    Operations,
+    listed,
+    new_id,
+    parent_of,
+    query_of,
+    timestamp,
+    typed,
+)
+from haizen.serving import changes
+from haizen.serving.control import Control
+from haizen.serving.records import EndpointRecord, Kept, Traffic, VersionRecord
+from haizen.serving.rollouts import Rollouts
+
+_ENDPOINT, _DEPLOYED, _OPERATION = "vertex.endpoint", "vertex.deployed_model", "vertex.operation"
+_MODEL_NAME = "vertex.model_name"
+_ECHOED = ("displayName", "description", "labels")
+_NEW_MODEL = "0"
+
+
+class _Deploy(Struct, rename="camel"):
+    deployed_model: dict[str, Any]
+    traffic_split: dict[str, Percent] = {}
+
+
+class _Undeploy(Struct, rename="camel"):
+    deployed_model_id: str
+    traffic_split: dict[str, Percent] = {}
+
+
+class _Endpoint(Struct, rename="camel"):
+    display_name: str = ""
+    description: str = ""
+    labels: dict[str, str] = {}
+    traffic_split: dict[str, Percent] = {}
+
+
+def answered_by(rollouts: Rollouts, parent: str, name: str, number: int) -> Json:
+    """What a prediction says of the model behind it."""
+    record = rollouts.records.get(name)
+    labels = next((each.labels for each in record.versions if each.number == number), {}) if record else {}
+    return {
+        "deployedModelId": str(number),
+        "model": f"{parent}/models/{labels.get(MODEL_LABEL, name)}",
+        "modelDisplayName": labels.get(_MODEL_NAME, name),
+        "modelVersionId": "1",
+    }
+
+
+def _split(record: EndpointRecord, split: dict[str, float], deployed: list[int]) -> EndpointRecord:
+    """A deployed model that the split leaves out stays, with no traffic."""
+    weights = {number: record.traffic.weights.get(number, 0) for number in deployed}
+    if split:
+        if unknown := split.keys() - set(map(str, deployed)):
+            raise BadInput(f"trafficSplit names {min(unknown)[:40]!r}, which is not a deployed model's id")
+        weights = {number: split.get(str(number), 0) for number in deployed}
+    elif len(weights) == 1:
+        weights = dict.fromkeys(weights, 100)
+    shadow = record.traffic.shadow
+    if shadow and (shadow.version not in weights or weights[shadow.version] == 100):
+        shadow = None
+    traffic = replace(record.traffic, weights=weights, shadow=shadow) if weights else Traffic()
+    return changes.with_traffic(record, traffic)
+
+
+class Endpoints:
+    def __init__(self, control: Control, models: Models, operations: Operations) -> None:
+        self._control, self._rollouts = control, control.rollouts
+        self._models, self._operations = models, operations
+        operations.workers["deploy"] = self._deploy
+
+    def _deployed_model(self, parent: str, name: str, version: VersionRecord) -> Json:
+        model = answered_by(self._rollouts, parent, name, version.number)["model"]
+        own = {"id": str(version.number), "model": model, "createTime": timestamp(version.created)}
+        return {
+            "displayName": version.alias,
+            **version.labels.get(_DEPLOYED, {}),
+            **own,
+            "modelVersionId": "1",
+        }
+
+    def _view(self, parent: str, name: str) -> Json:
+        view: Json = {"name": f"{parent}/endpoints/{name}", "displayName": name}
+        if name not in self._rollouts.records and (live := self._control.server.endpoints.get(name)):
+            id_ = str(live.deployment.number)
+            return view | {"deployedModels": [{"id": id_}], "trafficSplit": {id_: 100}}
+        record = self._rollouts.record(name)
+        running = map(record.numbered, record.traffic.running)
+        return view | {
+            **record.labels.get(_ENDPOINT, {}),
+            "createTime": timestamp(record.created),
+            "updateTime": timestamp(record.changed or record.created),
+            "deployedModels": [self._deployed_model(parent, name, each) for each in running],
+            "trafficSplit": _whole_percentages(record.traffic.weights),
+        }
+
+    async def create(self, call: HttpCall) -> Json:
+        given, name = await call.json(_Endpoint), query_of(call).get("endpointId") or new_id()
+        self._control.own_the_state()
+        if self._rollouts.exists(name):
+            raise Conflict(f"there is already an endpoint {name!r}")
+        echoed = {key: value for key, value in msgspec.to_builtins(given).items() if key in _ECHOED}
+        self._rollouts.relabel(name, lambda record: replace(record, labels={_ENDPOINT: echoed}))
+        view = self._view(parent_of(call), name)
+        return Operations.finished(view["name"], typed("Endpoint", view))
+
+    async def get(self, call: HttpCall) -> Json:
+        self._control.server.check_scope(call.parts["id"])
+        return self._view(parent_of(call), call.parts["id"])
+
+    async def list(self, call: HttpCall) -> Json:
+        names = dict.fromkeys([*self._rollouts.records, *self._control.server.endpoints])
+        return {"endpoints": listed(call, [self._view(parent_of(call), name) for name in names])}
+
+    async def update(self, call: HttpCall) -> Json:
+        given, name = await call.json(_Endpoint), call.parts["id"]
+        mask = {each.replace("_", "").lower() for each in query_of(call).get("updateMask", "").split(",")}
+        if unknown := mask - {each.lower() for each in (*_ECHOED, "trafficSplit")}:
+            raise BadInput(
+                f"updateMask takes {', '.join(_ECHOED)} and trafficSplit; got {min(unknown)[:60]!r}"
+            )
+        echoed = {k: v for k, v in msgspec.to_builtins(given).items() if k in _ECHOED and k.lower() in mask}
+
+        def edit(record: EndpointRecord) -> EndpointRecord:
+            if "trafficsplit" in mask:
+                record = _split(record, given.traffic_split, record.traffic.running)
+            return replace(
+                record, labels=record.labels | {_ENDPOINT: record.labels.get(_ENDPOINT, {}) | echoed}
+            )
+
+        await self._control.change(lambda: self._rollouts.change(name, edit))
+        return self._view(parent_of(call), name)
+
+    async def delete(self, call: HttpCall) -> Json:
+        name = call.parts["id"]
+        if self._view(parent_of(call), name)["deployedModels"]:
+            raise FailedPrecondition(f"the endpoint {name} has deployed models; undeploy them first")
+        await self._control.change(lambda: self._rollouts.undeploy(name))
+        return Operations.finished(parent_of(call), typed("Empty", {}))
+
+    async def deploy(self, call: HttpCall) -> Json:
+        given, parent, name = await call.json(_Deploy), parent_of(call), call.parts["id"]
+        await self._control.change(lambda: self._rollouts.adopt(name))
+        id_, model = self._models.stored(str(given.deployed_model.get("model", "")))
+        labels = {MODEL_LABEL: id_, _MODEL_NAME: model["displayName"], _DEPLOYED: given.deployed_model}
+        request = {"parent": parent, "name": name, "split": given.traffic_split, "labels": labels}
+        spec = spec_of(model)
+        _with_model(request, "", Kept("", spec, None), self._rollouts.record(name))  # A bad split fails now.
+        return self._operations.start(f"{parent}/endpoints/{name}", "deploy", request | {"spec": spec})
+
+    async def _deploy(self, operation: str, request: Json) -> Json:
+        name, rollouts = request["name"], self._rollouts
+
+        def made() -> VersionRecord | None:
+            return next(
+                (e for e in rollouts.record(name).versions if e.labels.get(_OPERATION) == operation), None
+            )
+
+        def edit(model: Kept, record: EndpointRecord) -> EndpointRecord:
+            rollouts.record(name)  # It may have been deleted meanwhile.
+            return _with_model(request, operation, model, record)
+
+        if not made():
+            await rollouts.add_model(name, msgspec.convert(request["spec"], Spec), edit)
+        version = made()
+        assert version
+        return typed(
+            "DeployModelResponse", {"deployedModel": self._deployed_model(request["parent"], name, version)}
+        )
+
+    async def undeploy(self, call: HttpCall) -> Json:
+        given, name = await call.json(_Undeploy), call.parts["id"]
+        await self._control.change(
+            lambda: self._rollouts.change(name, functools.partial(_without_model, given))
+        )
+        return Operations.finished(f"{parent_of(call)}/endpoints/{name}", typed("UndeployModelResponse", {}))
+
+
+def _with_model(request: Json, operation: str, model: Kept, record: EndpointRecord) -> EndpointRecord:
+    record = changes.with_version(record, model, labels=request["labels"] | {_OPERATION: operation})
+    split = {str(record.last_number) if key == _NEW_MODEL else key: n for key, n in request["split"].items()}
+    return _split(record, split, [*record.traffic.running, record.last_number])
+
+
+def _without_model(given: _Undeploy, record: EndpointRecord) -> EndpointRecord:
+    id_, running = given.deployed_model_id, record.traffic.running
+    others = [number for number in running if str(number) != id_]
+    if others == running:
+        raise NotFound(f"{record.name} has no deployed model {id_[:40]!r}")
+    split = dict(given.traffic_split)
+    keeps = split.pop(id_, 0) if split else record.traffic.weights.get(int(id_))
+    if keeps and others:
+        raise FailedPrecondition(f"the deployed model {id_} has traffic; give a trafficSplit without it")
+    return _split(record, split, others)
+
+
+def _whole_percentages(weights: dict[int, float]) -> dict[str, int]:
+    """They still add up to 100, so that a client can send them back."""
+    whole = {str(number): int(weight) for number, weight in weights.items()}
+    for number in sorted(weights, key=lambda each: -(weights[each] % 1))[: 100 - sum(whole.values())]:
+        whole[str(number)] += 1
+    return whole

@@ -1,0 +1,119 @@
+"""What all of Vertex AI's resources share: names, times, lists and long-running operations."""
+
+import datetime
+import re
+import secrets
+from collections.abc import Awaitable, Callable
+from typing import Any
+from urllib.parse import parse_qsl
+
+from haizen.api.calls import HttpCall
+from haizen.core.errors import BadInput, HaizenError, NotFound, SetupError
+from haizen.host.quiet import say
+from haizen.platforms.vertex.wire import rpc_status
+from haizen.serving.control import Control
+
+Json = dict[str, Any]
+PARENT = "/v1/projects/{project}/locations/{location}"
+_OPERATION = "vertex.operation"
+_OPERATIONS_KEPT = 1000
+_FILTER = re.compile(r'\s*(display_name|displayName|labels\.[\w-]+)\s*=\s*"?([^"]*?)"?\s*')
+
+
+class FailedPrecondition(BadInput):
+    code = "failed_precondition"
+
+
+def parent_of(call: HttpCall) -> str:
+    """Any project and location lead to the same resources."""
+    return f"projects/{call.parts['project']}/locations/{call.parts['location']}"
+
+
+def query_of(call: HttpCall) -> dict[str, str]:
+    return dict(parse_qsl(call.query.decode(errors="replace")))
+
+
+def new_id() -> str:
+    return str(10**17 + secrets.randbelow(9 * 10**17))
+
+
+def id_in(name: str) -> str:
+    return name.rpartition("/")[2]
+
+
+def timestamp(seconds: float) -> str:
+    return datetime.datetime.fromtimestamp(seconds, datetime.UTC).isoformat().replace("+00:00", "Z")
+
+
+def listed(call: HttpCall, resources: list[Json]) -> list[Json]:
+    """A filter that is not understood is refused, since scripts delete what they list."""
+    for term in filter(None, query_of(call).get("filter", "").split(" AND ")):
+        if not (found := _FILTER.fullmatch(term)):
+            raise BadInput(f"a filter can compare only display_name and labels.NAME; got {term[:100]!r}")
+        label, wanted = found[1].partition(".")[2], found[2]
+        resources = [
+            each
+            for each in resources
+            if (each.get("labels", {}).get(label) if label else each.get("displayName")) == wanted
+        ]
+    return resources
+
+
+def typed(message: str, fields: Json) -> Json:
+    package = "google.protobuf" if message == "Empty" else "google.cloud.aiplatform.v1"
+    return {"@type": f"type.googleapis.com/{package}.{message}", **fields}
+
+
+class Operations:
+    """One that takes time is stored before it is acknowledged, and so goes on after a restart."""
+
+    def __init__(self, control: Control) -> None:
+        self._control, self._store = control, control.store
+        # By kind. Each takes the operation's id and its request, and must be safe to repeat.
+        self.workers: dict[str, Callable[[str, Json], Awaitable[Json]]] = {}
+        self._running: set[str] = set()
+        self._unsaved: dict[str, Json] = {}
+        control.resumers.append(self._resume)
+
+    @staticmethod
+    def finished(resource: str, response: Json) -> Json:
+        """Nobody asks after one that came back done."""
+        return {"name": f"{resource}/operations/{new_id()}", "done": True, "response": response}
+
+    def start(self, resource: str, kind: str, request: Json) -> Json:
+        operation = {"name": f"{resource}/operations/{new_id()}", "done": False}
+        self._store.put(
+            _OPERATION, id_in(str(operation["name"])), operation | {"kind": kind, "request": request}
+        )
+        self._resume()
+        return operation
+
+    async def get(self, call: HttpCall) -> Json:
+        id_ = call.parts["id"]
+        if not (found := self._unsaved.get(id_) or self._store.get(_OPERATION, id_, Json)):
+            raise NotFound(f"there is no operation {id_[:100]!r}")
+        return {name: value for name, value in found.items() if name not in ("kind", "request")}
+
+    def _resume(self) -> None:
+        stored = self._store.all(_OPERATION, Json)
+        for id_, operation in stored.items():
+            if not operation["done"] and id_ not in self._running:
+                self._running.add(id_)
+                self._control.server.in_the_background(self._run(id_, operation))
+        for id_ in [id_ for id_, each in stored.items() if each["done"]][:-_OPERATIONS_KEPT]:
+            self._store.delete(_OPERATION, id_)
+
+    async def _run(self, id_: str, operation: Json) -> None:
+        try:
+            outcome = {"response": await self.workers[operation["kind"]](id_, operation["request"])}
+        except HaizenError as error:
+            code = 9 if isinstance(error, SetupError | FailedPrecondition) else rpc_status(error.status)[1]
+            outcome = {"error": {"code": code, "message": str(error)}}
+        self._unsaved[id_] = {"name": operation["name"], "done": True} | outcome
+        try:
+            self._store.put(_OPERATION, id_, self._unsaved[id_])
+        except HaizenError as error:
+            say(f"warning: {error}")
+        else:
+            del self._unsaved[id_]
+            self._running.discard(id_)

@@ -1,0 +1,76 @@
+"""Make an HTTP program or a Custom Prediction Routine ready to serve. Its code runs only in the worker."""
+
+import importlib.util
+import os
+from pathlib import Path
+from typing import Any
+
+from haizen.core.errors import MissingExtra
+from haizen.core.predictor import Launch
+from haizen.core.settings import CompileOrder
+from haizen.sources.kinds import split_python_source
+from haizen.sources.locate import locate
+from haizen.usercode.environment import packages_for
+from haizen.usercode.prepare import note_unused_flags
+
+_WORKER = "haizen.platforms.vertex.worker"
+_REQUEST_SECONDS = 60  # What Vertex AI allows.
+_CONCURRENCY = 8
+_START_SECONDS = 600
+
+
+def prepare_program(order: CompileOrder) -> Launch:
+    run, (folder, _) = order.run, _files(order)
+    arguments = {
+        "command": run.command,
+        "folder": str(folder),
+        "name": order.name,
+        "health_route": run.health_route,
+        "predict_route": run.predict_route,
+        "start_timeout": run.start_timeout or _START_SECONDS,
+    }
+    return _launch(order, "program:ProgramPredictor", arguments, folder, run.concurrency or _CONCURRENCY)
+
+
+def prepare_routine(order: CompileOrder) -> Launch:
+    folder, file = _files(order)
+    attribute = (split_python_source(order.source) or ("", ""))[1]
+    arguments = {"folder": str(folder), "file": file, "attribute": attribute, "work": order.output}
+    launch = _launch(order, "routine:RoutinePredictor", arguments, folder, order.run.concurrency or 1)
+    if not launch.packages and not _has_googles_library():
+        raise MissingExtra(f"{order.source}, a Custom Prediction Routine,", "vertex")
+    return launch
+
+
+def _has_googles_library() -> bool:
+    return all(
+        map(importlib.util.find_spec, ("google", "google.cloud", "google.cloud.aiplatform", "fastapi"))
+    )
+
+
+def _files(order: CompileOrder) -> tuple[Path, str]:
+    """Its folder, and the name of the file within it that the source names, if any."""
+    python = split_python_source(order.source)
+    files = locate(python[0] if python else order.source, order.options.refresh)
+    for name in files.names:
+        files.fetch(name)
+    return files.root, "" if files.is_folder else files.names[0]
+
+
+def _launch(order: CompileOrder, loader: str, arguments: dict[str, Any], folder: Path, lanes: int) -> Launch:
+    note_unused_flags(order)
+    artifacts, requirements = order.run.artifacts or str(folder), folder / "requirements.txt"
+    if not artifacts.startswith("gs://"):
+        artifacts = str(locate(artifacts).root)
+    return Launch(
+        f"{_WORKER}.{loader}",
+        arguments,
+        lanes,
+        is_user_code=True,
+        packages=packages_for(requirements, str(requirements)) if requirements.is_file() else None,
+        environment={"AIP_STORAGE_URI": order.run.env.get("AIP_STORAGE_URI", artifacts)},
+        hang_timeout=_REQUEST_SECONDS,
+        workers=int(os.environ.get("VERTEX_CPR_WEB_CONCURRENCY", "").strip() or 1)
+        if "routine" in loader
+        else 1,
+    )

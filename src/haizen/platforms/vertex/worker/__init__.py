@@ -1,0 +1,1 @@
+"""What runs in a worker or in a batch job: codecs, predictors and file layouts."""

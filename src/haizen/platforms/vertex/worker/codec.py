@@ -1,0 +1,115 @@
+"""Vertex AI's `instances` and `predictions`, over REST and gRPC. Any model answers as it does on /predict."""
+
+import functools
+import json
+from typing import Any
+
+from haizen.codecs.base import Encode, codec_named
+from haizen.codecs.bodies import check_instances, is_json
+from haizen.codecs.for_tensors import body_of, headers_for_bodies
+from haizen.codecs.protobuf import parsed
+from haizen.codecs.text import parse_json, preview
+from haizen.core.errors import BadInput, HaizenError, ModelError
+from haizen.core.messages import JSON_TYPE, Request, Result, Target, bare_error_result
+from haizen.core.predictor import Call, Description
+from haizen.platforms.vertex.wire import IN_A_CONTAINER, google_error
+
+_EXACT = 2**53
+
+
+class RestCodec:
+    def decode(self, request: Request, description: Description) -> tuple[Call, Encode]:
+        is_raw_too, request = Target.of(request).method == IN_A_CONTAINER, request._replace(query=b"")
+        if is_raw_too and (
+            description.signatures[0].reads_instances or not is_json(request.body, b"", False)
+        ):
+            return codec_named("native").decode(request, description)
+        value = parse_json(request.body)
+        if not isinstance(value, dict) or "instances" not in value:
+            if is_raw_too:
+                return codec_named("native").decode(request, description)
+            raise BadInput(f'expected {{"instances": [...]}}; got {preview(value)}')
+        return _decode(value["instances"], value.get("parameters"), request, description)
+
+    def encode_error(self, error: HaizenError) -> Result:
+        return google_error(error)
+
+
+class GrpcCodec:
+    def decode(self, request: Request, description: Description) -> tuple[Call, Encode]:
+        from haizen.platforms.protos import vertex
+
+        message = parsed(vertex.PredictRequest, request.body)
+        instances = list(map(_from_message, message.instances))
+        call, encode = _decode(instances, _from_message(message.parameters), request, description)
+        return call, functools.partial(_as_message, encode)
+
+    def encode_error(self, error: HaizenError) -> Result:
+        return bare_error_result(error)
+
+
+def _decode(
+    instances: Any, parameters: Any, request: Request, description: Description
+) -> tuple[Call, Encode]:
+    check_instances(instances)
+    signature, value = description.signatures[0], {"instances": instances}
+    if parameters and (signature.takes != "request" or signature.reads_instances):
+        value["parameters"] = parameters
+    elif parameters:
+        raise BadInput("this model's handler has no way to take parameters")
+    try:
+        # A graph takes whole floats as they are, and its rows are too many to visit.
+        body = json.dumps(value if signature.takes == "tensors" else _with_integers(value)).encode()
+    except RecursionError:
+        raise BadInput("the JSON is nested too deeply") from None
+    inner = Request(body, [JSON_TYPE, *headers_for_bodies(request.headers)])
+    call, encode = codec_named("native").decode(inner, description)
+    call.may_stream = False
+    return call, functools.partial(_encode, encode, len(instances))
+
+
+def _with_integers(value: Any) -> Any:
+    """Google's clients hold every number as a double, and write 1 as 1.0."""
+    if isinstance(value, float):
+        return int(value) if value.is_integer() and abs(value) <= _EXACT else value
+    if isinstance(value, list):
+        return list(map(_with_integers, value))
+    return {key: _with_integers(item) for key, item in value.items()} if isinstance(value, dict) else value
+
+
+def _encode(encode: Encode, count: int, call: Call, answers: list[Any]) -> Result:
+    """The body is an object of the fields that Vertex AI passes on, so that the front can add to it."""
+    if call.signature.gives == "reply":
+        for reply in answers:
+            body_of(reply)
+    result = encode(call, answers)
+    if not call.signature.reads_instances:
+        return result
+    try:
+        given = json.loads(result.body, parse_constant=str)
+    except ValueError:
+        given = result.body
+    if not isinstance(given, dict) or not isinstance(given.get("predictions"), list):
+        raise ModelError(f'the model must answer {{"predictions": [...]}}; it gave {preview(given)}')
+    if len(given["predictions"]) != count:
+        raise ModelError(f"the model gave {len(given['predictions'])} predictions for {count} instances")
+    kept = {name: given[name] for name in ("predictions", "metadata") if name in given}
+    return Result(200, [JSON_TYPE], json.dumps(kept).encode())
+
+
+def _from_message(value: Any) -> Any:
+    kind = value.WhichOneof("kind")
+    if kind == "list_value":
+        return list(map(_from_message, value.list_value.values))
+    if kind == "struct_value":
+        return {key: _from_message(item) for key, item in value.struct_value.fields.items()}
+    return None if kind in (None, "null_value") else getattr(value, kind)
+
+
+def _as_message(encode: Encode, call: Call, answers: list[Any]) -> Result:
+    from google.protobuf import json_format
+
+    from haizen.platforms.protos import vertex
+
+    message = json_format.ParseDict(json.loads(encode(call, answers).body), vertex.PredictResponse())
+    return Result(200, [], message.SerializeToString())

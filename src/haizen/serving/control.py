@@ -1,0 +1,75 @@
+"""All that a server stores and manages, for haizen's own API and for the platforms'."""
+
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+from haizen.core.errors import BadInput
+from haizen.core.specs import BatchOptions, NewJob
+from haizen.serving.jobs import Jobs
+from haizen.serving.keys import Keys
+from haizen.serving.records import JobRecord, Labels
+from haizen.serving.rollouts import Models, Rollouts
+from haizen.serving.server import Server
+from haizen.serving.shelf import Shelf
+from haizen.serving.store import Store
+
+T = TypeVar("T")
+
+
+class Control:
+    def __init__(self, server: Server, store: Store, keys: Keys, models: Models) -> None:
+        self.server, self.store, self.keys, self.models = server, store, keys, models
+        self._shelf = Shelf(store, models.turn)
+        self.rollouts = Rollouts(server, store, self._shelf, models)
+        self.jobs = Jobs(server, store, self._shelf, models)
+        # A platform's changes that were accepted and are not finished. Each is called once the state is ours.
+        self.resumers: list[Callable[[], None]] = []
+
+    def take_over(self) -> Awaitable[None]:
+        """Takes the stored state at once. The result is done when its endpoints have started."""
+        self.store.claim()
+        names = self.rollouts.read()
+        self.jobs.read()
+        self._shelf.release()
+
+        async def restore() -> None:
+            for name in names:
+                await self.rollouts.restore(name)
+            self.jobs.go_on()
+            for resume in self.resumers:
+                resume()
+
+        return self.server.in_the_background(restore())
+
+    def own_the_state(self) -> None:
+        """A server that only runs its command line leaves the state to others, until it is asked for more."""
+        if not self.store.is_claimed:
+            self.take_over()
+
+    def change(self, work: Callable[[], Awaitable[T]]) -> Awaitable[T]:
+        """It goes on to its end even if the caller leaves."""
+
+        async def run() -> T:
+            return await work()
+
+        self.own_the_state()
+        return self.server.to_its_end(run())
+
+    async def start_job(
+        self, wish: NewJob, layout: str = "", labels: Labels | None = None, id_: str = ""
+    ) -> JobRecord:
+        if bool(wish.endpoint) == bool(wish.model):
+            raise BadInput("a job needs either an endpoint or a model")
+        if not wish.input or not wish.output:
+            raise BadInput("a job needs an input and an output")
+        options = BatchOptions(**{name: getattr(wish, name) for name in BatchOptions.__struct_fields__})
+        if wish.model:
+            wish.model.order("the job"), wish.model.scaling()
+            return self.jobs.create("model", wish.model, options, layout, labels, id_)
+        await self.rollouts.adopt(wish.endpoint)
+        record = self.rollouts.record(wish.endpoint)
+        if not wish.version and not record.traffic.serving:
+            raise BadInput(f"{record.name} has no version that serves")
+        weights = record.traffic.weights
+        version = record.version(wish.version or str(max(weights, key=weights.__getitem__)))
+        return self.jobs.create(record.name, version.model, options, layout, labels, id_)

@@ -1,0 +1,176 @@
+"""Keys: how they are made and stored, and what each may do."""
+
+import contextvars
+import hashlib
+import os
+import secrets
+import time
+from typing import Any, Literal
+
+from msgspec import Struct, field
+from msgspec.structs import replace
+
+from haizen.core.errors import BadInput, Conflict, Forbidden, HaizenError, NotFound, OverItsRate, Unauthorized
+from haizen.core.specs import NewKey, checked_name
+from haizen.core.strict import hint
+from haizen.host.quiet import say
+from haizen.serving.store import Store
+
+VARIABLE = "HAIZEN_API_KEY"
+REFRESH_SECONDS = 0.1
+_KIND = "key"
+
+# "operate" is open while predictions are, and otherwise for keys that manage.
+Need = Literal["nothing", "predict", "operate", "manage"]
+
+# The endpoints that this request's key is limited to. `Server.endpoint` enforces it.
+SCOPE: contextvars.ContextVar[tuple[str, ...] | None] = contextvars.ContextVar("scope", default=None)
+
+
+class Key(Struct, frozen=True):
+    """Neither the key nor its AWS access key ID can be had from this, and each use needs one of them."""
+
+    name: str
+    digest: bytes
+    access_digest: bytes = b""
+    sealed_signer: bytes = b""
+    manage: bool = False
+    endpoints: tuple[str, ...] = ()
+    expires: float | None = None
+    rate: float | None = None
+    is_revoked: bool = False
+    created: float = field(default_factory=time.time)
+
+    @property
+    def state(self) -> str:
+        has_expired = self.expires is not None and time.time() >= self.expires
+        return "revoked" if self.is_revoked else "expired" if has_expired else "active"
+
+    def shown(self) -> dict[str, Any]:
+        names = "name", "state", "manage", "endpoints", "rate", "expires", "created"
+        return {name: getattr(self, name) for name in names}
+
+
+def _digest(purpose: bytes, text: bytes) -> bytes:
+    """A key is 256 random bits, so a slow hash would add nothing."""
+    return hashlib.sha256(purpose + text).digest()
+
+
+def _sealed(signer: bytes, access_id: bytes) -> bytes:
+    """Sealing twice opens it."""
+    return bytes(a ^ b for a, b in zip(signer, _digest(b"seal", access_id), strict=True))
+
+
+def create_key(store: Store, wish: NewKey) -> dict[str, Any]:
+    checked_name(wish.name, "a key")
+    if wish.manage and wish.endpoints:
+        raise BadInput("a key that manages can load any code, so it cannot be limited to some endpoints")
+    if (earlier := store.get(_KIND, wish.name, Key)) and earlier.state == "active":
+        raise Conflict(f"there is already a key named {wish.name!r}; revoke it, or choose another name")
+    secret = f"hz_{secrets.token_hex(32)}".encode()
+    access_id = f"HZ{secrets.token_hex(16).upper()}".encode()
+    key = Key(
+        wish.name,
+        _digest(b"key", secret),
+        _digest(b"access", access_id),
+        # HMAC hashes a key of over 64 bytes before use, so this hash is all that checking SigV4 takes.
+        _sealed(_digest(b"AWS4", secret), access_id),
+        wish.manage,
+        tuple(map(checked_name, wish.endpoints)),
+        wish.expires_in and time.time() + wish.expires_in,
+        wish.rate,
+    )
+    store.put(_KIND, wish.name, key)
+    return key.shown() | {"key": secret.decode(), "aws_access_key_id": access_id.decode()}
+
+
+def list_keys(store: Store) -> list[dict[str, Any]]:
+    return [key.shown() for key in store.all(_KIND, Key).values()]
+
+
+def revoke_key(store: Store, name: str) -> dict[str, Any]:
+    """Its record stays, so that revoking the last key does not open the server."""
+    keys = store.all(_KIND, Key)
+    if name not in keys:
+        raise NotFound(f"there is no key named {name[:100]!r}; {hint(name, keys, 'keys')}")
+    store.put(_KIND, name, key := replace(keys[name], is_revoked=True))
+    return key.shown()
+
+
+class Keys:
+    """The one check of every listener under `haizen serve`."""
+
+    def __init__(self, store: Store, guards_predictions: bool | None = None) -> None:
+        """None guards predictions once a key has been created."""
+        self._store, self._guards_predictions = store, guards_predictions
+        self._given = os.environb.pop(VARIABLE.encode(), b"").strip()  # Workers have no use for it.
+        self.local = secrets.token_hex(32)  # For commands run by the server's own user.
+        own = {VARIABLE: self._given, "local": self.local.encode()}
+        self._own = [Key(name, _digest(b"key", text), manage=True) for name, text in own.items() if text]
+        self._allowances: dict[bytes, tuple[float, float]] = {}  # Requests left, and when that was so.
+        self._revision: object = None
+        self._complaint = ""
+        self.refresh()
+
+    def refresh(self) -> None:
+        self._fresh_until = time.monotonic() + REFRESH_SECONDS
+        if (revision := self._store.revision()) != self._revision:
+            stored = list(self._store.all(_KIND, Key).values())
+            self._by_digest = {key.digest: key for key in (*stored, *self._own)}
+            self._by_access = {key.access_digest: key for key in stored}
+            self._revision = revision
+
+    @property
+    def are_needed(self) -> bool:
+        return bool(self._by_access) if self._guards_predictions is None else self._guards_predictions
+
+    def must_show_one(self, need: Need) -> bool:
+        """Each request starts here."""
+        if time.monotonic() > self._fresh_until:
+            try:
+                self.refresh()
+            except HaizenError as error:
+                if self._complaint != str(error):
+                    self._complaint = str(error)
+                    say(f"warning: {error}; the keys stay as they were")
+        are_needed = self.are_needed
+        SCOPE.set(() if are_needed else None)
+        return need == "manage" or (are_needed and need != "nothing")
+
+    def bearer(self, authorization: bytes) -> Key:
+        scheme, _, given = authorization.partition(b" ")
+        if scheme.lower() == b"bearer" and (key := self._by_digest.get(_digest(b"key", given.strip()))):
+            return key
+        if not (self._given or self._by_access or self.are_needed):
+            raise Forbidden(
+                "this call needs a key, and the server has none; "
+                f"run `haizen keys create`, or start it with {VARIABLE} set"
+            )
+        if authorization:
+            raise Unauthorized("the key is not one of this server's; send it as 'Authorization: Bearer KEY'")
+        raise Unauthorized("this call needs a key, as 'Authorization: Bearer KEY'")
+
+    def signer(self, access_id: bytes) -> tuple[Key, bytes]:
+        """The key that an AWS client claims, and the HMAC key that its signature must start from."""
+        if key := self._by_access.get(_digest(b"access", access_id)):
+            return key, _sealed(key.sealed_signer, access_id)
+        if self._given:
+            return self._own[0], b"AWS4" + self._given
+        raise Unauthorized("the access key ID is not one of this server's; `haizen keys create` prints one")
+
+    def admit(self, key: Key, need: Need) -> None:
+        if (key.is_revoked or key.expires) and key.state != "active":
+            raise Unauthorized(f"the key {key.name!r} is {key.state}")
+        if need != "predict" and not key.manage:
+            raise Forbidden(f"the key {key.name!r} may only predict")
+        if key.rate:
+            self._spend(key, key.rate)
+        SCOPE.set(key.endpoints or None)
+
+    def _spend(self, key: Key, rate: float) -> None:
+        now, burst = time.monotonic(), max(rate, 1)
+        left, then = self._allowances.get(key.digest, (burst, now))
+        left = min(burst, left + (now - then) * rate)
+        if left < 1:
+            raise OverItsRate(f"the key {key.name!r} is limited to {rate:g} requests a second")
+        self._allowances[key.digest] = left - 1, now

@@ -1,0 +1,132 @@
+"""Endpoints and jobs as they are stored. A new field needs a default that keeps old records right."""
+
+import dataclasses
+import time
+from pathlib import Path
+from typing import Any, Literal
+
+from msgspec import Struct, field
+
+from haizen.core.errors import BadInput
+from haizen.core.settings import CompileOptions, CompileOrder
+from haizen.core.specs import BatchOptions, Spec
+from haizen.core.strict import hint
+
+Labels = dict[str, Any]  # What a platform's API must be able to say again. Each prefixes its keys.
+
+
+class Copy(Struct, frozen=True):
+    """Where a model's files are within its own folder."""
+
+    source: str
+    artifacts: str | None = None
+    is_compiled: bool = False
+
+
+class Kept(Struct, frozen=True):
+    """A model as it was when it was deployed, whatever has become of its source."""
+
+    id: str  # The name of its folder.
+    spec: Spec
+    copy: Copy | None  # None if its files had changed before they could be kept.
+    fingerprint: str = ""
+
+    def order(self, name: str, models: Path) -> CompileOrder:
+        if self.copy is None:
+            raise BadInput(
+                f"that version of {name} cannot start again: {self.spec.source} changed before it was kept"
+            )
+        order, folder, copy = self.spec.order(name), models / self.id, self.copy
+        run = order.run
+        if copy.artifacts is not None:
+            run = dataclasses.replace(run, artifacts=str(folder / copy.artifacts))
+        options = CompileOptions() if copy.is_compiled else dataclasses.replace(order.options, refresh=False)
+        return CompileOrder(name, str(folder / copy.source), options, run=run)
+
+
+class VersionRecord(Struct, frozen=True):
+    number: int
+    model: Kept
+    alias: str = ""
+    created: float = field(default_factory=time.time)
+    labels: Labels = {}
+
+
+class Shadow(Struct, frozen=True):
+    version: int
+    percent: float
+
+
+class Canary(Struct, frozen=True):
+    """The percentages above which a version rolls itself back."""
+
+    version: int
+    errors: float | None
+    disagreement: float | None
+    judge_after: int
+
+
+class Traffic(Struct, frozen=True):
+    weights: dict[int, float] = {}  # Percentages. A version that is named runs, even at 0.
+    sticky: str = ""
+    shadow: Shadow | None = None
+    canary: Canary | None = None
+
+    @property
+    def running(self) -> list[int]:
+        return sorted({*self.weights, *([self.shadow.version] if self.shadow else [])})
+
+    @property
+    def serving(self) -> list[int]:
+        return [number for number, weight in self.weights.items() if weight]
+
+
+class EndpointRecord(Struct, frozen=True):
+    name: str
+    versions: tuple[VersionRecord, ...] = ()
+    traffic: Traffic = Traffic()
+    history: tuple[int, ...] = ()  # The versions that have had all the traffic, the latest last.
+    last_number: int = 0
+    note: str = ""  # Why it last changed by itself.
+    declared: str = ""  # A digest of the command line or config file that it last followed.
+    labels: Labels = {}
+    created: float = field(default_factory=time.time)
+    changed: float = 0
+
+    def numbered(self, number: int) -> VersionRecord:
+        return next(each for each in self.versions if each.number == number)
+
+    def version(self, name: str) -> VersionRecord:
+        """By number or by alias, of which the running or the newest holder counts."""
+        running = self.traffic.running
+        newest_first = sorted(self.versions, key=lambda each: (each.number in running, each.number))[::-1]
+        by_number = (each for each in newest_first if name.removeprefix("v") == str(each.number))
+        if found := next(
+            (each for each in newest_first if name and each.alias == name), next(by_number, None)
+        ):
+            return found
+        known = [str(each.number) for each in self.versions] + [e.alias for e in self.versions if e.alias]
+        raise BadInput(f"{self.name} has no version {name[:40]!r}; {hint(name, known, 'versions')}")
+
+
+JobState = Literal["queued", "running", "succeeded", "failed", "cancelled"]
+
+
+class JobRecord(Struct, frozen=True):
+    id: str
+    name: str  # Of the endpoint or the model.
+    model: Kept
+    options: BatchOptions
+    layout: str = ""  # The platform whose input and output it follows, if any.
+    labels: Labels = {}
+    state: JobState = "queued"
+    error: str = ""
+    done: int = 0
+    failed: int = 0
+    total: int | None = None
+    created: float = field(default_factory=time.time)
+    ended: float | None = None
+
+    @property
+    def is_over(self) -> bool:
+        return self.state not in ("queued", "running")

@@ -1,0 +1,48 @@
+"""The copies of models that endpoints and jobs run from."""
+
+import asyncio
+import errno
+import os
+import secrets
+import shutil
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+
+from haizen.core.errors import SetupError, StorageFull
+from haizen.core.specs import Spec
+from haizen.host import child
+from haizen.serving.records import Copy, Kept
+from haizen.serving.store import Store
+from haizen.sources.changes import fingerprint_of
+
+
+class Shelf:
+    def __init__(self, store: Store, turn: asyncio.Lock) -> None:
+        self.folder, self._turn = store.folder / "models", turn
+        # Each gives the ids that it still needs.
+        self.holders: list[Callable[[], Iterable[str]]] = [lambda: self.unclaimed]
+        self.unclaimed: set[str] = set()  # Those that no record names yet.
+
+    async def keep(self, name: str, spec: Spec) -> Kept:
+        """It stays until `release`, and from then on for as long as a holder names it."""
+        order, id_ = spec.order(name), secrets.token_hex(8)
+        self.unclaimed.add(id_)
+        try:
+            fingerprint = await asyncio.to_thread(fingerprint_of, order)
+            async with self._turn:  # Compiling times each build.
+                order = replace(order, output=str(self.folder / id_))
+                copy = await child.call_async("haizen.platforms.copies:write_copy", order, Copy, spec.env)
+        except BaseException as error:
+            self.release([id_])
+            if isinstance(error, SetupError) and os.strerror(errno.ENOSPC) in str(error):
+                raise StorageFull(f"the disk that holds {self.folder} is full; nothing was changed") from None
+            raise
+        return Kept(id_, spec, copy, fingerprint)
+
+    def release(self, ids: Iterable[str] = ()) -> None:
+        """Also removes what a killed server left behind."""
+        self.unclaimed -= set(ids)
+        needed = {each for holder in self.holders for each in holder()}
+        for folder in self.folder.glob("*"):
+            if folder.name not in needed:
+                asyncio.get_running_loop().run_in_executor(None, shutil.rmtree, folder, True)

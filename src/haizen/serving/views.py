@@ -1,0 +1,73 @@
+"""Endpoints and jobs as /api/v1 shows them."""
+
+from typing import Any
+
+import msgspec
+
+from haizen.serving.deployment import Deployment
+from haizen.serving.records import EndpointRecord, JobRecord, VersionRecord
+from haizen.serving.rollouts import Rollouts
+from haizen.sources.download import without_secrets
+
+View = dict[str, Any]
+
+
+def shown(source: str) -> str:
+    return without_secrets(source) if source.startswith(("http://", "https://")) else source
+
+
+def endpoint_view(rollouts: Rollouts, name: str, source: str = "") -> View:
+    """`source` is for an endpoint that has no record, since the command line names it."""
+    live = rollouts.server.endpoints.get(name)
+    view: View = {"name": name, "state": live.deployment.state if live else "empty"}
+    if live and name not in rollouts.records:
+        versions = [
+            {"version": each.number, "alias": "", "source": shown(source), "created": None}
+            | {"weight": 100 * (each is live.deployment), **_liveness(each)}
+            for each in live.deployments
+        ]
+        return view | {"versions": versions, "sticky": "", "shadow": None, "canary": None, "note": ""}
+    record = rollouts.record(name)
+    traffic, report = record.traffic, live.mirror.report() if live and live.mirror else {}
+    return view | {
+        "versions": [_version_view(rollouts, record, each) for each in record.versions],
+        "sticky": traffic.sticky,
+        "shadow": traffic.shadow and msgspec.to_builtins(traffic.shadow) | report,
+        "canary": msgspec.to_builtins(traffic.canary),
+        "note": record.note,
+    }
+
+
+def _version_view(rollouts: Rollouts, record: EndpointRecord, version: VersionRecord) -> View:
+    view = {
+        "version": version.number,
+        "alias": version.alias,
+        "source": shown(version.model.spec.source),
+        "created": version.created,
+        "weight": record.traffic.weights.get(version.number, 0),
+    }
+    if deployment := rollouts.deployment(record.name, version.number):
+        return view | _liveness(deployment)
+    is_due, failure = version.number in record.traffic.running, rollouts.failures.get(version.model.id)
+    state = ("failed" if failure else "preparing") if is_due else "stopped"
+    return (
+        view
+        | {"state": state, "build": "", "workers": 0, "requests": 0, "errors": 0}
+        | ({"error": failure} if state == "failed" else {})
+    )
+
+
+def _liveness(deployment: Deployment) -> View:
+    return {
+        "state": deployment.state,
+        "build": deployment.description.build if deployment.description else "",
+        "workers": len(deployment.pool.ready),
+        "requests": deployment.requests,
+        "errors": deployment.errors,
+    }
+
+
+def job_view(job: JobRecord) -> View:
+    names = "id", "name", "state", "error", "done", "failed", "total", "created", "ended"
+    places = {"input": job.options.input, "output": job.options.output}
+    return {name: getattr(job, name) for name in names} | places

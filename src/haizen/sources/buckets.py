@@ -1,0 +1,114 @@
+"""What S3 and Google Cloud Storage have in common: objects by address, and a cached copy of a source."""
+
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path, PurePosixPath
+from typing import Protocol, cast
+
+from haizen.core.errors import SetupError
+from haizen.core.settings import MB
+from haizen.host.files import cache_folder, cache_key, lock_for, new_folder
+from haizen.host.quiet import say
+from haizen.sources.files import ModelFiles
+
+SCHEMES = ("s3://", "gs://")
+_MAX_OBJECTS = 100_000
+
+
+@dataclass(frozen=True)
+class Stored:
+    key: str
+    etag: str
+    size: int
+
+
+class Unreachable(SetupError):
+    """Trying again later may work."""
+
+
+class Service(Protocol):
+    """A module. Each function takes an address, and raises only SetupError."""
+
+    def settings(self) -> list[str | None]:
+        """What else decides where an address leads."""
+        ...
+
+    def head(self, address: str) -> Stored | None: ...
+
+    def under(self, prefix: str) -> Iterator[Stored]: ...
+
+    def read(self, address: str) -> bytes: ...
+
+    def download(self, address: str, path: Path) -> None: ...
+
+    def upload(self, path: Path, address: str) -> None: ...
+
+
+def service_of(address: str) -> Service:
+    return cast(Service, import_module(f"haizen.sources.{'s3' if address.startswith('s3://') else 'gcs'}"))
+
+
+def split(address: str) -> tuple[str, str]:
+    """Its bucket and its key."""
+    bucket, _, key = address.partition("://")[2].partition("/")
+    return bucket, key
+
+
+def address_of(key: str, beside: str) -> str:
+    return f"{beside.partition('://')[0]}://{split(beside)[0]}/{key}"
+
+
+def listing(source: str, limit: int | None = _MAX_OBJECTS) -> dict[str, Stored]:
+    """The objects under a prefix, by relative name. For an object itself, just that, under the name ""."""
+    service, key = service_of(source), split(source)[1]
+    if key and not key.endswith("/") and (head := service.head(source)):
+        return {"": head}
+    prefix = f"{key.rstrip('/')}/" if key else ""
+    found: dict[str, Stored] = {}
+    for each in service.under(address_of(prefix, source)):
+        name = PurePosixPath(each.key.removeprefix(prefix))
+        if name.is_absolute() or ".." in name.parts:
+            raise SetupError(f"{source} holds {each.key!r}, which would lie outside its folder")
+        if not each.key.endswith(("/", "_$folder$")):
+            found[str(name)] = each
+        if limit and len(found) > limit:
+            raise SetupError(f"{source} holds more than {limit:,} objects")
+    return found
+
+
+def bucket_files(source: str, refresh: bool) -> ModelFiles:
+    """People overwrite keys, so the bucket is asked at every start. Only a change is fetched again."""
+    home = cache_folder("downloads") / cache_key(source, service_of(source).settings())
+    with lock_for(home):
+        copies = [each for each in home.glob("*") if each.suffix in (".file", ".folder")]
+        try:
+            folder = _fetch(source, home, refresh)
+        except Unreachable as error:
+            if refresh or not copies:
+                raise
+            say(f"warning: {error}; using the copy that was downloaded before")
+            folder = max(copies, key=lambda each: each.stat().st_mtime)
+        for old in set(copies) - {folder}:
+            shutil.rmtree(old, ignore_errors=True)
+    names = sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
+    return ModelFiles(source, folder, tuple(names), is_folder=folder.suffix == ".folder")
+
+
+def _fetch(source: str, home: Path, refresh: bool) -> Path:
+    if not (objects := listing(source)):
+        raise SetupError(f"{source}: no such object, and none under that prefix")
+    folder = home / f"{cache_key(sorted(objects.items()))}.{'file' if '' in objects else 'folder'}"
+    if folder.exists() and not refresh:
+        return folder
+    home.mkdir(exist_ok=True)
+    say(f"downloading {source}: {sum(each.size for each in objects.values()) / MB:,.0f} MB")
+    with new_folder(folder) as partial:
+        for name, stored in objects.items():
+            path = partial / (name or PurePosixPath(stored.key).name.lstrip(".") or "model")
+            path.parent.mkdir(parents=True, exist_ok=True)
+            service_of(source).download(address_of(stored.key, source), path)
+        if listing(source) != objects:
+            raise SetupError(f"{source} changed during the download; try again")
+    return folder

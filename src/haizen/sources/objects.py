@@ -1,0 +1,133 @@
+"""Files by address, whether they are local or in a bucket."""
+
+import fnmatch
+import glob
+import os
+import re
+import shutil
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from haizen.core.errors import BadInput, SetupError, TooLarge
+from haizen.core.settings import MB
+from haizen.host.files import new_file
+from haizen.sources import buckets
+
+_WILDCARD = re.compile(r"[*?\[]")
+_LITTER = ("Thumbs.db", "desktop.ini", "__MACOSX")
+
+
+class Entry(NamedTuple):
+    address: str
+    name: str  # Within the folder that was asked for, or that a pattern starts from.
+    size: int
+    mark: int | str  # It changes with the file.
+
+
+def is_remote(address: str) -> bool:
+    return address.startswith(buckets.SCHEMES)
+
+
+def find_entries(given: str) -> list[Entry]:
+    """A file, those anywhere in a folder, or those that match a pattern, by name. None that is hidden."""
+    if (scheme := re.match(r"[a-z][a-z0-9+]*://", given)) and not is_remote(given):
+        raise SetupError(f"{scheme[0]} is not supported here; use a path, s3:// or gs://")
+    is_pattern = bool(_WILDCARD.search(given)) and not os.path.lexists(given)
+    root = _WILDCARD.split(given)[0].rpartition("/")[0] if is_pattern else given
+    found = _in_a_bucket(root) if is_remote(given) else _on_the_disk(given, root, is_pattern)
+    entries = [
+        each
+        for each in found
+        if each.address == given or not any(p[0] == "." or p in _LITTER for p in each.name.split("/"))
+    ]
+    if is_pattern and is_remote(given):
+        pattern = given[len(root) + 1 :].split("/")
+        entries = [each for each in entries if _matches(each.name.split("/"), pattern)]
+    if not entries:
+        problem = (
+            "matches no file" if is_pattern else "has no file" if Path(given).is_dir() else "does not exist"
+        )
+        raise SetupError(f"{given} {problem}")
+    entries.sort()
+    return entries
+
+
+def _matches(parts: Sequence[str], pattern: Sequence[str]) -> bool:
+    if not parts or not pattern:
+        return not parts and set(pattern) <= {"**"}
+    if pattern[0] == "**":
+        return _matches(parts, pattern[1:]) or _matches(parts[1:], pattern)
+    return fnmatch.fnmatchcase(parts[0], pattern[0]) and _matches(parts[1:], pattern[1:])
+
+
+def _in_a_bucket(root: str) -> Iterator[Entry]:
+    for name, each in buckets.listing(root, limit=None).items():
+        yield Entry(
+            buckets.address_of(each.key, root), name or each.key.rpartition("/")[2], each.size, each.etag
+        )
+
+
+def _on_the_disk(given: str, root: str, is_pattern: bool) -> Iterator[Entry]:
+    def refuse(error: OSError) -> None:
+        raise SetupError(f"{error.filename}: {error.strerror}")
+
+    paths: Iterator[str]
+    if is_pattern:
+        paths = glob.iglob(given, recursive=True)  # noqa: PTH207 (the user's spelling is kept)
+    elif Path(given).is_dir():
+        paths = (
+            f"{folder.rstrip('/')}/{n}" for folder, _, names in os.walk(given, onerror=refuse) for n in names
+        )
+    else:
+        paths, root = iter([given] * os.path.lexists(given)), str(Path(given).parent)
+    for path in paths:
+        name = os.path.relpath(path, root or ("/" if given[0] == "/" else "."))
+        if Path(path).is_file():
+            status = Path(path).stat()
+            yield Entry(path, name, status.st_size, status.st_mtime_ns)
+        elif not Path(path).exists():  # A broken link is a record, and a bad one.
+            yield Entry(path, name, 0, 0)
+
+
+def read_entry(entry: Entry, limit: int) -> bytes:
+    """What is wrong with this one file is BadInput. What may pass is a SetupError."""
+    if entry.size > limit:
+        raise TooLarge(f"the file has {entry.size:,} bytes, which is over the limit of {limit / MB:g} MB")
+    try:
+        if is_remote(entry.address):
+            return buckets.service_of(entry.address).read(entry.address)
+        return Path(entry.address).read_bytes()
+    except buckets.Unreachable:
+        raise
+    except SetupError as error:
+        # If it is still there, then the credentials or the service are at fault.
+        if buckets.service_of(entry.address).head(entry.address):
+            raise
+        raise BadInput(str(error)) from None
+    except OSError as error:
+        raise BadInput(f"cannot read the file: {error.strerror}") from None
+
+
+def local_copy(entry: Entry) -> Path:
+    if not is_remote(entry.address):
+        return Path(entry.address)
+    files = buckets.bucket_files(entry.address, refresh=False)
+    return files.path(files.names[0])
+
+
+def exists(address: str) -> bool:
+    """A folder counts only if something is in it."""
+    if is_remote(address):
+        return bool(buckets.listing(address, limit=None))
+    path = Path(address)
+    return any(path.iterdir()) if path.is_dir() else path.exists() and path.stat().st_size > 0
+
+
+def upload(path: Path, address: str) -> None:
+    if is_remote(address):
+        buckets.service_of(address).upload(path, address)
+        return
+    Path(address).parent.mkdir(parents=True, exist_ok=True)
+    with new_file(Path(address)) as partial:
+        shutil.copyfile(path, partial)
