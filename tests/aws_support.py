@@ -21,7 +21,7 @@ def s3_server():
     command = [sys.executable, "-m", "moto.server", "--host", "127.0.0.1", "--port", str(port)]
     process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     try:
-        wait_until(lambda: _is_open(port), 90)
+        wait_until(lambda: is_open(port), 90)
         client = boto3.client("s3", endpoint_url=f"http://127.0.0.1:{port}")
         client.create_bucket(Bucket="models")
         yield client, {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}"}
@@ -30,7 +30,7 @@ def s3_server():
         process.wait()
 
 
-def _is_open(port):
+def is_open(port):
     with socket.socket() as probe:
         return probe.connect_ex(("127.0.0.1", port)) == 0
 

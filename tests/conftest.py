@@ -14,6 +14,7 @@ os.environ |= {
     "AWS_SECRET_ACCESS_KEY": "test",
     "AWS_DEFAULT_REGION": "us-east-1",
     "AWS_EC2_METADATA_DISABLED": "true",
+    "NO_GCE_CHECK": "true",
     # Two test files run at once. PyTorch's threads then spin on each other, six times slower than one.
     "OMP_NUM_THREADS": "1",
 }

@@ -88,3 +88,8 @@ def tiny_text_classifier(folder):
     config = {"architectures": ["TinyForSequenceClassification"], "id2label": {"0": "sad", "1": "glad"}}
     (folder / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 40}))
     return folder
+
+
+def inverter(path, size="H, W"):
+    """An image-to-image graph on the scale of -1 to 1."""
+    return save_graph(path, f"(float[N, 3, {size}] x) => (float[N, 3, {size}] y) {{ y = Neg(x) }}")

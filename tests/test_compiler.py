@@ -293,7 +293,7 @@ def test_a_list_of_maps_is_served_as_its_matrix(tmp_path):
     [
         (lambda members: members.update({"graph.onnx": b"x"}), "graph.onnx does not match its checksum"),
         (lambda members: members.pop("checks.npz"), "checks.npz"),
-        (lambda members: members["manifest.json"].update(format=3), "bundle format 3"),
+        (lambda members: members["manifest.json"].update(format=99), "bundle format 99"),
         (lambda members: members["manifest.json"].pop("model"), "missing required field `model`"),
         (lambda members: members["manifest.json"]["files"].update({"../x": ""}), "outside the bundle"),
     ],

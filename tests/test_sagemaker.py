@@ -284,7 +284,9 @@ def test_the_container_contract(tmp_path):
         )
         server.process.terminate()
         assert server.process.wait(25) == 0
-    assert "give a SOURCE" in error_line("serve", env={"SAGEMAKER_BASE_DIR": str(tmp_path / "model")})
+    assert "give a SOURCE" in error_line(
+        "serve", "--container", env={"SAGEMAKER_BASE_DIR": str(tmp_path / "model")}
+    )
 
 
 def test_the_multi_model_routes(tmp_path):

@@ -1,19 +1,18 @@
-"""The SageMaker tutorial: a ResNet-50 SavedModel behind a gRPC handler, from S3, through boto3.
+"""The SageMaker tutorial: a ResNet-50 SavedModel behind a gRPC handler, deployed by the SDK.
 
 The tutorial's handler has lost its indentation, so sagemaker_files/inference.py makes the same calls.
 """
 
-import json
+import importlib.util
 import subprocess
 import sys
 import zipfile
 from pathlib import Path
 
 import pytest
-from aws_support import pack, runtime, s3_server
-from pictures import saved
-from PIL import Image
-from support import serve
+from aws_support import pack
+from managed import with_only_loopback
+from support import need, serve
 
 pytestmark = pytest.mark.slow
 
@@ -43,24 +42,8 @@ def test_the_tutorial(tmp_path, photos, protos_of_2020):
     }
     archive = pack(tmp_path / "model.tar.gz", {model.name: model, **code, **protos_of_2020})
     elephant = next(photo for photo in photos if "elephant" in photo.name)
-
-    with s3_server() as (s3, env):
-        s3.upload_file(str(archive), "models", "tutorial/model.tar.gz")
-        s3.upload_file(str(elephant), "models", "elephant.jpg")
-        s3.put_object(Bucket="models", Key="large.jpg", Body=saved(Image.open(elephant).resize((1920, 1080))))
-        with serve("imagenet-resnet50=s3://models/tutorial/model.tar.gz", env=env) as server:
-            for key in ("elephant.jpg", "large.jpg"):
-                response = runtime(server).invoke_endpoint(
-                    EndpointName="imagenet-resnet50",
-                    Body=json.dumps({"bucket": "models", "s3_key": key}),
-                    ContentType="application/json",
-                )
-                result = json.load(response["Body"])
-                assert result["labels"][0][0] == "African elephant"
-                assert (len(result["confidences"][0]), result["model_version"]) == (5, 1)
-            assert "FAILED" not in server.log  # Every engine runs its middle, whichever is fastest.
-            server.process.terminate()
-            assert server.process.wait(25) == 0
+    need(importlib.util.find_spec("sagemaker"), "sagemaker is not installed")
+    with_only_loopback("sagemaker_tutorial.py", archive, elephant)
 
 
 OLD_MODULES = """

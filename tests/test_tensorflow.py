@@ -427,6 +427,9 @@ def test_our_messages_are_current_and_match_the_real_clients(tfs, tmp_path):
         for data in ((tmp_path / "set").read_bytes(), shipped)
     )
     assert fresh == stored, "run scripts/protos"
+    stored = [
+        file for file in stored if not file.package.startswith("google.")
+    ]  # test_vertex.py calls those.
     renamed = {"inference.InferTensor": "inference.ModelInferRequest.InferInputTensor"}
     for name, message in ((f"{f.package}.{m.name}", m) for f in stored for m in f.message_type):
         theirs = descriptor_pool.Default().FindMessageTypeByName(renamed.get(name, name)).fields_by_name
