@@ -116,7 +116,7 @@ def test_a_job_on_a_server_outlives_it_and_keeps_its_model(tmp_path):
     with managed(tmp_path / "home", f"m={source}") as server:
         job = server.run("batch", "m", given, "-o", output, "--detach").strip()
         wait_until(lambda: has_lines(output, 300), 60)
-        assert 19 in {each.nice() for each in server.children()}
+        assert 10 in {each.nice() for each in server.children()}
         assert "already writing" in server.refusal("batch", "m", given, "-o", output, "--detach")
         server.api.deploy("m", model(tmp_path / "other", "0"))
     with managed(tmp_path / "home") as server:
@@ -213,15 +213,31 @@ def instances_of(tmp_path, data, signature, **options):
         ("1.5,2,\n3,-4,\n", NUMBERS, {}, CLEAN),
         ("0,1\n1.5,2\n3,-4\n", NUMBERS, {"header": True}, CLEAN),
         ("id,b,a\nx,2,1.5\ny,-4,3\n", NUMBERS, {"columns": ("a", "b")}, CLEAN),
-        ("1,2\n3\n4,x\n,5\n6,7\n", NUMBERS, {}, [[1, 2], "the row has 1 columns, and most have 2", "expected a number; got 'x'", "a cell is empty", [6, 7]]),
+        (
+            "1,2\n3\n4,x\n,5\n6,7\n",
+            NUMBERS,
+            {},
+            [
+                [1, 2],
+                "the row has 1 columns, and most have 2",
+                "expected a number; got 'x'",
+                "a cell is empty",
+                [6, 7],
+            ],
+        ),
         ("1,5;1.234\n", NUMBERS, {}, ["'1.234' may mean thousands, since this file has decimal commas"]),
         ('"1,234",2\n', NUMBERS, {}, ["expected a number; got '1,234'"]),
         ("good; very\nbad\nso-so\n", TEXT, {}, ["good; very", "bad", "so-so"]),
         ("good, very good\nbad\nso-so\n", TEXT, {}, ["good, very good", "bad", "so-so"]),
         ('text\n"two\nlines"\n12\n', TEXT, {}, ["two\nlines", "12"]),
-        ("id,note,zip\n1,12,01234\n2,b,5\n", FUNCTION, {}, [{"zip": "01234", "note": "12"}, {"zip": 5, "note": "b"}]),
+        (
+            "id,note,zip\n1,12,01234\n2,b,5\n",
+            FUNCTION,
+            {},
+            [{"zip": "01234", "note": "12"}, {"zip": 5, "note": "b"}],
+        ),
     ],
-)  # fmt: skip
+)
 def test_csv_as_people_save_it(tmp_path, data, signature, options, expected):
     assert instances_of(tmp_path, data, signature, **options) == expected
 

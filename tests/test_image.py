@@ -8,6 +8,7 @@ import shlex
 import subprocess
 import sys
 import zipfile
+from pathlib import Path
 
 import httpx
 import pytest
@@ -34,7 +35,7 @@ def test_its_steps_build_an_image_that_meets_both_contracts(classifier, tmp_path
     building = {
         k: v for k, v in os.environ.items() if k.startswith(("PIP_", "SSL_")) or k.lower().endswith("_proxy")
     }
-    building["PATH"] = f"{os.path.dirname(os.path.realpath(sys.executable))}:/usr/bin:/bin"
+    building["PATH"] = f"{Path(sys.executable).resolve().parent}:/usr/bin:/bin"
 
     def inside(script):
         return ["unshare", "-rm", "sh", "-ec", f"mount --bind {root}/opt /opt; {script}"]
@@ -64,7 +65,8 @@ def test_its_steps_build_an_image_that_meets_both_contracts(classifier, tmp_path
             | {variable: str(port), "PATH": "/usr/bin:/bin"}
         )
         entry = shlex.join([*json.loads(given["ENTRYPOINT"]), *arguments, "--host", "127.0.0.1"])
-        script = f"mount -o remount,bind,ro /opt; mount --bind {root}/tmp /tmp; exec unshare --map-user={user} {entry}"
+        mounts = f"mount -o remount,bind,ro /opt; mount --bind {root}/tmp /tmp"
+        script = f"{mounts}; exec unshare --map-user={user} {entry}"
         with subprocess.Popen(inside(script), env=env, cwd="/") as process:
 
             def is_healthy(url=url + health, process=process):

@@ -288,8 +288,12 @@ def test_every_route_of_serve_is_guarded_or_on_the_short_list(tmp_path, telling,
     }[profile]
     with managed(home, *arguments, "--host", "127.0.0.1", env=env, program=telling[0], grpc=True) as server:
         key, routes = server.api.create_key("k")["key"], telling[1]()
-        declared = {m.name for file in ("open_inference", "tensorflow_serving", "vertex")
-                    for s in POOL.FindFileByName(f"{file}.proto").services_by_name.values() for m in s.methods}  # fmt: skip
+        declared = {
+            m.name
+            for file in ("open_inference", "tensorflow_serving", "vertex")
+            for s in POOL.FindFileByName(f"{file}.proto").services_by_name.values()
+            for m in s.methods
+        }
         assert declared <= {name for place, _, name in routes if place == "grpc"}
         assert len(routes) > 80
         for _, path, answer in walk(routes, [server.grpc_address], {}):
@@ -327,12 +331,9 @@ def test_every_route_of_torchserve_is_guarded_but_its_metrics(tmp_path, telling)
             addresses = [f"127.0.0.1:{port}" for name, port in ports.items() if "grpc" in name]
             for address in addresses:
                 grpc.channel_ready_future(grpc.insecure_channel(address)).result(30)
-            answers = [
-                each
-                for each in walk(
-                    [r for r in telling[1]() if str(ports["metrics"]) not in r[0]], addresses, {}
-                )
-            ]
+            answers = list(
+                walk([r for r in telling[1]() if str(ports["metrics"]) not in r[0]], addresses, {})
+            )
             assert len(answers) > 100
             for _, path, answer in answers:
                 assert answer == "PERMISSION_DENIED" or "InvalidKey" in answer.text, path

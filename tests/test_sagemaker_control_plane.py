@@ -107,11 +107,19 @@ def test_variants_updates_and_a_kill(s3, tmp_path):
             (lambda: create_model(control, "a"), "Cannot create already existing model"),
             (lambda: create_config(control, "c", absent=1), 'Could not find model "absent"'),
             (lambda: create_config(control, "c", a=0), "weights are all 0"),
-            (lambda: control.create_endpoint(EndpointName="e", EndpointConfigName="only"), "already existing endpoint"),
-            (lambda: control.update_endpoint_weights_and_capacities(EndpointName="e", DesiredWeightsAndCapacities=wishes), "Variant A not found"),
+            (
+                lambda: control.create_endpoint(EndpointName="e", EndpointConfigName="only"),
+                "already existing endpoint",
+            ),
+            (
+                lambda: control.update_endpoint_weights_and_capacities(
+                    EndpointName="e", DesiredWeightsAndCapacities=wishes
+                ),
+                "Variant A not found",
+            ),
             (lambda: control.describe_model(ModelName="../x"), "cannot name"),
             (control.list_training_jobs, "UnknownOperationException"),
-        ):  # fmt: skip
+        ):
             with pytest.raises(ClientError, match=message):
                 call()
         assert [each["ModelName"] for each in control.list_models(NameContains="on")["Models"]] == ["gone"]

@@ -36,7 +36,7 @@ def test_a_kill_at_any_moment_loses_no_acknowledged_change(tmp_path):
     for round_ in range(5):
         with managed(tmp_path / "home") as server:
             assert weights(server.api.endpoint("m")) in allowed
-            assert keys <= {key["name"] for key in server.api.keys()}
+            assert keys <= {key["name"] for key in server.api}
             assert all(server.api.predict(name, 0) == 1 for name in deployed)
             kept = sum(len(each["versions"]) for each in server.api.endpoints())
             wait_until(lambda kept=kept: len(list((tmp_path / "home/state/models").iterdir())) == kept)

@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 from google.api import httpbody_pb2
 from google.api_core import exceptions
-from google.auth.credentials import AnonymousCredentials
 from google.cloud import aiplatform_v1 as v1
 from google.cloud.aiplatform_v1.services.prediction_service.transports import PredictionServiceGrpcTransport
 from google.oauth2.credentials import Credentials
@@ -126,14 +125,34 @@ def test_the_generated_clients_manage_predict_and_survive_a_kill(tmp_path):
         )
         assert deployed.result().deployed_model.id == "1"
         for call, kind, message in (
-            (lambda: endpoints.deploy_model(endpoint=name, deployed_model={"model": uploaded[1]}, traffic_split={"0": 50}), exceptions.BadRequest, "add up to 50"),
-            (lambda: endpoints.deploy_model(endpoint=name, deployed_model={"model": uploaded[2]}).result(), exceptions.FailedPrecondition, "no such file"),
-            (lambda: models.upload_model(parent=PARENT, model={"display_name": "x", "container_spec": {"image_uri": "gcr.io/x"}}), exceptions.BadRequest, "runs no container image"),
+            (
+                lambda: endpoints.deploy_model(
+                    endpoint=name, deployed_model={"model": uploaded[1]}, traffic_split={"0": 50}
+                ),
+                exceptions.BadRequest,
+                "add up to 50",
+            ),
+            (
+                lambda: endpoints.deploy_model(endpoint=name, deployed_model={"model": uploaded[2]}).result(),
+                exceptions.FailedPrecondition,
+                "no such file",
+            ),
+            (
+                lambda: models.upload_model(
+                    parent=PARENT, model={"display_name": "x", "container_spec": {"image_uri": "gcr.io/x"}}
+                ),
+                exceptions.BadRequest,
+                "runs no container image",
+            ),
             (lambda: models.delete_model(name=uploaded[0]), exceptions.BadRequest, "undeploy it first"),
-            (lambda: models.list_models({"parent": PARENT, "filter": "create_time>0"}), exceptions.BadRequest, "a filter can"),
+            (
+                lambda: models.list_models({"parent": PARENT, "filter": "create_time>0"}),
+                exceptions.BadRequest,
+                "a filter can",
+            ),
             (lambda: endpoints.delete_endpoint(name=name), exceptions.BadRequest, "undeploy them first"),
             (lambda: endpoints.get_endpoint(name=f"{name}x"), exceptions.NotFound, "did you mean 'e'"),
-        ):  # fmt: skip
+        ):
             with pytest.raises(kind, match=message):
                 call()
         assert [
@@ -175,18 +194,27 @@ def test_the_generated_clients_manage_predict_and_survive_a_kill(tmp_path):
                     endpoint=name, http_body=httpbody_pb2.HttpBody(data=b"x")
                 ),
             ):
-                with pytest.raises(exceptions.BadRequest, match="'x'"):
+                with pytest.raises(exceptions.BadRequest, match="x: Expected `int`|x: .*JSON|x: .*int"):
                     call()
         plain = server.post("4", f"/v1/{name}:rawPredict")
         assert (plain.json(), plain.headers["x-vertex-ai-deployed-model-id"]) == ({"y": 4}, "1")
 
         (tmp_path / "in.jsonl").write_text('{"id": "a", "x": 1}\n{"x": 2}\n')
-        job = jobs.create_batch_prediction_job(parent=PARENT, batch_prediction_job={
-            "model": uploaded[0],
-            "input_config": {"instances_format": "jsonl", "gcs_source": {"uris": [f"{tmp_path}/in.jsonl"]}},
-            "output_config": {"predictions_format": "jsonl", "gcs_destination": {"output_uri_prefix": f"{tmp_path}/out"}},
-            "instance_config": {"key_field": "id"},
-        })  # fmt: skip
+        job = jobs.create_batch_prediction_job(
+            parent=PARENT,
+            batch_prediction_job={
+                "model": uploaded[0],
+                "input_config": {
+                    "instances_format": "jsonl",
+                    "gcs_source": {"uris": [f"{tmp_path}/in.jsonl"]},
+                },
+                "output_config": {
+                    "predictions_format": "jsonl",
+                    "gcs_destination": {"output_uri_prefix": f"{tmp_path}/out"},
+                },
+                "instance_config": {"key_field": "id"},
+            },
+        )
         wait_until(
             lambda: jobs.get_batch_prediction_job(name=job.name).state == v1.JobState.JOB_STATE_SUCCEEDED
         )
@@ -195,11 +223,7 @@ def test_the_generated_clients_manage_predict_and_survive_a_kill(tmp_path):
         )
         assert results == {"key": "a", "prediction": {"y": 1}}
         assert errors["error"] == {"code": 3, "message": "the instance has no field 'id'"}
-        anonymous = v1.ModelServiceClient(
-            transport="rest", credentials=AnonymousCredentials(), client_options={"api_endpoint": server.url}
-        )
-        with pytest.raises(exceptions.Unauthorized):
-            anonymous.get_model(name=uploaded[0])
+        assert server.get(f"/v1/{uploaded[0]}").json()["error"]["status"] == "UNAUTHENTICATED"
 
 
 def test_a_users_program_gets_keys_splits_jobs_and_metrics(tmp_path):
@@ -252,7 +276,8 @@ def test_a_custom_prediction_routine_loads_unchanged(tmp_path):
         server.expects_tracebacks = True
         assert server.answer('{"instances": [1, 2]}') == {"predictions": [2, 4]}
         assert server.post("<", headers={"content-type": "text/xml"}).status_code == 400
-        assert "KeyError" in message_of(server.post(json={}), 500)
+        failed = server.post(json={})
+        assert (failed.status_code, "KeyError" in failed.json()["detail"]) == (500, True)
     env = {"PREDICTOR_MODULE": "predictor", "PREDICTOR_CLASS": "Scaler", "AIP_PREDICT_ROUTE": "/p"}
     with serve(
         "--host", "127.0.0.1", env=env | {"AIP_STORAGE_URI": str(tmp_path / "artifacts")}, cwd=file.parent

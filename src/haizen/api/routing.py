@@ -29,7 +29,9 @@ class Route:
 class Profile:
     """The ASGI application. A fixed path costs one dictionary look-up."""
 
-    def __init__(self, routes: Iterable[Route], guard: HostGuard | None, admission: Admission | None = None) -> None:
+    def __init__(
+        self, routes: Iterable[Route], guard: HostGuard | None, admission: Admission | None = None
+    ) -> None:
         self._guard, self._admission = guard, admission
         self._fixed: dict[str, dict[str, Route]] = {}
         self._patterns: dict[re.Pattern[str], dict[str, Route]] = {}

@@ -13,6 +13,7 @@ from haizen.core.errors import BadInput, SetupError, one_line
 from haizen.core.strict import hint
 
 _DELIMITERS = "\t;,|"
+_NO_DELIMITER = "\x1f"  # A list of texts need not quote its commas.
 _SAMPLED = 200
 _NUMBER = re.compile(
     r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?|[+-]?(inf|infinity|nan)", re.IGNORECASE | re.ASCII
@@ -41,6 +42,9 @@ class Table:
         self._width = self._usual_width(sample)
         self._lead = self._count_titles(sample, note)
         sample = sample[self._lead :]
+        # Some tools end each row with a delimiter.
+        while self._width > 1 and not any("".join(row[self._width - 1 :]).strip() for row in sample):
+            self._width -= 1
         has_header = self._has_header(sample, options.columns) if options.header is None else options.header
         self._names = [cell.strip() for cell in sample[0][: self._width]] if has_header and sample else []
         if self._names and options.header is None:
@@ -73,7 +77,7 @@ class Table:
             return count if width > 1 and 2 * count > len(rows) else 0
 
         best = max(_DELIMITERS, key=fit)
-        return 0, best if fit(best) else ","
+        return 0, best if fit(best) else _NO_DELIMITER if self._signature.takes == "text" else ","
 
     @staticmethod
     def _usual_width(rows: Sequence[list[str]]) -> int:

@@ -1,6 +1,7 @@
 """A server's batch jobs. They run one at a time, each on workers of its own that yield to live requests."""
 
 import asyncio
+import dataclasses
 import secrets
 import time
 
@@ -18,7 +19,8 @@ from haizen.serving.shelf import Shelf
 from haizen.serving.store import Store
 
 KIND = "job"
-_NICENESS = 19
+# A worker this nice gets about a tenth of a core that others want, and so may take ten times as long.
+_NICENESS = _SLOWDOWN = 10
 
 
 class Jobs:
@@ -130,7 +132,9 @@ class Jobs:
         def on_progress(now: Progress) -> None:
             self.records[id_] = replace(self.records[id_], done=now.done, failed=now.failed, total=now.total)
 
-        private = server.private(server.limits)
+        private = server.private(
+            dataclasses.replace(server.limits, hang_timeout=server.limits.hang_timeout * _SLOWDOWN)
+        )
         private.niceness = _NICENESS
         try:
             order, deployment = job.model.order(job.name, self._shelf.folder), private.detached(job.name)
