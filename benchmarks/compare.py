@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import batch_job
 import same_archive
 import servers
 import tensors
@@ -66,7 +67,8 @@ def main() -> None:
     parser.add_argument("--photos", type=Path, default=HERE.parents[1] / "shared" / "data" / "photos")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=int, default=4, help="length of each turn")
-    parser.add_argument("--only", choices=("resnet", "echo", "archive", "tensors"))
+    parser.add_argument("--only", choices=("resnet", "echo", "archive", "tensors", "batch"))
+    parser.add_argument("--keep-builds", action="store_true", help="do not compile haizen's models anew")
     parser.add_argument(
         "--without", action="append", default=[], choices=(TORCHSERVE, MOSEC, LITSERVE, FLOAT32)
     )
@@ -76,8 +78,9 @@ def main() -> None:
         parser.error(f"{options.photos} has {len(photos)} JPEG photos, and 300 are needed; see --photos")
     if not (MODELS / "int8.xml").exists():
         subprocess.run([sys.executable, HERE / "prepare.py", options.photos, MODELS], check=True)
-    for stale in (WORK / "run", WORK / "home" / "cache" / "builds"):
-        shutil.rmtree(stale, ignore_errors=True)
+    shutil.rmtree(WORK / "run", ignore_errors=True)
+    if not options.keep_builds:
+        shutil.rmtree(WORK / "home" / "cache" / "builds", ignore_errors=True)
 
     cores = cpu.cores()
     counts = sorted({1, max(1, cores // 2), cores})
@@ -85,10 +88,10 @@ def main() -> None:
     if options.only in (None, "resnet"):
         # The int8 haizen starts first, so that its memory is measured with no other server sharing libraries.
         contenders = [
-            servers.haizen(INT8, WORK, servers.MODEL, "--samples", str(MODELS / "samples")),
+            servers.haizen(INT8, WORK, servers.MODEL, "--samples", str(MODELS / "samples"), with_keys=True),
             *(servers.mosec(MOSEC, WORK, count) for count in counts),
             *(servers.torchserve(TORCHSERVE, WORK, "resnet50", count, cores) for count in counts),
-            servers.haizen(FLOAT32, WORK, servers.MODEL),
+            servers.haizen(FLOAT32, WORK, servers.MODEL, with_keys=True),
             *(servers.litserve(LITSERVE, WORK, count) for count in counts),
         ]
         workloads = [Workload("small", 8, photos), Workload("single", 1, photos)]
@@ -102,17 +105,20 @@ def main() -> None:
         )
     if options.only in (None, "echo"):
         contenders = [
-            servers.haizen(FLOAT32, WORK, str(MODELS / "echo.onnx")),
+            servers.haizen(FLOAT32, WORK, str(MODELS / "echo.onnx"), with_keys=True),
             *(servers.torchserve(TORCHSERVE, WORK, "echo", count, cores) for count in counts),
         ]
         echo = Workload("echo", 32, [MODELS / "echo.json"], "application/json")
         race([each for each in contenders if each.name not in options.without], [echo], options, results, [])
-    (WORK / "results.json").write_text(json.dumps(vars(results), indent=1))
-    print(results.render(), flush=True)
+    if results.rounds:
+        (WORK / "results.json").write_text(json.dumps(vars(results), indent=1))
+        print(results.render(), flush=True)
     if options.only in (None, "archive"):
         print(f"\n{same_archive.compare(photos, counts, cores, options.rounds, options.seconds)}")
     if options.only in (None, "tensors"):
         print(f"\n{tensors.compare(options.rounds, options.seconds)}")
+    if options.only in (None, "batch"):
+        print(f"\n{batch_job.compare(photos, options.rounds)}")
 
 
 if __name__ == "__main__":

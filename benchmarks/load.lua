@@ -4,7 +4,8 @@ local requests, turn = {}, 0
 function init(args)
   for i = 2, #args do
     local file = assert(io.open(args[i], "rb"))
-    requests[#requests + 1] = wrk.format("POST", nil, { ["Content-Type"] = args[1] }, file:read("*a"))
+    local headers = { ["Content-Type"] = args[1], ["Authorization"] = wrk.headers["Authorization"] }
+    requests[#requests + 1] = wrk.format("POST", nil, headers, file:read("*a"))
     file:close()
   end
 end

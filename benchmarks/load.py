@@ -30,6 +30,7 @@ class Workload:
 def run_wrk(server: Server, workload: Workload, seconds: int, memory: list[float] | None = None) -> dict:
     files, content_type = workload.as_sent_to(server)
     options = ["-t1", f"-c{workload.clients}", f"-d{seconds}s", "--timeout", "120s", "-s", HERE / "load.lua"]
+    options += ["-H", f"Authorization: Bearer {server.key}"] if server.key else []
     wrk = subprocess.Popen(["wrk", *options, server.url, "--", content_type, *files], stdout=subprocess.PIPE)
     while memory is not None and wrk.poll() is None:
         memory.append(server.megabytes())

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 import urllib.request
+import uuid
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -26,6 +27,7 @@ class Server:
     workers: int = 1
     environment: dict[str, str] = field(default_factory=dict)
     multipart: bool = False
+    key: str = ""
 
     def start(self, body: Path, content_type: str) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -43,7 +45,10 @@ class Server:
         raise RuntimeError(f"{self.name} did not start; see {self.folder / 'output.log'}")
 
     def post(self, body: Path, content_type: str) -> bytes:
-        request = urllib.request.Request(self.url, body.read_bytes(), {"Content-Type": content_type})
+        headers = {"Content-Type": content_type} | (
+            {"Authorization": f"Bearer {self.key}"} if self.key else {}
+        )
+        request = urllib.request.Request(self.url, body.read_bytes(), headers)
         with urllib.request.urlopen(request, timeout=120) as response:
             return response.read()
 
@@ -74,11 +79,20 @@ def free_port() -> int:
         return probe.getsockname()[1]
 
 
-def haizen(name: str, work: Path, *arguments: str) -> Server:
+def haizen(name: str, work: Path, *arguments: str, with_keys: bool = False) -> Server:
+    """A key is checked in full: it is stored, has a rate, and expires."""
     port = free_port()
     command = [str(BIN / "haizen"), "serve", *arguments, "--port", str(port)]
     environment = {"HAIZEN_HOME": str(work / "home")}
-    return Server(name, command, f"http://127.0.0.1:{port}/predict", work / "run" / name, 1, environment)
+    server = Server(name, command, f"http://127.0.0.1:{port}/predict", work / "run" / name, 1, environment)
+    command.append("--require-keys" if with_keys else "--no-require-keys")
+    if with_keys:
+        create = [BIN / "haizen", "keys", "create", uuid.uuid4().hex, "--rate", "1e6", "--expires", "1d"]
+        made = subprocess.run(
+            create, env=os.environ | environment, check=True, capture_output=True, text=True
+        )
+        server.key = made.stdout.strip()
+    return server
 
 
 def torchserve(

@@ -58,7 +58,7 @@ def test_a_key_is_created_used_and_revoked(server):
             server.grpc_address, key
         )
 
-    assert "needs a key" in message_of(server.post("1", "/predict/a"), 401)
+    assert "needs the server's key" in message_of(server.post("1", "/predict/a"), 401)
     key = server.json("keys", "create", "app")
     assert statuses(key["key"]) == (200, "OK")
     assert statuses(key["key"][:-1]) == (401, "UNAUTHENTICATED")

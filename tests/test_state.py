@@ -87,9 +87,9 @@ def test_a_version_that_no_longer_starts_is_passed_over(tmp_path):
 def test_a_full_disk_changes_nothing(tmp_path):
     need_namespaces()
     (home := tmp_path / "home").mkdir()
-    (program := tmp_path / "on-a-small-disk").write_text(
-        f'#!/bin/sh\nexec unshare -rm sh -c \'mount -t tmpfs -o size=2m none {home} && exec {HAIZEN} "$@"\' - "$@"\n'
-    )
+    inner = f'mount -t tmpfs -o size=2m none {home} && exec {HAIZEN} "$@"'
+    program = tmp_path / "on-a-small-disk"
+    program.write_text(f"""#!/bin/sh\nexec unshare -rm sh -c '{inner}' - "$@"\n""")
     program.chmod(0o755)
     with managed(home, program=program, env={"HAIZEN_API_KEY": "sesame"}) as server:
         api, file = haizen.Client(server.url, key="sesame"), model(tmp_path / "m", "x")

@@ -194,7 +194,7 @@ def test_the_generated_clients_manage_predict_and_survive_a_kill(tmp_path):
                     endpoint=name, http_body=httpbody_pb2.HttpBody(data=b"x")
                 ),
             ):
-                with pytest.raises(exceptions.BadRequest, match="x: Expected `int`|x: .*JSON|x: .*int"):
+                with pytest.raises(exceptions.BadRequest, match=r"x: .*(int|JSON)"):
                     call()
         plain = server.post("4", f"/v1/{name}:rawPredict")
         assert (plain.json(), plain.headers["x-vertex-ai-deployed-model-id"]) == ({"y": 4}, "1")

@@ -146,9 +146,8 @@ class Keys:
                 "this call needs a key, and the server has none; "
                 f"run `haizen keys create`, or start it with {VARIABLE} set"
             )
-        if authorization:
-            raise Unauthorized("the key is not one of this server's; send it as 'Authorization: Bearer KEY'")
-        raise Unauthorized("this call needs a key, as 'Authorization: Bearer KEY'")
+        got = "; it got another" if authorization else ""
+        raise Unauthorized(f"this call needs the server's key, as 'Authorization: Bearer KEY'{got}")
 
     def signer(self, access_id: bytes) -> tuple[Key, bytes]:
         """The key that an AWS client claims, and the HMAC key that its signature must start from."""

@@ -1,0 +1,28 @@
+"""A batch job's ceiling: a bundle's decoder and engine on each core, and no more. Arguments: bundle, folder."""
+
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from haizen.bundles.predictor import BundlePredictor
+from haizen.core.predictor import Call, Launch
+from haizen.core.settings import CompileOrder
+from haizen.host import child
+from haizen.host.quiet import disable_telemetry
+
+disable_telemetry()
+launch = child.call("haizen.compiler.prepare:prepare", CompileOrder("bare", sys.argv[1]), Launch)
+predictor = BundlePredictor(**launch.arguments)
+signature, size = predictor.description.signatures[0], predictor.description.max_batch
+photos = [path.read_bytes() for path in sorted(Path(sys.argv[2]).iterdir())]
+batches = [
+    [Call(signature, [photo], {}) for photo in photos[at : at + size]] for at in range(0, len(photos), size)
+]
+
+with ThreadPoolExecutor(launch.lanes) as pool:
+    started = time.perf_counter()
+    answers = list(pool.map(lambda calls: predictor.predict(calls, alone=False), batches))
+    seconds = time.perf_counter() - started
+assert all(isinstance(answer, list) for batch in answers for answer in batch)
+print(len(photos) / seconds)
