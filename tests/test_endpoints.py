@@ -247,6 +247,11 @@ def test_a_config_declares_the_same_and_a_restart_keeps_later_changes(tmp_path):
             ("endpoints:", "endpoint:", "did you mean 'endpoints'?"),
             ("next:", "stable:", "line 10: 'stable' is given twice"),
             ("b/model.py", "b/model.py, weight: 35", "add up to 110"),
+            (
+                "75",
+                "most",
+                "endpoints.both.versions.stable: Expected `float | null`, got `str` - at `weight`",
+            ),
             ("both:", "../both:", "cannot name an endpoint"),
             ("sticky: ", "sticky: [", "haizen.yaml"),
         ):

@@ -1,4 +1,4 @@
-"""A batch job's ceiling: a bundle's decoder and engine on each core, and no more. Arguments: bundle, folder."""
+"""A batch job's ceiling: a bundle's decoder and engine on each core. Arguments: bundle, folder."""
 
 import sys
 import time

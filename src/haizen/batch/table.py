@@ -39,6 +39,8 @@ class Table:
         self._wanted = [each.name for each in signature.inputs] + [each.name for each in signature.parameters]
         self._skipped, self._delimiter = self._dialect()
         sample = list(itertools.islice(self._all_rows(), _SAMPLED))
+        if not sample:
+            raise SetupError(f"{name} has no row")
         self._width = self._usual_width(sample)
         self._lead = self._count_titles(sample, note)
         sample = sample[self._lead :]
@@ -46,12 +48,15 @@ class Table:
         while self._width > 1 and not any("".join(row[self._width - 1 :]).strip() for row in sample):
             self._width -= 1
         has_header = self._has_header(sample, options.columns) if options.header is None else options.header
-        self._names = [cell.strip() for cell in sample[0][: self._width]] if has_header and sample else []
+        self._names = list(map(self._column_name, sample[0][: self._width])) if has_header else []
         if self._names and options.header is None:
             note(f"{name}: the first row names the columns; --no-header makes it a record")
         self._lead += bool(self._names)
         self._chosen = self._choose(options.columns)
         self._shape = self._shaper()
+        if len(self._names) > 1:
+            used = ", ".join(self._names[i] for i in self._chosen[:20] if i < len(self._names))
+            note(f"{name}: the model gets, in this order: {used}{', ...' * (len(self._chosen) > 20)}")
         self.count, self._has_decimal_commas = 0, False
         for row in itertools.islice(self._all_rows(), self._lead, None):
             self.count += 1
@@ -61,6 +66,12 @@ class Table:
                 and (self._delimiter == ";" or not _MAYBE_THOUSANDS.fullmatch(cell))
                 for cell in cells
             )
+
+    def _column_name(self, cell: str) -> str:
+        """As the model spells it, if it is one of the model's but for case and spaces."""
+        name = cell.strip()
+        alike = (each for each in self._wanted if each.casefold() == "_".join(name.casefold().split()))
+        return name if name in self._wanted else next(alike, name)
 
     def _dialect(self) -> tuple[int, str]:
         """How many lines to skip, and the delimiter."""
@@ -102,12 +113,15 @@ class Table:
                 raise SetupError(f"{self._name} line {line} is not UTF-8; save it as CSV UTF-8") from None
 
     def _count_titles(self, sample: list[list[str]], note: Callable[[str], None]) -> int:
-        """A title is a lone cell of words above a table that is wider."""
+        """A title is a lone cell of words above a wider table, or whatever is above the model's own names."""
 
         def is_a_title(row: list[str]) -> bool:
             return self._width > 1 and not any(map(str.strip, row[1:])) and not _is_number(row[0].strip())
 
         count = sum(1 for _ in itertools.takewhile(is_a_title, sample))
+        names = [set(map(self._column_name, row)) for row in sample[: count + 3]]
+        if len(self._wanted) > 1:
+            count = next((at for at, each in enumerate(names) if each >= set(self._wanted)), count)
         if count == len(sample):
             return 0
         for row in sample[:count]:
@@ -115,9 +129,7 @@ class Table:
         return count
 
     def _has_header(self, sample: list[list[str]], columns: Sequence[str]) -> bool:
-        if not sample:
-            return False
-        first, signature = [cell.strip() for cell in sample[0]], self._signature
+        first, signature = list(map(self._column_name, sample[0])), self._signature
         known = {*columns, *self._wanted}
         if not all(map(str.isdigit, columns)) or any(c in known and not c.isdigit() for c in first):
             return True
@@ -148,8 +160,8 @@ class Table:
         )
 
     def _position(self, column: str) -> int:
-        if column in self._names:
-            return self._names.index(column)
+        if self._column_name(column) in self._names:
+            return self._names.index(self._column_name(column))
         if column.isascii() and column.isdigit() and 0 < int(column) <= self._width:
             return int(column) - 1
         raise SetupError(

@@ -42,7 +42,12 @@ def _check_keys(value: Any, kind: inspect.Type, where: str) -> None:
             _check_keys(value, each, where)
     elif isinstance(kind, inspect.DictType) and isinstance(value, dict):
         for key, item in value.items():
-            _check_keys(item, kind.value_type, f"{where}.{str(key)[:100]}")
+            _check_keys(item, kind.value_type, place := f"{where}.{str(key)[:100]}")
+            if isinstance(kind.value_type, inspect.StructType):  # Or msgspec would not say which it is.
+                try:
+                    convert(item, kind.value_type.cls, ignores_others=True)
+                except BadInput as error:
+                    raise BadInput(f"{place[1:]}: {error}") from None
     elif isinstance(kind, inspect.StructType) and isinstance(value, dict):
         fields = {field.encode_name: field.type for field in kind.fields}
         for key, item in value.items():
