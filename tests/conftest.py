@@ -15,13 +15,13 @@ os.environ |= {
     "AWS_DEFAULT_REGION": "us-east-1",
     "AWS_EC2_METADATA_DISABLED": "true",
     "NO_GCE_CHECK": "true",
-    # Two test files run at once. PyTorch's threads then spin on each other, six times slower than one.
+    # Several test files run at once. PyTorch's threads then spin on each other, six times slower than one.
     "OMP_NUM_THREADS": "1",
 }
 
 
 def pytest_collection_modifyitems(items):
-    """The slowest files go first, so that the two test processes end together."""
+    """The slowest files go first, so that the test processes end together."""
     quick = Counter(item.path for item in items if not item.get_closest_marker("slow"))
     total = Counter(item.path for item in items)
     items.sort(key=lambda item: quick[item.path] / total[item.path])

@@ -107,6 +107,10 @@ def test_a_killed_job_resumes_with_no_record_lost_or_doubled(tmp_path):
     (tmp_path / "go").touch()
     assert "resuming after" in succeed("batch", source, given, "-o", output).stderr
     assert_each_once(output)
+    whole = output.read_bytes()
+    output.write_bytes(b"mine" + whole)
+    assert "has changed" in error_line("batch", source, given, "-o", output)
+    output.write_bytes(whole)
     counting(tmp_path, factor=22)
     assert "is from another model, input or options" in error_line("batch", source, given, "-o", output)
 
@@ -228,6 +232,10 @@ def instances_of(tmp_path, data, signature, **options):
         ("1,5;1.234\n", NUMBERS, {}, ["'1.234' may mean thousands, since this file has decimal commas"]),
         ('"1,234",2\n', NUMBERS, {}, ["expected a number; got '1,234'"]),
         ("Place,Words\nZip, NOTE\n5,b\n", FUNCTION, {}, [{"zip": 5, "note": "b"}]),
+        ("Report;Q3\na;b\n1,5;2\n3;-4\n", NUMBERS, {}, CLEAN),
+        ("My reviews\ntext\ngood\n", TEXT, {}, ["good"]),
+        ("zip\n1,5\n2,25\n", FUNCTION, {}, [{"zip": 1.5}, {"zip": 2.25}]),
+        ("1,5\n2,25\n", FUNCTION, {"delimiter": ";"}, [1.5, 2.25]),
         ("good; very\nbad\nso-so\n", TEXT, {}, ["good; very", "bad", "so-so"]),
         ("good, very good\nbad\nso-so\n", TEXT, {}, ["good, very good", "bad", "so-so"]),
         ('text\n"two\nlines"\n12\n', TEXT, {}, ["two\nlines", "12"]),
@@ -259,6 +267,14 @@ def test_csv_as_people_save_it(tmp_path, data, signature, options, expected):
 def test_csv_that_cannot_be_read_says_why(tmp_path, data, signature, options, message):
     with pytest.raises(HaizenError, match=message):
         instances_of(tmp_path, data, signature, **options)
+
+
+def test_several_tables_are_matched_by_their_columns_names(tmp_path):
+    for name, text in (("1.csv", "a,b\n1,2\n"), ("2.csv", "b;a\n4;3\n"), ("_SUCCESS", "")):
+        (tmp_path / name).write_text(text)
+    start = Start(Order(BatchOptions(), ""), NUMBERS, 1, 10**6)
+    records = open_input(find_entries(str(tmp_path)), start, print).records(0)
+    assert [json.loads(each.request().body)["instances"] for each in records] == [[[1, 2]], [[3, 4]]]
 
 
 @pytest.fixture(scope="module")
@@ -327,11 +343,14 @@ def test_a_video_becomes_a_video_with_its_sound(negative, tmp_path):
     assert [shade for _, shade in frames] == pytest.approx([255 - 10 * number for number in range(20)], abs=4)
     assert lines_in(tmp_path / "out.mp4.jsonl")[3]["input"] == {"video": given, "frame": 3, "seconds": 0.3}
 
+    (tmp_path / "mine").mkdir()
+    (tmp_path / "mine/a.png").write_bytes(picture(1))
     (tmp_path / "list.mp4").write_text(f"ffconcat version 1.0\nfile {given}\n")
     for name, output, message in (
         ("list.mp4", "x.mp4", "is not a video that can be read"),
         ("in.mp4", "in.mp4", "would overwrite the input"),
         ("in.mp4", "x.csv", "name it .jsonl"),
+        (".", "mine", "would overwrite the input"),
     ):
         assert message in error_line(
             "batch", negative, tmp_path / name, "-o", tmp_path / output, "--overwrite"

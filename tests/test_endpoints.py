@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import jsonschema
 import numpy as np
@@ -152,6 +153,11 @@ def test_a_slow_shadow_holds_no_client_up(server, tmp_path):
     ("body", "settings", "why"),
     [
         ("1 / 0", {"weight": 50, "rollback_on_errors": 5}, "it failed 5 of its last 5"),
+        (
+            "def predict(x: list[int]): ...",
+            {"weight": 50, "rollback_on_errors": 5},
+            "it failed 5 of its last 5",
+        ),
         ("1 / 0", {"rollback_on_errors": 5}, "it failed 5 of its last 5"),
         ("x + 1", {"weight": 10, "shadow": 100, "rollback_on_disagreement": 5}, "it disagreed on 5 of"),
     ],
@@ -168,6 +174,24 @@ def test_a_canary_rolls_itself_back(server, tmp_path, body, settings, why):
     assert weights(server.api.endpoint("canary")) == {1: 100}
     assert {ask(server, "canary") for _ in range(20)} == {(1, 1)}
     server.api.undeploy("canary")
+
+
+def test_a_canary_goes_back_past_a_shadow_and_an_overtaken_deploy_is_dropped(server, tmp_path):
+    server.api.deploy("past", model(tmp_path / "a", "x"))
+    server.api.deploy("past", model(tmp_path / "b", "1 / 0"), rollback_on_errors=5, judge_after=3)
+    server.api.deploy("past", tmp_path / "a/model.py", shadow=10)
+    wait_until(lambda: server.post("1", "/predict/past").status_code == 200)
+    assert weights(server.api.endpoint("past")) == {1: 100}
+
+    gate = f"import os, time\nprint('waiting')\nwhile not os.path.exists('{tmp_path}/go'): time.sleep(0.01)\n"
+    with ThreadPoolExecutor() as pool:
+        slow = pool.submit(server.api.deploy, "past", model(tmp_path / "c", gate + "def predict(x): ..."))
+        wait_until(lambda: server.api.logs("past")[-1]["text"] == "waiting")
+        server.api.undeploy("past")
+        (tmp_path / "go").touch()
+        with pytest.raises(haizen.HaizenError, match="this deploy is dropped"):
+            slow.result()
+    assert server.post("1", "/predict/past").status_code == 404
 
 
 def test_a_sound_canary_stays_whatever_clients_get_wrong(server, tmp_path):
@@ -239,7 +263,7 @@ def test_a_config_declares_the_same_and_a_restart_keeps_later_changes(tmp_path):
         server.api.traffic("both", {"next": 100})
     with managed(tmp_path / "home", "--config", config) as server:
         assert weights(server.api.endpoint("both")) == {2: 100}
-        model(tmp_path / "b", "-2 * x")
+        (tmp_path / "b/any-data.txt").write_text("new")
         assert list(map(weights, server.json("deploy", "--config", config))) == [{1: 100}, {1: 75, 3: 25}]
 
         for old, new, message in (

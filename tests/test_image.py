@@ -91,6 +91,7 @@ def test_its_steps_build_an_image_that_meets_both_contracts(classifier, tmp_path
 def test_a_programs_context_has_its_files_and_no_path_of_this_machine(tmp_path):
     folder = model(tmp_path / "app", "import torch\ndef main(): ...", "app.py").parent
     (folder / "requirements.txt").write_text("flask\nnumpy<3\n")
+    (folder / ".env").write_text("SECRET=1")
     for _ in range(2):  # The second run must not copy the first one's context.
         succeed("image", folder, "--command", "python 'a b.py'", "--env", "A=$(x) 'y'", "-o", folder / "out")
     context = folder / "out"

@@ -36,7 +36,7 @@ def test_a_kill_at_any_moment_loses_no_acknowledged_change(tmp_path):
     for round_ in range(5):
         with managed(tmp_path / "home") as server:
             assert weights(server.api.endpoint("m")) in allowed
-            assert keys <= {key["name"] for key in server.api}
+            assert keys <= {key["name"] for key in server.api.keys()}  # noqa: SIM118 (it is no dict)
             assert all(server.api.predict(name, 0) == 1 for name in deployed)
             kept = sum(len(each["versions"]) for each in server.api.endpoints())
             wait_until(lambda kept=kept: len(list((tmp_path / "home/state/models").iterdir())) == kept)
@@ -64,9 +64,24 @@ def test_a_source_from_the_command_line_can_be_replaced_and_rolled_back_to(tmp_p
     with managed(home, f"m={model(tmp_path / 'm', '333')}") as server:
         assert server.answer("0") == 333
         server.api.deploy("m", model(tmp_path / "m", "4444"))
-        with pytest.raises(haizen.BadInput, match="changed before it was kept"):
-            server.api.rollback("m")
         assert server.answer("0") == 4444
+        server.api.rollback("m")  # Its file is gone, so it was kept warm.
+        assert server.answer("0") == 333
+        server.api.deploy("m", model(tmp_path / "m", "55555"))
+        server.api.rollback("m", to=4)
+    with managed(home, f"m={first}") as server:
+        assert ask(server, "m") == (4, 4444)
+        with pytest.raises(haizen.BadInput, match="changed before it was kept"):
+            server.api.rollback("m", to=3)
+
+
+def test_a_refused_change_leaves_a_model_of_the_command_line_reloading(tmp_path):
+    with managed(tmp_path / "home", model(tmp_path / "m", "1"), "--reload") as server:
+        assert "add up to 50" in server.refusal("traffic", "model", "1=50")
+        model(tmp_path / "m", "22")
+        wait_until(lambda: server.answer("0") == 22)
+        server.api.deploy("model", model(tmp_path / "n", "3"), weight=50)
+        assert {server.answer("0") for _ in range(6)} == {22, 3}
 
 
 def test_a_version_that_no_longer_starts_is_passed_over(tmp_path):

@@ -36,6 +36,8 @@ PROGRAM = """
             os._exit(3)
         if body["instances"] == ["refuse"]:
             return {"detail": "no"}, 422
+        if body["instances"] == ["busy"]:
+            return "down", 503
         seen = [os.environ.get("WORD"), body.get("parameters"), request.headers.get("authorization")]
         return {"predictions": [[each, *seen] for each in body["instances"] if each != "skip"]}
 
@@ -253,6 +255,11 @@ def test_a_users_program_gets_keys_splits_jobs_and_metrics(tmp_path):
         (tmp_path / "in/a").write_text("hi")
         server.run("batch", "p@2", tmp_path / "in", "-o", tmp_path / "out.jsonl", "--on-server")
         assert json.loads((tmp_path / "out.jsonl").read_text())["prediction"][:2] == [{"b64": "aGk="}, "two"]
+        (tmp_path / "busy.jsonl").write_text('"busy"\n')  # That is no fault of the record's.
+        line = server.refusal(
+            "batch", "p", tmp_path / "busy.jsonl", "-o", tmp_path / "b.jsonl", "--on-server"
+        )
+        assert "the program is not ready: down" in line
 
         for command, message in (
             ("absent-program", "cannot run 'absent-program'"),

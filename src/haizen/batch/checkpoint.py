@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import os
 import shutil
+import zlib
 from pathlib import Path
 
 import msgspec
@@ -24,7 +25,19 @@ class Mark(Struct):
     done: int = 0
     failed: int = 0
     size: int = 0  # Of the journal, when those were true. What follows may be half a line.
+    crc: int = 0  # Of those bytes.
     is_finished: bool = False
+    server_job: str = ""
+
+
+def _crc_of(path: Path, size: int) -> int | None:
+    """Of its first `size` bytes, if it has that many."""
+    crc = 0
+    with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
+        while size and (chunk := file.read(min(size, 1 << 20))):
+            crc, size = zlib.crc32(chunk, crc), size - len(chunk)
+        return None if size else crc
+    return None
 
 
 class Checkpoint:
@@ -48,35 +61,39 @@ class Checkpoint:
         except BlockingIOError:
             raise SetupError(f"another job is writing {output}") from None
         try:
-            self.mark = self._earlier(layout, order.options.overwrite) or self._fresh(layout, order)
+            self.mark = self._earlier(layout, order) or self._fresh(layout, order)
         except SetupError:
             with contextlib.suppress(OSError):
                 self.work.rmdir()
             raise
 
-    def _earlier(self, layout: Layout, overwrites: bool) -> Mark | None:
+    def _earlier(self, layout: Layout, order: Order) -> Mark | None:
         try:
             mark = msgspec.json.decode(self._path.read_bytes(), type=Mark)
         except (FileNotFoundError, msgspec.DecodeError):
             return None
         if mark.format > FORMAT:
             raise SetupError(f"{self._path} has job format {mark.format}; this haizen reads up to {FORMAT}")
-        if mark.job != self._job:
+        is_its_own = bool(order.job) and mark.server_job == order.job
+        if mark.job != self._job or (order.options.overwrite and not is_its_own):
             return None
-        size = self.journal.stat().st_size if self.journal.is_file() else -1
-        if not mark.is_finished:
-            return mark if size >= mark.size else None
-        is_whole = size == mark.size if layout.journal else all(map(exists, layout.outputs))
-        return mark if is_whole and not overwrites else None
+        if mark.is_finished and not all(map(exists, layout.outputs)):
+            return None
+        is_published = mark.is_finished and not layout.journal
+        return mark if is_published or _crc_of(self.journal, mark.size) == mark.crc else None
 
     def _fresh(self, layout: Layout, order: Order) -> Mark:
         taken = None if order.options.overwrite else next(filter(exists, layout.outputs), None)
         if taken:
-            why = "is from another model, input or options" if self._path.exists() else "already exists"
+            why = (
+                "has changed, or is from another model, input or options"
+                if self._path.exists()
+                else "already exists"
+            )
             raise SetupError(f"{taken} {why}; --overwrite replaces it")
         for stale in self.work.iterdir():
             shutil.rmtree(stale) if stale.is_dir() else stale.unlink()
-        self.mark = Mark(FORMAT, self._job)
+        self.mark = Mark(FORMAT, self._job, server_job=order.job)
         self.save()
         return self.mark
 

@@ -5,6 +5,7 @@ import os
 import socket
 import time
 import traceback
+import zlib
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -127,7 +128,7 @@ class _Driver:
         data = _as_json(line) + b"\n"
         journal.write(data)
         mark.done, mark.failed, mark.size = mark.done + 1, mark.failed + has_failed, mark.size + len(data)
-        now = time.monotonic()
+        mark.crc, now = zlib.crc32(data, mark.crc), time.monotonic()
         if now - self._saved_at > _CHECKPOINT_SECONDS:
             self._save(journal)
         if now - self._told_at > _PROGRESS_SECONDS:

@@ -53,7 +53,7 @@ def open_input(entries: list[Entry], start: Start, note: Callable[[str], None]) 
     if suffixes <= set(_SPREADSHEETS) and start.signature.takes not in ("arguments", "request"):
         raise SetupError(f"{entries[0].address} is not a text file; save it as CSV")
     if suffixes <= set(_TABLES):
-        tables = [Table(text_opener(each), each.address, start, note) for each in entries]
+        tables = open_tables(entries, start, note)
         rows = lambda: (row for table in tables for row in table.rows())  # noqa: E731
         return Input(sum(table.count for table in tables), functools.partial(_values, rows, asker))
     if options.columns or options.header is not None:
@@ -63,7 +63,18 @@ def open_input(entries: list[Entry], start: Start, note: Callable[[str], None]) 
         total = sum(1 for opener in openers for _ in lines_of(opener))
         lines = lambda: (pair for opener in openers for pair in json_lines(opener))  # noqa: E731
         return Input(total, functools.partial(_values, lines, asker))
+    if suffixes & {*_LINES, *_TABLES}:
+        note(f"{options.input} has files of several kinds, so each is one record; a glob chooses one kind")
     return Input(len(entries), functools.partial(_files, entries, asker, start.body_limit))
+
+
+def open_tables(entries: list[Entry], start: Start, note: Callable[[str], None]) -> list[Table]:
+    """The first one's columns are taken from the others by name, in whatever order those have them."""
+    first = Table(text_opener(entries[0]), entries[0].address, start, note, start.order.options.columns)
+    return [
+        first,
+        *(Table(text_opener(e), e.address, start, lambda _: None, first.columns) for e in entries[1:]),
+    ]
 
 
 def _files(entries: list[Entry], asker: Asker, limit: int, skip: int) -> Iterator[Record]:

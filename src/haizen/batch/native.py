@@ -14,16 +14,28 @@ from haizen.batch.wire import Start
 from haizen.core.errors import HaizenError, ModelError, SetupError
 from haizen.core.messages import Result
 from haizen.host.files import new_file
-from haizen.sources.objects import Entry, find_entries, is_remote, local_copy, upload
+from haizen.sources.objects import Entry, exists, find_entries, is_remote, local_copy, upload
 
 _LINES_IN_A_FOLDER = "predictions.jsonl"
 _LINES = (".jsonl", ".ndjson", ".json", ".txt", ".out")
 
 
+def _has_lines(address: str) -> bool:
+    return exists(address) if is_remote(address) else Path(address).exists()
+
+
 class NativeLayout:
     def __init__(self, start: Start, note: Callable[[str], None]) -> None:
         options = start.order.options
-        self._output = output = options.output.rstrip("/") or "/"
+        self._output = output = options.output.rstrip("/")
+        is_special = os.path.exists(output) and not (Path(output).is_file() or Path(output).is_dir())  # noqa: PTH110
+        if (
+            output in ("", "-")
+            or output.startswith("/dev/std")
+            or is_special
+            or ("://" in output and not is_remote(output))
+        ):
+            raise SetupError(f"the output must be a file, a folder, s3:// or gs://; got {options.output!r}")
         is_folder = options.output.endswith("/") or Path(output).is_dir() or not suffix_of(output)
         self._kind = "folder" if is_folder else "video" if suffix_of(output) in VIDEOS else "lines"
         if self._kind == "lines" and suffix_of(output) not in _LINES:
@@ -64,7 +76,8 @@ class NativeLayout:
             for each in entries
             if (found := place(each.address)) not in (output, lines) and not found.startswith(f"{output}/")
         ]
-        if not kept:
+        # A folder that this job has begun to fill has its lines in it. Any other holds the user's own files.
+        if not kept or (len(kept) < len(entries) and self._kind == "folder" and not _has_lines(self._lines)):
             raise SetupError(f"the output, {self._output}, would overwrite the input, {given}")
         return kept
 

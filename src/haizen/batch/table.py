@@ -15,6 +15,7 @@ from haizen.core.strict import hint
 _DELIMITERS = "\t;,|"
 _NO_DELIMITER = "\x1f"  # A list of texts need not quote its commas.
 _SAMPLED = 200
+_MAX_TITLES = 4
 _NUMBER = re.compile(
     r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?|[+-]?(inf|infinity|nan)", re.IGNORECASE | re.ASCII
 )
@@ -31,13 +32,21 @@ class Table:
     """The whole file is read once first, so that what would spoil many rows is told before any is run."""
 
     def __init__(
-        self, opener: Callable[[], IO[str]], name: str, start: Start, note: Callable[[str], None]
+        self,
+        opener: Callable[[], IO[str]],
+        name: str,
+        start: Start,
+        note: Callable[[str], None],
+        columns: Sequence[str],
     ) -> None:
         csv.field_size_limit(start.body_limit)
         self._opener, self._name, self._signature = opener, name, start.signature
         options, signature = start.order.options, start.signature
         self._wanted = [each.name for each in signature.inputs] + [each.name for each in signature.parameters]
-        self._skipped, self._delimiter = self._dialect()
+        self._takes_numbers = signature.takes == "tensors" and all(
+            s.dtype != "object" for s in signature.inputs
+        )
+        self._skipped, self._delimiter = self._dialect(options.delimiter)
         sample = list(itertools.islice(self._all_rows(), _SAMPLED))
         if not sample:
             raise SetupError(f"{name} has no row")
@@ -45,18 +54,21 @@ class Table:
         self._lead = self._count_titles(sample, note)
         sample = sample[self._lead :]
         # Some tools end each row with a delimiter.
-        while self._width > 1 and not any("".join(row[self._width - 1 :]).strip() for row in sample):
+        while self._width > 1 and not any(
+            "".join(row[self._width - 1 :]).strip()
+            for row in itertools.islice(self._all_rows(), self._lead, None)
+        ):
             self._width -= 1
-        has_header = self._has_header(sample, options.columns) if options.header is None else options.header
+        has_header = self._has_header(sample, columns) if options.header is None else options.header
         self._names = list(map(self._column_name, sample[0][: self._width])) if has_header else []
         if self._names and options.header is None:
             note(f"{name}: the first row names the columns; --no-header makes it a record")
         self._lead += bool(self._names)
-        self._chosen = self._choose(options.columns)
+        self._chosen = self._choose(columns)
         self._shape = self._shaper()
+        self.columns = [self._names[i] for i in self._chosen if i < len(self._names)] or columns
         if len(self._names) > 1:
-            used = ", ".join(self._names[i] for i in self._chosen[:20] if i < len(self._names))
-            note(f"{name}: the model gets, in this order: {used}{', ...' * (len(self._chosen) > 20)}")
+            note(f"{name}: the model gets, in this order: {', '.join(self.columns)[:300]}")
         self.count, self._has_decimal_commas = 0, False
         for row in itertools.islice(self._all_rows(), self._lead, None):
             self.count += 1
@@ -73,12 +85,18 @@ class Table:
         alike = (each for each in self._wanted if each.casefold() == "_".join(name.casefold().split()))
         return name if name in self._wanted else next(alike, name)
 
-    def _dialect(self) -> tuple[int, str]:
+    def _is_a_known_name(self, cell: str) -> bool:
+        is_of_text = self._signature.takes == "text" and cell.strip().lower() in _NAMES_OF_TEXT
+        return is_of_text or self._column_name(cell) in self._wanted
+
+    def _dialect(self, given: str) -> tuple[int, str]:
         """How many lines to skip, and the delimiter."""
         with self._opener() as file:
             lines = list(itertools.islice(file, _SAMPLED))
         if lines and (named := re.fullmatch(r'"?sep=(.)"?\s*', lines[0])):  # Excel's own hint.
-            return 1, named[1]
+            return 1, given or named[1]
+        if given or any(self._is_a_known_name(line.strip().strip('"')) for line in lines[:_MAX_TITLES]):
+            return 0, given or _NO_DELIMITER
 
         def fit(delimiter: str) -> int:
             rows = [row for row in csv.reader(lines, delimiter=delimiter) if any(map(str.strip, row))]
@@ -119,9 +137,12 @@ class Table:
             return self._width > 1 and not any(map(str.strip, row[1:])) and not _is_number(row[0].strip())
 
         count = sum(1 for _ in itertools.takewhile(is_a_title, sample))
-        names = [set(map(self._column_name, row)) for row in sample[: count + 3]]
-        if len(self._wanted) > 1:
-            count = next((at for at, each in enumerate(names) if each >= set(self._wanted)), count)
+        top = sample[: count + _MAX_TITLES]
+        wordy = list(itertools.takewhile(lambda row: not any(_is_number(cell.strip()) for cell in row), top))
+        if self._takes_numbers and len(wordy) < len(top):  # Only the last of them can name the columns.
+            count = max(count, len(wordy) - 1)
+        known = [sum(map(self._is_a_known_name, row)) >= max(len(self._wanted), 1) for row in wordy]
+        count = known.index(True) if any(known) else count
         if count == len(sample):
             return 0
         for row in sample[:count]:
@@ -129,7 +150,7 @@ class Table:
         return count
 
     def _has_header(self, sample: list[list[str]], columns: Sequence[str]) -> bool:
-        first, signature = list(map(self._column_name, sample[0])), self._signature
+        first = list(map(self._column_name, sample[0]))
         known = {*columns, *self._wanted}
         if not all(map(str.isdigit, columns)) or any(c in known and not c.isdigit() for c in first):
             return True
@@ -137,8 +158,7 @@ class Table:
             return True
         if any(map(_is_number, first)):
             return False
-        takes_numbers = signature.takes == "tensors" and all(s.dtype != "object" for s in signature.inputs)
-        return takes_numbers or any(_is_number(cell.strip()) for row in sample[1:] for cell in row)
+        return self._takes_numbers or any(_is_number(cell.strip()) for row in sample[1:] for cell in row)
 
     def _choose(self, columns: Sequence[str]) -> list[int]:
         signature, names = self._signature, self._names

@@ -19,6 +19,7 @@ class Order(Struct, frozen=True):
     model: str  # Differs between any two models, so that one job never holds the answers of both.
     layout: str = ""  # A platform's, by its name in `batch.layouts`.
     settings: dict[str, Any] = {}  # For that layout.
+    job: str = ""  # A server's id for it. It overwrites only once, however often it is started.
 
 
 class Start(Struct, frozen=True):

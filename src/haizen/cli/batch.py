@@ -35,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("input", metavar="INPUT", nargs="+", help="local, s3:// or gs://; quote a glob")
     parser.add_argument("-o", "--output", required=True, help="FILE.jsonl, FOLDER/ for pictures, or a video")
-    parser.add_argument("--overwrite", action="store_true", help="replace an output that is there")
+    parser.add_argument("--overwrite", action="store_true", help="start afresh, over an output that is there")
     parser.add_argument("--top-k", type=number(int, 1), metavar="K", help="classes to return (default: 5)")
     parser.add_argument(
         "--parameter",
@@ -53,6 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     tables.add_argument(
         "--header", action=argparse.BooleanOptionalAction, help="whether the first row names them"
     )
+    tables.add_argument("--delimiter", default="", metavar="C", help="(default: the one that fits the file)")
     parser.add_argument("--on-server", action="store_true", help="run it as a job on a running server")
     parser.add_argument("--detach", action="store_true", help="start that job, and do not wait for it")
     add_server_arguments(parser)
@@ -71,6 +72,7 @@ def run(arguments: argparse.Namespace) -> int:
         "parameters": dict(arguments.parameter) | ({"top_k": arguments.top_k} if arguments.top_k else {}),
         "columns": tuple(each.strip() for each in arguments.columns.split(",")) if arguments.columns else (),
         "header": arguments.header,
+        "delimiter": arguments.delimiter.replace("\\t", "\t"),
         "overwrite": arguments.overwrite,
     }
     if arguments.on_server or arguments.server or arguments.detach:
@@ -94,6 +96,7 @@ async def _here(
 
     from haizen.batch.wire import Order, Progress
     from haizen.cli.progress import job_progress
+    from haizen.core import strict
     from haizen.core.specs import BatchOptions, Spec
     from haizen.host.files import cache_key
     from haizen.platforms.catalog import Catalog
@@ -102,7 +105,7 @@ async def _here(
     from haizen.sources.changes import fingerprint_of
     from haizen.sources.objects import find_entries, is_remote
 
-    wish = BatchOptions(input=arguments.input[0], output=arguments.output, **options)
+    wish = strict.convert({"input": arguments.input[0], "output": arguments.output, **options}, BatchOptions)
     if not is_remote(wish.input) and not os.path.exists(wish.input):  # noqa: PTH110 (it never raises)
         find_entries(wish.input)  # Before a compile that may take minutes.
     model = cache_key(msgspec.json.encode(Spec.of(order)), fingerprint_of(order))

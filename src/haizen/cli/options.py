@@ -8,7 +8,6 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote, urlsplit
 
 from haizen.core.errors import SetupError
 from haizen.core.settings import (
@@ -19,6 +18,7 @@ from haizen.core.settings import (
     CompileOrder,
     RunOptions,
 )
+from haizen.sources.kinds import default_name
 
 SOURCE_HELP = "a path, hf:owner/name, or an https://, s3:// or gs:// URL"
 
@@ -153,7 +153,7 @@ def settings_of(order: CompileOrder, arguments: argparse.Namespace) -> dict[str,
 
 def compile_orders(sources: list[str], arguments: argparse.Namespace) -> list[CompileOrder]:
     """Each source is [NAME=]SOURCE, and each --samples is [NAME=]PATH."""
-    named = [(name or _default_name(source), source) for name, source in map(_split_name, sources)]
+    named = [(name or default_name(source), source) for name, source in map(_split_name, sources)]
     samples = dict(map(_split_name, arguments.samples))
     if len(samples) < len(arguments.samples):
         raise SetupError("--samples is given twice for one model; put the samples in one folder")
@@ -190,12 +190,3 @@ def _split_name(text: str) -> tuple[str | None, str]:
     if not rest:
         raise SetupError(f"expected a source or a path; got {text!r}")
     return name or None, rest
-
-
-def _default_name(source: str) -> str:
-    if source.startswith("hf:"):
-        name = source.removeprefix("hf:").partition("@")[0].rpartition("/")[2]
-    else:
-        path = Path(unquote(urlsplit(source).path)) if "://" in source else Path(os.path.abspath(source))  # noqa: PTH100 (a link keeps its own name)
-        name = path.name if path.is_dir() else Path(path.name.partition(".py:")[0].removesuffix(".gz")).stem
-    return re.sub(r"[^A-Za-z0-9_.-]+", "-", name).strip("_.-")[:100] or "model"

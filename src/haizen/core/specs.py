@@ -126,6 +126,7 @@ class BatchOptions(Struct, frozen=True, kw_only=True, omit_defaults=True):
     parameters: dict[str, Any] = {}
     columns: tuple[str, ...] = ()
     header: bool | None = None
+    delimiter: Annotated[str, Meta(pattern=r'^[^"\r\n]?$')] = ""
     overwrite: bool = False
 
 

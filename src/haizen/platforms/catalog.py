@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 from collections.abc import Awaitable, Mapping
-from pathlib import Path
 
 from haizen.core.errors import Conflict, SetupError
 from haizen.core.settings import CompileOrder, Scaling
@@ -13,7 +12,7 @@ from haizen.platforms.tfserving.front.warm_up import warm_up_requests
 from haizen.serving.deployment import Deployment
 from haizen.serving.server import Server
 from haizen.serving.versions import Policy, Versions
-from haizen.sources.changes import marks_of
+from haizen.sources.changes import Marks, model_marks
 from haizen.sources.download import without_secrets
 from haizen.sources.kinds import MODEL, PROGRAM, ROUTINE, kind_for
 from haizen.sources.versions import Version, list_versions
@@ -28,7 +27,7 @@ class Catalog:
         self.archives = Hosting(server, scaling, self._start_all_of)
         self._policies: dict[str, Policy] = {}
         self._watched: dict[str, tuple[Versions, asyncio.Task[None]]] = {}
-        self._marks: dict[str, dict[Path, tuple[int, int]]] = {}  # Of each one's files, when it loaded.
+        self._marks: dict[str, Marks] = {}  # Of each one's files, when it loaded.
         self.turn = asyncio.Lock()
 
     def declare(self, order: CompileOrder, policy: Policy | None = None) -> None:
@@ -68,7 +67,7 @@ class Catalog:
                     "deploy under another name"
                 )
             order, marks = self.orders[name], self._marks[name]
-        return order, marks.items() <= (await asyncio.to_thread(marks_of, order.source)).items()
+        return order, marks.items() <= (await asyncio.to_thread(model_marks, order)).items()
 
     def hand_over(self, name: str) -> None:
         del self.orders[name]
@@ -90,7 +89,7 @@ class Catalog:
             endpoint = server.endpoints.get(name) or server.add(name)
             if not before:
                 endpoint.is_awaited = False  # A server in service stays in service while it loads one more.
-            marks = await asyncio.to_thread(marks_of, order.source)
+            marks = await asyncio.to_thread(model_marks, order)
             try:
                 versions = await self._start(order, policy, is_archive)
             except (SetupError, OSError) as error:

@@ -2,21 +2,20 @@
 
 import os
 import shutil
-from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
 from haizen.core.errors import SetupError
 from haizen.core.settings import MB, CompileOrder
-from haizen.host.files import home_folder, sync_tree
+from haizen.host.files import sync_tree
 from haizen.platforms.sagemaker.front.detect import may_be_an_archive
 from haizen.serving.records import Copy
+from haizen.sources.changes import MAX_FILES, files_under
 from haizen.sources.kinds import MODEL, kind_for, split_python_source
 from haizen.sources.locate import locate
 
-CONTEXT_MARK = ".haizen-image"  # In a folder that `haizen image` wrote, perhaps beside the model.
 _LIMIT = "HAIZEN_MAX_COPY_MB"
-_MAX_MB, _MAX_FILES = 4000, 20_000
+_MAX_MB = 4000
 _BUNDLE = "model.haizen"
 
 
@@ -61,24 +60,12 @@ def _copy(source: str, destination: Path, order: CompileOrder, with_its_neighbou
 
 def _within_limits(root: Path, name: str) -> list[Path]:
     found, size, limit = [], 0, float(os.environ.get(_LIMIT) or _MAX_MB)
-    for path in _files_under(root):
+    for path in files_under(root):
         found.append(path)
         size += path.stat().st_size
-        if size > limit * MB or len(found) > _MAX_FILES:
+        if size > limit * MB or len(found) > MAX_FILES:
             raise SetupError(
                 f"a copy is kept of {root}{f', which has {name},' if name else ''} and it holds "
-                f"over {limit:,g} MB ({_LIMIT}) or {_MAX_FILES:,} files; give the model a folder of its own"
+                f"over {limit:,g} MB ({_LIMIT}) or {MAX_FILES:,} files; give the model a folder of its own"
             )
     return found
-
-
-def _files_under(root: Path) -> Iterator[Path]:
-    seen = {home_folder().resolve()}  # Links are followed, and may lead in a circle.
-    for folder, folders, names in os.walk(root, followlinks=True):
-        here = Path(folder)
-        if here.resolve() in seen or "pyvenv.cfg" in names or CONTEXT_MARK in names:
-            folders.clear()
-            continue
-        seen.add(here.resolve())
-        folders[:] = [each for each in folders if each[0] != "." and each != "__pycache__"]
-        yield from filter(Path.is_file, (here / each for each in names))

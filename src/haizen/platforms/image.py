@@ -4,6 +4,7 @@ import contextlib
 import json
 import re
 import shlex
+import shutil
 import sys
 import tempfile
 import zipfile
@@ -17,15 +18,18 @@ from haizen.core.settings import CompileOrder
 from haizen.core.specs import Spec
 from haizen.core.strict import hint
 from haizen.host import child
-from haizen.host.files import new_folder
+from haizen.host.quiet import say
 from haizen.host.wheel import write_wheel
-from haizen.platforms.copies import CONTEXT_MARK
 from haizen.serving.records import Copy, Kept
+from haizen.sources.changes import CONTEXT_MARK
 from haizen.sources.kinds import ROUTINE, kind_for, split_python_source
 from haizen.sources.unpack import unpack
 
 _ROOT = Path("/opt/haizen")
 _USER = 10001
+_OUR_FILES = re.compile(
+    r"\.haizen-image|Dockerfile|entrypoint|model|(requirements|constraints)\.txt|haizen-.*\.whl"
+)
 # A bundle's checks hold for these versions, and are run again for any other.
 _ENGINES = ("onnxruntime", "openvino", "numpy", "pillow", "tokenizers", "tensorflow", "torch", "scikit-learn")
 _SIGNS = {
@@ -37,14 +41,11 @@ _SIGNS = {
 
 def write_context(order: CompileOrder, extras: Sequence[str], base: str | None) -> None:
     folder = Path(order.output).absolute()
-    if (
-        folder.exists()
-        and not (folder / CONTEXT_MARK).exists()
-        and (folder.is_file() or any(folder.iterdir()))
-    ):
-        raise SetupError(
-            f"{order.output} exists and is not an image's context, so it will not be overwritten"
-        )
+    present = {path.name for path in folder.iterdir()} if folder.is_dir() else set()
+    foreign = {name for name in present if CONTEXT_MARK not in present or not _OUR_FILES.fullmatch(name)}
+    if folder.is_file() or foreign:
+        what = f"holds {min(foreign)}, which haizen did not write" if foreign else "is a file"
+        raise SetupError(f"{order.output} {what}, so it will not be overwritten")
     known = metadata.metadata("haizen").get_all("Provides-Extra") or []
     for extra in set(extras) - set(known):
         raise SetupError(f"there is no extra {extra!r}; {hint(extra, known, 'extras')}")
@@ -52,10 +53,16 @@ def write_context(order: CompileOrder, extras: Sequence[str], base: str | None) 
     if not re.fullmatch(r"[\w][\w./:@-]*", base):
         raise SetupError(f"{base!r} is not an image's name")
     folder.parent.mkdir(parents=True, exist_ok=True)
-    with new_folder(folder) as partial:
+    with tempfile.TemporaryDirectory(prefix=".haizen-", dir=folder.parent) as temporary:
+        partial = Path(temporary)
         (partial / CONTEXT_MARK).write_text("`haizen image` wrote this folder, and may replace it.\n")
         model = partial / "model"
         copy = child.call("haizen.platforms.copies:write_copy", replace(order, output=str(model)), Copy)
+        for hidden in [
+            path for path in model.rglob(".*") if path.is_file()
+        ]:  # Such as .env, with its secrets.
+            say(f"{hidden.name} is hidden, so it is left out of the image")
+            hidden.unlink()
         kept = Kept("model", Spec.of(order), copy)
         needed, requirements = _needs(kept.order(order.name, partial), copy)
         (partial / "requirements.txt").write_bytes(requirements)
@@ -64,8 +71,13 @@ def write_context(order: CompileOrder, extras: Sequence[str], base: str | None) 
         (partial / "Dockerfile").write_text(
             _dockerfile(base, write_wheel(partial).name, sorted({*extras, *needed}))
         )
-        for path in (partial, *partial.rglob("*")):  # The image's user is not their owner.
+        for path in partial.rglob("*"):  # The image's user is not their owner.
             path.chmod(0o755 if path.is_dir() or path.stat().st_mode & 0o100 else 0o644)
+        folder.mkdir(exist_ok=True)
+        for old in (folder / name for name in present):
+            shutil.rmtree(old) if old.is_dir() else old.unlink()
+        for path in partial.iterdir():
+            shutil.move(path, folder)
 
 
 def _needs(order: CompileOrder, copy: Copy) -> tuple[set[str], bytes]:

@@ -12,7 +12,7 @@ from haizen.api.guard import Access
 from haizen.api.listener import Address, Listener
 from haizen.core.errors import Conflict, SetupError
 from haizen.core.settings import CompileOptions, CompileOrder, Limits, Scaling
-from haizen.core.specs import Declaration
+from haizen.core.specs import Declaration, Spec
 from haizen.host.local_servers import announced
 from haizen.host.memory import settle_after_loading
 from haizen.host.quiet import say, say_through, to_standard_error
@@ -24,6 +24,7 @@ from haizen.platforms.tfserving.front.configured import Configured
 from haizen.platforms.vertex.front.container import VertexContainer
 from haizen.serving import jobs, rollouts
 from haizen.serving.control import Control
+from haizen.serving.declared import declared, has_followed
 from haizen.serving.keys import Keys
 from haizen.serving.records import EndpointRecord, JobRecord
 from haizen.serving.reload import NO_BYTECODE, serve_and_reload
@@ -58,7 +59,10 @@ async def run_front(plan: Plan, address: Address, access: Access, grpc: Address 
     if len(orders) == 1 and not configs and not plan.declared:
         server.main = orders[0].name
     owns_the_state = _claim(plan, store)
-    orders = [order for order in orders if not (owns_the_state and _has_moved_on(order, store))]
+    orders = [
+        order for order in orders if plan.reload or not (owns_the_state and _has_moved_on(order, store))
+    ]
+    control.rollouts.awaits_every_one = not plan.orders
     for order in orders:
         catalog.declare(order)
     configured = Configured(catalog, configs[0].options if configs else CompileOptions())
@@ -121,8 +125,8 @@ def _claim(plan: Plan, store: Store) -> bool:
 
 def _has_moved_on(order: CompileOrder, store: Store) -> bool:
     """Whether a server with this same source was then changed, which a restart must not undo."""
-    record = store.get(rollouts.KIND, order.name, EndpointRecord)
-    if not record or record.declared != rollouts.digest_of(order):
+    spec = Spec.of(order)
+    if not has_followed(store.get(rollouts.KIND, order.name, EndpointRecord), declared(spec, [spec])):
         return False
     say(f"{order.name} is served as it was last deployed; `haizen undeploy {order.name}` forgets that")
     return True

@@ -12,12 +12,18 @@ _STOPPED_VERSIONS_KEPT = 10
 _SHADOW_FOR_A_CANARY = 10.0
 
 
+def checked_alias(alias: str) -> str:
+    if checked_name(alias, "a version").isdigit():
+        raise BadInput(f"the name {alias!r} would be taken for a version's number")
+    return alias
+
+
 def with_version(
     record: EndpointRecord, model: Kept, alias: str = "", labels: Labels | None = None
 ) -> EndpointRecord:
     """It is the record's last, and has no traffic yet."""
-    if alias and checked_name(alias, "a version").isdigit():
-        raise BadInput(f"the alias {alias!r} would be taken for a version's number")
+    if alias:
+        checked_alias(alias)
     version = VersionRecord(record.last_number + 1, model, alias, labels=labels or {})
     return replace(record, versions=(*record.versions, version), last_number=version.number)
 
@@ -31,8 +37,10 @@ def with_traffic(record: EndpointRecord, traffic: Traffic) -> EndpointRecord:
         raise BadInput(f"{traffic.sticky[:60]!r} is not a header's name")
     if traffic.shadow and not set(traffic.serving) - {traffic.shadow.version}:
         raise BadInput(f"a shadow is compared with another version of {record.name}, and none has traffic")
-    if traffic.canary and traffic.canary.version not in traffic.running:
-        traffic = replace(traffic, canary=None)
+    aliases = [alias for number in traffic.running if (alias := record.numbered(number).alias)]
+    if len(set(aliases)) < len(aliases):
+        raise BadInput(f"two running versions would have the alias {max(aliases, key=aliases.count)!r}")
+    traffic = replace(traffic, canary=_still_judged(traffic))
     history = record.history
     if len(traffic.serving) == 1:
         history = (*(each for each in history if each not in traffic.serving), *traffic.serving)
@@ -41,6 +49,16 @@ def with_traffic(record: EndpointRecord, traffic: Traffic) -> EndpointRecord:
     return without_versions(
         replace(record, traffic=traffic, history=history, note=""), stopped[:-_STOPPED_VERSIONS_KEPT]
     )
+
+
+def _still_judged(traffic: Traffic) -> Canary | None:
+    """With no copies there is no disagreement to go by, and the record must not say that there is."""
+    canary = traffic.canary
+    if not canary or canary.version not in traffic.running:
+        return None
+    if traffic.shadow and traffic.shadow.version == canary.version:
+        return canary
+    return None if canary.errors is None else replace(canary, disagreement=None)
 
 
 def without_versions(record: EndpointRecord, numbers: list[int]) -> EndpointRecord:
@@ -64,10 +82,18 @@ def placed(record: EndpointRecord, number: int, wish: Version, sticky: str | Non
         raise BadInput(f"{record.name} has no other version yet, so its first takes all the traffic")
     weights = as_percentages(before.weights, 100 - weight) if weight < 100 else {}
     weights |= {number: weight} if weight or not wish.shadow else {}
-    # A trial of another version goes on, unless this one takes its place.
+    # One that could not be kept cannot start again, so it stays warm for a rollback.
+    weights = {each: 0.0 for each in before.serving if not record.numbered(each).model.copy} | weights
+    canary = before.canary
+    if canary and weight < 100 and before.serving != [canary.version] and _is_a_trial(wish):
+        raise Conflict(f"version {canary.version} is still a canary; give it all the traffic, or roll back")
     traffic = replace(before, weights=weights) if weight < 100 else Traffic(weights, before.sticky)
     traffic = traffic if sticky is None else replace(traffic, sticky=sticky)
     return with_traffic(record, on_trial(record, traffic, number, wish))
+
+
+def _is_a_trial(wish: Version) -> bool:
+    return (wish.shadow, wish.rollback_on_errors, wish.rollback_on_disagreement) != (None, None, None)
 
 
 def on_trial(record: EndpointRecord, traffic: Traffic, number: int, wish: Version) -> Traffic:
@@ -120,7 +146,7 @@ def withdrawn(record: EndpointRecord, number: int) -> EndpointRecord:
     """That version stops, and its traffic goes to the others, or to the one before it."""
     traffic = record.traffic
     if traffic.serving == [number]:
-        return rolled_back(record)
+        return rolled_back(replace(record, traffic=replace(traffic, shadow=None)))
     weights = as_percentages({each: weight for each, weight in traffic.weights.items() if each != number})
     shadow = traffic.shadow
     if shadow and (shadow.version == number or weights.get(shadow.version) == 100):
@@ -150,7 +176,7 @@ def as_declared(
         raise BadInput(f"the versions of {record.name} need weights that add up to 100")
     weights |= {number: max(0, 100 - sum(weights.values())) for number in unweighted}
     traffic = Traffic(weights, sticky)
-    tried = [n for n in wishes if on_trial(record, traffic, n, wishes[n]) != traffic]
+    tried = [n for n in wishes if _is_a_trial(wishes[n])]
     if len(tried) > 1:
         raise BadInput(f"only one version of {record.name} at a time can be a shadow or a canary")
     return with_traffic(record, on_trial(record, traffic, tried[0], wishes[tried[0]]) if tried else traffic)

@@ -12,6 +12,7 @@ from haizen.serving.rollouts import Models, Rollouts
 from haizen.serving.server import Server
 from haizen.serving.shelf import Shelf
 from haizen.serving.store import Store
+from haizen.sources.kinds import default_name
 
 T = TypeVar("T")
 
@@ -65,7 +66,7 @@ class Control:
         options = BatchOptions(**{name: getattr(wish, name) for name in BatchOptions.__struct_fields__})
         if wish.model:
             wish.model.order("the job"), wish.model.scaling()
-            return self.jobs.create("model", wish.model, options, layout, labels, id_)
+            return self.jobs.create(default_name(wish.model.source), wish.model, options, layout, labels, id_)
         await self.rollouts.adopt(wish.endpoint)
         record = self.rollouts.record(wish.endpoint)
         if not wish.version and not record.traffic.serving:

@@ -60,6 +60,8 @@ async def run_job(
 class _Run:
     def __init__(self, deployment: Deployment, on_progress: Callable[[wire.Progress], None]) -> None:
         self._deployment, self._on_progress = deployment, on_progress
+        # A TorchServe handler answers 503 for a record that it fails on, and a program for its own state.
+        self._is_a_program = deployment.described().signatures[0].reads_instances
         self.channel: Channel
         self.ended: asyncio.Future[str] = (
             asyncio.get_running_loop().create_future()
@@ -94,6 +96,10 @@ class _Run:
             self._end(str(error))
         elif isinstance(error, HaizenError):
             self._send(number, error_result(error))
+        elif outcome.result().status == NotReady.status and self._is_a_program:
+            self._end(
+                f"the program is not ready: {outcome.result().body[:200].decode(errors='replace').strip()}"
+            )
         elif outcome.result().rest:
             joining = asyncio.ensure_future(outcome.result().whole())
             joining.add_done_callback(functools.partial(self._answer, number))

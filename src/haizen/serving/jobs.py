@@ -5,11 +5,13 @@ import dataclasses
 import secrets
 import time
 
+import msgspec
 from msgspec.structs import replace
 
 from haizen.batch.wire import Order, Progress
 from haizen.core.errors import Conflict, HaizenError, NotFound, SetupError
 from haizen.core.specs import BatchOptions, Spec
+from haizen.host.files import cache_key
 from haizen.host.quiet import say
 from haizen.serving.job_run import run_job
 from haizen.serving.records import JobRecord, JobState, Kept, Labels
@@ -21,6 +23,12 @@ from haizen.serving.store import Store
 KIND = "job"
 # A worker this nice gets about a tenth of a core that others want, and so may take ten times as long.
 _NICENESS = _SLOWDOWN = 10
+
+
+def _identity(model: Kept) -> str:
+    """The same for two copies of one local model, so that asking for a job again resumes it."""
+    is_remote = "://" in model.spec.source or model.spec.source.startswith("hf:")
+    return model.id if is_remote else cache_key(msgspec.json.encode(model.spec), model.fingerprint)
 
 
 class Jobs:
@@ -144,7 +152,10 @@ class Jobs:
             except OSError as error:
                 raise SetupError(str(error)) from None
             await run_job(
-                Order(job.options, job.model.id, job.layout, job.labels), deployment, on_progress, _NICENESS
+                Order(job.options, _identity(job.model), job.layout, job.labels, job.id),
+                deployment,
+                on_progress,
+                _NICENESS,
             )
         finally:
             await private.stop()

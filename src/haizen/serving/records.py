@@ -81,6 +81,14 @@ class Traffic(Struct, frozen=True):
         return [number for number, weight in self.weights.items() if weight]
 
 
+class Declared(Struct, frozen=True):
+    """The command line or config file that an endpoint last followed."""
+
+    words: str  # A digest.
+    specs: tuple[Spec, ...]
+    files: str = ""  # A digest of their files, as they were at the endpoint's last change.
+
+
 class EndpointRecord(Struct, frozen=True):
     name: str
     versions: tuple[VersionRecord, ...] = ()
@@ -88,7 +96,7 @@ class EndpointRecord(Struct, frozen=True):
     history: tuple[int, ...] = ()  # The versions that have had all the traffic, the latest last.
     last_number: int = 0
     note: str = ""  # Why it last changed by itself.
-    declared: str = ""  # A digest of the command line or config file that it last followed.
+    declared: Declared | None = None
     labels: Labels = {}
     created: float = field(default_factory=time.time)
     changed: float = 0

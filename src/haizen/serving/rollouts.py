@@ -7,6 +7,7 @@ waits for another, a failed one leaves nothing, and one that was acknowledged is
 import asyncio
 import contextlib
 import functools
+import itertools
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from typing import Protocol
@@ -14,13 +15,13 @@ from typing import Protocol
 import msgspec
 from msgspec.structs import replace
 
-from haizen.core.errors import BadInput, HaizenError, NotFound, SetupError
+from haizen.core.errors import BadInput, Conflict, HaizenError, NotFound, SetupError
 from haizen.core.settings import CompileOrder, Scaling
 from haizen.core.specs import Declaration, NewVersion, Spec, Version, checked_name
 from haizen.core.strict import hint
-from haizen.host.files import cache_key
 from haizen.host.quiet import say
 from haizen.serving import changes
+from haizen.serving.declared import declared, has_followed, refreshed
 from haizen.serving.deployment import Deployment
 from haizen.serving.records import EndpointRecord, Kept, Traffic
 from haizen.serving.routing import route
@@ -59,24 +60,28 @@ class Models(Protocol):
     async def undeploy(self, name: str) -> None: ...
 
 
-def digest_of(order: CompileOrder) -> str:
-    """Equal for two declarations only if they name the same files, unchanged. It may block."""
-    return cache_key(msgspec.json.encode(Spec.of(order)), fingerprint_of(order, with_neighbours=False))
-
-
 class Rollouts:
     def __init__(self, server: Server, store: Store, shelf: Shelf, models: Models) -> None:
         self.server, self.store, self._shelf, self._models = server, store, shelf, models
         self.records: dict[str, EndpointRecord] = {}
         self.failures: dict[str, str] = {}  # By a kept model's id: why it did not start after a restart.
         self._shadowed: dict[str, EndpointRecord] = {}  # Stored, but the command line has taken the name.
+        # For endpoints from the command line, which stay as they are until a change to them is stored.
+        self._adopted: dict[str, tuple[EndpointRecord, Deployment]] = {}
+        self.awaits_every_one = True  # For readiness, even a stored endpoint that would not start.
+        self._tickets = itertools.count()
+        self._last_ticket: dict[str, int] = {}  # Of each endpoint's last deploy or undeploy to take effect.
         self._running: dict[tuple[str, int], Deployment] = {}
         self._ending: list[str] = []  # Kept models that are still draining.
         self._rolling_back: set[str] = set()
         shelf.holders.append(self._kept_ids)
 
     def _kept_ids(self) -> list[str]:
-        records = (*self.records.values(), *self._shadowed.values())
+        records = (
+            *self.records.values(),
+            *self._shadowed.values(),
+            *(each[0] for each in self._adopted.values()),
+        )
         return [*self._ending, *(each.model.id for record in records for each in record.versions)]
 
     def read(self) -> list[str]:
@@ -108,7 +113,13 @@ class Rollouts:
     def record(self, name: str) -> EndpointRecord:
         if name in self.records:
             return self.records[name]
+        if name in self._adopted:
+            return self._adopted[name][0]
         raise self._unknown(name)
+
+    def _record_or_new(self, name: str) -> EndpointRecord:
+        is_known = name in self.records or name in self._adopted
+        return self.record(name) if is_known else EndpointRecord(checked_name(name))
 
     def _unknown(self, name: str) -> NotFound:
         known = {*self.records, *self.server.endpoints}
@@ -142,14 +153,15 @@ class Rollouts:
             raise BadInput(f"{name} has versions, so each model's settings belong under its own version")
         wishes = declaration.versions or {"": Version(**msgspec.structs.asdict(declaration.alone()))}
         specs = {alias: wish.alone() for alias, wish in wishes.items()}
-        orders = {alias: spec.order(name) for alias, spec in specs.items()}
-        marks = {alias: await asyncio.to_thread(fingerprint_of, order) for alias, order in orders.items()}
-        digests = [await asyncio.to_thread(digest_of, order) for order in orders.values()]
-        digest = cache_key(msgspec.json.encode(declaration), digests)
+        marks = {
+            k: await asyncio.to_thread(fingerprint_of, spec.order(name), True) for k, spec in specs.items()
+        }
+        now = await asyncio.to_thread(declared, declaration, specs.values())
+        if only_if_changed and has_followed(self.records.get(name), now):
+            self._say(name, "its declaration is unchanged, so it is served as it was last deployed")
+            return self.records[name]
         await self.adopt(name)
-        before = self.records.get(name) or EndpointRecord(name)
-        if only_if_changed and before.declared == digest:
-            return before
+        before = self._record_or_new(name)
         same = {
             each.alias: each.model
             for each in before.versions
@@ -160,7 +172,7 @@ class Rollouts:
 
         def edit(kept: Mapping[str, Kept], record: EndpointRecord) -> EndpointRecord:
             versions = {alias: (kept[alias], wish) for alias, wish in wishes.items()}
-            return then(replace(changes.as_declared(record, versions, declaration.sticky), declared=digest))
+            return then(replace(changes.as_declared(record, versions, declaration.sticky), declared=now))
 
         return await self._with_models(name, specs, edit, same)
 
@@ -171,13 +183,22 @@ class Rollouts:
         edit: Callable[[Mapping[str, Kept], EndpointRecord], EndpointRecord],
         already_kept: Mapping[str, Kept],
     ) -> EndpointRecord:
+        ticket = next(self._tickets)
+
+        def edit_in_turn(record: EndpointRecord) -> EndpointRecord:
+            if self._last_ticket.get(name, -1) > ticket:
+                raise Conflict(
+                    f"{name} was deployed or undeployed again meanwhile, so this deploy is dropped"
+                )
+            return edit(kept, record)
+
         async with contextlib.AsyncExitStack() as held:
             await self.adopt(checked_name(name))
             for spec in specs.values():
                 spec.order(name), spec.scaling()
             # A mistake in the weights is told before a compile that may take minutes.
             drafts = {alias: Kept(f"draft {alias}", spec, None) for alias, spec in specs.items()}
-            edit(drafts, self.records.get(name) or EndpointRecord(name))
+            edit(drafts, self._record_or_new(name))
             kept = dict(already_kept)
             for alias in [alias for alias in specs if alias not in kept]:
                 try:
@@ -186,31 +207,51 @@ class Rollouts:
                     self._say(name, f"a deploy failed: {error}")
                     raise
                 held.callback(self._shelf.release, [kept[alias].id])
-            return await self.change(name, functools.partial(edit, kept), may_create=True)
+            return await self.change(name, edit_in_turn, ticket)
 
     async def adopt(self, name: str) -> None:
         """An endpoint from the command line gets a record, which is stored with its first change."""
-        if name in self.records or name not in self.server.endpoints:
+        if name in self._adopted and self._adopted[name][1].is_retired:  # It has been loaded again since.
+            self._disown(name)
+        if name in self.records or name in self._adopted or name not in self.server.endpoints:
             return
         order, is_unchanged = await self._models.running(name)
-        spec, digest = Spec.of(order, self._models.scaling), await asyncio.to_thread(digest_of, order)
-        model = await self._shelf.keep(name, spec) if is_unchanged else Kept(f"lost {digest}", spec, None)
-        if name not in self.records and name in self.server.endpoints:
-            record = changes.with_version(self._shadowed.pop(name, EndpointRecord(name)), model)
+        spec, deployment = Spec.of(order, self._models.scaling), self.server.endpoints[name].deployment
+        now = await asyncio.to_thread(declared, Spec.of(order), [Spec.of(order)])
+        model = (
+            await self._shelf.keep(name, spec) if is_unchanged else Kept(f"lost {time.time()}", spec, None)
+        )
+        if name not in self.records and name not in self._adopted and not deployment.is_retired:
+            record = changes.with_version(self._shadowed.get(name, EndpointRecord(name)), model)
             record = changes.with_traffic(record, Traffic({record.last_number: 100}))
-            self.records[name] = replace(record, declared=digest)
-            self._running[name, record.last_number] = deployment = self.server.endpoints[name].deployment
-            deployment.version = str(record.last_number)
-            self._models.hand_over(name)
-            self.server.stored.add(name)
+            self._adopted[name] = replace(record, declared=now), deployment
+            self._running[name, record.last_number] = deployment
         self._shelf.release([model.id])
 
-    async def change(self, name: str, edit: Edit, may_create: bool = False) -> EndpointRecord:
+    def _disown(self, name: str) -> None:
+        if adopted := self._adopted.pop(name, None):
+            del self._running[name, adopted[0].last_number]
+
+    def _put(self, record: EndpointRecord) -> None:
+        name = record.name
+        if name in self._adopted and self._adopted[name][1].is_retired:
+            raise Conflict(f"{name} was loaded again meanwhile; try again")
+        self.store.put(KIND, name, record)
+        if adopted := self._adopted.pop(name, None):
+            adopted[1].version = str(adopted[0].last_number)
+            self._shadowed.pop(name, None)
+            self._models.hand_over(name)
+        self.records[name] = record
+        self.server.stored.add(name)
+
+    async def change(self, name: str, edit: Edit, ticket: int | None = None) -> EndpointRecord:
+        """Only a deploy, which has a ticket, may create the endpoint."""
         await self.adopt(name)
+        followed = self._record_or_new(name).declared
+        files = followed and await asyncio.to_thread(refreshed, followed)
         async with self._warming() as warm:
             while True:
-                is_new = may_create and name not in self.records
-                before = EndpointRecord(checked_name(name)) if is_new else self.record(name)
+                before = self.record(name) if ticket is None else self._record_or_new(name)
                 after = edit(before)
                 if not (missing := self._missing(after, warm, after.traffic == before.traffic)):
                     break
@@ -220,8 +261,12 @@ class Rollouts:
                 except HaizenError as error:
                     self._say(name, f"nothing was changed: {error}")
                     raise
-            after = replace(after, changed=time.time())
-            self.store.put(KIND, name, after)
+            after = replace(
+                after, changed=time.time(), declared=files if after.declared == followed else after.declared
+            )
+            self._put(after)
+            if ticket is not None:
+                self._last_ticket[name] = ticket
             self._follow(before, after, warm)
         if after.traffic != before.traffic:
             self._say(name, _described(after.traffic))
@@ -229,12 +274,7 @@ class Rollouts:
 
     def relabel(self, name: str, edit: Edit) -> EndpointRecord:
         """For a change that starts and stops nothing. It makes an empty endpoint if there is none."""
-        record = replace(
-            edit(self.records.get(name) or EndpointRecord(checked_name(name))), changed=time.time()
-        )
-        self.store.put(KIND, name, record)
-        self.records[name] = record
-        self.server.stored.add(name)
+        self._put(record := replace(edit(self._record_or_new(name)), changed=time.time()))
         return record
 
     async def undeploy(self, name: str) -> None:
@@ -244,7 +284,9 @@ class Rollouts:
         if name in self.records or name in self._shadowed:
             self.store.delete(KIND, name)
             self._shadowed.pop(name, None)
+        self._last_ticket[name] = next(self._tickets)
         if name not in self.records:
+            self._disown(name)
             await self._models.undeploy(name)
             return
         ending = self._follow(self.records[name], EndpointRecord(name), {})
@@ -266,7 +308,8 @@ class Rollouts:
     def _missing(
         self, record: EndpointRecord, warm: Mapping[str, Deployment], passes_over: bool
     ) -> list[int]:
-        at_hand = {*warm, *(self.failures if passes_over else ())}
+        idle = {record.numbered(n).model.id for n, weight in record.traffic.weights.items() if not weight}
+        at_hand = {*warm, *(self.failures if passes_over else idle & self.failures.keys())}
         return [
             number
             for number in record.traffic.running
@@ -292,8 +335,6 @@ class Rollouts:
     ) -> "list[asyncio.Task[None]]":
         """Returns the draining of what it stopped."""
         name, server = record.name, self.server
-        self.records[name] = record
-        server.stored.add(name)
         for number in record.traffic.running:
             if (name, number) not in self._running and (
                 new := warm.pop(record.numbered(number).model.id, None)
@@ -309,6 +350,7 @@ class Rollouts:
         if running.keys() & set(record.traffic.serving):
             route(endpoint, record, running, functools.partial(self._roll_back, name))
         elif record.traffic.serving:
+            endpoint.is_awaited = self.awaits_every_one
             return []  # None of them started, so it goes on answering 503.
         held = [each.model.id for each in before.versions]
         stopped = [each for each in endpoint.deployments if each not in running.values()]
@@ -336,7 +378,10 @@ class Rollouts:
                 self._say(name, f"version {number} is rolling itself back: {why}")
                 await self.change(name, edit)
             except HaizenError as error:
-                self._say(name, f"warning: version {number} could not roll itself back: {error}")
+                note = f"version {number} could not roll itself back: {error}"
+                self._say(name, f"warning: {note}")
+                if name in self.records:
+                    self.records[name] = replace(self.records[name], note=note)
                 await asyncio.sleep(_RETRY_SECONDS)
             finally:
                 self._rolling_back.discard(name)

@@ -33,6 +33,8 @@ def route(
         judge = None
     elif not judge or (judge.canary, judge.deployment) != (canary, running[canary.version]):
         judge = Judge(canary, running[canary.version], lambda why: roll_back(canary.version, why))
+    if judge:
+        judge.second_opinion = next((each for each in weights if each is not judge.deployment), None)
     if mirror:
         mirror.judge = judge if judge and judge.deployment is mirror.candidate else None
     endpoint.mirror, endpoint.judge = mirror, judge

@@ -28,7 +28,7 @@ class Shelf:
         order, id_ = spec.order(name), secrets.token_hex(8)
         self.unclaimed.add(id_)
         try:
-            fingerprint = await asyncio.to_thread(fingerprint_of, order)
+            fingerprint = await asyncio.to_thread(fingerprint_of, order, True)
             async with self._turn:  # Compiling times each build.
                 order = replace(order, output=str(self.folder / id_))
                 copy = await child.call_async("haizen.platforms.copies:write_copy", order, Copy, spec.env)

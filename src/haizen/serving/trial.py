@@ -1,6 +1,7 @@
 """Watch a version that is on trial: copy requests to a shadow, and judge a canary."""
 
 import asyncio
+import contextlib
 import functools
 import statistics
 import time
@@ -54,7 +55,23 @@ class _Window:
 class Judge:
     def __init__(self, canary: Canary, deployment: Deployment, roll_back: Callable[[str], None]) -> None:
         self.canary, self.deployment, self._roll_back = canary, deployment, roll_back
+        self.second_opinion: Deployment | None = None  # Another version that has traffic.
         self._errors, self._disagreements = _Window(canary.judge_after), _Window(canary.judge_after)
+
+    def on_refused_input(self, request: Request) -> None:
+        """The client may be at fault, or the canary may refuse what the others take. Only they can tell."""
+        other = self.second_opinion
+        if not other or len(other.background) >= _MAX_WAITING_COPIES or other.described().retry == "never":
+            return
+        with contextlib.suppress(HaizenError):
+            job = other.submit_in_the_background(request._replace(compare_with=None), other.limits.timeout)
+            job.result.add_done_callback(functools.partial(self._on_second_opinion, job))
+
+    def _on_second_opinion(self, job: Job, _: object) -> None:
+        if isinstance(outcome := _outcome(job), Result) and outcome.status < 400:
+            if outcome.rest:
+                outcome.rest.close()
+            self.note(has_failed=True)
 
     def note(self, has_failed: bool, disagrees: bool | None = None) -> None:
         self._errors.add(has_failed)
@@ -155,8 +172,10 @@ class Watch:
     def _on_done(self, job: Job, _: "asyncio.Future[Result]") -> None:
         if (outcome := _outcome(job)) is None:
             return
-        if self._judge and not 400 <= outcome.status < 500:  # Those are the client's doing.
+        if self._judge and not 400 <= outcome.status < 500:
             self._judge.note(outcome.status >= 500)
+        elif self._judge and isinstance(outcome, Result):
+            self._judge.on_refused_input(job.request)
         is_an_answer = isinstance(outcome, Result) and outcome.status < 400
         if self._mirror and job.request.compare_with is not None and is_an_answer:
             self._mirror.copy(job, outcome)  # type: ignore[arg-type]

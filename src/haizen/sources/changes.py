@@ -1,29 +1,67 @@
 """Tell whether a local source's files have changed."""
 
 import contextlib
+import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from haizen.core.settings import CompileOrder
 from haizen.host.files import cache_key, home_folder
 from haizen.sources.kinds import split_python_source
 
+CONTEXT_MARK = ".haizen-image"  # In a folder that `haizen image` wrote, perhaps beside the model.
+MAX_FILES = 20_000
 _DEPTH_WITHOUT_CODE = 2
+_CODE_AND_WEIGHTS = (
+    ".py", "requirements.txt", ".haizen", ".onnx", ".pt", ".pt2", ".pth", ".safetensors", ".bin", ".pkl",
+    ".joblib", ".npy", ".npz", ".pb", ".h5", ".keras", ".tflite",
+)  # fmt: skip
+
+Marks = dict[Path, tuple[int, int]]
 
 
-def fingerprint_of(order: CompileOrder, with_neighbours: bool = True) -> str:
-    """It may block. A remote source counts as unchanged. Neighbours are the code beside a Python file."""
-    python = None if with_neighbours else split_python_source(order.source)
-    own = Path(python[0]).expanduser().absolute() if python else None
-    marks = {path: mark for path, mark in marks_of(order.source).items() if own in (None, path)}
-    marks |= marks_of(order.run.artifacts or "")
-    return cache_key(sorted((str(path), mark) for path, mark in marks.items()))
+def fingerprint_of(order: CompileOrder, of_every_file: bool = False) -> str:
+    """It may block. A remote source counts as unchanged."""
+    return cache_key(sorted((str(path), mark) for path, mark in model_marks(order, of_every_file).items()))
 
 
-def marks_of(source: str) -> dict[Path, tuple[int, int]]:
+def model_marks(order: CompileOrder, of_every_file: bool = False) -> Marks:
+    """Beside code there may be logs and outputs, so only code and weights count unless all are asked for."""
+    found: Marks = {}
+    for source in filter(None, (order.source, order.run.artifacts)):
+        python = split_python_source(source)
+        path = Path(python[0] if python else source).expanduser().absolute()
+        if not os.path.lexists(path):
+            continue
+        folder = path.parent if python else path
+        files = itertools.islice(files_under(folder), MAX_FILES) if folder.is_dir() else iter([path])
+        is_code = bool(python or order.run.command) and not of_every_file
+        found |= _marks(each for each in files if not is_code or each.name.endswith(_CODE_AND_WEIGHTS))
+    return found
+
+
+def files_under(root: Path) -> Iterator[Path]:
+    """All that may be a model's: no hidden folder, virtual environment, or file of haizen's own."""
+    seen = {home_folder().resolve()}  # Links are followed, and may lead in a circle.
+    for folder, folders, names in os.walk(root, followlinks=True):
+        here = Path(folder)
+        if here.resolve() in seen or (here != root and "pyvenv.cfg" in names) or CONTEXT_MARK in names:
+            folders.clear()
+            continue
+        seen.add(here.resolve())
+        folders[:] = sorted(each for each in folders if each[0] != "." and each != "__pycache__")
+        yield from filter(os.path.isfile, (here / each for each in sorted(names)))
+
+
+def marks_of(source: str) -> Marks:
+    """Quick enough to ask several times a second."""
+    return _marks(_watched(source))
+
+
+def _marks(paths: Iterable[Path]) -> Marks:
     found = {}
-    for path in _watched(source) if source else ():
+    for path in paths:
         with contextlib.suppress(OSError):
             status = path.stat()
             found[path] = status.st_mtime_ns, status.st_size

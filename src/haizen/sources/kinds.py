@@ -1,11 +1,12 @@
 """Which kind of thing a source is, and so who prepares it."""
 
 import contextlib
+import os
 import re
 import zipfile
 from dataclasses import dataclass
 from pathlib import Path
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 from haizen.core.errors import SetupError
 from haizen.core.settings import CompileOrder
@@ -84,3 +85,12 @@ def refusal_of_a_vendors_file(path: Path) -> SetupError:
         "handler, with the vendor's rebel-compiler installed; for this machine, compile it again: "
         "haizen run compile.py"
     )
+
+
+def default_name(source: str) -> str:
+    if source.startswith("hf:"):
+        name = source.removeprefix("hf:").partition("@")[0].rpartition("/")[2]
+    else:
+        path = Path(unquote(urlsplit(source).path)) if "://" in source else Path(os.path.abspath(source))  # noqa: PTH100 (a link keeps its own name)
+        name = path.name if path.is_dir() else Path(path.name.partition(".py:")[0].removesuffix(".gz")).stem
+    return re.sub(r"[^A-Za-z0-9_.-]+", "-", name).strip("_.-")[:100] or "model"

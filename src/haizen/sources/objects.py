@@ -15,7 +15,7 @@ from haizen.host.files import new_file
 from haizen.sources import buckets
 
 _WILDCARD = re.compile(r"[*?\[]")
-_LITTER = ("Thumbs.db", "desktop.ini", "__MACOSX")
+_LITTER = ("Thumbs.db", "desktop.ini", "__MACOSX", "_SUCCESS")
 
 
 class Entry(NamedTuple):
@@ -68,17 +68,26 @@ def _in_a_bucket(root: str) -> Iterator[Entry]:
         )
 
 
-def _on_the_disk(given: str, root: str, is_pattern: bool) -> Iterator[Entry]:
+def _walk(top: str) -> Iterator[str]:
     def refuse(error: OSError) -> None:
         raise SetupError(f"{error.filename}: {error.strerror}")
 
+    seen = set()  # Links are followed, and may lead in a circle.
+    for folder, folders, names in os.walk(top, onerror=refuse, followlinks=True):
+        if (real := os.path.realpath(folder)) in seen:
+            folders.clear()
+            continue
+        seen.add(real)
+        folders[:] = sorted(each for each in folders if each[0] != ".")
+        yield from (f"{folder.rstrip('/')}/{name}" for name in names)
+
+
+def _on_the_disk(given: str, root: str, is_pattern: bool) -> Iterator[Entry]:
     paths: Iterator[str]
     if is_pattern:
         paths = glob.iglob(given, recursive=True)  # noqa: PTH207 (the user's spelling is kept)
     elif Path(given).is_dir():
-        paths = (
-            f"{folder.rstrip('/')}/{n}" for folder, _, names in os.walk(given, onerror=refuse) for n in names
-        )
+        paths = _walk(given)
     else:
         paths, root = iter([given] * os.path.lexists(given)), str(Path(given).parent)
     for path in paths:

@@ -8,6 +8,7 @@ from msgspec import Meta, Struct
 from haizen.core import strict
 from haizen.core.specs import Declaration, Spec, checked_name
 from haizen.platforms.sagemaker.front.aws import Invalid, arn
+from haizen.serving.changes import checked_alias
 from haizen.serving.store import Store
 
 Json = dict[str, Any]
@@ -46,9 +47,16 @@ def name_in(given: Json, key: str) -> str:
     return checked_name(given[key], "a resource")
 
 
-def summaries(given: Json, key: str, described: list[Json]) -> list[Json]:
+def page_of(given: Json, key: str, title: str, described: list[Json]) -> Json:
     """A filter that is not understood is refused, since scripts delete what they list."""
-    if unknown := given.keys() - {"NameContains", "StatusEquals", "MaxResults", "SortBy", "SortOrder"}:
+    if unknown := given.keys() - {
+        "NameContains",
+        "StatusEquals",
+        "MaxResults",
+        "NextToken",
+        "SortBy",
+        "SortOrder",
+    }:
         raise Invalid(f"{min(unknown)} is not supported in a list")
     found = [
         each
@@ -57,7 +65,12 @@ def summaries(given: Json, key: str, described: list[Json]) -> list[Json]:
         and given.get("StatusEquals") in (None, each.get(f"{key}Status"))
     ]
     order = f"{key}Name" if given.get("SortBy") == "Name" else "CreationTime"
-    return sorted(found, key=lambda each: each[order], reverse=given.get("SortOrder") != "Ascending")
+    found.sort(key=lambda each: each[order], reverse=given.get("SortOrder") != "Ascending")
+    start, count = str(given.get("NextToken", 0)), str(given.get("MaxResults", len(found)))
+    if not all(text.isascii() and text.isdigit() and len(text) < 10 for text in (start, count)):
+        raise Invalid("MaxResults must be a whole number, and NextToken one that a list gave")
+    end = int(start) + int(count)
+    return {title: found[int(start) : end]} | ({"NextToken": str(end)} if end < len(found) else {})
 
 
 class Definitions:
@@ -86,7 +99,7 @@ class Definitions:
         return {}
 
     def list(self, kind: str, given: Json) -> Json:
-        return {f"{kind}s": summaries(given, kind, [*self._store.all(f"sagemaker.{kind}", Json).values()])}
+        return page_of(given, kind, f"{kind}s", [*self._store.all(f"sagemaker.{kind}", Json).values()])
 
     def spec(self, model: str) -> Spec:
         return _spec_of(self.describe("Model", {"ModelName": model}))
@@ -108,7 +121,7 @@ class Definitions:
         if len(shares) < len(variants + shadows):
             raise Invalid("two variants have one name")
         versions = {
-            checked_name(each.variant_name, "a variant"): strict.plain(self.spec(each.model_name))
+            checked_alias(each.variant_name): strict.plain(self.spec(each.model_name))
             | shares[each.variant_name]
             for each in variants + shadows
         }

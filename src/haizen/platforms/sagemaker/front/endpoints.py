@@ -11,7 +11,7 @@ from haizen.core.errors import HaizenError
 from haizen.core.specs import Declaration
 from haizen.host.quiet import say
 from haizen.platforms.sagemaker.front.aws import Invalid, arn
-from haizen.platforms.sagemaker.front.definitions import Definitions, Json, name_in, summaries
+from haizen.platforms.sagemaker.front.definitions import Definitions, Json, name_in, page_of
 from haizen.platforms.sagemaker.wire import ONLY_VARIANT
 from haizen.serving import changes
 from haizen.serving.control import Control
@@ -92,7 +92,15 @@ class Endpoints:
         def settle(record: EndpointRecord) -> EndpointRecord:
             if record.created != accepted.created:
                 raise Invalid("the endpoint was deleted")
-            return _labelled(record, {_PENDING: None, _CONFIG: pending["config"], _TOTAL: pending["total"]})
+            # On the versions too, so that a rollback brings its own configuration's name back.
+            versions = tuple(
+                replace(each, labels={_CONFIG: pending["config"]})
+                if each.number in record.traffic.running
+                else each
+                for each in record.versions
+            )
+            settled = {_PENDING: None, _CONFIG: pending["config"], _TOTAL: pending["total"]}
+            return _labelled(replace(record, versions=versions), settled)
 
         try:
             await self._rollouts.declare(
@@ -123,6 +131,8 @@ class Endpoints:
             if record
             else {ONLY_VARIANT: 100}
         )
+        if record and record.traffic.serving:
+            labels = labels | record.numbered(record.traffic.serving[0]).labels
         if _PENDING in labels:
             status = "Updating" if weights else "Creating"
         elif live and live.deployment.can_answer:
@@ -148,7 +158,7 @@ class Endpoints:
     async def list(self, given: Json) -> Json:
         names = {*self._rollouts.records, *self._control.server.endpoints}
         described = [await self.describe({"EndpointName": name}) for name in sorted(names)]
-        return {"Endpoints": summaries(given, "Endpoint", described)}
+        return page_of(given, "Endpoint", "Endpoints", described)
 
     async def reweigh(self, given: Json) -> Json:
         wishes = strict.convert(given, _Weights, ignores_others=True).desired_weights_and_capacities

@@ -1,7 +1,5 @@
 """POST /invocations, whichever route it arrives by."""
 
-from dataclasses import replace
-
 from haizen.api.calls import HttpCall, Routes
 from haizen.api.exchange import BodyReader
 from haizen.api.routing import Route
@@ -42,17 +40,19 @@ class Invocations:
         return await self.answer(call, self._endpoint(call), call.headers)
 
     async def answer(
-        self, call: HttpCall, endpoint: Endpoint, headers: Headers, version: int | None = None
+        self, call: HttpCall, endpoint: Endpoint, headers: Headers, variant: str | None = None
     ) -> Result:
         """A handler reads the tfs- attributes itself. Without one, they choose the model and the method."""
-        method, spec = "predict", ModelSpec(self.server, endpoint.name, version)
+        method, spec = "predict", ModelSpec(self.server, endpoint.name)
         if endpoint.deployment.described().signatures[0].takes != "request":
             given = custom_attributes(header(headers, ATTRIBUTES).decode("latin-1"))
             spec = self._spec(endpoint, given.get("tfs-model-name"), given.get("tfs-model-version"))
-            spec = spec if version is None else replace(spec, version=version)
             method, endpoint = given.get("tfs-method", method), spec.endpoint()
             if method not in ("predict", "classify", "regress"):
                 raise BadInput(f"tfs-method must be predict, classify or regress; got {method[:40]!r}")
+        if variant:  # An alias is looked up at each choice, since an update moves it to a new version.
+            named = (None, variant) if variant in endpoint.labels else (int(variant), None)
+            spec = ModelSpec(self.server, endpoint.name, *named)
 
         def request(body: bytes, deployment: Deployment) -> Request:
             target = Target(endpoint.name, deployment.number, method, deployment.limits.body_bytes)

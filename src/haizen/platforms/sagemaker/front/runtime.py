@@ -46,7 +46,7 @@ def _variants(endpoint: Endpoint) -> dict[str, str]:
     return {named.get(each.version, each.version): each.version for each in endpoint.deployments}
 
 
-def _variant(endpoint: Endpoint, call: HttpCall) -> int | None:
+def _variant(endpoint: Endpoint, call: HttpCall) -> str | None:
     if not (name := header(call.headers, b"x-amzn-sagemaker-target-variant").decode("latin-1")):
         return None
     variants = _variants(endpoint)
@@ -56,7 +56,7 @@ def _variant(endpoint: Endpoint, call: HttpCall) -> int | None:
         raise _Refusal(
             400, "ValidationError", f"Variant {name[:100]} not found; there is {', '.join(variants)}."
         )
-    return found.number
+    return name if name in endpoint.labels else str(found.number)
 
 
 def _endpoint(server: Server, call: HttpCall) -> Endpoint:

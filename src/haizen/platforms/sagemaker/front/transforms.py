@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from haizen.core import strict
 from haizen.core.specs import NewJob, Spec
 from haizen.platforms.sagemaker.front.aws import Invalid, arn
-from haizen.platforms.sagemaker.front.definitions import Definitions, Json, name_in, summaries
+from haizen.platforms.sagemaker.front.definitions import Definitions, Json, name_in, page_of
 from haizen.platforms.sagemaker.wire import TRANSFORM_LABEL, Transform
 from haizen.serving.control import Control
 from haizen.serving.records import JobRecord
@@ -48,7 +48,7 @@ class Transforms:
 
     async def list(self, given: Json) -> Json:
         described = [_described(job) for job in self._jobs.records.values() if job.layout == _LAYOUT]
-        return {"TransformJobSummaries": summaries(given, "TransformJob", described)}
+        return page_of(given, "TransformJob", "TransformJobSummaries", described)
 
     async def stop(self, given: Json) -> Json:
         await self._jobs.cancel(self._record(given).id)

@@ -9,9 +9,8 @@ from typing import Any
 import msgspec
 
 from haizen.batch.answers import Asker, prediction_in
-from haizen.batch.inputs import failing, fingerprint_of, json_lines, lines_of, text_opener
+from haizen.batch.inputs import failing, fingerprint_of, json_lines, lines_of, open_tables, text_opener
 from haizen.batch.layout import Record
-from haizen.batch.table import Table
 from haizen.batch.wire import Start
 from haizen.core.errors import BadInput, HaizenError, SetupError
 from haizen.core.messages import Request, Result
@@ -37,10 +36,10 @@ class VertexLayout:
         entries = [entry for uri in given["gcsSource"]["uris"] for entry in find_entries(uri)]
         self.fingerprint = fingerprint_of(entries)
         self._openers = list(map(text_opener, entries))
+        self._order: list[str] = []
         self.total: int | None
         if self._format == "csv":
-            named = zip(self._openers, entries, strict=True)
-            self._tables = [Table(opener, entry.address, start, note) for opener, entry in named]
+            self._tables = open_tables(entries, start, note)
             self.total = sum(table.count for table in self._tables)
         else:
             self.total = sum(1 for opener in self._openers for _ in lines_of(opener))
@@ -90,7 +89,14 @@ class VertexLayout:
         if missing := {*(included or ()), *([key] if key else ())} - instance.keys():
             raise BadInput(f"the instance has no field {min(missing)!r}")
         fields = {name: instance[name] for name in included or instance if name not in left_out}
-        shaped = list(fields.values()) if config.get("instanceType") == "array" else fields
+        shaped: Any = fields
+        if (
+            config.get("instanceType") == "array"
+        ):  # An object's keys have no order, so the first one's counts.
+            self._order = self._order or list(fields)
+            if fields.keys() != set(self._order):
+                raise BadInput(f"the instance's fields are not those of the first: {', '.join(self._order)}")
+            shaped = [fields[name] for name in self._order]
         return {"key": instance[key]} if key else {"instance": instance}, shaped
 
     def line(self, record: Record, outcome: Result | HaizenError, work: Path) -> tuple[Any, bool]:
@@ -111,3 +117,5 @@ class VertexLayout:
                 (bad if msgspec.json.decode(line, type=_Line).error else good).write(line)
         for path in (results, errors):
             upload(path, f"{self._output}/{path.name}")
+        if not results.stat().st_size:
+            raise SetupError(f"no record was answered; see {self._output}/{errors.name}")
