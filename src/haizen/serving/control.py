@@ -7,8 +7,9 @@ from haizen.core.errors import BadInput
 from haizen.core.specs import BatchOptions, NewJob
 from haizen.serving.jobs import Jobs
 from haizen.serving.keys import Keys
+from haizen.serving.models import Models
 from haizen.serving.records import JobRecord, Labels
-from haizen.serving.rollouts import Models, Rollouts
+from haizen.serving.rollouts import Rollouts
 from haizen.serving.server import Server
 from haizen.serving.shelf import Shelf
 from haizen.serving.store import Store

@@ -14,8 +14,8 @@ from haizen.core.specs import BatchOptions, Spec
 from haizen.host.files import cache_key
 from haizen.host.quiet import say
 from haizen.serving.job_run import run_job
+from haizen.serving.models import Models
 from haizen.serving.records import JobRecord, JobState, Kept, Labels
-from haizen.serving.rollouts import Models
 from haizen.serving.server import Server
 from haizen.serving.shelf import Shelf
 from haizen.serving.store import Store

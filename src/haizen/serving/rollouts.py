@@ -10,19 +10,19 @@ import functools
 import itertools
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from typing import Protocol
 
 import msgspec
 from msgspec.structs import replace
 
 from haizen.core.errors import BadInput, Conflict, HaizenError, NotFound, SetupError
-from haizen.core.settings import CompileOrder, Scaling
 from haizen.core.specs import Declaration, NewVersion, Spec, Version, checked_name
 from haizen.core.strict import hint
 from haizen.host.quiet import say
 from haizen.serving import changes
+from haizen.serving.adoption import Adoptions
 from haizen.serving.declared import declared, has_followed, refreshed
 from haizen.serving.deployment import Deployment
+from haizen.serving.models import Models
 from haizen.serving.records import EndpointRecord, Kept, Traffic
 from haizen.serving.routing import route
 from haizen.serving.server import Server
@@ -37,37 +37,13 @@ _RETRY_SECONDS = 5.0
 Edit = Callable[[EndpointRecord], EndpointRecord]
 
 
-class Models(Protocol):
-    """What knows every kind of source, and runs the endpoints that the command line names."""
-
-    scaling: Scaling | None
-    turn: asyncio.Lock  # Held while compiling, which times each build.
-
-    def on(self, server: Server) -> "Models": ...
-
-    def source_of(self, name: str) -> str: ...
-
-    async def start_one(
-        self, order: CompileOrder, deployment: Deployment, scaling: Scaling | None
-    ) -> None: ...
-
-    async def running(self, name: str) -> tuple[CompileOrder, bool]:
-        """Its order, and whether its files are unchanged. Raises if it is not one model of one version."""
-        ...
-
-    def hand_over(self, name: str) -> None: ...
-
-    async def undeploy(self, name: str) -> None: ...
-
-
 class Rollouts:
     def __init__(self, server: Server, store: Store, shelf: Shelf, models: Models) -> None:
         self.server, self.store, self._shelf, self._models = server, store, shelf, models
         self.records: dict[str, EndpointRecord] = {}
         self.failures: dict[str, str] = {}  # By a kept model's id: why it did not start after a restart.
-        self._shadowed: dict[str, EndpointRecord] = {}  # Stored, but the command line has taken the name.
-        # For endpoints from the command line, which stay as they are until a change to them is stored.
-        self._adopted: dict[str, tuple[EndpointRecord, Deployment]] = {}
+        self._adoptions = Adoptions(server, shelf, models)
+        self.adopt = self._adoptions.adopt
         self.awaits_every_one = True  # For readiness, even a stored endpoint that would not start.
         self._tickets = itertools.count()
         self._last_ticket: dict[str, int] = {}  # Of each endpoint's last deploy or undeploy to take effect.
@@ -77,18 +53,14 @@ class Rollouts:
         shelf.holders.append(self._kept_ids)
 
     def _kept_ids(self) -> list[str]:
-        records = (
-            *self.records.values(),
-            *self._shadowed.values(),
-            *(each[0] for each in self._adopted.values()),
-        )
+        records = (*self.records.values(), *self._adoptions.records())
         return [*self._ending, *(each.model.id for record in records for each in record.versions)]
 
     def read(self) -> list[str]:
         """Takes on the stored endpoints, which answer 503 until each of the names returned is `restore`d."""
         for name, record in self.store.all(KIND, EndpointRecord).items():
             if name in self.server.endpoints:
-                self._shadowed[name] = record
+                self._adoptions.shadowed[name] = record
                 say(f"warning: the stored endpoint {name} is not served, since the command line has its name")
                 continue
             self.records[name] = record
@@ -113,12 +85,12 @@ class Rollouts:
     def record(self, name: str) -> EndpointRecord:
         if name in self.records:
             return self.records[name]
-        if name in self._adopted:
-            return self._adopted[name][0]
+        if adopted := self._adoptions.pending.get(name):
+            return adopted.record
         raise self._unknown(name)
 
     def _record_or_new(self, name: str) -> EndpointRecord:
-        is_known = name in self.records or name in self._adopted
+        is_known = name in self.records or name in self._adoptions.pending
         return self.record(name) if is_known else EndpointRecord(checked_name(name))
 
     def _unknown(self, name: str) -> NotFound:
@@ -131,6 +103,9 @@ class Rollouts:
         return name in self.records or name in self.server.endpoints
 
     def deployment(self, name: str, number: int) -> Deployment | None:
+        adopted = self._adoptions.pending.get(name)
+        if adopted and adopted.record.last_number == number:
+            return adopted.deployment
         return self._running.get((name, number))
 
     async def deploy(self, name: str, wish: NewVersion) -> EndpointRecord:
@@ -209,38 +184,15 @@ class Rollouts:
                 held.callback(self._shelf.release, [kept[alias].id])
             return await self.change(name, edit_in_turn, ticket)
 
-    async def adopt(self, name: str) -> None:
-        """An endpoint from the command line gets a record, which is stored with its first change."""
-        if name in self._adopted and self._adopted[name][1].is_retired:  # It has been loaded again since.
-            self._disown(name)
-        if name in self.records or name in self._adopted or name not in self.server.endpoints:
-            return
-        order, is_unchanged = await self._models.running(name)
-        spec, deployment = Spec.of(order, self._models.scaling), self.server.endpoints[name].deployment
-        now = await asyncio.to_thread(declared, Spec.of(order), [Spec.of(order)])
-        model = (
-            await self._shelf.keep(name, spec) if is_unchanged else Kept(f"lost {time.time()}", spec, None)
-        )
-        if name not in self.records and name not in self._adopted and not deployment.is_retired:
-            record = changes.with_version(self._shadowed.get(name, EndpointRecord(name)), model)
-            record = changes.with_traffic(record, Traffic({record.last_number: 100}))
-            self._adopted[name] = replace(record, declared=now), deployment
-            self._running[name, record.last_number] = deployment
-        self._shelf.release([model.id])
-
-    def _disown(self, name: str) -> None:
-        if adopted := self._adopted.pop(name, None):
-            del self._running[name, adopted[0].last_number]
-
     def _put(self, record: EndpointRecord) -> None:
         name = record.name
-        if name in self._adopted and self._adopted[name][1].is_retired:
-            raise Conflict(f"{name} was loaded again meanwhile; try again")
+        adopted = self._adoptions.pending.get(name)
+        if adopted and adopted.deployment.is_retired:
+            raise Conflict(f"{name} was loaded again or unloaded meanwhile; try again")
         self.store.put(KIND, name, record)
-        if adopted := self._adopted.pop(name, None):
-            adopted[1].version = str(adopted[0].last_number)
-            self._shadowed.pop(name, None)
-            self._models.hand_over(name)
+        if adopted:
+            self._running[name, adopted.record.last_number] = adopted.deployment
+            self._adoptions.complete(name)
         self.records[name] = record
         self.server.stored.add(name)
 
@@ -281,12 +233,11 @@ class Rollouts:
         """Its requests are answered first."""
         if not self.exists(name):
             raise self._unknown(name)
-        if name in self.records or name in self._shadowed:
+        if name in self.records or name in self._adoptions.shadowed:
             self.store.delete(KIND, name)
-            self._shadowed.pop(name, None)
+        self._adoptions.forget(name)
         self._last_ticket[name] = next(self._tickets)
         if name not in self.records:
-            self._disown(name)
             await self._models.undeploy(name)
             return
         ending = self._follow(self.records[name], EndpointRecord(name), {})
@@ -313,7 +264,7 @@ class Rollouts:
         return [
             number
             for number in record.traffic.running
-            if (record.name, number) not in self._running and record.numbered(number).model.id not in at_hand
+            if not self.deployment(record.name, number) and record.numbered(number).model.id not in at_hand
         ]
 
     async def _start(self, name: str, model: Kept, number: int) -> Deployment:
