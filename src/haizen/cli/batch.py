@@ -81,7 +81,7 @@ def run(arguments: argparse.Namespace) -> int:
             return show(arguments, job, lambda: str(job["id"]))
     else:
         job = uvloop.run(_here(compile_orders([arguments.source], arguments)[0], arguments, options))
-    say(f"{job['done']:,} records, {job['failed']:,} bad: {arguments.output}")
+    say(f"wrote {arguments.output}; records: {job['done']:,}, bad: {job['failed']:,}")
     if arguments.json:
         print(json.dumps(job, indent=2))
     if job["failed"] == job["done"]:

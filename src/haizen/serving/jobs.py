@@ -120,7 +120,7 @@ class Jobs:
 
     def _end(self, id_: str, state: JobState, error: str) -> None:
         self.records[id_] = job = replace(self.records[id_], state=state, error=error, ended=time.time())
-        say(f"job {id_} {state}: {error or f'{job.done:,} records, of which {job.failed:,} failed'}")
+        say(f"job {id_} {state}: {error or f'{job.done:,} done, {job.failed:,} bad'}")
         try:
             self._put(job)
         except HaizenError as problem:

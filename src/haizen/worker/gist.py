@@ -71,7 +71,10 @@ def _difference(found: Any, live: Any, where: str) -> str | None:
         return None
     ours, theirs = _numbers(found), _numbers(live)
     if ours is not None and theirs is not None:
-        return _numeric_difference(ours, theirs, where)
+        difference = _numeric_difference(ours, theirs, where)
+        if not difference or ours.ndim or theirs.ndim:
+            return difference
+        return f"answer{where} is {ours}, and the live one {theirs}"
     pairs: list[tuple[Any, Any]]
     if isinstance(found, dict) and isinstance(live, dict) and found.keys() == live.keys():
         pairs = list(found.items())
