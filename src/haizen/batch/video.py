@@ -18,7 +18,7 @@ from haizen.core.errors import MissingExtra, SetupError, one_line
 from haizen.core.messages import Request
 
 # FFmpeg would follow a playlist to other files and hosts, whatever the file is called.
-_ONLY_A_VIDEO = {"format_whitelist": "mov,mp4,matroska,webm,avi", "protocol_whitelist": "file"}
+ONLY_A_VIDEO = {"format_whitelist": "mov,mp4,matroska,webm,avi", "protocol_whitelist": "file"}
 _TIME_BASE = Fraction(1, 90_000)
 
 
@@ -38,7 +38,7 @@ class Video:
 
     def _open(self) -> Any:
         try:
-            return self._av.open(f"file:{self._path}", container_options=_ONLY_A_VIDEO)
+            return self._av.open(f"file:{self._path}", container_options=ONLY_A_VIDEO)
         except self._av.FFmpegError as error:
             raise SetupError(f"{self._name} is not a video that can be read: {error.strerror}") from None
 

@@ -112,6 +112,10 @@ class Model(Struct, frozen=True):
     reference: Build | None = None
     other_signatures: tuple[Signature, ...] = ()
 
+    @property
+    def labels(self) -> tuple[str, ...]:
+        return self.task.classes.labels if hasattr(self.task, "classes") else ()
+
 
 class Manifest(Struct, frozen=True):
     format: int
@@ -120,6 +124,7 @@ class Manifest(Struct, frozen=True):
     plan: Plan
     agreement: str
     files: dict[str, str]  # The SHA-256 of each file beside the manifest.
+    target: str = ""  # What it was compiled for. With one, it runs on ONNX Runtime alone.
 
 
 def parse_manifest(data: bytes, origin: str) -> Manifest:

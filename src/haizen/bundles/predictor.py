@@ -34,7 +34,10 @@ class _Work:
 
 
 class BundlePredictor:
-    def __init__(self, folder: str, plan: dict[str, Any], is_always_alone: bool = False) -> None:
+    def __init__(
+        self, folder: str, plan: dict[str, Any], is_always_alone: bool = False, is_lazy: bool = False
+    ) -> None:
+        """`is_lazy` is for a caller of the bare graph, who has no use for the task's copy of the weights."""
         path, tuned = Path(folder), msgspec.convert(plan, Plan)
         model = read_manifest(path).model
         chosen, cores = tuned.chosen, tuned.machine.cores
@@ -53,7 +56,8 @@ class BundlePredictor:
         self._has_the_last_word = model.reference is not None and chosen.build != reference
         signatures = tuple(build.task.signature for build in self._builds)
         self.description = Description(signatures, chosen.layout.max_batch, chosen.build.name)
-        self._warm_up(path, chosen.layout, (True,) if is_always_alone else (True, False))
+        if not is_lazy:
+            self._warm_up(path, chosen.layout, (True,) if is_always_alone else (True, False))
         for build in self._builds if model.reference else ():
             build.runner.session(0 if build.runner.buckets else None, alone=True)
 

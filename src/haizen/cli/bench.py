@@ -1,8 +1,12 @@
 """measure a model's latency and throughput"""
 
 import argparse
+import math
 
 from haizen.cli.options import SOURCE_HELP, add_compile_arguments, number
+
+_IN_WORDS = {"stdev": "standard deviation", "p25": "first quartile", "p50": "median", "p75": "third quartile"}
+_BINS, _BAR = 10, 40
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,15 +28,25 @@ def run(arguments: argparse.Namespace) -> int:
 
     import uvloop
 
-    figures = _statistics(*uvloop.run(_measure(arguments)))
+    seconds, elapsed = uvloop.run(_measure(arguments))
+    times = [1000 * each for each in seconds]
+    figures, bars = _statistics(times, elapsed), _histogram(times)
     if arguments.json:
-        print(json.dumps({"runs": arguments.runs, "clients": arguments.clients} | figures))
+        histogram = [{"from_ms": low, "to_ms": high, "count": count} for low, high, count in bars]
+        counts = {"runs": arguments.runs, "clients": arguments.clients}
+        print(json.dumps(counts | figures | {"histogram": histogram}))
         return 0
     print(
         f"{arguments.runs} requests, {arguments.clients} at once: {figures.pop('per_second'):,.1f} a second"
     )
-    for name, value in figures.items():
-        print(f"  {name.removesuffix('_ms'):<7}{value:10.2f} ms")
+    for key, value in figures.items():
+        name, _, unit = key.rpartition("_")
+        number = f"{value:10.2f}" if unit == "ms" else f"{value:10.4g}"
+        print(f"  {name:<9}{number} {unit.replace('2', '^2')}  {_IN_WORDS.get(name, '')}".rstrip())
+    print()
+    most = max(count for _, _, count in bars)
+    for low, high, count in bars:
+        print(f"  {low:9.2f} to {high:9.2f} ms {count:7} {'#' * math.ceil(_BAR * count / most)}".rstrip())
     return 0
 
 
@@ -69,16 +83,26 @@ async def _measure(arguments: argparse.Namespace) -> tuple[list[float], float]:
         return await run_all(arguments.runs), time.perf_counter() - start
 
 
-def _statistics(seconds: list[float], elapsed: float) -> dict[str, float]:
+def _statistics(times: list[float], elapsed: float) -> dict[str, float]:
     import statistics
 
-    times = [1000 * each for each in seconds]
     percentiles = statistics.quantiles(times, n=100, method="inclusive")
     return {
         "per_second": len(times) / elapsed,
         "mean_ms": statistics.mean(times),
+        "variance_ms2": statistics.variance(times),
         "stdev_ms": statistics.stdev(times),
         "min_ms": min(times),
         **{f"p{rank}_ms": percentiles[rank - 1] for rank in (25, 50, 75, 90, 99)},
         "max_ms": max(times),
     }
+
+
+def _histogram(times: list[float]) -> list[tuple[float, float, int]]:
+    """Equal bins up to the 99th percentile, and one for the rest, so that an outlier hides nothing."""
+    ordered = sorted(times)
+    low, high = ordered[0], ordered[math.ceil(0.99 * len(times)) - 1]
+    width = (high - low) / _BINS or 1e-9
+    bins = [min(int((each - low) / width), _BINS - 1) for each in ordered if each <= high]
+    bars = [(low + n * width, low + (n + 1) * width, bins.count(n)) for n in range(_BINS)]
+    return bars + [(high, ordered[-1], len(times) - len(bins))] * (len(bins) < len(times))

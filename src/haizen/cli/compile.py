@@ -13,6 +13,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", metavar="SOURCE", help=SOURCE_HELP)
     parser.add_argument("-o", "--output", metavar="NAME.haizen", help="(default: named after the model)")
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
+    parser.add_argument(
+        "--target",
+        default="",
+        help="for another machine: linux-arm64, linux-x86_64, or Neo's name, as rasp4b",
+    )
     add_compile_arguments(parser)
 
 
@@ -26,7 +31,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise SetupError(f"cannot write {output}: it must be a file in a folder that exists and is writable")
     if output.exists() and output.suffix != ".haizen":
         raise SetupError(f"{output} exists and is not a .haizen file, so it will not be overwritten")
-    order = dataclasses.replace(order, output=str(output))
+    order = dataclasses.replace(order, output=str(output), target=arguments.target)
     report = child.call("haizen.compiler.prepare:write_bundle", order, dict[str, str])
     print(report["json" if arguments.json else "text"], flush=True)
     say(f"wrote {output} ({output.stat().st_size / 1e6:.1f} MB)")

@@ -1,4 +1,4 @@
-"""run a script with the shims (ts, rebel) importable"""
+"""run a script with the shims (ts, rebel, dlr) importable"""
 
 import argparse
 
@@ -16,13 +16,14 @@ def run(arguments: argparse.Namespace) -> int:
     from haizen.core.errors import SetupError
     from haizen.host.quiet import disable_telemetry
     from haizen.host.tracebacks import print_user_traceback
-    from haizen.platforms.shims import install_shims
+    from haizen.platforms.shims import install_shims, offer_greengrass
 
     script = Path(arguments.script)
     if not script.is_file():
         raise SetupError(f"{script}: no such file")
     disable_telemetry()
     install_shims()
+    offer_greengrass()
     sys.argv = [arguments.script, *arguments.arguments]
     sys.path.insert(0, str(script.resolve().parent))
     try:

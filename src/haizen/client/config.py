@@ -4,28 +4,13 @@ import os
 from pathlib import Path
 from typing import Any
 
-import yaml
-
-from haizen.codecs.text import decode_text
+from haizen.codecs.yaml_text import parse_yaml
 from haizen.core import strict
 from haizen.core.errors import BadInput, SetupError, one_line
 from haizen.core.specs import Config, Declaration, checked_name
 from haizen.sources.kinds import split_python_source
 
 _PATHS = ("source", "samples", "input_shapes", "artifacts")
-
-
-class _Loader(yaml.SafeLoader):
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        """Keys stay as they are written, so that `no` and `007` are names. None may stand twice."""
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode) and key.value != "<<":
-                if key.value in seen:
-                    raise BadInput(f"line {key.start_mark.line + 1}: {key.value[:60]!r} is given twice")
-                seen.add(key.value)
-                key.tag = "tag:yaml.org,2002:str"
-        return super().construct_mapping(node, deep)
 
 
 def located(settings: dict[str, Any], base: Path, must_exist: bool = True) -> dict[str, Any]:
@@ -45,7 +30,7 @@ def read_declarations(file: str | os.PathLike[str]) -> dict[str, Declaration]:
     """Its paths start from its own folder."""
     path = Path(file).expanduser()
     try:
-        value = yaml.load(decode_text(path.read_bytes()), _Loader)
+        value = parse_yaml(path.read_bytes(), path.name)
         if not isinstance(value, dict):
             raise BadInput("expected `endpoints:`, with each endpoint's name under it")
         declarations = {}
@@ -57,5 +42,5 @@ def read_declarations(file: str | os.PathLike[str]) -> dict[str, Declaration]:
         return declarations
     except OSError as error:
         raise SetupError(f"{file}: {error.strerror}") from None
-    except (BadInput, yaml.YAMLError, RecursionError, ValueError) as error:
-        raise SetupError(f"{file}: {one_line(error).replace('<unicode string>', path.name)}") from None
+    except (BadInput, RecursionError, ValueError) as error:
+        raise SetupError(f"{file}: {one_line(error)}") from None

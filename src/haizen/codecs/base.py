@@ -11,6 +11,7 @@ from haizen.core.predictor import Call, Description
 
 _CODECS = {
     "native": "haizen.codecs.native:NativeCodec",
+    "verbatim": "haizen.codecs.verbatim:VerbatimCodec",
     "torchserve": "haizen.platforms.torchserve.worker.codec:TorchServeCodec",
     "tfserving-rest": "haizen.platforms.tfserving.worker.rest:RestCodec",
     "tfserving-grpc": "haizen.platforms.tfserving.worker.grpc:GrpcCodec",

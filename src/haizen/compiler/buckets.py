@@ -16,18 +16,20 @@ _EXPECTED = (
 )
 
 
-def read_input_shapes(given: str | None) -> list[Shapes]:
+def read_input_shapes(given: str | None, origin: str = "") -> list[Shapes]:
     """`given` is a file's path, or the JSON itself."""
     if given is None:
         return []
     inline = given.lstrip().startswith(("{", "["))
-    where = "--input-shapes" if inline else f"--input-shapes {given}"
+    where = origin or ("--input-shapes" if inline else f"--input-shapes {given}")
     try:
         value = _parse(given.encode() if inline else Path(given).expanduser().read_bytes())
     except OSError as error:
         raise SetupError(f"{where}: {error.strerror}") from error
     except BadInput as error:
         raise SetupError(f"{where}: {error}") from error
+    if isinstance(value, list) and value and all(isinstance(each, list) for each in value):
+        value = {f"input{position}": shape for position, shape in enumerate(value)}  # Neo's form for PyTorch.
     entries = value if isinstance(value, list) else [value]
     if not entries or not all(isinstance(entry, dict) and entry for entry in entries):
         raise SetupError(f"{where}: {_EXPECTED}")

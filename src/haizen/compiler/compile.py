@@ -17,11 +17,12 @@ from haizen.compiler.importers.base import Imported, UnknownTask, as_bare_tensor
 from haizen.compiler.picture_sizes import picture_task
 from haizen.compiler.reference import Reference, with_exact_decoding
 from haizen.compiler.samples import MIN_CALIBRATION, Samples, load_samples, needed_to_judge
+from haizen.compiler.targeting import engines_for, notes_for
 from haizen.compiler.trial import STORED_SAMPLES, Trial
 from haizen.core.errors import one_line
 from haizen.core.settings import DEFAULT_MIN_AGREEMENT, CompileOptions
+from haizen.core.targets import Target
 from haizen.core.tensors import Shapes
-from haizen.engines.base import installed_engines
 from haizen.host.quiet import say, silenced
 from haizen.tasks.base import Task, create_task
 from haizen.tasks.config import TOKENIZER_FILE, ClassifyImageConfig, ImageToImageConfig, TensorsConfig
@@ -33,8 +34,15 @@ _SPARED_CONVOLUTIONS = 5  # A ResNet's stem and first block.
 
 class Compilation:
     def __init__(
-        self, name: str, imported: Imported, shapes: Sequence[Shapes], options: CompileOptions, folder: Path
+        self,
+        name: str,
+        imported: Imported,
+        shapes: Sequence[Shapes],
+        options: CompileOptions,
+        folder: Path,
+        target: Target | None = None,
     ) -> None:
+        self._target, self._engines = target, engines_for(target)
         self._imported, self._options, self._folder = imported, options, folder
         self._min_agreement = options.min_agreement or DEFAULT_MIN_AGREEMENT
         self._notes = list(imported.notes)
@@ -44,7 +52,7 @@ class Compilation:
         samples, checks = self._with_a_decoder_that_holds(*self._ask_the_reference())
         all_checks = self._folder / _ALL_CHECKS_FILE
         write_checks(all_checks, checks)
-        builds = float32_builds(self._model)
+        builds = float32_builds(self._model, self._engines)
         trial = Trial(
             str(self._folder), self._model, builds[0], str(all_checks), "agreement", self._min_agreement
         )
@@ -95,10 +103,11 @@ class Compilation:
         checks = reference.probe_checks(graphs.inputs_used_as_integers(self._imported.graph.graph))
         checks += map(reference.sample_check, samples.judged)
 
-        if self._imported.original:
+        if original := self._imported.original:
+            framework = self._imported.framework
             with silenced():
-                count = reference.check_export(self._imported.original, checks[:_CHECKED_AGAINST_ORIGINAL])
-            self._notes.append(f"The exported graph matches PyTorch on {count} inputs.")
+                count = reference.check_export(original, framework, checks[:_CHECKED_AGAINST_ORIGINAL])
+            self._notes.append(f"The exported graph matches {framework} on {count} inputs.")
         is_of_pictures = isinstance(self._model.task, ImageToImageConfig)
         independent = not is_of_pictures and reference.rows_are_independent(checks)
         if not independent and max(self._model.batch_sizes, default=1) > 1:
@@ -130,7 +139,7 @@ class Compilation:
         if samples.calibration:
             self._notes.append(f"{len(samples.calibration)} samples calibrated int8; the others judged.")
         candidates = []
-        for name, engine in installed_engines().items():
+        for name, engine in self._engines.items():
             for precision in engine.precisions():
                 build = Build(name, precision, self._model.task_graph)
                 least = needed + (MIN_CALIBRATION if precision == "int8" else 0)
@@ -164,7 +173,9 @@ class Compilation:
     def _int8(self, trial: Trial, samples: Samples, spared: int = 0) -> Candidate:
         build = trial.build
         say(f"{self._model.name}: calibrating {build.name} on {len(samples.calibration)} samples")
-        folder, engine = self._folder_of(build), installed_engines()[build.engine]
+        folder, engine = self._folder_of(build), self._engines[build.engine]
+        if self._target and self._target.architecture == "x86_64":
+            spared = max(spared, 1)  # It may have no VNNI; see `cpu.int8_sums_saturate`.
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir(parents=True)
         calibration = [sample.feeds for sample in samples.calibration]
@@ -195,9 +206,11 @@ class Compilation:
         elif kept:
             self._notes.append("The bundle holds none of your samples, so another kind of CPU runs float32.")
         write_checks(self._folder / bundle.CHECKS_FILE, stored)
+        self._notes += notes_for(self._target) if self._target else []
         plan = Plan(Machine.here(), candidates, tuple(dict.fromkeys(self._notes)))
         files = bundle.checksums(self._folder)
         is_of_pictures = isinstance(self._model.task, ImageToImageConfig)
         form = bundle.IMAGE_TO_IMAGE_FORMAT if is_of_pictures else bundle.ONNX_FORMAT
-        manifest = Manifest(form, __version__, self._model, plan, self._task.agreement, files)
+        target = self._target.name if self._target else ""
+        manifest = Manifest(form, __version__, self._model, plan, self._task.agreement, files, target)
         bundle.write_manifest(self._folder, manifest)

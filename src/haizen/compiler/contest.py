@@ -1,6 +1,6 @@
 """Put builds on trial, one at a time, and choose among those that pass."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from msgspec.structs import replace
 
@@ -10,7 +10,6 @@ from haizen.compiler.reference import reference_build
 from haizen.compiler.timing import WORTHWHILE_GAIN
 from haizen.compiler.trial import Trial
 from haizen.core.errors import SetupError
-from haizen.engines.base import installed_engines
 from haizen.host import child, cpu
 from haizen.host.quiet import say
 
@@ -19,8 +18,8 @@ _IN_REACH = 0.55
 _LEVEL = 0.97
 
 
-def float32_builds(model: Model) -> list[Build]:
-    return [Build(engine, "float32", model.task_graph) for engine in installed_engines()]
+def float32_builds(model: Model, engines: Iterable[str]) -> list[Build]:
+    return [Build(engine, "float32", model.task_graph) for engine in engines]
 
 
 def put_on_trial(trial: Trial) -> Candidate:

@@ -1,5 +1,6 @@
 """The compiler's entry points. Each runs in a process that exits, and reuses what is cached."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -10,20 +11,23 @@ from haizen import __version__
 from haizen.bundles import manifest as bundle
 from haizen.bundles.archive import unpack_archive, write_archive
 from haizen.bundles.manifest import Machine, Manifest, Plan
+from haizen.compiler import neo
 from haizen.compiler.buckets import read_input_shapes
 from haizen.compiler.importers.base import Imported, Recipe
-from haizen.compiler.importers.detect import bundle_in, find_recipe
+from haizen.compiler.importers.detect import MXNET_SYMBOL, bundle_in, find_recipe
 from haizen.compiler.report import render_report
 from haizen.compiler.samples import sample_files
 from haizen.compiler.tensorflow.formats import TensorFlowSource
 from haizen.core.errors import HaizenError, SetupError
 from haizen.core.predictor import Launch
 from haizen.core.settings import CompileOrder
+from haizen.core.targets import Target, target_named
 from haizen.core.tensors import Shapes
 from haizen.host import cpu
 from haizen.host.files import cache_folder, cache_key, lock_for, new_file, new_folder, sha256_of
 from haizen.host.quiet import say, silenced
-from haizen.sources.kinds import MODEL, kind_for
+from haizen.sources.files import ModelFiles
+from haizen.sources.kinds import MODEL, is_tar, kind_for
 from haizen.sources.locate import locate
 from haizen.sources.versions import list_versions
 from haizen.tasks.config import TOKENIZER_FILE, TensorsConfig
@@ -48,21 +52,21 @@ def write_bundle(order: CompileOrder) -> dict[str, str]:
 
 def _compiled(order: CompileOrder) -> tuple[Path, Manifest, bool]:
     """The bundle's folder, its manifest with the plan for this machine, and whether that plan is new."""
-    options = order.options
-    if (kind := kind_for(order)) is not MODEL:
-        raise SetupError(f"{order.source} is {kind.noun}, which can be served but not compiled")
-    if not options.task and (options.pixel_range or options.max_megapixels):
-        raise SetupError("a pixel range and a largest size are settings of --task image-to-image")
+    options, target = order.options, target_named(order.target) if order.target else None
     samples = sample_files(options.samples) if options.samples else []
-    shapes = read_input_shapes(options.input_shapes)
-    versions = list_versions(order.source)
-    files = locate(versions[max(versions)].source if versions else order.source, options.refresh)
+    shapes: Sequence[Shapes] = read_input_shapes(options.input_shapes)
+    files, is_as_for_neo = _files_of(order)
+    shapes = shapes or (neo.shapes_in(files) if is_as_for_neo else [])
+    labels = neo.labels_in(files) if is_as_for_neo and not options.task else None
+    if not options.task and (options.max_megapixels or (options.pixel_range and not labels)):
+        raise SetupError("a pixel range and a largest size are settings of --task image-to-image")
     if archive := bundle_in(files):
         unpacked = unpack_archive(archive, files.source)
         stored = bundle.read_manifest(unpacked)
         if order.output and not options.keep_samples and not samples:
             raise SetupError("--no-keep-samples changes a bundle only by compiling it again, with --samples")
-        if not (samples or shapes or options.batch_sizes or options.task):
+        is_for_it = order.target.lower() in ("", stored.target)
+        if is_for_it and not (samples or options.input_shapes or options.batch_sizes or options.task):
             plan, is_new = _plan_for_here(unpacked, stored, options.min_agreement)
             return unpacked, msgspec.structs.replace(stored, plan=plan), is_new
         recipe = Recipe([archive], lambda shapes: _portable_part(unpacked, stored, options.task))
@@ -70,6 +74,13 @@ def _compiled(order: CompileOrder) -> tuple[Path, Manifest, bool]:
             recipe = find_recipe(locate(str(unpacked / stored.model.reference.graph)))
     else:
         recipe = find_recipe(files)
+    if target:
+        recipe = replace(
+            recipe, convert=functools.partial(_as_onnx, recipe), depends_on=(*recipe.depends_on, target.name)
+        )
+    if labels:
+        convert = functools.partial(_labelled, recipe, labels, options.pixel_range)
+        recipe = replace(recipe, files=[*recipe.files, labels], convert=convert)
 
     key = cache_key(
         __version__,
@@ -84,14 +95,47 @@ def _compiled(order: CompileOrder) -> tuple[Path, Manifest, bool]:
     with lock_for(folder):
         is_new = not bundle.is_intact(folder)
         if is_new:
-            _compile(order, files.source, recipe, shapes, folder)
+            _compile(order, files.source, recipe, shapes, folder, target)
     manifest = bundle.read_manifest(folder)
     named = msgspec.structs.replace(manifest, model=msgspec.structs.replace(manifest.model, name=order.name))
     return folder, named, is_new
 
 
+def _files_of(order: CompileOrder) -> tuple[ModelFiles, bool]:
+    """Also whether the files that Neo reads beside a model count."""
+    if (kind := kind_for(order)) is not MODEL and not is_tar(order.source):
+        raise SetupError(f"{order.source} is {kind.noun}, which can be served but not compiled")
+    versions = list_versions(order.source)
+    files = locate(versions[max(versions)].source if versions else order.source, order.options.refresh)
+    if not files.is_folder and neo.is_an_archive(files.path(files.names[0])):
+        return neo.opened(files, may_drop_code=bool(order.target)), True
+    return files, bool(order.target) or any(name.endswith(MXNET_SYMBOL) for name in files.names)
+
+
+def _as_onnx(recipe: Recipe, shapes: Sequence[Shapes]) -> Imported:
+    if isinstance(imported := recipe.convert(shapes), Imported):
+        return imported
+    from haizen.compiler.tensorflow.to_onnx import import_tensorflow
+
+    return import_tensorflow(imported, shapes)
+
+
+def _labelled(
+    recipe: Recipe, labels: Path, pixel_range: tuple[float, float] | None, shapes: Sequence[Shapes]
+) -> Imported | TensorFlowSource:
+    from haizen.compiler.importers.labelled import with_labels
+
+    imported = recipe.convert(shapes)
+    return with_labels(imported, labels, shapes, pixel_range) if isinstance(imported, Imported) else imported
+
+
 def _compile(
-    order: CompileOrder, source: str, recipe: Recipe, shapes: Sequence[Shapes], folder: Path
+    order: CompileOrder,
+    source: str,
+    recipe: Recipe,
+    shapes: Sequence[Shapes],
+    folder: Path,
+    target: Target | None,
 ) -> None:
     from haizen.compiler.picture_sizes import EXAMPLE_SHAPES
 
@@ -110,7 +154,7 @@ def _compile(
             else:
                 from haizen.compiler.compile import Compilation
 
-                Compilation(order.name, imported, shapes, order.options, partial).run()
+                Compilation(order.name, imported, shapes, order.options, partial, target).run()
     except HaizenError as error:
         raise SetupError(f"{source}: {error}") from error
 

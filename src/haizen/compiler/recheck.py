@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from haizen.bundles.checks import read_checks
 from haizen.bundles.manifest import CHECKS_FILE, Candidate, Machine, Manifest, Plan, passing_builds
 from haizen.compiler.contest import choose, float32_builds, put_on_trial
+from haizen.compiler.targeting import engines_on_the_device
 from haizen.compiler.trial import Trial
 from haizen.engines.base import installed_engines
 
@@ -16,7 +17,7 @@ def recheck(folder: Path, manifest: Manifest, min_agreement: float | None) -> Pl
     checks = read_checks(folder / CHECKS_FILE)
     stored = sum(check.is_sample for check in checks)
     same_kind = here.computes_like(there)
-    builds = float32_builds(model)
+    builds = float32_builds(model, engines_on_the_device() if manifest.target else installed_engines())
     if model.reference:
         runnable = [build for build in passing_builds(manifest.plan) if build.engine in installed_engines()]
         builds = [model.reference, *runnable]

@@ -97,7 +97,9 @@ class Reference:
                 return False
         return True
 
-    def check_export(self, original: Callable[[Tensors], Sequence[Any]], checks: Sequence[Check]) -> int:
+    def check_export(
+        self, original: Callable[[Tensors], Sequence[Any]], framework: str, checks: Sequence[Check]
+    ) -> int:
         """Compare the graph with the framework that it came from. Returns the number of inputs compared."""
         names = [spec.name for spec in self._model.graph.outputs]
         compared = 0
@@ -110,10 +112,10 @@ class Reference:
                 continue  # The original refuses this shape, so there is nothing to compare.
             numbers = self._task.read(check.feeds, dict(zip(names, outputs, strict=True)))
             if found := difference(check.expected, numbers):
-                raise SetupError(f"the ONNX export does not answer as PyTorch does: {found}")
+                raise SetupError(f"the ONNX export does not answer as {framework} does: {found}")
             compared += 1
         if not compared:
-            raise SetupError("the ONNX export could not be checked against PyTorch; give --input-shapes")
+            raise SetupError(f"the ONNX export could not be checked against {framework}; give --input-shapes")
         return compared
 
     def _graph_feeds(self, feeds: Tensors) -> Tensors:

@@ -76,3 +76,4 @@ class CompileOrder:
     options: CompileOptions = CompileOptions()
     output: str = ""  # The bundle to write, or a new folder that an archive may be unpacked to.
     run: RunOptions = field(default_factory=RunOptions)
+    target: str = ""  # The machine that the bundle is for, if not this one.

@@ -48,6 +48,9 @@ def _check_keys(value: Any, kind: inspect.Type, where: str) -> None:
                     convert(item, kind.value_type.cls, ignores_others=True)
                 except BadInput as error:
                     raise BadInput(f"{place[1:]}: {error}") from None
+    elif isinstance(kind, inspect.VarTupleType) and isinstance(value, list):
+        for position, item in enumerate(value):
+            _check_keys(item, kind.item_type, f"{where}[{position}]")
     elif isinstance(kind, inspect.StructType) and isinstance(value, dict):
         fields = {field.encode_name: field.type for field in kind.fields}
         for key, item in value.items():

@@ -54,11 +54,22 @@ def publish(finished: Path, destination: Path) -> None:
 def sync_tree(folder: Path) -> None:
     """Its files and their names, so that a record which names them survives a loss of power."""
     for path in (*folder.rglob("*"), folder, folder.parent):
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+        _sync(path)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def write_durably(destination: Path, data: bytes) -> None:
+    """A loss of power leaves the old contents or the new, and the new once this has returned."""
+    with new_file(destination) as partial:
+        partial.write_bytes(data)
+    _sync(destination.parent)
 
 
 @contextmanager

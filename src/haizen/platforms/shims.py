@@ -14,6 +14,11 @@ def install_shims(has_a_bundle: bool = False) -> None:
     sys.path[:0] = [str(_HERE / platform / "shims") for platform in platforms]
 
 
+def offer_greengrass() -> None:
+    """Last, so that a real `dlr`, which reads Neo's output, is still found."""
+    sys.path.append(str(_HERE / "greengrass" / "shims"))
+
+
 def _has_the_vendors_rebel() -> bool:
     """The vendor's package is `rebel-compiler`. PyPI's `rebel` is an unrelated library of the same name."""
     if importlib.util.find_spec("rebel") is None:

@@ -88,7 +88,9 @@ class LocalWorker:
             return self._loaded.result()
         if process.returncode is None:
             raise SetupError(f"its worker did not load within {limit:g} s")
-        raise SetupError(f"its worker {describe_exit(process.returncode)} while loading")
+        raise SetupError(
+            f"its worker {self._killed_because or describe_exit(process.returncode)} while loading"
+        )
 
     async def _spawn(self) -> asyncio.subprocess.Process:
         loop = asyncio.get_running_loop()
@@ -183,21 +185,21 @@ class LocalWorker:
             )
             used_before = used
             if idle_ticks * framing.HEARTBEAT_SECONDS >= _FROZEN_SECONDS:
-                self._kill("froze")
+                self.kill("froze")
             elif (self._missed_heartbeats - 2) * framing.HEARTBEAT_SECONDS > self._limits.hang_timeout:
                 self._kill_as_hung("did not respond")
 
     def _kill_as_hung(self, symptom: str) -> None:
         self.has_hung = True
-        self._kill(f"{symptom} for {self._limits.hang_timeout:g} s ({self._limits.hang_setting})")
+        self.kill(f"{symptom} for {self._limits.hang_timeout:g} s ({self._limits.hang_setting})")
 
-    def _kill(self, reason: str) -> None:
+    def kill(self, reason: str) -> None:
         if self._process:
             self._killed_because = self._killed_because or reason
             kill_group(self._process.pid)
 
     async def stop(self) -> None:
-        self._kill("was stopped")
+        self.kill("was stopped")
         for channel in self._channels:
             channel.transport.abort()
         try:

@@ -60,6 +60,9 @@ class Metrics:
     def count_by_version(self, name: str, meaning: str, read: Rows, *labels: str) -> None:
         self._registry.register(_Counted(name, meaning, ["endpoint", "version", *labels], read))
 
+    def watch(self, name: str, meaning: str, read: Callable[[], float]) -> None:
+        prometheus.Gauge(name, meaning, registry=self._registry).set_function(read)
+
     def forget(self, endpoint: str) -> None:
         for metric in vars(self).values():
             if isinstance(metric, MetricWrapperBase):

@@ -51,6 +51,7 @@ class Pool:
         self.new_replica: Callable[[], Replica]
         self.slots: list[Slot] = []
         self.ready: list[Replica] = []  # Those that take new work.
+        self.replicas: set[Replica] = set()  # Those that are starting or draining too.
         self.refusal: str | None = None  # Set while there is no replica and none will start.
         self.failing_since: float | None = None
         self._tasks: set[asyncio.Task[None]] = set()
@@ -121,6 +122,7 @@ class Pool:
         failures = 0
         while not slot.is_retired:
             replica = slot.replica = slot.new_replica()
+            self.replicas.add(replica)
             try:
                 await self._start(slot, replica)
             except (SetupError, OSError) as error:
@@ -129,6 +131,8 @@ class Pool:
                 self._note_failure(slot, str(error), failures, delay)
             else:
                 failures, delay = 0, await self._serve(slot, replica)
+            finally:
+                self.replicas.discard(replica)
             await asyncio.sleep(delay)
 
     async def _start(self, slot: Slot, replica: Replica) -> None:

@@ -41,6 +41,10 @@ class Replica(Protocol):
         """The batches in its lanes."""
         ...
 
+    def kill(self, reason: str) -> None:
+        """`ended` then gives that reason."""
+        ...
+
     async def ended(self) -> str:
         """Waits until the replica is gone, and says why, as in "was ended by SIGKILL"."""
         ...

@@ -1,6 +1,7 @@
 """Download one file, with progress. An interrupted download resumes, in this run or a later one."""
 
 import http.client
+import math
 import sys
 import time
 import urllib.error
@@ -21,6 +22,10 @@ _SILENCE_SECONDS = 120
 _NETWORK_ERRORS = (urllib.error.URLError, http.client.HTTPException, ConnectionError, TimeoutError)
 
 
+class DownloadFailed(SetupError):
+    """The network or the server is at fault, so a later try may work."""
+
+
 def without_secrets(url: str) -> str:
     """A URL fit for a log: signed links keep their secret in the query."""
     parts = urlsplit(url)
@@ -35,13 +40,14 @@ def download(
     credentials: Mapping[str, str] | None = None,
     refresh: bool = False,
     admits: Callable[[str], bool] = lambda url: True,
+    limit: float = math.inf,
 ) -> None:
-    """`admits` judges each URL that the server redirects to."""
+    """`admits` judges each URL that the server redirects to. `limit` is in bytes."""
     destination.parent.mkdir(parents=True, exist_ok=True)
     with lock_for(destination):
         if destination.exists() and not refresh:
             return
-        transfer = _Transfer(url, destination, credentials or {}, admits)
+        transfer = _Transfer(url, destination, credentials or {}, admits, limit)
         transfer.finish()
         transfer.validator.unlink(missing_ok=True)
         if sha256 and (arrived := sha256_of(transfer.partial)) != sha256:
@@ -68,8 +74,14 @@ class _Redirects(urllib.request.HTTPRedirectHandler):
 
 class _Transfer:
     def __init__(
-        self, url: str, destination: Path, credentials: Mapping[str, str], admits: Callable[[str], bool]
+        self,
+        url: str,
+        destination: Path,
+        credentials: Mapping[str, str],
+        admits: Callable[[str], bool],
+        limit: float,
     ) -> None:
+        self._limit = limit
         self._url, self._opener = url, urllib.request.build_opener(_Redirects(admits))
         self._name = destination.name
         self._credentials = credentials
@@ -95,7 +107,7 @@ class _Transfer:
             if failures == _ATTEMPTS_WITHOUT_PROGRESS:
                 break
             time.sleep(0.5 * failures)
-        raise SetupError(f"cannot download {without_secrets(self._url)}: {problem}")
+        raise DownloadFailed(f"cannot download {without_secrets(self._url)}: {problem}")
 
     def _bytes_held(self) -> int:
         return self.partial.stat().st_size if self.partial.exists() and self.validator.exists() else 0
@@ -124,6 +136,9 @@ class _Transfer:
                 while chunk := response.read1(1 << 20):
                     file.write(chunk)
                     show(file.tell())
+                    if file.tell() > self._limit:
+                        self.partial.unlink()
+                        raise SetupError(f"{without_secrets(self._url)} has more than {self._limit:,} bytes")
                 if total is not None and file.tell() != total:
                     raise ConnectionError(f"the connection closed after {file.tell()} of {total} bytes")
 

@@ -61,6 +61,10 @@ def kind_of(source: str) -> Kind:
     return TORCHSERVE if is_archive else MODEL
 
 
+def is_tar(source: str) -> bool:
+    return (urlsplit(source).path if "://" in source else source).endswith(".tar.gz")
+
+
 def split_python_source(source: str) -> tuple[str, str] | None:
     """For FILE.py[:NAME], the file and the name, which may be empty."""
     found = _PYTHON.fullmatch(source)

@@ -63,6 +63,13 @@ def unpack(archive: Path, folder: Path, origin: str) -> None:
         raise SetupError(f"{origin} cannot be unpacked: {error.strerror or one_line(error)}") from error
 
 
+def inside_wrappers(folder: Path) -> Path:
+    """People pack a folder as often as its contents."""
+    entries = [each for each in folder.iterdir() if each.name != "__MACOSX" and each.name[0] != "."]
+    is_wrapper = len(entries) == 1 and entries[0].is_dir() and entries[0].name != "code"
+    return inside_wrappers(entries[0]) if is_wrapper and not entries[0].is_symlink() else folder
+
+
 def _limit_for(archive: Path) -> float:
     if given := os.environ.get(_SETTING):
         if not given.isdecimal():

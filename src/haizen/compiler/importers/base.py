@@ -30,6 +30,7 @@ class Imported:
     # The model in its own framework. The exported graph is checked against it.
     original: Callable[[Tensors], Sequence[Any]] | None = None
     notes: tuple[str, ...] = ()
+    framework: str = "PyTorch"  # Of `original`.
 
 
 @dataclass(frozen=True)

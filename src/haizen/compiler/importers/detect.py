@@ -23,10 +23,11 @@ _SETTINGS = re.compile(
     r"|(vocab|merges)\.txt|[\w.]+\.model"
 )
 _MODEL_SUFFIXES = (".haizen", ".onnx", ".pt", ".pt2", ".safetensors", ".bin")
+MXNET_SYMBOL = "-symbol.json"
 _USUAL_GRAPHS = ["model.onnx", "onnx/model.onnx"]
 _FORMATS = (
     "ONNX, TorchScript, torch.export, a SavedModel, a frozen graph, Keras, TFLite, a .haizen bundle, "
-    "or a timm or transformers folder"
+    "or a timm, transformers or MXNet folder"
 )
 
 
@@ -73,6 +74,12 @@ def _file_recipe(files: ModelFiles, name: str) -> Recipe:
             f"{files.source} is a pickle, such as torch.save writes, and holds no graph; "
             "save the model with torch.export.save or torch.jit.save"
         )
+    if start.startswith(b"\x7fELF"):
+        raise _refusal_of_machine_code(files, name)
+    if name.endswith((MXNET_SYMBOL, ".params")):
+        raise SetupError(
+            f"{files.source} is half of an MXNet model; give the folder or archive with both files"
+        )
     if path.suffix == ".rbln":
         raise refusal_of_a_vendors_file(path)
     if path.suffix == ".safetensors":
@@ -108,9 +115,36 @@ def _folder_recipe(files: ModelFiles) -> Recipe:
     if len(models) == 1:
         return _file_recipe(files, models[0])
     models = models or [name for name in files.names if name.endswith(".haizen")]
+    if not models and (recipe := _recipe_for_neos_files(files)):
+        return recipe
     if models:
         raise SetupError(f"{files.source} holds several model files; give one of: {', '.join(models[:8])}")
     raise SetupError(f"{files.source} holds no model; expected {_FORMATS}")
+
+
+def _recipe_for_neos_files(files: ModelFiles) -> Recipe | None:
+    def ending(*suffixes: str) -> list[str]:
+        return [name for name in files.names if name.endswith(suffixes)]
+
+    if libraries := sorted(ending(".so"), key=lambda name: name.endswith("libdlr.so")):
+        raise _refusal_of_machine_code(files, libraries[0])
+    symbols, weights = ending(MXNET_SYMBOL), ending(".params")
+    if len(symbols) == len(weights) == 1:
+        paths = [files.path(name) for name in symbols + weights]
+        return _recipe("mxnet:import_mxnet", paths, files, symbols[0], weights[0])
+    if symbols or weights:
+        found = ", ".join((symbols + weights)[:8])
+        raise SetupError(
+            f"{files.source} must hold one NAME{MXNET_SYMBOL} and one .params file; it has {found}"
+        )
+    return _file_recipe(files, scripts[0]) if len(scripts := ending(".pth")) == 1 else None
+
+
+def _refusal_of_machine_code(files: ModelFiles, name: str) -> SetupError:
+    return SetupError(
+        f"{files.source} is compiled already, as SageMaker Neo's output is: {name} is machine code for one "
+        "device. haizen needs the original model, which was the input of that compilation"
+    )
 
 
 def _matching(names: Sequence[str], pattern: re.Pattern[str]) -> list[str]:

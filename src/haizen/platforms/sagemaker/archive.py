@@ -11,7 +11,7 @@ from haizen.platforms.sagemaker import handlers
 from haizen.platforms.sagemaker.settings import base_folder, is_multi_model
 from haizen.platforms.sagemaker.wire import Archive
 from haizen.sources.locate import locate
-from haizen.sources.unpack import unpack
+from haizen.sources.unpack import inside_wrappers, unpack
 from haizen.sources.versions import is_version
 
 _NOT_THE_USERS = ("__MACOSX", "__pycache__", "site-packages", "variables")
@@ -24,7 +24,7 @@ def open_archive(order: CompileOrder) -> Archive:
     top, origin = files.root, files.source
     if not files.is_folder:
         unpack(files.path(files.names[0]), top := scratch, origin)
-    root = _inside_wrappers(top)
+    root = inside_wrappers(top)
     if (root / "MAR-INF").is_dir() or root.name == "MAR-INF":
         return Archive("other", origin, str(top) if files.is_folder else "")
     found = list(_files_under(top))
@@ -46,12 +46,6 @@ def open_archive(order: CompileOrder) -> Archive:
         )
     kind, served = ("toolkit", {}) if is_toolkit else ("tensorflow", models)
     return Archive(kind, origin, str(root), str(script), _packages(script.parent, origin), served)  # type: ignore[arg-type]
-
-
-def _inside_wrappers(folder: Path) -> Path:
-    entries = [each for each in folder.iterdir() if each.name != "__MACOSX" and each.name[0] != "."]
-    is_wrapper = len(entries) == 1 and entries[0].is_dir() and entries[0].name != "code"
-    return _inside_wrappers(entries[0]) if is_wrapper and not entries[0].is_symlink() else folder
 
 
 def _files_under(top: Path) -> Iterator[Path]:

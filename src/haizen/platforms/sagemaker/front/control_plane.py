@@ -8,6 +8,7 @@ from haizen.api.routing import Route
 from haizen.core.errors import HaizenError
 from haizen.core.messages import Result, header, json_result
 from haizen.platforms.sagemaker.front.aws import Invalid, aws_error, refusal_of_a_key
+from haizen.platforms.sagemaker.front.compilations import Compilations
 from haizen.platforms.sagemaker.front.definitions import Definitions, Json
 from haizen.platforms.sagemaker.front.endpoints import Endpoints
 from haizen.platforms.sagemaker.front.transforms import Transforms
@@ -43,6 +44,8 @@ def _operations(control: Control) -> dict[str, Operation]:
     definitions = Definitions(control.store)
     endpoints, transforms = Endpoints(control, definitions), Transforms(control, definitions)
 
+    compilations = Compilations(control)
+
     def on(kind: str, act: Callable[[str, Json], Json]) -> Operation:
         async def operation(given: Json) -> Json:
             return act(kind, given)
@@ -70,6 +73,11 @@ def _operations(control: Control) -> dict[str, Operation]:
         "DescribeTransformJob": transforms.describe,
         "StopTransformJob": transforms.stop,
         "ListTransformJobs": transforms.list,
+        "CreateCompilationJob": compilations.create,
+        "DescribeCompilationJob": compilations.describe,
+        "StopCompilationJob": compilations.stop,
+        "DeleteCompilationJob": compilations.delete,
+        "ListCompilationJobs": compilations.list,
         "ListTags": no_tags,
     }
 

@@ -1,0 +1,157 @@
+"""publish a group or a model to many devices, and show their state"""
+
+import argparse
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from haizen.cli.options import number
+from haizen.cli.remote import moment, printable, table
+from haizen.core.errors import SetupError
+
+if TYPE_CHECKING:
+    from haizen.edge.fleet.publisher import Publisher
+    from haizen.edge.fleet.release import Report
+    from haizen.edge.group import Group
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    actions = parser.add_subparsers(dest="action", required=True, metavar="ACTION")
+    key = actions.add_parser("key", help="make a signing key if there is none, and print its public half")
+    key.add_argument("file", type=Path, metavar="FILE")
+    status = actions.add_parser("status", help="show each device")
+    publish = actions.add_parser("publish", help="sign a release, send it, and follow the devices")
+    for each in (status, publish):
+        each.add_argument("file", type=Path, metavar="GROUP.yaml", help="it names the broker and the fleet")
+        each.add_argument("--client-id", help="for the broker (default: haizen-fleet- and a random part)")
+        each.add_argument("--json", action="store_true", help="print the devices as JSON")
+    publish.add_argument("--key", type=Path, required=True, metavar="FILE", help="the signing key")
+    for flag, meaning in (("--model", "only this model of the group"), ("--device", "only to this device")):
+        publish.add_argument(
+            flag, action="append", default=[], metavar="NAME", help=f"{meaning}; may be repeated"
+        )
+    where = publish.add_mutually_exclusive_group()
+    where.add_argument(
+        "--serve", metavar="HOST:PORT", help="serve the files from here, while this command runs"
+    )
+    where.add_argument("--store", metavar="FOLDER", help="copy the files to a folder, s3:// or gs://")
+    publish.add_argument("--url", help="where devices find those files (default: the address of --serve)")
+    publish.add_argument(
+        "--wait",
+        type=number(float, 0),
+        default=1800,
+        metavar="N",
+        help="seconds to follow them (default: 1800)",
+    )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    import uvloop
+
+    from haizen.edge.connection import require_the_extra
+
+    require_the_extra()
+    from haizen.edge.fleet.publisher import signing_key
+    from haizen.edge.fleet.release import public_text
+
+    if arguments.action == "key":
+        print(public_text(signing_key(arguments.file, may_create=True)))
+        return 0
+    return uvloop.run(_talk(arguments))
+
+
+async def _talk(arguments: argparse.Namespace) -> int:
+    from haizen.edge.fleet.publisher import Publisher
+    from haizen.edge.group_file import read_group
+
+    group, broker = read_group(arguments.file)
+    if not group.fleet:
+        raise SetupError(f"{arguments.file} has no `fleet`, with the public keys that its devices trust")
+    publisher, has_landed = Publisher(broker, group.fleet, arguments.client_id), True
+    if arguments.action == "publish":
+        has_landed = await _publish(publisher, group, arguments)
+    else:
+        async with publisher.connected():
+            pass
+    print(_as_json(publisher) if arguments.json else _as_table(publisher))
+    return 0 if has_landed else 1
+
+
+async def _publish(publisher: "Publisher", group: "Group", arguments: argparse.Namespace) -> bool:
+    import asyncio
+
+    from haizen.edge.fleet.parcels import offered
+    from haizen.edge.fleet.publisher import signing_key
+    from haizen.host.quiet import say
+    from haizen.sources.objects import upload
+
+    key = signing_key(arguments.key)
+    _check(group, key, arguments)
+
+    def on_change(device: str, report: "Report") -> None:
+        say(printable(f"{device}: {report.state}{': ' * bool(report.reason)}{report.reason}"))
+
+    async with (
+        offered(arguments.file.parent, arguments.serve, arguments.url) as parcels,
+        publisher.connected(arguments.device),
+    ):
+        release = await asyncio.to_thread(publisher.draft, group, arguments.model, arguments.device, parcels)
+        if release.files and not (arguments.serve or arguments.store):
+            raise SetupError("the devices must fetch its files: give --serve HOST:PORT, or --store and --url")
+        for digest, path in parcels.held().items() if arguments.store else ():
+            await asyncio.to_thread(upload, path, f"{arguments.store.rstrip('/')}/{digest}")
+        await publisher.publish(release, key)
+        say(f"published release {release.version}")
+        await publisher.follow(release, arguments.wait, on_change)
+    running = {name for name, report in publisher.reports.items() if report.version == release.version}
+    devices = set(release.devices or publisher.reports)
+    say(f"{len(running)} of {len(devices)} devices run it")
+    if (
+        arguments.serve
+        and release.files
+        and not all(publisher.is_done_with(release, each) for each in devices)
+    ):
+        say("warning: the files are no longer served; publish again for the others, or use --store")
+    return not arguments.wait or bool(running and running >= devices)
+
+
+def _check(group: "Group", key: object, arguments: argparse.Namespace) -> None:
+    from haizen.core.specs import checked_name
+    from haizen.core.strict import hint
+    from haizen.edge.fleet.release import public_text
+
+    if group.fleet and public_text(key) not in group.fleet.keys:
+        raise SetupError(
+            f"{arguments.key} is not one of fleet.keys in {arguments.file}, so no device would take it"
+        )
+    for name in set(arguments.model) - group.models.keys():
+        raise SetupError(f"{arguments.file} has no model {name!r}; {hint(name, group.models, 'models')}")
+    for name in arguments.device:
+        checked_name(name, "a device")
+    if not (group.models or group.functions or group.subscriptions):
+        raise SetupError(f"{arguments.file} has no model, function or subscription to publish")
+    if (arguments.store or arguments.url) and not (arguments.url or "").startswith(("http://", "https://")):
+        raise SetupError("--url must be the http:// or https:// address at which devices find the files")
+
+
+def _as_json(publisher: "Publisher") -> str:
+    from haizen.core import strict
+
+    reports = sorted(publisher.reports.items())
+    return json.dumps(
+        [{"device": k, "online": k in publisher.online} | strict.plain(v) for k, v in reports], indent=2
+    )
+
+
+def _as_table(publisher: "Publisher") -> str:
+    if not publisher.reports:
+        return "No device of this fleet has reported."
+    rows, notes = [], []
+    for name, report in sorted(publisher.reports.items()):
+        state = report.state if report.state == "running" else f"{report.state} {report.update}"
+        online = "yes" if name in publisher.online else "no"
+        seen = moment(report.time if 0 < report.time < 1e10 else None)
+        rows.append((name, online, report.version or "own file", state, report.waiting, report.dropped, seen))
+        notes += [printable(f"{name}: {each}") for each in (report.reason, *report.problems) if each]
+    titles = "DEVICE", "ONLINE", "VERSION", "STATE", "SPOOLED", "DROPPED", "REPORTED"
+    return "\n".join([table(titles, rows), *[""] * bool(notes), *notes])

@@ -1,0 +1,58 @@
+"""SageMaker Neo's input: an archive with a model, and perhaps model-shapes.json and synset.txt."""
+
+import contextlib
+import zipfile
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from haizen.compiler.buckets import read_input_shapes
+from haizen.core.errors import SetupError
+from haizen.core.tensors import Shapes
+from haizen.host.files import cache_folder, lock_for, new_folder, sha256_of
+from haizen.host.quiet import say
+from haizen.sources.files import ModelFiles
+from haizen.sources.locate import locate
+from haizen.sources.unpack import inside_wrappers, unpack
+
+SHAPES_FILE, LABELS_FILE = "model-shapes.json", "synset.txt"
+_IN_A_ZIP = (".params", ".onnx", ".so", ".pb", ".pt", ".pth", ".tflite", ".haizen")
+
+
+def is_an_archive(path: Path) -> bool:
+    """TorchScript, Keras and bundles are zips too, and may well be named so."""
+    if path.suffix == ".zip" and zipfile.is_zipfile(path):
+        with contextlib.suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+            return any(name.endswith(_IN_A_ZIP) for name in archive.namelist())
+    return path.name.endswith((".tar.gz", ".tgz", ".tar"))
+
+
+def opened(archive: ModelFiles, may_drop_code: bool) -> ModelFiles:
+    """The files in an archive, from the cache."""
+    path = archive.path(archive.names[0])
+    folder = cache_folder("archives") / sha256_of(path)[:24]
+    with lock_for(folder):
+        if not folder.is_dir():
+            with new_folder(folder) as partial:
+                unpack(path, partial / "files", archive.source)
+    root = inside_wrappers(folder / "files")
+    code = min((*root.glob("code/*.py"), *root.glob("*.py")), default=None)
+    if (root / "MAR-INF").is_dir() or (code and not may_drop_code):
+        raise SetupError(
+            f"{archive.source} is a TorchServe or SageMaker archive, which can be served but not compiled"
+            + ("; --target compiles its model without its code" if code else "")
+        )
+    if code:
+        say(f"warning: the bundle holds the model of {archive.source}, and not {code.relative_to(root)}")
+    graphs = sorted(root.rglob("saved_model.pb"))
+    return replace(locate(str(graphs[0].parent if len(graphs) == 1 else root)), source=archive.source)
+
+
+def shapes_in(files: ModelFiles) -> Sequence[Shapes]:
+    if SHAPES_FILE not in files.names:
+        return []
+    return read_input_shapes(str(files.path(SHAPES_FILE)), f"{files.source}: {SHAPES_FILE}")
+
+
+def labels_in(files: ModelFiles) -> Path | None:
+    return files.path(LABELS_FILE) if LABELS_FILE in files.names else None

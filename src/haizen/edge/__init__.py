@@ -1,0 +1,1 @@
+"""The agent of `haizen edge`: MQTT, the spool, cameras and updates of a fleet."""

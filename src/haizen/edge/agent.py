@@ -1,0 +1,180 @@
+"""`haizen edge`: one crew at a time, between the broker and the spool."""
+
+import asyncio
+import contextlib
+import shutil
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from haizen.api.front import Port, serve_until_signalled
+from haizen.core.errors import SetupError
+from haizen.core.settings import MB
+from haizen.edge.broker import Broker
+from haizen.edge.connection import Refused
+from haizen.edge.courier import Courier
+from haizen.edge.crew import Crew, Site
+from haizen.edge.fleet.holdings import Holdings
+from haizen.edge.fleet.updater import Updater
+from haizen.edge.group import BROKER, Group, Workload
+from haizen.edge.group_file import on_this_device
+from haizen.edge.http import http_port
+from haizen.edge.link import Link
+from haizen.edge.spool import Spool
+from haizen.edge.topics import without_overlaps
+from haizen.edge.unit import LIMITS
+from haizen.host.files import home_folder
+from haizen.host.memory import settle_after_loading
+from haizen.host.quiet import say
+from haizen.platforms.greengrass.front.shadows import Shadows
+from haizen.serving.server import Server
+
+_FLUSH_SECONDS = 3
+
+
+class Agent:
+    def __init__(self, group: Group, broker: Broker, base: Path, folder: Path, spool: Spool) -> None:
+        """`base` is where the group's paths start, and `folder` holds the device's state."""
+        self._group, self._base = group, base
+        self.server = Server(LIMITS)
+        self.courier = Courier(spool, broker.limits)
+        self.link = Link(broker, group, self.courier, self._on_message)
+        holdings, shadows = Holdings(folder), Shadows(folder / "shadows.json")
+        self._site = Site(
+            group.name, self.server, self.courier.send, shadows, folder / "work", holdings.caching
+        )
+        self._updater = Updater(self, group, broker.limits, holdings) if group.fleet else None
+        self._crew = Crew(Workload(), self._site)
+        self._held: list[tuple[str, bytes]] | None = None  # During a switch.
+        self._held_bytes = 0
+        self._is_closing = asyncio.Event()
+
+    @property
+    def problems(self) -> list[str]:
+        return self._crew.problems
+
+    def _on_message(self, topic: str, payload: bytes) -> None:
+        if self._updater and self._updater.takes(topic, payload):
+            return
+        if (
+            self._held is None
+            or len(self._held) >= LIMITS.queue_requests
+            or self._held_bytes > LIMITS.queue_bytes
+        ):
+            self._crew.router.route(BROKER, topic, payload)
+        else:
+            self._held.append((topic, payload))
+            self._held_bytes += len(payload)
+
+    @contextlib.contextmanager
+    def _holding_messages(self) -> Iterator[None]:
+        self._held, self._held_bytes = [], 0
+        try:
+            yield
+        finally:
+            held, self._held = self._held, None
+            for topic, payload in held:
+                self._crew.router.route(BROKER, topic, payload)
+
+    async def _listen_for(self, *crews: Crew) -> None:
+        own = self._updater.patterns if self._updater else ()
+        await self.link.listen_to(
+            without_overlaps([*own, *(each for crew in crews for each in crew.patterns)])
+        )
+
+    def _crew_for(self, workload: Workload) -> Crew:
+        return Crew(on_this_device(workload, self._group.name, self._base), self._site)
+
+    async def begin(self, workload: Workload) -> None:
+        """With nothing running. Messages wait for whatever they are bound for."""
+        crew = self._crew = self._crew_for(workload)
+        crew.show_models()
+        try:
+            with contextlib.suppress(Refused):
+                await self._listen_for(crew)
+            await crew.start_models()
+            await crew.prepare_functions()
+        except SetupError:
+            await crew.stop()
+            raise
+        await crew.start_the_rest(is_on_trial=False)
+
+    async def switch_to(self, workload: Workload, commit: Callable[[], None]) -> None:
+        """If it raises, the old crew is at work again. `commit` makes the change outlast a restart."""
+        old, new = self._crew, self._crew_for(workload)
+        try:
+            await new.start_models()
+            await new.prepare_functions()
+            with self._holding_messages():
+                await self._listen_for(old, new)
+                await old.stop_the_rest()
+                try:
+                    await new.start_the_rest(is_on_trial=True)
+                    commit()
+                except SetupError:
+                    await new.stop_the_rest()
+                    await old.restart_the_rest()
+                    raise
+                self._crew = new
+                new.show_models()
+        except SetupError:
+            await new.stop()
+            raise
+        finally:
+            with contextlib.suppress(Refused):
+                await self._listen_for(self._crew)
+        await old.stop()
+
+    async def start(self) -> None:
+        self.server.in_the_background(self.courier.watch())
+        await (self._updater.begin() if self._updater else self.begin(self._group))
+        workload = self._crew.workload
+        parts: dict[str, Iterable[str]] = {
+            "model": workload.models,
+            "function": workload.functions,
+            "camera": workload.cameras,
+        }
+        listed = ", ".join(f"the {kind} {name}" for kind, names in parts.items() for name in names)
+        say(f"{self._group.name} is ready, with {listed or 'nothing to run yet'}")
+        settle_after_loading()
+        if self._updater:
+            await self._updater.run()
+
+    async def run(self) -> None:
+        linked = asyncio.create_task(self.link.run())
+        linked.add_done_callback(lambda _: self.close())
+        await self._is_closing.wait()
+        await self._crew.stop()
+        with contextlib.suppress(TimeoutError, SetupError):
+            async with asyncio.timeout(_FLUSH_SECONDS):
+                await self.courier.flush()
+                if self.link.connection and self.link.last_will:
+                    await self.link.connection.deliver(*self.link.last_will, retain=True)
+        linked.cancel()
+        with contextlib.suppress(asyncio.CancelledError):
+            await linked
+
+    def close(self) -> None:
+        self._is_closing.set()
+
+
+async def run_agent(group: Group, broker: Broker, base: Path) -> None:
+    broker.context()  # A file that is missing or wrong will not mend itself.
+    folder = home_folder() / "edge" / group.name
+    folder.mkdir(0o700, parents=True, exist_ok=True)
+    try:
+        lock = FileLock(folder / "lock").acquire(timeout=0)
+    except Timeout:
+        raise SetupError(
+            f"an agent named {group.name} is running already; give this group its own `name`"
+        ) from None
+    with lock, contextlib.closing(Spool(folder / "spool.db", int(group.spool_mb * MB))) as spool:
+        shutil.rmtree(folder / "work", ignore_errors=True)
+        if spool.waiting or spool.dropped:
+            say(f"the spool holds {spool.waiting:,} messages, and has dropped {spool.dropped:,} in all")
+        agent = Agent(group, broker, base, folder, spool)
+        ports: list[Port] = [agent]
+        if group.http is not None:
+            ports.append(http_port(group.http, agent.server, agent.courier, agent.link))
+        await serve_until_signalled(agent.server, ports, agent.start())

@@ -1,0 +1,30 @@
+"""`haizen edge --check`: what can be known of a group without running it."""
+
+import contextlib
+from pathlib import Path
+
+from haizen.core.errors import SetupError
+from haizen.edge.broker import Broker
+from haizen.edge.connection import Connection
+from haizen.edge.fleet.release import public_keys
+from haizen.edge.group import BROKER, Group
+from haizen.edge.group_file import on_this_device
+
+
+async def check(group: Group, broker: Broker, base: Path) -> None:
+    def existing(path: str, noun: str = "file or folder") -> str:
+        if not Path(path).exists():
+            raise SetupError(f"there is no {noun} at {path}")
+        return path
+
+    workload = on_this_device(group, group.name, base)
+    workload.with_files(existing)
+    for camera in workload.cameras.values():
+        if camera.source.startswith("/"):
+            existing(camera.source, "camera, video or folder")
+    public_keys(group.fleet.keys if group.fleet else ())
+    # A clean start under the device's name would end a session that the broker keeps for it.
+    client_id = f"{group.name}-check" if group.keep_session else group.name
+    with contextlib.closing(Connection(broker, client_id, lambda topic, payload: None)) as connection:
+        await connection.open()
+        await connection.subscribe({each.topic for each in workload.subscriptions if each.source == BROKER})

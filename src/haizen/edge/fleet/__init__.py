@@ -1,0 +1,1 @@
+"""Signed releases: publishing one, and taking one on a device."""

@@ -1,0 +1,95 @@
+"""A release's files on the publisher's side: packed, named by their digests, and stored or served."""
+
+import asyncio
+import contextlib
+import os
+import shutil
+import tarfile
+from collections.abc import AsyncIterator
+from pathlib import Path
+
+from starlette.responses import FileResponse, Response
+from starlette.types import Receive, Scope, Send
+
+from haizen.api.listener import Listener
+from haizen.api.routing import Route
+from haizen.core.errors import SetupError
+from haizen.edge.fleet.release import CARRIED, File
+from haizen.edge.group import from_folder
+from haizen.edge.http import address_of
+from haizen.host.files import cache_folder, sha256_of
+
+
+class Parcels:
+    """They are kept in the cache, since a later release of one model still names the other files."""
+
+    def __init__(self, base: Path, url: str) -> None:
+        self._base, self.url, self._folder = base, url, cache_folder("releases")
+        self.files: dict[str, File] = {}  # By place.
+
+    def add(self, given: str) -> str:
+        """Returns what stands for it in a release."""
+        path, partial = Path(from_folder(self._base, given)), self._folder / f".{os.getpid()}.partial"
+        if not path.exists():
+            raise SetupError(f"{path}: no such file or folder")
+        try:
+            (_pack if path.is_dir() else shutil.copyfile)(path, partial)
+            digest, size = sha256_of(partial), partial.stat().st_size
+            if not (self._folder / digest).exists():  # Its date is what lets a download resume.
+                partial.replace(self._folder / digest)
+        finally:
+            partial.unlink(missing_ok=True)
+        file = File(digest, path.name, size, f"{self.url.rstrip('/')}/{digest}", path.is_dir())
+        self.files[file.place] = file
+        return CARRIED + file.place
+
+    def keep(self, file: File) -> None:
+        """One from an earlier release. If it is not here, it stays at its old address."""
+        url = f"{self.url.rstrip('/')}/{file.sha256}" if (self._folder / file.sha256).exists() else file.url
+        self.files.setdefault(file.place, File(file.sha256, file.name, file.size, url, file.is_folder))
+
+    def held(self) -> dict[str, Path]:
+        paths = {file.sha256: self._folder / file.sha256 for file in self.files.values()}
+        return {digest: path for digest, path in paths.items() if path.exists()}
+
+    def route(self) -> Route:
+        async def send_one(scope: Scope, receive: Receive, send: Send) -> None:
+            path = self.held().get(scope["path_params"]["digest"])
+            await (FileResponse(path) if path else Response(status_code=404))(scope, receive, send)
+
+        return Route("GET", "/{digest}", send_one, "nothing")
+
+
+@contextlib.asynccontextmanager
+async def offered(base: Path, serve: str | None, url: str | None) -> AsyncIterator[Parcels]:
+    parcels = Parcels(base, url or "")
+    if not serve:
+        yield parcels
+        return
+    address = address_of(serve, "--serve")
+    if not url and address.host in ("0.0.0.0", "::"):
+        raise SetupError("--serve needs an address that the devices can reach, or else --url")
+    listener = Listener(address, [parcels.route()], None)
+    parcels.url, running = url or listener.url, asyncio.create_task(listener.run())
+    try:
+        yield parcels
+    finally:
+        listener.close()
+        listener.close()  # No download is waited for.
+        await running
+
+
+def _pack(folder: Path, destination: Path) -> None:
+    """The same files give the same bytes, so a device does not fetch them again. Hidden ones stay behind."""
+
+    def plain(member: tarfile.TarInfo) -> tarfile.TarInfo | None:
+        name = Path(member.name).name
+        if name.startswith(".") or name == "__pycache__":
+            return None
+        member.mode = 0o755 if member.mode & 0o100 else 0o644
+        member.mtime = member.uid = member.gid = 0
+        member.uname = member.gname = ""
+        return member
+
+    with tarfile.open(destination, "w", dereference=True) as archive:
+        archive.add(folder, ".", filter=plain)

@@ -1,0 +1,39 @@
+"""The agent's models over HTTP, with the routes and keys of `haizen serve`."""
+
+from urllib.parse import urlsplit
+
+from haizen.api.admission import Admission
+from haizen.api.exchange import BodyReader
+from haizen.api.guard import Access
+from haizen.api.listener import Address, Listener
+from haizen.api.routes import native_routes
+from haizen.core.errors import SetupError
+from haizen.edge.courier import Courier
+from haizen.edge.link import Link
+from haizen.host.quiet import say
+from haizen.serving.keys import Keys
+from haizen.serving.server import Server
+from haizen.serving.store import Store
+
+
+def address_of(given: str | int, setting: str) -> Address:
+    try:
+        parts = urlsplit(f"//127.0.0.1:{given}" if str(given).isdecimal() else f"//{given}")
+        if not parts.hostname or parts.port is None or parts.path:
+            raise ValueError
+    except ValueError:
+        raise SetupError(f"{setting} must be PORT or HOST:PORT; got {str(given)[:100]!r}") from None
+    return Address(parts.hostname, parts.port, setting=setting)
+
+
+def http_port(given: str | int, server: Server, courier: Courier, link: Link) -> Listener:
+    for name, meaning, read in (
+        ("connected", "Whether the broker is connected", lambda: link.connection is not None),
+        ("spool_messages", "Messages that the broker has not acknowledged", lambda: courier.waiting),
+        ("spool_dropped", "Messages dropped since the spool was made", lambda: courier.dropped),
+    ):
+        server.metrics.watch(f"haizen_edge_{name}", meaning, read)
+    admission = Admission(Keys(Store()), BodyReader(server.limits))
+    listener = Listener(address_of(given, "`http`"), native_routes(server), Access(), admission)
+    say(f"answering HTTP at {listener.url}/predict")
+    return listener

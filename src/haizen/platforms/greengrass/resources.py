@@ -1,0 +1,102 @@
+"""Unpack a function's code and models. It runs in a process that exits."""
+
+import contextlib
+import re
+import shutil
+from pathlib import Path
+
+from haizen.codecs.synset import as_synset
+from haizen.core.errors import SetupError
+from haizen.core.settings import CompileOrder
+from haizen.platforms.greengrass.wire import Prepared, Wanted
+from haizen.sources.kinds import is_bundle
+from haizen.sources.locate import locate
+from haizen.sources.unpack import inside_wrappers, unpack
+from haizen.usercode.environment import packages_for
+
+_ARCHIVES = (".zip", ".tar.gz", ".tgz", ".tar")
+_USUAL_HANDLERS = ("handler", "function_handler", "lambda_handler")
+_IMPORTS_DLR = re.compile(rb"^\s*(from|import) dlr\b", re.MULTILINE)
+
+
+def prepare(wanted: Wanted) -> Prepared:
+    folder = Path(wanted.folder)
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True)
+    if wanted.code.endswith(".py"):
+        script = locate(wanted.code)
+        code, scripts = script.root, [script.path(script.names[0])]
+    else:
+        code = _as_a_folder(wanted.code, folder / "code")
+        is_at_the_top = (code / wanted.handler.partition(".")[0]).is_dir() and bool(wanted.handler)
+        code = code if is_at_the_top else inside_wrappers(code)
+        scripts = sorted(code.glob("*.py"))
+    handler = _checked(wanted.handler, code, wanted.code) if wanted.handler else _found(scripts, wanted.code)
+
+    models = {
+        place: str(_as_a_folder(source, folder / f"model-{number}"))
+        for number, (place, source) in enumerate(wanted.models.items())
+    }
+    for path in wanted.volumes.values():
+        if not Path(path).exists():
+            raise SetupError(f"its volume {path} does not exist")
+    if any(_IMPORTS_DLR.search(script.read_bytes()) for script in scripts):
+        _compile_ahead(list(models.values()))
+    requirements = code / "requirements.txt"
+    has_requirements = requirements.is_file() and not wanted.code.endswith((".py", *_ARCHIVES))
+    packages = packages_for(requirements, str(requirements)) if has_requirements else None
+    return Prepared(str(code), handler, models | wanted.volumes, str(folder), packages)
+
+
+def _as_a_folder(source: str, new: Path) -> Path:
+    files = locate(source)
+    paths = [files.path(name) for name in files.names]
+    if files.is_folder:
+        return files.root
+    if paths[0].name.endswith(_ARCHIVES) and not is_bundle(paths[0]):
+        unpack(paths[0], new, files.source)
+        return new
+    new.mkdir()
+    if not is_bundle(paths[0]):
+        (new / paths[0].name).symlink_to(paths[0])
+        return new
+    from haizen.bundles.archive import manifest_in
+
+    (new / f"{paths[0].stem.lstrip('.')}.haizen").symlink_to(paths[0])
+    if labels := manifest_in(paths[0], files.source).model.labels:
+        (new / "synset.txt").write_text(as_synset(labels))
+    return new
+
+
+def _checked(handler: str, code: Path, origin: str) -> str:
+    module = handler.replace("/", ".").rpartition(".")[0]
+    if not module:
+        raise SetupError(f"its handler must be MODULE.FUNCTION, such as inference.handler; got {handler!r}")
+    path = code.joinpath(*module.split("."))
+    if not path.is_dir() and not any(path.parent.glob(f"{path.name}.*")):
+        raise SetupError(f"its handler is {handler}, but {origin} has no {path.relative_to(code)}.py")
+    return handler.replace("/", ".")
+
+
+def _found(scripts: list[Path], origin: str) -> str:
+    found = [
+        f"{script.stem}.{name}"
+        for script in scripts
+        for name in _USUAL_HANDLERS
+        if re.search(rb"^def %s\(" % name.encode(), script.read_bytes(), re.MULTILINE)
+    ]
+    if len(found) != 1:
+        listed = (
+            f"has several: {', '.join(found)}" if found else f"defines none of: {', '.join(_USUAL_HANDLERS)}"
+        )
+        raise SetupError(f"it needs `handler`, as MODULE.FUNCTION, since {origin} {listed}")
+    return found[0]
+
+
+def _compile_ahead(folders: list[str]) -> None:
+    """So that no call's time-out has to cover it. `dlr` says what is wrong with one that the code loads."""
+    from haizen.compiler.prepare import prepare as compile_for_here
+
+    for folder in folders:
+        with contextlib.suppress(SetupError):
+            compile_for_here(CompileOrder("model", folder))

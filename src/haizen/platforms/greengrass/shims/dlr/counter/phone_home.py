@@ -1,0 +1,11 @@
+"""Programs turn off the real library's usage reports. This one sends none."""
+
+
+class PhoneHome:
+    @staticmethod
+    def disable_feature() -> None:
+        pass
+
+    @staticmethod
+    def is_enabled() -> bool:
+        return False

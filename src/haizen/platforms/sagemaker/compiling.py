@@ -1,0 +1,31 @@
+"""A compilation job's work. It runs in a process that exits."""
+
+import dataclasses
+import tarfile
+import tempfile
+from pathlib import Path
+
+from haizen.bundles.archive import manifest_in
+from haizen.codecs.synset import as_synset
+from haizen.compiler.neo import LABELS_FILE
+from haizen.compiler.prepare import write_bundle
+from haizen.core.settings import CompileOrder
+from haizen.host.files import sha256_of
+from haizen.sources.objects import upload
+
+
+def write_artifact(order: CompileOrder) -> str:
+    """Writes a .tar.gz to the address in `order.output`, and returns its digest."""
+    with tempfile.TemporaryDirectory() as scratch:
+        folder, packed = Path(scratch, "model"), Path(scratch, "model.tar.gz")
+        folder.mkdir()
+        bundle = folder / "model.haizen"
+        report = write_bundle(dataclasses.replace(order, output=str(bundle)))
+        (folder / "report.txt").write_text(report["text"] + "\n", "utf-8")
+        if labels := manifest_in(bundle, order.name).model.labels:
+            (folder / LABELS_FILE).write_text(as_synset(labels))
+        with tarfile.open(packed, "w:gz", compresslevel=1) as archive:
+            for path in sorted(folder.iterdir()):
+                archive.add(path, path.name)
+        upload(packed, order.output)
+        return f"sha256:{sha256_of(packed)}"

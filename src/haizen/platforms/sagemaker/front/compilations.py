@@ -1,0 +1,158 @@
+"""SageMaker Neo's compilation jobs: `haizen compile --target`, from one bucket to another."""
+
+import asyncio
+import time
+
+from msgspec import Struct
+
+from haizen.core import strict
+from haizen.core.errors import HaizenError, SetupError
+from haizen.core.settings import CompileOptions, CompileOrder
+from haizen.core.targets import target_named
+from haizen.host import child
+from haizen.host.quiet import say
+from haizen.platforms.sagemaker.front.aws import Invalid, arn
+from haizen.platforms.sagemaker.front.definitions import Json, name_in, page_of
+from haizen.serving.control import Control
+from haizen.sources.kinds import default_name
+from haizen.sources.objects import is_remote
+
+_KIND = "sagemaker-compilation"
+_STATUS, _RUNNING = "CompilationJobStatus", "INPROGRESS"
+_FRAMEWORKS = ("TENSORFLOW", "TFLITE", "KERAS", "MXNET", "ONNX", "PYTORCH")
+
+
+class _Input(Struct, rename="pascal"):
+    s3_uri: str
+    framework: str
+    data_input_config: str | None = None
+
+
+class _Platform(Struct, rename="pascal"):
+    os: str
+    arch: str
+
+
+class _Output(Struct, rename="pascal"):
+    s3_output_location: str
+    target_device: str = ""
+    target_platform: _Platform | None = None
+
+
+class _Stopping(Struct, rename="pascal"):
+    max_runtime_in_seconds: int = 900
+
+
+class _Job(Struct, rename="pascal"):
+    input_config: _Input
+    output_config: _Output
+    stopping_condition: _Stopping | None = None
+
+    def order(self) -> CompileOrder:
+        given, device, platform = (
+            self.input_config,
+            self.output_config.target_device,
+            self.output_config.target_platform,
+        )
+        if given.framework.upper() not in _FRAMEWORKS:
+            raise Invalid(f"the framework {given.framework[:40]} is not one of: {', '.join(_FRAMEWORKS)}")
+        if bool(device) == bool(platform):
+            raise Invalid("OutputConfig needs either TargetDevice or TargetPlatform")
+        if not is_remote(given.s3_uri) or not is_remote(self.output_config.s3_output_location):
+            raise Invalid("S3Uri and S3OutputLocation must start with s3://")
+        if given.data_input_config and not given.data_input_config.lstrip().startswith(("{", "[")):
+            raise Invalid("""DataInputConfig must be JSON, such as {"data": [1, 3, 224, 224]}""")
+        target, suffix = device, device
+        if platform:
+            suffix = f"{platform.os}_{platform.arch}"
+            target = f"linux-{platform.arch}" if platform.os == "LINUX" else platform.os
+        name = default_name(given.s3_uri)
+        output = f"{self.output_config.s3_output_location.rstrip('/')}/{name}-{suffix}.tar.gz"
+        options = CompileOptions(input_shapes=given.data_input_config or None, refresh=True)
+        return CompileOrder(name, given.s3_uri, options, output, target=target_named(target).name)
+
+
+class Compilations:
+    def __init__(self, control: Control) -> None:
+        self._control, self._store = control, control.store
+        self._running: dict[str, asyncio.Task[None]] = {}
+        control.resumers.append(self._resume)
+
+    def _resume(self) -> None:
+        for name, job in self._store.all(_KIND, Json).items():
+            if job[_STATUS] == _RUNNING and name not in self._running:
+                self._start(name, job)
+
+    def _start(self, name: str, job: Json) -> None:
+        self._running[name] = self._control.server.in_the_background(self._run(name, job))
+
+    async def _run(self, name: str, job: Json) -> None:
+        wish = strict.convert(job, _Job, ignores_others=True)
+        seconds = (wish.stopping_condition or _Stopping()).max_runtime_in_seconds
+        try:
+            order = wish.order()
+            async with self._control.models.turn, asyncio.timeout(seconds):  # Compiling times each build.
+                digest = await child.call_async(
+                    "haizen.platforms.sagemaker.compiling:write_artifact", order, str
+                )
+        except TimeoutError:
+            self._end(name, job, "STOPPED", FailureReason=f"it ran past MaxRuntimeInSeconds, {seconds}")
+        except HaizenError as error:
+            self._end(name, job, "FAILED", FailureReason=f"ClientError: {error}")
+        else:
+            artifacts, digests = {"S3ModelArtifacts": order.output}, {"ArtifactDigest": digest}
+            self._end(name, job, "COMPLETED", ModelArtifacts=artifacts, ModelDigests=digests)
+
+    def _end(self, name: str, job: Json, status: str, **outcome: object) -> None:
+        self._running.pop(name, None)
+        times = dict.fromkeys(("CompilationEndTime", "LastModifiedTime"), time.time())
+        try:
+            self._store.put(_KIND, name, job | times | outcome | {_STATUS: status})
+        except HaizenError as error:
+            say(f"warning: the compilation job {name} will run again at the next start: {error}")
+
+    def _find(self, given: Json) -> tuple[str, Json]:
+        job = self._store.get(_KIND, name := name_in(given, "CompilationJobName"), Json)
+        if job is None:
+            error = Invalid(f"Could not find compilation job {name}")
+            error.code = "ResourceNotFound"
+            raise error
+        return name, job
+
+    async def create(self, given: Json) -> Json:
+        name = name_in(given, "CompilationJobName")
+        try:
+            strict.convert(given, _Job, ignores_others=True).order()
+        except SetupError as error:
+            raise Invalid(str(error)) from None
+        if self._store.get(_KIND, name, Json):
+            taken = Invalid(f"there is already a compilation job named {name}")
+            taken.code = "ResourceInUse"
+            raise taken
+        times = dict.fromkeys(("CreationTime", "CompilationStartTime", "LastModifiedTime"), time.time())
+        job = given | times | {"CompilationJobArn": arn("compilation-job", name), _STATUS: _RUNNING}
+        self._store.put(_KIND, name, job)
+        self._start(name, job)
+        return {"CompilationJobArn": job["CompilationJobArn"]}
+
+    async def describe(self, given: Json) -> Json:
+        return self._find(given)[1]
+
+    async def list(self, given: Json) -> Json:
+        jobs = list(self._store.all(_KIND, Json).values())
+        return page_of(given, "CompilationJob", "CompilationJobSummaries", jobs)
+
+    async def stop(self, given: Json) -> Json:
+        name, job = self._find(given)
+        if job[_STATUS] == _RUNNING:
+            if task := self._running.get(name):
+                task.cancel()
+            self._end(name, job, "STOPPED")
+        return {}
+
+    async def delete(self, given: Json) -> Json:
+        name, job = self._find(given)
+        if job[_STATUS] == _RUNNING:
+            raise Invalid(f"the compilation job {name} is running; stop it first")
+        self._store.delete(_KIND, name)
+        return {}
