@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import batch_job
+import edge
 import same_archive
 import servers
 import tensors
@@ -67,7 +68,7 @@ def main() -> None:
     parser.add_argument("--photos", type=Path, default=HERE.parents[1] / "shared" / "data" / "photos")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=int, default=4, help="length of each turn")
-    parser.add_argument("--only", choices=("resnet", "echo", "archive", "tensors", "batch"))
+    parser.add_argument("--only", choices=("resnet", "echo", "archive", "tensors", "batch", "edge"))
     parser.add_argument("--keep-builds", action="store_true", help="do not compile haizen's models anew")
     parser.add_argument(
         "--without", action="append", default=[], choices=(TORCHSERVE, MOSEC, LITSERVE, FLOAT32)
@@ -119,6 +120,8 @@ def main() -> None:
         print(f"\n{tensors.compare(options.rounds, options.seconds)}")
     if options.only in (None, "batch"):
         print(f"\n{batch_job.compare(photos, options.rounds)}")
+    if options.only in (None, "edge"):
+        print(f"\n{edge.compare(photos, options.rounds)}")
 
 
 if __name__ == "__main__":

@@ -61,8 +61,8 @@ class Server:
                     results.append(getattr(process, action)())
         return results
 
-    def megabytes(self) -> float:
-        return sum(memory.pss for memory in self._each_process("memory_full_info")) / 1e6
+    def megabytes(self, kind: str = "pss") -> float:
+        return sum(getattr(memory, kind) for memory in self._each_process("memory_full_info")) / 1e6
 
     def pause(self) -> None:
         self._each_process("suspend")

@@ -5,7 +5,6 @@ import json
 import os
 import pty
 import subprocess
-import time
 
 import av
 import numpy as np
@@ -97,11 +96,12 @@ def test_a_folder_and_a_glob_answer_in_order_and_a_bad_file_is_a_line(classifier
 
 def test_a_killed_job_resumes_with_no_record_lost_or_doubled(tmp_path):
     (source, given), output = counting(tmp_path), tmp_path / "out.jsonl"
-    for count in (250, 550):
+    for count in (250, 600):  # The model then stalls, and all that it has answered must be there.
         with subprocess.Popen([HAIZEN, "batch", source, given, "-o", output]) as process:
-            wait_until(lambda count=count: has_lines(output, count), 60)
-            time.sleep(1.1 * (count == 250))
-            process.kill()
+            try:
+                wait_until(lambda count=count: has_lines(output, count), 60)
+            finally:
+                process.kill()
         with output.open("ab") as file:
             file.write(b'{"input": 9, "predic')
     (tmp_path / "go").touch()

@@ -51,7 +51,12 @@ def test_bench(classifier, photo, photo_server):
     )
     assert photo_server.metric("haizen_requests_total") - before == 32
     assert 0 < figures["min_ms"] <= figures["p50_ms"] <= figures["p99_ms"] <= figures["max_ms"]
-    assert "p50" in succeed("bench", classifier, photo, "-n", 5).stdout
+    assert figures["variance_ms2"] == pytest.approx(figures["stdev_ms"] ** 2)
+    bars = figures["histogram"]
+    assert sum(bar["count"] for bar in bars) == 30
+    assert (bars[0]["from_ms"], bars[-1]["to_ms"]) == pytest.approx((figures["min_ms"], figures["max_ms"]))
+    text = succeed("bench", classifier, photo, "-n", 5).stdout
+    assert all(word in text for word in ("mean", "p50", "third quartile", "variance", "deviation", "####"))
     assert "test_cli.py: " in error_line("bench", photo_server.url, __file__)
 
 

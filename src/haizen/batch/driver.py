@@ -1,13 +1,15 @@
 """Run a job: keep a window of records with the model, and write their lines in order."""
 
+import functools
 import json
 import os
+import select
 import socket
 import time
 import traceback
 import zlib
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, BinaryIO, NoReturn
 
@@ -30,9 +32,9 @@ _FETCHED_AHEAD = 8
 
 
 def drive(connection: socket.socket) -> NoReturn:
-    messages, problem = framing.read_frames(connection.makefile("rb")), ""
+    problem = ""
     try:
-        _Driver(connection, messages).run()
+        _Driver(connection).run()
     except Exception as error:
         if debugging():
             traceback.print_exc()
@@ -44,9 +46,10 @@ def drive(connection: socket.socket) -> NoReturn:
 
 
 class _Driver:
-    def __init__(self, connection: socket.socket, messages: Iterator[Any]) -> None:
-        self._connection, self._messages = connection, messages
-        self._start = start = msgspec.json.decode(next(messages), type=wire.Start)
+    def __init__(self, connection: socket.socket) -> None:
+        self._on_a_lull: Callable[[], None] = lambda: None
+        self._connection, self._messages = connection, self._receive(connection)
+        self._start = start = msgspec.json.decode(next(self._messages), type=wire.Start)
         self._layout = layout_for(start, lambda text: self._send(wire.NOTE, text))
         self._checkpoint = Checkpoint(start.order, self._layout)
         self._mark = self._checkpoint.mark
@@ -56,6 +59,16 @@ class _Driver:
         self._bytes_out = 0
         self._outcomes: dict[int, Result | HaizenError] = {}
         self._saved_at = self._told_at = time.monotonic()
+
+    def _receive(self, connection: socket.socket) -> Iterator[Any]:
+        buffer = bytearray()
+        while True:
+            yield from framing.take_frames(buffer)
+            if not select.select([connection], [], [], _CHECKPOINT_SECONDS)[0]:
+                self._on_a_lull()
+            if not (chunk := connection.recv(1 << 18)):
+                return
+            buffer += chunk
 
     def _send(self, *message: Any) -> None:
         self._connection.sendall(framing.frame(message))
@@ -71,6 +84,7 @@ class _Driver:
             checkpoint.journal.parent.mkdir(parents=True, exist_ok=True)
             with checkpoint.journal.open("ab") as journal:
                 journal.truncate(mark.size)
+                self._on_a_lull = functools.partial(self._catch_up, journal)
                 self._answer_all(journal)
                 self._save(journal)
             self._layout.publish(checkpoint.journal, checkpoint.work)
@@ -134,6 +148,11 @@ class _Driver:
         if now - self._told_at > _PROGRESS_SECONDS:
             journal.flush()
             self._tell()
+
+    def _catch_up(self, journal: BinaryIO) -> None:
+        """What was finished before a slow record must not wait for it to be seen or saved."""
+        self._save(journal)
+        self._tell()
 
     def _save(self, journal: BinaryIO) -> None:
         journal.flush()
