@@ -22,7 +22,7 @@ from results import markdown
 
 _MOST_MB = {"int8": 300, "float32": 600}
 _MOST_LATENCY = 1.10
-_REQUESTS_A_TURN = 100
+_PHOTOS_A_ROUND = 120
 
 
 class Mqtt:
@@ -53,15 +53,17 @@ class Http:
         return [self._connection.getresponse().read()]
 
 
-def median_ms(client: Mqtt | Http, photos: list[bytes]) -> float:
-    times = []
-    for photo in photos:
-        start = time.perf_counter()
-        (answer,) = client.ask(photo)
-        times.append(time.perf_counter() - start)
-        if b'"label"' not in answer:
-            raise RuntimeError(answer)
-    return 1000 * statistics.median(times)
+def median_ms(clients: dict[str, Mqtt | Http], photos: list[bytes]) -> dict[str, float]:
+    """They take turns with each photo, so that all meet the same noise."""
+    times: dict[str, list[float]] = {name: [] for name in clients}
+    for photo, order in zip(photos, itertools.cycle(itertools.permutations(clients))):
+        for name in order:
+            start = time.perf_counter()
+            (answer,) = clients[name].ask(photo)
+            times[name].append(time.perf_counter() - start)
+            if b'"label"' not in answer:
+                raise RuntimeError(answer)
+    return {name: 1000 * statistics.median(each) for name, each in times.items()}
 
 
 def bundle_in(precision: str, folder: Path, environment: dict[str, str]) -> Path:
@@ -90,10 +92,10 @@ def measure(precision: str, broker_port: int, files: list[Path], rounds: int) ->
         clients = {"HTTP": Http(port), "QoS 0": Mqtt(broker_port, 0), "QoS 1": Mqtt(broker_port, 1)}
         times: dict[str, list[float]] = {name: [] for name in clients}
         memory = []
-        for turn in range(-1, 2 * rounds):  # The first warms up.
-            some = list(itertools.islice(photos, _REQUESTS_A_TURN))
-            for name in list(clients)[:: -1 if turn % 2 else 1]:
-                times[name] += [median_ms(clients[name], some)] * (turn >= 0)
+        for turn in range(-1, rounds):  # The first warms up.
+            some = list(itertools.islice(photos, _PHOTOS_A_ROUND))
+            for name, median in median_ms(clients, some).items():
+                times[name] += [median] * (turn >= 0)
             clients["QoS 1"].ask(*some)  # A burst, so that every lane has had its memory.
             memory.append(agent.megabytes("rss"))
     finally:

@@ -25,7 +25,7 @@ from haizen.edge.spool import Spool
 from haizen.edge.topics import without_overlaps
 from haizen.edge.unit import LIMITS
 from haizen.host.files import home_folder
-from haizen.host.memory import settle_after_loading
+from haizen.host.memory import FRUGAL, settle_after_loading
 from haizen.host.quiet import say
 from haizen.platforms.greengrass.front.shadows import Shadows
 from haizen.serving.server import Server
@@ -38,6 +38,7 @@ class Agent:
         """`base` is where the group's paths start, and `folder` holds the device's state."""
         self._group, self._base = group, base
         self.server = Server(LIMITS)
+        self.server.worker_environment = FRUGAL
         self.courier = Courier(spool, broker.limits)
         self.link = Link(broker, group, self.courier, self._on_message)
         holdings, shadows = Holdings(folder), Shadows(folder / "shadows.json")

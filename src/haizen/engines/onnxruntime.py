@@ -9,6 +9,7 @@ from haizen.core.errors import SetupError
 from haizen.core.tensors import Shapes, Tensors
 from haizen.engines.base import Precision, distribution_version
 from haizen.host import cpu
+from haizen.host.memory import is_frugal
 
 _CUDA = "CUDAExecutionProvider"
 
@@ -31,6 +32,7 @@ def _options(threads: int) -> Any:
     options.intra_op_num_threads = threads
     # Threads that spin between runs would take cores from decoding and from the front.
     options.add_session_config_entry("session.force_spinning_stop", "1")
+    options.enable_cpu_mem_arena = options.enable_mem_pattern = not is_frugal()
     return options
 
 

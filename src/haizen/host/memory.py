@@ -2,11 +2,18 @@
 
 import ctypes
 import gc
+import os
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 # For a worker's environment: weights on huge pages take fewer TLB misses.
 HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
+# For a worker on a small device: its threads and sessions share one heap, and none keeps a pool of its own.
+FRUGAL = {"HAIZEN_FRUGAL": "1", "GLIBC_TUNABLES": "glibc.malloc.arena_max=1"}
+
+
+def is_frugal() -> bool:
+    return "HAIZEN_FRUGAL" in os.environ
 
 
 def settle_after_loading(has_large_buffers: bool = False) -> None:
