@@ -9,6 +9,7 @@ import sqlite3
 import subprocess
 
 import httpx
+import psutil
 import pytest
 from edge_support import Agent, Listener, Mosquitto, error_in, write_group
 from pictures import picture, saved
@@ -244,3 +245,46 @@ def test_the_systemd_unit(tmp_path):
     env = os.environ | {"XDG_RUNTIME_DIR": str(tmp_path)}
     verdict = subprocess.run(["systemd-analyze", "verify", unit], capture_output=True, text=True, env=env)
     assert (verdict.returncode, unit.name in verdict.stderr) == (0, False), verdict.stderr
+
+
+def test_a_flood_is_refused_in_order_and_holds_no_memory(tmp_path):
+    code = "import os, time\ndef handler(event, _):\n    while not os.path.exists('go'): time.sleep(0.01)\n"
+    functions = {
+        "echo": {"code": "echo.py", "pinned": True, "encoding": "binary"},
+        "mark": {"code": "mark.py"},
+    }
+    routes = [*ECHOES["subscriptions"], {"topic": "mark", "to": "mark", "reply": "marked"}]
+    files = {"echo.py": code + "    return event[0]", "mark.py": ECHO["echo.py"]}
+    with (
+        Mosquitto(tmp_path) as broker,
+        Listener(broker, pattern="out") as client,
+        Listener(broker, pattern="marked") as other,
+    ):
+        group = write_group(tmp_path / "a", broker.url, files, functions=functions, subscriptions=routes)
+        with Agent(group).ready() as agent:
+            for number in range(150):
+                client.send("in", bytes([number]) * 2_000_000)
+            other.ask("mark", 0, "marked")
+            assert psutil.Process(agent.process.pid).memory_info().rss < 220e6
+            group.with_name("go").touch()
+            answers = list(map(json.loads, client.wait_for("out", 150)))
+    assert 30 < sum(answer == number for number, answer in enumerate(answers)) < 70
+    assert all(each == n or each["error"]["code"] == "overloaded" for n, each in enumerate(answers))
+
+
+def test_a_retained_message_is_answered_once_and_a_kept_session_loses_none(tmp_path):
+    with Mosquitto(tmp_path) as broker, Listener(broker) as client:
+        group = write_group(tmp_path / "a", broker.url, ECHO, keep_session=True, **ECHOES)
+        client.send("in", 0, retain=True)
+        with Agent(group).ready() as agent:
+            client.wait_for("out")
+            with Listener(broker, "a", "in/other"):  # It takes the agent's place.
+                agent.says("is another client named a?")
+            wait_until(lambda: agent.log.count("connected to") > 1)
+            client.ask("in", 1, "out")
+            agent.process.terminate()
+            assert agent.process.wait(60) == 0
+        client.send("in", 2)
+        client.send("in", 2, retain=True)
+        with Agent(group).ready():
+            assert client.wait_for("out", 4) == [b"0", b"1", b"2", b"2"]

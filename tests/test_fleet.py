@@ -59,7 +59,7 @@ class Fleet:
         code = f"import os, time\n{preamble}\ndef handler(event, context):\n    return {factor}\n"
         model = f"def predict(x: int):\n    return x * {factor}\n"
         return write_group(
-            self.folder / name,
+            self.folder / ".devices" / name,
             self.broker.url,
             {"f/main.py": code, "m.py": model},
             fleet=self.keys,
@@ -69,7 +69,7 @@ class Fleet:
         )
 
     def publish(self, group, *flags, store=None):
-        where = ("--store", self.folder / "store", "--url", store.url) if store else ("--serve", free_port())
+        where = ("--store", self.folder / ".store", "--url", store.url) if store else ("--serve", free_port())
         finished = haizen(
             "fleet", "publish", group, "--key", self.folder / "fleet.key", "--json", *where, *flags
         )
@@ -92,7 +92,7 @@ def test_a_corrupt_update_rolls_back_on_one_of_three_and_lands_on_the_others(fle
 
     with contextlib.ExitStack() as running:
         store, bad_proxy = (
-            running.enter_context(Store(tmp_path / "store", *how)) for how in ((), (flipped,))
+            running.enter_context(Store(tmp_path / ".store", *how)) for how in ((), (flipped,))
         )
         through_it = {"http_proxy": bad_proxy.url, "no_proxy": "", "NO_PROXY": ""}
         agents = [
@@ -155,7 +155,7 @@ def test_a_loss_of_power_at_each_step_leaves_a_working_version(fleet, tmp_path):
     group = fleet.group("desk", 2, wait)
     (group.parent / "f/ballast").write_bytes(os.urandom(300_000))
     with Store(
-        tmp_path / "store",
+        tmp_path / ".store",
         lambda body: body[:100_000] if len(body) > 250_000 else b"" if len(body) > 999 else body,
     ) as store:
         with Agent(own).ready() as agent:
@@ -174,9 +174,13 @@ def test_a_loss_of_power_at_each_step_leaves_a_working_version(fleet, tmp_path):
         wait_until(lambda: fleet.answers("a") == [2, 2], 90)
     with Agent(own).ready() as agent:
         assert fleet.answers("a") == [2, 2]
-    next(agent.home.glob("edge/a/files/*/m.py")).write_bytes(b"\0" * 20)
+    model = next(agent.home.glob("edge/a/files/*/m.py"))
+    whole = model.read_bytes()
+    model.write_bytes(bytes(20))
     with Agent(own).says("no longer starts").ready():
         assert fleet.answers("a") == [1, 1]
+        model.write_bytes(whole)
+        wait_until(lambda: fleet.answers("a") == [2, 2], 90)
 
 
 def test_a_bundle_that_was_corrupt_before_it_was_signed(fleet, tmp_path):
@@ -195,3 +199,36 @@ def test_a_bundle_that_was_corrupt_before_it_was_signed(fleet, tmp_path):
         assert (code, devices["a"]["version"]) == (1, 0)
         assert "m.haizen is corrupt" in devices["a"]["reason"]
         assert fleet.answers("a") == [1, 1]
+
+
+def test_a_model_that_hangs_is_overtaken_and_no_key_travels(fleet, tmp_path):
+    def group(code):
+        models = {"m": {"source": "m/model.py"}}
+        return write_group(
+            tmp_path,
+            fleet.broker.url,
+            {"m/model.py": code, "m/n": "7"},
+            fleet=fleet.keys,
+            models=models,
+            functions={"f": {"code": ".", "handler": "main.handler"}},
+            subscriptions=ROUTES,
+            name="desk",
+        )
+
+    (tmp_path / "main.py").write_text("import os\ndef handler(event, context):\n    return os.listdir()")
+    reads_a_neighbour = "def predict(x: int):\n    return int(open(__file__.replace('model.py', 'n')).read())"
+    with Store(tmp_path / ".store") as store, Agent(fleet.group("a", 1)).ready() as agent:
+        fleet.publish(group("print('hanging')\nimport time\ntime.sleep(600)"), "--wait", 0, store=store)
+        agent.says("hanging")
+        assert fleet.publish(group(reads_a_neighbour))[0] == 0
+        number, files = fleet.answers("a")
+        assert (number, {"fleet.key", "group.yaml", "main.py"} & set(files)) == (7, {"main.py"})
+
+        fleet.client.send("haizen/shop/release", b"", retain=True)
+        code, devices = fleet.publish(group(reads_a_neighbour), "--model", "m")
+        assert (code, "publish the whole group" in devices["a"]["reason"]) == (1, True)
+
+        for path in agent.home.glob("edge/a/files/*/m/n"):
+            path.write_text("8")
+        assert fleet.publish(group(reads_a_neighbour))[0] == 0
+        assert fleet.answers("a")[0] == 7

@@ -115,6 +115,8 @@ early = dlr.DLRModel({str(classifier)!r}, {{"data": [1, 3, 40, 48]}}, [1, 8], "c
 data = np.random.rand(1, 3, 40, 48)
 assert early.run({{"data": data.flatten()}}).shape == (1, 8)
 assert (early.run({{"data": data.flatten()}}) == early.run(data)).all()
+with pytest.raises(ValueError, match="needs"):
+    early.run(data.transpose(0, 2, 3, 1))
 with pytest.raises(ValueError, match="does not exist"):
     dlr.DLRModel("absent")
 with pytest.raises(Exception, match="needs the original model"):
@@ -208,6 +210,7 @@ def test_functions_call_each_other_and_keep_shadows(broker, client, tmp_path):
             {"topic": "to/{device}/+", "to": "first", "reply": "answers"},
             {"from": "first", "topic": "local/#", "to": "second", "reply": "passed-on"},
             {"from": "first", "topic": "loud", "to": "broker"},
+            {"topic": "loud", "to": "first", "reply": "echoed"},
             {"from": "shadow", "topic": "$aws/things/+/shadow/update/delta", "to": "broker"},
         ],
     )
@@ -217,7 +220,9 @@ def test_functions_call_each_other_and_keep_shadows(broker, client, tmp_path):
             ["ShadowError", "ValueError"], {"hue": 2},
         ]  # fmt: skip
         assert json.loads(client.wait_for("passed-on")[0]) == [[255], 255, "local/x"]
-    assert (client.on("loud"), client.on("unheard"), client.on("local/x")) == (["é".encode()], [], [])
+        assert "not valid JSON" in error_in(client.ask("loud", b"[", "echoed"))
+    assert len(client.on("echoed")) == 1  # It did not hear its own.
+    assert (client.on("loud")[:1], client.on("unheard"), client.on("local/x")) == (["é".encode()], [], [])
     (delta,) = map(json.loads, client.on("$aws/things/lamp/shadow/update/delta"))
     assert (delta["state"], delta["version"]) == ({"on": 1, "hue": 2}, 1)
 

@@ -24,9 +24,10 @@ from haizen.compiler.importers.labelled import with_labels
 from haizen.compiler.importers.mxnet_params import read_params
 from haizen.core.errors import HaizenError
 from haizen.core.targets import TARGETS, target_named
+from haizen.platforms.greengrass.worker.dlr import DLRModel
 from haizen.sources.locate import locate
 
-SHAPES = '[{"name": "data", "shape": [1, 3, 64, 64]}]'
+SHAPES = '[{"name": "data", "shape": [1, 3, 64, 64]}, {"name": "softmax_label", "shape": [1]}]'
 
 
 @pytest.fixture(scope="module")
@@ -144,6 +145,23 @@ def test_what_cannot_be_read_is_named(tmp_path, op, settings, cause):
         imported(tmp_path, net.files())
 
 
+@pytest.mark.parametrize(
+    ("operators", "activation"), [(["softmax", "Flatten", "Reshape"], "none"), (["Flatten"], "softmax")]
+)
+def test_probabilities_do_not_go_through_a_second_softmax(tmp_path, operators, activation):
+    net = Symbol()
+    x = net.layer("Pooling", net.data, global_pool=True)
+    for op in operators:
+        x = net.layer(op, x, axis=1, shape=(0, -1))
+    (tmp_path / "synset.txt").write_text("a\nb\nc")
+    assert (
+        with_labels(
+            imported(tmp_path, net.files()), tmp_path / "synset.txt", [], None
+        ).task.classes.activation
+        == activation
+    )
+
+
 def test_synsets_in_every_form_and_never_as_code(tmp_path):
     labels = ("tench, Tinca tinca", "café")
     for text in (
@@ -241,14 +259,24 @@ def test_pytorchs_form_of_shapes_and_an_archive_with_code(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_keras_model_becomes_onnx_and_takes_planes_as_with_neo(tmp_path):
-    keras = library("keras")
+def test_keras_and_tflite_become_onnx_and_keras_takes_planes_as_with_neo(tmp_path):
+    keras, tf = library("keras"), library("tensorflow")
     model = keras.Sequential([keras.Input((6, 5, 3), name="input_1"), keras.layers.Conv2D(2, 3)])
-    model.save(tmp_path / "m.h5")
-    source, shapes = pack(tmp_path / "m.tar.gz", {"m.h5": tmp_path / "m.h5"}), '{"input_1": [1, 3, 6, 5]}'
-    builds, report = compile_report(source, "--target", "linux-arm64", "--input-shapes", shapes, cwd=tmp_path)
+    (folder := tmp_path / "keras").mkdir()
+    model.save(folder / "m.h5")
+    (tmp_path / "lite.tflite").write_bytes(tf.lite.TFLiteConverter.from_keras_model(model).convert())
+    data = np.random.default_rng(0).random((1, 6, 5, 3), np.float32)
+    planes, target = data.transpose(0, 3, 1, 2), ("--target", "linux-arm64")
+
+    source, shapes = pack(tmp_path / "m.tar.gz", {"m.h5": folder / "m.h5"}), '{"input_1": [1, 3, 6, 5]}'
+    builds, report = compile_report(source, *target, "--input-shapes", shapes, cwd=tmp_path)
     assert builds.keys() == {"onnxruntime float32"}
     assert any("matches TensorFlow" in note for note in report["notes"])
-    data = np.random.default_rng(0).random((1, 6, 5, 3), np.float32)
-    (found,) = haizen.load(tmp_path / "m.haizen")(data.transpose(0, 3, 1, 2)).values()
-    np.testing.assert_allclose(found, model(data), atol=1e-5)
+    succeed("compile", "lite.tflite", *target, cwd=tmp_path)
+    original = DLRModel(folder)
+    for found in (
+        *haizen.load(tmp_path / "m.haizen")(planes).values(),
+        *haizen.load(tmp_path / "lite.haizen")(data).values(),
+        *(original.run(each)[0] for each in (planes, planes.flatten(), data)),
+    ):
+        np.testing.assert_allclose(found, model(data), atol=1e-5)

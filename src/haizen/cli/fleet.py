@@ -88,11 +88,14 @@ async def _publish(publisher: "Publisher", group: "Group", arguments: argparse.N
     key = signing_key(arguments.key)
     _check(group, key, arguments)
 
+    secrets = [arguments.key, arguments.file]
+    secrets += [arguments.file.parent / group.tls.key] if group.tls and group.tls.key else []
+
     def on_change(device: str, report: "Report") -> None:
         say(printable(f"{device}: {report.state}{': ' * bool(report.reason)}{report.reason}"))
 
     async with (
-        offered(arguments.file.parent, arguments.serve, arguments.url) as parcels,
+        offered(arguments.file.parent, arguments.serve, arguments.url, secrets) as parcels,
         publisher.connected(arguments.device),
     ):
         release = await asyncio.to_thread(publisher.draft, group, arguments.model, arguments.device, parcels)

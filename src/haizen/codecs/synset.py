@@ -9,7 +9,7 @@ from typing import Any
 from haizen.codecs.text import decode_text
 from haizen.core.errors import BadInput, one_line
 
-_WORDNET_ID = re.compile(r"n\d{8}[ \t]+")
+_WORDNET_ID = re.compile(r"n\d{8}\s+")
 _MAX_BYTES = 20_000_000
 
 

@@ -16,14 +16,14 @@ from haizen.sources.locate import locate
 from haizen.sources.unpack import inside_wrappers, unpack
 
 SHAPES_FILE, LABELS_FILE = "model-shapes.json", "synset.txt"
-_IN_A_ZIP = (".params", ".onnx", ".so", ".pb", ".pt", ".pth", ".tflite", ".haizen")
+_IN_A_ZIP = (".params", ".onnx", ".so", ".pb", ".pt", ".pth", ".tflite", ".keras", ".h5", ".haizen")
 
 
 def is_an_archive(path: Path) -> bool:
     """TorchScript, Keras and bundles are zips too, and may well be named so."""
     if path.suffix == ".zip" and zipfile.is_zipfile(path):
         with contextlib.suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
-            return any(name.endswith(_IN_A_ZIP) for name in archive.namelist())
+            return any(name.endswith(_IN_A_ZIP) and name != "model.weights.h5" for name in archive.namelist())
     return path.name.endswith((".tar.gz", ".tgz", ".tar"))
 
 
@@ -36,16 +36,31 @@ def opened(archive: ModelFiles, may_drop_code: bool) -> ModelFiles:
             with new_folder(folder) as partial:
                 unpack(path, partial / "files", archive.source)
     root = inside_wrappers(folder / "files")
-    code = min((*root.glob("code/*.py"), *root.glob("*.py")), default=None)
+    code = _code_in(root)
     if (root / "MAR-INF").is_dir() or (code and not may_drop_code):
         raise SetupError(
             f"{archive.source} is a TorchServe or SageMaker archive, which can be served but not compiled"
             + ("; --target compiles its model without its code" if code else "")
         )
-    if code:
-        say(f"warning: the bundle holds the model of {archive.source}, and not {code.relative_to(root)}")
     graphs = sorted(root.rglob("saved_model.pb"))
     return replace(locate(str(graphs[0].parent if len(graphs) == 1 else root)), source=archive.source)
+
+
+def _code_in(root: Path) -> Path | None:
+    return min((*root.glob("code/*.py"), *root.glob("*.py")), default=None)
+
+
+def warn_of_code(files: ModelFiles) -> None:
+    if files.is_folder and (code := _code_in(files.root)):
+        say(f"warning: the bundle holds the model of {files.source}, and not {code.relative_to(files.root)}")
+
+
+def without_training_labels(shapes: Sequence[Shapes]) -> Sequence[Shapes]:
+    """MXNet lists them among a model's inputs, and no answer depends on them."""
+    return [
+        {name: shape for name, shape in each.items() if not name.endswith("_label")} or each
+        for each in shapes
+    ]
 
 
 def shapes_in(files: ModelFiles) -> Sequence[Shapes]:

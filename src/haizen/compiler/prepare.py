@@ -57,6 +57,10 @@ def _compiled(order: CompileOrder) -> tuple[Path, Manifest, bool]:
     shapes: Sequence[Shapes] = read_input_shapes(options.input_shapes)
     files, is_as_for_neo = _files_of(order)
     shapes = shapes or (neo.shapes_in(files) if is_as_for_neo else [])
+    if _is_mxnet(files):
+        shapes = neo.without_training_labels(shapes)
+    if target:
+        neo.warn_of_code(files)
     labels = neo.labels_in(files) if is_as_for_neo and not options.task else None
     if not options.task and (options.max_megapixels or (options.pixel_range and not labels)):
         raise SetupError("a pixel range and a largest size are settings of --task image-to-image")
@@ -65,11 +69,13 @@ def _compiled(order: CompileOrder) -> tuple[Path, Manifest, bool]:
         stored = bundle.read_manifest(unpacked)
         if order.output and not options.keep_samples and not samples:
             raise SetupError("--no-keep-samples changes a bundle only by compiling it again, with --samples")
+        has_a_new_task = bool(options.task or options.pixel_range)
         is_for_it = order.target.lower() in ("", stored.target)
-        if is_for_it and not (samples or options.input_shapes or options.batch_sizes or options.task):
+        if is_for_it and not (samples or options.input_shapes or options.batch_sizes or has_a_new_task):
             plan, is_new = _plan_for_here(unpacked, stored, options.min_agreement)
             return unpacked, msgspec.structs.replace(stored, plan=plan), is_new
-        recipe = Recipe([archive], lambda shapes: _portable_part(unpacked, stored, options.task))
+        recipe = Recipe([archive], lambda shapes: _portable_part(unpacked, stored, has_a_new_task))
+        target = target or (target_named(stored.target) if stored.target else None)
         if stored.model.reference:
             recipe = find_recipe(locate(str(unpacked / stored.model.reference.graph)))
     else:
@@ -109,7 +115,11 @@ def _files_of(order: CompileOrder) -> tuple[ModelFiles, bool]:
     files = locate(versions[max(versions)].source if versions else order.source, order.options.refresh)
     if not files.is_folder and neo.is_an_archive(files.path(files.names[0])):
         return neo.opened(files, may_drop_code=bool(order.target)), True
-    return files, bool(order.target) or any(name.endswith(MXNET_SYMBOL) for name in files.names)
+    return files, bool(order.target) or _is_mxnet(files)
+
+
+def _is_mxnet(files: ModelFiles) -> bool:
+    return any(name.endswith(MXNET_SYMBOL) for name in files.names)
 
 
 def _as_onnx(recipe: Recipe, shapes: Sequence[Shapes]) -> Imported:
@@ -159,12 +169,14 @@ def _compile(
         raise SetupError(f"{source}: {error}") from error
 
 
-def _portable_part(folder: Path, manifest: Manifest, new_task: str | None) -> Imported:
+def _portable_part(folder: Path, manifest: Manifest, has_a_new_task: bool) -> Imported:
     import onnx
 
     tokenizer = (folder / TOKENIZER_FILE).read_text("utf-8") if TOKENIZER_FILE in manifest.files else None
     return Imported(
-        onnx.load(folder / bundle.GRAPH_FILE), TensorsConfig() if new_task else manifest.model.task, tokenizer
+        onnx.load(folder / bundle.GRAPH_FILE),
+        TensorsConfig() if has_a_new_task else manifest.model.task,
+        tokenizer,
     )
 
 

@@ -102,20 +102,23 @@ class Reference:
     ) -> int:
         """Compare the graph with the framework that it came from. Returns the number of inputs compared."""
         names = [spec.name for spec in self._model.graph.outputs]
-        compared = 0
+        compared, cause = 0, ""
         for check in checks:
             if check.expected is None:
                 continue
             try:
                 outputs = original(self._graph_feeds(check.feeds))
-            except Exception:
+            except Exception as error:
+                cause = f" ({one_line(error, 160)})"
                 continue  # The original refuses this shape, so there is nothing to compare.
             numbers = self._task.read(check.feeds, dict(zip(names, outputs, strict=True)))
             if found := difference(check.expected, numbers):
                 raise SetupError(f"the ONNX export does not answer as {framework} does: {found}")
             compared += 1
         if not compared:
-            raise SetupError(f"the ONNX export could not be checked against {framework}; give --input-shapes")
+            raise SetupError(
+                f"the ONNX export could not be checked against {framework}{cause}; give --input-shapes"
+            )
         return compared
 
     def _graph_feeds(self, feeds: Tensors) -> Tensors:

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import shutil
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -12,7 +12,6 @@ from haizen.api.front import Port, serve_until_signalled
 from haizen.core.errors import SetupError
 from haizen.core.settings import MB
 from haizen.edge.broker import Broker
-from haizen.edge.connection import Refused
 from haizen.edge.courier import Courier
 from haizen.edge.crew import Crew, Site
 from haizen.edge.fleet.holdings import Holdings
@@ -20,7 +19,9 @@ from haizen.edge.fleet.updater import Updater
 from haizen.edge.group import BROKER, Group, Workload
 from haizen.edge.group_file import on_this_device
 from haizen.edge.http import http_port
+from haizen.edge.inbox import Inbox
 from haizen.edge.link import Link
+from haizen.edge.replies import Replies
 from haizen.edge.spool import Spool
 from haizen.edge.topics import without_overlaps
 from haizen.edge.unit import LIMITS
@@ -42,41 +43,20 @@ class Agent:
         self.courier = Courier(spool, broker.limits)
         self.link = Link(broker, group, self.courier, self._on_message)
         holdings, shadows = Holdings(folder), Shadows(folder / "shadows.json")
-        self._site = Site(
-            group.name, self.server, self.courier.send, shadows, folder / "work", holdings.caching
-        )
+        replies = Replies(self.courier.send)
+        self._site = Site(group.name, self.server, replies, shadows, folder / "work", holdings.caching)
         self._updater = Updater(self, group, broker.limits, holdings) if group.fleet else None
         self._crew = Crew(Workload(), self._site)
-        self._held: list[tuple[str, bytes]] | None = None  # During a switch.
-        self._held_bytes = 0
+        self._inbox = Inbox(lambda *message: self._crew.router.route(BROKER, *message))
         self._is_closing = asyncio.Event()
 
     @property
     def problems(self) -> list[str]:
-        return self._crew.problems
+        return [*self.link.problems.values(), *self._crew.problems]
 
-    def _on_message(self, topic: str, payload: bytes) -> None:
-        if self._updater and self._updater.takes(topic, payload):
-            return
-        if (
-            self._held is None
-            or len(self._held) >= LIMITS.queue_requests
-            or self._held_bytes > LIMITS.queue_bytes
-        ):
-            self._crew.router.route(BROKER, topic, payload)
-        else:
-            self._held.append((topic, payload))
-            self._held_bytes += len(payload)
-
-    @contextlib.contextmanager
-    def _holding_messages(self) -> Iterator[None]:
-        self._held, self._held_bytes = [], 0
-        try:
-            yield
-        finally:
-            held, self._held = self._held, None
-            for topic, payload in held:
-                self._crew.router.route(BROKER, topic, payload)
+    def _on_message(self, topic: str, payload: bytes, is_retained: bool) -> None:
+        if not (self._updater and self._updater.takes(topic, payload)):
+            self._inbox.put(topic, payload, is_retained)
 
     async def _listen_for(self, *crews: Crew) -> None:
         own = self._updater.patterns if self._updater else ()
@@ -91,23 +71,21 @@ class Agent:
         """With nothing running. Messages wait for whatever they are bound for."""
         crew = self._crew = self._crew_for(workload)
         crew.show_models()
-        try:
-            with contextlib.suppress(Refused):
-                await self._listen_for(crew)
-            await crew.start_models()
-            await crew.prepare_functions()
-        except SetupError:
-            await crew.stop()
-            raise
+        with contextlib.suppress(SetupError):  # The link goes on trying, and says what fails.
+            await self._listen_for(crew)
+        await crew.prepare()
         await crew.start_the_rest(is_on_trial=False)
 
-    async def switch_to(self, workload: Workload, commit: Callable[[], None]) -> None:
+    async def understudy(self, workload: Workload) -> Crew:
+        """A crew that is ready to take over. Nothing that runs has been touched, so it may be cancelled."""
+        await (crew := self._crew_for(workload)).prepare()
+        return crew
+
+    async def switch_to(self, new: Crew, commit: Callable[[], None]) -> None:
         """If it raises, the old crew is at work again. `commit` makes the change outlast a restart."""
-        old, new = self._crew, self._crew_for(workload)
+        old = self._crew
         try:
-            await new.start_models()
-            await new.prepare_functions()
-            with self._holding_messages():
+            with self._inbox.holding():
                 await self._listen_for(old, new)
                 await old.stop_the_rest()
                 try:
@@ -123,7 +101,7 @@ class Agent:
             await new.stop()
             raise
         finally:
-            with contextlib.suppress(Refused):
+            with contextlib.suppress(SetupError):
                 await self._listen_for(self._crew)
         await old.stop()
 
@@ -146,6 +124,7 @@ class Agent:
         linked = asyncio.create_task(self.link.run())
         linked.add_done_callback(lambda _: self.close())
         await self._is_closing.wait()
+        self.link.stop_taking()
         await self._crew.stop()
         with contextlib.suppress(TimeoutError, SetupError):
             async with asyncio.timeout(_FLUSH_SECONDS):

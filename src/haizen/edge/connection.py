@@ -14,7 +14,7 @@ from typing import Any
 from haizen.core.errors import MissingExtra, SetupError, one_line
 from haizen.edge.broker import Broker
 
-OnMessage = Callable[[str, bytes], None]
+OnMessage = Callable[[str, bytes, bool], None]  # The topic, the payload, and whether it was retained.
 
 _ANSWER_SECONDS = 20
 _FILTERS_AT_ONCE = 8  # AWS IoT Core's limit.
@@ -55,7 +55,7 @@ class Connection:
         # paho holds its own locks around these, so they are acted on after it returns.
         later = self._events.append
         client.on_message = lambda _c, _d, message: later(
-            lambda: on_message(message.topic, bytes(message.payload))
+            lambda: on_message(message.topic, bytes(message.payload), bool(message.retain))
         )
         client.on_publish = lambda _c, _d, id_, reason, _p: later(lambda: self._answered(id_, reason))
         client.on_subscribe = lambda _c, _d, id_, reasons, _p: later(lambda: self._answered(id_, reasons))
@@ -134,6 +134,11 @@ class Connection:
             for pattern, reason in zip(some, await self._outcome(answer, lambda _: lost), strict=False):  # noqa: B023
                 if reason.is_failure:
                     raise Refused(f"the broker {self._broker} does not allow a subscription to {pattern}")
+
+    def stop_taking(self) -> None:
+        """Messages are no longer acknowledged, so a broker that keeps the session sends them again."""
+        self._client.manual_ack_set(True)
+        self._client.on_message = None
 
     def unsubscribe(self, patterns: Iterable[str]) -> None:
         for pattern in patterns:

@@ -51,15 +51,17 @@ class Courier:
             self._complaints.say(
                 "disk", f"the spool cannot be written ({error}); results are lost while offline"
             )
-            if self._connection:
-                self._connection.publish(topic, payload)
-            else:
-                self._unstored += 1
+            self._unstored += 1
+            if self._connection and self.waiting == len(self._in_flight):  # It overtakes nothing.
+                self._connection.publish(topic, payload, self._arrived_unstored)
         if self._spool.dropped > before:
             self._complaints.say(
                 "full", f"the spool is full, so the oldest are dropped: {self.dropped:,} so far"
             )
         self._pump()
+
+    def _arrived_unstored(self) -> None:
+        self._unstored -= 1
 
     @contextlib.contextmanager
     def using(self, connection: Connection) -> Iterator[None]:

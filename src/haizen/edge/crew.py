@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -13,7 +13,8 @@ from haizen.core.specs import Spec
 from haizen.edge.cameras import camera_unit
 from haizen.edge.functions import FunctionUnit
 from haizen.edge.group import BROKER, Workload
-from haizen.edge.router import Router, Send
+from haizen.edge.replies import Replies
+from haizen.edge.router import Router
 from haizen.edge.services import Services
 from haizen.edge.unit import LIMITS, Unit
 from haizen.platforms.catalog import Catalog
@@ -21,6 +22,8 @@ from haizen.platforms.greengrass.front.shadows import Shadows
 from haizen.serving.server import Server
 
 _DRAIN_SECONDS = 10
+_LOADING_SECONDS = 600
+_PREPARING_SECONDS = 7200  # A small device may have to download and compile.
 # A pinned function that takes no messages may loop in its import for ever. This long counts as a start.
 _PROBATION_SECONDS = 5
 
@@ -31,7 +34,7 @@ class Site:
 
     device: str
     server: Server
-    send: Send
+    replies: Replies
     shadows: Shadows
     folder: Path  # For unpacked files.
     # The variables for the compiler of these sources, which say where it keeps its work.
@@ -45,7 +48,7 @@ class Crew:
         self.workload, self._site = workload, site
         self._models = [self._model_unit(name, spec) for name, spec in workload.models.items()]
         self._units = {unit.name: unit for unit in self._models}
-        self.router = Router(workload, self._units, site.send, site.shadows)
+        self.router = Router(workload, self._units, site.replies, site.shadows)
         self._running = contextlib.AsyncExitStack()
         self._tasks: list[asyncio.Task[None]] = []
         self._make_the_rest()
@@ -56,13 +59,14 @@ class Crew:
 
     @property
     def problems(self) -> list[str]:
-        return [problem for unit in self._units.values() if (problem := unit.problem)]
+        return [problem for unit in self._units.values() if (problem := unit.problem or unit.last_error)]
 
     def _model_unit(self, name: str, spec: Spec) -> Unit:
         server, order = self._site.server, spec.order(name)
         env = self._site.caching([spec.source]) | order.run.env
         order = dataclasses.replace(order, run=dataclasses.replace(order.run, env=env))
-        return Unit(server, name, LIMITS, lambda new: Catalog(server).start_one(order, new, spec.scaling()))
+        limits = dataclasses.replace(LIMITS, load_timeout=spec.start_timeout or _LOADING_SECONDS)
+        return Unit(server, name, limits, lambda new: Catalog(server).start_one(order, new, spec.scaling()))
 
     def _make_the_rest(self) -> None:
         site = self._site
@@ -86,17 +90,17 @@ class Crew:
         for unit in self._models:
             self._site.server.attach(unit.deployment)
 
-    async def start_models(self) -> None:
-        for unit in self._models:
-            async with self._site.turn:
-                await unit.start()
-
-    async def prepare_functions(self) -> None:
-        for unit in self._functions:
-            try:
-                await unit.prepare()
-            except SetupError as error:
-                raise SetupError(f"{unit.name} cannot start: {error}") from None
+    async def prepare(self) -> None:
+        """Starts the models, and readies the functions' files. If it does not finish, nothing is left."""
+        try:
+            for unit in self._models:
+                async with self._site.turn:
+                    await _in_time(unit.name, unit.start())
+            for function in self._functions:
+                await _in_time(function.name, function.prepare())
+        except BaseException:
+            await self.stop()
+            raise
 
     async def start_the_rest(self, is_on_trial: bool) -> None:
         """On trial, all must start. Otherwise each is tried in the background until it does."""
@@ -149,3 +153,13 @@ class Crew:
         await self.stop_the_rest()
         await asyncio.gather(*(unit.stop() for unit in self._models))
         await self.router.drain(1)  # Whatever was left now gets its error.
+
+
+async def _in_time(name: str, work: Awaitable[object]) -> None:
+    try:
+        await asyncio.wait_for(work, _PREPARING_SECONDS)
+    except TimeoutError:
+        raise SetupError(f"{name} cannot start: it was not ready after {_PREPARING_SECONDS:,} s") from None
+    except SetupError as error:
+        is_named = str(error).startswith(f"{name} cannot start")
+        raise SetupError(str(error) if is_named else f"{name} cannot start: {error}") from None

@@ -4,8 +4,9 @@ import asyncio
 import contextlib
 import dataclasses
 import math
+import re
 import shutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import psutil
@@ -77,7 +78,9 @@ class FunctionUnit(Unit):
         while limit := self.function.memory_mb:
             await asyncio.sleep(_WEIGH_SECONDS)
             for replica in self.deployment.pool.replicas:
-                if replica.pid and _own_bytes(replica.pid) > limit * MB:
+                if replica.pid and all(
+                    _own_bytes(replica.pid, weigh) > limit * MB for weigh in (_at_most, _exactly)
+                ):
                     replica.kill(f"used more than {limit:g} MB (its memory_mb)")
 
     async def stop(self) -> None:
@@ -85,15 +88,27 @@ class FunctionUnit(Unit):
         await asyncio.to_thread(shutil.rmtree, self._folder, True)
 
 
-def _own_bytes(pid: int) -> int:
+def _at_most(process: psutil.Process) -> int:
+    memory = process.memory_info()
+    return int(memory.rss - getattr(memory, "shared", 0))
+
+
+def _exactly(process: psutil.Process) -> int:
+    """Slower, but pages that forks share count once."""
+    with contextlib.suppress(OSError):
+        if found := re.search(r"Pss_Anon: +(\d+)", Path(f"/proc/{process.pid}/smaps_rollup").read_text()):
+            return 1024 * int(found[1])
+    return _at_most(process)
+
+
+def _own_bytes(pid: int, weigh: Callable[[psutil.Process], int]) -> int:
     """With its children's, except the compiler's, and without pages of files, which can be given back."""
     total, unweighed = 0, [pid]
     while unweighed:
         with contextlib.suppress(psutil.Error, OSError):
             process = psutil.Process(unweighed.pop())
             if child.__name__ not in process.cmdline():
-                memory = process.memory_info()
-                total += memory.rss - getattr(memory, "shared", 0)
+                total += weigh(process)
                 # psutil's own `children` reads the state of every process on the machine.
                 lists = Path(f"/proc/{process.pid}/task").glob("*/children")
                 unweighed += [int(number) for file in lists for number in file.read_text().split()]

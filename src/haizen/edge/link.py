@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections import Counter
 from collections.abc import Callable
 
 from haizen.core.errors import SetupError
@@ -14,28 +15,34 @@ from haizen.host.quiet import say
 
 _LONGEST_DELAY = 30.0
 _STEADY_SECONDS = 10.0
+_MOST_HANG_UPS, _ASK_AGAIN_SECONDS = 3, 600
 
 
 class Link:
     def __init__(self, broker: Broker, group: Group, courier: Courier, on_message: OnMessage) -> None:
         self._broker, self._group, self._courier, self._on_message = broker, group, courier, on_message
         self._wanted: set[str] = set()
+        self._hang_ups: Counter[str] = Counter()  # By filter, in a row.
+        self._is_taking = True
+        self.problems: dict[str, str] = {}  # Why a filter is not subscribed to.
         self.connection: Connection | None = None
         self.last_will: tuple[str, bytes] | None = None
         self.on_connected: Callable[[], None] = lambda: None
 
     async def listen_to(self, patterns: set[str]) -> None:
-        """Raises Refused if the broker is there and says no."""
+        """Raises a SetupError if the broker is there, and refuses or hangs up."""
         added, removed, self._wanted = patterns - self._wanted, self._wanted - patterns, patterns
+        self.problems = {pattern: text for pattern, text in self.problems.items() if pattern in patterns}
         if connection := self.connection:
             try:
                 await connection.subscribe(added)
-            except Refused:
-                raise
-            except SetupError:
-                pass  # The next connection subscribes to all.
             finally:
                 connection.unsubscribe(removed)
+
+    def stop_taking(self) -> None:
+        self._is_taking = False
+        if self.connection:
+            self.connection.stop_taking()
 
     async def run(self) -> None:
         pauses, last_problem = delays(_LONGEST_DELAY), ""
@@ -62,14 +69,33 @@ class Link:
             await asyncio.sleep(next(pauses))
 
     async def _use(self, connection: Connection) -> str:
+        if not self._is_taking:
+            connection.stop_taking()
         await connection.open(self.last_will)
         self.connection = connection
-        for pattern in sorted(self._wanted):  # One that is refused must not cost the others.
-            try:
-                await connection.subscribe([pattern])
-            except Refused as error:
-                say(f"warning: {error}")
+        await self._subscribe(
+            connection, {each for each in self._wanted if self._hang_ups[each] < _MOST_HANG_UPS}
+        )
         say(f"connected to {self._broker} as {self._group.name}")
         self.on_connected()
         with self._courier.using(connection):
-            return f"lost the broker {self._broker}: {await asyncio.shield(connection.closed)}"
+            while not (await asyncio.wait([connection.closed], timeout=_ASK_AGAIN_SECONDS))[0]:
+                await self._subscribe(connection, set(self.problems))
+            return f"lost the broker {self._broker}: {connection.closed.result()}"
+
+    async def _subscribe(self, connection: Connection, patterns: set[str]) -> None:
+        """One at a time: a filter that the broker refuses, or hangs up on, must not cost the others."""
+        for pattern in sorted(patterns):
+            try:
+                await connection.subscribe([pattern])
+            except Refused as error:
+                if pattern not in self.problems:
+                    say(f"warning: {error}")
+                self.problems[pattern] = str(error)
+            except SetupError as error:
+                self._hang_ups[pattern] += 1
+                self.problems[pattern] = str(error)
+                raise
+            else:
+                del self._hang_ups[pattern]
+                self.problems.pop(pattern, None)

@@ -1,115 +1,109 @@
 """Carry each message along the subscriptions that it matches."""
 
 import asyncio
-import contextlib
-import json
+import functools
 import time
-from collections.abc import Callable, Coroutine, Mapping
-from typing import Any
+import zlib
+from collections.abc import Callable, Mapping
 
-from haizen.core.errors import HaizenError
+from haizen.core.errors import HaizenError, NotReady
 from haizen.core.messages import Request, Result, error_result
 from haizen.edge.cameras import frame_after
-from haizen.edge.complaints import Complaints
 from haizen.edge.group import BROKER, SHADOW, Subscription, Workload
+from haizen.edge.replies import MOST_WAITING, Replies
 from haizen.edge.topics import reply_topic, wildcards_in
 from haizen.edge.unit import Unit
 from haizen.platforms.greengrass.front.shadows import Shadows
 from haizen.platforms.greengrass.wire import invocation
 
-Send = Callable[[str, bytes], None]
-
 
 class Router:
-    def __init__(self, workload: Workload, units: Mapping[str, Unit], send: Send, shadows: Shadows) -> None:
-        self._workload, self._units, self._send, self._shadows = workload, units, send, shadows
-        self._tasks: set[asyncio.Task[Any]] = set()
-        self._latest: dict[Subscription, asyncio.Task[None]] = {}
-        self._complaints = Complaints()
+    def __init__(
+        self, workload: Workload, units: Mapping[str, Unit], replies: Replies, shadows: Shadows
+    ) -> None:
+        self._workload, self._units, self._replies, self._shadows = workload, units, replies, shadows
+        self._echoes: dict[tuple[str, int], list[str]] = {}  # By topic and checksum: who published it.
+        self._tasks: set[asyncio.Task[None]] = set()
 
-    def route(self, source: str, topic: str, payload: bytes) -> None:
-        """Raises a HaizenError if it is bound for the broker and cannot go."""
-        reached = set()
+    def route(self, source: str, topic: str, payload: bytes, refusal: HaizenError | None = None) -> None:
+        """Raises a HaizenError if it is bound for the broker and cannot go. `refusal` is the only answer."""
+        reached, author = set(), self._author_of(topic, payload) if source == BROKER else None
         for each in self._workload.subscriptions:
             wildcards = wildcards_in(each.topic, topic) if each.source == source else None
-            if wildcards is None or (each.to, each.reply) in reached:
+            if wildcards is None or each.to == author or (each.to, each.reply) in reached:
                 continue
             reached.add((each.to, each.reply))
             if each.to == BROKER:
-                self._send(topic, payload)
+                self._publish(source, topic, payload)
             elif each.to == SHADOW:
-                self.announce(self._shadows.on_message(topic, payload))
-            else:
-                reply = each.reply and reply_topic(each.reply, topic, wildcards)
-                self._latest[each] = self.start(
-                    self._answer(each.to, topic, payload, reply, self._latest.get(each))
-                )
+                self.announce([] if refusal else self._shadows.on_message(topic, payload))
+            elif fill := self._replies.reserve(
+                each, each.to, each.reply and reply_topic(each.reply, topic, wildcards)
+            ):
+                if refusal:
+                    fill(error_result(refusal))
+                else:
+                    self.ask(each.to, self._request(each.to, topic, payload), fill)
         if not reached and source in self._workload.functions and self._workload.unmatched == BROKER:
-            self._send(topic, payload)
+            self._publish(source, topic, payload)
+
+    def _publish(self, source: str, topic: str, payload: bytes) -> None:
+        """A function that heard its own message back from the broker might answer it for ever."""
+        self._replies.send(topic, payload)
+        to_it = (each for each in self._workload.subscriptions if each.source == BROKER and each.to == source)
+        if any(wildcards_in(each.topic, topic) is not None for each in to_it):
+            self._echoes.setdefault((topic, zlib.crc32(payload)), []).append(source)
+            if len(self._echoes) > MOST_WAITING:
+                del self._echoes[next(iter(self._echoes))]
+
+    def _author_of(self, topic: str, payload: bytes) -> str | None:
+        if not self._echoes or not (authors := self._echoes.get(key := (topic, zlib.crc32(payload)))):
+            return None
+        return (authors if len(authors) > 1 else self._echoes.pop(key)).pop(0)
 
     def announce(self, messages: list[tuple[str, bytes]]) -> None:
         for topic, payload in messages:
             try:
                 self.route(SHADOW, topic, payload)
             except HaizenError as error:
-                self._complaints.say(SHADOW, f"cannot publish a shadow's change: {error}")
+                self._replies.complaints.say(SHADOW, f"cannot publish a shadow's change: {error}")
 
-    def start(self, work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
-        self._tasks.add(task := asyncio.create_task(work))
+    def _request(self, to: str, topic: str, payload: bytes) -> Request:
+        return invocation(payload, topic) if to in self._workload.functions else Request(payload, [])
+
+    def ask(
+        self, name: str, request: Request, then: Callable[[Result], None] | None = None
+    ) -> "asyncio.Task[None]":
+        then = then or functools.partial(self._replies.publish, name, None)
+        self._tasks.add(task := asyncio.create_task(self._answer(name, request, then)))
         task.add_done_callback(self._tasks.discard)
         return task
+
+    async def _answer(self, name: str, request: Request, then: Callable[[Result], None]) -> None:
+        result = None
+        try:
+            result = await self._units[name].ask(request)
+        finally:  # An empty place would hold up every later reply.
+            then(result or error_result(NotReady(f"{name} was stopped")))
 
     async def drain(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds
         while self._tasks and (left := deadline - time.monotonic()) > 0:
             await asyncio.wait(self._tasks, timeout=left)
 
-    async def _answer(
-        self,
-        to: str,
-        topic: str,
-        payload: bytes,
-        reply: str | None,
-        earlier: "asyncio.Task[None] | None" = None,
-    ) -> None:
-        request = invocation(payload, topic) if to in self._workload.functions else Request(payload, [])
-        result = await self._units[to].ask(request)
-        if reply and earlier and not earlier.done():  # A reply's place is all that says what it answers.
-            await asyncio.wait([earlier])
-        self.reply(to, reply, result)
-
-    def reply(self, name: str, topic: str | None, result: Result) -> None:
-        if result.status >= 500 or (result.status >= 400 and not topic):
-            self._complaints.say(cause := f"{name}: {message_of(result)}", cause)
-        if not topic or not result.body:
-            return
-        try:
-            self._send(topic, result.body)
-        except HaizenError as error:
-            self._complaints.say(name, f"{name}: cannot publish an answer: {error}")
-            with contextlib.suppress(HaizenError):
-                self._send(topic, error_result(error).body)
-
     async def follow_a_camera(self, subscription: Subscription) -> None:
         """One frame at a time, so that each is the newest when its turn comes."""
-        name, topic = subscription.source, subscription.topic or subscription.source
+        name, to, topic = subscription.source, subscription.to, subscription.topic or subscription.source
         reply = subscription.reply and reply_topic(subscription.reply, topic, [])
         fps, taken_at, is_failing = self._workload.cameras[name].fps, 0, False
         while True:
             frame, taken_at = await frame_after(self._units[name], taken_at)
             started = time.monotonic()
             if frame.status == 200:
-                await asyncio.wait([self.start(self._answer(subscription.to, topic, frame.body, reply))])
+                publish = functools.partial(self._replies.publish, to, reply)
+                await asyncio.wait([self.ask(to, self._request(to, topic, frame.body), publish)])
             elif not is_failing:
-                self.reply(name, reply, frame)
+                self._replies.publish(name, reply, frame)
             is_failing = frame.status != 200
             pause = 1 if is_failing else 1 / fps if fps else 0
             await asyncio.sleep(max(0, started + pause - time.monotonic()))
-
-
-def message_of(result: Result) -> str:
-    """A handler may have its own form for errors."""
-    try:
-        return str(json.loads(result.body)["error"]["message"])
-    except (ValueError, LookupError, TypeError):
-        return repr(result.body[:200])[2:-1]

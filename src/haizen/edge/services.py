@@ -7,11 +7,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from haizen.core.errors import BadInput, HaizenError, NotFound, NotReady
-from haizen.core.messages import Result
 from haizen.core.strict import hint
 from haizen.edge.cameras import frame_after
 from haizen.edge.group import Workload
-from haizen.edge.router import Router, message_of
+from haizen.edge.replies import message_of
+from haizen.edge.router import Router
 from haizen.edge.topics import BrokerLimits
 from haizen.edge.unit import Unit
 from haizen.platforms.greengrass.front.shadows import Shadows
@@ -56,16 +56,11 @@ class Services:
         if name not in functions:
             raise NotFound(f"the group has no function {name[:100]!r}; {hint(name, functions, 'functions')}")
 
-        async def ask() -> Result:
-            return await self._units[name].ask(invocation(payload, None, context))
-
-        async def ask_and_forget() -> None:
-            self._router.reply(name, None, await ask())
-
+        request = invocation(payload, None, context)
         if not waits:
-            self._router.start(ask_and_forget())
+            self._router.ask(name, request)
             return b"", ""
-        if (result := await ask()).status < 400:
+        if (result := await self._units[name].ask(request)).status < 400:
             return result.body, ""
         return json.dumps({"errorMessage": message_of(result)}).encode(), "Unhandled"
 
@@ -80,8 +75,9 @@ class Services:
             advice = f"name one in functions.{self._caller}.camera" if cameras else "add one under `cameras`"
             raise BadInput(f"the group has {len(cameras) or 'no'} cameras; {advice}")
         name = name or cameras[0]
+        seconds = min(_FIRST_FRAME_SECONDS, self._workload.functions[self._caller].timeout / 2)
         try:
-            frame, _ = await asyncio.wait_for(frame_after(self._units[name], 0), _FIRST_FRAME_SECONDS)
+            frame, _ = await asyncio.wait_for(frame_after(self._units[name], 0), seconds)
         except TimeoutError:
             raise NotReady(f"the camera {name} has given no picture") from None
         if frame.status != 200:

@@ -21,6 +21,7 @@ StartLimitIntervalSec=0
 [Service]
 User={getpass.getuser()}
 Environment={_quoted(f"HAIZEN_HOME={home_folder()}")}
+EnvironmentFile=-/etc/default/haizen-edge
 ExecStart={" ".join(_quoted(word).replace("$", "$$") for word in command)}
 Restart=always
 RestartSec=5

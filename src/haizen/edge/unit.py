@@ -7,6 +7,7 @@ from haizen.core.errors import HaizenError, NotReady, Overloaded, SetupError, To
 from haizen.core.messages import Request, Result, error_result
 from haizen.core.settings import MB, Limits
 from haizen.edge.backoff import delays
+from haizen.edge.replies import message_of
 from haizen.host.child import explain
 from haizen.host.quiet import say
 from haizen.serving.deployment import Deployment
@@ -24,6 +25,7 @@ class Unit:
         self.deployment = server.detached(name, limits)
         self.was_tried = asyncio.Event()
         self._failure: str | None = None
+        self.last_error: str | None = None  # Of its last answer, if that was a failure of its own.
         self._early = self._early_bytes = 0  # What waits for it to start.
 
     @property
@@ -58,6 +60,11 @@ class Unit:
 
     async def ask(self, request: Request) -> Result:
         """A failure is a result too."""
+        result = await self._ask(request)
+        self.last_error = f"{self.name}: {message_of(result)}" if result.status >= 500 else None
+        return result
+
+    async def _ask(self, request: Request) -> Result:
         try:
             if (size := len(request.body)) > LIMITS.body_bytes:
                 raise TooLarge(f"the message has {size:,} bytes, and the limit is {LIMITS.body_bytes:,}")

@@ -15,6 +15,16 @@ from haizen.tasks.config import Classes, ClassifyImageConfig, ImageSettings, Ten
 
 _IMAGENET_MEAN, _IMAGENET_STD = (123.675, 116.28, 103.53), (58.395, 57.12, 57.375)
 _CROP_SHARE = 0.875
+_ONLY_MOVE_NUMBERS = (
+    "Identity",
+    "Flatten",
+    "Reshape",
+    "Squeeze",
+    "Unsqueeze",
+    "Transpose",
+    "Cast",
+    "Dropout",
+)
 # Pixels from 0 to 255 average about 115, and normalised ones about 0.
 _LEAST_MEAN_OF_RAW_PIXELS = 20
 
@@ -23,6 +33,8 @@ def with_labels(
     imported: Imported, synset: Path, shapes: Sequence[Shapes], pixel_range: tuple[float, float] | None
 ) -> Imported:
     if not isinstance(imported.task, TensorsConfig):
+        if pixel_range:
+            raise SetupError("--pixel-range does not apply, since its config says how photos are prepared")
         return imported
     try:
         labels = read_synset(synset.read_bytes())
@@ -32,6 +44,8 @@ def with_labels(
     try:
         height, width = _size(graph, shapes)
     except UnknownTask as reason:
+        if pixel_range:
+            raise SetupError(f"--pixel-range does not apply, because {reason}") from None
         return replace(imported, notes=imported.notes + as_bare_tensors(reason))
     _check_the_count(imported, len(labels), synset.name)
 
@@ -51,8 +65,7 @@ def with_labels(
         mean, std = _IMAGENET_MEAN, _IMAGENET_STD
         how = "normalised by ImageNet's mean and deviation. That is an ASSUMPTION; --pixel-range sets another"
     resize = int(height / _CROP_SHARE) if height == width else (height, width)
-    last = next(node for node in reversed(graph.node) if node.op_type not in ("Identity", "Flatten"))
-    classes = Classes(labels, "none" if last.op_type in ("Softmax", "Sigmoid") else "softmax")
+    classes = Classes(labels, "none" if _last_arithmetic(graph) in ("Softmax", "Sigmoid") else "softmax")
     note = f"{synset.name} names the classes. Photos are cropped to {height}x{width}, as RGB, and {how}."
     task = ClassifyImageConfig(ImageSettings(resize, (height, width), "bilinear", mean, std), classes)
     return replace(imported, task=task, notes=(*imported.notes, note))
@@ -66,6 +79,13 @@ def _size(graph: onnx.GraphProto, shapes: Sequence[Shapes]) -> tuple[int, int]:
         case [_, 3, height, width] if height and width and len(inputs) == len(graph.output) == 1:
             return height, width
     raise UnknownTask("a classifier takes one input of [N, 3, H, W] with H and W known, and has one output")
+
+
+def _last_arithmetic(graph: onnx.GraphProto) -> str:
+    makers, name = {output: node for node in graph.node for output in node.output}, graph.output[0].name
+    while name in makers and makers[name].op_type in _ONLY_MOVE_NUMBERS:
+        name = makers[name].input[0]
+    return makers[name].op_type if name in makers else ""
 
 
 def _check_the_count(imported: Imported, count: int, origin: str) -> None:

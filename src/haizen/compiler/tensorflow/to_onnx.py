@@ -16,6 +16,7 @@ from haizen.compiler.tensorflow.importing import store
 from haizen.core.errors import SetupError
 from haizen.core.predictor import Signature
 from haizen.core.tensors import Shapes, Tensors
+from haizen.engines.base import Loader
 from haizen.engines.litert import LiteRt
 from haizen.engines.tensorflow import TensorFlow
 
@@ -26,7 +27,9 @@ def import_tensorflow(source: TensorFlowSource, shapes: Sequence[Shapes]) -> Imp
     with tempfile.TemporaryDirectory() as scratch:
         stored = store(source, folder := Path(scratch))
         signature, path = stored.signatures[0], folder / stored.reference.graph
-        engine = (LiteRt if source.format == "TFLite model" else TensorFlow)(signature)
+        engine: Loader = TensorFlow(signature)
+        if source.format == "TFLite model":  # LiteRT opens its file at the first run, when the copy is gone.
+            engine, path = LiteRt(signature), source.root / source.names[0]
         session = engine.load(path, "reference", threads=1, streams=1, shapes=None)
         model = _converted(source, path, signature, folder / "graph.onnx")
     _name_as_the_signature_does(model.graph, signature)

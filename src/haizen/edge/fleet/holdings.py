@@ -60,7 +60,11 @@ class Holdings:
     def caching(self, sources: Iterable[str]) -> dict[str, str]:
         """What is compiled from a release's file is kept beside it, and so goes when it does."""
         carried = [path for path in map(Path, sources) if path.is_relative_to(self.files)]
-        return {"HAIZEN_HOME": str(carried[0].parent / ".home")} if carried else {}
+        return (
+            {"HAIZEN_HOME": str(self.files / carried[0].relative_to(self.files).parts[0] / ".home")}
+            if carried
+            else {}
+        )
 
     def tidy(self) -> None:
         kept = (self.record.current, self.record.previous)

@@ -5,7 +5,7 @@ import contextlib
 import os
 import shutil
 import tarfile
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from pathlib import Path
 
 from starlette.responses import FileResponse, Response
@@ -18,12 +18,16 @@ from haizen.edge.fleet.release import CARRIED, File
 from haizen.edge.group import from_folder
 from haizen.edge.http import address_of
 from haizen.host.files import cache_folder, sha256_of
+from haizen.host.quiet import say
+
+_HAVE_NEIGHBOURS = (".py", ".onnx")
 
 
 class Parcels:
     """They are kept in the cache, since a later release of one model still names the other files."""
 
-    def __init__(self, base: Path, url: str) -> None:
+    def __init__(self, base: Path, url: str, secrets: Iterable[str | Path]) -> None:
+        self._secrets = {Path(each).resolve() for each in secrets}
         self._base, self.url, self._folder = base, url, cache_folder("releases")
         self.files: dict[str, File] = {}  # By place.
 
@@ -32,8 +36,16 @@ class Parcels:
         path, partial = Path(from_folder(self._base, given)), self._folder / f".{os.getpid()}.partial"
         if not path.exists():
             raise SetupError(f"{path}: no such file or folder")
+        if path.suffix in _HAVE_NEIGHBOURS and path.is_file():
+            if self._base.resolve().is_relative_to(path.parent.resolve()):
+                say(f"{given} travels alone; if it needs files beside it, give it a folder of its own")
+            else:
+                return f"{self.add(str(path.parent))}/{path.name}"
         try:
-            (_pack if path.is_dir() else shutil.copyfile)(path, partial)
+            if path.is_dir():
+                _pack(path, partial, self._secrets)
+            else:
+                shutil.copyfile(path, partial)
             digest, size = sha256_of(partial), partial.stat().st_size
             if not (self._folder / digest).exists():  # Its date is what lets a download resume.
                 partial.replace(self._folder / digest)
@@ -61,8 +73,10 @@ class Parcels:
 
 
 @contextlib.asynccontextmanager
-async def offered(base: Path, serve: str | None, url: str | None) -> AsyncIterator[Parcels]:
-    parcels = Parcels(base, url or "")
+async def offered(
+    base: Path, serve: str | None, url: str | None, secrets: Iterable[str | Path]
+) -> AsyncIterator[Parcels]:
+    parcels = Parcels(base, url or "", secrets)
     if not serve:
         yield parcels
         return
@@ -70,6 +84,8 @@ async def offered(base: Path, serve: str | None, url: str | None) -> AsyncIterat
     if not url and address.host in ("0.0.0.0", "::"):
         raise SetupError("--serve needs an address that the devices can reach, or else --url")
     listener = Listener(address, [parcels.route()], None)
+    if not url and serve.isdecimal():
+        say(f"warning: only devices on this machine can reach {listener.url}; give --serve HOST:PORT")
     parcels.url, running = url or listener.url, asyncio.create_task(listener.run())
     try:
         yield parcels
@@ -79,12 +95,15 @@ async def offered(base: Path, serve: str | None, url: str | None) -> AsyncIterat
         await running
 
 
-def _pack(folder: Path, destination: Path) -> None:
+def _pack(folder: Path, destination: Path, secrets: set[Path]) -> None:
     """The same files give the same bytes, so a device does not fetch them again. Hidden ones stay behind."""
 
     def plain(member: tarfile.TarInfo) -> tarfile.TarInfo | None:
         name = Path(member.name).name
         if name.startswith(".") or name == "__pycache__":
+            return None
+        if (folder / member.name).resolve() in secrets:
+            say(f"{name} is left out of {folder.name}, since it may hold a secret")
             return None
         member.mode = 0o755 if member.mode & 0o100 else 0o644
         member.mtime = member.uid = member.gid = 0

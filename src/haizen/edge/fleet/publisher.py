@@ -53,14 +53,16 @@ class Publisher:
         await self._connection.open()
         try:
             own = map(topics.release, devices)
-            await self._connection.subscribe([topics.report("+"), topics.online("+"), topics.release(), *own])
+            await self._connection.subscribe(
+                [topics.report("+"), topics.online("+"), topics.release(), topics.release("+"), *own]
+            )
             await self._connection.deliver(topics.roll_call, b"?")
             await asyncio.sleep(_ROLL_CALL_SECONDS)
             yield
         finally:
             self._connection.close()
 
-    def _hear(self, topic: str, payload: bytes) -> None:
+    def _hear(self, topic: str, payload: bytes, is_retained: bool) -> None:
         _, _, kind, device = [*topic.split("/"), ""][:4]
         with contextlib.suppress(Unverified, ValueError, msgspec.DecodeError):
             if kind == "online":
@@ -109,7 +111,8 @@ class Publisher:
 
     def is_done_with(self, release: Release, device: str) -> bool:
         report = self.reports.get(device, Report())
-        return report.update >= release.version and report.state in ("running", "failed")
+        has_decided = report.update >= release.version and report.state in ("running", "failed")
+        return has_decided or report.refused == release.version
 
     async def follow(
         self, release: Release, seconds: float, on_change: Callable[[str, Report], None]

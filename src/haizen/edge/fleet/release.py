@@ -52,6 +52,7 @@ class Report(Struct, frozen=True):
     dropped: int = 0
     time: float = 0
     haizen: str = ""
+    refused: int = 0  # The version that the last release with a bad signature claimed.
 
 
 @dataclass(frozen=True)

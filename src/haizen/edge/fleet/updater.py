@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from typing import Protocol
 
 import msgspec
@@ -15,6 +15,7 @@ from haizen.core.errors import BadInput, HaizenError, SetupError
 from haizen.core.specs import Spec
 from haizen.edge.backoff import delays
 from haizen.edge.courier import Courier
+from haizen.edge.crew import Crew
 from haizen.edge.fleet.fetch import Errand
 from haizen.edge.fleet.holdings import Holdings
 from haizen.edge.fleet.release import Release, Report, Topics, Unverified, public_keys, unsealed
@@ -26,6 +27,7 @@ from haizen.host import child
 from haizen.host.quiet import say
 
 _MAX_ATTEMPTS = 3
+_FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 5, 300
 _REASON_CHARACTERS = 1000
 
 
@@ -38,7 +40,9 @@ class Device(Protocol):
 
     async def begin(self, workload: Workload) -> None: ...
 
-    async def switch_to(self, workload: Workload, commit: Callable[[], None]) -> None: ...
+    async def understudy(self, workload: Workload) -> Crew: ...
+
+    async def switch_to(self, new: Crew, commit: Callable[[], None]) -> None: ...
 
 
 class Updater:
@@ -47,6 +51,7 @@ class Updater:
         self._device, self._group, self._limits, self._holdings = device, group, limits, holdings
         self._topics, self._keys = Topics(group.fleet.name), public_keys(group.fleet.keys)
         self.patterns = (self._topics.release(), self._topics.release(group.name), self._topics.roll_call)
+        self._refusal = ""
         self._running: Release | None = None
         self._newest: Release | None = None
         self._has_news = asyncio.Event()
@@ -64,7 +69,9 @@ class Updater:
             report = replace(
                 self._report,
                 reason=self._report.reason[:_REASON_CHARACTERS],
-                problems=tuple(each[:_REASON_CHARACTERS] for each in device.problems[:10]),
+                problems=tuple(
+                    each[:_REASON_CHARACTERS] for each in (self._refusal, *device.problems[:10]) if each
+                ),
                 waiting=device.courier.waiting,
                 dropped=device.courier.dropped,
                 time=time.time(),
@@ -89,15 +96,15 @@ class Updater:
         except Unverified as error:
             # Anyone may have sent it, so it is neither stored nor allowed to disturb an update.
             if not 0 < error.version <= known:
-                say(f"warning: a release is refused: {error}")
-                if self._report.state in ("running", "failed"):
-                    self._tell(update=error.version, state="failed", reason=f"it is refused: {error}")
+                self._refusal = f"a release is refused: {error}"
+                say(f"warning: {self._refusal}")
+                self._tell(refused=error.version)
             return
         is_ours = release.fleet == self._topics.fleet and self._group.name in (
             release.devices or [self._group.name]
         )
         if is_ours and release.version > known:
-            self._newest = release
+            self._newest, self._refusal = release, ""
             self._has_news.set()
 
     def _workload_of(self, release: Release) -> Workload:
@@ -131,58 +138,81 @@ class Updater:
         return self._tell(version=0)
 
     async def run(self) -> None:
+        pauses = delays(_LONGEST_RETRY_SECONDS)
         while True:
-            await self._has_news.wait()
+            # What failed at a start may only have been early, before the network or a mount.
+            fallen = self._holdings.record.current if self._holdings.record.current != self._running else None
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(
+                    self._has_news.wait(), _FIRST_RETRY_SECONDS + next(pauses) if fallen else None
+                )
+            release = self._newest if self._has_news.is_set() else fallen
             self._has_news.clear()
-            release = self._newest
             assert release
             try:
-                if await self._fetch(release):
-                    await self._try(release)
+                if crew := await self._unless_overtaken(self._make_ready(release)):
+                    await self._switch(release, crew)
             except HaizenError as error:
                 say(f"warning: release {release.version} failed, so the old version stays: {error}")
                 with contextlib.suppress(SetupError):
-                    self._holdings.change(decided=release.version, failure=str(error))
+                    self._decide(release, failure=str(error))
                 self._tell(state="failed", reason=str(error))
             if not self._has_news.is_set():  # A newer release may need the same files.
                 await asyncio.to_thread(self._holdings.tidy)
 
-    async def _fetch(self, release: Release) -> bool:
-        """False if a newer release has come meanwhile."""
-        self._tell(update=release.version, state="downloading", reason="")
-        say(f"fetching release {release.version}")
-        self._workload_of(release)
-        work = asyncio.create_task(self._fetch_until_done(release))
-        news = asyncio.create_task(self._has_news.wait())
+    async def _unless_overtaken(self, making: Coroutine[None, None, Crew]) -> Crew | None:
+        work, news = asyncio.create_task(making), asyncio.create_task(self._has_news.wait())
         try:
             await asyncio.wait([work, news], return_when=asyncio.FIRST_COMPLETED)
         finally:
             work.cancel()
             news.cancel()
             await asyncio.wait([work, news])
-        return not work.cancelled() and work.result()
+        return None if work.cancelled() else work.result()
 
-    async def _fetch_until_done(self, release: Release) -> bool:
-        errand, pauses = Errand(release.files, str(self._holdings.files)), delays(300)
+    async def _make_ready(self, release: Release) -> Crew:
+        self._tell(update=release.version, state="downloading", reason="")
+        say(f"fetching release {release.version}")
+        self._check_it_loses_nothing(release)
+        workload = self._workload_of(release)
+        errand, pauses = Errand(release.files, str(self._holdings.files)), delays(_LONGEST_RETRY_SECONDS)
         while obstacle := await child.call_async("haizen.edge.fleet.fetch:fetch", errand, str):
             if obstacle != self._report.reason:
                 say(f"warning: {obstacle}; trying again")
                 self._tell(reason=obstacle)
             await asyncio.sleep(next(pauses))
-        return True
 
-    async def _try(self, release: Release) -> None:
-        holdings, record = self._holdings, self._holdings.record
+        record = self._holdings.record
         attempts = record.attempts if record.trying == release.version else 0
         if attempts >= _MAX_ATTEMPTS:
             raise SetupError(f"the agent ended {attempts} times while trying it; is there enough memory?")
-        holdings.change(trying=release.version, attempts=attempts + 1)
+        self._holdings.change(trying=release.version, attempts=attempts + 1)
         self._tell(state="trying", reason="")
+        return await self._device.understudy(workload)
 
-        def commit() -> None:
-            holdings.change(current=release, previous=self._running, decided=release.version, failure="")
+    def _check_it_loses_nothing(self, release: Release) -> None:
+        """A release of one model repeats the last release, which its publisher had from the broker."""
+        last = self._holdings.record.current
+        if (
+            last
+            and release.workload is None
+            and (last.workload is not None or last.models.keys() - release.models.keys())
+        ):
+            raise SetupError(
+                f"it has only {', '.join(release.models)}, and would undo the rest of release "
+                f"{last.version}, which the broker no longer has for all; "
+                "publish the whole group"
+            )
 
-        await self._device.switch_to(self._workload_of(release), commit)
+    async def _switch(self, release: Release, crew: Crew) -> None:
+        await self._device.switch_to(
+            crew, lambda: self._decide(release, current=release, previous=self._running, failure="")
+        )
         self._running = release
         say(f"running release {release.version}")
         self._tell(version=release.version, state="running")
+
+    def _decide(self, release: Release, **outcome: object) -> None:
+        self._holdings.change(
+            decided=max(release.version, self._holdings.record.decided), attempts=0, **outcome
+        )

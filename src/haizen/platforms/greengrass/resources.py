@@ -7,7 +7,7 @@ from pathlib import Path
 
 from haizen.codecs.synset import as_synset
 from haizen.core.errors import SetupError
-from haizen.core.settings import CompileOrder
+from haizen.core.settings import CompileOptions, CompileOrder
 from haizen.platforms.greengrass.wire import Prepared, Wanted
 from haizen.sources.kinds import is_bundle
 from haizen.sources.locate import locate
@@ -16,7 +16,7 @@ from haizen.usercode.environment import packages_for
 
 _ARCHIVES = (".zip", ".tar.gz", ".tgz", ".tar")
 _USUAL_HANDLERS = ("handler", "function_handler", "lambda_handler")
-_IMPORTS_DLR = re.compile(rb"^\s*(from|import) dlr\b", re.MULTILINE)
+_IMPORTS_DLR = re.compile(rb"^\s*(from|import) (.*, *)?dlr\b", re.MULTILINE)
 
 
 def prepare(wanted: Wanted) -> Prepared:
@@ -40,7 +40,8 @@ def prepare(wanted: Wanted) -> Prepared:
     for path in wanted.volumes.values():
         if not Path(path).exists():
             raise SetupError(f"its volume {path} does not exist")
-    if any(_IMPORTS_DLR.search(script.read_bytes()) for script in scripts):
+    everything = scripts if wanted.code.endswith(".py") else filter(Path.is_file, code.rglob("*.py"))
+    if models and any(_IMPORTS_DLR.search(script.read_bytes()) for script in everything):
         _compile_ahead(list(models.values()))
     requirements = code / "requirements.txt"
     has_requirements = requirements.is_file() and not wanted.code.endswith((".py", *_ARCHIVES))
@@ -93,10 +94,17 @@ def _found(scripts: list[Path], origin: str) -> str:
     return found[0]
 
 
+def order_for(path: Path, shapes: str | None = None) -> CompileOrder:
+    """For `dlr`. A bundle has had its model-shapes.json."""
+    if not shapes and (listed := path / "model-shapes.json").is_file() and not any(path.glob("*.haizen")):
+        shapes = str(listed)
+    return CompileOrder("model", str(path), CompileOptions(input_shapes=shapes))
+
+
 def _compile_ahead(folders: list[str]) -> None:
     """So that no call's time-out has to cover it. `dlr` says what is wrong with one that the code loads."""
     from haizen.compiler.prepare import prepare as compile_for_here
 
     for folder in folders:
         with contextlib.suppress(SetupError):
-            compile_for_here(CompileOrder("model", folder))
+            compile_for_here(order_for(Path(folder)))

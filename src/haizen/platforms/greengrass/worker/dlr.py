@@ -12,15 +12,19 @@ import numpy as np
 from haizen.bundles.manifest import read_manifest
 from haizen.core.errors import SetupError
 from haizen.core.predictor import Launch
-from haizen.core.settings import CompileOptions, CompileOrder
 from haizen.core.tensors import Array, Tensors, TensorSpec
 from haizen.host import child
 from haizen.host.quiet import disable_telemetry
+from haizen.platforms.greengrass.resources import order_for
 from haizen.tasks.config import ClassifyImageConfig
 from haizen.usercode.loaded import Model
 
 VERSION = "1.10.0"
 _DEVICES = ("cpu", "gpu", "opencl")
+
+
+def _channels_last(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return shape[0], *shape[2:], shape[1]
 
 
 class DLRModel:
@@ -52,7 +56,7 @@ class DLRModel:
             self.run({name: np.zeros(self._shapes[name], spec.dtype) for name, spec in self._inputs.items()})
 
     def _load(self, path: str, shapes: Mapping[str, tuple[int, ...]], for_the_compiler: str | None) -> None:
-        order = CompileOrder(Path(path).name, path, CompileOptions(input_shapes=for_the_compiler))
+        order = order_for(Path(path), for_the_compiler)
         launch = child.call("haizen.compiler.prepare:prepare", order, Launch)
         stored = read_manifest(Path(launch.arguments["folder"])).model
         self._graph, self._inputs = stored.graph, {spec.name: spec for spec in stored.graph.inputs}
@@ -65,7 +69,21 @@ class DLRModel:
             self._shapes = dict.fromkeys(self._inputs, (1, 3, *stored.task.image.crop))
         elif stored.buckets:
             self._shapes = dict(stored.buckets[0])
+        # Neo's Keras models take [N, C, H, W], and so code written for them sends that.
+        is_keras = any(each.suffix in (".h5", ".keras") for each in (Path(path), *Path(path).glob("*")))
+        self._turned = {
+            name for name, spec in self._inputs.items() if is_keras and len(spec.shape or ()) == 4
+        }
         for name, shape in self._by_our_names(shapes).items() if shapes else ():
+            if (
+                len(shape) == 4
+                and not self._inputs[name].accepts(shape)
+                and self._inputs[name].accepts(_channels_last(shape))
+            ):
+                shape = _channels_last(shape)
+                self._turned.add(name)
+            else:
+                self._turned.discard(name)
             if not self._inputs[name].accepts(shape):
                 raise ValueError(f"input_shape gives {list(shape)} for the input {self._inputs[name]}")
             self._shapes[name] = shape
@@ -104,12 +122,25 @@ class DLRModel:
         array, shape = np.asarray(value), self._shapes.get(spec.name)
         if array.dtype != spec.dtype and spec.dtype != "float32":
             raise ValueError(f"the input {spec.name!r} must be {spec.dtype}; got {array.dtype}")
-        if shape is not None and array.size == math.prod(shape) and not spec.accepts(array.shape):
+        if spec.name in self._turned and not spec.accepts(array.shape):
+            if shape and array.ndim < 4 and array.size == math.prod(shape) and array.shape != shape[1:]:
+                array = array.reshape(shape[0], shape[3], *shape[1:3])
+            array = array.transpose(0, 2, 3, 1) if array.ndim == 4 else array
+        # Three or more axes in another order would be scrambled, and not converted.
+        is_plain = np.squeeze(array).ndim < 3 or np.squeeze(array).shape == tuple(
+            n for n in shape or () if n != 1
+        )
+        if (
+            shape is not None
+            and array.size == math.prod(shape)
+            and is_plain
+            and not spec.accepts(array.shape)
+        ):
             array = array.reshape(shape)
         if not spec.accepts(array.shape):
             wanted = f"{math.prod(shape):,} elements, as {list(shape)}" if shape else str(spec)
             raise ValueError(f"the input {spec.name!r} needs {wanted}; got {list(array.shape)}")
-        return array.astype(spec.dtype, copy=False)
+        return np.ascontiguousarray(array, spec.dtype).reshape(array.shape)
 
     def get_input(self, name: str, shape: Sequence[int] | None = None) -> Array:
         if name not in self._last_feeds:

@@ -57,7 +57,9 @@ class FunctionPredictor:
         os.chdir(files.code)
         # A zip's own greengrasssdk needs a real core, so ours comes first; its own camera is to be used.
         sys.path[:0] = [str(_HERE / "shims"), files.code, str(_HERE / "fallbacks")]
-        logging.basicConfig(level=logging.INFO, format="%(levelname)s %(message)s")
+        # With no handler of ours, so that the function's own `basicConfig` still counts.
+        for each in filter(None, (logging.root, logging.lastResort)):
+            each.setLevel(logging.INFO)
         module, _, function = files.handler.rpartition(".")
         with blaming(f"cannot load {files.handler}"):
             self._handler: Any = getattr(importlib.import_module(module), function, None)

@@ -1,0 +1,67 @@
+"""Publish answers in the order of their messages, which is all that says what each one answers."""
+
+import contextlib
+import json
+from collections import defaultdict, deque
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+
+from haizen.core.errors import HaizenError
+from haizen.core.messages import Result, error_result
+from haizen.edge.complaints import Complaints
+
+Send = Callable[[str, bytes], None]
+
+MOST_WAITING = 20_000
+
+
+@dataclass(slots=True)
+class _Place:
+    name: str
+    topic: str | None
+    result: Result | None = None
+
+
+class Replies:
+    def __init__(self, send: Send) -> None:
+        self.send, self.complaints = send, Complaints()
+        self._lines: defaultdict[Hashable, deque[_Place]] = defaultdict(deque)
+
+    def reserve(self, key: Hashable, name: str, topic: str | None) -> Callable[[Result], None] | None:
+        """A place in the line of that key, and the function that fills it. None if the line is full."""
+        if not topic:
+            return lambda result: self.publish(name, None, result)
+        if len(line := self._lines[key]) >= MOST_WAITING:
+            self.complaints.say(
+                name, f"{name}: {MOST_WAITING:,} replies wait for one, so messages are ignored"
+            )
+            return None
+        line.append(place := _Place(name, topic))
+
+        def fill(result: Result) -> None:
+            place.result = result
+            while line and (ready := line[0].result):
+                first = line.popleft()
+                self.publish(first.name, first.topic, ready)
+
+        return fill
+
+    def publish(self, name: str, topic: str | None, result: Result) -> None:
+        if result.status >= 500 or (result.status >= 400 and not topic):
+            self.complaints.say(cause := f"{name}: {message_of(result)}", cause)
+        if not topic or not result.body:
+            return
+        try:
+            self.send(topic, result.body)
+        except HaizenError as error:
+            self.complaints.say(name, f"{name}: cannot publish an answer: {error}")
+            with contextlib.suppress(HaizenError):
+                self.send(topic, error_result(error).body)
+
+
+def message_of(result: Result) -> str:
+    """A handler may have its own form for errors."""
+    try:
+        return str(json.loads(result.body)["error"]["message"])
+    except (ValueError, LookupError, TypeError):
+        return repr(result.body[:200])[2:-1]
