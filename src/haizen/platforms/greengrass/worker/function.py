@@ -58,8 +58,9 @@ class FunctionPredictor:
         # A zip's own greengrasssdk needs a real core, so ours comes first; its own camera is to be used.
         sys.path[:0] = [str(_HERE / "shims"), files.code, str(_HERE / "fallbacks")]
         # With no handler of ours, so that the function's own `basicConfig` still counts.
-        for each in filter(None, (logging.root, logging.lastResort)):
-            each.setLevel(logging.INFO)
+        logging.root.setLevel(logging.INFO)
+        if logging.lastResort:
+            logging.lastResort.setLevel(logging.INFO)
         module, _, function = files.handler.rpartition(".")
         with blaming(f"cannot load {files.handler}"):
             self._handler: Any = getattr(importlib.import_module(module), function, None)
