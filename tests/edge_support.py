@@ -3,7 +3,10 @@
 import contextlib
 import json
 import os
+import select
 import shutil
+import socket
+import socketserver
 import subprocess
 import textwrap
 import threading
@@ -41,6 +44,27 @@ class Mosquitto:
         self.process.wait()
 
     __enter__, __exit__ = start, stop
+
+
+@contextlib.contextmanager
+def hanging_up_on(word, broker):
+    """The URL of a relay that closes any connection that sends it, as AWS does on a forbidden filter."""
+
+    class Relay(socketserver.BaseRequestHandler):
+        def handle(self):
+            with socket.create_connection(("127.0.0.1", broker.port)) as far, contextlib.suppress(OSError):
+                other = {self.request: far, far: self.request}
+                while (
+                    data := (end := select.select(list(other), [], [])[0][0]).recv(65536)
+                ) and word not in data:
+                    other[end].sendall(data)
+
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Relay) as relay:
+        threading.Thread(target=relay.serve_forever, daemon=True).start()
+        try:
+            yield f"mqtt://127.0.0.1:{relay.server_address[1]}"
+        finally:
+            relay.shutdown()
 
 
 class Listener:

@@ -11,7 +11,7 @@ import subprocess
 import httpx
 import psutil
 import pytest
-from edge_support import Agent, Listener, Mosquitto, error_in, write_group
+from edge_support import Agent, Listener, Mosquitto, error_in, hanging_up_on, write_group
 from pictures import picture, saved
 from support import error_line, free_port, need, succeed, wait_until
 
@@ -132,6 +132,15 @@ def test_aws_limits_and_a_message_that_the_broker_will_never_take(tmp_path):
                 client.send("in", size)
             assert client.wait_for("out", 3)[1:] == [b'"x"', b'"xx"']
             assert "hung up 5 times on one message to out" in agent.log
+
+
+def test_a_filter_that_the_broker_hangs_up_on_costs_no_other(tmp_path):
+    routes = [{"topic": topic, "to": "echo", "reply": "out"} for topic in ("banned", "in")]
+    with Mosquitto(tmp_path) as broker, Listener(broker) as client, hanging_up_on(b"banned", broker) as url:
+        group = write_group(tmp_path / "a", url, ECHO, **ECHOES | {"subscriptions": routes})
+        with Agent(group).ready() as agent:
+            assert client.ask("in", 1, "out") == 1
+            assert "hung up on a subscription to banned" in agent.log
 
 
 @pytest.fixture(scope="module")

@@ -4,15 +4,21 @@ import asyncio
 import http.client
 import json
 import signal
+import socket
+import subprocess
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from subprocess import PIPE
 
 import httpx
 import pytest
 from models import counter, tiny_resnet
 from pictures import picture, saved
 from support import is_gone, message_of, serve, wait_until
+
+from haizen.host.lifetime import python_command
+from haizen.worker.framing import frame
 
 A_MOMENT, FOREVER = 1_500_000, 10**15
 
@@ -193,3 +199,21 @@ def test_a_client_that_leaves_with_two_requests_in_its_pipeline(model):
             connection.sendall(b"GET /health/live HTTP/1.1\r\n\r\n")
         wait_until(lambda: server.metric("haizen_requests_total"))
         assert server.answer(count_to(7)) == counted(7)
+
+
+@pytest.mark.parametrize("order", [b"", frame(("builtins:open", {}))])
+def test_a_worker_whose_front_has_gone_leaves_quietly(order):
+    ours, theirs = socket.socketpair()
+    with theirs:
+        with ours:
+            ours.sendall(order)
+        command = python_command("haizen.worker", str(theirs.fileno()))
+        assert subprocess.run(command, pass_fds=[theirs.fileno()], capture_output=True).stderr == b""
+
+
+def test_a_child_whose_parent_has_gone_leaves_quietly():
+    command = python_command("haizen.host.child", "haizen.host.files:sha256_of")
+    with subprocess.Popen(command, stdin=PIPE, stdout=PIPE, stderr=PIPE) as child:
+        child.stdout.close()
+        child.stdin.close()
+        assert child.stderr.read() == b""

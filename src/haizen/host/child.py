@@ -1,6 +1,7 @@
 """Call a function in a process that exits, so that its memory, threads and crashes stay there."""
 
 import asyncio
+import contextlib
 import os
 import pkgutil
 import subprocess
@@ -70,8 +71,9 @@ def _main() -> None:
         if debugging():
             traceback.print_exc()
         reply = {"error": explain(error)}
-    replies.write(msgspec.json.encode(reply))
-    replies.flush()
+    with contextlib.suppress(BrokenPipeError):  # A killed parent's pipes close before its children hear.
+        replies.write(msgspec.json.encode(reply))
+        replies.flush()
     sys.stdout.flush()
     os._exit(0)  # Engines can be slow to tear down, and nothing is left to save.
 

@@ -34,7 +34,13 @@ def run_worker(control_socket: socket.socket, lane_sockets: Sequence[socket.sock
         each.set_inheritable(False)
     control.connect(control_socket)
     messages = framing.read_frames(control_socket.makefile("rb"))
-    loader, arguments = next(messages)
+    _run_then_exit(partial(_load_and_serve, messages, lane_sockets))
+
+
+def _load_and_serve(messages: Iterator[Any], lane_sockets: Sequence[socket.socket]) -> None:
+    if (launch := next(messages, None)) is None:  # The front was killed.
+        return
+    loader, arguments = launch
     try:
         predictor: Predictor = pkgutil.resolve_name(loader)(**arguments)
         codec_named("native")
@@ -54,7 +60,7 @@ def run_worker(control_socket: socket.socket, lane_sockets: Sequence[socket.sock
     ):
         threading.Thread(target=_run_then_exit, args=(work,), daemon=True).start()
     # Users' code expects its calls on the thread that loaded it: PyTorch's grad mode, for one, is per thread.
-    _run_then_exit(lanes[0].run)
+    lanes[0].run()
 
 
 def _run_then_exit(work: Callable[[], None]) -> NoReturn:
