@@ -15,6 +15,7 @@ os.environ |= {
     "AWS_DEFAULT_REGION": "us-east-1",
     "AWS_EC2_METADATA_DISABLED": "true",
     "NO_GCE_CHECK": "true",
+    "HAIZEN_QUICK_TIMING": "1",  # Answers are checked the same. A test that is about timing sets FULL_TIMING.
     # Several test files run at once. PyTorch's threads then spin on each other, six times slower than one.
     "OMP_NUM_THREADS": "1",
 }
@@ -32,12 +33,6 @@ def home(tmp_path_factory):
     folder = tmp_path_factory.mktemp("home")
     os.environ["HAIZEN_HOME"] = str(folder)
     return folder
-
-
-@pytest.fixture(scope="module", autouse=True)
-def timing(request):
-    """Only the compiler's own tests are about how builds are timed. The checks of answers stay the same."""
-    os.environ["HAIZEN_QUICK_TIMING"] = str(int(request.path.name != "test_compiler.py"))
 
 
 @pytest.fixture(scope="session")

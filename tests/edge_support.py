@@ -134,7 +134,7 @@ class Agent:
 
         with contextlib.ExitStack() as on_failure:
             on_failure.push(self)
-            wait_until(has_said, seconds)
+            wait_until(has_said, seconds, lasts=True)
             on_failure.pop_all()
         return self
 

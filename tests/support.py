@@ -19,6 +19,7 @@ from prometheus_client.parser import text_string_to_metric_families
 ROOT = Path(__file__).resolve().parents[1]
 SHARED = ROOT.parent / "shared"
 HAIZEN = str(Path(sys.executable).with_name("haizen"))
+FULL_TIMING = {"HAIZEN_QUICK_TIMING": "0"}
 
 
 def need(condition, reason):
@@ -68,11 +69,12 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def wait_until(condition, seconds=30):
-    deadline = time.monotonic() + seconds
+def wait_until(condition, seconds=30, lasts=False):
+    """A condition that `lasts` cannot be missed, so it is asked ever less often, which spares the CPU."""
+    start = time.monotonic()
     while not (result := condition()):
-        assert time.monotonic() < deadline, "waited in vain"
-        time.sleep(0.02)
+        assert (waited := time.monotonic() - start) < seconds, "waited in vain"
+        time.sleep(0.02 + min(lasts * waited / 20, 1))
     return result
 
 
@@ -140,7 +142,7 @@ def serve(*arguments, until="/health/ready", env=None, program=HAIZEN, cwd=None,
         server = RunningServer(process, port, log)
         server.grpc_address = f"127.0.0.1:{grpc_port}"
         try:
-            wait_until(lambda: server.status_of(until) == 200, seconds=800)
+            wait_until(lambda: server.status_of(until) == 200, seconds=800, lasts=True)
             yield server
             assert server.expects_tracebacks or "Traceback" not in server.log, server.log
         finally:

@@ -9,7 +9,7 @@ import onnx
 import pytest
 from models import doubler, save_graph, tiny_text_classifier
 from pictures import picture, saved
-from support import ROOT, compile_report, error_line, haizen, predictions, serve, succeed
+from support import FULL_TIMING, ROOT, compile_report, error_line, haizen, predictions, serve, succeed
 
 from haizen.bundles.checks import read_checks
 from haizen.compiler.buckets import read_input_shapes
@@ -62,14 +62,14 @@ def rewritten(bundle, change):
 
 
 def test_without_samples_only_float32_is_tried(classifier):
-    candidates, _ = compile_report(classifier)
+    candidates, _ = compile_report(classifier, env=FULL_TIMING)
     assert candidates.keys() == {f"{engine} float32" for engine in installed_engines()}
     assert sorted(each["outcome"] for each in candidates.values()) == [
         "chosen",
         *["passed"] * (len(candidates) - 1),
     ]
     assert all(each["latency_ms"] and each["per_second"] and each["reason"] for each in candidates.values())
-    text = succeed("compile", classifier).stdout
+    text = succeed("compile", classifier, env=FULL_TIMING).stdout
     assert "CHOSEN: the fastest that holds" in text
     assert "No --samples, so int8 and bfloat16 were not tried." in text
 
@@ -123,7 +123,7 @@ def test_samples_are_split_and_every_precision_is_judged_on_unseen_ones(classifi
     (samples / "again").mkdir()
     shutil.copy(samples / "1.jpg", samples / "again" / "copy.jpg")
     candidates, report = compile_report(
-        classifier, "--samples", samples, "--min-agreement", 0.5, "-o", "m.haizen"
+        classifier, "--samples", samples, "--min-agreement", 0.5, "-o", "m.haizen", env=FULL_TIMING
     )
     engines = installed_engines().items()
     assert candidates.keys() == {f"{name} {each}" for name, engine in engines for each in engine.precisions()}

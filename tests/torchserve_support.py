@@ -80,7 +80,9 @@ class TorchServe:
         assert finished.returncode == 0, finished.stdout
         self.said, front = finished.stdout, self.front
         try:
-            wait_until(lambda: self.ping() in ((200, 400) if until_healthy else (200, 400, 500)), 180)
+            wait_until(
+                lambda: self.ping() in ((200, 400) if until_healthy else (200, 400, 500)), 180, lasts=True
+            )
             yield self
         finally:
             family = [] if is_gone(front) else [front, *front.children(recursive=True)]
