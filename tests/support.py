@@ -73,7 +73,8 @@ def wait_until(condition, seconds=30, lasts=False):
     """A condition that `lasts` cannot be missed, so it is asked ever less often, which spares the CPU."""
     start = time.monotonic()
     while not (result := condition()):
-        assert (waited := time.monotonic() - start) < seconds, "waited in vain"
+        waited = time.monotonic() - start
+        assert waited < seconds, "waited in vain"
         time.sleep(0.02 + min(lasts * waited / 20, 1))
     return result
 
