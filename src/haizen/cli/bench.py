@@ -41,8 +41,8 @@ def run(arguments: argparse.Namespace) -> int:
     )
     for key, value in figures.items():
         name, _, unit = key.rpartition("_")
-        number = f"{value:10.2f}" if unit == "ms" else f"{value:10.4g}"
-        print(f"  {name:<9}{number} {unit.replace('2', '^2')}  {_IN_WORDS.get(name, '')}".rstrip())
+        shown = f"{value:10.2f}" if unit == "ms" else f"{value:10.4g}"
+        print(f"  {name:<9}{shown} {unit.replace('2', '^2')}  {_IN_WORDS.get(name, '')}".rstrip())
     print()
     most = max(count for _, _, count in bars)
     for low, high, count in bars:

@@ -21,6 +21,7 @@ Percent = Annotated[float, Meta(ge=0, le=100)]
 Count = Annotated[int, Meta(ge=1, le=1024)]
 Text = Annotated[str, Meta(pattern=r"^[^\x00]*$")]
 UrlPath = Annotated[str, Meta(pattern=r"^/[!-~]*$")]
+PATH_KEYS = ("source", "samples", "input_shapes", "artifacts")  # Those of a Spec that may name a file.
 HEADER_NAME = re.compile(r"[A-Za-z0-9_.-]{1,100}")
 
 

@@ -61,7 +61,7 @@ class Agent:
     async def _listen_for(self, *crews: Crew) -> None:
         own = self._updater.patterns if self._updater else ()
         await self.link.listen_to(
-            without_overlaps([*own, *(each for crew in crews for each in crew.patterns)])
+            without_overlaps([*own, *(each for crew in crews for each in crew.workload.patterns)])
         )
 
     def _crew_for(self, workload: Workload) -> Crew:

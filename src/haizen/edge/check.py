@@ -7,7 +7,7 @@ from haizen.core.errors import SetupError
 from haizen.edge.broker import Broker
 from haizen.edge.connection import Connection
 from haizen.edge.fleet.release import public_keys
-from haizen.edge.group import BROKER, Group
+from haizen.edge.group import Group
 from haizen.edge.group_file import on_this_device
 
 
@@ -27,4 +27,4 @@ async def check(group: Group, broker: Broker, base: Path) -> None:
     client_id = f"{group.name}-check" if group.keep_session else group.name
     with contextlib.closing(Connection(broker, client_id, lambda *message: None)) as connection:
         await connection.open()
-        await connection.subscribe({each.topic for each in workload.subscriptions if each.source == BROKER})
+        await connection.subscribe(workload.patterns)

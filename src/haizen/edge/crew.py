@@ -12,7 +12,7 @@ from haizen.core.errors import SetupError
 from haizen.core.specs import Spec
 from haizen.edge.cameras import camera_unit
 from haizen.edge.functions import FunctionUnit
-from haizen.edge.group import BROKER, Workload
+from haizen.edge.group import Workload
 from haizen.edge.replies import Replies
 from haizen.edge.router import Router
 from haizen.edge.services import Services
@@ -52,10 +52,6 @@ class Crew:
         self._running = contextlib.AsyncExitStack()
         self._tasks: list[asyncio.Task[None]] = []
         self._make_the_rest()
-
-    @property
-    def patterns(self) -> set[str]:
-        return {each.topic for each in self.workload.subscriptions if each.source == BROKER}
 
     @property
     def problems(self) -> list[str]:

@@ -8,8 +8,8 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct, field
 from msgspec.structs import replace
 
-from haizen.core.specs import Spec, Text
-from haizen.sources.kinds import split_python_source
+from haizen.core.specs import PATH_KEYS, Spec, Text
+from haizen.sources.kinds import is_a_path, split_python_source
 
 BROKER, SHADOW = "broker", "shadow"  # The ends of a subscription that every group has.
 
@@ -60,6 +60,11 @@ class Workload(_Keys, frozen=True, kw_only=True):
     subscriptions: tuple[Subscription, ...] = ()
     unmatched: Literal["broker", "drop"] = "broker"
 
+    @property
+    def patterns(self) -> set[str]:
+        """The filters that it needs from the broker."""
+        return {each.topic for each in self.subscriptions if each.source == BROKER}
+
     def alone(self) -> "Workload":
         return Workload(**{name: getattr(self, name) for name in Workload.__struct_fields__})
 
@@ -68,11 +73,10 @@ class Workload(_Keys, frozen=True, kw_only=True):
 
         def moved(given: str) -> str:
             path, name = split_python_source(given) or (given, "")
-            return given if is_remote(given) else change(path) + f":{name}" * bool(name)
+            return change(path) + f":{name}" * bool(name) if is_a_path(given) else given
 
         def model(spec: Spec) -> Spec:
-            keys = ("source", "samples", "input_shapes", "artifacts")
-            return replace(spec, **{key: moved(given) for key in keys if (given := getattr(spec, key))})
+            return replace(spec, **{key: moved(given) for key in PATH_KEYS if (given := getattr(spec, key))})
 
         def function(each: Function) -> Function:
             return replace(each, code=moved(each.code), models={k: moved(v) for k, v in each.models.items()})
@@ -107,10 +111,6 @@ class Group(Workload, frozen=True, kw_only=True):
     spool_mb: Annotated[float, Meta(ge=0.001, le=1e6)] = 100
     http: str | Annotated[int, Meta(ge=0, le=65535)] | None = None
     fleet: Fleet | None = None
-
-
-def is_remote(source: str) -> bool:
-    return "://" in source or source.lstrip().startswith(("hf:", "{", "["))
 
 
 def from_folder(folder: Path, given: str) -> str:

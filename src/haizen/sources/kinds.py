@@ -56,13 +56,22 @@ def kind_of(source: str) -> Kind:
         return MODEL
     if split_python_source(source):
         return PYTHON
-    path = urlsplit(source).path if "://" in source else source
+    path = _path_in(source)
     is_archive = path.endswith((".mar", ".tar.gz")) or Path(path, "MAR-INF").expanduser().is_dir()
     return TORCHSERVE if is_archive else MODEL
 
 
 def is_tar(source: str) -> bool:
-    return (urlsplit(source).path if "://" in source else source).endswith(".tar.gz")
+    return _path_in(source).endswith(".tar.gz")
+
+
+def _path_in(source: str) -> str:
+    return urlsplit(source).path if "://" in source else source
+
+
+def is_a_path(given: str) -> bool:
+    """And not a URL, a name on the hub, or JSON."""
+    return "://" not in given and not given.lstrip().startswith(("hf:", "{", "["))
 
 
 def split_python_source(source: str) -> tuple[str, str] | None:

@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 
 from haizen.codecs.synset import as_synset
+from haizen.compiler.neo import LABELS_FILE, SHAPES_FILE
 from haizen.core.errors import SetupError
 from haizen.core.settings import CompileOptions, CompileOrder
 from haizen.platforms.greengrass.wire import Prepared, Wanted
@@ -65,7 +66,7 @@ def _as_a_folder(source: str, new: Path) -> Path:
 
     (new / f"{paths[0].stem.lstrip('.')}.haizen").symlink_to(paths[0])
     if labels := manifest_in(paths[0], files.source).model.labels:
-        (new / "synset.txt").write_text(as_synset(labels))
+        (new / LABELS_FILE).write_text(as_synset(labels))
     return new
 
 
@@ -96,7 +97,7 @@ def _found(scripts: list[Path], origin: str) -> str:
 
 def order_for(path: Path, shapes: str | None = None) -> CompileOrder:
     """For `dlr`. A bundle has had its model-shapes.json."""
-    if not shapes and (listed := path / "model-shapes.json").is_file() and not any(path.glob("*.haizen")):
+    if not shapes and (listed := path / SHAPES_FILE).is_file() and not any(path.glob("*.haizen")):
         shapes = str(listed)
     return CompileOrder("model", str(path), CompileOptions(input_shapes=shapes))
 
