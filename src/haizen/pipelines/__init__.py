@@ -1,0 +1,1 @@
+"""Graphs of steps, served as one model."""

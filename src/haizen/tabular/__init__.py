@@ -1,0 +1,1 @@
+"""Models that answer rows: estimators, PMML and PFA."""
