@@ -6,6 +6,7 @@ from haizen.core.predictor import Signature
 from haizen.core.tensors import Tensors
 from haizen.tasks.classify import Classifier
 from haizen.tasks.config import PIXELS_INPUT, ClassifyImageConfig
+from haizen.tasks.image_decode import ImageData
 from haizen.tasks.image_fit import fit_image
 
 
@@ -17,6 +18,6 @@ class ClassifyImage(Classifier):
         super().__init__(config.classes, graph)
         self._image = config.image
 
-    def prepare(self, instance: bytes, notices: dict[str, str]) -> Tensors:
+    def prepare(self, instance: ImageData, notices: dict[str, str]) -> Tensors:
         # Normalisation is part of the task's graph, so it takes the pixels as they are.
         return {PIXELS_INPUT: fit_image(instance, self._image)[None]}

@@ -1,4 +1,4 @@
-"""Image files, as people send them, to 8-bit RGB."""
+"""Image files, as people send them, to 8-bit RGB. A picture that is decoded already passes through."""
 
 import contextlib
 import io
@@ -6,6 +6,7 @@ import math
 import re
 import warnings
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
@@ -28,6 +29,9 @@ _MAGIC = {
     "AVIF": rb"....ftypavi",
 }
 
+# An image file's bytes, or upright uint8 RGB pixels of [H, W, 3]. Those may be a view, and are never changed.
+ImageData: TypeAlias = "bytes | Array"
+
 warnings.filterwarnings("ignore", module=r"PIL\.")
 
 
@@ -42,16 +46,21 @@ class Pixels:
 class ImageFile:
     """An image's size and orientation. The size is checked before any pixel is decoded."""
 
-    def __init__(self, data: bytes) -> None:
+    def __init__(self, data: ImageData) -> None:
+        self.is_jpeg, self._is_cmyk, self.orientation = True, False, 1
+        self._given: Array | None = None
+        if isinstance(data, np.ndarray):
+            self.width, self.height = _size_of_pixels(data)
+            self.is_jpeg, self._given = False, data
+            return
         self._data = data
-        self._is_jpeg, self._is_cmyk, self.orientation = True, False, 1
         if size := jpeg.plain_size(data):
             self.width, self.height = _checked(size)
             return
         image = self._image
         _checked(image.size)
-        self._is_jpeg, self._is_cmyk = image.format in ("JPEG", "MPO"), image.mode == "CMYK"
-        if not self._is_jpeg:
+        self.is_jpeg, self._is_cmyk = image.format in ("JPEG", "MPO"), image.mode == "CMYK"
+        if not self.is_jpeg:
             # PNG may keep its EXIF after the pixels, and Pillow turns a TIFF upright as it loads.
             self._load()
         self.width, self.height = image.size
@@ -65,7 +74,9 @@ class ImageFile:
 
     def decode(self, reduction: int = 1) -> Pixels:
         """A JPEG can be decoded at 1/2, 1/4 or 1/8 of its size, far faster. Others ignore `reduction`."""
-        if self._is_jpeg:
+        if self._given is not None:
+            return Pixels(self._given, 1)
+        if self.is_jpeg:
             width, height = math.ceil(self.width / reduction), math.ceil(self.height / reduction)
             rgb = jpeg.decode(self._data, width, height, self._is_cmyk)
             if rgb is not None:
@@ -98,6 +109,14 @@ def _checked(size: tuple[int, int]) -> tuple[int, int]:
             f"the limit is {MAX_IMAGE_PIXELS // 1_000_000} megapixels"
         )
     return size
+
+
+def _size_of_pixels(pixels: Array) -> tuple[int, int]:
+    if pixels.dtype != np.uint8 or pixels.ndim != 3 or pixels.shape[2] != 3:
+        raise BadInput(f"a picture must be uint8 [height, width, 3]; got {pixels.dtype} {list(pixels.shape)}")
+    if not pixels.size:
+        raise BadInput(f"the picture is empty: {pixels.shape[1]}x{pixels.shape[0]} pixels")
+    return _checked((pixels.shape[1], pixels.shape[0]))
 
 
 def _open(data: bytes) -> Image.Image:

@@ -14,7 +14,7 @@ from PIL import Image
 
 from haizen.core.tensors import Array
 from haizen.tasks.config import ImageSettings, Resample
-from haizen.tasks.image_decode import ImageFile
+from haizen.tasks.image_decode import ImageData, ImageFile
 
 try:
     import cykooz_resizer as simd
@@ -71,7 +71,7 @@ class _Axis(NamedTuple):
         return self.offset * scale, min((self.offset + self.kept) * scale, limit)
 
 
-def fit_image(data: bytes, settings: ImageSettings) -> Array:
+def fit_image(data: ImageData, settings: ImageSettings) -> Array:
     """An image file as upright uint8 pixels of shape (height, width, 3)."""
     file = ImageFile(data)
     orientation = _ORIENTATIONS[file.orientation]

@@ -13,7 +13,7 @@ from haizen.core.errors import BadInput, ModelError
 from haizen.core.predictor import Signature
 from haizen.core.tensors import Array, Tensors
 from haizen.tasks.config import ImageToImageConfig
-from haizen.tasks.image_decode import ImageFile
+from haizen.tasks.image_decode import ImageData, ImageFile
 
 _MIN_DECIBELS = 35
 _SAVING: dict[str, dict[str, Any]] = {
@@ -39,8 +39,9 @@ class ImageToImage:
         self._low, high = config.pixel_range
         self._span = high - self._low
 
-    def prepare(self, instance: bytes, notices: dict[str, str]) -> Tensors:
-        picture, config = ImageFile(instance).upright(), self._config
+    def prepare(self, instance: ImageData, notices: dict[str, str]) -> Tensors:
+        file, config = ImageFile(instance), self._config
+        picture = file.upright()
         own = picture.size
         shrink = min(1, math.sqrt(config.max_pixels / math.prod(map(self._padded, own))))
         size = config.fixed_size or (max(1, int(own[0] * shrink)), max(1, int(own[1] * shrink)))
@@ -52,7 +53,7 @@ class ImageToImage:
             margins = [(0, self._padded(side) - side) for side in size[::-1]]
             pixels = np.pad(pixels, [*margins, (0, 0)], "symmetric")
         feeds = _Framed(self.feeds_for(pixels))
-        feeds.frame = own, size, "jpeg" if instance.startswith(b"\xff\xd8") else "png"
+        feeds.frame = own, size, "jpeg" if file.is_jpeg else "png"
         return feeds
 
     def _padded(self, side: int) -> int:
