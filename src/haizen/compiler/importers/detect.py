@@ -9,6 +9,7 @@ from pathlib import Path
 
 from haizen.compiler.importers import resnet_family
 from haizen.compiler.importers.base import Imported, Recipe, has_torch, read_config, require_torch
+from haizen.compiler.importers.dl4j import formats as dl4j
 from haizen.compiler.tensorflow import formats as tensorflow
 from haizen.core.errors import SetupError
 from haizen.core.tensors import Shapes
@@ -26,8 +27,8 @@ _MODEL_SUFFIXES = (".haizen", ".onnx", ".pt", ".pt2", ".safetensors", ".bin")
 MXNET_SYMBOL = "-symbol.json"
 _USUAL_GRAPHS = ["model.onnx", "onnx/model.onnx"]
 _FORMATS = (
-    "ONNX, TorchScript, torch.export, a SavedModel, a frozen graph, Keras, TFLite, a .haizen bundle, "
-    "or a timm, transformers or MXNet folder"
+    "ONNX, TorchScript, torch.export, a SavedModel, a frozen graph, Keras, TFLite, a DL4J zip, "
+    "a .haizen bundle, or a timm, transformers or MXNet folder"
 )
 
 
@@ -57,6 +58,10 @@ def _file_recipe(files: ModelFiles, name: str) -> Recipe:
     with path.open("rb") as file:
         start = file.read(64)
     members = {member.partition("/")[2] or member for member in _zip_members(path)}
+    if dl4j.is_dl4j(members):
+        return _recipe("dl4j.network:import_dl4j", [path], path, files.source)
+    if dl4j.is_samediff(path, members):
+        raise dl4j.refusal_of_samediff(files.source)
     if "constants.pkl" in members:
         require_torch(f"{files.source}, a TorchScript model,")
         return _recipe("torch_files:import_torchscript", [path], path, files.source)
@@ -117,9 +122,21 @@ def _folder_recipe(files: ModelFiles) -> Recipe:
     models = models or [name for name in files.names if name.endswith(".haizen")]
     if not models and (recipe := _recipe_for_neos_files(files)):
         return recipe
+    if not models and len(models := _dl4j_files(files)) == 1:
+        return _file_recipe(files, models[0])
     if models:
         raise SetupError(f"{files.source} holds several model files; give one of: {', '.join(models[:8])}")
     raise SetupError(f"{files.source} holds no model; expected {_FORMATS}")
+
+
+def _dl4j_files(files: ModelFiles) -> list[str]:
+    """SameDiff's count too, so that they are refused by name."""
+    found = []
+    for name in files.names:
+        if Path(name).suffix in dl4j.SUFFIXES:
+            members = _zip_members(path := files.path(name))
+            found += [name] * (dl4j.is_dl4j(members) or dl4j.is_samediff(path, members))
+    return found
 
 
 def _recipe_for_neos_files(files: ModelFiles) -> Recipe | None:

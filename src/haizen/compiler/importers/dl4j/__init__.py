@@ -1,0 +1,1 @@
+"""Deeplearning4j's zips, as ONNX graphs, with no JVM."""
