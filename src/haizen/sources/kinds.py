@@ -31,7 +31,13 @@ PROGRAM = Kind("an HTTP program", "haizen.platforms.vertex.launch:prepare_progra
 ROUTINE = Kind(
     "a Custom Prediction Routine", "haizen.platforms.vertex.launch:prepare_routine", is_unpacked=True
 )
+# Its `prepare` gives a plan of steps, and not a Launch.
+PIPELINE = Kind("a pipeline", "haizen.platforms.graphs:plan", is_unpacked=True)
 
+PIPELINE_FILE = "pipeline.yaml"  # What makes a folder a pipeline.
+_MAKES_A_PIPELINE = re.compile(
+    rb"^[^#\n]*\bhaizen\.Pipeline\(|^from haizen import (\([^)]*|[^#\n]*)\bPipeline\b", re.MULTILINE
+)
 ROUTINE_VARIABLES = ("PREDICTOR_MODULE", "HANDLER_MODULE")
 _IMPORTS_A_ROUTINES_BASE = re.compile(
     rb"^(from|import) google\.cloud\.aiplatform(\.| import )prediction\b", re.MULTILINE
@@ -54,11 +60,22 @@ def kind_for(order: CompileOrder) -> Kind:
 def kind_of(source: str) -> Kind:
     if source.startswith("hf:"):
         return MODEL
-    if split_python_source(source):
-        return PYTHON
+    if python := split_python_source(source):
+        return PIPELINE if _names_a_pipeline(*python) else PYTHON
     path = _path_in(source)
+    if path.endswith((".yaml", ".yml", ".war")) or os.path.isfile(Path(path, PIPELINE_FILE).expanduser()):  # noqa: PTH113 (it never raises)
+        return PIPELINE
     is_archive = path.endswith((".mar", ".tar.gz")) or Path(path, "MAR-INF").expanduser().is_dir()
     return TORCHSERVE if is_archive else MODEL
+
+
+def _names_a_pipeline(file: str, name: str) -> bool:
+    """A file that makes one also holds its functions, which can still be served by name."""
+    with contextlib.suppress(OSError):
+        code = Path(file).expanduser().read_bytes().removeprefix(b"\xef\xbb\xbf")
+        is_assigned = not name or re.search(rb"^%s\s*[:=]" % re.escape(name.encode()), code, re.MULTILINE)
+        return bool(is_assigned and _MAKES_A_PIPELINE.search(code))
+    return False
 
 
 def is_tar(source: str) -> bool:
