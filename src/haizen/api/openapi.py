@@ -11,6 +11,7 @@ Schema = dict[str, Any]
 
 _STRING: Schema = {"type": "string"}
 _BINARY: Schema = {"type": "string", "format": "binary"}
+_SHARE: Schema = {"type": "number", "minimum": 0, "maximum": 1}
 _ERRORS = {
     "400": "The input is malformed",
     "401": "The key is missing, unknown, expired or revoked",
@@ -62,7 +63,7 @@ def _operation(name: str, description: Description | None) -> Schema:
         "description": "The answer",
         "content": {"application/json": {"schema": _answer(signature)}},
     }
-    if signature.gives == "image":
+    if signature.gives in ("image", "boxes"):
         answer["content"] |= {"image/*": {"schema": _BINARY}}
     graph = description.signatures[-1]
     return {
@@ -137,6 +138,12 @@ def _parameters(description: Description) -> list[Schema]:
     if description.signatures[0].gives == "classes":
         top_k = {"type": "integer", "minimum": 1, "default": 5}
         parameters.insert(0, ("top_k", "query", "How many classes to return", top_k))
+    if description.signatures[0].gives == "boxes":
+        parameters[:0] = [
+            ("threshold", "query", "The score that a box must exceed", _SHARE),
+            ("top_k", "query", "The most boxes to return", {"type": "integer", "minimum": 1}),
+            ("draw", "query", "Answer the picture with its boxes drawn", {"type": "boolean"}),
+        ]
     return [dict(zip(("name", "in", "description", "schema"), each, strict=True)) for each in parameters]
 
 
@@ -159,10 +166,15 @@ def _bodies(signature: Signature) -> dict[str, Schema]:
 def _answer(signature: Signature) -> Schema:
     if signature.gives == "tensors":
         return {"anyOf": [_object(outputs=_tensors(signature.outputs)), _object(predictions=_array({}))]}
+    encoded = _object(b64={"type": "string", "contentEncoding": "base64"})
     if signature.gives == "image":
-        encoded = _object(b64={"type": "string", "contentEncoding": "base64"})
         return {"anyOf": [encoded, _object(predictions=_array(encoded))]}
     ranked = _object(label=_STRING, index={"type": "integer"}, score={"type": "number"})
+    if signature.gives == "boxes":
+        box = _array({"type": "number"}) | {"minItems": 4, "maxItems": 4}
+        box["description"] = "Left, top, right and bottom, in pixels of the upright picture"
+        forms = [_array(_object(**ranked["properties"], box=box)), encoded]
+        return {"anyOf": [*forms, _object(predictions=_array({"anyOf": forms}))]}
     one = _array(ranked if signature.gives == "classes" else {"type": "number"})
     return {"anyOf": [one, _object(predictions=_array(one))]}
 

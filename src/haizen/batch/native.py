@@ -53,7 +53,8 @@ class NativeLayout:
         self._taken = {each.name for each in entries if suffix_of(each.name.rpartition(".")[0])}
         if len(entries) == 1 and suffix_of(entries[0].address) in VIDEOS:
             self._video = Video(local_copy(entries[0]), entries[0].address)
-            asker = Asker(start.signature, options.parameters)
+            is_drawn = self._kind == "video" and start.signature.gives == "boxes"
+            asker = Asker(start.signature, options.parameters | ({"draw": True} if is_drawn else {}))
             self._input = Input(self._video.total, functools.partial(self._video.records, asker))
         elif self._kind == "video":
             raise SetupError(f"a video is written only from a video, and {options.input} is not one")

@@ -19,9 +19,9 @@ from haizen.host import cpu
 from haizen.host.files import sha256_of
 from haizen.tasks.config import TaskConfig
 
-FORMAT = 3
+FORMAT = 4
 # A bundle has the lowest format that can hold it, so that older releases read all that they can.
-ONNX_FORMAT, TENSORFLOW_FORMAT, IMAGE_TO_IMAGE_FORMAT = 1, 2, 3
+ONNX_FORMAT, TENSORFLOW_FORMAT, IMAGE_TO_IMAGE_FORMAT, DETECT_FORMAT = 1, 2, 3, 4
 MANIFEST_FILE = "manifest.json"
 GRAPH_FILE = "graph.onnx"
 WEIGHTS_FILE = "weights.bin"

@@ -9,8 +9,10 @@ from typing import Any
 
 from haizen.cli.options import (
     SOURCE_HELP,
+    add_answer_arguments,
     add_compile_arguments,
     add_run_arguments,
+    answer_parameters,
     compile_orders,
     number,
     settings_of,
@@ -36,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("input", metavar="INPUT", nargs="+", help="local, s3:// or gs://; quote a glob")
     parser.add_argument("-o", "--output", required=True, help="FILE.jsonl, FOLDER/ for pictures, or a video")
     parser.add_argument("--overwrite", action="store_true", help="start afresh, over an output that is there")
-    parser.add_argument("--top-k", type=number(int, 1), metavar="K", help="classes to return (default: 5)")
+    add_answer_arguments(parser)
     parser.add_argument(
         "--parameter",
         type=_parameter,
@@ -69,7 +71,7 @@ def run(arguments: argparse.Namespace) -> int:
     if len(arguments.input) > 1:
         raise SetupError("give one INPUT; put a glob in quotes, so that the shell leaves it alone")
     options = {
-        "parameters": dict(arguments.parameter) | ({"top_k": arguments.top_k} if arguments.top_k else {}),
+        "parameters": dict(arguments.parameter) | answer_parameters(arguments),
         "columns": tuple(each.strip() for each in arguments.columns.split(",")) if arguments.columns else (),
         "header": arguments.header,
         "delimiter": arguments.delimiter.replace("\\t", "\t"),

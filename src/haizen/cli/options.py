@@ -79,7 +79,12 @@ def add_compile_arguments(parser: argparse.ArgumentParser) -> None:
         "--no-keep-samples", action="store_true", help="store none of the samples in the bundle"
     )
     group.add_argument("--refresh", action="store_true", help="look for a newer version of a remote source")
-    group.add_argument("--task", choices=["image-to-image"], help="for a graph whose files name no task")
+    group.add_argument(
+        "--task", choices=["image-to-image", "detect"], help="for a graph whose files name no task"
+    )
+    group.add_argument(
+        "--detection", metavar="FILE", help="a detector's settings: YAML, JSON, or the JSON itself"
+    )
     group.add_argument(
         "--pixel-range",
         type=_pixel_range,
@@ -89,6 +94,19 @@ def add_compile_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--max-megapixels", type=number(float, 0.01, 128), metavar="N", help="shrink larger ones (default: 4)"
     )
+
+
+def add_answer_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--top-k", type=number(int, 1), metavar="K", help="classes (default: 5) or boxes to return"
+    )
+    parser.add_argument(
+        "--threshold", type=number(float, 0, 1), metavar="SCORE", help="what a box must exceed"
+    )
+
+
+def answer_parameters(arguments: argparse.Namespace) -> dict[str, Any]:
+    return {name: value for name in ("top_k", "threshold") if (value := getattr(arguments, name)) is not None}
 
 
 def add_run_arguments(parser: argparse.ArgumentParser) -> None:
@@ -173,6 +191,7 @@ def compile_orders(sources: list[str], arguments: argparse.Namespace) -> list[Co
                 task=arguments.task,
                 pixel_range=arguments.pixel_range,
                 max_megapixels=arguments.max_megapixels,
+                detection=arguments.detection,
             ),
             run=_run_options(arguments),
         )

@@ -3,13 +3,13 @@
 import argparse
 import sys
 
-from haizen.cli.options import SOURCE_HELP, add_compile_arguments, number
+from haizen.cli.options import SOURCE_HELP, add_answer_arguments, add_compile_arguments, answer_parameters
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("target", metavar="SOURCE_OR_URL", help=f"a running server's URL, or {SOURCE_HELP}")
     parser.add_argument("files", nargs="+", metavar="FILE", help="a request's body; - is standard input")
-    parser.add_argument("--top-k", type=number(int, 1), metavar="K", help="classes to return (default: 5)")
+    add_answer_arguments(parser)
     add_compile_arguments(parser)
 
 
@@ -21,6 +21,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 async def _predict(arguments: argparse.Namespace) -> int:
     from pathlib import Path
+    from urllib.parse import urlencode
 
     from haizen.cli.target import as_json_line, connect, read_request
     from haizen.client.connection import failure_message
@@ -31,7 +32,7 @@ async def _predict(arguments: argparse.Namespace) -> int:
     for file in arguments.files:  # Before a compile that may take minutes.
         if file != "-" and (not Path(file).exists() or Path(file).is_dir()):
             raise SetupError(f"{file}: no such file")
-    query = f"top_k={arguments.top_k}" if arguments.top_k else ""
+    query = urlencode(answer_parameters(arguments))
     failed = False
     async with connect(arguments) as send:
         for file in arguments.files:

@@ -14,10 +14,11 @@ from haizen.core.errors import BadInput, ModelError
 from haizen.core.messages import Headers, Reply, Request
 from haizen.core.predictor import Call, Chunk, Description, Signature
 from haizen.core.tensor_view import OUTPUT, tensor_inputs, tensor_outputs
-from haizen.core.tensors import ITEM_BYTES, Array, Tensors
+from haizen.core.tensors import ITEM_BYTES, Array, Tensors, TensorSpec
 
 # They describe the message that carried the tensors, and not the bodies inside it.
 _OF_THE_CARRIER = (b"content-type", b"content-length", b"content-encoding", b"transfer-encoding")
+_NO_BOX = {"label": "", "index": -1, "score": 0, "box": (0, 0, 0, 0)}
 
 
 def signature_taking(description: Description, default: Signature, names: Collection[str]) -> Signature:
@@ -101,11 +102,25 @@ def outputs_of(call: Call, answers: list[Any]) -> Tensors:
         return {
             s.name: np.array([[best[s.name] for best in each] for each in answers], s.dtype) for s in specs
         }
+    if gives == "boxes" and isinstance(answers[0], list):  # And not drawn.
+        return _outputs_of_a_detector(specs, answers)
     if gives == "vector":
         return {specs[0].name: np.array(answers, np.float32)}
     if gives == "reply":
         return {specs[0].name: strings_array([body_of(reply) for reply in answers])}
     return _outputs_of_a_function([each.value if isinstance(each, Chunk) else each for each in answers])
+
+
+def _outputs_of_a_detector(specs: Sequence[TensorSpec], answers: list[Any]) -> Tensors:
+    most = max(map(len, answers))
+    rows = [each + [_NO_BOX] * (most - len(each)) for each in answers]
+    outputs = {
+        spec.name: np.array([[box[spec.name] for box in row] for row in rows], spec.dtype)
+        for spec in specs
+        if spec.name in _NO_BOX
+    }
+    outputs["box"] = outputs["box"].reshape(len(rows), most, 4)
+    return outputs | {"count": np.array([len(each) for each in answers], np.int64)}
 
 
 def body_of(reply: Reply) -> bytes:

@@ -50,6 +50,10 @@ class NativeCodec:
             encode = _encode_npz
         elif signature.gives == "image":
             encode = _picture_encoder(request, is_one=encode is _encode_one)
+        elif signature.gives == "boxes":
+            if encode is _encode_one:
+                parameters = _drawing_asked_for(request) | parameters
+            encode = functools.partial(_encode_boxes, request, encode)
         return Call(signature, instances, parameters), encode
 
     def encode_error(self, error: HaizenError) -> Result:
@@ -157,6 +161,20 @@ def _picture_encoder(request: Request, is_one: bool) -> Encode:
         return _reply(call, values[0] if is_one else {"predictions": values})
 
     return encode
+
+
+def _drawing_asked_for(request: Request) -> dict[str, Any]:
+    """Only the first type counts, since a browser accepts images with everything."""
+    first = header(request.headers, b"accept").partition(b",")[0].partition(b";")[0].strip().lower()
+    if not first.startswith(b"image/"):
+        return {}
+    form = first.removeprefix(b"image/").decode(errors="replace")
+    return {"draw": True} if form == "*" else {"draw": True, "format": form}
+
+
+def _encode_boxes(request: Request, as_json: Encode, call: Call, answers: list[Any]) -> Result:
+    is_drawn = isinstance(answers[0], Picture)
+    return (_picture_encoder(request, is_one=as_json is _encode_one) if is_drawn else as_json)(call, answers)
 
 
 def _encode_one(call: Call, answers: list[Any]) -> Result:

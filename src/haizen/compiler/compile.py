@@ -13,23 +13,34 @@ from haizen.bundles.manifest import Build, Candidate, Machine, Manifest, Model, 
 from haizen.compiler import graph as graphs
 from haizen.compiler.buckets import make_buckets
 from haizen.compiler.contest import choose, float32_builds, put_on_trial
+from haizen.compiler.detection import detect_task
+from haizen.compiler.detection_settings import read_detection
 from haizen.compiler.importers.base import Imported, UnknownTask, as_bare_tensors
 from haizen.compiler.picture_sizes import picture_task
 from haizen.compiler.reference import Reference, with_exact_decoding
 from haizen.compiler.samples import MIN_CALIBRATION, Samples, load_samples, needed_to_judge
 from haizen.compiler.targeting import engines_for, notes_for
 from haizen.compiler.trial import STORED_SAMPLES, Trial
+from haizen.compiler.yardstick import yardstick_for
 from haizen.core.errors import one_line
+from haizen.core.predictor import Signature
 from haizen.core.settings import DEFAULT_MIN_AGREEMENT, CompileOptions
 from haizen.core.targets import Target
 from haizen.core.tensors import Shapes
 from haizen.host.quiet import say, silenced
 from haizen.tasks.base import Task, create_task
-from haizen.tasks.config import TOKENIZER_FILE, ClassifyImageConfig, ImageToImageConfig, TensorsConfig
+from haizen.tasks.config import (
+    TOKENIZER_FILE,
+    ClassifyImageConfig,
+    DetectConfig,
+    ImageToImageConfig,
+    TensorsConfig,
+)
 
 _ALL_CHECKS_FILE = "all-checks.npz"
 _CHECKED_AGAINST_ORIGINAL = 16
 _SPARED_CONVOLUTIONS = 5  # A ResNet's stem and first block.
+_FORMATS = {ImageToImageConfig: bundle.IMAGE_TO_IMAGE_FORMAT, DetectConfig: bundle.DETECT_FORMAT}
 
 
 class Compilation:
@@ -62,7 +73,7 @@ class Compilation:
             reason = "no made-up input runs on this graph; give --input-shapes or --samples"
             candidates = [Candidate(build, "skipped", reason) for build in builds]
         if self._options.samples:
-            candidates += self._reduced_candidates(samples, trial)
+            candidates += self._reduced_candidates(samples, trial, checks)
         else:
             self._notes.append("No --samples, so int8 and bfloat16 were not tried.")
         decided = choose(candidates, trial)
@@ -78,6 +89,8 @@ class Compilation:
         except UnknownTask as reason:
             config = TensorsConfig()
             self._notes += as_bare_tensors(reason)
+        if self._options.task == "detect" or (isinstance(config, DetectConfig) and not self._options.task):
+            return self._save_detector(name, graph)
         if self._options.task and not isinstance(config, ImageToImageConfig):
             config, note = picture_task(graph, folder, self._options)
             self._notes = [note]
@@ -92,6 +105,15 @@ class Compilation:
         sizes = tuple(sorted(set(self._options.batch_sizes)))
         buckets = make_buckets(shapes, sizes, graph, task_inputs, task.signature.takes)
         return Model(name, config, graph, task_graph, buckets, sizes), task
+
+    def _save_detector(self, name: str, graph: Signature) -> tuple[Model, Task]:
+        """It runs each picture alone, since outputs may have no batch axis, and inputs no common size."""
+        imported, folder = self._imported, self._folder
+        known = imported.task if isinstance(imported.task, DetectConfig) else None
+        config, note = detect_task(graph, folder, read_detection(self._options.detection), known)
+        self._notes = [note] + ["A detector runs each picture alone."] * bool(self._options.batch_sizes)
+        graphs.save_image_graph(imported.graph, config, folder)
+        return Model(name, config, graph, graphs.TASK_GRAPH_FILE), create_task(config, graph, folder)
 
     def _ask_the_reference(self) -> tuple[Samples, list[Check]]:
         samples = Samples()
@@ -108,7 +130,7 @@ class Compilation:
             with silenced():
                 count = reference.check_export(original, framework, checks[:_CHECKED_AGAINST_ORIGINAL])
             self._notes.append(f"The exported graph matches {framework} on {count} inputs.")
-        is_of_pictures = isinstance(self._model.task, ImageToImageConfig)
+        is_of_pictures = isinstance(self._model.task, ImageToImageConfig | DetectConfig)
         independent = not is_of_pictures and reference.rows_are_independent(checks)
         if not independent and max(self._model.batch_sizes, default=1) > 1:
             self._notes.append(
@@ -124,7 +146,8 @@ class Compilation:
         """Fall back to exact decoding if the fast decoder alone changes too many answers."""
         pairs = [(check.expected, check.truth) for check in checks if check.expected and check.truth]
         kept = sum(self._task.agrees(fast, exact) for fast, exact in pairs)
-        if not isinstance(self._model.task, ClassifyImageConfig) or kept >= self._min_agreement * len(pairs):
+        is_resized = isinstance(self._model.task, ClassifyImageConfig | DetectConfig)
+        if not is_resized or kept >= self._min_agreement * len(pairs):
             return samples, checks
         self._model = replace(self._model, task=with_exact_decoding(self._model.task))
         self._task = create_task(self._model.task, self._model.graph, self._folder)
@@ -133,9 +156,11 @@ class Compilation:
         )
         return self._ask_the_reference()
 
-    def _reduced_candidates(self, samples: Samples, trial: Trial) -> list[Candidate]:
+    def _reduced_candidates(self, samples: Samples, trial: Trial, checks: Sequence[Check]) -> list[Candidate]:
         needed = needed_to_judge(self._min_agreement)
         held = len(samples.calibration) + len(samples.judged)
+        yardstick = yardstick_for(self._task)
+        answered = sum(yardstick.has_an_answer(check.truth) for check in checks if check.truth is not None)
         if samples.calibration:
             self._notes.append(f"{len(samples.calibration)} samples calibrated int8; the others judged.")
         candidates = []
@@ -147,6 +172,10 @@ class Compilation:
                     continue
                 if held < least:
                     reason = f"too few samples to judge: {held} distinct, and it needs {least}"
+                    candidates.append(Candidate(build, "skipped", reason))
+                    continue
+                if answered < needed:
+                    reason = f"too few samples to judge: {answered} hold an object, and it needs {needed}"
                     candidates.append(Candidate(build, "skipped", reason))
                     continue
                 on_trial = replace(trial, build=build)
@@ -195,7 +224,9 @@ class Compilation:
             if candidate.outcome == "failed":
                 shutil.rmtree(self._folder_of(candidate.build), ignore_errors=True)
         stored = [check for check in checks if not check.is_sample]
-        needs_samples = not stored or any(c.build.error is not None for c in candidates)
+        yardstick = yardstick_for(self._task)
+        can_tell = any(check.expected is None or yardstick.can_differ(check.expected) for check in stored)
+        needs_samples = not can_tell or any(c.build.error is not None for c in candidates)
         kept = [check for check in checks if check.is_sample][:STORED_SAMPLES] if needs_samples else []
         if kept and self._options.keep_samples:
             stored += kept
@@ -209,8 +240,7 @@ class Compilation:
         self._notes += notes_for(self._target) if self._target else []
         plan = Plan(Machine.here(), candidates, tuple(dict.fromkeys(self._notes)))
         files = bundle.checksums(self._folder)
-        is_of_pictures = isinstance(self._model.task, ImageToImageConfig)
-        form = bundle.IMAGE_TO_IMAGE_FORMAT if is_of_pictures else bundle.ONNX_FORMAT
+        form = _FORMATS.get(type(self._model.task), bundle.ONNX_FORMAT)
         target = self._target.name if self._target else ""
         manifest = Manifest(form, __version__, self._model, plan, self._task.agreement, files, target)
         bundle.write_manifest(self._folder, manifest)

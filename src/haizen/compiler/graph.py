@@ -1,19 +1,22 @@
 """Write an imported graph into a bundle's folder, with its task's pre-processing folded in."""
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
 from haizen.bundles.manifest import GRAPH_FILE, WEIGHTS_FILE
+from haizen.compiler.detection import picture_input
 from haizen.compiler.importers.base import UnknownTask
 from haizen.core.errors import SetupError
 from haizen.core.predictor import Signature
-from haizen.core.tensors import TensorSpec
+from haizen.core.tensors import Array, TensorSpec
 from haizen.tasks.config import (
     PIXELS_INPUT,
     ClassifyImageConfig,
+    DetectConfig,
     ImageSettings,
     ImageToImageConfig,
     TaskConfig,
@@ -87,6 +90,11 @@ def check_task_fits(task: TaskConfig, graph: Signature) -> None:
         shape = (1, 3, *task.image.crop)
         if len(graph.inputs) != 1 or graph.inputs[0].dtype != "float32" or not graph.inputs[0].accepts(shape):
             raise UnknownTask(f"its config describes float32 images of {list(shape)}, but it takes {inputs}")
+    elif isinstance(task, DetectConfig):
+        if picture_input(graph) is None:
+            raise UnknownTask(f"it takes {inputs}, not one picture")
+        if task.resize == "shorter-side" and None not in (graph.inputs[0].shape or ())[1:]:
+            raise UnknownTask(f"its config describes pictures of varying size, but it takes {inputs}")
     elif not isinstance(task, TensorsConfig | ImageToImageConfig):
         any_length = all(spec.accepts((1, 5)) and spec.accepts((1, 6)) for spec in graph.inputs)
         names = {spec.name for spec in graph.inputs}
@@ -94,24 +102,43 @@ def check_task_fits(task: TaskConfig, graph: Signature) -> None:
             raise UnknownTask(f"it takes {inputs}, not tokens of any length")
 
 
-def save_image_graph(model: onnx.ModelProto, settings: ImageSettings, folder: Path) -> TensorSpec:
+def save_image_graph(
+    model: onnx.ModelProto, settings: ImageSettings | DetectConfig, folder: Path
+) -> TensorSpec:
     """Make the graph take uint8 pixels as decoders give them. It shares the plain graph's weights."""
     graph = model.graph
     original = _spec(graph.input[0])
     batch = original.shape[0] if original.shape else None
-    shape = [batch or "batch", *settings.crop, 3]
+    if isinstance(settings, DetectConfig):
+        shape = [1, settings.height or "haizen_height", settings.width or "haizen_width", 3]
+        planes, is_bgr = settings.planes, settings.channels == "bgr"
+    else:
+        shape, planes, is_bgr = [batch or "batch", *settings.crop, 3], True, False
     graph.input[0].CopyFrom(helper.make_tensor_value_info(PIXELS_INPUT, onnx.TensorProto.UINT8, shape))
-    for name, values in (
-        ("haizen_mean", np.array(settings.mean)),
-        ("haizen_scale", 1 / np.array(settings.std)),
-    ):
-        graph.initializer.append(numpy_helper.from_array(values.astype(np.float32).reshape(1, 3, 1, 1), name))
-    prelude = [
-        helper.make_node("Cast", [PIXELS_INPUT], ["haizen_float"], to=onnx.TensorProto.FLOAT),
-        helper.make_node("Transpose", ["haizen_float"], ["haizen_planes"], perm=[0, 3, 1, 2]),
-        helper.make_node("Sub", ["haizen_planes", "haizen_mean"], ["haizen_centred"]),
-        helper.make_node("Mul", ["haizen_centred", "haizen_scale"], [original.name]),
-    ]
+    prelude: list[onnx.NodeProto] = []
+
+    def then(operator: str, result: str, operand: tuple[str, Array] | None = None, **attributes: Any) -> None:
+        inputs = [prelude[-1].output[0] if prelude else PIXELS_INPUT]
+        if operand:
+            graph.initializer.append(numpy_helper.from_array(operand[1], operand[0]))
+            inputs.append(operand[0])
+        prelude.append(helper.make_node(operator, inputs, [result], **attributes))
+
+    if original.dtype != "uint8":
+        then("Cast", "haizen_float", to=onnx.TensorProto.FLOAT)
+    if planes:
+        then("Transpose", "haizen_planes", perm=[0, 3, 1, 2])
+    if is_bgr:
+        then("Gather", "haizen_bgr", ("haizen_order", np.array([2, 1, 0])), axis=1 if planes else 3)
+    if original.dtype == "uint8":
+        then("Identity", original.name)
+    else:
+        mean, scale = (
+            values.astype(np.float32).reshape((1, 3, 1, 1) if planes else (1, 1, 1, 3))
+            for values in (np.array(settings.mean), 1 / np.array(settings.std))
+        )
+        then("Sub", "haizen_centred", ("haizen_mean", mean))
+        then("Mul", original.name, ("haizen_scale", scale))
     for position, node in enumerate(prelude):
         graph.node.insert(position, node)
     (folder / TASK_GRAPH_FILE).write_bytes(model.SerializeToString())

@@ -1,6 +1,7 @@
 """The compiler's entry points. Each runs in a process that exits, and reuses what is cached."""
 
 import functools
+import json
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -13,6 +14,7 @@ from haizen.bundles.archive import unpack_archive, write_archive
 from haizen.bundles.manifest import Machine, Manifest, Plan
 from haizen.compiler import neo
 from haizen.compiler.buckets import read_input_shapes
+from haizen.compiler.detection_settings import Settings, read_detection
 from haizen.compiler.importers.base import Imported, Recipe
 from haizen.compiler.importers.detect import MXNET_SYMBOL, bundle_in, find_recipe
 from haizen.compiler.report import render_report
@@ -30,7 +32,7 @@ from haizen.sources.files import ModelFiles
 from haizen.sources.kinds import MODEL, is_tar, kind_for
 from haizen.sources.locate import locate
 from haizen.sources.versions import list_versions
-from haizen.tasks.config import TOKENIZER_FILE, TensorsConfig
+from haizen.tasks.config import TOKENIZER_FILE, DetectConfig, TensorsConfig
 
 
 def prepare(order: CompileOrder) -> Launch:
@@ -52,6 +54,7 @@ def write_bundle(order: CompileOrder) -> dict[str, str]:
 
 def _compiled(order: CompileOrder) -> tuple[Path, Manifest, bool]:
     """The bundle's folder, its manifest with the plan for this machine, and whether that plan is new."""
+    order, detection = _with_its_detection(order)
     options, target = order.options, target_named(order.target) if order.target else None
     samples = sample_files(options.samples) if options.samples else []
     shapes: Sequence[Shapes] = read_input_shapes(options.input_shapes)
@@ -62,16 +65,19 @@ def _compiled(order: CompileOrder) -> tuple[Path, Manifest, bool]:
     if target:
         neo.warn_of_code(files)
     labels = neo.labels_in(files) if is_as_for_neo and not options.task else None
-    if not options.task and (options.max_megapixels or (options.pixel_range and not labels)):
+    if options.task != "image-to-image" and (options.max_megapixels or (options.pixel_range and not labels)):
         raise SetupError("a pixel range and a largest size are settings of --task image-to-image")
     if archive := bundle_in(files):
         unpacked = unpack_archive(archive, files.source)
         stored = bundle.read_manifest(unpacked)
         if order.output and not options.keep_samples and not samples:
             raise SetupError("--no-keep-samples changes a bundle only by compiling it again, with --samples")
-        has_a_new_task = bool(options.task or options.pixel_range)
+        is_the_same_detector = options.task == "detect" and isinstance(stored.model.task, DetectConfig)
+        has_a_new_task = bool(options.task or options.pixel_range) and not is_the_same_detector
         is_for_it = order.target.lower() in ("", stored.target)
-        if is_for_it and not (samples or options.input_shapes or options.batch_sizes or has_a_new_task):
+        if is_for_it and not (
+            samples or options.input_shapes or options.batch_sizes or has_a_new_task or detection
+        ):
             plan, is_new = _plan_for_here(unpacked, stored, options.min_agreement)
             return unpacked, msgspec.structs.replace(stored, plan=plan), is_new
         recipe = Recipe([archive], lambda shapes: _portable_part(unpacked, stored, has_a_new_task))
@@ -105,6 +111,17 @@ def _compiled(order: CompileOrder) -> tuple[Path, Manifest, bool]:
     manifest = bundle.read_manifest(folder)
     named = msgspec.structs.replace(manifest, model=msgspec.structs.replace(manifest.model, name=order.name))
     return folder, named, is_new
+
+
+def _with_its_detection(order: CompileOrder) -> tuple[CompileOrder, Settings]:
+    """The file is read once, so that what is compiled is what the cache's key says."""
+    if order.options.detection is None:
+        return order, {}
+    if order.options.task not in (None, "detect"):
+        raise SetupError(f"--detection holds the settings of --task detect, not of {order.options.task}")
+    settings = read_detection(order.options.detection)
+    options = replace(order.options, task="detect", detection=json.dumps(settings))
+    return replace(order, options=options), settings
 
 
 def _files_of(order: CompileOrder) -> tuple[ModelFiles, bool]:
@@ -149,8 +166,11 @@ def _compile(
 ) -> None:
     from haizen.compiler.picture_sizes import EXAMPLE_SHAPES
 
+    examples = EXAMPLE_SHAPES if order.options.task else []
+    if {"width", "height"} <= (detection := read_detection(order.options.detection)).keys():
+        examples = [{"image": (1, 3, detection["height"], detection["width"])}]
     with silenced():
-        imported = recipe.convert(shapes or (EXAMPLE_SHAPES if order.options.task else ()))
+        imported = recipe.convert(shapes or examples)
     if order.options.task and isinstance(imported, TensorFlowSource):
         raise SetupError(
             f"{source}: {order.options.task} needs ONNX or PyTorch; tf2onnx converts a TensorFlow model"

@@ -12,7 +12,9 @@ from haizen.bundles.loading import LoadedBuild
 from haizen.bundles.manifest import Build, Layout, Model
 from haizen.compiler import probes
 from haizen.compiler.compare import difference
+from haizen.compiler.detection import graph_input
 from haizen.compiler.samples import Sample
+from haizen.compiler.yardstick import yardstick_for
 from haizen.core.errors import SetupError, one_line
 from haizen.core.tensors import Tensors
 from haizen.host import cpu
@@ -20,6 +22,7 @@ from haizen.tasks.base import Task, create_task
 from haizen.tasks.config import (
     PIXELS_INPUT,
     ClassifyImageConfig,
+    DetectConfig,
     ImageToImageConfig,
     TaskConfig,
     TensorsConfig,
@@ -31,6 +34,8 @@ def reference_build(model: Model) -> Build:
 
 
 def with_exact_decoding(config: TaskConfig) -> TaskConfig:
+    if isinstance(config, DetectConfig):
+        return msgspec.structs.replace(config, fast=False)
     if not isinstance(config, ClassifyImageConfig):
         return config
     return msgspec.structs.replace(config, image=msgspec.structs.replace(config.image, fast=False))
@@ -64,7 +69,7 @@ class Reference:
             return [Check(feeds, self._try(feeds)) for feeds in made + large]
         if isinstance(config, ClassifyImageConfig):
             made = probes.image_probes(config.image)
-        elif isinstance(config, ImageToImageConfig):
+        elif isinstance(config, ImageToImageConfig | DetectConfig):
             made = probes.picture_probes(self._task)
         else:
             made = probes.text_probes(self._task, model.buckets)
@@ -112,7 +117,7 @@ class Reference:
                 cause = f" ({one_line(error, 160)})"
                 continue  # The original refuses this shape, so there is nothing to compare.
             numbers = self._task.read(check.feeds, dict(zip(names, outputs, strict=True)))
-            if found := difference(check.expected, numbers):
+            if found := yardstick_for(self._task).difference(check.expected, numbers):
                 raise SetupError(f"the ONNX export does not answer as {framework} does: {found}")
             compared += 1
         if not compared:
@@ -123,6 +128,9 @@ class Reference:
 
     def _graph_feeds(self, feeds: Tensors) -> Tensors:
         config = self._model.task
+        if isinstance(config, DetectConfig):
+            spec = self._model.graph.inputs[0]
+            return {spec.name: graph_input(feeds[PIXELS_INPUT], config).astype(spec.dtype, copy=False)}
         if not isinstance(config, ClassifyImageConfig):
             return feeds
         normalised = (feeds[PIXELS_INPUT] - np.array(config.image.mean)) / np.array(config.image.std)

@@ -19,7 +19,7 @@ def render_report(manifest: Manifest) -> str:
 
 
 def _row(candidate: Candidate) -> tuple[str, ...]:
-    agreement = "-"
+    agreement, latency = "-", candidate.latency_ms
     if candidate.judged:
         share = math.floor(1000 * candidate.agreed / candidate.judged) / 10
         agreement = f"{share:.1f}% of {candidate.judged} unseen"
@@ -27,7 +27,7 @@ def _row(candidate: Candidate) -> tuple[str, ...]:
         agreement = "same numbers"
     return (
         candidate.build.name,
-        f"{candidate.latency_ms:.3g} ms" if candidate.latency_ms else "-",
+        f"{latency:{',.0f' if latency >= 100 else '.3g'}} ms" if latency else "-",
         f"{candidate.per_second:,.1f}" if candidate.per_second else "-",
         agreement,
         f"{_WORDS[candidate.outcome]}: {candidate.reason}",

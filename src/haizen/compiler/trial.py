@@ -12,7 +12,8 @@ from haizen.bundles.checks import Check, read_checks
 from haizen.bundles.loading import LoadedBuild
 from haizen.bundles.manifest import Build, Candidate, Layout, Model
 from haizen.compiler import timing
-from haizen.compiler.compare import difference, relative_error
+from haizen.compiler.compare import difference
+from haizen.compiler.yardstick import Yardstick, yardstick_for
 from haizen.core.errors import one_line
 from haizen.core.tensors import Tensors
 from haizen.host import cpu
@@ -54,7 +55,7 @@ def run_trial(trial: Trial) -> Candidate:
             # Taking turns puts both kinds of session under the check.
             numbers = [build.run([check.feeds], alone=n % 2 == 0)[0] for n, check in enumerate(checks)]
             candidate = _with_agreement(candidate, build, checks, numbers)
-            candidate = _judge(trial, candidate, checks, numbers)
+            candidate = _judge(trial, candidate, checks, numbers, yardstick_for(task))
             return _timed(candidate, build, model, checks, numbers)
     except _Failed as failure:
         return replace(candidate, outcome="failed", reason=str(failure))
@@ -83,26 +84,37 @@ def _check_refusals(build: LoadedBuild, checks: Sequence[Check]) -> None:
 def _with_agreement(
     candidate: Candidate, build: LoadedBuild, checks: Sequence[Check], numbers: Sequence[Tensors]
 ) -> Candidate:
-    pairs = zip(checks, numbers, strict=True)
-    verdicts = [build.task.agrees(found, check.truth) for check, found in pairs if check.truth is not None]
+    yardstick, verdicts = yardstick_for(build.task), []
+    for check, found in zip(checks, numbers, strict=True):
+        if check.truth is None:
+            continue
+        # To find nothing where there is nothing earns no credit: a broken detector does that too.
+        if not (agrees := build.task.agrees(found, check.truth)) or yardstick.has_an_answer(check.truth):
+            verdicts.append(agrees)
     return replace(candidate, agreed=sum(verdicts), judged=len(verdicts))
 
 
 def _judge(
-    trial: Trial, candidate: Candidate, checks: Sequence[Check], numbers: Sequence[Tensors]
+    trial: Trial,
+    candidate: Candidate,
+    checks: Sequence[Check],
+    numbers: Sequence[Tensors],
+    yardstick: Yardstick,
 ) -> Candidate:
     pairs = [
         (found, check.expected or {}, check.is_sample) for check, found in zip(checks, numbers, strict=True)
     ]
     if trial.build.precision == "float32":
         for found, expected, _ in pairs:
-            if differs := difference(found, expected):
+            if differs := yardstick.difference(found, expected):
                 raise _Failed(differs)
+        if pairs and not any(yardstick.can_differ(expected) for _, expected, _ in pairs):
+            raise _Failed("no check holds a box to compare; give --samples with objects in them")
     if not trial.build.is_reduced or trial.must_show == "nothing":
         return candidate
 
     stored = [pair for pair in pairs if pair[2]][:STORED_SAMPLES]
-    error = relative_error([found for found, _, _ in stored], [expected for _, expected, _ in stored])
+    error = yardstick.error([found for found, _, _ in stored], [expected for _, expected, _ in stored])
     if trial.must_show == "error":
         before = trial.build.error or 0
         if not error <= before * _ALLOWED_ERROR_GROWTH + 1e-4:

@@ -27,7 +27,7 @@ class Signature:
 
     name: str
     takes: Takes
-    gives: Literal["classes", "vector", "tensors", "image", "value", "stream", "reply"]
+    gives: Literal["classes", "boxes", "vector", "tensors", "image", "value", "stream", "reply"]
     inputs: tuple[TensorSpec, ...] = ()
     outputs: tuple[TensorSpec, ...] = ()
     parameters: tuple[Parameter, ...] = ()

@@ -49,9 +49,10 @@ class CompileOptions:
     input_shapes: str | None = None  # A file's path, or JSON.
     keep_samples: bool = True
     refresh: bool = False
-    task: Literal["image-to-image"] | None = None  # For a graph whose files name none.
+    task: Literal["image-to-image", "detect"] | None = None  # For a graph whose files name none.
     pixel_range: tuple[float, float] | None = None
     max_megapixels: float | None = None
+    detection: str | None = None  # A file's path, or JSON. It implies the task.
 
 
 @dataclass(frozen=True)

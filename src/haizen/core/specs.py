@@ -5,8 +5,9 @@ import re
 import shlex
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, json, structs
 
+from haizen.core.detection import Detection
 from haizen.core.errors import BadInput
 from haizen.core.settings import (
     MAX_CONCURRENCY,
@@ -21,7 +22,8 @@ Percent = Annotated[float, Meta(ge=0, le=100)]
 Count = Annotated[int, Meta(ge=1, le=1024)]
 Text = Annotated[str, Meta(pattern=r"^[^\x00]*$")]
 UrlPath = Annotated[str, Meta(pattern=r"^/[!-~]*$")]
-PATH_KEYS = ("source", "samples", "input_shapes", "artifacts")  # Those of a Spec that may name a file.
+# Those of a Spec that may name a file.
+PATH_KEYS = ("source", "samples", "input_shapes", "detection", "artifacts")
 HEADER_NAME = re.compile(r"[A-Za-z0-9_.-]{1,100}")
 
 
@@ -41,9 +43,10 @@ class Spec(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown
     input_shapes: Text | None = None
     keep_samples: bool = True
     refresh: bool = False
-    task: Literal["image-to-image"] | None = None
+    task: Literal["image-to-image", "detect"] | None = None
     pixel_range: tuple[float, float] | None = None
     max_megapixels: Annotated[float, Meta(ge=0.01, le=128)] | None = None
+    detection: Text | Detection | None = None
     command: Text | tuple[Text, ...] = ()
     health_route: UrlPath | None = None
     predict_route: UrlPath | None = None
@@ -53,6 +56,10 @@ class Spec(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown
     env: dict[Annotated[str, Meta(pattern=r"^[^=\x00]+$")], Text] = {}
     min_workers: Annotated[int, Meta(ge=0, le=1024)] | None = None
     max_workers: Count | None = None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.detection, Detection):  # From here on it is text, like `input_shapes`.
+            structs.force_setattr(self, "detection", json.encode(self.detection).decode())
 
     @classmethod
     def of(cls, order: CompileOrder, scaling: Scaling | None = None) -> "Spec":

@@ -18,6 +18,14 @@ _OUTPUTS = {
         TensorSpec("index", "int64", (None, None)),
         TensorSpec("score", "float32", (None, None)),
     ),
+    # Rows are filled up to the longest, and `count` says how many boxes of each are real.
+    "boxes": (
+        _strings("label", 2),
+        TensorSpec("index", "int64", (None, None)),
+        TensorSpec("score", "float32", (None, None)),
+        TensorSpec("box", "float32", (None, None, 4)),
+        TensorSpec("count", "int64", (None,)),
+    ),
     "vector": (TensorSpec("embedding", "float32", (None, None)),),
     "reply": (_strings("body"),),
 }

@@ -9,6 +9,7 @@ from haizen.core.tensors import Tensors
 from haizen.tasks.config import (
     ClassifyImageConfig,
     ClassifyTextConfig,
+    DetectConfig,
     EmbedConfig,
     ImageToImageConfig,
     TaskConfig,
@@ -51,6 +52,10 @@ def create_task(config: TaskConfig, graph: Signature, folder: Path) -> Task:
         from haizen.tasks.classify_text import ClassifyText
 
         return ClassifyText(config, graph, folder)
+    if isinstance(config, DetectConfig):
+        from haizen.tasks.detect import Detect
+
+        return Detect(config)
     if isinstance(config, EmbedConfig):
         from haizen.tasks.embed import Embed
 

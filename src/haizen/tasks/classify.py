@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from haizen.core.errors import BadInput, ModelError
+from haizen.core.errors import ModelError
 from haizen.core.predictor import Signature
 from haizen.core.tensors import Array, Tensors
 from haizen.tasks.config import Classes
+from haizen.tasks.parameters import top_k
 
 DEFAULT_TOP_K = 5
 _SCORE_TOLERANCE = 0.05
@@ -36,7 +37,7 @@ class Classifier:
         # Few NumPy calls: after the engine has run, each one starts with cold caches.
         if not math.isfinite(logits.sum()):
             raise ModelError("the model's scores for this input are not finite numbers")
-        count = min(_top_k(parameters), len(logits))
+        count = min(top_k(parameters, DEFAULT_TOP_K), len(logits))
         best = logits.argpartition(-count)[-count:]
         ranked = sorted(zip(self._scores(logits)[best].tolist(), best.tolist(), strict=True), key=_best_first)
         return [
@@ -64,10 +65,3 @@ class Classifier:
 
 def _best_first(scored: tuple[float, int]) -> tuple[float, int]:
     return -scored[0], scored[1]
-
-
-def _top_k(parameters: Mapping[str, Any]) -> int:
-    given = str(parameters.get("top_k", DEFAULT_TOP_K))
-    if not (given.isascii() and given.isdigit() and len(given) < 10 and int(given)):
-        raise BadInput(f"top_k must be a whole number from 1; got {given[:24]!r}")
-    return int(given)

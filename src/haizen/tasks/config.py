@@ -4,6 +4,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+from haizen.core.detection import Background, BoxForm, BoxUnits, Layout, Resize
+
 Activation = Literal["softmax", "sigmoid", "none"]
 Resample = Literal["nearest", "bilinear", "bicubic", "lanczos"]
 Pooling = Literal["mean", "cls", "max", "last", "mean_sqrt"]
@@ -60,11 +62,50 @@ class ImageToImageConfig(Struct, frozen=True, tag="image-to-image"):
     scale: int = 1  # How many times larger its answer is.
 
 
+class DetectConfig(Struct, frozen=True, kw_only=True, tag="detect"):
+    """`core.detection.Detection`, with nothing left open. A size that does not apply is 0."""
+
+    resize: Resize
+    width: int = 0
+    height: int = 0
+    shorter_side: int = 0
+    longer_side: int = 0
+    multiple: int = 1
+    pad: int = 114
+    centred: bool = True
+    resample: Resample = "bilinear"
+    antialias: bool = True
+    fast: bool = True
+    channels: Literal["rgb", "bgr"] = "rgb"
+    mean: tuple[float, float, float]  # In the order of `channels`.
+    std: tuple[float, float, float]
+    planes: bool = True  # [N, 3, H, W], and not [N, H, W, 3].
+
+    layout: Layout
+    boxes_output: str = ""
+    scores_output: str = ""
+    classes_output: str = ""
+    box_form: BoxForm
+    box_units: BoxUnits
+    activation: Activation
+    background: Background
+    multi_label: bool
+    labels: tuple[str, ...] = ()
+
+    threshold: float = 0.5
+    candidates: int = 1000
+    iou: float
+    per_class: bool = True
+    max_boxes: int = 30_000
+
+
 class TensorsConfig(Struct, frozen=True, tag="tensors"):
     pass
 
 
-TaskConfig = ClassifyImageConfig | ClassifyTextConfig | EmbedConfig | ImageToImageConfig | TensorsConfig
+TaskConfig = (
+    ClassifyImageConfig | ClassifyTextConfig | DetectConfig | EmbedConfig | ImageToImageConfig | TensorsConfig
+)
 
 TOKENIZER_FILE = "tokenizer.json"
 PIXELS_INPUT = "haizen_pixels"

@@ -74,13 +74,44 @@ class _Axis(NamedTuple):
 def fit_image(data: ImageData, settings: ImageSettings) -> Array:
     """An image file as upright uint8 pixels of shape (height, width, 3)."""
     file = ImageFile(data)
+    return _fit(file, *_geometry(*upright_size(file), settings), settings.resample, settings.fast)
+
+
+def upright_size(file: ImageFile) -> tuple[int, int]:
+    return (
+        (file.height, file.width) if _ORIENTATIONS[file.orientation].transposed else (file.width, file.height)
+    )
+
+
+def resize_image(
+    file: ImageFile, size: tuple[int, int], resample: Resample, fast: bool, antialias: bool
+) -> Array:
+    """All of it, upright, at that width and height. Without `antialias`, it is OpenCV's bilinear."""
+    if antialias:
+        x, y = (_Axis(side, new, 0, new) for side, new in zip(upright_size(file), size, strict=True))
+        return _fit(file, x, y, resample, fast)
+    rows = _interpolated(_ORIENTATIONS[file.orientation].apply(file.decode().rgb), size[1], axis=0)
+    return _interpolated(rows, size[0], axis=1).astype(np.uint8)
+
+
+def _interpolated(pixels: Array, size: int, axis: int) -> Array:
+    """Each from its two nearest, however far the picture shrinks. Weights are in 256ths."""
+    last = pixels.shape[axis] - 1
+    centres = ((np.arange(size) + 0.5) * (last + 1) / size - 0.5).clip(0, last)
+    before = centres.astype(np.intp)
+    weights = np.rint((centres - before) * 256).astype(np.uint16)
+    weights = weights[:, None].repeat(3, axis=1) if axis else weights[:, None, None]
+    mixed: Array = pixels.take(before, axis) * (256 - weights)
+    mixed += pixels.take(np.minimum(before + 1, last), axis) * weights
+    return (mixed + 128) >> 8
+
+
+def _fit(file: ImageFile, x: _Axis, y: _Axis, resample: Resample, fast: bool) -> Array:
     orientation = _ORIENTATIONS[file.orientation]
-    width, height = (file.height, file.width) if orientation.transposed else (file.width, file.height)
-    x, y = _geometry(width, height, settings)
-    exact = not settings.fast or settings.resample == "nearest"
+    exact = not fast or resample == "nearest"
     if exact and x.resized * y.resized <= _MAX_EXACT_PIXELS:
         upright = Image.fromarray(orientation.apply(file.decode().rgb))
-        resized = upright.resize((x.resized, y.resized), Image.Resampling[settings.resample.upper()])
+        resized = upright.resize((x.resized, y.resized), Image.Resampling[resample.upper()])
         return np.asarray(resized.crop((x.offset, y.offset, x.offset + x.kept, y.offset + y.kept)))
 
     # Turning the small result costs nothing, so find the crop in the image as it is stored.
@@ -91,10 +122,8 @@ def fit_image(data: ImageData, settings: ImageSettings) -> Array:
     pixels = file.decode(next((factor for factor in (8, 4, 2) if factor <= room), 1))
     left, right = x.span(pixels.reduction, pixels.rgb.shape[1])
     top, bottom = y.span(pixels.reduction, pixels.rgb.shape[0])
-    resize = _resize_with_simd if simd and settings.resample in _SIMD_FILTERS else _resize_with_pillow
-    return orientation.apply(
-        resize(pixels.rgb, (left, top, right, bottom), x.kept, y.kept, settings.resample)
-    )
+    resize = _resize_with_simd if simd and resample in _SIMD_FILTERS else _resize_with_pillow
+    return orientation.apply(resize(pixels.rgb, (left, top, right, bottom), x.kept, y.kept, resample))
 
 
 def _geometry(width: int, height: int, settings: ImageSettings) -> tuple[_Axis, _Axis]:
@@ -141,7 +170,7 @@ class _SimdResizer(threading.local):
         return np.frombuffer(self._target.get_buffer(), np.uint8).reshape(self._shape)
 
 
-_simd_resizer = functools.cache(_SimdResizer)
+_simd_resizer = functools.lru_cache(16)(_SimdResizer)  # A detector's size may follow each picture's.
 
 
 def _resize_with_simd(rgb: Array, box: Box, width: int, height: int, resample: Resample) -> Array:

@@ -1,6 +1,5 @@
 """A picture of any size in, and a picture out."""
 
-import io
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -9,24 +8,20 @@ import numpy as np
 from PIL import Image
 
 from haizen.codecs.values import Picture
-from haizen.core.errors import BadInput, ModelError
+from haizen.core.errors import ModelError
 from haizen.core.predictor import Signature
 from haizen.core.tensors import Array, Tensors
 from haizen.tasks.config import ImageToImageConfig
 from haizen.tasks.image_decode import ImageData, ImageFile
+from haizen.tasks.image_encode import encode_picture
 
 _MIN_DECIBELS = 35
-_SAVING: dict[str, dict[str, Any]] = {
-    "jpeg": {"quality": 95, "subsampling": 0},
-    "png": {"compress_level": 1},
-    "webp": {"quality": 95},
-}
 
 
 class _Framed(dict[str, Array]):
-    """Tensors that remember their picture: its own size, its unpadded size in the graph, its format."""
+    """Tensors that remember their picture: its own size, its unpadded size in the graph, if a JPEG."""
 
-    frame: tuple[tuple[int, int], tuple[int, int], str]
+    frame: tuple[tuple[int, int], tuple[int, int], bool]
 
 
 class ImageToImage:
@@ -53,7 +48,7 @@ class ImageToImage:
             margins = [(0, self._padded(side) - side) for side in size[::-1]]
             pixels = np.pad(pixels, [*margins, (0, 0)], "symmetric")
         feeds = _Framed(self.feeds_for(pixels))
-        feeds.frame = own, size, "jpeg" if file.is_jpeg else "png"
+        feeds.frame = own, size, file.is_jpeg
         return feeds
 
     def _padded(self, side: int) -> int:
@@ -78,22 +73,15 @@ class ImageToImage:
 
     def present(self, numbers: Tensors, parameters: Mapping[str, Any]) -> Picture:
         assert isinstance(numbers, _Framed)
-        (own, size, form), scale = numbers.frame, self._config.scale
-        form = str(parameters.get("format", form)).lower().replace("jpg", "jpeg")
-        if form not in _SAVING:
-            raise BadInput(f"format must be jpeg, png or webp; got {form[:24]!r}")
+        (own, size, is_jpeg), scale = numbers.frame, self._config.scale
         levels = self._levels(numbers)[: size[1] * scale, : size[0] * scale]
         if not math.isfinite(levels.sum()):
             raise ModelError("the model's picture for this input is not finite")
         pixels = np.rint(levels.clip(0, 255)).astype(np.uint8)
-        picture, stream = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels), io.BytesIO()
+        picture = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
         if size != own:
             picture = picture.resize((own[0] * scale, own[1] * scale), Image.Resampling.LANCZOS)
-        try:
-            picture.save(stream, form, **_SAVING[form])
-        except (ValueError, OSError):
-            raise BadInput(f"a picture of {picture.width}x{picture.height} is too large for {form}") from None
-        return Picture(stream.getvalue(), f"image/{form}")
+        return encode_picture(picture, parameters, is_jpeg)
 
     def _levels(self, numbers: Tensors) -> Array:
         """From 0 to 255, as rows of pixels."""

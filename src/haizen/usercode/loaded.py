@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from haizen.codecs.conversions import convert
 from haizen.core.errors import BadInput, HaizenError
@@ -28,13 +28,27 @@ class Model:
         self._predictor = predictor
         self.build = predictor.description.build
 
-    def __call__(self, input: Any, *, top_k: int | None = None, signature: str | None = None) -> Any:
-        return self.batch([input], top_k=top_k, signature=signature)[0]
+    def __call__(
+        self,
+        input: Any,
+        *,
+        top_k: int | None = None,
+        threshold: float | None = None,
+        draw: bool = False,
+        signature: str | None = None,
+    ) -> Any:
+        return self.batch([input], top_k=top_k, threshold=threshold, draw=draw, signature=signature)[0]
 
     predict = __call__
 
     def batch(
-        self, inputs: Sequence[Any], *, top_k: int | None = None, signature: str | None = None
+        self,
+        inputs: Sequence[Any],
+        *,
+        top_k: int | None = None,
+        threshold: float | None = None,
+        draw: bool = False,
+        signature: str | None = None,
     ) -> list[Any]:
         """One answer for each input, in order."""
         signatures = {each.name: each for each in self._predictor.description.signatures}
@@ -49,7 +63,8 @@ class Model:
                 instances.append(_instance(given, chosen))
             except HaizenError as error:
                 raise error.at_instance(position, len(inputs)) from None
-        parameters = {} if top_k is None else {"top_k": top_k}
+        asked = {"top_k": top_k, "threshold": threshold, "draw": draw or None}
+        parameters = {name: value for name, value in asked.items() if value is not None}
         (answers,) = self._predictor.predict([Call(chosen, instances, parameters)], alone=True)
         if isinstance(answers, Exception):
             raise answers
@@ -67,15 +82,23 @@ def load(
     min_agreement: float | None = None,
     batch_sizes: Sequence[int] = (),
     input_shapes: Mapping[str, Sequence[int]] | Sequence[Mapping[str, Sequence[int]]] | None = None,
+    task: Literal["image-to-image", "detect"] | None = None,
+    detection: str | os.PathLike[str] | Mapping[str, Any] | None = None,
 ) -> Model:
     """Compile a model for this machine, or take it from the cache, as `haizen serve` would."""
     if min_agreement is not None and not 0.01 <= min_agreement <= 1:
         raise ValueError(f"min_agreement must be from 0.01 to 1; got {min_agreement!r}")
+    if task not in (None, "image-to-image", "detect"):
+        raise ValueError(f"task must be 'image-to-image' or 'detect'; got {task!r}")
+    if isinstance(detection, Mapping):
+        detection = json.dumps(dict(detection))
     options = CompileOptions(
         samples=None if samples is None else os.fspath(samples),
         min_agreement=min_agreement,
         batch_sizes=tuple(batch_sizes),
         input_shapes=None if input_shapes is None else json.dumps(input_shapes),
+        task=task,
+        detection=None if detection is None else os.fspath(detection),
     )
     return Model(load_predictor(CompileOrder(Path(source).name, os.fspath(source), options)))
 
@@ -99,7 +122,8 @@ def _instance(given: Any, signature: Signature) -> Any:
     if isinstance(given, bytes | bytearray):
         return convert(bytes(given), "blob", signature)
     if signature.takes == "image":
-        return _as_image_file(given)
+        is_rgb = getattr(given, "dtype", None) == "uint8" and given.shape[2:] == (3,)
+        return given if is_rgb else _as_image_file(given)
     if not isinstance(given, str):
         raise BadInput(f"this model takes a string; got a {type(given).__name__}")
     return convert(given, "value", signature)

@@ -15,9 +15,13 @@ from haizen.core.errors import HaizenError
 from haizen.core.messages import AGREES, Reply
 from haizen.core.predictor import Chunk
 from haizen.core.tensors import Array
+from haizen.tasks.detect_boxes import overlaps
 
 _TOLERANCE = 0.02
 _RANKED_CLASS = ({"label", "score"}, {"label", "index", "score"})
+_DETECTION = {"label", "index", "score", "box"}
+# Two models place a box a little differently, and differ on those that barely pass their thresholds.
+_MIN_OVERLAP, _UNMATCHED_SHARE = 0.5, 0.1
 _PICTURES = (b"\xff\xd8\xff", b"\x89PNG")
 
 
@@ -69,6 +73,8 @@ def _numbers(value: Any) -> Array | None:
 def _difference(found: Any, live: Any, where: str) -> str | None:
     if found == live:
         return None
+    if _are_boxes(found) and _are_boxes(live):
+        return _difference_of_boxes(found, live, where)
     ours, theirs = _numbers(found), _numbers(live)
     if ours is not None and theirs is not None:
         difference = _numeric_difference(ours, theirs, where)
@@ -84,6 +90,37 @@ def _difference(found: Any, live: Any, where: str) -> str | None:
         return f"answer{where} is {preview(found)}, and the live one {preview(live)}"
     return next(
         filter(None, (_difference(item, live[key], f"{where}[{key!r}]") for key, item in pairs)), None
+    )
+
+
+def _are_boxes(value: Any) -> bool:
+    return isinstance(value, list) and all(
+        isinstance(each, dict)
+        and each.keys() == _DETECTION
+        and getattr(_numbers(each["box"]), "shape", ()) == (4,)
+        for each in value
+    )
+
+
+def _difference_of_boxes(found: list[Any], live: list[Any], where: str) -> str | None:
+    """Boxes pair off by label and overlap. Those left over may hold a small share of all the scores."""
+    ratios = overlaps(
+        *(np.array([_numbers(each["box"]) for each in side], float).reshape(-1, 4) for side in (found, live))
+    )
+    extra, missing = [], dict(enumerate(live))
+    for each, row in zip(found, ratios.tolist(), strict=True):
+        alike = [
+            at for at, other in missing.items() if other["label"] == each["label"] and row[at] >= _MIN_OVERLAP
+        ]
+        if alike:
+            del missing[max(alike, key=row.__getitem__)]
+        else:
+            extra.append(each)
+    unmatched = sum(each["score"] for each in (*extra, *missing.values()))
+    if unmatched <= _UNMATCHED_SHARE * sum(each["score"] for each in found + live):
+        return None
+    return (
+        f"answer{where} lacks {len(missing)} of the live one's {len(live)} boxes, and has {len(extra)} others"
     )
 
 

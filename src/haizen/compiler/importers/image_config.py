@@ -1,13 +1,14 @@
-"""An image classifier's pre-processing, from timm's or transformers' config files."""
+"""An image model's pre-processing, from timm's or transformers' config files."""
 
 import math
 import re
 from typing import Any, get_args
 
+from haizen.compiler.detection_settings import LAYOUTS
 from haizen.compiler.importers.base import UnknownTask, read_config, validated
 from haizen.compiler.importers.class_config import timm_classes, transformers_classes
 from haizen.sources.files import ModelFiles
-from haizen.tasks.config import ClassifyImageConfig, ImageSettings, Resample
+from haizen.tasks.config import ClassifyImageConfig, DetectConfig, ImageSettings, Resample
 
 _PILLOW_FILTERS: dict[int, Resample] = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}
 _CLIP = {
@@ -38,6 +39,14 @@ _COMMON: dict[str, Any] = {
     "image_mean": 0.5,
     "image_std": 0.5,
 }
+_DETR: dict[str, Any] = {
+    "size": 800,
+    "max_size": 1333,
+    "resample": 2,
+    "rescale_factor": 1 / 255,
+    "image_mean": (0.485, 0.456, 0.406),
+    "image_std": (0.229, 0.224, 0.225),
+}
 # For old configs that do not name their processor.
 _PROCESSOR_OF_MODEL = {name.lower(): name for name in PROCESSORS} | {
     "resnet": "ConvNext", "regnet": "ConvNext", "convnextv2": "ConvNext", "swin": "ViT", "swinv2": "ViT",
@@ -45,10 +54,14 @@ _PROCESSOR_OF_MODEL = {name.lower(): name for name in PROCESSORS} | {
 
 
 @validated
-def image_task(files: ModelFiles) -> ClassifyImageConfig:
+def image_task(files: ModelFiles) -> ClassifyImageConfig | DetectConfig:
     config = read_config(files, "config.json")
     if "architecture" in config:
         return ClassifyImageConfig(timm_settings(config), timm_classes(config))
+    if "DetrForObjectDetection" in (config.get("architectures") or ()):
+        return _detr_task(config, read_config(files, "preprocessor_config.json"))
+    if any("ForObjectDetection" in name for name in config.get("architectures") or ()):
+        raise UnknownTask("only DETR's post-processing is known; --detection describes another detector's")
     if not any("ForImageClassification" in name for name in config.get("architectures") or ()):
         raise UnknownTask("its config.json does not name an image classifier")
     if "preprocessor_config.json" not in files.names:
@@ -56,6 +69,35 @@ def image_task(files: ModelFiles) -> ClassifyImageConfig:
     processor = read_config(files, "preprocessor_config.json")
     settings = transformers_settings(processor, config.get("model_type", ""))
     return ClassifyImageConfig(settings, transformers_classes(config))
+
+
+def _detr_task(config: dict[str, Any], processor: dict[str, Any]) -> DetectConfig:
+    named = processor.get("image_processor_type") or processor.get("feature_extractor_type") or "Detr"
+    if not processor or not named.startswith("Detr"):
+        raise UnknownTask("it has no preprocessor_config.json for DETR's own image processor")
+    given = _DETR | {key: value for key, value in processor.items() if value is not None}
+    if not given.get("do_resize", True) or given["resample"] not in _PILLOW_FILTERS or given.get("pad_size"):
+        raise UnknownTask("its image processor pads, or does not resize with a supported filter")
+    sizes: dict[str, Any]
+    match given["size"]:
+        case {"shortest_edge": int(shorter), "longest_edge": int(longer)}:
+            sizes = {"resize": "shorter-side", "shorter_side": shorter, "longer_side": longer}
+        case int(shorter):
+            sizes = {"resize": "shorter-side", "shorter_side": shorter, "longer_side": given["max_size"]}
+        case {"height": int(height), "width": int(width)}:
+            sizes = {"resize": "stretch", "height": height, "width": width}
+        case other:
+            raise UnknownTask(f"its image size {other} is not supported")
+    mean, std = _normalisation(given)
+    return DetectConfig(
+        **sizes,
+        resample=_PILLOW_FILTERS[given["resample"]],
+        mean=mean,
+        std=std,
+        layout="detr",
+        **LAYOUTS["detr"],
+        labels=transformers_classes(config).labels,
+    )
 
 
 def timm_settings(config: dict[str, Any]) -> ImageSettings:
@@ -100,12 +142,14 @@ def transformers_settings(processor: dict[str, Any], model_type: str) -> ImageSe
         resize = int(resize / given["crop_pct"]) if resize < 384 else crop
     if isinstance(crop, int):
         raise UnknownTask("its image processor gives images of varying size")
+    resample = _PILLOW_FILTERS[given["resample"]]
+    return _checked(ImageSettings(resize, crop, resample, *_normalisation(given), "down"))
+
+
+def _normalisation(given: dict[str, Any]) -> tuple[tuple[float, float, float], tuple[float, float, float]]:
     scale = 1 / given["rescale_factor"] if given.get("do_rescale", True) else 1
     mean, std = (given["image_mean"], given["image_std"]) if given.get("do_normalize", True) else (0, 1)
-    resample = _PILLOW_FILTERS[given["resample"]]
-    return _checked(
-        ImageSettings(resize, crop, resample, _per_channel(mean, scale), _per_channel(std, scale), "down")
-    )
+    return _per_channel(mean, scale), _per_channel(std, scale)
 
 
 def _size(size: Any, number_is_shorter_side: bool) -> int | tuple[int, int]:

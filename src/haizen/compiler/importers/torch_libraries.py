@@ -13,10 +13,11 @@ from haizen.compiler.importers.torch_export import answers_of, export
 from haizen.core.errors import SetupError, one_line
 from haizen.core.tensors import Shapes
 from haizen.sources.files import ModelFiles
-from haizen.tasks.config import ClassifyImageConfig, EmbedConfig, TaskConfig, TensorsConfig
+from haizen.tasks.config import ClassifyImageConfig, DetectConfig, EmbedConfig, TaskConfig, TensorsConfig
 from haizen.tasks.text import TOKEN_INPUTS
 
 _FREE = torch.export.Dim.AUTO
+_EXAMPLE_PICTURE = (200, 328)
 
 
 def import_timm(files: ModelFiles, shapes: Sequence[Shapes]) -> Imported:
@@ -52,8 +53,10 @@ def import_transformers(files: ModelFiles, shapes: Sequence[Shapes]) -> Imported
         side = getattr(model.config, "image_size", 224)
         size = next(iter(shapes[0].values()))[-2:] if shapes else (side, side)
         size = task.image.crop if isinstance(task, ClassifyImageConfig) else size
-        examples = {"pixel_values": torch.zeros(2, getattr(model.config, "num_channels", 3), *size)}
-        free = {0: _FREE}
+        batch, free = 2, {0: _FREE}
+        if isinstance(task, DetectConfig):  # Its size may follow each picture's, or --detection.
+            batch, size, free = 1, _EXAMPLE_PICTURE, {2: _FREE, 3: _FREE}
+        examples = {"pixel_values": torch.zeros(batch, getattr(model.config, "num_channels", 3), *size)}
     elif model.main_input_name == "input_ids":
         loaded = transformers.AutoTokenizer.from_pretrained(files.root, trust_remote_code=False)
         tokenizer = loaded.backend_tokenizer.to_str()
@@ -66,7 +69,8 @@ def import_transformers(files: ModelFiles, shapes: Sequence[Shapes]) -> Imported
             f"{files.source} takes {model.main_input_name}; only images and text can be imported"
         )
 
-    module = _TensorsInTensorsOut(model, list(examples), first_only=not isinstance(task, TensorsConfig))
+    count = None if isinstance(task, TensorsConfig) else 2 if isinstance(task, DetectConfig) else 1
+    module = _TensorsInTensorsOut(model, list(examples), count)
     with torch.no_grad():
         output_names = list(module.named_outputs(*examples.values()))
     graph = export(
@@ -107,11 +111,11 @@ def _load_transformers(files: ModelFiles, encoder_only: bool) -> Any:
 
 
 class _TensorsInTensorsOut(torch.nn.Module):  # type: ignore[misc]
-    def __init__(self, model: Any, input_names: list[str], first_only: bool) -> None:
+    def __init__(self, model: Any, input_names: list[str], count: int | None) -> None:
         super().__init__()
         self.model = model
         self._input_names = input_names
-        self._count = 1 if first_only else None
+        self._count = count  # Of the outputs that are kept; None is all.
 
     def named_outputs(self, *inputs: Any) -> dict[str, Any]:
         outputs = self.model(**dict(zip(self._input_names, inputs, strict=True)), return_dict=True)
