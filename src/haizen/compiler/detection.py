@@ -20,7 +20,11 @@ from haizen.tasks.detect import Detect
 from haizen.tasks.detect_outputs import best_candidates, fields_of
 from haizen.tasks.tensors import BareTensors
 
-_NAMES = {"boxes": ("box",), "scores": ("score", "logit", "conf", "prob"), "classes": ("class", "label")}
+_NAMES = {
+    "boxes": ("box", "loc"),
+    "scores": ("score", "logit", "conf", "prob"),
+    "classes": ("class", "label"),
+}
 _ROLES = {"ssd": ("boxes", "scores"), "detr": ("boxes", "scores"), "lists": ("boxes", "scores", "classes")}
 
 

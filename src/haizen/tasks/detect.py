@@ -40,7 +40,7 @@ class Detect:
         self._config = config
 
     def prepare(self, instance: ImageData, notices: dict[str, str]) -> Tensors:
-        pixels, placement = place(ImageFile(instance), self._config)
+        pixels, placement = place(instance, self._config)
         feeds = _Placed({PIXELS_INPUT: pixels[None]})
         feeds.placement = placement
         return feeds
@@ -75,8 +75,9 @@ class Detect:
             return found
         from haizen.tasks.detect_drawing import draw_boxes
 
-        draw_boxes(picture := placement.file.upright(), found)
-        return encode_picture(picture, parameters, placement.file.is_jpeg)
+        file = ImageFile(placement.source)
+        draw_boxes(picture := file.upright(), found)
+        return encode_picture(picture, parameters, file.is_jpeg)
 
     def label(self, index: int) -> str:
         return self._config.labels[index] if self._config.labels else str(index)

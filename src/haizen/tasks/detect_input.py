@@ -7,7 +7,7 @@ import numpy as np
 
 from haizen.core.tensors import Array
 from haizen.tasks.config import DetectConfig
-from haizen.tasks.image_decode import ImageFile
+from haizen.tasks.image_decode import ImageData, ImageFile
 from haizen.tasks.image_fit import resize_image, upright_size
 
 Size = tuple[int, int]  # Width and height.
@@ -16,7 +16,7 @@ Size = tuple[int, int]  # Width and height.
 class Placement(NamedTuple):
     """Where a picture lies in the graph's input."""
 
-    file: ImageFile
+    source: ImageData  # As it came, since a request may hold many, which are far larger once decoded.
     own: Size
     resized: Size
     offset: Size
@@ -28,18 +28,18 @@ class Placement(NamedTuple):
         return moved.clip(0, own)
 
 
-def place(file: ImageFile, config: DetectConfig) -> tuple[Array, Placement]:
+def place(source: ImageData, config: DetectConfig) -> tuple[Array, Placement]:
     """Also the uint8 pixels for the graph."""
-    own = upright_size(file)
+    own = upright_size(file := ImageFile(source))
     resized, (width, height) = _sizes(own, config)
     pixels = resize_image(file, resized, config.resample, config.fast, config.antialias)
     if resized == (width, height):
-        return pixels, Placement(file, own, resized, (0, 0))
+        return pixels, Placement(source, own, resized, (0, 0))
     is_centred = config.resize == "letterbox" and config.centred
     left, top = ((width - resized[0]) // 2, (height - resized[1]) // 2) if is_centred else (0, 0)
     canvas = np.full((height, width, 3), config.pad, np.uint8)
     canvas[top : top + resized[1], left : left + resized[0]] = pixels
-    return canvas, Placement(file, own, resized, (left, top))
+    return canvas, Placement(source, own, resized, (left, top))
 
 
 def _sizes(own: Size, config: DetectConfig) -> tuple[Size, Size]:
