@@ -10,17 +10,19 @@ from haizen.core.errors import BadInput, HaizenError
 
 if TYPE_CHECKING:
     from haizen.client.client import Client
+    from haizen.pipelines.builder import Pipeline
     from haizen.usercode.loaded import Model, load
     from haizen.usercode.options import options
 
 __version__ = "0.1.0"
 
-__all__ = ["BadInput", "Client", "HaizenError", "Model", "__version__", "load", "options"]
+__all__ = ["BadInput", "Client", "HaizenError", "Model", "Pipeline", "__version__", "load", "options"]
 
 # Every process of the server imports this package, and few of them need these.
 _LAZY = {
     "Client": "client.client",
     "Model": "usercode.loaded",
+    "Pipeline": "pipelines.builder",
     "load": "usercode.loaded",
     "options": "usercode.options",
 }

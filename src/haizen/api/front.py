@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import resource
 import signal
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from typing import Protocol
 
 from haizen.serving.server import Server
@@ -60,6 +60,27 @@ async def serve_until_signalled(
         await server.stop()
     if not starting.cancelled():
         starting.result()
+
+
+async def unless_signalled(work: Awaitable[None]) -> bool:
+    """For what comes before the ports open. Returns whether it ran to its end."""
+    _allow_many_connections()
+    task = asyncio.ensure_future(work)
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, task.cancel)
+    await asyncio.wait([task])
+    if not task.cancelled():
+        task.result()
+    return not task.cancelled()
+
+
+@contextlib.asynccontextmanager
+async def stopping_on_failure(server: Server) -> AsyncIterator[None]:
+    try:
+        yield
+    except BaseException:
+        await server.stop()
+        raise
 
 
 def _allow_many_connections() -> None:

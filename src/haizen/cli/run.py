@@ -1,4 +1,4 @@
-"""run a script with the shims (ts, rebel, dlr) importable"""
+"""run a script with the shims (ts, rebel, dlr, konduit) importable"""
 
 import argparse
 
@@ -16,13 +16,14 @@ def run(arguments: argparse.Namespace) -> int:
     from haizen.core.errors import SetupError
     from haizen.host.quiet import disable_telemetry
     from haizen.host.tracebacks import print_user_traceback
-    from haizen.platforms.shims import install_shims, offer_greengrass
+    from haizen.platforms.shims import install_konduit, install_shims, offer_greengrass
 
     script = Path(arguments.script)
     if not script.is_file():
         raise SetupError(f"{script}: no such file")
     disable_telemetry()
     install_shims()
+    install_konduit()
     offer_greengrass()
     sys.argv = [arguments.script, *arguments.arguments]
     sys.path.insert(0, str(script.resolve().parent))

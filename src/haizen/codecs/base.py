@@ -12,6 +12,8 @@ from haizen.core.predictor import Call, Description
 _CODECS = {
     "native": "haizen.codecs.native:NativeCodec",
     "verbatim": "haizen.codecs.verbatim:VerbatimCodec",
+    "step": "haizen.pipelines.packing:StepCodec",
+    "konduit": "haizen.platforms.konduit.worker.codec:KonduitCodec",
     "torchserve": "haizen.platforms.torchserve.worker.codec:TorchServeCodec",
     "tfserving-rest": "haizen.platforms.tfserving.worker.rest:RestCodec",
     "tfserving-grpc": "haizen.platforms.tfserving.worker.grpc:GrpcCodec",

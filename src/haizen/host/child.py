@@ -20,12 +20,13 @@ from haizen.host.quiet import debugging, disable_telemetry
 T = TypeVar("T")
 
 
-def call(function: str, argument: object, returns: type[T]) -> T:
+def call(function: str, argument: object, returns: type[T], env: Mapping[str, str] = {}) -> T:
     """`function` is "module:name". It takes one argument, decoded to the type that it is annotated with."""
     finished = subprocess.run(
         python_command(__name__, function),
         input=msgspec.json.encode(argument),
         stdout=subprocess.PIPE,
+        env={**os.environ, **env},
         process_group=0,
     )
     return _read_reply(finished.stdout, finished.returncode, returns)

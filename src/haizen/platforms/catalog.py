@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Mapping
 
 from haizen.core.errors import Conflict, SetupError
 from haizen.core.settings import CompileOrder, Scaling
+from haizen.pipelines.hosting import PipelineStart
 from haizen.platforms.sagemaker.front.detect import may_be_an_archive
 from haizen.platforms.sagemaker.front.hosting import Hosting
 from haizen.platforms.tfserving.front.warm_up import warm_up_requests
@@ -14,7 +15,7 @@ from haizen.serving.server import Server
 from haizen.serving.versions import Policy, Versions
 from haizen.sources.changes import Marks, model_marks
 from haizen.sources.download import without_secrets
-from haizen.sources.kinds import MODEL, PROGRAM, ROUTINE, kind_for
+from haizen.sources.kinds import MODEL, PIPELINE, PROGRAM, ROUTINE, kind_for
 from haizen.sources.versions import Version, list_versions
 
 
@@ -54,7 +55,13 @@ class Catalog:
             if (other := await self.archives.start_one(order, deployment, scaling)) is None:
                 return
             order = other
-        await self.server.start_workers(deployment, await self.server.prepare(order), scaling)
+        if kind_for(order) is PIPELINE:
+            await PipelineStart(self.server, self, order, deployment).run(scaling)
+        else:
+            await self.server.start_workers(deployment, await self.server.prepare(order), scaling)
+
+    async def is_plain(self, order: CompileOrder) -> bool:
+        return kind_for(order) is not PIPELINE and not await _may_be_an_archive(order)
 
     def source_of(self, name: str) -> str:
         return self.orders[name].source if name in self.orders else ""
@@ -115,9 +122,12 @@ class Catalog:
             await versions.start(found)
             return versions
         _check_it_needs_no_versions(order, policy)
-        launch = await server.prepare(order)
+        launch = None if kind_for(order) is PIPELINE else await server.prepare(order)
         deployment = server.add_version(order.name, server.limits)
-        await server.start_workers(deployment, launch, self.scaling)
+        if launch:
+            await server.start_workers(deployment, launch, self.scaling)
+        else:
+            await PipelineStart(server, self, order, deployment).run(self.scaling)
         server.keep_only([deployment])
         return None
 
@@ -138,7 +148,7 @@ class Catalog:
 
 
 async def _may_be_an_archive(order: CompileOrder) -> bool:
-    return kind_for(order) not in (PROGRAM, ROUTINE) and await asyncio.to_thread(
+    return kind_for(order) not in (PROGRAM, ROUTINE, PIPELINE) and await asyncio.to_thread(
         may_be_an_archive, order.source
     )
 

@@ -2,17 +2,20 @@
 
 import os
 import shutil
+import tempfile
 from dataclasses import replace
 from pathlib import Path
 
 from haizen.core.errors import SetupError
 from haizen.core.settings import MB, CompileOrder
 from haizen.host.files import sync_tree
+from haizen.pipelines.graph import naming
 from haizen.platforms.sagemaker.front.detect import may_be_an_archive
-from haizen.serving.records import Copy
+from haizen.serving.records import Copy, Kept
 from haizen.sources.changes import MAX_FILES, files_under
-from haizen.sources.kinds import MODEL, kind_for, split_python_source
+from haizen.sources.kinds import MODEL, PIPELINE, PYTHON, is_a_path, kind_for, split_python_source
 from haizen.sources.locate import locate
+from haizen.sources.relative import files_named
 
 _LIMIT = "HAIZEN_MAX_COPY_MB"
 _MAX_MB = 4000
@@ -29,6 +32,8 @@ def write_copy(order: CompileOrder) -> Copy:
     if not order.source:
         (folder / "files").mkdir()
         copy = Copy("files", artifacts)
+    elif kind_for(order) is PIPELINE:
+        copy = Copy(_copy_a_pipeline(order, folder))
     elif kind_for(order) is MODEL and not may_be_an_archive(order.source):
         from haizen.compiler.prepare import write_bundle
 
@@ -41,6 +46,44 @@ def write_copy(order: CompileOrder) -> Copy:
         copy = Copy(str(Path("files", _copy(order.source, folder / "files", order))), artifacts)
     sync_tree(folder)
     return copy
+
+
+def _copy_a_pipeline(order: CompileOrder, folder: Path) -> str:
+    """Its folder, and each step that has a file anywhere else."""
+    from haizen.pipelines import kept
+    from haizen.platforms import graphs
+
+    original, files = graphs.file_of(order), folder / "files"
+    is_alone = original.suffix == ".war" or not is_a_path(order.source)
+    file = files / _copy(str(original), files, order, with_its_neighbours=not is_alone)
+    shutil.rmtree(steps := kept.folder_of_steps(file), ignore_errors=True)
+    with tempfile.TemporaryDirectory() as scratch:
+        graph = graphs.read_graph(original, order, Path(scratch, "original"))
+        copied = {
+            node.name: node.step for node in graphs.read_graph(file, order, Path(scratch, "copy")).nodes
+        }
+    copies: dict[str, Kept] = {}
+    by_folder: dict[Path, Kept] = {}  # Steps whose code shares a folder go on sharing it, and so a worker.
+    for node in graph.nodes:
+        step = copied[node.name]
+        is_within = all(
+            Path(each).is_relative_to(files) and Path(each).exists() for each in files_named(step)
+        )
+        if not step.source or (is_within and is_a_path(step.source)):
+            continue
+        own, python = node.step.order(node.name), split_python_source(node.step.source)
+        is_code = bool(python) and is_a_path(own.source) and kind_for(own) is PYTHON
+        if is_code and (neighbour := by_folder.get(Path(own.source).parent)):
+            copies[node.name] = Kept(neighbour.id, node.step.alone(), Copy(f"files/{Path(own.source).name}"))
+            continue
+        with naming(f"{original.name}: step {node.name!r}"):
+            copy = write_copy(replace(own, output=str(steps / str(len(copies)))))
+        copies[node.name] = Kept(str(len(copies)), node.step.alone(), copy)
+        by_folder |= {Path(own.source).parent: copies[node.name]} if is_code else {}
+    if copies:
+        kept.write_index(file, copies)
+    python = split_python_source(order.source)
+    return f"files/{file.name}{f':{python[1]}' if python and python[1] else ''}"
 
 
 def _copy(source: str, destination: Path, order: CompileOrder, with_its_neighbours: bool = False) -> str:

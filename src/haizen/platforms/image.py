@@ -22,7 +22,7 @@ from haizen.host.quiet import say
 from haizen.host.wheel import write_wheel
 from haizen.serving.records import Copy, Kept
 from haizen.sources.changes import CONTEXT_MARK
-from haizen.sources.kinds import ROUTINE, kind_for, split_python_source
+from haizen.sources.kinds import PIPELINE, ROUTINE, kind_for, split_python_source
 from haizen.sources.unpack import unpack
 
 _ROOT = Path("/opt/haizen")
@@ -92,13 +92,13 @@ def _needs(order: CompileOrder, copy: Copy) -> tuple[set[str], bytes]:
             ), b""
     with tempfile.TemporaryDirectory() as scratch:
         folder = path if path.is_dir() else path.parent
-        if path.is_file() and path.suffix != ".py":
+        if path.is_file() and path.suffix != ".py" and kind_for(order) is not PIPELINE:
             unpack(path, folder := Path(scratch, "unpacked"), path.name)
         code = b"\n".join(each.read_bytes() for each in folder.rglob("*.py"))
         found = {extra for extra, sign in _SIGNS.items() if sign.search(code)}
         found |= {"vertex"} if kind_for(order) is ROUTINE else set()
         found |= {"sagemaker"} if any(folder.rglob("saved_model.pb")) or b"import joblib" in code else set()
-        found |= {"torch"} if any(folder.rglob("MAR-INF")) or any(folder.rglob("*.pt")) else set()
+        found |= {"torch"} if any(any(folder.rglob(each)) for each in ("MAR-INF", "*.mar", "*.pt")) else set()
         lists = [
             each for each in (folder / "requirements.txt", folder / "code/requirements.txt") if each.is_file()
         ]

@@ -12,6 +12,7 @@ from haizen.api.routes import native_routes
 from haizen.api.routing import Route
 from haizen.core.errors import BadInput, SetupError
 from haizen.platforms.catalog import Catalog
+from haizen.platforms.konduit.front.routes import konduit_routes
 from haizen.platforms.open_inference.front.repository import Repository
 from haizen.platforms.open_inference.front.rest import Rest
 from haizen.platforms.sagemaker.front.container import Container, container_routes
@@ -43,6 +44,7 @@ def all_routes(
         *rest_routes(server),
         *open_inference.routes(),
         *vertex_routes(control),
+        *konduit_routes(server),
         *Management(control).routes(),
         control_plane_route(control),
         *(each for each in routes_beside_others(server) if each.path not in {route.path for route in own}),

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from haizen.api.admission import Admission
 from haizen.api.exchange import BodyReader
-from haizen.api.front import Port, serve_until_signalled
+from haizen.api.front import Port, serve_until_signalled, stopping_on_failure, unless_signalled
 from haizen.api.guard import Access
 from haizen.api.listener import Address, Listener
 from haizen.core.errors import Conflict, SetupError
@@ -30,6 +30,7 @@ from haizen.serving.records import EndpointRecord, JobRecord
 from haizen.serving.reload import NO_BYTECODE, serve_and_reload
 from haizen.serving.server import Server
 from haizen.serving.store import Store
+from haizen.sources.kinds import PIPELINE, kind_for
 
 
 @dataclass(frozen=True)
@@ -70,10 +71,32 @@ async def run_front(plan: Plan, address: Address, access: Access, grpc: Address 
     if twice := plan.declared.keys() & {order.name for order in (*plan.orders, *listed)}:
         raise SetupError(f"{min(twice)!r} is named both by --config and by the command line")
 
-    routes = all_routes(catalog, control, plan.container, plan.vertex)
-    listener = Listener(address, routes, access, Admission(control.keys, BodyReader(server.limits)))
-    ports: list[Port] = [listener, *([grpc_port(grpc, catalog, control, configured)] if grpc else [])]
-    restored: Awaitable[None] = control.take_over() if owns_the_state else asyncio.sleep(0)
+    restored: Awaitable[None] | None = None
+    pipelines = [] if plan.reload else [order for order in orders if kind_for(order) is PIPELINE]
+    new_pipelines = {
+        name: each for name, each in plan.declared.items() if _has_a_new_pipeline(name, each, store)
+    }
+
+    async def load_the_pipelines() -> None:
+        for order in pipelines:
+            await catalog.load(order)
+        if new_pipelines:
+            assert restored
+            await restored
+        for name, declaration in new_pipelines.items():
+            await control.rollouts.declare(name, declaration)
+
+    async with stopping_on_failure(server):
+        # Only loading shows whether a pipeline's steps fit, and one that cannot work must open no port.
+        if pipelines or new_pipelines:
+            restored = control.take_over() if new_pipelines else None
+            if not await unless_signalled(load_the_pipelines()):
+                await server.stop()
+                return
+        routes = all_routes(catalog, control, plan.container, plan.vertex)
+        listener = Listener(address, routes, access, Admission(control.keys, BodyReader(server.limits)))
+        ports: list[Port] = [listener, *([grpc_port(grpc, catalog, control, configured)] if grpc else [])]
+    restored = restored or (control.take_over() if owns_the_state else None)
     server.awaits_its_config = bool(plan.declared)
 
     def announce(name: str) -> None:
@@ -83,13 +106,16 @@ async def run_front(plan: Plan, address: Address, access: Access, grpc: Address 
             say(f"{name} ({endpoint.deployment.description.build}) is ready at {listener.url}{path}")
 
     async def load(order: CompileOrder) -> None:
-        await catalog.load(order, is_archive=bool(plan.container and plan.container.names_the_model))
+        if order not in pipelines:
+            await catalog.load(order, is_archive=bool(plan.container and plan.container.names_the_model))
         announce(order.name)
 
     async def start() -> None:
-        await restored
+        if restored:
+            await restored
         for name, declaration in plan.declared.items():
-            await control.rollouts.declare(name, declaration, only_if_changed=True)
+            if name not in new_pipelines:
+                await control.rollouts.declare(name, declaration, only_if_changed=True)
         server.awaits_its_config = False
         for name in list(control.rollouts.records):
             announce(name)
@@ -130,6 +156,13 @@ def _has_moved_on(order: CompileOrder, store: Store) -> bool:
         return False
     say(f"{order.name} is served as it was last deployed; `haizen undeploy {order.name}` forgets that")
     return True
+
+
+def _has_a_new_pipeline(name: str, declaration: Declaration, store: Store) -> bool:
+    specs = [each.alone() for each in (*declaration.versions.values(),) or (declaration,)]
+    if not any(spec.source and kind_for(spec.order(name)) is PIPELINE for spec in specs):
+        return False
+    return not has_followed(store.get(rollouts.KIND, name, EndpointRecord), declared(declaration, specs))
 
 
 def _say_and_log(server: Server, message: str) -> None:

@@ -19,6 +19,11 @@ def offer_greengrass() -> None:
     sys.path.append(str(_HERE / "greengrass" / "shims"))
 
 
+def install_konduit() -> None:
+    """First, since the real SDK would start a JVM."""
+    sys.path.insert(0, str(_HERE / "konduit" / "shims"))
+
+
 def _has_the_vendors_rebel() -> bool:
     """The vendor's package is `rebel-compiler`. PyPI's `rebel` is an unrelated library of the same name."""
     if importlib.util.find_spec("rebel") is None:

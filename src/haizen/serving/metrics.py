@@ -1,6 +1,6 @@
 """Prometheus metrics. docs/http-api.md lists them."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import prometheus_client as prometheus
 from prometheus_client.core import CounterMetricFamily
@@ -56,6 +56,16 @@ class Metrics:
         self.queue_bytes = gauge("haizen_queue_bytes", "Bytes of the requests waiting")
         self.workers = gauge("haizen_workers", "Workers that can answer")
         self.build = gauge("haizen_build_info", "The engine and precision in use", "build")
+        self.step_runs = counter("haizen_step_runs", "Times that a pipeline's step ran", "step")
+        self.step_seconds = counter("haizen_step_seconds", "Time in a step, waiting for it included", "step")
+        self.step_errors = counter("haizen_step_errors", "Runs of a step that failed", "step")
+
+    def count_steps(self, endpoint: str, counts: Mapping[str, Sequence[float]]) -> None:
+        for step, amounts in counts.items():
+            for metric, amount in zip(
+                (self.step_runs, self.step_seconds, self.step_errors), amounts, strict=True
+            ):
+                metric.labels(endpoint, step).inc(amount)
 
     def count_by_version(self, name: str, meaning: str, read: Rows, *labels: str) -> None:
         self._registry.register(_Counted(name, meaning, ["endpoint", "version", *labels], read))

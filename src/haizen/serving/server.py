@@ -28,6 +28,8 @@ from haizen.serving.slack import Slack
 from haizen.sources.kinds import kind_for
 
 T = TypeVar("T")
+STEP_MARK = "/"  # In the name of a pipeline's private deployment: ENDPOINT/STEP.
+OnReport = Callable[[Any], None]
 
 
 class Server:
@@ -128,9 +130,11 @@ class Server:
         elif endpoint.deployment is deployment:
             endpoint.deployment = endpoint.deployments[0]
         self._detached.add(deployment)
-        return self._drain(deployment, max(self.limits.timeout, deployment.limits.hang_timeout))
+        return self.drain(deployment)
 
-    async def _drain(self, deployment: Deployment, grace: float) -> None:
+    async def drain(self, deployment: Deployment) -> None:
+        """Ends one that no client sees, once its requests are answered."""
+        grace = max(self.limits.timeout, deployment.limits.hang_timeout)
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(deployment.scale(0), grace)
         await deployment.stop()
@@ -161,24 +165,36 @@ class Server:
         launch = await child.call_async(kind.prepare, order, Launch, order.run.env)
         return dataclasses.replace(launch, environment={**order.run.env, **launch.environment})
 
-    async def start_workers(self, deployment: Deployment, launch: Launch, scaling: Scaling | None) -> None:
+    async def start_workers(
+        self,
+        deployment: Deployment,
+        launch: Launch,
+        scaling: Scaling | None,
+        on_report: OnReport | None = None,
+    ) -> None:
         launch = dataclasses.replace(launch, environment=launch.environment | self.worker_environment)
         scaling = scaling or Scaling(launch.workers, launch.workers)
         if launch.hang_timeout and deployment.limits.hang_timeout == Limits.hang_timeout:
             deployment.limits = dataclasses.replace(deployment.limits, hang_timeout=launch.hang_timeout)
         try:
-            await deployment.start(self.workers_for(deployment, launch), scaling)
+            await deployment.start(self.workers_for(deployment, launch, on_report), scaling)
         except SetupError as error:
+            if STEP_MARK in deployment.name:  # Its pipeline names it.
+                raise
             raise SetupError(f"{deployment.name} cannot start: {error}") from error
 
-    def workers_for(self, deployment: Deployment, launch: Launch) -> Callable[[], Replica]:
+    def workers_for(
+        self, deployment: Deployment, launch: Launch, on_report: OnReport | None = None
+    ) -> Callable[[], Replica]:
+        endpoint, _, step = deployment.name.partition(STEP_MARK)
+
         def on_line(line: str) -> None:
-            self.logs.add(deployment.name, line, deployment.version)
+            self.logs.add(endpoint, f"[{step}] {line}" if step else line, deployment.version)
             self.on_line(deployment.name, line)
 
         deployment.take_version(launch.version)
         deployment.budget = self._user_budget if launch.is_user_code else self._budget
-        on_report = functools.partial(self.on_report, deployment.name)
+        on_report = on_report or functools.partial(self.on_report, deployment.name)
         return lambda: LocalWorker(launch, deployment.limits, on_line, on_report, self.niceness)
 
     def _deployments(self) -> list[Deployment]:

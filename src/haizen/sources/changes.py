@@ -6,13 +6,19 @@ import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from haizen.codecs.yaml_text import parse_yaml
+from haizen.core.errors import BadInput
 from haizen.core.settings import CompileOrder
+from haizen.core.specs import PATH_KEYS
 from haizen.host.files import cache_key, home_folder
 from haizen.sources.kinds import split_python_source
+from haizen.sources.relative import file_in
 
 CONTEXT_MARK = ".haizen-image"  # In a folder that `haizen image` wrote, perhaps beside the model.
 MAX_FILES = 20_000
 _DEPTH_WITHOUT_CODE = 2
+_GRAPHS = (".yaml", ".yml")
+_KEYS_OF_FILES = (*PATH_KEYS, "script", "python_code_path", "model_loading_path")
 _CODE_AND_WEIGHTS = (
     ".py", "requirements.txt", ".haizen", ".onnx", ".pt", ".pt2", ".pth", ".safetensors", ".bin", ".pkl",
     ".joblib", ".npy", ".npz", ".pb", ".h5", ".keras", ".tflite",
@@ -34,11 +40,23 @@ def model_marks(order: CompileOrder, of_every_file: bool = False) -> Marks:
         path = Path(python[0] if python else source).expanduser().absolute()
         if not os.path.lexists(path):
             continue
-        folder = path.parent if python else path
+        is_a_graph = path.name.endswith(_GRAPHS)
+        folder = path.parent if python or is_a_graph else path
+        found |= _marks(_files_of_steps(path)) if is_a_graph else {}
         files = itertools.islice(files_under(folder), MAX_FILES) if folder.is_dir() else iter([path])
-        is_code = bool(python or order.run.command) and not of_every_file
+        is_code = bool(python or is_a_graph or order.run.command) and not of_every_file
         found |= _marks(each for each in files if not is_code or each.name.endswith(_CODE_AND_WEIGHTS))
     return found
+
+
+def _files_of_steps(graph: Path) -> Iterator[Path]:
+    """The pipeline's own file, and whatever its steps name, wherever that is."""
+    yield graph
+    with contextlib.suppress(OSError, ValueError, BadInput, LookupError, TypeError, AttributeError):
+        for step in parse_yaml(graph.read_bytes(), graph.name)["steps"].values():
+            for given in (step[key] for key in _KEYS_OF_FILES if isinstance(step.get(key), str)):
+                path = graph.parent / Path(file_in(given)).expanduser()
+                yield from itertools.islice(files_under(path), MAX_FILES) if path.is_dir() else [path]
 
 
 def files_under(root: Path) -> Iterator[Path]:
@@ -73,6 +91,9 @@ def _watched(source: str) -> Iterator[Path]:
     path = Path(python[0] if python else source).expanduser().absolute()
     if not path.is_dir():
         yield path
+    if path.name.endswith(_GRAPHS):
+        yield from _files_of_steps(path)
+        python = str(path), ""  # The code beside it counts, as it does beside a Python file.
     if python and path.exists():
         yield path.with_name("requirements.txt")
     elif not path.is_dir():

@@ -31,8 +31,8 @@ class Reader:
 
     def __init__(self, name: str, hint: Any, reference: str, components: Schema) -> None:
         self._name, self._hint = name, hint
-        self._core = core = _without_wrappers(hint)
-        self.parameter = Parameter(name, _takes(core))
+        self._core = core = without_wrappers(hint)
+        self.parameter = Parameter(name, takes_of(core))
         self._validate: Callable[[Any], Any] = self._by_msgspec
         try:
             self.schema = schema_of(hint, reference, components)
@@ -104,35 +104,35 @@ def schema_of(hint: Any, reference: str, components: Schema) -> Schema:
     return schema
 
 
-def _without_wrappers(hint: Any) -> Any:
+def without_wrappers(hint: Any) -> Any:
     """What is left of it without `Annotated` and `| None`."""
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
     if origin is Annotated:
-        return _without_wrappers(arguments[0])
+        return without_wrappers(arguments[0])
     others = [argument for argument in arguments if argument is not types.NoneType]
     return (
-        _without_wrappers(others[0])
+        without_wrappers(others[0])
         if origin in (typing.Union, types.UnionType) and len(others) == 1
         else hint
     )
 
 
-def _takes(hint: Any) -> Any:
+def takes_of(hint: Any) -> Any:
     if hint is str:
         return "text"
     if hint in (bytes, bytearray):
         return "bytes"
-    if _is_a(hint, "PIL.Image", "Image"):
+    if is_a(hint, "PIL.Image", "Image"):
         return "image"
-    if _is_a(hint, "numpy", "ndarray") or _is_a(hint, "torch", "Tensor"):
+    if is_a(hint, "numpy", "ndarray") or is_a(hint, "torch", "Tensor"):
         return "array"
-    has_fields = dataclasses.is_dataclass(hint) or _is_a(hint, "pydantic", "BaseModel")
+    has_fields = dataclasses.is_dataclass(hint) or is_a(hint, "pydantic", "BaseModel")
     origin = typing.get_origin(hint) or hint
     is_mapping = inspect.isclass(origin) and issubclass(origin, Mapping | msgspec.Struct)
     return "object" if hint is Any or has_fields or is_mapping else "value"
 
 
-def _is_a(hint: Any, module: str, name: str) -> bool:
+def is_a(hint: Any, module: str, name: str) -> bool:
     origin = typing.get_origin(hint) or hint
     origin = typing.get_origin(getattr(origin, "__value__", None)) or origin  # NDArray, as a `type` alias.
     return (
@@ -156,7 +156,7 @@ def _parts(hint: Any, seen: set[int]) -> Iterator[Any]:
 
 def _uses_pydantic(hint: Any) -> bool:
     return "pydantic" in sys.modules and any(
-        _is_a(part, "pydantic", "BaseModel")
+        is_a(part, "pydantic", "BaseModel")
         or (part if inspect.isclass(part) else type(part)).__module__.startswith(
             ("pydantic", "annotated_types")
         )
@@ -183,7 +183,7 @@ def _pydantic_validator(hint: Any) -> Callable[[Any], Any]:
 
 
 def _describe(hint: Any) -> Schema:
-    takes = _takes(hint)
+    takes = takes_of(hint)
     if takes == "image":
         return _BASE64 | {"contentMediaType": "image/png"}
     if takes == "array":
@@ -192,15 +192,24 @@ def _describe(hint: Any) -> Schema:
 
 
 def _read_custom(hint: Any, raw: Any) -> Any:
-    if _takes(hint) == "image":
+    if takes_of(hint) == "image":
         from haizen.tasks.image_decode import ImageFile
 
-        return ImageFile(convert(raw, "blob" if isinstance(raw, bytes) else "value", _AN_IMAGE)).upright()
-    if _is_a(hint, "torch", "Tensor"):
+        return ImageFile(image_file_in(raw)).upright()
+    if is_a(hint, "torch", "Tensor"):
         array = _array(raw, None)
         return sys.modules["torch"].from_numpy(array.astype("float32") if array.dtype == "float64" else array)
+    return _array(raw, dtype_in(hint))
+
+
+def image_file_in(raw: Any) -> bytes:
+    data: bytes = convert(raw, "blob" if isinstance(raw, bytes) else "value", _AN_IMAGE)
+    return data
+
+
+def dtype_in(hint: Any) -> str | None:
     kinds = (part for part in _parts(hint, set()) if inspect.isclass(part) and part in np.sctypeDict.values())
-    return _array(raw, next((np.dtype(kind).name for kind in kinds), None))
+    return next((np.dtype(kind).name for kind in kinds), None)
 
 
 def _array(raw: Any, dtype: str | None) -> Array:

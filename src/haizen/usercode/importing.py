@@ -13,6 +13,9 @@ from haizen.host.tracebacks import print_user_traceback, summary
 
 def import_file(path: Path) -> ModuleType:
     """Under its own name if that is free, so that its neighbours and pickles find the same module."""
+    for known in (path.stem, f"haizen_user_{path.stem}"):  # Several steps of a pipeline may share it.
+        if getattr(sys.modules.get(known), "__file__", None) == str(path):
+            return sys.modules[known]
     name = path.stem if path.stem not in sys.modules else f"haizen_user_{path.stem}"
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec

@@ -9,10 +9,10 @@ from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from haizen.codecs.text import preview
-from haizen.core.errors import BadInput, Cancelled, HaizenError, ModelError, SetupError
+from haizen.core.errors import Cancelled, HaizenError, ModelError, SetupError
 from haizen.core.predictor import END_OF_STREAM, Call, Chunk, Description, Signature
 from haizen.host.tracebacks import print_user_traceback, summary
+from haizen.usercode.arguments import ArgumentReader, Arguments
 from haizen.usercode.discover import LOADERS, Entry, find_entry
 from haizen.usercode.event_loop import EventLoop
 from haizen.usercode.hints import Reader, Schema, schema_of
@@ -32,10 +32,12 @@ class FunctionPredictor:
             self._entry = entry = find_entry(import_file(path), attribute)
             reference, components = f"#/components/schemas/{name}.{{name}}", Schema()
             self._readers = {
-                p.name: Reader(p.name, p.annotation, reference, components) for p in entry.parameters
+                p.name: self._reader_for(p.name, p.annotation, reference, components)
+                for p in entry.parameters
             }
             self._function = self._load(entry)
         self._required = [each.name for each in entry.parameters if each.default is each.empty]
+        self._arguments = Arguments(self._readers, self._required, entry.label)
         options, gives = entry.options, "stream" if entry.streams else "value"
         parameters = tuple(reader.parameter for reader in self._readers.values())
         self.description = Description(
@@ -48,6 +50,9 @@ class FunctionPredictor:
             retry="always" if options.retry else "never",
             schemas=self._schemas(reference, components),
         )
+
+    def _reader_for(self, name: str, hint: Any, reference: str, components: Schema) -> ArgumentReader:
+        return Reader(name, hint, reference, components)
 
     def _load(self, entry: Entry) -> Callable[..., Any]:
         if entry.method is None:
@@ -80,13 +85,13 @@ class FunctionPredictor:
     def predict(self, calls: Sequence[Call], alone: bool) -> list[list[Any] | Exception]:
         if not self._entry.options.batch_size:
             (call,) = calls
-            return [[self._answer(call, arguments) for arguments in self._read(call)]]
+            return [[self._answer(call, arguments) for arguments in self._arguments.read(call)]]
         results: list[list[Any] | Exception] = []
         work: list[tuple[Call, list[Any], Any]] = []
         for call in calls:
             answers: list[Any] = []
             try:
-                work += [(call, answers, *arguments.values()) for arguments in self._read(call)]  # type: ignore[misc]
+                work += [(call, answers, *arguments.values()) for arguments in self._arguments.read(call)]  # type: ignore[misc]
                 results.append(answers)
             except HaizenError as error:
                 results.append(error)
@@ -98,24 +103,6 @@ class FunctionPredictor:
             for (_, answers, _), answer in zip(group, given, strict=True):
                 answers.append(answer)
         return results
-
-    def _read(self, call: Call) -> list[dict[str, Any]]:
-        instances = []
-        for position, given in enumerate(call.instances):
-            if not call.is_wanted():
-                raise Cancelled("the client left")
-            try:
-                if unknown := given.keys() - self._readers.keys():
-                    raise BadInput(f"there is no parameter {preview(min(unknown))}; {self._takes()}")
-                if missing := [name for name in self._required if name not in given]:
-                    raise BadInput(f"{missing[0]!r} is missing; {self._takes()}")
-                instances.append({name: self._readers[name].read(raw) for name, raw in given.items()})
-            except HaizenError as error:
-                raise error.at_instance(position, len(call.instances)) from None
-        return instances
-
-    def _takes(self) -> str:
-        return f"{self._entry.label} takes: {', '.join(self._readers)}"
 
     def _answer(self, call: Call, arguments: dict[str, Any]) -> Any:
         if not call.is_wanted():

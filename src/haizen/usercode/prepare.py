@@ -1,5 +1,7 @@
 """Make a Python file ready to serve. Its code runs only in the worker."""
 
+from pathlib import Path
+
 from haizen.core.errors import SetupError
 from haizen.core.predictor import Launch
 from haizen.core.settings import MAX_CONCURRENCY, CompileOptions, CompileOrder
@@ -16,14 +18,18 @@ def prepare(order: CompileOrder) -> Launch:
         raise SetupError(f"{source} is a folder, not a Python file")
     note_unused_flags(order)
     path = files.path(files.names[0])
-    requirements = path.with_name("requirements.txt")
     return Launch(
         "haizen.usercode.predictor:FunctionPredictor",
         {"file": str(path), "attribute": attribute, "name": order.name},
         lanes=MAX_CONCURRENCY,  # How many it can use is known only once it is imported.
         is_user_code=True,
-        packages=packages_for(requirements, str(requirements)) if requirements.is_file() else None,
+        packages=packages_beside(path),
     )
+
+
+def packages_beside(file: Path) -> str | None:
+    requirements = file.with_name("requirements.txt")
+    return packages_for(requirements, str(requirements)) if requirements.is_file() else None
 
 
 def note_unused_flags(order: CompileOrder) -> None:

@@ -14,6 +14,7 @@ from haizen.core.messages import Request
 from haizen.core.predictor import Call, Predictor
 from haizen.worker import framing
 
+TIMING = "server-timing"  # A notice that goes out under this very name, on every protocol.
 _Outcome = tuple[Any, ...]  # A result without its `rest`.
 
 
@@ -80,7 +81,11 @@ class Lane:
             try:
                 if isinstance(outcome, Exception):
                     raise outcome
-                results[position] = encode(call, outcome)[:4]
+                timing = call.notices.pop(TIMING, None)
+                result = encode(call, outcome)
+                if timing:
+                    result = result._replace(headers=[*result.headers, (TIMING.encode(), timing.encode())])
+                results[position] = result[:4]
                 if (other := given[position].compare_with) is not None and id(call) not in self._streaming:
                     from haizen.worker.gist import gist_of
 

@@ -20,7 +20,7 @@ from haizen.edge.http import address_of
 from haizen.host.files import cache_folder, sha256_of
 from haizen.host.quiet import say
 
-_HAVE_NEIGHBOURS = (".py", ".onnx")
+_HAVE_NEIGHBOURS = (".py", ".onnx", ".yaml", ".yml")
 
 
 class Parcels:

@@ -45,11 +45,15 @@ def shown(url: str) -> str:
     return re.sub(r"(?<=://)[^/]*@", "", url.partition("?")[0]) if _URL.match(url) else url
 
 
-def _fetch(order: Order) -> Fetched:
-    is_url, origin = bool(_URL.match(order.url)), shown(order.url)
+def find_or_download(order: Order) -> Path:
+    is_url = bool(_URL.match(order.url))
     if ".." in unquote(order.url) and (is_url or not order.is_at_startup):
         raise Refusal(404, "ModelNotFound", f"Relative path is not allowed in url: {order.url}")
-    path = _download(order) if is_url else _find(order)
+    return _download(order) if is_url else _find(order)
+
+
+def _fetch(order: Order) -> Fetched:
+    path, is_url, origin = find_or_download(order), bool(_URL.match(order.url)), shown(order.url)
     try:
         archive = open_archive(path, Path(order.scratch, "model"), origin)
     except SetupError as error:

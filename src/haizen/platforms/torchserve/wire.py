@@ -10,6 +10,8 @@ CODEC = "torchserve"
 REQUEST_ID = b":request-id"
 NAMED_INPUTS = b":inputs"  # The body is a marshalled dict of bytes.
 RAISED_STATUS = b"x-handler-status"  # On a reply whose own status is another.
+WORKFLOW_KEY = "workflow"  # In its graph's `about`: its description.
+WORKFLOW_REQUEST = ":request"  # Its input, by a name that no node has.
 SEQUENCE_ID = "ts_request_sequence_id"
 
 MetricType = Literal["counter", "gauge", "histogram"]
@@ -54,3 +56,17 @@ class HandlerSpec(Struct, frozen=True):
     gpu: int | None = None
     workers: int = 1  # Those that share the cores.
     metrics: tuple[MetricSpec, ...] | None = None  # None if nobody reads a handler's metrics.
+
+
+class WorkflowOrder(Struct, frozen=True):
+    url: str
+    workflow_store: str
+    model_store: str
+    scratch: str  # A new folder.
+    allowed_urls: tuple[str, ...] | None
+    settings: dict[str, Any]  # For each node.
+
+
+class PlannedWorkflow(Struct, frozen=True):
+    graph: Any = None
+    refusal: tuple[int, str, str, str] | None = None

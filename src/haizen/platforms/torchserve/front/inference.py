@@ -16,11 +16,11 @@ from haizen.platforms.torchserve.front.gate import (
     Visit,
     no_such_method,
     no_such_route,
-    no_such_workflow,
 )
 from haizen.platforms.torchserve.front.lookup import find_deployment
 from haizen.platforms.torchserve.front.predictions import Predictions
 from haizen.platforms.torchserve.wire import CODEC, REQUEST_ID
+from haizen.serving.deployment import Deployment
 from haizen.serving.server import Server
 
 _EXPLAIN = {True: (b"explain", b"True"), False: (b"explain", b"False")}
@@ -45,13 +45,20 @@ def health(is_healthy: bool) -> Result:
 
 class Inference:
     def __init__(
-        self, predictions: Predictions, is_healthy: Callable[[], bool], sole_model: Callable[[], str | None]
+        self,
+        predictions: Predictions,
+        is_healthy: Callable[[], bool],
+        sole_model: Callable[[], str | None],
+        find_workflow: Callable[[str], Deployment] | None = None,
     ) -> None:
+        """Without `find_workflow`, a workflow is an endpoint like any other."""
+        self._find_workflow = find_workflow
         self._predictions, self._is_healthy, self._sole_model = predictions, is_healthy, sole_model
 
     def own_paths(self) -> dict[str, Answer]:
         """Those that no other platform claims. SageMaker's /ping asks no more than this one gives."""
         paths: dict[str, Answer] = {"/ping": self._ping, "/api-description": self._describe}
+        paths["/wfpredict/{name}"] = self._workflow
         for route, explains in (("predictions", False), ("explanations", True)):
             for tail in ("{name}", "{name}/{version}", "{name}/{version}/{rest:path}"):
                 paths[f"/{route}/{tail}"] = functools.partial(self._predict, explains)
@@ -66,7 +73,6 @@ class Inference:
             "/v1/models/{name}:explain": functools.partial(self._kserve, True),
             "/v2/models/{name}/infer": functools.partial(self._kserve, False),
             "/v2/models/{name}/explain": functools.partial(self._kserve, True),
-            "/wfpredict/{name}": self._workflow,
         }
 
     async def _ping(self, visit: Visit) -> Result:
@@ -81,7 +87,11 @@ class Inference:
         return reply(describe_inference())
 
     async def _workflow(self, visit: Visit) -> Result:
-        raise no_such_workflow(visit.part("name"))
+        if not self._find_workflow:
+            return await self._answer(visit, visit.part("name"), [], b"")
+        deployment = self._find_workflow(visit.part("name"))
+        job = deployment.submit(_request(visit, [], b""), deployment.limits.timeout)
+        return await result_of(job, deployment, visit.scope[SCOPE_KEY])
 
     async def _predict(self, explains: bool, visit: Visit) -> Result:
         added = [_EXPLAIN[explains], (b"url_path", visit.part("rest").encode())]
@@ -106,15 +116,18 @@ class Inference:
                 raise no_such_route()  # Only a handler can explain.
             query = scope["query_string"]
         visit.endpoint = server.endpoints[name]
-        sent = zip(scope[NAMES_KEY], scope["headers"], strict=True)
-        headers = [
-            (as_sent, value) for as_sent, (key, value) in sent if not added or key not in _THE_SERVERS_TO_SET
-        ]
-        request = Request(visit.body, [*headers, *added, (REQUEST_ID, visit.request_id)], query, CODEC)
         return await self._predictions.answer(
             name,
             version,
-            request,
+            _request(visit, added, query),
             lambda job, deployment: result_of(job, deployment, scope[SCOPE_KEY]),
             scope["headers"],
         )
+
+
+def _request(visit: Visit, added: Headers, query: bytes) -> Request:
+    sent = zip(visit.scope[NAMES_KEY], visit.scope["headers"], strict=True)
+    headers = [
+        (as_sent, value) for as_sent, (key, value) in sent if not added or key not in _THE_SERVERS_TO_SET
+    ]
+    return Request(visit.body, [*headers, *added, (REQUEST_ID, visit.request_id)], query, CODEC)

@@ -44,15 +44,19 @@ class RegisterCall(Struct, frozen=True):
     s3_sse_kms: bool = False
 
 
+def page_of(key: str, every: list[Any], limit: int, first: int) -> dict[str, Any]:
+    limit, first = limit if 0 <= limit <= _MAX_PAGE else _MAX_PAGE, max(first, 0)
+    page = every[first : first + limit]
+    return ({"nextPageToken": str(first + limit)} if len(page) == limit else {}) | {key: page}
+
+
 class Management:
     def __init__(self, registry: Registry, startup: Startup) -> None:
         self._registry, self._startup = registry, startup
 
     def list_models(self, limit: int, first: int) -> dict[str, Any]:
-        limit, first = limit if 0 <= limit <= _MAX_PAGE else _MAX_PAGE, max(first, 0)
-        page = self._registry.defaults()[first : first + limit]
-        token = {"nextPageToken": str(first + limit)} if len(page) == limit else {}
-        return token | {"models": [{"modelName": each.name, "modelUrl": each.order.url} for each in page]}
+        every = [{"modelName": each.name, "modelUrl": each.order.url} for each in self._registry.defaults()]
+        return page_of("models", every, limit, first)
 
     async def describe(self, name: str, version: str, is_customized: bool) -> list[dict[str, Any]]:
         models = (

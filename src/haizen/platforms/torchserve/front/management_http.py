@@ -15,14 +15,15 @@ from haizen.platforms.torchserve.front.gate import (
     Visit,
     no_such_method,
     no_such_route,
-    no_such_workflow,
 )
-from haizen.platforms.torchserve.front.management import Management, RegisterCall, Status
+from haizen.platforms.torchserve.front.management import Management, RegisterCall, Status, page_of
 from haizen.platforms.torchserve.front.tokens import Tokens
+from haizen.platforms.torchserve.front.workflows import Workflows
 
 
 class ManagementRoutes:
-    def __init__(self, management: Management, takes_models: bool) -> None:
+    def __init__(self, management: Management, workflows: Workflows, takes_models: bool) -> None:
+        self._registered = workflows
         self._management, self._takes_models = management, takes_models
 
     def paths(self) -> dict[str, Answer]:
@@ -33,7 +34,7 @@ class ManagementRoutes:
             "/models": self._models,
             **dict.fromkeys(versions, self._model),
             "/workflows": self._workflows,
-            "/workflows/{name}": self._workflows,
+            "/workflows/{name}": self._workflow,
         }
 
     async def _describe(self, visit: Visit) -> Result:
@@ -75,11 +76,23 @@ class ManagementRoutes:
         raise no_such_method()
 
     async def _workflows(self, visit: Visit) -> Result:
-        if visit.part("name"):
-            raise no_such_workflow(visit.part("name"))
+        query = dict(visit.query())
         if visit.method == "GET":
-            return reply({"workflows": []})
-        raise Refusal(501, "Workflow", "haizen does not run workflows.")
+            limit, first = _number(query, "limit", 100), _number(query, "next_page_token", 0)
+            return reply(page_of("workflows", self._registered.listed(), limit, first))
+        if visit.method != "POST":
+            raise no_such_method()
+        name = await self._registered.register(query.get("url", ""), query.get("workflow_name", ""))
+        return _said(Status(f"Workflow {name} has been registered and scaled successfully."))
+
+    async def _workflow(self, visit: Visit) -> Result:
+        name = visit.part("name")
+        if visit.method == "GET":
+            return reply(self._registered.describe(name))
+        if visit.method != "DELETE":
+            raise no_such_method()
+        await self._registered.unregister(name)
+        return _said(Status(f'Workflow "{name}" unregistered'))
 
 
 def rotation(tokens: Tokens) -> Answer:

@@ -120,9 +120,7 @@ class Model:
         self, server: Server, spec: HandlerSpec, packages: str | None, hidden: str
     ) -> Callable[[], Replica]:
         """`hidden` matches the environment variables that a handler must not see."""
-        removed: dict[str, str | None] = {
-            name: None for name in os.environ if hidden and re.fullmatch(hidden, name)
-        }
+        removed: dict[str, str | None] = dict.fromkeys(hidden_variables(hidden))
         turns = itertools.count()
 
         def new_replica() -> Replica:
@@ -187,3 +185,7 @@ class Model:
             "gpu": bool(self.gpus),
             "gpuUsage": "N/A",
         }
+
+
+def hidden_variables(pattern: str) -> list[str]:
+    return [name for name in os.environ if pattern and re.fullmatch(pattern, name)]

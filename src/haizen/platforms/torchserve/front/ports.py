@@ -21,6 +21,7 @@ from haizen.platforms.torchserve.front.predictions import Predictions
 from haizen.platforms.torchserve.front.settings import Settings
 from haizen.platforms.torchserve.front.startup import Startup
 from haizen.platforms.torchserve.front.tokens import Kind
+from haizen.platforms.torchserve.front.workflows import Workflows
 from haizen.serving.metrics import CONTENT_TYPE
 
 
@@ -32,6 +33,7 @@ class Apis:
     management: Management
     startup: Startup
     metrics: Metrics
+    workflows: Workflows
 
 
 def cors_headers(settings: Settings) -> Headers:
@@ -43,8 +45,10 @@ def cors_headers(settings: Settings) -> Headers:
 
 def open_http_ports(apis: Apis) -> list[Port]:
     settings, gate = apis.settings, apis.gate
-    inference = Inference(apis.predictions, apis.startup.is_healthy, apis.startup.sole_model)
-    management = ManagementRoutes(apis.management, settings.enable_model_api)
+    inference = Inference(
+        apis.predictions, apis.startup.is_healthy, apis.startup.sole_model, apis.workflows.deployment
+    )
+    management = ManagementRoutes(apis.management, apis.workflows, settings.enable_model_api)
     inferring = [
         gate.route(path, "inference", answer)
         for path, answer in (inference.shared_paths() | inference.own_paths()).items()

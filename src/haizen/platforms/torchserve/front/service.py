@@ -21,6 +21,7 @@ from haizen.platforms.torchserve.front.predictions import Predictions
 from haizen.platforms.torchserve.front.registry import Registry
 from haizen.platforms.torchserve.front.startup import Startup
 from haizen.platforms.torchserve.front.tokens import Tokens
+from haizen.platforms.torchserve.front.workflows import Workflows
 from haizen.serving.server import Server
 
 
@@ -38,7 +39,15 @@ async def run_service(configuration: Configuration, starter: Starter | None) -> 
     tokens = None if settings.disable_token_authorization else Tokens(settings.token_expiration_min)
     bodies = BodyReader(server.limits, "max_request_size")
     gate = Gate(bodies, tokens, cors_headers(settings), functools.partial(_note_reply, logs, metrics))
-    apis = Apis(settings, gate, Predictions(server, metrics), Management(registry, startup), startup, metrics)
+    apis = Apis(
+        settings,
+        gate,
+        Predictions(server, metrics),
+        Management(registry, startup),
+        startup,
+        metrics,
+        Workflows(server, settings),
+    )
     ports = open_http_ports(apis) + open_grpc_ports(apis)
 
     async def start() -> None:

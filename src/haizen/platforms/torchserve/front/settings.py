@@ -31,6 +31,7 @@ class Settings(Struct, frozen=True):
     haizen_allowed_hosts: str = ""
 
     model_store: str = ""
+    workflow_store: str = ""
     load_models: str = ""
     allowed_urls: str = ""
     default_workers_per_model: Workers = 0

@@ -1,0 +1,103 @@
+"""Values on their way to and from a step in another process, which may have other versions of NumPy."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from haizen.codecs.base import Encode
+from haizen.codecs.values import Picture, as_array
+from haizen.core.errors import HaizenError, ModelError, one_line
+from haizen.core.messages import Request, Result, error_result
+from haizen.core.predictor import Call, Description
+from haizen.pipelines import pictures
+from haizen.pipelines.values import Unfit, instance_of, value_of
+
+_ARRAY, _SCALAR, _OBJECTS, _PICTURE, _PIXELS, _IMAGE_FILE, _REQUEST, _TUPLE = range(8)
+_PLAIN_TYPES: dict[type, Any] = {Mapping: dict, str: str, float: float, int: int, bytes: bytes}
+_RAW_MODES = ("RGB", "RGBA", "L", "CMYK", "F")
+
+
+def pack(value: Any) -> bytes:
+    try:
+        return msgspec.msgpack.encode(_marked(value), enc_hook=_extension)
+    except (TypeError, ValueError, OverflowError, RecursionError) as error:
+        raise ModelError(f"a value cannot pass between processes: {one_line(error)}") from None
+
+
+def unpack(data: bytes | memoryview) -> Any:
+    return msgspec.msgpack.decode(data, ext_hook=_restored)
+
+
+def _marked(value: Any) -> Any:
+    """MessagePack would turn these into lists."""
+    if isinstance(value, Request):
+        return msgspec.msgpack.Ext(_REQUEST, pack(list(value)))
+    if isinstance(value, tuple):
+        return msgspec.msgpack.Ext(_TUPLE, pack(list(value)))
+    if type(value) is list:
+        return [_marked(each) for each in value]
+    return {key: _marked(each) for key, each in value.items()} if type(value) is dict else value
+
+
+def _extension(value: Any) -> Any:
+    def extension(code: int, *parts: Any) -> msgspec.msgpack.Ext:
+        return msgspec.msgpack.Ext(code, msgspec.msgpack.encode(parts, enc_hook=_extension))
+
+    if isinstance(value, Picture):
+        return extension(_PICTURE, bytes(value), value.media_type)
+    if (array := as_array(value)) is not None:
+        if array.dtype.hasobject:
+            return extension(_OBJECTS, array.ravel().tolist(), array.shape)
+        code = _SCALAR if isinstance(value, np.generic) else _ARRAY
+        return extension(code, array.tobytes(), array.dtype.str, array.shape)
+    if pictures.is_opened(value):
+        if value.mode in _RAW_MODES:
+            return extension(_PIXELS, value.mode, value.size, value.tobytes())
+        return extension(_IMAGE_FILE, pictures.file_of(value))
+    if hasattr(value, "model_dump"):
+        return value.model_dump()
+    for kind, plain in _PLAIN_TYPES.items():
+        if isinstance(value, kind):
+            return plain(value)
+    raise TypeError(f"it holds a {type(value).__name__}")
+
+
+def _restored(code: int, data: memoryview) -> Any:
+    parts = unpack(data)
+    if code in (_ARRAY, _SCALAR):
+        array = np.frombuffer(parts[0], parts[1]).reshape(parts[2]).copy()
+        return array if code == _ARRAY else array[()]
+    if code == _OBJECTS:
+        return np.fromiter(parts[0], object).reshape(parts[1])
+    if code in (_PIXELS, _IMAGE_FILE):
+        import io
+
+        from PIL import Image
+
+        return Image.frombytes(*parts) if code == _PIXELS else Image.open(io.BytesIO(parts[0]))
+    return Picture(*parts) if code == _PICTURE else Request(*parts) if code == _REQUEST else tuple(parts)
+
+
+class StepCodec:
+    """In the worker of a step that has its own. Only the front names it, never a client."""
+
+    def decode(self, request: Request, description: Description) -> tuple[Call, Encode]:
+        signature, (given, parameters, keeps_bytes) = description.signatures[0], unpack(request.body)
+
+        def encode(call: Call, answers: list[Any]) -> Result:
+            return Result(200, [], pack([value_of(answers[0], signature, keeps_bytes), call.notices]))
+
+        return Call(signature, [instance_of(given, signature)], parameters), encode
+
+    def encode_error(self, error: HaizenError) -> Result:
+        return error_result(error)
+
+
+def error_in(status: int, body: bytes) -> HaizenError:
+    told = json.loads(body)["error"]
+    error = (Unfit if told["code"] == Unfit.code else HaizenError)(told["message"])
+    error.status, error.code = status, told["code"]
+    return error

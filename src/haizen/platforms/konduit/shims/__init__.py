@@ -1,0 +1,1 @@
+"""This folder goes on `sys.path`."""

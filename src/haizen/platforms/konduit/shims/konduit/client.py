@@ -1,0 +1,102 @@
+"""A client of the routes of 2019."""
+
+import io
+import json
+import os
+import secrets
+import sys
+import zipfile
+from collections.abc import Mapping
+from typing import Any
+from urllib.error import HTTPError
+from urllib.request import ProxyHandler, Request, build_opener
+
+import numpy as np
+
+from haizen.codecs.nd4j import read_nd4j, write_nd4j
+from haizen.codecs.values import to_json
+from haizen.core.errors import HaizenError
+
+
+class Client:
+    def __init__(
+        self,
+        input_data_format: str = "NUMPY",
+        output_data_format: str | None = None,
+        return_output_data_format: str | None = None,
+        input_names: list[str] | None = None,
+        output_names: list[str] | None = None,
+        timeout: float = 60,
+        host: str = "http://localhost",
+        port: int | None = None,
+        url: str | None = None,
+    ) -> None:
+        if not url and not port:
+            raise ValueError("the client needs a port")
+        self.url, self.timeout = url or f"{host}:{port}", timeout
+        self.input_names, self.output_names = input_names, output_names
+        self._sends = input_data_format.lower()
+        # No reply is an image.
+        self._asks_for = (output_data_format or input_data_format).lower().replace("image", "raw")
+        self._returns = (return_output_data_format or "").lower()
+
+    def predict(self, data_input: Any = None) -> Any:
+        """As in Konduit, a failure gives None. Its cause goes to standard error."""
+        inputs = data_input if isinstance(data_input, Mapping | list) else {"default": data_input}
+        inputs = {} if data_input is None else inputs
+        body, kind = (to_json(inputs), "application/json") if self._sends == "json" else self._form(inputs)
+        request = Request(f"{self.url}/{self._asks_for}/{self._sends}", body, {"Content-Type": kind})
+        if key := os.environ.get("HAIZEN_API_KEY"):
+            request.add_unredirected_header("Authorization", f"Bearer {key}")
+        try:
+            with build_opener(ProxyHandler({})).open(request, timeout=self.timeout) as response:
+                data = response.read()
+            if not data.startswith(b"PK") or self._returns == "raw":
+                return self._read(data)
+            with zipfile.ZipFile(io.BytesIO(data)) as archive:
+                return {name: self._read(archive.read(name)) for name in archive.namelist()}
+        except HTTPError as error:
+            cause = f"{error.code} {error.read().decode(errors='replace').strip()}"
+        except (ValueError, HaizenError) as error:
+            cause = str(error)
+        print(f"konduit: no prediction: {cause}", file=sys.stderr)
+        return None
+
+    def _form(self, inputs: Any) -> tuple[bytes, str]:
+        boundary, parts = secrets.token_hex(16), []
+        for name, value in inputs.items():
+            field = json.dumps(name, ensure_ascii=False)
+            head = f"--{boundary}\r\nContent-Disposition: form-data; name={field}; filename={field}\r\n\r\n"
+            parts += [head.encode(), self._file(value), b"\r\n"]
+        return b"".join([*parts, f"--{boundary}--\r\n".encode()]), f"multipart/form-data; boundary={boundary}"
+
+    def _file(self, value: Any) -> bytes:
+        if hasattr(value, "read") or isinstance(value, bytes | bytearray):
+            return bytes(value.read() if hasattr(value, "read") else value)
+        if self._sends == "nd4j":
+            return write_nd4j(np.asarray(value))
+        if self._sends == "image":
+            raise TypeError(f"an image is a file or its bytes; got a {type(value).__name__}")
+        stream = io.BytesIO()
+        if self._sends == "arrow":
+            import pyarrow
+
+            table = pyarrow.table(value)
+            with pyarrow.ipc.new_file(stream, table.schema) as writer:
+                writer.write_table(table)
+        else:
+            np.save(stream, np.asarray(value), allow_pickle=False)
+        return stream.getvalue()
+
+    def _read(self, data: bytes) -> Any:
+        """By what the reply is, since a route that names a prediction type leaves that to the server."""
+        if self._returns == "raw":
+            return data
+        if data.startswith(b"\x93NUMPY"):
+            array = np.load(io.BytesIO(data), allow_pickle=False)
+            return array.tolist() if self._returns == "json" else array
+        if data.startswith(b"ARROW1"):
+            import pyarrow
+
+            return pyarrow.ipc.open_file(data).read_pandas()
+        return json.loads(data) if data[:1] in (b"{", b"[") else read_nd4j(data)

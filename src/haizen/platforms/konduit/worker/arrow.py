@@ -1,0 +1,47 @@
+"""Arrow tables, as rows."""
+
+from types import ModuleType
+from typing import Any
+
+from haizen.core.errors import BadInput, MissingExtra, ModelError, TooLarge, one_line
+from haizen.core.settings import MAX_INSTANCES
+
+_FILE_MAGIC = b"ARROW1"
+
+
+def _pyarrow() -> ModuleType:
+    try:
+        import pyarrow
+        import pyarrow.ipc
+    except ImportError:
+        raise MissingExtra("Arrow", "konduit") from None
+    return pyarrow  # type: ignore[no-any-return]
+
+
+def read_rows(data: bytes) -> list[dict[str, Any]]:
+    """From the file form or the stream form."""
+    arrow = _pyarrow()
+    try:
+        table = (arrow.ipc.open_file if data.startswith(_FILE_MAGIC) else arrow.ipc.open_stream)(
+            data
+        ).read_all()
+        table.validate(full=True)
+    except (arrow.ArrowException, OSError, ValueError, MemoryError) as error:
+        raise BadInput(f"the Arrow table cannot be read: {one_line(error)}") from None
+    if table.num_rows > MAX_INSTANCES:
+        raise TooLarge(f"the table has {table.num_rows:,} rows; the limit is {MAX_INSTANCES}")
+    if len(set(table.column_names)) != table.num_columns:
+        raise BadInput("two of the table's columns have one name")
+    index = [name for name in table.column_names if name.startswith("__index_level_")]  # From pandas.
+    return table.drop_columns(index).to_pylist()  # type: ignore[no-any-return]
+
+
+def write_rows(rows: list[dict[str, Any]]) -> bytes:
+    arrow = _pyarrow()
+    try:
+        table, sink = arrow.Table.from_pylist(rows), arrow.BufferOutputStream()
+    except (arrow.ArrowException, OverflowError) as error:
+        raise ModelError(f"the answer does not fit an Arrow table: {one_line(error)}") from None
+    with arrow.ipc.new_file(sink, table.schema) as writer:
+        writer.write_table(table)
+    return bytes(sink.getvalue())

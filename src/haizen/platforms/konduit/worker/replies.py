@@ -1,0 +1,128 @@
+"""Answers in the forms of Konduit's replies."""
+
+import contextlib
+import io
+import json
+import uuid
+import zipfile
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from haizen.codecs.arrays import to_value, without_objects
+from haizen.codecs.nd4j import write_nd4j
+from haizen.codecs.values import as_array, to_json
+from haizen.core.errors import BadInput
+from haizen.core.messages import JSON_TYPE, Result
+from haizen.core.predictor import Call
+from haizen.core.tensors import Array, Tensors
+from haizen.platforms.konduit.wire import DEFAULT
+from haizen.platforms.konduit.worker import arrow
+
+_BINARY = b"content-type", b"application/octet-stream"
+_ND4J_TYPES = {
+    "float16": "HALF", "float32": "FLOAT", "float64": "DOUBLE", "int8": "BYTE", "int16": "SHORT",
+    "int32": "INT", "int64": "LONG", "uint8": "UBYTE", "object": "UTF8",
+}  # fmt: skip
+Row = dict[str, Any]
+
+
+class Wanted(NamedTuple):
+    format: str
+    prediction_type: str
+    output_name: str | None  # A Python step's one array goes by this name, and not by its variable's.
+
+
+def encode(wanted: Wanted, call: Call, answers: list[Any]) -> Result:
+    rows = [each if isinstance(each, dict) and each else {DEFAULT: each} for each in answers]
+    has_only_arrays = all(getattr(value, "ndim", 0) for row in rows for value in row.values())
+    if wanted.format == "json" and not has_only_arrays:
+        return _json(_scalar_rows(rows))
+    if wanted.format == "arrow":
+        table = _rows_of(_tensors(rows)) if has_only_arrays else json.loads(to_json(rows))
+        return Result(200, [_BINARY], arrow.write_rows(table))
+    tensors = _tensors(rows)
+    if wanted.output_name and len(tensors) == 1:
+        tensors = {wanted.output_name: next(iter(tensors.values()))}
+    if wanted.format == "json":
+        batch = {"batchId": str(uuid.uuid4())}
+        return _json(
+            {name: batch | _described(array, wanted.prediction_type) for name, array in tensors.items()}
+        )
+    files = {
+        name: (_npy if wanted.format == "numpy" else write_nd4j)(array) for name, array in tensors.items()
+    }
+    if len(files) == 1:
+        return Result(200, [_BINARY], next(iter(files.values())))
+    stream = io.BytesIO()
+    with zipfile.ZipFile(stream, "w") as archive:
+        for name, data in files.items():
+            archive.writestr(name, data)
+    return Result(200, [(b"content-type", b"application/zip")], stream.getvalue())
+
+
+def _json(value: Any) -> Result:
+    return Result(200, [JSON_TYPE], to_json(value) + b"\n")
+
+
+def _scalar_rows(rows: list[Row]) -> Row | list[Row]:
+    if len(rows) > 1 or not isinstance(next(iter(rows[0].values())), str):
+        return rows
+    return {name: _embedded(value) for name, value in rows[0].items()}
+
+
+def _embedded(value: Any) -> Any:
+    if isinstance(value, str) and value.startswith(("{", "[")):
+        with contextlib.suppress(ValueError, RecursionError):
+            return json.loads(value)
+    return value
+
+
+def _tensors(rows: list[Row]) -> Tensors:
+    """Several rows' arrays are joined along their batch axis if it is 1, and otherwise along a new one."""
+    tensors = {}
+    for name in rows[0]:
+        try:
+            arrays = [np.asarray(row[name]) if (a := as_array(row[name])) is None else a for row in rows]
+            are_batches = all(each.ndim > 1 and len(each) == 1 for each in arrays)
+            joined = arrays[0] if len(arrays) == 1 else (np.concatenate if are_batches else np.stack)(arrays)
+            if joined.dtype.hasobject and not all(isinstance(each, str | bytes) for each in joined.flat):
+                raise ValueError
+        except (ValueError, KeyError):
+            raise BadInput(
+                f"the output {name!r} does not form one array; ask for JSON, a row at a time"
+            ) from None
+        tensors[str(name)] = joined
+    return tensors
+
+
+def _rows_of(tensors: Tensors) -> list[Row]:
+    if len({len(array) for array in tensors.values()}) > 1:
+        return [{name: array.tolist() for name, array in tensors.items()}]
+    columns = [array.tolist() for array in tensors.values()]
+    return [dict(zip(tensors, row, strict=True)) for row in zip(*columns, strict=True)]
+
+
+def _described(array: Array, prediction_type: str) -> Row:
+    if prediction_type == "raw":
+        kind = _ND4J_TYPES.get(
+            array.dtype.name, "UTF8" if array.dtype.kind in "SU" else array.dtype.name.upper()
+        )
+        return {"ndArray": {"dataType": kind, "shape": array.shape, "data": to_value(array.reshape(-1))}}
+    if array.dtype.kind not in "iuf" or array.ndim > 2 or not array.size:
+        raise BadInput(
+            f"a {prediction_type} is a matrix of numbers, and this is {array.dtype} {list(array.shape)}"
+        )
+    matrix = np.atleast_2d(array)
+    if prediction_type == "regression":
+        return {"values": to_value(matrix)}
+    # With one column, it is the probability of the second class.
+    decisions = matrix.argmax(axis=1) if matrix.shape[1] > 1 else (matrix[:, 0] > 0.5).astype(int)
+    labels = [str(number) for number in range(max(matrix.shape[1], 2))]
+    return {"decisions": decisions.tolist(), "probabilities": to_value(matrix), "labels": labels}
+
+
+def _npy(array: Array) -> bytes:
+    stream = io.BytesIO()
+    np.save(stream, without_objects(array), allow_pickle=False)
+    return stream.getvalue()

@@ -1,0 +1,15 @@
+"""A Python step."""
+
+import sys
+from typing import Any
+
+from haizen.pipelines.scripts import ScriptPredictor
+from haizen.platforms.konduit.worker.old_numpy import restore_what_numpy_removed
+
+
+class KonduitScript(ScriptPredictor):
+    def __init__(self, python_path: list[str], **script: Any) -> None:
+        restore_what_numpy_removed()
+        # Last, since it may list the packages of another Python.
+        sys.path += [each for each in python_path if each not in sys.path]
+        super().__init__(**script)

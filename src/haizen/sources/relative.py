@@ -1,0 +1,31 @@
+"""The paths in a model's settings."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from haizen.core.specs import PATH_KEYS, Spec
+from haizen.sources.kinds import is_a_path, split_python_source
+
+
+def file_in(source: str) -> str:
+    """Without the :NAME of a Python file."""
+    return (split_python_source(source) or (source,))[0]
+
+
+def located(settings: dict[str, Any], base: Path, must_exist: bool = True) -> dict[str, Any]:
+    """With its paths made absolute, since the server has another working folder."""
+    found = dict(settings)
+    for name in PATH_KEYS:
+        if not isinstance(given := found.get(name), str | os.PathLike) or not (given := os.fspath(given)):
+            continue
+        path = base / os.path.expanduser(given)  # noqa: PTH111 (it never raises)
+        is_here = os.path.exists(file_in(str(path)))  # noqa: PTH110
+        found[name] = os.path.abspath(path) if is_a_path(given) and (is_here or not must_exist) else given  # noqa: PTH100
+    return found
+
+
+def files_named(spec: Spec) -> list[str]:
+    """Those on this machine."""
+    given = (getattr(spec, name) for name in PATH_KEYS)
+    return [file_in(each) for each in given if each and is_a_path(each)]
