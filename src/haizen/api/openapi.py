@@ -3,6 +3,7 @@
 from typing import Any
 
 from haizen import __version__
+from haizen.core.columns import Column
 from haizen.core.predictor import Description, Signature
 from haizen.core.tensors import TensorSpec
 from haizen.serving.server import Server
@@ -12,6 +13,7 @@ Schema = dict[str, Any]
 _STRING: Schema = {"type": "string"}
 _BINARY: Schema = {"type": "string", "format": "binary"}
 _SHARE: Schema = {"type": "number", "minimum": 0, "maximum": 1}
+_ROWS = "A row is an object by column name, or a list in the columns' order. null is a missing value."
 _ERRORS = {
     "400": "The input is malformed",
     "401": "The key is missing, unknown, expired or revoked",
@@ -68,7 +70,9 @@ def _operation(name: str, description: Description | None) -> Schema:
     graph = description.signatures[-1]
     return {
         "summary": f"{name}: {signature.takes} in, {signature.gives} out ({description.build})",
-        "description": f"Graph inputs: {', '.join(map(str, graph.inputs))}. "
+        "description": _ROWS
+        if signature.takes == "rows"
+        else f"Graph inputs: {', '.join(map(str, graph.inputs))}. "
         f"Outputs: {', '.join(map(str, graph.outputs))}.",
         "parameters": _parameters(description),
         "requestBody": {
@@ -152,6 +156,12 @@ def _bodies(signature: Signature) -> dict[str, Schema]:
         instances = _object(instances=_array(_tensors(signature.inputs, skip=1)))
         either = {"anyOf": [_object(inputs=_tensors(signature.inputs)), instances]}
         return {"application/json": either, "application/x-npy": _BINARY, "application/x-npz": _BINARY}
+    if signature.takes == "rows":
+        row = _row(signature.columns)
+        return {
+            "application/json": {"anyOf": [row, _array(row), _object(instances=_array(row))]},
+            "text/csv": _STRING,
+        }
     if signature.takes == "text":
         either = {"anyOf": [_object(text=_STRING), _object(instances=_array(_STRING))]}
         return {"text/plain": _STRING, "application/json": either}
@@ -163,7 +173,31 @@ def _bodies(signature: Signature) -> dict[str, Schema]:
     }
 
 
+def _row(columns: tuple[Column, ...]) -> Schema:
+    if not columns:
+        return {}
+    listed = {"type": "array", "prefixItems": list(map(_cell, columns)), "maxItems": len(columns)}
+    if not columns[0].name:
+        return listed
+    required = [each.name for each in columns if each.is_used]
+    return {
+        "anyOf": [_object(**{each.name: _cell(each) for each in columns}) | {"required": required}, listed]
+    }
+
+
+def _cell(column: Column) -> Schema:
+    if column.kind == "value" or not column.is_used:
+        return {}
+    if not column.takes_unseen:
+        return {"enum": [*column.categories, *[None] * column.takes_missing]}
+    kind = "string" if column.kind == "text" else column.kind
+    return {"type": [kind, "null"] if column.takes_missing else kind}
+
+
 def _answer(signature: Signature) -> Schema:
+    if signature.takes == "rows" and signature.gives == "value":
+        value = _tensor(signature.outputs[0], skip=1) if signature.outputs else {}
+        return {"anyOf": [value, _object(predictions=_array(value))]}
     if signature.gives == "tensors":
         return {"anyOf": [_object(outputs=_tensors(signature.outputs)), _object(predictions=_array({}))]}
     encoded = _object(b64={"type": "string", "contentEncoding": "base64"})

@@ -60,7 +60,9 @@ class NativeLayout:
             raise SetupError(f"a video is written only from a video, and {options.input} is not one")
         else:
             self._input = open_input(entries, start, note)
-        if self._kind == "video" and start.signature.gives in ("classes", "vector", "tensors"):
+        if self._kind == "video" and (
+            start.signature.gives in ("classes", "vector", "tensors") or start.signature.takes == "rows"
+        ):
             raise SetupError(
                 f"a video needs a model that gives pictures, and this one gives {start.signature.gives}"
             )

@@ -8,6 +8,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import IO, Any
 
 from haizen.batch.wire import Start
+from haizen.codecs.cells import has_decimal_comma, is_number, is_words, read_cell, read_number, read_value
+from haizen.codecs.row_csv import is_a_header
+from haizen.codecs.row_values import name_like, places_by_name, places_by_position, row_of
 from haizen.codecs.text import preview
 from haizen.core.errors import BadInput, SetupError, one_line
 from haizen.core.strict import hint
@@ -16,16 +19,7 @@ _DELIMITERS = "\t;,|"
 _NO_DELIMITER = "\x1f"  # A list of texts need not quote its commas.
 _SAMPLED = 200
 _MAX_TITLES = 4
-_NUMBER = re.compile(
-    r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?|[+-]?(inf|infinity|nan)", re.IGNORECASE | re.ASCII
-)
-_WITH_A_COMMA = re.compile(r"[+-]?\d+,\d+([eE][+-]?\d+)?", re.ASCII)
-_MAYBE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}", re.ASCII)
 _NAMES_OF_TEXT = ("text", "sentence", "review", "comment", "input")
-
-
-def _is_number(cell: str) -> bool:
-    return bool(_NUMBER.fullmatch(cell) or _WITH_A_COMMA.fullmatch(cell))
 
 
 class Table:
@@ -46,6 +40,9 @@ class Table:
         self._takes_numbers = signature.takes == "tensors" and all(
             s.dtype != "object" for s in signature.inputs
         )
+        self._wanted += [each.name for each in signature.columns if each.name and each.is_used]
+        self._takes_numbers |= {each.kind for each in signature.columns if each.is_used} == {"number"}
+        self._are_chosen = bool(options.columns)
         self._skipped, self._delimiter = self._dialect(options.delimiter)
         sample = list(itertools.islice(self._all_rows(), _SAMPLED))
         if not sample:
@@ -73,17 +70,12 @@ class Table:
         for row in itertools.islice(self._all_rows(), self._lead, None):
             self.count += 1
             cells = (row[i].strip() for i in self._chosen if i < len(row))
-            self._has_decimal_commas |= any(
-                _WITH_A_COMMA.fullmatch(cell)
-                and (self._delimiter == ";" or not _MAYBE_THOUSANDS.fullmatch(cell))
-                for cell in cells
-            )
+            self._has_decimal_commas |= any(has_decimal_comma(cell, self._delimiter) for cell in cells)
 
     def _column_name(self, cell: str) -> str:
         """As the model spells it, if it is one of the model's but for case and spaces."""
         name = cell.strip()
-        alike = (each for each in self._wanted if each.casefold() == "_".join(name.casefold().split()))
-        return name if name in self._wanted else next(alike, name)
+        return name if name in self._wanted else name_like(name, self._wanted) or name
 
     def _is_a_known_name(self, cell: str) -> bool:
         is_of_text = self._signature.takes == "text" and cell.strip().lower() in _NAMES_OF_TEXT
@@ -134,11 +126,11 @@ class Table:
         """A title is a lone cell of words above a wider table, or whatever is above the model's own names."""
 
         def is_a_title(row: list[str]) -> bool:
-            return self._width > 1 and not any(map(str.strip, row[1:])) and not _is_number(row[0].strip())
+            return self._width > 1 and not any(map(str.strip, row[1:])) and not is_number(row[0].strip())
 
         count = sum(1 for _ in itertools.takewhile(is_a_title, sample))
         top = sample[: count + _MAX_TITLES]
-        wordy = list(itertools.takewhile(lambda row: not any(_is_number(cell.strip()) for cell in row), top))
+        wordy = list(itertools.takewhile(self._is_wordy, top))
         if self._takes_numbers and len(wordy) < len(top):  # Only the last of them can name the columns.
             count = max(count, len(wordy) - 1)
         known = [sum(map(self._is_a_known_name, row)) >= max(len(self._wanted), 1) for row in wordy]
@@ -149,6 +141,11 @@ class Table:
             note(f"{self._name}: {preview(row[0])} is taken for a title, and left out")
         return count
 
+    def _is_wordy(self, row: list[str]) -> bool:
+        """To a model of rows, NA and TRUE are values."""
+        has_words = self._signature.takes != "rows" or any(map(is_words, row))
+        return has_words and not any(is_number(cell.strip()) for cell in row)
+
     def _has_header(self, sample: list[list[str]], columns: Sequence[str]) -> bool:
         first = list(map(self._column_name, sample[0]))
         known = {*columns, *self._wanted}
@@ -156,9 +153,11 @@ class Table:
             return True
         if any(cell.lower() in _NAMES_OF_TEXT for cell in first):
             return True
-        if any(map(_is_number, first)):
+        if not self._is_wordy(first):
             return False
-        return self._takes_numbers or any(_is_number(cell.strip()) for row in sample[1:] for cell in row)
+        if self._signature.takes == "rows":
+            return is_a_header(first[: self._width], self._signature.columns)
+        return self._takes_numbers or any(is_number(cell.strip()) for row in sample[1:] for cell in row)
 
     def _choose(self, columns: Sequence[str]) -> list[int]:
         signature, names = self._signature, self._names
@@ -196,6 +195,8 @@ class Table:
             if count > 1:
                 raise SetupError(f"the model takes one {signature.takes}, and {count} columns are chosen")
             return lambda cells: cells[0]
+        if signature.takes == "rows":
+            return self._row_shaper(names)
         if signature.takes == "tensors":
             return self._tensor_shaper(names)
         takes = {each.name: each.takes for each in signature.parameters}
@@ -230,21 +231,31 @@ class Table:
             )
         return lambda cells: row(spec.name, cells)
 
+    def _row_shaper(self, names: list[str]) -> Callable[[list[str]], Any]:
+        columns = self._signature.columns
+        if not columns:
+            return lambda cells: self._value(cells[0]) if len(cells) == 1 else list(map(self._value, cells))
+        # Columns that the user chose may have other names than the model's, and then count by their order.
+        is_by_name = columns[0].name and (set(names) & set(self._wanted) or (names and not self._are_chosen))
+        try:
+            places = (
+                places_by_name(names, columns)
+                if is_by_name
+                else places_by_position(len(self._chosen), columns)
+            )
+        except BadInput as error:
+            raise SetupError(f"{self._name}: {error}") from None
+        return lambda cells: list(
+            row_of(
+                cells, places, columns, lambda cell, column: read_cell(cell, column, self._has_decimal_commas)
+            )
+        )
+
     def _number(self, cell: str) -> int | float:
-        text = cell.strip()
-        if self._has_decimal_commas and "." in text and _MAYBE_THOUSANDS.fullmatch(text):
-            raise BadInput(f"{preview(cell)} may mean thousands, since this file has decimal commas")
-        if self._has_decimal_commas and _WITH_A_COMMA.fullmatch(text):
-            text = text.replace(",", ".")
-        if not _NUMBER.fullmatch(text) or len(text) > 400:
-            raise BadInput(f"expected a number; got {preview(cell)}" if text else "a cell is empty")
-        return int(text) if text.lstrip("+-").isdigit() else float(text)
+        return read_number(cell, self._has_decimal_commas)
 
     def _value(self, cell: str) -> Any:
-        """With no type to go by, 007 stays a name."""
-        text = cell.strip()
-        is_a_name = re.match(r"0\d", text) or not any(map(str.isdigit, text))
-        return self._number(cell) if _is_number(text) and not is_a_name else cell
+        return read_value(cell, self._has_decimal_commas)
 
     def rows(self) -> Iterator[tuple[Any, Any]]:
         """Each row as the output shows it, and its instance or the error in its place."""

@@ -33,7 +33,7 @@ class LoadedBuild:
         self.runner = Runner(
             _loader(folder, build, task.signature),
             folder / build.graph,
-            build.precision,
+            "reference" if build.precision == "float64" else build.precision,
             cores=cores,
             lanes=layout.lanes,
             wide=layout.wide,

@@ -17,16 +17,16 @@ from haizen.engines.base import Precision, installed_engines
 from haizen.engines.wired import Wiring
 from haizen.host import cpu
 from haizen.host.files import sha256_of
-from haizen.tasks.config import TaskConfig
+from haizen.tasks.config import RowsConfig, TaskConfig
 
-FORMAT = 4
+FORMAT = 5
 # A bundle has the lowest format that can hold it, so that older releases read all that they can.
-ONNX_FORMAT, TENSORFLOW_FORMAT, IMAGE_TO_IMAGE_FORMAT, DETECT_FORMAT = 1, 2, 3, 4
+ONNX_FORMAT, TENSORFLOW_FORMAT, IMAGE_TO_IMAGE_FORMAT, DETECT_FORMAT, ROWS_FORMAT = 1, 2, 3, 4, 5
 MANIFEST_FILE = "manifest.json"
 GRAPH_FILE = "graph.onnx"
 WEIGHTS_FILE = "weights.bin"
 CHECKS_FILE = "checks.npz"
-SOURCE_FOLDER = "model"  # Holds a model that is kept in TensorFlow's format.
+SOURCE_FOLDER = "model"  # Holds a model that is kept in its own library's format.
 
 
 class Machine(Struct, frozen=True):
@@ -46,7 +46,7 @@ class Machine(Struct, frozen=True):
 
 class Build(Struct, frozen=True):
     engine: str
-    precision: Precision
+    precision: Precision | Literal["float64"]  # Only a graph of rows has that.
     graph: str
     # Its relative error on the samples in the bundle, on the CPU where its agreement was judged.
     error: float | None = None
@@ -145,6 +145,9 @@ def parse_manifest(data: bytes, origin: str) -> Manifest:
     needed |= {build.graph for build in builds} | {
         b.wiring.rest for b in builds if b.wiring and b.wiring.rest
     }
+    if isinstance(model.task, RowsConfig):
+        needed = {CHECKS_FILE, GRAPH_FILE if model.task.coverage else model.task.original}
+        needed |= {model.task.original} - {""}
     if missing := needed - manifest.files.keys():
         raise SetupError(f"{origin} is corrupt: it has no {min(missing)!r}")
     return manifest

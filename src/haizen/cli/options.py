@@ -63,7 +63,7 @@ def add_compile_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="PATH",
-        help="typical inputs, 100 or more; lets the compiler try int8 and bfloat16",
+        help="typical inputs, 100 or more; lets the compiler try int8 and bfloat16, or check a model of rows",
     )
     group.add_argument(
         "--min-agreement",

@@ -8,11 +8,14 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 from haizen.codecs.arrays import NPY_MAGIC, ZIP_MAGIC, read_numpy, to_tensors
+from haizen.codecs.for_rows import read_body
+from haizen.codecs.row_values import to_instance
 from haizen.codecs.text import ascii_start, decode_base64, decode_text, parse_json, preview
+from haizen.core.columns import Row
 from haizen.core.errors import BadInput, HaizenError, TooLarge, UnsupportedMedia
 from haizen.core.messages import JSON_TYPE, Request
 from haizen.core.predictor import Signature, Takes
-from haizen.core.settings import MAX_INSTANCES, MAX_TEXT_CHARACTERS
+from haizen.core.settings import MAX_INSTANCES, MAX_ROWS, MAX_TEXT_CHARACTERS
 from haizen.core.tensors import Tensors
 
 Form = Literal["blob", "value", "arrays"]
@@ -108,6 +111,15 @@ def _request_from_value(value: Any, signature: Signature) -> Request:
     return Request(json.dumps(value).encode(), [JSON_TYPE])
 
 
+def _rows_from_blob(blob: bytes, signature: Signature) -> Row | list[Row]:
+    rows, is_one = read_body(blob, b"", signature.columns, {})
+    return rows[0] if is_one else rows
+
+
+def _rows_from_value(value: Any, signature: Signature) -> Row | list[Row]:
+    return to_instance(value, signature.columns)
+
+
 CONVERSIONS: dict[tuple[Form, Takes], Callable[[Any, Signature], Any]] = {
     ("blob", "image"): _image_from_blob,
     ("value", "image"): _image_from_value,
@@ -121,6 +133,9 @@ CONVERSIONS: dict[tuple[Form, Takes], Callable[[Any, Signature], Any]] = {
     ("arrays", "arguments"): lambda named, signature: named,
     ("blob", "request"): _request_from_blob,
     ("value", "request"): _request_from_value,
+    ("blob", "rows"): _rows_from_blob,
+    ("value", "rows"): _rows_from_value,
+    ("arrays", "rows"): _rows_from_value,
 }
 
 
@@ -132,8 +147,8 @@ def convert(item: Any, form: Form, signature: Signature) -> Any:
 
 
 def convert_each(items: list[Any], form: Form, signature: Signature) -> list[Any]:
-    if len(items) > MAX_INSTANCES:
-        raise TooLarge(f"the request has {len(items)} instances; the limit is {MAX_INSTANCES}")
+    if len(items) > (limit := MAX_ROWS if signature.takes == "rows" else MAX_INSTANCES):
+        raise TooLarge(f"the request has {len(items)} instances; the limit is {limit}")
     instances = []
     for position, item in enumerate(items):
         try:

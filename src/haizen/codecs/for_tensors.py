@@ -8,6 +8,7 @@ import numpy as np
 from haizen.codecs.arrays import by_name, strings_array
 from haizen.codecs.conversions import convert, convert_each
 from haizen.codecs.raw_tensors import as_bytes, dtype_of
+from haizen.codecs.row_tensors import rows_in
 from haizen.codecs.text import preview
 from haizen.codecs.values import as_array, as_file, to_json
 from haizen.core.errors import BadInput, ModelError
@@ -36,6 +37,8 @@ def call_with(
     """The tensors declared their types, so none is converted to another."""
     if signature.takes == "arguments":
         return Call(signature, _arguments(signature, tensors, parameters), {})
+    if signature.takes == "rows":
+        return Call(signature, rows_in(tensors, signature.columns), parameters)
     specs = tensor_inputs(signature)
     by_name(tensors, specs)
     for spec in specs:
@@ -104,6 +107,8 @@ def outputs_of(call: Call, answers: list[Any]) -> Tensors:
         }
     if gives == "boxes" and isinstance(answers[0], list):  # And not drawn.
         return _outputs_of_a_detector(specs, answers)
+    if call.signature.takes == "rows" and call.signature.outputs:
+        return {specs[0].name: np.array(answers, specs[0].dtype)}
     if gives == "vector":
         return {specs[0].name: np.array(answers, np.float32)}
     if gives == "reply":

@@ -19,10 +19,11 @@ from haizen.codecs.bodies import (
 from haizen.codecs.conversions import Form, convert, convert_each
 from haizen.codecs.for_functions import decode_for_function
 from haizen.codecs.for_handlers import decode_for_handler
+from haizen.codecs.for_rows import read_body
 from haizen.codecs.multipart import Part, parse_multipart
 from haizen.codecs.rows import as_rows, stacked
 from haizen.codecs.text import decode_text, parse_json, preview
-from haizen.codecs.values import Picture
+from haizen.codecs.values import Picture, to_json
 from haizen.core.errors import BadInput, HaizenError
 from haizen.core.messages import JSON_TYPE, Request, Result, error_result, header
 from haizen.core.predictor import Call, Description, Signature
@@ -72,6 +73,9 @@ def _read(request: Request, signature: Signature, parameters: dict[str, Any]) ->
     """The body's first bytes count for more than its content type, which clients often get wrong."""
     body = request.body
     content_type = header(request.headers, b"content-type")
+    if signature.takes == "rows":
+        rows, is_one = read_body(body, content_type, signature.columns, parameters)
+        return rows, _encode_value if is_one else _encode_values
     declared = content_type.lower()
     if is_multipart(body, declared):
         return _read_multipart(body, content_type, signature, parameters)
@@ -183,6 +187,15 @@ def _encode_one(call: Call, answers: list[Any]) -> Result:
 
 def _encode_predictions(call: Call, answers: list[Any]) -> Result:
     return _reply(call, {"predictions": answers})
+
+
+def _encode_value(call: Call, answers: list[Any]) -> Result:
+    """It may hold a NaN, which JSON has to spell."""
+    return Result(200, [JSON_TYPE], to_json(answers[0]) + b"\n")
+
+
+def _encode_values(call: Call, answers: list[Any]) -> Result:
+    return _encode_value(call, [{"predictions": answers}])
 
 
 def _encode_outputs(call: Call, answers: list[Tensors]) -> Result:

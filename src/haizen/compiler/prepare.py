@@ -16,8 +16,9 @@ from haizen.compiler import neo
 from haizen.compiler.buckets import read_input_shapes
 from haizen.compiler.detection_settings import Settings, read_detection
 from haizen.compiler.importers.base import Imported, Recipe
-from haizen.compiler.importers.detect import MXNET_SYMBOL, bundle_in, find_recipe
+from haizen.compiler.importers.detect import MXNET_SYMBOL, bundle_in, find_recipe, rows_model_in
 from haizen.compiler.report import render_report
+from haizen.compiler.rows import compiled_rows, stored_rows, without_the_original
 from haizen.compiler.samples import sample_files
 from haizen.compiler.tensorflow.formats import TensorFlowSource
 from haizen.core.errors import HaizenError, SetupError
@@ -32,7 +33,7 @@ from haizen.sources.files import ModelFiles
 from haizen.sources.kinds import MODEL, is_tar, kind_for
 from haizen.sources.locate import locate
 from haizen.sources.versions import list_versions
-from haizen.tasks.config import TOKENIZER_FILE, DetectConfig, TensorsConfig
+from haizen.tasks.config import TOKENIZER_FILE, DetectConfig, RowsConfig, TensorsConfig
 
 
 def prepare(order: CompileOrder) -> Launch:
@@ -41,6 +42,8 @@ def prepare(order: CompileOrder) -> Launch:
     plan = manifest.plan
     if is_new:
         say(render_report(manifest))
+    if isinstance(manifest.model.task, RowsConfig):
+        return Launch("haizen.tabular.predictor:RowsPredictor", {"folder": str(folder)})
     arguments = {"folder": str(folder), "plan": msgspec.to_builtins(plan)}
     return Launch("haizen.bundles.predictor:BundlePredictor", arguments, plan.chosen.layout.lanes)
 
@@ -48,7 +51,7 @@ def prepare(order: CompileOrder) -> Launch:
 def write_bundle(order: CompileOrder) -> dict[str, str]:
     """Write `order.output`, and return the report as "text" and as "json"."""
     folder, manifest, _ = _compiled(order)
-    write_archive(folder, manifest, Path(order.output))
+    write_archive(folder, without_the_original(manifest), Path(order.output))
     return {"text": render_report(manifest), "json": msgspec.json.encode(manifest.plan).decode()}
 
 
@@ -70,6 +73,8 @@ def _compiled(order: CompileOrder) -> tuple[Path, Manifest, bool]:
     if archive := bundle_in(files):
         unpacked = unpack_archive(archive, files.source)
         stored = bundle.read_manifest(unpacked)
+        if isinstance(stored.model.task, RowsConfig):
+            return unpacked, stored_rows(order, files.source, stored), False
         if order.output and not options.keep_samples and not samples:
             raise SetupError("--no-keep-samples changes a bundle only by compiling it again, with --samples")
         is_the_same_detector = options.task == "detect" and isinstance(stored.model.task, DetectConfig)
@@ -84,6 +89,8 @@ def _compiled(order: CompileOrder) -> tuple[Path, Manifest, bool]:
         target = target or (target_named(stored.target) if stored.target else None)
         if stored.model.reference:
             recipe = find_recipe(locate(str(unpacked / stored.model.reference.graph)))
+    elif of_rows := rows_model_in(files):
+        return compiled_rows(order, files.source, *of_rows, samples)
     else:
         recipe = find_recipe(files)
     if target:

@@ -23,7 +23,7 @@ def _row(candidate: Candidate) -> tuple[str, ...]:
     if candidate.judged:
         share = math.floor(1000 * candidate.agreed / candidate.judged) / 10
         agreement = f"{share:.1f}% of {candidate.judged} unseen"
-    elif candidate.outcome in ("chosen", "passed") and candidate.build.precision == "float32":
+    elif candidate.outcome in ("chosen", "passed") and candidate.build.precision.startswith("float"):
         agreement = "same numbers"
     return (
         candidate.build.name,

@@ -4,11 +4,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
+from haizen.core.columns import Column
 from haizen.core.tensors import TensorSpec
 
 # What one instance is: an image file's bytes, a string, named arrays, a Python function's arguments by
 # name (each bytes, an array or a JSON value), or, for a handler that reads bodies itself, a whole Request.
-Takes = Literal["image", "text", "tensors", "arguments", "request"]
+# One of "rows" is a Row, or a list of them, whose answer is a list too.
+Takes = Literal["image", "text", "tensors", "arguments", "request", "rows"]
 
 DEFAULT_SIGNATURE = "serving_default"
 
@@ -36,6 +38,7 @@ class Signature:
     has_loose_shapes: bool = False
     # It takes requests, and reads {"instances": [...]} and writes {"predictions": [...]} by itself.
     reads_instances: bool = False
+    columns: tuple[Column, ...] = ()  # Of "rows". With none, a row is one value of any kind.
 
 
 @dataclass(frozen=True)

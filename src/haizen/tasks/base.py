@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
+from haizen.core.errors import SetupError
 from haizen.core.predictor import Signature
 from haizen.core.tensors import Tensors
 from haizen.tasks.config import (
@@ -12,6 +13,7 @@ from haizen.tasks.config import (
     DetectConfig,
     EmbedConfig,
     ImageToImageConfig,
+    RowsConfig,
     TaskConfig,
 )
 
@@ -64,6 +66,10 @@ def create_task(config: TaskConfig, graph: Signature, folder: Path) -> Task:
         from haizen.tasks.image_to_image import ImageToImage
 
         return ImageToImage(config, graph)
+    if isinstance(config, RowsConfig):
+        raise SetupError(
+            "this model takes rows, and has no bare graph to run; use haizen serve or haizen.load"
+        )
     from haizen.tasks.tensors import BareTensors
 
     return BareTensors(graph)

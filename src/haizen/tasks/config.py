@@ -4,6 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from haizen.core.columns import Answer
 from haizen.core.detection import Background, BoxForm, BoxUnits, Layout, Resize
 
 Activation = Literal["softmax", "sigmoid", "none"]
@@ -99,12 +100,36 @@ class DetectConfig(Struct, frozen=True, kw_only=True, tag="detect"):
     max_boxes: int = 30_000
 
 
+class Coverage(Struct, frozen=True):
+    """The odd rows for which a graph was seen to answer as its original does."""
+
+    missing: bool
+    unseen: bool  # Categories.
+    largest: float  # In size, of any number.
+    tolerance: float
+
+
+class RowsConfig(Struct, frozen=True, tag="rows"):
+    answer: Answer
+    classes: Classes
+    format: str  # Of the original, as `tabular.formats` names it.
+    original: str  # Its file, if the bundle has it.
+    extra: str  # Of haizen's, which that file needs.
+    coverage: Coverage | None  # None if there is no graph.
+
+
 class TensorsConfig(Struct, frozen=True, tag="tensors"):
     pass
 
 
 TaskConfig = (
-    ClassifyImageConfig | ClassifyTextConfig | DetectConfig | EmbedConfig | ImageToImageConfig | TensorsConfig
+    ClassifyImageConfig
+    | ClassifyTextConfig
+    | DetectConfig
+    | EmbedConfig
+    | ImageToImageConfig
+    | RowsConfig
+    | TensorsConfig
 )
 
 TOKENIZER_FILE = "tokenizer.json"

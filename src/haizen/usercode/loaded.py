@@ -19,9 +19,9 @@ from haizen.host.quiet import disable_telemetry
 class Model:
     """What `load` returns. It is thread-safe, and raises `BadInput` for an input that does not fit.
 
-    An input is an image (a file's bytes, a `pathlib.Path`, a PIL image or a uint8 array), a string, or an
-    array or a dict of arrays, as the model takes. The answer is what `/predict` gives; a bare graph's is a
-    dict of arrays.
+    An input is an image (a file's bytes, a `pathlib.Path`, a PIL image or a uint8 array), a string, a row, a
+    table of rows, or an array or a dict of arrays, as the model takes. The answer is what `/predict` gives;
+    a table's is a list, and a bare graph's is a dict of arrays.
     """
 
     def __init__(self, predictor: Predictor) -> None:
@@ -57,6 +57,8 @@ class Model:
         if isinstance(inputs, str | bytes):
             raise TypeError("batch takes a list of inputs; for one, call the model itself")
         chosen = signatures[signature or next(iter(signatures))]
+        if chosen.takes == "rows" and hasattr(inputs, "iloc"):  # Iterating would give its columns' names.
+            return list(self(inputs, top_k=top_k))
         instances = []
         for position, given in enumerate(inputs):
             try:
@@ -106,6 +108,10 @@ def load(
 def load_predictor(order: CompileOrder) -> Predictor:
     launch = child.call("haizen.compiler.prepare:prepare", order, Launch)
     disable_telemetry()
+    if launch.loader.startswith("haizen.tabular."):
+        from haizen.tabular.predictor import RowsPredictor
+
+        return RowsPredictor(**launch.arguments)
     from haizen.bundles.predictor import BundlePredictor
 
     return BundlePredictor(**launch.arguments, is_always_alone=True)
@@ -121,6 +127,8 @@ def _instance(given: Any, signature: Signature) -> Any:
         given = given.read_bytes()
     if isinstance(given, bytes | bytearray):
         return convert(bytes(given), "blob", signature)
+    if signature.takes == "rows":
+        return convert(_array(given), "value", signature)
     if signature.takes == "image":
         is_rgb = getattr(given, "dtype", None) == "uint8" and given.shape[2:] == (3,)
         return given if is_rgb else _as_image_file(given)

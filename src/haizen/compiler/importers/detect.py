@@ -15,6 +15,7 @@ from haizen.core.errors import SetupError
 from haizen.core.tensors import Shapes
 from haizen.sources.files import ModelFiles
 from haizen.sources.kinds import is_bundle, refusal_of_a_vendors_file
+from haizen.tabular import formats as tabular
 
 _SAFETENSORS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 _PICKLED = re.compile(r"pytorch_model(-\d+-of-\d+)?\.bin(\.index\.json)?")
@@ -28,7 +29,7 @@ MXNET_SYMBOL = "-symbol.json"
 _USUAL_GRAPHS = ["model.onnx", "onnx/model.onnx"]
 _FORMATS = (
     "ONNX, TorchScript, torch.export, a SavedModel, a frozen graph, Keras, TFLite, a DL4J zip, "
-    "a .haizen bundle, or a timm, transformers or MXNet folder"
+    "scikit-learn, XGBoost, LightGBM, PMML, PFA, a .haizen bundle, or a timm, transformers or MXNet folder"
 )
 
 
@@ -39,6 +40,13 @@ def bundle_in(files: ModelFiles) -> Path | None:
         return None
     path = files.path(names[0])
     return path if path.suffix == ".haizen" or is_bundle(path) else None
+
+
+def rows_model_in(files: ModelFiles) -> tuple[Path, tabular.Format] | None:
+    """Beside a network, a pickle is something else, such as its labels."""
+    others = (*_MODEL_SUFFIXES, *tensorflow.FILE_SUFFIXES, *tensorflow.GRAPH_FILES, ".zip", ".params", ".pth")
+    has_a_network = files.is_folder and any(name.endswith(others) for name in files.names)
+    return None if has_a_network else tabular.model_in(files)
 
 
 def find_recipe(files: ModelFiles) -> Recipe:

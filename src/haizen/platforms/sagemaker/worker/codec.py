@@ -28,6 +28,11 @@ class SageMakerCodec:
         declared = header(request.headers, b"content-type")
         kind = media_type(declared.decode("latin-1"))
         is_numpy = kind in (NPY, NPZ, *UNDECLARED) and request.body.startswith((NPY_MAGIC, ZIP_MAGIC))
+        if signature.takes == "rows" and kind in JSON_LINES:
+            lines = read_json_values(decode_text(request.body))
+            is_an_envelope = len(lines) == 1 and isinstance(lines[0], dict) and "instances" in lines[0]
+            value = lines[0] if is_an_envelope else {"instances": lines}
+            return decode_value(value, method, description, request.headers)
         if is_numpy or (signature.takes != "tensors" and method == "predict" and kind not in JSON_LINES):
             return codec_named("native").decode(request, description)
         if kind not in (JSON, CSV, *JSON_LINES, *UNDECLARED):

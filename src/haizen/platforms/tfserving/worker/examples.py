@@ -61,7 +61,7 @@ def call_with_examples(signature: Signature, examples: Sequence[Any], context: A
         rows = [{name: _shaped(name, values, signature) for name, values in row.items()} for row in rows]
         return Call(signature, [to_tensors(columns, signature) for columns in stacked(rows, signature)], {})
     rows = [{name: values[0] if len(values) == 1 else values for name, values in row.items()} for row in rows]
-    if signature.takes == "arguments":
+    if signature.takes in ("arguments", "rows"):
         return Call(signature, convert_each(rows, "arrays", signature), {})
     if any([type(value) for value in row.values()] != [bytes] for row in rows):
         raise BadInput(f"each example must have one feature, with one string: the {signature.takes}")

@@ -7,6 +7,7 @@ from haizen.codecs.base import Encode
 from haizen.codecs.bodies import as_value, check_instances, notice_headers
 from haizen.codecs.conversions import convert_each
 from haizen.codecs.for_tensors import body_of, headers_for_bodies
+from haizen.codecs.row_values import is_table
 from haizen.codecs.text import preview
 from haizen.codecs.values import as_file, to_json
 from haizen.core.errors import BadInput
@@ -19,8 +20,7 @@ def decode_instances(value: dict[str, Any], signature: Signature, headers: Heade
     parameters = value.get("parameters") or {}
     if not isinstance(parameters, dict):
         raise BadInput(f"'parameters' must be an object; got {preview(parameters)}")
-    names = {spec.name for spec in tensor_inputs(signature)}
-    given = value["instances"] if "instances" in value else _rows_of(value["inputs"], names)
+    given = value["instances"] if "instances" in value else _instances_in(value["inputs"], signature)
     check_instances(given)
     if signature.reads_instances:
         body = to_json({"instances": given} | ({"parameters": parameters} if parameters else {}))
@@ -34,14 +34,29 @@ def decode_instances(value: dict[str, Any], signature: Signature, headers: Heade
     return Call(signature, instances, parameters), functools.partial(_encode, key)
 
 
-def _rows_of(columns: Any, names: set[str]) -> Any:
-    if not isinstance(columns, dict) or not columns or not columns.keys() <= names:
-        return columns if isinstance(columns, list) else [columns]
+def _instances_in(inputs: Any, signature: Signature) -> Any:
+    names, columns = {spec.name for spec in tensor_inputs(signature)}, signature.columns
+    if not columns:
+        return _rows_of(inputs, names)
+    if isinstance(inputs, dict) and len(inputs) == 1 and all(each.name not in inputs for each in columns):
+        (inputs,) = inputs.values()  # The whole table, under any name.
+    if isinstance(inputs, dict):
+        return _side_by_side(inputs)
+    return inputs if is_table(inputs, columns) or len(columns) == 1 else [inputs]
+
+
+def _side_by_side(columns: dict[str, Any]) -> list[dict[str, Any]]:
     listed = {name: column if isinstance(column, list) else [column] for name, column in columns.items()}
     if len({len(column) for column in listed.values()}) > 1:
         raise BadInput("each of the inputs needs one value for each instance, but their lengths differ")
-    rows = [dict(zip(listed, row, strict=True)) for row in zip(*listed.values(), strict=True)]
-    return rows if len(names) > 1 else next(iter(listed.values()))
+    return [dict(zip(listed, row, strict=True)) for row in zip(*listed.values(), strict=True)]
+
+
+def _rows_of(columns: Any, names: set[str]) -> Any:
+    if not isinstance(columns, dict) or not columns or not columns.keys() <= names:
+        return columns if isinstance(columns, list) else [columns]
+    rows = _side_by_side(columns)
+    return rows if len(names) > 1 else [row[name] for row in rows for name in names]
 
 
 def _as_it_is(call: Call, answers: list[Any]) -> Result:

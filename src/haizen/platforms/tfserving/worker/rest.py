@@ -8,6 +8,7 @@ import msgspec
 from haizen.codecs.arrays import WrongType, spelled_strings, to_tensors
 from haizen.codecs.base import Encode
 from haizen.codecs.compression import inflated
+from haizen.codecs.for_rows import parse_rows
 from haizen.codecs.for_tensors import signature_taking
 from haizen.codecs.rows import as_rows, stacked
 from haizen.codecs.text import parse_json, preview
@@ -30,7 +31,7 @@ class RestCodec:
         if not body.strip():
             raise BadInput("JSON Parse error: The document is empty")
         try:
-            value = parse_json(body)
+            value = parse_rows(body) if description.signatures[0].takes == "rows" else parse_json(body)
         except BadInput as error:
             raise BadInput(f"JSON Parse error: {error}") from None
         return decode_value(value, target.method, description, request.headers)

@@ -6,6 +6,7 @@ from typing import Any
 
 from haizen.codecs.base import Encode, codec_named
 from haizen.codecs.bodies import check_instances, is_json
+from haizen.codecs.for_rows import parse_rows
 from haizen.codecs.for_tensors import body_of, headers_for_bodies
 from haizen.codecs.protobuf import parsed
 from haizen.codecs.text import parse_json, preview
@@ -24,7 +25,7 @@ class RestCodec:
             description.signatures[0].reads_instances or not is_json(request.body, b"", False)
         ):
             return codec_named("native").decode(request, description)
-        value = parse_json(request.body)
+        value = (parse_rows if description.signatures[0].takes == "rows" else parse_json)(request.body)
         if not isinstance(value, dict) or "instances" not in value:
             if is_raw_too:
                 return codec_named("native").decode(request, description)

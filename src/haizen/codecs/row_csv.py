@@ -1,0 +1,124 @@
+"""Rows from a CSV body. No line is skipped on a guess, since answers are paired with rows by their order."""
+
+import csv
+import functools
+import io
+import re
+from collections.abc import Sequence
+
+from haizen.codecs.cells import has_decimal_comma, is_words, read_cell
+from haizen.codecs.row_values import Columns, name_like, places_by_name, places_by_position, row_of
+from haizen.core.columns import Column, Row
+from haizen.core.errors import BadInput, TooLarge, one_line
+from haizen.core.settings import MAX_ROWS
+
+_DELIMITERS = ",;\t|"
+_NO_DELIMITER = "\x1f"
+_EXCELS_HINT = re.compile(r'"?sep=(.)"?[\r\n]+')
+_WHOLE_VALUE = (Column("", "value"),)
+
+_Line = tuple[int, list[str]]  # Its number, and its cells.
+
+
+def read_rows(text: str, columns: Columns, ignores_others: bool = False) -> list[Row]:
+    """With `ignores_others`, a header may name columns that the model does not have."""
+    columns = columns or _WHOLE_VALUE
+    hint = _EXCELS_HINT.match(text)
+    delimiter = hint[1] if hint else _delimiter_of(text, columns)
+    lines = _lines(text, delimiter, skipped=bool(hint))
+    first, width = lines[0][1], _width(lines, columns)
+    if is_a_header(first[:width], columns):
+        places = _places_under(first[:width], columns, ignores_others)
+        if not (lines := lines[1:]):
+            raise BadInput(f"the CSV body has a header and no row: {', '.join(first)[:80]}")
+    else:
+        try:
+            places = places_by_position(width, columns)
+        except BadInput as error:
+            raise BadInput(f"CSV line {lines[0][0]}: {error}") from None
+    numeric = [p for p, each in zip(places, columns, strict=True) if p is not None and each.kind != "text"]
+    has_decimal_commas = any(
+        "," in cells[place] and has_decimal_comma(cells[place].strip(), delimiter)
+        for _, cells in lines
+        for place in numeric
+        if place < len(cells)
+    )
+    read = functools.partial(read_cell, has_decimal_commas=has_decimal_commas)
+    rows = []
+    for number, cells in lines:
+        try:
+            if not cells:
+                raise BadInput("it is empty")
+            if len(cells) < width or any(map(str.strip, cells[width:])):
+                raise BadInput(f"it has {len(cells)} cells, and the first has {width}")
+            rows.append(row_of(cells, places, columns, read))
+        except BadInput as error:
+            raise BadInput(f"CSV line {number}: {error}") from None
+    return rows
+
+
+def _delimiter_of(text: str, columns: Columns) -> str:
+    """The one that gives the first line as many cells as the model has columns, or else the most."""
+    first = re.split("[\r\n]", text.lstrip("\r\n")[:100_000], maxsplit=1)[0]
+    if len(columns) == 1 and columns[0].kind == "text" and not columns[0].name:
+        return _NO_DELIMITER  # A list of texts need not quote its commas.
+    widths = {each: len(next(csv.reader([first], delimiter=each), ())) for each in _DELIMITERS}
+    # Decimal commas give one cell more than the semicolons between them, or as many.
+    return max(";\t|,", key=lambda each: (widths[each] == len(columns) > 1, widths[each] > 1, each == ","))
+
+
+def _lines(text: str, delimiter: str, skipped: int) -> list[_Line]:
+    """Without the blank ones at either end."""
+    reader = csv.reader(
+        io.StringIO(text, newline=""), delimiter=delimiter, strict=True, skipinitialspace=True
+    )
+    lines: list[_Line] = []
+    number = 1
+    try:
+        for cells in reader:
+            if number > skipped and (lines or not _is_blank(cells)):
+                lines.append((number, cells))
+            if len(lines) > MAX_ROWS + 1:
+                raise TooLarge(f"the CSV body has more than {MAX_ROWS:,} rows, which is the limit")
+            number = reader.line_num + 1
+    except csv.Error as error:
+        raise BadInput(f"line {number} is not valid CSV ({one_line(error)}); is a quote left open?") from None
+    while lines and _is_blank(lines[-1][1]):
+        lines.pop()
+    if not lines:
+        raise BadInput("the CSV body has no row")
+    return lines
+
+
+def _is_blank(cells: list[str]) -> bool:
+    return len(cells) < 2 and not "".join(cells).strip()
+
+
+def _width(lines: Sequence[_Line], columns: Columns) -> int:
+    """Some tools end each line with a delimiter."""
+    width = len(lines[0][1])
+    while width > len(columns) and not any("".join(cells[width - 1 :]).strip() for _, cells in lines):
+        width -= 1
+    return width
+
+
+def is_a_header(cells: list[str], columns: Columns) -> bool:
+    names = [column.name for column in columns if column.name]
+    if any(name_like(cell.strip(), names) for cell in cells if is_words(cell)):
+        return True
+    if names and {cell.strip() for cell in cells} == set(names):
+        return True
+    takes_numbers = any(column.kind not in ("text", "value") and column.is_used for column in columns)
+    is_under_an_index = len(cells) > len(columns) and not cells[0].strip()  # As pandas writes one.
+    return takes_numbers and all(map(is_words, cells[is_under_an_index:]))
+
+
+def _places_under(header: list[str], columns: Columns, ignores_others: bool) -> Sequence[int | None]:
+    known = [column.name for column in columns]
+    kept = [place for place, name in enumerate(header) if name.strip()]
+    if not known[0]:
+        found = places_by_position(len(kept), columns)
+    else:
+        kept = [place for place in kept if not ignores_others or name_like(header[place].strip(), known)]
+        found = places_by_name([header[place].strip() for place in kept], columns)
+    return [None if place is None else kept[place] for place in found]

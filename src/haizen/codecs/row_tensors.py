@@ -1,0 +1,56 @@
+"""Rows from named tensors: one tensor for each column, or one that holds the whole table."""
+
+from typing import Any
+
+from haizen.codecs.cells import read_cell
+from haizen.codecs.row_values import Columns, each_row, places_by_name, places_by_position, row_of
+from haizen.codecs.text import decode_text, parse_json
+from haizen.core.columns import Column, Row
+from haizen.core.errors import BadInput
+from haizen.core.tensors import Array, Tensors
+
+
+def rows_in(tensors: Tensors, columns: Columns) -> list[Row]:
+    if not tensors or not all(array.size for array in tensors.values()):
+        raise BadInput("the request has no row")
+    name, first = next(iter(tensors.items()))
+    is_whole = len(tensors) == 1 and all(name != column.name for column in columns)
+    if is_whole and not columns:
+        return each_row(first.reshape(first.shape or 1).tolist(), lambda item: (_whole_value(item),))
+    if is_whole:
+        table = _table(name, first, columns)
+        places = places_by_position(len(table[0]), columns)
+    elif not columns:
+        raise BadInput(f"the model takes one input; got {len(tensors)}")
+    else:
+        places = places_by_name(list(tensors), columns)
+        table = _side_by_side(tensors)
+    return each_row(table, lambda values: row_of(values, places, columns, _read))
+
+
+def _table(name: str, array: Array, columns: Columns) -> list[Any]:
+    if array.ndim > 2:
+        raise BadInput(f"input {name[:80]!r} has shape {list(array.shape)}; expected [?, {len(columns)}]")
+    if array.ndim < 2:
+        array = array.reshape((-1, 1) if len(columns) == 1 else (1, -1))
+    return list(array.tolist())
+
+
+def _side_by_side(tensors: Tensors) -> list[Any]:
+    for name, array in tensors.items():
+        if array.size != (len(array) if array.ndim else 1):
+            raise BadInput(f"input {name!r} has shape {list(array.shape)}; expected [?], one value a row")
+    if len({array.size for array in tensors.values()}) > 1:
+        sizes = ", ".join(f"{name!r} has {array.size}" for name, array in list(tensors.items())[:12])
+        raise BadInput(f"each input needs one value for each row; {sizes}")
+    return list(zip(*(array.ravel().tolist() for array in tensors.values()), strict=True))
+
+
+def _read(value: Any, column: Column) -> Any:
+    """A tensor of strings is the only one that can hold a row of text and numbers."""
+    value = decode_text(value) if isinstance(value, bytes) else value
+    return read_cell(value, column) if isinstance(value, str) else value
+
+
+def _whole_value(item: Any) -> Any:
+    return parse_json(item) if isinstance(item, bytes) else item

@@ -1,0 +1,32 @@
+"""The columns of a model that takes rows."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any, Literal
+
+# A "value" is any JSON value: the model's files do not say what it is.
+ColumnKind = Literal["number", "integer", "text", "boolean", "value"]
+Category = str | bool | int | float
+# What a model gives for one row.
+Answer = Literal["classes", "number", "integer", "numbers", "value"]
+
+# One value for each column, in the model's order. None is a missing value.
+Row = tuple[Any, ...]
+
+
+@dataclass(frozen=True)
+class Column:
+    name: str  # Empty if the model knows its columns only by position.
+    kind: ColumnKind = "number"
+    categories: tuple[Category, ...] = ()
+    takes_unseen: bool = True  # Whether a value may be none of its categories.
+    takes_missing: bool = True
+    is_used: bool = True  # One that the model ignores may be left out.
+
+    @functools.cached_property
+    def codes(self) -> dict[Category, int]:
+        return {category: code for code, category in enumerate(self.categories)}
+
+    def title(self, position: int) -> str:
+        """For messages."""
+        return f"column {self.name!r}" if self.name else f"column {position + 1}"

@@ -1,0 +1,162 @@
+"""From a model of rows to a bundle's folder: a proven graph, or else the model as it is."""
+
+import itertools
+import shutil
+import time
+import warnings
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from msgspec.structs import replace
+
+from haizen import __version__
+from haizen.bundles import manifest as bundle
+from haizen.bundles.checks import write_checks
+from haizen.bundles.manifest import Build, Candidate, Layout, Machine, Manifest, Model, Plan
+from haizen.core.columns import Row
+from haizen.core.errors import HaizenError, SetupError, one_line
+from haizen.core.predictor import DEFAULT_SIGNATURE, Signature
+from haizen.core.tensor_view import OUTPUT
+from haizen.core.tensors import TensorSpec
+from haizen.tabular.formats import PFA, PICKLE, PMML, Format
+from haizen.tabular.graph_scorer import GraphScorer
+from haizen.tabular.original import NotConvertible, Original
+from haizen.tabular.samples import read_samples
+from haizen.tabular.survey import Survey, survey
+from haizen.tasks.config import Classes, Coverage, RowsConfig
+
+if TYPE_CHECKING:
+    from haizen.tabular.check import Proof
+
+_GRAPH = Build("onnxruntime", "float64", bundle.GRAPH_FILE)
+_MAX_BATCH = 256
+_TIMED_SECONDS = 0.03
+_OUTPUTS = {
+    "number": (TensorSpec(OUTPUT, "float64", (None,)),),
+    "integer": (TensorSpec(OUTPUT, "int64", (None,)),),
+    "numbers": (TensorSpec(OUTPUT, "float64", (None, None)),),
+}
+
+
+def compile_rows(name: str, path: Path, kind: Format, sample_files: Sequence[Path], folder: Path) -> None:
+    stored = f"{bundle.SOURCE_FOLDER}/{path.name}"
+    (folder / bundle.SOURCE_FOLDER).mkdir()
+    original = kind.open(shutil.copyfile(path, folder / stored))
+    samples = read_samples(sample_files, original.columns)
+    found = survey(original, samples)
+    if found.columns != original.columns:
+        samples = read_samples(sample_files, found.columns)
+    _check_it_answers(original, samples)
+    layout = Layout(wide=False, max_batch=_MAX_BATCH if found.rows_are_independent else 1)
+    own = _timed(
+        Candidate(Build(original.library, "reference", stored), "chosen", layout=layout),
+        original.score,
+        found,
+    )
+    notes, proof, candidates = list(original.notes), None, [replace(own, reason="it is served as it is")]
+    if kind not in (PMML, PFA):
+        try:
+            graph, proof = _proven_graph(original, found, samples, folder)
+        except NotConvertible as reason:
+            (folder / bundle.GRAPH_FILE).unlink(missing_ok=True)
+            candidates = [
+                Candidate(_GRAPH, "failed", str(reason)),
+                replace(own, reason="no graph could replace it"),
+            ]
+        else:
+            chosen = Candidate(_GRAPH, "chosen", "its answers hold", layout=layout)
+            spare = replace(own, outcome="passed", reason="the graph needs no library")
+            candidates = [_timed(chosen, graph.score, found), spare]
+            notes += [proof.summary, *_uncovered(proof.coverage, original.library)]
+    if not proof and kind is PICKLE:
+        notes.append(
+            f"The bundle holds the pickle, so opening it runs code and needs the {original.extra} extra."
+        )
+    if found.rows and not found.rows_are_independent:
+        notes.append("Rows are never joined: batched and single answers were not seen to match.")
+    write_checks(folder / bundle.CHECKS_FILE, [proof.stored] if proof else [])
+    config = RowsConfig(
+        found.answer,
+        Classes(original.labels if found.answer == "classes" else (), "none"),
+        kind.name,
+        stored,
+        original.extra,
+        proof.coverage if proof else None,
+    )
+    model = Model(
+        name,
+        config,
+        _signature(found),
+        bundle.GRAPH_FILE if proof else stored,
+        rows_are_independent=found.rows_are_independent,
+    )
+    plan = Plan(Machine.here(), tuple(candidates), tuple(notes))
+    files = bundle.checksums(folder)
+    bundle.write_manifest(
+        folder, Manifest(bundle.ROWS_FORMAT, __version__, model, plan, "same numbers", files)
+    )
+
+
+def _signature(found: Survey) -> Signature:
+    return Signature(
+        DEFAULT_SIGNATURE,
+        "rows",
+        "classes" if found.answer == "classes" else "value",
+        outputs=_OUTPUTS.get(found.answer, ()),
+        columns=found.columns,
+    )
+
+
+def _check_it_answers(original: Original, samples: Sequence[Row]) -> None:
+    try:
+        if samples:
+            original.score(samples)
+    except HaizenError as error:
+        raise SetupError(f"--samples: {error}") from None
+
+
+def _proven_graph(
+    original: Original, found: Survey, samples: Sequence[Row], folder: Path
+) -> tuple[GraphScorer, "Proof"]:
+    from haizen.tabular.check import Checker
+    from haizen.tabular.estimator import Estimator
+    from haizen.tabular.to_onnx import convert
+
+    assert isinstance(original, Estimator)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            converted = convert(original)
+            if found.answer == "value" or not found.rows_are_independent:
+                raise NotConvertible("its answers are not numbers that depend on one row alone")
+            (folder / bundle.GRAPH_FILE).write_bytes(converted.graph.SerializeToString())
+            graph = GraphScorer(folder / bundle.GRAPH_FILE, found.columns, found.answer)
+            return graph, Checker(original, converted, graph).prove(samples)
+    except (NotConvertible, OSError):
+        raise
+    except Exception as error:  # A library's internals may change, and the model still runs as it is.
+        raise NotConvertible(
+            f"it cannot be converted ({type(error).__name__}: {one_line(error, 160)})"
+        ) from error
+
+
+def _uncovered(coverage: Coverage, library: str) -> list[str]:
+    kinds = ["a missing value"] * (not coverage.missing) + ["an unseen category"] * (not coverage.unseen)
+    listed = " or ".join([*kinds, f"a number beyond {coverage.largest:.3g}"])
+    return [f"A row with {listed} goes to {library}; a .haizen file has only the graph, and refuses it."]
+
+
+def _timed(candidate: Candidate, score: Callable[[Sequence[Row]], list[Any]], found: Survey) -> Candidate:
+    if not found.rows:
+        return candidate
+
+    def seconds(rows: Sequence[Row]) -> float:
+        times: list[float] = []
+        while len(times) < 2 or sum(times) < _TIMED_SECONDS:
+            start = time.perf_counter()
+            score(rows)
+            times.append(time.perf_counter() - start)
+        return min(times)
+
+    batch = list(itertools.islice(itertools.cycle(found.rows), candidate.layout.max_batch))
+    return replace(candidate, latency_ms=1000 * seconds(batch[:1]), per_second=len(batch) / seconds(batch))

@@ -1,0 +1,137 @@
+"""A fitted object with scikit-learn's methods, as a model of rows."""
+
+import warnings
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from sklearn.exceptions import NotFittedError
+from sklearn.pipeline import Pipeline
+from sklearn.utils.validation import check_is_fitted
+
+from haizen.codecs.text import parse_json
+from haizen.codecs.values import to_json
+from haizen.core.columns import Answer, Column, Row
+from haizen.core.errors import BadInput, ModelError, SetupError, one_line
+from haizen.core.tensors import Array
+from haizen.tabular.estimator_columns import ColumnSurvey
+from haizen.tabular.original import Ranked
+
+_CLUSTERS = ("clusterer", "outlier_detector", "density_estimator")
+
+
+class Estimator:
+    library, extra = "scikit-learn", "sklearn"
+    scores_rows_apart = False
+    notes: tuple[str, ...] = ()
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        if not hasattr(model, "predict") and not hasattr(model, "transform"):
+            raise SetupError(f"it holds a {type(model).__name__}, which has neither predict nor transform")
+        _check_it_is_fitted(model)
+        self._survey = ColumnSurvey(model)
+        self.columns: tuple[Column, ...] = self._survey.columns
+        self.answer, self.labels = self._answer_and_labels()
+        last = steps_of(model)[-1]
+        if getattr(last, "n_jobs", None) and type(last).__module__.startswith("sklearn."):
+            last.n_jobs = 1  # Or each request would start a pool of threads.
+
+    def _answer_and_labels(self) -> tuple[Answer, tuple[str, ...]]:
+        model = self.model
+        if not hasattr(model, "predict"):
+            return "numbers", ()
+        classes = getattr(model, "classes_", None)
+        if isinstance(classes, np.ndarray) and classes.ndim == 1:
+            return "classes", tuple(map(str, classes.tolist()))
+        kind = model.__sklearn_tags__().estimator_type if hasattr(model, "__sklearn_tags__") else None
+        return ("integer" if kind in _CLUSTERS else "number" if kind == "regressor" else "value"), ()
+
+    def features(self, rows: Sequence[Row]) -> Any:
+        """The rows, as the model was given them when it was fitted."""
+        columns = self.columns
+        if self._survey.takes_a_list:
+            return [row[0] for row in rows]
+        if all(column.kind not in ("text", "value") for column in columns):
+            table = np.array(rows, np.float64)
+            return pd.DataFrame(table, columns=[c.name for c in columns]) if columns[0].name else table
+        series = {}
+        for position, (column, values) in enumerate(zip(columns, zip(*rows, strict=True), strict=True)):
+            missing = None if position in self._survey.missing_as_none else np.nan
+            filled = pd.Series([missing if value is None else value for value in values], dtype=object)
+            if column.kind == "value":
+                filled = filled.infer_objects()
+            elif column.kind != "text":
+                filled = filled.astype(np.float64)
+            series[column.name or position] = filled
+        frame = pd.DataFrame(series)
+        return frame if columns[0].name else frame.to_numpy(object)
+
+    def score(self, rows: Sequence[Row]) -> list[Any]:
+        """A column of unknown kind has its values' type, so only rows of the same types share a table."""
+        unknown = [position for position, each in enumerate(self.columns) if each.kind == "value"]
+        groups: dict[tuple[type, ...], list[int]] = defaultdict(list)
+        for number, row in enumerate(rows):
+            groups[tuple(type(row[position]) for position in unknown)].append(number)
+        answers: dict[int, Any] = {}
+        for numbers in groups.values():
+            answers.update(zip(numbers, self._score_together([rows[each] for each in numbers]), strict=True))
+        return [answers[number] for number in range(len(rows))]
+
+    def _score_together(self, rows: Sequence[Row]) -> list[Any]:
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                answers = self._score(self.features(rows))
+        except (ValueError, TypeError, KeyError, OverflowError) as error:
+            raise BadInput(f"the model refused this row: {one_line(error, 200)}") from None
+        if len(answers) != len(rows):
+            raise ModelError(f"the model gave {len(answers)} answers for {len(rows)} rows")
+        return answers
+
+    def _score(self, features: Any) -> list[Any]:
+        if not hasattr(self.model, "predict"):
+            return _listed(self.model.transform(features))
+        predicted = dense(self.model.predict(features))
+        if self.answer != "classes" or predicted.size != len(predicted):  # Or it gives several labels a row.
+            return _listed(predicted.ravel() if predicted.size == len(predicted) else predicted)
+        positions = {label: position for position, label in enumerate(self.model.classes_.tolist())}
+        best = [positions[label] for label in predicted.ravel().tolist()]
+        return list(map(Ranked, self._scores(features, best).tolist(), best))
+
+    def _scores(self, features: Any, best: list[int]) -> Array:
+        model, count = self.model, len(self.labels)
+        if hasattr(model, "predict_proba"):
+            return dense(model.predict_proba(features))
+        is_by_pairs = getattr(steps_of(model)[-1], "decision_function_shape", "") == "ovo" and count > 2
+        if hasattr(model, "decision_function") and not is_by_pairs:
+            margins = dense(model.decision_function(features))
+            return np.column_stack([-margins, margins]) if margins.ndim == 1 else margins
+        return np.eye(count)[best]
+
+
+def steps_of(model: Any) -> list[Any]:
+    """What runs, in order: a search is its best estimator, and a pipeline its steps."""
+    if type(model).__module__.startswith("sklearn.") and hasattr(model, "best_estimator_"):
+        return steps_of(model.best_estimator_)
+    if type(model) is not Pipeline:
+        return [model]
+    return [each for _, step in model.steps if step not in (None, "passthrough") for each in steps_of(step)]
+
+
+def dense(values: Any) -> Array:
+    return np.asarray(values.toarray() if hasattr(values, "toarray") else values)
+
+
+def _listed(values: Any) -> list[Any]:
+    array = dense(values)
+    return list(array.tolist() if array.dtype.kind in "biufU" else parse_json(to_json(array.tolist())))
+
+
+def _check_it_is_fitted(model: Any) -> None:
+    if type(model).__module__.startswith("sklearn."):
+        try:
+            check_is_fitted(model)
+        except NotFittedError:
+            raise SetupError(f"its {type(model).__name__} has not been fitted") from None

@@ -1,0 +1,34 @@
+"""--samples for a model of rows: CSV, JSON, JSON Lines or .npy."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from haizen.codecs.for_rows import read_body
+from haizen.codecs.row_csv import read_rows
+from haizen.codecs.row_values import Columns, each_row, to_row
+from haizen.codecs.tables import read_json_values
+from haizen.codecs.text import decode_text
+from haizen.core.columns import Row
+from haizen.core.errors import HaizenError, SetupError
+
+_MAX_SAMPLES = 20_000
+
+
+def read_samples(paths: Sequence[Path], columns: Columns) -> list[Row]:
+    rows: list[Row] = []
+    for path in paths:
+        try:
+            rows += _rows_in(path, columns)
+        except HaizenError as error:
+            raise SetupError(f"--samples: {path.name}: {error}") from None
+    return rows[:: len(rows) // _MAX_SAMPLES + 1]
+
+
+def _rows_in(path: Path, columns: Columns) -> list[Row]:
+    data, suffix = path.read_bytes(), path.suffix.lower()
+    if suffix in (".csv", ".tsv"):
+        # A table of samples usually has the answer beside the model's columns.
+        return read_rows(decode_text(data), columns, ignores_others=True)
+    if suffix in (".jsonl", ".ndjson"):
+        return each_row(read_json_values(decode_text(data)), lambda value: to_row(value, columns))
+    return read_body(data, b"", columns, {})[0]
