@@ -32,10 +32,10 @@ _OTHERS: dict[str, Callable[[Builder, Value], Value]] = {
 }
 
 
-def activation_of(layer: Part, key: str = "activationFn") -> Part:
-    if layer.get(key) is None and layer.get("activationFunction"):
+def activation_of(layer: Part) -> Part:
+    if not layer.has("activationFn") and layer.has("activationFunction"):
         raise layer.refusal("activationFunction", ", as versions before 0.7.2 wrote it")
-    return layer.part(key, "activation")
+    return layer.part("activationFn", "activation")
 
 
 def as_an_operator(activation: Part) -> tuple[str, dict[str, Any]]:

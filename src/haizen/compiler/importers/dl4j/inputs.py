@@ -2,9 +2,11 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from haizen.compiler.importers.dl4j.layers import LAYERS, WRAPPERS
 from haizen.compiler.importers.dl4j.parts import Part
+from haizen.compiler.importers.dl4j.picture_sizes import fitting_sizes, roundest
 from haizen.compiler.importers.dl4j.preprocessors import PREPROCESSORS, picture_of
 from haizen.compiler.importers.dl4j.steps import Network, at_step
 from haizen.compiler.importers.dl4j.vertices import VERTICES
@@ -15,23 +17,44 @@ Sizes = list[int | None]  # Of the axes after the batch; None is free.
 _KINDS: dict[str, Mapping[str, object]] = {"layer": LAYERS, "preprocessor": PREPROCESSORS, "vertex": VERTICES}
 
 
-def input_sizes(network: Network, shapes: Sequence[Shapes]) -> dict[str, Sizes]:
+class Input(NamedTuple):
+    sizes: Sizes
+    note: str = ""
+
+
+def inputs_of(network: Network, shapes: Sequence[Shapes]) -> dict[str, Input]:
     """`shapes` are the user's. They settle only what the network leaves open."""
     if shapes and shapes[0].keys() != set(network.inputs):
         named, taken = (", ".join(map(repr, names)) for names in (shapes[0], network.inputs))
         raise SetupError(f"--input-shapes names {named}, but the model takes {taken}")
-    return {
-        name: _sizes_of(name, network, len(shapes[0][name]) if shapes else None) for name in network.inputs
-    }
+    return {name: _input(name, network, [each[name] for each in shapes]) for name in network.inputs}
 
 
-def _sizes_of(name: str, network: Network, given_rank: int | None) -> Sizes:
-    parts = list(_readers(name, network))
+def _input(name: str, network: Network, given: list[tuple[int, ...]]) -> Input:
+    parts, given_rank = list(_readers(name, network)), len(given[0]) if given else None
     if parts and 4 in PREPROCESSORS.get(parts[0].kind, ()):
-        return _picture_sizes(parts[0], given_rank)
+        return Input(_picture_sizes(parts[0], given_rank))
     if (rank := _rank_taken_by(parts) or given_rank) not in (2, 3, 4):
         raise SetupError(f"the layers do not tell how many axes the input {name!r} has; give --input-shapes")
-    return [_width_taken_by(parts), *[None] * (rank - 2)]
+    free: Sizes = [_width_taken_by(parts), *[None] * (rank - 2)]
+    heights, widths = (fitting_sizes(parts, axis) if rank == 4 else None for axis in (0, 1))
+    if not heights or not widths:
+        if rank == 4 and not given and any(map(_has_strict_strides, parts)):
+            raise SetupError(f"in Strict mode only some sizes of picture fit {name!r}; give --input-shapes")
+        return Input(free)
+    fitting = " by ".join(f"{min(each)}" + f" to {max(each)}" * (len(each) > 1) for each in (heights, widths))
+    for shape in given:
+        if len(shape) != 4 or shape[2] not in heights or shape[3] not in widths:
+            raise SetupError(f"--input-shapes gives {list(shape)}, but {name!r} takes pictures of {fitting}")
+    height, width = roundest(heights), roundest(widths)
+    note = (
+        f"Pictures of {fitting} fit {name!r}. It takes {height} by {width}; --input-shapes sets another size."
+    )
+    return Input(free) if given else Input([free[0], height, width], note * (len(heights + widths) > 2))
+
+
+def _has_strict_strides(part: Part) -> bool:
+    return part.has("stride") and part.get("convolutionMode") == "Strict" and max(part.get("stride")) > 1
 
 
 def _rank_taken_by(parts: list[Part]) -> int | None:

@@ -11,14 +11,14 @@ from haizen.compiler.importers.base import Imported
 from haizen.compiler.importers.dl4j.archive import NORMALIZER, Archive, read_archive
 from haizen.compiler.importers.dl4j.builder import Builder, Value
 from haizen.compiler.importers.dl4j.formats import CONFIGURATION
-from haizen.compiler.importers.dl4j.inputs import Sizes, input_sizes, refuse_unknown_kinds
+from haizen.compiler.importers.dl4j.inputs import Sizes, inputs_of, refuse_unknown_kinds
 from haizen.compiler.importers.dl4j.layers import build_layer
 from haizen.compiler.importers.dl4j.normalizer import Normalizer, read_normalizer
 from haizen.compiler.importers.dl4j.preprocessors import build_preprocessor
-from haizen.compiler.importers.dl4j.steps import Step, at_step, read_network
+from haizen.compiler.importers.dl4j.steps import Network, Step, at_step, read_network
 from haizen.compiler.importers.dl4j.vertices import build_vertex, only
 from haizen.core.errors import SetupError, one_line
-from haizen.core.tensors import Shapes
+from haizen.core.tensors import Array, Shapes
 
 _FLOAT = onnx.TensorProto.FLOAT
 
@@ -27,7 +27,12 @@ def import_dl4j(path: Path, source: str, shapes: Sequence[Shapes]) -> Imported:
     try:
         archive = read_archive(path)
         normalizer = None if archive.normalizer is None else read_normalizer(archive.normalizer)
-        return Imported(_convert(archive, normalizer, shapes), notes=_notes(archive, normalizer))
+        network = read_network(archive.configuration)
+        refuse_unknown_kinds(network)
+        inputs = inputs_of(network, shapes)
+        notes = (*(each.note for each in inputs.values() if each.note), *_notes(archive, normalizer))
+        sizes = {name: each.sizes for name, each in inputs.items()}
+        return Imported(_convert(network, sizes, archive.coefficients, normalizer), notes=notes)
     except SetupError as error:
         raise SetupError(f"{source}: {error}") from error
     except onnx.shape_inference.InferenceError as error:
@@ -47,16 +52,17 @@ def _notes(archive: Archive, normalizer: Normalizer | None) -> tuple[str, ...]:
     return tuple(notes)
 
 
-def _convert(archive: Archive, normalizer: Normalizer | None, shapes: Sequence[Shapes]) -> onnx.ModelProto:
-    network = read_network(archive.configuration)
-    refuse_unknown_kinds(network)
+def _convert(
+    network: Network, sizes: dict[str, Sizes], coefficients: Array, normalizer: Normalizer | None
+) -> onnx.ModelProto:
     if normalizer and (len(network.inputs) > 1 or (normalizer.labels and len(network.outputs) > 1)):
         raise SetupError(f"{NORMALIZER} is for one input and one output, but the network has more")
-    sizes = input_sizes(network, shapes)
-    graph = Builder(archive.coefficients, network.inputs[0])
+    graph = Builder(coefficients, network.inputs[0])
     values = {name: Value(name, len(axes) + 1) for name, axes in sizes.items()}
     if normalizer:
-        values = {name: normalizer.features.applied(graph, value) for name, value in values.items()}
+        values = {
+            name: normalizer.features.applied(graph, value, sizes[name][0]) for name, value in values.items()
+        }
     for step in network.steps:
         with at_step(step.name):
             values[step.name] = _built(graph, step, [values[name] for name in step.reads])

@@ -21,8 +21,12 @@ class Scaling(NamedTuple):
     low: float = 0
     high: float = 1
 
-    def applied(self, graph: Builder, x: Value) -> Value:
-        x = graph.node("Sub", self._checked(graph, x), per_channel(self.origin, x.rank))
+    def applied(self, graph: Builder, x: Value, width: int | None) -> Value:
+        if width and self.origin.ndim and width != len(self.origin):
+            raise SetupError(
+                f"{NORMALIZER} was fitted to {len(self.origin)} features, but the input has {width}"
+            )
+        x = graph.node("Sub", x if width else self._checked(graph, x), per_channel(self.origin, x.rank))
         x = graph.node("Mul", x, per_channel((self.high - self.low) / self.spread, x.rank))
         return graph.node("Add", x, self.low) if self.low else x
 

@@ -66,6 +66,9 @@ class Part:
         self._read.add(key)
         return default if self._options.get(key) is None else self._options[key]
 
+    def has(self, key: str) -> bool:
+        return self._options.get(key) is not None
+
     def part(self, key: str, role: str) -> "Part":
         return Part(self.get(key), role)
 

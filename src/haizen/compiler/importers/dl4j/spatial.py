@@ -115,6 +115,5 @@ def cropping(graph: Builder, layer: Part, x: Value) -> Value:
 
 
 def upsampling(graph: Builder, layer: Part, x: Value) -> Value:
-    factors = [layer.size("size")] * 2 if isinstance(layer.get("size"), int) else layer.sizes("size", 2)
-    scales = np.array([1, 1, *factors], np.float32)
+    scales = np.array([1, 1, *layer.sizes("size", 2)], np.float32)
     return graph.node("Resize", x, "", scales, mode="nearest", coordinate_transformation_mode="half_pixel")
