@@ -119,13 +119,12 @@ def test_the_environment_beats_flags_and_flags_beat_the_file(server):
 def test_each_setting_that_is_not_acted_on_gets_one_warning(server):
     add(server, 'vmargs=-Xmx4g\nnumber_of_netty_threads=8\nmodels={"probe": {"1.0": {"batchsize": 2}}}')
     archive(server.store, "split", yaml="parallelType: tp\ndeviceType: cuda\nhandler: {mine: 1}")
-    with server.started("--models", "all", "--log-config", "log4j2.xml", "--workflow-store", "store"):
+    with server.started("--models", "all", "--log-config", "log4j2.xml"):
         warnings = [line for line in server.said.splitlines() if "warning" in line]
     names = [
         "--log-config",
         "vmargs",
         "number_of_netty_threads",
-        "workflow_store",
         "batchsize",
         "parallelType",
         "deviceType",

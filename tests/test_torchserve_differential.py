@@ -19,13 +19,14 @@ import grpc
 import pytest
 from PIL import Image
 from support import ROOT, library, need, wait_until
-from torchserve_support import PROBE, TorchServe, archive, vision_archives
+from torchserve_support import PROBE, TorchServe, archive, vision_archives, workflow_archives
 
 pytestmark = pytest.mark.slow
 
 PAGE = ROOT / "docs" / "torchserve.md"
 # For each call whose reply differs: words of the row that says so.
 OWN_DOCUMENTS, NAMES_THE_FAULT = "haizen's own documents", "The message names the file and the fault"
+NAMES_THE_STEP = "The message names the node and the cause"
 DIFFERENCES = {
     "inference: OPTIONS /": OWN_DOCUMENTS,
     "inference: GET /api-description": OWN_DOCUMENTS,
@@ -37,7 +38,10 @@ DIFFERENCES = {
     "handler: large 200001": "a 500 that names `max_response_size`",
     "a batch with one bad request": "only that request fails",
     "a grey photo": "fail on grey and RGBA photos",
-    "management: POST /workflows?url=none.war": "registering one gets 501",
+    "management: POST /workflows?url=lacking.war": NAMES_THE_STEP,
+    "inference: POST /wfpredict/diamond fails": NAMES_THE_STEP,
+    "management: GET /models beside workflows": "They are the workflow's own",
+    "inference: POST /wfpredict/other": "They are kept",
     "management: POST /models?url=junk.mar": NAMES_THE_FAULT,
     "management: POST /models?url=plain": NAMES_THE_FAULT,
     "management: PUT /models/probe?min_worker=-1": "A count that makes no sense",
@@ -564,3 +568,42 @@ def test_the_built_in_handlers(tmp_path, original, photos):
         calls["explained"] = explained.status_code, round(sum(map(sum, explained.json()[0])), 3)
 
     compare(tmp_path, original, tmp_path / "store", send, "max_response_size=20000000", "--models", "all")
+
+
+def workflow_calls(calls):
+    ask = functools.partial(calls.http, "management")
+    for line in (
+        "POST /workflows",
+        "POST /workflows?url=diamond.war",
+        "POST /workflows?url=diamond.war&workflow_name=diamond",
+        "POST /workflows?url=fork.war&workflow_name=other",
+        "POST /workflows?url=plain.war",
+        "POST /workflows?url=circle.war",
+        "POST /workflows?url=lacking.war",
+        "POST /workflows?url=../diamond.war",
+        "GET /workflows",
+        "GET /workflows?limit=1&next_page_token=1",
+        "GET /workflows/diamond",
+        "GET /workflows/other",
+        "PUT /workflows/diamond",
+    ):
+        ask(line)
+    ask("GET /models", "beside workflows")
+    for name, note, body in (
+        ("diamond", "text", {"content": "hello", "headers": {"Content-Type": "text/plain", "X-Mine": "1"}}),
+        ("diamond", "JSON", {"json": {"a": [1]}}),
+        ("diamond", "a form", {"files": {"data": b"file"}}),
+        ("diamond", "fails", {"content": "fail"}),
+        ("other", "", {"content": "hello"}),
+        ("plain", "", {"content": "hello"}),
+        ("none", "", {"content": "hello"}),
+    ):
+        calls.http("inference", f"POST /wfpredict/{name}", note, **body)
+    calls.http("inference", "POST /wfpredict/plain", "its type", shows=["content-type"], content="hello")
+    ask("DELETE /workflows/diamond")
+    calls.http("inference", "POST /wfpredict/diamond", "unregistered", content="hello")
+
+
+def test_workflows(tmp_path, original):
+    store = workflow_archives(tmp_path / "archives" / "store")
+    compare(tmp_path, original, store, workflow_calls, "", "--workflow-store", "store")

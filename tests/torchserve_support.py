@@ -9,6 +9,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import textwrap
 from pathlib import Path
 
 import grpc
@@ -208,3 +209,34 @@ def vision_archives(store):
     archive(store, "detector", "object_detector", "--model-file", FILES / "tiny_detector.py", *named)
     archive(store, "segmenter", "image_segmenter", "--model-file", FILES / "tiny_segmenter.py")
     return net, parts
+
+
+WORKFLOWS = {
+    "diamond": """
+        models:
+          batch-size: 2
+          max-batch-delay: 5
+          left: {url: node.mar}
+          right: {url: node.mar, batch-size: 1, timeout-ms: 1000}
+        dag:
+          prepare: [left, right]
+          left: [join]
+          right: [join]
+        """,
+    "fork": "models: {left: {url: node.mar}}\ndag: {prepare: [left, join]}",
+    "plain": "models: {left: {url: node.mar}}\ndag: {prepare: [left], left: [words]}",
+    "circle": "models: {left: {url: node.mar}}\ndag: {prepare: [left], left: [join], join: [left]}",
+    "lacking": "models: {left: {url: none.mar}}\ndag: {prepare: [left]}",
+}
+
+
+def workflow_archives(store):
+    """With the real archiver."""
+    archive(store, "node", nodes := FILES / "workflow_nodes.py")
+    for name, spec in WORKFLOWS.items():
+        (file := store.with_name(f"{name}.yaml")).write_text(textwrap.dedent(spec))
+        named = ["--workflow-name", name, "--spec-file", file, "--handler", nodes, "--export-path", store]
+        with tempfile.TemporaryDirectory() as scratch:
+            archiver = Path(sys.executable).with_name("torch-workflow-archiver")
+            subprocess.run([archiver, *named], check=True, env=os.environ | {"TMPDIR": scratch})
+    return store

@@ -69,4 +69,5 @@ class WorkflowOrder(Struct, frozen=True):
 
 class PlannedWorkflow(Struct, frozen=True):
     graph: Any = None
+    failure: str = ""  # Why one of its nodes cannot work.
     refusal: tuple[int, str, str, str] | None = None

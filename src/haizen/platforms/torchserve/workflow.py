@@ -10,11 +10,11 @@ from msgspec.structs import asdict, replace
 
 from haizen.codecs.text import parse_json
 from haizen.core import strict
-from haizen.core.errors import BadInput, HaizenError, SetupError
+from haizen.core.errors import BadInput, SetupError
 from haizen.core.predictor import Launch
 from haizen.core.settings import CompileOrder
 from haizen.host.gpus import gpu_count
-from haizen.pipelines.graph import Graph, Input, Node, Step, naming
+from haizen.pipelines.graph import Graph, Input, Node, Step, in_order, naming
 from haizen.pipelines.planning import planned
 from haizen.pipelines.references import quoted
 from haizen.platforms.torchserve import store
@@ -152,17 +152,25 @@ def plan_workflow(order: WorkflowOrder) -> PlannedWorkflow:
     except Refusal as error:
         kind, message = (each.replace("Model", "Workflow", 1) for each in (error.kind, error.message))
         return PlannedWorkflow(refusal=(error.status, kind, message, error.cause))
-    urls: list[str] = []
-
-    def source_of(url: str) -> str:
-        urls.append(url)
-        return str(fetched(url, order.model_store, len(urls)).absolute())
-
     try:
         with naming(file.name):
-            graph = read_workflow(file, scratch / "workflow", source_of)
-            nodes = tuple(replace(node, settings=node.settings | order.settings) for node in graph.nodes)
-            graph = planned(replace(graph, nodes=nodes), CompileOrder("", str(file), output=str(scratch)))
-    except HaizenError as error:
+            graph = read_workflow(file, scratch / "workflow", lambda url: url)
+    except SetupError as error:
         return PlannedWorkflow(refusal=(400, "InvalidWorkflow", str(error), ""))
+    try:
+        in_order(graph)
+    except SetupError as error:
+        return PlannedWorkflow(refusal=(400, "InvalidDAG", "Not a valid DAG", str(error)))
+    nodes = []
+    try:
+        for number, node in enumerate(graph.nodes, 1):
+            with naming(f"step {node.name!r}"):
+                url = node.step.source
+                step = replace(
+                    node.step, source=url and str(fetched(url, order.model_store, number).absolute())
+                )
+            nodes.append(replace(node, step=step, settings=node.settings | order.settings))
+        graph = planned(replace(graph, nodes=tuple(nodes)), CompileOrder("", str(file), output=str(scratch)))
+    except SetupError as error:
+        return PlannedWorkflow(msgspec.to_builtins(graph), failure=str(error))
     return PlannedWorkflow(msgspec.to_builtins(graph))

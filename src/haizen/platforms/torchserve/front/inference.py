@@ -7,7 +7,7 @@ from dataclasses import replace
 from haizen.api.connection import NAMES_KEY, SCOPE_KEY
 from haizen.api.exchange import BodyReader, result_of
 from haizen.api.routing import Route
-from haizen.core.messages import Headers, Request, Result
+from haizen.core.messages import JSON_TYPE, Headers, Request, Result
 from haizen.platforms.torchserve.errors import Refusal, error_reply, reply
 from haizen.platforms.torchserve.front.api_description import describe_inference
 from haizen.platforms.torchserve.front.gate import (
@@ -91,7 +91,9 @@ class Inference:
             return await self._answer(visit, visit.part("name"), [], b"")
         deployment = self._find_workflow(visit.part("name"))
         job = deployment.submit(_request(visit, [], b""), deployment.limits.timeout)
-        return await result_of(job, deployment, visit.scope[SCOPE_KEY])
+        result = await result_of(job, deployment, visit.scope[SCOPE_KEY])
+        # TorchServe calls every workflow's reply JSON.
+        return result if result.has_failed else result._replace(headers=[*result.headers, JSON_TYPE])
 
     async def _predict(self, explains: bool, visit: Visit) -> Result:
         added = [_EXPLAIN[explains], (b"url_path", visit.part("rest").encode())]

@@ -64,10 +64,13 @@ class Workflows:
     async def _register(self, url: str, name: str) -> str:
         scratch = str(self._server.scratch.new_path())
         try:
-            graph = await self._planned(url, scratch)
+            planned = await self._planned(url, scratch)
+            graph = msgspec.convert(planned.graph, Graph)
             about = graph.about[WORKFLOW_KEY]
             if not MODEL_NAME.fullmatch(name := name or about["workflowName"]):
                 raise Refusal(400, "InvalidWorkflow", f"{name[:100]!r} cannot name a workflow")
+            if planned.failure:
+                raise self._failure(name, planned.failure)
             deployment = await self._started(name, graph)
         except BaseException:
             shutil.rmtree(scratch, ignore_errors=True)
@@ -76,7 +79,7 @@ class Workflows:
         self._registered[name] = _Workflow(deployment, described | about | described, scratch)
         return name
 
-    async def _planned(self, url: str, scratch: str) -> Graph:
+    async def _planned(self, url: str, scratch: str) -> PlannedWorkflow:
         settings = self._settings
         for_handlers = {
             "decodes_input": settings.decode_input_request,
@@ -99,7 +102,11 @@ class Workflows:
         )
         if planned.refusal:
             raise Refusal(*planned.refusal)
-        return msgspec.convert(planned.graph, Graph)
+        return planned
+
+    def _failure(self, name: str, cause: str) -> Refusal:
+        cause = self._server.scratch.renamed(cause, name)
+        return Refusal(500, "Workflow", f"Workflow {name} has failed to register. Failures: [{cause}]")
 
     async def _started(self, name: str, graph: Graph) -> Deployment:
         if name in self._registered or name in self._starting:
@@ -125,9 +132,7 @@ class Workflows:
             await start.run(None, graph)
         except SetupError as error:
             await server.discard(deployment)
-            cause = server.scratch.renamed(str(error), name)
-            message = f"Workflow {name} has failed to register. Failures: [{cause}]"
-            raise Refusal(500, "Workflow", message) from None
+            raise self._failure(name, str(error)) from None
         finally:
             self._starting.remove(name)
         return deployment

@@ -61,15 +61,10 @@ class Server:
                 json.dumps(settings, default=os.fspath, ensure_ascii=False), "utf-8"
             )
         parent, is_main = os.getpid(), threading.current_thread() is threading.main_thread()
+        source = f"konduit={self.file or self._folder / 'konduit.yaml'}"
+        place = [f"--host={serving.listen_host or 'localhost'}", f"--port={port}"]
         self.process = process = subprocess.Popen(
-            [
-                sys.executable,
-                "-P",
-                "-m",
-                "haizen",
-                "serve",
-                f"konduit={self.file or self._folder / 'konduit.yaml'}",
-            ],
+            [sys.executable, "-P", "-m", "haizen", "serve", source, *place],
             stdin=subprocess.DEVNULL,
             env=os.environ | {"HAIZEN_HOME": str(self._folder)},
             preexec_fn=(lambda: die_with(parent)) if is_main else None,
