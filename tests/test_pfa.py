@@ -2,12 +2,14 @@
 
 import json
 import math
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import yaml
-from support import SHARED, error_line, need, serve
+from haizen.tabular.pfa.library.signatures import LIBRARY
+from support import ROOT, SHARED, error_line, need, serve
 
 from haizen.core.errors import BadInput, ModelError, SetupError
 from haizen.tabular.pfa import Engine, load_pfa, scope
@@ -286,8 +288,7 @@ def test_a_documents_own_timeout_holds():
 
 
 REFUSED_ACTIONS = {
-    "{"
-    "prob.dist.gaussianPDF: [nonsense]}": "action: haizen does not support the PFA function prob.dist.gaussianPDF",
+    "{time.year: [nonsense]}": "action: haizen does not support the PFA function time.year",
     "{if: true, then: 1, else: {rand.int: []}}": "function rand.int",
     "{a.map: [reals, {fcn: m.special.lnGamma}]}": "function m.special.lnGamma",
     "{emit: [1]}": "function emit",
@@ -353,6 +354,16 @@ def test_a_document_is_refused_at_load(cause):
     with pytest.raises(SetupError) as refusal:
         Engine(REFUSED[cause])
     assert cause in str(refusal.value)
+
+
+def test_the_manual_lists_every_function():
+    rows = re.findall(
+        r"^\| (?:`([a-z.]+)`|Core) \| (`.*) \|$", (ROOT / "docs/pfa.md").read_text(), re.MULTILINE
+    )
+    listed = {
+        prefix + name.replace("\\", "") for prefix, names in rows for name in re.findall("`(.+?)`", names)
+    }
+    assert listed == LIBRARY.keys()
 
 
 def test_the_sample_is_served():
