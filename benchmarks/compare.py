@@ -10,6 +10,9 @@ from pathlib import Path
 
 import batch_job
 import edge
+import faces
+import forest
+import pipelines
 import same_archive
 import servers
 import tensors
@@ -18,6 +21,8 @@ from results import ENGINE, FLOAT32, INT8, LITSERVE, MOSEC, TORCHSERVE, Results
 from servers import Server
 
 from haizen.host import cpu
+
+WITHOUT_PHOTOS = {"pipelines": pipelines, "faces": faces, "forest": forest}
 
 
 def run_bare_engine(workload: Workload, seconds: int) -> dict:
@@ -68,12 +73,17 @@ def main() -> None:
     parser.add_argument("--photos", type=Path, default=HERE.parents[1] / "shared" / "data" / "photos")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=int, default=4, help="length of each turn")
-    parser.add_argument("--only", choices=("resnet", "echo", "archive", "tensors", "batch", "edge"))
+    parser.add_argument(
+        "--only", choices=("resnet", "echo", "archive", "tensors", "batch", "edge", *WITHOUT_PHOTOS)
+    )
     parser.add_argument("--keep-builds", action="store_true", help="do not compile haizen's models anew")
     parser.add_argument(
         "--without", action="append", default=[], choices=(TORCHSERVE, MOSEC, LITSERVE, FLOAT32)
     )
     options = parser.parse_args()
+    if options.only in WITHOUT_PHOTOS:
+        print(f"{cpu.name()}\n\n{WITHOUT_PHOTOS[options.only].compare(options.rounds, options.seconds)}")
+        return
     photos = sorted(options.photos.resolve().glob("*.jpg"))
     if len(photos) < 300:
         parser.error(f"{options.photos} has {len(photos)} JPEG photos, and 300 are needed; see --photos")
@@ -122,6 +132,8 @@ def main() -> None:
         print(f"\n{batch_job.compare(photos, options.rounds)}")
     if options.only in (None, "edge"):
         print(f"\n{edge.compare(photos, options.rounds)}")
+    for benchmark in WITHOUT_PHOTOS.values() if options.only is None else ():
+        print(f"\n{benchmark.compare(options.rounds, options.seconds)}")
 
 
 if __name__ == "__main__":

@@ -57,6 +57,7 @@ def test_the_tutorials_client_prints_51(tmp_path):
         shutil.copy(faces / name, copy)
     script = re.search(r"^from konduit import \*.*?^server\.stop\(\)$", tutorial.read_text(), re.M | re.S)[0]
     (work / "run_konduit.py").write_text(script)
+    before = set(work.iterdir())
     launch = [HAIZEN, "run", "run_konduit.py"]
     (tmp_path / "run.py").write_text(f"import subprocess\nsubprocess.run({launch}, check=True)")
     command = ["unshare", "-rn", sys.executable, ROOT / "tests/scenarios/offline.py", tmp_path / "run.py"]
@@ -64,9 +65,7 @@ def test_the_tutorials_client_prints_51(tmp_path):
     assert (finished.returncode, finished.stdout) == (0, "51\ndone\n"), finished.stderr
     (warning,) = [line for line in finished.stderr.splitlines() if "warning" in line]
     assert "utils.py, line 16, uses np.fromstring on bytes" in warning
-    assert {path.name for path in work.iterdir()} <= {
-        "Ultra-Light-Fast-Generic-Face-Detector-1MB", "__pycache__", "detect_image.py", "run_konduit.py", "utils.py",
-    }  # fmt: skip
+    assert set(work.iterdir()) <= {*before, work / "__pycache__"}
 
 
 ROWS = """

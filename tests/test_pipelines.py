@@ -332,6 +332,7 @@ def step(source, **keys):
             {"a": step("left_half"), "b": step("double.onnx")},
             "takes an array (float32 [?, 2]), but a is an image",
         ),
+        ({"a": step("double.onnx", parameters={"top_k": 1})}, "step 'a': it has no parameter 'top_k'"),
         ({"a": step("bad.yaml")}, "does one hold itself?"),
     ],
 )

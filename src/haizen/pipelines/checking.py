@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 from haizen.core.errors import SetupError
 from haizen.core.predictor import Description
@@ -10,9 +11,11 @@ from haizen.pipelines import types
 from haizen.pipelines.graph import Graph, Node, Wiring, naming, references_in
 from haizen.pipelines.references import ITEM, Condition, Path, Reference
 from haizen.pipelines.types import ANY, Ports, Type
+from haizen.tasks import parameters
 
 _TYPES_OF_CONSTANTS = {str: ("text",), bool: ("boolean",), int: ("number", "integer", "array")}
 _TYPES_OF_CONSTANTS[float] = _TYPES_OF_CONSTANTS[int]
+_PARAMETERS = {"classes": ("top_k",), "boxes": ("top_k", "threshold", "draw", "format"), "image": ("format",)}
 
 
 @dataclass(frozen=True)
@@ -53,6 +56,9 @@ class Checker:
         for path in wiring.paths:
             self._type_at(path)
         gives = ports.gives if ports else types.answer_of(description)
+        if (signature := description.signatures[0]).takes != "arguments":
+            _check_parameters(node.step.parameters, _PARAMETERS.get(signature.gives, ()))
+            gives = Type("image") if parameters.is_on(node.step.parameters, "draw") else gives
         outputs = (
             _outputs_named(node.output_names, gives) if description.signatures[0].gives == "tensors" else {}
         )
@@ -109,6 +115,14 @@ class Checker:
     def _type_at(self, path: Path) -> Type:
         with naming(str(path)):
             return self.types[path.root].within(path.fields)
+
+
+def _check_parameters(given: Mapping[str, Any], known: tuple[str, ...]) -> None:
+    """A model ignores one that it does not know, and would blame the client for a bad value."""
+    for name in given.keys() - set(known):
+        raise SetupError(f"it has no parameter {name!r}; {hint(name, known, 'parameters')}")
+    parameters.top_k(given, 1)
+    parameters.threshold(given, 0)
 
 
 def _field(reference: Reference, name: str) -> Reference:
