@@ -324,6 +324,7 @@ def test_builds_are_judged_by_their_boxes(spots, tmp_path):
         ),
         ("ssd", {"mean": 0.5, "std": [0.2, 0.2, 0.2]}, "multiply both by 255"),
         ("ssd", {"threshold": 70}, "<= 1.0 - at `threshold`"),
+        ("ssd", {"resize": "Stretch"}, "expected one of: stretch, letterbox, shorter-side"),
         ("ssd", {"pad": 0}, "`pad` does not apply to `resize: stretch`"),
         ("ssd", {"width": 48}, "`width` is 48, but the graph takes"),
         (
@@ -396,7 +397,7 @@ def test_detr_needs_no_settings_and_answers_as_transformers_does(photos, tmp_pat
         backbone_config=backbone, id2label=dict(enumerate(COLOURS)), **sizes, **layers
     )
     original = transformers.DetrForObjectDetection(config).eval()
-    processor = transformers.DetrImageProcessor(size={"shortest_edge": 120, "longest_edge": 200})
+    processor = transformers.DetrImageProcessorPil(size={"shortest_edge": 120, "longest_edge": 200})
     original.save_pretrained(tmp_path)
     processor.save_pretrained(tmp_path)
 
@@ -410,6 +411,6 @@ def test_detr_needs_no_settings_and_answers_as_transformers_does(photos, tmp_pat
         best_first = wanted["scores"].argsort(descending=True)
         found = model(picture, threshold=0.05)
         assert [each["label"] for each in found] == [COLOURS[n] for n in wanted["labels"][best_first]] != []
-        assert [each["score"] for each in found] == pytest.approx(wanted["scores"][best_first], abs=0.01)
+        assert [each["score"] for each in found] == pytest.approx(wanted["scores"][best_first], abs=1e-4)
         boxes = wanted["boxes"][best_first].numpy().clip(0, size * 2)
-        assert np.array([each["box"] for each in found]) == pytest.approx(boxes, abs=0.005 * max(size))
+        assert np.array([each["box"] for each in found]) == pytest.approx(boxes, abs=0.02)

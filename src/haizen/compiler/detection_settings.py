@@ -2,11 +2,11 @@
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, get_args, get_origin
 
 import msgspec
 
-from haizen.codecs.text import parse_json
+from haizen.codecs.text import parse_json, preview
 from haizen.codecs.yaml_text import parse_yaml
 from haizen.core import strict
 from haizen.core.detection import Detection
@@ -65,6 +65,7 @@ def read_detection(given: str | None) -> Settings:
         value = _parse(given.encode(errors="replace") if is_inline else path.read_bytes(), where)
         if not isinstance(value, dict):
             raise BadInput("expected settings such as `layout: ssd`, one on each line")
+        _check_choices(value)
         settings = strict.plain(strict.convert(value, Detection))
         strict.convert(settings, Detection)  # A number that is not finite has become null, which is refused.
         return settings
@@ -72,6 +73,18 @@ def read_detection(given: str | None) -> Settings:
         raise SetupError(f"{where}: {error.strerror}") from None
     except BadInput as error:
         raise SetupError(f"{where}: {one_line(error)}") from None
+
+
+def _check_choices(given: Settings) -> None:
+    """msgspec's own refusal does not list them."""
+    for field in msgspec.structs.fields(Detection):
+        choices = [
+            word for kind in get_args(field.type) if get_origin(kind) is Literal for word in get_args(kind)
+        ]
+        if choices and given.get(field.name, choices[0]) not in choices:
+            raise BadInput(
+                f"`{field.name}` is {preview(given[field.name])}; expected one of: {', '.join(choices)}"
+            )
 
 
 def _parse(data: bytes, where: str) -> Any:

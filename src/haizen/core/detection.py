@@ -29,6 +29,7 @@ class Detection(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     centred: bool | UnsetType = UNSET
     resample: Literal["nearest", "bilinear", "bicubic", "lanczos"] | UnsetType = UNSET
     antialias: bool | UnsetType = UNSET
+    fast: bool | UnsetType = UNSET
     channels: Literal["rgb", "bgr"] | UnsetType = UNSET
     mean: _PerChannel | UnsetType = UNSET
     std: _PerChannel | UnsetType = UNSET

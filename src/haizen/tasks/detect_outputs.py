@@ -26,7 +26,7 @@ def best_candidates(outputs: Tensors, config: DetectConfig, size: tuple[int, int
             scores = scores * (classes != 0)
         rows = _best(scores, count)
         classes, scores = _class_numbers(classes[rows], config), scores[rows]
-    return Boxes(_corners(boxes[rows], config, size), scores, classes)
+    return Boxes(_corners(boxes[rows], config, size), np.minimum(scores, 1), classes)
 
 
 def fields_of(outputs: Tensors, config: DetectConfig) -> tuple[Array, Array, Array | None]:

@@ -103,7 +103,9 @@ def _interpolated(pixels: Array, size: int, axis: int) -> Array:
     weights = weights[:, None].repeat(3, axis=1) if axis else weights[:, None, None]
     mixed: Array = pixels.take(before, axis) * (256 - weights)
     mixed += pixels.take(np.minimum(before + 1, last), axis) * weights
-    return (mixed + 128) >> 8
+    mixed += 128
+    mixed >>= 8
+    return mixed
 
 
 def _fit(file: ImageFile, x: _Axis, y: _Axis, resample: Resample, fast: bool) -> Array:

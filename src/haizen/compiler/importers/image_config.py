@@ -92,6 +92,7 @@ def _detr_task(config: dict[str, Any], processor: dict[str, Any]) -> DetectConfi
     return DetectConfig(
         **sizes,
         resample=_PILLOW_FILTERS[given["resample"]],
+        fast=False,  # Its rounding moves some of DETR's scores by over 0.1, to save 1% of the time.
         mean=mean,
         std=std,
         layout="detr",
