@@ -28,7 +28,7 @@ def chain(*functions: str) -> dict:
 
 
 def latencies(sources: list[str], workload: Workload, rounds: int, seconds: int, **variables: str) -> list:
-    """For each round, each source's milliseconds a request with one client. Their answers must be the same."""
+    """For each round, each source's median milliseconds with one client. Their answers must match."""
     with contextlib.ExitStack() as started:
         contenders, answers = [], []
         for number, source in enumerate(sources):

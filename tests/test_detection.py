@@ -198,6 +198,16 @@ def test_a_shadow_with_other_settings_is_judged_by_its_boxes(server, spots, tmp_
         server.api.deploy("shade", spots, detection={"treshold": 0.5})
 
 
+def test_applying_again_takes_up_an_edit_to_the_settings(server, spots, tmp_path):
+    config, photo = tmp_path / "haizen.yaml", as_png(spotted((64, 48), ("red", (8, 8, 16, 16))))
+    config.write_text(json.dumps({"endpoints": {"edited": {"source": str(spots), "detection": "d.yaml"}}}))
+    for label in ("red", "scarlet"):
+        (tmp_path / "d.yaml").write_text(json.dumps({"labels": [label, *COLOURS[1:]]}))
+        server.api.apply(config)
+        assert server.answer(photo, path="/predict/edited")[0]["label"] == label
+    server.api.undeploy("edited")
+
+
 def test_a_shadow_may_differ_in_order_by_a_pixel_and_by_one_box_of_many():
     def verdict(found, live):
         return gist_of([found], gist_of([live], b""))

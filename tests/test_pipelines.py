@@ -333,6 +333,7 @@ def step(source, **keys):
             "takes an array (float32 [?, 2]), but a is an image",
         ),
         ({"a": step("double.onnx", parameters={"top_k": 1})}, "step 'a': it has no parameter 'top_k'"),
+        ({"a": step("add", parameters={"y": "1"})}, "'y' takes a number, but the parameter '1' is text"),
         ({"a": step("bad.yaml")}, "does one hold itself?"),
     ],
 )

@@ -118,6 +118,8 @@ def test_an_error_names_the_url_but_not_its_secret(site):
     line = error_line("serve", f"{site.url}/nothing.onnx?signature=SECRET", "--port", 0)
     assert f"{site.url}/nothing.onnx: the server answered 404" in line
     assert "SECRET" not in line
+    for password in ("SECRET#1", "SECRET?1"):
+        assert "SECRET" not in error_line("serve", site.url.replace("//", f"//me:{password}@") + "/m.onnx")
 
 
 def test_an_untrusted_certificate_and_a_downgrade_are_refused(site, monkeypatch):

@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote, urlencode
 
-from haizen.client.config import located, read_declarations
+from haizen.client.config import read_declarations
 from haizen.client.connection import Connection, failure_message
 from haizen.core import strict
 from haizen.core.errors import BadInput, HaizenError
 from haizen.core.messages import JSON_TYPE, Headers, Result, header
 from haizen.core.specs import checked_name
+from haizen.sources.relative import located
 
 Json = dict[str, Any]
 StrPath = str | os.PathLike[str]

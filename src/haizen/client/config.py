@@ -2,25 +2,12 @@
 
 import os
 from pathlib import Path
-from typing import Any
 
 from haizen.codecs.yaml_text import parse_yaml
 from haizen.core import strict
 from haizen.core.errors import BadInput, SetupError, one_line
-from haizen.core.specs import PATH_KEYS, Config, Declaration, checked_name
-from haizen.sources.kinds import is_a_path, split_python_source
-
-
-def located(settings: dict[str, Any], base: Path, must_exist: bool = True) -> dict[str, Any]:
-    """With its paths made absolute, since the server has another working folder."""
-    found = dict(settings)
-    for name in PATH_KEYS:
-        if not isinstance(given := found.get(name), str | os.PathLike) or not (given := os.fspath(given)):
-            continue
-        path = base / os.path.expanduser(given)  # noqa: PTH111 (it never raises)
-        is_here = os.path.exists((split_python_source(str(path)) or (path,))[0])  # noqa: PTH110
-        found[name] = os.path.abspath(path) if is_a_path(given) and (is_here or not must_exist) else given  # noqa: PTH100
-    return found
+from haizen.core.specs import Config, Declaration, checked_name
+from haizen.sources.relative import located
 
 
 def read_declarations(file: str | os.PathLike[str]) -> dict[str, Declaration]:

@@ -40,6 +40,9 @@ def _check_keys(value: Any, kind: inspect.Type, where: str) -> None:
     elif isinstance(kind, inspect.UnionType):
         for each in kind.types:
             _check_keys(value, each, where)
+    elif isinstance(kind, inspect.LiteralType) and isinstance(value, str) and value not in kind.values:
+        choices = ", ".join(map(str, kind.values))
+        raise BadInput(f"{where[1:] or 'it'} cannot be {value[:60]!r}; the choices are: {choices}")
     elif isinstance(kind, inspect.DictType) and isinstance(value, dict):
         for key, item in value.items():
             _check_keys(item, kind.value_type, place := f"{where}.{str(key)[:100]}")

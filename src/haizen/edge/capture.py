@@ -17,6 +17,7 @@ from typing import Any
 from haizen.batch.video import ONLY_A_VIDEO
 from haizen.core.errors import MissingExtra, SetupError
 from haizen.edge.group import Camera
+from haizen.sources.download import without_secrets
 
 Frame = Callable[[], bytes]
 
@@ -34,8 +35,7 @@ def frames_of(camera: Camera) -> Iterator[Frame | None]:
     if source == "pi":
         return _from_a_pi(camera)
     if source.startswith(("rtsp://", "rtsps://")):
-        shown = re.sub(r"//[^/]*@|\?.*", lambda found: "//" * found[0].endswith("@"), source)
-        return _from_a_stream(source, shown, "rtsp", _RTSP)
+        return _from_a_stream(source, without_secrets(source), "rtsp", _RTSP)
     if "://" in source:
         raise SetupError("a camera is /dev/videoN, pi, rtsp://..., a video file or a folder")
     path = Path(source)

@@ -82,12 +82,16 @@ class Checker:
                     return self._bound(node, Wiring(fields), ports, description)
                 return inputs
             inputs = {next(iter(ports.takes)): inputs}
-        constants = () if is_a_graph else node.step.parameters
+        constants = {} if is_a_graph else node.step.parameters
         for name in (*inputs, *constants):
             if name not in ports.takes:
                 raise SetupError(f"it takes no {name!r}; {hint(name, ports.takes, 'inputs')}")
             if name in inputs and name in constants:
                 raise SetupError(f"{name!r} is both an input and a parameter")
+        for name, constant in constants.items():
+            given = ANY if constant is None else types.type_of_a_hint(type(constant))
+            if not types.fits(given, wanted := ports.takes[name]):
+                raise SetupError(f"{name!r} takes {wanted}, but the parameter {constant!r:.60} is {given}")
         if missing := [name for name in ports.required if name not in inputs and name not in constants]:
             raise SetupError(f"nothing gives it {missing[0]!r}; it takes: {', '.join(ports.takes)}")
         for name, reference in inputs.items():

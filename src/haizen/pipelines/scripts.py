@@ -34,7 +34,7 @@ HINTS: dict[TypeName, Any] = {
 
 def compile_script(source: bytes, file: str) -> tuple[CodeType, CodeType]:
     """Its set-up, which is all above the mark, and the rest."""
-    name = Path(file).name
+    name, source = Path(file).name, re.sub(rb"\r\n?", b"\n", source)
     try:
         statements = ast.parse(source, file).body
         tokens = list(tokenize.tokenize(io.BytesIO(source).readline))

@@ -11,7 +11,7 @@ from haizen.core.errors import BadInput
 from haizen.core.settings import CompileOrder
 from haizen.core.specs import PATH_KEYS
 from haizen.host.files import cache_key, home_folder
-from haizen.sources.kinds import split_python_source
+from haizen.sources.kinds import is_a_path, split_python_source
 from haizen.sources.relative import file_in
 
 CONTEXT_MARK = ".haizen-image"  # In a folder that `haizen image` wrote, perhaps beside the model.
@@ -34,7 +34,8 @@ def fingerprint_of(order: CompileOrder, of_every_file: bool = False) -> str:
 
 def model_marks(order: CompileOrder, of_every_file: bool = False) -> Marks:
     """Beside code there may be logs and outputs, so only code and weights count unless all are asked for."""
-    found: Marks = {}
+    settings = order.options.detection
+    found = _marks([Path(settings).expanduser().absolute()] if settings and is_a_path(settings) else [])
     for source in filter(None, (order.source, order.run.artifacts)):
         python = split_python_source(source)
         path = Path(python[0] if python else source).expanduser().absolute()

@@ -2,6 +2,7 @@
 
 import http.client
 import math
+import re
 import sys
 import time
 import urllib.error
@@ -20,6 +21,8 @@ from haizen.host.quiet import say
 _ATTEMPTS_WITHOUT_PROGRESS = 3
 _SILENCE_SECONDS = 120
 _NETWORK_ERRORS = (urllib.error.URLError, http.client.HTTPException, ConnectionError, TimeoutError)
+# A password may hold # or ?, where a parser would end the host.
+USER_AND_PASSWORD = re.compile(r"^(\w+://)[^/:@]*:[^/]*@")
 
 
 class DownloadFailed(SetupError):
@@ -28,7 +31,7 @@ class DownloadFailed(SetupError):
 
 def without_secrets(url: str) -> str:
     """A URL fit for a log: signed links keep their secret in the query."""
-    parts = urlsplit(url)
+    parts = urlsplit(USER_AND_PASSWORD.sub(r"\1", url))
     return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
 
 

@@ -7,7 +7,7 @@ from urllib.parse import unquote, urlsplit
 from haizen.core.errors import SetupError
 from haizen.host.files import cache_folder, cache_key
 from haizen.sources.buckets import SCHEMES, bucket_files
-from haizen.sources.download import download, without_secrets
+from haizen.sources.download import USER_AND_PASSWORD, download, without_secrets
 from haizen.sources.files import ModelFiles
 from haizen.sources.hub import hub_files
 
@@ -46,13 +46,13 @@ def _local_files(source: str) -> ModelFiles:
 
 def _url_file(source: str, refresh: bool) -> ModelFiles:
     shown = without_secrets(source)
+    if USER_AND_PASSWORD.search(source) or urlsplit(source).username:
+        raise SetupError(f"{shown}: a user name or password in a URL is not supported")
     url, _, fragment = source.partition("#")
     pinned = re.fullmatch(r"sha256=([0-9a-fA-F]{64})", fragment)
     if fragment and not pinned:
         raise SetupError(f"{shown}: what follows # must be sha256= and 64 hexadecimal digits")
     parts = urlsplit(url)
-    if parts.username:
-        raise SetupError(f"{shown}: a user name or password in a URL is not supported")
     if parts.scheme == "http" and parts.hostname not in _LOOPBACK and not pinned:
         raise SetupError(
             f"{shown}: plain http can be altered on the way; use https://, or add #sha256=DIGEST"

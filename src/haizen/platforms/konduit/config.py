@@ -67,6 +67,7 @@ def serving_in(value: dict[str, Any]) -> Serving:
     kept = {
         _EARLIER_NAMES.get(k, k): v for k, v in given.items() if k not in _WITHOUT_EFFECT and v is not None
     }
+    kept |= {k: v.upper() for k, v in kept.items() if str(k).endswith("_format") and isinstance(v, str)}
     serving = strict.convert(kept, Serving)
     if serving.prediction_type.lower() not in PREDICTION_TYPES:
         raise SetupError(

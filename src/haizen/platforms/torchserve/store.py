@@ -13,6 +13,7 @@ from haizen.core.errors import SetupError
 from haizen.platforms.torchserve.archive import Archive, open_archive
 from haizen.platforms.torchserve.errors import Refusal
 from haizen.platforms.torchserve.launch import packages_of
+from haizen.sources.download import download, without_secrets
 
 _URL = re.compile(r"(file|https?)://", re.IGNORECASE)
 
@@ -41,8 +42,7 @@ def fetch(order: Order) -> Fetched:
 
 
 def shown(url: str) -> str:
-    """A signed link keeps its secret in the query."""
-    return re.sub(r"(?<=://)[^/]*@", "", url.partition("?")[0]) if _URL.match(url) else url
+    return without_secrets(url) if _URL.match(url) else url
 
 
 def find_or_download(order: Order) -> Path:
@@ -93,8 +93,6 @@ def _check_allowed(url: str, order: Order) -> None:
 
 
 def _download(order: Order) -> Path:
-    from haizen.sources.download import download
-
     _check_allowed(order.url, order)
     try:
         parts = urlsplit(order.url)
