@@ -66,6 +66,10 @@ LINE_PMML = """<PMML version="4.4" xmlns="http://www.dmg.org/PMML-4_4"><Header/>
     <NumericPredictor name="x" coefficient="2"/><CategoricalPredictor name="shop" value="b" coefficient="10"/>
   </RegressionTable>
 </RegressionModel></PMML>"""
+STUMP = """<TreeModel functionName="classification">
+  <MiningSchema><MiningField name="x"/><MiningField name="shop" usageType="target"/></MiningSchema>
+  <Node><True/><Node score="b"><True/><ScoreDistribution value="b" recordCount="3"/></Node></Node>
+</TreeModel></PMML>"""
 DOUBLED = """<Output><OutputField name="raw" feature="predictedValue" dataType="double"/>
 <OutputField name="twice" feature="transformedValue" dataType="double" optype="continuous">
 <Apply function="*"><FieldRef field="raw"/><Constant>2</Constant></Apply></OutputField></Output>"""
@@ -127,6 +131,14 @@ def test_a_classifier_ranks_its_classes_and_a_regressor_gives_a_number(server, m
     assert ask(server, "line", [1, 2, 3, 4]) == pytest.approx(made.line.predict([[1, 2, 3, 4]])[0])
 
 
+def test_a_header_tells_of_a_category_that_the_model_has_not_seen(server):
+    assert (
+        server.post(json.dumps(ROW | {"city": "oslo"}), "/predict/forest").headers["x-haizen-unseen"]
+        == "city"
+    )
+    assert "x-haizen-unseen" not in server.post(json.dumps(ROW), "/predict/forest").headers
+
+
 @pytest.mark.parametrize(
     "text",
     [
@@ -137,6 +149,7 @@ def test_a_classifier_ranks_its_classes_and_a_regressor_gives_a_number(server, m
         f"{HEADER},\n{LINE},",
         '"0.5","1e5","3","0.25","007","10","TRUE"',
         "0,5;100000;3;0,25;007;10;1",
+        ";" + HEADER.replace(",", ";") + "\n1;0,5;100000;3;0,25;007;10;TRUE",
         "sep=|\n" + LINE.replace(",", "|"),
         "IS_NEW\tSize\tcity\tshare\tcount\tNet Price\tlength\nTrue\t10\t007\t.25\t3\t100000\t0.5",
     ],
@@ -187,6 +200,7 @@ def test_a_whole_table_as_csv_or_npy(server, made):
         ("forest", HEADER, "a header and no row"),
         ("forest", "0,5;100.000;3;0,25;007;10;1", "may mean thousands"),
         ("xgb", ROW | {"city": "Olso"}, "column 'city' has no category 'Olso'; did you mean 'Oslo'?"),
+        ("line", "0,1,2,3\n.5,1,1,1", "line 1: it may be pandas' numbers for the columns"),
         ("line", {"a": 1}, "columns have no names"),
         ("line", [1, None, 3, 4], "column 2 has no value"),
         ("iris", [[1.4], [70]], "instance 1: column 'petal_length' has 70.0, which the model's DataField"),
@@ -286,11 +300,22 @@ def test_each_pmml_sample(server, name, tmp_path):
     np.testing.assert_allclose(scores(answer["predictions"]), PMML[name], atol=1e-5)
 
 
-@pytest.mark.parametrize(("output", "expected"), [("", 17), (DOUBLED, {"raw": 17, "twice": 34})])
-def test_a_pmml_regression_gives_a_number_or_its_own_outputs(made, output, expected, tmp_path):
-    (tmp_path / "line.pmml").write_text(LINE_PMML.replace("OUTPUT", output))
-    (tmp_path / "row.csv").write_text("shop,x\nb,3")
-    assert predictions(tmp_path / "line.pmml", tmp_path / "row.csv") == [{"predictions": [expected]}]
+@pytest.mark.parametrize(
+    ("document", "expected"),
+    [
+        (LINE_PMML.replace("OUTPUT", ""), 17),
+        (LINE_PMML.replace("OUTPUT", DOUBLED), {"raw": 17, "twice": 34}),
+        (
+            LINE_PMML.partition("<RegressionModel")[0] + STUMP,
+            [{"label": "b", "index": 1, "score": 1}, {"label": "a", "index": 0, "score": 0}],
+        ),
+    ],
+    ids=["a number", "its own outputs", "a leaf of one class"],
+)
+def test_other_answers_of_pmml(made, document, expected, tmp_path):
+    (tmp_path / "m.pmml").write_text(document)
+    (tmp_path / "row.csv").write_text("x\n3" if STUMP in document else "shop,x\nb,3")
+    assert predictions(tmp_path / "m.pmml", tmp_path / "row.csv") == [{"predictions": [expected]}]
 
 
 def test_java_opens_no_port_and_ends_with_its_worker(server):

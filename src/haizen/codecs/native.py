@@ -191,7 +191,7 @@ def _encode_predictions(call: Call, answers: list[Any]) -> Result:
 
 def _encode_value(call: Call, answers: list[Any]) -> Result:
     """It may hold a NaN, which JSON has to spell."""
-    return Result(200, [JSON_TYPE], to_json(answers[0]) + b"\n")
+    return Result(200, [JSON_TYPE, *notice_headers(call)], to_json(answers[0]) + b"\n")
 
 
 def _encode_values(call: Call, answers: list[Any]) -> Result:

@@ -34,6 +34,8 @@ def read_rows(text: str, columns: Columns, ignores_others: bool = False) -> list
     else:
         try:
             places = places_by_position(width, columns)
+            if len(lines) > 1 and width > 2 and first == list(map(str, range(width))):
+                raise BadInput("it may be pandas' numbers for the columns; remove it, or begin it with 0.0")
         except BadInput as error:
             raise BadInput(f"CSV line {lines[0][0]}: {error}") from None
     numeric = [p for p, each in zip(places, columns, strict=True) if p is not None and each.kind != "text"]
@@ -47,7 +49,7 @@ def read_rows(text: str, columns: Columns, ignores_others: bool = False) -> list
     rows = []
     for number, cells in lines:
         try:
-            if not cells:
+            if not cells or (width > 1 and _is_blank(cells)):
                 raise BadInput("it is empty")
             if len(cells) < width or any(map(str.strip, cells[width:])):
                 raise BadInput(f"it has {len(cells)} cells, and the first has {width}")
@@ -58,13 +60,18 @@ def read_rows(text: str, columns: Columns, ignores_others: bool = False) -> list
 
 
 def _delimiter_of(text: str, columns: Columns) -> str:
-    """The one that gives the first line as many cells as the model has columns, or else the most."""
+    """The one that gives the first line as many cells as the model has columns, or else any that it has."""
     first = re.split("[\r\n]", text.lstrip("\r\n")[:100_000], maxsplit=1)[0]
-    if len(columns) == 1 and columns[0].kind == "text" and not columns[0].name:
+    is_of_one_text = len(columns) == 1 and columns[0].kind == "text"
+    if is_of_one_text and not is_a_header(re.split(f'["{_DELIMITERS}]', first), columns):
         return _NO_DELIMITER  # A list of texts need not quote its commas.
     widths = {each: len(next(csv.reader([first], delimiter=each), ())) for each in _DELIMITERS}
-    # Decimal commas give one cell more than the semicolons between them, or as many.
-    return max(";\t|,", key=lambda each: (widths[each] == len(columns) > 1, widths[each] > 1, each == ","))
+
+    def fit(delimiter: str) -> tuple[bool, bool, bool]:
+        """Beside another mark, a comma is likelier to be a decimal one."""
+        return widths[delimiter] == len(columns) > 1, widths[delimiter] > 1, delimiter != ","
+
+    return best if widths[best := max(_DELIMITERS, key=fit)] > 1 else ","
 
 
 def _lines(text: str, delimiter: str, skipped: int) -> list[_Line]:

@@ -90,7 +90,7 @@ def _compiled(order: CompileOrder) -> tuple[Path, Manifest, bool]:
         if stored.model.reference:
             recipe = find_recipe(locate(str(unpacked / stored.model.reference.graph)))
     elif of_rows := rows_model_in(files):
-        return compiled_rows(order, files.source, *of_rows, samples)
+        return compiled_rows(order, files, *of_rows, samples)
     else:
         recipe = find_recipe(files)
     if target:

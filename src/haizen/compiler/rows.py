@@ -13,15 +13,19 @@ from haizen.core.settings import CompileOrder
 from haizen.core.targets import target_named
 from haizen.host.files import cache_folder, cache_key, lock_for, new_folder, sha256_of
 from haizen.host.quiet import say, silenced
+from haizen.sources.files import ModelFiles
 from haizen.tabular.formats import PFA, Format, library_versions
 from haizen.tasks.config import RowsConfig
 
 
 def compiled_rows(
-    order: CompileOrder, source: str, path: Path, kind: Format, samples: Sequence[Path]
+    order: CompileOrder, found: ModelFiles, path: Path, kind: Format, samples: Sequence[Path]
 ) -> tuple[Path, Manifest, bool]:
     """The bundle's folder, its manifest, and whether it is new."""
+    source = found.source
     _check_flags(order, source)
+    if code := [name for name in found.names if name.endswith(".py")]:
+        say(f"warning: {source} is served as {path.name} alone, without {code[0]}")
     files = [(each.suffix, sha256_of(each)) for each in (path, *samples)]
     folder = cache_folder("builds") / cache_key(__version__, Machine.here(), files, library_versions())
     with lock_for(folder):

@@ -90,7 +90,8 @@ class Pmml:
         scores = [result.get(self._probabilities.get(label, "")) for label in self.labels]
         if self._may_lack_scores and all(score is None for score in scores):
             return Ranked([float(position == best) for position in range(len(scores))], best)
-        if None in scores:  # pypmml still names a class then, and it means nothing.
+        # A tree's leaf may leave out a class. But a regression that failed still names one, by chance.
+        if None in scores and (not self._may_lack_scores or scores[best] is None):
             raise self._refusal(record)
         return Ranked([float(score or 0) for score in scores], best)
 

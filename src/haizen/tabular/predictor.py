@@ -1,10 +1,13 @@
 """The predictor that serves a bundle of rows."""
 
+import contextlib
+import itertools
 import math
 import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import numpy as np
 
@@ -36,7 +39,8 @@ class RowsPredictor:
             raise SetupError(f"{manifest.model.name} does not take rows")
         self._config, self._columns = config, manifest.model.graph.columns
         self._at_once = _ROWS_AT_ONCE if manifest.model.rows_are_independent else 1
-        self._turn, self._opened = threading.Lock(), list[Original]()
+        self._turn = threading.Lock()
+        self._opened: Original | None = None
         self._graph = None
         if config.coverage:
             self._graph = GraphScorer(self._folder / GRAPH_FILE, self._columns, config.answer)
@@ -44,55 +48,75 @@ class RowsPredictor:
         else:
             self._original()
         self._unseen_codes = np.array([len(column.categories) or np.nan for column in self._columns])
+        self._open_columns = [
+            (place, each)
+            for place, each in enumerate(self._columns)
+            if each.categories and each.takes_unseen and each.kind != "value"
+        ]
         self.description = Description((manifest.model.graph,), chosen.layout.max_batch, chosen.build.name)
 
     def _original(self) -> Original:
         if not self._opened:
-            self._opened.append(FORMATS[self._config.format].open(self._folder / self._config.original))
-        return self._opened[0]
+            self._opened = FORMATS[self._config.format].open(self._folder / self._config.original)
+        return self._opened
 
     def predict(self, calls: Sequence[Call], alone: bool) -> list[list[Any] | Exception]:
-        rows = [list(map(_rows_of, call.instances)) for call in calls]
-        joined = [row for instances in rows for instance in instances for row in instance]
+        rows = [[row for instance in call.instances for row in _rows_of(instance)] for call in calls]
+        if len(calls) == 1:
+            return [self._answers(calls[0], rows[0])]
+        if sum(map(len, rows)) <= self._at_once:
+            with contextlib.suppress(HaizenError):
+                scored = iter(self._score([row for each in rows for row in each]))
+                return [
+                    self._answers(call, own, list(itertools.islice(scored, len(own))))
+                    for call, own in zip(calls, rows, strict=True)
+                ]
+        half = len(calls) // 2  # A refusal belongs to its request.
+        return self.predict(calls[:half], alone) + self.predict(calls[half:], alone) if calls else []
+
+    def _answers(self, call: Call, rows: list[Row], scored: list[Any] | None = None) -> list[Any] | Exception:
+        try:
+            given = self._score_in_turns(call, rows) if scored is None else scored
+            rest = iter([self._present(each, call.parameters) for each in given])
+        except HaizenError as error:
+            return error
+        self._tell_of_unseen(call, rows)
+        return [
+            [next(rest) for _ in each] if isinstance(each, list) else next(rest) for each in call.instances
+        ]
+
+    def _score_in_turns(self, call: Call, rows: list[Row]) -> list[Any]:
+        """After a refusal the turns shrink, until one is the row at fault."""
         scored: list[Any] = []
-        for start in range(0, len(joined), self._at_once):
-            if start and not any([call.is_wanted() for call in calls]):  # noqa: C419 (asking is progress)
-                return [Cancelled("the client left") for _ in calls]
-            scored += self._score(joined[start : start + self._at_once])
-            if len(calls) == 1 and (
-                failed := [each for each in scored[start:] if isinstance(each, Exception)]
-            ):
-                scored += failed[:1] * (len(joined) - len(scored))
-                break
-        results: list[list[Any] | Exception] = []
-        end = 0
-        for call, instances in zip(calls, rows, strict=True):
-            start, end = end, end + sum(map(len, instances))
+        size = self._at_once
+        while some := rows[len(scored) : len(scored) + size]:
+            if not call.is_wanted():
+                raise Cancelled("the client left")
             try:
-                results.append(self._answers(call, scored[start:end]))
+                scored += self._score(some)
             except HaizenError as error:
-                results.append(error)
-        return results
+                if len(some) == 1:
+                    raise error.at_instance(len(scored), len(rows)) from None
+                size = len(some) // 2
+        return scored
 
     def _score(self, rows: Sequence[Row]) -> list[Any]:
-        """Each row's answer, or its error."""
         if not self._graph:
             return self._ask_the_original(rows)
         matrix = to_matrix(rows, self._columns)
-        faults = self._faults(matrix)
-        if not faults:
-            return self._graph.answers(matrix)
-        answers = self._graph.answers(matrix)
-        if self._config.original:
-            others: list[Any] = self._ask_the_original([rows[position] for position in faults])
-        else:
-            others = [
-                BadInput(f"{fault}, which this bundle was not proven to answer rightly; serve its source")
-                for fault in faults.values()
-            ]
-        for position, answer in zip(faults, others, strict=True):
-            answers[position] = answer
+        answers, faults = self._graph.answers(matrix), self._faults(matrix)
+        if faults and not self._config.original:
+            fault = next(iter(faults.values()))
+            raise BadInput(f"{fault}, which this bundle was not proven to answer rightly; serve its source")
+        if faults:
+            others = self._ask_the_original([rows[position] for position in faults])
+            for position, answer in zip(faults, others, strict=True):
+                answers[position] = answer
         return answers
+
+    def _ask_the_original(self, rows: Sequence[Row]) -> list[Any]:
+        with self._turn:
+            return self._original().score(rows)
 
     def _faults(self, matrix: Array) -> dict[int, str]:
         """The rows that the check did not cover, each with what is odd about it."""
@@ -110,27 +134,15 @@ class RowsPredictor:
             for row, place in np.argwhere(found).tolist()
         }
 
-    def _ask_the_original(self, rows: Sequence[Row]) -> list[Any]:
-        """A refusal belongs to its row, so rows that fail together are asked again in halves."""
-        try:
-            with self._turn:
-                return self._original().score(rows)
-        except HaizenError as error:
-            if len(rows) == 1:
-                return [error]
-        half = len(rows) // 2
-        return self._ask_the_original(rows[:half]) + self._ask_the_original(rows[half:])
-
-    def _answers(self, call: Call, scored: list[Any]) -> list[Any]:
-        presented = []
-        for position, each in enumerate(scored):
-            if isinstance(each, HaizenError):
-                raise each.at_instance(position, len(scored))
-            presented.append(self._present(each, call.parameters))
-        rest = iter(presented)
-        return [
-            [next(rest) for _ in each] if isinstance(each, list) else next(rest) for each in call.instances
+    def _tell_of_unseen(self, call: Call, rows: Sequence[Row]) -> None:
+        """The model has an answer for them, but they may be misspelt."""
+        unseen = [
+            quote(column.name or str(place + 1))
+            for place, column in self._open_columns
+            if any(row[place] is not None and row[place] not in column.codes for row in rows)
         ]
+        if unseen:
+            call.notices["unseen"] = ",".join(unseen[:20])
 
     def _present(self, answer: Any, parameters: Mapping[str, Any]) -> Any:
         if not isinstance(answer, Ranked):
