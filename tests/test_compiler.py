@@ -13,6 +13,8 @@ from support import FULL_TIMING, ROOT, compile_report, error_line, haizen, predi
 
 from haizen.bundles.checks import read_checks
 from haizen.compiler.buckets import read_input_shapes
+from haizen.compiler.probes import tensor_probes
+from haizen.core.tensors import TensorSpec
 from haizen.engines.base import installed_engines
 
 HOLDS = ("chosen", "passed")
@@ -394,3 +396,19 @@ def test_int8_that_disagrees_is_made_again_with_its_first_convolutions_in_float3
     )
     assert any("made again with its first 5 convolutions in float32" in note for note in report["notes"])
     assert all(each["outcome"] in HOLDS for name, each in candidates.items() if name.endswith("int8")), report
+
+
+def test_no_vast_batch_is_made_up_for_a_graph_that_no_size_fits():
+    tried = []
+    specs = [TensorSpec("image", "float32", (None, 1, None, None))]
+    assert tensor_probes(specs, [], lambda feeds: tried.append(feeds["image"].size)) == []
+    assert 640 * 640 <= max(tried) <= 500_000
+
+
+def test_a_zip_of_a_version_that_does_not_exist_is_called_corrupt(tmp_path):
+    with zipfile.ZipFile(file := tmp_path / "model.zip", "w") as archive:
+        archive.writestr("a", "a")
+    data = bytearray(file.read_bytes())
+    data[data.index(b"PK\x01\x02") + 6] = 255
+    file.write_bytes(data)
+    assert "truncated or corrupt zip" in error_line("serve", file, "--port", 0)

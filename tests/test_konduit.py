@@ -3,11 +3,13 @@
 import io
 import re
 import shutil
+import socket
 import subprocess
 import sys
 import textwrap
 import zipfile
 
+import httpx
 import numpy as np
 import psutil
 import pytest
@@ -16,7 +18,7 @@ from managed import need_namespaces
 from models import doubler, save_graph
 from pictures import picture, saved
 from PIL import Image
-from support import HAIZEN, ROOT, SHARED, error_line, free_port, haizen, library, need, serve
+from support import HAIZEN, ROOT, SHARED, error_line, free_port, haizen, library, need, serve, wait_until
 
 from haizen.codecs.nd4j import read_nd4j, write_nd4j
 
@@ -259,6 +261,31 @@ def test_the_sdk_serves_a_dl4j_model_and_a_yaml_file(tmp_path):
     )
     assert finished.stdout.splitlines() == ["[[0.41114, 0.58886]]", "None", "0", "[2, 4]"], finished.stderr
     assert re.search(r"konduit: no prediction: 400 .* has shape \[7\]", finished.stderr)
+
+
+def test_a_file_names_its_port_and_a_pmml_step_takes_the_columns_before_it(tmp_path):
+    need(
+        FORMATS.is_dir() and shutil.which("java"),
+        "Java or the samples in ../shared/data/formats are not here",
+    )
+    library("pypmml")
+    steps = {
+        "to cm": python("petal_length = mm / 10", {"mm": "FLOAT"}, {"petal_length": "FLOAT"}),
+        "tree": {"type": "PMML", "model_loading_path": str(FORMATS / "pmml" / "IrisTree.xml")},
+    }
+    port = free_port()
+    with subprocess.Popen([HAIZEN, "serve", config(tmp_path, steps, http_port=port)]) as server:
+        try:
+            wait_until(lambda: server.poll() is not None or is_listening(port), 120, lasts=True)
+            rows = httpx.post(f"http://127.0.0.1:{port}/raw/json", json=[{"mm": 14}, {"mm": 60}]).json()
+        finally:
+            server.kill()
+    assert [row["default"][0]["label"] for row in rows] == ["Iris-setosa", "Iris-virginica"]
+
+
+def is_listening(port):
+    with socket.socket() as probe:
+        return not probe.connect_ex(("127.0.0.1", port))
 
 
 def test_a_server_that_cannot_start_says_why(tmp_path):

@@ -383,6 +383,15 @@ def test_a_model_with_no_graph_is_bundled_as_it_is(made, tmp_path):
     )
 
 
+def test_an_image_holds_the_model_s_own_file_and_what_reads_it(made, tmp_path):
+    """A deploy keeps the same copy, which can so answer the rows that its graph cannot."""
+    succeed("image", made.folder / "lgb.txt", "-o", tmp_path)
+    with zipfile.ZipFile(tmp_path / "model" / "model.haizen") as bundle:
+        assert {"graph.onnx", "model/lgb.txt"} <= set(bundle.namelist())
+    assert "libgomp1" in (steps := (tmp_path / "Dockerfile").read_text())
+    assert ".whl[lightgbm]" in steps
+
+
 def of_another_version():
     saved = pickle.dumps(Ridge().fit([[0], [1]], [0, 1]))
     return saved.replace(sklearn.__version__.encode(), b"0" + sklearn.__version__[1:].encode())

@@ -99,12 +99,22 @@ def run(arguments: argparse.Namespace) -> int:
     )
     plan = _in_a_container(plan, arguments)
     container = plan.vertex or plan.container
-    host = ("0.0.0.0" if container else "127.0.0.1") if arguments.host is None else arguments.host
-    port = (container.port if container else 8080) if arguments.port is None else arguments.port
+    host, port = ("0.0.0.0", container.port) if container else _usual_address(plan)
+    host = host if arguments.host is None else arguments.host
+    port = port if arguments.port is None else arguments.port
     tls = (arguments.tls_cert, arguments.tls_key) if arguments.tls_cert else None
     grpc = Address(host, arguments.grpc_port, tls, "--grpc-port") if arguments.grpc_port else None
     uvloop.run(run_front(plan, Address(host, port, tls), Access(arguments.allow_host), grpc))
     return 0
+
+
+def _usual_address(plan: "Plan") -> tuple[str, int]:
+    """A lone Konduit file names its own."""
+    from haizen.platforms.konduit.config import serving_of
+
+    if len(plan.orders) == 1 and (serving := serving_of(plan.orders[0].source)):
+        return serving.listen_host, 8080 if serving.http_port is None else serving.http_port
+    return "127.0.0.1", 8080
 
 
 def _in_a_container(plan: "Plan", arguments: argparse.Namespace) -> "Plan":

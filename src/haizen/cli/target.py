@@ -19,6 +19,7 @@ from haizen.core.errors import HaizenError, SetupError
 from haizen.core.messages import Request, Result, error_result, header
 from haizen.core.settings import Limits
 
+_COMPILING_FLAGS = ("samples", "batch_sizes", "input_shapes", "min_agreement", "task", "detection")
 Send = Callable[[Request], Awaitable[Result]]
 
 
@@ -34,7 +35,7 @@ def read_request(file: str, query: str = "") -> Request:
 async def connect(arguments: argparse.Namespace, clients: int = 1) -> AsyncIterator[Send]:
     target: str = arguments.target
     if url := _server_url(target):
-        if arguments.samples or arguments.batch_sizes or arguments.input_shapes or arguments.min_agreement:
+        if any(getattr(arguments, flag) for flag in _COMPILING_FLAGS):
             raise SetupError("the compiling flags need a source; a running server has compiled already")
         with ThreadPoolExecutor(clients) as pool:
             post = _poster(url)

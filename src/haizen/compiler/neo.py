@@ -22,7 +22,7 @@ _IN_A_ZIP = (".params", ".onnx", ".so", ".pb", ".pt", ".pth", ".tflite", ".keras
 def is_an_archive(path: Path) -> bool:
     """TorchScript, Keras and bundles are zips too, and may well be named so."""
     if path.suffix == ".zip" and zipfile.is_zipfile(path):
-        with contextlib.suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+        with contextlib.suppress(zipfile.BadZipFile, NotImplementedError), zipfile.ZipFile(path) as archive:
             return any(name.endswith(_IN_A_ZIP) and name != "model.weights.h5" for name in archive.namelist())
     return path.name.endswith((".tar.gz", ".tgz", ".tar"))
 

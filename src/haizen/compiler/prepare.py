@@ -48,10 +48,13 @@ def prepare(order: CompileOrder) -> Launch:
     return Launch("haizen.bundles.predictor:BundlePredictor", arguments, plan.chosen.layout.lanes)
 
 
-def write_bundle(order: CompileOrder) -> dict[str, str]:
-    """Write `order.output`, and return the report as "text" and as "json"."""
+def write_bundle(order: CompileOrder, is_whole: bool = False) -> dict[str, str]:
+    """Write `order.output`, and return the report as "text" and as "json".
+
+    `is_whole` is for a copy that must answer all that its source does.
+    """
     folder, manifest, _ = _compiled(order)
-    write_archive(folder, without_the_original(manifest), Path(order.output))
+    write_archive(folder, manifest if is_whole else without_the_original(manifest), Path(order.output))
     return {"text": render_report(manifest), "json": msgspec.json.encode(manifest.plan).decode()}
 
 

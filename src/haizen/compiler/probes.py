@@ -67,7 +67,8 @@ def tensor_probes(
     found: list[Shapes] = []
     for shapes in _shapes_to_try(specs, buckets):
         is_too_large = sum(map(math.prod, shapes.values())) > _MAX_EXTRA_VALUES
-        if is_too_large and found and shapes not in buckets:
+        is_a_batch = any(spec.shape and spec.shape[0] is None and shapes[spec.name][0] > 1 for spec in specs)
+        if is_too_large and (found or is_a_batch) and shapes not in buckets:
             continue
         if len(found) < max(len(buckets), 1) + 1 and shapes not in found and runs(made(shapes)):
             found.append(shapes)

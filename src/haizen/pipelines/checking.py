@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from haizen.codecs.row_values import places_by_name
 from haizen.core.errors import SetupError
 from haizen.core.predictor import Description
 from haizen.core.strict import hint
@@ -47,6 +48,8 @@ class Checker:
             self._check_condition(wiring.when)
         if ports:
             wiring = replace(wiring, inputs=self._bound(node, wiring, ports, description))
+        elif (columns := description.signatures[0].columns) and isinstance(wiring.inputs, dict):
+            places_by_name(list(wiring.inputs), columns)
         elif (wanted := types.input_of(description)) != ANY:
             given = list(wiring.inputs.values()) if isinstance(wiring.inputs, dict) else [wiring.inputs]
             if len(given) != 1:
@@ -56,7 +59,10 @@ class Checker:
         for path in wiring.paths:
             self._type_at(path)
         gives = ports.gives if ports else types.answer_of(description)
-        if (signature := description.signatures[0]).takes != "arguments":
+        signature = description.signatures[0]
+        if signature.takes == "rows" and isinstance(wiring.inputs, Reference):
+            gives = ANY  # It may be given a table, and answer a list.
+        if signature.takes != "arguments":
             _check_parameters(node.step.parameters, _PARAMETERS.get(signature.gives, ()))
             gives = Type("image") if parameters.is_on(node.step.parameters, "draw") else gives
         outputs = (

@@ -37,7 +37,7 @@ def write_copy(order: CompileOrder) -> Copy:
     elif kind_for(order) is MODEL and not may_be_an_archive(order.source):
         from haizen.compiler.prepare import write_bundle
 
-        write_bundle(replace(order, output=str(folder / _BUNDLE)))
+        write_bundle(replace(order, output=str(folder / _BUNDLE)), is_whole=True)
         copy = Copy(_BUNDLE, is_compiled=True)
     elif python := split_python_source(order.source):
         name = _copy(python[0], folder / "files", order, with_its_neighbours="://" not in python[0])
@@ -54,7 +54,7 @@ def _copy_a_pipeline(order: CompileOrder, folder: Path) -> str:
     from haizen.platforms import graphs
 
     original, files = graphs.file_of(order), folder / "files"
-    is_alone = original.suffix == ".war" or not is_a_path(order.source)
+    is_alone = original.suffix.lower() == ".war" or not is_a_path(order.source)
     file = files / _copy(str(original), files, order, with_its_neighbours=not is_alone)
     shutil.rmtree(steps := kept.folder_of_steps(file), ignore_errors=True)
     with tempfile.TemporaryDirectory() as scratch:

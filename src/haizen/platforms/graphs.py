@@ -32,7 +32,7 @@ def file_of(order: CompileOrder) -> Path:
 
 def read_graph(file: Path, order: CompileOrder, scratch: Path) -> Graph:
     with naming(file.name):
-        if file.suffix == ".war":
+        if file.suffix.lower() == ".war":
             graph = read_workflow(file, scratch, lambda url: url if "://" in url else str(file.parent / url))
         elif python := split_python_source(order.source):
             graph = read_definition(definition_in_python(file, python[1]), file)

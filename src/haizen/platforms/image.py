@@ -31,7 +31,19 @@ _OUR_FILES = re.compile(
     r"\.haizen-image|Dockerfile|entrypoint|model|(requirements|constraints)\.txt|haizen-.*\.whl"
 )
 # A bundle's checks hold for these versions, and are run again for any other.
-_ENGINES = ("onnxruntime", "openvino", "numpy", "pillow", "tokenizers", "tensorflow", "torch", "scikit-learn")
+_ENGINES = (
+    "onnxruntime",
+    "openvino",
+    "numpy",
+    "pillow",
+    "tokenizers",
+    "tensorflow",
+    "torch",
+    "scikit-learn",
+    "xgboost-cpu",
+    "lightgbm",
+)
+_SYSTEM_PACKAGES = {"pmml": "default-jre-headless", "lightgbm": "libgomp1"}
 _SIGNS = {
     "torch": re.compile(rb"^\s*(import|from) (torch|ts\.)", re.MULTILINE),
     "tensorflow": re.compile(rb"^\s*(import|from) (tensorflow|keras)\b", re.MULTILINE),
@@ -85,11 +97,7 @@ def _needs(order: CompileOrder, copy: Copy) -> tuple[set[str], bytes]:
     path = Path((split_python_source(order.source) or (order.source,))[0])
     if copy.is_compiled:
         with zipfile.ZipFile(path) as bundle:
-            return (
-                {"tensorflow"}
-                if json.loads(bundle.read("manifest.json"))["model"].get("reference")
-                else set()
-            ), b""
+            return _extras_of(bundle), b""
     with tempfile.TemporaryDirectory() as scratch:
         folder = path if path.is_dir() else path.parent
         if path.is_file() and path.suffix != ".py" and kind_for(order) is not PIPELINE:
@@ -99,10 +107,19 @@ def _needs(order: CompileOrder, copy: Copy) -> tuple[set[str], bytes]:
         found |= {"vertex"} if kind_for(order) is ROUTINE else set()
         found |= {"sagemaker"} if any(folder.rglob("saved_model.pb")) or b"import joblib" in code else set()
         found |= {"torch"} if any(any(folder.rglob(each)) for each in ("MAR-INF", "*.mar", "*.pt")) else set()
+        for each in folder.rglob("*.haizen"):  # A pipeline's steps.
+            with zipfile.ZipFile(each) as bundle:
+                found |= _extras_of(bundle)
         lists = [
             each for each in (folder / "requirements.txt", folder / "code/requirements.txt") if each.is_file()
         ]
         return found, lists[0].read_bytes() if lists else b""
+
+
+def _extras_of(bundle: zipfile.ZipFile) -> set[str]:
+    model = json.loads(bundle.read("manifest.json"))["model"]
+    named = model["task"].get("extra", "").split(",") + ["tensorflow"] * bool(model.get("reference"))
+    return set(filter(None, named))
 
 
 def _pins(requirements: bytes) -> list[str]:
@@ -137,8 +154,10 @@ exec {shlex.join(words)} "$@"
 
 def _dockerfile(base: str, wheel: str, extras: Sequence[str]) -> str:
     package = f"{_ROOT}/setup/{wheel}" + (f"[{','.join(extras)}]" if extras else "")
+    system = " ".join(name for extra, name in _SYSTEM_PACKAGES.items() if extra in extras or "all" in extras)
+    apt = system and f"RUN apt-get update && apt-get install -y --no-install-recommends {system}\n"
     return f"""FROM {base}
-COPY {wheel} requirements.txt constraints.txt {_ROOT}/setup/
+{apt}COPY {wheel} requirements.txt constraints.txt {_ROOT}/setup/
 RUN python3 -m venv {_ROOT}/venv \\
     && {_ROOT}/venv/bin/pip install --no-cache-dir --constraint {_ROOT}/setup/constraints.txt \\
         --requirement {_ROOT}/setup/requirements.txt '{package}'

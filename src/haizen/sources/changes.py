@@ -11,13 +11,12 @@ from haizen.core.errors import BadInput
 from haizen.core.settings import CompileOrder
 from haizen.core.specs import PATH_KEYS
 from haizen.host.files import cache_key, home_folder
-from haizen.sources.kinds import is_a_path, split_python_source
+from haizen.sources.kinds import YAML_SUFFIXES, is_a_path, split_python_source
 from haizen.sources.relative import file_in
 
 CONTEXT_MARK = ".haizen-image"  # In a folder that `haizen image` wrote, perhaps beside the model.
 MAX_FILES = 20_000
 _DEPTH_WITHOUT_CODE = 2
-_GRAPHS = (".yaml", ".yml")
 _KEYS_OF_FILES = (*PATH_KEYS, "script", "python_code_path", "model_loading_path")
 _CODE_AND_WEIGHTS = (
     ".py", "requirements.txt", ".haizen", ".onnx", ".pt", ".pt2", ".pth", ".safetensors", ".bin", ".pkl",
@@ -41,7 +40,7 @@ def model_marks(order: CompileOrder, of_every_file: bool = False) -> Marks:
         path = Path(python[0] if python else source).expanduser().absolute()
         if not os.path.lexists(path):
             continue
-        is_a_graph = path.name.endswith(_GRAPHS)
+        is_a_graph = path.suffix.lower() in YAML_SUFFIXES
         folder = path.parent if python or is_a_graph else path
         found |= _marks(_files_of_steps(path)) if is_a_graph else {}
         files = itertools.islice(files_under(folder), MAX_FILES) if folder.is_dir() else iter([path])
@@ -92,7 +91,7 @@ def _watched(source: str) -> Iterator[Path]:
     path = Path(python[0] if python else source).expanduser().absolute()
     if not path.is_dir():
         yield path
-    if path.name.endswith(_GRAPHS):
+    if path.suffix.lower() in YAML_SUFFIXES:
         yield from _files_of_steps(path)
         python = str(path), ""  # The code beside it counts, as it does beside a Python file.
     if python and path.exists():

@@ -34,6 +34,7 @@ ROUTINE = Kind(
 # Its `prepare` gives a plan of steps, and not a Launch.
 PIPELINE = Kind("a pipeline", "haizen.platforms.graphs:plan", is_unpacked=True)
 
+YAML_SUFFIXES = (".yaml", ".yml")
 PIPELINE_FILE = "pipeline.yaml"  # What makes a folder a pipeline.
 _MAKES_A_PIPELINE = re.compile(
     rb"^[^#\n]*\bhaizen\.Pipeline\(|^from haizen import (\([^)]*|[^#\n]*)\bPipeline\b", re.MULTILINE
@@ -63,10 +64,21 @@ def kind_of(source: str) -> Kind:
     if python := split_python_source(source):
         return PIPELINE if _names_a_pipeline(*python) else PYTHON
     path = _path_in(source)
-    if path.endswith((".yaml", ".yml", ".war")) or os.path.isfile(Path(path, PIPELINE_FILE).expanduser()):  # noqa: PTH113 (it never raises)
+    if path.lower().endswith((*YAML_SUFFIXES, ".war")) or _holds_a_pipeline(path):
         return PIPELINE
     is_archive = path.endswith((".mar", ".tar.gz")) or Path(path, "MAR-INF").expanduser().is_dir()
     return TORCHSERVE if is_archive else MODEL
+
+
+def _holds_a_pipeline(folder: str) -> bool:
+    """A model's folder may have a file of that name for another purpose."""
+    with contextlib.suppress(OSError, ValueError, RuntimeError):
+        text = Path(folder, PIPELINE_FILE).expanduser().read_bytes().replace(b"\0", b"")
+        has_steps = re.search(rb"\bsteps\W?\s*:", text) and re.search(
+            rb"\b(source|script|python_code\w*)\W?\s*:", text
+        )
+        return bool(has_steps) and not Path(folder, "MAR-INF").expanduser().exists()
+    return False
 
 
 def _names_a_pipeline(file: str, name: str) -> bool:
@@ -102,7 +114,7 @@ def is_bundle(path: Path) -> bool:
     try:
         with zipfile.ZipFile(path) as archive:
             return "manifest.json" in archive.namelist()
-    except zipfile.BadZipFile:
+    except (zipfile.BadZipFile, NotImplementedError):  # The second is for a corrupt version.
         with path.open("rb") as file:
             return file.read(43)[30:] == b"manifest.json"
     except OSError:

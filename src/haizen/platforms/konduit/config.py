@@ -10,6 +10,7 @@ from haizen.codecs.yaml_text import parse_yaml
 from haizen.core import strict
 from haizen.core.errors import BadInput, SetupError
 from haizen.platforms.konduit.wire import DEFAULT, PREDICTION_TYPES
+from haizen.sources.kinds import YAML_SUFFIXES
 
 VariableType = Literal["STR", "INT", "FLOAT", "BOOL", "NDARRAY", "LIST", "DICT", "FILE"]
 _MODEL_TYPES = ("TENSORFLOW", "KERAS", "MULTI_LAYER_NETWORK", "COMPUTATION_GRAPH", "PMML", "ONNX")
@@ -81,7 +82,7 @@ def serving_of(source: str) -> Serving | None:
     """If it is a Konduit file. One with a fault is left for loading to report."""
     with contextlib.suppress(OSError, ValueError, BadInput, SetupError):
         path = Path(source).expanduser()
-        if path.suffix in (".yaml", ".yml") and is_konduits(
+        if path.suffix.lower() in YAML_SUFFIXES and is_konduits(
             value := parse_yaml(path.read_bytes(), path.name)
         ):
             return serving_in(value)

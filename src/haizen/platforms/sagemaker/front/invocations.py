@@ -75,7 +75,7 @@ class Invocations:
         description = deployment.described()
         lanes = sum(replica.free_lanes + len(replica.running()) for replica in deployment.pool.ready)
         # Any other model would take several records in one body for one long one.
-        reads_rows = description.signatures[0].takes in ("tensors", "request")
+        reads_rows = description.signatures[0].takes in ("tensors", "rows", "request")
         ours = {
             "MaxConcurrentTransforms": max(min(lanes, 100 // _BATCH_PAYLOAD_MB), 1),
             "BatchStrategy": "MULTI_RECORD" if reads_rows else "SINGLE_RECORD",

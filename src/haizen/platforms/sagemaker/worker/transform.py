@@ -46,7 +46,7 @@ class TransformLayout:
         self.fingerprint = fingerprint_of(self._entries)
         self._limit = min(job.max_payload_mb << 20 or start.body_limit, start.body_limit)
         # As /execution-parameters says: any other model would take several records for one long one.
-        reads_rows = start.signature.takes in ("tensors", "request")
+        reads_rows = start.signature.takes in ("tensors", "rows", "request")
         joins = job.batch_strategy == "MultiRecord" if job.batch_strategy else reads_rows
         self._lines_at_once = MAX_INSTANCES if joins else 1
         named = (b"content-type", given.content_type), (b"accept", job.transform_output.accept)
