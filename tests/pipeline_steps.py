@@ -72,6 +72,7 @@ def left_half(photo: Image.Image) -> Image.Image:
     return photo.crop((0, 0, photo.width // 2, photo.height))
 
 
+@haizen.options(concurrency=2)
 def meet(folder: str, me: str, other: str) -> bool:
     """True only if the other runs meanwhile."""
     pathlib.Path(folder, me).touch()
@@ -126,3 +127,35 @@ def oddities(x: float) -> dict:
 def describe(value: dict) -> dict:
     kinds = {name: type(each).__name__ for name, each in value.items()}
     return {"kinds": kinds, "rest": {name: each for name, each in value.items() if name != "image"}}
+
+
+class Reusing:
+    """It fills one buffer for every call."""
+
+    buffer = np.zeros(2)
+
+    def predict(self, x: int) -> dict:
+        self.buffer[:] = x
+        return {"whole": self.buffer, "view": self.buffer[1:]}
+
+
+state = {}
+
+
+def unsafe(x: int, factor: int) -> int:
+    state["factor"] = factor
+    time.sleep(0.02)
+    return x * state["factor"]
+
+
+def grow(items: list, x: int) -> int:
+    items.append(x)
+    return len(items)
+
+
+def only_odd(x: int):
+    return x if x % 2 else None
+
+
+def masked(x: int):
+    return np.ma.masked_equal([x, 0], 0)

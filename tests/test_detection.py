@@ -59,7 +59,8 @@ def spots(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def server(home, crowd, spots):
+def server(tmp_path_factory, crowd, spots):
+    home = tmp_path_factory.mktemp("detectors")  # What is deployed is stored there.
     settings = ("--detection", ROOT / "examples/faces.yaml")
     with managed(home, f"faces={FACES / 'version-RFB-640.onnx'}", *settings, grpc=True) as running:
         running.api.deploy("spots", spots)

@@ -123,7 +123,8 @@ def test_a_full_spool_drops_the_oldest_and_counts_them(tmp_path):
 
 
 def test_aws_limits_and_a_message_that_the_broker_will_never_take(tmp_path):
-    files = {"echo.py": "def handler(event, context):\n    return 'x' * event\n"}
+    # It waits, since what is sent after the broker has hung up would reach no session.
+    files = {"echo.py": "import time\ndef handler(n, _):\n    time.sleep(n == 60_000)\n    return 'x' * n\n"}
     with Mosquitto(tmp_path, shared="max_packet_size 50000") as broker, Listener(broker) as client:
         group = write_group(tmp_path / "a", broker.url, files, aws_iot=True, **ECHOES)
         with Agent(group).ready() as agent:

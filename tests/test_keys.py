@@ -239,6 +239,7 @@ main()
 """
 OPEN = {
     "/health/live", "/health/ready", "/ping", "/v2/health/live", "/v2/health/ready", "/vertex-health",
+    "/healthcheck",
     "Health/Check", "Health/Watch", "GRPCInferenceService/ServerLive", "GRPCInferenceService/ServerReady",
 }  # fmt: skip
 MANAGING = re.compile(

@@ -14,7 +14,7 @@ import numpy as np
 import psutil
 import pytest
 import yaml
-from managed import need_namespaces
+from managed import managed, need_namespaces
 from models import doubler, save_graph
 from pictures import picture, saved
 from PIL import Image
@@ -158,7 +158,7 @@ def arrays(tmp_path_factory):
         "script": python(None, {"first": "NDARRAY"}, {"second": "NDARRAY"})
         | {"python_code_path": "./first.py"},
         "model": {
-            "type": "ONNX",
+            "type": "KERAS",  # Its names are only labels.
             "model_loading_path": "double.onnx",
             "input_names": ["in"],
             "output_names": ["out"],
@@ -166,6 +166,24 @@ def arrays(tmp_path_factory):
     }
     with serve(config(folder, steps)) as server:
         yield server
+
+
+def test_an_objects_keys_are_not_taken_for_an_arrays_columns(arrays):
+    response = arrays.post(json={"low": 1, "high": 5}, path="/raw/json")
+    assert (response.status_code, "no parameter 'high'" in response.text) == (400, True)
+
+
+def test_steps_with_other_python_paths_import_their_own_modules_even_once_deployed(tmp_path):
+    steps = {}
+    for name, factor in (("one", 2), ("other", 100)):
+        (folder := tmp_path / "app" / name).mkdir(parents=True)
+        (folder / "utils.py").write_text(f"FACTOR = {factor}")
+        code = "from utils import FACTOR\nx *= FACTOR"
+        steps[name] = python(code, {"x": "INT"}, {"x": "INT"}) | {"python_path": str(folder)}
+    with managed(tmp_path / "home") as server:
+        server.api.deploy("k", config(tmp_path / "app", steps))
+        shutil.rmtree(tmp_path / "app")
+        assert server.answer(json={"x": 1}, path="/raw/json") == [{"x": 200}]
 
 
 def test_arrays_in_each_format(arrays):
@@ -311,6 +329,10 @@ ONE = python("y = 1", {}, {"y": "INT"})
     ("steps", "message"),
     [
         (
+            {"a": {"type": "ONNX", "model_loading_path": "double.onnx", "output_names": ["logits"]}},
+            "step 'a': its outputs are y, and not logits",
+        ),
+        (
             {"a": {"type": "SAMEDIFF", "model_loading_path": "x"}},
             "step 'a': SameDiff steps are not supported",
         ),
@@ -329,6 +351,7 @@ ONE = python("y = 1", {}, {"y": "INT"})
     ],
 )
 def test_a_faulty_file_is_refused(tmp_path, steps, message):
+    doubler(tmp_path / "double.onnx")
     assert message in error_line("serve", config(tmp_path, steps))
 
 

@@ -33,6 +33,8 @@ from support import (
 from torchserve_support import TorchServe, archive, workflow_archives
 
 import haizen
+from haizen.core.settings import CompileOrder
+from haizen.sources.changes import fingerprint_of, marks_of
 
 
 def write(folder, name, text):
@@ -96,9 +98,9 @@ PIPELINES = {
         outputs: [first, second, sum, numbers]
         """,
     "photos": """
-        inputs: {photo: image}
+        inputs: {photo: image, best: {type: integer, default: 2}}
         steps:
-          whole: {source: TINY, inputs: photo, parameters: {top_k: 2}}
+          whole: {source: TINY, inputs: {image: photo, top_k: best}}
           half: {source: steps.py:left_half, inputs: photo}
           of_the_half: {source: TINY, parameters: {top_k: 2}}
           scribbled: {source: steps.py:scribble, inputs: photo}
@@ -115,25 +117,44 @@ PIPELINES = {
           handled: {source: echo.mar, inputs: {x: x, twice: odd.scalar}}
         outputs: [described, nested, handled]
         """,
+    "hazards": """
+        inputs: {n: integer}
+        steps:
+          numbers: {source: steps.py:count_to, inputs: n}
+          reused: {source: steps.py:Reusing, each: numbers}
+          twice: {source: steps.py:unsafe, inputs: n, parameters: {factor: 2}}
+          thrice: {source: steps.py:unsafe, inputs: n, parameters: {factor: 3}}
+          base: {source: steps.py:count_to, inputs: n}
+          grown: {source: steps.py:grow, each: numbers, inputs: {items: base, x: item}}
+          cached: {source: steps.py:only_odd, inputs: n}
+          odd: {source: steps.py:only_odd, each: numbers}
+          even: {source: steps.py:double, each: numbers, when: item != 1}
+          packaged: {source: tools/scale.py:scale, inputs: n}
+          masked: {source: steps.py:masked, inputs: n, when: n == 5, separate: true}
+        outputs:
+          {reused: reused, branches: twice, other: thrice, grown: grown, either: cached or twice,
+           merged: odd or even, packaged: packaged}
+        """,
     "batched": "steps: {company: {source: steps.py:company, separate: true}}",
     "script": """
         inputs: {word: text}
         steps:
-          counting: {script: counting.py, inputs: [word], outputs: {length: integer, seen: any}}
+          counting: {script: counting.py, inputs: [word], outputs: {length: integer, seen: any},
+                     parameters: {greeting: setting up}}
           twice: {source: steps.py:double, inputs: counting.length}
         outputs: {twice: twice, seen: counting.seen}
         """,
 }
 COUNTING = """\
-import sys
-print("setting up")
+import pickle, sys
+print(greeting)
 def measured():
     global leaked
     leaked = True
     return len(word)
 # haizen: per request
 seen = sorted({"leaked", "length", "seen"} & globals().keys())
-sys.path.append("/nowhere")
+sys.path.append(pickle.loads(pickle.dumps(measured)) and "/nowhere")
 assert sys.path.count("/nowhere") <= 2
 if word == "fail":
     {}["key"]
@@ -162,10 +183,17 @@ def server(tmp_path_factory, classifier):
     ]
     write(folder / "elsewhere", "unused.txt", "")
     write(folder, "counting.py", COUNTING)
+    write(folder / "tools", "__init__.py", "FACTOR = 7")
+    write(folder / "tools", "scale.py", "from . import FACTOR\nscale = lambda x: x * FACTOR")
     doubler(folder / "double.onnx")
     handler = write(folder, "echo.py", "def handle(data, context):\n    return data and [data[0]['body']]\n")
     archive(folder, "echo", handler)
-    with serve(*files, write(folder, "python.py", IN_PYTHON), f"tiny={classifier}") as server:
+    with serve(
+        *files,
+        write(folder, "python.py", IN_PYTHON),
+        f"tiny={classifier}",
+        f"reusing={folder}/steps.py:Reusing",
+    ) as server:
         server.expects_tracebacks = True
         server.call = lambda name, value: server.post(json=value, path=f"/predict/{name}")
         yield server
@@ -233,12 +261,31 @@ def test_fused_steps_share_a_process_and_an_array_that_none_can_change(server):
     assert "read-only" in refusal
 
 
+def test_no_step_item_or_request_sees_anothers_changes(server):
+    reused = [{"whole": [n, n], "view": [n]} for n in range(4)]
+    assert answer(server, "hazards", 4) == {
+        "reused": reused,
+        "branches": 8,
+        "other": 12,
+        "grown": [5, 5, 5, 5],
+        "either": 8,
+        "merged": [0, 1, 4, 3],
+        "packaged": 28,
+    }
+    assert answer(server, "reusing", {"instances": [0, 1, 2, 3]}) == {"predictions": reused}
+    assert "cannot pass between processes: it holds a MaskedArray" in message_of(
+        server.call("hazards", 5), 500
+    )
+
+
 def test_a_model_answers_in_a_pipeline_as_it_does_alone(server):
     photo = saved(picture(1600, 1200))
     found, opened = server.answer(photo, path="/predict/photos"), Image.open(io.BytesIO(photo))
     for name, file in (("whole", photo), ("of_the_half", saved(opened.crop((0, 0, 800, 1200)), "PNG"))):
         alone = server.answer(file, path="/predict/tiny?top_k=2")
         assert found[name] == [each | {"score": pytest.approx(each["score"], abs=1e-3)} for each in alone]
+    assert len(server.answer(photo, path="/predict/photos?best=1")["whole"]) == 1
+    assert "no parameter 'top_k'" in message_of(server.post(json=1, path="/predict/chain?top_k=1"), 400)
     assert found["scribbled"] == [255, 0, 0]
     assert found["corner"] == pytest.approx(opened.getpixel((0, 0)), abs=3)
     assert message_of(server.post(b"hello", path="/predict/photos"), 415).startswith("photo: not an image")
@@ -379,7 +426,8 @@ def test_a_declared_pipeline_is_checked_before_the_port_opens_too(tmp_path):
 def test_a_pipeline_is_deployed_split_and_rolled_back_with_its_steps(tmp_path):
     def deploy(factor, **keys):
         write(tmp_path / "library", "scale.py", f"def scale(x: float):\n    return x * {factor}\n")
-        text = "steps: {a: {source: ../library/scale.py, separate: true}, b: {source: steps.py:add}}"
+        write(tmp_path / "app", "inner.yaml", "steps: {a: {source: ../library/scale.py}}")
+        text = "steps: {a: {source: inner.yaml}, b: {source: steps.py:add}}"
         server.api.deploy("p", write(tmp_path / "app", "pipeline.yaml", text).parent, **keys)
 
     with managed(tmp_path / "home") as server:
@@ -399,6 +447,23 @@ def test_a_pipeline_is_deployed_split_and_rolled_back_with_its_steps(tmp_path):
         assert ask(server, "p") == (1, 102)
         server.api.undeploy("p")
         wait_until(lambda: not server.children())
+
+
+@pytest.mark.parametrize("source", ["app", "app/pipeline.yaml", "app/graph.py"])
+def test_an_edit_to_a_step_in_another_folder_is_seen(tmp_path, source):
+    write(tmp_path / "app", "pipeline.yaml", "steps: {a: {source: inner.yaml}}")
+    write(tmp_path / "app", "graph.py", "import haizen\np = haizen.Pipeline().step('a', 'inner.yaml')")
+    write(tmp_path / "app", "inner.yaml", "steps: {a: {source: ../library/steps.py:double}}")
+    order, seen = CompileOrder("p", str(tmp_path / source)), set()
+    for text in ("", "imported = True"):
+        write(tmp_path / "library", "helper.py", text)
+        seen |= {fingerprint_of(order), repr(marks_of(order.source))}
+    assert len(seen) == 4
+
+
+def test_a_file_whose_pipeline_is_not_recognised_serves_nothing_else(tmp_path):
+    file = write(tmp_path, "app.py", "import haizen as h\ndef f(x): ...\np = h.Pipeline().step('f', f)")
+    assert "write `p = haizen.Pipeline(`" in error_line("serve", file, "--port", 0)
 
 
 def test_a_pipeline_runs_as_a_batch_job_and_at_the_edge(tmp_path):

@@ -32,7 +32,8 @@ def decode_for_function(request: Request, signature: Signature) -> tuple[Call, E
     content_type, accept = header(request.headers, b"content-type"), header(request.headers, b"accept")
     shared = _fields(request.query) if request.query else {}
     if len(signature.parameters) == 1:  # No setting can have been misspelt, so others are ignored as usual.
-        shared = {name: value for name, value in shared.items() if name == signature.parameters[0].name}
+        heeded = (signature.parameters[0].name, *signature.refused_settings)
+        shared = {name: value for name, value in shared.items() if name in heeded}
     read = _read(request.body, content_type, signature, shared)
     instances = read if isinstance(read, list) else [read]
     if shared:

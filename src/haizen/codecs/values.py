@@ -37,7 +37,7 @@ def as_file(value: Any) -> File | None:
         return File(value.media_type.encode(), bytes(value))
     if isinstance(value, bytes | bytearray | memoryview):
         return File(b"application/octet-stream", bytes(value))
-    if _is_a(value, "PIL.Image", "Image"):
+    if is_instance_of(value, "PIL.Image", "Image"):
         stream = io.BytesIO()
         (value.convert("RGB") if value.mode in ("CMYK", "YCbCr", "HSV") else value).save(stream, "PNG")
         return File(b"image/png", stream.getvalue())
@@ -56,7 +56,7 @@ def to_json(value: Any) -> bytes:
 
 
 def as_array(value: Any) -> Array | None:
-    if _is_a(value, "torch", "Tensor"):
+    if is_instance_of(value, "torch", "Tensor"):
         is_odd_float = value.is_floating_point() and value.element_size() < 4
         value = (value.float() if is_odd_float else value).detach().cpu().numpy()
     return np.asarray(value) if isinstance(value, np.ndarray | np.generic) else None
@@ -65,7 +65,7 @@ def as_array(value: Any) -> Array | None:
 def _plain(value: Any) -> Any:
     if (array := as_array(value)) is not None:
         return to_value(array)
-    if _is_a(value, "pydantic", "BaseModel"):
+    if is_instance_of(value, "pydantic", "BaseModel"):
         return value.model_dump(mode="json", by_alias=True) if hasattr(value, "model_dump") else value.dict()
     if file := as_file(value):
         return file.data
@@ -83,6 +83,6 @@ def _spelled(value: Any) -> Any:
     return [_spelled(item) for item in value] if isinstance(value, list | tuple) else value
 
 
-def _is_a(value: Any, module: str, name: str) -> bool:
+def is_instance_of(value: Any, module: str, name: str) -> bool:
     """Without importing a library that the model does not use."""
     return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))

@@ -38,6 +38,8 @@ class Signature:
     has_loose_shapes: bool = False
     # It takes requests, and reads {"instances": [...]} and writes {"predictions": [...]} by itself.
     reads_instances: bool = False
+    # It is made of models that have these, so a client would expect them to work.
+    refused_settings: tuple[str, ...] = ()
     columns: tuple[Column, ...] = ()  # Of "rows". With none, a row is one value of any kind.
 
 

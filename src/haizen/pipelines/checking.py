@@ -23,6 +23,7 @@ _PARAMETERS = {"classes": ("top_k",), "boxes": ("top_k", "threshold", "draw", "f
 class Checked:
     node: Node
     wiring: Wiring  # A function's or a script's inputs are all by name.
+    settings: dict[str, Reference]  # Those of a model's inputs that are its parameters.
     optional: frozenset[str]  # The inputs that it can do without.
     outputs: dict[str, str]  # The graph's own name for each of `node.output_names`.
 
@@ -41,6 +42,15 @@ class Checker:
 
     def _check(self, node: Node, description: Description) -> Checked:
         wiring, ports = Wiring.of(node.step), types.ports_of(description)
+        signature, needs, settings = description.signatures[0], wiring.paths, {}
+        if signature.takes in ("image", "text") and isinstance(wiring.inputs, dict):
+            settings = {k: v for k, v in wiring.inputs.items() if k in ("top_k", "threshold")}
+            _check_parameters(dict.fromkeys(settings, 1), _PARAMETERS.get(signature.gives, ()))
+            wiring = replace(wiring, inputs={k: v for k, v in wiring.inputs.items() if k not in settings})
+            for name, reference in settings.items():
+                if any(path.root == ITEM for path in reference.paths):
+                    raise SetupError(f"{name!r} is the same for every item, so it cannot come from one")
+                self._expect(reference, Type("number"), repr(name))
         if wiring.each:
             self._expect(wiring.each, Type("list"), "`each`")
             self.types[ITEM] = self._type_at(wiring.each.paths[0]).item or ANY
@@ -48,7 +58,7 @@ class Checker:
             self._check_condition(wiring.when)
         if ports:
             wiring = replace(wiring, inputs=self._bound(node, wiring, ports, description))
-        elif (columns := description.signatures[0].columns) and isinstance(wiring.inputs, dict):
+        elif (columns := signature.columns) and isinstance(wiring.inputs, dict):
             places_by_name(list(wiring.inputs), columns)
         elif (wanted := types.input_of(description)) != ANY:
             given = list(wiring.inputs.values()) if isinstance(wiring.inputs, dict) else [wiring.inputs]
@@ -56,23 +66,20 @@ class Checker:
                 raise SetupError(f"it takes one input, {wanted}; got {len(given)}")
             self._expect(given[0], wanted, "it")
             wiring = replace(wiring, inputs=given[0])
-        for path in wiring.paths:
+        for path in needs:
             self._type_at(path)
         gives = ports.gives if ports else types.answer_of(description)
-        signature = description.signatures[0]
         if signature.takes == "rows" and isinstance(wiring.inputs, Reference):
             gives = ANY  # It may be given a table, and answer a list.
         if signature.takes != "arguments":
             _check_parameters(node.step.parameters, _PARAMETERS.get(signature.gives, ()))
             gives = Type("image") if parameters.is_on(node.step.parameters, "draw") else gives
-        outputs = (
-            _outputs_named(node.output_names, gives) if description.signatures[0].gives == "tensors" else {}
-        )
+        outputs = _outputs_named(node, gives) if signature.gives == "tensors" else {}
         if outputs and gives.fields:
             gives = Type("object", fields={name: gives.fields[own] for name, own in outputs.items()})
         self.types[node.name] = types.list_of(gives) if wiring.each else gives
         optional = frozenset(ports.takes.keys() - set(ports.required) if ports else ())
-        return Checked(node, wiring, optional, outputs)
+        return Checked(node, wiring, settings, optional, outputs)
 
     def _bound(
         self, node: Node, wiring: Wiring, ports: Ports, description: Description
@@ -88,6 +95,9 @@ class Checker:
                     return self._bound(node, Wiring(fields), ports, description)
                 return inputs
             inputs = {next(iter(ports.takes)): inputs}
+        if is_a_graph:  # TensorFlow's name for a node's first output has this end, or not.
+            own = {name.removesuffix(":0"): name for name in ports.takes}
+            inputs = {own.get(name.removesuffix(":0"), name): each for name, each in inputs.items()}
         constants = {} if is_a_graph else node.step.parameters
         for name in (*inputs, *constants):
             if name not in ports.takes:
@@ -139,10 +149,11 @@ def _field(reference: Reference, name: str) -> Reference:
     return Reference(tuple(Path(path.root, (*path.fields, name)) for path in reference.paths))
 
 
-def _outputs_named(names: tuple[str, ...], gives: Type) -> dict[str, str]:
+def _outputs_named(node: Node, gives: Type) -> dict[str, str]:
+    names = node.output_names
     own = {name.removesuffix(":0"): name for name in gives.fields or ()}
     if all(name.removesuffix(":0") in own for name in names):
         return {name: own[name.removesuffix(":0")] for name in names}
-    if len(names) == len(own) == 1:
-        return {names[0]: next(iter(own.values()))}
+    if node.may_rename and len(names) == len(own) and own.keys().isdisjoint(names):
+        return dict(zip(names, own.values(), strict=True))
     raise SetupError(f"its outputs are {', '.join(own.values())}, and not {', '.join(names)}")

@@ -8,10 +8,10 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from typing import Any
 
-from haizen.core.errors import Cancelled, HaizenError, ModelError, one_line
+from haizen.core.errors import BadInput, Cancelled, HaizenError, ModelError, one_line
 from haizen.pipelines.checking import Checked
 from haizen.pipelines.graph import Graph, Wiring, references_in
-from haizen.pipelines.references import ITEM, SKIPPED, Reference, is_a_list
+from haizen.pipelines.references import ITEM, SKIPPED, Items, Reference, is_a_list
 from haizen.pipelines.runners import Asker, Fused, Runner
 from haizen.pipelines.timings import Timings
 from haizen.pipelines.values import Unfit, guarded, kind_of
@@ -23,12 +23,13 @@ class Stage:
     """One step, wired."""
 
     def __init__(self, checked: Checked, runner: Runner, shared: set[str], inputs: Mapping[str, Any]) -> None:
-        self.name, self.needs = checked.node.name, checked.wiring.needs
+        self.name, self.needs = checked.node.name, Wiring.of(checked.node.step).needs
         self._wiring, self._optional, self._outputs = checked.wiring, checked.optional, checked.outputs
         self._runner, self._parameters = runner, checked.node.step.parameters
         self._takes_arguments = runner.description.signatures[0].takes == "arguments"
+        self._settings = checked.settings
         may_change_them = self._takes_arguments and isinstance(runner, Fused)
-        self._guards = self.needs & shared if may_change_them else set()
+        self._guarded = _inputs_that_others_read(checked.wiring, shared) if may_change_them else set()
         self._reads_only_the_request = self.needs <= inputs.keys()
 
     def run(self, values: Values, asker: Asker) -> Any:
@@ -38,13 +39,9 @@ class Stage:
             raise self._named(error) from None
 
     def _value(self, values: Values, asker: Asker) -> Any:
-        if self._guards:
-            values = {
-                name: guarded(values[name]) if name in self._guards else values[name] for name in self.needs
-            }
         if not (each := self._wiring.each):
             given = self._given(values)
-            return SKIPPED if given is SKIPPED else self._answers([given], asker)[0]
+            return SKIPPED if given is SKIPPED else self._answers([given], values, asker)[0]
         when = self._wiring.when
         if when and when.path.root != ITEM and not when.holds(values):
             return SKIPPED
@@ -53,10 +50,10 @@ class Stage:
         if not is_a_list(items):
             raise Unfit(f"`each` takes a list, but {each} is {kind_of(items)}")
         scope = {name: values[name] for name in self.needs}
-        every = [self._given(scope | {ITEM: item}) for item in items]
+        every = Items(self._given(scope | {ITEM: item}) for item in items)
         wanted = [position for position, given in enumerate(every) if given is not SKIPPED]
         try:
-            answers = self._answers([every[position] for position in wanted], asker)
+            answers = self._answers([every[position] for position in wanted], values, asker)
         except HaizenError as error:
             if "item" in error.__dict__:
                 error.__dict__["place"] = f", item {wanted[error.__dict__['item']]}"
@@ -74,13 +71,17 @@ class Stage:
         given = guarded(self._parameters) if self._parameters and self._takes_arguments else {}
         for name, reference in inputs.items():
             if (value := reference.read(values)) is not SKIPPED:
-                given[name] = _plain(value)
+                given[name] = guarded(_plain(value)) if name in self._guarded else _plain(value)
             elif name not in self._optional:
                 return SKIPPED
         return given
 
-    def _answers(self, items: list[Any], asker: Asker) -> list[Any]:
-        answers = self._runner.run(items, {} if self._takes_arguments else self._parameters, asker)
+    def _answers(self, items: list[Any], values: Values, asker: Asker) -> list[Any]:
+        parameters = {} if self._takes_arguments else dict(self._parameters)
+        for name, reference in self._settings.items():
+            if (value := _plain(reference.read(values))) is not None:
+                parameters[name] = value
+        answers = self._runner.run(items, parameters, asker)
         if self._outputs:
             return [{name: each[own] for name, own in self._outputs.items()} for each in answers]
         return answers
@@ -91,15 +92,25 @@ class Stage:
             error = ModelError(f"{type(error).__name__}: {one_line(error)}")
         message = str(error).removeprefix("the model failed: ")
         named = HaizenError(f"step {self.name!r}{error.__dict__.get('place', '')}: {message}")
-        is_our_fault = isinstance(error, Unfit) and not self._reads_only_the_request
-        model = ModelError if is_our_fault else Unfit.__base__ if isinstance(error, Unfit) else error
-        named.status, named.code = model.status, model.code  # type: ignore[union-attr]
+        kind: HaizenError | type[HaizenError] = error
+        if isinstance(error, Unfit):
+            kind = BadInput if self._reads_only_the_request else ModelError
+        named.status, named.code = kind.status, kind.code
         return named
+
+
+def _inputs_that_others_read(wiring: Wiring, shared: set[str]) -> set[str]:
+    """Other steps, or the other items of its list."""
+    inputs = wiring.inputs if isinstance(wiring.inputs, dict) else {}
+    if wiring.each:
+        others = shared | Wiring(inputs).needs - {ITEM}
+        shared = others | ({ITEM} if Wiring(wiring.each).needs & others else set())
+    return {name for name, reference in inputs.items() if Wiring(reference).needs & shared}
 
 
 def _plain(value: Any) -> Any:
     """A list's skipped items stay so for a step with `each`, and are None for any other."""
-    if type(value) is list and any(each is SKIPPED for each in value):
+    if type(value) is Items:
         return [None if each is SKIPPED else each for each in value]
     return None if value is SKIPPED else value
 
@@ -109,7 +120,7 @@ class Flow:
         self, graph: Graph, steps: Sequence[Checked], runners: Mapping[str, Runner], lanes: int
     ) -> None:
         self._outputs = references_in(graph.outputs)
-        readers = Counter(name for each in steps for name in each.wiring.needs)
+        readers = Counter(name for each in steps for name in Wiring.of(each.node.step).needs)
         readers.update(Wiring(self._outputs).needs)
         shared = {name for name, count in readers.items() if count > 1}
         self._stages = [Stage(each, runners[each.node.name], shared, graph.inputs) for each in steps]

@@ -1,8 +1,11 @@
 """A user's function as a step. It is given other steps' objects, and not a request's bytes."""
 
+import importlib
 import inspect
 import sys
 from dataclasses import replace
+from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import msgspec
@@ -19,7 +22,9 @@ from haizen.usercode.predictor import FunctionPredictor
 
 
 class StepFunction(FunctionPredictor):
-    def __init__(self, file: str, attribute: str, name: str) -> None:
+    def __init__(self, file: str, attribute: str, name: str, root: str) -> None:
+        """`root` is the pipeline's folder."""
+        self._root = root
         super().__init__(file, attribute, name)
         entry, schemas = self._entry, self.description.schemas
         gives = type_of_a_hint(entry.answer)
@@ -27,8 +32,23 @@ class StepFunction(FunctionPredictor):
         ports = Ports(takes, tuple(schemas["required"]), list_of(gives) if entry.streams else gives)
         self.description = replace(self.description, schemas={TYPES_KEY: msgspec.to_builtins(ports)})
 
+    def _import(self, path: Path) -> ModuleType:
+        if self._root and self._root not in sys.path:
+            sys.path.insert(0, self._root)
+        dotted = module_name_within(self._root, path)
+        return importlib.import_module(dotted) if dotted else super()._import(path)
+
     def _reader_for(self, name: str, hint: Any, reference: str, components: Schema) -> "ObjectReader":
         return ObjectReader(name, hint)
+
+
+def module_name_within(root: str, path: Path) -> str | None:
+    """If it is part of a package in that folder."""
+    if not root or not path.parent.is_relative_to(root) or path.parent == Path(root):
+        return None
+    parts = path.relative_to(root).with_suffix("").parts
+    is_importable = path.with_name("__init__.py").is_file() and all(map(str.isidentifier, parts))
+    return ".".join(parts).removesuffix(".__init__") if is_importable else None
 
 
 class ObjectReader:

@@ -17,6 +17,7 @@ from haizen.core.strict import hint
 from haizen.pipelines.references import ITEM, Condition, Path, Reference, quoted
 
 MAX_STEPS = 200
+_MAX_NESTING = 4
 TypeName = Literal["any", "image", "text", "bytes", "array", "number", "integer", "boolean", "list", "object"]
 # One reference, references by name, or names that each stand for themselves.
 Wires = str | dict[str, str] | tuple[str, ...]
@@ -58,12 +59,15 @@ class Node(Struct, frozen=True, kw_only=True):
     launch: Launch | None = None
     code_folder: str = ""  # What it imports from, if it is code that can share a worker.
     keeps_bytes: bool = False  # A handler's reply is passed on unread.
-    output_names: tuple[str, ...] = ()  # A graph's outputs are chosen by these names, or else given them.
+    output_names: tuple[str, ...] = ()  # A graph's outputs are chosen by these names.
+    may_rename: bool = False  # Names that are not the graph's own are given to its outputs in order.
+    import_paths: tuple[str, ...] = ()  # Where else its code imports from.
     attempts: int = 1
 
 
 class Graph(Struct, frozen=True, kw_only=True):
     origin: str  # For messages.
+    folder: str = ""  # From which its functions' packages can be imported.
     inputs: dict[str, Input]
     nodes: tuple[Node, ...]
     outputs: Wires
@@ -111,6 +115,11 @@ def naming(what: str) -> Iterator[None]:
         yield
     except HaizenError as error:
         raise SetupError(f"{what}: {error}") from None
+
+
+def check_nesting(depth: int) -> None:
+    if depth >= _MAX_NESTING:
+        raise SetupError(f"pipelines may lie {_MAX_NESTING} deep in each other; does one hold itself?")
 
 
 def graph_of(definition: Definition, origin: str) -> Graph:

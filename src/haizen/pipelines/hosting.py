@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import dataclasses
 import functools
+import os
 import shutil
 import sys
 from collections.abc import Sequence
@@ -12,18 +13,16 @@ from typing import Protocol
 import msgspec
 from msgspec.structs import replace
 
-from haizen.core.errors import SetupError
 from haizen.core.predictor import Launch
 from haizen.core.settings import MAX_CONCURRENCY, CompileOrder, Scaling
 from haizen.host import child
 from haizen.host.quiet import say
-from haizen.pipelines.graph import Graph, Node, naming
+from haizen.pipelines.graph import Graph, Node, check_nesting, naming
 from haizen.pipelines.link import Child, open_link
 from haizen.serving.deployment import Deployment
 from haizen.serving.server import STEP_MARK, Server
 from haizen.sources.kinds import PIPELINE
 
-_MAX_NESTING = 4
 _LEAST_WIDTH = (
     16  # Requests at a separate step at once, so that its queue can form batches and ask for workers.
 )
@@ -63,8 +62,7 @@ class PipelineStart:
     async def run(self, scaling: Scaling | None, graph: Graph | None = None) -> None:
         """A platform that has planned the graph itself gives it. A failure leaves no child."""
         deployment, order = self._deployment, self._order
-        if deployment.name.count(STEP_MARK) >= _MAX_NESTING:
-            raise SetupError(f"pipelines may lie {_MAX_NESTING} deep in each other; does one hold itself?")
+        check_nesting(deployment.name.count(STEP_MARK))
         async with self._owned:
             self._scratch.mkdir()
             planning = dataclasses.replace(order, output=str(self._scratch))
@@ -145,13 +143,17 @@ class PipelineStart:
 
 
 def _environment_of(node: Node) -> tuple[str | None, str] | None:
-    """Its packages and the folder that it imports from. None if it shares a worker with nothing."""
+    """Its packages and the folders that it imports from. None if it shares a worker with nothing."""
     launch = node.launch
     if launch is None or node.step.wants_its_own_workers:
         return None
     if not launch.is_user_code:
         return launch.packages, ""
-    return (launch.packages, node.code_folder) if node.code_folder else None
+    return (
+        (launch.packages, os.pathsep.join((node.code_folder, *node.import_paths)))
+        if node.code_folder
+        else None
+    )
 
 
 def _sharing_a_worker(nodes: list[Node]) -> list[Node]:

@@ -12,20 +12,27 @@ from haizen.pipelines.graph import Graph
 from haizen.serving.records import Kept
 
 _FORMAT = 1
+SUFFIX = ".steps"
 _INDEX = "index.json"
 
 
 class _Index(Struct):
     format: int
     steps: dict[str, Kept]
+    import_paths: dict[str, list[str]]  # By step. Those within the pipeline's folder are relative.
 
 
 def folder_of_steps(file: Path) -> Path:
-    return file.with_name(f"{file.name}.steps")
+    return file.with_name(f"{file.name}{SUFFIX}")
 
 
-def write_index(file: Path, steps: dict[str, Kept]) -> None:
-    (folder_of_steps(file) / _INDEX).write_bytes(msgspec.json.encode(_Index(_FORMAT, steps)))
+def write_index(file: Path, steps: dict[str, Kept], graph: Graph, original_folder: Path) -> None:
+    def moved(path: Path) -> str:
+        return str(path.relative_to(original_folder) if path.is_relative_to(original_folder) else path)
+
+    paths = {node.name: [moved(Path(each)) for each in node.import_paths] for node in graph.nodes}
+    folder_of_steps(file).mkdir(exist_ok=True)
+    (folder_of_steps(file) / _INDEX).write_bytes(msgspec.json.encode(_Index(_FORMAT, steps, paths)))
 
 
 def with_kept_steps(graph: Graph, file: Path) -> Graph:
@@ -35,11 +42,12 @@ def with_kept_steps(graph: Graph, file: Path) -> Graph:
     stored = msgspec.json.decode((folder / _INDEX).read_bytes())
     if stored["format"] > _FORMAT:
         raise SetupError("this copy of it was made by a newer haizen")
-    steps, nodes = msgspec.convert(stored, _Index).steps, []
+    index, nodes = msgspec.convert(stored, _Index), []
     for node in graph.nodes:
-        if kept := steps.get(node.name):
+        if kept := index.steps.get(node.name):
             spec = Spec.of(kept.order(node.name, folder))
             workers = {"min_workers": node.step.min_workers, "max_workers": node.step.max_workers}
             node = replace(node, step=replace(node.step, **asdict(spec) | workers))
-        nodes.append(node)
+        paths = tuple(str(file.parent / each) for each in index.import_paths.get(node.name, ()))
+        nodes.append(replace(node, import_paths=paths))
     return replace(graph, nodes=tuple(nodes))

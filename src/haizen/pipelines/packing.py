@@ -1,5 +1,6 @@
 """Values on their way to and from a step in another process, which may have other versions of NumPy."""
 
+import dataclasses
 import json
 from collections.abc import Mapping
 from typing import Any
@@ -16,13 +17,13 @@ from haizen.pipelines import pictures
 from haizen.pipelines.values import Unfit, instance_of, value_of
 
 _ARRAY, _SCALAR, _OBJECTS, _PICTURE, _PIXELS, _IMAGE_FILE, _REQUEST, _TUPLE = range(8)
-_PLAIN_TYPES: dict[type, Any] = {Mapping: dict, str: str, float: float, int: int, bytes: bytes}
+_SCALARS = frozenset((str, int, float, bool, bytes, bytearray, type(None)))
 _RAW_MODES = ("RGB", "RGBA", "L", "CMYK", "F")
 
 
 def pack(value: Any) -> bytes:
     try:
-        return msgspec.msgpack.encode(_marked(value), enc_hook=_extension)
+        return msgspec.msgpack.encode(_marked(value))
     except (TypeError, ValueError, OverflowError, RecursionError) as error:
         raise ModelError(f"a value cannot pass between processes: {one_line(error)}") from None
 
@@ -32,37 +33,40 @@ def unpack(data: bytes | memoryview) -> Any:
 
 
 def _marked(value: Any) -> Any:
-    """MessagePack would turn these into lists."""
-    if isinstance(value, Request):
-        return msgspec.msgpack.Ext(_REQUEST, pack(list(value)))
-    if isinstance(value, tuple):
-        return msgspec.msgpack.Ext(_TUPLE, pack(list(value)))
-    if type(value) is list:
+    """Anything that would arrive as something else is refused."""
+    kind = type(value)
+    if kind in _SCALARS:
+        return value
+    if kind is list:
         return [_marked(each) for each in value]
-    return {key: _marked(each) for key, each in value.items()} if type(value) is dict else value
-
-
-def _extension(value: Any) -> Any:
-    def extension(code: int, *parts: Any) -> msgspec.msgpack.Ext:
-        return msgspec.msgpack.Ext(code, msgspec.msgpack.encode(parts, enc_hook=_extension))
-
-    if isinstance(value, Picture):
-        return extension(_PICTURE, bytes(value), value.media_type)
-    if (array := as_array(value)) is not None:
-        if array.dtype.hasobject:
-            return extension(_OBJECTS, array.ravel().tolist(), array.shape)
-        code = _SCALAR if isinstance(value, np.generic) else _ARRAY
-        return extension(code, array.tobytes(), array.dtype.str, array.shape)
-    if pictures.is_opened(value):
-        if value.mode in _RAW_MODES:
-            return extension(_PIXELS, value.mode, value.size, value.tobytes())
-        return extension(_IMAGE_FILE, pictures.file_of(value))
+    if isinstance(value, Mapping):
+        return {_marked(key): _marked(each) for key, each in value.items()}
+    if dataclasses.is_dataclass(value):
+        return {field.name: _marked(getattr(value, field.name)) for field in dataclasses.fields(value)}
     if hasattr(value, "model_dump"):
-        return value.model_dump()
-    for kind, plain in _PLAIN_TYPES.items():
-        if isinstance(value, kind):
-            return plain(value)
-    raise TypeError(f"it holds a {type(value).__name__}")
+        return _marked(value.model_dump())
+    code, *parts = _extension(value)
+    return msgspec.msgpack.Ext(code, msgspec.msgpack.encode(_marked(parts)))
+
+
+def _extension(value: Any) -> tuple[Any, ...]:
+    if type(value) in (tuple, Request):
+        return _TUPLE if type(value) is tuple else _REQUEST, *value
+    if isinstance(value, Picture):
+        return _PICTURE, bytes(value), value.media_type
+    if pictures.is_opened(value):
+        is_raw = value.mode in _RAW_MODES
+        return (
+            (_PIXELS, value.mode, value.size, value.tobytes())
+            if is_raw
+            else (_IMAGE_FILE, pictures.file_of(value))
+        )
+    array = None if isinstance(value, np.ma.MaskedArray) else as_array(value)
+    if array is None or array.dtype.kind == "V":
+        raise TypeError(f"it holds a {type(value).__name__}{' of records' * (array is not None)}")
+    if array.dtype.hasobject:
+        return _OBJECTS, array.ravel().tolist(), array.shape
+    return _SCALAR if isinstance(value, np.generic) else _ARRAY, array.tobytes(), array.dtype.str, array.shape
 
 
 def _restored(code: int, data: memoryview) -> Any:

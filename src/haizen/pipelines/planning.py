@@ -11,11 +11,14 @@ from msgspec.structs import replace
 from haizen.core.errors import SetupError
 from haizen.core.predictor import Launch
 from haizen.core.settings import CompileOrder
+from haizen.pipelines.functions import module_name_within
 from haizen.pipelines.graph import Graph, Node, in_order, naming
 from haizen.pipelines.scripts import compile_script
-from haizen.sources.kinds import PYTHON, kind_for
+from haizen.sources.kinds import PIPELINE_FILE, PYTHON, kind_for
 from haizen.sources.relative import files_named
 from haizen.usercode import prepare as python
+
+_FUNCTION = "haizen.pipelines.functions:StepFunction"
 
 
 def planned(graph: Graph, order: CompileOrder) -> Graph:
@@ -29,22 +32,25 @@ def planned(graph: Graph, order: CompileOrder) -> Graph:
                     raise SetupError(f"{file}: no such file or folder")
     for number, node in enumerate(graph.nodes):
         with naming(f"step {node.name!r}"):
-            launch = _launch_of(node, order, Path(order.output, f"step-{number}"))
-        code = launch.arguments.get("file") if launch else None  # A function's or a script's.
-        nodes.append(
-            replace(node, launch=launch, code_folder=str(Path(code).parent) if code else node.code_folder)
-        )
+            nodes.append(_launched(node, graph.folder, order, Path(order.output, f"step-{number}")))
     return replace(graph, nodes=tuple(nodes))
 
 
-def _launch_of(node: Node, order: CompileOrder, scratch: Path) -> Launch | None:
+def _launched(node: Node, root: str, order: CompileOrder, scratch: Path) -> Node:
     if node.prepare:
         launch: Launch = pkgutil.resolve_name(node.prepare)(node, scratch)
     elif kind_for(own := node.step.order(node.name)) is PYTHON:
-        launch = with_fields(python.prepare(own), loader="haizen.pipelines.functions:StepFunction")
+        launch = python.prepare(own)
+        launch = with_fields(launch, loader=_FUNCTION, arguments=launch.arguments | {"root": root})
     else:
-        return None
-    return with_fields(launch, environment={**order.run.env, **node.step.env, **launch.environment})
+        return node
+    if file := launch.arguments.get("file"):  # A function's or a script's.
+        is_of_a_package = launch.loader == _FUNCTION and module_name_within(root, Path(file))
+        node = replace(node, code_folder=root if is_of_a_package else str(Path(file).parent))
+        if root and Path(file).is_relative_to(root) and not Path(file).with_name("requirements.txt").exists():
+            launch = with_fields(launch, packages=python.packages_beside(Path(root, PIPELINE_FILE)))
+    environment = {**order.run.env, **node.step.env, **launch.environment}
+    return replace(node, launch=with_fields(launch, environment=environment))
 
 
 def prepare_script(node: Node, scratch: Path) -> Launch:
@@ -56,7 +62,8 @@ def prepare_script(node: Node, scratch: Path) -> Launch:
         raise SetupError("a script's `inputs` name its variables, as in {photo: input} or [photo]")
     arguments = {
         "file": str(path),
-        "inputs": dict.fromkeys((*(step.inputs or ()), *step.parameters), "any"),
+        "inputs": dict.fromkeys(step.inputs or (), "any"),
+        "constants": node.settings,
         "outputs": step.outputs if isinstance(step.outputs, dict) else dict.fromkeys(step.outputs, "any"),
     }
     return Launch(

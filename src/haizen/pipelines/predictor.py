@@ -46,7 +46,15 @@ class PipelinePredictor:
         self._flow = Flow(plan, checker.steps, runners, lanes)
         parameters = tuple(reader.parameter for reader in readers.values())
         self.description = Description(
-            (Signature("pipeline", "arguments", "value", parameters=parameters),),
+            (
+                Signature(
+                    "pipeline",
+                    "arguments",
+                    "value",
+                    parameters=parameters,
+                    refused_settings=("top_k", "threshold", "draw"),
+                ),
+            ),
             build="pipeline",
             lanes=lanes,
             retry="never" if any(each.retry == "never" for each in descriptions.values()) else "always",

@@ -29,7 +29,10 @@ def read_definition(value: Any, path: Path) -> Graph:
     for node in graph.nodes:
         keys = strict.plain(node.step) | {"source": node.step.script or node.step.source, "script": ""}
         step = msgspec.convert(located(keys, path.parent, must_exist=False), type(node.step))
-        nodes.append(msgspec.structs.replace(node, step=step, prepare=_SCRIPT if node.step.script else ""))
+        if node.step.script:  # Its set-up sees its constants too, so it gets them as it loads.
+            node = msgspec.structs.replace(node, prepare=_SCRIPT, settings=step.parameters)
+            step = msgspec.structs.replace(step, parameters={})
+        nodes.append(msgspec.structs.replace(node, step=step))
     return msgspec.structs.replace(graph, nodes=tuple(nodes))
 
 

@@ -20,11 +20,16 @@ _COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
     "==": operator.eq, "!=": operator.ne, "<=": operator.le, ">=": operator.ge, "<": operator.lt,
     ">": operator.gt,
 }  # fmt: skip
+_AS_IN_JSON = {None: "null", "None": "null", "True": "true", "False": "false"}
 _CONDITION = re.compile(rf"(not\s+)?({_PATH})(?:\s*({'|'.join(_COMPARISONS)})\s*(.+))?")
 
 
 class Skipped:
     """The value of a step that did not run."""
+
+
+class Items(list[Any]):
+    """The value of a step with `each`. Any of them may be SKIPPED."""
 
 
 SKIPPED = Skipped()
@@ -58,7 +63,8 @@ class Path:
             if value is SKIPPED:
                 break
             if field == EVERY and is_a_list(value):
-                return [self._within(each, fields[position + 1 :]) for each in value]
+                kind = Items if type(value) is Items else list
+                return kind(self._within(each, fields[position + 1 :]) for each in value)
             value = self._field_of(value, field)
         return value
 
@@ -70,7 +76,7 @@ class Path:
         elif is_a_list(value) and is_a_position(field):
             if -len(value) <= int(field) < len(value):
                 return value[int(field)]
-            fault = f"the list has {len(value)} items; `when` can skip the step"
+            fault = f"the list has {len(value)} items; read it in a step with `when`"
         elif field[:1] != "_" and hasattr(value, field) and not callable(getattr(value, field)):
             return getattr(value, field)
         else:
@@ -90,7 +96,7 @@ def is_a_position(field: str) -> bool:
 
 @dataclass(frozen=True, slots=True)
 class Reference:
-    """Its value is that of its first path that was not skipped."""
+    """Its value is that of its first path that is neither skipped nor None, item by item after `each`."""
 
     paths: tuple[Path, ...]
 
@@ -104,9 +110,18 @@ class Reference:
         return " or ".join(map(str, self.paths))
 
     def read(self, values: Values) -> Any:
-        for path in self.paths:
-            if (value := path.read(values)) is not SKIPPED:
-                break
+        value = self.paths[0].read(values)
+        for path in self.paths[1:]:
+            if value is SKIPPED or value is None:
+                value = path.read(values)
+            elif type(value) is Items and type(other := path.read(values)) is Items:
+                if len(value) != len(other):
+                    raise ModelError(
+                        f"cannot read {self}: the lists have {len(value)} and {len(other)} items"
+                    )
+                value = Items(
+                    b if a is SKIPPED or a is None else a for a, b in zip(value, other, strict=True)
+                )
         return value
 
 
@@ -126,7 +141,8 @@ class Condition:
         if not (found := _CONDITION.fullmatch(text.strip())):
             raise refusal
         try:
-            constant = json.loads(re.sub(r"^'([^'\"]*)'$", r'"\1"', found[4] or "null"))
+            text = _AS_IN_JSON.get(found[4], found[4])
+            constant = json.loads(re.sub(r"^'([^'\"]*)'$", r'"\1"', text))
         except ValueError:
             raise refusal from None
         if isinstance(constant, list | dict):

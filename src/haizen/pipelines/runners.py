@@ -1,5 +1,6 @@
 """The two ways in which a pipeline's worker has a step answered: by itself, or by the step's own workers."""
 
+import functools
 import queue
 import select
 import socket
@@ -14,6 +15,7 @@ from haizen.host.sockets import short_path
 from haizen.pipelines.graph import Node
 from haizen.pipelines.packing import error_in, pack, unpack
 from haizen.pipelines.values import instance_of, value_of
+from haizen.usercode.detaching import detach
 from haizen.worker import framing
 
 _POLL_SECONDS = 0.1
@@ -43,13 +45,20 @@ def _at(error: HaizenError, position: int) -> HaizenError:
     return error
 
 
+@functools.cache
+def _room_for(code: int, width: int) -> "threading.Lock | threading.Semaphore":
+    return threading.Lock() if width == 1 else threading.Semaphore(width)
+
+
 class Fused:
     def __init__(self, node: Node, predictor: Predictor, lanes: int) -> None:
         self._predictor, self._keeps_bytes = predictor, node.keeps_bytes
         self.description = description = predictor.description
         self.width = description.lanes or lanes
         self._signature = description.signatures[0]
-        self._room = threading.Lock() if self.width == 1 else threading.Semaphore(self.width)
+        self._is_user_code = bool(node.launch and node.launch.is_user_code)
+        # Steps that are one function take turns as one.
+        self._room = _room_for(id(getattr(predictor, "function", predictor)), self.width)
 
     def run(self, items: Sequence[Any], parameters: Mapping[str, Any], asker: Asker) -> list[Any]:
         # Waiting is no hang: if the step is stuck, the lane that holds it shows that.
@@ -74,6 +83,8 @@ class Fused:
             (answers,) = self._predictor.predict([call], asker.alone)
             if isinstance(answers, Exception):
                 raise answers
+            for position in range(len(answers)) if self._is_user_code else ():
+                detach(answers, position, items)
             return [value_of(each, signature, self._keeps_bytes) for each in answers]
         except HaizenError as error:
             if len(items) == 1 or self.description.retry == "never":

@@ -5,6 +5,7 @@ import builtins
 import io
 import re
 import sys
+import threading
 import tokenize
 import traceback
 from collections.abc import Mapping, Sequence
@@ -22,7 +23,7 @@ from haizen.host.tracebacks import print_user_traceback, summary
 from haizen.pipelines.functions import ObjectReader
 from haizen.pipelines.graph import TypeName
 from haizen.pipelines.types import TYPES_KEY, Ports, Type
-from haizen.pipelines.values import Unfit
+from haizen.pipelines.values import Unfit, guarded
 
 _MARK = "# haizen: per request"
 _IS_A_MARK = re.compile(r"#\s*haizen\s*:\s*per[ -]request\s*", re.IGNORECASE)
@@ -30,6 +31,14 @@ HINTS: dict[TypeName, Any] = {
     "any": Any, "image": Image.Image, "text": str, "bytes": bytes, "array": np.ndarray, "number": float,
     "integer": int, "boolean": bool, "list": list, "object": dict,
 }  # fmt: skip
+_running = threading.local()
+
+
+def _of_the_running_script(name: str) -> Any:
+    """A pickle looks in `__main__` for the classes that a script defines."""
+    if name.startswith("__") or name not in getattr(_running, "variables", ()):
+        raise AttributeError(f"the script has no {name!r}")
+    return _running.variables[name]
 
 
 def compile_script(source: bytes, file: str) -> tuple[CodeType, CodeType]:
@@ -63,6 +72,7 @@ class ScriptPredictor:
         inputs: Mapping[str, TypeName],
         outputs: Mapping[str, TypeName],
         code: str | None = None,
+        constants: Mapping[str, Any] = {},
     ) -> None:
         """With `code`, `file` is only its name."""
         self._file, self._name = file, Path(file).name
@@ -74,7 +84,10 @@ class ScriptPredictor:
         sys.argv = [file]
         # One dict for good, so that the functions of the set-up see each request's variables.
         self._variables: dict[str, Any] = {"__name__": "__main__", "__file__": file, "__builtins__": builtins}
+        self._variables |= constants
+        vars(sys.modules["__main__"])["__getattr__"] = _of_the_running_script
         self._run(set_up)
+        self._constants = {k: v for k, v in constants.items() if self._variables.get(k) is v}
         if early := sorted(self._variables.keys() & (outputs.keys() - inputs.keys())):
             raise SetupError(f"{self._name} sets its output {early[0]!r} above `{_MARK}`; set it below")
         self._after_the_set_up = dict(self._variables)
@@ -99,6 +112,7 @@ class ScriptPredictor:
         if not call.is_wanted():
             raise Cancelled("the client left")
         try:
+            self._variables.update(guarded(self._constants))
             self._variables.update({name: self._inputs[name].read(each) for name, each in given.items()})
             line = self._run(self._code)
             return {name: self._output(name, line) for name in self._outputs}
@@ -108,7 +122,7 @@ class ScriptPredictor:
 
     def _run(self, code: CodeType) -> int:
         """Returns the line at which it ended."""
-        known = len(sys.path)
+        known, _running.variables = len(sys.path), self._variables
         try:
             exec(code, self._variables)
         except (Exception, SystemExit) as error:

@@ -9,11 +9,11 @@ from pathlib import Path
 from haizen.core.errors import SetupError
 from haizen.core.settings import MB, CompileOrder
 from haizen.host.files import sync_tree
-from haizen.pipelines.graph import naming
+from haizen.pipelines.graph import check_nesting, naming
 from haizen.platforms.sagemaker.front.detect import may_be_an_archive
 from haizen.serving.records import Copy, Kept
 from haizen.sources.changes import MAX_FILES, files_under
-from haizen.sources.kinds import MODEL, PIPELINE, PYTHON, is_a_path, kind_for, split_python_source
+from haizen.sources.kinds import MODEL, PIPELINE, PYTHON, is_a_path, kind_for, kind_of, split_python_source
 from haizen.sources.locate import locate
 from haizen.sources.relative import files_named
 
@@ -53,6 +53,7 @@ def _copy_a_pipeline(order: CompileOrder, folder: Path) -> str:
     from haizen.pipelines import kept
     from haizen.platforms import graphs
 
+    check_nesting(order.output.count(kept.SUFFIX))
     original, files = graphs.file_of(order), folder / "files"
     is_alone = original.suffix.lower() == ".war" or not is_a_path(order.source)
     file = files / _copy(str(original), files, order, with_its_neighbours=not is_alone)
@@ -69,7 +70,8 @@ def _copy_a_pipeline(order: CompileOrder, folder: Path) -> str:
         is_within = all(
             Path(each).is_relative_to(files) and Path(each).exists() for each in files_named(step)
         )
-        if not step.source or (is_within and is_a_path(step.source)):
+        # A pipeline within it may have steps that lie elsewhere.
+        if not step.source or (is_within and is_a_path(step.source) and kind_of(step.source) is not PIPELINE):
             continue
         own, python = node.step.order(node.name), split_python_source(node.step.source)
         is_code = bool(python) and is_a_path(own.source) and kind_for(own) is PYTHON
@@ -80,8 +82,7 @@ def _copy_a_pipeline(order: CompileOrder, folder: Path) -> str:
             copy = write_copy(replace(own, output=str(steps / str(len(copies)))))
         copies[node.name] = Kept(str(len(copies)), node.step.alone(), copy)
         by_folder |= {Path(own.source).parent: copies[node.name]} if is_code else {}
-    if copies:
-        kept.write_index(file, copies)
+    kept.write_index(file, copies, graph, original.parent)
     python = split_python_source(order.source)
     return f"files/{file.name}{f':{python[1]}' if python and python[1] else ''}"
 

@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from haizen.codecs.yaml_text import parse_yaml
 from haizen.core.settings import CompileOrder
 from haizen.pipelines.graph import Graph, naming
@@ -39,4 +41,4 @@ def read_graph(file: Path, order: CompileOrder, scratch: Path) -> Graph:
         else:
             value = parse_yaml(file.read_bytes(), file.name)
             graph = read_konduit(value, file) if is_konduits(value) else read_definition(value, file)
-        return with_kept_steps(graph, file)
+        return with_kept_steps(replace(graph, folder=str(file.parent)), file)

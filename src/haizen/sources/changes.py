@@ -6,18 +6,14 @@ import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from haizen.codecs.yaml_text import parse_yaml
-from haizen.core.errors import BadInput
 from haizen.core.settings import CompileOrder
-from haizen.core.specs import PATH_KEYS
 from haizen.host.files import cache_key, home_folder
 from haizen.sources.kinds import YAML_SUFFIXES, is_a_path, split_python_source
-from haizen.sources.relative import file_in
+from haizen.sources.step_files import paths_of_steps
 
 CONTEXT_MARK = ".haizen-image"  # In a folder that `haizen image` wrote, perhaps beside the model.
 MAX_FILES = 20_000
 _DEPTH_WITHOUT_CODE = 2
-_KEYS_OF_FILES = (*PATH_KEYS, "script", "python_code_path", "model_loading_path")
 _CODE_AND_WEIGHTS = (
     ".py", "requirements.txt", ".haizen", ".onnx", ".pt", ".pt2", ".pth", ".safetensors", ".bin", ".pkl",
     ".joblib", ".npy", ".npz", ".pb", ".h5", ".keras", ".tflite",
@@ -42,21 +38,19 @@ def model_marks(order: CompileOrder, of_every_file: bool = False) -> Marks:
             continue
         is_a_graph = path.suffix.lower() in YAML_SUFFIXES
         folder = path.parent if python or is_a_graph else path
-        found |= _marks(_files_of_steps(path)) if is_a_graph else {}
+        found |= _marks(_files_of_steps(source))
         files = itertools.islice(files_under(folder), MAX_FILES) if folder.is_dir() else iter([path])
         is_code = bool(python or is_a_graph or order.run.command) and not of_every_file
         found |= _marks(each for each in files if not is_code or each.name.endswith(_CODE_AND_WEIGHTS))
     return found
 
 
-def _files_of_steps(graph: Path) -> Iterator[Path]:
-    """The pipeline's own file, and whatever its steps name, wherever that is."""
-    yield graph
-    with contextlib.suppress(OSError, ValueError, BadInput, LookupError, TypeError, AttributeError):
-        for step in parse_yaml(graph.read_bytes(), graph.name)["steps"].values():
-            for given in (step[key] for key in _KEYS_OF_FILES if isinstance(step.get(key), str)):
-                path = graph.parent / Path(file_in(given)).expanduser()
-                yield from itertools.islice(files_under(path), MAX_FILES) if path.is_dir() else [path]
+def _files_of_steps(source: str) -> Iterator[Path]:
+    """Wherever they are. The code beside a step's counts too, since it may be imported."""
+    for path in paths_of_steps(source):
+        yield from itertools.islice(files_under(path), MAX_FILES) if path.is_dir() else [path]
+        if path.suffix == ".py":
+            yield from (*path.parent.glob("*.py"), path.with_name("requirements.txt"))
 
 
 def files_under(root: Path) -> Iterator[Path]:
@@ -91,8 +85,8 @@ def _watched(source: str) -> Iterator[Path]:
     path = Path(python[0] if python else source).expanduser().absolute()
     if not path.is_dir():
         yield path
+    yield from _files_of_steps(source)
     if path.suffix.lower() in YAML_SUFFIXES:
-        yield from _files_of_steps(path)
         python = str(path), ""  # The code beside it counts, as it does beside a Python file.
     if python and path.exists():
         yield path.with_name("requirements.txt")

@@ -85,7 +85,8 @@ def _names_a_pipeline(file: str, name: str) -> bool:
     """A file that makes one also holds its functions, which can still be served by name."""
     with contextlib.suppress(OSError):
         code = Path(file).expanduser().read_bytes().removeprefix(b"\xef\xbb\xbf")
-        is_assigned = not name or re.search(rb"^%s\s*[:=]" % re.escape(name.encode()), code, re.MULTILINE)
+        assignment = rb"^%s\s*(:[^=\n]*)?=[\s(]*(haizen\.)?Pipeline\(" % re.escape(name.encode())
+        is_assigned = not name or re.search(assignment, code, re.MULTILINE)
         return bool(is_assigned and _MAKES_A_PIPELINE.search(code))
     return False
 

@@ -37,6 +37,14 @@ class Entry:
 
 
 def find_entry(module: ModuleType, name: str) -> Entry:
+    graphs = [
+        key for key, value in vars(module).items() if type(value).__module__ == "haizen.pipelines.builder"
+    ]
+    if graphs and name in ("", *graphs):
+        raise SetupError(
+            f"to serve its pipeline, write `{name or graphs[0]} = haizen.Pipeline(` in it, word for word; "
+            "to serve one of its functions, name that, as in FILE.py:NAME"
+        )
     name = name or _only_candidate(module)
     if not hasattr(module, name):
         raise SetupError(

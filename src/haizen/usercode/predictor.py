@@ -7,12 +7,14 @@ import sys
 import threading
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from haizen.core.errors import Cancelled, HaizenError, ModelError, SetupError
 from haizen.core.predictor import END_OF_STREAM, Call, Chunk, Description, Signature
 from haizen.host.tracebacks import print_user_traceback, summary
 from haizen.usercode.arguments import ArgumentReader, Arguments
+from haizen.usercode.detaching import detach
 from haizen.usercode.discover import LOADERS, Entry, find_entry
 from haizen.usercode.event_loop import EventLoop
 from haizen.usercode.hints import Reader, Schema, schema_of
@@ -25,17 +27,16 @@ _ASYNC_CONCURRENCY = 32
 class FunctionPredictor:
     def __init__(self, file: str, attribute: str, name: str) -> None:
         path = Path(file)
-        sys.path.insert(0, str(path.parent))
         self._loop: EventLoop | None = None
         self._starting_the_loop = threading.Lock()
         with blaming(path.name):
-            self._entry = entry = find_entry(import_file(path), attribute)
+            self._entry = entry = find_entry(self._import(path), attribute)
             reference, components = f"#/components/schemas/{name}.{{name}}", Schema()
             self._readers = {
                 p.name: self._reader_for(p.name, p.annotation, reference, components)
                 for p in entry.parameters
             }
-            self._function = self._load(entry)
+            self.function = self._load(entry)
         self._required = [each.name for each in entry.parameters if each.default is each.empty]
         self._arguments = Arguments(self._readers, self._required, entry.label)
         options, gives = entry.options, "stream" if entry.streams else "value"
@@ -50,6 +51,10 @@ class FunctionPredictor:
             retry="always" if options.retry else "never",
             schemas=self._schemas(reference, components),
         )
+
+    def _import(self, path: Path) -> ModuleType:
+        sys.path.insert(0, str(path.parent))
+        return import_file(path)
 
     def _reader_for(self, name: str, hint: Any, reference: str, components: Schema) -> ArgumentReader:
         return Reader(name, hint, reference, components)
@@ -85,7 +90,12 @@ class FunctionPredictor:
     def predict(self, calls: Sequence[Call], alone: bool) -> list[list[Any] | Exception]:
         if not self._entry.options.batch_size:
             (call,) = calls
-            return [[self._answer(call, arguments) for arguments in self._arguments.read(call)]]
+            own: list[Any] = []
+            for arguments in self._arguments.read(call):
+                if own:
+                    detach(own, -1, None)
+                own.append(self._answer(call, arguments))
+            return [own]
         results: list[list[Any] | Exception] = []
         work: list[tuple[Call, list[Any], Any]] = []
         for call in calls:
@@ -96,11 +106,14 @@ class FunctionPredictor:
             except HaizenError as error:
                 results.append(error)
         size = self.description.max_batch
-        for group in (work[start : start + size] for start in range(0, len(work), size)):
-            given = self._answer_batch(
-                [each[0] for each in group], [each[2] for each in group], len(calls) == 1
-            )
-            for (_, answers, _), answer in zip(group, given, strict=True):
+        for start in range(0, len(work), size):
+            group = work[start : start + size]
+            given = [
+                self._answer_batch([each[0] for each in group], [each[2] for each in group], len(calls) == 1)
+            ]
+            if start + size < len(work):
+                detach(given, 0, None)
+            for (_, answers, _), answer in zip(group, given[0], strict=True):
                 answers.append(answer)
         return results
 
@@ -113,7 +126,7 @@ class FunctionPredictor:
             if each.kind is each.POSITIONAL_ONLY
         ]
         with _as_the_models_failure():
-            answer = self._settle(self._function(*positional, **arguments), call.is_wanted)
+            answer = self._settle(self.function(*positional, **arguments), call.is_wanted)
             if not isinstance(answer, Iterator | AsyncIterator):
                 return answer
             chunks: list[Any] = []
@@ -131,7 +144,7 @@ class FunctionPredictor:
         if not is_wanted():
             raise Cancelled("the client left")
         with _as_the_models_failure(is_last_try):
-            answers = self._settle(self._function(inputs), is_wanted)
+            answers = self._settle(self.function(inputs), is_wanted)
         is_a_list = isinstance(answers, list | tuple) or getattr(answers, "ndim", 0) > 0
         if not is_a_list or len(answers) != len(inputs):
             given = f"{len(answers)} answers" if is_a_list else f"a {type(answers).__name__}"

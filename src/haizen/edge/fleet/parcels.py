@@ -19,8 +19,9 @@ from haizen.edge.group import from_folder
 from haizen.edge.http import address_of
 from haizen.host.files import cache_folder, sha256_of
 from haizen.host.quiet import say
+from haizen.sources.step_files import paths_of_steps
 
-_HAVE_NEIGHBOURS = (".py", ".onnx", ".yaml", ".yml")
+_HAVE_NEIGHBOURS = (".py", ".onnx")
 
 
 class Parcels:
@@ -36,7 +37,8 @@ class Parcels:
         path, partial = Path(from_folder(self._base, given)), self._folder / f".{os.getpid()}.partial"
         if not path.exists():
             raise SetupError(f"{path}: no such file or folder")
-        if path.suffix in _HAVE_NEIGHBOURS and path.is_file():
+        names_files = len(list(paths_of_steps(str(path)))) > 1
+        if (path.suffix in _HAVE_NEIGHBOURS or names_files) and path.is_file():
             if self._base.resolve().is_relative_to(path.parent.resolve()):
                 say(f"{given} travels alone; if it needs files beside it, give it a folder of its own")
             else:

@@ -42,6 +42,7 @@ class PythonStep(Struct, frozen=True):
 
 
 class ModelStep(Struct, frozen=True):
+    type: str
     model_loading_path: str
     input_names: tuple[str, ...] = ()
     output_names: tuple[str, ...] = ()
@@ -57,7 +58,9 @@ def is_konduits(value: Any) -> bool:
         return False
     steps = value["steps"].values() if isinstance(value.get("steps"), dict) else ()
     return (
-        "serving" in value or "pipeline" in value or any(isinstance(s, dict) and "type" in s for s in steps)
+        "serving" in value
+        or "pipeline" in value
+        or any(isinstance(s, dict) and "type" in s and not {"source", "script"} & s.keys() for s in steps)
     )
 
 
@@ -97,5 +100,7 @@ def step_in(value: Any) -> PythonStep | ModelStep:
         return strict.convert(keys, PythonStep)
     if kind not in _MODEL_TYPES:
         name = "SameDiff" if kind == "SAMEDIFF" else kind[:60]
-        raise SetupError(f"{name} steps are not supported; the types are PYTHON, {', '.join(_MODEL_TYPES)}")
-    return strict.convert(keys, ModelStep)
+        raise SetupError(
+            f"{name} steps are not supported; Konduit's types are PYTHON, {', '.join(_MODEL_TYPES)}"
+        )
+    return strict.convert(keys | {"type": kind}, ModelStep)

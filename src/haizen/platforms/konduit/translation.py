@@ -47,10 +47,10 @@ def read_konduit(value: dict[str, Any], file: Path) -> Graph:
                 nodes.append(_script(name, step, columns, file.parent))
                 columns = {each: quoted(name, each) for each in step.python_outputs}
             else:
-                is_of_rows = value["steps"].get(name, {}).get("type") == "PMML"
-                names = () if is_of_rows else step.output_names or _variables_of(following)
-                nodes.append(_model(name, step, columns, names, file.parent, is_of_rows))
-                columns = {each: quoted(name, each) for each in names} or {DEFAULT: quoted(name)}
+                nodes.append(_model(name, step, columns, _variables_of(following), file.parent))
+                columns = {each: quoted(name, each) for each in nodes[-1].output_names} or {
+                    DEFAULT: quoted(name)
+                }
     last = list(steps.values())[-1]
     outputs = columns if isinstance(last, PythonStep) or nodes[-1].output_names else columns[DEFAULT]
     about = {CONFIG_KEY: _as_its_server_told_it(serving, list(steps.values()))}
@@ -100,33 +100,42 @@ def _script(name: str, step: PythonStep, columns: Columns, folder: Path) -> Node
         "code": step.python_code or None,
         "inputs": {variable: _TYPES[kind] for variable, kind in step.python_inputs.items()},
         "outputs": {variable: _TYPES[kind] for variable, kind in step.python_outputs.items()},
-        "python_path": [_found(each, folder) for each in step.python_path.split(os.pathsep) if each],
     }
     source = _found(step.python_code_path, folder) if step.python_code_path else ""
     wired = Step(source=source, inputs=_matched(list(step.python_inputs), columns))
-    return Node(name=name, step=wired, prepare=f"{__name__}:prepare_script", settings=settings)
+    paths = tuple(_found(each, folder) for each in step.python_path.split(os.pathsep) if each)
+    return Node(
+        name=name, step=wired, prepare=f"{__name__}:prepare_script", settings=settings, import_paths=paths
+    )
 
 
 def prepare_script(node: Node, scratch: Path) -> Launch:
     arguments = node.settings | ({"file": node.step.source} if node.step.source else {})
+    arguments["python_path"] = list(node.import_paths)
     file, code = Path(arguments["file"]), arguments["code"]
     compile_script(code.encode() if code else file.read_bytes(), str(file))
     loader = "haizen.platforms.konduit.worker.script:KonduitScript"
     return Launch(loader, arguments, is_user_code=True, packages=packages_beside(file))
 
 
-def _model(
-    name: str, step: ModelStep, columns: Columns, outputs: tuple[str, ...], folder: Path, is_of_rows: bool
-) -> Node:
+def _model(name: str, step: ModelStep, columns: Columns, variables: tuple[str, ...], folder: Path) -> Node:
+    """`variables` are those of the script that follows it."""
+    source, is_of_rows = _found(step.model_loading_path, folder), step.type == "PMML"
+    # There a name chooses a node, which may lie within the graph. Elsewhere it is only a label.
+    names_are_nodes = step.type in ("TENSORFLOW", "ONNX")
     inputs: str | Columns = columns
-    if len(step.input_names) > 1:
+    if len(step.input_names) > 1 or (step.input_names and names_are_nodes):
         inputs = _matched(list(step.input_names), columns)
     elif step.input_names and step.input_names[0] in columns and not is_of_rows:
         inputs = columns[step.input_names[0]]
-    elif len(columns) == 1:  # A model's only input needs no name.
+    elif len(columns) == 1:
         inputs = next(iter(columns.values()))
-    source = _found(step.model_loading_path, folder)
-    return Node(name=name, step=Step(source=source, inputs=inputs), output_names=outputs)
+    return Node(
+        name=name,
+        step=Step(source=source, inputs=inputs),
+        output_names=() if is_of_rows else step.output_names or variables,
+        may_rename=not (step.output_names and names_are_nodes),
+    )
 
 
 def _as_its_server_told_it(serving: Serving, steps: list[PythonStep | ModelStep]) -> dict[str, Any]:

@@ -119,7 +119,7 @@ def _model(name: str, inputs: Any, given: _Settings, source_of: Callable[[str], 
 
 
 def prepare_function(node: Node, scratch: Path) -> Launch:
-    archive = Archive("its handler", node.settings["folder"], {"model": {}})
+    archive = Archive("the workflow", node.settings["folder"], {"model": {}})
     spec = spec_for(archive, node.name, node.settings["handler"])
     return launch_of(replace(spec, **node.settings.get("server", {})), "1.0", None)
 

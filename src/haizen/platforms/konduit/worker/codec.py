@@ -41,7 +41,7 @@ class KonduitCodec:
             kind, asked = asked, "json" if form == "json" else wire.usual_format(description)
         last = config["steps"][-1] if config else {}
         name = last["outputNames"][0] if last.get("@type") == "PythonStep" else None
-        return Call(signature, _instances(rows, signature), {}), functools.partial(
+        return Call(signature, _instances(rows, signature, form == "arrow"), {}), functools.partial(
             encode, Wanted(asked, kind, name)
         )
 
@@ -96,13 +96,14 @@ def _image(data: bytes, signature: Signature) -> bytes | Array:
     return np.asarray(ImageFile(data).upright()).transpose(2, 0, 1)[None, ::-1].astype(np.float32, order="C")
 
 
-def _instances(rows: list[Row], signature: Signature) -> list[Any]:
+def _instances(rows: list[Row], signature: Signature, is_a_table: bool) -> list[Any]:
     names = [each.name for each in signature.parameters] or [spec.name for spec in signature.inputs]
-    is_a_matrix = signature.takes == "tensors" or [each.takes for each in signature.parameters] == ["array"]
-    if is_a_matrix and len(names) == 1 and len(rows[0]) > 1 and names[0] not in rows[0]:
-        if any(row.keys() != rows[0].keys() for row in rows):
-            raise BadInput("every row must have the same columns")
-        rows = [{names[0]: [[row[column] for column in rows[0]] for row in rows]}]
+    takes_a_matrix = signature.takes == "tensors" or [each.takes for each in signature.parameters] == [
+        "array"
+    ]
+    # A table's columns have an order, which a JSON object's keys have not.
+    if is_a_table and takes_a_matrix and len(names) == 1 and names[0] not in rows[0]:
+        rows = [{names[0]: [list(row.values()) for row in rows]}]
     instances = []
     for position, row in enumerate(rows):
         try:

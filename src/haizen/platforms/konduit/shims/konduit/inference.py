@@ -1,7 +1,10 @@
 """The SDK's settings. Each step gives the keys that it has in a YAML file."""
 
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import Any, NoReturn
+
+from haizen.sources.kinds import is_a_path
 
 __all__ = [
     "ArrayConcatenationStep", "ImageLoadingStep", "InferenceConfiguration", "JsonExpanderTransformStep",
@@ -9,6 +12,10 @@ __all__ = [
     "PythonStep", "SavedModelConfig", "ServingConfig", "TensorDataTypesConfig", "TensorFlowConfig",
     "TransformProcessStep",
 ]  # fmt: skip
+
+
+def _absolute(path: str | None) -> str | None:
+    return path and (str(Path(path).expanduser().absolute()) if is_a_path(str(path)) else path)
 
 
 @dataclass
@@ -53,7 +60,12 @@ class PythonStep:
         if len(self.python_configs) != 1:
             raise ValueError(f"haizen runs a PythonStep of one config; this has {len(self.python_configs)}")
         ((name, config),) = self.python_configs.items()
-        return {"type": "PYTHON", "input_name": name, **asdict(config)}
+        return {
+            "type": "PYTHON",
+            "input_name": name,
+            **asdict(config),
+            "python_code_path": _absolute(config.python_code_path),
+        }
 
 
 @dataclass
@@ -118,7 +130,7 @@ class ModelStep:
             raise ValueError(f"a ModelStep runs the default signature, and not {saved.signature_key!r}")
         return {
             "type": model.model_type,
-            "model_loading_path": saved.saved_model_path or model.model_loading_path,
+            "model_loading_path": _absolute(saved.saved_model_path or model.model_loading_path),
             "input_names": self.input_names,
             "output_names": self.output_names,
         }
