@@ -379,8 +379,13 @@ LOW, HIGH = np.array([1, -2, 3]), np.array([2, 4, 9])
             lambda y: (y + 1) / 2 * [2, 4, 8] + [0, 0, 1],
         ),
         (normalizer("IMAGE_MIN_MAX", struct.pack(">3d", -1, 1, 255)), lambda x: x / 127.5 - 1, lambda y: y),
+        (
+            normalizer("STANDARDIZE", b"\1", LOW, [2, 1e-5, 0], HIGH, [1e-5, 0, 3]),
+            lambda x: (x - LOW) / [2, 1, 1],
+            lambda y: y * [1, 1, 3] + HIGH,
+        ),
     ],
-    ids=["standard", "standard with labels", "min-max with labels", "image"],
+    ids=["standard", "standard with labels", "min-max with labels", "image", "constant columns"],
 )
 def test_a_normalizer_becomes_part_of_the_graph(load, tmp_path, stored, before, after):
     for layer, x in ((dense(3, 3), ROWS), (lstm(3, 3), SEQUENCES)):

@@ -75,7 +75,10 @@ def _of_kind(kind: str, reader: Nd4jReader) -> Normalizer:
         first, second = (reader.array().ravel().astype(np.float64) for _ in range(2))
         if first.shape != second.shape:
             raise BadInput("its statistics differ in length")
-        spread = np.maximum(second - first if kind == "MIN_MAX" else second, _LEAST_SPREAD)
+        if kind == "MIN_MAX":
+            spread = np.maximum(second - first, _LEAST_SPREAD)
+        else:  # StandardizeStrategy takes a deviation this near to 0 for 1.
+            spread = np.where(second <= _LEAST_SPREAD, 1.0, second)
         return Scaling(first, spread, low, max(high, low + _LEAST_SPREAD))
 
     return Normalizer(kind, scaling(), scaling() if has_labels else None)
