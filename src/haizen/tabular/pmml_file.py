@@ -6,6 +6,7 @@ from xml.etree.ElementTree import Element, TreeBuilder
 from xml.parsers import expat
 
 from haizen.core.errors import SetupError
+from haizen.tabular.pmml_elements import ELEMENTS
 
 _NOT_MODELS = ("Header", "MiningBuildTask", "DataDictionary", "TransformationDictionary", "Extension")
 
@@ -17,6 +18,7 @@ class PmmlFile:
         self.root = _parse(path)
         if self.root.tag != "PMML":
             raise SetupError(f"it is not PMML: its root element is <{self.root.tag[:60]}>")
+        _check_elements(self.root)
         self.fields = {each.get("name", ""): each for each in self.root.iterfind("DataDictionary/DataField")}
         models = [each for each in self.root if each.tag not in _NOT_MODELS]
         if len(models) != 1:
@@ -52,6 +54,19 @@ class PmmlFile:
     def categories(self, name: str) -> tuple[str, ...]:
         values = self.fields[name].iterfind("Value")
         return tuple(each.get("value", "") for each in values if each.get("property", "valid") == "valid")
+
+
+def _check_elements(root: Element) -> None:
+    """pypmml skips an element that it does not know, and scores what is left."""
+    parents = [root]
+    for parent in parents:
+        for child in parent:
+            if child.tag not in ELEMENTS:
+                raise SetupError(
+                    f"its <{parent.tag}> has a <{child.tag[:60]}>, which PMML 4.4 does not define"
+                )
+            if child.tag != "Extension" and (parent.tag, child.tag) != ("InlineTable", "row"):
+                parents.append(child)
 
 
 def _is_within(value: float, interval: Element) -> bool:
