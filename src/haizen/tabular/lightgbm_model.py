@@ -1,12 +1,14 @@
 """LightGBM's models: their columns, their answers and their trees."""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import lightgbm
 import numpy as np
 
+from haizen.codecs.text import preview
 from haizen.core.columns import Column
 from haizen.core.errors import SetupError, one_line
 from haizen.core.tensors import Array
@@ -43,6 +45,7 @@ class LightgbmModel(Booster):
         objective = found[1] if (found := re.search(r"^objective=(\w+)", text, re.MULTILINE)) else ""
         classes = booster.num_model_per_iteration() * objective.startswith("multiclass")
         super().__init__(model, _columns(booster, text), 2 if objective == "binary" else classes)
+        self.notes = _check_categories(self.columns, text)
 
     def _predict(self, matrix: Array) -> Array:
         return np.asarray(self.model.predict(matrix, num_threads=1))
@@ -69,6 +72,34 @@ def _columns(booster: Any, text: str) -> list[Column]:
         plain = tuple(each.item() if isinstance(each, np.generic) else each for each in categories)
         columns[place] = Column(names[place], kind_of(plain), plain)
     return columns
+
+
+def _check_categories(columns: Sequence[Column], text: str) -> tuple[str, ...]:
+    """Returns notes. With `categorical_feature` given, the pandas categories may be another column's.
+
+    What a column held tells: "-1:0:2:1" lists a categorical one's codes, and "[0:2]" is any other's range.
+    """
+    found = re.search(r"^feature_infos=(.*)", text, re.MULTILINE)
+    held, doubts = found[1].split() if found else [], []
+    for place, (column, own) in enumerate(zip(columns, held, strict=False)):
+        if not column.categories:
+            continue
+        last = len(column.categories) - 1
+        top = max(map(int, own.split(":"))) if re.fullmatch(r"[-\d:]+", own) else None
+        rivals = [columns[n].title(n) for n, each in enumerate(held) if each == f"[0:{last}]"]
+        if top is not None and (top > last or (top < last and rivals)):
+            raise SetupError(
+                f"the pandas categories {preview(list(column.categories))} do not fit {column.title(place)}, "
+                "and LightGBM does not record whose they are; make each categorical feature an unordered "
+                "category, and each category a categorical feature"
+            )
+        if rivals:
+            doubts.append(f"those of {column.title(place)} would also fit {rivals[0]}")
+    note = (
+        f"LightGBM does not record whose its pandas categories are, and {'; '.join(doubts[:5])}. Answers are "
+        "wrong if it was trained with a categorical_feature that left out a pandas category."
+    )
+    return (note,) if doubts else ()
 
 
 def ensemble_of(model: Any) -> Ensemble:
