@@ -38,7 +38,7 @@ class Checker:
     def __init__(self, estimator: Estimator, converted: Converted, graph: GraphScorer) -> None:
         self._estimator, self._converted, self._graph = estimator, converted, graph
         self._columns: Sequence[Column] = graph.columns
-        is_rough = converted.ensemble and converted.ensemble.sums_in_float32
+        is_rough = estimator.float32_columns or (converted.ensemble and converted.ensemble.sums_in_float32)
         self._tolerance = _FLOAT32_TOLERANCE if is_rough else _TOLERANCE
         self._count = 0
 

@@ -22,8 +22,9 @@ from haizen.core.tensors import TensorSpec
 from haizen.tabular.formats import PFA, PICKLE, PMML, Format
 from haizen.tabular.graph_scorer import GraphScorer
 from haizen.tabular.original import NotConvertible, Original
-from haizen.tabular.samples import read_samples
-from haizen.tabular.survey import Survey, survey
+from haizen.tabular.probes import random_rows
+from haizen.tabular.samples import float_types, read_samples
+from haizen.tabular.survey import REFUSALS, Survey, survey
 from haizen.tasks.config import Classes, Coverage, RowsConfig
 
 if TYPE_CHECKING:
@@ -44,17 +45,21 @@ def compile_rows(name: str, path: Path, kind: Format, sample_files: Sequence[Pat
     (folder / bundle.SOURCE_FOLDER).mkdir()
     original = kind.open(shutil.copyfile(path, folder / stored))
     samples = read_samples(sample_files, original.columns)
+    float32_columns, of_its_type = _settle_type(original, sample_files) if kind is PICKLE else ((), [])
     found = survey(original, samples)
     if found.columns != original.columns:
         samples = read_samples(sample_files, found.columns)
     _check_it_answers(original, samples)
+    notes = list(original.notes)
+    if not found.rows and not original.scores_rows_apart:
+        notes += _check_some_probe_passes(original)
     layout = Layout(wide=False, max_batch=_MAX_BATCH if found.rows_are_independent else 1)
     own = _timed(
         Candidate(Build(original.library, "reference", stored), "chosen", layout=layout),
         original.score,
         found,
     )
-    notes, proof, candidates = list(original.notes), None, [replace(own, reason="it is served as it is")]
+    proof, candidates = None, [replace(own, reason="it is served as it is")]
     if kind not in (PMML, PFA):
         try:
             graph, proof = _proven_graph(original, found, samples, folder)
@@ -69,6 +74,7 @@ def compile_rows(name: str, path: Path, kind: Format, sample_files: Sequence[Pat
             spare = replace(own, outcome="passed", reason="the graph needs no library")
             candidates = [_timed(chosen, graph.score, found), spare]
             notes += [proof.summary, *_uncovered(proof.coverage, original.library)]
+    notes += of_its_type
     if not proof and kind is PICKLE:
         notes.append(
             f"The bundle holds the pickle, so opening it runs code and needs the {original.extra} extra."
@@ -83,6 +89,7 @@ def compile_rows(name: str, path: Path, kind: Format, sample_files: Sequence[Pat
         stored,
         original.extra,
         proof.coverage if proof else None,
+        float32_columns,
     )
     model = Model(
         name,
@@ -108,6 +115,36 @@ def _signature(found: Survey) -> Signature:
     )
 
 
+def _settle_type(original: Original, sample_files: Sequence[Path]) -> tuple[tuple[int, ...], list[str]]:
+    from haizen.tabular.boosters import Booster
+    from haizen.tabular.estimator import Estimator
+    from haizen.tabular.fitted_type import settle_type
+
+    assert isinstance(original, Estimator)
+    # A booster alone compares the numbers as they come.
+    notes = [] if isinstance(original, Booster) else settle_type(original, float_types(sample_files))
+    return tuple(sorted(original.float32_columns)), notes
+
+
+def _check_some_probe_passes(original: Original) -> list[str]:
+    """Returns notes for the report."""
+    cause = ""
+    for row in random_rows(original.columns, 32):
+        try:
+            original.score([row])
+        except REFUSALS as error:
+            cause = one_line(error, 240)
+        else:
+            return []
+    if not cause:
+        return []
+    advice = "--samples gives it real rows to try"
+    if any(each.is_used and each.kind == "value" for each in original.columns):
+        # No row can be made up for a column of unknown kind, so failing one says nothing of the model.
+        return [f"It has not been seen to answer: made-up rows do not fit its columns ({cause}); {advice}."]
+    raise SetupError(f"it fails on every row that was tried ({cause}); {advice}")
+
+
 def _check_it_answers(original: Original, samples: Sequence[Row]) -> None:
     try:
         if samples:
@@ -127,6 +164,8 @@ def _proven_graph(
     try:
         with warnings.catch_warnings(action="ignore"):
             converted = convert(original)
+            if not found.rows:
+                raise NotConvertible("it refuses most made-up rows, so no graph can be checked")
             if found.answer == "value" or not found.rows_are_independent:
                 raise NotConvertible("its answers are not numbers that depend on one row alone")
             (folder / bundle.GRAPH_FILE).write_bytes(converted.graph.SerializeToString())

@@ -1,8 +1,10 @@
 """A fitted object with scikit-learn's methods, as a model of rows."""
 
+import re
 import warnings
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -18,6 +20,8 @@ from haizen.core.errors import BadInput, ModelError, SetupError, one_line
 from haizen.core.tensors import Array
 from haizen.tabular.estimator_columns import ColumnSurvey
 from haizen.tabular.original import Ranked
+from haizen.tabular.probes import random_rows, with_value
+from haizen.tabular.survey import try_scoring
 
 _CLUSTERS = ("clusterer", "outlier_detector", "density_estimator")
 
@@ -26,6 +30,8 @@ class Estimator:
     library, extra = "scikit-learn", "sklearn"
     scores_rows_apart = False
     notes: tuple[str, ...] = ()
+    float32_columns: frozenset[int] = frozenset()  # `fitted_type` finds them.
+    _spellings: Mapping[int, type] = {}
 
     def __init__(self, model: Any) -> None:
         self.model = model
@@ -38,6 +44,23 @@ class Estimator:
         last = steps_of(model)[-1]
         if getattr(last, "n_jobs", None) and type(last).__module__.startswith("sklearn."):
             last.n_jobs = 1  # Or each request would start a pool of threads.
+        self._settle_digits()
+
+    def _settle_digits(self) -> None:
+        """Behind code, an encoder's "7" may have come as "7", 7 or 7.0, and only one of them finds it."""
+        hidden = self._survey.hidden_categories
+        digits = {place: kind for place, each in hidden.items() if (kind := _spelling(each))}
+        if not digits:
+            return
+        row = random_rows(self.columns, 1, [1.0], is_signed=False)[0]
+        row = tuple(hidden[place][0] if place in hidden else value for place, value in enumerate(row))
+        self._spellings, takes_text = digits, bool(try_scoring(self, [row]))
+        self.columns = tuple(
+            replace(column, kind="text")
+            if place in digits and takes_text and not try_scoring(self, [with_value(row, place, 1)])
+            else column
+            for place, column in enumerate(self.columns)
+        )
 
     def _answer_and_labels(self) -> tuple[Answer, tuple[str, ...]]:
         model = self.model
@@ -56,7 +79,14 @@ class Estimator:
             return [row[0] for row in rows]
         if all(column.kind not in ("text", "value") for column in columns):
             table = np.array(rows, np.float64)
-            return pd.DataFrame(table, columns=[c.name for c in columns]) if columns[0].name else table
+            narrow = sorted(self.float32_columns)
+            if columns[0].name:
+                frame = pd.DataFrame(table, columns=[c.name for c in columns])
+                return frame.astype({columns[n].name: np.float32 for n in narrow}) if narrow else frame
+            table[:, narrow] = table[:, narrow].astype(np.float32)
+            others = [c for n, c in enumerate(columns) if c.is_used and n not in self.float32_columns]
+            is_narrow = narrow and all(c.kind == "number" and c.categories for c in others)
+            return table.astype(np.float32) if is_narrow else table
         series = {}
         for position, (column, values) in enumerate(zip(columns, zip(*rows, strict=True), strict=True)):
             missing = None if position in self._survey.missing_as_none else np.nan
@@ -65,12 +95,18 @@ class Estimator:
                 filled = filled.infer_objects()
             elif column.kind != "text":
                 filled = filled.astype(np.float64)
+            if position in self.float32_columns and filled.dtype.kind in "if":
+                filled = filled.astype(np.float32)
             series[column.name or position] = filled
         frame = pd.DataFrame(series)
-        return frame if columns[0].name else frame.to_numpy(object)
+        if columns[0].name:
+            return frame
+        return frame.to_numpy(np.float32 if (frame.dtypes == np.float32).all() else object)
 
     def score(self, rows: Sequence[Row]) -> list[Any]:
         """A column of unknown kind has its values' type, so only rows of the same types share a table."""
+        for place, kind in self._spellings.items():
+            rows = [with_value(row, place, _spelled(row[place], kind)) for row in rows]
         unknown = [position for position, each in enumerate(self.columns) if each.kind == "value"]
         groups: dict[tuple[type, ...], list[int]] = defaultdict(list)
         for number, row in enumerate(rows):
@@ -109,6 +145,19 @@ class Estimator:
             margins = dense(model.decision_function(features))
             return np.column_stack([-margins, margins]) if margins.ndim == 1 else margins
         return np.eye(count)[best]
+
+
+def _spelling(categories: Sequence[Any]) -> type | None:
+    """int or float, if some of the categories are such numbers as text."""
+    texts = [each for each in categories if isinstance(each, str)]
+    if any(re.fullmatch(r"-?\d+\.0", each) for each in texts):
+        return float
+    return int if any(re.fullmatch(r"-?\d+", each) for each in texts) else None
+
+
+def _spelled(value: Any, kind: type) -> Any:
+    is_whole = type(value) in (int, float) and abs(value) < 2**53 and value == int(value)
+    return kind(value) if is_whole else value
 
 
 def steps_of(model: Any) -> list[Any]:

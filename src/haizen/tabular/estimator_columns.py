@@ -1,7 +1,7 @@
 """Find an estimator's columns, and their kinds, from the steps that read them first."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -23,6 +23,8 @@ _LIBRARIES = ("sklearn.", "xgboost.", "lightgbm.")
 class ColumnSurvey:
     def __init__(self, model: Any) -> None:
         self.missing_as_none: set[int] = set()  # Where it was fitted with None, which is not NaN to it.
+        # Of columns of unknown kind, what an encoder has that reads them, or their like, after other steps.
+        self.hidden_categories: dict[int, list[Any]] = {}
         first = _first_reader(model)
         self.takes_a_list = isinstance(first, (*_VECTORIZERS, DictVectorizer))
         if self.takes_a_list:
@@ -41,6 +43,13 @@ class ColumnSurvey:
         self._found = [Column(str(name), "value", is_used=False) for name in names]
         self._visit([model], range(count))
         self.columns = tuple(self._found)
+        by_name = dict(_named_categories(model))
+        self.hidden_categories = {
+            place: categories
+            for place, column in enumerate(self.columns)
+            if column.kind == "value" and column.is_used and not column.categories
+            if (categories := self.hidden_categories.get(place) or by_name.get(column.name))
+        }
 
     def _visit(self, steps: Sequence[Any], places: Sequence[int]) -> None:
         """The first of `steps` reads the columns at `places`, and the others read what it gives."""
@@ -57,6 +66,8 @@ class ColumnSurvey:
             later = [] if all(map(_reads_numbers, rest)) else [object()]
             for part, chosen in parts_of(step):
                 self._visit([part, *later], [places[each] for each in chosen])
+            if rest and _has_own_categories(rest[0]):
+                self._visit_passed_through(step, rest[0], places)
         elif isinstance(step, SimpleImputer):
             self._visit_imputer(step, rest, places)
         elif isinstance(step, _VECTORIZERS):
@@ -64,7 +75,7 @@ class ColumnSurvey:
         elif len(getattr(step, "categories_", ())) == len(places):
             for place, categories in zip(places, step.categories_, strict=True):
                 self._add_categories(place, categories.tolist())
-        elif type(step).__name__.startswith("HistGradientBoosting") and step.is_categorical_ is not None:
+        elif _has_own_categories(step):
             self._mark(places, "number")
             coded = [place for place, is_coded in zip(places, step.is_categorical_, strict=True) if is_coded]
             self._visit([step._preprocessor.named_transformers_["encoder"]], coded)
@@ -73,6 +84,18 @@ class ColumnSurvey:
                 self._visit([member], places)
         else:
             self._mark(places, "number" if _reads_numbers(step) else "value")
+            if rest and len(getattr(rest[0], "categories_", ())) == len(places):
+                for place, categories in zip(places, rest[0].categories_, strict=True):
+                    self.hidden_categories[place] = categories.tolist()
+
+    def _visit_passed_through(self, transformer: Any, booster: Any, places: Sequence[int]) -> None:
+        encoder = booster._preprocessor.named_transformers_["encoder"]
+        coded = dict(zip(np.flatnonzero(booster.is_categorical_).tolist(), encoder.categories_, strict=True))
+        for name, part, _ in transformer.transformers_:
+            chosen = transformer._transformer_to_input_indices[name] if is_passthrough(part) else ()
+            for output, each in enumerate(chosen, transformer.output_indices_[name].start):
+                if output in coded:
+                    self._add_categories(places[each], coded[output].tolist())
 
     def _visit_imputer(self, step: Any, rest: Sequence[Any], places: Sequence[int]) -> None:
         if step.missing_values is None:
@@ -94,6 +117,11 @@ class ColumnSurvey:
             self.missing_as_none.add(place)
         plain = [each.item() if isinstance(each, np.generic) else each for each in given]
         listed = [each for each in plain if isinstance(each, str | int | float) and each == each]
+        if any(isinstance(each, int) and abs(each) >= 2**53 for each in listed):
+            raise SetupError(
+                f"{self._found[place].title(place)} has whole numbers of 2^53 or more as categories, "
+                "which float64 cannot tell apart; fit it with them as text"
+            )
         categories = tuple(dict.fromkeys([*self._found[place].categories, *listed]))
         self._found[place] = Column(self._found[place].name, kind_of(categories), categories)
 
@@ -116,6 +144,27 @@ def parts_of(transformer: Any) -> list[tuple[Any, list[int]]]:
         for name, part, _ in transformer.transformers_
         if part != "drop" and len(chosen[name])
     ]
+
+
+def _has_own_categories(step: Any) -> bool:
+    return type(step).__name__.startswith("HistGradientBoosting") and step.is_categorical_ is not None
+
+
+def _named_categories(step: Any) -> Iterator[tuple[str, list[Any]]]:
+    """Of every encoder within it that knows its columns' names."""
+    if isinstance(step, Pipeline):
+        inner = [each for _, each in step.steps]
+    elif isinstance(step, ColumnTransformer):
+        inner = [part for part, _ in parts_of(step)]
+    else:
+        inner = _members(step)
+    for each in inner:
+        yield from _named_categories(each)
+    # After an imputer, only the pipeline has the names.
+    last = inner[-1] if isinstance(step, Pipeline) else step
+    names, found = getattr(step, "feature_names_in_", ()), getattr(last, "categories_", ())
+    if len(names) == len(found):
+        yield from zip(names, (each.tolist() for each in found), strict=True)
 
 
 def _members(step: Any) -> list[Any]:

@@ -57,7 +57,11 @@ class RowsPredictor:
 
     def _original(self) -> Original:
         if not self._opened:
-            self._opened = FORMATS[self._config.format].open(self._folder / self._config.original)
+            opened: Any = FORMATS[self._config.format].open(self._folder / self._config.original)
+            if self._config.float32_columns:  # Only an estimator has any.
+                opened.float32_columns = frozenset(self._config.float32_columns)
+            self._opened = opened
+        assert self._opened
         return self._opened
 
     def predict(self, calls: Sequence[Call], alone: bool) -> list[list[Any] | Exception]:

@@ -3,6 +3,9 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
+
+from haizen.codecs.arrays import read_numpy
 from haizen.codecs.for_rows import read_body
 from haizen.codecs.row_csv import read_rows
 from haizen.codecs.row_values import Columns, each_row, to_row
@@ -22,6 +25,12 @@ def read_samples(paths: Sequence[Path], columns: Columns) -> list[Row]:
         except HaizenError as error:
             raise SetupError(f"--samples: {path.name}: {error}") from None
     return rows[:: len(rows) // _MAX_SAMPLES + 1]
+
+
+def float_types(paths: Sequence[Path]) -> set[str]:
+    """Those of the .npy files, once `read_samples` has accepted them."""
+    arrays = [read_numpy(path.read_bytes()) for path in paths if path.suffix.lower() == ".npy"]
+    return {each.dtype.name for each in arrays if isinstance(each, np.ndarray) and each.dtype.kind == "f"}
 
 
 def _rows_in(path: Path, columns: Columns) -> list[Row]:

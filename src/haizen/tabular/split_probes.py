@@ -17,7 +17,7 @@ _LARGEST = 1e37  # A threshold beyond this only parts the missing from the rest.
 
 
 @dataclass(frozen=True)
-class _Source:
+class Source:
     """A feature is `slope` times one column, plus `intercept`."""
 
     column: int
@@ -45,7 +45,7 @@ def split_probes(
     """`transform` gives the features that the trees read, unless those are the columns themselves."""
     numeric = [n for n, c in enumerate(columns) if c.is_used and c.kind == "number" and not c.categories]
     used = {int(feature) for tree in ensemble.trees for feature in np.unique(tree.feature[tree.splits()])}
-    sources = _trace(transform, usual[0], numeric, used) if transform else {n: _Source(n) for n in numeric}
+    sources = trace(transform, usual[0], numeric, used) if transform else {n: Source(n) for n in numeric}
     splits = [tree.splits()[np.isin(tree.feature[tree.splits()], list(sources))] for tree in ensemble.trees]
     owners = np.repeat(np.arange(len(splits)), list(map(len, splits)))
     nodes, count = np.concatenate(splits), min(_MAX_SPLITS, max(_MAX_CELLS // len(columns), 200))
@@ -65,11 +65,11 @@ def split_probes(
     return SplitProbes(rows, with_missing, len(chosen), len(nodes))
 
 
-def _trace(
+def trace(
     transform: Callable[[Sequence[Row]], Array], row: Row, numeric: Sequence[int], used: set[int]
-) -> dict[int, _Source]:
+) -> dict[int, Source]:
     """The features that no number changes come from categories, all of which are tried anyway."""
-    sources: dict[int, _Source] = {}
+    sources: dict[int, Source] = {}
     points = (0.0, _FAR, -_FAR, 3.0)
     found = transform([with_value(row, column, value) for column in numeric for value in points] or [row])
     for number, column in enumerate(numeric):
@@ -77,7 +77,7 @@ def _trace(
         changing = (features != features[0]).any(axis=0) & ~np.isnan(features).all(axis=0)
         for feature in used.intersection(np.flatnonzero(changing).tolist()):
             seen = features[:, feature]
-            source = _Source(column, (seen[1] - seen[2]) / (2 * _FAR), seen[0])
+            source = Source(column, (seen[1] - seen[2]) / (2 * _FAR), seen[0])
             line = source.slope * np.array(points) + source.intercept
             if feature in sources or not source.slope or not np.allclose(seen, line, rtol=1e-6):
                 raise NotConvertible(
@@ -93,7 +93,7 @@ def _parents(tree: Tree) -> Array:
     return parents
 
 
-def _reaching(tree: Tree, parents: Array, node: int, sources: dict[int, _Source], row: Row) -> Row:
+def _reaching(tree: Tree, parents: Array, node: int, sources: dict[int, Source], row: Row) -> Row:
     """Of the splits on one column above a node, the nearest is the narrowest."""
     values, settled = list(row), set[int]()
     while node:
@@ -106,7 +106,7 @@ def _reaching(tree: Tree, parents: Array, node: int, sources: dict[int, _Source]
     return tuple(values)
 
 
-def _around(threshold: float, source: _Source) -> list[float]:
+def _around(threshold: float, source: Source) -> list[float]:
     """The threshold, the float32 numbers next to it, and the points at which rounding to those turns."""
     near = np.float32(threshold)
     singles = np.array([np.nextafter(near, -np.inf), near, np.nextafter(near, np.inf)], np.float64)

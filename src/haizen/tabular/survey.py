@@ -12,6 +12,7 @@ from haizen.tabular.original import Original, Ranked
 from haizen.tabular.probes import random_rows, unseen_value, with_value
 
 _ROWS = 8
+REFUSALS = (HaizenError, ArithmeticError, AttributeError, LookupError)
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,10 @@ def survey(original: Original, samples: Sequence[Row]) -> Survey:
     for rows in (samples[:_ROWS], random_rows(columns, _ROWS, [1.0], is_signed=False)):
         if rows and (answers := try_scoring(original, rows)):
             break
+        if not original.scores_rows_apart:
+            rows = [row for row in rows if try_scoring(original, [row])]
+            if rows and (answers := try_scoring(original, rows)):
+                break
     else:
         return Survey(columns, original.answer, rows_are_independent=original.scores_rows_apart)
     if original.scores_rows_apart:
@@ -40,7 +45,7 @@ def survey(original: Original, samples: Sequence[Row]) -> Survey:
 def try_scoring(original: Original, rows: Sequence[Row]) -> list[Any] | None:
     try:
         return original.score(rows)
-    except (HaizenError, ArithmeticError, AttributeError, LookupError):
+    except REFUSALS:
         return None
 
 

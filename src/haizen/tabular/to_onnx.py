@@ -52,8 +52,10 @@ def convert(estimator: Estimator) -> Converted:
     free = (c for c in columns if c.is_used and c.kind in ("text", "value") and not c.categories)
     if not columns or any(free):
         raise NotConvertible("it takes free text or values of any kind, which made-up rows cannot cover")
-    graph, ensemble = Graph(), _ensemble_of(steps[-1])
+    graph, ensemble = Graph(), ensemble_of(steps[-1])
     before = steps[:-1] if ensemble else steps
+    if ensemble and before and estimator.float32_columns:
+        raise NotConvertible("its trees read what was computed in float32, and the graph has float64")
     coded = [None] * len(columns) if isinstance(estimator, Booster) else list(columns)
     matrix = _add_steps(graph, before, INPUT, coded, estimator.answer != "numbers" and not ensemble)
     if ensemble:
@@ -69,7 +71,7 @@ def _check_it_is_known(step: Any) -> None:
         raise NotConvertible(f"its {type(step).__name__} is Python code")
 
 
-def _ensemble_of(model: Any) -> Ensemble | None:
+def ensemble_of(model: Any) -> Ensemble | None:
     if type(model).__module__.startswith("xgboost."):
         from haizen.tabular import xgboost_model
 

@@ -116,6 +116,7 @@ class RowsConfig(Struct, frozen=True, tag="rows"):
     original: str  # Its file, if the bundle has it.
     extra: str  # Of haizen's, which that file needs.
     coverage: Coverage | None  # None if there is no graph.
+    float32_columns: tuple[int, ...] = ()  # Those that the original is given as float32.
 
 
 class TensorsConfig(Struct, frozen=True, tag="tensors"):
