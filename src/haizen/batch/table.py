@@ -9,7 +9,7 @@ from typing import IO, Any
 
 from haizen.batch.wire import Start
 from haizen.codecs.cells import has_decimal_comma, is_number, is_words, read_cell, read_number, read_value
-from haizen.codecs.row_csv import is_a_header
+from haizen.codecs.row_csv import is_a_header, may_be_names, skips_spaces
 from haizen.codecs.row_values import name_like, places_by_name, places_by_position, row_of
 from haizen.codecs.text import preview
 from haizen.core.errors import BadInput, SetupError, one_line
@@ -107,8 +107,11 @@ class Table:
 
     def _all_rows(self) -> Iterator[list[str]]:
         with self._opener() as file:
-            lines = itertools.islice(file, self._skipped, None)
-            reader, line = csv.reader(lines, delimiter=self._delimiter, strict=True, skipinitialspace=True), 1
+            lines: Iterator[str] = itertools.islice(file, self._skipped, None)
+            first = next(lines, "")
+            is_padded = skips_spaces(first, self._delimiter, self._signature.columns)
+            lines, line = itertools.chain([first], lines), 1
+            reader = csv.reader(lines, delimiter=self._delimiter, strict=True, skipinitialspace=is_padded)
             try:
                 for row in reader:
                     "".join(row).encode()
@@ -143,7 +146,7 @@ class Table:
 
     def _is_wordy(self, row: list[str]) -> bool:
         """To a model of rows, NA and TRUE are values."""
-        has_words = self._signature.takes != "rows" or any(map(is_words, row))
+        has_words = self._signature.takes != "rows" or (any(map(is_words, row)) and may_be_names(row))
         return has_words and not any(is_number(cell.strip()) for cell in row)
 
     def _has_header(self, sample: list[list[str]], columns: Sequence[str]) -> bool:

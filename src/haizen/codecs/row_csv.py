@@ -1,13 +1,16 @@
 """Rows from a CSV body. No line is skipped on a guess, since answers are paired with rows by their order."""
 
+import contextlib
 import csv
 import functools
 import io
+import itertools
 import re
 from collections.abc import Sequence
 
 from haizen.codecs.cells import has_decimal_comma, is_words, read_cell
 from haizen.codecs.row_values import Columns, name_like, places_by_name, places_by_position, row_of
+from haizen.codecs.text import preview
 from haizen.core.columns import Column, Row
 from haizen.core.errors import BadInput, TooLarge, one_line
 from haizen.core.settings import MAX_ROWS
@@ -15,6 +18,10 @@ from haizen.core.settings import MAX_ROWS
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"
 _EXCELS_HINT = re.compile(r'"?sep=(.)"?[\r\n]+')
+_LIKELY_HEADERS = frozenset(
+    ("0", "body", "comment", "content", "description", "document", "input", "message", "review", "sentence",
+     "texts", "title", "tweet")
+)  # fmt: skip
 _WHOLE_VALUE = (Column("", "value"),)
 
 _Line = tuple[int, list[str]]  # Its number, and its cells.
@@ -25,7 +32,10 @@ def read_rows(text: str, columns: Columns, ignores_others: bool = False) -> list
     columns = columns or _WHOLE_VALUE
     hint = _EXCELS_HINT.match(text)
     delimiter = hint[1] if hint else _delimiter_of(text, columns)
-    lines = _lines(text, delimiter, skipped=bool(hint))
+    is_padded = skips_spaces(_first_line(text[hint.end() :] if hint else text), delimiter, columns)
+    lines = _lines(text, delimiter, bool(hint), is_padded)
+    if delimiter == _NO_DELIMITER:
+        _check_it_is_a_list(text, [cells[0] for _, cells in lines[:2] if cells], columns[0])
     first, width = lines[0][1], _width(lines, columns)
     if is_a_header(first[:width], columns):
         places = _places_under(first[:width], columns, ignores_others)
@@ -59,9 +69,41 @@ def read_rows(text: str, columns: Columns, ignores_others: bool = False) -> list
     return rows
 
 
+def _first_line(text: str) -> str:
+    return re.split("[\r\n]", text.lstrip("\r\n")[:100_000], maxsplit=1)[0]
+
+
+def skips_spaces(first_line: str, delimiter: str, columns: Columns) -> bool:
+    """Whether the spaces that open a cell are padding, and not part of its value."""
+    if any(isinstance(each, str) and each[:1] == " " for column in columns for each in column.categories):
+        return False
+    is_padded = 0 < first_line.count(delimiter) == first_line.count(f"{delimiter} ")
+    return is_padded or not any(
+        c.is_used and c.kind in ("text", "value") and not c.categories for c in columns
+    )
+
+
+def _check_it_is_a_list(text: str, first: list[str], column: Column) -> None:
+    """Of texts, with no header. A table's lines, or a header, would be scored as texts too."""
+    if len(first) < 2 or first[0] in column.codes:
+        return
+    wanted = f"one column under the header {column.name!r}" if column.name else "one column with no header"
+    if first[0].strip().casefold() in _LIKELY_HEADERS:
+        raise BadInput(f"CSV line 1: {preview(first[0])} may be a header or a text; send {wanted}")
+    for delimiter in _DELIMITERS:
+        with contextlib.suppress(csv.Error):
+            reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter)
+            widths = [len(cells) for cells in itertools.islice(filter(None, reader), 200)]
+            if widths[0] > 1 and 2 * widths.count(widths[0]) > len(widths):
+                raise BadInput(
+                    f"the CSV body has {widths[0]} columns, and the model takes one text; send {wanted}, "
+                    f"and quote each text that holds {delimiter!r}"
+                )
+
+
 def _delimiter_of(text: str, columns: Columns) -> str:
     """The one that gives the first line as many cells as the model has columns, or else any that it has."""
-    first = re.split("[\r\n]", text.lstrip("\r\n")[:100_000], maxsplit=1)[0]
+    first = _first_line(text)
     is_of_one_text = len(columns) == 1 and columns[0].kind == "text"
     if is_of_one_text and not is_a_header(re.split(f'["{_DELIMITERS}]', first), columns):
         return _NO_DELIMITER  # A list of texts need not quote its commas.
@@ -74,10 +116,10 @@ def _delimiter_of(text: str, columns: Columns) -> str:
     return best if widths[best := max(_DELIMITERS, key=fit)] > 1 else ","
 
 
-def _lines(text: str, delimiter: str, skipped: int) -> list[_Line]:
+def _lines(text: str, delimiter: str, skipped: int, is_padded: bool) -> list[_Line]:
     """Without the blank ones at either end."""
     reader = csv.reader(
-        io.StringIO(text, newline=""), delimiter=delimiter, strict=True, skipinitialspace=True
+        io.StringIO(text, newline=""), delimiter=delimiter, strict=True, skipinitialspace=is_padded
     )
     lines: list[_Line] = []
     number = 1
@@ -117,7 +159,13 @@ def is_a_header(cells: list[str], columns: Columns) -> bool:
         return True
     takes_numbers = any(column.kind not in ("text", "value") and column.is_used for column in columns)
     is_under_an_index = len(cells) > len(columns) and not cells[0].strip()  # As pandas writes one.
-    return takes_numbers and all(map(is_words, cells[is_under_an_index:]))
+    return takes_numbers and all(map(is_words, cells[is_under_an_index:])) and may_be_names(cells)
+
+
+def may_be_names(cells: list[str]) -> bool:
+    """And not marks for missing values, such as `?,?,?`."""
+    filled = [cell.strip() for cell in cells if cell.strip()]
+    return any(map(str.isalnum, "".join(filled))) and (len(filled) < 2 or len(set(filled)) > 1)
 
 
 def _places_under(header: list[str], columns: Columns, ignores_others: bool) -> Sequence[int | None]:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from haizen.codecs.cells import read_cell
-from haizen.codecs.row_values import Columns, each_row, places_by_name, places_by_position, row_of
+from haizen.codecs.row_values import Columns, each_row, name_like, places_by_name, places_by_position, row_of
 from haizen.codecs.text import decode_text, parse_json
 from haizen.core.columns import Column, Row
 from haizen.core.errors import BadInput
@@ -14,7 +14,7 @@ def rows_in(tensors: Tensors, columns: Columns) -> list[Row]:
     if not tensors or not all(array.size for array in tensors.values()):
         raise BadInput("the request has no row")
     name, first = next(iter(tensors.items()))
-    is_whole = len(tensors) == 1 and all(name != column.name for column in columns)
+    is_whole = len(tensors) == 1 and not name_like(name, (column.name for column in columns if column.name))
     if is_whole and not columns:
         return each_row(first.reshape(first.shape or 1).tolist(), lambda item: (_whole_value(item),))
     if is_whole:

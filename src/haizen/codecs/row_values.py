@@ -140,7 +140,7 @@ def _listed(columns: Columns) -> str:
 
 
 def _checked(value: Any, column: Column) -> Any:
-    if type(value) is float and column.kind == "number" and math.isfinite(value) and column.takes_unseen:
+    if type(value) is float and column.kind == "number" and math.isfinite(value) and not column.categories:
         return value
     if isinstance(value, np.generic | np.ndarray):
         value = value.tolist()
@@ -152,6 +152,9 @@ def _checked(value: Any, column: Column) -> Any:
             raise BadInput("has no value, and the model needs one")
         return None
     value = _of_its_kind(value, column)
+    if column.kind == "number" and column.categories and value not in column.codes and abs(value) < 1e38:
+        narrow = np.float32(value)  # A float32 category is written as its shortest decimal, such as 0.3.
+        value = float(narrow) if float(narrow) in column.codes and float(str(narrow)) == value else value
     if not column.takes_unseen and value not in column.codes:
         known = map(str, column.categories[:_LISTED_CATEGORIES])
         raise BadInput(f"has no category {preview(value)}; {hint(str(value), known, 'categories')}")
@@ -183,7 +186,16 @@ def _of_its_kind(value: Any, column: Column) -> Any:
 def _from_pandas(table: Any, columns: Columns) -> Any:
     plain = table.astype(object).where(table.notna(), None)
     names = list(table.columns if table.ndim == 2 else table.index)
-    if columns and not (columns[0].name and any(isinstance(name, str) for name in names)):
+    is_named = bool(columns and columns[0].name)
+    if is_named and len(columns) > 1 and {*map(str, names)} <= {column.name for column in columns}:
+        names = list(map(str, names))  # XGBoost and LightGBM keep whole-number labels as text.
+        plain = plain.set_axis(names, axis=table.ndim - 1)
+    if columns and not (is_named and any(isinstance(name, str) for name in names)):
+        if len(columns) > 1 and all(type(name) is int for name in names) and names != sorted(names):
+            raise BadInput(
+                f"the columns' labels, {preview(names)}, are out of order, and the model goes by position; "
+                "sort them, or give its to_numpy()"
+            )
         return plain.to_numpy().tolist()
     if len(set(names)) != len(names):
         raise BadInput(f"column {next(name for name in names if names.count(name) > 1)!r} is given twice")

@@ -7,7 +7,7 @@ from haizen.codecs.base import Encode
 from haizen.codecs.bodies import as_value, check_instances, notice_headers
 from haizen.codecs.conversions import convert_each
 from haizen.codecs.for_tensors import body_of, headers_for_bodies
-from haizen.codecs.row_values import is_table
+from haizen.codecs.row_values import is_table, name_like
 from haizen.codecs.text import preview
 from haizen.codecs.values import as_file, to_json
 from haizen.core.errors import BadInput
@@ -38,7 +38,8 @@ def _instances_in(inputs: Any, signature: Signature) -> Any:
     names, columns = {spec.name for spec in tensor_inputs(signature)}, signature.columns
     if not columns:
         return _rows_of(inputs, names)
-    if isinstance(inputs, dict) and len(inputs) == 1 and all(each.name not in inputs for each in columns):
+    known = [each.name for each in columns if each.name]
+    if isinstance(inputs, dict) and len(inputs) == 1 and not name_like(next(iter(inputs)), known):
         (inputs,) = inputs.values()  # The whole table, under any name.
     if isinstance(inputs, dict):
         return _side_by_side(inputs)
