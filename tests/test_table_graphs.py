@@ -5,9 +5,12 @@ import warnings
 
 import joblib
 import numpy as np
+import pandas as pd
 import pytest
 from sklearn import cluster, decomposition, ensemble, linear_model, naive_bayes, neural_network, svm, tree
 from sklearn.calibration import CalibratedClassifierCV
+from sklearn.compose import make_column_transformer
+from sklearn.datasets import load_iris
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.model_selection import FixedThresholdClassifier, GridSearchCV
 from sklearn.neighbors import KNeighborsClassifier
@@ -15,8 +18,10 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import (
     FunctionTransformer,
     MinMaxScaler,
+    OneHotEncoder,
     OrdinalEncoder,
     RobustScaler,
+    StandardScaler,
     TargetEncoder,
 )
 from support import library
@@ -35,11 +40,16 @@ from table_models import (
 )
 
 from haizen.bundles.manifest import read_manifest, write_manifest
+from haizen.codecs.row_csv import read_rows
+from haizen.codecs.row_tensors import rows_in
+from haizen.codecs.row_values import to_instance
 from haizen.compiler.rows import without_the_original
+from haizen.core.columns import Column
 from haizen.core.errors import BadInput, SetupError
 from haizen.tabular import to_onnx
 from haizen.tabular.compile import compile_rows
 from haizen.tabular.formats import format_of
+from haizen.tabular.pmml_file import PmmlFile
 from haizen.tabular.predictor import RowsPredictor
 from haizen.usercode.loaded import Model
 
@@ -48,12 +58,12 @@ XGB, LGB = {"n_estimators": 8, "n_jobs": 1}, {"n_estimators": 8, "n_jobs": 1, "v
 GRAPH = "its answers hold"
 
 
-def compiled(folder, model, name="model.joblib"):
+def compiled(folder, model, name="model.joblib", samples=()):
     """In this process, since a new one takes seconds to import the libraries."""
     if model is not None:
         joblib.dump(model, folder / name)
     (built := folder / f"{name}.built").mkdir()
-    compile_rows("m", folder / name, format_of(folder / name), [], built)
+    compile_rows("m", folder / name, format_of(folder / name), samples, built)
     return Model(RowsPredictor(str(built))), read_manifest(built).plan
 
 
@@ -250,9 +260,164 @@ def test_rows_are_never_joined_if_that_changes_their_answers(tmp_path):
     assert model(NUMBERS[:3]) == [estimator.predict(NUMBERS[n : n + 1])[0] for n in range(3)]
 
 
+IRISES, SPECIES = load_iris(return_X_y=True, as_frame=True)
+
+
+@pytest.mark.parametrize(
+    ("table", "narrow"),
+    [
+        (IRISES.to_numpy("float32"), True),
+        (IRISES, False),
+        (IRISES.astype("float32").assign(year=2020), True),
+    ],
+    ids=["float32", "float64", "float32 beside whole numbers"],
+)
+def test_thresholds_tell_the_type_that_a_pipeline_was_fitted_on(table, narrow, tmp_path):
+    estimator = make_pipeline(StandardScaler(), xgboost.XGBClassifier(n_estimators=20, n_jobs=1))
+    model, plan = compiled(tmp_path, estimator.fit(table, SPECIES))
+    assert ("columns as float32" in " ".join(plan.notes)) == narrow
+    typed = np.asarray(table, np.float64).round(1)
+    for given in (table, typed):
+        np.testing.assert_allclose(scores(model(given)), estimator.predict_proba(table), atol=1e-6)
+
+
+def test_clusters_that_were_fitted_on_float32(tmp_path):
+    table = NUMBERS.astype("float32")
+    estimator = make_pipeline(StandardScaler(), cluster.KMeans(3, n_init=1, random_state=0)).fit(table)
+    assert compiled(tmp_path, estimator)[0](table) == estimator.predict(table).tolist()
+
+
+def test_a_type_that_cannot_be_told_is_reported_and_samples_settle_it(tmp_path):
+    table = IRISES.to_numpy("float32")
+    estimator = make_pipeline(StandardScaler(), tree.DecisionTreeRegressor(random_state=0))
+    estimator.fit(table[::3], AMOUNTS[:50])
+    assert "does not show whether it was fitted on float32" in compiled(tmp_path, estimator)[1].notes[-1]
+    np.save(tmp_path / "samples.npy", table)
+    model, plan = compiled(tmp_path, estimator, "told.joblib", [tmp_path / "samples.npy"])
+    assert "4 of its columns as float32" in plan.notes[0]
+    assert model(table) == estimator.predict(table).tolist()
+
+
+def encoding(*names, before=()):
+    encoder = make_pipeline(*before, OneHotEncoder(handle_unknown="ignore"))
+    return make_column_transformer((encoder, list(names)), remainder="passthrough")
+
+
+def as_text(table):
+    return table.astype(str)
+
+
+def with_a_square(table):
+    return table.assign(square=table["length"] ** 2)
+
+
+SHOPS = MIXED[["size"]].assign(length=NUMBERS["length"], city=MIXED["city"].fillna("Bern"))
+SIZES = SHOPS[["size", "length"]]
+FRAMES = {
+    "spaces": (SHOPS.assign(city=" " + SHOPS["city"]), [encoding("city")]),
+    "spaces behind code": (
+        SHOPS.assign(city=" " + SHOPS["city"].str[:4]).iloc[:, ::-1],
+        [encoding("city", before=[FunctionTransformer(as_text)])],
+    ),
+    "float32 categories": (SIZES.assign(size=(SIZES["size"] * 0.06).astype("float32")), [encoding("size")]),
+    "digits behind code": (
+        SHOPS.astype({"size": str}),
+        [FunctionTransformer(with_a_square), encoding("size", "city")],
+    ),
+    "passed through": (
+        SHOPS.astype({"size": "category", "city": "category"}),
+        [
+            make_column_transformer((StandardScaler(), ["length"]), remainder="passthrough").set_output(
+                transform="pandas"
+            )
+        ],
+    ),
+}
+
+
+@pytest.mark.parametrize("case", FRAMES)
+@pytest.mark.filterwarnings("error:the model has not seen")
+def test_a_frame_s_own_csv_gets_the_frame_s_answers(case, tmp_path):
+    table, steps = FRAMES[case]
+    last = ensemble.HistGradientBoostingRegressor(max_iter=3) if "passed" in case else linear_model.Ridge()
+    estimator = make_pipeline(*steps, last).fit(table, AMOUNTS + 5 * SOLD)
+    model, _ = compiled(tmp_path, estimator)
+    expected = estimator.predict(table[:12])
+    np.testing.assert_allclose(model(table[:12].to_csv(index=False).encode()), expected)
+    np.testing.assert_allclose(model(table[:12]), expected)
+
+
+@pytest.mark.parametrize("kind", [int, float])
+def test_a_whole_number_finds_its_category_however_it_is_written(kind, tmp_path):
+    table = SIZES.astype({"size": kind})
+    steps = encoding("size", before=[FunctionTransformer(as_text)]), linear_model.Ridge()
+    estimator = make_pipeline(*steps).fit(table, AMOUNTS)
+    model, _ = compiled(tmp_path, estimator)
+    (expected,) = estimator.predict(pd.DataFrame({"size": [kind(10)], "length": [1.0]}))
+    assert [model([10, 1]), model([10.0, 1])] == pytest.approx([expected] * 2)
+
+
+def test_load_warns_of_an_unseen_category(tmp_path):
+    model, _ = compiled(tmp_path, make_pipeline(encoding("city"), linear_model.Ridge()).fit(SHOPS, AMOUNTS))
+    with pytest.warns(UserWarning, match="has not seen a category that was given in: city"):
+        model([5, 1, "rome"])
+
+
+TEXT, UNNAMED = [Column("text", "text")], [Column("")] * 3
+
+
+@pytest.mark.parametrize(
+    ("text", "columns", "message"),
+    [
+        ('id,review\n1,good\n2,"bad, very"', TEXT, "has 2 columns, and the model takes one text"),
+        ("review\ngood\nbad", TEXT, "'review' may be a header or a text"),
+        ("?,?,?\n1,2,3", UNNAMED, "line 1: column 1 takes a number"),
+    ],
+)
+def test_a_csv_body_whose_answers_would_shift_is_refused(text, columns, message):
+    with pytest.raises(BadInput, match=message):
+        read_rows(text, columns)
+
+
+def test_texts_tensors_and_frames_keep_their_rows_and_columns():
+    assert read_rows("good, on the whole\nbad\nfine", TEXT) == [("good, on the whole",), ("bad",), ("fine",)]
+    columns = [Column("age"), Column("id", is_used=False)]
+    assert rows_in({"Age": np.array([30, 40])}, columns) == [(30, None), (40, None)]
+    reordered = pd.DataFrame([[10, 11, 12]])[[2, 0, 1]]
+    assert to_instance(reordered, [Column(name) for name in "012"]) == [(10, 11, 12)]
+    with pytest.raises(BadInput, match="are out of order"):
+        to_instance(reordered, UNNAMED)
+
+
+def test_pmml_may_hold_only_its_own_elements(tmp_path):
+    document = "<PMML><RegressionModel><RegressionTable>{}</RegressionTable></RegressionModel></PMML>"
+    (path := tmp_path / "m.pmml").write_text(document.format("<FancyPredictor/>"))
+    with pytest.raises(SetupError, match="its <RegressionTable> has a <FancyPredictor>"):
+        PmmlFile(path)
+    path.write_text(document.format("<Extension><A/></Extension><InlineTable><row><b/></row></InlineTable>"))
+    assert PmmlFile(path).model.tag == "RegressionModel"
+
+
+def without_its_weights():
+    estimator = linear_model.Ridge().fit(NUMBERS, AMOUNTS)
+    estimator.coef_ = estimator.coef_[:1]
+    return estimator
+
+
 @pytest.mark.parametrize(
     ("make", "message"),
     [
+        (without_its_weights, "fails on every row that was tried .*matmul"),
+        (
+            lambda: lightgbm.LGBMRegressor(**LGB).fit(
+                SHOPS.astype({"city": "category"}), AMOUNTS, categorical_feature=["size"]
+            ),
+            "pandas categories .* do not fit column 'size'",
+        ),
+        (
+            lambda: encoding("size").fit(SIZES.assign(size=SIZES["size"] + 2**60)),
+            "column 'size' has whole numbers of 2.53 or more",
+        ),
         (lambda: {"weights": [1]}, "holds a dict, which has neither predict nor transform"),
         (linear_model.Ridge, "Ridge has not been fitted"),
         (

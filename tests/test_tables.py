@@ -267,6 +267,18 @@ def test_sagemaker_s_and_vertex_s_bodies(server):
     assert answer["predictions"] == expected["predictions"]
 
 
+def test_sagemaker_answers_csv_and_tells_of_unseen_categories(server):
+    line = LINE.replace("007", "Atlantis")
+    label = ask(server, "forest", ROW | {"city": "Atlantis"})[0]["label"]
+    reply = runtime(server).invoke_endpoint(
+        EndpointName="forest", Body=f"{line}\n{line}\n", ContentType="text/csv", Accept="text/csv"
+    )
+    assert (reply["ContentType"], reply["Body"].read().decode()) == ("text/csv", f"{label}\n" * 2)
+    assert reply["ResponseMetadata"]["HTTPHeaders"]["x-haizen-unseen"] == "city"
+    reply = runtime(server).invoke_endpoint(EndpointName="forest", Body=line, ContentType="text/csv")
+    assert reply["ResponseMetadata"]["HTTPHeaders"]["x-haizen-unseen"] == "city"
+
+
 def test_the_openapi_document_has_the_columns(server):
     document = server.get("/openapi.json").json()
     validate_openapi(document)
@@ -350,9 +362,10 @@ def test_a_bundle_needs_no_library_and_holds_no_pickle(made, tmp_path):
         assert json.loads(archive.read("manifest.json"))["format"] == 5
 
     output, bare = tmp_path / "out.jsonl", without(tmp_path, "sklearn", "joblib", "pandas")
-    samples.write_text(samples.read_text() + "1,2,many,4,Oslo,5,True,low\n")
+    samples.write_text(samples.read_text() + "1,2,3,4,Olso,5,True,low\n1,2,many,4,Oslo,5,True,low\n")
     finished = haizen("batch", bundle, samples, "-o", output, env=bare)
-    *lines, bad = map(json.loads, output.read_text().splitlines())
+    assert finished.stderr.count("categories that the model has not seen: city (1)") == 1
+    *lines, _, bad = map(json.loads, output.read_text().splitlines())
     assert "column 'count' takes a number" in bad["error"]["message"], finished.stderr
     np.testing.assert_allclose(scores(each["prediction"] for each in lines), made.forest.predict_proba(MIXED))
     assert 'pip install ".[sklearn]"' in error_line(

@@ -8,10 +8,11 @@ import socket
 import time
 import traceback
 import zlib
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, BinaryIO, NoReturn
+from urllib.parse import unquote
 
 import msgspec
 
@@ -19,7 +20,7 @@ from haizen.batch import wire
 from haizen.batch.checkpoint import Checkpoint
 from haizen.batch.layout import Record, layout_for
 from haizen.core.errors import HaizenError, SetupError, TooLarge
-from haizen.core.messages import Request, Result
+from haizen.core.messages import Request, Result, header
 from haizen.core.settings import MB
 from haizen.host.child import explain
 from haizen.host.quiet import debugging
@@ -58,6 +59,7 @@ class _Driver:
         )  # With each one's bytes. The first is next to be written.
         self._bytes_out = 0
         self._outcomes: dict[int, Result | HaizenError] = {}
+        self._unseen: Counter[str] = Counter()  # By column, the records with such a category.
         self._saved_at = self._told_at = time.monotonic()
 
     def _receive(self, connection: socket.socket) -> Iterator[Any]:
@@ -87,6 +89,11 @@ class _Driver:
                 self._on_a_lull = functools.partial(self._catch_up, journal)
                 self._answer_all(journal)
                 self._save(journal)
+            if self._unseen:
+                listed = ", ".join(f"{unquote(name)} ({count:,})" for name, count in self._unseen.items())
+                self._send(
+                    wire.NOTE, f"warning: records have categories that the model has not seen: {listed}"
+                )
             self._layout.publish(checkpoint.journal, checkpoint.work)
         checkpoint.finish()
         self._send(wire.PROGRESS, mark.done, mark.failed, mark.done)
@@ -135,7 +142,8 @@ class _Driver:
         mark = self._mark
         while mark.done not in self._outcomes:
             number, result = next(self._messages)
-            self._outcomes[number] = Result(*result)
+            self._outcomes[number] = answer = Result(*result)
+            self._unseen.update(filter(None, header(answer.headers, b"x-haizen-unseen").decode().split(",")))
         record, size = self._out.popleft()
         self._bytes_out -= size
         line, has_failed = self._layout.line(record, self._outcomes.pop(mark.done), self._checkpoint.work)

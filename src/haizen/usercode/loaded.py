@@ -4,9 +4,11 @@ import io
 import json
 import os
 import sys
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
+from urllib.parse import unquote
 
 from haizen.codecs.conversions import convert
 from haizen.core.errors import BadInput, HaizenError
@@ -67,9 +69,13 @@ class Model:
                 raise error.at_instance(position, len(inputs)) from None
         asked = {"top_k": top_k, "threshold": threshold, "draw": draw or None}
         parameters = {name: value for name, value in asked.items() if value is not None}
-        (answers,) = self._predictor.predict([Call(chosen, instances, parameters)], alone=True)
+        call = Call(chosen, instances, parameters)
+        (answers,) = self._predictor.predict([call], alone=True)
         if isinstance(answers, Exception):
             raise answers
+        if unseen := call.notices.get("unseen"):
+            listed = ", ".join(map(unquote, unseen.split(",")))
+            warnings.warn(f"the model has not seen a category that was given in: {listed}", stacklevel=2)
         return answers
 
     def __repr__(self) -> str:
@@ -147,6 +153,11 @@ def _as_image_file(given: Any) -> bytes:
     from PIL import Image, ImageOps
 
     if getattr(given, "dtype", None) == "uint8":
+        if given.ndim < 2 or given.shape[2:] not in ((), (2,), (3,), (4,)):
+            raise BadInput(
+                f"an image's array is [height, width] or [height, width, channels]; got {list(given.shape)}"
+                + "; use transpose(1, 2, 0)" * (given.ndim == 3 and given.shape[0] in (3, 4))
+            )
         given = Image.fromarray(given)
     if not isinstance(given, Image.Image):
         raise BadInput(

@@ -94,6 +94,7 @@ async def _answer(invocations: Invocations, call: HttpCall, headers: Headers) ->
 def _passed_on(result: Result, type_name: bytes) -> Headers:
     given = [(type_name, header(result.headers, b"content-type"))]
     given += [(name, header(result.headers, name)) for name in (ATTRIBUTES, _INVOKED, VERSION_HEADER)]
+    given += [pair for pair in result.headers if pair[0] == b"x-haizen-unseen"]
     return [pair for pair in given if pair[1]]
 
 

@@ -5,14 +5,24 @@ from typing import Any
 
 from haizen.codecs.arrays import NPY_MAGIC, ZIP_MAGIC
 from haizen.codecs.base import Encode, codec_named
-from haizen.codecs.bodies import charset_of
+from haizen.codecs.bodies import charset_of, notice_headers
 from haizen.codecs.for_handlers import encode_reply
 from haizen.codecs.tables import as_numbers, read_csv, read_json_values
 from haizen.codecs.text import decode_text, parse_json
 from haizen.core.errors import BadInput, HaizenError, UnsupportedMedia
 from haizen.core.messages import Request, Result, Target, header, plain_error_result
 from haizen.core.predictor import Call, Description, Signature
-from haizen.platforms.sagemaker.worker.media import CSV, JSON, JSON_LINES, NPY, NPZ, UNDECLARED, media_type
+from haizen.platforms.sagemaker.worker.media import (
+    CSV,
+    JSON,
+    JSON_LINES,
+    NPY,
+    NPZ,
+    UNDECLARED,
+    NotAcceptable,
+    csv_lines,
+    media_type,
+)
 from haizen.platforms.tfserving.wire import find_signature
 from haizen.platforms.tfserving.worker.rest import decode_value
 
@@ -21,6 +31,12 @@ _REQUEST_KEYS = {"instances", "inputs", "examples"}
 
 class SageMakerCodec:
     def decode(self, request: Request, description: Description) -> tuple[Call, Encode]:
+        call, encode = self._decode(request, description)
+        first = media_type(header(request.headers, b"accept").decode("latin-1").partition(",")[0])
+        is_of_rows = call.signature.takes == "rows" and Target.of(request).method == "predict"
+        return call, _rows_as_csv if is_of_rows and first == CSV else encode
+
+    def _decode(self, request: Request, description: Description) -> tuple[Call, Encode]:
         signature, method = description.signatures[0], Target.of(request).method
         request = request._replace(query=b"")
         if signature.takes == "request":
@@ -76,6 +92,19 @@ def _csv_instances(text: str, signature: Signature) -> list[Any]:
     rows = rows if spec.dtype == "object" else as_numbers(rows)
     keeps_its_column = spec.shape is not None and len(spec.shape) == 2 and not signature.has_loose_shapes
     return [row[0] for row in rows] if len(rows[0]) == 1 and not keeps_its_column else rows
+
+
+def _rows_as_csv(call: Call, answers: list[Any]) -> Result:
+    """A line for each row, with what the model's own `predict` gives."""
+    lines = []
+    for instance, answer in zip(call.instances, answers, strict=True):
+        for each in answer if isinstance(instance, list) else [answer]:
+            each = each[0]["label"] if call.signature.gives == "classes" else each
+            lines.append(each if isinstance(each, list) else [each])
+    if not all(isinstance(cell, str | int | float) for line in lines for cell in line):
+        raise NotAcceptable(f"CSV cannot hold this model's answers; accept {JSON}")
+    headers = [(b"content-type", CSV.encode()), *notice_headers(call)]
+    return Result(200, headers, "".join(csv_lines(lines)).encode())
 
 
 def _as_accepted(encode: Encode, accept: bytes, call: Call, answers: list[Any]) -> Result:

@@ -86,13 +86,13 @@ def encode(prediction: Any, content_type: str) -> bytes:
     if kind == CSV:
         if array.ndim > 2:
             raise NotAcceptable(f"the answer has shape {list(array.shape)}, which CSV cannot hold")
-        return "".join(_csv_lines(array.reshape(len(array) if array.ndim else 1, -1).tolist())).encode()
+        return "".join(csv_lines(array.reshape(len(array) if array.ndim else 1, -1).tolist())).encode()
     stream = io.BytesIO()
     np.save(stream, without_objects(array), allow_pickle=False)
     return stream.getvalue()
 
 
-def _csv_lines(rows: list[list[Any]]) -> Iterator[str]:
+def csv_lines(rows: list[list[Any]]) -> Iterator[str]:
     for row in rows:
         cells = map(str, row)
         yield (
