@@ -51,6 +51,7 @@ def detect_task(
         raise SetupError(f"the graph fails on a picture of {size}: {one_line(error)}") from error
     try:
         config = _with_labels(_with_outputs(config, outputs), outputs)
+        _check_activation(config, outputs)
         _check_boxes(config, outputs, (pixels.shape[2], pixels.shape[1]))
     except ModelError as error:
         raise SetupError(str(error)) from None
@@ -131,6 +132,15 @@ def _with_labels(config: DetectConfig, outputs: Tensors) -> DetectConfig:
         among = ", the background among them" * (config.background != "none")
         raise SetupError(f"`labels` has {len(labels)} names, but the model has {count} classes{among}")
     return replace(config, labels=labels)
+
+
+def _check_activation(config: DetectConfig, outputs: Tensors) -> None:
+    """A second softmax flattens the scores, so that objects drop below the threshold."""
+    scores = fields_of(outputs, config)[1]
+    if config.activation != "softmax" or scores.ndim != 2 or not scores.size:
+        return
+    if scores.min() >= 0 and np.allclose(scores.sum(axis=1, dtype=np.float64), 1, atol=1e-3):
+        raise SetupError("the scores already lie in 0 to 1 and sum to 1; set `activation: none`")
 
 
 def _check_boxes(config: DetectConfig, outputs: Tensors, size: tuple[int, int]) -> None:

@@ -110,6 +110,8 @@ def completed(given: Settings, known: DetectConfig | None, takes_bytes: bool) ->
     _check_that_all_applies(given, values)
     for key in ("mean", "std"):
         values[key] = values[key] if isinstance(values[key], list) else [values[key]] * 3
+    if min(values["std"]) <= 0:
+        raise SetupError("pixels are divided by `std`, so it must be above 0; 1 leaves them as they are")
     if min(values["std"]) < 1:
         raise SetupError(
             f"`mean` and `std` are on the scale of 0 to 255, and `std` has {min(values['std']):g}; "
