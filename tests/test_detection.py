@@ -12,6 +12,7 @@ import jsonschema
 import numpy as np
 import pytest
 import tritonclient.grpc
+import yaml
 from detectors import COLOURS, spotted, spotter
 from edge_support import Agent, Listener, Mosquitto, error_in, write_group
 from every_protocol import PROTOCOLS, Case
@@ -209,6 +210,12 @@ def test_applying_again_takes_up_an_edit_to_the_settings(server, spots, tmp_path
     server.api.undeploy("edited")
 
 
+def test_a_softmax_over_probabilities_is_refused(crowd):
+    settings = yaml.safe_load((ROOT / "examples/faces.yaml").read_text()) | {"activation": "softmax"}
+    with pytest.raises(SetupError, match="activation"):
+        haizen.load(FACES / "version-RFB-640.onnx", detection=settings)
+
+
 def test_a_shadow_may_differ_in_order_by_a_pixel_and_by_one_box_of_many():
     def verdict(found, live):
         return gist_of([found], gist_of([live], b""))
@@ -265,6 +272,8 @@ def test_a_bundle_has_its_own_format_and_takes_decoded_pictures(spots):
     assert (larger == before).all()
     with pytest.raises(haizen.BadInput, match="the picture is empty: 0x240"):
         model(view[:, :0])
+    with pytest.raises(haizen.BadInput):
+        model(view.transpose(2, 0, 1))
 
 
 @pytest.mark.parametrize(
@@ -334,6 +343,7 @@ def test_builds_are_judged_by_their_boxes(spots, tmp_path):
             "must give `mean` (what is taken from pixels of 0 to 255); `std`",
         ),
         ("ssd", {"mean": 0.5, "std": [0.2, 0.2, 0.2]}, "multiply both by 255"),
+        ("ssd", {"std": 0}, "must be above 0"),
         ("ssd", {"threshold": 70}, "<= 1.0 - at `threshold`"),
         ("ssd", {"resize": "Stretch"}, "expected one of: stretch, letterbox, shorter-side"),
         ("ssd", {"pad": 0}, "`pad` does not apply to `resize: stretch`"),

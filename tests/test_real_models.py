@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from pictures import FORMS, saved, turned
 from PIL import Image
-from support import FULL_TIMING, compile_report, library, serve
+from support import compile_report, library, serve
 
 pytestmark = pytest.mark.slow
 
@@ -57,9 +57,7 @@ def test_resnet_in_int8_agrees_with_timm_on_photos_that_it_never_saw(photos, tim
     for photo in photos[::3]:
         shutil.copy(photo, tmp_path / "samples")
     bundle = tmp_path / "r.haizen"
-    candidates, _ = compile_report(
-        f"hf:{RESNET}", "--samples", tmp_path / "samples", "-o", bundle, env=FULL_TIMING
-    )
+    candidates, _ = compile_report(f"hf:{RESNET}", "--samples", tmp_path / "samples", "-o", bundle)
     assert {each["judged"] for each in candidates.values()} == {75}
     assert any(each["outcome"] != "failed" for name, each in candidates.items() if name.endswith("int8"))
     unseen = [photo for photo in photos if photo not in photos[::3]]
