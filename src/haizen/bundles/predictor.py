@@ -13,7 +13,7 @@ from haizen.bundles.checks import read_checks
 from haizen.bundles.loading import LoadedBuild
 from haizen.bundles.manifest import CHECKS_FILE, GRAPH_FILE, Build, Candidate, Layout, Plan, read_manifest
 from haizen.core.errors import BadInput, Cancelled, HaizenError, one_line
-from haizen.core.predictor import Call, Description
+from haizen.core.predictor import Call, Description, Report
 from haizen.core.tensors import Tensors
 from haizen.tasks.base import create_task
 from haizen.tasks.tensors import BareTensors
@@ -39,7 +39,8 @@ class BundlePredictor:
     ) -> None:
         """`is_lazy` is for a caller of the bare graph, who has no use for the task's copy of the weights."""
         path, tuned = Path(folder), msgspec.convert(plan, Plan)
-        model = read_manifest(path).model
+        manifest = read_manifest(path)
+        model = manifest.model
         chosen, cores = tuned.chosen, tuned.machine.cores
         task = create_task(model.task, model.graph, path)
         self._builds = [LoadedBuild(path, chosen.build, chosen.layout, cores, task)]
@@ -55,7 +56,10 @@ class BundlePredictor:
         # TensorFlow also judges whatever else a faster engine fails on.
         self._has_the_last_word = model.reference is not None and chosen.build != reference
         signatures = tuple(build.task.signature for build in self._builds)
-        self.description = Description(signatures, chosen.layout.max_batch, chosen.build.name)
+        report = Report(agreement=manifest.agreement, plan=plan)
+        self.description = Description(
+            signatures, chosen.layout.max_batch, chosen.build.name, reports=(report,)
+        )
         if not is_lazy:
             self._warm_up(path, chosen.layout, (True,) if is_always_alone else (True, False))
         for build in self._builds if model.reference else ():

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from haizen.cli.learning import add_learning_arguments
 from haizen.core.errors import SetupError
 from haizen.core.settings import (
     DEFAULT_MIN_AGREEMENT,
@@ -56,6 +57,15 @@ def _batch_sizes(text: str) -> tuple[int, ...]:
     return tuple(int(number(int, 1, 1024)(size)) for size in text.split(","))
 
 
+def add_min_agreement(group: argparse._ArgumentGroup) -> None:
+    group.add_argument(
+        "--min-agreement",
+        type=number(float, 0.01, 1),
+        metavar="SHARE",
+        help=f"share of unseen inputs on which int8 must agree (default: {DEFAULT_MIN_AGREEMENT})",
+    )
+
+
 def add_compile_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("compiling")
     group.add_argument(
@@ -65,12 +75,7 @@ def add_compile_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="PATH",
         help="typical inputs, 100 or more; lets the compiler try int8 and bfloat16, or check a model of rows",
     )
-    group.add_argument(
-        "--min-agreement",
-        type=number(float, 0.01, 1),
-        metavar="SHARE",
-        help=f"share of unseen samples on which those must agree (default: {DEFAULT_MIN_AGREEMENT})",
-    )
+    add_min_agreement(group)
     group.add_argument("--batch-sizes", type=_batch_sizes, default=(), metavar="1,2,4", help="batch buckets")
     group.add_argument(
         "--input-shapes", metavar="FILE", help="shape buckets: a JSON file, or the JSON itself"
@@ -132,6 +137,7 @@ def add_run_arguments(parser: argparse.ArgumentParser) -> None:
         "--start-timeout", type=number(float, 0.1, 1e6), metavar="N", help="seconds (default: 600)"
     )
     group.add_argument("--artifacts", metavar="SOURCE", help="its AIP_STORAGE_URI (default: its folder)")
+    add_learning_arguments(parser)
 
 
 def add_worker_arguments(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:

@@ -4,6 +4,8 @@ import argparse
 import dataclasses
 from typing import TYPE_CHECKING
 
+from haizen.cli.learning import learning_for_a_server
+from haizen.cli.observing import add_observing_arguments, start_observing
 from haizen.cli.options import (
     SOURCE_HELP,
     add_compile_arguments,
@@ -44,6 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add_compile_arguments(parser)
     add_run_arguments(parser)
+    add_observing_arguments(parser)
     workers = add_worker_arguments(parser)
     workers.add_argument(
         "--idle-timeout",
@@ -96,6 +99,7 @@ def run(arguments: argparse.Namespace) -> int:
         arguments.reload,
         declared=read_declarations(arguments.config) if arguments.config else {},
         guards_predictions=arguments.require_keys,
+        learning=learning_for_a_server(arguments),
     )
     plan = _in_a_container(plan, arguments)
     container = plan.vertex or plan.container
@@ -104,6 +108,7 @@ def run(arguments: argparse.Namespace) -> int:
     port = port if arguments.port is None else arguments.port
     tls = (arguments.tls_cert, arguments.tls_key) if arguments.tls_cert else None
     grpc = Address(host, arguments.grpc_port, tls, "--grpc-port") if arguments.grpc_port else None
+    start_observing(arguments)
     uvloop.run(run_front(plan, Address(host, port, tls), Access(arguments.allow_host), grpc))
     return 0
 

@@ -2,6 +2,10 @@
 
 import argparse
 
+from haizen.cli.learning import add_learning_arguments, learning_for_a_server
+from haizen.cli.observing import add_observing_arguments, start_observing
+from haizen.cli.options import add_min_agreement
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     action = parser.add_mutually_exclusive_group()
@@ -25,6 +29,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         ["--plugins-path", "--ppath"],
     ):
         add(*flags, metavar="PATH", help="accepted, and not acted on")
+    add_min_agreement(add_learning_arguments(parser))
+    add_observing_arguments(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -53,6 +59,8 @@ def run(arguments: argparse.Namespace) -> int:
         "enable_model_api": "true" * arguments.enable_model_api,
     }
     properties = {key: value for key, value in given.items() if value}
+    learning = learning_for_a_server(arguments)
+    start_observing(arguments)
     with daemon.PidFile() as pid_file:
         configuration = configure(Flags(arguments.ts_config, properties, not arguments.no_config_snapshots))
         starter = None if arguments.foreground else daemon.detach()
@@ -62,5 +70,5 @@ def run(arguments: argparse.Namespace) -> int:
 
         from haizen.platforms.torchserve.front.service import run_service
 
-        uvloop.run(run_service(configuration, starter))
+        uvloop.run(run_service(configuration, starter, learning))
     return 0

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
 from haizen.core.columns import Column
+from haizen.core.settings import Learning
 from haizen.core.tensors import TensorSpec
 
 # What one instance is: an image file's bytes, a string, named arrays, a Python function's arguments by
@@ -44,6 +45,17 @@ class Signature:
 
 
 @dataclass(frozen=True)
+class Report:
+    """What the compiler found for a model, or for one module inside a handler."""
+
+    subject: str = ""  # The module. Empty is the model itself.
+    state: str = ""  # What is happening now, or why nothing is, as a sentence's end.
+    agreement: str = ""  # What counts as the same answer.
+    min_agreement: float | None = None
+    plan: dict[str, Any] | None = None  # A `bundles.manifest.Plan`, once there is one.
+
+
+@dataclass(frozen=True)
 class Description:
     """What the front knows of a predictor. The first signature is the default."""
 
@@ -57,6 +69,7 @@ class Description:
     # JSON Schemas: "parameters" by name, the "required" names, the "answer", and the "components" of those.
     schemas: dict[str, Any] = field(default_factory=dict)
     can_explain: bool = False  # With the header `explain: True`, it answers why.
+    reports: tuple[Report, ...] = ()  # These and `build` may change while it serves.
 
 
 @dataclass(frozen=True, slots=True)
@@ -116,3 +129,4 @@ class Launch:
     packages: str | None = None  # A folder that lies over the server's packages.
     environment: dict[str, str | None] = field(default_factory=dict)  # None removes a variable.
     hang_timeout: float | None = None  # In place of the server's default.
+    learning: Learning = field(default_factory=Learning)

@@ -2,7 +2,7 @@
 
 import math
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 MB = 1_000_000
@@ -18,6 +18,7 @@ MAX_CONCURRENCY = 64
 UPLOAD_STALL_SECONDS = 30.0
 STREAM_STALL_SECONDS = 30.0
 DEFAULT_MIN_AGREEMENT = 0.97
+AgreeOn = Literal["top-1", "cosine", "numbers"]
 MODEL_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,99}")
 
 
@@ -67,6 +68,11 @@ class RunOptions:
     start_timeout: float | None = None
     artifacts: str | None = None  # For a program or a Custom Prediction Routine: its AIP_STORAGE_URI.
     env: dict[str, str] = field(default_factory=dict)
+    # See `Learning`.
+    compile_handler: bool | None = None
+    optimize: bool | None = None
+    agree_on: AgreeOn | None = None
+    keep_live_samples: str | None = None
 
 
 @dataclass(frozen=True)
@@ -79,3 +85,27 @@ class CompileOrder:
     output: str = ""  # The bundle to write, or a new folder that an archive may be unpacked to.
     run: RunOptions = field(default_factory=RunOptions)
     target: str = ""  # The machine that the bundle is for, if not this one.
+
+    @property
+    def learning(self) -> "Learning":
+        run = self.run
+        return Learning(
+            run.compile_handler, run.optimize, run.agree_on, run.keep_live_samples, self.options.min_agreement
+        )
+
+
+@dataclass(frozen=True)
+class Learning:
+    """What a worker may make of its traffic. None leaves a setting to the server."""
+
+    compile_handler: bool | None = None
+    optimize: bool | None = None
+    agree_on: AgreeOn | None = None
+    keep_live_samples: str | None = None
+    min_agreement: float | None = None
+    # The server fills these in.
+    name: str = ""
+    scratch: str = ""  # A folder for samples, which its workers share and which ends with the server.
+
+    def over(self, default: "Learning") -> "Learning":
+        return replace(default, **{name: value for name, value in vars(self).items() if value is not None})

@@ -12,6 +12,7 @@ from haizen.core.errors import BadInput
 from haizen.core.settings import (
     MAX_CONCURRENCY,
     MODEL_NAME,
+    AgreeOn,
     CompileOptions,
     CompileOrder,
     RunOptions,
@@ -54,6 +55,10 @@ class Spec(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown
     start_timeout: Annotated[float, Meta(gt=0, le=1e6)] | None = None
     artifacts: Text | None = None
     env: dict[Annotated[str, Meta(pattern=r"^[^=\x00]+$")], Text] = {}
+    compile_handler: bool | None = None
+    optimize: bool | None = None
+    agree_on: AgreeOn | None = None
+    keep_live_samples: Text | None = None
     min_workers: Annotated[int, Meta(ge=0, le=1024)] | None = None
     max_workers: Count | None = None
 

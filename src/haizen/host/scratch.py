@@ -19,12 +19,15 @@ class Scratch:
 
     def new_path(self) -> Path:
         """Nothing is there yet."""
+        return self.path_for(str(next(self._numbers)))
+
+    def path_for(self, name: str) -> Path:
         if self._folder is None:
             _sweep()
             self._folder = Path(tempfile.mkdtemp(prefix=_PREFIX))
             self._lock = os.open(self._folder, os.O_RDONLY)
             fcntl.flock(self._lock, fcntl.LOCK_EX)
-        return self._folder / str(next(self._numbers))
+        return self._folder / name
 
     def renamed(self, message: str, name: str) -> str:
         """With `name` in place of any path that `new_path` gave, which would mean nothing to a user."""

@@ -11,7 +11,7 @@ from haizen.api.front import Port, serve_until_signalled, stopping_on_failure, u
 from haizen.api.guard import Access
 from haizen.api.listener import Address, Listener
 from haizen.core.errors import Conflict, SetupError
-from haizen.core.settings import CompileOptions, CompileOrder, Limits, Scaling
+from haizen.core.settings import CompileOptions, CompileOrder, Learning, Limits, Scaling
 from haizen.core.specs import Declaration, Spec
 from haizen.host.local_servers import announced
 from haizen.host.memory import settle_after_loading
@@ -43,11 +43,13 @@ class Plan:
     vertex: VertexContainer | None = None
     declared: Mapping[str, Declaration] = field(default_factory=dict)  # By haizen.yaml.
     guards_predictions: bool | None = None  # None leaves it to whether there are keys.
+    learning: Learning = field(default_factory=Learning)
 
 
 async def run_front(plan: Plan, address: Address, access: Access, grpc: Address | None) -> None:
     server, store = Server(plan.limits), Store()
     server.count_versions()
+    server.learning = plan.learning
     say_through(functools.partial(_say_and_log, server))
     if plan.reload:
         server.worker_environment = NO_BYTECODE

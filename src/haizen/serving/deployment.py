@@ -60,6 +60,7 @@ class Deployment:
         slack.loads.add(self)
         self._refusal: str | None = "is still being prepared"
         self._wanted_workers = 0
+        self._builds: set[str] = set()  # Those that the metrics name.
         self._scaler: asyncio.Task[None] | None = None
         self._batch_timer: asyncio.TimerHandle | None = None
 
@@ -287,9 +288,17 @@ class Deployment:
             job.stream = stream
 
     def on_ready(self, replica: Replica) -> None:
-        self.description = replica.description
-        self._metrics.build.labels(self.name, self.description.build).set(1)
+        self.on_described(replica)
         self._dispatch()
+
+    def on_described(self, replica: Replica) -> None:
+        self.description = replica.description
+        builds = {each.description.build for each in self.pool.ready}
+        for build in self._builds - builds:
+            self._metrics.build.remove(self.name, build)
+        for build in builds:
+            self._metrics.build.labels(self.name, build).set(1)
+        self._builds = builds
 
     def on_lost(self, replica: Replica, cause: str, is_replaced: bool) -> None:
         """Any of its jobs may be the cause, so each gets one more try, alone."""

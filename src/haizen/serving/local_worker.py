@@ -62,7 +62,7 @@ class LocalWorker:
         self._receiver = receiver
         self._loaded: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
         process = await self._spawn()
-        self._channels[-1].send((self._launch.loader, self._launch.arguments))
+        self._channels[-1].send((self._launch.loader, self._launch.arguments, vars(self._launch.learning)))
         kind, content = await self._outcome_of_loading(process)
         if kind == framing.FAILED:
             raise SetupError(content)
@@ -155,6 +155,9 @@ class LocalWorker:
     def _on_control(self, message: tuple[str, Any]) -> None:
         if message[0] == framing.REPORT:
             self._on_report(message[1])
+        elif message[0] == framing.CHANGED:
+            self.description = msgspec.json.decode(message[1], type=Description)
+            self._receiver.on_described(self)
         elif message[0] != framing.HEARTBEAT:
             self._loaded.set_result(message)
         else:

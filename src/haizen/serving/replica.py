@@ -17,6 +17,10 @@ class Receiver(Protocol):
         """`hold(True)` stops further pieces from that job's lane, and `hold(False)` lets them come."""
         ...
 
+    def on_described(self, replica: "Replica") -> None:
+        """Its description's build or reports have changed."""
+        ...
+
 
 class Replica(Protocol):
     """One copy of a predictor. All methods are called on the event loop, and none may block."""

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from haizen.core.errors import Forbidden, NotFound, SetupError
 from haizen.core.predictor import Launch
-from haizen.core.settings import CompileOrder, Limits, Scaling
+from haizen.core.settings import CompileOrder, Learning, Limits, Scaling
 from haizen.core.strict import hint
 from haizen.host import child, cpu
 from haizen.host.quiet import to_standard_error
@@ -47,6 +47,7 @@ class Server:
         self.main: str | None = None  # The endpoint that needs no name, even beside others.
         self.scratch = Scratch()
         self.worker_environment: dict[str, str] = {}
+        self.learning = Learning()  # For a model that has no settings of its own.
         # What a model's workers print, and what its predictor reports. Each takes the model's name first.
         self.on_line: Callable[[str, str], None] = lambda name, line: to_standard_error(f"[{name}] {line}")
         self.on_report: Callable[[str, Any], None] = lambda name, content: None
@@ -163,7 +164,8 @@ class Server:
         if kind.is_unpacked:
             order = dataclasses.replace(order, output=str(self.scratch.new_path()))
         launch = await child.call_async(kind.prepare, order, Launch, order.run.env)
-        return dataclasses.replace(launch, environment={**order.run.env, **launch.environment})
+        environment = {**order.run.env, **launch.environment}
+        return dataclasses.replace(launch, environment=environment, learning=order.learning)
 
     async def start_workers(
         self,
@@ -195,6 +197,10 @@ class Server:
         deployment.take_version(launch.version)
         deployment.budget = self._user_budget if launch.is_user_code else self._budget
         on_report = on_report or functools.partial(self.on_report, deployment.name)
+        learning = launch.learning.over(self.learning)
+        scratch = str(self.scratch.path_for("samples")) if learning.optimize else ""
+        learning = dataclasses.replace(learning, name=deployment.name, scratch=scratch)
+        launch = dataclasses.replace(launch, learning=learning)
         return lambda: LocalWorker(launch, deployment.limits, on_line, on_report, self.niceness)
 
     def _deployments(self) -> list[Deployment]:

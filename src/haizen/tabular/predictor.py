@@ -9,13 +9,14 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
+import msgspec
 import numpy as np
 
 from haizen.bundles.checks import read_checks
 from haizen.bundles.manifest import CHECKS_FILE, GRAPH_FILE, read_manifest
 from haizen.core.columns import Row
 from haizen.core.errors import BadInput, Cancelled, HaizenError, ModelError, SetupError
-from haizen.core.predictor import Call, Description
+from haizen.core.predictor import Call, Description, Report
 from haizen.core.tensors import Array
 from haizen.tabular.formats import FORMATS
 from haizen.tabular.graph_scorer import GraphScorer, agreeing
@@ -53,7 +54,10 @@ class RowsPredictor:
             for place, each in enumerate(self._columns)
             if each.categories and each.takes_unseen and each.kind != "value"
         ]
-        self.description = Description((manifest.model.graph,), chosen.layout.max_batch, chosen.build.name)
+        report = Report(agreement=manifest.agreement, plan=msgspec.to_builtins(manifest.plan))
+        self.description = Description(
+            (manifest.model.graph,), chosen.layout.max_batch, chosen.build.name, reports=(report,)
+        )
 
     def _original(self) -> Original:
         if not self._opened:

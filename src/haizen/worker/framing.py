@@ -5,9 +5,9 @@ Each lane has its own socket, on which batches and their results take turns:
     worker -> front   (position, (status, headers, body)) for each streamed piece, then
                       [(status, headers, body, whether it failed[, gist]), ...]
 The control socket carries the rest:
-    front -> worker   (loader, arguments) once, then (lane, batch number, position) for each cancellation
+    front -> worker   (loader, arguments, learning) once, then (lane, batch number, position) for each cancellation
     worker -> front   (READY, description as JSON), (FAILED, message), then (HEARTBEAT, seconds stalled);
-                      (REPORT, anything) at any time
+                      (REPORT, anything) at any time; (CHANGED, description as JSON) after READY
 """
 
 import marshal
@@ -15,7 +15,7 @@ import struct
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
-READY, FAILED, HEARTBEAT, REPORT = "ready", "failed", "heartbeat", "report"
+READY, FAILED, HEARTBEAT, REPORT, CHANGED = "ready", "failed", "heartbeat", "report", "changed"
 HEARTBEAT_SECONDS = 0.5
 
 _LENGTH = struct.Struct("<Q")

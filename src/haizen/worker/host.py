@@ -15,10 +15,12 @@ from typing import Any, NoReturn
 import msgspec
 
 from haizen.codecs.base import codec_named
-from haizen.core.predictor import Predictor
+from haizen.core.predictor import Description, Predictor
+from haizen.core.settings import Learning
 from haizen.host.child import explain
 from haizen.host.memory import settle_after_loading
 from haizen.host.quiet import debugging, disable_telemetry
+from haizen.learning.start import learning_from_traffic
 from haizen.worker import control, framing
 from haizen.worker.lane import Lane
 
@@ -40,9 +42,10 @@ def run_worker(control_socket: socket.socket, lane_sockets: Sequence[socket.sock
 def _load_and_serve(messages: Iterator[Any], lane_sockets: Sequence[socket.socket]) -> None:
     if (launch := next(messages, None)) is None:  # The front was killed.
         return
-    loader, arguments = launch
+    loader, arguments, learning = launch
     try:
         predictor: Predictor = pkgutil.resolve_name(loader)(**arguments)
+        predictor = learning_from_traffic(predictor, Learning(**learning), _tell_of_a_change)
         codec_named("native")
     except Exception as error:
         if debugging():
@@ -61,6 +64,10 @@ def _load_and_serve(messages: Iterator[Any], lane_sockets: Sequence[socket.socke
         threading.Thread(target=_run_then_exit, args=(work,), daemon=True).start()
     # Users' code expects its calls on the thread that loaded it: PyTorch's grad mode, for one, is per thread.
     lanes[0].run()
+
+
+def _tell_of_a_change(description: Description) -> None:
+    control.send(framing.CHANGED, msgspec.json.encode(description))
 
 
 def _run_then_exit(work: Callable[[], None]) -> NoReturn:

@@ -143,6 +143,7 @@ class Hosting:
             is_user_code=True,
             packages=archive.packages,
             environment={**env, **_environment(archive)},
+            learning=order.learning,
         )
         limits, variable = server.limits, "MODEL_SERVER_TIMEOUT" if is_toolkit else "GUNICORN_TIMEOUT_SECONDS"
         default = _TOOLKIT_SECONDS if is_toolkit and limits.hang_timeout == Limits.hang_timeout else None

@@ -6,7 +6,7 @@ from starlette.types import Scope
 
 from haizen.api.exchange import BodyReader
 from haizen.api.front import serve_until_signalled
-from haizen.core.settings import Limits
+from haizen.core.settings import Learning, Limits
 from haizen.host.gpus import gpu_count
 from haizen.host.memory import settle_after_loading
 from haizen.host.quiet import say, say_through
@@ -25,13 +25,14 @@ from haizen.platforms.torchserve.front.workflows import Workflows
 from haizen.serving.server import Server
 
 
-async def run_service(configuration: Configuration, starter: Starter | None) -> None:
+async def run_service(configuration: Configuration, starter: Starter | None, learning: Learning) -> None:
     settings, logs = configuration.settings, Logs(in_the_foreground=starter is None)
     say_through(logs.message)
     for line in configuration.problems:
         say(line)
     metrics = Metrics(settings, logs)
     server = Server(Limits(body_bytes=settings.max_request_size, timeout=settings.unregister_model_timeout))
+    server.learning = learning
     server.on_line, server.on_report = logs.model_line, metrics.on_readings
     gpus = 0 if settings.number_of_gpu == 0 else gpu_count()
     registry = Registry(server, configuration, min(gpus, settings.number_of_gpu or gpus), metrics)
