@@ -13,7 +13,7 @@ from haizen.bundles.checks import Check
 from haizen.bundles.loading import LoadedBuild
 from haizen.bundles.manifest import Layout
 from haizen.core.tensors import Tensors
-from haizen.host.cpu import is_timing_quick
+from haizen.host.cpu import is_in_the_background, is_timing_quick
 
 SEARCHED_BATCH_SIZES = (2, 8, 32, 64)
 # Timings on a busy machine wander by several percent, so the costlier choice must win by more.
@@ -49,6 +49,9 @@ def side_by_side(
     rivals: Sequence[tuple[LoadedBuild, Layout]], inputs: Sequence[Tensors]
 ) -> list[tuple[float, float]]:
     """Each one's latency and rate under load, in the layout that was found for it."""
+    if is_in_the_background():
+        rates = _race(partial(_cpu_rate, build, inputs, layout.max_batch) for build, layout in rivals)
+        return [(1 / rate, rate * layout.lanes) for rate, (_, layout) in zip(rates, rivals, strict=True)]
     latencies = [1 / rate for rate in _race(partial(_lone_rate, build, inputs, True) for build, _ in rivals)]
     loaded = (
         partial(_rate, build, inputs, layout.lanes, layout.max_batch, _turn(latency), layout.lanes == 1)
@@ -64,6 +67,8 @@ def _turn(latency: float) -> float:
 
 def measure(build: LoadedBuild, inputs: Sequence[Tensors], cores: int, batch_sizes: Sequence[int]) -> Speed:
     """`build` has a lane for each core. `batch_sizes` are those known to keep the answers."""
+    if is_in_the_background():
+        return _by_cpu_time(build, inputs, cores, batch_sizes)
     spread, narrow = (
         1 / rate for rate in _race(partial(_lone_rate, build, inputs, each) for each in (True, False))
     )
@@ -98,6 +103,35 @@ def measure(build: LoadedBuild, inputs: Sequence[Tensors], cores: int, batch_siz
     return Speed(latency, rate or _race([under_load(lanes, 1)])[0], lanes, wide, max_batch)
 
 
+def _by_cpu_time(
+    build: LoadedBuild, inputs: Sequence[Tensors], cores: int, batch_sizes: Sequence[int]
+) -> Speed:
+    """On one core, so the latency is that of a request under load, and the rate is an estimate."""
+    (single,) = _race([partial(_cpu_rate, build, inputs, 1)])
+    rate, max_batch = single, 1
+    for size in batch_sizes:
+        if size / single > _MAX_BATCH_SECONDS:
+            break
+        current, larger = _race(partial(_cpu_rate, build, inputs, each) for each in (max_batch, size))
+        if larger < current * WORTHWHILE_GAIN:
+            break
+        rate, max_batch = larger, size
+    return Speed(1 / single, rate * cores, cores, single * _MIN_PARALLEL_SECONDS < 1, max_batch)
+
+
+def _cpu_rate(build: LoadedBuild, inputs: Sequence[Tensors], batch: int) -> float:
+    batched, instances = build.with_max_batch(batch), _filled(inputs, batch)
+    batched.run_all(instances, alone=False)
+    start, done = time.process_time(), 0
+    while not done or time.process_time() - start < 0.03:
+        done += len(batched.run_all(instances, alone=False))
+    return done / (time.process_time() - start)
+
+
+def _filled(inputs: Sequence[Tensors], batch: int) -> list[Tensors]:
+    return list(itertools.islice(itertools.cycle(inputs), max(batch, len(inputs))))
+
+
 def _race(rivals: Iterable[Callable[[], float]], turns: int = _ROUNDS) -> list[float]:
     """Each one's best rate. They take turns, and a neighbour on the machine only ever slows one down."""
     return [max(rates) for rates in zip(*_take_turns(list(rivals), turns), strict=True)]
@@ -124,7 +158,7 @@ def _lone_rate(build: LoadedBuild, inputs: Sequence[Tensors], alone: bool) -> fl
 def _rate(
     build: LoadedBuild, inputs: Sequence[Tensors], lanes: int, batch: int, seconds: float, alone: bool
 ) -> float:
-    instances = list(itertools.islice(itertools.cycle(inputs), max(batch, len(inputs))))
+    instances = _filled(inputs, batch)
 
     def one_lane(seconds: float) -> float:
         start, done = time.perf_counter(), 0

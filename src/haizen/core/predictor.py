@@ -53,6 +53,10 @@ class Report:
     agreement: str = ""  # What counts as the same answer.
     min_agreement: float | None = None
     plan: dict[str, Any] | None = None  # A `bundles.manifest.Plan`, once there is one.
+    # One worker's totals for a learnt build: answers compared with the reference's, and what came of it.
+    compared: int = 0
+    disagreed: int = 0
+    fallbacks: int = 0
 
 
 @dataclass(frozen=True)
@@ -70,6 +74,7 @@ class Description:
     schemas: dict[str, Any] = field(default_factory=dict)
     can_explain: bool = False  # With the header `explain: True`, it answers why.
     reports: tuple[Report, ...] = ()  # These and `build` may change while it serves.
+    news: tuple[str, ...] = ()  # For the log, which has each line once, however many workers bring it.
 
 
 @dataclass(frozen=True, slots=True)

@@ -13,6 +13,7 @@ _KERNEL_FLAGS = frozenset({
 })  # fmt: skip
 # These make oneDNN behave like an older CPU.
 _KERNEL_CAPS = ("ONEDNN_MAX_CPU_ISA", "DNNL_MAX_CPU_ISA")
+IN_THE_BACKGROUND = "HAIZEN_IN_THE_BACKGROUND"
 
 
 @functools.cache
@@ -86,6 +87,11 @@ def _status_of(pid: int) -> list[str]:
         return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
     except OSError:
         return []
+
+
+def is_in_the_background() -> bool:
+    """Beside live traffic and at low priority, where the clock says nothing of a build's speed."""
+    return IN_THE_BACKGROUND in os.environ
 
 
 def is_timing_quick() -> bool:

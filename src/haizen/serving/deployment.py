@@ -12,6 +12,7 @@ from haizen.core.errors import DeadlineExceeded, HaizenError, NotReady, WorkerLo
 from haizen.core.messages import VERSION_HEADER, Request, Result
 from haizen.core.predictor import Description
 from haizen.core.settings import Limits, Scaling
+from haizen.host.quiet import say
 from haizen.serving.cores import CoreBudget
 from haizen.serving.metrics import Metrics
 from haizen.serving.pool import POLL_SECONDS, Pool
@@ -61,6 +62,7 @@ class Deployment:
         self._refusal: str | None = "is still being prepared"
         self._wanted_workers = 0
         self._builds: set[str] = set()  # Those that the metrics name.
+        self._news: set[str] = set()
         self._scaler: asyncio.Task[None] | None = None
         self._batch_timer: asyncio.TimerHandle | None = None
 
@@ -299,6 +301,10 @@ class Deployment:
         for build in builds:
             self._metrics.build.labels(self.name, build).set(1)
         self._builds = builds
+        for line in replica.description.news:
+            if line not in self._news:
+                self._news.add(line)
+                say(f"{self.name}: {line}")
 
     def on_lost(self, replica: Replica, cause: str, is_replaced: bool) -> None:
         """Any of its jobs may be the cause, so each gets one more try, alone."""

@@ -72,4 +72,4 @@ def create_task(config: TaskConfig, graph: Signature, folder: Path) -> Task:
         )
     from haizen.tasks.tensors import BareTensors
 
-    return BareTensors(graph)
+    return BareTensors(graph, config.agree_on)

@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from haizen.core.columns import Answer
 from haizen.core.detection import Background, BoxForm, BoxUnits, Layout, Resize
+from haizen.core.settings import AgreeOn
 
 Activation = Literal["softmax", "sigmoid", "none"]
 Resample = Literal["nearest", "bilinear", "bicubic", "lanczos"]
@@ -120,7 +121,8 @@ class RowsConfig(Struct, frozen=True, tag="rows"):
 
 
 class TensorsConfig(Struct, frozen=True, tag="tensors"):
-    pass
+    # What a build of lower precision must keep of an output, along its last axis. Others keep their numbers.
+    agree_on: dict[str, AgreeOn] = {}
 
 
 TaskConfig = (

@@ -10,9 +10,9 @@ from haizen.core.errors import ModelError
 from haizen.core.predictor import Signature
 from haizen.core.tensors import Array, Tensors
 from haizen.tasks.config import EmbedConfig, Pooling
+from haizen.tasks.tensors import MIN_COSINE
 from haizen.tasks.text import TextEncoder
 
-_MIN_COSINE = 0.99
 _POOLINGS: dict[Pooling, Callable[[Array], Array]] = {
     "cls": lambda tokens: tokens[0],
     "max": lambda tokens: tokens.max(axis=0),
@@ -24,7 +24,7 @@ _POOLINGS: dict[Pooling, Callable[[Array], Array]] = {
 
 class Embed:
     signature = Signature("embed", "text", "vector")
-    agreement = f"cosine similarity of {_MIN_COSINE} or more"
+    agreement = f"cosine similarity of {MIN_COSINE} or more"
 
     def __init__(self, config: EmbedConfig, graph: Signature, folder: Path) -> None:
         self._config = config
@@ -52,4 +52,4 @@ class Embed:
 
     def agrees(self, numbers: Tensors, reference: Tensors) -> bool:
         vector, expected = numbers["embedding"], reference["embedding"]
-        return bool(vector @ expected >= _MIN_COSINE * np.linalg.norm(vector) * np.linalg.norm(expected))
+        return bool(vector @ expected >= MIN_COSINE * np.linalg.norm(vector) * np.linalg.norm(expected))

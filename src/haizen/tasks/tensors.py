@@ -6,17 +6,25 @@ from typing import Any
 import numpy as np
 
 from haizen.core.predictor import Signature
+from haizen.core.settings import AgreeOn
 from haizen.core.tensors import Array, Tensors
 
+MIN_COSINE = 0.99
 _TOLERANCE = 0.02
+_WORDS = {
+    "numbers": f"outputs within {_TOLERANCE:.0%}",
+    "top-1": "same top-1 class",
+    "cosine": f"cosine similarity of {MIN_COSINE} or more",
+}
 
 
 class BareTensors:
     padding: Mapping[str, int] | None = None
-    agreement = f"outputs within {_TOLERANCE:.0%}"
 
-    def __init__(self, graph: Signature) -> None:
-        self.signature = graph
+    def __init__(self, graph: Signature, agree_on: Mapping[str, AgreeOn] = {}) -> None:
+        self.signature, self._agree_on = graph, agree_on
+        kinds = dict.fromkeys(agree_on.get(spec.name, "numbers") for spec in graph.outputs)
+        self.agreement = ", and ".join(_WORDS[kind] for kind in kinds or ["numbers"])
 
     def prepare(self, instance: Tensors, notices: dict[str, str]) -> Tensors:
         return instance
@@ -28,11 +36,20 @@ class BareTensors:
         return numbers
 
     def agrees(self, numbers: Tensors, reference: Tensors) -> bool:
-        return all(_near(numbers[name], expected) for name, expected in reference.items())
+        return all(
+            _near(numbers[name], expected, self._agree_on.get(name, "numbers"))
+            for name, expected in reference.items()
+        )
 
 
-def _near(actual: Array, expected: Array) -> bool:
+def _near(actual: Array, expected: Array, kind: AgreeOn) -> bool:
     if actual.shape != expected.shape or expected.dtype.kind != "f":
         return np.array_equal(actual, expected)
     wide = expected.astype(np.float64)
+    has_choices = wide.size and wide.shape[-1:] > (1,)
+    if kind == "top-1" and has_choices:
+        return not np.isnan(actual).any() and np.array_equal(actual.argmax(-1), wide.argmax(-1))
+    if kind == "cosine" and has_choices:
+        lengths = np.linalg.norm(actual, axis=-1) * np.linalg.norm(wide, axis=-1)
+        return bool(((actual * wide).sum(-1) > MIN_COSINE * lengths).all())
     return bool(np.linalg.norm(actual - wide) <= _TOLERANCE * np.linalg.norm(wide))

@@ -5,7 +5,7 @@ Each lane has its own socket, on which batches and their results take turns:
     worker -> front   (position, (status, headers, body)) for each streamed piece, then
                       [(status, headers, body, whether it failed[, gist]), ...]
 The control socket carries the rest:
-    front -> worker   (loader, arguments, learning) once, then (lane, batch number, position) for each cancellation
+    front -> worker   (loader, arguments, learning) once, then (lane, batch number, position) to cancel
     worker -> front   (READY, description as JSON), (FAILED, message), then (HEARTBEAT, seconds stalled);
                       (REPORT, anything) at any time; (CHANGED, description as JSON) after READY
 """
