@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from time import perf_counter
 from typing import Any
 
 import msgspec
@@ -14,6 +15,7 @@ from haizen.bundles.loading import LoadedBuild
 from haizen.bundles.manifest import CHECKS_FILE, GRAPH_FILE, Build, Candidate, Layout, Plan, read_manifest
 from haizen.core.errors import BadInput, Cancelled, HaizenError, one_line
 from haizen.core.predictor import Call, Description, Report
+from haizen.core.stages import spent
 from haizen.core.tensors import Tensors
 from haizen.tasks.base import create_task
 from haizen.tasks.tensors import BareTensors
@@ -130,7 +132,7 @@ def _are_ordinary(work: Sequence[_Work]) -> bool:
 
 
 def _prepare(build: LoadedBuild, call: Call, number: int) -> list[_Work]:
-    work = []
+    work, started = [], perf_counter()
     for position, instance in enumerate(call.instances):
         if not call.is_wanted():
             raise Cancelled("the client left")
@@ -138,6 +140,8 @@ def _prepare(build: LoadedBuild, call: Call, number: int) -> list[_Work]:
             work.append(_Work(call, number, position, build.task.prepare(instance, call.notices)))
         except HaizenError as error:
             raise error.at_instance(position, len(call.instances)) from None
+        finally:
+            spent("decode", started, perf_counter())
     return work
 
 
@@ -154,6 +158,7 @@ def _answer(
     group = [work for work in group if isinstance(results[work.number], list)]
     if not group:
         return
+    started = perf_counter()
     try:
         numbers = build.run([work.feeds for work in group], alone)
     except Exception as error:
@@ -169,6 +174,7 @@ def _answer(
         else:
             results[group[0].number] = error
         return
+    spent("engine", started, ran := perf_counter())
     for work, each in zip(group, numbers, strict=True):
         answers = results[work.number]
         try:
@@ -176,3 +182,4 @@ def _answer(
                 answers[work.position] = build.task.present(each, work.call.parameters)
         except HaizenError as error:
             results[work.number] = error
+    spent("encode", ran, perf_counter())

@@ -4,7 +4,7 @@ import asyncio
 import functools
 import math
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Protocol
 from urllib.parse import quote
 
@@ -21,6 +21,7 @@ from haizen.serving.replica import Replica
 from haizen.serving.scaler import follow_the_load
 from haizen.serving.slack import Slack
 from haizen.serving.stream import Stream
+from haizen.serving.tally import Tally
 from haizen.sources.versions import is_version
 
 _SLACK_POLL_SECONDS = 0.005
@@ -53,7 +54,7 @@ class Deployment:
         self.pool = Pool(name, self)
         # Ends what only its replicas use, such as the private model behind a handler.
         self.after_stopping: Callable[[], Awaitable[None]] | None = None
-        self._metrics = metrics
+        self._tally = Tally(name, metrics)
         self._loop = asyncio.get_running_loop()
         self._reserved: set[Replica] = set()  # Each is running one suspect, and nothing else.
         self._slack, self._yielded_at = slack, 0.0
@@ -61,7 +62,6 @@ class Deployment:
         slack.loads.add(self)
         self._refusal: str | None = "is still being prepared"
         self._wanted_workers = 0
-        self._builds: set[str] = set()  # Those that the metrics name.
         self._news: set[str] = set()
         self._scaler: asyncio.Task[None] | None = None
         self._batch_timer: asyncio.TimerHandle | None = None
@@ -218,6 +218,8 @@ class Deployment:
             self._run(replica, jobs, not queue)
             self._batch_size.observe(len(jobs))
             self._queue_seconds.observe(jobs[0].waited)
+            for job in jobs:
+                self._tally.queue_seconds += job.waited
         if self.background:
             self._dispatch_the_background()
 
@@ -295,12 +297,15 @@ class Deployment:
 
     def on_described(self, replica: Replica) -> None:
         self.description = replica.description
-        builds = {each.description.build for each in self.pool.ready}
-        for build in self._builds - builds:
-            self._metrics.build.remove(self.name, build)
-        for build in builds:
-            self._metrics.build.labels(self.name, build).set(1)
-        self._builds = builds
+        self._tally.count_reports(replica)
+
+    def on_stages(self, replica: Replica, totals: Mapping[str, float]) -> None:
+        self._tally.count_stages(replica, totals)
+
+    def builds(self) -> set[str]:
+        """Those that its replicas run, or else the last one that ran."""
+        running = {each.description.build for each in self.pool.ready}
+        return running or ({self.description.build} if self.description else set())
         for line in replica.description.news:
             if line not in self._news:
                 self._news.add(line)
@@ -309,6 +314,7 @@ class Deployment:
     def on_lost(self, replica: Replica, cause: str, is_replaced: bool) -> None:
         """Any of its jobs may be the cause, so each gets one more try, alone."""
         self._restarts.inc(is_replaced)
+        self._tally.forget(replica)
         batches, retry = replica.running(), replica.description.retry
         victims = sorted((job for jobs in batches for job in jobs), key=lambda job: -job.queued_at)
         is_known_cause = retry == "unless it hung" and replica.has_hung and len(victims) == 1

@@ -62,7 +62,8 @@ class LocalWorker:
         self._receiver = receiver
         self._loaded: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
         process = await self._spawn()
-        self._channels[-1].send((self._launch.loader, self._launch.arguments, vars(self._launch.learning)))
+        launch = self._launch
+        self._channels[-1].send((launch.loader, launch.arguments, vars(launch.learning), launch.is_user_code))
         kind, content = await self._outcome_of_loading(process)
         if kind == framing.FAILED:
             raise SetupError(content)
@@ -162,7 +163,9 @@ class LocalWorker:
             self._loaded.set_result(message)
         else:
             self._missed_heartbeats = 0
-            if message[1] > self._limits.hang_timeout:
+            stalled, stage_seconds = message[1]
+            self._receiver.on_stages(self, stage_seconds)
+            if stalled > self._limits.hang_timeout:
                 self._kill_as_hung("made no progress")
 
     async def ended(self) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import prometheus_client as prometheus
-from prometheus_client.core import CounterMetricFamily
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.metrics import MetricWrapperBase
 from prometheus_client.registry import Collector
 
@@ -12,17 +12,18 @@ _BATCH_SIZES = (1, 2, 4, 8, 16, 32, 64)
 
 CONTENT_TYPE = b"text/plain; version=0.0.4; charset=utf-8"
 
-Rows = Callable[[], Iterable[tuple[tuple[str, ...], int]]]  # Each is its labels' values and a count.
+Rows = Callable[[], Iterable[tuple[tuple[str, ...], float]]]  # Each is its labels' values and a number.
+_Family = CounterMetricFamily | GaugeMetricFamily
 
 
-class _Counted(Collector):
-    """Counts that are kept elsewhere as plain numbers, which costs a request less."""
+class _Read(Collector):
+    """Figures that are kept elsewhere as plain numbers, which costs a request less."""
 
-    def __init__(self, name: str, meaning: str, labels: list[str], read: Rows) -> None:
-        self._name, self._meaning, self._labels, self._read = name, meaning, labels, read
+    def __init__(self, kind: type[_Family], name: str, meaning: str, labels: list[str], read: Rows) -> None:
+        self._kind, self._name, self._meaning, self._labels, self._read = kind, name, meaning, labels, read
 
-    def collect(self) -> Iterator[CounterMetricFamily]:
-        family = CounterMetricFamily(self._name, self._meaning, labels=self._labels)
+    def collect(self) -> Iterator[_Family]:
+        family = self._kind(self._name, self._meaning, labels=self._labels)
         for values, count in dict(self._read()).items():
             family.add_metric(values, count)
         if family.samples:
@@ -55,7 +56,10 @@ class Metrics:
         self.queue_requests = gauge("haizen_queue_requests", "Requests waiting")
         self.queue_bytes = gauge("haizen_queue_bytes", "Bytes of the requests waiting")
         self.workers = gauge("haizen_workers", "Workers that can answer")
-        self.build = gauge("haizen_build_info", "The engine and precision in use", "build")
+        self.stage_seconds = counter("haizen_stage_seconds", "Time that requests spent in a stage", "stage")
+        self.comparisons = counter("haizen_build_comparisons", "Live answers compared with the reference's")
+        self.disagreements = counter("haizen_build_disagreements", "Compared answers that differed")
+        self.fallbacks = counter("haizen_build_fallbacks", "Builds that were given up for disagreeing")
         self.step_runs = counter("haizen_step_runs", "Times that a pipeline's step ran", "step")
         self.step_seconds = counter("haizen_step_seconds", "Time in a step, waiting for it included", "step")
         self.step_errors = counter("haizen_step_errors", "Runs of a step that failed", "step")
@@ -68,7 +72,11 @@ class Metrics:
                 metric.labels(endpoint, step).inc(amount)
 
     def count_by_version(self, name: str, meaning: str, read: Rows, *labels: str) -> None:
-        self._registry.register(_Counted(name, meaning, ["endpoint", "version", *labels], read))
+        every = ["endpoint", "version", *labels]
+        self._registry.register(_Read(CounterMetricFamily, name, meaning, every, read))
+
+    def watch_by_endpoint(self, name: str, meaning: str, read: Rows, *labels: str) -> None:
+        self._registry.register(_Read(GaugeMetricFamily, name, meaning, ["endpoint", *labels], read))
 
     def watch(self, name: str, meaning: str, read: Callable[[], float]) -> None:
         prometheus.Gauge(name, meaning, registry=self._registry).set_function(read)

@@ -1,6 +1,6 @@
 """What a deployment sends work to."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
 
 from haizen.core.messages import Result
@@ -19,6 +19,10 @@ class Receiver(Protocol):
 
     def on_described(self, replica: "Replica") -> None:
         """Its description's build or reports have changed."""
+        ...
+
+    def on_stages(self, replica: "Replica", totals: Mapping[str, float]) -> None:
+        """Now and then: its requests' seconds in each stage since it started."""
         ...
 
 

@@ -56,6 +56,12 @@ class Server:
         self._slack = Slack(cpu.cores())
         self._detached: set[Deployment] = set()  # Those that are warming or draining.
         self._tasks: set[asyncio.Task[Any]] = set()
+        watch = self.metrics.watch_by_endpoint
+        watch("haizen_build_info", "The engine and precision in use", self._builds, "build")
+
+    def _builds(self) -> list[tuple[tuple[str, ...], float]]:
+        in_use = [each for each in self._deployments() if not each.is_retired]
+        return [((each.name, build), 1) for each in in_use for build in each.builds()]
 
     def count_versions(self) -> None:
         """Names the version in each reply, and counts by version in the metrics."""

@@ -6,6 +6,7 @@ import math
 import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from time import perf_counter
 from typing import Any
 from urllib.parse import quote
 
@@ -17,6 +18,7 @@ from haizen.bundles.manifest import CHECKS_FILE, GRAPH_FILE, read_manifest
 from haizen.core.columns import Row
 from haizen.core.errors import BadInput, Cancelled, HaizenError, ModelError, SetupError
 from haizen.core.predictor import Call, Description, Report
+from haizen.core.stages import spent
 from haizen.core.tensors import Array
 from haizen.tabular.formats import FORMATS
 from haizen.tabular.graph_scorer import GraphScorer, agreeing
@@ -85,7 +87,9 @@ class RowsPredictor:
     def _answers(self, call: Call, rows: list[Row], scored: list[Any] | None = None) -> list[Any] | Exception:
         try:
             given = self._score_in_turns(call, rows) if scored is None else scored
+            started = perf_counter()
             rest = iter([self._present(each, call.parameters) for each in given])
+            spent("encode", started, perf_counter())
         except HaizenError as error:
             return error
         self._tell_of_unseen(call, rows)
@@ -109,6 +113,13 @@ class RowsPredictor:
         return scored
 
     def _score(self, rows: Sequence[Row]) -> list[Any]:
+        started = perf_counter()
+        try:
+            return self._ask_the_model(rows)
+        finally:
+            spent("engine", started, perf_counter())
+
+    def _ask_the_model(self, rows: Sequence[Row]) -> list[Any]:
         if not self._graph:
             return self._ask_the_original(rows)
         matrix = to_matrix(rows, self._columns)

@@ -23,6 +23,7 @@ from haizen.host.quiet import debugging, disable_telemetry
 from haizen.learning.start import learning_from_traffic
 from haizen.worker import control, framing
 from haizen.worker.lane import Lane
+from haizen.worker.ledger import totals_of
 
 
 def run_worker(control_socket: socket.socket, lane_sockets: Sequence[socket.socket]) -> NoReturn:
@@ -42,7 +43,7 @@ def run_worker(control_socket: socket.socket, lane_sockets: Sequence[socket.sock
 def _load_and_serve(messages: Iterator[Any], lane_sockets: Sequence[socket.socket]) -> None:
     if (launch := next(messages, None)) is None:  # The front was killed.
         return
-    loader, arguments, learning = launch
+    loader, arguments, learning, is_user_code = launch
     try:
         predictor: Predictor = pkgutil.resolve_name(loader)(**arguments)
         predictor = learning_from_traffic(predictor, Learning(**learning), _tell_of_a_change)
@@ -54,7 +55,7 @@ def _load_and_serve(messages: Iterator[Any], lane_sockets: Sequence[socket.socke
         os._exit(1)
     settle_after_loading(has_large_buffers="torch" in sys.modules)
 
-    lanes = [Lane(each, predictor) for each in lane_sockets[: predictor.description.lanes]]
+    lanes = [Lane(each, predictor, is_user_code) for each in lane_sockets[: predictor.description.lanes]]
     control.send(framing.READY, msgspec.json.encode(predictor.description))
     for work in (
         partial(_send_heartbeats, lanes),
@@ -90,4 +91,5 @@ def _pass_on_cancellations(messages: Iterator[Any], lanes: Sequence[Lane]) -> No
 def _send_heartbeats(lanes: Sequence[Lane]) -> None:
     while True:
         time.sleep(framing.HEARTBEAT_SECONDS)
-        control.send(framing.HEARTBEAT, max(lane.seconds_stalled() for lane in lanes))
+        stalled = max(lane.seconds_stalled() for lane in lanes)
+        control.send(framing.HEARTBEAT, (stalled, totals_of(lane.ledger for lane in lanes)))

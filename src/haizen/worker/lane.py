@@ -9,17 +9,20 @@ from collections.abc import Sequence
 from typing import Any
 
 from haizen.codecs.base import Codec, Encode, codec_named
+from haizen.core import stages
 from haizen.core.errors import HaizenError, ModelError, one_line
 from haizen.core.messages import Request
 from haizen.core.predictor import Call, Predictor
 from haizen.worker import framing
+from haizen.worker.ledger import Ledger
 
 TIMING = "server-timing"  # A notice that goes out under this very name, on every protocol.
 _Outcome = tuple[Any, ...]  # A result without its `rest`.
 
 
 class Lane:
-    def __init__(self, connection: socket.socket, predictor: Predictor) -> None:
+    def __init__(self, connection: socket.socket, predictor: Predictor, is_user_code: bool = False) -> None:
+        self.ledger = Ledger(is_user_code)
         self._connection = connection
         self._predictor = predictor
         self._cancelled: set[tuple[int, int]] = set()
@@ -61,6 +64,7 @@ class Lane:
                 self._last_progress = time.monotonic()
 
     def _answer(self, batch: int, alone: bool, requests: Sequence[tuple[Any, ...]]) -> list[_Outcome]:
+        arrived, claims = time.perf_counter(), stages.collect()
         results: dict[int, _Outcome] = {}
         decoded: list[tuple[int, Codec, Call, Encode]] = []
         given = list(map(Request._make, requests))
@@ -76,7 +80,9 @@ class Lane:
                     call.send = functools.partial(self._send, batch, position, call, encode)
                 decoded.append((position, codec, call, encode))
 
+        decoded_at = time.perf_counter()
         outcomes = self._predict([call for _, _, call, _ in decoded], alone)
+        predicted_at = time.perf_counter()
         for (position, codec, call, encode), outcome in zip(decoded, outcomes, strict=True):
             try:
                 if isinstance(outcome, Exception):
@@ -93,6 +99,8 @@ class Lane:
             except Exception as error:
                 results[position] = _failure(codec, error)
             call.send = _discard  # Ends a cycle, which would keep the body until a collection.
+        if not given[0].compare_with:  # No client waits for a shadow's copy.
+            self.ledger.add((arrived, decoded_at, predicted_at, time.perf_counter()), claims, len(given))
         return [results[position] for position in range(len(requests))]
 
     def _predict(self, calls: list[Call], alone: bool) -> list[list[Any] | Exception]:

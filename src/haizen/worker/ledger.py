@@ -1,0 +1,38 @@
+"""A lane's seconds in each stage, as plain sums."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+from haizen.core.stages import Claim
+
+# `time.perf_counter` when a batch arrived, and once it was decoded, predicted and encoded.
+Marks = tuple[float, float, float, float]
+
+
+class Ledger:
+    def __init__(self, is_user_code: bool) -> None:
+        self.unclaimed = "handler" if is_user_code else "engine"
+        self.seconds: defaultdict[str, float] = defaultdict(float)
+
+    def add(self, marks: Marks, claims: Sequence[Claim], requests: int) -> None:
+        """Each request of a batch waits for all of it."""
+        arrived, decoded, predicted, encoded = marks
+        seconds, predicting = self.seconds, (predicted - decoded) * requests
+        seconds["decode"] += (decoded - arrived) * requests
+        seconds["encode"] += (encoded - predicted) * requests
+        if claims and (claimed := sum([ended - started for _, started, ended in claims])) > 0:
+            # A pipeline's branches overlap, and then share the time that passed.
+            weight = min(requests, predicting / claimed)
+            for stage, started, ended in claims:
+                seconds[stage] += (ended - started) * weight
+            predicting -= claimed * weight
+        seconds[self.unclaimed] += predicting
+
+
+def totals_of(ledgers: Iterable[Ledger]) -> dict[str, float]:
+    """Any thread may ask."""
+    totals: dict[str, float] = {}
+    for ledger in ledgers:
+        for stage, seconds in ledger.seconds.copy().items():
+            totals[stage] = totals.get(stage, 0) + seconds
+    return totals
