@@ -15,7 +15,7 @@ _thread = _Thread()
 
 
 def spent(stage: str, started: float, ended: float) -> None:
-    """Adds to the calling lane's batch, in place of any claims inside it. On other threads it does nothing."""
+    """Adds to the calling lane's batch, in place of any claims inside it. Other threads are ignored."""
     if (claims := _thread.claims) is not None:
         while claims and claims[-1][1] >= started:
             claims.pop()

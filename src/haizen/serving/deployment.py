@@ -298,6 +298,10 @@ class Deployment:
     def on_described(self, replica: Replica) -> None:
         self.description = replica.description
         self._tally.count_reports(replica)
+        for line in replica.description.news:
+            if line not in self._news:
+                self._news.add(line)
+                say(f"{self.name}: {line}")
 
     def on_stages(self, replica: Replica, totals: Mapping[str, float]) -> None:
         self._tally.count_stages(replica, totals)
@@ -306,10 +310,6 @@ class Deployment:
         """Those that its replicas run, or else the last one that ran."""
         running = {each.description.build for each in self.pool.ready}
         return running or ({self.description.build} if self.description else set())
-        for line in replica.description.news:
-            if line not in self._news:
-                self._news.add(line)
-                say(f"{self.name}: {line}")
 
     def on_lost(self, replica: Replica, cause: str, is_replaced: bool) -> None:
         """Any of its jobs may be the cause, so each gets one more try, alone."""
