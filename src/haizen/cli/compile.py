@@ -26,13 +26,18 @@ def run(arguments: argparse.Namespace) -> int:
     from haizen.host.quiet import say
 
     (order,) = compile_orders([arguments.source], arguments)
-    output = Path(arguments.output or f"{order.name}.haizen").expanduser()
-    if output.is_dir() or not os.access(output.parent, os.W_OK) or not output.parent.is_dir():
-        raise SetupError(f"cannot write {output}: it must be a file in a folder that exists and is writable")
-    if output.exists() and output.suffix != ".haizen":
-        raise SetupError(f"{output} exists and is not a .haizen file, so it will not be overwritten")
+    output = bundle_to_write(arguments.output, order.name)
     order = dataclasses.replace(order, output=str(output), target=arguments.target)
     report = child.call("haizen.compiler.prepare:write_bundle", order, dict[str, str])
     print(report["json" if arguments.json else "text"], flush=True)
     say(f"wrote {output} ({output.stat().st_size / 1e6:.1f} MB)")
     return 0
+
+
+def bundle_to_write(given: str | None, name: str) -> Path:
+    output = Path(given or f"{name}.haizen").expanduser()
+    if output.is_dir() or not os.access(output.parent, os.W_OK) or not output.parent.is_dir():
+        raise SetupError(f"cannot write {output}: it must be a file in a folder that exists and is writable")
+    if output.exists() and output.suffix != ".haizen":
+        raise SetupError(f"{output} exists and is not a .haizen file, so it will not be overwritten")
+    return output

@@ -12,7 +12,7 @@ from haizen.core.errors import HaizenError
 
 _COMMANDS = (
     "serve", "compile", "predict", "batch", "bench", "deploy", "list", "logs", "traffic", "rollback",
-    "undeploy", "keys", "jobs", "image", "edge", "fleet", "torchserve", "run",
+    "undeploy", "keys", "jobs", "export", "image", "edge", "fleet", "torchserve", "run",
 )  # fmt: skip
 
 

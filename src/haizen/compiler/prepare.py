@@ -88,7 +88,7 @@ def _compiled(order: CompileOrder) -> tuple[Path, Manifest, bool]:
         ):
             plan, is_new = _plan_for_here(unpacked, stored, options.min_agreement)
             return unpacked, msgspec.structs.replace(stored, plan=plan), is_new
-        recipe = Recipe([archive], lambda shapes: _portable_part(unpacked, stored, has_a_new_task))
+        recipe = Recipe([archive], lambda shapes: portable_part(unpacked, stored, has_a_new_task))
         target = target or (target_named(stored.target) if stored.target else None)
         if stored.model.reference:
             recipe = find_recipe(locate(str(unpacked / stored.model.reference.graph)))
@@ -199,7 +199,7 @@ def _compile(
         raise SetupError(f"{source}: {error}") from error
 
 
-def _portable_part(folder: Path, manifest: Manifest, has_a_new_task: bool) -> Imported:
+def portable_part(folder: Path, manifest: Manifest, has_a_new_task: bool = False) -> Imported:
     import onnx
 
     tokenizer = (folder / TOKENIZER_FILE).read_text("utf-8") if TOKENIZER_FILE in manifest.files else None

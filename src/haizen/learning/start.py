@@ -1,12 +1,59 @@
-"""Choose what a worker learns. It is imported by every worker, so all else waits until it is needed."""
+"""Choose what a worker learns. Every worker imports this, so all else waits until it is needed."""
 
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
 
-from haizen.core.predictor import Description, Predictor
+import msgspec
+
+from haizen.core.predictor import Call, Description, Predictor
 from haizen.core.settings import Learning
+from haizen.host.child import explain
+from haizen.learning.board import Board
 
 
 def learning_from_traffic(
     predictor: Predictor, settings: Learning, tell: Callable[[Description], None]
 ) -> Predictor:
-    return predictor
+    """`tell` hears of each change to the description, from the first request on."""
+    bundles = sys.modules.get("haizen.bundles.predictor")
+    is_a_bundle = bundles is not None and isinstance(predictor, bundles.BundlePredictor)
+    has_a_report = is_a_bundle or bool(predictor.description.reports)
+    if not (settings.optimize if has_a_report else settings.compile_handler):
+        return predictor
+    board = Board(predictor.description, tell)
+    try:
+        if is_a_bundle:
+            predictor = _for_a_bundle(predictor, settings, board)
+        elif has_a_report:
+            board.announce("", "is not one for which --optimize can learn int8")
+        else:
+            from haizen.learning.handler import LearningHandler
+
+            predictor = LearningHandler(predictor, settings, board)
+    except Exception as error:  # It can still answer as it is.
+        board.announce("", f"is served as it is: {explain(error)}")
+    return _WithItsBoard(predictor, board)
+
+
+def _for_a_bundle(predictor: Any, settings: Learning, board: Board) -> Predictor:
+    from haizen.bundles.manifest import Plan
+    from haizen.learning.bundle import LearningBundle, why_not
+
+    folder, plan = Path(predictor.folder), msgspec.convert(predictor.description.reports[0].plan, Plan)
+    if reason := why_not(folder, plan):
+        board.announce("", f"{reason}, so --optimize leaves it alone")
+        return predictor  # type: ignore[no-any-return]
+    return LearningBundle(predictor, folder, plan, settings, board)
+
+
+class _WithItsBoard:
+    def __init__(self, predictor: Predictor, board: Board) -> None:
+        self._predictor, self._board = predictor, board
+        self.description = board.description
+
+    def predict(self, calls: Sequence[Call], alone: bool) -> list[list[Any] | Exception]:
+        self._board.open()
+        self.predict = self._predictor.predict  # type: ignore[method-assign]
+        return self._predictor.predict(calls, alone)

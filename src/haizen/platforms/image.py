@@ -139,10 +139,13 @@ def _entry_point(order: CompileOrder) -> str:
         "command": shlex.join(run.command),
         **{
             name: getattr(run, name)
-            for name in ("health_route", "predict_route", "concurrency", "start_timeout")
+            for name in ("health_route", "predict_route", "concurrency", "start_timeout", "agree_on")
         },
         "artifacts": run.artifacts,
+        "keep_live_samples": run.keep_live_samples,
+        "min_agreement": run.optimize and order.options.min_agreement,
     }
+    words += ["--optimize"] * bool(run.optimize) + ["--no-compile-handler"] * (run.compile_handler is False)
     words += [f"--{name.replace('_', '-')}={value}" for name, value in settings.items() if value]
     words += [f"--env={name}={value}" for name, value in run.env.items()]
     return f"""#!/bin/sh

@@ -9,6 +9,8 @@ from torchvision import transforms
 
 from haizen.codecs.text import decode_base64
 from haizen.core.errors import BadInput
+from haizen.learning.decoder import decoder_check_for
+from haizen.platforms.torchserve.worker import photos
 from haizen.tasks.image_decode import ImageFile
 
 from ..handler_utils.timer import timed
@@ -21,12 +23,25 @@ class ForRgb(transforms.Compose):  # type: ignore[misc]
 
 IMAGENET = ForRgb(
     [
-        transforms.Resize(256),
-        transforms.CenterCrop(224),
+        transforms.Resize(photos.IMAGENET.resize),
+        transforms.CenterCrop(photos.IMAGENET.crop),
         transforms.ToTensor(),
-        transforms.Normalize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225]),
+        transforms.Normalize(photos.IMAGENET.mean, photos.IMAGENET.std),
     ]
 )
+_IMAGENET_STEPS = list(IMAGENET.transforms)
+
+
+def _image_in(row: Any) -> Any:
+    """A file's bytes, or a list of numbers."""
+    given = row
+    if isinstance(row, dict):
+        given = next(iter(row.values())) if len(row) == 1 else row.get("data") or row.get("body")
+    if isinstance(given, str):
+        return decode_base64(given)
+    if not isinstance(given, list | bytes | bytearray):
+        raise BadInput("expected an image as the body, or in a field named data")
+    return given if isinstance(given, list) else bytes(given)
 
 
 class VisionHandler(BaseHandler, abc.ABC):
@@ -39,19 +54,42 @@ class VisionHandler(BaseHandler, abc.ABC):
 
     @timed
     def preprocess(self, data: Any) -> Any:
-        return torch.stack([self._tensor_of(row) for row in data]).to(self.device)
+        given = list(map(_image_in, data))
 
-    def _tensor_of(self, row: Any) -> Any:
-        given = row
-        if isinstance(row, dict):
-            given = next(iter(row.values())) if len(row) == 1 else row.get("data") or row.get("body")
+        def exact() -> Any:
+            return torch.stack([self._tensor_of(each) for each in given]).to(self.device)
+
+        return self._photos.batch(given, exact) if self._may_be_fast(given) else exact()
+
+    def _may_be_fast(self, given: list[Any]) -> bool:
+        """Only built-in steps are known to keep no more of an answer than its classes."""
+        steps = ("preprocess", "inference", "postprocess", "handle")
+        return (
+            self.image_processing is IMAGENET
+            and IMAGENET.transforms == _IMAGENET_STEPS
+            and not self.explain
+            and all(isinstance(each, bytes) for each in given)
+            and all(getattr(self, step).__module__.startswith(f"{__package__}.") for step in steps)
+            and type(self).postprocess is not BaseHandler.postprocess
+            and self._photos is not None
+            and self._photos.model is self.model
+        )
+
+    @functools.cached_property
+    def _photos(self) -> Any:
+        check = decoder_check_for(self.model) if self.device.type == "cpu" else None
+        return check and photos.Photos(check, self.model)
+
+    def inference(self, data: Any, *args: Any, **kwargs: Any) -> Any:
+        answer = super().inference(data, *args, **kwargs)
+        if vars(self).get("_photos"):
+            self._photos.compare(answer)
+        return answer
+
+    def _tensor_of(self, given: Any) -> Any:
         if isinstance(given, list):
             return torch.tensor(given, dtype=torch.float32)
-        if isinstance(given, str):
-            given = decode_base64(given)
-        if not isinstance(given, bytes | bytearray):
-            raise BadInput("expected an image as the body, or in a field named data")
-        file = ImageFile(bytes(given))
+        file = ImageFile(given)
         if isinstance(self.image_processing, ForRgb):
             return self.image_processing(file.upright())
         # A subclass's own transform may be for a model of grey images, so it first gets the file's own mode.

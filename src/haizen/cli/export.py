@@ -1,0 +1,37 @@
+"""write a build that a server on this machine learnt from its traffic as a bundle"""
+
+import argparse
+
+from haizen.cli.compile import bundle_to_write
+from haizen.core.errors import SetupError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("name", metavar="NAME", help="the endpoint")
+    parser.add_argument("-o", "--output", metavar="NAME.haizen", help="(default: named after the endpoint)")
+    parser.add_argument("--module", metavar="MODULE", help="which of a handler's, as the log names it")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from haizen.bundles.archive import write_archive
+    from haizen.bundles.manifest import is_intact, read_manifest
+    from haizen.compiler.report import render_report
+    from haizen.core.strict import hint
+    from haizen.host.files import home_folder
+    from haizen.host.quiet import say
+    from haizen.learning.shelf import last_in_use
+
+    name, module = arguments.name, arguments.module
+    builds = {subject: folder for subject, folder in last_in_use(name).items() if is_intact(folder)}
+    if not builds:
+        raise SetupError(f"no server has learnt a build for {name!r} under {home_folder()}")
+    if module is None and len(builds) > 1:
+        raise SetupError(f"{name} has several modules; choose one with --module: {', '.join(builds)}")
+    if module is not None and module not in builds:
+        raise SetupError(f"{name} has no build of {module!r}; {hint(module, builds, 'modules')}")
+    folder = builds[next(iter(builds)) if module is None else module]
+    output, manifest = bundle_to_write(arguments.output, name.replace("/", "-")), read_manifest(folder)
+    write_archive(folder, manifest, output)
+    print(render_report(manifest), flush=True)
+    say(f"wrote {output} ({output.stat().st_size / 1e6:.1f} MB)")
+    return 0

@@ -1,0 +1,82 @@
+"""Whether a built-in image handler may use the fast decoder, whose pixels differ slightly."""
+
+import hashlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from haizen.compiler.samples import needed_to_judge
+from haizen.core.settings import DEFAULT_MIN_AGREEMENT
+from haizen.learning import shelf
+from haizen.learning.board import Board
+from haizen.learning.handler import finder_of_this_worker
+from haizen.learning.watch import Watch
+
+if TYPE_CHECKING:
+    from haizen.learning.modules.site import Site
+
+_SUBJECT = "the fast decoder"
+_SHARE_OF_TIME = 0.005
+
+
+def decoder_check_for(module: Any) -> "DecoderCheck | None":
+    """None if this worker compiles nothing."""
+    if (finder := finder_of_this_worker()) and (site := finder.site_of(module)):
+        return DecoderCheck(site, finder.board, finder.settings.min_agreement or DEFAULT_MIN_AGREEMENT)
+    return None
+
+
+class DecoderCheck:
+    """The reference is the exact decoder with float32, so that after --optimize the whole path is judged."""
+
+    def __init__(self, site: "Site", board: Board, min_agreement: float) -> None:
+        self._site, self._board, self._min_agreement = site, board, min_agreement
+        self._needed, self._watch = needed_to_judge(min_agreement), Watch(min_agreement, _SHARE_OF_TIME)
+        self._seen: set[bytes] = set()
+        self._verdicts: list[bool] = []
+        self.is_fast = self._is_over = False
+
+    def is_due(self, photos: Sequence[bytes]) -> bool:
+        """Whether these are to be decoded both ways. Ask before `is_fast`."""
+        if self.is_fast:
+            return self._watch.is_due()
+        if self._is_over or not self._site.is_settled:  # Comparing is cheaper once the model is compiled.
+            return False
+        if not self._seen and (proof := self._proof()) and proof.exists():
+            self._begin()
+            return False
+        before = len(self._seen)
+        self._seen.update(hashlib.sha1(photo, usedforsecurity=False).digest() for photo in photos)
+        return len(self._seen) == before + len(photos)
+
+    def record(self, verdicts: Sequence[bool], seconds: float) -> None:
+        if self.is_fast:
+            self._board.count(_SUBJECT, compared=len(verdicts), disagreed=verdicts.count(False))
+            if evidence := self._watch.record(verdicts, seconds):
+                self._board.count(_SUBJECT, fallbacks=1)
+                self._end(evidence)
+            return
+        self._verdicts += verdicts
+        agreed, judged = sum(self._verdicts), len(self._verdicts)
+        if judged < self._needed:
+            self._board.post(_SUBJECT, state=f"has been compared on {judged} of {self._needed} photos")
+        elif agreed >= self._min_agreement * judged - 1e-9:
+            self._begin()
+        else:
+            self._end(f"it kept the top class on {agreed} of {judged} photos")
+
+    def _proof(self) -> Path | None:
+        graph = self._site.graph
+        return graph and shelf.beside(graph.folder, f"decoder-{self._min_agreement}")
+
+    def _begin(self) -> None:
+        self.is_fast = True
+        self._board.announce(_SUBJECT, "is in use, since it kept the top class on live photos")
+        if proof := self._proof():
+            shelf.mark(proof, True)
+
+    def _end(self, evidence: str) -> None:
+        self.is_fast, self._is_over = False, True
+        self._board.announce(_SUBJECT, f"is not in use: {evidence}")
+        if proof := self._proof():
+            shelf.mark(proof, False)

@@ -1,0 +1,1 @@
+"""Compile the PyTorch modules inside users' code. Read `site.py` first."""

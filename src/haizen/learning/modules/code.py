@@ -1,0 +1,42 @@
+"""Tell users' own code from libraries', and name the code that a module is made of."""
+
+import functools
+import sys
+import sysconfig
+import types
+from collections.abc import Iterable
+from pathlib import Path
+
+import haizen
+from haizen.host.files import sha256_of
+
+
+@functools.cache
+def _libraries() -> tuple[str, ...]:
+    installed = [entry for entry in sys.path if entry and any(Path(entry).glob("*.dist-info"))]
+    return tuple(f"{each}/" for each in (*installed, sysconfig.get_path("stdlib"), *haizen.__path__))
+
+
+def _file_of(name: str | None) -> str:
+    module = sys.modules.get(name or "")
+    # Not getattr, which makes a lazy module import all that it stands for.
+    file = vars(module).get("__file__") if isinstance(module, types.ModuleType) else None
+    return file if isinstance(file, str) and file.startswith("/") else ""
+
+
+def is_users(module: str | None) -> bool:
+    return bool(file := _file_of(module)) and not file.startswith(_libraries())
+
+
+def names_used_by(code: types.CodeType) -> list[str]:
+    inner = [
+        name for each in code.co_consts if isinstance(each, types.CodeType) for name in names_used_by(each)
+    ]
+    return list(dict.fromkeys([*code.co_names, *inner]))
+
+
+def hashes_of(classes: Iterable[type]) -> list[str]:
+    """Of these classes' files, and of all of the user's, any of which may hold a function that they call."""
+    names = {kind.__module__ for kind in classes} | set(filter(is_users, list(sys.modules)))
+    files = [Path(file) for name in names if (file := _file_of(name))]
+    return sorted(sha256_of(file) for file in files if file.is_file())

@@ -1,0 +1,51 @@
+"""A bounded sample of distinct live inputs, in a folder that `--samples` could read."""
+
+import hashlib
+import math
+import os
+import shutil
+import threading
+from pathlib import Path
+
+from haizen.compiler.samples import MIN_CALIBRATION, needed_to_judge
+from haizen.core.settings import MB
+
+MAX_BYTES = 1000 * MB
+_MAX_FILES = 1300
+# After this many inputs with none that is new, the sample is as good as this traffic can make it.
+_PATIENCE = 100
+
+
+class LiveSample:
+    """A server's workers share the folder. A file's name is its hash, so none is held twice."""
+
+    def __init__(self, folder: Path, min_agreement: float) -> None:
+        self.folder = folder
+        judged = needed_to_judge(min_agreement)
+        self._least = judged + MIN_CALIBRATION
+        # A quarter calibrates, which leaves twice as many to judge as the compiler insists on.
+        self.wanted = min(math.ceil(2 * judged * 4 / 3), _MAX_FILES)
+        self.held = self._bytes = self._repeats = 0
+
+    def offer(self, data: bytes, suffix: str) -> None:
+        path = self.folder / f"{hashlib.sha1(data, usedforsecurity=False).hexdigest()}{suffix}"
+        if path.exists():
+            self._repeats += 1
+        elif self.held < self.wanted and len(data) * self._least <= MAX_BYTES:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            partial = path.with_name(f".{os.getpid()}-{threading.get_ident()}")
+            partial.write_bytes(data)
+            partial.replace(path)
+            self._repeats = 0
+        elif not self.held:
+            raise OSError(f"inputs of {len(data) / MB:.0f} MB are too large to keep {self._least} of")
+        sizes = [each.stat().st_size for each in os.scandir(self.folder) if each.name[0] != "."]
+        self.held, self._bytes = len(sizes), sum(sizes)
+
+    @property
+    def is_complete(self) -> bool:
+        is_all_there_is = self._repeats >= _PATIENCE or self._bytes >= MAX_BYTES
+        return self.held >= self.wanted or (is_all_there_is and self.held >= self._least)
+
+    def delete(self) -> None:
+        shutil.rmtree(self.folder, ignore_errors=True)

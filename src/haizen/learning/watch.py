@@ -1,0 +1,48 @@
+"""When to compare a build with its reference, and when their disagreement is too much to be chance."""
+
+import math
+import random
+import time
+from collections import deque
+from collections.abc import Sequence
+
+_MEAN_GAP = 20  # Calls between comparisons, at the least.
+_AFTER_A_DISAGREEMENT = 10  # Calls that are then all compared, so that a shift is soon known.
+_WINDOWS = (10, 30, 100, 300, 1000)
+_CHANCE = 1e-4
+
+
+class Watch:
+    """A race between threads costs at most a comparison more or less."""
+
+    def __init__(self, min_agreement: float, share_of_time: float) -> None:
+        self._allowed, self._share_of_time = 1 - min_agreement, share_of_time
+        self._random = random.Random()  # The global one is the handler's.
+        self._calls_left, self._not_before, self._suspicion = _MEAN_GAP, 0.0, 0
+        self._verdicts: deque[bool] = deque(maxlen=_WINDOWS[-1])
+
+    def is_due(self) -> bool:
+        self._calls_left -= 1
+        if self._suspicion > 0 or (self._calls_left <= 0 and time.monotonic() >= self._not_before):
+            self._suspicion -= 1
+            self._calls_left = self._random.randint(_MEAN_GAP // 2, _MEAN_GAP * 3 // 2)
+            return True
+        return False
+
+    def record(self, verdicts: Sequence[bool], seconds: float) -> str | None:
+        """`seconds` is what comparing cost. Returns the evidence, if the build must go."""
+        self._not_before = time.monotonic() + seconds / self._share_of_time
+        self._verdicts.extend(verdicts)
+        if all(verdicts):
+            return None
+        self._suspicion = _AFTER_A_DISAGREEMENT
+        latest = list(self._verdicts)
+        for window in (latest[-size:] for size in _WINDOWS):
+            if _chance_of_at_least(window.count(False), len(window), self._allowed) < _CHANCE:
+                return f"it agreed on {sum(window)} of the last {len(window)} answers that were compared"
+        return None
+
+
+def _chance_of_at_least(count: int, trials: int, share: float) -> float:
+    fewer = (math.comb(trials, k) * share**k * (1 - share) ** (trials - k) for k in range(count))
+    return 1 - math.fsum(fewer)
