@@ -34,7 +34,7 @@ class Photos:
         """Call with the model's answer to the last batch."""
         twin, self._twin = self._twin, None
         if twin:
-            from haizen.learning.modules.site import aside
+            from haizen.learning.modules.original import aside
 
             started = time.perf_counter()
             with aside(), torch.inference_mode():
