@@ -30,7 +30,8 @@ def docs_page(document: dict[str, Any]) -> Result:
     page = (
         '<!doctype html><html lang="en"><meta name="viewport" content="width=device-width">'
         f"<title>haizen</title><style>{_STYLE}</style><h1>haizen {escape(document['info']['version'])}</h1>"
-        f'<p>This page is made from the <a href="openapi.json">OpenAPI document</a>.</p>{sections}'
+        '<p>This page is made from the <a href="openapi.json">OpenAPI document</a>. '
+        f'The <a href="./">console</a> can try each model.</p>{sections}'
         f"<section><h2>Schemas</h2>{''.join(named)}</section></html>"
     )
     return Result(200, list(_HEADERS), page.encode())

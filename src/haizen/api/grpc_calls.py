@@ -74,6 +74,11 @@ def headers_of(context: Any) -> Headers:
     return [(name.encode(), value.encode()) for name, value in pairs if isinstance(value, str)]
 
 
+def set_trailer(context: Any, name: str, value: str) -> None:
+    others = [pair for pair in context.trailing_metadata() or () if pair[0] != name]
+    context.set_trailing_metadata([*others, (name, value)])
+
+
 async def result_unless_cancelled(job: Job, deployment: Deployment) -> Result:
     """gRPC cancels the call's task when its client leaves or its deadline passes."""
     try:
@@ -86,21 +91,21 @@ async def result_unless_cancelled(job: Job, deployment: Deployment) -> Result:
 
 async def ask(endpoint: Endpoint, deployment: Deployment, request: Request, context: Any) -> Result:
     """The model's answer. Any failure is raised."""
-    with _recorded(endpoint):
+    with recorded(endpoint):
         left = context.time_remaining()
         job = deployment.submit(
             request, min(deployment.limits.timeout, float("inf") if left is None else left)
         )
         result = await result_unless_cancelled(job, deployment)
         if deployment.names_its_version:
-            context.set_trailing_metadata([(VERSION_HEADER.decode(), quote(deployment.version))])
+            set_trailer(context, VERSION_HEADER.decode(), quote(deployment.version))
         if result.has_failed:
             raise Failed(result)
         return result
 
 
 @contextlib.contextmanager
-def _recorded(endpoint: Endpoint) -> Iterator[None]:
+def recorded(endpoint: Endpoint) -> Iterator[None]:
     started, status = time.monotonic(), Cancelled.status
     try:
         yield

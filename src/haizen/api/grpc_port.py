@@ -7,17 +7,26 @@ from typing import Any
 
 import grpc
 
+from haizen.api.grpc_observed import GrpcObserved
 from haizen.api.listener import Address, bind
 from haizen.core.errors import SetupError
+from haizen.serving.observer import observer
 
 _UNTIL_CLOSED_AGAIN = 1e8  # Seconds.
 
 
 class GrpcPort:
     def __init__(
-        self, where: Address, services: Sequence[Any], max_bytes: int, closing: asyncio.Event | None = None
+        self,
+        where: Address,
+        services: Sequence[Any],
+        max_bytes: int,
+        closing: asyncio.Event | None = None,
+        is_private: bool = False,
     ) -> None:
         """`services` are gRPC's generic handlers. `closing` is set when the port starts to close."""
+        if not is_private and (watching := observer()):
+            services = [GrpcObserved(each, watching) for each in services]
         self._closing = closing or asyncio.Event()
         options = [("grpc.max_receive_message_length", max_bytes), ("grpc.so_reuseport", 0)]
         self._server = grpc.aio.server(handlers=services, options=options)

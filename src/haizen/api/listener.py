@@ -13,8 +13,10 @@ import uvicorn
 from haizen.api.admission import Admission
 from haizen.api.connection import Connection
 from haizen.api.guard import Access, HostGuard
+from haizen.api.observed import Observed
 from haizen.api.routing import Profile, Route
 from haizen.core.errors import SetupError
+from haizen.serving.observer import observer
 
 _BACKLOG = 4096
 # Longer than common load balancers keep an idle connection, so that they are the ones to close it.
@@ -46,10 +48,12 @@ class Listener:
         routes: Iterable[Route],
         access: Access | None,
         admission: Admission | None = None,
+        is_private: bool = False,
     ) -> None:
         """Binds at once, so that a busy port is reported before any model is compiled.
 
-        `access` is None where the routes ask for a key, which a web page cannot know.
+        `access` is None where the routes ask for a key, which a web page cannot know. A private listener
+        answers only the server's own workers, and is not observed.
         """
         self._socket, self._where = bind(where), where
         guard, self.port = None, 0
@@ -65,8 +69,9 @@ class Listener:
             if access:
                 guard = HostGuard(on_loopback, [*access.hosts, *own_name], access.origins, access.setting)
         certificate, key = where.tls or (None, None)
+        profile, watching = Profile(routes, guard, admission), None if is_private else observer()
         config = uvicorn.Config(
-            Profile(routes, guard, admission),
+            Observed(profile, watching) if watching else profile,
             http=Connection,
             ws="none",
             lifespan="off",

@@ -1,4 +1,4 @@
-"""/api/v1: endpoints, keys and jobs. docs/endpoints.md lists the routes."""
+"""/api/v1: endpoints, keys, jobs and devices. docs/endpoints.md lists the routes."""
 
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
@@ -18,6 +18,7 @@ from haizen.serving.control import Control
 from haizen.serving.views import endpoint_view, job_view
 
 T = TypeVar("T")
+Devices = Callable[[], Awaitable[dict[str, Any]]]  # Asks a fleet's broker, which is the edge layer's work.
 
 
 class _Rollback(msgspec.Struct):
@@ -33,8 +34,9 @@ async def _read(call: HttpCall, kind: type[T]) -> T:
 
 
 class Management:
-    def __init__(self, control: Control) -> None:
+    def __init__(self, control: Control, devices: Devices | None) -> None:
         self._control, self._rollouts, self._jobs = control, control.rollouts, control.jobs
+        self._devices = devices
 
     def routes(self) -> list[Route]:
         route = Routes(BodyReader(self._control.server.limits), error_result, "manage")
@@ -58,6 +60,7 @@ class Management:
             ("POST", "jobs/{id}/cancel", self._cancel_job),
             ("POST", "jobs/{id}/resume", self._resume_job),
             ("DELETE", "jobs/{id}", self._delete_job),
+            ("GET", "devices", self._list_devices),
         ]
         return [route(method, f"/api/v1/{path}", _as_json(answer)) for method, path, answer in table]
 
@@ -146,6 +149,9 @@ class Management:
     async def _delete_job(self, call: HttpCall) -> Any:
         self._jobs.delete(call.parts["id"])
         return {"id": call.parts["id"]}
+
+    async def _list_devices(self, call: HttpCall) -> Any:
+        return await self._devices() if self._devices else {"fleet": None, "broker": None, "devices": []}
 
 
 def _as_json(answer: Callable[[HttpCall], Awaitable[Any]]) -> Callable[[HttpCall], Awaitable[Result]]:

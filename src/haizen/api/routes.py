@@ -4,6 +4,8 @@ from collections.abc import Callable
 
 from starlette.types import Receive, Scope, Send
 
+from haizen.api.console.data import data_routes
+from haizen.api.console.files import file_routes
 from haizen.api.docs_page import docs_page
 from haizen.api.exchange import send_result
 from haizen.api.openapi import openapi
@@ -12,11 +14,13 @@ from haizen.api.routing import Route
 from haizen.core.errors import Forbidden
 from haizen.core.messages import Result, error_result, json_result
 from haizen.serving import metrics
+from haizen.serving.control import Control
 from haizen.serving.keys import SCOPE, Need
 from haizen.serving.server import Server
 
 
-def native_routes(server: Server) -> list[Route]:
+def native_routes(server: Server, control: Control | None = None) -> list[Route]:
+    """With no `control`, as at the edge, the console offers no management."""
     predict = Predict(server)
     return [
         Route("POST", "/predict", predict),
@@ -26,7 +30,8 @@ def native_routes(server: Server) -> list[Route]:
         _get("/metrics", lambda: _metrics(server)),
         _get("/openapi.json", lambda: json_result(openapi(server))),
         _get("/docs", lambda: docs_page(openapi(server))),
-        _get("/", lambda: docs_page(openapi(server))),
+        *file_routes(),
+        *data_routes(server, control),
     ]
 
 

@@ -29,6 +29,8 @@ class Route:
 class Profile:
     """The ASGI application. A fixed path costs one dictionary look-up."""
 
+    PATTERN_KEY = "haizen.route"  # In the scope: the path of the route that a request took.
+
     def __init__(
         self, routes: Iterable[Route], guard: HostGuard | None, admission: Admission | None = None
     ) -> None:
@@ -52,6 +54,7 @@ class Profile:
             if self._guard:
                 self._guard.check(scope["headers"])
             route = self._find(scope)
+            scope[self.PATTERN_KEY] = route.path
             if self._admission and self._admission.keys.must_show_one(route.need):
                 receive = await self._admission.admit(scope, receive, route.need)
         except HaizenError as error:

@@ -1,5 +1,7 @@
 """The predictor that serves a bundle."""
 
+import functools
+import random
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,6 +13,8 @@ import msgspec
 import numpy as np
 
 from haizen.bundles.checks import read_checks
+from haizen.bundles.drift import DriftWatch
+from haizen.bundles.features import Features, of_a_prediction, of_an_input
 from haizen.bundles.loading import LoadedBuild
 from haizen.bundles.manifest import CHECKS_FILE, GRAPH_FILE, Build, Candidate, Layout, Plan, read_manifest
 from haizen.core.errors import BadInput, Cancelled, HaizenError, one_line
@@ -23,6 +27,7 @@ from haizen.tasks.tensors import BareTensors
 _REFERENCE = Build("onnxruntime", "reference", GRAPH_FILE)
 # How engines word a failure that the input caused, such as an index out of range or sizes that clash.
 _INPUT_FAULT = re.compile(r"INVALID_ARGUMENT|shape|dimension|broadcast|out of (data )?bounds", re.IGNORECASE)
+_chance = random.Random()  # Users' code may have seeded the shared one.
 
 
 @dataclass(slots=True)
@@ -33,6 +38,7 @@ class _Work:
     number: int  # The call's position in the batch.
     position: int  # The instance's position in the call.
     feeds: Tensors
+    numbers: Tensors | None = None  # Once it has run.
 
 
 class BundlePredictor:
@@ -42,10 +48,13 @@ class BundlePredictor:
         """`is_lazy` is for a caller of the bare graph, who has no use for the task's copy of the weights."""
         path, tuned = Path(folder), msgspec.convert(plan, Plan)
         manifest = read_manifest(path)
-        model = manifest.model
+        self.folder = path
+        self._model = model = manifest.model
+        self._drift = DriftWatch.of(path)
         chosen, cores = tuned.chosen, tuned.machine.cores
         task = create_task(model.task, model.graph, path)
-        self._builds = [LoadedBuild(path, chosen.build, chosen.layout, cores, task)]
+        self.task_build = LoadedBuild(path, chosen.build, chosen.layout, cores, task)
+        self._builds = [self.task_build]
         if task.signature != model.graph:
             bare = _bare_graph_build(tuned, all(spec.dtype == "float32" for spec in model.graph.inputs))
             layout = Layout(bare.layout.lanes, bare.layout.wide)
@@ -69,7 +78,7 @@ class BundlePredictor:
 
     def _warm_up(self, folder: Path, layout: Layout, modes: Sequence[bool]) -> None:
         """Load the sessions that requests usually need, so that those do not wait for one."""
-        build = self._builds[0]
+        build = self.task_build
         first = [check.feeds for check in read_checks(folder / CHECKS_FILE, limit=1)]
         for alone in modes:
             # A lone request is seldom more than one row, and each session holds a copy of the weights.
@@ -89,17 +98,27 @@ class BundlePredictor:
                         work += _prepare(build, call, number)
                     except HaizenError as error:
                         results[number] = error
-            is_the_graph = build.task.signature is self._reference.task.signature
-            fallback = self._reference if is_the_graph and self._has_the_last_word else None
-            if is_the_graph and not _are_ordinary(work):
-                for each in work:
-                    _answer(
-                        build if _are_ordinary([each]) else self._reference, [each], alone, results, fallback
-                    )
-                continue
-            for group in build.batcher.groups([each.feeds for each in work]):
-                _answer(build, [work[position] for position in group], alone, results, fallback)
+            is_watched = work and build is self.task_build and self._drift and self._drift.wants_one()
+            self._run(build, work, alone, results)
+            if is_watched and self._drift and (seen := _chance.choice(work)).numbers is not None:
+                self._drift.observe(functools.partial(self._features_of, seen.feeds, seen.numbers))
         return results
+
+    def _features_of(self, feeds: Tensors, numbers: Tensors) -> tuple[Features, Features]:
+        task, graph = self._model.task, self._model.graph
+        return of_an_input(task, graph, feeds), of_a_prediction(task, graph, numbers)
+
+    def _run(
+        self, build: LoadedBuild, work: list[_Work], alone: bool, results: list[list[Any] | Exception]
+    ) -> None:
+        is_the_graph = build.task.signature is self._reference.task.signature
+        fallback = self._reference if is_the_graph and self._has_the_last_word else None
+        if is_the_graph and not _are_ordinary(work):
+            for each in work:
+                _answer(build if _are_ordinary([each]) else self._reference, [each], alone, results, fallback)
+            return
+        for group in build.batcher.groups([each.feeds for each in work]):
+            _answer(build, [work[position] for position in group], alone, results, fallback)
 
 
 def _bare_graph_build(plan: Plan, inputs_are_floats: bool) -> Candidate:
@@ -176,7 +195,7 @@ def _answer(
         return
     spent("engine", started, ran := perf_counter())
     for work, each in zip(group, numbers, strict=True):
-        answers = results[work.number]
+        answers, work.numbers = results[work.number], each
         try:
             if isinstance(answers, list):
                 answers[work.position] = build.task.present(each, work.call.parameters)

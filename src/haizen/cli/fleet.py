@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -10,9 +11,11 @@ from haizen.cli.remote import moment, printable, table
 from haizen.core.errors import SetupError
 
 if TYPE_CHECKING:
+    from haizen.api.management import Devices
+    from haizen.edge.broker import Broker
     from haizen.edge.fleet.publisher import Publisher
     from haizen.edge.fleet.release import Report
-    from haizen.edge.group import Group
+    from haizen.edge.group import Fleet, Group
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -60,20 +63,39 @@ def run(arguments: argparse.Namespace) -> int:
     return uvloop.run(_talk(arguments))
 
 
-async def _talk(arguments: argparse.Namespace) -> int:
-    from haizen.edge.fleet.publisher import Publisher
+def devices_of(file: Path) -> "Devices":
+    """For `haizen serve --fleet`."""
+    from haizen.edge.broker import PASSWORD_VARIABLE
+    from haizen.edge.connection import require_the_extra
+
+    require_the_extra()
+    from haizen.edge.fleet.watch import Watch
+
+    _, broker, fleet = _read_fleet(file)
+    os.environ.pop(PASSWORD_VARIABLE, None)  # Workers have no use for it.
+    return Watch(broker, fleet).devices
+
+
+def _read_fleet(file: Path) -> "tuple[Group, Broker, Fleet]":
     from haizen.edge.group_file import read_group
 
-    group, broker = read_group(arguments.file)
+    group, broker = read_group(file)
     if not group.fleet:
-        raise SetupError(f"{arguments.file} has no `fleet`, with the public keys that its devices trust")
-    publisher, has_landed = Publisher(broker, group.fleet, arguments.client_id), True
+        raise SetupError(f"{file} has no `fleet`, with the public keys that its devices trust")
+    return group, broker, group.fleet
+
+
+async def _talk(arguments: argparse.Namespace) -> int:
+    from haizen.edge.fleet.publisher import Publisher
+
+    group, broker, fleet = _read_fleet(arguments.file)
+    publisher, has_landed = Publisher(broker, fleet, arguments.client_id), True
     if arguments.action == "publish":
         has_landed = await _publish(publisher, group, arguments)
     else:
         async with publisher.connected():
             pass
-    print(_as_json(publisher) if arguments.json else _as_table(publisher))
+    print(json.dumps(publisher.devices(), indent=2) if arguments.json else _as_table(publisher))
     return 0 if has_landed else 1
 
 
@@ -135,15 +157,6 @@ def _check(group: "Group", key: object, arguments: argparse.Namespace) -> None:
         raise SetupError(f"{arguments.file} has no model, function or subscription to publish")
     if (arguments.store or arguments.url) and not (arguments.url or "").startswith(("http://", "https://")):
         raise SetupError("--url must be the http:// or https:// address at which devices find the files")
-
-
-def _as_json(publisher: "Publisher") -> str:
-    from haizen.core import strict
-
-    reports = sorted(publisher.reports.items())
-    return json.dumps(
-        [{"device": k, "online": k in publisher.online} | strict.plain(v) for k, v in reports], indent=2
-    )
 
 
 def _as_table(publisher: "Publisher") -> str:

@@ -2,8 +2,10 @@
 
 import argparse
 import dataclasses
+from pathlib import Path
 from typing import TYPE_CHECKING
 
+from haizen.cli.fleet import devices_of
 from haizen.cli.learning import learning_for_a_server
 from haizen.cli.observing import add_observing_arguments, start_observing
 from haizen.cli.options import (
@@ -36,6 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--reload", action="store_true", help="start a model again when its files change")
     parser.add_argument("--config", metavar="haizen.yaml", help="endpoints to declare")
+    parser.add_argument("--fleet", type=Path, metavar="GROUP.yaml", help="show its devices in the console")
     parser.add_argument("--container", action="store_true", help="meet SageMaker's and Vertex AI's contracts")
     parser.add_argument("--tls-cert", metavar="FILE", help="answer TLS on every port, with this certificate")
     parser.add_argument("--tls-key", metavar="FILE", help="and this private key, both in PEM")
@@ -100,6 +103,7 @@ def run(arguments: argparse.Namespace) -> int:
         declared=read_declarations(arguments.config) if arguments.config else {},
         guards_predictions=arguments.require_keys,
         learning=learning_for_a_server(arguments),
+        devices=devices_of(arguments.fleet) if arguments.fleet else None,
     )
     plan = _in_a_container(plan, arguments)
     container = plan.vertex or plan.container

@@ -17,6 +17,7 @@ from haizen.compiler.detection import detect_task
 from haizen.compiler.detection_settings import read_detection
 from haizen.compiler.importers.base import Imported, UnknownTask, as_bare_tensors
 from haizen.compiler.picture_sizes import picture_task
+from haizen.compiler.profiling import profile_samples
 from haizen.compiler.reference import Reference, with_exact_decoding
 from haizen.compiler.samples import MIN_CALIBRATION, Samples, load_samples, needed_to_judge
 from haizen.compiler.targeting import engines_for, notes_for
@@ -74,6 +75,7 @@ class Compilation:
             candidates = [Candidate(build, "skipped", reason) for build in builds]
         if self._options.samples:
             candidates += self._reduced_candidates(samples, trial, checks)
+            self._notes.append(profile_samples(self._folder, self._model, checks, samples.calibration))
         else:
             self._notes.append("No --samples, so int8 and bfloat16 were not tried.")
         decided = choose(candidates, trial)

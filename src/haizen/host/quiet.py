@@ -1,7 +1,9 @@
 """Keep dependencies from calling out, and from talking over our own messages."""
 
+import math
 import os
 import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
@@ -35,6 +37,20 @@ def say_through(write: Callable[[str], None]) -> None:
     """For a command that keeps a log of its own."""
     global _write_message
     _write_message = write
+
+
+class Seldom:
+    """For a fault that may recur with every request."""
+
+    _QUIET_SECONDS = 60
+
+    def __init__(self) -> None:
+        self._said_at = -math.inf
+
+    def warn(self, message: str) -> None:
+        if time.monotonic() - self._said_at > self._QUIET_SECONDS:
+            self._said_at = time.monotonic()
+            say(f"warning: {message}")
 
 
 @contextmanager

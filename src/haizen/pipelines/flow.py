@@ -1,6 +1,6 @@
 """One request's way through the steps: what is ready runs, and branches run side by side."""
 
-import functools
+import contextvars
 import time
 import traceback
 from collections import Counter
@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from typing import Any
 
+from haizen.core import stages
 from haizen.core.errors import BadInput, Cancelled, HaizenError, ModelError, one_line
 from haizen.pipelines.checking import Checked
 from haizen.pipelines.graph import Graph, Wiring, references_in
@@ -15,6 +16,7 @@ from haizen.pipelines.references import ITEM, SKIPPED, Items, Reference, is_a_li
 from haizen.pipelines.runners import Asker, Fused, Runner
 from haizen.pipelines.timings import Timings
 from haizen.pipelines.values import Unfit, guarded, kind_of
+from haizen.worker.followed import FOLLOWED
 
 Values = dict[str, Any]
 
@@ -149,24 +151,37 @@ class Flow:
         try:
             value = stage.run(values, asker)
         except HaizenError as error:
-            self.timings.add(stage.name, time.perf_counter() - started, error.status != Cancelled.status)
+            self._note(stage.name, started, error.status != Cancelled.status)
             raise
         if value is not SKIPPED:
-            self.timings.add(stage.name, taken := time.perf_counter() - started, False)
-            seconds[stage.name] = seconds.get(stage.name, 0) + taken
+            seconds[stage.name] = seconds.get(stage.name, 0) + self._note(stage.name, started, False)
         return value
+
+    def _note(self, step: str, started: float, has_failed: bool) -> float:
+        """Returns the step's seconds."""
+        ended = time.perf_counter()
+        self.timings.add(step, ended - started, has_failed)
+        if followed := FOLLOWED.get():
+            followed.on_step(step, started, ended, has_failed)
+        return ended - started
 
     def _run_branches(self, values: Values, asker: Asker, seconds: dict[str, float]) -> None:
         waiting, running, failures = list(self._stages), dict[Future[Any], Stage](), list[BaseException]()
         beside_others = Asker(lambda: asker.is_wanted() and not failures, asker.notices, alone=False)
-        run = functools.partial(self._timed, values=values, seconds=seconds)
+        aside: list[list[stages.Claim]] = []
+
+        def run_aside(stage: Stage) -> Any:
+            aside.append(stages.collect())
+            return self._timed(stage, values, beside_others, seconds)
+
         while running or (waiting and not failures):
             ready = [] if failures else [each for each in waiting if each.needs <= values.keys()]
             waiting = [each for each in waiting if each not in ready]
             if len(ready) == 1 and not running:
-                values[ready[0].name] = run(ready[0], asker=asker)
+                values[ready[0].name] = self._timed(ready[0], values, asker, seconds)
                 continue
-            running |= {self._threads.submit(run, each, asker=beside_others): each for each in ready}
+            for each in ready:
+                running[self._threads.submit(contextvars.copy_context().run, run_aside, each)] = each
             # Even after a failure: while a branch runs its lane is busy, and a hang must show.
             for future in wait(running, return_when=FIRST_COMPLETED).done:
                 stage = running.pop(future)
@@ -174,5 +189,6 @@ class Flow:
                     failures.append(error)
                 else:
                     values[stage.name] = future.result()
+        stages.collected().extend(claim for claims in aside for claim in claims)
         if failures:
             raise failures[0]

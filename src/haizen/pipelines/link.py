@@ -11,6 +11,7 @@ from haizen.host.sockets import short_path
 from haizen.serving.channels import Channel
 from haizen.serving.deployment import Deployment
 from haizen.serving.queue import Job
+from haizen.serving.trail import FOLLOWER, Leg
 
 _CODEC = "step"
 
@@ -28,7 +29,7 @@ async def open_link(path: Path, children: Mapping[str, Child]) -> asyncio.Server
 
 
 class _Line(Channel):
-    """One question at a time: (step, [body, ...]), answered by [(status, body), ...]."""
+    """One question at a time: (step, [body, ...], ticket), answered by [(status, body), ...]."""
 
     def __init__(self, children: Mapping[str, Child]) -> None:
         super().__init__(self._take)
@@ -37,6 +38,7 @@ class _Line(Channel):
 
     def _take(self, message: Any) -> None:
         child, bodies = self._children[message[0]], message[1]
+        FOLLOWER.set(Leg.with_ticket(message[2]))  # For the tasks that start next.
         self._answering = asyncio.gather(*(self._answer(child, body) for body in bodies))
         self._answering.add_done_callback(lambda done: None if done.exception() else self.send(done.result()))
 

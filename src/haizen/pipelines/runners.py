@@ -17,6 +17,7 @@ from haizen.pipelines.packing import error_in, pack, unpack
 from haizen.pipelines.values import instance_of, value_of
 from haizen.usercode.detaching import detach
 from haizen.worker import framing
+from haizen.worker.followed import FOLLOWED
 
 _POLL_SECONDS = 0.1
 _ITEMS_AT_ONCE = 64  # Of one list, in another process's queue.
@@ -113,9 +114,9 @@ class Separate:
 
     def _ask(self, bodies: list[bytes], asker: Asker) -> Any:
         """Closing the connection is what cancels the work."""
-        connection = self._connection()
+        connection, followed = self._connection(), FOLLOWED.get()
         try:
-            connection.sendall(framing.frame((self._node.name, bodies)))
+            connection.sendall(framing.frame((self._node.name, bodies, followed.ticket if followed else 0)))
             waiting = select.poll()
             waiting.register(connection, select.POLLIN)
             while not waiting.poll(_POLL_SECONDS * 1000):

@@ -7,7 +7,7 @@ from typing import Any
 from haizen.api.front import Port
 from haizen.api.grpc_extra import require_grpc
 from haizen.api.listener import Address
-from haizen.api.management import Management
+from haizen.api.management import Devices, Management
 from haizen.api.routes import native_routes
 from haizen.api.routing import Route
 from haizen.core.errors import BadInput, SetupError
@@ -30,14 +30,18 @@ from haizen.serving.keys import Need
 
 
 def all_routes(
-    catalog: Catalog, control: Control, sagemaker: Container | None, vertex: VertexContainer | None
+    catalog: Catalog,
+    control: Control,
+    sagemaker: Container | None,
+    vertex: VertexContainer | None,
+    devices: Devices | None,
 ) -> list[Route]:
     server = catalog.server
     invocations, open_inference = Invocations(catalog), Rest(server, Repository(catalog))
     own = container_routes(sagemaker, catalog, invocations) if sagemaker else []
     # TorchServe's come late, because /NAME/predict would match other platforms' paths.
     routes = [
-        *native_routes(server),
+        *native_routes(server, control),
         *own,
         *invocations.routes(),
         *runtime_routes(invocations),
@@ -45,7 +49,7 @@ def all_routes(
         *open_inference.routes(),
         *vertex_routes(control),
         *konduit_routes(server),
-        *Management(control).routes(),
+        *Management(control, devices).routes(),
         control_plane_route(control),
         *(each for each in routes_beside_others(server) if each.path not in {route.path for route in own}),
         open_inference.last_route(),

@@ -10,6 +10,7 @@ from haizen.api.exchange import BodyReader
 from haizen.api.front import Port, serve_until_signalled, stopping_on_failure, unless_signalled
 from haizen.api.guard import Access
 from haizen.api.listener import Address, Listener
+from haizen.api.management import Devices
 from haizen.core.errors import Conflict, SetupError
 from haizen.core.settings import CompileOptions, CompileOrder, Learning, Limits, Scaling
 from haizen.core.specs import Declaration, Spec
@@ -44,6 +45,7 @@ class Plan:
     declared: Mapping[str, Declaration] = field(default_factory=dict)  # By haizen.yaml.
     guards_predictions: bool | None = None  # None leaves it to whether there are keys.
     learning: Learning = field(default_factory=Learning)
+    devices: Devices | None = None
 
 
 async def run_front(plan: Plan, address: Address, access: Access, grpc: Address | None) -> None:
@@ -95,7 +97,7 @@ async def run_front(plan: Plan, address: Address, access: Access, grpc: Address 
             if not await unless_signalled(load_the_pipelines()):
                 await server.stop()
                 return
-        routes = all_routes(catalog, control, plan.container, plan.vertex)
+        routes = all_routes(catalog, control, plan.container, plan.vertex, plan.devices)
         listener = Listener(address, routes, access, Admission(control.keys, BodyReader(server.limits)))
         ports: list[Port] = [listener, *([grpc_port(grpc, catalog, control, configured)] if grpc else [])]
     restored = restored or (control.take_over() if owns_the_state else None)

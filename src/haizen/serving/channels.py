@@ -2,13 +2,18 @@
 
 import asyncio
 import re
+import secrets
 from collections.abc import Callable
 from typing import Any, cast
 
+from haizen.host.json_log import json_log
 from haizen.worker import framing
 
 _MAX_LINE_BYTES = 64 * 1024
 _LINE_END = re.compile(rb"\r\n|\r|\n")
+
+# Takes a line, and the ids of the requests that it was printed for.
+OnLine = Callable[[str, list[str]], None]
 
 
 class Channel(asyncio.Protocol):
@@ -37,8 +42,10 @@ class Channel(asyncio.Protocol):
 class Output(asyncio.Protocol):
     """All that a worker prints, native code included, a line at a time."""
 
-    def __init__(self, on_line: Callable[[str], None]) -> None:
+    def __init__(self, on_line: OnLine) -> None:
         self._on_line = on_line
+        # What a worker is to put between a line and its requests' ids.
+        self.mark = f"\x1f{secrets.token_hex(8)}" if json_log() else ""
         self._unfinished = b""
         self.closed: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
@@ -48,7 +55,9 @@ class Output(asyncio.Protocol):
             lines.append(self._unfinished)
             self._unfinished = b""
         for line in filter(None, lines):
-            self._on_line(line.decode(errors="backslashreplace"))
+            text = line.decode(errors="backslashreplace")
+            text, _, ids = text.partition(self.mark) if self.mark else (text, "", "")
+            self._on_line(text, ids.split())
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.data_received(b"\n")

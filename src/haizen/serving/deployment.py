@@ -22,6 +22,7 @@ from haizen.serving.scaler import follow_the_load
 from haizen.serving.slack import Slack
 from haizen.serving.stream import Stream
 from haizen.serving.tally import Tally
+from haizen.serving.trail import FOLLOWER
 from haizen.sources.versions import is_version
 
 _SLACK_POLL_SECONDS = 0.005
@@ -174,6 +175,8 @@ class Deployment:
         job = Job(
             request, self._loop.create_future(), time.monotonic(), is_background=queue is self.background
         )
+        if (follower := FOLLOWER.get()) and not job.is_background:
+            job.leg = follower.follow(request, self.name, self.version)
         if timeout < math.inf:
             job.deadline = self._loop.call_later(timeout, self._expire, job, timeout)
         queue.add(job)
@@ -282,6 +285,8 @@ class Deployment:
             job.finish(result)
 
     def on_piece(self, job: Job, piece: Result, hold: Callable[[bool], None]) -> None:
+        if job.leg:
+            job.leg.on_piece(piece)
         if job.stream:
             job.stream.put(piece.body)
         elif not job.is_over:

@@ -6,6 +6,7 @@ from haizen.core.messages import Headers
 from haizen.serving.deployment import Deployment
 from haizen.serving.metrics import Metrics
 from haizen.serving.split import Split
+from haizen.serving.trail import current_trail
 from haizen.serving.trial import Judge, Mirror
 
 
@@ -49,3 +50,7 @@ class Endpoint:
             counter = self._counters[status] = self._requests.labels(self.name, status)
         counter.inc()
         self._seconds.observe(seconds)
+        # It may have reached no queue, or failed mid-stream.
+        if status != 200 and (trail := current_trail()):
+            trail.endpoint = self.name
+            trail.status = None if trail.protocol == "grpc" else status

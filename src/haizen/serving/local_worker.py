@@ -12,6 +12,7 @@ from typing import Any
 
 import msgspec
 
+from haizen.core.drift import Drift
 from haizen.core.errors import SetupError
 from haizen.core.messages import Result
 from haizen.core.predictor import Description, Launch
@@ -19,7 +20,7 @@ from haizen.core.settings import Limits
 from haizen.host.cpu import is_stopped, ticks_used_by
 from haizen.host.lifetime import be_nice, describe_exit, kill_group, python_command
 from haizen.host.memory import HUGE_PAGES
-from haizen.serving.channels import Channel, Output
+from haizen.serving.channels import Channel, OnLine, Output
 from haizen.serving.queue import Job
 from haizen.serving.replica import Receiver
 from haizen.worker import framing
@@ -37,7 +38,7 @@ class LocalWorker:
         self,
         launch: Launch,
         limits: Limits,
-        on_line: Callable[[str], None],
+        on_line: OnLine,
         on_report: Callable[[Any], None],
         niceness: int,
     ) -> None:
@@ -52,6 +53,7 @@ class LocalWorker:
         self._killed_because = ""
         self.description: Description
         self.free_lanes = self.batches_given = 0
+        self.drift: Drift = {}
         self.has_hung = False
 
     @property
@@ -63,7 +65,8 @@ class LocalWorker:
         self._loaded: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
         process = await self._spawn()
         launch = self._launch
-        self._channels[-1].send((launch.loader, launch.arguments, vars(launch.learning), launch.is_user_code))
+        learning, mark = vars(launch.learning), self._output.mark
+        self._channels[-1].send((launch.loader, launch.arguments, learning, launch.is_user_code, mark))
         kind, content = await self._outcome_of_loading(process)
         if kind == framing.FAILED:
             raise SetupError(content)
@@ -129,10 +132,15 @@ class LocalWorker:
         self.free_lanes -= 1
         self.batches_given += 1
         self._running[lane] = self.batches_given, jobs
-        recall = self._recall
+        batch: tuple[Any, ...] = self.batches_given, alone, [tuple(job.request) for job in jobs]
+        recall, is_followed = self._recall, False
         for job in jobs:
             job.recall = recall
-        self._channels[lane].send((self.batches_given, alone, [tuple(job.request) for job in jobs]))
+            if job.leg:
+                is_followed = True
+        if is_followed:
+            batch += ([job.leg and job.leg.note() for job in jobs],)
+        self._channels[lane].send(batch)
 
     def running(self) -> list[Sequence[Job]]:
         return [jobs for _, jobs in self._running.values()]
@@ -147,6 +155,11 @@ class LocalWorker:
             position, piece = message
             job = self._running[lane][1][position]
             self._receiver.on_piece(job, Result(*piece), self._channels[lane].hold)
+            return
+        if type(message) is dict:
+            for position, job in enumerate(self._running[lane][1]):
+                if job.leg and not job.is_over:
+                    job.leg.on_findings(message, position, self.description.build)
             return
         _, jobs = self._running.pop(lane)
         self._idle.append(lane)
@@ -163,7 +176,7 @@ class LocalWorker:
             self._loaded.set_result(message)
         else:
             self._missed_heartbeats = 0
-            stalled, stage_seconds = message[1]
+            stalled, stage_seconds, self.drift = message[1]
             self._receiver.on_stages(self, stage_seconds)
             if stalled > self._limits.hang_timeout:
                 self._kill_as_hung("made no progress")

@@ -10,6 +10,7 @@ from haizen.core.errors import HaizenError, Overloaded
 from haizen.core.messages import Request, Result
 from haizen.core.settings import MB, Limits
 from haizen.serving.stream import Stream
+from haizen.serving.trail import Leg
 
 _MAX_BATCH_BYTES = 16 * MB
 
@@ -30,6 +31,7 @@ class Job:
     is_background: bool = False  # It runs only on what clients' requests leave over.
     # Once `result` holds a first piece: where the others go, and the outcome after them.
     stream: Stream | None = None
+    leg: Leg | None = None  # If it is logged, traced or captured.
 
     @property
     def is_over(self) -> bool:
@@ -44,6 +46,8 @@ class Job:
             self.stream.end(result if result.has_failed else None)
         elif not self.result.done():
             self.result.set_result(result)
+        if self.leg and not result.rest:
+            self.leg.end(result, self.waited)
 
     def fail(self, error: HaizenError) -> None:
         if self.deadline:
@@ -52,6 +56,8 @@ class Job:
             self.stream.end(error)
         elif not self.result.done():
             self.result.set_exception(error)
+        if self.leg:
+            self.leg.end(error, self.waited)
 
 
 class JobQueue:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
 
+from haizen.core.drift import Drift
 from haizen.core.messages import Result
 from haizen.core.predictor import Description
 from haizen.serving.queue import Job
@@ -32,6 +33,7 @@ class Replica(Protocol):
     description: Description  # Once it has started.
     free_lanes: int
     batches_given: int
+    drift: Drift
     has_hung: bool  # It was ended for making no progress.
 
     @property

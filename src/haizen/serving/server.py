@@ -11,14 +11,17 @@ from typing import Any, TypeVar
 
 from haizen.core.errors import Forbidden, NotFound, SetupError
 from haizen.core.predictor import Launch
+from haizen.core.redaction import text_without_keys
 from haizen.core.settings import CompileOrder, Learning, Limits, Scaling
 from haizen.core.strict import hint
 from haizen.host import child, cpu
+from haizen.host.json_log import json_log
 from haizen.host.quiet import to_standard_error
 from haizen.host.scratch import Scratch
 from haizen.serving.cores import CoreBudget
 from haizen.serving.deployment import Deployment
 from haizen.serving.endpoint import Endpoint
+from haizen.serving.gauges import watch_the_replicas
 from haizen.serving.keys import SCOPE
 from haizen.serving.local_worker import LocalWorker
 from haizen.serving.logs import Logs
@@ -30,6 +33,11 @@ from haizen.sources.kinds import kind_for
 T = TypeVar("T")
 STEP_MARK = "/"  # In the name of a pipeline's private deployment: ENDPOINT/STEP.
 OnReport = Callable[[Any], None]
+
+
+def _print_a_line(name: str, line: str) -> None:
+    if not json_log():  # That has it already.
+        to_standard_error(f"[{name}] {line}")
 
 
 class Server:
@@ -49,19 +57,16 @@ class Server:
         self.worker_environment: dict[str, str] = {}
         self.learning = Learning()  # For a model that has no settings of its own.
         # What a model's workers print, and what its predictor reports. Each takes the model's name first.
-        self.on_line: Callable[[str, str], None] = lambda name, line: to_standard_error(f"[{name}] {line}")
+        self.on_line: Callable[[str, str], None] = _print_a_line
         self.on_report: Callable[[str, Any], None] = lambda name, content: None
         self._budget = CoreBudget(cpu.cores())
         self._user_budget = CoreBudget(sys.maxsize)  # It only counts, so that a batch knows if it is alone.
         self._slack = Slack(cpu.cores())
         self._detached: set[Deployment] = set()  # Those that are warming or draining.
         self._tasks: set[asyncio.Task[Any]] = set()
-        watch = self.metrics.watch_by_endpoint
-        watch("haizen_build_info", "The engine and precision in use", self._builds, "build")
-
-    def _builds(self) -> list[tuple[tuple[str, ...], float]]:
-        in_use = [each for each in self._deployments() if not each.is_retired]
-        return [((each.name, build), 1) for each in in_use for build in each.builds()]
+        watch_the_replicas(
+            self.metrics, lambda: [each for each in self._deployments() if not each.is_retired]
+        )
 
     def count_versions(self) -> None:
         """Names the version in each reply, and counts by version in the metrics."""
@@ -87,7 +92,7 @@ class Server:
         """Another set of endpoints on the same cores, which clients cannot see."""
         other = Server(limits)
         other._budget, other._slack, other.on_line = self._budget, self._slack, self.on_line
-        other.niceness = self.niceness
+        other.niceness, other.learning = self.niceness, self.learning
         return other
 
     def is_ready(self) -> bool:
@@ -196,7 +201,10 @@ class Server:
     ) -> Callable[[], Replica]:
         endpoint, _, step = deployment.name.partition(STEP_MARK)
 
-        def on_line(line: str) -> None:
+        def on_line(line: str, request_ids: list[str]) -> None:
+            line = text_without_keys(line)
+            if log := json_log():
+                log.from_a_worker(line, request_ids, endpoint, step, deployment.version)
             self.logs.add(endpoint, f"[{step}] {line}" if step else line, deployment.version)
             self.on_line(deployment.name, line)
 

@@ -1,15 +1,17 @@
-"""Endpoints and jobs as /api/v1 shows them."""
+"""Endpoints and jobs as /api/v1 and the console show them."""
 
 from typing import Any
 
 import msgspec
 
 from haizen.serving.deployment import Deployment
+from haizen.serving.endpoint import Endpoint
 from haizen.serving.records import EndpointRecord, JobRecord, VersionRecord
 from haizen.serving.rollouts import Rollouts
 from haizen.sources.download import without_secrets
 
 View = dict[str, Any]
+_PUBLIC = "state", "build", "workers"
 
 
 def shown(source: str) -> str:
@@ -64,6 +66,30 @@ def _liveness(deployment: Deployment) -> View:
         "workers": len(deployment.pool.ready),
         "requests": deployment.requests,
         "errors": deployment.errors,
+    }
+
+
+def public_view(endpoint: Endpoint, record: EndpointRecord | None) -> View:
+    """For whoever may call it: what runs, with no source and no count."""
+    description = endpoint.deployment.description
+    signature = description.signatures[0] if description else None
+    weights = record.traffic.weights if record else {}
+    return {
+        "name": endpoint.name,
+        "state": endpoint.deployment.state,
+        "version": endpoint.deployment.version,
+        "takes": signature and signature.takes,
+        "gives": signature and signature.gives,
+        "versions": [
+            {
+                "version": each.version,
+                "number": each.number,
+                "weight": weights.get(each.number, 0) if record else 100 * (each is endpoint.deployment),
+                "is_shadow": bool(endpoint.mirror and endpoint.mirror.candidate is each),
+                **{name: value for name, value in _liveness(each).items() if name in _PUBLIC},
+            }
+            for each in sorted(endpoint.deployments, key=lambda each: each.number)
+        ],
     }
 
 

@@ -22,6 +22,8 @@ def located(settings: dict[str, Any], base: Path, must_exist: bool = True) -> di
         path = base / os.path.expanduser(given)  # noqa: PTH111 (it never raises)
         is_here = os.path.exists(file_in(str(path)))  # noqa: PTH110
         found[name] = os.path.abspath(path) if is_a_path(given) and (is_here or not must_exist) else given  # noqa: PTH100
+    if isinstance(kept := found.get("keep_live_samples"), str | os.PathLike) and os.fspath(kept):
+        found["keep_live_samples"] = os.path.abspath(base / os.path.expanduser(kept))  # noqa: PTH100, PTH111
     return found
 
 

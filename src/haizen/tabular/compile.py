@@ -19,6 +19,7 @@ from haizen.core.errors import HaizenError, SetupError, one_line
 from haizen.core.predictor import DEFAULT_SIGNATURE, Signature
 from haizen.core.tensor_view import OUTPUT
 from haizen.core.tensors import TensorSpec
+from haizen.tabular.drift import profile_rows
 from haizen.tabular.formats import PFA, PICKLE, PMML, Format
 from haizen.tabular.graph_scorer import GraphScorer
 from haizen.tabular.original import NotConvertible, Original
@@ -49,7 +50,7 @@ def compile_rows(name: str, path: Path, kind: Format, sample_files: Sequence[Pat
     found = survey(original, samples)
     if found.columns != original.columns:
         samples = read_samples(sample_files, found.columns)
-    _check_it_answers(original, samples)
+    answers = _answers_to(original, samples)
     notes = list(original.notes)
     if not found.rows and not original.scores_rows_apart:
         notes += _check_some_probe_passes(original)
@@ -81,6 +82,8 @@ def compile_rows(name: str, path: Path, kind: Format, sample_files: Sequence[Pat
         )
     if found.rows and not found.rows_are_independent:
         notes.append("Rows are never joined: batched and single answers were not seen to match.")
+    if samples:
+        notes.append(profile_rows(folder, found.columns, samples, answers))
     write_checks(folder / bundle.CHECKS_FILE, [proof.stored] if proof else [])
     config = RowsConfig(
         found.answer,
@@ -145,10 +148,9 @@ def _check_some_probe_passes(original: Original) -> list[str]:
     raise SetupError(f"it fails on every row that was tried ({cause}); {advice}")
 
 
-def _check_it_answers(original: Original, samples: Sequence[Row]) -> None:
+def _answers_to(original: Original, samples: Sequence[Row]) -> list[Any]:
     try:
-        if samples:
-            original.score(samples)
+        return original.score(samples) if samples else []
     except HaizenError as error:
         raise SetupError(f"--samples: {error}") from None
 

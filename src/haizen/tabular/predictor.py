@@ -1,8 +1,10 @@
 """The predictor that serves a bundle of rows."""
 
 import contextlib
+import functools
 import itertools
 import math
+import random
 import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -14,12 +16,14 @@ import msgspec
 import numpy as np
 
 from haizen.bundles.checks import read_checks
+from haizen.bundles.drift import DriftWatch
 from haizen.bundles.manifest import CHECKS_FILE, GRAPH_FILE, read_manifest
 from haizen.core.columns import Row
 from haizen.core.errors import BadInput, Cancelled, HaizenError, ModelError, SetupError
 from haizen.core.predictor import Call, Description, Report
 from haizen.core.stages import spent
 from haizen.core.tensors import Array
+from haizen.tabular.drift import features_of
 from haizen.tabular.formats import FORMATS
 from haizen.tabular.graph_scorer import GraphScorer, agreeing
 from haizen.tabular.matrix import INPUT, OUTPUT, to_matrix
@@ -43,6 +47,7 @@ class RowsPredictor:
         self._config, self._columns = config, manifest.model.graph.columns
         self._at_once = _ROWS_AT_ONCE if manifest.model.rows_are_independent else 1
         self._turn = threading.Lock()
+        self._drift, self._chance = DriftWatch.of(self._folder), random.Random()
         self._opened: Original | None = None
         self._graph = None
         if config.coverage:
@@ -93,6 +98,9 @@ class RowsPredictor:
         except HaizenError as error:
             return error
         self._tell_of_unseen(call, rows)
+        if self._drift and rows and self._drift.wants_one():
+            seen = self._chance.randrange(len(rows))
+            self._drift.observe(functools.partial(features_of, self._columns, rows[seen], given[seen]))
         return [
             [next(rest) for _ in each] if isinstance(each, list) else next(rest) for each in call.instances
         ]

@@ -33,5 +33,6 @@ def packages_beside(file: Path) -> str | None:
 
 
 def note_unused_flags(order: CompileOrder) -> None:
-    if order.options != CompileOptions(refresh=order.options.refresh):
+    given = order.options  # Its agreement still holds for what is learnt from traffic.
+    if given != CompileOptions(min_agreement=given.min_agreement, refresh=given.refresh):
         say(f"{order.name} is served as it is, so the compiling flags do not apply to it")

@@ -1,22 +1,32 @@
 """Messages between the front and a worker: a length, then a marshalled tuple. Standard library only.
 
 Each lane has its own socket, on which batches and their results take turns:
-    front -> worker   (batch number, alone, [(body, headers, query, codec, compare with), ...])
+    front -> worker   (batch number, alone, [(body, headers, query, codec, compare with), ...]),
+                      and last, if the front follows any of the requests, [a Note or None, ...]
     worker -> front   (position, (status, headers, body)) for each streamed piece, then
+                      {findings}, if a request is traced or captured, then
                       [(status, headers, body, whether it failed[, gist]), ...]
 The control socket carries the rest:
-    front -> worker   (loader, arguments, learning) once, then (lane, batch number, position) to cancel
-    worker -> front   (READY, description as JSON), (FAILED, message), then (HEARTBEAT, seconds stalled);
+    front -> worker   (loader, arguments, learning, whether it is users' code, its output's mark) once, then
+                      (lane, batch number, position) to cancel
+    worker -> front   (READY, description as JSON), (FAILED, message), then
+                      (HEARTBEAT, (seconds stalled, seconds in each stage, drift by feature));
                       (REPORT, anything) at any time; (CHANGED, description as JSON) after READY
 """
 
 import marshal
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, BinaryIO
 
 READY, FAILED, HEARTBEAT, REPORT, CHANGED = "ready", "failed", "heartbeat", "report", "changed"
 HEARTBEAT_SECONDS = 0.5
+
+# A request's id, its ticket at a pipeline's link, whether it is traced, and whether its inputs are wanted.
+Note = tuple[str, int, bool, bool]
+# Its name, its start and end in Unix time, whether it failed, and the spans inside it.
+Span = tuple[str, float, float, bool, Sequence["Span"]]
+STEP_SPAN = "step "  # Before the name of a pipeline's step.
 
 _LENGTH = struct.Struct("<Q")
 

@@ -15,6 +15,7 @@ from typing import Any, NoReturn
 import msgspec
 
 from haizen.codecs.base import codec_named
+from haizen.core.drift import latest_drift
 from haizen.core.predictor import Description, Predictor
 from haizen.core.settings import Learning
 from haizen.host.child import explain
@@ -24,6 +25,7 @@ from haizen.learning.start import learning_from_traffic
 from haizen.worker import control, framing
 from haizen.worker.lane import Lane
 from haizen.worker.ledger import totals_of
+from haizen.worker.marked_output import mark_the_output
 
 
 def run_worker(control_socket: socket.socket, lane_sockets: Sequence[socket.socket]) -> NoReturn:
@@ -43,7 +45,9 @@ def run_worker(control_socket: socket.socket, lane_sockets: Sequence[socket.sock
 def _load_and_serve(messages: Iterator[Any], lane_sockets: Sequence[socket.socket]) -> None:
     if (launch := next(messages, None)) is None:  # The front was killed.
         return
-    loader, arguments, learning, is_user_code = launch
+    loader, arguments, learning, is_user_code, mark = launch
+    if mark:
+        mark_the_output(mark)
     try:
         predictor: Predictor = pkgutil.resolve_name(loader)(**arguments)
         predictor = learning_from_traffic(predictor, Learning(**learning), _tell_of_a_change)
@@ -92,4 +96,4 @@ def _send_heartbeats(lanes: Sequence[Lane]) -> None:
     while True:
         time.sleep(framing.HEARTBEAT_SECONDS)
         stalled = max(lane.seconds_stalled() for lane in lanes)
-        control.send(framing.HEARTBEAT, (stalled, totals_of(lane.ledger for lane in lanes)))
+        control.send(framing.HEARTBEAT, (stalled, totals_of(lane.ledger for lane in lanes), latest_drift()))

@@ -14,7 +14,9 @@ from haizen.core.errors import HaizenError, ModelError, one_line
 from haizen.core.messages import Request
 from haizen.core.predictor import Call, Predictor
 from haizen.worker import framing
-from haizen.worker.ledger import Ledger
+from haizen.worker.followed import FOLLOWED, Followed
+from haizen.worker.framing import Note
+from haizen.worker.ledger import Ledger, Marks
 
 TIMING = "server-timing"  # A notice that goes out under this very name, on every protocol.
 _Outcome = tuple[Any, ...]  # A result without its `rest`.
@@ -34,14 +36,14 @@ class Lane:
     def run(self) -> None:
         for batch in framing.read_frames(self._connection.makefile("rb")):
             self._batch, self._last_progress = batch[0], time.monotonic()
-            outcomes = self._answer(*batch)
+            reply = self._reply_to(*batch)
             with self._sending:
                 self._batch = self._last_progress = None
                 self._streaming.clear()
-                self._connection.sendall(framing.frame(outcomes))
+                self._connection.sendall(reply)
             if self._cancelled:
                 self._cancelled -= {key for key in self._cancelled.copy() if key[0] <= batch[0]}
-            del batch, outcomes
+            del batch, reply
 
     def cancel(self, batch: int, position: int) -> None:
         self._cancelled.add((batch, position))
@@ -63,7 +65,20 @@ class Lane:
                 self._connection.sendall(message)
                 self._last_progress = time.monotonic()
 
-    def _answer(self, batch: int, alone: bool, requests: Sequence[tuple[Any, ...]]) -> list[_Outcome]:
+    def _reply_to(
+        self, batch: int, alone: bool, requests: Sequence[tuple[Any, ...]], notes: Sequence[Note | None] = ()
+    ) -> bytes:
+        if not notes:
+            return framing.frame(self._answer(batch, alone, requests, None)[0])
+        FOLLOWED.set(followed := Followed(notes))
+        outcomes, marks = self._answer(batch, alone, requests, followed)
+        FOLLOWED.set(None)
+        findings = followed.findings(marks, stages.collected(), self.ledger.unclaimed)
+        return (framing.frame(findings) if findings else b"") + framing.frame(outcomes)
+
+    def _answer(
+        self, batch: int, alone: bool, requests: Sequence[tuple[Any, ...]], followed: Followed | None
+    ) -> tuple[list[_Outcome], Marks]:
         arrived, claims = time.perf_counter(), stages.collect()
         results: dict[int, _Outcome] = {}
         decoded: list[tuple[int, Codec, Call, Encode]] = []
@@ -78,6 +93,8 @@ class Lane:
                 call.is_wanted = functools.partial(self._is_wanted, batch, position)
                 if call.may_stream:
                     call.send = functools.partial(self._send, batch, position, call, encode)
+                if followed:
+                    followed.on_decoded(position, call)
                 decoded.append((position, codec, call, encode))
 
         decoded_at = time.perf_counter()
@@ -99,9 +116,10 @@ class Lane:
             except Exception as error:
                 results[position] = _failure(codec, error)
             call.send = _discard  # Ends a cycle, which would keep the body until a collection.
+        marks = arrived, decoded_at, predicted_at, time.perf_counter()
         if not given[0].compare_with:  # No client waits for a shadow's copy.
-            self.ledger.add((arrived, decoded_at, predicted_at, time.perf_counter()), claims, len(given))
-        return [results[position] for position in range(len(requests))]
+            self.ledger.add(marks, claims, len(given))
+        return [results[position] for position in range(len(requests))], marks
 
     def _predict(self, calls: list[Call], alone: bool) -> list[list[Any] | Exception]:
         """A failure belongs to its request, so a batch that fails is retried in halves."""

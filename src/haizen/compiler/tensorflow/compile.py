@@ -15,6 +15,7 @@ from haizen.bundles.manifest import Build, Candidate, Machine, Manifest, Model, 
 from haizen.compiler.buckets import make_buckets
 from haizen.compiler.compare import difference
 from haizen.compiler.contest import choose, put_on_trial
+from haizen.compiler.profiling import profile_samples
 from haizen.compiler.reference import Reference
 from haizen.compiler.samples import load_samples
 from haizen.compiler.tensorflow import analysis
@@ -203,6 +204,7 @@ class TensorFlowCompilation:
             self._notes.append(f"The reference runs the other signatures: {', '.join(others)}.")
         if self._options.samples:
             self._notes.append("int8 and bfloat16 are not tried for TensorFlow models.")
+            self._notes.append(profile_samples(self._folder, self._model, checks))
         plan = Plan(Machine.here(), candidates, tuple(self._notes))
         files = bundle.checksums(self._folder)
         manifest = Manifest(

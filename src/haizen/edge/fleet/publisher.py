@@ -56,17 +56,32 @@ class Publisher:
             await self._connection.subscribe(
                 [topics.report("+"), topics.online("+"), topics.release(), topics.release("+"), *own]
             )
-            await self._connection.deliver(topics.roll_call, b"?")
+            await self.call_the_roll()
             await asyncio.sleep(_ROLL_CALL_SECONDS)
             yield
         finally:
             self._connection.close()
+
+    async def call_the_roll(self) -> None:
+        await self._connection.deliver(self._topics.roll_call, b"?")
+
+    async def stays_connected(self, seconds: float) -> bool:
+        await asyncio.wait([self._connection.closed], timeout=seconds)
+        return not self._connection.closed.done()
+
+    def devices(self) -> list[dict[str, Any]]:
+        return [
+            {"device": name, "online": name in self.online} | strict.plain(report)
+            for name, report in sorted(self.reports.items())
+        ]
 
     def _hear(self, topic: str, payload: bytes, is_retained: bool) -> None:
         _, _, kind, device = [*topic.split("/"), ""][:4]
         with contextlib.suppress(Unverified, ValueError, msgspec.DecodeError):
             if kind == "online":
                 (self.online.add if payload == b"1" else self.online.discard)(device)
+            elif kind == "report" and not payload:  # Its retained report was cleared.
+                self.reports.pop(device, None)
             elif kind == "report":
                 self.reports[device] = msgspec.json.decode(payload, type=Report)
             else:

@@ -171,8 +171,8 @@ class Hosting:
         await self._start_models(private, order, archive, {own: own for own in archive.models})
         default = next(iter(archive.models))
         private.aliases[order.name] = default
-        rest = Listener(loopback, rest_routes(private), Access())
-        grpc = GrpcPort(loopback, Services(private).handlers(), limits.body_bytes)
+        rest = Listener(loopback, rest_routes(private), Access(), is_private=True)
+        grpc = GrpcPort(loopback, Services(private).handlers(), limits.body_bytes, is_private=True)
         for port in (rest, grpc):
             owned.push_async_callback(_close, port, asyncio.create_task(port.run()))
         is_multi_model = settings.is_multi_model()

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Self
 
 from haizen.core.errors import SetupError
+from haizen.host.json_log import json_log
 
 _POLL_SECONDS = 0.05
 
@@ -92,9 +93,12 @@ class Starter:
     def release(self, log: Path) -> None:
         """From now on the server holds none of the command's streams, so that a script can read them out."""
         sys.stdout.flush()
-        with log.open("ab") as file:
-            os.dup2(file.fileno(), 1)
-            os.dup2(file.fileno(), 2)
+        if structured := json_log():
+            structured.leave_the_terminal()
+        else:
+            with log.open("ab") as file:
+                os.dup2(file.fileno(), 1)
+                os.dup2(file.fileno(), 2)
         with contextlib.suppress(BrokenPipeError):
             os.write(self._pipe, b".")
         os.close(self._pipe)
@@ -114,6 +118,8 @@ def detach() -> Starter:
         os._exit(0 if is_up else 1)
     os.close(reading)
     os.setsid()
+    if structured := json_log():
+        structured.catch_other_output()
     with Path(os.devnull).open("rb") as nothing:
         os.dup2(nothing.fileno(), 0)
     return Starter(writing)

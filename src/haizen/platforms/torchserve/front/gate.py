@@ -1,7 +1,6 @@
 """What every one of TorchServe's HTTP routes does around its own work."""
 
 import time
-import uuid
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from urllib.parse import parse_qsl
@@ -15,6 +14,7 @@ from haizen.core.messages import Headers, Result, header
 from haizen.platforms.torchserve.errors import Refusal, error_reply
 from haizen.platforms.torchserve.front.tokens import Kind, Tokens
 from haizen.serving.endpoint import Endpoint
+from haizen.serving.trail import unique_request_id
 
 _NOT_CACHED = [
     (b"pragma", b"no-cache"),
@@ -69,7 +69,7 @@ class Gate:
 
         async def handler(scope: Scope, receive: Receive, send: Send) -> None:
             started, is_read = time.monotonic(), False
-            visit = Visit(scope, str(uuid.uuid4()).encode())
+            visit = Visit(scope, unique_request_id())
             try:
                 is_preflight = self._admit(scope, key)
                 visit.body, is_read = await self.bodies.read(receive), True

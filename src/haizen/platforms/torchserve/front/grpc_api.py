@@ -1,6 +1,7 @@
 """The inference and management APIs over gRPC."""
 
 import contextlib
+import functools
 import json
 import marshal
 import uuid
@@ -9,7 +10,7 @@ from typing import Any
 
 import grpc
 
-from haizen.api.grpc_calls import result_unless_cancelled
+from haizen.api.grpc_calls import recorded, result_unless_cancelled
 from haizen.core.errors import HaizenError
 from haizen.core.messages import Request, Result, header
 from haizen.platforms.torchserve.errors import Refusal, as_refusal, pretty
@@ -20,6 +21,7 @@ from haizen.platforms.torchserve.front.predictions import Predictions, in_its_ow
 from haizen.platforms.torchserve.front.settings import MAX_WORKERS
 from haizen.platforms.torchserve.front.tokens import Kind, Tokens
 from haizen.platforms.torchserve.wire import CODEC, NAMED_INPUTS, RAISED_STATUS, REQUEST_ID, SEQUENCE_ID
+from haizen.serving.trail import Captured, current_trail
 
 _Code = grpc.StatusCode
 _BY_STATUS = {
@@ -122,12 +124,16 @@ class GrpcInference:
         headers = [(NAMED_INPUTS, b""), (REQUEST_ID, str(uuid.uuid4()).encode())]
         headers += [(SEQUENCE_ID.encode(), asked.sequence_id.encode())] if asked.sequence_id else []
         request = Request(marshal.dumps({each.key: each.value for each in asked.input}), headers, codec=CODEC)
-        try:
-            result = await self._predictions.answer(name, version, request, result_unless_cancelled)
-        except Refusal as error:  # Clients know an unknown model and a full queue as INTERNAL.
-            raise Refusal(500, error.kind, error.message) from None
-        if result.has_failed:
-            raise _refusal_in(result)
+        if trail := current_trail():
+            trail.as_sent = functools.partial(_as_sent, asked)
+        endpoint = self._predictions.server.endpoints.get(name)
+        with recorded(endpoint) if endpoint else contextlib.nullcontext():
+            try:
+                result = await self._predictions.answer(name, version, request, result_unless_cancelled)
+            except Refusal as error:  # Clients know an unknown model and a full queue as INTERNAL.
+                raise Refusal(500, error.kind, error.message) from None
+            if result.has_failed:
+                raise _refusal_in(result)
         response = MESSAGES["PredictionResponse"]
         if result.rest is None:
             return await write(response(prediction=result.body))
@@ -144,6 +150,10 @@ class GrpcInference:
                 else in_its_own_words(failure, name, version)
             )
         return None
+
+
+def _as_sent(asked: Any) -> Captured:
+    return Captured(asked.SerializeToString(), [("", asked.input[0].value)] if len(asked.input) == 1 else [])
 
 
 def _refusal_in(result: Result) -> Refusal:

@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 from haizen.core.errors import SetupError
+from haizen.host.json_log import json_log
 from haizen.host.quiet import to_standard_error
 
 _MAX_BYTES = 100 << 20
@@ -60,6 +61,9 @@ class Logs:
         self._in_the_foreground = in_the_foreground
         self.has_a_terminal = True  # Until the server has detached.
         self._second, self._its_text = 0, ""
+        self._json = json_log()
+        if self._json:
+            self._json.copy_to = self.server.write
 
     def now(self) -> str:
         second, milliseconds = divmod(int(time.time() * 1000), 1000)
@@ -68,6 +72,9 @@ class Logs:
         return f"{self._its_text},{milliseconds:03}"
 
     def message(self, text: str) -> None:
+        if self._json:
+            self._json.say(text)
+            return
         level = {"error": "ERROR", "warning": "WARN "}.get(text.partition(": ")[0], "INFO ")
         self.server.write(f"{self.now()} [{level}] haizen - {text}")
         if self.has_a_terminal:
@@ -76,6 +83,8 @@ class Logs:
     def model_line(self, name: str, text: str) -> None:
         line = f"{self.now()} [INFO ] W-{name}-stdout MODEL_LOG - {text}"
         self._model.write(line)
+        if self._json:  # That has the line already.
+            return
         self.server.write(line)
         if self._in_the_foreground:
             with contextlib.suppress(OSError, UnicodeError):

@@ -60,6 +60,9 @@ def open_http_ports(apis: Apis) -> list[Port]:
         names = [value for key, value in visit.query() if key == "name[]"]
         return Result(200, [(b"content-type", CONTENT_TYPE)], apis.metrics.scrape(names))
 
+    async def scrape_our_own(visit: Visit) -> Result:
+        return Result(200, [(b"content-type", CONTENT_TYPE)], apis.predictions.server.metrics.render())
+
     tables: dict[str, tuple[list[Route], Kind | None]] = {"inference": (inferring, "inference")}
     if _address(settings, "management").place == _address(settings, "inference").place:
         # The first pattern that fits wins: /models/N/invoke, then /models/N/V, then /N/V/predict.
@@ -70,7 +73,8 @@ def open_http_ports(apis: Apis) -> list[Port]:
     else:
         tables["management"] = (managing, "management")
     if settings.enable_metrics_api:
-        tables["metrics"] = ([gate.route("/metrics", None, scrape)], None)
+        scrapes = {"/metrics": scrape, "/metrics/haizen": scrape_our_own}
+        tables["metrics"] = ([gate.route(path, None, answer) for path, answer in scrapes.items()], None)
 
     hosts, origins = split_list(settings.haizen_allowed_hosts), split_list(settings.cors_allowed_origin)
     access = Access(hosts, origins, "haizen_allowed_hosts")

@@ -1,0 +1,70 @@
+"""Around a gRPC port's methods, only while something observes them: each call's id, trail and status."""
+
+import asyncio
+import contextlib
+import inspect
+from collections.abc import AsyncIterator, Iterator
+from typing import Any
+from urllib.parse import unquote
+
+import grpc
+
+from haizen.api.grpc_calls import headers_of, set_trailer
+from haizen.serving.observer import Observer
+from haizen.serving.trail import REQUEST_ID
+
+_Code = grpc.StatusCode
+_BY_NUMBER = {code.value[0]: code for code in _Code}
+# As OpenTelemetry's conventions have them.
+_THE_SERVERS_FAULT = {
+    _Code.UNKNOWN, _Code.DEADLINE_EXCEEDED, _Code.UNIMPLEMENTED, _Code.INTERNAL, _Code.UNAVAILABLE,
+    _Code.DATA_LOSS,
+}  # fmt: skip
+_FORMS = ("unary_unary", "unary_stream", "stream_unary", "stream_stream")
+
+
+class GrpcObserved(grpc.GenericRpcHandler):
+    def __init__(self, service: Any, observer: Observer) -> None:
+        self._service, self._observer = service, observer
+        self._handlers: dict[str, Any] = {}
+
+    def service(self, handler_call_details: Any) -> Any:
+        method = handler_call_details.method
+        if method not in self._handlers and (handler := self._service.service(handler_call_details)):
+            self._handlers[method] = self._observed(handler, method)
+        return self._handlers.get(method)
+
+    def _observed(self, handler: Any, method: str) -> Any:
+        (form,) = (name for name in _FORMS if getattr(handler, name))
+        answer = getattr(handler, form)
+
+        async def returning(request: Any, context: Any) -> Any:
+            with self._following(method, context):
+                return await answer(request, context)
+
+        async def yielding(request: Any, context: Any) -> AsyncIterator[Any]:
+            with self._following(method, context):
+                async with contextlib.aclosing(answer(request, context)) as replies:
+                    async for reply in replies:
+                        yield reply
+
+        return handler._replace(**{form: yielding if inspect.isasyncgenfunction(answer) else returning})
+
+    @contextlib.contextmanager
+    def _following(self, method: str, context: Any) -> Iterator[None]:
+        trail = self._observer.begin("grpc", "POST", method, headers_of(context))
+        trail.client = unquote(context.peer()).partition(":")[2].rpartition(":")[0].strip("[]") or None
+        # A trailer, since a client retries no call whose headers it has had.
+        set_trailer(context, REQUEST_ID.decode(), trail.request_id)
+        otherwise = _Code.UNKNOWN
+        try:
+            yield
+            otherwise = _Code.OK
+        except (asyncio.CancelledError, GeneratorExit):
+            otherwise = _Code.CANCELLED
+            raise
+        finally:
+            code = _BY_NUMBER.get(context.code(), context.code())
+            code = otherwise if code in (None, _Code.OK) else code
+            trail.grpc_status, trail.has_failed = code.name, code in _THE_SERVERS_FAULT
+            self._observer.end(trail)

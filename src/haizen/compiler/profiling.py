@@ -1,0 +1,21 @@
+"""Keep statistics of a graph's samples in its bundle, for the drift figure."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from haizen.bundles.checks import Check
+from haizen.bundles.features import of_a_prediction, of_an_input
+from haizen.bundles.manifest import Model
+from haizen.bundles.profile import write_profile
+from haizen.compiler.samples import Sample
+
+
+def profile_samples(
+    folder: Path, model: Model, checks: Sequence[Check], unanswered: Sequence[Sample] = ()
+) -> str:
+    """`unanswered` have no check, and so count only as inputs. Returns a note for the report."""
+    task, graph = model.task, model.graph
+    answered = [check for check in checks if check.is_sample]
+    inputs = [of_an_input(task, graph, each.feeds) for each in (*unanswered, *answered)]
+    predictions = [of_a_prediction(task, graph, each.expected) for each in answered if each.expected]
+    return write_profile(folder, inputs, predictions)

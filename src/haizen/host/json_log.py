@@ -1,0 +1,115 @@
+"""--log-format json: all that a server and its children write, as one JSON object a line."""
+
+import atexit
+import contextlib
+import io
+import os
+import re
+import sys
+import threading
+from collections.abc import Callable
+from datetime import UTC, datetime
+from pathlib import Path
+
+import msgspec
+
+from haizen.core.redaction import text_without_keys
+
+_LEVEL = re.compile(r"(?:haizen: )?(?:(warning|error): +)?", re.IGNORECASE)
+_MAX_LINE_BYTES = 64 * 1024
+_LAST_WORDS_SECONDS = 0.5
+
+
+class JsonLog:
+    """Any thread may write."""
+
+    def __init__(self) -> None:
+        self.copy_to: Callable[[str], None] | None = None
+        self._terminal: io.BufferedWriter | None = os.fdopen(os.dup(2), "wb")
+        self._lock = threading.RLock()
+        self._reader: threading.Thread
+
+    def write(self, level: str, source: str, message: str, **fields: object) -> None:
+        """Fields that are None are left out."""
+        now = datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
+        message = text_without_keys(message).encode(errors="backslashreplace").decode()
+        record: dict[str, object] = {"time": now, "level": level, "source": source, "message": message}
+        line = msgspec.json.encode(record | {k: v for k, v in fields.items() if v is not None})
+        with self._lock, contextlib.suppress(OSError):  # A full log is no reason to fail a request.
+            if self.copy_to:
+                self.copy_to(line.decode())
+            if self._terminal:
+                self._terminal.write(line + b"\n")
+                self._terminal.flush()
+
+    def say(self, text: str) -> None:
+        """For the server's own messages, which start with their level if they have one."""
+        start = _LEVEL.match(text)
+        assert start
+        if message := text[start.end() :].rstrip():
+            self.write((start[1] or "info").lower(), "server", message)
+
+    def from_a_worker(self, line: str, ids: list[str], endpoint: str, step: str, version: str) -> None:
+        """`ids` are those of the requests in the batch that printed it."""
+        whose = {"request_id": ids[0]} if len(ids) == 1 else {"request_ids": ids or None}
+        self.write("info", "worker", line, endpoint=endpoint, step=step or None, version=version, **whose)
+
+    def leave_the_terminal(self) -> None:
+        with self._lock, contextlib.suppress(OSError):
+            terminal, self._terminal = self._terminal, None
+            if terminal:
+                terminal.close()
+
+    def catch_other_output(self) -> None:
+        """That of native code and of child processes, such as the compiler. Call it again after a fork."""
+        reading, writing = os.pipe()
+        for descriptor in (1, 2):
+            os.dup2(writing, descriptor)
+        os.close(writing)
+        self._reader = threading.Thread(target=self._read, args=(reading,), daemon=True)
+        self._reader.start()
+
+    def _read(self, descriptor: int) -> None:
+        with os.fdopen(descriptor, "rb") as pipe:
+            while line := pipe.readline(_MAX_LINE_BYTES):
+                self.say(line.decode(errors="backslashreplace"))
+
+    def finish(self) -> None:
+        with Path(os.devnull).open("wb") as nothing:
+            for descriptor in (1, 2):
+                os.dup2(nothing.fileno(), descriptor)
+        self._reader.join(_LAST_WORDS_SECONDS)
+
+
+class _Messages(io.TextIOBase):
+    """In place of `sys.stderr`, so that a message of several lines stays one, and the last is never lost."""
+
+    def __init__(self, log: JsonLog) -> None:
+        self._log, self._thread = log, threading.local()
+
+    def write(self, text: str) -> int:
+        self._thread.text = getattr(self._thread, "text", "") + text
+        if text.endswith("\n"):
+            message, self._thread.text = self._thread.text, ""
+            self._log.say(message)
+        return len(text)
+
+    def fileno(self) -> int:
+        return 2
+
+
+_log: JsonLog | None = None
+
+
+def json_log() -> JsonLog | None:
+    """None while this process logs plain text."""
+    return _log
+
+
+def log_json_from_now_on() -> None:
+    global _log
+    sys.stdout.flush()
+    _log = JsonLog()
+    sys.stderr = _Messages(_log)
+    _log.catch_other_output()
+    atexit.register(_log.finish)
