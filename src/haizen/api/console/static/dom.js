@@ -30,6 +30,14 @@ const nodes = (parts) =>
 
 export const fill = (parent, ...parts) => parent.replaceChildren(...nodes(parts));
 
+/** Like `fill`, for a form that is built again: the focus goes to the control of the same name. */
+export function refill(parent, ...parts) {
+  const focused = parent.contains(document.activeElement) && document.activeElement;
+  fill(parent, ...parts);
+  const isTheSame = (each) => each.name === focused.name && each.type === focused.type;
+  if (focused) [...parent.querySelectorAll("input, select, textarea, button")].find(isTheSame)?.focus();
+}
+
 /** Like `fill`, but it changes only what differs, so a refresh keeps the focus and the selection. */
 export function patch(parent, ...parts) {
   const wanted = nodes(parts);

@@ -32,6 +32,15 @@ export function moment(seconds) {
 
 export const sentence = (text) => text && text[0].toUpperCase() + text.slice(1).replace(/(?<![.?!])$/, ".");
 
+const GIVEN = { classes: "labels", vector: "embedding" };
+
+/** What an endpoint does, as in "image → labels". */
+export function task({ takes, gives }) {
+  if (takes === "request") return "handler";
+  if (takes === "arguments") return gives === "stream" ? "function, streams" : "function";
+  return takes ? `${takes} → ${GIVEN[gives] ?? gives}` : "";
+}
+
 export const sum = (values) => values.reduce((total, value) => total + value, 0);
 
 /** An int64 keeps all its digits, as a BigInt, where the browser can tell them. */
@@ -41,6 +50,15 @@ export const parseJson = (text) =>
       ? BigInt(context.source)
       : value,
   );
+
+export function isJson(text) {
+  try {
+    JSON.parse(text);
+    return true;
+  } catch {
+    return false;
+  }
+}
 
 /** Whatever is short, and any list of plain values, stays on one line. */
 export function prettyJson(value, indent = "") {

@@ -1,6 +1,6 @@
 // What the page knows of the server, read again every two seconds.
 
-import { get, getText, key } from "./api.js";
+import { change, get, getText, key } from "./api.js";
 import { History } from "./metrics.js";
 
 const EVERY_MS = 2000;
@@ -51,6 +51,13 @@ export async function refresh() {
   }
   timer = setTimeout(refresh, EVERY_MS);
   listener();
+}
+
+/** Makes a change, and returns once the page shows it. */
+export async function changed(method, path, body) {
+  const reply = await change(method, path, body);
+  await refresh();
+  return reply;
 }
 
 export function follow(onReading) {

@@ -10,6 +10,7 @@ const LABEL = /(\w+)="((?:[^"\\]|\\.)*)"/g;
 
 const blank = () => ({
   ...{ requests: 0, failed: 0, refused: 0, seconds: 0, waiting: 0, batches: 0, waited: 0 },
+  ...{ compared: 0, disagreed: 0, fallbacks: 0, drift: {} },
   ...{ buckets: {}, stages: {}, steps: {}, versionRequests: {}, versionErrors: {} },
 });
 
@@ -24,6 +25,11 @@ const PLACES = {
   queue_seconds_sum: () => ["waited"],
   stage_seconds_total: ({ stage }) => ["stages", stage],
   step_seconds_total: ({ step }) => ["steps", step],
+  build_comparisons_total: () => ["compared"],
+  build_disagreements_total: () => ["disagreed"],
+  build_fallbacks_total: () => ["fallbacks"],
+  input_drift: () => ["drift", "inputs"],
+  prediction_drift: () => ["drift", "predictions"],
   version_requests_total: ({ version }) => ["versionRequests", version],
   version_errors_total: ({ version }) => ["versionErrors", version],
 };
@@ -86,7 +92,7 @@ export class History {
       if (name === ALL) continue;
       const before = last.counts.get(name);
       const grown = before && before.requests <= now.requests ? combined(now, before, -1) : now;
-      intervals.set(name, { ...grown, waiting: now.waiting, versionRequests: {}, versionErrors: {} });
+      intervals.set(name, { ...grown, waiting: now.waiting, drift: {}, versionRequests: {}, versionErrors: {} });
     }
     intervals.set(ALL, total([...intervals.values()]));
     const timed = (name, interval) => [
@@ -103,6 +109,11 @@ export class History {
 
   /** What happened between each two readings, oldest first. */
   of = (name) => this.#intervals.get(name) ?? [];
+
+  /** It changes when the server restarts. */
+  get started() {
+    return this.#last?.started;
+  }
 
   sinceTheStart = (name) => this.#last?.counts.get(name) ?? blank();
 

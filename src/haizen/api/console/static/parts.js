@@ -21,7 +21,12 @@ export const card = (title, aside, ...parts) =>
 
 export const empty = (title, ...parts) => h("div.empty", h("h2", title), parts);
 export const problem = (message) => h("p.notice.bad", sentence(message));
+export const remark = (text, tone) => text && h("span.remark", { class: tone }, text);
 export const command = (text) => h("pre.command", text);
+
+/** Each figure is its title and its text. */
+export const figures = (...pairs) =>
+  h("dl.figures", pairs.filter(Boolean).map(([title, text]) => h("div", h("dt", title), h("dd", text))));
 
 /** A column is a title and a function of the row. On a phone, each row becomes a card. */
 export function table(rows, columns, keyOf) {
@@ -45,6 +50,16 @@ export const numberInput = (attributes) => input({ type: "number", step: "any", 
 /** Each option is its value and its title. */
 export const select = (attributes, options, chosen) =>
   h("select", attributes, options.map(([value, title]) => h("option", { value, selected: value === chosen }, title)));
+
+let choices = 0;
+
+/** One of a few titles, of which the first is chosen. */
+export function choice(label, titles, onChoice) {
+  const name = `choice ${++choices}`;
+  const option = (title, position) =>
+    h("label", h("input", { type: "radio", name, checked: !position, onchange: () => onChoice(title) }), title);
+  return h("div.choice", { role: "radiogroup", "aria-label": label }, titles.map(option));
+}
 
 /** `work` gets the form's values by name. While it runs, the form takes no second submit and keeps its focus. */
 export function form(work, ...parts) {

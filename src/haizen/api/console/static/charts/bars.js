@@ -8,6 +8,8 @@ export const SERIES_TONES = ["first", "second", "third", "fourth", "fifth"];
 export const bar = (share, tone = "first") =>
   h("span.bar", { class: tone, "aria-hidden": "true" }, h("span", { style: { width: width(share) } }));
 
+export const shareBar = (share, text, tone) => h("span.share", bar(share, tone), text);
+
 const width = (share) => `${100 * Math.min(1, Math.max(0, share || 0))}%`;
 
 /** The parts of a whole. Each has a `title`, an `amount` and a `tone`. */

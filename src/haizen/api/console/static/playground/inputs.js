@@ -1,0 +1,104 @@
+// The ways to give a model its input. Each is { node, call, take }, and `take` accepts a pasted file.
+//
+// `call` throws if the input is not whole, unless it is asked for a draft, which only the snippet shows.
+
+import { h } from "../dom.js";
+import { prettyJson } from "../format.js";
+import { field, input, numberInput } from "../parts.js";
+import { argumentsInput } from "./arguments.js";
+import { dropZone } from "./drop.js";
+import { exampleOfRow, exampleOfTensors, shapeText } from "./examples.js";
+import { controlFor, JSON_TYPE, jsonObject, TEXT_TYPE } from "./values.js";
+
+const MOST_COLUMN_FIELDS = 48;
+
+/** By title, the likeliest first. */
+export function inputsFor(signature, schemas) {
+  const { takes, columns, inputs } = signature;
+  const settings = () => settingsFor(signature);
+  const ways = {
+    image: () => ({ Photo: fileInput("photo", settings()) }),
+    text: () => ({ Text: textInput({ title: "Text", type: TEXT_TYPE }, settings()) }),
+    arguments: () => ({ Arguments: argumentsInput(signature.parameters, schemas) }),
+    rows: () => ({
+      Fields: columns.length > 0 && columns.length <= MOST_COLUMN_FIELDS && rowInput(columns, settings()),
+      JSON: jsonInput(exampleOfRow(columns), "One row, or a list of rows.", settings()),
+      File: fileInput("table", settings()),
+    }),
+    tensors() {
+      const [example, hint] = [exampleOfTensors(inputs), inputs.map(shapeText).join("; ")];
+      const [JSON, File] = [jsonInput({ inputs: example ?? {} }, hint, settings()), fileInput("array", settings(), hint)];
+      return example ? { JSON, File } : { File, JSON };
+    },
+    request() {
+      const File = fileInput("file", contentType());
+      const JSON = jsonInput(signature.reads_instances ? { instances: [] } : {}, null, contentType());
+      const Text = textInput({ title: "Body", type: TEXT_TYPE }, contentType());
+      return signature.reads_instances ? { JSON, File, Text } : { File, Text, JSON };
+    },
+  };
+  return new Map(Object.entries(ways[takes]()).filter(([, way]) => way));
+}
+
+/** Settings are { node, applied }, and `applied` adds them to a call. */
+function settingsFor({ gives }) {
+  const topK = (placeholder) => numberInput({ name: "top_k", min: 1, step: 1, placeholder });
+  const controls =
+    {
+      classes: { "Labels to show": topK("5") },
+      boxes: { "Least score": numberInput({ name: "threshold", min: 0, max: 1, placeholder: "the model's" }), "Most boxes": topK("all") },
+    }[gives] ?? {};
+  const given = () => Object.values(controls).filter((each) => each.value);
+  return {
+    node: h("div.fields", Object.entries(controls).map(([title, control]) => field(title, control))),
+    applied: (call) => ({ ...call, query: Object.fromEntries(given().map(({ name, value }) => [name, value])) }),
+  };
+}
+
+/** A handler may choose what to do by it. */
+function contentType() {
+  const control = input({ name: "type", placeholder: "as the body suggests", pattern: "[ -~]*" });
+  return {
+    node: h("div.fields", field("Content type", control)),
+    applied: (call) => ({ ...call, query: {}, type: control.value.trim() || call.type }),
+  };
+}
+
+function fileInput(kind, settings, hint) {
+  const zone = dropZone(kind, { hint });
+  return {
+    node: h("div.stack", zone.node, settings.node),
+    take: zone.take,
+    call({ isDraft } = {}) {
+      const body = zone.file(isDraft);
+      return settings.applied({ body, type: body.type || "application/octet-stream" });
+    },
+  };
+}
+
+function textInput({ title, type, text = "", hint }, settings) {
+  const isCode = type === JSON_TYPE;
+  const area = h("textarea", { name: "body", rows: 8, required: true, class: isCode && "code", spellcheck: String(!isCode) }, text);
+  return {
+    node: h("div.stack", field(title, area, hint), settings.node),
+    call: () => settings.applied({ body: area.value, type }),
+  };
+}
+
+const jsonInput = (example, hint, settings) =>
+  textInput({ title: "JSON", type: JSON_TYPE, text: prettyJson(example), hint }, settings);
+
+function rowInput(columns, settings) {
+  const cells = columns.map((column, position) => {
+    const isListed = column.categories.length > 0 && !column.takes_unseen;
+    const schema = isListed ? { enum: column.categories } : { type: column.kind === "text" ? "string" : column.kind };
+    const options = { isRequired: column.is_used && !column.takes_missing, placeholder: "missing", isBrief: true };
+    return controlFor(column.name || `column ${position + 1}`, { ...schema, examples: column.categories }, options);
+  });
+  function call() {
+    const values = cells.map((each) => each.json() ?? "null");
+    const body = columns[0].name ? jsonObject(columns.map(({ name }, i) => [name, values[i]])) : `[${values.join(", ")}]`;
+    return settings.applied({ body, type: JSON_TYPE });
+  }
+  return { node: h("div.stack", h("div.fields", cells.map((each) => each.node)), settings.node), call };
+}
