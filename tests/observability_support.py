@@ -22,7 +22,7 @@ from haizen.platforms.protos import inference
 MONITORING = ROOT / "monitoring"
 
 HANDLER = """
-    import os, sys, time
+    import os
     import haizen
 
     def predict(x: float):

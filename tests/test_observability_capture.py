@@ -44,7 +44,7 @@ def test_a_request_and_its_reply_are_kept(server):
     photo = saved(picture())
     reply = server.post(photo, "/predict/photos", headers={"content-type": "image/jpeg"})
     record = record_of(server, reply.headers)
-    assert record.items() >= {"format": 1, "endpoint": "photos", "version": "1", "status": 200}.items()
+    assert record.items() >= {"format": 1, "endpoint": "photos", "version": "1.0", "status": 200}.items()
     assert server.metric("haizen_build_info", endpoint="photos", build=record["build"]) == 1
     assert record["reply"] == {"content_type": "application/json", "text": reply.text}
     assert record["request"] == {"content_type": "image/jpeg", "file": record["inputs"][0]}
@@ -63,7 +63,7 @@ def test_inputs_from_any_protocol_can_be_run_again(server, classifier):
     reply = server.post(json={"x": [[1, 2, 3, 4]]}, path="/predict/scorer")
     (file,) = (server.kept / "scorer" / each for each in record_of(server, reply.headers)["inputs"])
     assert np.load(file)["x"].tolist() == [[1, 2, 3, 4]]
-    key = {"HAIZEN_KEY": server.client.headers["authorization"].split()[1]}
+    key = {"HAIZEN_API_KEY": server.client.headers["authorization"].split()[1]}
     assert predictions(f"{server.url}/predict/scorer", file, env=key) == [reply.json()]
 
 

@@ -81,7 +81,7 @@ def test_each_request_has_a_line_and_an_id(server):
         "path": "/predict/twice",
         "status": 200,
         "endpoint": "twice",
-        "version": "1",
+        "version": "1.0",
         "client": "127.0.0.1",
     }
     assert line(server, source="worker", request_id=own)["message"] == "asked for 21.0"

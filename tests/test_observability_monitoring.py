@@ -92,7 +92,7 @@ def test_the_dashboards_variables_have_choices(watched):
 
 @pytest.mark.parametrize("name", RULES)
 def test_each_alert_measures_something(watched, name):
-    measure, _, _ = re.split(r"\s(>|==) ([\d.]+)$", RULES[name]["expr"].strip())[:3]
+    measure, _ = re.split(r"\s(?:>|==) [\d.]+$", RULES[name]["expr"].strip())
     assert wait_until(lambda: [value for _, value in watched.query(measure) if math.isfinite(value)])
 
 
@@ -163,7 +163,7 @@ def test_alerts_fire_in_time(tmp_path):
 
 
 def test_the_manual_names_every_metric_and_alert(watched):
-    wait_until(lambda: watched.query("haizen_input_drift"))
+    wait_until(lambda: watched.query("haizen_input_drift"))  # The last to appear.
     metrics = re.findall(r"# TYPE (haizen_\w+)", watched.server.get("/metrics").text)
     manual = (ROOT / "docs" / "observability.md").read_text()
     assert [name for name in (*metrics, *RULES) if f"`{name}" not in manual] == []

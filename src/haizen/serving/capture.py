@@ -169,8 +169,8 @@ def _files_of(trail: Trail, leg: Leg, captured: Captured) -> dict[Path, bytes]:
         "error": leg.error_code or None,
         "duration_ms": round((leg.ended - leg.started) * 1000, 3),
         "inputs": list(inputs),
-        "request": _typed(request_type, {"file": file} if file else _inline(body)),
-        "reply": _typed(captured.reply_type, _inline(cleaned(bytes(captured.reply))))
+        "request": _typed(request_type, _held(body, file)),
+        "reply": _typed(captured.reply_type, _held(cleaned(bytes(captured.reply))))
         | ({"is_cut_short": True} if captured.is_cut_short else {}),
     }
     files = inputs | {f"{_RECORDS}/{name}.json": json.dumps(record).encode() + b"\n"}
@@ -186,8 +186,9 @@ def _typed(content_type: bytes, body: dict[str, Any]) -> dict[str, Any]:
     return {"content_type": content_type.decode("latin-1"), **body}
 
 
-def _inline(data: bytes) -> dict[str, str]:
+def _held(data: bytes, file: str | None = None) -> dict[str, str]:
+    """`file` has the same bytes."""
     try:
         return {"text": data.decode()}
     except UnicodeDecodeError:
-        return {"b64": base64.b64encode(data).decode()}
+        return {"file": file} if file else {"b64": base64.b64encode(data).decode()}

@@ -1,4 +1,4 @@
-"""Prometheus metrics. docs/http-api.md lists them."""
+"""Prometheus metrics. docs/observability.md lists them."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 

@@ -12,6 +12,8 @@ from haizen.bundles.profile import write_profile
 from haizen.core.columns import Column, Row
 from haizen.tabular.original import Ranked
 
+_LEAST_PROBABILITY = 1e-12
+
 
 def features_of(columns: Sequence[Column], row: Row, answer: Any) -> tuple[Features, Features]:
     return _of_a_row(columns, row), _of_an_answer(answer)
@@ -35,7 +37,10 @@ def _of_a_row(columns: Sequence[Column], row: Row) -> Features:
 
 def _of_an_answer(answer: Any) -> Features:
     if isinstance(answer, Ranked):
-        return of_scores(np.array(answer.scores)) | {"class": int(answer.best)}
+        scores = np.array(answer.scores)
+        if scores.min() >= 0 and math.isclose(scores.sum(), 1, abs_tol=1e-3):  # Probabilities saturate.
+            scores = np.log(np.maximum(scores, _LEAST_PROBABILITY))
+        return of_scores(scores) | {"class": int(answer.best)}
     if isinstance(answer, int | float):
         return {"answer": float(answer)}
     numbers = enumerate(answer[:MAX_FEATURES] if isinstance(answer, list) else ())
