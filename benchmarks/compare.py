@@ -76,6 +76,7 @@ def main() -> None:
     parser.add_argument(
         "--only", choices=("resnet", "echo", "archive", "tensors", "batch", "edge", *WITHOUT_PHOTOS)
     )
+    parser.add_argument("--archive", action="append", choices=same_archive.ARCHIVES, help="only this .mar")
     parser.add_argument("--keep-builds", action="store_true", help="do not compile haizen's models anew")
     parser.add_argument(
         "--without", action="append", default=[], choices=(TORCHSERVE, MOSEC, LITSERVE, FLOAT32)
@@ -125,7 +126,9 @@ def main() -> None:
         (WORK / "results.json").write_text(json.dumps(vars(results), indent=1))
         print(results.render(), flush=True)
     if options.only in (None, "archive"):
-        print(f"\n{same_archive.compare(photos, counts, cores, options.rounds, options.seconds)}")
+        archives = options.archive or list(same_archive.ARCHIVES)
+        table = same_archive.compare(photos, archives, counts, cores, options.rounds, options.seconds)
+        print(f"\n{cpu.name()}\n\n{table}")
     if options.only in (None, "tensors"):
         print(f"\n{tensors.compare(options.rounds, options.seconds)}")
     if options.only in (None, "batch"):

@@ -2,9 +2,10 @@
 
 import json
 import random
-import subprocess
 import sys
 from pathlib import Path
+
+from archiver import PEERS, archive
 
 from haizen.host.quiet import disable_telemetry
 
@@ -16,8 +17,6 @@ import openvino  # noqa: E402
 import timm  # noqa: E402
 import torch  # noqa: E402
 from PIL import Image  # noqa: E402
-
-PEERS = Path(__file__).parent / "peers"
 
 
 def make_models(photos: list[Path], samples: list[Path], out: Path) -> None:
@@ -44,13 +43,6 @@ def make_echo(out: Path) -> None:
     )
     onnx.save(onnx.parser.parse_model(text), out / "echo.onnx")
     (out / "echo.json").write_text('{"inputs": {"x": [[1.0, 2.0, 3.0, 4.0]]}}')
-
-
-def archive(name: str, out: Path, *options: str) -> None:
-    archiver = Path(sys.executable).with_name("torch-model-archiver")
-    subprocess.run(
-        [archiver, "--model-name", name, "-v", "1", "--export-path", out, "-f", *options], check=True
-    )
 
 
 def make_large_photos(photos: list[Path], out: Path) -> None:

@@ -67,7 +67,7 @@ class DecoderCheck:
 
     def _proof(self) -> Path | None:
         graph = self._site.graph
-        return graph and shelf.beside(graph.folder, f"decoder-{self._min_agreement}")
+        return shelf.beside(graph.folder, f"decoder-{self._min_agreement}") if graph else None
 
     def _begin(self) -> None:
         self.is_fast = True

@@ -17,7 +17,7 @@ _running: "LearningHandler | None" = None
 
 
 def finder_of_this_worker() -> "Finder | None":
-    return _running and _running.finder
+    return _running.finder if _running else None
 
 
 class LearningHandler:

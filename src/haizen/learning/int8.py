@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import msgspec
 
@@ -134,7 +134,7 @@ class Int8(Generic[T]):
         if refusal and refusal.is_a_fallback:
             self._fall_back(refusal)
         elif refusal:
-            fields = {"plan": refusal.plan} if refusal.plan else {}
+            fields: dict[str, Any] = {"plan": refusal.plan} if refusal.plan else {}
             self._board.announce(subject, f"stays in float32: {refusal.state}", **fields)
         else:
             self._promote(manifest)

@@ -71,10 +71,11 @@ class _Flat(torch.nn.Module):  # type: ignore[misc]
     def __init__(self, module: Any, forward: Callable[..., Any], example: Arguments) -> None:
         super().__init__()
         self.training, self.inner = module.training, module
-        self._call = lambda tensors: forward(*(call := example.with_tensors(tensors)).args, **call.kwargs)
+        self._forward, self._with = forward, example.with_tensors
 
     def forward(self, *tensors: Any) -> tuple[Any, ...]:
-        return tuple(tensors_in(self._call(tensors)))
+        call = self._with(tensors)
+        return tuple(tensors_in(self._forward(*call.args, **call.kwargs)))
 
 
 def _check_it_is_repeatable(flat: _Flat, tensors: Sequence[Any]) -> None:

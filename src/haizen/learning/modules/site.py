@@ -164,8 +164,10 @@ class Site:
             raise LeftAlone("its weights or attributes keep changing")
 
     def _close(self) -> None:
-        for each in (*self._cached.values(), *self._forms.values()):
-            each.close()
+        for graph in self._cached.values():
+            graph.close()
+        for form in self._forms.values():
+            form.close()
         self._state, self._forms, self._cached = None, {}, {}
 
     def _leave_alone(self, reason: str) -> None:

@@ -16,7 +16,8 @@ def put_in_front(module: Any, answer: Callable[[tuple[Any, ...], dict[str, Any]]
 
     def state_without_us() -> Any:
         """A copy or a pickle is a plain module again."""
-        state = type(module).__getstate__(module)
+        kind: Any = type(module)
+        state = kind.__getstate__(module)
         return (
             {name: each for name, each in state.items() if name not in OURS} | had
             if type(state) is dict
