@@ -126,7 +126,7 @@ def histogram(name, quick, slow):
     }
 
 
-# What a test cannot bring about, or not without waiting: an hour's series that raise it, and some that do not.
+# What would take a live server too long: an hour's series that raise each alert, and some that do not.
 HOURS = {
     "HaizenSlowRequests": [histogram("haizen_request_seconds", 100, slow) for slow in (20, 1)],
     "HaizenLongQueue": [histogram("haizen_queue_seconds", 100, slow) for slow in (300, 50)],

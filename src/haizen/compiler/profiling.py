@@ -16,6 +16,7 @@ def profile_samples(
     """`unanswered` have no check, and so count only as inputs. Returns a note for the report."""
     task, graph = model.task, model.graph
     answered = [check for check in checks if check.is_sample]
-    inputs = [of_an_input(task, graph, each.feeds) for each in (*unanswered, *answered)]
+    feeds = [each.feeds for each in unanswered] + [each.feeds for each in answered]
+    inputs = [of_an_input(task, graph, each) for each in feeds]
     predictions = [of_a_prediction(task, graph, each.expected) for each in answered if each.expected]
     return write_profile(folder, inputs, predictions)
