@@ -201,7 +201,7 @@ def test_a_client_that_leaves_with_two_requests_in_its_pipeline(model):
         assert server.answer(count_to(7)) == counted(7)
 
 
-@pytest.mark.parametrize("order", [b"", frame(("builtins:open", {}))])
+@pytest.mark.parametrize("order", [b"", frame(("builtins:open", {}, {}, False, ""))])
 def test_a_worker_whose_front_has_gone_leaves_quietly(order):
     ours, theirs = socket.socketpair()
     with theirs:

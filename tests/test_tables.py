@@ -358,7 +358,7 @@ def test_a_bundle_needs_no_library_and_holds_no_pickle(made, tmp_path):
     assert builds["onnxruntime float64"]["outcome"] == "chosen"
     assert "thresholds; 400 samples" in report["notes"][0]
     with zipfile.ZipFile(bundle) as archive:
-        assert set(archive.namelist()) == {"manifest.json", "graph.onnx", "checks.npz"}
+        assert set(archive.namelist()) == {"manifest.json", "graph.onnx", "checks.npz", "profile.json"}
         assert json.loads(archive.read("manifest.json"))["format"] == 5
 
     output, bare = tmp_path / "out.jsonl", without(tmp_path, "sklearn", "joblib", "pandas")
