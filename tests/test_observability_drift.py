@@ -7,13 +7,15 @@ import zipfile
 
 import numpy as np
 import pytest
-from models import WORDS, tiny_text_classifier
+from detectors import COLOURS, spotted, spotter
+from models import WORDS, inverter, tiny_text_classifier
 from observability_support import rows, scorer, write_lines
 from pictures import picture, saved
 from support import compile_report, library, serve, wait_until
 
-from haizen.bundles.profile import Summary
+from haizen.bundles.profile import Summary, read_profile, write_profile
 
+SPOTS = {"layout": "ssd", "resize": "stretch", "mean": 0, "std": 255, "labels": COLOURS}
 SAMPLES = 60  # Too few for int8, which would only take time here.
 LIKE, SHIFTED = 100, 400  # A model that has been quiet observes all of these at once.
 
@@ -21,6 +23,19 @@ LIKE, SHIFTED = 100, 400  # A model that has been quiet observes all of these at
 def photos(count, seed, dimming=1):
     pictures = (picture(80, 80, seed * 1000 + n).point(lambda level: level // dimming) for n in range(count))
     return [saved(each) for each in pictures]
+
+
+def spots(count, seed, colour=(1, 0, 0)):
+    levels = np.random.default_rng(seed).integers((220, 16), (256, 30), (count, 2)).tolist()
+    patches = ((tuple(level * each for each in colour), (8, 8, side, side)) for level, side in levels)
+    return [saved(spotted((64, 48), patch), "PNG") for patch in patches]
+
+
+def write_files(folder, files):
+    folder.mkdir()
+    for number, data in enumerate(files):
+        (folder / str(number)).write_bytes(data)
+    return folder
 
 
 def texts(count, seed, words=WORDS[2:], longest=8):
@@ -43,6 +58,8 @@ def in_json(files):
 # Traffic like the samples, traffic that has shifted, and a feature of the inputs that shows it.
 TRAFFIC = {
     "photos": (in_json(photos(LIKE, 1)), in_json(photos(SHIFTED, 2, dimming=3)), "brightness"),
+    "boxes": (in_json(spots(LIKE, 1)), in_json(spots(SHIFTED, 2, (0, 1, 0))), "warmth"),
+    "pictures": (in_json(spots(LIKE, 1)), in_json(spots(SHIFTED, 2, (0, 1, 0))), "warmth"),
     "texts": (texts(LIKE, 1), texts(SHIFTED, 2, ["bad", "film"], 30), "tokens"),
     "tensors": ([row for (row,) in rows(LIKE, 1)], [row for (row,) in rows(SHIFTED, 2, 3)], "x mean"),
     "rows": (people(LIKE, 1), people(SHIFTED, 2, 75, ["Lima"]), "age"),
@@ -67,18 +84,19 @@ def fitted(path):
 @pytest.fixture(scope="module")
 def bundles(tmp_path_factory, classifier):
     folder = tmp_path_factory.mktemp("drift")
-    (folder / "photos").mkdir()
-    for number, photo in enumerate(photos(SAMPLES, 0)):
-        (folder / "photos" / f"{number}.jpg").write_bytes(photo)
+    red = write_files(folder / "red", spots(SAMPLES, 0))
+    as_a_detector = "--task", "detect", "--detection", json.dumps(SPOTS)
     sources = {
-        "photos": (classifier, folder / "photos"),
+        "photos": (classifier, write_files(folder / "photos", photos(SAMPLES, 0))),
+        "boxes": (spotter(folder / "spotter.onnx", "ssd"), *as_a_detector, red),
+        "pictures": (inverter(folder / "inverter.onnx"), "--task", "image-to-image", red),
         "texts": (tiny_text_classifier(folder / "text"), write_lines(folder / "a.jsonl", texts(SAMPLES, 0))),
         "tensors": (scorer(folder / "scorer.onnx"), write_lines(folder / "b.jsonl", rows(SAMPLES, 0))),
         "rows": (fitted(folder / "fitted.joblib"), write_lines(folder / "c.jsonl", people(SAMPLES, 0))),
     }
-    for name, (source, samples) in sources.items():
-        _, report = compile_report(source, "--samples", samples, "-o", folder / f"{name}.haizen")
-        assert f"statistics of {SAMPLES} samples" in " ".join(report["notes"])
+    for name, (*source, samples) in sources.items():
+        _, report = compile_report(*source, "--samples", samples, "-o", folder / f"{name}.haizen")
+        assert "against which a server measures drift" in " ".join(report["notes"])
     return folder
 
 
@@ -140,10 +158,10 @@ def test_a_bundle_with_no_profile_that_can_be_read_serves_without_a_figure(serve
         assert not has_a_figure(server, name)
 
 
-def test_the_report_says_when_there_are_too_few_samples(tmp_path):
-    samples = write_lines(tmp_path / "few.jsonl", rows(5, 0))
-    _, report = compile_report(scorer(tmp_path / "m.onnx"), "--samples", samples, "-o", tmp_path / "m.haizen")
-    assert "There will be no drift figure: that needs 20 samples, and 5 could be used." in report["notes"]
+def test_too_few_samples_give_a_note_and_no_profile(tmp_path):
+    few = [{"x": 1.0}] * 5
+    assert "needs 20 samples, and 5 could be used" in write_profile(tmp_path, few, few)
+    assert read_profile(tmp_path) is None
 
 
 @pytest.mark.parametrize("samples", [20, 100, 1000])

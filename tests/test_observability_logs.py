@@ -146,7 +146,10 @@ def test_the_compiler_and_the_last_words_are_json_too(tmp_path):
     with serve(scorer(tmp_path / "new.onnx"), env=env) as server:
         server.process.send_signal(signal.SIGTERM)
         assert server.process.wait(60) == 0
-        said = [json.loads(each)["message"] for each in server.log.splitlines()]
+        lines = lines_of(server)
+    said = [each["message"] for each in lines]
+    assert "GET /health/ready 503" in said
+    assert {each["level"] for each in lines} == {"info"}
     assert "new: getting the reference's answers" in said
     assert any("is ready at" in each for each in said)
 

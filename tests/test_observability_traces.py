@@ -197,3 +197,12 @@ def test_torchserve_is_observed_once_it_has_detached(tmp_path, collector):
         wait_until(lambda: {each.read_bytes() for each in inputs.glob("2*")} == {b"by http", b"by grpc"})
         scrape = torchserve.metrics.get("/metrics/haizen").text
         assert 'haizen_requests_total{endpoint="probe",status="200"} 2.0' in scrape
+
+        streamed, metadata = new_trace()
+        order = {"model_name": "probe", "input": {"do": b"stream 2"}, "metadata": [*metadata.items()]}
+        assert [each.prediction for each in torchserve.rpc("StreamPredictions", **order)] == [
+            b"0,",
+            b"1,",
+            b"end",
+        ]
+        assert collector.tree(streamed).attributes["rpc.response.status_code"] == "OK"

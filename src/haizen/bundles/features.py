@@ -12,6 +12,7 @@ from haizen.tasks.config import (
     ClassifyTextConfig,
     DetectConfig,
     EmbedConfig,
+    ImageToImageConfig,
     TaskConfig,
 )
 
@@ -28,6 +29,8 @@ _MAX_ELEMENTS = 32
 def of_an_input(config: TaskConfig, graph: Signature, feeds: Tensors) -> Features:
     if isinstance(config, ClassifyImageConfig | DetectConfig):
         return _of_pixels(feeds[PIXELS_INPUT][0])
+    if isinstance(config, ImageToImageConfig):
+        return _of_a_picture(config, feeds)
     if isinstance(config, ClassifyTextConfig | EmbedConfig):
         return _of_tokens(feeds["input_ids"][0])
     return _of_tensors(feeds, graph.inputs, with_the_largest=False)
@@ -36,6 +39,8 @@ def of_an_input(config: TaskConfig, graph: Signature, feeds: Tensors) -> Feature
 def of_a_prediction(config: TaskConfig, graph: Signature, numbers: Tensors) -> Features:
     if isinstance(config, ClassifyImageConfig | ClassifyTextConfig):
         return of_scores(numbers["logits"])
+    if isinstance(config, ImageToImageConfig):
+        return _of_a_picture(config, numbers)
     if isinstance(config, DetectConfig):
         scores = numbers["scores"]
         return {
@@ -50,6 +55,11 @@ def of_scores(scores: Array) -> Features:
     """The margin tells of confidence, and does not saturate as a probability does."""
     best = np.sort(scores)[-2:]
     return {"class": int(scores.argmax()), "margin": float(best[-1] - (best[0] if len(best) > 1 else 0))}
+
+
+def _of_a_picture(config: ImageToImageConfig, tensors: Tensors) -> Features:
+    (batch,) = tensors.values()
+    return _of_pixels(batch[0].transpose(1, 2, 0) if config.planes else batch[0])
 
 
 def _of_pixels(pixels: Array) -> Features:

@@ -4,6 +4,7 @@ import asyncio
 import time
 from typing import TYPE_CHECKING
 
+from haizen.core.errors import NotReady
 from haizen.core.messages import Headers, Request
 from haizen.core.redaction import text_without_keys
 from haizen.host.json_log import JsonLog
@@ -57,8 +58,9 @@ class Observer:
                 trail.span = self._tracer.begin(trail)
             self._tracer.end(trail, ended)
         if self._log:
+            is_not_ready_yet = is_routine and trail.status == NotReady.status
             self._log.write(
-                "error" if trail.has_failed else "info",
+                "error" if trail.has_failed and not is_not_ready_yet else "info",
                 "access",
                 f"{trail.method} {trail.path} {trail.grpc_status or trail.status}",
                 request_id=trail.request_id,
