@@ -11,17 +11,20 @@ const MOST_ROWS = 100;
 const MOST_CELLS = 4096;
 const NOTICES = { "x-haizen-truncated": "The text was cut to", "x-haizen-unseen": "The model has not seen the category in" };
 
+/** Returns when its last byte came, by `performance.now`. */
 export async function showAnswer(place, response, call, signature) {
   const type = response.headers.get("content-type") ?? "";
   const isStreamed = signature.gives === "stream" || (signature.gives === "reply" && !response.headers.has("content-length"));
-  if (isStreamed && /^text\/|ndjson/.test(type)) return showStream(place, response, type);
-  const [body, sent] = [await response.blob(), call.body ?? call.parts.map(([, value]) => value).find((each) => each instanceof File)];
+  if (isStreamed && /^text\/|ndjson/.test(type)) return showStream(place, response, type).then(() => performance.now());
+  const [body, ended] = [await response.blob(), performance.now()];
+  const sent = call.body ?? call.parts.map(([, value]) => value).find((each) => each instanceof File);
   const notices = Object.entries(NOTICES).filter(([name]) => response.headers.has(name));
   fill(
     place,
     notices.map(([name, words]) => h("p.notice.busy", `${words} ${response.headers.get(name)}.`)),
     (await asPicture(body, sent)) ?? (await asText(body, sent, signature)) ?? asDownload(body),
   );
+  return ended;
 }
 
 async function showStream(place, response, type) {

@@ -22,10 +22,10 @@ export function dropZone(kind, { name = "file", hint, isRequired = true } = {}) 
     if (!chosen) return;
     file = chosen;
     picker.value = ""; // So that the same file can be chosen again.
+    node.dispatchEvent(new Event("file", { bubbles: true }));
     const picture = await pictureOf(chosen);
     if (file !== chosen) return;
     fill(shown, picture, h("strong", chosen.name), h("small", `${bytes(chosen.size)} · drop or choose another`));
-    node.dispatchEvent(new Event("file", { bubbles: true }));
   }
 
   picker.onchange = () => take(picker.files[0]);

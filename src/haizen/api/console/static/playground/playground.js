@@ -47,27 +47,29 @@ export function playgroundView(name) {
 function workbench(name, signature, schemas) {
   const inputs = inputsFor(signature, schemas);
   let [input] = inputs.values();
-  let running = null;
+  let [running, hasANewerFile] = [null, false];
   const [place, facts] = [h("div", input.node), h("div.aside", { role: "status" })];
   const answer = h("div.stack.answer", empty("No answer yet", h("p", "Requests from here are real, and count in the charts.")));
   const stop = button("Stop", () => running?.abort(), { hidden: true });
   const snippet = snippetCard((query) => urlOf(name, query), signature);
 
   async function run() {
+    hasANewerFile = false;
     const call = input.call();
     running = new AbortController();
     stop.hidden = false;
     const started = performance.now();
-    const elapsed = () => duration((performance.now() - started) / 1000);
+    const elapsed = (ended = performance.now()) => duration((ended - started) / 1000);
     let status = [];
     try {
       const response = await send(urlOf(name, call.query), { method: "POST", signal: running.signal, ...bodyOf(call) });
       const version = response.headers.get("x-haizen-version");
       status = [badge(response.ok ? "succeeded" : "failed", response.status), version && h("span", `v${version}`)];
       fill(facts, status);
+      facts.scrollIntoView({ block: "nearest" }); // On a phone, the answer is below the input.
       if (!response.ok) throw await refusalIn(response);
-      await showAnswer(answer, response, call, signature);
-      fill(facts, status, h("span", elapsed()));
+      const ended = await showAnswer(answer, response, call, signature);
+      fill(facts, status, h("span", elapsed(ended)));
     } catch (error) {
       const isStopped = error.name === "AbortError";
       fill(facts, status, h("span", isStopped ? `stopped after ${elapsed()}` : elapsed()));
@@ -75,12 +77,22 @@ function workbench(name, signature, schemas) {
     }
     if (document.activeElement === stop) entry.querySelector("[type=submit]").focus();
     stop.hidden = true;
+    running = null;
+    if (hasANewerFile) await run();
   }
 
-  const entry = form(run, place, h("div.actions", submit("Run"), stop, h("small", "Ctrl + Enter")));
+  function onFile() {
+    drawSnippet();
+    if (!entry.checkValidity()) return;
+    hasANewerFile = true;
+    if (running) running.abort();
+    else entry.requestSubmit();
+  }
+
+  const entry = form(run, place, h("div.actions", submit("Run"), stop, h("small.shortcut", "Ctrl + Enter")));
   const drawSnippet = () => snippet.show(input.call({ isDraft: true }));
   entry.addEventListener("input", drawSnippet);
-  entry.addEventListener("file", () => (drawSnippet(), entry.checkValidity() && entry.requestSubmit()));
+  entry.addEventListener("file", onFile);
   entry.addEventListener("keydown", (event) => {
     if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) (event.preventDefault(), entry.requestSubmit());
   });

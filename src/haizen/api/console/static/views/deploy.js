@@ -23,7 +23,9 @@ export function deployView(name) {
 
   async function deploy(values) {
     const [name, settings] = [values.name.trim(), settingsIn(values)];
-    log = followedLog(name, Date.now() / 1000 - 1);
+    const lines = followedLog(name);
+    await lines.skipWhatIsThere();
+    log = lines;
     fill(progress, log.node);
     try {
       const { deployed } = await changed("POST", `${endpointPath(name)}/versions`, settings);
@@ -55,12 +57,12 @@ const moreSettings = () =>
     "div.fields",
     field("Samples", input({ name: "samples" }), "A path. With them, int8 is tried."),
     field("Least agreement", numberInput({ name: "min_agreement", min: 0.01, max: 1, placeholder: "0.97" })),
-    field("Alias", input({ name: "alias" })),
     h("label.check.wide", h("input", { type: "checkbox", name: "optimize" }), "Learn int8 from live traffic"),
     field("Roll back above errors, %", numberInput({ name: "rollback_on_errors", min: 0, max: 100 })),
     field("Or above disagreement, %", numberInput({ name: "rollback_on_disagreement", min: 0, max: 100 })),
     field("Fewest workers", numberInput({ name: "min_workers", min: 0, step: 1 })),
     field("Most workers", numberInput({ name: "max_workers", min: 1, step: 1 })),
+    field("Alias", input({ name: "alias" }), "A name for this version."),
     h("div.wide", field("Other settings", h("textarea.code", { name: "others", rows: 2, placeholder: '{"task": "image-to-image"}' }), "As in haizen.yaml, in JSON.")),
   );
 

@@ -26,7 +26,7 @@ export function homeView() {
 function columns() {
   const recent = ({ name }) => live.history.recent(name, RECENT_SECONDS);
   const trend = (each) =>
-    h("span.trend", sparkline(live.history.of(each.name).map(rate("requests"))), number(rate("requests")(recent(each))));
+    h("span.trend", h("span", number(rate("requests")(recent(each)))), sparkline(live.history.of(each.name).map(rate("requests"))));
   const measured = [
     column("Requests/s", trend, "amount"),
     column("Latency", (each) => duration(meanLatency(recent(each))), "amount"),

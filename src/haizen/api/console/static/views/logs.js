@@ -15,22 +15,27 @@ export function logsView(name) {
   return { node: card("Logs", filter, log.node), update: log.update };
 }
 
-/** It keeps to the last line, unless the reader has scrolled up. Lines from before the time `since` are left out. */
-export function followedLog(name, since = 0) {
+/** It keeps to the last line, unless the reader has scrolled up. */
+export function followedLog(name) {
   const node = h("ol.log", { tabindex: 0, "aria-label": `The log of ${name}` });
   let [after, wanted, started] = [0, "", live.history.started];
   const sift = (item) => (item.hidden = !item.textContent.toLowerCase().includes(wanted));
+
+  async function newLines() {
+    const path = `api/v1/${endpointPath(name)}/logs?lines=${MOST_LINES}&after=${after}`;
+    // An endpoint has no log until its first deploy has begun, and the shell tells of a lost server.
+    const { lines } = await get(path).catch(() => ({ lines: [] }));
+    after = lines.at(-1)?.number ?? after;
+    return lines;
+  }
 
   async function read() {
     if (started !== live.history.started) {
       [after, started] = [0, live.history.started]; // A new server numbers its lines from 1.
       fill(node);
     }
-    // An endpoint has no log until its first deploy has begun, and the shell tells of a lost server.
-    const { lines } = await get(`api/v1/${endpointPath(name)}/logs?lines=${MOST_LINES}&after=${after}`).catch(() => ({ lines: [] }));
+    const items = (await newLines()).map(item);
     const isAtTheEnd = node.scrollHeight - node.scrollTop - node.clientHeight < 24;
-    const items = lines.filter((each) => each.time >= since).map(item);
-    after = lines.at(-1)?.number ?? after;
     items.forEach(sift);
     node.append(...items);
     while (node.childElementCount > MOST_LINES) node.firstChild.remove();
@@ -42,7 +47,7 @@ export function followedLog(name, since = 0) {
     [...node.children].forEach(sift);
   }
 
-  return { node, update: oneAtATime(read), showOnly };
+  return { node, update: oneAtATime(read), showOnly, skipWhatIsThere: newLines };
 }
 
 const item = ({ time, version, text }) =>

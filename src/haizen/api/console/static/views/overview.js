@@ -51,7 +51,7 @@ function timeCard(name, sinceTheStart) {
 
 function versionsCard({ versions }, counts) {
   const traffic = (each) => shareBar(each.weight / 100, `${number(each.weight)}%`, SERIES_TONES[versions.indexOf(each) % 5]);
-  const count = (field) => (each) => number(counts[field][each.number] ?? NaN);
+  const count = (field) => (each) => number(counts[field][each.version] ?? NaN);
   const columns = [
     column("Version", (each) => [`v${each.number}`, each.is_shadow && remark("shadow")], "lead"),
     column("State", (each) => badge(each.state)),

@@ -67,12 +67,15 @@ function whyItWon(winner, candidates) {
   const rivals = candidates.filter((each) => each !== winner && holds(each) && each.per_second);
   const [next] = rivals.toSorted((a, b) => b.per_second - a.per_second);
   const gain = winner.per_second / next?.per_second;
-  return [
-    gain > 1 ? `It is ${winner.reason}, at ${gain.toFixed(2)}× the rate of ${nameOf(next)}.` : sentence(winner.reason),
-    next && gain <= 1 && `${nameOf(next)} is ${next.reason}.`,
-    winner.judged && `It agreed on ${number(winner.agreed)} of ${number(winner.judged)} inputs that it was not tuned on.`,
+  const agreed = `${number(winner.agreed)} of ${number(winner.judged)}`;
+  const sentences = [
+    gain > 1 && `It is ${winner.reason}, at ${gain.toFixed(2)}× the rate of ${nameOf(next)}.`,
+    !next && sentence(winner.reason),
+    winner.judged && `It agreed with the reference on ${agreed} inputs that no build was tuned on.`,
     !winner.judged && isExact(winner) && "It gives the reference's numbers.",
-  ].filter(Boolean).join(" ");
+    gain <= 1 && `Its closest rival, ${nameOf(next)}, is ${next.reason}.`,
+  ];
+  return sentences.filter(Boolean).join(" ");
 }
 
 function columns(candidates) {
