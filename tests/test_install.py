@@ -59,6 +59,7 @@ def test_the_main_job_from_a_wheel_and_then_offline_from_git(environment, reposi
             run("curl", "-sS", "--data-binary", f"@{cat}", f"localhost:{server.port}/predict")
         )
         assert "downloading model.safetensors" in server.log
+        assert {server.get(path).status_code for path in ("/", "/console/views/home.js")} == {200}
     assert (answer[0]["label"], answer[0]["index"]) == ("Persian cat", 283)
 
     run(environment / "pip", "install", "--force-reinstall", "--no-deps", f"git+file://{repository}")

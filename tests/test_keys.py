@@ -137,8 +137,9 @@ def test_a_key_for_one_endpoint_reaches_and_learns_no_other(server):
     target = headers | {"x-amzn-sagemaker-target-model": "secret"}
     assert server.post(json=body, path="/invocations", headers=target).status_code == 403
     assert over_grpc(server.grpc_address, key, "secret") == "PERMISSION_DENIED"
-    for path in ("/v1/models", "/openapi.json", "/docs", "/metrics", "/health/ready"):
+    for path in ("/v1/models", "/openapi.json", "/docs", "/metrics", "/health/ready", "/console/state"):
         assert "secret" not in server.get(path, headers=headers).text
+    assert server.get("/console/model?endpoint=secret", headers=headers).status_code == 403
     assert "secret" in server.get("/metrics", headers=bearer(server.key)).text
 
 
@@ -242,6 +243,7 @@ OPEN = {
     "/healthcheck",
     "Health/Check", "Health/Watch", "GRPCInferenceService/ServerLive", "GRPCInferenceService/ServerReady",
 }  # fmt: skip
+CONSOLE_FILE = re.compile(r"GET /(console/.*\.(js|css|svg))?")
 MANAGING = re.compile(
     r"\w+ /api/.*|POST /|.*[Rr]epository.*|.*ReloadConfig.*|\w+ /models(/\{name\})?"
     r"|(?!GET .*endpoints/\{id\}$)\w+ /(v1|ui)/projects/.*(?<![pP]redict)"
@@ -297,9 +299,9 @@ def test_every_route_of_serve_is_guarded_or_on_the_short_list(tmp_path, telling,
         }
         assert declared <= {name for place, _, name in routes if place == "grpc"}
         assert len(routes) > 80
-        for _, path, answer in walk(routes, [server.grpc_address], {}):
+        for verb, path, answer in walk(routes, [server.grpc_address], {}):
             is_refused = getattr(answer, "status_code", answer) in (401, 403, "UNAUTHENTICATED")
-            assert is_refused != (path in OPEN), path
+            assert is_refused != bool(path in OPEN or CONSOLE_FILE.fullmatch(f"{verb} {path}")), path
         for verb, path, answer in walk(routes, [server.grpc_address], bearer(key)):
             is_refused = getattr(answer, "status_code", answer) in (401, 403, "PERMISSION_DENIED")
             assert is_refused == bool(MANAGING.fullmatch(f"{verb} {path}")), (verb, path)

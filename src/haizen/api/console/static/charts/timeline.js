@@ -6,7 +6,8 @@ import { LONGEST_SECONDS } from "../metrics.js";
 import { canvas, path, scale, ticks } from "./canvas.js";
 
 const HEIGHT = 128;
-const [LEFT, RIGHT, TOP, BOTTOM] = [48, 4, 8, 20];
+const [RIGHT, TOP, BOTTOM] = [4, 8, 20];
+const DIGIT_WIDTH = 7;
 const WINDOWS = [60, 120, 300, LONGEST_SECONDS];
 
 /** A series has a `title`, a `tone`, a `value` of an interval and its `format`. With no `drawn`, it is only a figure. */
@@ -25,15 +26,16 @@ export function timeline({ title, series, axis, least }) {
     const lines = series.filter((each) => each.drawn);
     const values = lines.flatMap((each) => intervals.map(each.value)).filter(Number.isFinite);
     const levels = ticks(Math.max(least, ...values), 2);
+    const left = 7 + DIGIT_WIDTH * Math.max(...levels.slice(1).map((level) => axis(level).length));
     const y = scale(0, levels.at(-1), HEIGHT - BOTTOM, TOP);
-    x = scale(end - seconds, end, LEFT, width - RIGHT);
+    x = scale(end - seconds, end, left, width - RIGHT);
     const at = chosen();
     return [
       levels.map((level) => [
-        svg("path.rule", { d: path([[LEFT, y(level)], [width - RIGHT, y(level)]]) }),
-        svg("text.end", { x: LEFT - 7, y: y(level) + 4 }, level ? axis(level) : "0"),
+        svg("path.rule", { d: path([[left, y(level)], [width - RIGHT, y(level)]]) }),
+        svg("text.end", { x: left - 7, y: y(level) + 4 }, level ? axis(level) : "0"),
       ]),
-      svg("text", { x: LEFT, y: HEIGHT - 3 }, `${seconds / 60} min ago`),
+      svg("text", { x: left, y: HEIGHT - 3 }, `${seconds / 60} min ago`),
       svg("text.end", { x: width - RIGHT, y: HEIGHT - 3 }, "now"),
       lines.toReversed().map((each) => svg("g", { class: each.tone }, shapes(each, y))),
       at && svg("path.cursor", { d: path([[x(at.time), TOP], [x(at.time), y(0)]]) }),
