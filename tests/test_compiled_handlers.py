@@ -1,6 +1,5 @@
 """PyTorch modules inside unchanged handlers: when a build answers for them, and when it must not."""
 
-import json
 import tarfile
 import textwrap
 from pathlib import Path
@@ -279,11 +278,10 @@ def test_the_stock_image_handler_is_compiled_and_gets_the_fast_decoder(tmp_path,
         return torchserve.inference.post("/predictions/colours", content=photo.read_bytes()).json()
 
     with torchserve.started("--models", "colours.mar"):
-        before = [ask(photo) for photo in photos[:4]]
+        before, refusal = [ask(photo) for photo in photos[:4]], ask(FILES / "colours.py")
         is_fast = "the fast decoder is in use"
         wait_until(lambda: ask(next(turns)) and is_fast in torchserve.log(), COMPILING_SECONDS)
         assert NOW_RUNS in torchserve.log()
         for photo, expected in zip(photos, before, strict=False):
             assert ask(photo) == pytest.approx(expected, abs=0.01)
-        broken = torchserve.inference.post("/predictions/colours", content=b"no photo")
-        assert broken.status_code == 400, json.dumps(broken.json())
+        assert ask(FILES / "colours.py") == refusal
