@@ -125,5 +125,5 @@ class Page:
         return self.run("return navigator.clipboard.readText()")
 
     def errors(self):
-        """Exceptions and refusals by the security policy, since the last call. A server's refusal is neither."""
+        """Exceptions, and what the security policy blocked, since the last call."""
         return [each["message"] for each in self.driver.get_log("browser") if each["source"] != "network"]

@@ -141,7 +141,7 @@ def test_a_dropped_photo_gets_labels_and_the_copies_run(page, server, tmp_path):
     page.fill(top_k=8)
     page.run(
         """const dataTransfer = new DataTransfer();
-        dataTransfer.items.add(new File([new Uint8Array(arguments[0])], arguments[1], { type: "image/jpeg" }));
+        dataTransfer.items.add(new File([new Uint8Array(arguments[0])], arguments[1]));
         document.querySelector(".drop").dispatchEvent(new DragEvent("drop", { dataTransfer }));""",
         list(file.read_bytes()),
         file.name,
@@ -268,7 +268,7 @@ def test_a_stream_shows_as_it_comes_and_its_lines_reach_the_log(page, server, tm
 
     page.click("Logs")
     page.sees(MARKUP, "AssertionError", within=".log")
-    page.fill(filter="onerror")
+    page.fill(filter="IMG src")
     server.post(f"{MARKUP} again", "/predict/story")
     page.until(lambda: page.texts(".log li:not([hidden]) .text") == [MARKUP, MARKUP, f"{MARKUP} again"])
 

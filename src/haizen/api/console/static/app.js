@@ -54,7 +54,9 @@ const show = onChange((where) => {
   view?.close?.();
   view = viewAt(where);
   fill(place, view.node);
-  document.title = [...new Set([where.tab, place.querySelector("h1").textContent, "haizen"])].filter(Boolean).join(" · ");
+  document.title = [...new Set([where.tab, place.querySelector("h1").textContent, "haizen"])]
+    .filter(Boolean)
+    .join(" · ");
   if (isFirst) return;
   scrollTo(0, 0);
   ((wasOnATab && place.querySelector(".tabs [aria-current]")) || place.querySelector("h1")).focus();

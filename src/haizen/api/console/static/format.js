@@ -46,9 +46,7 @@ export const sum = (values) => values.reduce((total, value) => total + value, 0)
 /** An int64 keeps all its digits, as a BigInt, where the browser can tell them. */
 export const parseJson = (text) =>
   JSON.parse(text, (_, value, context) =>
-    isNumber(value) && !Number.isSafeInteger(value) && /^-?\d+$/.test(context?.source)
-      ? BigInt(context.source)
-      : value,
+    isNumber(value) && !Number.isSafeInteger(value) && /^-?\d+$/.test(context?.source) ? BigInt(context.source) : value,
   );
 
 export function isJson(text) {

@@ -19,7 +19,8 @@ async function use(secret, mustManage) {
   await refresh();
 }
 
-const keyField = () => field("Key", input({ type: "password", name: "key", required: true }), "Only this tab keeps it.");
+const keyField = () =>
+  field("Key", input({ type: "password", name: "key", required: true }), "Only this tab keeps it.");
 
 const howToGetOne = () =>
   h(

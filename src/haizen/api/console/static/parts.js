@@ -26,13 +26,21 @@ export const command = (text) => h("pre.command", text);
 
 /** Each figure is its title and its text. */
 export const figures = (...pairs) =>
-  h("dl.figures", pairs.filter(Boolean).map(([title, text]) => h("div", h("dt", title), h("dd", text))));
+  h(
+    "dl.figures",
+    pairs.filter(Boolean).map(([title, text]) => h("div", h("dt", title), h("dd", text))),
+  );
 
 /** A column is a title and a function of the row. On a phone, each row becomes a card. */
 export function table(rows, columns, keyOf) {
   const heading = ({ title, kind }) => h("th", { scope: "col", class: kind }, title);
   const cell = (row, { title, kind, of }) => h("td", { class: kind, "data-title": title }, h("div", of(row)));
-  const line = (row) => h("tr", { "data-key": keyOf(row) }, shown.map((column) => cell(row, column)));
+  const line = (row) =>
+    h(
+      "tr",
+      { "data-key": keyOf(row) },
+      shown.map((column) => cell(row, column)),
+    );
   const shown = columns.filter(Boolean);
   return h("table", h("thead", h("tr", shown.map(heading))), h("tbody", rows.map(line)));
 }
@@ -49,7 +57,11 @@ export const numberInput = (attributes) => input({ type: "number", step: "any", 
 
 /** Each option is its value and its title. */
 export const select = (attributes, options, chosen) =>
-  h("select", attributes, options.map(([value, title]) => h("option", { value, selected: value === chosen }, title)));
+  h(
+    "select",
+    attributes,
+    options.map(([value, title]) => h("option", { value, selected: value === chosen }, title)),
+  );
 
 let choices = 0;
 
@@ -88,7 +100,11 @@ export const submit = (title, tone = "primary") => h("button", { type: "submit",
 /** `content` gets the function that closes it. The browser gives the focus back. */
 export function dialog(title, content) {
   const element = h("dialog", { "aria-label": title, onclose: () => element.remove() });
-  fill(element, h("h2", title), content(() => element.close()));
+  fill(
+    element,
+    h("h2", title),
+    content(() => element.close()),
+  );
   document.body.append(element);
   element.showModal();
 }

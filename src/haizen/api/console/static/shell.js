@@ -26,7 +26,8 @@ function drawTools() {
     byId("tools"),
     button((live.state && standing) || "Use a key", askForKey, { id: "key" }),
     button(`Theme: ${theme.get() ?? "auto"}`, nextTheme, { id: "theme" }),
-    live.state && h("small", `haizen ${live.state.haizen}`, !live.state.needs_key && [" · ", h("a", { href: "docs" }, "API")]),
+    live.state &&
+      h("small", `haizen ${live.state.haizen}`, !live.state.needs_key && [" · ", h("a", { href: "docs" }, "API")]),
   );
 }
 

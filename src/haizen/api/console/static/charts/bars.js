@@ -23,7 +23,9 @@ export function stacked(parts) {
 export const bars = (rows) =>
   h(
     "ol.bars",
-    rows.map(({ title, share, text, tone }) => h("li", h("span.name", title), bar(share, tone), h("span.amount", text))),
+    rows.map(({ title, share, text, tone }) =>
+      h("li", h("span.name", title), bar(share, tone), h("span.amount", text)),
+    ),
   );
 
 /** The figures under a stacked bar. Each part also has a `text`, and perhaps a `hint`. */

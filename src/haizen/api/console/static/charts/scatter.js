@@ -30,17 +30,33 @@ function draw(points, threshold, width) {
   }));
   return [
     shortfalls.map((each) => [
-      svg("path.rule", { d: path([[LEFT, y(1 - each)], [end, y(1 - each)]]) }),
+      svg("path.rule", {
+        d: path([
+          [LEFT, y(1 - each)],
+          [end, y(1 - each)],
+        ]),
+      }),
       svg("text.end", { x: LEFT - 7, y: y(1 - each) + 4 }, percent(1 - each)),
     ]),
-    speeds.map((each) => svg("text", { class: x(each) > end - 20 ? "end" : "middle", x: x(each), y: floor + 18 }, number(each))),
+    speeds.map((each) =>
+      svg("text", { class: x(each) > end - 20 ? "end" : "middle", x: x(each), y: floor + 18 }, number(each)),
+    ),
     hasUntimed && svg("text.middle", { x: LEFT + UNTIMED_WIDTH / 2 - 6, y: floor + 18 }, "untimed"),
     svg("text.caption", { x: 0, y: 12 }, "↑ Agreement"),
     svg("text.caption.end", { x: end, y: HEIGHT - 4 }, "Inputs a second →"),
     threshold && [
       svg("rect.too-low", { x: LEFT, y: y(threshold), width: end - LEFT, height: floor - y(threshold) }),
-      svg("path.threshold", { d: path([[LEFT, y(threshold)], [end, y(threshold)]]) }),
-      svg("text.end.warning", { x: end - 6, y: Math.min(y(threshold) + 15, floor - 4) }, `must agree on ${percent(threshold)}`),
+      svg("path.threshold", {
+        d: path([
+          [LEFT, y(threshold)],
+          [end, y(threshold)],
+        ]),
+      }),
+      svg(
+        "text.end.warning",
+        { x: end - 6, y: Math.min(y(threshold) + 15, floor - 4) },
+        `must agree on ${percent(threshold)}`,
+      ),
     ],
     withLabels(marks, width).map(drawMark),
   ];
@@ -52,7 +68,13 @@ function drawMark({ name, tone, x, y, label }) {
   return svg(
     "g.mark",
     { class: tone },
-    Math.abs(label.y - y) > 24 && svg("path.leader", { d: path([[x, y], [x, tip]]) }),
+    Math.abs(label.y - y) > 24 &&
+      svg("path.leader", {
+        d: path([
+          [x, y],
+          [x, tip],
+        ]),
+      }),
     tone === "good" && svg("circle.halo", { cx: x, cy: y, r: 12 }),
     svg("circle.point", { cx: x, cy: y, r: tone === "good" ? 7 : 5.5 }),
     svg("text.middle.name", { x: label.x, y: label.y + 4 }, name),

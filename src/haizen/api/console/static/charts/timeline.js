@@ -32,22 +32,39 @@ export function timeline({ title, series, axis, least }) {
     const at = chosen();
     return [
       levels.map((level) => [
-        svg("path.rule", { d: path([[left, y(level)], [width - RIGHT, y(level)]]) }),
+        svg("path.rule", {
+          d: path([
+            [left, y(level)],
+            [width - RIGHT, y(level)],
+          ]),
+        }),
         svg("text.end", { x: left - 7, y: y(level) + 4 }, level ? axis(level) : "0"),
       ]),
       svg("text", { x: left, y: HEIGHT - 3 }, `${seconds / 60} min ago`),
       svg("text.end", { x: width - RIGHT, y: HEIGHT - 3 }, "now"),
       lines.toReversed().map((each) => svg("g", { class: each.tone }, shapes(each, y))),
-      at && svg("path.cursor", { d: path([[x(at.time), TOP], [x(at.time), y(0)]]) }),
+      at &&
+        svg("path.cursor", {
+          d: path([
+            [x(at.time), TOP],
+            [x(at.time), y(0)],
+          ]),
+        }),
     ];
   }
 
   function shapes({ value, drawn }, y) {
     return runs(intervals, value).map((run) => {
       const points = run.map((each) => [x(each.time), y(value(each))]);
-      const floor = [[points.at(-1)[0], y(0)], [points[0][0], y(0)]];
+      const floor = [
+        [points.at(-1)[0], y(0)],
+        [points[0][0], y(0)],
+      ];
       if (run.length === 1) return svg("circle.point", { cx: points[0][0], cy: points[0][1], r: 2.5 });
-      return [drawn === "area" && svg("path.area", { d: path([...points, ...floor]) }), svg("path.line", { d: path(points) })];
+      return [
+        drawn === "area" && svg("path.area", { d: path([...points, ...floor]) }),
+        svg("path.line", { d: path(points) }),
+      ];
     });
   }
 
@@ -105,5 +122,9 @@ export function sparkline(values) {
   const shown = values.slice(-30);
   const y = scale(0, Math.max(1e-9, ...shown), 21, 2);
   const points = shown.map((value, position) => [72 - (shown.length - 1 - position) * 2.4, y(value)]);
-  return svg("svg.sparkline.first", { width: 74, height: 23, "aria-hidden": "true" }, svg("path.line", { d: path(points) }));
+  return svg(
+    "svg.sparkline.first",
+    { width: 74, height: 23, "aria-hidden": "true" },
+    svg("path.line", { d: path(points) }),
+  );
 }

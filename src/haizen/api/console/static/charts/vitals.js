@@ -53,11 +53,17 @@ const CHARTS = [
 
 export function vitals(name) {
   if (!live.state.has_metrics) {
-    return { node: h("p.notice", "The charts need a key for all endpoints, and this one is for only some."), update() {} };
+    return {
+      node: h("p.notice", "The charts need a key for all endpoints, and this one is for only some."),
+      update() {},
+    };
   }
   const charts = CHARTS.map(timeline);
   return {
-    node: h("div.vitals", charts.map((chart) => chart.node)),
+    node: h(
+      "div.vitals",
+      charts.map((chart) => chart.node),
+    ),
     update() {
       const recent = live.history.recent(name, RECENT_SECONDS);
       for (const chart of charts) chart.update(live.history.of(name), recent);

@@ -9,12 +9,16 @@ import { compared, framed, pictureOf, withBoxes } from "./pictures.js";
 const MOST_CHARACTERS = 200_000;
 const MOST_ROWS = 100;
 const MOST_CELLS = 4096;
-const NOTICES = { "x-haizen-truncated": "The text was cut to", "x-haizen-unseen": "The model has not seen the category in" };
+const NOTICES = {
+  "x-haizen-truncated": "The text was cut to",
+  "x-haizen-unseen": "The model has not seen the category in",
+};
 
 /** Returns when its last byte came, by `performance.now`. */
 export async function showAnswer(place, response, call, signature) {
   const type = response.headers.get("content-type") ?? "";
-  const isStreamed = signature.gives === "stream" || (signature.gives === "reply" && !response.headers.has("content-length"));
+  const isStreamed =
+    signature.gives === "stream" || (signature.gives === "reply" && !response.headers.has("content-length"));
   if (isStreamed && /^text\/|ndjson/.test(type)) return showStream(place, response, type).then(() => performance.now());
   const [body, ended] = [await response.blob(), performance.now()];
   const sent = call.body ?? call.parts.map(([, value]) => value).find((each) => each instanceof File);
@@ -34,7 +38,7 @@ async function showStream(place, response, type) {
   output.classList.add("flowing");
   fill(place, output);
   try {
-    for (let piece; !(piece = await reader.read()).done; ) {
+    for (let piece; !(piece = await reader.read()).done;) {
       text.appendData(piece.value);
       text.deleteData(0, Math.max(0, text.length - MOST_CHARACTERS));
       output.scrollTop = output.scrollHeight;
@@ -96,7 +100,8 @@ const isRanked = (each) => typeof each?.label === "string" && Number.isFinite(ea
 const isBox = (each) => isRanked(each) && isListOf(each.box, Number.isFinite) && each.box.length === 4;
 
 async function drawing(value, sent, { gives }) {
-  if (gives === "boxes" ? Array.isArray(value) : isListOf(value, isBox)) return boxes(value, await pictureOf(sent, "The photo"));
+  if (gives === "boxes" ? Array.isArray(value) : isListOf(value, isBox))
+    return boxes(value, await pictureOf(sent, "The photo"));
   if (isListOf(value, isRanked)) return labels(value);
   if (isListOf(value?.predictions, (each) => isListOf(each, isRanked))) return bestOfEach(value.predictions);
   if (gives === "vector" && isListOf(value, Number.isFinite)) return vector(value);
@@ -111,12 +116,18 @@ async function drawing(value, sent, { gives }) {
 const scoreText = (score) => (isScore(score) ? percent(score) : number(score));
 
 const labels = (ranked, toneOf = () => "first") =>
-  bars(ranked.slice(0, MOST_ROWS).map(({ label, score }) => ({ title: label, share: score, text: scoreText(score), tone: toneOf(label) })));
+  bars(
+    ranked
+      .slice(0, MOST_ROWS)
+      .map(({ label, score }) => ({ title: label, share: score, text: scoreText(score), tone: toneOf(label) })),
+  );
 
 function boxes(found, picture) {
   const names = [...new Set(found.map((each) => each.label))];
   const toneOf = (label) => SERIES_TONES[names.indexOf(label) % SERIES_TONES.length];
-  const count = found.length ? `${counted(found.length, "object")}${found.length > 8 ? ", of which these score best" : ""}` : "Nothing was found.";
+  const count = found.length
+    ? `${counted(found.length, "object")}${found.length > 8 ? ", of which these score best" : ""}`
+    : "Nothing was found.";
   return [picture && withBoxes(picture, found, toneOf), h("p.faint", count), labels(found.slice(0, 8), toneOf)];
 }
 
@@ -127,14 +138,24 @@ function bestOfEach(predictions) {
     column("Label", (each) => each.label, "long"),
     column("Score", (each) => scoreText(each.score), "amount"),
   ];
-  return [table(rows, columns, (each) => each.row), rows.length < predictions.length && h("p.faint", `The first ${rows.length} of ${number(predictions.length)}`)];
+  return [
+    table(rows, columns, (each) => each.row),
+    rows.length < predictions.length && h("p.faint", `The first ${rows.length} of ${number(predictions.length)}`),
+  ];
 }
 
 function vector(values) {
   const shown = values.slice(0, MOST_CELLS);
   const largest = Math.max(...shown.map(Math.abs)) || 1;
   const cell = (value) =>
-    h("span", { class: value < 0 ? "fourth" : "first", title: value, style: { "--strength": `${100 * Math.sqrt(Math.abs(value) / largest)}%` } });
+    h("span", {
+      class: value < 0 ? "fourth" : "first",
+      title: value,
+      style: { "--strength": `${100 * Math.sqrt(Math.abs(value) / largest)}%` },
+    });
   const length = Math.sqrt(values.reduce((total, value) => total + value * value, 0));
-  return [h("div.vector", { "aria-hidden": "true" }, shown.map(cell)), h("p.faint", `${counted(values.length, "number")}, of length ${number(length)}`)];
+  return [
+    h("div.vector", { "aria-hidden": "true" }, shown.map(cell)),
+    h("p.faint", `${counted(values.length, "number")}, of length ${number(length)}`),
+  ];
 }

@@ -21,17 +21,28 @@ export function argumentsInput(parameters, { parameters: schemas = {}, required 
     const given = fields.map(({ name, read }) => [name, read(isDraft)]).filter(([, value]) => value !== null);
     const [[firstName, first] = [], ...others] = given;
     const isFirstGiven = firstName === parameters[0].name;
-    if (others.some(isAFile) || (first instanceof File && !isFirstGiven)) return { query: {}, parts: given.map(asAField) };
+    if (others.some(isAFile) || (first instanceof File && !isFirstGiven))
+      return { query: {}, parts: given.map(asAField) };
     const query = Object.fromEntries(others.map(asAField));
     if (first instanceof File) return { query, body: first, type: "application/octet-stream" };
     if (isFirstGiven && parameters[0].takes === "text") return { query, body: JSON.parse(first), type: TEXT_TYPE };
     return { query: {}, body: isFirstGiven && parameters.length === 1 ? first : jsonObject(given), type: JSON_TYPE };
   }
 
-  return { node: h("div.fields", fields.map((each) => each.node)), call, take: fields.find((each) => each.take)?.take };
+  return {
+    node: h(
+      "div.fields",
+      fields.map((each) => each.node),
+    ),
+    call,
+    take: fields.find((each) => each.take)?.take,
+  };
 }
 
 const isAFile = ([, value]) => value instanceof File;
 
 /** In a query or a form, a string goes without its quotes. */
-const asAField = ([name, value]) => [name, typeof value === "string" && value.startsWith('"') ? JSON.parse(value) : value];
+const asAField = ([name, value]) => [
+  name,
+  typeof value === "string" && value.startsWith('"') ? JSON.parse(value) : value,
+];

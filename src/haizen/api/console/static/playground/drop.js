@@ -14,7 +14,12 @@ const KINDS = {
 export function dropZone(kind, { name = "file", hint, isRequired = true } = {}) {
   const { noun, accept, standIn, type } = KINDS[kind];
   let file = null;
-  const shown = h("div.shown", h("strong", `Drop ${noun} here`), h("small", "or paste it, or click to choose"), hint && h("small", hint));
+  const shown = h(
+    "div.shown",
+    h("strong", `Drop ${noun} here`),
+    h("small", "or paste it, or click to choose"),
+    hint && h("small", hint),
+  );
   const picker = h("input", { type: "file", name, accept, title: "", "aria-label": `${name}: choose ${noun}` });
   const node = h("div.drop", shown, picker);
 

@@ -33,7 +33,9 @@ export function exampleOfTensors(inputs) {
   const sizesOf = ({ shape }) => (shape ?? [1]).map((size) => size ?? 1);
   if (needed.some((each) => sizesOf(each).reduce((a, b) => a * b, 1) > MOST_NUMBERS)) return null;
   const filled = ([size, ...rest], blank) => (size === undefined ? blank : Array(size).fill(filled(rest, blank)));
-  return Object.fromEntries(needed.map((each) => [each.name, filled(sizesOf(each), { object: "", bool: false }[each.dtype] ?? 0)]));
+  return Object.fromEntries(
+    needed.map((each) => [each.name, filled(sizesOf(each), { object: "", bool: false }[each.dtype] ?? 0)]),
+  );
 }
 
 export const shapeText = ({ name, dtype, shape }) =>

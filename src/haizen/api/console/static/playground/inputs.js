@@ -27,7 +27,10 @@ export function inputsFor(signature, schemas) {
     }),
     tensors() {
       const [example, hint] = [exampleOfTensors(inputs), inputs.map(shapeText).join("; ")];
-      const [JSON, File] = [jsonInput({ inputs: example ?? {} }, hint, settings()), fileInput("array", settings(), hint)];
+      const [JSON, File] = [
+        jsonInput({ inputs: example ?? {} }, hint, settings()),
+        fileInput("array", settings(), hint),
+      ];
       return example ? { JSON, File } : { File, JSON };
     },
     request() {
@@ -46,11 +49,17 @@ function settingsFor({ gives }) {
   const controls =
     {
       classes: { "Labels to show": topK("5") },
-      boxes: { "Least score": numberInput({ name: "threshold", min: 0, max: 1, placeholder: "the model's" }), "Most boxes": topK("all") },
+      boxes: {
+        "Least score": numberInput({ name: "threshold", min: 0, max: 1, placeholder: "the model's" }),
+        "Most boxes": topK("all"),
+      },
     }[gives] ?? {};
   const given = () => Object.values(controls).filter((each) => each.value);
   return {
-    node: h("div.fields", Object.entries(controls).map(([title, control]) => field(title, control))),
+    node: h(
+      "div.fields",
+      Object.entries(controls).map(([title, control]) => field(title, control)),
+    ),
     applied: (call) => ({ ...call, query: Object.fromEntries(given().map(({ name, value }) => [name, value])) }),
   };
 }
@@ -78,7 +87,11 @@ function fileInput(kind, settings, hint) {
 
 function textInput({ title, type, text = "", hint }, settings) {
   const isCode = type === JSON_TYPE;
-  const area = h("textarea", { name: "body", rows: 8, required: true, class: isCode && "code", spellcheck: String(!isCode) }, text);
+  const area = h(
+    "textarea",
+    { name: "body", rows: 8, required: true, class: isCode && "code", spellcheck: String(!isCode) },
+    text,
+  );
   return {
     node: h("div.stack", field(title, area, hint), settings.node),
     call: () => settings.applied({ body: area.value, type }),
@@ -97,8 +110,20 @@ function rowInput(columns, settings) {
   });
   function call() {
     const values = cells.map((each) => each.json() ?? "null");
-    const body = columns[0].name ? jsonObject(columns.map(({ name }, i) => [name, values[i]])) : `[${values.join(", ")}]`;
+    const body = columns[0].name
+      ? jsonObject(columns.map(({ name }, i) => [name, values[i]]))
+      : `[${values.join(", ")}]`;
     return settings.applied({ body, type: JSON_TYPE });
   }
-  return { node: h("div.stack", h("div.fields", cells.map((each) => each.node)), settings.node), call };
+  return {
+    node: h(
+      "div.stack",
+      h(
+        "div.fields",
+        cells.map((each) => each.node),
+      ),
+      settings.node,
+    ),
+    call,
+  };
 }

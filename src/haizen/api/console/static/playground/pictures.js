@@ -29,14 +29,23 @@ export function withBoxes(picture, found, toneOf) {
     const shares = { left: x, top: y, width: right / naturalWidth - x, height: bottom / naturalHeight - y };
     const style = Object.fromEntries(Object.entries(shares).map(([side, share]) => [side, `${100 * share}%`]));
     const classes = [toneOf(label), y < 0.06 && "at-top", x > 0.75 && "at-right"].filter(Boolean).join(" ");
-    return h("div.box", { style, class: classes, title: label }, found.length <= MOST_CAPTIONS && h("span.caption-of-box", label));
+    return h(
+      "div.box",
+      { style, class: classes, title: label },
+      found.length <= MOST_CAPTIONS && h("span.caption-of-box", label),
+    );
   };
   return framed(picture, found.toReversed().map(box));
 }
 
 export function compared(before, after) {
   const move = () => figure.style.setProperty("--at", `${slider.value}%`);
-  const slider = h("input", { type: "range", value: 50, "aria-label": "How much of the original to show", oninput: move });
+  const slider = h("input", {
+    type: "range",
+    value: 50,
+    "aria-label": "How much of the original to show",
+    oninput: move,
+  });
   before.classList.add("before");
   const figure = framed(after, before, h("span.divider"), h("span.side", "Before"), h("span.side", "After"), slider);
   figure.classList.add("compare");

@@ -49,7 +49,10 @@ function workbench(name, signature, schemas) {
   let [input] = inputs.values();
   let [running, hasANewerFile] = [null, false];
   const [place, facts] = [h("div", input.node), h("div.aside", { role: "status" })];
-  const answer = h("div.stack.answer", empty("No answer yet", h("p", "Requests from here are real, and count in the charts.")));
+  const answer = h(
+    "div.stack.answer",
+    empty("No answer yet", h("p", "Requests from here are real, and count in the charts.")),
+  );
   const stop = button("Stop", () => running?.abort(), { hidden: true });
   const snippet = snippetCard((query) => urlOf(name, query), signature);
 
@@ -91,7 +94,7 @@ function workbench(name, signature, schemas) {
 
   const entry = form(run, place, h("div.actions", submit("Run"), stop, h("small.shortcut", "Ctrl + Enter")));
   const drawSnippet = () => snippet.show(input.call({ isDraft: true }));
-  entry.addEventListener("input", drawSnippet);
+  entry.oninput = entry.onchange = drawSnippet;
   entry.addEventListener("file", onFile);
   entry.addEventListener("keydown", (event) => {
     if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) (event.preventDefault(), entry.requestSubmit());

@@ -25,7 +25,10 @@ export function snippetCard(urlOf, { gives }) {
   }
 
   const languages = choice("Language", Object.keys(LANGUAGES), (title) => ((language = title), draw()));
-  return { node: card("The same call, as code", [languages, button("Copy", copy)], code), show: (next) => ((call = next), draw()) };
+  return {
+    node: card("The same call, as code", [languages, button("Copy", copy)], code),
+    show: (next) => ((call = next), draw()),
+  };
 }
 
 const quoted = (word) => (/^[\w@%+=:,./-]+$/.test(word) ? word : `'${word.replaceAll("'", "'\\''")}'`);
@@ -39,7 +42,8 @@ function asCurl({ type, body, parts }, url, gives, needsKey) {
     `curl ${gives === "stream" ? "-N " : ""}${quoted(url)}`,
     needsKey && '-H "Authorization: Bearer $HAIZEN_API_KEY"',
     type && `-H ${quoted(`Content-Type: ${type}`)}`,
-    parts?.map(part) ?? (body instanceof File ? `--data-binary ${quoted(`@${body.name}`)}` : `--data-raw ${quoted(body)}`),
+    parts?.map(part) ??
+      (body instanceof File ? `--data-binary ${quoted(`@${body.name}`)}` : `--data-raw ${quoted(body)}`),
     gives === "image" && `-o ${pictureName(body)}`,
   ];
   return lines.flat().filter(Boolean).join(" \\\n  ");
@@ -54,9 +58,11 @@ const opened = (file) => `open(${string(file.name)}, "rb")`;
 
 /** From the text, so that numbers stay as they were typed. */
 const literal = (json) =>
-  json.trim().replace(/"(?:[^"\\]|\\.)*"|true|false|null|\n/g, (token) =>
-    token === "\n" ? "\n    " : (CONSTANTS[token] ?? string(JSON.parse(token))),
-  );
+  json
+    .trim()
+    .replace(/"(?:[^"\\]|\\.)*"|true|false|null|\n/g, (token) =>
+      token === "\n" ? "\n    " : (CONSTANTS[token] ?? string(JSON.parse(token))),
+    );
 
 function asPython({ type, body, parts }, url, gives, needsKey) {
   const isLiteral = type === JSON_TYPE && typeof body === "string" && isJson(body) && body.trim() !== "null";
@@ -65,11 +71,17 @@ function asPython({ type, body, parts }, url, gives, needsKey) {
     type && !isLiteral && ["Content-Type", string(type)],
   ].filter(Boolean);
   const sent = () => {
-    if (parts) return `files=${dictionary(parts.map(([name, value]) => [name, value instanceof File ? opened(value) : `(None, ${string(value)})`]))}`;
+    if (parts)
+      return `files=${dictionary(parts.map(([name, value]) => [name, value instanceof File ? opened(value) : `(None, ${string(value)})`]))}`;
     if (isLiteral) return `json=${literal(body)}`;
     return `data=${body instanceof File ? opened(body) : `${string(body)}.encode()`}`;
   };
-  const given = [string(url), headers.length && `headers=${dictionary(headers)}`, sent(), gives === "stream" && "stream=True"];
+  const given = [
+    string(url),
+    headers.length && `headers=${dictionary(headers)}`,
+    sent(),
+    gives === "stream" && "stream=True",
+  ];
   return [
     `${needsKey ? "import os\n\n" : ""}import requests\n\nresponse = requests.post(`,
     ...given.filter(Boolean).map((each) => `    ${each},`),
@@ -79,7 +91,11 @@ function asPython({ type, body, parts }, url, gives, needsKey) {
 }
 
 function reading(gives, sent) {
-  if (gives === "stream") return 'for piece in response.iter_content(None, decode_unicode=True):\n    print(piece, end="", flush=True)';
-  if (gives === "image") return `with open(${string(pictureName(sent))}, "wb") as file:\n    file.write(response.content)`;
+  if (gives === "stream") {
+    const loop = 'for piece in response.iter_content(None, decode_unicode=True):\n    print(piece, end="", flush=True)';
+    return `response.encoding = "utf-8"\n${loop}`;
+  }
+  if (gives === "image")
+    return `with open(${string(pictureName(sent))}, "wb") as file:\n    file.write(response.content)`;
   return gives === "value" || gives === "reply" ? "print(response.text)" : "print(response.json())";
 }

@@ -21,7 +21,10 @@ export function controlFor(name, given, { isRequired, isBrief, placeholder, comp
   const listed = schema.enum ?? (schema.type === "boolean" && [true, false]);
   if (listed) {
     const options = listed.map((each) => [JSON.stringify(each), String(each)]);
-    return made(select({ name }, isRequired ? options : [["", `(${attributes.placeholder || "default"})`], ...options]), String);
+    return made(
+      select({ name }, isRequired ? options : [["", `(${attributes.placeholder || "default"})`], ...options]),
+      String,
+    );
   }
   if (schema.type === "number" || schema.type === "integer") {
     const control = numberInput({ ...attributes, step: schema.type === "integer" ? 1 : "any" });
@@ -29,11 +32,19 @@ export function controlFor(name, given, { isRequired, isBrief, placeholder, comp
   }
   if (schema.type === "string" && isBrief) {
     const list = `values of ${name}`.replaceAll(/\s/g, "-");
-    const suggested = h("datalist", { id: list }, (schema.examples ?? []).slice(0, 200).map((value) => h("option", { value })));
+    const suggested = h(
+      "datalist",
+      { id: list },
+      (schema.examples ?? []).slice(0, 200).map((value) => h("option", { value })),
+    );
     return made(input({ ...attributes, list }), JSON.stringify, false, suggested);
   }
   if (schema.type === "string") return made(h("textarea", { ...attributes, rows: 5 }), JSON.stringify, true);
   const example = isRequired ? exampleOf(schema, components) : null;
-  const area = h("textarea.code", { ...attributes, rows: isBrief ? 1 : 5, spellcheck: "false" }, example !== null && prettyJson(example));
+  const area = h(
+    "textarea.code",
+    { ...attributes, rows: isBrief ? 1 : 5, spellcheck: "false" },
+    example !== null && prettyJson(example),
+  );
   return made(area, (text) => (isJson(text) ? text : JSON.stringify(text)), true);
 }

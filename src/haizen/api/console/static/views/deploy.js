@@ -7,7 +7,15 @@ import { changed, endpoints } from "../live.js";
 import { choice, field, form, input, link, numberInput, submit, toast } from "../parts.js";
 import { followedLog } from "./logs.js";
 
-const NUMBERS = ["weight", "shadow", "rollback_on_errors", "rollback_on_disagreement", "min_agreement", "min_workers", "max_workers"];
+const NUMBERS = [
+  "weight",
+  "shadow",
+  "rollback_on_errors",
+  "rollback_on_disagreement",
+  "min_agreement",
+  "min_workers",
+  "max_workers",
+];
 const TEXTS = ["source", "samples", "alias"];
 
 const share = (name, value) => numberInput({ name, value, min: 0, max: 100, required: true });
@@ -40,10 +48,26 @@ export function deployView(name) {
 
   const entry = form(
     deploy,
-    field("Endpoint", input({ name: "name", value: name, required: true, list: "endpoints", placeholder: "photos" }), "A new name, or one to add a version to."),
-    h("datalist", { id: "endpoints" }, endpoints().map((each) => h("option", { value: each.name }))),
-    field("Source", input({ name: "source", required: true, placeholder: "hf:timm/resnet50.a1_in1k" }), "A path on the server, hf:, s3://, gs:// or https://."),
-    h("div.field", h("span.title", "It gets"), choice("It gets", Object.keys(PLACINGS), (title) => fill(placing, PLACINGS[title]()))),
+    field(
+      "Endpoint",
+      input({ name: "name", value: name, required: true, list: "endpoints", placeholder: "photos" }),
+      "A new name, or one to add a version to.",
+    ),
+    h(
+      "datalist",
+      { id: "endpoints" },
+      endpoints().map((each) => h("option", { value: each.name })),
+    ),
+    field(
+      "Source",
+      input({ name: "source", required: true, placeholder: "hf:timm/resnet50.a1_in1k" }),
+      "A path on the server, hf:, s3://, gs:// or https://.",
+    ),
+    h(
+      "div.field",
+      h("span.title", "It gets"),
+      choice("It gets", Object.keys(PLACINGS), (title) => fill(placing, PLACINGS[title]())),
+    ),
     placing,
     h("details", h("summary", "More settings"), moreSettings()),
     h("div.actions", submit("Deploy")),
@@ -63,13 +87,21 @@ const moreSettings = () =>
     field("Fewest workers", numberInput({ name: "min_workers", min: 0, step: 1 })),
     field("Most workers", numberInput({ name: "max_workers", min: 1, step: 1 })),
     field("Alias", input({ name: "alias" }), "A name for this version."),
-    h("div.wide", field("Other settings", h("textarea.code", { name: "others", rows: 2, placeholder: '{"task": "image-to-image"}' }), "As in haizen.yaml, in JSON.")),
+    h(
+      "div.wide",
+      field(
+        "Other settings",
+        h("textarea.code", { name: "others", rows: 2, placeholder: '{"task": "image-to-image"}' }),
+        "As in haizen.yaml, in JSON.",
+      ),
+    ),
   );
 
 function settingsIn(values) {
   const others = values.others.trim() || "{}";
   if (!others.startsWith("{") || !isJson(others)) throw new Error("the other settings must be a JSON object");
-  const given = (names, read) => names.filter((name) => values[name]?.trim()).map((name) => [name, read(values[name].trim())]);
+  const given = (names, read) =>
+    names.filter((name) => values[name]?.trim()).map((name) => [name, read(values[name].trim())]);
   const named = [...given(TEXTS, String), ...given(NUMBERS, Number), ...given(["optimize"], Boolean)];
   return { ...JSON.parse(others), ...Object.fromEntries(named) };
 }

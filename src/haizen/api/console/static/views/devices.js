@@ -29,7 +29,10 @@ export function devicesView() {
 
 function fleetCard({ fleet, broker, devices }) {
   if (!fleet) {
-    const how = [h("p", "Give the server a group file that names the broker and the fleet:"), command("haizen serve --fleet group.yaml")];
+    const how = [
+      h("p", "Give the server a group file that names the broker and the fleet:"),
+      command("haizen serve --fleet group.yaml"),
+    ];
     return h("section.card", empty("This server watches no fleet", how));
   }
   if (!devices.length) return card(fleet, broker, empty("No device of this fleet has reported"));
@@ -39,5 +42,11 @@ function fleetCard({ fleet, broker, devices }) {
     ["in trouble", count((each) => each.state === "failed" || each.problems.length)],
     ["messages spooled", number(sum(devices.map((each) => each.waiting)))],
   );
-  return [card(fleet, broker, summary), h("section.card", table(devices, COLUMNS, (each) => each.device))];
+  return [
+    card(fleet, broker, summary),
+    h(
+      "section.card",
+      table(devices, COLUMNS, (each) => each.device),
+    ),
+  ];
 }

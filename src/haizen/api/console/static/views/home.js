@@ -17,7 +17,10 @@ export function homeView() {
       const all = endpoints();
       charts.node.hidden = !all.length;
       charts.update();
-      patch(facts, all.length > 0 && `${number(all.filter((each) => each.state === "ready").length)} of ${all.length} ready`);
+      patch(
+        facts,
+        all.length > 0 && `${number(all.filter((each) => each.state === "ready").length)} of ${all.length} ready`,
+      );
       patch(list, all.length ? table(all, columns(), (each) => each.name) : nothingYet());
     },
   };
@@ -26,7 +29,11 @@ export function homeView() {
 function columns() {
   const recent = ({ name }) => live.history.recent(name, RECENT_SECONDS);
   const trend = (each) =>
-    h("span.trend", h("span", number(rate("requests")(recent(each)))), sparkline(live.history.of(each.name).map(rate("requests"))));
+    h(
+      "span.trend",
+      h("span", number(rate("requests")(recent(each)))),
+      sparkline(live.history.of(each.name).map(rate("requests"))),
+    );
   const measured = [
     column("Requests/s", trend, "amount"),
     column("Latency", (each) => duration(meanLatency(recent(each))), "amount"),
@@ -44,7 +51,9 @@ function columns() {
 function split({ versions }) {
   if (versions.length < 2) return versions.length ? `v${versions[0].number}` : NOTHING;
   if (versions.length > 3) return counted(versions.length, "version");
-  return versions.map((each) => `v${each.number} ${each.is_shadow && !each.weight ? "shadow" : `${number(each.weight)}%`}`).join(" · ");
+  return versions
+    .map((each) => `v${each.number} ${each.is_shadow && !each.weight ? "shadow" : `${number(each.weight)}%`}`)
+    .join(" · ");
 }
 
 const nothingYet = () =>

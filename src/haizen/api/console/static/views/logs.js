@@ -11,7 +11,13 @@ const MOST_LINES = 2000;
 export function logsView(name) {
   const log = followedLog(name);
   const oninput = ({ target }) => log.showOnly(target.value);
-  const filter = input({ type: "search", name: "filter", placeholder: "Filter", "aria-label": "Filter the lines", oninput });
+  const filter = input({
+    type: "search",
+    name: "filter",
+    placeholder: "Filter",
+    "aria-label": "Filter the lines",
+    oninput,
+  });
   return { node: card("Logs", filter, log.node), update: log.update };
 }
 
@@ -51,4 +57,10 @@ export function followedLog(name) {
 }
 
 const item = ({ time, version, text }) =>
-  h("li", { class: !version && "own" }, h("span.faint", clock(time)), h("span.faint", version ? `v${version}` : "server"), h("span.text", text));
+  h(
+    "li",
+    { class: !version && "own" },
+    h("span.faint", clock(time)),
+    h("span.faint", version ? `v${version}` : "server"),
+    h("span.text", text),
+  );

@@ -30,7 +30,11 @@ function timeCard(name, sinceTheStart) {
   const { requests, seconds, stages, steps } = isRecent ? recent : sinceTheStart;
   const title = "Where a request's time goes";
   if (!requests) return card(title, null, h("p.faint", "No request has come yet."));
-  const measured = STAGES.filter((stage) => stages[stage] > 0).map((stage) => [stage, stages[stage], STAGE_TONES[stage]]);
+  const measured = STAGES.filter((stage) => stages[stage] > 0).map((stage) => [
+    stage,
+    stages[stage],
+    STAGE_TONES[stage],
+  ]);
   const whole = Math.max(seconds, sum(measured.map(([, amount]) => amount)));
   const other = ["transfer and the rest", whole - sum(measured.map(([, amount]) => amount)), "plain"];
   const parts = [...measured, other].map(([title, amount, tone]) => ({
@@ -39,7 +43,12 @@ function timeCard(name, sinceTheStart) {
     hint: percent(amount / whole),
   }));
   const longest = Math.max(...Object.values(steps));
-  const step = ([title, amount]) => ({ title, share: amount / longest, text: duration(amount / requests), tone: "third" });
+  const step = ([title, amount]) => ({
+    title,
+    share: amount / longest,
+    text: duration(amount / requests),
+    tone: "third",
+  });
   return card(
     title,
     `The mean of ${counted(requests, "request")}, ${isRecent ? "in the last minute" : "since the start"}`,
@@ -50,7 +59,8 @@ function timeCard(name, sinceTheStart) {
 }
 
 function versionsCard({ versions }, counts) {
-  const traffic = (each) => shareBar(each.weight / 100, `${number(each.weight)}%`, SERIES_TONES[versions.indexOf(each) % 5]);
+  const traffic = (each) =>
+    shareBar(each.weight / 100, `${number(each.weight)}%`, SERIES_TONES[versions.indexOf(each) % 5]);
   const count = (field) => (each) => number(counts[field][each.version] ?? NaN);
   const columns = [
     column("Version", (each) => [`v${each.number}`, each.is_shadow && remark("shadow")], "lead"),
@@ -61,7 +71,11 @@ function versionsCard({ versions }, counts) {
     counts && column("Requests", count("versionRequests"), "amount"),
     counts && column("Failed", count("versionErrors"), "amount"),
   ];
-  return card("Versions", null, versions.length ? table(versions, columns, (each) => each.number) : h("p.faint", "None runs."));
+  return card(
+    "Versions",
+    null,
+    versions.length ? table(versions, columns, (each) => each.number) : h("p.faint", "None runs."),
+  );
 }
 
 function trustCard({ compared, disagreed, fallbacks, drift }) {

@@ -26,7 +26,10 @@ export function reportView(name) {
   const read = oneAtATime(async () => {
     const { versions, version: usual } = endpoint(name);
     const shown = versions.some((each) => each.version === wanted) ? wanted : usual;
-    drawPicker(versions.map((each) => [each.version, `v${each.number}`]), shown);
+    drawPicker(
+      versions.map((each) => [each.version, `v${each.number}`]),
+      shown,
+    );
     await getModel(name, shown).then(draw, (refusal) => draw(null, refusal.message));
   });
   return { node: h("div.stack", picker, reports), update: read };
@@ -35,7 +38,10 @@ export function reportView(name) {
 const notCompiled = (build) =>
   h(
     "section.card",
-    empty("Nothing was compiled", h("p", `It runs as it is (${build}). If it calls a PyTorch module, a report appears after its first requests.`)),
+    empty(
+      "Nothing was compiled",
+      h("p", `It runs as it is (${build}). If it calls a PyTorch module, a report appears after its first requests.`),
+    ),
   );
 
 const nameOf = ({ engine, precision }) => `${engine} ${precision}`;
@@ -49,9 +55,16 @@ function reportCard({ subject, state, agreement, min_agreement, machine, candida
   const winner = candidates.find((each) => each.outcome === "chosen");
   const points = candidates
     .filter((each) => agreementOf(each) !== null)
-    .map((each) => ({ name: nameOf(each), tone: TONES[each.outcome], agreement: agreementOf(each), speed: each.per_second }));
+    .map((each) => ({
+      name: nameOf(each),
+      tone: TONES[each.outcome],
+      agreement: agreementOf(each),
+      speed: each.per_second,
+    }));
   const isJudged = candidates.some((each) => each.judged);
-  const footnotes = [isJudged && agreement && `Agreement with the reference means: ${agreement}.`, ...notes].filter(Boolean);
+  const footnotes = [isJudged && agreement && `Agreement with the reference means: ${agreement}.`, ...notes].filter(
+    Boolean,
+  );
   return card(
     subject || "The model",
     machine && `Timed on ${machine.cpu}, ${counted(machine.cores, "core")}`,
@@ -59,7 +72,11 @@ function reportCard({ subject, state, agreement, min_agreement, machine, candida
     state && h("p.notice", sentence(`it ${state}`)),
     points.some((each) => each.speed) && scatter(points, isJudged ? min_agreement : null),
     candidates.length > 0 && table(candidates, columns(candidates), nameOf),
-    footnotes.length > 0 && h("ul.notes", footnotes.map((each) => h("li", each))),
+    footnotes.length > 0 &&
+      h(
+        "ul.notes",
+        footnotes.map((each) => h("li", each)),
+      ),
   );
 }
 
@@ -82,7 +99,11 @@ function columns(candidates) {
   const fastest = Math.max(...candidates.map((each) => each.per_second ?? 0));
   const speed = (each) => shareBar(each.per_second / fastest, number(each.per_second), TONES[each.outcome]);
   const agreement = (each) =>
-    each.judged ? `${percent(agreementOf(each))} of ${number(each.judged)}` : agreementOf(each) ? "same numbers" : NOTHING;
+    each.judged
+      ? `${percent(agreementOf(each))} of ${number(each.judged)}`
+      : agreementOf(each)
+        ? "same numbers"
+        : NOTHING;
   return [
     column("Build", nameOf, "lead"),
     column("Inputs a second", (each) => (each.per_second ? speed(each) : NOTHING)),

@@ -13,8 +13,15 @@ export function shadowCard(name, shadow) {
   const title = `v${shadow.version}`;
   const retraffic = (body) => () => changed("POST", `${endpointPath(name)}/traffic`, body);
   const promote = () =>
-    confirmed(`Promote ${title}?`, "It gets all the traffic, and the others stop.", "Promote", retraffic({ weights: { [shadow.version]: 100 } }), "primary");
-  const stop = () => confirmed(`Stop copying to ${title}?`, "The counts are forgotten.", "Stop", retraffic({ shadow: {} }));
+    confirmed(
+      `Promote ${title}?`,
+      "It gets all the traffic, and the others stop.",
+      "Promote",
+      retraffic({ weights: { [shadow.version]: 100 } }),
+      "primary",
+    );
+  const stop = () =>
+    confirmed(`Stop copying to ${title}?`, "The counts are forgotten.", "Stop", retraffic({ shadow: {} }));
   return card(
     `Shadow: ${title} gets a copy of ${number(shadow.percent)}% of the requests`,
     [button("Promote", promote), button("Stop copying", stop)],
@@ -23,7 +30,12 @@ export function shadowCard(name, shadow) {
 }
 
 function comparison(shadow, title) {
-  const parts = Object.entries(VERDICTS).map(([title, tone]) => ({ title, tone, amount: shadow[title], text: number(shadow[title]) }));
+  const parts = Object.entries(VERDICTS).map(([title, tone]) => ({
+    title,
+    tone,
+    amount: shadow[title],
+    text: number(shadow[title]),
+  }));
   const slowest = Math.max(shadow.live_median_ms, shadow.median_ms);
   const latency = (title, ms, tone) => ({ title, tone, share: ms / slowest, text: duration(ms / 1000) });
   const latencies = [latency("live", shadow.live_median_ms, "first"), latency(title, shadow.median_ms, "second")];
@@ -32,7 +44,8 @@ function comparison(shadow, title) {
     h(
       "div.pair",
       h("div.stack", stacked(parts), legend(parts)),
-      slowest > 0 && h("div.stack", bars(latencies), h("small", "Median latency on the same requests, without the queue")),
+      slowest > 0 &&
+        h("div.stack", bars(latencies), h("small", "Median latency on the same requests, without the queue")),
     ),
     shadow.last_difference && h("p.faint", "The last difference: ", h("code", shadow.last_difference)),
   ];

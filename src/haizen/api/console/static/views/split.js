@@ -13,12 +13,23 @@ export function splitCard(name, { versions, sticky, shadow }) {
   const shares = versions.map(({ version, weight }, position) => ({
     version,
     tone: SERIES_TONES[position % SERIES_TONES.length],
-    control: numberInput({ name: `weight-${version}`, min: 0, max: 100, value: weight, placeholder: "none", oninput: draw }),
+    control: numberInput({
+      name: `weight-${version}`,
+      min: 0,
+      max: 100,
+      value: weight,
+      placeholder: "none",
+      oninput: draw,
+    }),
   }));
   const given = () => shares.filter((each) => each.control.value !== "");
 
   function draw() {
-    const parts = given().map(({ version, tone, control }) => ({ title: `v${version}`, tone, amount: control.valueAsNumber }));
+    const parts = given().map(({ version, tone, control }) => ({
+      title: `v${version}`,
+      tone,
+      amount: control.valueAsNumber,
+    }));
     const whole = sum(parts.map((each) => each.amount));
     patch(preview, stacked([...parts, { title: "not shared out", amount: 100 - whole, tone: "plain" }]));
     patch(total, Math.abs(whole - 100) > 0.011 && `The weights add up to ${number(whole)}, and must add up to 100.`);
@@ -46,9 +57,20 @@ export function splitCard(name, { versions, sticky, shadow }) {
       h("div.actions", shares.map(weight)),
       h(
         "div.fields",
-        field("Shadow", select({ name: "shadow" }, shadows, String(shadow?.version ?? "")), "It gets copies, to compare."),
-        field("Requests copied, %", numberInput({ name: "copied", min: 0.01, max: 100, value: shadow?.percent ?? 10, required: true })),
-        field("Sticky header", input({ name: "sticky", value: sticky, placeholder: "none" }), "Each value stays on one version."),
+        field(
+          "Shadow",
+          select({ name: "shadow" }, shadows, String(shadow?.version ?? "")),
+          "It gets copies, to compare.",
+        ),
+        field(
+          "Requests copied, %",
+          numberInput({ name: "copied", min: 0.01, max: 100, value: shadow?.percent ?? 10, required: true }),
+        ),
+        field(
+          "Sticky header",
+          input({ name: "sticky", value: sticky, placeholder: "none" }),
+          "Each value stays on one version.",
+        ),
       ),
       h("div.actions", submit("Apply"), total),
     ),

@@ -11,7 +11,10 @@ import { splitCard } from "./split.js";
 export function trafficView(name) {
   const [state, split] = [h("div.stack"), h("div")];
   const drawSplit = onChange((traffic) => refill(split, traffic.versions.length > 1 && splitCard(name, traffic)));
-  const ending = h("div.actions.end", button("Undeploy this endpoint", () => undeploy(name), { class: "danger" }));
+  const ending = h(
+    "div.actions.end",
+    button("Undeploy this endpoint", () => undeploy(name), { class: "danger" }),
+  );
   return {
     node: h("div.stack", state, split, ending),
     update() {
@@ -62,7 +65,11 @@ function versionsCard({ name, versions }) {
     versions.length > 1 && button("Roll back", () => rollBack(name)),
     button("Deploy a version", () => (location.hash = `#/deploy/${encodeURIComponent(name)}`)),
   ];
-  return card("Versions", aside, table(versions.toReversed(), columns, (each) => each.version));
+  return card(
+    "Versions",
+    aside,
+    table(versions.toReversed(), columns, (each) => each.version),
+  );
 }
 
 function rollBack(name, to) {
@@ -70,8 +77,21 @@ function rollBack(name, to) {
     const { versions } = await changed("POST", `${endpointPath(name)}/rollback`, { to });
     toast(`v${versions.find((each) => each.weight).version} has all the traffic.`);
   }
-  if (to) confirmed(`Switch ${name} to v${to}?`, "It gets all the traffic once it is warm, and the others stop.", "Switch", work, "primary");
-  else confirmed(`Roll ${name} back?`, "This ends a split or a trial. With neither, the version that had all the traffic before gets it again.", "Roll back", work);
+  if (to)
+    confirmed(
+      `Switch ${name} to v${to}?`,
+      "It gets all the traffic once it is warm, and the others stop.",
+      "Switch",
+      work,
+      "primary",
+    );
+  else
+    confirmed(
+      `Roll ${name} back?`,
+      "This ends a split or a trial. With neither, the version that had all the traffic before gets it again.",
+      "Roll back",
+      work,
+    );
 }
 
 const remove = (name, version) =>
