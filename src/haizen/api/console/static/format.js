@@ -35,7 +35,8 @@ export const sentence = (text) => text && text[0].toUpperCase() + text.slice(1).
 const GIVEN = { classes: "labels", vector: "embedding" };
 
 /** What an endpoint does, as in "image → labels". */
-export function task({ takes, gives }) {
+export function task({ takes, gives, versions }) {
+  if (versions.some((each) => each.build === "pipeline")) return "pipeline";
   if (takes === "request") return "handler";
   if (takes === "arguments") return gives === "stream" ? "function, streams" : "function";
   return takes ? `${takes} → ${GIVEN[gives] ?? gives}` : "";

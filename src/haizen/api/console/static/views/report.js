@@ -69,7 +69,7 @@ function reportCard({ subject, state, agreement, min_agreement, machine, candida
     subject || "The model",
     machine && `Timed on ${machine.cpu}, ${counted(machine.cores, "core")}`,
     winner && h("div", h("p.verdict", `${nameOf(winner)} won`), h("p.faint", whyItWon(winner, candidates))),
-    state && h("p.notice", sentence(`it ${state}`)),
+    state && h("p.notice", sentence(`${subject || "the model"} ${state}`)),
     points.some((each) => each.speed) && scatter(points, isJudged ? min_agreement : null),
     candidates.length > 0 && table(candidates, columns(candidates), nameOf),
     footnotes.length > 0 &&
