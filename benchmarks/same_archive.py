@@ -13,6 +13,7 @@ from pathlib import Path
 
 import servers
 from load import HERE, MODELS, WORK, Workload, run_wrk
+from PIL import Image
 from results import TORCHSERVE, markdown
 
 ARCHIVES = ("resnet50", "custom", "text")
@@ -77,9 +78,7 @@ def _warm_up(entry: Entry, unseen: Workload, seconds: int) -> None:
     server, started, memory = entry.server, time.monotonic(), []
     server.start(unseen.files[0], unseen.content_type)
     entry.start_seconds = time.monotonic() - started
-    run_wrk(
-        server, unseen, 4 * seconds, memory
-    )  # For the JVM, TorchScript, and haizen's check of each shape.
+    run_wrk(server, unseen, 4 * seconds, memory)  # For the JVM, TorchScript, and each shape's check.
     entry.megabytes = max(memory)
     answers = (json.loads(server.post(file, unseen.content_type)) for file in unseen.files)
     entry.classes = [max(scores, key=scores.get) for scores in answers]
@@ -136,6 +135,7 @@ def compare(
     if not (MODELS / "text.mar").exists():
         subprocess.run([sys.executable, HERE / "prepare_archives.py", MODELS], check=True)
     texts = Workload("texts", 8, sorted((MODELS / "texts").iterdir()), "text/plain")
+    photos = [each for each in photos if Image.open(each).mode == "RGB"]  # TorchServe fails on the others.
     rows = [list(_COLUMNS)]
     for archive in archives:
         entries = _entries(archive, counts, cores)

@@ -277,7 +277,7 @@ def test_the_stock_image_handler_is_compiled_and_gets_the_fast_decoder(tmp_path,
     def ask(photo):
         return torchserve.inference.post("/predictions/colours", content=photo.read_bytes()).json()
 
-    with torchserve.started("--models", "colours.mar"):
+    with torchserve.started("--models", "colours.mar", "--optimize"):
         before, refusal = [ask(photo) for photo in photos[:4]], ask(FILES / "colours.py")
         is_fast = "the fast decoder is in use"
         wait_until(lambda: ask(next(turns)) and is_fast in torchserve.log(), COMPILING_SECONDS)
@@ -285,3 +285,6 @@ def test_the_stock_image_handler_is_compiled_and_gets_the_fast_decoder(tmp_path,
         for photo, expected in zip(photos, before, strict=False):
             assert ask(photo) == pytest.approx(expected, abs=0.01)
         assert ask(FILES / "colours.py") == refusal
+        # Whether or not int8 wins, it is judged as a classifier's.
+        verdict = "(same top-1 class)"
+        wait_until(lambda: ask(next(turns)) and verdict in torchserve.log(), COMPILING_SECONDS, lasts=True)

@@ -1,4 +1,4 @@
-"""The built-in handlers' ImageNet transform, with haizen's fast decoder once it is seen to keep the answers."""
+"""The built-in handlers' ImageNet transform, with the fast decoder once it is seen to keep the answers."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -54,4 +54,5 @@ def _fast(photos: Sequence[bytes]) -> Any:
 
 
 def _classes(answer: Any) -> Any:
-    return (answer["out"] if isinstance(answer, dict) else answer).numpy().argmax(axis=1)
+    """Ranked by PyTorch, since --optimize takes a conversion to NumPy for a use of the numbers."""
+    return (answer["out"] if isinstance(answer, dict) else answer).argmax(dim=1).numpy()
