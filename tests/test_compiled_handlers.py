@@ -15,7 +15,7 @@ pytestmark = pytest.mark.slow
 FILES = Path(__file__).parent / "learning_files"
 MODULES = FILES / "modules.py"
 NOW_RUNS = "which gave PyTorch's answers on live inputs"
-COMPILING_SECONDS = 400
+COMPILING_SECONDS = 100
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -59,7 +59,7 @@ def compiled(running):
     until_compiled(running)
     yield running
     if run(running, "globals().pop('is_changed', False)")[0]:
-        run(running, "net = Net()\n0")
+        run(running, "Settings.factor = 1.0\nnet = Net()\n0")
 
 
 def test_a_build_takes_over_and_is_named(compiled):
@@ -140,6 +140,11 @@ def test_a_gradient_of_the_weights_is_pytorchs_even_after_a_build_answered(compi
         "net.load_state_dict({name: each * 2 for name, each in net.state_dict().items()})",
         "net.layers[1] = torch.nn.Tanh()",
         "net.scale = 3.0",
+        "net.slots.factor = 3.0",
+        "net.adjust.keywords['more'].factor = 3.0",
+        "net.adjust.func.__self__.factor = 3.0",
+        "Settings.factor += 1",
+        "with torch.inference_mode(): net.offsets[0, 1] = 3",
         "net.layers[0].register_forward_hook(lambda module, given, answer: answer + 1)",
     ],
 )
@@ -166,6 +171,11 @@ def test_changed_weights_are_compiled_anew(compiled):
         ("Branching", "its control flow depends on its data"),
         ("Noisy", "it draws random numbers"),
         ("Consuming", "it changes its arguments"),
+        ("Echoing", "its answer shares memory with its arguments or its weights"),
+        ("Contextual", "it reads a ContextVar, whose changes cannot be seen"),
+        ("OneHot", "PyTorch checks the values that its one_hot is given"),
+        ("Dividing", "PyTorch checks the values that its division of integers is given"),
+        ("OneBased", "PyTorch checks the values that its embedding is given"),
         ("Counting", "its weights or attributes keep changing"),
     ],
 )
@@ -181,6 +191,15 @@ def test_a_module_that_no_graph_can_stand_for_is_left_alone_and_the_log_says_why
     assert all(call() for _ in range(12))
     assert running.log.count(line) == 1
     run(running, "del odd\n0")
+
+
+def test_an_answers_strides_and_shared_memory_are_kept(running):
+    run(running, "views = Viewing()\n0")
+    wait_until(lambda: not run(running, "views(torch.ones(1, 8)).scores")[1], COMPILING_SECONDS, lasts=True)
+    look = "(lambda a: [a[0].fill_(7).stride(), a[1]['spread'].stride(), a[1]['same'], a[1]['column']])"
+    expected, _ = run(running, f"{look}(Viewing.forward(views, torch.ones(1, 8)))")
+    assert (expected, False) in [run(running, f"{look}(views(torch.ones(1, 8)))") for _ in range(3)]
+    run(running, "del views\n0")
 
 
 def test_a_restart_is_fast_at_once_and_the_flag_turns_it_off(compiled):
@@ -226,6 +245,68 @@ def test_two_workers_switch_over_under_load_and_lose_no_request(tmp_path):
         assert {(status, body) for status, _, body in seen} == {(200, "2.0")}
         assert server.log.count(NOW_RUNS) == 1
         assert not server.metric("haizen_build_disagreements_total")
+
+
+def test_a_setting_that_picks_a_function_is_not_answered_from_the_cache(tmp_path):
+    """Packages are installed beside this handler, as `pip install --target` leaves them."""
+    code = """
+import os
+
+class Active(Doubler):
+    def forward(self, x):
+        return self.activation(super().forward(x)) * GAIN
+
+net, GAIN = Active(), 1
+net.activation = getattr(torch.nn.functional, os.environ["ACTIVATION"])
+
+def predict(x: float, gain: int = 1):
+    global GAIN
+    GAIN = gain
+    return net(torch.tensor([x])).item()
+"""
+    (tmp_path / "six-1.16.0.dist-info").mkdir()
+    handler = model(tmp_path, SLOW_DOUBLER + code)
+    with serve(handler, env={"ACTIVATION": "relu"}) as server:
+        wait_until(lambda: server.answer(json=1) and NOW_RUNS in server.log, COMPILING_SECONDS, lasts=True)
+        assert [server.answer(json=9, params={"gain": gain}) for gain in (1, 1, 2, 2)] == [18, 18, 36, 36]
+    with serve(handler, env={"ACTIVATION": "relu6"}) as server:
+        assert [server.answer(json=x) for x in (1, 9)] == [2, 6]
+
+
+def test_a_transformers_model_is_compiled_for_any_length_and_keeps_its_output_class(tmp_path):
+    library("transformers")
+    code = """
+import time
+import torch
+import transformers
+
+torch.manual_seed(0)
+sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_hidden_layers": 1}
+
+class Bert(transformers.BertModel):
+    def forward(self, **inputs):
+        time.sleep(0.04)
+        return super().forward(**inputs)
+
+net = Bert(transformers.BertConfig(vocab_size=50, initializer_range=1.0, **sizes)).eval()
+
+@torch.no_grad()
+def predict(masks: list[list[int]]):
+    mask = torch.tensor(masks)
+    inputs = {"input_ids": torch.randint(50, mask.shape), "attention_mask": mask}
+    found = net(**inputs)
+    expected = transformers.BertModel.forward(net, **inputs)
+    assert type(found) is type(expected) and found.keys() == expected.keys()
+    return (found.pooler_output - expected.pooler_output).abs().max().item()
+"""
+    with serve(model(tmp_path, code)) as server:
+
+        def holds(*masks):
+            return server.answer(json={"masks": masks}) < 1e-3
+
+        wait_until(lambda: holds([1] * 4, [1] * 4) and NOW_RUNS in server.log, COMPILING_SECONDS, lasts=True)
+        for masks in ([[1] * 4, [1, 1, 0, 0]], [[1] * 4, [0] * 4], [[1] * 9, [1] * 9]):
+            assert all(holds(*masks) for _ in range(3))
 
 
 def doubles_until_compiled(server, ask):

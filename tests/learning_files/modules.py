@@ -1,7 +1,10 @@
 """A handler that runs the Python that it is sent, beside modules that tell when PyTorch runs them."""
 
+import contextvars
+import functools
 import os
 import time
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -19,17 +22,33 @@ class Answer(NamedTuple):
     extra: dict
 
 
+class Settings:
+    factor = 1.0
+
+    def apply(self, y, more):
+        return y * self.factor * more.factor
+
+
+@dataclass(slots=True)
+class Slots:
+    factor: float = 1.0
+
+
 class Net(nn.Module):
     def __init__(self):
         super().__init__()
         torch.manual_seed(0)
         self.layers = nn.Sequential(nn.Linear(8, 16), nn.ReLU(), nn.Dropout(), nn.Linear(16, 4))
         self.scale, self.labels = 1.0, ["a", "b", "c", "d"]
+        self.slots = Slots()
+        self.adjust = functools.partial(Settings().apply, more=Slots())
+        with torch.inference_mode():
+            self.offsets = torch.zeros(4, 4)
         self.eval()
 
     def forward(self, x, twice=False):
         on_pytorch()
-        y = self.layers(x) * self.scale
+        y = self.adjust(self.layers(x)) * self.scale * self.slots.factor + self.offsets.sum(0)
         return Answer(y * 2 if twice else y, {"best": y.argmax(-1), "none": None})
 
 
@@ -54,7 +73,43 @@ class Counting(Net):
         return super().forward(x)
 
 
-space = {"torch": torch, "net": Net()} | {kind.__name__: kind for kind in (Net, *Net.__subclasses__())}
+class Echoing(Net):
+    def forward(self, x):
+        return super().forward(x)._replace(extra={"given": x})
+
+
+TEMPERATURE = contextvars.ContextVar("temperature", default=1.0)
+
+
+class Contextual(Net):
+    def forward(self, x):
+        return super().forward(x / TEMPERATURE.get())
+
+
+class OneHot(Net):
+    def forward(self, x):
+        return super().forward(nn.functional.one_hot(x[:, 0].long(), 8).float())
+
+
+class Dividing(Net):
+    def forward(self, x):
+        return super().forward((7 // (x + 1).long()).float())
+
+
+class OneBased(Net):
+    def forward(self, x):
+        return super().forward(nn.functional.embedding((x[:, 0] + 1).long() - 1, self.layers[0].weight))
+
+
+class Viewing(Net):
+    def forward(self, x):
+        y = super().forward(x).scores.reshape(2, 2)
+        return Answer(y.T, {"same": y, "column": y[:, 1], "spread": y.sum().expand(3)})
+
+
+space = {"torch": torch, "net": Net(), "Settings": Settings} | {
+    kind.__name__: kind for kind in (Net, *Net.__subclasses__())
+}
 
 
 def predict(code: str) -> dict:

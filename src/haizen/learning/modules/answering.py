@@ -12,6 +12,7 @@ from haizen.learning.modules.calls import Arguments, Mould
 from haizen.learning.modules.gradients import with_gradients
 from haizen.learning.modules.graph import Graph
 from haizen.learning.modules.original import Original, this_thread
+from haizen.learning.modules.places import laid_out
 from haizen.learning.modules.ranking import Uses
 from haizen.learning.rows import rows_of
 
@@ -28,9 +29,10 @@ def answer_from(
     """`weights` are those that a gradient could be asked of."""
     try:
         found = _outputs(graph, feeds, alone)
+        arrays = laid_out(found.values(), mould.places)
     except Exception:  # Such as an index out of range, for which the handler expects PyTorch's own error.
         return original.run(call.args, call.kwargs)
-    tensors: Any = [torch.from_numpy(np.asarray(each)) for each in found.values()]
+    tensors: Any = list(map(torch.from_numpy, arrays))
     if any(mould.needs_gradient):
         kept = call.copy()
         tensors = with_gradients(tensors, mould.needs_gradient, weights, lambda: original.for_gradients(kept))

@@ -10,6 +10,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from haizen.core.tensors import Array, Tensors
+from haizen.learning.modules.places import Place, places_of
 
 _TENSOR_TYPES = (torch.float32, torch.int64, torch.int32, torch.uint8, torch.bool)
 _CONSTANT_TYPES = (type(None), bool, int, float, str)
@@ -35,6 +36,10 @@ class Arguments:
     @property
     def shapes(self) -> tuple[tuple[int, ...], ...]:
         return tuple([tuple(tensor.shape) for tensor in self.tensors])
+
+    @property
+    def strides(self) -> tuple[tuple[int, ...], ...]:
+        return tuple([tensor.stride() for tensor in self.tensors])
 
     def feeds(self) -> Tensors:
         """They share the tensors' memory."""
@@ -96,6 +101,13 @@ def are_ordinary(feeds: Tensors) -> bool:
     return True
 
 
+def blank_rows_in(feeds: Tensors) -> tuple[bool, ...]:
+    """Engines differ from PyTorch on attention to a row that is wholly masked, so that is checked apart."""
+    masks = [each for each in feeds.values() if each.ndim > 1 and each.dtype.kind in "ib"]
+    flags = [not each.any(-1).all() for each in masks]
+    return (*flags, *[bool(each.all(-1).any()) for each in masks if each.dtype.kind == "b"])
+
+
 @dataclass(frozen=True, slots=True)
 class Mould:
     """An answer without its numbers."""
@@ -103,6 +115,7 @@ class Mould:
     structure: Any
     holds_a_tensor: tuple[bool, ...]  # For each leaf. The others are None.
     needs_gradient: tuple[bool, ...]  # For each tensor.
+    places: tuple[Place | None, ...]
 
     def filled(self, tensors: Sequence[Any]) -> Any:
         if self.holds_a_tensor == (True,) and self.structure.is_leaf():
@@ -128,4 +141,4 @@ def taken_apart(answer: Any) -> tuple[Mould, list[Array]]:
     if not tensors:
         raise LeftAlone("its answer holds no tensor")
     held, needs = tuple(leaf is not None for leaf in leaves), tuple(each.requires_grad for each in tensors)
-    return Mould(structure, held, needs), [each.detach().numpy() for each in tensors]
+    return Mould(structure, held, needs, places_of(tensors)), [each.detach().numpy() for each in tensors]

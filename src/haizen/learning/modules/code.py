@@ -8,12 +8,14 @@ from collections.abc import Iterable
 from pathlib import Path
 
 import haizen
-from haizen.host.files import sha256_of
+from haizen.host.files import cache_folder, sha256_of
 
 
 @functools.cache
 def _libraries() -> tuple[str, ...]:
-    installed = [entry for entry in sys.path if entry and any(Path(entry).glob("*.dist-info"))]
+    """Packages that were installed beside a handler count as its own code."""
+    installed = [entry for entry in sys.path if entry.endswith(("site-packages", "dist-packages"))]
+    installed.append(str(cache_folder("environments")))
     return tuple(f"{each}/" for each in (*installed, sysconfig.get_path("stdlib"), *haizen.__path__))
 
 

@@ -14,9 +14,10 @@ from haizen.host.child import explain
 from haizen.learning import errand
 from haizen.learning.modules import making
 from haizen.learning.modules.answering import answer_from
-from haizen.learning.modules.calls import Arguments, LeftAlone, taken_apart
+from haizen.learning.modules.calls import Arguments, LeftAlone, blank_rows_in, taken_apart, tensors_in
 from haizen.learning.modules.graph import Graph
 from haizen.learning.modules.original import this_thread
+from haizen.learning.modules.places import storages_of
 from haizen.learning.modules.state import State
 
 if TYPE_CHECKING:
@@ -52,7 +53,7 @@ class Form:
                 None if is_done or self.is_compiling or this_thread.is_aside else lambda: self._capture(call)
             )
         weights = [each for each in self._state.trainable if each.requires_grad] if has_gradients else []
-        key = call.shapes, len(weights)
+        key = call.shapes, call.strides, blank_rows_in(feeds), len(weights)
         if key not in graph.checked or (graph.checked[key] and graph.watch.is_due()):
             return None if this_thread.is_aside else lambda: self._check(call, graph, key)
         if mould := graph.checked.get(key):
@@ -77,8 +78,8 @@ class Form:
     def _capture(self, call: Arguments) -> Any:
         answer, before, seconds = self._site.original.observe(call)
         with self._learning():
-            _check_for_effects(call, before)
             taken_apart(answer)
+            self._check_for_effects(call, before, answer)
             if not self._holds() or self.is_compiling or self.is_left_alone:
                 return answer
             self._calls += 1
@@ -135,8 +136,8 @@ class Form:
         with self._learning():
             if self.graph is not graph or not self._holds():
                 return answer
-            _check_for_effects(call, before)
             mould, expected = taken_apart(answer)
+            self._check_for_effects(call, before, answer)
             if not all(np.isfinite(each).all() for each in expected):
                 return answer
             mismatch = graph.mismatch(found, expected) if found else "it fails"
@@ -152,7 +153,9 @@ class Form:
             graph.examples = graph.examples or [before]
         return answer
 
-
-def _check_for_effects(call: Arguments, before: Arguments) -> None:
-    if not call.are_as(before):
-        raise LeftAlone("it changes its arguments")
+    def _check_for_effects(self, call: Arguments, before: Arguments, answer: Any) -> None:
+        if not call.are_as(before):
+            raise LeftAlone("it changes its arguments")
+        others = storages_of([*call.tensors, *self._state.tensors])
+        if set(filter(None, storages_of(tensors_in(answer)))).intersection(others):
+            raise LeftAlone("its answer shares memory with its arguments or its weights")

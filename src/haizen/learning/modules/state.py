@@ -1,8 +1,13 @@
 """All that a module's answer may depend on besides its arguments, and a quick test that none has changed."""
 
+import array
+import contextvars
+import functools
 import hashlib
+import inspect
 import logging
 import random
+import threading
 import types
 from collections import deque
 from collections.abc import Iterator
@@ -22,11 +27,13 @@ from haizen.learning.modules.code import is_users, names_used_by
 _MAX_BYTES = 2000 * MB
 _MAX_DEPTH, _MAX_ITEMS = 4, 100_000
 _WHOLE_ARRAY = 4096  # Of a larger one, only a few values are compared.
+_WHOLE_UNVERSIONED = 65_536
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 # What a site puts on its module.
 OURS = ("forward", "__getstate__")
-_UNREAD = (type, types.ModuleType, types.BuiltinFunctionType, logging.Logger, logging.LoggerAdapter)
+_UNREAD = (types.ModuleType, types.BuiltinFunctionType, logging.Logger, logging.LoggerAdapter)
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
+_UNWATCHABLE = (contextvars.ContextVar, threading.local, Iterator, bytearray, array.array, memoryview)
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, np.generic, torch.dtype, torch.device)
 _version, _pointer = attrgetter("_version"), torch.Tensor.data_ptr
 
@@ -52,8 +59,10 @@ class State:
         self._live: list[Any] = []
         self._empty: list[Any] = []
         self._globals: list[tuple[dict[str, Any], str]] = []
+        self._slots: list[tuple[Any, str]] = []
         self._cells: list[types.CellType] = []
         self._scripts: list[Any] = []
+        self._walked_classes: set[type] = set()
         self._seen: dict[int, Any] = {}
         self._walk(module, 0)
         if sum(each.nbytes for each in self.tensors) > _MAX_BYTES:
@@ -81,6 +90,7 @@ class State:
             list(map(_version, self._versioned)),
             list(map(_pointer, self.tensors)),
             [space.get(name) for space, name in self._globals],
+            [getattr(owner, name, None) for owner, name in self._slots],
             [cell.cell_contents for cell in self._cells],
             b"".join(map(np.ndarray.tobytes, self._probes)),
         )
@@ -95,8 +105,8 @@ class State:
         digest = hashlib.sha256()
         for tensor in self.tensors:
             digest.update(tensor.detach().contiguous().reshape(-1).view(torch.uint8).numpy())
-        for array in self._arrays:
-            digest.update(array.tobytes())
+        for each in self._arrays:
+            digest.update(each.tobytes())
         return digest.hexdigest()
 
     def _walk(self, value: Any, depth: int) -> None:
@@ -104,13 +114,17 @@ class State:
             # An archive is unpacked to a new folder at each start.
             self._words.append("" if isinstance(value, str) and value.startswith("/") else repr(value))
             return
-        self._words.append(type(value).__name__)
+        self._words.append(_name_of(value))
         if id(value) in self._seen or isinstance(value, (*_UNREAD, PurePath)):
             return
         self._seen[id(value)] = value
         if isinstance(value, _GENERATORS):
             raise LeftAlone("it holds a generator of random numbers")
-        if isinstance(value, torch.Tensor):
+        if isinstance(value, _UNWATCHABLE):
+            raise LeftAlone(f"it reads a {type(value).__name__}, whose changes cannot be seen")
+        if isinstance(value, type):
+            self._walk_a_class(value)
+        elif isinstance(value, torch.Tensor):
             self._add_a_tensor(value)
         elif isinstance(value, np.ndarray):
             self._arrays += [value] * (not value.dtype.hasobject)
@@ -118,8 +132,10 @@ class State:
             self._walk_a_module(value)
         elif isinstance(value, types.FunctionType | types.MethodType):
             self._walk_a_function(getattr(value, "__func__", value), depth)
+            self._walk(getattr(value, "__self__", None), depth)
         elif depth < _MAX_DEPTH:
-            for each in self._members_of(value):
+            self._walk_a_class(type(value))
+            for each in (*self._members_of(value), *self._slots_of(value)):
                 self._walk(each, depth + 1)
 
     def _members_of(self, value: Any) -> Iterator[Any]:
@@ -133,6 +149,14 @@ class State:
             self._words += sorted(repr(each) for each in value if isinstance(each, _PLAIN))
         elif isinstance(attributes := getattr(value, "__dict__", None), dict):
             yield from self._members_of(attributes)
+
+    def _slots_of(self, value: Any) -> Iterator[Any]:
+        is_partial = isinstance(value, functools.partial)
+        kinds = [kind for kind in type(value).__mro__ if is_partial or "__slots__" in vars(kind)]
+        for name, member in (pair for kind in kinds for pair in vars(kind).items()):
+            if isinstance(member, types.MemberDescriptorType) and not name.startswith("__"):
+                self._slots.append((value, name))
+                yield getattr(value, name, None)
 
     def _add_a_tensor(self, tensor: Any) -> None:
         if not tensor.is_cpu:
@@ -154,10 +178,8 @@ class State:
             self._walk_a_script(vars(module).get("_actual_script_module", module))
             return
         self._live.append(vars(module))
-        for kind in type(module).__mro__:
-            if kind not in self.classes:
-                self.classes[kind] = None
-                self._walk_a_class(kind)
+        self.classes |= dict.fromkeys(type(module).__mro__)
+        self._walk_a_class(type(module))
         for name, value in vars(module).items():
             is_ours = name in OURS and hasattr(value, "is_haizens")
             if not is_ours and not (name.startswith("_") and "_hook" in name):
@@ -180,8 +202,11 @@ class State:
                 self._words.append(name)
                 self._walk(value, 0)
 
-    def _walk_a_class(self, kind: type) -> None:
-        if is_users(kind.__module__):
+    def _walk_a_class(self, heir: type) -> None:
+        for kind in heir.__mro__:
+            if kind in self._walked_classes or not is_users(kind.__module__):
+                continue
+            self._walked_classes.add(kind)
             self._live.append(vars(kind))
             for name, value in vars(kind).items():
                 if name in ("__call__", "__getattr__") or not name.startswith("__"):
@@ -200,18 +225,32 @@ class State:
         for space, name in [(space, name) for space in spaces for name in names if name in space]:
             self._globals.append((space, name))
             self._walk(space[name], depth)
+        self._walk((function.__defaults__, function.__kwdefaults__), depth)
         for cell in function.__closure__ or ():
             self._cells.append(cell)
             self._walk(cell.cell_contents, depth)
 
 
+def _name_of(value: Any) -> str:
+    """A setting may choose among functions or classes, as for an activation."""
+    value = value.__func__ if isinstance(value, types.MethodType) else value
+    if isinstance(value, types.FunctionType):
+        code = value.__code__
+        return f"{value.__module__}.{value.__qualname__}:{code.co_firstlineno} {code.co_code.hex()}"
+    is_named = isinstance(value, type | types.ModuleType | np.ufunc) or inspect.isroutine(value)
+    named = value if is_named else type(value)
+    return f"{getattr(named, '__module__', '')}.{getattr(named, '__name__', '')}"
+
+
 def _probe_of(tensor: Any) -> Any:
-    """A write through NumPy leaves no other mark."""
-    return _thinned(tensor.detach().numpy(), whole=8)
+    """A write through NumPy leaves no other mark, nor does any to a tensor made under inference_mode."""
+    if tensor.is_inference() and tensor.numel() > _WHOLE_UNVERSIONED:
+        raise LeftAlone("it holds a large tensor made under inference_mode, whose changes cannot be seen")
+    return _thinned(tensor.detach().numpy(), whole=_WHOLE_UNVERSIONED if tensor.is_inference() else 8)
 
 
-def _thinned(array: Any, whole: int = _WHOLE_ARRAY) -> Any:
-    if array.size <= whole:
-        return array
-    flat = array.reshape(-1) if array.flags.c_contiguous else array[(0,) * (array.ndim - 1)]
+def _thinned(values: Any, whole: int = _WHOLE_ARRAY) -> Any:
+    if values.size <= whole:
+        return values
+    flat = values.reshape(-1) if values.flags.c_contiguous else values[(0,) * (values.ndim - 1)]
     return flat[len(flat) // 4 :: max(1, len(flat) // 2)]
