@@ -15,7 +15,7 @@ pytestmark = pytest.mark.slow
 FILES = Path(__file__).parent / "learning_files"
 MODULES = FILES / "modules.py"
 NOW_RUNS = "which gave PyTorch's answers on live inputs"
-COMPILING_SECONDS = 100
+COMPILING_SECONDS = 400
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -169,6 +169,7 @@ def test_changed_weights_are_compiled_anew(compiled):
     ("kind", "reason"),
     [
         ("Branching", "its control flow depends on its data"),
+        ("Padded", "its control flow depends on its data"),
         ("Noisy", "it draws random numbers"),
         ("Consuming", "it changes its arguments"),
         ("Echoing", "its answer shares memory with its arguments or its weights"),
@@ -307,6 +308,27 @@ def predict(masks: list[list[int]]):
         wait_until(lambda: holds([1] * 4, [1] * 4) and NOW_RUNS in server.log, COMPILING_SECONDS, lasts=True)
         for masks in ([[1] * 4, [1, 1, 0, 0]], [[1] * 4, [0] * 4], [[1] * 9, [1] * 9]):
             assert all(holds(*masks) for _ in range(3))
+
+
+def test_the_model_inside_sentence_transformers_is_compiled(tmp_path):
+    library("sentence_transformers")
+    code = """
+        import time
+        from sentence_transformers import SentenceTransformer
+
+        embedder = SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2")
+        slow = type(embedder[0].auto_model.pooler)
+        forward = slow.forward
+        slow.forward = lambda *arguments: time.sleep(0.04) or forward(*arguments)
+
+        def predict(text: str):
+            return embedder.encode(text)
+    """
+    with serve(model(tmp_path, code)) as server:
+        before = server.answer("A warm film")
+        wait_until(lambda: server.answer("Cold") and NOW_RUNS in server.log, COMPILING_SECONDS, lasts=True)
+        for _ in range(3):
+            assert server.answer("A warm film") == pytest.approx(before, abs=1e-4)
 
 
 def doubles_until_compiled(server, ask):

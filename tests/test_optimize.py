@@ -5,7 +5,7 @@ import itertools
 
 import numpy as np
 import pytest
-from managed import model
+from managed import managed, model
 from models import doubler, save_graph
 from support import error_line, library, serve, succeed, wait_until
 
@@ -58,7 +58,7 @@ class Traffic:
 
 
 def live_samples(folder):
-    return list(folder.rglob("*.npz"))
+    return [each for each in folder.rglob("*.npz") if each.name != "checks.npz"]
 
 
 def test_int8_is_promoted_cached_and_exported_and_falls_back_when_the_traffic_shifts(quarters, tmp_path):
@@ -67,9 +67,9 @@ def test_int8_is_promoted_cached_and_exported_and_falls_back_when_the_traffic_sh
     with serve(*flags, env=env) as server:
         traffic = Traffic(server)
         assert all(traffic.is_right(is_faint=True) for _ in range(2))  # Too few to fail it.
-        assert len([each for each in live_samples(tmp_path) if "samples" in str(each)]) == 2
+        assert len(live_samples(tmp_path)) == 2
         traffic.until(PROMOTED)
-        assert not [each for each in live_samples(tmp_path) if "samples" in str(each)]
+        assert not live_samples(tmp_path)
 
     succeed("export", "quarters", "-o", tmp_path / "learnt.haizen", env=env)
     with serve(tmp_path / "learnt.haizen") as exported:
@@ -133,15 +133,30 @@ def test_without_the_flag_no_input_is_kept(quarters, tmp_path):
         assert not live_samples(tmp_path)
 
 
-def test_a_repeated_input_is_sampled_once(tmp_path):
-    with serve(doubler(tmp_path / "doubler.onnx"), "--optimize", env={"TMPDIR": str(tmp_path)}) as server:
+def test_a_repeated_input_is_sampled_once_and_the_sample_ends_with_its_endpoint(tmp_path):
+    with managed(tmp_path / "home", env={"TMPDIR": str(tmp_path)}) as server:
+        server.run("deploy", doubler(tmp_path / "doubler.onnx"), "--optimize")
         for number in itertools.islice(itertools.cycle(range(3)), 30):
             assert server.answer(json={"inputs": {"x": [[number, 1]]}})["outputs"] == {"y": [[2 * number, 2]]}
         assert len(live_samples(tmp_path)) == 3
+        server.run("undeploy", "doubler")
+        wait_until(lambda: not live_samples(tmp_path))
 
 
-def test_settings_of_optimize_are_refused_without_it(quarters):
-    assert "settings of --optimize" in error_line("serve", quarters, "--keep-live-samples", "kept")
+def test_a_flag_that_cannot_work_is_refused_or_named(tmp_path):
+    code = model(tmp_path, "x")
+    assert "settings of --optimize" in error_line("serve", code, "--keep-live-samples", "kept")
+    image = "image", code, "-o", tmp_path / "image"
+    assert "a setting of --optimize" in error_line(*image, "--agree-on", "cosine")
+    assert "give it to the container" in error_line(*image, "--optimize", "--keep-live-samples", "kept")
+    with managed(tmp_path / "home") as server:
+        assert "cannot write to" in server.refusal(
+            "deploy", code, "--optimize", "--keep-live-samples", code / "x"
+        )
+        server.run("deploy", f"a={code}", "--optimize", "--no-compile-handler")
+        server.run("deploy", f"b={code}", "--agree-on", "cosine")
+        assert "a: --optimize does nothing for a handler" in server.log
+        assert "b: --agree-on and --keep-live-samples do nothing" in server.log
 
 
 @pytest.mark.parametrize(("share", "must_go"), [(0.01, False), (0.1, True), (0.5, True)])

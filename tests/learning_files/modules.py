@@ -101,6 +101,16 @@ class OneBased(Net):
         return super().forward(nn.functional.embedding((x[:, 0] + 1).long() - 1, self.layers[0].weight))
 
 
+class Padded(Net):
+    def __init__(self):
+        super().__init__()
+        self.encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), 1).eval()
+
+    def forward(self, x):
+        tokens = x.expand(1, 3, 8)
+        return super().forward(self.encoder(tokens, src_key_padding_mask=tokens[..., 0] < 0).mean(1))
+
+
 class Viewing(Net):
     def forward(self, x):
         y = super().forward(x).scores.reshape(2, 2)

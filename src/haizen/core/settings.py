@@ -105,7 +105,7 @@ class Learning:
     min_agreement: float | None = None
     # The server fills these in.
     name: str = ""
-    scratch: str = ""  # A folder for samples, which its workers share and which ends with the server.
+    scratch: str = ""  # A folder for samples, which its workers share and which ends with them.
 
     def over(self, default: "Learning") -> "Learning":
         return replace(default, **{name: value for name, value in vars(self).items() if value is not None})

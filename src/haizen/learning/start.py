@@ -1,12 +1,14 @@
 """Choose what a worker learns. Every worker imports this, so all else waits until it is needed."""
 
 import sys
+import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
+from haizen.core.errors import SetupError
 from haizen.core.predictor import Call, Description, Predictor
 from haizen.core.settings import Learning
 from haizen.host.child import explain
@@ -20,9 +22,18 @@ def learning_from_traffic(
     bundles = sys.modules.get("haizen.bundles.predictor")
     is_a_bundle = bundles is not None and isinstance(predictor, bundles.BundlePredictor)
     has_a_report = is_a_bundle or bool(predictor.description.reports)
-    if not (settings.optimize if has_a_report else settings.compile_handler):
+    compiles = settings.optimize if settings.compile_handler is None else settings.compile_handler
+    learns = settings.optimize if has_a_report else compiles
+    unused = _unused(settings, bool(learns))
+    if not learns and not unused:
         return predictor
     board = Board(predictor.description, tell)
+    if unused:
+        board.note(unused)
+    if not learns:
+        return _WithItsBoard(predictor, board)
+    if settings.optimize and settings.keep_live_samples:
+        _make(Path(settings.keep_live_samples))
     try:
         if is_a_bundle:
             predictor = _for_a_bundle(predictor, settings, board)
@@ -35,6 +46,22 @@ def learning_from_traffic(
     except Exception as error:  # It can still answer as it is.
         board.announce("", f"is served as it is: {explain(error)}")
     return _WithItsBoard(predictor, board)
+
+
+def _unused(settings: Learning, learns: bool) -> str | None:
+    """A version's flags are only whole here, beside the server's."""
+    if settings.optimize:
+        return None if learns else "--optimize does nothing for a handler under --no-compile-handler"
+    is_set = settings.agree_on or settings.keep_live_samples
+    return "--agree-on and --keep-live-samples do nothing without --optimize" if is_set else None
+
+
+def _make(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise SetupError(f"--keep-live-samples cannot write to {folder}: {error.strerror}") from None
 
 
 def _for_a_bundle(predictor: Any, settings: Learning, board: Board) -> Predictor:

@@ -134,6 +134,10 @@ def _pins(requirements: bytes) -> list[str]:
 
 def _entry_point(order: CompileOrder) -> str:
     run = order.run
+    if run.keep_live_samples:
+        raise SetupError("--keep-live-samples would name a folder of this machine; give it to the container")
+    if run.agree_on and not run.optimize:
+        raise SetupError("--agree-on is a setting of --optimize")
     words = [f"{_ROOT}/venv/bin/haizen", "serve", "--container", f"{order.name}={order.source}"]
     settings = {
         "command": shlex.join(run.command),
@@ -142,7 +146,6 @@ def _entry_point(order: CompileOrder) -> str:
             for name in ("health_route", "predict_route", "concurrency", "start_timeout", "agree_on")
         },
         "artifacts": run.artifacts,
-        "keep_live_samples": run.keep_live_samples,
         "min_agreement": run.optimize and order.options.min_agreement,
     }
     words += ["--optimize"] * bool(run.optimize) + ["--no-compile-handler"] * (run.compile_handler is False)

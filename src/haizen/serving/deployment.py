@@ -3,8 +3,10 @@
 import asyncio
 import functools
 import math
+import shutil
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Protocol
 from urllib.parse import quote
 
@@ -63,6 +65,7 @@ class Deployment:
         slack.loads.add(self)
         self._refusal: str | None = "is still being prepared"
         self._wanted_workers = 0
+        self.live_samples: Path | None = None  # The folder that its workers share under --optimize.
         self._news: set[str] = set()
         self._scaler: asyncio.Task[None] | None = None
         self._batch_timer: asyncio.TimerHandle | None = None
@@ -138,6 +141,8 @@ class Deployment:
         if self._scaler:
             self._scaler.cancel()
         await self.pool.stop()
+        if self.live_samples:
+            await asyncio.to_thread(shutil.rmtree, self.live_samples, ignore_errors=True)
         self.on_failing()
         if after_stopping := self.after_stopping:
             self.after_stopping = None

@@ -8,6 +8,7 @@ import functools
 import sys
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from typing import Any, TypeVar
+from uuid import uuid4
 
 from haizen.core.errors import Forbidden, NotFound, SetupError
 from haizen.core.predictor import Launch
@@ -212,7 +213,11 @@ class Server:
         deployment.budget = self._user_budget if launch.is_user_code else self._budget
         on_report = on_report or functools.partial(self.on_report, deployment.name)
         learning = launch.learning.over(self.learning)
-        scratch = str(self.scratch.path_for("samples")) if learning.optimize else ""
+        if learning.optimize:
+            deployment.live_samples = deployment.live_samples or self.scratch.path_for(
+                f"samples-{uuid4().hex}"
+            )
+        scratch = str(deployment.live_samples or "")
         learning = dataclasses.replace(learning, name=deployment.name, scratch=scratch)
         launch = dataclasses.replace(launch, learning=learning)
         return lambda: LocalWorker(launch, deployment.limits, on_line, on_report, self.niceness)

@@ -101,11 +101,12 @@ def are_ordinary(feeds: Tensors) -> bool:
     return True
 
 
-def blank_rows_in(feeds: Tensors) -> tuple[bool, ...]:
-    """Engines differ from PyTorch on attention to a row that is wholly masked, so that is checked apart."""
-    masks = [each for each in feeds.values() if each.ndim > 1 and each.dtype.kind in "ib"]
-    flags = [not each.any(-1).all() for each in masks]
-    return (*flags, *[bool(each.all(-1).any()) for each in masks if each.dtype.kind == "b"])
+def masking_in(feeds: Tensors) -> Hashable:
+    """Which of empty, full and partly filled rows each mask has. Attention takes another path for each."""
+    masks = [
+        each for each in feeds.values() if each.ndim > 1 and each.dtype.kind in "iub" and each.max() <= 1
+    ]
+    return tuple([frozenset(zip(each.any(-1).flat, each.all(-1).flat, strict=True)) for each in masks])
 
 
 @dataclass(frozen=True, slots=True)

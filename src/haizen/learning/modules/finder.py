@@ -64,7 +64,7 @@ class Finder:
         inner = {id(child) for module in found for child in children_of(module)}
         inner |= {id(each) for site in self._sites for each in site.module.modules()}
         self._known.update({id(each): each for each in found})
-        return [each for each in found if id(each) not in inner]
+        return [part for each in found if id(each) not in inner for part in _without_wrappers(each)]
 
     def _attach(self, modules: Iterable[tuple[str, Any]], is_loading: bool) -> None:
         for name, module in modules:
@@ -83,6 +83,13 @@ class Finder:
     def seeing_the_use(self) -> Iterator[None]:
         with ranking.Follower():
             yield
+
+
+def _without_wrappers(module: Any) -> list[Any]:
+    """sentence-transformers' own modules write to a dictionary that they pass along."""
+    if not type(module).__module__.startswith("sentence_transformers."):
+        return [module]
+    return [part for child in module.children() for part in _without_wrappers(child)]
 
 
 def _collect_the_replaced() -> None:

@@ -59,7 +59,9 @@ def lost_check(operation: str) -> LeftAlone:
 
 
 def check_no_error_is_lost(flat: Any, tensors: Sequence[Any]) -> None:
-    with _OneHot(), _CheckedIntegers(tensors) as seen:
+    with _OneHot():
+        flat(*tensors)
+    with _CheckedIntegers(tensors) as seen:  # Apart, since the first turns off PyTorch's fast paths.
         flat(*tensors)
     if seen.operation:
         raise lost_check(seen.operation)
@@ -73,7 +75,7 @@ class _OneHot(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
 
 
 class _CheckedIntegers(TorchDispatchMode):  # type: ignore[misc]
-    """Follows the inputs to a divisor that may be zero, or an index that may be negative though they are not."""
+    """Follows the inputs to a divisor that may be zero, or to an index that may have become negative."""
 
     def __init__(self, inputs: Sequence[Any]) -> None:
         super().__init__()
@@ -83,6 +85,8 @@ class _CheckedIntegers(TorchDispatchMode):  # type: ignore[misc]
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result, name = function(*args, **(kwargs or {})), function.overloadpacket.__name__.rstrip("_")
+        if name.startswith("_nested_tensor_from_mask"):  # TransformerEncoder then answers zeros for padding.
+            raise LeftAlone(DEPENDS_ON_DATA)
         given = set(map(id, pytree.tree_leaves((args, kwargs))))
         if given.isdisjoint(self._derived):
             return result

@@ -14,7 +14,7 @@ from haizen.host.child import explain
 from haizen.learning import errand
 from haizen.learning.modules import making
 from haizen.learning.modules.answering import answer_from
-from haizen.learning.modules.calls import Arguments, LeftAlone, blank_rows_in, taken_apart, tensors_in
+from haizen.learning.modules.calls import Arguments, LeftAlone, masking_in, taken_apart, tensors_in
 from haizen.learning.modules.graph import Graph
 from haizen.learning.modules.original import this_thread
 from haizen.learning.modules.places import storages_of
@@ -53,7 +53,7 @@ class Form:
                 None if is_done or self.is_compiling or this_thread.is_aside else lambda: self._capture(call)
             )
         weights = [each for each in self._state.trainable if each.requires_grad] if has_gradients else []
-        key = call.shapes, call.strides, blank_rows_in(feeds), len(weights)
+        key = call.shapes, call.strides, masking_in(feeds), len(weights)
         if key not in graph.checked or (graph.checked[key] and graph.watch.is_due()):
             return None if this_thread.is_aside else lambda: self._check(call, graph, key)
         if mould := graph.checked.get(key):
