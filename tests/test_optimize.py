@@ -28,7 +28,7 @@ def weights():
 
 @pytest.fixture(scope="module")
 def quarters(tmp_path_factory):
-    text = f"(float[N, {WIDTH}] x) => (float[N, {CLASSES}] y) "
+    text = f"(float[1, {WIDTH}] x) => (float[1, {CLASSES}] y) "
     text += "{ h = MatMul(x, w) r = Relu(h) y = MatMul(r, v) }"
     return save_graph(
         tmp_path_factory.mktemp("m") / "quarters.onnx", text, **dict(zip("wv", weights(), strict=True))

@@ -81,7 +81,8 @@ def test_transformers_image_classifiers(name, photos):
     with serve(f"hf:{name}") as server:
         for photo in photos[::25]:
             found, expected = server.answer(photo.read_bytes())[0], pipeline(str(photo))[0]
-            assert found["label"] == expected["label"]
+            # Asking again tells a fault of one run from a fault of the build.
+            assert found["label"] == expected["label"], (found, server.answer(photo.read_bytes()), server.log)
             assert found["score"] == pytest.approx(expected["score"], abs=0.02)
 
 

@@ -151,6 +151,8 @@ def plan_workflow(order: WorkflowOrder) -> PlannedWorkflow:
         file = fetched(order.url, order.workflow_store, 0)
     except Refusal as error:
         kind, message = (each.replace("Model", "Workflow", 1) for each in (error.kind, error.message))
+        if "://" not in order.url:
+            message = message.replace("not found at:", "not found in workflow store:", 1)
         return PlannedWorkflow(refusal=(error.status, kind, message, error.cause))
     try:
         with naming(file.name):
