@@ -53,6 +53,13 @@ def _variable(text: str) -> tuple[str, str]:
     return name, value
 
 
+def _resource(text: str) -> tuple[str, float]:
+    name, separator, amount = text.rpartition("=")
+    if not separator or not name:
+        raise argparse.ArgumentTypeError(f"expected NAME=AMOUNT, as in GPU=1; got {text!r}")
+    return name, number(float, 0.0001, 1e15)(amount)
+
+
 def _batch_sizes(text: str) -> tuple[int, ...]:
     return tuple(int(number(int, 1, 1024)(size)) for size in text.split(","))
 
@@ -123,6 +130,15 @@ def add_run_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME=VALUE",
         help="for the model's workers",
     )
+    parser.add_argument(
+        "--resource",
+        type=_resource,
+        action="append",
+        default=[],
+        dest="resources",
+        metavar="NAME=AMOUNT",
+        help="what each worker reserves on a Ray node: CPU, GPU, memory or a name of your own",
+    )
     group = parser.add_argument_group("your own HTTP program, or a Custom Prediction Routine")
     group.add_argument("--command", help="starts the program in SOURCE, which is its folder")
     group.add_argument("--health-route", metavar="PATH", help="it is ready when GET answers 200")
@@ -138,6 +154,12 @@ def add_run_arguments(parser: argparse.ArgumentParser) -> None:
     )
     group.add_argument("--artifacts", metavar="SOURCE", help="its AIP_STORAGE_URI (default: its folder)")
     add_learning_arguments(parser)
+
+
+def add_ray_argument(parser: argparse.ArgumentParser, purpose: str) -> None:
+    parser.add_argument(
+        "--ray", metavar="ADDRESS", help=f"{purpose} a Ray cluster: HOST:PORT, auto, or local to start one"
+    )
 
 
 def add_worker_arguments(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
@@ -160,6 +182,7 @@ def _run_options(arguments: argparse.Namespace) -> RunOptions:
 
     given = {field.name: getattr(arguments, field.name) for field in dataclasses.fields(RunOptions)}
     given |= {"source": ".", "command": arguments.command or (), "env": dict(arguments.env)}
+    given["resources"] = dict(arguments.resources)
     if not arguments.command and (arguments.health_route or arguments.predict_route):
         raise SetupError("the routes are those of your own program, so they need --command")
     return strict.convert(given, Spec).order("model").run

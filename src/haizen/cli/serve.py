@@ -7,17 +7,17 @@ from typing import TYPE_CHECKING
 
 from haizen.cli.fleet import devices_of
 from haizen.cli.learning import learning_for_a_server
+from haizen.cli.limits import add_limit_arguments, limits_of, scaling_of
 from haizen.cli.observing import add_observing_arguments, start_observing
 from haizen.cli.options import (
     SOURCE_HELP,
     add_compile_arguments,
     add_run_arguments,
-    add_worker_arguments,
+    add_ray_argument,
     compile_orders,
     number,
 )
 from haizen.core.errors import SetupError
-from haizen.core.settings import MB, Limits, Scaling
 
 if TYPE_CHECKING:
     from haizen.platforms.serve import Plan
@@ -50,30 +50,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_compile_arguments(parser)
     add_run_arguments(parser)
     add_observing_arguments(parser)
-    workers = add_worker_arguments(parser)
-    workers.add_argument(
-        "--idle-timeout",
-        type=number(float, 0.1),
-        default=Scaling.idle_seconds,
-        metavar="N",
-        help="seconds until an idle worker above the minimum is ended (default: %(default)g)",
-    )
-    limits, defaults = parser.add_argument_group("limits"), Limits()
-    for flag, kind, default, meaning in (
-        ("--max-body-mb", number(float, 0.001, 2000), defaults.body_bytes // MB, "largest request body"),
-        ("--max-queue", number(int, 1), defaults.queue_requests, "requests that may wait, for each model"),
-        ("--max-queue-mb", number(float, 0.001), defaults.queue_bytes // MB, "their bodies' total size"),
-        ("--timeout", number(float, 0.001, 1e6), defaults.timeout, "seconds until a request gets a 504"),
-        (
-            "--hang-timeout",
-            number(float, 0.1),
-            defaults.hang_timeout,
-            "seconds until a stuck worker is replaced",
-        ),
-    ):
-        limits.add_argument(
-            flag, type=kind, default=default, metavar="N", help=f"{meaning} (default: {default:g})"
-        )
+    add_ray_argument(parser, "run the workers on")
+    add_limit_arguments(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -84,26 +62,20 @@ def run(arguments: argparse.Namespace) -> int:
     from haizen.client.config import read_declarations
     from haizen.platforms.serve import Plan, run_front
 
-    limits = Limits(
-        body_bytes=int(arguments.max_body_mb * MB),
-        queue_requests=arguments.max_queue,
-        queue_bytes=int(arguments.max_queue_mb * MB),
-        timeout=arguments.timeout,
-        hang_timeout=arguments.hang_timeout,
-    )
     if bool(arguments.tls_cert) != bool(arguments.tls_key):
         raise SetupError("--tls-cert and --tls-key go together")
     if arguments.command and len(arguments.sources) != 1:
         raise SetupError("--command needs one SOURCE, which is the program's folder")
     plan = Plan(
         compile_orders(arguments.sources, arguments) if arguments.sources else [],
-        limits,
-        _scaling(arguments),
+        limits_of(arguments),
+        scaling_of(arguments),
         arguments.reload,
         declared=read_declarations(arguments.config) if arguments.config else {},
         guards_predictions=arguments.require_keys,
         learning=learning_for_a_server(arguments),
         devices=devices_of(arguments.fleet) if arguments.fleet else None,
+        ray=arguments.ray,
     )
     plan = _in_a_container(plan, arguments)
     container = plan.vertex or plan.container
@@ -153,13 +125,3 @@ def _in_a_container(plan: "Plan", arguments: argparse.Namespace) -> "Plan":
     return dataclasses.replace(
         plan, orders=orders, container=dataclasses.replace(container, options=template.options)
     )
-
-
-def _scaling(arguments: argparse.Namespace) -> Scaling | None:
-    least, most = arguments.min_workers, arguments.max_workers
-    if least is None and most is None:
-        return None
-    least = 1 if least is None else least
-    if most is not None and most < least:
-        raise SetupError(f"--max-workers {most} is under --min-workers {least}")
-    return Scaling(least, most or max(least, 1), arguments.idle_timeout)

@@ -68,6 +68,7 @@ class RunOptions:
     start_timeout: float | None = None
     artifacts: str | None = None  # For a program or a Custom Prediction Routine: its AIP_STORAGE_URI.
     env: dict[str, str] = field(default_factory=dict)
+    resources: dict[str, float] = field(default_factory=dict)  # What each worker reserves on a cluster.
     # See `Learning`.
     compile_handler: bool | None = None
     optimize: bool | None = None

@@ -51,6 +51,9 @@ class Catalog:
 
     async def start_one(self, order: CompileOrder, deployment: Deployment, scaling: Scaling | None) -> None:
         """Any kind of source, as one deployment that the caller routes."""
+        if self.server.cluster:  # Each node comes back here by itself.
+            await self.server.cluster.start(order, deployment, scaling)
+            return
         if await _may_be_an_archive(order):
             if (other := await self.archives.start_one(order, deployment, scaling)) is None:
                 return
@@ -58,7 +61,7 @@ class Catalog:
         if kind_for(order) is PIPELINE:
             await PipelineStart(self.server, self, order, deployment).run(scaling)
         else:
-            await self.server.start_workers(deployment, await self.server.prepare(order), scaling)
+            await self.server.start(order, deployment, scaling)
 
     async def is_plain(self, order: CompileOrder) -> bool:
         return kind_for(order) is not PIPELINE and not await _may_be_an_archive(order)
@@ -112,7 +115,7 @@ class Catalog:
 
     async def _start(self, order: CompileOrder, policy: Policy, is_archive: bool) -> Versions | None:
         server = self.server
-        if is_archive or await _may_be_an_archive(order):
+        if not server.cluster and (is_archive or await _may_be_an_archive(order)):
             _check_it_needs_no_versions(order, policy)
             if (other := await self.archives.start(order)) is None:
                 return None
@@ -122,12 +125,12 @@ class Catalog:
             await versions.start(found)
             return versions
         _check_it_needs_no_versions(order, policy)
-        launch = None if kind_for(order) is PIPELINE else await server.prepare(order)
+        launch = None if server.cluster or kind_for(order) is PIPELINE else await server.prepare(order)
         deployment = server.add_version(order.name, server.limits)
         if launch:
             await server.start_workers(deployment, launch, self.scaling)
         else:
-            await PipelineStart(server, self, order, deployment).run(self.scaling)
+            await self.start_one(order, deployment, self.scaling)
         server.keep_only([deployment])
         return None
 

@@ -11,6 +11,7 @@ from haizen.api.front import Port, serve_until_signalled, stopping_on_failure, u
 from haizen.api.guard import Access
 from haizen.api.listener import Address, Listener
 from haizen.api.management import Devices
+from haizen.cluster.joining import join_ray
 from haizen.core.errors import Conflict, SetupError
 from haizen.core.settings import CompileOptions, CompileOrder, Learning, Limits, Scaling
 from haizen.core.specs import Declaration, Spec
@@ -46,6 +47,7 @@ class Plan:
     guards_predictions: bool | None = None  # None leaves it to whether there are keys.
     learning: Learning = field(default_factory=Learning)
     devices: Devices | None = None
+    ray: str | None = None  # The address of the cluster that runs the workers.
 
 
 async def run_front(plan: Plan, address: Address, access: Access, grpc: Address | None) -> None:
@@ -91,6 +93,8 @@ async def run_front(plan: Plan, address: Address, access: Access, grpc: Address 
             await control.rollouts.declare(name, declaration)
 
     async with stopping_on_failure(server):
+        if plan.ray:  # After `Keys`, which takes the keys out of the environment.
+            server.cluster = await join_ray(plan.ray, server)
         # Only loading shows whether a pipeline's steps fit, and one that cannot work must open no port.
         if pipelines or new_pipelines:
             restored = control.take_over() if new_pipelines else None

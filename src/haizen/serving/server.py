@@ -19,6 +19,8 @@ from haizen.host import child, cpu
 from haizen.host.json_log import json_log
 from haizen.host.quiet import to_standard_error
 from haizen.host.scratch import Scratch
+from haizen.serving.channels import OnLine
+from haizen.serving.cluster import Cluster
 from haizen.serving.cores import CoreBudget
 from haizen.serving.deployment import Deployment
 from haizen.serving.endpoint import Endpoint
@@ -52,6 +54,7 @@ class Server:
         self.names_versions = False  # In a header of each reply.
         self.awaits_its_config = self.is_stopping = False
         self.niceness = 0  # Of its workers.
+        self.cluster: Cluster | None = None  # Where its workers run, if not on this machine.
         self.logs = Logs()
         self.main: str | None = None  # The endpoint that needs no name, even beside others.
         self.scratch = Scratch()
@@ -179,6 +182,13 @@ class Server:
         environment = {**order.run.env, **launch.environment}
         return dataclasses.replace(launch, environment=environment, learning=order.learning)
 
+    async def start(self, order: CompileOrder, deployment: Deployment, scaling: Scaling | None) -> None:
+        """A source whose Launch is all that it needs."""
+        if self.cluster:
+            await self.cluster.start(order, deployment, scaling)
+        else:
+            await self.start_workers(deployment, await self.prepare(order), scaling)
+
     async def start_workers(
         self,
         deployment: Deployment,
@@ -200,6 +210,14 @@ class Server:
     def workers_for(
         self, deployment: Deployment, launch: Launch, on_report: OnReport | None = None
     ) -> Callable[[], Replica]:
+        deployment.take_version(launch.version)
+        deployment.budget = self._user_budget if launch.is_user_code else self._budget
+        on_line, launch = self.lines_of(deployment), self.with_its_learning(deployment, launch)
+        on_report = on_report or functools.partial(self.on_report, deployment.name)
+        return lambda: LocalWorker(launch, deployment.limits, on_line, on_report, self.niceness)
+
+    def lines_of(self, deployment: Deployment) -> OnLine:
+        """Where its workers' output goes."""
         endpoint, _, step = deployment.name.partition(STEP_MARK)
 
         def on_line(line: str, request_ids: list[str]) -> None:
@@ -209,9 +227,9 @@ class Server:
             self.logs.add(endpoint, f"[{step}] {line}" if step else line, deployment.version)
             self.on_line(deployment.name, line)
 
-        deployment.take_version(launch.version)
-        deployment.budget = self._user_budget if launch.is_user_code else self._budget
-        on_report = on_report or functools.partial(self.on_report, deployment.name)
+        return on_line
+
+    def with_its_learning(self, deployment: Deployment, launch: Launch) -> Launch:
         learning = launch.learning.over(self.learning)
         if learning.optimize:
             deployment.live_samples = deployment.live_samples or self.scratch.path_for(
@@ -219,8 +237,7 @@ class Server:
             )
         scratch = str(deployment.live_samples or "")
         learning = dataclasses.replace(learning, name=deployment.name, scratch=scratch)
-        launch = dataclasses.replace(launch, learning=learning)
-        return lambda: LocalWorker(launch, deployment.limits, on_line, on_report, self.niceness)
+        return dataclasses.replace(launch, learning=learning)
 
     def _deployments(self) -> list[Deployment]:
         return [
@@ -238,6 +255,8 @@ class Server:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
         await asyncio.gather(*(each.stop() for each in self._deployments()))
+        if self.cluster:
+            await self.cluster.leave()
         self.scratch.remove()
 
     def visible(self) -> dict[str, Endpoint]:

@@ -117,13 +117,11 @@ class Versions:
     async def _load(self, number: int, version: Version) -> None:
         server, name = self._server, self._order.name
         deployment = server.add_version(name, server.limits)
-        deployment.version = str(number)
+        deployment.pin_version(str(number))
         try:
             requests = await asyncio.to_thread(self._warm_up_requests, version.source)
-            launch = await server.prepare(dataclasses.replace(self._order, source=version.source))
-            await server.start_workers(
-                deployment, dataclasses.replace(launch, version=str(number)), self._scaling
-            )
+            order = dataclasses.replace(self._order, source=version.source)
+            await server.start(order, deployment, self._scaling)
             for request in requests:
                 result = await deployment.submit(request, server.limits.timeout).result
                 if result.has_failed:

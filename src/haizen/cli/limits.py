@@ -1,0 +1,54 @@
+"""The flags of `haizen serve` that bound its requests and its workers."""
+
+import argparse
+
+from haizen.cli.options import add_worker_arguments, number
+from haizen.core.errors import SetupError
+from haizen.core.settings import MB, Limits, Scaling
+
+
+def add_limit_arguments(parser: argparse.ArgumentParser) -> None:
+    workers = add_worker_arguments(parser)
+    workers.add_argument(
+        "--idle-timeout",
+        type=number(float, 0.1),
+        default=Scaling.idle_seconds,
+        metavar="N",
+        help="seconds until an idle worker above the minimum is ended (default: %(default)g)",
+    )
+    limits, defaults = parser.add_argument_group("limits"), Limits()
+    for flag, kind, default, meaning in (
+        ("--max-body-mb", number(float, 0.001, 2000), defaults.body_bytes // MB, "largest request body"),
+        ("--max-queue", number(int, 1), defaults.queue_requests, "requests that may wait, for each model"),
+        ("--max-queue-mb", number(float, 0.001), defaults.queue_bytes // MB, "their bodies' total size"),
+        ("--timeout", number(float, 0.001, 1e6), defaults.timeout, "seconds until a request gets a 504"),
+        (
+            "--hang-timeout",
+            number(float, 0.1),
+            defaults.hang_timeout,
+            "seconds until a stuck worker is replaced",
+        ),
+    ):
+        limits.add_argument(
+            flag, type=kind, default=default, metavar="N", help=f"{meaning} (default: {default:g})"
+        )
+
+
+def limits_of(arguments: argparse.Namespace) -> Limits:
+    return Limits(
+        body_bytes=int(arguments.max_body_mb * MB),
+        queue_requests=arguments.max_queue,
+        queue_bytes=int(arguments.max_queue_mb * MB),
+        timeout=arguments.timeout,
+        hang_timeout=arguments.hang_timeout,
+    )
+
+
+def scaling_of(arguments: argparse.Namespace) -> Scaling | None:
+    least, most = arguments.min_workers, arguments.max_workers
+    if least is None and most is None:
+        return None
+    least = 1 if least is None else least
+    if most is not None and most < least:
+        raise SetupError(f"--max-workers {most} is under --min-workers {least}")
+    return Scaling(least, most or max(least, 1), arguments.idle_timeout)

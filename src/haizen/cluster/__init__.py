@@ -1,0 +1,1 @@
+"""Replicas and batch jobs on a Ray cluster."""

@@ -1,0 +1,16 @@
+"""What a server needs of other machines, in order to run its replicas there."""
+
+from typing import Protocol
+
+from haizen.core.settings import CompileOrder, Scaling
+from haizen.serving.deployment import Deployment
+
+
+class Cluster(Protocol):
+    async def start(self, order: CompileOrder, deployment: Deployment, scaling: Scaling | None) -> None:
+        """Any kind of source. Returns once a replica answers, or raises SetupError."""
+        ...
+
+    async def leave(self) -> None:
+        """After every deployment has stopped."""
+        ...
