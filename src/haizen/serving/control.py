@@ -21,7 +21,7 @@ T = TypeVar("T")
 class Control:
     def __init__(self, server: Server, store: Store, keys: Keys, models: Models) -> None:
         self.server, self.store, self.keys, self.models = server, store, keys, models
-        self._shelf = Shelf(store, models.turn)
+        self._shelf = Shelf(store, models)
         self.rollouts = Rollouts(server, store, self._shelf, models)
         self.jobs = Jobs(server, store, self._shelf, models)
         # A platform's changes that were accepted and are not finished. Each is called once the state is ours.

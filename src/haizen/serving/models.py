@@ -11,6 +11,7 @@ from haizen.serving.server import Server
 class Models(Protocol):
     """What knows every kind of source, and runs the endpoints that the command line names."""
 
+    copier: str  # "module:name" of the function that writes a CompileOrder's Copy, in another process.
     scaling: Scaling | None
     turn: asyncio.Lock  # Held while compiling, which times each build.
 

@@ -11,14 +11,15 @@ from dataclasses import replace
 from haizen.core.errors import SetupError, StorageFull
 from haizen.core.specs import Spec
 from haizen.host import child
+from haizen.serving.models import Models
 from haizen.serving.records import Copy, Kept
 from haizen.serving.store import Store
 from haizen.sources.changes import fingerprint_of
 
 
 class Shelf:
-    def __init__(self, store: Store, turn: asyncio.Lock) -> None:
-        self.folder, self._turn = store.folder / "models", turn
+    def __init__(self, store: Store, models: Models) -> None:
+        self.folder, self._models = store.folder / "models", models
         # Each gives the ids that it still needs.
         self.holders: list[Callable[[], Iterable[str]]] = [lambda: self.unclaimed]
         self.unclaimed: set[str] = set()  # Those that no record names yet.
@@ -29,9 +30,9 @@ class Shelf:
         self.unclaimed.add(id_)
         try:
             fingerprint = await asyncio.to_thread(fingerprint_of, order, True)
-            async with self._turn:  # Compiling times each build.
+            async with self._models.turn:  # Compiling times each build.
                 order = replace(order, output=str(self.folder / id_))
-                copy = await child.call_async("haizen.platforms.copies:write_copy", order, Copy, spec.env)
+                copy = await child.call_async(self._models.copier, order, Copy, spec.env)
         except BaseException as error:
             self.release([id_])
             if isinstance(error, SetupError) and os.strerror(errno.ENOSPC) in str(error):
