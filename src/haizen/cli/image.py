@@ -1,14 +1,21 @@
-"""write the build context of a container image for SageMaker and Vertex AI"""
+"""write the build context of a container image for Kubernetes, SageMaker and Vertex AI"""
 
 import argparse
 import dataclasses
 from pathlib import Path
 
 from haizen.cli.options import SOURCE_HELP, add_compile_arguments, add_run_arguments, compile_orders
+from haizen.core.errors import SetupError
+from haizen.core.settings import CompileOptions
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("source", metavar="[NAME=]SOURCE", help=f"FILE.py[:NAME], {SOURCE_HELP}")
+    parser.add_argument(
+        "source",
+        nargs="?",
+        metavar="[NAME=]SOURCE",
+        help=f"FILE.py[:NAME], {SOURCE_HELP} (default: no model)",
+    )
     parser.add_argument("-o", "--output", metavar="FOLDER", help="(default: NAME-image)")
     parser.add_argument("--extra", action="append", default=[], help="one of haizen's extras to install too")
     parser.add_argument(
@@ -24,7 +31,11 @@ def run(arguments: argparse.Namespace) -> int:
     from haizen.host.quiet import say
     from haizen.platforms.image import write_context
 
-    (order,) = compile_orders([arguments.source], arguments)
+    (order,) = compile_orders(["haizen=." if arguments.source is None else arguments.source], arguments)
+    if arguments.source is None:
+        if order.options != CompileOptions() or order.run.command:
+            raise SetupError("--command and the flags for compiling need a SOURCE")
+        order = dataclasses.replace(order, source="")
     folder = Path(arguments.output or f"{order.name}-image").expanduser()
     write_context(dataclasses.replace(order, output=str(folder)), arguments.extra, arguments.base)
     say(f"wrote {folder}; build it with: docker build -t {order.name.lower()} {shlex.quote(str(folder))}")

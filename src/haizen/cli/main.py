@@ -5,18 +5,22 @@ import importlib
 import os
 import re
 import sys
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from haizen import __version__
 from haizen.core.errors import HaizenError
 
 _COMMANDS = (
     "serve", "compile", "predict", "batch", "bench", "deploy", "list", "logs", "traffic", "rollback",
-    "undeploy", "keys", "jobs", "export", "image", "edge", "fleet", "torchserve", "run",
+    "undeploy", "keys", "jobs", "export", "image", "kubernetes", "edge", "fleet", "torchserve", "run",
 )  # fmt: skip
 
 
 class _Parser(argparse.ArgumentParser):
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self._negative_number_matcher = re.compile(r"-\d")  # So that -1,1 is a value, and not a flag.
+
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"haizen: error: {message} (see {self.prog} --help)\n")
 
@@ -35,13 +39,14 @@ def main() -> None:
             name, help=summary, description=summary, allow_abbrev=name == "torchserve"
         )
         command.set_defaults(run=module.run, parser=command)
-        command._negative_number_matcher = re.compile(r"-\d")  # So that -1,1 is a value, and not a flag.
         module.add_arguments(command)
     arguments, extras = parser.parse_known_args()
     if "run" not in arguments:
         parser.print_help()
         sys.exit(2)
-    if extras:
+    if "passed_on" in arguments:
+        arguments.passed_on = extras
+    elif extras:
         # Sources and files may stand on both sides of a flag.
         arguments = arguments.parser.parse_intermixed_args(sys.argv[2:])
     try:

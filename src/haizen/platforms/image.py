@@ -1,4 +1,4 @@
-"""A container's build context: a model, the haizen that checked it, and an entry point for both clouds."""
+"""A container's build context: a model, the haizen that checked it, and an entry point."""
 
 import contextlib
 import json
@@ -26,7 +26,9 @@ from haizen.sources.kinds import PIPELINE, ROUTINE, kind_for, split_python_sourc
 from haizen.sources.unpack import unpack
 
 _ROOT = Path("/opt/haizen")
-_USER = 10001
+USER = 10001
+# The user has no account, so libraries that ask for its name or its home need these.
+ENVIRONMENT = {"HOME": "/tmp", "USER": "haizen", "HAIZEN_HOME": "/tmp/haizen"}
 _OUR_FILES = re.compile(
     r"\.haizen-image|Dockerfile|entrypoint|model|(requirements|constraints)\.txt|haizen-.*\.whl"
 )
@@ -52,6 +54,7 @@ _SIGNS = {
 
 
 def write_context(order: CompileOrder, extras: Sequence[str], base: str | None) -> None:
+    """An order with no source gives an image with no model."""
     folder = Path(order.output).absolute()
     present = {path.name for path in folder.iterdir()} if folder.is_dir() else set()
     foreign = {name for name in present if CONTEXT_MARK not in present or not _OUR_FILES.fullmatch(name)}
@@ -68,20 +71,17 @@ def write_context(order: CompileOrder, extras: Sequence[str], base: str | None) 
     with tempfile.TemporaryDirectory(prefix=".haizen-", dir=folder.parent) as temporary:
         partial = Path(temporary)
         (partial / CONTEXT_MARK).write_text("`haizen image` wrote this folder, and may replace it.\n")
-        model = partial / "model"
-        copy = child.call("haizen.platforms.copies:write_copy", replace(order, output=str(model)), Copy)
-        for hidden in [
-            path for path in model.rglob(".*") if path.is_file()
-        ]:  # Such as .env, with its secrets.
-            say(f"{hidden.name} is hidden, so it is left out of the image")
-            hidden.unlink()
-        kept = Kept("model", Spec.of(order), copy)
-        needed, requirements = _needs(kept.order(order.name, partial), copy)
+        needed, requirements = set[str](), b""
+        if order.source:
+            copy = _copy_the_model(order, partial / "model")
+            kept = Kept("model", Spec.of(order), copy)
+            needed, requirements = _needs(kept.order(order.name, partial), copy)
+            order = kept.order(order.name, _ROOT)
         (partial / "requirements.txt").write_bytes(requirements)
         (partial / "constraints.txt").write_text("".join(_pins(requirements)))
-        (partial / "entrypoint").write_text(_entry_point(kept.order(order.name, _ROOT)))
+        (partial / "entrypoint").write_text(_entry_point(order))
         (partial / "Dockerfile").write_text(
-            _dockerfile(base, write_wheel(partial).name, sorted({*extras, *needed}))
+            _dockerfile(base, write_wheel(partial).name, sorted({*extras, *needed}), bool(order.source))
         )
         for path in partial.rglob("*"):  # The image's user is not their owner.
             path.chmod(0o755 if path.is_dir() or path.stat().st_mode & 0o100 else 0o644)
@@ -90,6 +90,14 @@ def write_context(order: CompileOrder, extras: Sequence[str], base: str | None) 
             shutil.rmtree(old) if old.is_dir() else old.unlink()
         for path in partial.iterdir():
             shutil.move(path, folder)
+
+
+def _copy_the_model(order: CompileOrder, model: Path) -> Copy:
+    copy = child.call("haizen.platforms.copies:write_copy", replace(order, output=str(model)), Copy)
+    for hidden in [path for path in model.rglob(".*") if path.is_file()]:  # Such as .env, with its secrets.
+        say(f"{hidden.name} is hidden, so it is left out of the image")
+        hidden.unlink()
+    return copy
 
 
 def _needs(order: CompileOrder, copy: Copy) -> tuple[set[str], bytes]:
@@ -138,7 +146,8 @@ def _entry_point(order: CompileOrder) -> str:
         raise SetupError("--keep-live-samples would name a folder of this machine; give it to the container")
     if run.agree_on and not run.optimize:
         raise SetupError("--agree-on is a setting of --optimize")
-    words = [f"{_ROOT}/venv/bin/haizen", "serve", "--container", f"{order.name}={order.source}"]
+    words = [f"{_ROOT}/venv/bin/haizen", "serve"]
+    words += ["--container", f"{order.name}={order.source}"] if order.source else ["--host=0.0.0.0"]
     settings = {
         "command": shlex.join(run.command),
         **{
@@ -151,6 +160,7 @@ def _entry_point(order: CompileOrder) -> str:
     words += ["--optimize"] * bool(run.optimize) + ["--no-compile-handler"] * (run.compile_handler is False)
     words += [f"--{name.replace('_', '-')}={value}" for name, value in settings.items() if value]
     words += [f"--env={name}={value}" for name, value in run.env.items()]
+    words += [f"--resource={name}={amount}" for name, amount in run.resources.items()]
     return f"""#!/bin/sh
 # SageMaker passes "serve", and Vertex AI nothing. Any other arguments are flags of `haizen serve`.
 if [ "$1" = serve ]; then shift; fi
@@ -158,20 +168,23 @@ exec {shlex.join(words)} "$@"
 """
 
 
-def _dockerfile(base: str, wheel: str, extras: Sequence[str]) -> str:
+def _dockerfile(base: str, wheel: str, extras: Sequence[str], has_a_model: bool) -> str:
     package = f"{_ROOT}/setup/{wheel}" + (f"[{','.join(extras)}]" if extras else "")
     system = " ".join(name for extra, name in _SYSTEM_PACKAGES.items() if extra in extras or "all" in extras)
     apt = system and f"RUN apt-get update && apt-get install -y --no-install-recommends {system}\n"
+    # KubeRay starts `ray` from a login shell, which sets PATH anew.
+    link = f"RUN ln -s {_ROOT}/venv/bin/ray /usr/local/bin/ray\n" * bool({"ray", "all"} & {*extras})
+    model = f"COPY model {_ROOT}/model\n" * has_a_model
+    env = " ".join(f"{name}={value}" for name, value in ENVIRONMENT.items())
     return f"""FROM {base}
 {apt}COPY {wheel} requirements.txt constraints.txt {_ROOT}/setup/
 RUN python3 -m venv {_ROOT}/venv \\
     && {_ROOT}/venv/bin/pip install --no-cache-dir --constraint {_ROOT}/setup/constraints.txt \\
         --requirement {_ROOT}/setup/requirements.txt '{package}'
-COPY model {_ROOT}/model
-COPY entrypoint {_ROOT}/entrypoint
+{link}{model}COPY entrypoint {_ROOT}/entrypoint
 LABEL com.amazonaws.sagemaker.capabilities.accept-bind-to-port=true
-ENV HOME=/tmp HAIZEN_HOME=/tmp/haizen
-USER {_USER}:{_USER}
+ENV {env} PATH={_ROOT}/venv/bin:$PATH
+USER {USER}:{USER}
 EXPOSE 8080
 ENTRYPOINT ["/bin/sh", "{_ROOT}/entrypoint"]
 """
