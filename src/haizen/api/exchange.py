@@ -7,6 +7,7 @@ from collections.abc import Collection
 from starlette.types import Receive, Scope, Send
 
 from haizen.api.connection import SCOPE_KEY, Connection
+from haizen.api.crowd import CROWD
 from haizen.core.errors import BadInput, Cancelled, HaizenError, Overloaded, TooLarge, UnsupportedMedia
 from haizen.core.messages import EVENT_STREAM, Headers, Rest, Result, error_result, header
 from haizen.core.settings import MB, Limits
@@ -15,6 +16,7 @@ from haizen.serving.queue import Job
 
 IS_READ = "haizen.is_read"  # In the scope of a request whose body was read before it reached its route.
 _LINGER_SECONDS = 5.0
+_ROOM_FOR_SMALL_BODIES = 64 * MB  # Beyond twice the budget.
 
 
 class BodyReader:
@@ -43,8 +45,10 @@ class BodyReader:
                 self.check_size(size, at_least=True)
                 if not message["more_body"]:
                     return b"".join(chunks)
-                if size > MB and BodyReader._arriving > self._budget:
-                    raise Overloaded("too many large bodies are arriving at once; try again soon")
+                if (excess := BodyReader._arriving - self._budget) > 0:
+                    has_room = CROWD.free_uploads(excess)
+                    if not has_room and (size > MB or excess > self._budget + _ROOM_FOR_SMALL_BODIES):
+                        raise Overloaded("too many large bodies are arriving at once; try again soon")
                 message = await receive()
         finally:
             BodyReader._arriving -= size
@@ -91,6 +95,7 @@ async def send_answer(scope: Scope, send: Send, result: Result) -> int:
         return result.status
     try:
         connection.watch(result.rest.close)
+        connection.show_progress()
         return await _send_stream(send, result, result.rest, connection)
     finally:
         connection.on_lost = None
@@ -129,7 +134,7 @@ async def refuse_unread(scope: Scope, receive: Receive, send: Send, result: Resu
     has_no_body = header(headers, b"content-length") in (b"", b"0") and not header(
         headers, b"transfer-encoding"
     )
-    if has_no_body or IS_READ in scope:
+    if has_no_body or IS_READ in scope or scope[SCOPE_KEY].has_all_of(scope):
         await send_result(send, result)
         return
     await send_result(send, result._replace(headers=[*result.headers, (b"connection", b"close")]), True)

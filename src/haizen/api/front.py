@@ -2,11 +2,11 @@
 
 import asyncio
 import contextlib
-import resource
 import signal
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from typing import Protocol
 
+from haizen.api.crowd import CROWD
 from haizen.serving.server import Server
 
 
@@ -27,7 +27,7 @@ async def serve_until_signalled(
     before_stopping: Callable[[], None] = lambda: None,
 ) -> None:
     """`start` runs while the ports answer. If it fails, they close and its error is raised."""
-    _allow_many_connections()
+    CROWD.allow_many()
     starting = asyncio.ensure_future(start)
 
     is_closing = asyncio.Event()
@@ -64,7 +64,7 @@ async def serve_until_signalled(
 
 async def unless_signalled(work: Awaitable[None]) -> bool:
     """For what comes before the ports open. Returns whether it ran to its end."""
-    _allow_many_connections()
+    CROWD.allow_many()
     task = asyncio.ensure_future(work)
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, task.cancel)
@@ -81,11 +81,3 @@ async def stopping_on_failure(server: Server) -> AsyncIterator[None]:
     except BaseException:
         await server.stop()
         raise
-
-
-def _allow_many_connections() -> None:
-    """The usual soft limit of 1,024 descriptors is below what the queues admit."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):
-        wanted = 65536 if hard == resource.RLIM_INFINITY else min(hard, 65536)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))

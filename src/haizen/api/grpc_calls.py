@@ -9,6 +9,7 @@ from urllib.parse import quote
 
 import grpc
 
+from haizen.api.unseen_clients import UNSEEN
 from haizen.core.errors import Cancelled, HaizenError
 from haizen.core.messages import VERSION_HEADER, Headers, Request, Result
 from haizen.serving.deployment import Deployment
@@ -96,7 +97,8 @@ async def ask(endpoint: Endpoint, deployment: Deployment, request: Request, cont
         job = deployment.submit(
             request, min(deployment.limits.timeout, float("inf") if left is None else left)
         )
-        result = await result_unless_cancelled(job, deployment)
+        with UNSEEN.answering(context.peer()):  # It may be one of a stream's requests.
+            result = await result_unless_cancelled(job, deployment)
         if deployment.names_its_version:
             set_trailer(context, VERSION_HEADER.decode(), quote(deployment.version))
         if result.has_failed:

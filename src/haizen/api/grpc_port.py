@@ -1,18 +1,43 @@
 """One gRPC port."""
 
 import asyncio
+import contextlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import grpc
 
+from haizen.api.crowd import CROWD
 from haizen.api.grpc_observed import GrpcObserved
 from haizen.api.listener import Address, bind
+from haizen.api.unseen_clients import UNSEEN
 from haizen.core.errors import SetupError
+from haizen.core.settings import UPLOAD_STALL_SECONDS
 from haizen.serving.observer import observer
 
 _UNTIL_CLOSED_AGAIN = 1e8  # Seconds.
+
+
+class _Awaited(grpc.GenericRpcHandler):
+    """Tells the connections that wait for an answer from those that are idle."""
+
+    def __init__(self, service: Any) -> None:
+        self._service = service
+        self._handlers: dict[str, Any] = {}
+
+    def service(self, handler_call_details: Any) -> Any:
+        method = handler_call_details.method
+        if method not in self._handlers and (handler := self._service.service(handler_call_details)):
+            self._handlers[method] = self._awaited(handler) if handler.unary_unary else handler
+        return self._handlers.get(method)
+
+    def _awaited(self, handler: Any) -> Any:
+        async def answer(request: Any, context: Any) -> Any:
+            with UNSEEN.answering(context.peer()):
+                return await handler.unary_unary(request, context)
+
+        return handler._replace(unary_unary=answer)
 
 
 class GrpcPort:
@@ -27,8 +52,15 @@ class GrpcPort:
         """`services` are gRPC's generic handlers. `closing` is set when the port starts to close."""
         if not is_private and (watching := observer()):
             services = [GrpcObserved(each, watching) for each in services]
-        self._closing = closing or asyncio.Event()
-        options = [("grpc.max_receive_message_length", max_bytes), ("grpc.so_reuseport", 0)]
+        services = services if is_private else [_Awaited(each) for each in services]
+        self._closing, self._is_private = closing or asyncio.Event(), is_private
+        CROWD.allow_many()
+        options = [
+            ("grpc.max_receive_message_length", max_bytes),
+            ("grpc.so_reuseport", 0),
+            ("grpc.server_handshake_timeout_ms", int(UPLOAD_STALL_SECONDS * 1000)),
+            ("grpc.max_allowed_incoming_connections", CROWD.high_descriptor),
+        ]
         self._server = grpc.aio.server(handlers=services, options=options)
         bind(where).close()  # gRPC does not say why it cannot listen.
         target = f"[{where.host}]:{where.port}" if ":" in where.host else f"{where.host}:{where.port}"
@@ -45,7 +77,8 @@ class GrpcPort:
 
     async def run(self) -> None:
         await self._server.start()
-        await self._closing.wait()
+        with contextlib.nullcontext() if self._is_private else UNSEEN.watching(self.port):
+            await self._closing.wait()
         await self._server.stop(_UNTIL_CLOSED_AGAIN)
 
     def close(self) -> None:

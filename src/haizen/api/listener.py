@@ -11,10 +11,11 @@ from pathlib import Path
 import uvicorn
 
 from haizen.api.admission import Admission
-from haizen.api.connection import Connection
+from haizen.api.connection import Connection, OwnConnection
 from haizen.api.guard import Access, HostGuard
 from haizen.api.observed import Observed
 from haizen.api.routing import Profile, Route
+from haizen.api.unseen_clients import UNSEEN
 from haizen.core.errors import SetupError
 from haizen.serving.observer import observer
 
@@ -72,7 +73,7 @@ class Listener:
         profile, watching = Profile(routes, guard, admission), None if is_private else observer()
         config = uvicorn.Config(
             Observed(profile, watching) if watching else profile,
-            http=Connection,
+            http=OwnConnection if is_private else Connection,
             ws="none",
             lifespan="off",
             interface="asgi3",
@@ -96,7 +97,8 @@ class Listener:
 
     async def run(self) -> None:
         """Returns after `close`, once the requests in flight are answered."""
-        await self._uvicorn.serve([self._socket])
+        with UNSEEN.watching(self.port) if self._where.tls else contextlib.nullcontext():
+            await self._uvicorn.serve([self._socket])
         if self._where.port is None:
             Path(self._where.host).unlink(missing_ok=True)
 

@@ -15,8 +15,12 @@ MAX_RANK = 32
 MAX_TEXT_CHARACTERS = 1_000_000
 MAX_BUNDLE_BYTES = 64_000 * MB
 MAX_CONCURRENCY = 64
+MAX_UNREAD_REPLY_BYTES = 256 * MB  # For all clients together. Above it, the slow ones are dropped.
+START_SECONDS = 600.0  # For a program to be ready, or for a cluster to have room.
 UPLOAD_STALL_SECONDS = 30.0
 STREAM_STALL_SECONDS = 30.0
+# A client that moves fewer bytes a second is slow, and is dropped if it holds what another needs.
+SLOW_CLIENT_BYTES = 100_000
 DEFAULT_MIN_AGREEMENT = 0.97
 AgreeOn = Literal["top-1", "cosine", "numbers"]
 MODEL_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,99}")
@@ -31,6 +35,9 @@ class Limits:
     hang_timeout: float = 30.0
     hang_setting: str = "--hang-timeout"  # Its name, for messages.
     load_timeout: float = math.inf
+    sheds_load: bool = False  # Refuse a request that would wait in vain.
+    max_wait: float = math.inf  # The longest expected wait in a queue, if it sheds load.
+    memory_bytes: int | None = None  # For all models' workers together.
 
 
 @dataclass(frozen=True)
@@ -38,9 +45,15 @@ class Scaling:
     min_workers: int = 1
     max_workers: int = 1
     idle_seconds: float = 300.0
+    is_minimum_given: bool = True  # And not a default.
+
+    @property
+    def is_pinned(self) -> bool:
+        """A memory budget does not evict it."""
+        return self.is_minimum_given and self.min_workers > 0
 
     def at_its_most(self) -> "Scaling":
-        return Scaling(self.max_workers, self.max_workers)
+        return Scaling(self.max_workers, self.max_workers, is_minimum_given=self.is_pinned)
 
 
 @dataclass(frozen=True)

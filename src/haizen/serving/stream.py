@@ -1,22 +1,32 @@
 """A streamed reply on its way from a worker to a client."""
 
 import asyncio
+import time
 from collections import deque
 from collections.abc import AsyncIterator, Callable
 
 from haizen.core.errors import Cancelled, HaizenError
 from haizen.core.messages import Result
-from haizen.core.settings import MB, STREAM_STALL_SECONDS
+from haizen.core.settings import MB, SLOW_CLIENT_BYTES, STREAM_STALL_SECONDS
 
 _MAX_BUFFERED_BYTES = 1 * MB
 _BYTES_PER_CHUNK = 64  # Its own weight, so that empty chunks are bounded too.
+_LAG_SECONDS = 2.0  # How far a slow client may fall behind while others wait for its lane.
+_MOST_CREDIT_SECONDS = 10.0  # For a large chunk, whose way to the client cannot be seen from here.
+_CHECK_SECONDS = 0.25
 
 
 class Stream:
     """While the client lags, `hold(True)` stops the worker. A client that stops reading is given up on."""
 
-    def __init__(self, hold: Callable[[bool], None], abandon: Callable[[HaizenError], None]) -> None:
-        self._hold, self._abandon = hold, abandon
+    def __init__(
+        self,
+        hold: Callable[[bool], None],
+        abandon: Callable[[HaizenError], None],
+        do_others_wait: Callable[[], bool] = lambda: False,
+    ) -> None:
+        self._hold, self._abandon, self._do_others_wait = hold, abandon, do_others_wait
+        self._read_at = self._due = 0.0  # Its last chunk, and when one that is not slow takes the next.
         self._chunks: deque[bytes] = deque()
         self._bytes = 0
         self._arrived = asyncio.Event()
@@ -32,7 +42,10 @@ class Stream:
         self._arrived.set()
         if self._bytes > _MAX_BUFFERED_BYTES:
             self._hold(True)
-            self._stall = self._stall or self._give_up_later()
+            if not self._stall:
+                self._read_at = time.monotonic()
+                self._due = max(self._due, self._read_at)
+                self._check_the_client()
 
     def end(self, failure: Result | HaizenError | None) -> None:
         if not self.has_ended:
@@ -52,14 +65,18 @@ class Stream:
                 continue
             chunk = self._chunks.popleft()
             self._bytes -= len(chunk) + _BYTES_PER_CHUNK
-            if self._stall:
-                self._stall.cancel()
-                self._stall = self._give_up_later()
+            self._read_at, credit = time.monotonic(), len(chunk) / SLOW_CLIENT_BYTES
+            since = min(self._due, self._read_at) if self._stall else self._read_at
+            self._due = since + min(credit, _MOST_CREDIT_SECONDS)
             yield chunk
 
-    def _give_up_later(self) -> asyncio.TimerHandle:
-        error = Cancelled(f"the client read nothing for {STREAM_STALL_SECONDS:g} s")
-        return asyncio.get_running_loop().call_later(STREAM_STALL_SECONDS, self._abandon, error)
+    def _check_the_client(self) -> None:
+        now = time.monotonic()
+        self._stall = asyncio.get_running_loop().call_later(_CHECK_SECONDS, self._check_the_client)
+        if now - self._read_at > STREAM_STALL_SECONDS:
+            self._abandon(Cancelled(f"the client read nothing for {STREAM_STALL_SECONDS:g} s"))
+        elif now - self._due > _LAG_SECONDS and self._do_others_wait():
+            self._abandon(Cancelled("the client read too slowly while other requests were waiting"))
 
     def _release(self) -> None:
         if self._stall:

@@ -1,0 +1,115 @@
+"""Keep descriptors free of the connections that no Python code sees: gRPC's, and those in a TLS handshake."""
+
+import asyncio
+import contextlib
+import os
+import socket
+import stat
+import struct
+import sys
+from collections import Counter
+from collections.abc import Iterator
+from urllib.parse import unquote
+
+from haizen.api.crowd import CROWD
+
+_LOOK_SECONDS = 0.05
+_SAMPLE, _DROPPED_SHARE = 1024, 1 / 8
+_FRESH_MILLISECONDS = 250  # A connection with traffic so recent is left alone.
+_QUIET_FOR = struct.Struct("44x I 4x I")  # In Linux's tcp_info: milliseconds since it sent, and received.
+
+
+class UnseenClients:
+    def __init__(self) -> None:
+        self.ports: Counter[int] = Counter()
+        self._waiting: dict[str, int] = {}  # Calls that are being answered, by gRPC's name for their peer.
+        self._next = 0
+
+    @contextlib.contextmanager
+    def answering(self, peer: str) -> Iterator[None]:
+        """Its connection is quiet because it waits for us."""
+        waiting = self._waiting
+        waiting[peer] = waiting.get(peer, 0) + 1
+        try:
+            yield
+        finally:
+            if count := waiting.pop(peer) - 1:
+                waiting[peer] = count
+
+    @contextlib.contextmanager
+    def watching(self, port: int) -> Iterator[None]:
+        self.ports[port] += 1
+        if self.ports.total() == 1:
+            self._task = asyncio.create_task(self._watch())
+        try:
+            yield
+        finally:
+            self.ports -= Counter([port])
+            if not self.ports:
+                self._task.cancel()
+
+    async def _watch(self) -> None:
+        if sys.platform == "linux":
+            with socket.socket() as spare:  # Held, since there may be no other to take.
+                while True:
+                    await asyncio.sleep(_LOOK_SECONDS)
+                    if _is_short(spare) and not (CROWD.is_large and CROWD.free_descriptors()):
+                        self._drop_the_quietest(spare.fileno())
+
+    def _drop_the_quietest(self, spare: int) -> None:
+        limit = CROWD.descriptors
+        every = (*range(self._next, limit), *range(min(self._next, limit)))
+        sample = [each for each in every if each not in CROWD.clients and each != spare][:_SAMPLE]
+        self._next = sample[-1] + 1
+        waiting = {_address_of(peer) for peer in self._waiting}
+        quiet = sorted((self._quiet_for(each, spare, waiting), each) for each in sample)
+        quiet = [(time, each) for time, each in quiet if time > _FRESH_MILLISECONDS]
+        for _, descriptor in quiet[-1 - int(len(quiet) * _DROPPED_SHARE) :]:
+            self._quiet_for(descriptor, spare, waiting, then_drop=True)
+
+    def _quiet_for(
+        self, descriptor: int, spare: int, waiting: set[tuple[str, int]], then_drop: bool = False
+    ) -> int:
+        """0 for what is no such connection. Its owner closes one that is dropped, on finding it ended."""
+        with contextlib.suppress(OSError), _copy_of(descriptor, spare) as found:
+            if found.family in (socket.AF_INET, socket.AF_INET6) and found.getsockname()[1] in self.ports:
+                host, port = found.getpeername()[:2]
+                info = found.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _QUIET_FOR.size)
+                time = 0 if (host.removeprefix("::ffff:"), port) in waiting else min(_QUIET_FOR.unpack(info))
+                if then_drop and time > _FRESH_MILLISECONDS:
+                    found.shutdown(socket.SHUT_RDWR)
+                return int(time)
+        return 0
+
+
+@contextlib.contextmanager
+def _copy_of(descriptor: int, spare: int) -> Iterator[socket.socket]:
+    """gRPC's threads may close and reuse the original at any time."""
+    if not stat.S_ISSOCK(os.fstat(descriptor).st_mode):
+        raise OSError  # Closing a copy of a file's descriptor would drop its locks.
+    os.dup2(descriptor, spare, inheritable=False)
+    try:
+        found = socket.socket(fileno=spare)
+        try:
+            yield found
+        finally:
+            found.detach()
+    finally:
+        os.dup2(2, spare, inheritable=False)
+
+
+def _is_short(any_open: socket.socket) -> bool:
+    try:
+        lowest_free = os.dup(any_open.fileno())
+    except OSError:
+        return True
+    os.close(lowest_free)
+    return lowest_free >= CROWD.high_descriptor
+
+
+def _address_of(peer: str) -> tuple[str, int]:
+    host, _, port = unquote(peer).partition(":")[2].rpartition(":")
+    return host.strip("[]"), int(port) if port.isdigit() else 0
+
+
+UNSEEN = UnseenClients()
