@@ -41,7 +41,7 @@ class HttpCall:
         self.endpoint, deployment = endpoint, choose(self.headers)
         size, timeout = size_and_timeout(self.headers, deployment.limits.timeout, encodings)
         self._bodies.check_size(size)
-        deployment.check_room(size)
+        deployment.check_room(size, timeout)
         body = await self.body()
         if deployment.is_retired:
             deployment = choose(self.headers)

@@ -25,7 +25,7 @@ class Predict:
             size, timeout = size_and_timeout(scope["headers"], self._server.limits.timeout)
             self._bodies.check_size(size)
             deployment = endpoint.choose(scope["headers"])
-            deployment.check_room(size)
+            deployment.check_room(size, timeout)
             body = await self._bodies.read(receive)
         except HaizenError as error:
             if endpoint:

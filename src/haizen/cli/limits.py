@@ -1,10 +1,12 @@
 """The flags of `haizen serve` that bound its requests and its workers."""
 
 import argparse
+import math
 
 from haizen.cli.options import add_worker_arguments, number
 from haizen.core.errors import SetupError
 from haizen.core.settings import MB, Limits, Scaling
+from haizen.host.quiet import say
 
 
 def add_limit_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,15 +34,36 @@ def add_limit_arguments(parser: argparse.ArgumentParser) -> None:
         limits.add_argument(
             flag, type=kind, default=default, metavar="N", help=f"{meaning} (default: {default:g})"
         )
+    limits.add_argument(
+        "--max-wait",
+        type=number(float, 0.001, 1e6),
+        metavar="N",
+        help="refuse a request that would wait more seconds in its queue (default: its own time-out)",
+    )
+    limits.add_argument(
+        "--memory-budget-mb",
+        type=number(float, 1, 1e9),
+        metavar="N",
+        help="for all models' workers together; models load on demand, and the idlest are unloaded",
+    )
+
+
+def _memory_budget(arguments: argparse.Namespace) -> int | None:
+    return int(arguments.memory_budget_mb * MB) if arguments.memory_budget_mb and not arguments.ray else None
 
 
 def limits_of(arguments: argparse.Namespace) -> Limits:
+    if arguments.memory_budget_mb and arguments.ray:
+        say("warning: --memory-budget-mb is for this machine's workers, so it does nothing with --ray")
     return Limits(
         body_bytes=int(arguments.max_body_mb * MB),
         queue_requests=arguments.max_queue,
         queue_bytes=int(arguments.max_queue_mb * MB),
         timeout=arguments.timeout,
         hang_timeout=arguments.hang_timeout,
+        sheds_load=True,
+        max_wait=arguments.max_wait or math.inf,
+        memory_bytes=_memory_budget(arguments),
     )
 
 
@@ -48,7 +71,8 @@ def scaling_of(arguments: argparse.Namespace) -> Scaling | None:
     least, most = arguments.min_workers, arguments.max_workers
     if least is None and most is None:
         return None
-    least = 1 if least is None else least
+    if least is None:
+        least = 0 if _memory_budget(arguments) else 1  # There, a minimum is a pin.
     if most is not None and most < least:
         raise SetupError(f"--max-workers {most} is under --min-workers {least}")
     return Scaling(least, most or max(least, 1), arguments.idle_timeout)

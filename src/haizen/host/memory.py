@@ -1,8 +1,12 @@
-"""Settings for glibc's allocator. With another C library they do nothing."""
+"""How much memory a process holds, and settings for glibc's allocator, which do nothing without it."""
 
+import contextlib
 import ctypes
 import gc
 import os
+import re
+import signal
+from pathlib import Path
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
@@ -10,6 +14,51 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 # For a worker on a small device: its threads and sessions share one heap, and none keeps a pool of its own.
 FRUGAL = {"HAIZEN_FRUGAL": "1", "GLIBC_TUNABLES": "glibc.malloc.arena_max=1"}
+
+
+def held_by(pid: int) -> tuple[int, int]:
+    """The resident bytes of a process and its descendants: now, and with its own at their peak.
+
+    Shared libraries count in each process, so a sum of these is never under the truth.
+    """
+    own, *others = map(_resident, _family_of(pid))
+    theirs = sum(now for now, _ in others)
+    return own[0] + theirs, own[1] + theirs
+
+
+def pause(pid: int, is_paused: bool) -> None:
+    """Keeps a child and its descendants from growing."""
+    for each in _family_of(pid):
+        with contextlib.suppress(OSError):
+            os.kill(each, signal.SIGSTOP if is_paused else signal.SIGCONT)
+
+
+def _resident(pid: int) -> tuple[int, int]:
+    with contextlib.suppress(OSError):
+        found = re.search(rb"VmHWM:\s*(\d+) kB\nVmRSS:\s*(\d+)", Path(f"/proc/{pid}/status").read_bytes())
+        if found:
+            return int(found[2]) * 1024, int(found[1]) * 1024
+    import psutil
+
+    with contextlib.suppress(psutil.Error):
+        return (size := psutil.Process(pid).memory_info().rss), size
+    return 0, 0
+
+
+def _family_of(pid: int) -> list[int]:
+    family = [pid]
+    if Path(f"/proc/self/task/{os.getpid()}/children").exists():  # psutil would read every process.
+        for member in family:
+            with contextlib.suppress(OSError):
+                for thread in Path(f"/proc/{member}/task").iterdir():
+                    with contextlib.suppress(OSError):
+                        family += map(int, (thread / "children").read_bytes().split())
+        return family
+    import psutil
+
+    with contextlib.suppress(psutil.Error):
+        family += [each.pid for each in psutil.Process(pid).children(recursive=True)]
+    return family
 
 
 def is_frugal() -> bool:

@@ -1,6 +1,7 @@
 """A deployment: one version of a model, with its queue and replicas."""
 
 import asyncio
+import contextlib
 import functools
 import math
 import shutil
@@ -10,12 +11,13 @@ from pathlib import Path
 from typing import Protocol
 from urllib.parse import quote
 
-from haizen.core.errors import DeadlineExceeded, HaizenError, NotReady, WorkerLost
+from haizen.core.errors import Cancelled, DeadlineExceeded, HaizenError, NotReady, WorkerLost
 from haizen.core.messages import VERSION_HEADER, Request, Result
 from haizen.core.predictor import Description
 from haizen.core.settings import Limits, Scaling
 from haizen.host.quiet import say
 from haizen.serving.cores import CoreBudget
+from haizen.serving.household import Household, Tenant
 from haizen.serving.metrics import Metrics
 from haizen.serving.pool import POLL_SECONDS, Pool
 from haizen.serving.queue import Job, JobQueue
@@ -25,6 +27,7 @@ from haizen.serving.slack import Slack
 from haizen.serving.stream import Stream
 from haizen.serving.tally import Tally
 from haizen.serving.trail import FOLLOWER
+from haizen.serving.waits import Waits
 from haizen.sources.versions import is_version
 
 _SLACK_POLL_SECONDS = 0.005
@@ -55,6 +58,11 @@ class Deployment:
         self.description: Description | None = None
         self.queue = JobQueue(name, limits)
         self.pool = Pool(name, self)
+        self.waits: Waits | None = None  # If it sheds load.
+        # Under a memory budget. It becomes a tenant when it starts workers on this machine.
+        self.household: Household | None = None
+        self.tenant: Tenant | None = None
+        self._is_held = False
         # Ends what only its replicas use, such as the private model behind a handler.
         self.after_stopping: Callable[[], Awaitable[None]] | None = None
         self._tally = Tally(name, metrics)
@@ -97,7 +105,7 @@ class Deployment:
         if self.description is None:
             return "preparing"
         is_waking = not self.pool.refusal and all(not slot.first_try.done() for slot in self.pool.slots)
-        return "idle" if self._scaler and is_waking else "restarting"
+        return "idle" if (self._scaler or self.tenant) and is_waking else "restarting"
 
     @property
     def can_answer(self) -> bool:
@@ -116,11 +124,23 @@ class Deployment:
 
     async def start(self, new_replica: Callable[[], Replica], scaling: Scaling) -> None:
         """Or start again, in place of the present replicas. One starts even if the minimum is none."""
-        await self.pool.replace(new_replica)
-        self._refusal = None
-        if scaling.min_workers != scaling.max_workers and not self._scaler:
-            self._scaler = asyncio.create_task(follow_the_load(self.name, self.pool, self.queue, scaling))
-        await self.pool.resize(max(scaling.min_workers, len(self.pool.slots)))
+        async with self._room_for(1):
+            await self.pool.replace(new_replica)
+        async with self._room_for(max(scaling.min_workers, 1)):
+            self._refusal = None
+            if scaling.min_workers != scaling.max_workers and not self._scaler:
+                has_room = self.tenant.may_add_a_worker if self.tenant else lambda: True
+                following = follow_the_load(self.name, self.pool, self.queue, scaling, has_room)
+                self._scaler = asyncio.create_task(following)
+            await self.pool.resize(max(scaling.min_workers, len(self.pool.slots)))
+
+    def _room_for(self, workers: int) -> contextlib.AbstractAsyncContextManager[None]:
+        return self.tenant.room_for(workers) if self.tenant else contextlib.nullcontext()
+
+    def hold(self, is_held: bool) -> None:
+        """While it is held its requests wait, so that it can give its memory to another."""
+        self._is_held = is_held
+        self._dispatch()
 
     def scale(self, count: int) -> "asyncio.Task[None]":
         """Requests are taken from now on, or refused if `count` is 0. Those already taken are answered."""
@@ -140,6 +160,8 @@ class Deployment:
         self._refusal, self._wanted_workers = "is shutting down", -1
         if self._scaler:
             self._scaler.cancel()
+        if self.tenant:
+            self.tenant.leave()
         await self.pool.stop()
         if self.live_samples:
             await asyncio.to_thread(shutil.rmtree, self.live_samples, ignore_errors=True)
@@ -148,13 +170,15 @@ class Deployment:
             self.after_stopping = None
             await after_stopping()
 
-    def check_room(self, size: int) -> None:
+    def check_room(self, size: int, timeout: float = math.inf) -> None:
         """Raises what `submit` would, so that a body need not be read only to be refused."""
         if self._refusal or self.pool.refusal:
             if self.watch:
                 self.watch.on_refusal()
             raise NotReady(f"{self.name} {self._refusal or self.pool.refusal}")
         self.queue.check_room(size, self._room_in_a_forming_batch)
+        if self.waits and (waiting := len(self.queue)):
+            self.waits.check(waiting, timeout)
 
     def _room_in_a_forming_batch(self) -> int:
         """Requests that a free lane is about to take do not count as waiting."""
@@ -163,7 +187,7 @@ class Deployment:
         return replica.description.max_batch if replica and is_forming else 0
 
     def submit(self, request: Request, timeout: float) -> Job:
-        self.check_room(len(request.body))
+        self.check_room(len(request.body), timeout)
         self.requests += 1
         if not (watch := self.watch):
             return self._enqueue(self.queue, request, timeout)
@@ -183,10 +207,11 @@ class Deployment:
         if (follower := FOLLOWER.get()) and not job.is_background:
             job.leg = follower.follow(request, self.name, self.version)
         if timeout < math.inf:
+            job.timeout = timeout
             job.deadline = self._loop.call_later(timeout, self._expire, job, timeout)
         queue.add(job)
         if not self.pool.slots:
-            self.pool.grow_to(1)
+            self.tenant.on_request() if self.tenant else self.pool.grow_to(1)
         self._dispatch()
         return job
 
@@ -196,6 +221,8 @@ class Deployment:
             return
         if job.recall:
             job.recall(job)
+            if self.waits and isinstance(error, Cancelled) and not job.stream:
+                self.waits.on_left_running(job)
         else:
             (self.background if job.is_background and not job.is_suspect else self.queue).remove(job)
         self._fail(job, error)
@@ -216,6 +243,10 @@ class Deployment:
             if self.batches_running and budget.in_use >= budget.cores:
                 budget.wait_for_a_core(self._dispatch)
                 return
+            if self.waits and len(queue) > 1 and (refusal := self.waits.too_late(late := queue.first)):
+                queue.remove(late)
+                self._fail(late, refusal)
+                continue
             size, delay = replica.description.max_batch, replica.description.batch_delay
             if queue.first.is_suspect:
                 self._reserved.add(replica)
@@ -267,7 +298,7 @@ class Deployment:
 
     def _replica_for(self, is_suspect: bool) -> Replica | None:
         best = None
-        for replica in self.pool.ready:
+        for replica in () if self._is_held else self.pool.ready:
             if not replica.free_lanes or replica in self._reserved or (is_suspect and replica.running()):
                 continue
             if best is None or replica.free_lanes > best.free_lanes:
@@ -276,6 +307,10 @@ class Deployment:
 
     def on_results(self, replica: Replica, jobs: Sequence[Job], results: Sequence[Result]) -> None:
         self._reserved.discard(replica)
+        if self.waits and self.queue and not jobs[0].is_background:
+            self.waits.on_batch(jobs, self.batches_running)
+        if self.tenant:
+            self.tenant.household.on_use()
         self.batches_running -= 1
         if jobs[0].is_background:
             self.in_the_background -= 1
@@ -297,11 +332,16 @@ class Deployment:
         elif not job.is_over:
             if self.names_its_version:
                 piece.headers.append(self._version_header)
-            stream = Stream(hold, functools.partial(self.abandon, job))
+            stream = Stream(hold, functools.partial(self.abandon, job), self._is_wanted_by_others)
             job.finish(piece._replace(rest=stream))
             job.stream = stream
 
+    def _is_wanted_by_others(self) -> bool:
+        return bool(self.queue) or self._is_held
+
     def on_ready(self, replica: Replica) -> None:
+        if self.tenant:
+            self.tenant.on_loaded(replica)
         self.on_described(replica)
         self._dispatch()
 

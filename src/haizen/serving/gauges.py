@@ -1,9 +1,12 @@
 """Gauges that a scrape reads from the replicas, so that they end with them."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable
 
 from haizen.core.drift import INPUTS, PREDICTIONS
 from haizen.serving.deployment import Deployment
+from haizen.serving.household import Tenant
+from haizen.serving.memory_budget import MemoryBudget
 from haizen.serving.metrics import Metrics
 
 _Rows = Iterable[tuple[tuple[str, ...], float]]
@@ -27,6 +30,28 @@ def watch_the_replicas(metrics: Metrics, deployments: Callable[[], list[Deployme
     watch("haizen_input_drift", "How far inputs are from the samples, 0 to 1", lambda: overall(INPUTS))
     watch("haizen_prediction_drift", "The same for predictions", lambda: overall(PREDICTIONS))
     watch("haizen_feature_drift", "The same for each feature of those", features, "of", "feature")
+
+
+def watch_the_memory(metrics: Metrics, budget: MemoryBudget) -> None:
+    def by_name(read: Callable[[Tenant], int]) -> _Rows:
+        totals: Counter[tuple[str, ...]] = Counter()
+        for tenant in (tenant for household in budget.households for tenant in household.tenants):
+            totals[tenant.load.name,] += read(tenant)
+        return totals.items()
+
+    metrics.watch("haizen_memory_budget_bytes", "The budget for all workers", lambda: budget.size)
+    watch = metrics.watch_by_endpoint
+    watch("haizen_memory_bytes", "What its workers hold", lambda: by_name(lambda each: each.used))
+    watch(
+        "haizen_memory_needed_bytes",
+        "What it needs in order to load",
+        lambda: by_name(lambda each: each.size * each.count),
+    )
+    metrics.count_by_endpoint(
+        "haizen_evictions",
+        "Times that it was unloaded for room",
+        lambda: by_name(lambda each: each.evictions),
+    )
 
 
 def _highest(rows: _Rows) -> _Rows:

@@ -75,6 +75,9 @@ class Metrics:
         every = ["endpoint", "version", *labels]
         self._registry.register(_Read(CounterMetricFamily, name, meaning, every, read))
 
+    def count_by_endpoint(self, name: str, meaning: str, read: Rows) -> None:
+        self._registry.register(_Read(CounterMetricFamily, name, meaning, ["endpoint"], read))
+
     def watch_by_endpoint(self, name: str, meaning: str, read: Rows, *labels: str) -> None:
         self._registry.register(_Read(GaugeMetricFamily, name, meaning, ["endpoint", *labels], read))
 

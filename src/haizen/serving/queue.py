@@ -1,6 +1,7 @@
 """Jobs, and the bounded queue in which they wait."""
 
 import asyncio
+import math
 import time
 from collections import deque
 from collections.abc import Callable
@@ -32,6 +33,7 @@ class Job:
     # Once `result` holds a first piece: where the others go, and the outcome after them.
     stream: Stream | None = None
     leg: Leg | None = None  # If it is logged, traced or captured.
+    timeout: float = math.inf
 
     @property
     def is_over(self) -> bool:

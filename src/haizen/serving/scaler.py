@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Callable
 
 from haizen.core.settings import Scaling
 from haizen.host.quiet import say
@@ -12,7 +13,10 @@ from haizen.serving.replica import Replica
 _TICK_SECONDS = 0.1
 
 
-async def follow_the_load(name: str, pool: Pool, queue: JobQueue, scaling: Scaling) -> None:
+async def follow_the_load(
+    name: str, pool: Pool, queue: JobQueue, scaling: Scaling, has_room: Callable[[], bool]
+) -> None:
+    """`has_room` says whether there is memory for one more worker."""
     last_busy: dict[Replica, tuple[int, float]] = {}  # Its count of batches then, and the time.
     was_short = False
     while True:
@@ -21,8 +25,11 @@ async def follow_the_load(name: str, pool: Pool, queue: JobQueue, scaling: Scali
         is_short = bool(queue) and len(pool.ready) == count and not any(r.free_lanes for r in pool.ready)
         if is_short and was_short and count < scaling.max_workers:
             # At most twice as many: workers that are loading compete with those that answer.
-            pool.grow_to(min(scaling.max_workers, count + max(1, min(count, len(queue)))))
-            say(f"{name}: requests are waiting; going to {len(pool.slots)} workers")
+            wanted = min(scaling.max_workers, count + max(1, min(count, len(queue))))
+            while len(pool.slots) < wanted and has_room():
+                pool.grow_to(len(pool.slots) + 1)
+            if len(pool.slots) > count:
+                say(f"{name}: requests are waiting; going to {len(pool.slots)} workers")
         was_short = is_short
 
         last_busy = {

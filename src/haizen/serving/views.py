@@ -4,6 +4,7 @@ from typing import Any
 
 import msgspec
 
+from haizen.core.settings import MB
 from haizen.serving.deployment import Deployment
 from haizen.serving.endpoint import Endpoint
 from haizen.serving.records import EndpointRecord, JobRecord, VersionRecord
@@ -60,13 +61,17 @@ def _version_view(rollouts: Rollouts, record: EndpointRecord, version: VersionRe
 
 
 def _liveness(deployment: Deployment) -> View:
-    return {
+    view = {
         "state": deployment.state,
         "build": deployment.description.build if deployment.description else "",
         "workers": len(deployment.pool.ready),
         "requests": deployment.requests,
         "errors": deployment.errors,
     }
+    if deployment.tenant:
+        household = deployment.tenant.household
+        view |= {"memory_mb": round(household.size / MB), "pinned": household.is_pinned}
+    return view
 
 
 def public_view(endpoint: Endpoint, record: EndpointRecord | None) -> View:
