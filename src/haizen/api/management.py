@@ -121,12 +121,12 @@ class Management:
         return {"keys": keys.list_keys(self._control.store)}
 
     async def _create_key(self, call: HttpCall) -> Any:
-        created = keys.create_key(self._control.store, await _read(call, NewKey))
+        created = await keys.create_key(self._control.store, await _read(call, NewKey))
         self._control.keys.refresh()
         return created
 
     async def _revoke_key(self, call: HttpCall) -> Any:
-        revoked = keys.revoke_key(self._control.store, call.parts["name"])
+        revoked = await keys.revoke_key(self._control.store, call.parts["name"])
         self._control.keys.refresh()
         return revoked
 
@@ -144,10 +144,10 @@ class Management:
         return job_view(await self._jobs.cancel(call.parts["id"]))
 
     async def _resume_job(self, call: HttpCall) -> Any:
-        return job_view(self._jobs.resume(call.parts["id"]))
+        return job_view(await self._jobs.resume(call.parts["id"]))
 
     async def _delete_job(self, call: HttpCall) -> Any:
-        self._jobs.delete(call.parts["id"])
+        await self._jobs.delete(call.parts["id"])
         return {"id": call.parts["id"]}
 
     async def _list_devices(self, call: HttpCall) -> Any:

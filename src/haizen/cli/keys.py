@@ -1,16 +1,21 @@
 """create, list and revoke keys"""
 
 import argparse
-import functools
 import os
 import re
 import time
-from typing import Any
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from haizen.cli.options import number
 from haizen.cli.remote import Json, client_for, moment, show, table
+from haizen.cli.state import add_state_argument, state_of
 from haizen.core.errors import SetupError
 
+if TYPE_CHECKING:
+    from haizen.serving.state import State
+
+T = TypeVar("T")
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
@@ -24,6 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("action", choices=("create", "list", "revoke"), nargs="?", default="list")
     parser.add_argument("name", nargs="?", metavar="NAME", help="the key's own name")
     parser.add_argument("--server", metavar="URL", help="(default: HAIZEN_SERVER, or this machine's state)")
+    add_state_argument(parser, "the state is in")
     parser.add_argument("--json", action="store_true", help="print the answer as JSON")
     group = parser.add_argument_group("a new key (default: it predicts on every endpoint)")
     group.add_argument("--manage", action="store_true", help="it may do anything, and so run any code")
@@ -34,34 +40,63 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-class _OnThisMachine:
+class _InTheState:
     """The state is written directly, so that the first key needs neither a server nor a key."""
 
-    def __init__(self) -> None:
-        from haizen.serving import keys
-        from haizen.serving.store import Store
+    def __init__(self, url: str | None) -> None:
+        self._url = url
 
-        self._keys, self._store = keys, Store()
-        self.keys = functools.partial(keys.list_keys, self._store)
+    def keys(self) -> list[Json]:
+        from haizen.serving.keys import list_keys
+
+        async def listed(store: "State") -> list[Json]:
+            return list_keys(store)
+
+        return self._on_the_state(listed)
 
     def create_key(self, name: str, **wish: Any) -> Json:
         from haizen.core import strict
         from haizen.core.specs import NewKey
+        from haizen.serving.keys import create_key
 
-        return self._seen(self._keys.create_key(self._store, strict.convert({"name": name, **wish}, NewKey)))
+        new = strict.convert({"name": name, **wish}, NewKey)
+        return self._seen(self._on_the_state(lambda store: create_key(store, new)))
 
     def revoke_key(self, name: str) -> Json:
-        return self._seen(self._keys.revoke_key(self._store, name))
+        from haizen.serving.keys import revoke_key
+
+        return self._seen(self._on_the_state(lambda store: revoke_key(store, name)))
+
+    def _on_the_state(self, work: Callable[["State"], Awaitable[T]]) -> T:
+        import asyncio
+
+        from haizen.serving.store import opened_state
+
+        async def run() -> T:
+            async with opened_state(self._url) as store:
+                return await work(store)
+
+        return asyncio.run(run())
 
     def _seen(self, key: Json) -> Json:
-        time.sleep(self._keys.REFRESH_SECONDS)  # By then no running server goes by what it read before.
+        """After this, no server that reaches the state goes by what it read before."""
+        from haizen.serving.keys import REFRESH_SECONDS
+
+        time.sleep(REFRESH_SECONDS)
+        if self._url:
+            from haizen.serving.shared.store import POLL_SECONDS
+
+            time.sleep(POLL_SECONDS)
         return key
 
 
 def run(arguments: argparse.Namespace) -> int:
     from haizen.host.quiet import say
 
-    keys = client_for(arguments) if arguments.server or os.environ.get("HAIZEN_SERVER") else _OnThisMachine()
+    if arguments.server and arguments.state:
+        raise SetupError("give --server or --state, and not both")
+    asks_a_server = arguments.server or (os.environ.get("HAIZEN_SERVER") and not arguments.state)
+    keys = client_for(arguments) if asks_a_server else _InTheState(state_of(arguments))
     if arguments.action == "list":
         listed = keys.keys()
         return show(arguments, listed, lambda: _table(listed))

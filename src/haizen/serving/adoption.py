@@ -38,9 +38,12 @@ class Adoptions:
             del self.pending[name]  # It has been loaded again, or unloaded.
         if not self._needs_one(name):
             return
-        order, is_unchanged = await self._models.running(name)
+        try:
+            order, is_unchanged = await self._models.running(name)
+        except KeyError:  # It has been handed over meanwhile.
+            return
         spec, deployment = Spec.of(order, self._models.scaling), self._server.endpoint(name).deployment
-        now = await asyncio.to_thread(declared, Spec.of(order), [Spec.of(order)])
+        now = await asyncio.to_thread(declared, Spec.of(order), [Spec.of(order)], self._shelf.is_shared)
         model = (
             await self._shelf.keep(name, spec) if is_unchanged else Kept(f"lost {time.time()}", spec, None)
         )

@@ -12,20 +12,24 @@ from haizen.serving.records import JobRecord, Labels
 from haizen.serving.rollouts import Rollouts
 from haizen.serving.server import Server
 from haizen.serving.shelf import Shelf
-from haizen.serving.store import Store
+from haizen.serving.state import State
 from haizen.sources.kinds import default_name
 
 T = TypeVar("T")
 
 
 class Control:
-    def __init__(self, server: Server, store: Store, keys: Keys, models: Models) -> None:
+    def __init__(self, server: Server, store: State, keys: Keys, models: Models) -> None:
         self.server, self.store, self.keys, self.models = server, store, keys, models
-        self._shelf = Shelf(store, models)
+        self._shelf, self.jobs = self._parts()
         self.rollouts = Rollouts(server, store, self._shelf, models)
-        self.jobs = Jobs(server, store, self._shelf, models)
-        # A platform's changes that were accepted and are not finished. Each is called once the state is ours.
+        # For a platform's changes that were accepted and are not finished. Each is called once the state is
+        # ours, and again and again if other fronts share it.
         self.resumers: list[Callable[[], None]] = []
+
+    def _parts(self) -> tuple[Shelf, Jobs]:
+        shelf = Shelf(self.store, self.models)
+        return shelf, Jobs(self.server, self.store, shelf, self.models)
 
     def take_over(self) -> Awaitable[None]:
         """Takes the stored state at once. The result is done when its endpoints have started."""
@@ -36,12 +40,18 @@ class Control:
 
         async def restore() -> None:
             for name in names:
-                await self.rollouts.restore(name)
-            self.jobs.go_on()
-            for resume in self.resumers:
-                resume()
+                await self._restore(name)
+            self._resume()
 
         return self.server.in_the_background(restore())
+
+    async def _restore(self, name: str) -> None:
+        await self.rollouts.restore(name)
+
+    def _resume(self) -> None:
+        self.jobs.go_on()
+        for resume in self.resumers:
+            resume()
 
     def own_the_state(self) -> None:
         """A server that only runs its command line leaves the state to others, until it is asked for more."""
@@ -52,6 +62,7 @@ class Control:
         """It goes on to its end even if the caller leaves."""
 
         async def run() -> T:
+            await self.store.refresh()
             return await work()
 
         self.own_the_state()
@@ -67,11 +78,12 @@ class Control:
         options = BatchOptions(**{name: getattr(wish, name) for name in BatchOptions.__struct_fields__})
         if wish.model:
             wish.model.order("the job"), wish.model.scaling()
-            return self.jobs.create(default_name(wish.model.source), wish.model, options, layout, labels, id_)
+            name = default_name(wish.model.source)
+            return await self.jobs.create(name, wish.model, options, layout, labels, id_)
         await self.rollouts.adopt(wish.endpoint)
         record = self.rollouts.record(wish.endpoint)
         if not wish.version and not record.traffic.serving:
             raise BadInput(f"{record.name} has no version that serves")
         weights = record.traffic.weights
         version = record.version(wish.version or str(max(weights, key=weights.__getitem__)))
-        return self.jobs.create(record.name, version.model, options, layout, labels, id_)
+        return await self.jobs.create(record.name, version.model, options, layout, labels, id_)

@@ -2,8 +2,10 @@
 
 import asyncio
 import dataclasses
+import functools
 import secrets
 import time
+from collections.abc import Callable
 
 import msgspec
 from msgspec.structs import replace
@@ -18,11 +20,12 @@ from haizen.serving.models import Models
 from haizen.serving.records import JobRecord, JobState, Kept, Labels
 from haizen.serving.server import Server
 from haizen.serving.shelf import Shelf
-from haizen.serving.store import Store
+from haizen.serving.state import State, StateUnavailable
 
 KIND = "job"
 # A worker this nice gets about a tenth of a core that others want, and so may take ten times as long.
 _NICENESS = _SLOWDOWN = 10
+_RETRY_SECONDS = 0.5
 
 
 def _identity(model: Kept) -> str:
@@ -31,11 +34,18 @@ def _identity(model: Kept) -> str:
     return model.id if is_remote else cache_key(msgspec.json.encode(model.spec), model.fingerprint)
 
 
+def _ended(job: JobRecord, state: JobState, error: str) -> JobRecord:
+    return job if job.is_over else replace(job, state=state, error=error, ended=time.time())
+
+
 class Jobs:
-    def __init__(self, server: Server, store: Store, shelf: Shelf, models: Models) -> None:
+    def __init__(self, server: Server, store: State, shelf: Shelf, models: Models) -> None:
         self._server, self._store, self._shelf, self._models = server, store, shelf, models
         self.records: dict[str, JobRecord] = {}
-        self._running: tuple[str, asyncio.Task[None]] | None = None
+        self._task: asyncio.Task[bool] | None = None
+        self._running = ""  # The job that the task has marked as running.
+        self._progress: Progress | None = None  # Its last.
+        self._asked_here: set[str] = set()
         shelf.holders.append(lambda: [j.model.id for j in self.records.values() if j.state != "succeeded"])
 
     def read(self) -> None:
@@ -46,7 +56,7 @@ class Jobs:
             raise NotFound(f"there is no job {id_[:100]!r}")
         return self.records[id_]
 
-    def create(
+    async def create(
         self,
         name: str,
         model: Kept | Spec,
@@ -58,88 +68,154 @@ class Jobs:
         """A Spec is kept, and compiled, when the job's turn comes."""
         kept = model if isinstance(model, Kept) else Kept("", model, None)
         job = JobRecord(id_ or secrets.token_hex(6), name, kept, options, layout, labels or {})
-        if job.id in self.records:
-            raise Conflict(f"there is already a job {job.id!r}")
-        return self._queue(job)
 
-    def resume(self, id_: str) -> JobRecord:
-        if (job := self.record(id_)).state not in ("failed", "cancelled"):
-            raise Conflict(f"the job {id_} is {job.state}; only one that failed or was cancelled can resume")
-        return self._queue(replace(job, state="queued", error="", ended=None))
+        def new() -> JobRecord:
+            if job.id in self.records:
+                raise Conflict(f"there is already a job {job.id!r}")
+            return job
 
-    def _queue(self, job: JobRecord) -> JobRecord:
-        for other in self.records.values():
-            if not other.is_over and not job.layout and other.options.output == job.options.output:
-                raise Conflict(f"the job {other.id} is already writing {job.options.output}")
-        self._put(job)
+        return await self._queue(new)
+
+    async def resume(self, id_: str) -> JobRecord:
+        def again() -> JobRecord:
+            if (job := self.record(id_)).state not in ("failed", "cancelled"):
+                raise Conflict(
+                    f"the job {id_} is {job.state}; only one that failed or was cancelled can resume"
+                )
+            return replace(job, state="queued", error="", ended=None)
+
+        return await self._queue(again)
+
+    async def _queue(self, make: Callable[[], JobRecord]) -> JobRecord:
+        def with_its_output_free() -> JobRecord:
+            job = make()
+            for other in self.records.values():
+                if not other.is_over and not job.layout and other.options.output == job.options.output:
+                    raise Conflict(f"the job {other.id} is already writing {job.options.output}")
+            return job
+
+        await self._store.refresh()
+        job = await self._put(with_its_output_free)
+        self._asked_here.add(job.id)
         self.go_on()
         return job
 
     async def cancel(self, id_: str) -> JobRecord:
         """What it has written stays."""
-        if not (job := self.record(id_)).is_over:
-            self._put(replace(job, state="cancelled", ended=time.time()))
-            if self._running and self._running[0] == id_:
-                self._running[1].cancel()
-                await asyncio.wait([self._running[1]])
+        await self._store.refresh()
+        if not self.record(id_).is_over:
+            await self._put(lambda: _ended(self.record(id_), "cancelled", ""))
+            if task := self._stop(id_):
+                await asyncio.wait([task])
         return self.record(id_)
 
-    def delete(self, id_: str) -> None:
-        """Its output stays."""
-        if not (job := self.record(id_)).is_over:
-            raise Conflict(f"the job {id_} is {job.state}; cancel it first")
-        self._store.delete(KIND, id_)
-        del self.records[id_]
-        self._shelf.release()
+    def _stop(self, id_: str) -> "asyncio.Task[bool] | None":
+        if self._running != id_ or not self._task:
+            return None
+        self._running = ""
+        self._task.cancel()
+        return self._task
 
-    def _put(self, job: JobRecord) -> None:
-        self._store.put(KIND, job.id, job)
+    async def delete(self, id_: str) -> None:
+        """Its output stays."""
+        await self._store.refresh()
+        while (job := self.record(id_)).is_over:
+            if await self._store.swap(KIND, id_, None):
+                del self.records[id_]
+                self._asked_here.discard(id_)
+                self._shelf.release()
+                return
+        raise Conflict(f"the job {id_} is {job.state}; cancel it first")
+
+    async def _put(self, make: Callable[[], JobRecord]) -> JobRecord:
+        """`make` may run several times, each on the newest records."""
+        while not await self._store.swap(KIND, (job := make()).id, job):
+            pass
         self.records[job.id] = job
+        return job
 
     def go_on(self) -> None:
-        waiting = next((job for job in self.records.values() if not job.is_over), None)
-        if waiting and not self._running:
-            task = self._server.in_the_background(self._run(waiting.id))
-            self._running = waiting.id, task
-            task.add_done_callback(self._on_done)
+        if not self._task and not all(job.is_over for job in self.records.values()):
+            self._task = self._server.in_the_background(self._run_the_next())
+            self._task.add_done_callback(self._on_done)
 
-    def _on_done(self, task: "asyncio.Task[None]") -> None:
-        self._running = None
-        if not self._server.is_stopping:
+    def _on_done(self, task: "asyncio.Task[bool]") -> None:
+        self._task = None
+        if not self._server.is_stopping and (task.cancelled() or task.result()):
             self.go_on()
+
+    async def _run_the_next(self) -> bool:
+        """Returns whether there was one for this front."""
+        for job in [job for job in self.records.values() if not job.is_over]:
+            run = functools.partial(self._run, job.id)
+            if await self._is_for_this_front(job) and await self._store.alone(f"job {job.id}", run):
+                return True
+        return False
+
+    async def _is_for_this_front(self, job: JobRecord) -> bool:
+        return True
 
     async def _run(self, id_: str) -> None:
         """If the server stops, the record stays as it is, and so the job resumes at the next start."""
-        try:
-            self._put(replace(self.records[id_], state="running"))
-            await self._work(id_)
-        except Exception as error:
-            self._end(id_, "failed", str(error) if isinstance(error, HaizenError) else repr(error))
-        else:
-            self._end(id_, "succeeded", "")
 
-    def _end(self, id_: str, state: JobState, error: str) -> None:
-        self.records[id_] = job = replace(self.records[id_], state=state, error=error, ended=time.time())
-        say(f"job {id_} {state}: {error or f'{job.done:,} done, {job.failed:,} bad'}")
+        def marked() -> JobRecord:
+            return job if (job := self.record(id_)).is_over else replace(job, state="running")
+
+        self._progress = None
         try:
-            self._put(job)
-        except HaizenError as problem:
-            say(f"warning: job {id_}: {problem}")
+            if (await self._put(marked)).is_over:
+                return
+            self._running = id_
+            await self._work(id_)
+        except StateUnavailable:
+            raise
+        except Exception as error:
+            await self._end(id_, "failed", str(error) if isinstance(error, HaizenError) else repr(error))
         else:
-            self._shelf.release()
+            await self._end(id_, "succeeded", "")
+        finally:
+            self._running = ""
+
+    def _with_its_progress(self, id_: str) -> JobRecord:
+        job, now = self.record(id_), self._progress
+        return replace(job, done=now.done, failed=now.failed, total=now.total) if now else job
+
+    async def _end(self, id_: str, state: JobState, error: str) -> None:
+        def ended() -> JobRecord:
+            return _ended(self._with_its_progress(id_), state, error)
+
+        if id_ not in self.records:  # Another front has deleted it.
+            return
+        job = ended()
+        say(f"job {id_} {state}: {error or f'{job.done:,} done, {job.failed:,} bad'}")
+        while True:
+            try:
+                await self._put(ended)
+            except StateUnavailable:  # Until its lease ends, or it would run again for nothing.
+                await asyncio.sleep(_RETRY_SECONDS)
+                continue
+            except HaizenError as problem:
+                self.records[id_] = job
+                say(f"warning: job {id_}: {problem}")
+            else:
+                self._shelf.release()
+            return
 
     async def _work(self, id_: str) -> None:
         job, server = self.records[id_], self._server
         if not job.model.id:
             kept = await self._shelf.keep(job.name, job.model.spec)
             try:
-                self._put(job := replace(self.records[id_], model=kept))
+                job = await self._put(lambda: replace(self.record(id_), model=kept))
             finally:
                 self._shelf.release([kept.id])
 
         def on_progress(now: Progress) -> None:
-            self.records[id_] = replace(self.records[id_], done=now.done, failed=now.failed, total=now.total)
+            self._progress = now
+            if id_ in self.records:
+                self.records[id_] = self._with_its_progress(id_)
 
+        await self._shelf.fetch(job.model)
         private = server.private(
             dataclasses.replace(server.limits, hang_timeout=server.limits.hang_timeout * _SLOWDOWN)
         )

@@ -14,7 +14,7 @@ from haizen.core.errors import BadInput, Conflict, Forbidden, HaizenError, NotFo
 from haizen.core.specs import NewKey, checked_name
 from haizen.core.strict import hint
 from haizen.host.quiet import say
-from haizen.serving.store import Store
+from haizen.serving.state import State
 
 VARIABLE = "HAIZEN_API_KEY"
 REFRESH_SECONDS = 0.1
@@ -61,12 +61,10 @@ def _sealed(signer: bytes, access_id: bytes) -> bytes:
     return bytes(a ^ b for a, b in zip(signer, _digest(b"seal", access_id), strict=True))
 
 
-def create_key(store: Store, wish: NewKey) -> dict[str, Any]:
+async def create_key(store: State, wish: NewKey) -> dict[str, Any]:
     checked_name(wish.name, "a key")
     if wish.manage and wish.endpoints:
         raise BadInput("a key that manages can load any code, so it cannot be limited to some endpoints")
-    if (earlier := store.get(_KIND, wish.name, Key)) and earlier.state == "active":
-        raise Conflict(f"there is already a key named {wish.name!r}; revoke it, or choose another name")
     secret = f"hz_{secrets.token_hex(32)}".encode()
     access_id = f"HZ{secrets.token_hex(16).upper()}".encode()
     key = Key(
@@ -80,27 +78,38 @@ def create_key(store: Store, wish: NewKey) -> dict[str, Any]:
         wish.expires_in and time.time() + wish.expires_in,
         wish.rate,
     )
-    store.put(_KIND, wish.name, key)
+
+    def in_place_of(earlier: Key | None) -> Key:
+        if earlier and earlier.state == "active":
+            raise Conflict(f"there is already a key named {wish.name!r}; revoke it, or choose another name")
+        return key
+
+    await store.update(_KIND, wish.name, Key, in_place_of)
     return key.shown() | {"key": secret.decode(), "aws_access_key_id": access_id.decode()}
 
 
-def list_keys(store: Store) -> list[dict[str, Any]]:
+def list_keys(store: State) -> list[dict[str, Any]]:
     return [key.shown() for key in store.all(_KIND, Key).values()]
 
 
-def revoke_key(store: Store, name: str) -> dict[str, Any]:
+async def revoke_key(store: State, name: str) -> dict[str, Any]:
     """Its record stays, so that revoking the last key does not open the server."""
-    keys = store.all(_KIND, Key)
-    if name not in keys:
-        raise NotFound(f"there is no key named {name[:100]!r}; {hint(name, keys, 'keys')}")
-    store.put(_KIND, name, key := replace(keys[name], is_revoked=True))
+
+    def revoked(key: Key | None) -> Key:
+        if key is None:
+            known = store.all(_KIND, Key)
+            raise NotFound(f"there is no key named {name[:100]!r}; {hint(name, known, 'keys')}")
+        return replace(key, is_revoked=True)
+
+    key = await store.update(_KIND, name, Key, revoked)
+    assert key
     return key.shown()
 
 
 class Keys:
     """The one check of every listener under `haizen serve`."""
 
-    def __init__(self, store: Store, guards_predictions: bool | None = None) -> None:
+    def __init__(self, store: State, guards_predictions: bool | None = None) -> None:
         """None guards predictions once a key has been created."""
         self._store, self._guards_predictions = store, guards_predictions
         self._given = os.environb.pop(VARIABLE.encode(), b"").strip()  # Workers have no use for it.

@@ -24,7 +24,10 @@ class Models(Protocol):
     ) -> None: ...
 
     async def running(self, name: str) -> tuple[CompileOrder, bool]:
-        """Its order, and whether its files are unchanged. Raises if it is not one model of one version."""
+        """Its order, and whether its files are unchanged.
+
+        Raises Conflict if it is not one model of one version, and KeyError once it has been handed over.
+        """
         ...
 
     def hand_over(self, name: str) -> None: ...

@@ -138,3 +138,12 @@ class JobRecord(Struct, frozen=True):
     @property
     def is_over(self) -> bool:
         return self.state not in ("queued", "running")
+
+
+def copies_of(record: object) -> list[str]:
+    """The ids of the kept models that a record of any kind needs."""
+    if isinstance(record, EndpointRecord):
+        return [each.model.id for each in record.versions if each.model.copy]
+    if isinstance(record, JobRecord) and record.model.copy and record.state != "succeeded":
+        return [record.model.id]
+    return []

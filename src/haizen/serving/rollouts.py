@@ -1,20 +1,20 @@
 """Change the stored endpoints, and keep the live ones in step.
 
-A change warms what it needs, and only then stores and routes, with no `await` between the two. So no change
-waits for another, a failed one leaves nothing, and one that was acknowledged is on the disk.
+A change warms what it needs, and only then swaps the record and routes. If the record has changed meanwhile,
+it is edited again. So no change waits for another, a failed one leaves nothing, and one that was acknowledged
+is on the disk.
 """
 
 import asyncio
 import contextlib
-import functools
 import itertools
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import Callable, Mapping
 
 import msgspec
 from msgspec.structs import replace
 
-from haizen.core.errors import BadInput, Conflict, HaizenError, NotFound, SetupError
+from haizen.core.errors import BadInput, Conflict, HaizenError, NotFound
 from haizen.core.specs import Declaration, NewVersion, Spec, Version, checked_name
 from haizen.core.strict import hint
 from haizen.host.quiet import say
@@ -23,12 +23,11 @@ from haizen.serving.adoption import Adoptions
 from haizen.serving.declared import declared, has_followed, refreshed
 from haizen.serving.deployment import Deployment
 from haizen.serving.models import Models
-from haizen.serving.records import EndpointRecord, Kept, Traffic
-from haizen.serving.routing import route
+from haizen.serving.records import EndpointRecord, Kept
+from haizen.serving.running import Running
 from haizen.serving.server import Server
 from haizen.serving.shelf import Shelf
-from haizen.serving.store import Store
-from haizen.sources.changes import fingerprint_of
+from haizen.serving.state import CopyIsGone, State
 
 KIND = "endpoint"
 _RETRY_SECONDS = 5.0
@@ -38,59 +37,66 @@ Edit = Callable[[EndpointRecord], EndpointRecord]
 
 
 class Rollouts:
-    def __init__(self, server: Server, store: Store, shelf: Shelf, models: Models) -> None:
+    def __init__(self, server: Server, store: State, shelf: Shelf, models: Models) -> None:
         self.server, self.store, self._shelf, self._models = server, store, shelf, models
         self.records: dict[str, EndpointRecord] = {}
-        self.failures: dict[str, str] = {}  # By a kept model's id: why it did not start after a restart.
-        self._adoptions = Adoptions(server, shelf, models)
-        self.adopt = self._adoptions.adopt
+        self.running = Running(server, shelf, models, self._roll_back)
+        self.failures = self.running.failures
+        self.adoptions = Adoptions(server, shelf, models)
+        self.adopt = self.adoptions.adopt
         self.awaits_every_one = True  # For readiness, even a stored endpoint that would not start.
         self._tickets = itertools.count()
         self._last_ticket: dict[str, int] = {}  # Of each endpoint's last deploy or undeploy to take effect.
-        self._running: dict[tuple[str, int], Deployment] = {}
-        self._ending: list[str] = []  # Kept models that are still draining.
         self._rolling_back: set[str] = set()
         shelf.holders.append(self._kept_ids)
 
     def _kept_ids(self) -> list[str]:
-        records = (*self.records.values(), *self._adoptions.records())
-        return [*self._ending, *(each.model.id for record in records for each in record.versions)]
+        records = (*self.records.values(), *self.adoptions.records())
+        return [each.model.id for record in records for each in record.versions]
 
     def read(self) -> list[str]:
         """Takes on the stored endpoints, which answer 503 until each of the names returned is `restore`d."""
         for name, record in self.store.all(KIND, EndpointRecord).items():
             if name in self.server.endpoints:
-                self._adoptions.shadowed[name] = record
+                self.adoptions.shadowed[name] = record
                 say(f"warning: the stored endpoint {name} is not served, since the command line has its name")
-                continue
-            self.records[name] = record
-            self.server.stored.add(name)
-            if record.traffic.serving:
-                self.server.add(name)
+            else:
+                self.take_on(record, is_awaited=True)
         return list(self.records)
+
+    def take_on(self, record: EndpointRecord, is_awaited: bool) -> None:
+        """One that is stored already. Nothing starts, and no traffic moves."""
+        self.records[record.name] = record
+        self.server.stored.add(record.name)
+        if record.traffic.serving and record.name not in self.server.endpoints:
+            self.server.add(record.name).is_awaited = is_awaited
 
     async def restore(self, name: str) -> None:
         """A version that will not start is passed over, so that a later change can still mend it."""
-        async with self._warming() as warm:
-            while (record := self.records.get(name)) and (missing := self._missing(record, warm, True)):
-                model = record.numbered(missing[0]).model
+        async with self.running.warming() as warm:
+            while (record := self.records.get(name)) and (
+                missing := self.running.missing(record, warm, True)
+            ):
+                version = missing[0]
                 try:
-                    warm[model.id] = await self._start(name, model, missing[0])
+                    warm[version.model.id] = await self.running.start(name, version)
                 except HaizenError as error:
-                    self.failures[model.id] = str(error)
-                    self._say(name, f"warning: version {missing[0]} is passed over: {error}")
+                    self.failures[version.model.id] = str(error)
+                    self.say(name, f"warning: version {version.number} is passed over: {error}")
             if record:
-                self._follow(record, record, warm)
+                self.running.follow(record, warm)
+                if self.running.is_stuck(record) and (endpoint := self.server.endpoints.get(name)):
+                    endpoint.is_awaited = self.awaits_every_one  # It goes on answering 503.
 
     def record(self, name: str) -> EndpointRecord:
         if name in self.records:
             return self.records[name]
-        if adopted := self._adoptions.pending.get(name):
+        if adopted := self.adoptions.pending.get(name):
             return adopted.record
         raise self._unknown(name)
 
     def _record_or_new(self, name: str) -> EndpointRecord:
-        is_known = name in self.records or name in self._adoptions.pending
+        is_known = name in self.records or name in self.adoptions.pending
         return self.record(name) if is_known else EndpointRecord(checked_name(name))
 
     def _unknown(self, name: str) -> NotFound:
@@ -103,10 +109,11 @@ class Rollouts:
         return name in self.records or name in self.server.endpoints
 
     def deployment(self, name: str, number: int) -> Deployment | None:
-        adopted = self._adoptions.pending.get(name)
+        adopted = self.adoptions.pending.get(name)
         if adopted and adopted.record.last_number == number:
             return adopted.deployment
-        return self._running.get((name, number))
+        versions = self.records[name].versions if name in self.records else ()
+        return next((self.running.deployment(name, each) for each in versions if each.number == number), None)
 
     async def deploy(self, name: str, wish: NewVersion) -> EndpointRecord:
         def edit(model: Kept, record: EndpointRecord) -> EndpointRecord:
@@ -128,12 +135,10 @@ class Rollouts:
             raise BadInput(f"{name} has versions, so each model's settings belong under its own version")
         wishes = declaration.versions or {"": Version(**msgspec.structs.asdict(declaration.alone()))}
         specs = {alias: wish.alone() for alias, wish in wishes.items()}
-        marks = {
-            k: await asyncio.to_thread(fingerprint_of, spec.order(name), True) for k, spec in specs.items()
-        }
-        now = await asyncio.to_thread(declared, declaration, specs.values())
+        marks = {alias: await self._shelf.fingerprint(name, spec) for alias, spec in specs.items()}
+        now = await asyncio.to_thread(declared, declaration, specs.values(), self.store.is_shared)
         if only_if_changed and has_followed(self.records.get(name), now):
-            self._say(name, "its declaration is unchanged, so it is served as it was last deployed")
+            self.say(name, "its declaration is unchanged, so it is served as it was last deployed")
             return self.records[name]
         await self.adopt(name)
         before = self._record_or_new(name)
@@ -146,6 +151,10 @@ class Rollouts:
         }
 
         def edit(kept: Mapping[str, Kept], record: EndpointRecord) -> EndpointRecord:
+            if only_if_changed and has_followed(
+                record, now
+            ):  # Another front has started with the same words.
+                return record
             versions = {alias: (kept[alias], wish) for alias, wish in wishes.items()}
             return then(replace(changes.as_declared(record, versions, declaration.sticky), declared=now))
 
@@ -179,146 +188,94 @@ class Rollouts:
                 try:
                     kept[alias] = await self._shelf.keep(name, specs[alias])
                 except HaizenError as error:
-                    self._say(name, f"a deploy failed: {error}")
+                    self.say(name, f"a deploy failed: {error}")
                     raise
                 held.callback(self._shelf.release, [kept[alias].id])
             return await self.change(name, edit_in_turn, ticket)
 
-    def _put(self, record: EndpointRecord) -> None:
+    async def _swap(self, record: EndpointRecord) -> bool:
         name = record.name
-        adopted = self._adoptions.pending.get(name)
+        adopted = self.adoptions.pending.get(name)
         if adopted and adopted.deployment.is_retired:
             raise Conflict(f"{name} was loaded again or unloaded meanwhile; try again")
-        self.store.put(KIND, name, record)
-        if adopted:
-            self._running[name, adopted.record.last_number] = adopted.deployment
-            self._adoptions.complete(name)
+        try:
+            if not await self.store.swap(KIND, name, record):
+                return False
+        except CopyIsGone:
+            self.adoptions.pending.pop(name, None)  # The next try makes another.
+            raise
+        if adopted and self.adoptions.pending.get(name) is adopted and not adopted.deployment.is_retired:
+            self.running.take(name, adopted.record.versions[-1].model.id, adopted.deployment)
+            self.adoptions.complete(name)
         self.records[name] = record
         self.server.stored.add(name)
+        return True
 
     async def change(self, name: str, edit: Edit, ticket: int | None = None) -> EndpointRecord:
         """Only a deploy, which has a ticket, may create the endpoint."""
         await self.adopt(name)
-        followed = self._record_or_new(name).declared
-        files = followed and await asyncio.to_thread(refreshed, followed)
-        async with self._warming() as warm:
+        files = followed = self._record_or_new(name).declared
+        if followed and not self.store.is_shared:  # Among several fronts, this one may not have the files.
+            files = await asyncio.to_thread(refreshed, followed)
+        async with self.running.warming() as warm:
             while True:
                 before = self.record(name) if ticket is None else self._record_or_new(name)
                 after = edit(before)
-                if not (missing := self._missing(after, warm, after.traffic == before.traffic)):
+                adopted = self.adoptions.pending.get(name)
+                at_hand = [*warm, *([adopted.record.versions[-1].model.id] if adopted else [])]
+                if missing := self.running.missing(after, at_hand, after.traffic == before.traffic):
+                    try:
+                        warm[missing[0].model.id] = await self.running.start(name, missing[0])
+                    except HaizenError as error:
+                        self.say(name, f"nothing was changed: {error}")
+                        raise
+                    continue
+                now_declared = files if after.declared == followed else after.declared
+                if await self._swap(after := replace(after, changed=time.time(), declared=now_declared)):
                     break
-                model = after.numbered(missing[0]).model
-                try:
-                    warm[model.id] = await self._start(name, model, missing[0])
-                except HaizenError as error:
-                    self._say(name, f"nothing was changed: {error}")
-                    raise
-            after = replace(
-                after, changed=time.time(), declared=files if after.declared == followed else after.declared
-            )
-            self._put(after)
             if ticket is not None:
                 self._last_ticket[name] = ticket
-            self._follow(before, after, warm)
+            self.running.follow(after, warm)
         if after.traffic != before.traffic:
-            self._say(name, _described(after.traffic))
+            self.say_the_traffic(after)
         return after
 
-    def relabel(self, name: str, edit: Edit) -> EndpointRecord:
+    async def relabel(self, name: str, edit: Edit) -> EndpointRecord:
         """For a change that starts and stops nothing. It makes an empty endpoint if there is none."""
-        self._put(record := replace(edit(self._record_or_new(name)), changed=time.time()))
+        while not await self._swap(record := replace(edit(self._record_or_new(name)), changed=time.time())):
+            pass
         return record
 
     async def undeploy(self, name: str) -> None:
         """Its requests are answered first."""
         if not self.exists(name):
             raise self._unknown(name)
-        if name in self.records or name in self._adoptions.shadowed:
-            self.store.delete(KIND, name)
-        self._adoptions.forget(name)
-        self._last_ticket[name] = next(self._tickets)
-        if name not in self.records:
+        if name in self.records or name in self.adoptions.shadowed:
+            await self.store.remove(KIND, name)
+        self.adoptions.forget(name)
+        is_stored, ending = name in self.records, self.drop(name)
+        if not is_stored:
             await self._models.undeploy(name)
             return
-        ending = self._follow(self.records[name], EndpointRecord(name), {})
-        del self.records[name]
-        self.server.stored.discard(name)
-        self._say(name, "undeployed")
         await asyncio.gather(*ending)
         self._shelf.release()
 
-    @contextlib.asynccontextmanager
-    async def _warming(self) -> AsyncIterator[dict[str, Deployment]]:
-        """Deployments by their kept model's id. Those that are left in it are ended."""
-        warm: dict[str, Deployment] = {}
-        try:
-            yield warm
-        finally:
-            await asyncio.gather(*map(self.server.discard, warm.values()))
-
-    def _missing(
-        self, record: EndpointRecord, warm: Mapping[str, Deployment], passes_over: bool
-    ) -> list[int]:
-        idle = {record.numbered(n).model.id for n, weight in record.traffic.weights.items() if not weight}
-        at_hand = {*warm, *(self.failures if passes_over else idle & self.failures.keys())}
-        return [
-            number
-            for number in record.traffic.running
-            if not self.deployment(record.name, number) and record.numbered(number).model.id not in at_hand
-        ]
-
-    async def _start(self, name: str, model: Kept, number: int) -> Deployment:
-        order, deployment = model.order(name, self._shelf.folder), self.server.detached(name)
-        deployment.pin_version(str(number))
-        try:
-            await self._models.start_one(order, deployment, model.spec.scaling(self._models.scaling))
-        except BaseException as error:
-            await self.server.discard(deployment)
-            if isinstance(error, SetupError | OSError):
-                text = self.server.scratch.renamed(str(error), order.source)
-                raise SetupError(text.replace(order.source, model.spec.source or "its folder")) from None
-            raise
-        self.failures.pop(model.id, None)
-        return deployment
-
-    def _follow(
-        self, before: EndpointRecord, record: EndpointRecord, warm: dict[str, Deployment]
-    ) -> "list[asyncio.Task[None]]":
-        """Returns the draining of what it stopped."""
-        name, server = record.name, self.server
-        for number in record.traffic.running:
-            if (name, number) not in self._running and (
-                new := warm.pop(record.numbered(number).model.id, None)
-            ):
-                new.pin_version(str(number))
-                self._running[name, number] = new
-                server.attach(new)
-        for key in [key for key in self._running if key[0] == name and key[1] not in record.traffic.running]:
-            del self._running[key]
-        running = {number: each for (owner, number), each in self._running.items() if owner == name}
-        if (endpoint := server.endpoints.get(name)) is None:
+    def drop(self, name: str) -> "list[asyncio.Task[None]]":
+        """One that is no longer stored, and any deploy on its way to it. Returns the draining."""
+        self._last_ticket[name] = next(self._tickets)
+        if not self.records.pop(name, None):
             return []
-        if running.keys() & set(record.traffic.serving):
-            route(endpoint, record, running, functools.partial(self._roll_back, name))
-        elif record.traffic.serving:
-            endpoint.is_awaited = self.awaits_every_one
-            return []  # None of them started, so it goes on answering 503.
-        held = [each.model.id for each in before.versions]
-        stopped = [each for each in endpoint.deployments if each not in running.values()]
-        self._ending += held * len(stopped)
-        return [server.in_the_background(self._holding(held, server.remove(each))) for each in stopped]
-
-    async def _holding(self, ids: list[str], draining: Awaitable[None]) -> None:
-        try:
-            await draining
-        finally:
-            for each in ids:
-                self._ending.remove(each)
-        self._shelf.release()
+        ending = self.running.end(name)
+        self.server.stored.discard(name)
+        self.say(name, "undeployed")
+        return ending
 
     def _roll_back(self, name: str, number: int, why: str) -> None:
+        def is_on_trial(record: EndpointRecord | None) -> bool:
+            return bool(record and record.traffic.canary and record.traffic.canary.version == number)
+
         def edit(record: EndpointRecord) -> EndpointRecord:
-            if not record.traffic.canary or record.traffic.canary.version != number:
+            if not is_on_trial(record):
                 return record
             return replace(
                 changes.withdrawn(record, number), note=f"version {number} rolled itself back: {why}"
@@ -326,28 +283,28 @@ class Rollouts:
 
         async def roll_back() -> None:
             try:
-                self._say(name, f"version {number} is rolling itself back: {why}")
+                self.say(name, f"version {number} is rolling itself back: {why}")
                 await self.change(name, edit)
             except HaizenError as error:
                 note = f"version {number} could not roll itself back: {error}"
-                self._say(name, f"warning: {note}")
+                self.say(name, f"warning: {note}")
                 if name in self.records:
                     self.records[name] = replace(self.records[name], note=note)
                 await asyncio.sleep(_RETRY_SECONDS)
             finally:
                 self._rolling_back.discard(name)
 
-        if name not in self._rolling_back:
+        if name not in self._rolling_back and is_on_trial(self.records.get(name)):
             self._rolling_back.add(name)
             self.server.in_the_background(roll_back())
 
-    def _say(self, name: str, message: str) -> None:
+    def say(self, name: str, message: str) -> None:
         self.server.logs.open(name)  # The endpoint itself may not exist.
         say(f"warning: {name}: {message[9:]}" if message.startswith("warning: ") else f"{name}: {message}")
 
-
-def _described(traffic: Traffic) -> str:
-    parts = [f"{weight:g}% to version {number}" for number, weight in traffic.weights.items()]
-    if traffic.shadow:
-        parts.append(f"a copy of {traffic.shadow.percent:g}% to version {traffic.shadow.version}")
-    return f"traffic: {', '.join(parts) or 'none'}"
+    def say_the_traffic(self, record: EndpointRecord) -> None:
+        traffic = record.traffic
+        parts = [f"{weight:g}% to version {number}" for number, weight in traffic.weights.items()]
+        if traffic.shadow:
+            parts.append(f"a copy of {traffic.shadow.percent:g}% to version {traffic.shadow.version}")
+        self.say(record.name, f"traffic: {', '.join(parts) or 'none'}")

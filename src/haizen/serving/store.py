@@ -7,15 +7,17 @@ migration for anything else.
 import contextlib
 import errno
 import fcntl
+import importlib.util
 import os
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from typing import TypeVar
 
 import msgspec
 
-from haizen.core.errors import Conflict, SetupError, StorageFull
+from haizen.core.errors import Conflict, MissingExtra, SetupError, StorageFull
 from haizen.host.files import home_folder
+from haizen.serving.state import State
 
 T = TypeVar("T")
 
@@ -26,7 +28,21 @@ MIGRATIONS: list[tuple[str, ...]] = [
 _BUSY_SECONDS = 5
 
 
-class Store:
+@contextlib.asynccontextmanager
+async def opened_state(url: str | None) -> AsyncIterator[State]:
+    """The shared one at that URL, or else this machine's."""
+    if url is None:
+        yield Store()
+        return
+    if not importlib.util.find_spec("psycopg"):
+        raise MissingExtra("a shared state", "postgres")
+    from haizen.serving.shared.store import connected
+
+    async with connected(url) as store:
+        yield store
+
+
+class Store(State):
     """A write is on the disk when it returns. Nothing is created until the first one."""
 
     def __init__(self) -> None:
@@ -86,7 +102,6 @@ class Store:
         return self._connection is not None or os.path.exists(self.path)  # noqa: PTH110 (it never raises)
 
     def all(self, kind: str, form: type[T]) -> dict[str, T]:
-        """In the order in which they were first written."""
         with self.explained("read"):
             query = "SELECT name, body FROM records WHERE kind = ? ORDER BY rowid"
             rows = self._open().execute(query, (kind,)) if self._exists else ()
@@ -97,6 +112,26 @@ class Store:
             query = "SELECT body FROM records WHERE kind = ? AND name = ?"
             row = self._open().execute(query, (kind, name)).fetchone() if self._exists else None
             return msgspec.json.decode(row[0], type=form) if row else None
+
+    def rows(self) -> list[tuple[str, str, str]]:
+        """Every record's kind, name and JSON."""
+        with self.explained("read"):
+            return self._open().execute("SELECT kind, name, body FROM records ORDER BY rowid").fetchall()
+
+    async def swap(self, kind: str, name: str, record: object | None) -> bool:
+        """It never yields to another task, so nothing can have changed."""
+        self.delete(kind, name) if record is None else self.put(kind, name, record)
+        return True
+
+    async def refresh(self) -> None:
+        """Each read goes to the file."""
+
+    def watch(self, kind: str, on_change: Callable[[str], None]) -> None:
+        """There is no other front."""
+
+    async def alone(self, duty: str, work: Callable[[], Awaitable[None]]) -> bool:
+        await work()
+        return True
 
     def put(self, kind: str, name: str, record: object) -> None:
         self._write(
@@ -114,7 +149,6 @@ class Store:
         self._own_writes += 1
 
     def revision(self) -> object:
-        """It differs after any process has written."""
         with self.explained("read"):
             others = self._open().execute("PRAGMA data_version").fetchone() if self._exists else None
             return others, self._own_writes
@@ -139,3 +173,13 @@ class Store:
                     "give this one its own HAIZEN_HOME"
                 ) from None
         self._claim = lock
+
+    @contextlib.contextmanager
+    def claimed_for_a_while(self) -> Iterator[None]:
+        self.claim()
+        try:
+            yield
+        finally:
+            assert self._claim is not None
+            os.close(self._claim)
+            self._claim = None

@@ -14,6 +14,8 @@ from haizen.host.quiet import say
 from haizen.platforms.sagemaker.front.aws import Invalid, arn
 from haizen.platforms.sagemaker.front.definitions import Json, name_in, page_of
 from haizen.serving.control import Control
+from haizen.serving.duties import Duties
+from haizen.serving.state import StateUnavailable
 from haizen.sources.kinds import default_name
 from haizen.sources.objects import is_remote
 
@@ -75,16 +77,15 @@ class _Job(Struct, rename="pascal"):
 class Compilations:
     def __init__(self, control: Control) -> None:
         self._control, self._store = control, control.store
-        self._running: dict[str, asyncio.Task[None]] = {}
-        control.resumers.append(self._resume)
+        self._duties = Duties(control, "compilation job", self._unfinished, self._run)
+        self._store.watch(_KIND, self._on_another_fronts_change)
 
-    def _resume(self) -> None:
-        for name, job in self._store.all(_KIND, Json).items():
-            if job[_STATUS] == _RUNNING and name not in self._running:
-                self._start(name, job)
+    def _unfinished(self) -> dict[str, Json]:
+        return {name: job for name, job in self._store.all(_KIND, Json).items() if job[_STATUS] == _RUNNING}
 
-    def _start(self, name: str, job: Json) -> None:
-        self._running[name] = self._control.server.in_the_background(self._run(name, job))
+    def _on_another_fronts_change(self, name: str) -> None:
+        if name not in self._unfinished():
+            self._duties.stop(name)
 
     async def _run(self, name: str, job: Json) -> None:
         wish = strict.convert(job, _Job, ignores_others=True)
@@ -96,18 +97,20 @@ class Compilations:
                     "haizen.platforms.sagemaker.compiling:write_artifact", order, str
                 )
         except TimeoutError:
-            self._end(name, job, "STOPPED", FailureReason=f"it ran past MaxRuntimeInSeconds, {seconds}")
+            await self._end(name, job, "STOPPED", FailureReason=f"it ran past MaxRuntimeInSeconds, {seconds}")
         except HaizenError as error:
-            self._end(name, job, "FAILED", FailureReason=f"ClientError: {error}")
+            await self._end(name, job, "FAILED", FailureReason=f"ClientError: {error}")
         else:
             artifacts, digests = {"S3ModelArtifacts": order.output}, {"ArtifactDigest": digest}
-            self._end(name, job, "COMPLETED", ModelArtifacts=artifacts, ModelDigests=digests)
+            await self._end(name, job, "COMPLETED", ModelArtifacts=artifacts, ModelDigests=digests)
 
-    def _end(self, name: str, job: Json, status: str, **outcome: object) -> None:
-        self._running.pop(name, None)
+    async def _end(self, name: str, job: Json, status: str, **outcome: object) -> None:
         times = dict.fromkeys(("CompilationEndTime", "LastModifiedTime"), time.time())
+        ended = job | times | outcome | {_STATUS: status}
         try:
-            self._store.put(_KIND, name, job | times | outcome | {_STATUS: status})
+            await self._store.update(_KIND, name, Json, lambda newest: ended if newest == job else newest)
+        except StateUnavailable:
+            raise
         except HaizenError as error:
             say(f"warning: the compilation job {name} will run again at the next start: {error}")
 
@@ -125,14 +128,13 @@ class Compilations:
             strict.convert(given, _Job, ignores_others=True).order()
         except SetupError as error:
             raise Invalid(str(error)) from None
-        if self._store.get(_KIND, name, Json):
+        times = dict.fromkeys(("CreationTime", "CompilationStartTime", "LastModifiedTime"), time.time())
+        job = given | times | {"CompilationJobArn": arn("compilation-job", name), _STATUS: _RUNNING}
+        if not await self._store.add(_KIND, name, job):
             taken = Invalid(f"there is already a compilation job named {name}")
             taken.code = "ResourceInUse"
             raise taken
-        times = dict.fromkeys(("CreationTime", "CompilationStartTime", "LastModifiedTime"), time.time())
-        job = given | times | {"CompilationJobArn": arn("compilation-job", name), _STATUS: _RUNNING}
-        self._store.put(_KIND, name, job)
-        self._start(name, job)
+        self._duties.start(name)
         return {"CompilationJobArn": job["CompilationJobArn"]}
 
     async def describe(self, given: Json) -> Json:
@@ -145,14 +147,13 @@ class Compilations:
     async def stop(self, given: Json) -> Json:
         name, job = self._find(given)
         if job[_STATUS] == _RUNNING:
-            if task := self._running.get(name):
-                task.cancel()
-            self._end(name, job, "STOPPED")
+            await self._end(name, job, "STOPPED")
+            self._duties.stop(name)
         return {}
 
     async def delete(self, given: Json) -> Json:
         name, job = self._find(given)
         if job[_STATUS] == _RUNNING:
             raise Invalid(f"the compilation job {name} is running; stop it first")
-        self._store.delete(_KIND, name)
+        await self._store.remove(_KIND, name)
         return {}

@@ -1,5 +1,6 @@
 """POST /, where X-Amz-Target names one of the control plane's operations."""
 
+import functools
 from collections.abc import Awaitable, Callable
 
 from haizen.api.calls import HttpCall, Routes
@@ -13,6 +14,7 @@ from haizen.platforms.sagemaker.front.definitions import Definitions, Json
 from haizen.platforms.sagemaker.front.endpoints import Endpoints
 from haizen.platforms.sagemaker.front.transforms import Transforms
 from haizen.serving.control import Control
+from haizen.serving.state import StateUnavailable
 
 Operation = Callable[[Json], Awaitable[Json]]
 
@@ -46,12 +48,6 @@ def _operations(control: Control) -> dict[str, Operation]:
 
     compilations = Compilations(control)
 
-    def on(kind: str, act: Callable[[str, Json], Json]) -> Operation:
-        async def operation(given: Json) -> Json:
-            return act(kind, given)
-
-        return operation
-
     async def no_tags(given: Json) -> Json:
         return {"Tags": []}
 
@@ -62,7 +58,11 @@ def _operations(control: Control) -> dict[str, Operation]:
     }
     verbs["List{}s"] = definitions.list
     return {
-        **{verb.format(k): on(k, act) for k in ("Model", "EndpointConfig") for verb, act in verbs.items()},
+        **{
+            verb.format(k): functools.partial(act, k)
+            for k in ("Model", "EndpointConfig")
+            for verb, act in verbs.items()
+        },
         "CreateEndpoint": endpoints.create,
         "DescribeEndpoint": endpoints.describe,
         "UpdateEndpoint": endpoints.update,
@@ -88,5 +88,7 @@ def _error(code: str, message: str) -> Result:
 
 
 def _as_aws_error(error: HaizenError) -> Result:
+    if isinstance(error, StateUnavailable):
+        return aws_error(error.status, "ServiceUnavailable", str(error), __type="ServiceUnavailable")
     code = error.code if isinstance(error, Invalid) else Invalid.code
     return refusal_of_a_key(error) or _error(code, str(error))

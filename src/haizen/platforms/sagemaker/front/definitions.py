@@ -9,7 +9,7 @@ from haizen.core import strict
 from haizen.core.specs import Declaration, Spec, checked_name
 from haizen.platforms.sagemaker.front.aws import Invalid, arn
 from haizen.serving.changes import checked_alias
-from haizen.serving.store import Store
+from haizen.serving.state import State
 
 Json = dict[str, Any]
 _NOUNS = {"Model": "model", "EndpointConfig": "endpoint configuration"}
@@ -76,33 +76,40 @@ def page_of(given: Json, key: str, title: str, described: list[Json]) -> Json:
 class Definitions:
     """`kind` is "Model" or "EndpointConfig"."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: State) -> None:
         self._store = store
 
-    def create(self, kind: str, given: Json) -> Json:
+    async def create(self, kind: str, given: Json) -> Json:
         name = name_in(given, f"{kind}Name")
         where = arn(_ARN_KINDS[kind], name)
-        if self._store.get(f"sagemaker.{kind}", name, Json):
-            raise Invalid(f'Cannot create already existing {_NOUNS[kind]} "{where}".')
-        _spec_of(given) if kind == "Model" else self.declaration_of(given)
-        self._store.put(f"sagemaker.{kind}", name, given | {f"{kind}Arn": where, "CreationTime": time.time()})
+
+        def new(earlier: Json | None) -> Json:
+            if earlier:
+                raise Invalid(f'Cannot create already existing {_NOUNS[kind]} "{where}".')
+            _spec_of(given) if kind == "Model" else self.declaration_of(given)
+            return given | {f"{kind}Arn": where, "CreationTime": time.time()}
+
+        await self._store.update(f"sagemaker.{kind}", name, Json, new)
         return {f"{kind}Arn": where}
 
-    def describe(self, kind: str, given: Json) -> Json:
+    async def describe(self, kind: str, given: Json) -> Json:
+        return self.find(kind, given)
+
+    def find(self, kind: str, given: Json) -> Json:
         name = name_in(given, f"{kind}Name")
         if not (found := self._store.get(f"sagemaker.{kind}", name, Json)):
             raise Invalid(f'Could not find {_NOUNS[kind]} "{name}".')
         return found
 
-    def delete(self, kind: str, given: Json) -> Json:
-        self._store.delete(f"sagemaker.{kind}", self.describe(kind, given)[f"{kind}Name"])
+    async def delete(self, kind: str, given: Json) -> Json:
+        await self._store.remove(f"sagemaker.{kind}", self.find(kind, given)[f"{kind}Name"])
         return {}
 
-    def list(self, kind: str, given: Json) -> Json:
+    async def list(self, kind: str, given: Json) -> Json:
         return page_of(given, kind, f"{kind}s", [*self._store.all(f"sagemaker.{kind}", Json).values()])
 
     def spec(self, model: str) -> Spec:
-        return _spec_of(self.describe("Model", {"ModelName": model}))
+        return _spec_of(self.find("Model", {"ModelName": model}))
 
     def declaration_of(self, given: Json) -> tuple[Declaration, float]:
         """And the sum of its weights, which SageMaker does not scale to 100."""

@@ -1,5 +1,6 @@
 """SageMaker's endpoints are haizen's, and a variant is a version with that alias."""
 
+from collections.abc import Callable
 from typing import Annotated
 
 import msgspec
@@ -15,7 +16,9 @@ from haizen.platforms.sagemaker.front.definitions import Definitions, Json, name
 from haizen.platforms.sagemaker.wire import ONLY_VARIANT
 from haizen.serving import changes
 from haizen.serving.control import Control
+from haizen.serving.duties import Duties
 from haizen.serving.records import EndpointRecord
+from haizen.serving.state import StateUnavailable
 
 # Labels: the configuration in force, the sum of its weights, one that is on its way, and why the last failed.
 _CONFIG, _TOTAL, _PENDING, _FAILURE = (
@@ -42,11 +45,15 @@ def _variant_name(record: EndpointRecord, number: int) -> str:
     return record.numbered(number).alias or (ONLY_VARIANT if is_alone else str(number))
 
 
+def _duty(record: EndpointRecord) -> str:
+    """An endpoint that is deleted and made again does not wait for the old one's update."""
+    return f"{record.name} (made at {record.created})"
+
+
 class Endpoints:
     def __init__(self, control: Control, definitions: Definitions) -> None:
         self._control, self._rollouts, self._definitions = control, control.rollouts, definitions
-        self._applying: set[tuple[str, float]] = set()
-        control.resumers.append(self._resume)
+        self._duties = Duties(control, "update of", self._pending, self._apply)
 
     def _existing(self, given: Json) -> str:
         if not self._rollouts.exists(name := name_in(given, "EndpointName")):
@@ -54,39 +61,43 @@ class Endpoints:
         return name
 
     async def create(self, given: Json) -> Json:
-        if self._rollouts.exists(name := name_in(given, "EndpointName")):
-            raise Invalid(f'Cannot create already existing endpoint "{arn("endpoint", name)}".')
-        return self._accept(name, given)
+        name = name_in(given, "EndpointName")
+
+        def check() -> None:
+            if self._rollouts.exists(name):
+                raise Invalid(f'Cannot create already existing endpoint "{arn("endpoint", name)}".')
+
+        return await self._accept(name, given, check)
 
     async def update(self, given: Json) -> Json:
         await self._rollouts.adopt(name := self._existing(given))
-        self._check_it_is_settled(self._rollouts.record(name))
-        return self._accept(name, given)
+        return await self._accept(name, given, lambda: self._check_it_is_settled(self._rollouts.record(name)))
 
     def _check_it_is_settled(self, record: EndpointRecord) -> None:
         if _PENDING in record.labels:
             raise Invalid(f'Cannot update in-progress endpoint "{arn("endpoint", record.name)}".')
 
-    def _accept(self, name: str, given: Json) -> Json:
+    async def _accept(self, name: str, given: Json, check: Callable[[], None]) -> Json:
         """The wish is stored before it is acknowledged, and so goes on after a restart."""
-        config = self._definitions.describe("EndpointConfig", given)
-        declaration, total = self._definitions.declaration_of(config)
-        pending = {
-            "config": config["EndpointConfigName"],
-            "total": total,
-            "declaration": strict.plain(declaration),
-        }
-        self._rollouts.relabel(name, lambda record: _labelled(record, {_PENDING: pending, _FAILURE: None}))
-        self._resume()
+
+        def edit(record: EndpointRecord) -> EndpointRecord:
+            check()
+            config = self._definitions.find("EndpointConfig", given)
+            declaration, total = self._definitions.declaration_of(config)
+            pending = {
+                "config": config["EndpointConfigName"],
+                "total": total,
+                "declaration": strict.plain(declaration),
+            }
+            return _labelled(record, {_PENDING: pending, _FAILURE: None})
+
+        self._duties.start(_duty(await self._rollouts.relabel(name, edit)))
         return {"EndpointArn": arn("endpoint", name)}
 
-    def _resume(self) -> None:
-        for record in self._rollouts.records.values():
-            if _PENDING in record.labels and (key := (record.name, record.created)) not in self._applying:
-                self._applying.add(key)
-                self._control.server.in_the_background(self._apply(record))
+    def _pending(self) -> dict[str, EndpointRecord]:
+        return {_duty(each): each for each in self._rollouts.records.values() if _PENDING in each.labels}
 
-    async def _apply(self, accepted: EndpointRecord) -> None:
+    async def _apply(self, duty: str, accepted: EndpointRecord) -> None:
         name, pending = accepted.name, accepted.labels[_PENDING]
 
         def settle(record: EndpointRecord) -> EndpointRecord:
@@ -106,21 +117,27 @@ class Endpoints:
             await self._rollouts.declare(
                 name, msgspec.convert(pending["declaration"], Declaration), then=settle
             )
+        except StateUnavailable:
+            raise
         except HaizenError as error:
-            self._fail(accepted, str(error))
-        finally:
-            self._applying.discard((name, accepted.created))
+            await self._fail(accepted, str(error))
 
-    def _fail(self, accepted: EndpointRecord, reason: str) -> None:
-        record = self._rollouts.records.get(accepted.name)
-        if record and record.created == accepted.created:
+    async def _fail(self, accepted: EndpointRecord, reason: str) -> None:
+        def failed(record: EndpointRecord) -> EndpointRecord:
+            if record.created != accepted.created:
+                raise Invalid("the endpoint was deleted")
             config = record.labels.get(_CONFIG) or accepted.labels[_PENDING]["config"]
-            failed = _labelled(record, {_PENDING: None, _FAILURE: reason, _CONFIG: config})
-            try:
-                self._rollouts.relabel(record.name, lambda _: failed)
-            except HaizenError as error:  # The client must still stop waiting.
-                self._rollouts.records[record.name] = failed
-                say(f"warning: {error}")
+            return _labelled(record, {_PENDING: None, _FAILURE: reason, _CONFIG: config})
+
+        try:
+            await self._rollouts.relabel(accepted.name, failed)
+        except Invalid:
+            pass
+        except StateUnavailable:
+            raise
+        except HaizenError as error:  # The client must still stop waiting.
+            self._rollouts.records[accepted.name] = failed(self._rollouts.record(accepted.name))
+            say(f"warning: {error}")
 
     async def describe(self, given: Json) -> Json:
         name = self._existing(given)

@@ -73,6 +73,7 @@ class BatchJobs:
     async def create(self, call: HttpCall) -> Json:
         body = await call.json(Json)
         given = strict.convert(body, _Job, ignores_others=True)
+        await self._control.store.refresh()
         _, model = self._models.stored(given.model)
         shape, form = given.instance_config or _Instances(), given.input_config.instances_format
         if form != "jsonl" and (shape.key_field or shape.excluded_fields or shape.instance_type == "object"):
@@ -108,7 +109,7 @@ class BatchJobs:
     async def delete(self, call: HttpCall) -> Json:
         if not (job := self._record(call)).is_over:
             raise FailedPrecondition(f"the job is {job.state}; cancel it first")
-        self._jobs.delete(job.id)
+        await self._jobs.delete(job.id)
         return Operations.finished(parent_of(call), typed("Empty", {}))
 
 

@@ -111,11 +111,14 @@ class Endpoints:
 
     async def create(self, call: HttpCall) -> Json:
         given, name = await call.json(_Endpoint), query_of(call).get("endpointId") or new_id()
-        self._control.own_the_state()
-        if self._rollouts.exists(name):
-            raise Conflict(f"there is already an endpoint {name!r}")
         echoed = {key: value for key, value in msgspec.to_builtins(given).items() if key in _ECHOED}
-        self._rollouts.relabel(name, lambda record: replace(record, labels={_ENDPOINT: echoed}))
+
+        def new(record: EndpointRecord) -> EndpointRecord:
+            if self._rollouts.exists(name):
+                raise Conflict(f"there is already an endpoint {name!r}")
+            return replace(record, labels={_ENDPOINT: echoed})
+
+        await self._control.change(lambda: self._rollouts.relabel(name, new))
         view = self._view(parent_of(call), name)
         return Operations.finished(view["name"], typed("Endpoint", view))
 
@@ -148,6 +151,7 @@ class Endpoints:
 
     async def delete(self, call: HttpCall) -> Json:
         name = call.parts["id"]
+        await self._control.store.refresh()
         if self._view(parent_of(call), name)["deployedModels"]:
             raise FailedPrecondition(f"the endpoint {name} has deployed models; undeploy them first")
         await self._control.change(lambda: self._rollouts.undeploy(name))
@@ -161,7 +165,8 @@ class Endpoints:
         request = {"parent": parent, "name": name, "split": given.traffic_split, "labels": labels}
         spec = spec_of(model)
         _with_model(request, "", Kept("", spec, None), self._rollouts.record(name))  # A bad split fails now.
-        return self._operations.start(f"{parent}/endpoints/{name}", "deploy", request | {"spec": spec})
+        resource = f"{parent}/endpoints/{name}"
+        return await self._operations.start(resource, "deploy", request | {"spec": spec})
 
     async def _deploy(self, operation: str, request: Json) -> Json:
         name, rollouts = request["name"], self._rollouts
@@ -172,8 +177,8 @@ class Endpoints:
             )
 
         def edit(model: Kept, record: EndpointRecord) -> EndpointRecord:
-            rollouts.record(name)  # It may have been deleted meanwhile.
-            return _with_model(request, operation, model, record)
+            # Meanwhile it may have been deleted, or done by a front that had the operation before.
+            return record if made() else _with_model(request, operation, model, record)
 
         if not made():
             await rollouts.add_model(name, msgspec.convert(request["spec"], Spec), edit)

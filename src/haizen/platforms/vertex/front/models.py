@@ -109,10 +109,9 @@ class Models:
             raise BadInput("a model has one version here; upload another model in place of a parentModel")
         spec_of(given.model)
         id_ = checked_name(given.model_id or new_id(), "a model")
-        if self._store.get(_KIND, id_, Json):
-            raise Conflict(f"there is already a model {id_!r}")
         times = dict.fromkeys(("createTime", "updateTime", "versionCreateTime"), timestamp(time.time()))
-        self._store.put(_KIND, id_, given.model | times)
+        if not await self._store.add(_KIND, id_, given.model | times):
+            raise Conflict(f"there is already a model {id_!r}")
         name = f"{parent_of(call)}/models/{id_}"
         return Operations.finished(name, typed("UploadModelResponse", {"model": name, "modelVersionId": "1"}))
 
@@ -124,8 +123,9 @@ class Models:
         return {"models": listed(call, views)}
 
     async def delete(self, call: HttpCall) -> Json:
+        await self._store.refresh()
         id_, _ = self.stored(call.parts["id"])
         if deployed := self._deployed(id_):
             raise FailedPrecondition(f"the model is deployed to {deployed[0][0]}; undeploy it first")
-        self._store.delete(_KIND, id_)
+        await self._store.remove(_KIND, id_)
         return Operations.finished(parent_of(call), typed("Empty", {}))

@@ -12,6 +12,8 @@ from haizen.core.errors import BadInput, HaizenError, NotFound, SetupError
 from haizen.host.quiet import say
 from haizen.platforms.vertex.wire import rpc_status
 from haizen.serving.control import Control
+from haizen.serving.duties import Duties
+from haizen.serving.state import StateUnavailable
 
 Json = dict[str, Any]
 PARENT = "/v1/projects/{project}/locations/{location}"
@@ -68,24 +70,22 @@ class Operations:
     """One that takes time is stored before it is acknowledged, and so goes on after a restart."""
 
     def __init__(self, control: Control) -> None:
-        self._control, self._store = control, control.store
+        self._store = control.store
         # By kind. Each takes the operation's id and its request, and must be safe to repeat.
         self.workers: dict[str, Callable[[str, Json], Awaitable[Json]]] = {}
-        self._running: set[str] = set()
         self._unsaved: dict[str, Json] = {}
-        control.resumers.append(self._resume)
+        self._duties = Duties(control, "operation", self._unfinished, self._run)
 
     @staticmethod
     def finished(resource: str, response: Json) -> Json:
         """Nobody asks after one that came back done."""
         return {"name": f"{resource}/operations/{new_id()}", "done": True, "response": response}
 
-    def start(self, resource: str, kind: str, request: Json) -> Json:
-        operation = {"name": f"{resource}/operations/{new_id()}", "done": False}
-        self._store.put(
-            _OPERATION, id_in(str(operation["name"])), operation | {"kind": kind, "request": request}
-        )
-        self._resume()
+    async def start(self, resource: str, kind: str, request: Json) -> Json:
+        id_ = new_id()
+        operation = {"name": f"{resource}/operations/{id_}", "done": False}
+        await self._store.add(_OPERATION, id_, operation | {"kind": kind, "request": request})
+        self._duties.start(id_)
         return operation
 
     async def get(self, call: HttpCall) -> Json:
@@ -94,26 +94,26 @@ class Operations:
             raise NotFound(f"there is no operation {id_[:100]!r}")
         return {name: value for name, value in found.items() if name not in ("kind", "request")}
 
-    def _resume(self) -> None:
-        stored = self._store.all(_OPERATION, Json)
-        for id_, operation in stored.items():
-            if not operation["done"] and id_ not in self._running:
-                self._running.add(id_)
-                self._control.server.in_the_background(self._run(id_, operation))
-        for id_ in [id_ for id_, each in stored.items() if each["done"]][:-_OPERATIONS_KEPT]:
-            self._store.delete(_OPERATION, id_)
+    def _unfinished(self) -> dict[str, Json]:
+        stored = self._store.all(_OPERATION, Json) | self._unsaved
+        return {id_: operation for id_, operation in stored.items() if not operation["done"]}
 
     async def _run(self, id_: str, operation: Json) -> None:
         try:
             outcome = {"response": await self.workers[operation["kind"]](id_, operation["request"])}
+        except StateUnavailable:
+            raise
         except HaizenError as error:
             code = 9 if isinstance(error, SetupError | FailedPrecondition) else rpc_status(error.status)[1]
             outcome = {"error": {"code": code, "message": str(error)}}
-        self._unsaved[id_] = {"name": operation["name"], "done": True} | outcome
+        done = {"name": operation["name"], "done": True} | outcome
         try:
-            self._store.put(_OPERATION, id_, self._unsaved[id_])
+            await self._store.update(_OPERATION, id_, Json, lambda _: done)
+            finished = [each for each, stored in self._store.all(_OPERATION, Json).items() if stored["done"]]
+            for each in finished[:-_OPERATIONS_KEPT]:
+                await self._store.remove(_OPERATION, each)
+        except StateUnavailable:
+            raise
         except HaizenError as error:
+            self._unsaved[id_] = done
             say(f"warning: {error}")
-        else:
-            del self._unsaved[id_]
-            self._running.discard(id_)

@@ -1,0 +1,47 @@
+"""The control of one front among several."""
+
+import asyncio
+from collections.abc import Awaitable
+
+from haizen.core.errors import HaizenError
+from haizen.host.quiet import Seldom
+from haizen.serving import rollouts
+from haizen.serving.control import Control
+from haizen.serving.shared.follower import Follower
+from haizen.serving.shared.jobs import SharedJobs
+from haizen.serving.shared.shelf import SharedShelf
+from haizen.serving.shared.store import SharedStore
+
+_TICK_SECONDS = 1
+
+
+class SharedControl(Control):
+    def _parts(self) -> tuple[SharedShelf, SharedJobs]:
+        assert isinstance(self.store, SharedStore)
+        self._shared_shelf = shelf = SharedShelf(self.store, self.models)
+        return shelf, SharedJobs(self.server, self.store, shelf, self.models)
+
+    def take_over(self) -> Awaitable[None]:
+        restored = super().take_over()
+        self._follower = Follower(self.rollouts, self.models)
+        self._follower.restoring = set(self.rollouts.records)
+        self.store.watch(rollouts.KIND, self._follower.on_change)
+        self.server.in_the_background(self._shared_shelf.keep_swept())
+        self.server.in_the_background(self._tick(asyncio.ensure_future(restored)))
+        return restored
+
+    async def _restore(self, name: str) -> None:
+        await super()._restore(name)
+        self._follower.restoring.discard(name)
+
+    async def _tick(self, restored: "asyncio.Future[None]") -> None:
+        """Tries again what would not start, and takes over what other fronts have left."""
+        complaints = Seldom()
+        while True:
+            await asyncio.sleep(_TICK_SECONDS)
+            try:
+                self._follower.go_on()
+                if restored.done():
+                    self._resume()
+            except HaizenError as error:
+                complaints.warn(str(error))

@@ -1,0 +1,57 @@
+"""Move from SQLite: copy this machine's state into a shared one that is still empty."""
+
+import contextlib
+
+import msgspec
+
+from haizen.core.errors import HaizenError, SetupError
+from haizen.host.quiet import say
+from haizen.serving import jobs, keys, rollouts
+from haizen.serving.records import EndpointRecord, JobRecord, copies_of
+from haizen.serving.shared import tables, transfer
+from haizen.serving.shared.link import Connection, Link
+from haizen.serving.shared.store import SWAP, SharedStore, new_stamp
+from haizen.serving.state import State
+from haizen.serving.store import Store
+
+_SECONDS = 120
+_FORMS: dict[str, type] = {rollouts.KIND: EndpointRecord, jobs.KIND: JobRecord}
+_WAS_NEVER_WRITTEN = "SELECT 1 FROM haizen_state WHERE stamp = 0 FOR UPDATE"
+
+
+async def import_into(shared: State) -> None:
+    """All the records or none. It does nothing after that, so the flag can stay in a service's command."""
+    assert isinstance(shared, SharedStore)
+    own, database = Store(), shared.database
+    with Link(database, _SECONDS) as link:
+        if not await link.rows(_WAS_NEVER_WRITTEN):
+            say(f"nothing is imported, since {database.name} already has a state")
+            return
+        if not own.path.exists():
+            raise SetupError(f"there is no state to import at {own.path}")
+        with own.claimed_for_a_while():
+            rows = [
+                (kind, name, body, copies_of(msgspec.json.decode(body, type=_FORMS.get(kind, object))))
+                for kind, name, body in own.rows()
+            ]
+            for id_ in {id_ for *_, ids in rows for id_ in ids}:
+                await transfer.upload(database, own.folder / "models" / id_)
+
+        def write(connection: Connection) -> None:
+            with connection.transaction():
+                if not connection.execute(_WAS_NEVER_WRITTEN).fetchone():
+                    raise SetupError(f"nothing is imported, since {database.name} was written meanwhile")
+                for kind, name, body, ids in rows:
+                    values = len(tables.MIGRATIONS), kind, name, None, new_stamp(), body, ids
+                    if connection.execute(SWAP, values).fetchone() != ("stored",):
+                        raise SetupError(f"a model of {name} was deleted during the import; try again")
+
+        await link.call(write)
+    await shared.refresh()
+    say(f"{len(rows):,} records are imported from {own.path}, which is no longer used")
+
+
+def warn_of_keys_left_behind(shared: State) -> None:
+    with contextlib.suppress(HaizenError):
+        if not keys.list_keys(shared) and keys.list_keys(own := Store()):
+            say(f"warning: the keys in {own.path} do not count here; --import-state copies them")
