@@ -83,7 +83,7 @@ class Pool:
         self.grow_to(len(old))
         self.retire(old)
 
-    def retire(self, slots: Iterable[Slot]) -> "asyncio.Future[list[None]]":
+    def retire(self, slots: Iterable[Slot]) -> "asyncio.Future[list[BaseException | None]]":
         """They take no more work from now on, and end when they have finished what they have."""
         ending = []
         for slot in list(slots):
@@ -97,7 +97,8 @@ class Pool:
             ending.append(self._keep(asyncio.create_task(_end_when_idle(slot))))
         if not self.slots:
             self.refusal = self.failing_since = None
-        return asyncio.shield(asyncio.gather(*ending))
+        # `stop` may cancel them, which is no error, and most callers do not wait to hear of it.
+        return asyncio.shield(asyncio.gather(*ending, return_exceptions=True))
 
     async def stop(self) -> None:
         """Ends the replicas at once."""
