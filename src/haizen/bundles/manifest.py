@@ -135,11 +135,13 @@ def parse_manifest(data: bytes, origin: str) -> Manifest:
                 f"{origin} has bundle format {found}; this haizen reads up to {FORMAT}. Upgrade it"
             )
         manifest = msgspec.json.decode(data, type=Manifest)
-    except msgspec.DecodeError as error:
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise SetupError(f"{origin} is corrupt: {MANIFEST_FILE}: {one_line(error)}") from error
     for name in manifest.files:
         if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
             raise SetupError(f"{origin} names a file outside the bundle: {name!r}")
+    if all(each.outcome != "chosen" for each in manifest.plan.candidates):
+        raise SetupError(f"{origin} is corrupt: {MANIFEST_FILE} has no chosen build")
     model, builds = manifest.model, passing_builds(manifest.plan)
     needed = {model.task_graph, model.reference.graph if model.reference else GRAPH_FILE, CHECKS_FILE}
     needed |= {build.graph for build in builds} | {

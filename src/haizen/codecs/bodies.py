@@ -4,15 +4,18 @@ import contextlib
 import json
 import re
 from typing import Any
+from urllib.parse import parse_qsl
 
 import pybase64
 
+from haizen.codecs.bounds import check_count
 from haizen.codecs.text import ascii_start, preview
 from haizen.core.errors import BadInput
 from haizen.core.messages import Headers
 from haizen.core.predictor import Call
+from haizen.core.settings import MAX_INSTANCES
 
-_CHARSET = re.compile(rb'charset\s*=\s*"?([\w.-]+)')
+_CHARSET = re.compile(rb'charset\s*=\s*"?([\w.-]{1,40})')
 _OPENS_LIKE_JSON = re.compile(rb'\s*(\{\s*"[^"]{1,40}"\s*:|\[\s*["{])')
 
 
@@ -32,6 +35,13 @@ def is_json(body: bytes, content_type: bytes, may_be_any_text: bool) -> bool:
 def charset_of(content_type: bytes) -> str:
     found = _CHARSET.search(content_type)
     return found[1].decode() if found else ""
+
+
+def form_fields(encoded: bytes) -> list[tuple[str, bytes]]:
+    """Of a query or a URL-encoded body. A value may be any bytes."""
+    check_count(encoded.count(b"&") + 1, MAX_INSTANCES, "fields")
+    pairs = parse_qsl(encoded.decode("latin-1"), keep_blank_values=True, encoding="latin-1")
+    return [(key.encode("latin-1").decode(errors="replace"), value.encode("latin-1")) for key, value in pairs]
 
 
 def take_parameters(envelope: dict[str, Any], key: str, parameters: dict[str, Any]) -> None:

@@ -146,9 +146,13 @@ def convert(item: Any, form: Form, signature: Signature) -> Any:
     return conversion(item, signature)
 
 
+def check_instance_count(count: int, signature: Signature) -> None:
+    if count > (limit := MAX_ROWS if signature.takes == "rows" else MAX_INSTANCES):
+        raise TooLarge(f"the request has {count} instances; the limit is {limit}")
+
+
 def convert_each(items: list[Any], form: Form, signature: Signature) -> list[Any]:
-    if len(items) > (limit := MAX_ROWS if signature.takes == "rows" else MAX_INSTANCES):
-        raise TooLarge(f"the request has {len(items)} instances; the limit is {limit}")
+    check_instance_count(len(items), signature)
     instances = []
     for position, item in enumerate(items):
         try:

@@ -7,10 +7,16 @@ The predictor, which knows their types, reads them.
 import functools
 import re
 from typing import Any
-from urllib.parse import parse_qsl
 
 from haizen.codecs.base import Encode
-from haizen.codecs.bodies import charset_of, check_instances, is_json, is_multipart, take_parameters
+from haizen.codecs.bodies import (
+    charset_of,
+    check_instances,
+    form_fields,
+    is_json,
+    is_multipart,
+    take_parameters,
+)
 from haizen.codecs.conversions import convert, convert_each
 from haizen.codecs.multipart import parse_multipart
 from haizen.codecs.text import decode_text, parse_json, preview
@@ -30,7 +36,7 @@ Arguments = dict[str, Any]
 
 def decode_for_function(request: Request, signature: Signature) -> tuple[Call, Encode]:
     content_type, accept = header(request.headers, b"content-type"), header(request.headers, b"accept")
-    shared = _fields(request.query) if request.query else {}
+    shared = _merged(form_fields(request.query)) if request.query else {}
     if len(signature.parameters) == 1:  # No setting can have been misspelt, so others are ignored as usual.
         heeded = (signature.parameters[0].name, *signature.refused_settings)
         shared = {name: value for name, value in shared.items() if name in heeded}
@@ -58,7 +64,7 @@ def _read(
     if is_multipart(body, declared):
         return _read_multipart(body, content_type, signature)
     if declared.startswith(_FORM) and len(names) > 1 and _first_field(body) in names:
-        return _fields(body)
+        return _merged(form_fields(body))
     # Bytes may be anything, a JSON file too, so they are only taken for JSON on the client's word.
     if b"json" in declared if first.takes == "bytes" else is_json(body, declared, first.takes == "text"):
         value = parse_json(body)
@@ -89,11 +95,6 @@ def _read_multipart(body: bytes, content_type: bytes, signature: Signature) -> A
 def _first_field(body: bytes) -> str:
     name, separator, _ = body[:200].partition(b"=")
     return name.decode(errors="replace") if separator else ""
-
-
-def _fields(encoded: bytes) -> Arguments:
-    pairs = parse_qsl(encoded.decode("latin-1"), keep_blank_values=True, encoding="latin-1")
-    return _merged([(k.encode("latin-1").decode(errors="replace"), v.encode("latin-1")) for k, v in pairs])
 
 
 def _merged(pairs: list[tuple[str, Any]]) -> Arguments:

@@ -5,13 +5,14 @@ from typing import Any
 
 from haizen.codecs.arrays import NPY_MAGIC, ZIP_MAGIC, read_numpy
 from haizen.codecs.bodies import charset_of, check_instances, is_multipart, take_parameters
+from haizen.codecs.bounds import check_json
 from haizen.codecs.multipart import parse_multipart
 from haizen.codecs.row_csv import read_rows
 from haizen.codecs.row_tensors import rows_in
 from haizen.codecs.row_values import Columns, each_row, is_table, to_row
-from haizen.codecs.text import ascii_start, decode_text
+from haizen.codecs.text import ascii_start, decode_text, json_text, reading_json
 from haizen.core.columns import Row
-from haizen.core.errors import BadInput, one_line
+from haizen.core.errors import BadInput
 
 
 def read_body(
@@ -38,12 +39,9 @@ def read_body(
 
 def parse_rows(body: bytes) -> Any:
     """JSON in which no key is given twice, since either value might be the one that was meant."""
-    try:
-        return _decode(body.decode(json.detect_encoding(body)))
-    except RecursionError:
-        raise BadInput("the JSON is nested too deeply") from None
-    except ValueError as error:
-        raise BadInput(f"not valid JSON: {one_line(error)}") from None
+    check_json(body)
+    with reading_json():
+        return _decode(json_text(body))
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

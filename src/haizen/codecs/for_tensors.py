@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from haizen.codecs.arrays import by_name, strings_array
-from haizen.codecs.conversions import convert, convert_each
+from haizen.codecs.bounds import check_as_lists
+from haizen.codecs.conversions import check_instance_count, convert, convert_each
 from haizen.codecs.raw_tensors import as_bytes, dtype_of
 from haizen.codecs.row_tensors import rows_in
 from haizen.codecs.text import preview
@@ -46,7 +47,7 @@ def call_with(
             raise BadInput(f"input {spec} got {'string' if arrived == 'object' else arrived} values")
     if signature.takes == "tensors":
         return Call(signature, [convert(tensors, "arrays", signature)], parameters)
-    instances = convert_each(_column(specs[0].name, tensors[specs[0].name]), "blob", signature)
+    instances = convert_each(_column(specs[0].name, tensors[specs[0].name], signature), "blob", signature)
     if signature.takes == "request":
         instances = [_with_a_type(each, headers_for_bodies(headers), parameters) for each in instances]
     return Call(signature, instances, parameters)
@@ -56,11 +57,12 @@ def headers_for_bodies(headers: Headers) -> Headers:
     return [pair for pair in headers if pair[0] not in _OF_THE_CARRIER]
 
 
-def _column(name: str, array: Array) -> list[Any]:
+def _column(name: str, array: Array, signature: Signature) -> list[Any]:
     if array.size != (len(array) if array.ndim else 1) or not array.size:
         raise BadInput(
             f"input {name!r} has shape {list(array.shape)}; expected [?], one value for each instance"
         )
+    check_instance_count(array.size, signature)
     return array.ravel().tolist()
 
 
@@ -82,8 +84,10 @@ def _arguments(signature: Signature, tensors: Tensors, parameters: Mapping[str, 
         if takes[name] == "array":
             shared[name] = array
         elif array.dtype.hasobject:
-            columns[name] = _column(name, array)
+            columns[name] = _column(name, array, signature)
         else:
+            check_instance_count(len(array) if array.ndim else 1, signature)
+            check_as_lists(name, array.shape)
             columns[name] = np.atleast_1d(array).tolist()
     counts = {len(column) for column in columns.values()} - {1}
     if len(counts) > 1 or 0 in counts:

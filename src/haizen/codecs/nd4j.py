@@ -5,7 +5,9 @@ import struct
 
 import numpy as np
 
+from haizen.codecs.bounds import check_if_empty
 from haizen.core.errors import BadInput
+from haizen.core.settings import MAX_RANK
 from haizen.core.tensors import Array
 
 _NEWEST_MODE = "MIXED_DATA_TYPES"
@@ -17,7 +19,6 @@ _TYPES = {
     "FLOAT": ("float32", 1 << 13), "DOUBLE": ("float64", 1 << 14), "BOOL": ("bool", 1 << 19),
 }  # fmt: skip
 _TYPE_NAMES = {dtype: name for name, (dtype, _) in _TYPES.items()}
-_MAX_RANK = 32
 
 
 class Nd4jReader:
@@ -62,11 +63,12 @@ class Nd4jReader:
 def _layout(buffer: Array) -> tuple[list[int], list[int]]:
     """The buffer holds the rank, the sizes, the strides, and three more that the strides make needless."""
     rank = int(buffer[0]) if buffer.dtype.kind == "i" and len(buffer) else -1
-    if not 0 <= rank <= _MAX_RANK or not 2 * rank + 4 <= len(buffer) <= 2 * _MAX_RANK + 6:
+    if not 0 <= rank <= MAX_RANK or not 2 * rank + 4 <= len(buffer) <= 2 * MAX_RANK + 6:
         raise BadInput("the ND4J array's shape is corrupt")
     shape, strides = buffer[1 : rank + 1].tolist(), buffer[rank + 1 : 2 * rank + 1].tolist()
     if min(shape, default=0) < 0 or math.prod(filter(None, shape)) >= 1 << 48:
         raise BadInput(f"the ND4J array has the impossible shape {shape}")
+    check_if_empty("the ND4J array", shape)
     return shape, strides
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from haizen.codecs.bounds import check_if_empty
 from haizen.core.errors import BadInput, TooLarge
 from haizen.core.settings import MAX_RANK, MB
 from haizen.core.tensors import ITEM_BYTES, Array
@@ -20,6 +21,7 @@ def count_of(name: str, shape: Sequence[int]) -> int:
         raise BadInput(f"input {name!r} has shape {list(shape)}; a request's sizes must be 0 or more")
     if math.prod(size or 1 for size in shape) > _MAX_SIZE:
         raise BadInput(f"input {name!r} has shape {list(shape)}, which no request can fill")
+    check_if_empty(f"input {name!r}", shape)
     return math.prod(shape)
 
 

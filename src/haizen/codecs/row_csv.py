@@ -8,6 +8,7 @@ import itertools
 import re
 from collections.abc import Sequence
 
+from haizen.codecs.bounds import check_csv
 from haizen.codecs.cells import has_decimal_comma, is_words, read_cell
 from haizen.codecs.row_values import Columns, name_like, places_by_name, places_by_position, row_of
 from haizen.codecs.text import preview
@@ -17,11 +18,12 @@ from haizen.core.settings import MAX_ROWS
 
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"
-_EXCELS_HINT = re.compile(r'"?sep=(.)"?[\r\n]+')
+_EXCELS_HINT = re.compile(r'"?sep=([^"\r\n])"?[\r\n]+')
 _LIKELY_HEADERS = frozenset(
     ("0", "body", "comment", "content", "description", "document", "input", "message", "review", "sentence",
      "texts", "title", "tweet")
 )  # fmt: skip
+_MAX_OTHER_COLUMNS = 10_000  # Each is compared with every name of the model's.
 _WHOLE_VALUE = (Column("", "value"),)
 
 _Line = tuple[int, list[str]]  # Its number, and its cells.
@@ -37,6 +39,8 @@ def read_rows(text: str, columns: Columns, ignores_others: bool = False) -> list
     if delimiter == _NO_DELIMITER:
         _check_it_is_a_list(text, [cells[0] for _, cells in lines[:2] if cells], columns[0])
     first, width = lines[0][1], _width(lines, columns)
+    if width > len(columns) + _MAX_OTHER_COLUMNS:
+        raise BadInput(f"CSV line {lines[0][0]} has {width:,} cells, and the model takes {len(columns):,}")
     if is_a_header(first[:width], columns):
         places = _places_under(first[:width], columns, ignores_others)
         if not (lines := lines[1:]):
@@ -91,6 +95,7 @@ def _check_it_is_a_list(text: str, first: list[str], column: Column) -> None:
     if first[0].strip().casefold() in _LIKELY_HEADERS:
         raise BadInput(f"CSV line 1: {preview(first[0])} may be a header or a text; send {wanted}")
     for delimiter in _DELIMITERS:
+        check_csv(text, delimiter)
         with contextlib.suppress(csv.Error):
             reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter)
             widths = [len(cells) for cells in itertools.islice(filter(None, reader), 200)]
@@ -118,6 +123,7 @@ def _delimiter_of(text: str, columns: Columns) -> str:
 
 def _lines(text: str, delimiter: str, skipped: int, is_padded: bool) -> list[_Line]:
     """Without the blank ones at either end."""
+    check_csv(text, delimiter)
     reader = csv.reader(
         io.StringIO(text, newline=""), delimiter=delimiter, strict=True, skipinitialspace=is_padded
     )
@@ -145,10 +151,10 @@ def _is_blank(cells: list[str]) -> bool:
 
 def _width(lines: Sequence[_Line], columns: Columns) -> int:
     """Some tools end each line with a delimiter."""
-    width = len(lines[0][1])
-    while width > len(columns) and not any("".join(cells[width - 1 :]).strip() for _, cells in lines):
-        width -= 1
-    return width
+    if (width := len(lines[0][1])) <= len(columns):
+        return width
+    ends = (next((n for n in range(len(cells), 0, -1) if cells[n - 1].strip()), 0) for _, cells in lines)
+    return max(len(columns), min(width, max(ends)))
 
 
 def is_a_header(cells: list[str], columns: Columns) -> bool:

@@ -2,11 +2,21 @@
 
 from typing import Any
 
+from haizen.codecs.bounds import check_count
 from haizen.codecs.cells import read_cell
-from haizen.codecs.row_values import Columns, each_row, name_like, places_by_name, places_by_position, row_of
+from haizen.codecs.row_values import (
+    Columns,
+    as_lists,
+    each_row,
+    name_like,
+    places_by_name,
+    places_by_position,
+    row_of,
+)
 from haizen.codecs.text import decode_text, parse_json
 from haizen.core.columns import Column, Row
 from haizen.core.errors import BadInput
+from haizen.core.settings import MAX_ROWS
 from haizen.core.tensors import Array, Tensors
 
 
@@ -16,7 +26,9 @@ def rows_in(tensors: Tensors, columns: Columns) -> list[Row]:
     name, first = next(iter(tensors.items()))
     is_whole = len(tensors) == 1 and not name_like(name, (column.name for column in columns if column.name))
     if is_whole and not columns:
-        return each_row(first.reshape(first.shape or 1).tolist(), lambda item: (_whole_value(item),))
+        return each_row(
+            as_lists(name, first.reshape(first.shape or 1), ()), lambda item: (_whole_value(item),)
+        )
     if is_whole:
         table = _table(name, first, columns)
         places = places_by_position(len(table[0]), columns)
@@ -33,13 +45,14 @@ def _table(name: str, array: Array, columns: Columns) -> list[Any]:
         raise BadInput(f"input {name[:80]!r} has shape {list(array.shape)}; expected [?, {len(columns)}]")
     if array.ndim < 2:
         array = array.reshape((-1, 1) if len(columns) == 1 else (1, -1))
-    return list(array.tolist())
+    return list(as_lists(name, array, columns))
 
 
 def _side_by_side(tensors: Tensors) -> list[Any]:
     for name, array in tensors.items():
         if array.size != (len(array) if array.ndim else 1):
             raise BadInput(f"input {name!r} has shape {list(array.shape)}; expected [?], one value a row")
+        check_count(array.size, MAX_ROWS, "rows")
     if len({array.size for array in tensors.values()}) > 1:
         sizes = ", ".join(f"{name!r} has {array.size}" for name, array in list(tensors.items())[:12])
         raise BadInput(f"each input needs one value for each row; {sizes}")

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from haizen.codecs.bounds import check_as_lists, check_count
 from haizen.codecs.text import decode_text, preview
 from haizen.core.columns import Column, Row
-from haizen.core.errors import BadInput, HaizenError, TooLarge
+from haizen.core.errors import BadInput, HaizenError
 from haizen.core.settings import MAX_ROWS
 from haizen.core.strict import hint
 
@@ -31,12 +32,21 @@ def to_instance(value: Any, columns: Columns) -> Row | list[Row]:
     if hasattr(value, "to_dict") and hasattr(value, "iloc"):
         value = _from_pandas(value, columns)
     elif isinstance(value, np.ndarray | np.generic):
-        value = value.tolist()
+        value = as_lists("the array", value, columns)
     if not columns:
         return (value,)
     if not is_table(value, columns):
         return to_row(value, columns)
     return each_row(value, lambda item: to_row(item, columns))
+
+
+def as_lists(name: str, array: Any, columns: Columns) -> Any:
+    """A table as wide as the model's is bounded by its rows alone."""
+    if array.ndim > 1:
+        check_count(len(array), MAX_ROWS, "rows")
+    if array.shape[1:] != (len(columns),):
+        check_as_lists(name, array.shape)
+    return array.tolist()
 
 
 def is_table(value: Any, columns: Columns) -> bool:
@@ -51,8 +61,7 @@ def is_table(value: Any, columns: Columns) -> bool:
 
 
 def each_row(items: Sequence[Any], read: Callable[[Any], Row]) -> list[Row]:
-    if len(items) > MAX_ROWS:
-        raise TooLarge(f"the request has {len(items):,} rows; the limit is {MAX_ROWS:,}")
+    check_count(len(items), MAX_ROWS, "rows")
     rows = []
     for position, item in enumerate(items):
         try:
@@ -143,7 +152,7 @@ def _checked(value: Any, column: Column) -> Any:
     if type(value) is float and column.kind == "number" and math.isfinite(value) and not column.categories:
         return value
     if isinstance(value, np.generic | np.ndarray):
-        value = value.tolist()
+        value = as_lists(column.name, value, ())
     if isinstance(value, bytes):
         value = decode_text(value)
     is_spelled_nan = value == "NaN" and column.kind in ("number", "integer")

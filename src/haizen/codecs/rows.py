@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from haizen.codecs.arrays import by_name
+from haizen.codecs.bounds import MAX_GRAPH_INSTANCES, check_count
 from haizen.core.errors import BadInput, HaizenError
 from haizen.core.predictor import Signature
 from haizen.core.tensors import Array, Tensors
@@ -11,6 +12,7 @@ from haizen.core.tensors import Array, Tensors
 
 def stacked(instances: list[Any], signature: Signature) -> list[dict[str, list[Any]]]:
     """One batch of them all, or one for each if the graph takes no more than that."""
+    check_count(len(instances), MAX_GRAPH_INSTANCES)
     rows = []
     for position, value in enumerate(instances):
         try:

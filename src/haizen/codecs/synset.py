@@ -19,7 +19,7 @@ def read_synset(data: bytes) -> tuple[str, ...]:
     text = decode_text(data).strip()
     if not text:
         raise BadInput("it is empty")
-    if re.match(r"(#.*\s+)*(\{|\[\s*(u?['\"]|\]))", text):
+    if re.match(r"(?:#[^\r\n]*+\s+)*+(\{|\[\s*(u?['\"]|\]))", text):
         return _numbered(_literal(text))
     lines = [line.strip() for line in re.split(r"\r\n|\r|\n", text)]
     if "" in lines:

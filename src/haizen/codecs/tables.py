@@ -6,7 +6,8 @@ import json
 import re
 from typing import Any
 
-from haizen.codecs.text import preview
+from haizen.codecs.bounds import MAX_GRAPH_INSTANCES, check_count, check_csv, check_json
+from haizen.codecs.text import check_escapes, preview, reading_json
 from haizen.core.errors import BadInput, one_line
 
 _SPACE = re.compile(r"\s*")
@@ -14,6 +15,7 @@ _SPACE = re.compile(r"\s*")
 
 def read_csv(text: str) -> list[list[str]]:
     """Rows of equal length. Blank lines at either end are no rows."""
+    check_csv(text, ",")
     try:
         rows = list(
             csv.reader(io.StringIO(_without_blank_ends(text), newline=""), strict=True, skipinitialspace=True)
@@ -52,13 +54,12 @@ def _number(cell: str, row: int) -> int | float:
 
 def read_json_values(text: str) -> list[Any]:
     """One JSON value, or several in a row."""
+    check_json(text.encode(errors="replace"))
+    check_escapes(text)
     decoder, values, position = json.JSONDecoder(), [], 0
-    try:
+    with reading_json():
         while (position := _SPACE.match(text, position).end()) < len(text):  # type: ignore[union-attr]
             value, position = decoder.raw_decode(text, position)
             values.append(value)
-    except RecursionError:
-        raise BadInput("the JSON is nested too deeply") from None
-    except ValueError as error:
-        raise BadInput(f"not valid JSON: {one_line(error)}") from None
+            check_count(len(values), MAX_GRAPH_INSTANCES, "lines or more")
     return values

@@ -2,13 +2,16 @@
 
 import binascii
 import codecs
+import contextlib
 import json
 import re
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
 import pybase64
 
+from haizen.codecs.bounds import check_json
 from haizen.core.errors import BadInput, one_line
 
 _BYTE_ORDER_MARKS = (
@@ -18,6 +21,9 @@ _BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF16_BE, "utf-16"),
     (codecs.BOM_UTF8, "utf-8-sig"),
 )
+# Python has these beside real charsets. Two take quadratic time, and the others can spell half a character.
+_NOT_CHARSETS = ("punycode", "idna", "unicode-escape", "raw-unicode-escape", "utf-7")
+_ESCAPES = re.compile(r"\\(?:\\|ud[89ab]..\\ud[c-f]..|(ud[89a-f]..))", re.IGNORECASE)
 _DATA_URL = re.compile(rb"\s*data:[^,]{0,200};base64,")
 _LEAD_IN = re.compile(rb"[\s\0\xef\xbb\xbf\xff\xfe]*")
 _TO_STANDARD_ALPHABET = bytes.maketrans(b"-_", b"+/")
@@ -32,6 +38,8 @@ def decode_text(data: bytes, charset: str = "") -> str:
     """A byte-order mark wins over `charset`; with neither, the text must be UTF-8."""
     encoding = encoding_of(data, charset)
     try:
+        if charset and codecs.lookup(encoding).name in _NOT_CHARSETS:
+            raise LookupError
         text = data.decode(encoding)
     except LookupError:
         raise BadInput(f"the charset {charset!r} is unknown; use UTF-8") from None
@@ -43,13 +51,33 @@ def decode_text(data: bytes, charset: str = "") -> str:
 
 
 def parse_json(data: bytes) -> Any:
+    check_json(data)
     try:
         return _parse_strict_json(data)
     except (ValueError, RecursionError):
         pass
+    # Slower, but it also reads a byte-order mark, UTF-16, NaN and Infinity.
+    with reading_json():
+        return json.loads(json_text(data))
+
+
+def json_text(data: bytes) -> str:
+    text = data.decode(json.detect_encoding(data))
+    check_escapes(text)
+    return text
+
+
+def check_escapes(text: str) -> None:
+    """Python's reader lets half a character through, and nothing that writes UTF-8 can take it."""
+    for found in _ESCAPES.finditer(text):
+        if found[1]:
+            raise BadInput(f"not valid JSON: {found[0]} is half of a surrogate pair")
+
+
+@contextlib.contextmanager
+def reading_json() -> Iterator[None]:
     try:
-        # Slower, but it also reads a byte-order mark, UTF-16, NaN and Infinity.
-        return json.loads(data)
+        yield
     except RecursionError:
         raise BadInput("the JSON is nested too deeply") from None
     except ValueError as error:
@@ -82,7 +110,7 @@ def preview(value: object) -> str:
     if isinstance(value, list):
         return f"a list of {len(value)}"
     if isinstance(value, dict):
-        return f"an object with the keys {[key[:40] for key in list(value)[:8]]}"
+        return f"an object with the keys {[str(key)[:40] for key in list(value)[:8]]}"
     if isinstance(value, bytes):
         return repr(value[:24])[1:]
     return repr(value[:24]) if isinstance(value, str) else json.dumps(value, default=str)[:40]

@@ -3,11 +3,11 @@
 import contextlib
 import os
 import re
-import zipfile
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
+from haizen.codecs.zips import names_in
 from haizen.core.errors import SetupError
 from haizen.core.settings import CompileOrder
 
@@ -113,9 +113,8 @@ def split_python_source(source: str) -> tuple[str, str] | None:
 def is_bundle(path: Path) -> bool:
     """By its contents, whatever its name. A bundle that is cut short still opens like one."""
     try:
-        with zipfile.ZipFile(path) as archive:
-            return "manifest.json" in archive.namelist()
-    except (zipfile.BadZipFile, NotImplementedError):  # The second is for a corrupt version.
+        if (names := names_in(path)) is not None:
+            return "manifest.json" in names
         with path.open("rb") as file:
             return file.read(43)[30:] == b"manifest.json"
     except OSError:

@@ -6,12 +6,12 @@ import os
 import stat
 import tarfile
 import zipfile
-import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import IO, Literal
 
+from haizen.codecs import zips
 from haizen.core.errors import SetupError, one_line
 from haizen.core.settings import MAX_BUNDLE_BYTES, MB
 
@@ -21,10 +21,9 @@ _MAX_GROWTH = 100
 _ALWAYS_ALLOWED_BYTES = 1000 * MB
 _MAX_MEMBERS = 200_000
 _MAX_LINK_BYTES = 4096
-_CORRUPTION = (
-    zipfile.BadZipFile, tarfile.TarError, gzip.BadGzipFile, zlib.error, lzma.LZMAError, EOFError,
-    RuntimeError, ValueError,
-)  # fmt: skip
+_MAX_DEPTH = 100  # Much of Python walks folders by recursion.
+_MAX_HEADER_BYTES = 1 * MB
+_CORRUPTION = (*zips.CORRUPTION, tarfile.TarError, gzip.BadGzipFile, lzma.LZMAError)
 
 
 @dataclass(frozen=True)
@@ -37,19 +36,24 @@ class _Member:
     target: str = ""
 
 
+class _TarInfo(tarfile.TarInfo):
+    def _proc_member(self, archive: tarfile.TarFile) -> tarfile.TarInfo:
+        """tarfile's hook for subclasses. It would read a long name or a list of attributes of any size."""
+        if not self.isreg() and self.size > _MAX_HEADER_BYTES:
+            raise tarfile.TarError(f"a member's header is over the limit of {_MAX_HEADER_BYTES // MB} MB")
+        return super()._proc_member(archive)  # type: ignore[misc,no-any-return]
+
+
 def unpack(archive: Path, folder: Path, origin: str) -> None:
     """`folder` is new. Nothing is written outside it, and no link in it leads out."""
     limit, written = _limit_for(archive), 0
     folder.mkdir(parents=True)
     root, links = folder.resolve(), []
     try:
-        for count, member in enumerate(_members(archive, origin)):
+        for count, member in enumerate(_members(archive, origin, limit), 1):
             path = _place(root, member.name, origin)
             written += member.size
-            if written > limit:
-                raise SetupError(f"{origin} unpacks to more than {limit / MB:,.0f} MB ({_SETTING})")
-            if count == _MAX_MEMBERS:
-                raise SetupError(f"{origin} has more than {_MAX_MEMBERS:,} members")
+            _check_totals(count, written, limit, origin)
             if member.kind == "device":
                 raise SetupError(f"{origin} holds {member.name!r}, which is a device or a pipe")
             if member.kind == "link":
@@ -78,21 +82,30 @@ def _limit_for(archive: Path) -> float:
     return min(max(_ALWAYS_ALLOWED_BYTES, _MAX_GROWTH * archive.stat().st_size), MAX_BUNDLE_BYTES)
 
 
-def _members(archive: Path, origin: str) -> Iterator[_Member]:
+def _check_totals(count: int, size: int, limit: float, origin: str) -> None:
+    if size > limit:
+        raise SetupError(f"{origin} unpacks to more than {limit / MB:,.0f} MB ({_SETTING})")
+    if count > _MAX_MEMBERS:
+        raise SetupError(f"{origin} has more than {_MAX_MEMBERS:,} members")
+
+
+def _members(archive: Path, origin: str, limit: float) -> Iterator[_Member]:
     with archive.open("rb") as file:
         start = file.read(262)
     if start.startswith(b"PK"):
-        return _zip_members(archive)
+        return _zip_members(archive, origin, limit)
     if start.startswith(b"\x1f\x8b") or start.endswith(b"ustar"):
         return _tar_members(archive)
     raise SetupError(f"{origin} is {'corrupt, or not a zip or tar.gz archive' if start else 'empty'}")
 
 
-def _zip_members(archive: Path) -> Iterator[_Member]:
+def _zip_members(archive: Path, origin: str, limit: float) -> Iterator[_Member]:
     with zipfile.ZipFile(archive) as opened:
-        for info in opened.infolist():
+        listed = opened.infolist()  # Unlike a tar, it can be refused before anything is written.
+        _check_totals(len(listed), sum(info.file_size for info in listed), limit, origin)
+        for info in listed:
             name, mode = info.filename.replace("\\", "/"), info.external_attr >> 16
-            with opened.open(info) as content:  # It gives no more than the declared size.
+            with zips.open_member(opened, info) as content:  # It gives no more than the declared size.
                 if stat.S_ISLNK(mode):
                     yield _Member(name, "link", target=os.fsdecode(content.read(_MAX_LINK_BYTES)))
                 else:
@@ -102,7 +115,7 @@ def _zip_members(archive: Path) -> Iterator[_Member]:
 
 
 def _tar_members(archive: Path) -> Iterator[_Member]:
-    with tarfile.open(archive) as opened:
+    with tarfile.open(archive, tarinfo=_TarInfo) as opened:
         for info in opened:
             if info.isreg():
                 yield _Member(info.name, "file", info.mode, info.size, opened.extractfile(info))
@@ -118,6 +131,8 @@ def _place(root: Path, name: str, origin: str) -> Path:
     path = PurePosixPath(name)
     if path.is_absolute() or ".." in path.parts:
         raise SetupError(f"{origin} names {name!r}, which is outside the archive's folder")
+    if len(path.parts) > _MAX_DEPTH:
+        raise SetupError(f"{origin} has folders more than {_MAX_DEPTH} deep")
     return root / path
 
 

@@ -3,10 +3,10 @@
 import functools
 import pkgutil
 import re
-import zipfile
 from collections.abc import Sequence
 from pathlib import Path
 
+from haizen.codecs.zips import names_in
 from haizen.compiler.importers import resnet_family
 from haizen.compiler.importers.base import Imported, Recipe, has_torch, read_config, require_torch
 from haizen.compiler.importers.dl4j import formats as dl4j
@@ -65,7 +65,7 @@ def _file_recipe(files: ModelFiles, name: str) -> Recipe:
     path = files.path(name)
     with path.open("rb") as file:
         start = file.read(64)
-    members = {member.partition("/")[2] or member for member in _zip_members(path)}
+    members = {member.partition("/")[2] or member for member in names_in(path) or ()}
     if dl4j.is_dl4j(members):
         return _recipe("dl4j.network:import_dl4j", [path], path, files.source)
     if dl4j.is_samediff(path, members):
@@ -142,7 +142,7 @@ def _dl4j_files(files: ModelFiles) -> list[str]:
     found = []
     for name in files.names:
         if Path(name).suffix in dl4j.SUFFIXES:
-            members = _zip_members(path := files.path(name))
+            members = names_in(path := files.path(name)) or []
             found += [name] * (dl4j.is_dl4j(members) or dl4j.is_samediff(path, members))
     return found
 
@@ -181,11 +181,3 @@ def _onnx_recipe(files: ModelFiles, name: str, settings: list[str]) -> Recipe:
 
     paths = [files.path(each) for each in (name, *settings)] + external_files(files, name)
     return _recipe("onnx_file:import_onnx", paths, files, name)
-
-
-def _zip_members(path: Path) -> list[str]:
-    try:
-        with zipfile.ZipFile(path) as archive:
-            return archive.namelist()
-    except (zipfile.BadZipFile, NotImplementedError):
-        return []

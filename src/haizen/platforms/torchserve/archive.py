@@ -7,7 +7,9 @@ import msgspec
 import yaml
 from msgspec import Meta, Struct
 
+from haizen.codecs.bounds import read_settings
 from haizen.codecs.text import parse_json
+from haizen.codecs.yaml_text import BoundedLoader
 from haizen.core.errors import BadInput, SetupError, one_line
 from haizen.sources.unpack import unpack
 
@@ -116,7 +118,7 @@ def _root_of(folder: Path) -> Path:
 
 def _read_manifest(path: Path, origin: str) -> dict[str, Any]:
     try:
-        manifest = parse_json(path.read_bytes()) if path.is_file() else {"model": {}}
+        manifest = parse_json(read_settings(path)) if path.is_file() else {"model": {}}
     except BadInput as error:
         raise SetupError(f"{origin}: {MANIFEST} is {error}") from None
     if not isinstance(manifest, dict) or not isinstance(manifest.get("model"), dict):
@@ -138,10 +140,12 @@ def _check_file(folder: Path, name: Any, key: str, origin: str) -> None:
 
 def read_yaml(path: Path, origin: str) -> dict[Any, Any]:
     try:
-        settings = yaml.safe_load(path.read_bytes())
+        settings = yaml.load(read_settings(path), BoundedLoader)
     except OSError as error:
         raise SetupError(f"{origin}: {error.strerror}") from None
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
+    except BadInput as error:
+        raise SetupError(f"{origin} is {error}") from None
+    except yaml.YAMLError as error:
         raise SetupError(f"{origin} is not valid YAML: {one_line(error)}") from None
     if settings is not None and not isinstance(settings, dict):
         raise SetupError(f"{origin} must hold `key: value` lines; it holds a {type(settings).__name__}")

@@ -8,6 +8,7 @@ import msgspec
 from msgspec import Meta, Struct
 from msgspec.structs import asdict, replace
 
+from haizen.codecs.bounds import read_settings
 from haizen.codecs.text import parse_json
 from haizen.core import strict
 from haizen.core.errors import BadInput, SetupError
@@ -93,7 +94,7 @@ _DESCRIBED = {
 
 def _manifest(folder: Path) -> dict[str, str]:
     try:
-        named = parse_json((folder / _MANIFEST).read_bytes())["workflow"]
+        named = parse_json(read_settings(folder / _MANIFEST))["workflow"]
         if all(isinstance(named[key], str) for key in ("specFile", "handler")):
             return {key: value for key, value in named.items() if isinstance(value, str)}
     except (OSError, BadInput, LookupError, TypeError):

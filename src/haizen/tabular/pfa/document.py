@@ -8,7 +8,6 @@ from haizen.codecs.yaml_text import parse_yaml
 from haizen.core.errors import BadInput, SetupError
 
 _LOCATOR = "@"  # A mark that a generator may put in any object.
-_MAX_ALIASED_VALUES = 200_000
 
 
 def read_document(path: Path) -> dict[str, Any]:
@@ -24,24 +23,16 @@ def read_document(path: Path) -> dict[str, Any]:
     if not isinstance(document, dict):
         found = "is empty" if document is None else f"holds {preview(document)}"
         raise SetupError(f"a PFA document is an object with input, output and action, but this {found}")
-    return dict(_Cleaner(len(data) + _MAX_ALIASED_VALUES).cleaned(document))
+    return dict(_cleaned(document))
 
 
-class _Cleaner:
-    """Drops locator marks, and bounds what YAML's aliases expand to."""
-
-    def __init__(self, room: int) -> None:
-        self._room = room
-
-    def cleaned(self, value: Any) -> Any:
-        self._room -= 1
-        if self._room < 0:
-            raise SetupError(f"its YAML aliases expand to more than {_MAX_ALIASED_VALUES:,} values")
-        if isinstance(value, list):
-            return list(map(self.cleaned, value))
-        if isinstance(value, dict):
-            keys = [key for key in value if key != _LOCATOR]
-            return dict(zip(keys, map(self.cleaned, map(value.get, keys)), strict=True))
-        if value is None or isinstance(value, str | int | float):
-            return value
-        raise SetupError(f"YAML reads {preview(value)} as a {type(value).__name__}; put it in quotes")
+def _cleaned(value: Any) -> Any:
+    """Without locator marks."""
+    if isinstance(value, list):
+        return list(map(_cleaned, value))
+    if isinstance(value, dict):
+        keys = [key for key in value if key != _LOCATOR]
+        return dict(zip(keys, map(_cleaned, map(value.get, keys)), strict=True))
+    if value is None or isinstance(value, str | int | float):
+        return value
+    raise SetupError(f"YAML reads {preview(value)} as a {type(value).__name__}; put it in quotes")

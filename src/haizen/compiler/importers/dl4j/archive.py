@@ -1,13 +1,13 @@
 """The members of a ModelSerializer zip."""
 
 import zipfile
-import zlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from haizen.codecs.nd4j import read_nd4j
 from haizen.codecs.text import parse_json
+from haizen.codecs.zips import CORRUPTION, read_member
 from haizen.compiler.importers.dl4j.formats import COEFFICIENTS, CONFIGURATION
 from haizen.core.errors import BadInput, SetupError, one_line
 from haizen.core.tensors import Array
@@ -37,7 +37,7 @@ def read_archive(path: Path) -> Archive:
                 raise SetupError(f"a DL4J zip needs {missing[0]}, and this has none")
             wanted = members.keys() & {CONFIGURATION, COEFFICIENTS, NORMALIZER}
             contents = {name: _unpacked(archive, members[name], path.stat().st_size) for name in wanted}
-    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, OSError, ValueError) as error:
+    except (*CORRUPTION, OSError) as error:
         raise SetupError(f"the zip is corrupt or locked: {one_line(error)}") from error
     try:
         configuration = parse_json(contents[CONFIGURATION])
@@ -54,8 +54,7 @@ def _unpacked(archive: zipfile.ZipFile, member: zipfile.ZipInfo, zip_size: int) 
         )
     if member.file_size > _MAX_BYTES:
         raise SetupError(f"{member.filename} has {member.file_size:,} bytes; the limit is {_MAX_BYTES:,}")
-    with archive.open(member) as file:
-        return file.read(member.file_size + 1)  # With no size, zipfile inflates whatever a header hides.
+    return read_member(archive, member)
 
 
 def _coefficients(data: bytes) -> Array:

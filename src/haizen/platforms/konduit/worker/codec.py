@@ -41,9 +41,9 @@ class KonduitCodec:
             kind, asked = asked, "json" if form == "json" else wire.usual_format(description)
         last = config["steps"][-1] if config else {}
         name = last["outputNames"][0] if last.get("@type") == "PythonStep" else None
-        return Call(signature, _instances(rows, signature, form == "arrow"), {}), functools.partial(
-            encode, Wanted(asked, kind, name)
-        )
+        instances = _instances(rows, signature, form == "arrow")
+        _refuse_arrays_for_objects(instances, description)
+        return Call(signature, instances, {}), functools.partial(encode, Wanted(asked, kind, name))
 
     def encode_error(self, error: HaizenError) -> Result:
         return wire.error_reply(error)
@@ -111,6 +111,15 @@ def _instances(rows: list[Row], signature: Signature, is_a_table: bool) -> list[
         except HaizenError as error:
             raise error.at_instance(position, len(rows)) from None
     return instances
+
+
+def _refuse_arrays_for_objects(instances: list[Any], description: Description) -> None:
+    """A parameter with no type takes "object" too, and may have an array."""
+    schemas = description.schemas.get("parameters", {})
+    for each in description.signatures[0].parameters:
+        has_fields = each.takes == "object" and schemas.get(each.name, {}).keys() & {"$ref", "type", "anyOf"}
+        if has_fields and any(isinstance(given.get(each.name), np.ndarray) for given in instances):
+            raise BadInput(f"{each.name!r} takes an object, and got an array; send it as JSON")
 
 
 def _instance(row: Row, names: list[str], signature: Signature) -> Any:

@@ -9,10 +9,12 @@ from typing import Any
 import numpy as np
 
 from haizen.codecs.arrays import NPY_MAGIC, read_numpy, to_array, without_objects
+from haizen.codecs.bounds import MAX_UNPACKED_BYTES
 from haizen.codecs.tables import as_numbers, read_csv
 from haizen.codecs.text import decode_text, parse_json, preview
 from haizen.codecs.values import as_array, to_json
-from haizen.core.errors import BadInput, HaizenError, ModelError, UnsupportedMedia, one_line
+from haizen.core.errors import BadInput, HaizenError, ModelError, TooLarge, UnsupportedMedia, one_line
+from haizen.core.settings import MB
 from haizen.core.tensors import TensorSpec
 
 JSON, CSV, NPY, NPZ = "application/json", "text/csv", "application/x-npy", "application/x-npz"
@@ -51,9 +53,18 @@ def decode(body: str | bytes, content_type: str, dtype: str | None = None) -> An
         with contextlib.suppress(BadInput):
             value = as_numbers(value)
     try:
+        if b'"' in data or (kind == CSV and isinstance(value[0][0], str)):
+            _check_widened(np.array(value, object).ravel())
         return np.array(value)
     except ValueError:
         raise BadInput("the body has lists of unequal length or depth") from None
+
+
+def _check_widened(items: Any) -> None:
+    """NumPy gives every element the room of the longest string, at four bytes a character."""
+    longest = max((len(item) for item in items if isinstance(item, str)), default=0)
+    if 4 * longest * len(items) > MAX_UNPACKED_BYTES:
+        raise TooLarge(f"as an array of strings, the body fills more than {MAX_UNPACKED_BYTES // MB} MB")
 
 
 def _sparse(data: bytes) -> Any:

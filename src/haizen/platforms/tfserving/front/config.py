@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from haizen.codecs.bounds import read_settings
 from haizen.codecs.text import decode_text
 from haizen.core.errors import BadInput, SetupError, one_line
 from haizen.serving.versions import Policy
 
-_MAX_BYTES = 10_000_000
 _NAME = re.compile(r"[^/:\s]{1,200}")
 
 
@@ -37,8 +37,7 @@ def read_config(source: str) -> list[ConfiguredModel]:
 
     path = Path(source).expanduser().absolute()
     try:
-        with path.open("rb") as file:
-            config = text_format.Parse(decode_text(file.read(_MAX_BYTES)), serving.ModelServerConfig())
+        config = text_format.Parse(decode_text(read_settings(path)), serving.ModelServerConfig())
         return models_in(config, path.parent)
     except OSError as error:
         raise SetupError(f"{source}: {error.strerror}") from None

@@ -6,16 +6,19 @@ from typing import Any
 import numpy as np
 
 from haizen.codecs.arrays import is_base64, strings_array, to_tensors
+from haizen.codecs.bounds import MAX_GRAPH_INSTANCES, check_count
 from haizen.codecs.conversions import convert_each
 from haizen.codecs.for_tensors import outputs_of
 from haizen.codecs.raw_tensors import as_bytes
 from haizen.codecs.rows import stacked
 from haizen.codecs.text import decode_base64, preview
-from haizen.core.errors import BadInput
+from haizen.core.errors import BadInput, TooLarge
 from haizen.core.predictor import Call, Signature
+from haizen.core.settings import MB
 from haizen.core.tensors import Array, Tensors
 from haizen.platforms.protos import tensorflow
 
+_MAX_REPEATED_BYTES = 100 * MB
 _LISTS = {float: "float_list", int: "int64_list", bool: "int64_list", bytes: "bytes_list"}
 
 
@@ -51,7 +54,12 @@ def _plain(value: Any) -> Any:
 def call_with_examples(signature: Signature, examples: Sequence[Any], context: Any) -> Call:
     if not examples:
         raise BadInput("there is no example; send at least one")
+    check_count(len(examples), MAX_GRAPH_INSTANCES, "examples")
     shared = context.SerializeToString()  # Joined messages merge, and the later one wins.
+    if len(shared) * len(examples) > _MAX_REPEATED_BYTES:
+        raise TooLarge(
+            f"the context, once for each example, is over the limit of {_MAX_REPEATED_BYTES // MB} MB"
+        )
     specs = signature.inputs
     if len(specs) == 1 and specs[0].holds_bytes and _takes_examples(signature, examples[0]):
         serialized = strings_array([shared + example.SerializeToString() for example in examples])

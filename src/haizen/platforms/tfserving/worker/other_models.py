@@ -5,7 +5,7 @@ from typing import Any
 
 from haizen.codecs.base import Encode
 from haizen.codecs.bodies import as_value, check_instances, notice_headers
-from haizen.codecs.conversions import convert_each
+from haizen.codecs.conversions import check_instance_count, convert_each
 from haizen.codecs.for_tensors import body_of, headers_for_bodies
 from haizen.codecs.row_values import is_table, name_like
 from haizen.codecs.text import preview
@@ -37,26 +37,27 @@ def decode_instances(value: dict[str, Any], signature: Signature, headers: Heade
 def _instances_in(inputs: Any, signature: Signature) -> Any:
     names, columns = {spec.name for spec in tensor_inputs(signature)}, signature.columns
     if not columns:
-        return _rows_of(inputs, names)
+        return _rows_of(inputs, names, signature)
     known = [each.name for each in columns if each.name]
     if isinstance(inputs, dict) and len(inputs) == 1 and not name_like(next(iter(inputs)), known):
         (inputs,) = inputs.values()  # The whole table, under any name.
     if isinstance(inputs, dict):
-        return _side_by_side(inputs)
+        return _side_by_side(inputs, signature)
     return inputs if is_table(inputs, columns) or len(columns) == 1 else [inputs]
 
 
-def _side_by_side(columns: dict[str, Any]) -> list[dict[str, Any]]:
+def _side_by_side(columns: dict[str, Any], signature: Signature) -> list[dict[str, Any]]:
     listed = {name: column if isinstance(column, list) else [column] for name, column in columns.items()}
     if len({len(column) for column in listed.values()}) > 1:
         raise BadInput("each of the inputs needs one value for each instance, but their lengths differ")
+    check_instance_count(max(map(len, listed.values()), default=0), signature)
     return [dict(zip(listed, row, strict=True)) for row in zip(*listed.values(), strict=True)]
 
 
-def _rows_of(columns: Any, names: set[str]) -> Any:
+def _rows_of(columns: Any, names: set[str], signature: Signature) -> Any:
     if not isinstance(columns, dict) or not columns or not columns.keys() <= names:
         return columns if isinstance(columns, list) else [columns]
-    rows = _side_by_side(columns)
+    rows = _side_by_side(columns, signature)
     return rows if len(names) > 1 else [row[name] for row in rows for name in names]
 
 

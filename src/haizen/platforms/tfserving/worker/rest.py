@@ -7,6 +7,7 @@ import msgspec
 
 from haizen.codecs.arrays import WrongType, spelled_strings, to_tensors
 from haizen.codecs.base import Encode
+from haizen.codecs.bounds import MAX_GRAPH_INSTANCES, check_count
 from haizen.codecs.compression import inflated
 from haizen.codecs.for_rows import parse_rows
 from haizen.codecs.for_tensors import signature_taking
@@ -127,6 +128,7 @@ def _encode_columns(call: Call, answers: list[Tensors]) -> Result:
 def _decode_examples(value: dict[str, Any], method: str, signature: Signature) -> tuple[Call, Encode]:
     if not isinstance(given := value.get("examples"), list):
         raise BadInput(f"{method} takes a list under 'examples'; got {preview(value)}")
+    check_count(len(given), MAX_GRAPH_INSTANCES, "examples")
     context = examples.example_from_json(value.get("context", {}))
     call = examples.call_with_examples(signature, list(map(examples.example_from_json, given)), context)
     read = examples.classes_of if method == "classify" else examples.values_of

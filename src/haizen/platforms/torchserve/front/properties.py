@@ -6,6 +6,7 @@ from pathlib import Path
 
 import javaproperties
 
+from haizen.codecs.bounds import read_settings
 from haizen.codecs.text import decode_text
 from haizen.core.errors import BadInput, SetupError
 
@@ -14,9 +15,11 @@ _VARIABLE = re.compile(r"\$\$([^$]+)\$\$")
 
 def read_properties(path: Path) -> dict[str, str]:
     try:
-        data = path.read_bytes()
+        data = read_settings(path)
     except OSError as error:
         raise SetupError(f"{path}: {error.strerror}") from None
+    except BadInput as error:
+        raise SetupError(f"{path}: {error}") from None
     try:
         text = decode_text(data)
     except BadInput as error:

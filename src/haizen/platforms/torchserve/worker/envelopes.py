@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from haizen.codecs.bounds import check_if_empty
 from haizen.codecs.text import decode_base64, parse_json
 from haizen.core.errors import BadInput
 from haizen.platforms.torchserve.wire import Envelope, HandlerSpec
@@ -68,12 +69,12 @@ def _kserve_v2(given: Input, spec: HandlerSpec) -> Opened:
     body, tensors = _listed(given, "inputs")
     inputs = []
     for tensor in tensors:
-        data = (
-            tensor["data"][0]
-            if tensor["datatype"] == "BYTES"
-            else np.reshape(tensor["data"], tensor["shape"]).tolist()
-        )
-        inputs.append(tensor | {"data": data})
+        if tensor["datatype"] == "BYTES":
+            inputs.append(tensor | {"data": tensor["data"][0]})
+        else:
+            array = np.reshape(tensor["data"], tensor["shape"])
+            check_if_empty("an input", array.shape)
+            inputs.append(tensor | {"data": array.tolist()})
 
     def describe(position: int, output: Any) -> dict[str, Any]:
         array = np.ravel(output)

@@ -6,8 +6,9 @@ import re
 import uuid
 from dataclasses import dataclass
 from typing import Any
-from urllib.parse import parse_qsl
 
+from haizen.codecs.bodies import form_fields
+from haizen.codecs.bounds import check_json
 from haizen.codecs.multipart import parse_multipart
 from haizen.core.messages import Request
 from haizen.platforms.torchserve.wire import NAMED_INPUTS, REQUEST_ID
@@ -85,17 +86,13 @@ def _without_parameters(content_type: str) -> str:
 
 
 def _form_fields(encoded: bytes) -> list[_Field]:
-    pairs = (
-        parse_qsl(encoded.decode("latin-1"), keep_blank_values=True, encoding="latin-1") if encoded else []
-    )
-    return [
-        (key.encode("latin-1").decode(errors="replace"), value.encode("latin-1"), "") for key, value in pairs
-    ]
+    return [(key, value, "") for key, value in form_fields(encoded)] if encoded else []
 
 
 def _decoded(data: bytes, content_type: str) -> Any:
     try:
         if content_type == "application/json":
+            check_json(data)
             return json.loads(data)
         if content_type.startswith("text"):
             return data.decode()

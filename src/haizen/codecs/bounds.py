@@ -1,0 +1,62 @@
+"""Bounds on what input may grow to in memory, each checked before that memory is taken.
+
+docs/limits.md lists the same values.
+"""
+
+import itertools
+import math
+import operator
+from collections.abc import Sequence
+from pathlib import Path
+
+from haizen.core.errors import BadInput, TooLarge
+from haizen.core.settings import MAX_ROWS, MB
+
+# Each is an object of 60 bytes or more in Python, and may be two bytes of a body.
+MAX_VALUES = 10_000_000
+MAX_GRAPH_INSTANCES = 1_000_000
+MAX_UNPACKED_BYTES = 1000 * MB
+MAX_SETTINGS_BYTES = 10 * MB
+
+
+def check_values(count: int, holder: str, nouns: str) -> None:
+    if count > MAX_VALUES:
+        raise TooLarge(f"{holder} has more than {MAX_VALUES:,} {nouns}, which is the limit")
+
+
+def check_json(data: bytes) -> None:
+    """Brackets within strings count too, since only parsing could tell them apart."""
+    if len(data) > MAX_VALUES:
+        check_values(data.count(b"[") + data.count(b"{"), "the JSON", "lists and objects")
+
+
+def check_csv(text: str, delimiter: str) -> None:
+    if len(text) > MAX_VALUES:
+        check_values(text.count(delimiter) + max(text.count("\n"), text.count("\r")), "the CSV body", "cells")
+
+
+def check_count(count: int, limit: int, nouns: str = "instances") -> None:
+    if count > limit:
+        raise TooLarge(f"the request has {count:,} {nouns}; the limit is {limit:,}")
+
+
+def check_as_lists(name: str, shape: Sequence[int]) -> None:
+    """For an array that is about to become nested lists."""
+    check_values(sum(itertools.accumulate(shape, operator.mul)), f"input {name[:80]!r}", "values and lists")
+
+
+def check_if_empty(holder: str, shape: Sequence[int]) -> None:
+    """An array of shape [N, 0] takes no bytes to send, and N lists to answer with."""
+    if 0 in shape and math.prod(itertools.takewhile(bool, shape)) > MAX_ROWS:
+        raise TooLarge(f"{holder} has shape {list(shape)}; the limit is {MAX_ROWS:,} rows that hold nothing")
+
+
+def check_settings(data: bytes) -> bytes:
+    if len(data) > MAX_SETTINGS_BYTES:
+        raise BadInput(f"over the limit of {MAX_SETTINGS_BYTES // MB} MB for a file of settings")
+    return data
+
+
+def read_settings(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return check_settings(file.read(MAX_SETTINGS_BYTES + 1))

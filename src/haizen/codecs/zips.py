@@ -1,0 +1,38 @@
+"""Zip files that anyone may have written."""
+
+import zipfile
+import zlib
+from pathlib import Path
+from typing import IO
+
+# What zipfile raises for a damaged file. A password or an unknown version is a RuntimeError.
+CORRUPTION = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError, OverflowError)
+
+
+def names_in(path: Path) -> list[str] | None:
+    """None if it is not a zip, or a damaged one."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return archive.namelist()
+    except CORRUPTION:
+        return None
+
+
+def open_member(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> IO[bytes]:
+    """Always give `read` a size: with none, zipfile inflates whatever a header hides.
+
+    It does so in any case for bzip2 and LZMA, where a kilobyte can hide a gigabyte.
+    """
+    if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+        raise zipfile.BadZipFile(
+            f"{member.filename[:100]!r} is neither stored nor deflated; zip it again in the usual way"
+        )
+    if member.header_offset < 0:
+        raise zipfile.BadZipFile(f"{member.filename[:100]!r} starts before the file does")
+    return archive.open(member)
+
+
+def read_member(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> bytes:
+    """Check its `file_size` first."""
+    with open_member(archive, member) as file:
+        return file.read(member.file_size + 1)
