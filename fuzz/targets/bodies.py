@@ -1,0 +1,35 @@
+"""Request bodies: every codec against every kind of model, and what SageMaker's toolkits read."""
+
+import functools
+import importlib
+
+from readers import Reader
+from request_bodies import CSV, JSON, MODELS, ROUTES, status_of
+
+from haizen.platforms.sagemaker.worker import media
+
+# The worker imports these on first use, which would be too late for atheris to follow them.
+for _module in (
+    "konduit.worker.codec",
+    "sagemaker.worker.codec",
+    "vertex.worker.codec",
+    "torchserve.worker.codec",
+    "tfserving.worker.grpc",
+    "open_inference.worker.rest",
+    "open_inference.worker.grpc",
+):
+    importlib.import_module(f"haizen.platforms.{_module}")
+
+READERS = [
+    Reader(f"{model} over {name}", functools.partial(status_of, model, name), bodies, refusal=())
+    for name, (_, bodies) in ROUTES.items()
+    for model in MODELS
+] + [
+    Reader(
+        f"SageMaker's {kind} as {dtype}",
+        functools.partial(media.decode, content_type=kind, dtype=dtype),
+        ROUTES["sagemaker csv" if kind == CSV else "sagemaker"][1],
+    )
+    for kind in (JSON, CSV, media.NPZ)
+    for dtype in (None, "float32")
+]
