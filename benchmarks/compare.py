@@ -12,9 +12,12 @@ import batch_job
 import edge
 import faces
 import forest
+import many_models
+import overload
 import pipelines
 import same_archive
 import servers
+import soak
 import tensors
 from load import HERE, MODELS, WORK, Workload, run_wrk
 from results import ENGINE, FLOAT32, INT8, LITSERVE, MOSEC, TORCHSERVE, Results
@@ -23,6 +26,8 @@ from servers import Server
 from haizen.host import cpu
 
 WITHOUT_PHOTOS = {"pipelines": pipelines, "faces": faces, "forest": forest}
+# They have no peer and take long, so they run only when named. Each has flags of its own.
+RELIABILITY = {"soak": soak, "overload": overload, "models": many_models}
 
 
 def run_bare_engine(workload: Workload, seconds: int) -> dict:
@@ -74,13 +79,19 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=int, default=4, help="length of each turn")
     parser.add_argument(
-        "--only", choices=("resnet", "echo", "archive", "tensors", "batch", "edge", *WITHOUT_PHOTOS)
+        "--only",
+        choices=("resnet", "echo", "archive", "tensors", "batch", "edge", *WITHOUT_PHOTOS, *RELIABILITY),
     )
     parser.add_argument("--archive", action="append", choices=same_archive.ARCHIVES, help="only this .mar")
     parser.add_argument("--keep-builds", action="store_true", help="do not compile haizen's models anew")
     parser.add_argument(
         "--without", action="append", default=[], choices=(TORCHSERVE, MOSEC, LITSERVE, FLOAT32)
     )
+    first = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    first.add_argument("--only")
+    named, others = first.parse_known_args()
+    if named.only in RELIABILITY:
+        sys.exit(RELIABILITY[named.only].main(others))
     options = parser.parse_args()
     if options.only in WITHOUT_PHOTOS:
         print(f"{cpu.name()}\n\n{WITHOUT_PHOTOS[options.only].compare(options.rounds, options.seconds)}")
