@@ -74,6 +74,10 @@ class Postgres:
             self._process.send_signal(signal.SIGINT)  # It does not wait for its clients.
             self._process.wait()
 
+    def run(self, program, *arguments):
+        finished = subprocess.run([self._programs / program, *arguments], capture_output=True, text=True)
+        assert finished.returncode == 0, finished.stderr
+
     def rows(self, statement, *values, database="postgres"):
         with self._psycopg.connect(self.url(database), autocommit=True) as connection:
             cursor = connection.execute(statement, values or None)

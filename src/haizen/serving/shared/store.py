@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from haizen.core.errors import HaizenError, SetupError
+from haizen.core.errors import HaizenError, SetupError, one_line
 from haizen.host.files import home_folder
 from haizen.host.quiet import say
 from haizen.serving.records import copies_of
@@ -165,12 +165,12 @@ class SharedStore(State):
         self.outage = str(error)
 
     async def _read(self) -> None:
-        ((number, identity, stamp),) = await self._link.rows(
-            "SELECT format, identity, stamp FROM haizen_state"
-        )
-        tables.check_format(self.database, number)
-        if self._identity not in (None, identity):  # Following it would drop every key, and open the server.
+        found = await self._link.rows("SELECT format, identity, stamp FROM haizen_state")
+        # To follow one that is empty would drop every key, and so open the server.
+        if not found or self._identity not in (None, found[0][1]):
             raise SetupError(f"{self.database.name} has lost its state; restore it, or restart this front")
+        number, identity, stamp = found[0]
+        tables.check_format(self.database, number)
         self._identity = identity
         if stamp != self._stamp:
             known = {row.stamp: row for rows in self._rows.values() for row in rows.values()}
@@ -189,8 +189,8 @@ class SharedStore(State):
                 for on_change in watchers:
                     try:
                         on_change(name)
-                    except HaizenError as error:
-                        say(f"warning: {name}: {error}")
+                    except Exception as error:  # One record must not keep this front from all the others.
+                        say(f"warning: {name}: {one_line(error)}")
 
     async def keep_up(self) -> None:
         while True:
