@@ -4,27 +4,31 @@ run.py starts this where only loopback exists. The server's document leaves out 
 described here, from the types that they read.
 """
 
+import itertools
 import json
 import re
 import sys
 import time
 import traceback
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
 import msgspec
 import schemathesis
 from hypothesis import HealthCheck, Phase, given, settings
+from hypothesis.errors import Unsatisfiable
 from models import doubler, tiny_resnet, tiny_text_classifier
 from schemathesis import GenerationMode
 from schemathesis.checks import CHECKS, load_all_checks
+from schemathesis.core.control import SkipTest
 from support import serve
 from test_pfa import ROW, document
 
 from haizen.core import specs
 
 KEY = "fuzzing"
-_EXAMPLES_IN_A_ROUND = 10
+_EXAMPLES_IN_A_ROUND = 25
 _CHECKS = [
     "not_a_server_error",
     "status_code_conformance",
@@ -69,6 +73,7 @@ _DROPPED = {
 } - _FIXED.keys()
 
 _, seconds, output = sys.argv[1], int(sys.argv[2]), Path(sys.argv[3])
+statuses = Counter[int]()
 
 
 def harmless(value: Any) -> Any:
@@ -113,8 +118,8 @@ def sources() -> list[object]:
     return [*made, "function.py", "rows.pfa"]
 
 
-def one_round(operation: Any, mode: GenerationMode, url: str) -> int:
-    sent = 0
+def one_round(operation: Any, mode: GenerationMode, url: str) -> bool:
+    """Whether it could make such requests: one with no parameter cannot be wrong."""
 
     @settings(
         max_examples=_EXAMPLES_IN_A_ROUND,
@@ -125,11 +130,10 @@ def one_round(operation: Any, mode: GenerationMode, url: str) -> int:
     )
     @given(operation.as_strategy(generation_mode=mode))
     def send(case: Any) -> None:
-        nonlocal sent
         if case.path.startswith("/api/"):
             case.body = harmless(case.body)
         response = case.call(base_url=url, headers={"Authorization": f"Bearer {KEY}"}, timeout=120)
-        sent += 1
+        statuses[response.status_code] += 1
         try:
             if response.status_code != 504:  # It chooses its own X-Request-Timeout.
                 case.validate_response(response, checks=CHECKS.get_by_names(_CHECKS))
@@ -140,29 +144,28 @@ def one_round(operation: Any, mode: GenerationMode, url: str) -> int:
 
     try:
         send()
-    except BaseException as error:
-        if type(error).__name__ not in ("Unsatisfiable", "SkipTest"):  # It has nothing that could be wrong.
-            raise
-    return sent
+    except (Unsatisfiable, SkipTest):
+        return False
+    return True
 
 
-def fuzz(described: dict[str, Any], url: str, seconds: float) -> int:
+def fuzz(described: dict[str, Any], url: str, seconds: float) -> None:
     """Whole rounds over its operations, until the time is up."""
     operations = [each.ok() for each in schemathesis.openapi.from_dict(described).get_all_operations()]
-    sent, end = 0, time.monotonic() + seconds
+    pairs, end = list(itertools.product(operations, GenerationMode)), time.monotonic() + seconds
     while time.monotonic() < end:
-        sent += sum(one_round(each, mode, url) for each in operations for mode in GenerationMode)
-    return sent
+        pairs = [pair for pair in pairs if one_round(*pair, url)]
 
 
 load_all_checks()
 with serve(*sources(), env={"HAIZEN_API_KEY": KEY, "HAIZEN_QUICK_TIMING": "1"}) as server:
     started = time.monotonic()
-    count = fuzz(server.get("/openapi.json").json(), server.url, seconds / 2)
+    fuzz(server.get("/openapi.json").json(), server.url, seconds / 2)
     server.answer(
         json={"source": str(_SMALL)},
         path="/api/v1/endpoints/small/versions",
         headers={"Authorization": f"Bearer {KEY}"},
     )
-    count += fuzz(management_document(), server.url, seconds / 2)
-    print(f"Done {count} requests in {time.monotonic() - started:.0f} second(s)")
+    fuzz(management_document(), server.url, seconds / 2)
+    taken = time.monotonic() - started
+    print(f"Done {statuses.total()} requests in {taken:.0f} second(s): {dict(sorted(statuses.items()))}")

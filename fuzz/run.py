@@ -18,11 +18,12 @@ def fuzz(target: str, seconds: int, output: Path) -> bool:
     findings.mkdir(parents=True)
     script = HERE / ("api.py" if target == "api" else "parsers.py")
     offline = ["unshare", "-rn", sys.executable, HERE.parent / "tests/scenarios/offline.py"]
+    imports = os.pathsep.join(filter(None, (str(HERE), os.environ.get("PYTHONPATH"))))
     with tempfile.TemporaryDirectory() as scratch, (output / "log").open("w") as log:
         finished = subprocess.run(
             ["nice", *offline, script, target, str(seconds), output],
             cwd=scratch,
-            env=os.environ | {"HAIZEN_HOME": f"{scratch}/home", "PYTHONPATH": str(HERE), "TMPDIR": scratch},
+            env=os.environ | {"HAIZEN_HOME": f"{scratch}/home", "PYTHONPATH": imports, "TMPDIR": scratch},
             stdout=log,
             stderr=log,
         )
