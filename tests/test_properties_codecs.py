@@ -10,6 +10,7 @@ import zlib
 
 import numpy as np
 import pytest
+from bombs import npy_header
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
@@ -285,6 +286,23 @@ def assert_no_fault(model, name, body):
 def test_any_bytes_get_an_answer_or_a_4xx(body, model):
     for name in ROUTES:
         assert_no_fault(model, name, body)
+
+
+@seeded(60)
+@given(arrays.array_shapes(min_dims=0, min_side=0, max_side=3), st.binary(min_size=1, max_size=4))
+def test_raw_data_is_taken_only_if_it_fills_its_shape(shape, data):
+    given = {"name": "x", "datatype": "UINT8", "shape": shape}
+    head = dumped({"inputs": [given | {"parameters": {"binary_data_size": len(data)}}]})
+    dims = [{"size": size} for size in shape]
+    proto = {"dtype": "DT_UINT8", "tensor_shape": {"dim": dims}, "tensor_content": data}
+    inferred = inference.ModelInferRequest(inputs=[given], raw_input_contents=[data])
+    for name, body in (
+        ("native", npy_header(*shape) + data),
+        ("open inference binary", head.ljust(200) + data),
+        ("open inference grpc", inferred.SerializeToString()),
+        ("tensorflow grpc", serving.PredictRequest(inputs={"x": proto}).SerializeToString()),
+    ):
+        assert status_of("any shape", name, body) == (200 if np.prod(shape) == len(data) else 400), name
 
 
 def damaged(body, chance):
