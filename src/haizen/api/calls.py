@@ -10,6 +10,7 @@ from starlette.types import Receive, Scope, Send
 from haizen.api.connection import SCOPE_KEY
 from haizen.api.exchange import BodyReader, refuse_unread, result_of, send_answer, size_and_timeout
 from haizen.api.routing import Route
+from haizen.codecs.bounds import check_json
 from haizen.core.errors import BadInput, HaizenError, one_line
 from haizen.core.messages import Headers, Request, Result
 from haizen.serving.deployment import Deployment
@@ -51,8 +52,9 @@ class HttpCall:
     async def json(self, kind: type[T]) -> T:
         """An empty body is an empty object."""
         self._bodies.check_size(size_and_timeout(self.headers, 0)[0])
+        check_json(body := await self.body())
         try:
-            return msgspec.json.decode((await self.body()).removeprefix(b"\xef\xbb\xbf") or b"{}", type=kind)
+            return msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf") or b"{}", type=kind)
         except (ValueError, RecursionError) as error:
             raise BadInput(f"the body is not the JSON that this route takes: {one_line(error)}") from None
 
