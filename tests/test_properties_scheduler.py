@@ -9,6 +9,7 @@ import math
 import time
 from dataclasses import dataclass, field
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from seeded import seeded
@@ -20,6 +21,7 @@ from haizen.core.predictor import Description, Signature
 from haizen.core.settings import MB, Limits, Scaling
 from haizen.serving.cores import CoreBudget
 from haizen.serving.deployment import Deployment
+from haizen.serving.memory_budget import MemoryBudget
 from haizen.serving.metrics import Metrics
 from haizen.serving.slack import Slack
 from haizen.serving.waits import Waits
@@ -37,6 +39,7 @@ class Setup:
     retry: str
     scaling: Scaling
     sheds_load: bool = False
+    fits_one_worker: bool = False  # In a memory budget, so that the deployments evict each other.
 
 
 @dataclass(eq=False)
@@ -65,8 +68,11 @@ class World:
         self.setup, self.budget = setup, CoreBudget(setup.cores)
         slack, metrics = Slack(setup.cores), Metrics()
         self.deployments = [Deployment(name, LIMITS, self.budget, slack, metrics) for name in "ab"]
+        memory = MemoryBudget(100 * MB)  # A worker of unknown size claims 64 MB.
         for each in self.deployments:
             each.waits = Waits(each.name, LIMITS) if setup.sheds_load else None
+            if setup.fits_one_worker:
+                each.tenant = memory.new_tenant(each, memory.new_household(each.name), False, False)
         self.replicas, self.tickets, self.changes = {}, {}, []
         self.stopped, self.emptied, self.could_not_start = set(), set(), set()
         self.failures_to_come = 0
@@ -169,12 +175,13 @@ class World:
 
     def scale(self, number):
         for deployment in self.in_service(number):
-            (self.emptied.discard if number % 4 else self.emptied.add)(deployment)
-            self.changes.append(deployment.scale(number % 4))
+            count = 0 if deployment.tenant else number % 4  # Under a budget, it is only drained.
+            (self.emptied.discard if count else self.emptied.add)(deployment)
+            self.changes.append(deployment.scale(count))
 
     async def replace_the_replicas(self, number):
         for deployment in self.in_service(number):
-            if deployment not in self.emptied:
+            if deployment not in self.emptied and not deployment.tenant:
                 self.changes.append(asyncio.create_task(self.starting(deployment)))
                 await asyncio.sleep(0)
 
@@ -216,12 +223,12 @@ class World:
         """From here on the replicas work, and clients read."""
         self.failures_to_come = 0
         clients = [asyncio.create_task(self.check_the_outcome(each)) for each in self.tickets.values()]
-        for _ in range(200):
+        for turn in range(100):
             if not self.still_owed() and not self.batches():
                 break
             for number in range(len(self.batches())):
                 self.answer(number)
-            await asyncio.sleep(0.1)
+            await asyncio.sleep(0.05 * turn)
         assert not self.still_owed(), [(each.name, each.state, each.pool.slots) for each in self.deployments]
         for number in (0, 4):
             await self.stop(number)
@@ -273,6 +280,7 @@ SETUPS = st.builds(
     retry=st.sampled_from(["always", "unless it hung", "never"]),
     scaling=st.sampled_from([Scaling(1, 1), Scaling(2, 2), Scaling(0, 2, idle_seconds=0.2)]),
     sheds_load=st.booleans(),
+    fits_one_worker=st.sampled_from([False, False, False, True]),
 )
 HOW_OFTEN = {
     "wait": 6, "submit": 5, "submit_several": 4, "submit_in_the_background": 4, "answer": 6, "cancel": 4,
@@ -307,6 +315,17 @@ def test_stopping_while_replaced_workers_finish_leaves_no_stray_error():
         await world.starting(deployment)
         await world.stop(0)
         await world.finish()
+
+    run_in_simulated_time(main())
+
+
+def test_a_start_ends_if_its_deployment_is_stopped():
+    async def main():
+        world = World(Setup(1, 1, 1, 0, "always", Scaling()))
+        await world.replace_the_replicas(0)
+        await world.stop(0)
+        with pytest.raises(SetupError, match="it was stopped"):
+            await world.changes[0]
 
     run_in_simulated_time(main())
 

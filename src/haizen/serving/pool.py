@@ -117,6 +117,8 @@ class Pool:
     def _new_slot(self, new_replica: Callable[[], Replica]) -> Slot:
         slot = Slot(new_replica, asyncio.get_running_loop().create_future())
         slot.task = self._keep(asyncio.create_task(self._keep_filled(slot)))
+        # `stop` does not see the slot that `replace` waits for.
+        slot.task.add_done_callback(lambda _: slot.first_try.cancel())
         return slot
 
     async def _keep_filled(self, slot: Slot) -> None:
