@@ -19,7 +19,8 @@ _MAX_MANIFEST_BYTES = 50 * MB
 
 def write_archive(folder: Path, manifest: Manifest, destination: Path) -> None:
     with new_file(destination) as partial, zipfile.ZipFile(partial, "w", strict_timestamps=False) as archive:
-        archive.writestr(MANIFEST_FILE, msgspec.json.format(msgspec.json.encode(manifest)))
+        # With no date, so that a bundle written twice is one entry in a cache.
+        archive.writestr(zipfile.ZipInfo(MANIFEST_FILE), msgspec.json.format(msgspec.json.encode(manifest)))
         for name in manifest.files:
             archive.write(folder / name, name)
 

@@ -11,6 +11,7 @@ from haizen.cli.options import (
     SOURCE_HELP,
     add_answer_arguments,
     add_compile_arguments,
+    add_ray_argument,
     add_run_arguments,
     answer_parameters,
     compile_orders,
@@ -48,8 +49,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="for each record",
     )
     parser.add_argument(
-        "--workers", type=number(int, 1, 1024), metavar="N", help="for Python code (default: 1)"
+        "--workers",
+        type=number(int, 1, 1024),
+        metavar="N",
+        help="for Python code (default: 1), or on Ray (default: one for each node)",
     )
+    add_ray_argument(parser, "answer the records on")
     tables = parser.add_argument_group("CSV")
     tables.add_argument("--columns", metavar="A,B", help="the model's columns, by name or from 1")
     tables.add_argument(
@@ -78,6 +83,8 @@ def run(arguments: argparse.Namespace) -> int:
         "overwrite": arguments.overwrite,
     }
     if arguments.on_server or arguments.server or arguments.detach:
+        if arguments.ray:
+            raise SetupError("a job on a server runs where that server's workers do, so leave out --ray")
         job = _on_a_server(arguments, options)
         if arguments.detach:
             return show(arguments, job, lambda: str(job["id"]))
@@ -98,11 +105,12 @@ async def _here(
 
     from haizen.batch.wire import Order, Progress
     from haizen.cli.progress import job_progress
+    from haizen.cluster.batch import answerer_on_ray
     from haizen.core import strict
     from haizen.core.specs import BatchOptions, Spec
     from haizen.host.files import cache_key
     from haizen.platforms.catalog import Catalog
-    from haizen.serving.job_run import run_job
+    from haizen.serving.job_run import answerer_of, run_job_on
     from haizen.serving.server import Server
     from haizen.sources.changes import fingerprint_of
     from haizen.sources.objects import find_entries, is_remote
@@ -110,13 +118,19 @@ async def _here(
     wish = strict.convert({"input": arguments.input[0], "output": arguments.output, **options}, BatchOptions)
     if not is_remote(wish.input) and not os.path.exists(wish.input):  # noqa: PTH110 (it never raises)
         find_entries(wish.input)  # Before a compile that may take minutes.
-    model = cache_key(msgspec.json.encode(Spec.of(order)), fingerprint_of(order))
+    anywhere = msgspec.structs.replace(Spec.of(order), resources={})  # So that it resumes on any machines.
+    model = cache_key(msgspec.json.encode(anywhere), fingerprint_of(order))
     server, last = Server(Limits()), Progress(0, 0, None)
-    try:
-        deployment = server.detached(order.name)
-        await Catalog(server).start_one(
-            order, deployment, arguments.workers and Scaling(*[arguments.workers] * 2)
-        )
+    async with contextlib.AsyncExitStack() as stack:
+        stack.push_async_callback(server.stop)
+        if arguments.ray:
+            on_ray = answerer_on_ray(arguments.ray, order, arguments.workers, server)
+            answerer = await stack.enter_async_context(on_ray)
+        else:
+            deployment = server.detached(order.name)
+            scaling = arguments.workers and Scaling(arguments.workers, arguments.workers)
+            await Catalog(server).start_one(order, deployment, scaling)
+            answerer = answerer_of(deployment)
         started = time.monotonic()
         with job_progress() as bar:
 
@@ -124,10 +138,8 @@ async def _here(
                 nonlocal last
                 bar(*(last := now))
 
-            await run_job(Order(wish, model), deployment, on_progress)
+            await run_job_on(Order(wish, model), answerer, on_progress)
         return {**last._asdict(), "seconds": round(time.monotonic() - started, 3)}
-    finally:
-        await server.stop()
 
 
 def _on_a_server(arguments: argparse.Namespace, options: dict[str, Any]) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import functools
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -12,11 +13,12 @@ from haizen.cli.observing import add_observing_arguments, start_observing
 from haizen.cli.options import (
     SOURCE_HELP,
     add_compile_arguments,
-    add_run_arguments,
     add_ray_argument,
+    add_run_arguments,
     compile_orders,
     number,
 )
+from haizen.cli.state import add_state_argument, state_of
 from haizen.core.errors import SetupError
 
 if TYPE_CHECKING:
@@ -38,6 +40,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--reload", action="store_true", help="start a model again when its files change")
     parser.add_argument("--config", metavar="haizen.yaml", help="endpoints to declare")
+    add_state_argument(parser, "share endpoints, keys and jobs with other fronts, in")
+    parser.add_argument(
+        "--import-state", action="store_true", help="first copy this machine's state there, if that is empty"
+    )
     parser.add_argument("--fleet", type=Path, metavar="GROUP.yaml", help="show its devices in the console")
     parser.add_argument("--container", action="store_true", help="meet SageMaker's and Vertex AI's contracts")
     parser.add_argument("--tls-cert", metavar="FILE", help="answer TLS on every port, with this certificate")
@@ -60,12 +66,15 @@ def run(arguments: argparse.Namespace) -> int:
     from haizen.api.guard import Access
     from haizen.api.listener import Address
     from haizen.client.config import read_declarations
+    from haizen.cluster.serving import join_ray
     from haizen.platforms.serve import Plan, run_front
 
     if bool(arguments.tls_cert) != bool(arguments.tls_key):
         raise SetupError("--tls-cert and --tls-key go together")
     if arguments.command and len(arguments.sources) != 1:
         raise SetupError("--command needs one SOURCE, which is the program's folder")
+    if arguments.import_state and not state_of(arguments):
+        raise SetupError("--import-state needs --state, the database to copy this machine's state to")
     plan = Plan(
         compile_orders(arguments.sources, arguments) if arguments.sources else [],
         limits_of(arguments),
@@ -73,9 +82,11 @@ def run(arguments: argparse.Namespace) -> int:
         arguments.reload,
         declared=read_declarations(arguments.config) if arguments.config else {},
         guards_predictions=arguments.require_keys,
+        state=state_of(arguments),
+        imports_the_state=arguments.import_state,
         learning=learning_for_a_server(arguments),
         devices=devices_of(arguments.fleet) if arguments.fleet else None,
-        ray=arguments.ray,
+        join_a_cluster=functools.partial(join_ray, arguments.ray) if arguments.ray else None,
     )
     plan = _in_a_container(plan, arguments)
     container = plan.vertex or plan.container

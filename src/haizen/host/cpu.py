@@ -14,6 +14,7 @@ _KERNEL_FLAGS = frozenset({
 # These make oneDNN behave like an older CPU.
 _KERNEL_CAPS = ("ONEDNN_MAX_CPU_ISA", "DNNL_MAX_CPU_ISA")
 IN_THE_BACKGROUND = "HAIZEN_IN_THE_BACKGROUND"
+RESERVED_CORES = "HAIZEN_RESERVED_CORES"  # Set on a cluster's node, for what one replica starts.
 
 
 @functools.cache
@@ -47,8 +48,9 @@ def int8_sums_saturate() -> bool:
 
 
 def cores() -> int:
-    """Cores that this process may use, within its affinity and its cgroup's quota."""
+    """Cores that this process may use, within its affinity, its reservation and its cgroup's quota."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    allowed = min(allowed, int(os.environ.get(RESERVED_CORES) or allowed))
     quota = cgroup_quota(Path("/sys/fs/cgroup"), Path("/proc/self/cgroup"))
     return allowed if quota is None else max(1, min(allowed, math.floor(quota)))
 

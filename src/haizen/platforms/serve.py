@@ -2,7 +2,7 @@
 
 import asyncio
 import functools
-from collections.abc import Awaitable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from haizen.api.admission import Admission
@@ -11,7 +11,6 @@ from haizen.api.front import Port, serve_until_signalled, stopping_on_failure, u
 from haizen.api.guard import Access
 from haizen.api.listener import Address, Listener
 from haizen.api.management import Devices
-from haizen.cluster.joining import join_ray
 from haizen.core.errors import Conflict, SetupError
 from haizen.core.settings import CompileOptions, CompileOrder, Learning, Limits, Scaling
 from haizen.core.specs import Declaration, Spec
@@ -25,13 +24,15 @@ from haizen.platforms.tfserving.front.config import is_config, read_config
 from haizen.platforms.tfserving.front.configured import Configured
 from haizen.platforms.vertex.front.container import VertexContainer
 from haizen.serving import jobs, rollouts
+from haizen.serving.cluster import Cluster
 from haizen.serving.control import Control
 from haizen.serving.declared import declared, has_followed
 from haizen.serving.keys import Keys
 from haizen.serving.records import EndpointRecord, JobRecord
 from haizen.serving.reload import NO_BYTECODE, serve_and_reload
 from haizen.serving.server import Server
-from haizen.serving.store import Store
+from haizen.serving.state import State
+from haizen.serving.store import opened_state
 from haizen.sources.kinds import PIPELINE, kind_for
 
 
@@ -47,18 +48,37 @@ class Plan:
     guards_predictions: bool | None = None  # None leaves it to whether there are keys.
     learning: Learning = field(default_factory=Learning)
     devices: Devices | None = None
-    ray: str | None = None  # The address of the cluster that runs the workers.
+    state: str | None = field(default=None, repr=False)  # The URL of one that other fronts share.
+    imports_the_state: bool = False
+    join_a_cluster: Callable[[Server], Awaitable[Cluster]] | None = None
 
 
 async def run_front(plan: Plan, address: Address, access: Access, grpc: Address | None) -> None:
-    server, store = Server(plan.limits), Store()
+    async with opened_state(plan.state) as store:
+        await _serve(plan, store, address, access, grpc)
+
+
+async def _control_of(plan: Plan, store: State, catalog: Catalog) -> Control:
+    if not store.is_shared:
+        return Control(catalog.server, store, Keys(store, plan.guards_predictions), catalog)
+    from haizen.serving.shared import importing
+    from haizen.serving.shared.control import SharedControl
+
+    if plan.imports_the_state:
+        await importing.import_into(store)
+    importing.warn_of_keys_left_behind(store)
+    return SharedControl(catalog.server, store, Keys(store, plan.guards_predictions), catalog)
+
+
+async def _serve(plan: Plan, store: State, address: Address, access: Access, grpc: Address | None) -> None:
+    server = Server(plan.limits)
     server.count_versions()
     server.learning = plan.learning
     say_through(functools.partial(_say_and_log, server))
     if plan.reload:
         server.worker_environment = NO_BYTECODE
     catalog = Catalog(server, plan.scaling)
-    control = Control(server, store, Keys(store, plan.guards_predictions), catalog)
+    control = await _control_of(plan, store, catalog)
     configs = [order for order in plan.orders if is_config(order.source)]
     if len(configs) > 1:
         raise SetupError(f"give one models.config; got {configs[0].source} and {configs[1].source}")
@@ -93,8 +113,8 @@ async def run_front(plan: Plan, address: Address, access: Access, grpc: Address 
             await control.rollouts.declare(name, declaration)
 
     async with stopping_on_failure(server):
-        if plan.ray:  # After `Keys`, which takes the keys out of the environment.
-            server.cluster = await join_ray(plan.ray, server)
+        if plan.join_a_cluster:  # After `Keys`, which takes the keys out of the environment.
+            server.cluster = await plan.join_a_cluster(server)
         # Only loading shows whether a pipeline's steps fit, and one that cannot work must open no port.
         if pipelines or new_pipelines:
             restored = control.take_over() if new_pipelines else None
@@ -143,9 +163,9 @@ async def run_front(plan: Plan, address: Address, access: Access, grpc: Address 
         await serve_until_signalled(server, ports, start())
 
 
-def _claim(plan: Plan, store: Store) -> bool:
+def _claim(plan: Plan, store: State) -> bool:
     """A server with sources of its own takes the stored state only if there is some, and it is free."""
-    has_sources = bool(plan.orders or plan.container) and not plan.declared
+    has_sources = bool(plan.orders or plan.container) and not plan.declared and not store.is_shared
     if has_sources and not store.all(rollouts.KIND, EndpointRecord) and not store.all(jobs.KIND, JobRecord):
         return False
     try:
@@ -157,20 +177,22 @@ def _claim(plan: Plan, store: Store) -> bool:
     return store.is_claimed
 
 
-def _has_moved_on(order: CompileOrder, store: Store) -> bool:
+def _has_moved_on(order: CompileOrder, store: State) -> bool:
     """Whether a server with this same source was then changed, which a restart must not undo."""
     spec = Spec.of(order)
-    if not has_followed(store.get(rollouts.KIND, order.name, EndpointRecord), declared(spec, [spec])):
+    record = store.get(rollouts.KIND, order.name, EndpointRecord)
+    if not record or not has_followed(record, declared(spec, [spec], store.is_shared)):
         return False
     say(f"{order.name} is served as it was last deployed; `haizen undeploy {order.name}` forgets that")
     return True
 
 
-def _has_a_new_pipeline(name: str, declaration: Declaration, store: Store) -> bool:
+def _has_a_new_pipeline(name: str, declaration: Declaration, store: State) -> bool:
     specs = [each.alone() for each in (*declaration.versions.values(),) or (declaration,)]
     if not any(spec.source and kind_for(spec.order(name)) is PIPELINE for spec in specs):
         return False
-    return not has_followed(store.get(rollouts.KIND, name, EndpointRecord), declared(declaration, specs))
+    now = declared(declaration, specs, store.is_shared)
+    return not has_followed(store.get(rollouts.KIND, name, EndpointRecord), now)
 
 
 def _say_and_log(server: Server, message: str) -> None:

@@ -21,6 +21,7 @@ class Channel(asyncio.Protocol):
         self._on_message = on_message
         self._buffer = bytearray()
         self.transport: asyncio.Transport
+        self.closed = asyncio.Event()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
@@ -29,6 +30,9 @@ class Channel(asyncio.Protocol):
         self._buffer += data
         for message in framing.take_frames(self._buffer):
             self._on_message(message)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.closed.set()
 
     def send(self, message: Any) -> None:
         if not self.transport.is_closing():  # If the worker is gone, `ended` is about to say so.

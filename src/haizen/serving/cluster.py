@@ -1,14 +1,21 @@
 """What a server needs of other machines, in order to run its replicas there."""
 
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from haizen.core.settings import CompileOrder, Scaling
 from haizen.serving.deployment import Deployment
+
+if TYPE_CHECKING:
+    from haizen.serving.server import Server
 
 
 class Cluster(Protocol):
     async def start(self, order: CompileOrder, deployment: Deployment, scaling: Scaling | None) -> None:
         """Any kind of source. Returns once a replica answers, or raises SetupError."""
+        ...
+
+    def on(self, server: "Server") -> "Cluster":
+        """The same machines, for a private server."""
         ...
 
     async def leave(self) -> None:

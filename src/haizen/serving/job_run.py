@@ -5,26 +5,42 @@ import functools
 import socket
 import subprocess
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
 from haizen.batch import wire
 from haizen.core.errors import HaizenError, NotReady, SetupError
 from haizen.core.messages import Request, Result, error_result
+from haizen.core.predictor import Signature
 from haizen.host.lifetime import be_nice, describe_exit, kill_group, python_command
 from haizen.host.quiet import say
 from haizen.serving.channels import Channel
 from haizen.serving.deployment import Deployment
 
 _SEND_BUFFER_BYTES = 4 << 20
+# Takes a record's answer or error, or why the job cannot go on, which is no record's fault.
+OnAnswer = Callable[[Result | str], None]
+
+
+class Answerer(NamedTuple):
+    signature: Signature
+    window: int  # Requests that may be out at once.
+    body_limit: int
+    ask: Callable[[Request, OnAnswer], None]
 
 
 async def run_job(
     order: wire.Order, deployment: Deployment, on_progress: Callable[[wire.Progress], None], niceness: int = 0
 ) -> None:
+    await run_job_on(order, answerer_of(deployment), on_progress, niceness)
+
+
+async def run_job_on(
+    order: wire.Order, answerer: Answerer, on_progress: Callable[[wire.Progress], None], niceness: int = 0
+) -> None:
     """Cancelling it ends the job where it is, as a kill would."""
-    run, loop, description = _Run(deployment, on_progress), asyncio.get_running_loop(), deployment.described()
+    run, loop = _Run(answerer, on_progress), asyncio.get_running_loop()
     ours, theirs = socket.socketpair()
     theirs.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER_BYTES)
     with theirs:
@@ -38,10 +54,7 @@ async def run_job(
     exited = asyncio.ensure_future(process.wait())
     try:
         be_nice(process.pid, niceness)
-        lanes = sum(replica.free_lanes for replica in deployment.pool.ready)
-        # Enough that a lane never waits for the next record, even behind a slow one that holds up the order.
-        window = min(4 * max(lanes, 1) * description.max_batch + 4, deployment.limits.queue_requests)
-        start = wire.Start(order, description.signatures[0], window, deployment.limits.body_bytes)
+        start = wire.Start(order, answerer.signature, answerer.window, answerer.body_limit)
         run.channel.send(msgspec.json.encode(start))
         await asyncio.wait([run.ended, exited], return_when=asyncio.FIRST_COMPLETED)  # type: ignore[type-var]
         await asyncio.wait([run.ended], timeout=0.5)  # Its last words may still be in the socket.
@@ -58,19 +71,15 @@ async def run_job(
 
 
 class _Run:
-    def __init__(self, deployment: Deployment, on_progress: Callable[[wire.Progress], None]) -> None:
-        self._deployment, self._on_progress = deployment, on_progress
-        # A TorchServe handler answers 503 for a record that it fails on, and a program for its own state.
-        self._is_a_program = deployment.described().signatures[0].reads_instances
+    def __init__(self, answerer: Answerer, on_progress: Callable[[wire.Progress], None]) -> None:
+        self._ask, self._on_progress = answerer.ask, on_progress
         self.channel: Channel
-        self.ended: asyncio.Future[str] = (
-            asyncio.get_running_loop().create_future()
-        )  # With why, if it failed.
+        self.ended: asyncio.Future[str] = asyncio.get_running_loop().create_future()  # With why it failed.
 
     def on_message(self, message: tuple[Any, ...]) -> None:
         kind, *content = message
         if kind == wire.ASK:
-            self._ask(content[0], Request(*content[1]))
+            self._ask(Request(*content[1]), functools.partial(self._on_answer, content[0]))
         elif kind == wire.PROGRESS:
             self._on_progress(wire.Progress(*content))
         elif kind == wire.NOTE:
@@ -82,30 +91,40 @@ class _Run:
         if not self.ended.done():
             self.ended.set_result(problem)
 
-    def _ask(self, number: int, request: Request) -> None:
+    def _on_answer(self, number: int, answer: Result | str) -> None:
+        if isinstance(answer, str):
+            self._end(answer)
+        elif not self.ended.done():
+            self.channel.send((number, answer[:4]))
+
+
+def answerer_of(deployment: Deployment) -> Answerer:
+    description, limits = deployment.described(), deployment.limits
+    # A TorchServe handler answers 503 for a record that it fails on, and a program for its own state.
+    is_a_program = description.signatures[0].reads_instances
+
+    def ask(request: Request, on_answer: OnAnswer) -> None:
         try:
-            job = self._deployment.submit_in_the_background(request)
+            job = deployment.submit_in_the_background(request)
         except HaizenError as error:
-            self._end(str(error))
+            on_answer(str(error))
         else:
-            job.result.add_done_callback(functools.partial(self._answer, number))
+            job.result.add_done_callback(functools.partial(settle, on_answer))
 
-    def _answer(self, number: int, outcome: "asyncio.Future[Result]") -> None:
+    def settle(on_answer: OnAnswer, outcome: "asyncio.Future[Result]") -> None:
         error = outcome.exception()
-        if isinstance(error, NotReady):  # No record is at fault, so none may be marked as bad.
-            self._end(str(error))
+        if isinstance(error, NotReady):
+            on_answer(str(error))
         elif isinstance(error, HaizenError):
-            self._send(number, error_result(error))
-        elif outcome.result().status == NotReady.status and self._is_a_program:
-            self._end(
-                f"the program is not ready: {outcome.result().body[:200].decode(errors='replace').strip()}"
-            )
-        elif outcome.result().rest:
-            joining = asyncio.ensure_future(outcome.result().whole())
-            joining.add_done_callback(functools.partial(self._answer, number))
+            on_answer(error_result(error))
+        elif (result := outcome.result()).status == NotReady.status and is_a_program:
+            on_answer(f"the program is not ready: {result.body[:200].decode(errors='replace').strip()}")
+        elif result.rest:
+            asyncio.ensure_future(result.whole()).add_done_callback(functools.partial(settle, on_answer))
         else:
-            self._send(number, outcome.result())
+            on_answer(result)
 
-    def _send(self, number: int, result: Result) -> None:
-        if not self.ended.done():
-            self.channel.send((number, result[:4]))
+    lanes = sum(replica.free_lanes for replica in deployment.pool.ready)
+    # Enough that a lane never waits for the next record, even behind a slow one that holds up the order.
+    window = min(4 * max(lanes, 1) * description.max_batch + 4, limits.queue_requests)
+    return Answerer(description.signatures[0], window, limits.body_bytes, ask)

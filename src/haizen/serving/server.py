@@ -5,6 +5,7 @@ import contextlib
 import contextvars
 import dataclasses
 import functools
+import shutil
 import sys
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from typing import Any, TypeVar
@@ -24,18 +25,25 @@ from haizen.serving.cluster import Cluster
 from haizen.serving.cores import CoreBudget
 from haizen.serving.deployment import Deployment
 from haizen.serving.endpoint import Endpoint
-from haizen.serving.gauges import watch_the_replicas
+from haizen.serving.gauges import watch_the_memory, watch_the_replicas
+from haizen.serving.household import Household
 from haizen.serving.keys import SCOPE
-from haizen.serving.local_worker import LocalWorker
+from haizen.serving.local_process import LocalProcess
 from haizen.serving.logs import Logs
+from haizen.serving.memory_budget import MemoryBudget
 from haizen.serving.metrics import Metrics
 from haizen.serving.replica import Replica
 from haizen.serving.slack import Slack
+from haizen.serving.waits import Waits
+from haizen.serving.worker import Worker
 from haizen.sources.kinds import kind_for
 
 T = TypeVar("T")
 STEP_MARK = "/"  # In the name of a pipeline's private deployment: ENDPOINT/STEP.
 OnReport = Callable[[Any], None]
+_UNPACKED = "HAIZEN_UNPACKED"  # In a launch's environment: a folder that ends with its deployment.
+# That of the model which this task is starting. The private deployments that it makes meanwhile join it.
+_HOUSEHOLD: contextvars.ContextVar[Household | None] = contextvars.ContextVar("household", default=None)
 
 
 def _print_a_line(name: str, line: str) -> None:
@@ -66,6 +74,10 @@ class Server:
         self._budget = CoreBudget(cpu.cores())
         self._user_budget = CoreBudget(sys.maxsize)  # It only counts, so that a batch knows if it is alone.
         self._slack = Slack(cpu.cores())
+        self._memory = MemoryBudget(limits.memory_bytes) if limits.memory_bytes else None
+        self._owner: Household | None = None  # Of a private server that is part of another model.
+        if self._memory:
+            watch_the_memory(self.metrics, self._memory)
         self._detached: set[Deployment] = set()  # Those that are warming or draining.
         self._tasks: set[asyncio.Task[Any]] = set()
         watch_the_replicas(
@@ -93,10 +105,12 @@ class Server:
         count("haizen_shadow_requests", "Copies for a shadow", copies, "verdict")
 
     def private(self, limits: Limits) -> "Server":
-        """Another set of endpoints on the same cores, which clients cannot see."""
-        other = Server(limits)
+        """Another set of endpoints on the same cores and memory, which clients cannot see."""
+        other = Server(dataclasses.replace(limits, sheds_load=False, memory_bytes=None))
+        other._memory, other._owner = self._memory, _HOUSEHOLD.get()
         other._budget, other._slack, other.on_line = self._budget, self._slack, self.on_line
         other.niceness, other.learning = self.niceness, self.learning
+        other.cluster = self.cluster and self.cluster.on(other)
         return other
 
     def is_ready(self) -> bool:
@@ -119,6 +133,12 @@ class Server:
         """A deployment that no client sees. It must be attached or discarded."""
         deployment = Deployment(name, limits or self.limits, self._budget, self._slack, self.metrics)
         deployment.names_its_version = self.names_versions
+        if self.limits.sheds_load and STEP_MARK not in name:
+            deployment.waits = Waits(name, deployment.limits)
+        if self._memory:
+            joined = self._owner or (_HOUSEHOLD.get() if STEP_MARK in name else None)
+            deployment.household = joined or self._memory.new_household(name)
+            _HOUSEHOLD.set(deployment.household)
         self._detached.add(deployment)
         return deployment
 
@@ -176,10 +196,15 @@ class Server:
 
     async def prepare(self, order: CompileOrder) -> Launch:
         kind = kind_for(order)
-        if kind.is_unpacked:
-            order = dataclasses.replace(order, output=str(self.scratch.new_path()))
-        launch = await child.call_async(kind.prepare, order, Launch, order.run.env)
-        environment = {**order.run.env, **launch.environment}
+        folder = str(self.scratch.new_path()) if kind.is_unpacked else ""
+        order = dataclasses.replace(order, output=folder or order.output)
+        try:
+            launch = await child.call_async(kind.prepare, order, Launch, order.run.env)
+        except BaseException:
+            if folder:
+                shutil.rmtree(folder, ignore_errors=True)
+            raise
+        environment = {**order.run.env, **launch.environment} | ({_UNPACKED: folder} if folder else {})
         return dataclasses.replace(launch, environment=environment, learning=order.learning)
 
     async def start(self, order: CompileOrder, deployment: Deployment, scaling: Scaling | None) -> None:
@@ -196,16 +221,27 @@ class Server:
         scaling: Scaling | None,
         on_report: OnReport | None = None,
     ) -> None:
-        launch = dataclasses.replace(launch, environment=launch.environment | self.worker_environment)
-        scaling = scaling or Scaling(launch.workers, launch.workers)
-        if launch.hang_timeout and deployment.limits.hang_timeout == Limits.hang_timeout:
-            deployment.limits = dataclasses.replace(deployment.limits, hang_timeout=launch.hang_timeout)
+        launch = self.fitted(deployment, launch)
+        if unpacked := launch.environment.get(_UNPACKED):
+            deployment.folders.append(unpacked)
+        scaling = scaling or Scaling(launch.workers, launch.workers, is_minimum_given=False)
+        if self._memory and deployment.household and not deployment.tenant:
+            is_private = bool(self._owner) or STEP_MARK in deployment.name
+            deployment.tenant = self._memory.new_tenant(
+                deployment, deployment.household, is_private, scaling.is_pinned
+            )
         try:
             await deployment.start(self.workers_for(deployment, launch, on_report), scaling)
         except SetupError as error:
             if STEP_MARK in deployment.name:  # Its pipeline names it.
                 raise
             raise SetupError(f"{deployment.name} cannot start: {error}") from error
+
+    def fitted(self, deployment: Deployment, launch: Launch) -> Launch:
+        """The launch gets the server's variables, and the deployment gets the launch's limits."""
+        if launch.hang_timeout and deployment.limits.hang_timeout == Limits.hang_timeout:
+            deployment.limits = dataclasses.replace(deployment.limits, hang_timeout=launch.hang_timeout)
+        return dataclasses.replace(launch, environment=launch.environment | self.worker_environment)
 
     def workers_for(
         self, deployment: Deployment, launch: Launch, on_report: OnReport | None = None
@@ -214,7 +250,7 @@ class Server:
         deployment.budget = self._user_budget if launch.is_user_code else self._budget
         on_line, launch = self.lines_of(deployment), self.with_its_learning(deployment, launch)
         on_report = on_report or functools.partial(self.on_report, deployment.name)
-        return lambda: LocalWorker(launch, deployment.limits, on_line, on_report, self.niceness)
+        return lambda: Worker(LocalProcess(launch, deployment.limits, self.niceness), on_line, on_report)
 
     def lines_of(self, deployment: Deployment) -> OnLine:
         """Where its workers' output goes."""

@@ -7,7 +7,7 @@ from typing import Any
 
 from haizen.core.errors import MissingExtra
 from haizen.core.predictor import Launch
-from haizen.core.settings import CompileOrder
+from haizen.core.settings import START_SECONDS, CompileOrder
 from haizen.sources.kinds import split_python_source
 from haizen.sources.locate import locate
 from haizen.usercode.environment import packages_for
@@ -16,7 +16,6 @@ from haizen.usercode.prepare import note_unused_flags
 _WORKER = "haizen.platforms.vertex.worker"
 _REQUEST_SECONDS = 60  # What Vertex AI allows.
 _CONCURRENCY = 8
-_START_SECONDS = 600
 
 
 def prepare_program(order: CompileOrder) -> Launch:
@@ -27,7 +26,7 @@ def prepare_program(order: CompileOrder) -> Launch:
         "name": order.name,
         "health_route": run.health_route,
         "predict_route": run.predict_route,
-        "start_timeout": run.start_timeout or _START_SECONDS,
+        "start_timeout": run.start_timeout or START_SECONDS,
     }
     return _launch(order, "program:ProgramPredictor", arguments, folder, run.concurrency or _CONCURRENCY)
 

@@ -1,14 +1,11 @@
-"""The front's end of a worker process on this machine."""
+"""The front's end of a worker, wherever its process runs."""
 
 import asyncio
-import contextlib
 import functools
 import math
-import os
 import socket
-import subprocess
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import msgspec
 
@@ -17,9 +14,6 @@ from haizen.core.errors import SetupError
 from haizen.core.messages import Result
 from haizen.core.predictor import Description, Launch
 from haizen.core.settings import Limits
-from haizen.host.cpu import is_stopped, ticks_used_by
-from haizen.host.lifetime import be_nice, describe_exit, kill_group, python_command
-from haizen.host.memory import HUGE_PAGES
 from haizen.serving.channels import Channel, OnLine, Output
 from haizen.serving.queue import Job
 from haizen.serving.replica import Receiver
@@ -27,25 +21,41 @@ from haizen.worker import framing
 
 # A worker that neither reports nor uses the CPU for this long is stopped or deadlocked.
 _FROZEN_SECONDS = 3.0
-_LAST_WORDS_SECONDS = 0.5
-_SEND_BUFFER_BYTES = 4 << 20  # The kernel may grant less.
-# NumPy's BLAS would start a thread for each core, and no task needs them.
-_FOR_BUNDLES = {"OPENBLAS_NUM_THREADS": "1"} | HUGE_PAGES
 
 
-class LocalWorker:
-    def __init__(
-        self,
-        launch: Launch,
-        limits: Limits,
-        on_line: OnLine,
-        on_report: Callable[[Any], None],
-        niceness: int,
-    ) -> None:
-        self._launch, self._limits, self._niceness = launch, limits, niceness
-        self._output, self._on_report = Output(on_line), on_report
-        self._process: asyncio.subprocess.Process | None = None
-        self._output_pipe: asyncio.BaseTransport | None = None
+class Spawned(NamedTuple):
+    launch: Launch
+    limits: Limits
+    sockets: Sequence[socket.socket]  # One for each lane, then the control socket.
+
+
+class Process(Protocol):
+    """A worker's process. It is spawned once."""
+
+    pid: int | None  # None on another machine.
+
+    async def spawn(self, output: Output) -> Spawned:
+        """Whatever the process prints goes to `output`."""
+        ...
+
+    async def exited(self) -> str:
+        """How, as in "was ended by SIGKILL". Several may wait, and may give up."""
+        ...
+
+    def ticks_used(self) -> int | None: ...
+
+    def is_stopped(self) -> bool: ...
+
+    def kill(self) -> None: ...
+
+    async def close(self) -> None:
+        """After `kill`, whether or not it was spawned."""
+        ...
+
+
+class Worker:
+    def __init__(self, process: Process, on_line: OnLine, on_report: Callable[[Any], None]) -> None:
+        self._process, self._output, self._on_report = process, Output(on_line), on_report
         self._channels: list[Channel] = []  # One for each lane, then the control channel.
         self._idle: list[int] = []
         self._running: dict[int, tuple[int, Sequence[Job]]] = {}  # By lane: the batch's number and jobs.
@@ -58,16 +68,17 @@ class LocalWorker:
 
     @property
     def pid(self) -> int | None:
-        return self._process.pid if self._process else None
+        return self._process.pid
 
     async def start(self, receiver: Receiver) -> None:
         self._receiver = receiver
         self._loaded: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
-        process = await self._spawn()
+        self._launch, self._limits, sockets = await self._process.spawn(self._output)
+        await self._listen(sockets)
         launch = self._launch
         learning, mark = vars(launch.learning), self._output.mark
         self._channels[-1].send((launch.loader, launch.arguments, learning, launch.is_user_code, mark))
-        kind, content = await self._outcome_of_loading(process)
+        kind, content = await self._outcome_of_loading()
         if kind == framing.FAILED:
             raise SetupError(content)
         self.description = msgspec.json.decode(content, type=Description)
@@ -76,8 +87,18 @@ class LocalWorker:
         for unused in self._channels[self.free_lanes : -1]:
             unused.transport.abort()
 
-    async def _outcome_of_loading(self, process: asyncio.subprocess.Process) -> Any:
-        exited: asyncio.Future[Any] = asyncio.ensure_future(process.wait())
+    async def _listen(self, sockets: Sequence[socket.socket]) -> None:
+        loop = asyncio.get_running_loop()
+        handlers: list[Callable[[Any], None]] = [
+            functools.partial(self._on_lane, lane) for lane in range(self._launch.lanes)
+        ]
+        for handler, each in zip((*handlers, self._on_control), sockets, strict=True):
+            connect = loop.create_unix_connection if each.family == socket.AF_UNIX else loop.create_connection
+            _, channel = await connect(functools.partial(Channel, handler), sock=each)
+            self._channels.append(channel)
+
+    async def _outcome_of_loading(self) -> Any:
+        exited: asyncio.Future[Any] = asyncio.ensure_future(self._process.exited())
         limit = self._limits.load_timeout
         try:
             await asyncio.wait(
@@ -86,46 +107,13 @@ class LocalWorker:
                 return_when=asyncio.FIRST_COMPLETED,
             )
             await asyncio.wait([self._loaded], timeout=0.1)  # Its last words may still be in the socket.
+            if self._loaded.done():
+                return self._loaded.result()
+            if not exited.done():
+                raise SetupError(f"its worker did not load within {limit:g} s")
+            raise SetupError(f"its worker {self._killed_because or exited.result()} while loading")
         finally:
             exited.cancel()
-        if self._loaded.done():
-            return self._loaded.result()
-        if process.returncode is None:
-            raise SetupError(f"its worker did not load within {limit:g} s")
-        raise SetupError(
-            f"its worker {self._killed_because or describe_exit(process.returncode)} while loading"
-        )
-
-    async def _spawn(self) -> asyncio.subprocess.Process:
-        loop = asyncio.get_running_loop()
-        handlers: list[Callable[[Any], None]] = [
-            functools.partial(self._on_lane, lane) for lane in range(self._launch.lanes)
-        ]
-        handlers.append(self._on_control)
-        with contextlib.ExitStack() as their_ends:
-            descriptors = []
-            for handler in handlers:
-                ours, theirs = socket.socketpair()
-                ours.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER_BYTES)
-                descriptors.append(their_ends.enter_context(theirs).fileno())
-                _, channel = await loop.create_unix_connection(functools.partial(Channel, handler), sock=ours)
-                self._channels.append(channel)
-            reading, writing = os.pipe()
-            their_ends.callback(os.close, writing)
-            self._output_pipe, _ = await loop.connect_read_pipe(
-                lambda: self._output, os.fdopen(reading, "rb", 0)
-            )
-            self._process = await asyncio.create_subprocess_exec(
-                *python_command("haizen.worker", *map(str, descriptors)),
-                stdin=subprocess.DEVNULL,
-                stdout=writing,
-                stderr=writing,
-                pass_fds=descriptors,
-                env=_environment(self._launch),
-                start_new_session=True,  # Ctrl-C is for the front, which lets work in flight finish.
-            )
-        be_nice(self._process.pid, self._niceness)
-        return self._process
 
     def run(self, jobs: Sequence[Job], alone: bool) -> None:
         lane = self._idle.pop()
@@ -182,25 +170,26 @@ class LocalWorker:
                 self._kill_as_hung("made no progress")
 
     async def ended(self) -> str:
-        assert self._process
-        watchdog = asyncio.create_task(self._watch(self._process.pid))
+        watchdog = asyncio.create_task(self._watch())
         try:
-            code = await self._process.wait()
+            cause = await self._process.exited()
         finally:
             watchdog.cancel()
-        return self._killed_because or describe_exit(code)
+        return self._killed_because or cause
 
-    async def _watch(self, pid: int) -> None:
+    async def _watch(self) -> None:
         """Counts our own ticks, not the clock, so that a paused front or machine blames no worker."""
         idle_ticks, used_before = 0, None
         while True:
             await asyncio.sleep(framing.HEARTBEAT_SECONDS)
             self._missed_heartbeats += 1
-            used = ticks_used_by(pid) if self._missed_heartbeats > 1 else None
+            used = self._process.ticks_used() if self._missed_heartbeats > 1 else None
             # Users' native code may well hold the interpreter's lock while it waits for a device.
             is_idle = used is not None and used == used_before
             idle_ticks = (
-                idle_ticks + 1 if is_idle and (not self._launch.is_user_code or is_stopped(pid)) else 0
+                idle_ticks + 1
+                if is_idle and (not self._launch.is_user_code or self._process.is_stopped())
+                else 0
             )
             used_before = used
             if idle_ticks * framing.HEARTBEAT_SECONDS >= _FROZEN_SECONDS:
@@ -213,27 +202,11 @@ class LocalWorker:
         self.kill(f"{symptom} for {self._limits.hang_timeout:g} s ({self._limits.hang_setting})")
 
     def kill(self, reason: str) -> None:
-        if self._process:
-            self._killed_because = self._killed_because or reason
-            kill_group(self._process.pid)
+        self._killed_because = self._killed_because or reason
+        self._process.kill()
 
     async def stop(self) -> None:
         self.kill("was stopped")
         for channel in self._channels:
             channel.transport.abort()
-        try:
-            if self._process:
-                await self._process.wait()
-                await asyncio.wait([self._output.closed], timeout=_LAST_WORDS_SECONDS)
-        finally:
-            if self._output_pipe:
-                self._output_pipe.close()
-
-
-def _environment(launch: Launch) -> dict[str, str]:
-    defaults = {"PYTHONUNBUFFERED": "1"} | ({} if launch.is_user_code else _FOR_BUNDLES)
-    variables: dict[str, str | None] = {**defaults, **os.environ, **launch.environment}
-    if launch.packages:
-        for name, folder in (("PYTHONPATH", launch.packages), ("PATH", f"{launch.packages}/bin")):
-            variables[name] = os.pathsep.join(filter(None, (folder, variables.get(name))))
-    return {name: value for name, value in variables.items() if value is not None}
+        await self._process.close()

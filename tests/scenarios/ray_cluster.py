@@ -1,0 +1,138 @@
+"""A head and three nodes, none of which can see the front's files."""
+
+import json
+import os
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+from checked_load import MODEL, checked_load, nodes_among
+from managed import managed, model
+from models import doubler
+from ray_nodes import ADDRESS, Cluster
+from support import HAIZEN, is_gone, wait_until
+
+work = Path(sys.argv[1])
+os.environ["HAIZEN_HOME"] = str(work / "home")
+
+WHERE = """
+    import os, pinned
+
+    def predict(x: int):
+        names = "NODE", "CUDA_VISIBLE_DEVICES", "HAIZEN_RESERVED_CORES"
+        return [pinned.__version__, *map(os.environ.get, names)]
+"""
+RECORDS = """
+    import os, time
+    import haizen
+
+    def predict(x: int):
+        time.sleep(0.02)
+        if x == 5:
+            raise haizen.BadInput("not five")
+        if x == 7:
+            os._exit(3)
+        return [2 * x, os.environ["NODE"]]
+"""
+
+
+def each_node_checks_the_build_for_its_own_cpu(server, nodes):
+    server.api.deploy("graph", doubler(work / "graph.onnx"), min_workers=3)
+    assert [len(node.workers()) for node in nodes] == [1, 1, 1]
+    rechecked = {line.split()[2] for line in server.log.splitlines() if "checked and timed again" in line}
+    assert rechecked == {f"{nodes[1].host}:"}
+    assert server.answer(json={"instances": [[1, 2]]}, path="/v1/models/graph:predict") == {
+        "predictions": [[2, 4]]
+    }
+    server.api.undeploy("graph")
+
+
+def resources_choose_the_node_and_packages_follow(server, nodes):
+    file = model(work / "where", WHERE)
+    with zipfile.ZipFile(file.with_name("pinned-1.0-py3-none-any.whl"), "w") as wheel:
+        wheel.writestr("pinned.py", "__version__ = '1.0'")
+        wheel.writestr("pinned-1.0.dist-info/METADATA", "Metadata-Version: 2.1\nName: pinned\nVersion: 1.0\n")
+        wheel.writestr("pinned-1.0.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n")
+        wheel.writestr("pinned-1.0.dist-info/RECORD", "")
+    file.with_name("requirements.txt").write_text("--no-index\n./pinned-1.0-py3-none-any.whl\n")
+    server.api.deploy("where", file, resources={"GPU": 1, "CPU": 1})
+    assert server.answer(json=1, path="/predict/where") == ["1.0", "3", "0", "1"]
+    server.api.deploy("where", file, resources={"camera": 1})
+    assert server.answer(json=1, path="/predict/where") == ["1.0", "1", "", None]
+    server.api.undeploy("where")
+    wait_until(lambda: not any(node.workers() for node in nodes))
+
+
+def a_job_keeps_its_order_and_resumes():
+    (work / "in.jsonl").write_text("".join(f"{x}\n" for x in range(900)))
+    command = [HAIZEN, "batch", model(work / "records", RECORDS), work / "in.jsonl", "-o", work / "out.jsonl"]
+    command += ["--ray", ADDRESS, "--workers", "2"]
+    with subprocess.Popen(command) as first:
+        try:
+            wait_until(lambda: first.poll() is not None or saved() > 20, 180)
+            assert first.poll() is None
+        finally:
+            first.kill()
+    second = subprocess.run(command, capture_output=True, text=True, timeout=240)
+    assert second.returncode == 0, second.stderr
+    assert "resuming after" in second.stderr
+    assert "records: 900, bad: 2" in second.stderr
+    lines = [json.loads(line) for line in (work / "out.jsonl").read_text().splitlines()]
+    assert [each["prediction"][0] for each in lines if "prediction" in each] == [
+        2 * x for x in range(900) if x not in (5, 7)
+    ]
+    assert "not five" in str(lines[5]["error"])
+    assert "exited with status 3" in str(lines[7]["error"])
+    assert len({each["prediction"][1] for each in lines if "prediction" in each}) >= 2
+
+
+def saved():
+    mark = work / ".out.jsonl.haizen-job"
+    return json.loads(mark.read_text())["done"] if mark.exists() else 0
+
+
+def requests_outlive_a_node_that_is_killed_and_one_that_is_cut_off(server, nodes):
+    server.api.deploy("twice", model(work / "twice", MODEL), min_workers=2, max_workers=3)
+    with checked_load(f"{server.url}/predict/twice") as exchanges:
+        wait_until(
+            lambda: nodes_among(exchanges[-60:]) == {"1", "2", "3"}, 90
+        )  # The queue asked for the third.
+        nodes[0].kill()
+        wait_until(
+            lambda: f"was lost with its Ray actor on {nodes[0].host}" in server.log or "silent" in server.log
+        )
+        wait_until(lambda: on(nodes[1:]) == 3, 90)
+        stranded = nodes[1].workers()
+        nodes[1].cut_off()
+        wait_until(lambda: f"its node {nodes[1].host} was silent" in server.log)
+        wait_until(lambda: on(nodes[2:]) == 3, 90)
+        count = len(exchanges)
+        wait_until(lambda: len(exchanges) > count + 60)
+    assert [each for each in exchanges if not each.is_right] == []
+    assert nodes_among(exchanges[-30:]) == {"3"}
+    wait_until(lambda: all(map(is_gone, stranded)), 60)
+
+
+def on(nodes):
+    return sum(len(node.workers()) for node in nodes)
+
+
+with Cluster(hidden=work) as cluster:
+    nodes = [
+        cluster.add('--resources={"camera": 1}'),
+        cluster.add(ONEDNN_MAX_CPU_ISA="AVX2"),  # So it computes as another CPU would.
+        cluster.add("--num-gpus=1"),
+    ]
+    a_job_keeps_its_order_and_resumes()
+    with managed(work / "home", "--ray", ADDRESS) as server:
+        try:
+            each_node_checks_the_build_for_its_own_cpu(server, nodes)
+            resources_choose_the_node_and_packages_follow(server, nodes)
+            requests_outlive_a_node_that_is_killed_and_one_that_is_cut_off(server, nodes)
+        except BaseException:
+            print(server.log)
+            raise
+        started = server.children()
+    wait_until(lambda: all(map(is_gone, started)))
+    wait_until(lambda: not nodes[2].workers())
