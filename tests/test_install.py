@@ -66,6 +66,14 @@ def test_the_main_job_from_a_wheel_and_then_offline_from_git(environment, reposi
     assert predictions(RESNET, cat, env=env | {"HF_ENDPOINT": "http://127.0.0.1:9"}, **base) == [answer]
 
 
+def test_the_wheel_holds_every_file_of_the_package(environment, repository):
+    source = repository / "src"
+    wanted = {path.relative_to(source).as_posix() for path in source.rglob("*") if path.is_file()}
+    with zipfile.ZipFile(next(environment.parents[1].glob("haizen-*.whl"))) as wheel:
+        assert {name for name in wheel.namelist() if ".dist-info/" not in name} == wanted
+    assert {name.rpartition(".")[2] for name in wanted} >= {"js", "css", "html", "binpb", "txt", "typed"}
+
+
 def test_a_missing_extra_gives_the_install_command(environment, tmp_path):
     with zipfile.ZipFile(tmp_path / "m.pt", "w") as archive:
         archive.writestr("m/constants.pkl", b"")
