@@ -20,6 +20,7 @@ _NOT_IN_A_POD = {
     "--tls-cert": "use --tls-secret",
     "--tls-key": "use --tls-secret",
     "--reload": "its files do not change",
+    "--import-state": "it has no state of its own to import",
 }
 _SECRET_NAME = re.compile(r"(.*_)?(TOKEN|SECRET|PASSWORD|(API|ACCESS|SECRET|PRIVATE)_KEY)", re.IGNORECASE)
 _SECRET_URL = re.compile(r"://[^/\s]*:[^/\s]*@|https?://\S*\?\S*(sig|token|key)[\w-]*=", re.IGNORECASE)
