@@ -40,10 +40,11 @@ class Management:
 
     def routes(self) -> list[Route]:
         route = Routes(BodyReader(self._control.server.limits), error_result, "manage")
+        looking_up = self._control.looking_up
         table: list[tuple[str, str, Callable[[HttpCall], Awaitable[Any]]]] = [
             ("GET", "schema", self._schema),
             ("GET", "endpoints", self._list),
-            ("GET", "endpoints/{name}", self._describe),
+            ("GET", "endpoints/{name}", looking_up(self._describe)),
             ("PUT", "endpoints/{name}", self._declare),
             ("DELETE", "endpoints/{name}", self._undeploy),
             ("POST", "endpoints/{name}/versions", self._deploy),
@@ -56,7 +57,7 @@ class Management:
             ("DELETE", "keys/{name}", self._revoke_key),
             ("GET", "jobs", self._list_jobs),
             ("POST", "jobs", self._create_job),
-            ("GET", "jobs/{id}", self._describe_job),
+            ("GET", "jobs/{id}", looking_up(self._describe_job)),
             ("POST", "jobs/{id}/cancel", self._cancel_job),
             ("POST", "jobs/{id}/resume", self._resume_job),
             ("DELETE", "jobs/{id}", self._delete_job),

@@ -15,7 +15,9 @@ from haizen.serving.shelf import Shelf
 from haizen.serving.state import State
 from haizen.sources.kinds import default_name
 
+Q = TypeVar("Q")
 T = TypeVar("T")
+Lookup = Callable[[Q], Awaitable[T]]
 
 
 class Control:
@@ -67,6 +69,10 @@ class Control:
 
         self.own_the_state()
         return self.server.to_its_end(run())
+
+    def looking_up(self, read: Lookup[Q, T]) -> Lookup[Q, T]:
+        """For a handler that describes one stored thing, and changes nothing."""
+        return read
 
     async def start_job(
         self, wish: NewJob, layout: str = "", labels: Labels | None = None, id_: str = ""

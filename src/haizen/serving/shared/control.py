@@ -1,18 +1,24 @@
 """The control of one front among several."""
 
 import asyncio
+import contextlib
 from collections.abc import Awaitable
+from typing import TypeVar
 
 from haizen.core.errors import HaizenError
 from haizen.host.quiet import Seldom
 from haizen.serving import rollouts
-from haizen.serving.control import Control
+from haizen.serving.control import Control, Lookup
 from haizen.serving.shared.follower import Follower
 from haizen.serving.shared.jobs import SharedJobs
 from haizen.serving.shared.shelf import SharedShelf
 from haizen.serving.shared.store import SharedStore
 
+Q = TypeVar("Q")
+T = TypeVar("T")
+
 _TICK_SECONDS = 1
+_SECONDS_BETWEEN_LOOKS = 0.05, 0.15, 0.4
 
 
 class SharedControl(Control):
@@ -29,6 +35,18 @@ class SharedControl(Control):
         self.server.in_the_background(self._shared_shelf.keep_swept())
         self.server.in_the_background(self._tick(asyncio.ensure_future(restored)))
         return restored
+
+    def looking_up(self, read: Lookup[Q, T]) -> Lookup[Q, T]:
+        """A load balancer may bring a client here just before the news of what it made on another front."""
+
+        async def patiently(request: Q) -> T:
+            for seconds in _SECONDS_BETWEEN_LOOKS:
+                with contextlib.suppress(HaizenError):
+                    return await read(request)
+                await asyncio.sleep(seconds)
+            return await read(request)
+
+        return patiently
 
     async def _restore(self, name: str) -> None:
         await super()._restore(name)

@@ -33,10 +33,9 @@ def control_plane_route(control: Control) -> Route:
                 "UnknownOperationException", f"{name[:100]!r} is not one of: {', '.join(operations)}"
             )
         given = await call.json(Json)
+        operation = control.looking_up(operations[name]) if name.startswith("Describe") else operations[name]
         is_a_reading = name.startswith(("Describe", "List"))
-        reply = await (
-            operations[name](given) if is_a_reading else control.change(lambda: operations[name](given))
-        )
+        reply = await (operation(given) if is_a_reading else control.change(lambda: operation(given)))
         return json_result(reply)._replace(headers=[(b"content-type", b"application/x-amz-json-1.1")])
 
     return Routes(BodyReader(control.server.limits), _as_aws_error, "manage")("POST", "/", answer)

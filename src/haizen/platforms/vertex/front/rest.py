@@ -82,12 +82,12 @@ def vertex_routes(control: Control) -> list[Route]:
         ("GET", "endpoints", endpoints.list),
         ("POST", "models:upload", models.upload),
         ("GET", "models", models.list),
-        ("GET", "models/{id}", models.get),
+        ("GET", "models/{id}", control.looking_up(models.get)),
         ("DELETE", "models/{id}", models.delete),
         ("POST", "batchPredictionJobs", jobs.create),
         ("GET", "batchPredictionJobs", jobs.list),
         ("POST", "batchPredictionJobs/{id}:cancel", jobs.cancel),
-        ("GET", "batchPredictionJobs/{id}", jobs.get),
+        ("GET", "batchPredictionJobs/{id}", control.looking_up(jobs.get)),
         ("DELETE", "batchPredictionJobs/{id}", jobs.delete),
     ]
     polled = f"{PARENT.removeprefix('/v1')}/endpoints/{{endpoint}}/operations/{{id}}"
@@ -96,8 +96,11 @@ def vertex_routes(control: Control) -> list[Route]:
         route("POST", f"{PARENT}/endpoints/{{id}}:rawPredict", predictions.raw_predict, "predict"),
         *(route(method, f"{PARENT}/{path}", _as_json(answer)) for method, path, answer in table),
         # The high-level client reads an endpoint before it predicts.
-        route("GET", f"{PARENT}/endpoints/{{id}}", _as_json(endpoints.get), "predict"),
-        *(route("GET", f"/{prefix}{polled}", _as_json(operations.get)) for prefix in ("v1", "ui")),
+        route("GET", f"{PARENT}/endpoints/{{id}}", _as_json(control.looking_up(endpoints.get)), "predict"),
+        *(
+            route("GET", f"/{prefix}{polled}", _as_json(control.looking_up(operations.get)))
+            for prefix in ("v1", "ui")
+        ),
     ]
 
 
