@@ -9,12 +9,9 @@ from typing import Any, Protocol
 from haizen.batch.wire import Start
 from haizen.core.errors import HaizenError
 from haizen.core.messages import Request, Result
+from haizen.core.plugs import plug
 
-_LAYOUTS = {
-    "": "haizen.batch.native:NativeLayout",
-    "vertex": "haizen.platforms.vertex.worker.batch:VertexLayout",
-    "sagemaker": "haizen.platforms.sagemaker.worker.transform:TransformLayout",
-}
+_NATIVE = "haizen.batch.native:NativeLayout"
 
 
 @dataclass(slots=True)
@@ -52,5 +49,6 @@ class Layout(Protocol):
 
 
 def layout_for(start: Start, note: Callable[[str], None]) -> Layout:
-    layout: Layout = pkgutil.resolve_name(_LAYOUTS[start.order.layout])(start, note)
+    name = start.order.layout
+    layout: Layout = pkgutil.resolve_name(plug("LAYOUTS", name) if name else _NATIVE)(start, note)
     return layout

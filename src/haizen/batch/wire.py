@@ -17,7 +17,7 @@ ASK, PROGRESS, NOTE, END = "ask", "progress", "note", "end"
 class Order(Struct, frozen=True):
     options: BatchOptions
     model: str  # Differs between any two models, so that one job never holds the answers of both.
-    layout: str = ""  # A platform's, by its name in `batch.layouts`.
+    layout: str = ""  # A platform's, by its name in `platforms.plugs`.
     settings: dict[str, Any] = {}  # For that layout.
     job: str = ""  # A server's id for it. It overwrites only once, however often it is started.
 

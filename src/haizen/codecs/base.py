@@ -7,21 +7,13 @@ from typing import Any, Protocol
 
 from haizen.core.errors import HaizenError
 from haizen.core.messages import Request, Result
+from haizen.core.plugs import plug
 from haizen.core.predictor import Call, Description
 
 _CODECS = {
     "native": "haizen.codecs.native:NativeCodec",
     "verbatim": "haizen.codecs.verbatim:VerbatimCodec",
     "step": "haizen.pipelines.packing:StepCodec",
-    "konduit": "haizen.platforms.konduit.worker.codec:KonduitCodec",
-    "torchserve": "haizen.platforms.torchserve.worker.codec:TorchServeCodec",
-    "tfserving-rest": "haizen.platforms.tfserving.worker.rest:RestCodec",
-    "tfserving-grpc": "haizen.platforms.tfserving.worker.grpc:GrpcCodec",
-    "open-inference-rest": "haizen.platforms.open_inference.worker.rest:RestCodec",
-    "open-inference-grpc": "haizen.platforms.open_inference.worker.grpc:GrpcCodec",
-    "sagemaker": "haizen.platforms.sagemaker.worker.codec:SageMakerCodec",
-    "vertex-rest": "haizen.platforms.vertex.worker.codec:RestCodec",
-    "vertex-grpc": "haizen.platforms.vertex.worker.codec:GrpcCodec",
 }
 
 # Takes a call's answers, or a list of one streamed piece.
@@ -40,5 +32,5 @@ class Codec(Protocol):
 
 @functools.cache
 def codec_named(name: str) -> Codec:
-    codec: Codec = pkgutil.resolve_name(_CODECS[name])()
+    codec: Codec = pkgutil.resolve_name(_CODECS.get(name) or plug("CODECS", name))()
     return codec

@@ -9,6 +9,7 @@ from urllib.parse import unquote, urlsplit
 
 from haizen.codecs.zips import names_in
 from haizen.core.errors import SetupError
+from haizen.core.plugs import plug
 from haizen.core.settings import CompileOrder
 
 _PYTHON = re.compile(r"(.+\.py)(?::([^:/]*))?")
@@ -23,16 +24,11 @@ class Kind:
 
 MODEL = Kind("a model", "haizen.compiler.prepare:prepare")
 PYTHON = Kind("Python code", "haizen.usercode.prepare:prepare")
-# A .tar.gz that is SageMaker's never gets as far as `prepare`.
-TORCHSERVE = Kind(
-    "a TorchServe or SageMaker archive", "haizen.platforms.torchserve.launch:prepare", is_unpacked=True
-)
-PROGRAM = Kind("an HTTP program", "haizen.platforms.vertex.launch:prepare_program")
-ROUTINE = Kind(
-    "a Custom Prediction Routine", "haizen.platforms.vertex.launch:prepare_routine", is_unpacked=True
-)
+ARCHIVE = Kind("a TorchServe or SageMaker archive", plug("PREPARERS", "archive"), is_unpacked=True)
+PROGRAM = Kind("an HTTP program", plug("PREPARERS", "program"))
+ROUTINE = Kind("a Custom Prediction Routine", plug("PREPARERS", "routine"), is_unpacked=True)
 # Its `prepare` gives a plan of steps, and not a Launch.
-PIPELINE = Kind("a pipeline", "haizen.platforms.graphs:plan", is_unpacked=True)
+PIPELINE = Kind("a pipeline", plug("PREPARERS", "pipeline"), is_unpacked=True)
 
 YAML_SUFFIXES = (".yaml", ".yml")
 PIPELINE_FILE = "pipeline.yaml"  # What makes a folder a pipeline.
@@ -67,7 +63,7 @@ def kind_of(source: str) -> Kind:
     if path.lower().endswith((*YAML_SUFFIXES, ".war")) or _holds_a_pipeline(path):
         return PIPELINE
     is_archive = path.endswith((".mar", ".tar.gz")) or Path(path, "MAR-INF").expanduser().is_dir()
-    return TORCHSERVE if is_archive else MODEL
+    return ARCHIVE if is_archive else MODEL
 
 
 def _holds_a_pipeline(folder: str) -> bool:
