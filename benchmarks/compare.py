@@ -13,6 +13,7 @@ import edge
 import faces
 import forest
 import many_models
+import on_ray
 import overload
 import pipelines
 import same_archive
@@ -20,7 +21,7 @@ import servers
 import soak
 import tensors
 from load import HERE, MODELS, WORK, Workload, run_wrk
-from results import ENGINE, FLOAT32, INT8, LITSERVE, MOSEC, TORCHSERVE, Results
+from results import ENGINE, FLOAT32, INT8, LITSERVE, MOSEC, MOSEC_ECHO, TORCHSERVE, Results
 from servers import Server
 
 from haizen.host import cpu
@@ -80,7 +81,17 @@ def main() -> None:
     parser.add_argument("--seconds", type=int, default=4, help="length of each turn")
     parser.add_argument(
         "--only",
-        choices=("resnet", "echo", "archive", "tensors", "batch", "edge", *WITHOUT_PHOTOS, *RELIABILITY),
+        choices=(
+            "resnet",
+            "echo",
+            "archive",
+            "tensors",
+            "batch",
+            "edge",
+            "ray",
+            *WITHOUT_PHOTOS,
+            *RELIABILITY,
+        ),
     )
     parser.add_argument("--archive", action="append", choices=same_archive.ARCHIVES, help="only this .mar")
     parser.add_argument("--keep-builds", action="store_true", help="do not compile haizen's models anew")
@@ -130,6 +141,7 @@ def main() -> None:
         contenders = [
             servers.haizen(FLOAT32, WORK, str(MODELS / "echo.onnx"), with_keys=True),
             *(servers.torchserve(TORCHSERVE, WORK, "echo", count, cores) for count in counts),
+            *(servers.mosec(MOSEC_ECHO, WORK, count, "mosec_echo.py") for count in counts),
         ]
         echo = Workload("echo", 32, [MODELS / "echo.json"], "application/json")
         race([each for each in contenders if each.name not in options.without], [echo], options, results, [])
@@ -146,6 +158,8 @@ def main() -> None:
         print(f"\n{batch_job.compare(photos, options.rounds)}")
     if options.only in (None, "edge"):
         print(f"\n{edge.compare(photos, options.rounds)}")
+    if options.only in (None, "ray"):
+        print(f"\n{on_ray.compare(photos, options.rounds, options.seconds)}")
     for benchmark in WITHOUT_PHOTOS.values() if options.only is None else ():
         print(f"\n{benchmark.compare(options.rounds, options.seconds)}")
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 INT8, FLOAT32 = "haizen-samples", "haizen-float32"
 TORCHSERVE, MOSEC, LITSERVE, ENGINE = "torchserve", "mosec-int8", "litserve-float32", "bare-engine-int8"
+MOSEC_ECHO = "mosec-echo"
 
 _COLUMNS = {
     "small": "req/s, 8 clients",
@@ -22,8 +23,9 @@ _RATIOS = (
     ("large", INT8, MOSEC, 4, 3),
     ("small", FLOAT32, TORCHSERVE, 2.5, 1.45),
     ("echo", FLOAT32, TORCHSERVE, 4, 4),
+    ("echo", FLOAT32, MOSEC_ECHO, 1, 1),
     ("small", FLOAT32, LITSERVE, None, None),
-    ("small", INT8, ENGINE, None, None),
+    ("small", INT8, ENGINE, 0.9, 0.95),
 )
 _MIN_AGREEMENT = {INT8: 0.97, FLOAT32: 0.995}
 _MAX_MEGABYTES = 400

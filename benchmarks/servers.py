@@ -116,9 +116,9 @@ def torchserve(
     return Server(name, command, url, folder, workers, tuning)
 
 
-def mosec(name: str, work: Path, workers: int) -> Server:
+def mosec(name: str, work: Path, workers: int, program: str = "mosec_int8.py") -> Server:
     port = free_port()
-    command = [sys.executable, str(PEERS / "mosec_int8.py"), "--address", "127.0.0.1", "--port", str(port)]
+    command = [sys.executable, str(PEERS / program), "--address", "127.0.0.1", "--port", str(port)]
     command += ["--timeout", "120000", "--log-level", "error", "--path", f"sockets-{port}"]
     environment = {"MODEL": str(work / "models" / "int8.xml"), "WORKERS": str(workers)}
     url = f"http://127.0.0.1:{port}/inference"

@@ -6,6 +6,7 @@ import shutil
 
 import pytest
 from managed import model, with_only_loopback
+from postgres import postgres
 from support import error_line, free_port, need
 
 pytestmark = pytest.mark.slow
@@ -17,8 +18,9 @@ def _ray_and_iproute2():
     need(shutil.which("ip", path=f"{os.environ['PATH']}:/usr/sbin:/sbin"), "iproute2 is not installed")
 
 
-def test_a_cluster_places_models_runs_jobs_and_loses_nodes(tmp_path):
-    with_only_loopback("ray_cluster.py", tmp_path)
+def test_a_cluster_places_models_runs_jobs_and_loses_a_front_and_nodes(tmp_path):
+    with postgres(unix_socket_only=True) as database:
+        with_only_loopback("ray_cluster.py", tmp_path, database)
 
 
 def test_ray_on_this_machine_serves_as_the_server_alone_does(tmp_path):

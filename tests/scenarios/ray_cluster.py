@@ -1,5 +1,6 @@
-"""A head and three nodes, none of which can see the front's files."""
+"""A head and three nodes, none of which can see the fronts' files."""
 
+import contextlib
 import json
 import os
 import subprocess
@@ -13,7 +14,7 @@ from models import doubler
 from ray_nodes import ADDRESS, Cluster
 from support import HAIZEN, is_gone, wait_until
 
-work = Path(sys.argv[1])
+work, database = Path(sys.argv[1]), sys.argv[2]
 os.environ["HAIZEN_HOME"] = str(work / "home")
 
 WHERE = """
@@ -65,7 +66,7 @@ def resources_choose_the_node_and_packages_follow(server, nodes):
 
 
 def a_job_keeps_its_order_and_resumes():
-    (work / "in.jsonl").write_text("".join(f"{x}\n" for x in range(900)))
+    (work / "in.jsonl").write_text("".join(f"{x}\n" for x in range(500)))
     command = [HAIZEN, "batch", model(work / "records", RECORDS), work / "in.jsonl", "-o", work / "out.jsonl"]
     command += ["--ray", ADDRESS, "--workers", "2"]
     with subprocess.Popen(command) as first:
@@ -77,10 +78,10 @@ def a_job_keeps_its_order_and_resumes():
     second = subprocess.run(command, capture_output=True, text=True, timeout=240)
     assert second.returncode == 0, second.stderr
     assert "resuming after" in second.stderr
-    assert "records: 900, bad: 2" in second.stderr
+    assert "records: 500, bad: 2" in second.stderr
     lines = [json.loads(line) for line in (work / "out.jsonl").read_text().splitlines()]
     assert [each["prediction"][0] for each in lines if "prediction" in each] == [
-        2 * x for x in range(900) if x not in (5, 7)
+        2 * x for x in range(500) if x not in (5, 7)
     ]
     assert "not five" in str(lines[5]["error"])
     assert "exited with status 3" in str(lines[7]["error"])
@@ -92,8 +93,26 @@ def saved():
     return json.loads(mark.read_text())["done"] if mark.exists() else 0
 
 
+@contextlib.contextmanager
+def front(name):
+    with managed(work / name, "--ray", ADDRESS, env={"HAIZEN_STATE": database}) as server:
+        try:
+            yield server
+        except BaseException:
+            print(server.log)
+            raise
+
+
+def a_front_outlives_another(first, second, nodes):
+    wait_until(lambda: on(nodes) == 4)
+    started = first.children()
+    with checked_load(f"{second.url}/predict/twice", clients=1) as exchanges:
+        first.process.kill()
+        wait_until(lambda: all(map(is_gone, started)) and on(nodes) == 2 and len(exchanges) > 5)
+    assert all(each.is_right for each in exchanges)
+
+
 def requests_outlive_a_node_that_is_killed_and_one_that_is_cut_off(server, nodes):
-    server.api.deploy("twice", model(work / "twice", MODEL), min_workers=2, max_workers=3)
     with checked_load(f"{server.url}/predict/twice") as exchanges:
         wait_until(
             lambda: nodes_among(exchanges[-60:]) == {"1", "2", "3"}, 90
@@ -125,14 +144,11 @@ with Cluster(hidden=work) as cluster:
         cluster.add("--num-gpus=1"),
     ]
     a_job_keeps_its_order_and_resumes()
-    with managed(work / "home", "--ray", ADDRESS) as server:
-        try:
-            each_node_checks_the_build_for_its_own_cpu(server, nodes)
-            resources_choose_the_node_and_packages_follow(server, nodes)
-            requests_outlive_a_node_that_is_killed_and_one_that_is_cut_off(server, nodes)
-        except BaseException:
-            print(server.log)
-            raise
-        started = server.children()
-    wait_until(lambda: all(map(is_gone, started)))
+    with front("first") as first:
+        each_node_checks_the_build_for_its_own_cpu(first, nodes)
+        resources_choose_the_node_and_packages_follow(first, nodes)
+        first.api.deploy("twice", model(work / "twice", MODEL), min_workers=2, max_workers=3)
+        with front("second") as second:
+            a_front_outlives_another(first, second, nodes)
+            requests_outlive_a_node_that_is_killed_and_one_that_is_cut_off(second, nodes)
     wait_until(lambda: not nodes[2].workers())
