@@ -35,7 +35,8 @@ def manifests(workload: Workload, env: Sequence[Json] = ()) -> list[Json]:
 
 def _pod(workload: Workload, selector: Json, env: Sequence[Json]) -> Json:
     words = [pods.literal(word) for word in workload.serving.words]
-    server = pods.server_container(workload, "haizen", workload.name, words, env) | {"lifecycle": pods.PAUSE}
+    server = pods.server_container(workload, "haizen", workload.name, words, env)
+    server["lifecycle"] = pods.PAUSE
     volumes = pods.server_volumes(workload)
     if workload.serving.uses_ray:  # A front is a Ray node, whose object store outgrows a container's 64 MB.
         volumes += [{"name": "shm", "emptyDir": {"medium": "Memory"}}]
