@@ -353,6 +353,8 @@ def management_calls(files, calls):
         "GET /models?limit=x",
         "GET /models?limit=500",
     ):
+        if line == "GET /models/tuned":  # TorchServe starts that one's worker after it has replied.
+            wait_until(lambda: '"READY"' in server.management.get("/models/tuned").text, 120)
         ask(line)
     for last, note in (("batch", "a batch"), ("raise value", "a batch with one bad request")):
         with ThreadPoolExecutor(3) as threads:

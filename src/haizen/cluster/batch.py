@@ -38,7 +38,9 @@ async def answerer_on_ray(
     async with contextlib.AsyncExitStack() as stack:
         stack.push_async_callback(driver.stop)
         await driver.start("haizen.cluster.flow", address)
-        driver.ended.add_done_callback(lambda ended: ended.cancelled() or blocks.fail(ended.result()))
+        driver.ended.add_done_callback(
+            lambda end: blocks.fail("it was stopped" if end.cancelled() else end.result())
+        )
         parcel = await packed(order, server.scratch.new_path())
         with short_path(feed) as short:
             stack.callback(

@@ -25,8 +25,8 @@ class SetupError(HaizenError):
 class MissingExtra(SetupError):
     def __init__(self, needed_for: str, extra: str) -> None:
         super().__init__(
-            f"{needed_for} needs haizen's {extra} extra: in haizen's source folder, "
-            f'run pip install ".[{extra}]"'
+            f"{needed_for} needs haizen's {extra} extra: install it again with [{extra}] after the wheel's "
+            f'name, or in a clone run pip install ".[{extra}]"'
         )
 
 
