@@ -233,6 +233,7 @@ def test_a_grpc_call_over_a_limit(server, case):
 
 
 SETTINGS = [
+    Over("Lists and objects", "keys", many(b"[]", 20_000_000, b'{"name": [', b"]}"), 413, "10,000,000 lists"),
     Over("The name of", "endpoints/" + "a" * 101 + "/versions", {"source": "absent.py"}, 400, "up to 100"),
     Over("The name of", "keys", {"name": "a" * 101}, 400, "up to 100"),
     Over("Workers of a model", "endpoints/a/versions", {"max_workers": 1025}, 400, "<= 1024"),
@@ -241,9 +242,10 @@ SETTINGS = [
 ]
 
 
-@pytest.mark.parametrize("case", SETTINGS, ids=lambda case: f"{case.row}: {case.body}"[:60])
+@pytest.mark.parametrize("case", SETTINGS, ids=lambda case: f"{case.row}: {case.cause}")
 def test_a_setting_over_a_limit(server, case):
-    response = server.post(path=f"/api/v1/{case.to}", json=case.body, headers=KEY)
+    body = case.body() if callable(case.body) else json.dumps(case.body)
+    response = server.post(body, f"/api/v1/{case.to}", headers=KEY)
     assert (response.status_code, case.cause in response.text) == (case.status, True), response.text
     assert_it_still_answers(server, "sum")
 

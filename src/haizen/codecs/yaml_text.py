@@ -1,6 +1,8 @@
 """YAML as people write it."""
 
 import functools
+import itertools
+from collections.abc import Iterator
 from typing import Any
 
 import yaml
@@ -50,12 +52,12 @@ def _check_aliases(root: yaml.Node) -> None:
     def expanded(node: yaml.Node) -> int:
         nonlocal written
         if isinstance(node, yaml.ScalarNode):
-            own, inner = 1 + len(node.value) // _CHARACTERS_IN_A_VALUE, []
-        else:
-            is_a_list = isinstance(node, yaml.SequenceNode)
-            own, inner = 1, node.value if is_a_list else [each for pair in node.value for each in pair]
-        written += own
-        return own + sum(map(expanded, inner))
+            written += (size := 1 + len(node.value) // _CHARACTERS_IN_A_VALUE)
+            return size
+        written += 1
+        inner = node.value if isinstance(node, yaml.SequenceNode) else itertools.chain(*node.value)
+        sizes: Iterator[int] = map(expanded, inner)
+        return 1 + sum(sizes)
 
     if expanded(root) - written > _MAX_ALIASED_VALUES:
         raise yaml.YAMLError(f"its YAML aliases expand to more than {_MAX_ALIASED_VALUES:,} values")
