@@ -13,7 +13,9 @@ from haizen.codecs.synset import read_synset
 from haizen.codecs.yaml_text import parse_yaml
 from haizen.core.errors import BadInput, HaizenError, SetupError, TooLarge
 from haizen.platforms.sagemaker.worker import media
-from haizen.platforms.torchserve.archive import read_yaml
+from haizen.platforms.tfserving.front.config import read_config
+from haizen.platforms.torchserve.archive import MANIFEST, open_archive, read_yaml
+from haizen.platforms.torchserve.front.properties import read_properties
 from haizen.sources import buckets
 from haizen.sources.kinds import is_bundle
 from haizen.sources.unpack import unpack
@@ -113,6 +115,7 @@ def test_an_npz_file_with_one_name_twice():
         ('a: 1\n"\\ud800": 2', "line 2 has half of a surrogate pair"),
         ("a: &a {<<: *a}", "nested too deeply"),
         (bombs.ALIASES, "aliases expand"),
+        (bombs.MERGES, "aliases expand"),
         (f"a: &a {'a' * 100_000}\nb: [{'*a, ' * 300}]", "aliases expand"),
     ],
     ids=lambda value: value[:20],
@@ -122,6 +125,27 @@ def test_both_readers_of_yaml_name_the_fault(tmp_path, text, cause):
     for read in (lambda: parse_yaml(text.encode(), path.name), lambda: read_yaml(path, path.name)):
         with pytest.raises(HaizenError, match=cause):
             read()
+
+
+def test_a_file_of_settings_is_never_read_in_part(tmp_path):
+    (path := tmp_path / MANIFEST).parent.mkdir()
+    path.write_bytes(b"model_config_list {}".ljust(10_000_001))
+    for read in (
+        lambda: read_config(str(path)),
+        lambda: read_properties(path),
+        lambda: read_yaml(path, path.name),
+        lambda: open_archive(tmp_path, tmp_path / "unused", "m.mar"),
+    ):
+        with pytest.raises(SetupError, match="over the limit of 10 MB"):
+            read()
+
+
+def test_half_a_character_in_config_properties(tmp_path):
+    (path := tmp_path / "config.properties").write_text(r"model_store=\ud83d\ude00")
+    assert read_properties(path) == {"model_store": "\U0001f600"}
+    path.write_text(r"model_store=\ud83d")
+    with pytest.raises(SetupError, match="'model_store' has half of a surrogate pair"):
+        read_properties(path)
 
 
 def test_ordinary_aliases_still_work():

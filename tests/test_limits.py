@@ -15,7 +15,7 @@ import grpc
 import pytest
 from bombs import npy_header, zip_declaring, zipped
 from managed import managed, model
-from models import doubler, tiny_text_classifier
+from models import doubler
 from request_bodies import CSV, FORM, MULTIPART, form
 from support import HAIZEN, ROOT, error_line
 from test_bad_input import BAD_BODIES, JPEG
@@ -31,7 +31,6 @@ GOOD = {
     "photo": (JPEG, 321),
     "sum": (b'{"x": [1, 2]}', 3),
     "rows": (b'{"x": 1}', 1),
-    "text": (b"good", "glad"),
 }
 
 
@@ -49,7 +48,6 @@ def server(tmp_path_factory, capped):
     (folder / "rows.pfa").write_text(json.dumps({"input": ROWS, "output": "double", "action": "input.x"}))
     sources = [
         doubler(folder / "graph.onnx"),
-        tiny_text_classifier(folder / "text"),
         folder / "rows.pfa",
         model(folder, "import PIL.Image\ndef predict(x: PIL.Image.Image):\n    return x.width", "photo.py"),
         model(folder, "def predict(x: list, more: int = 0):\n    return sum(x) + more", "sum.py"),
@@ -62,8 +60,7 @@ def server(tmp_path_factory, capped):
 
 def assert_it_still_answers(server, name):
     body, expected = GOOD[name]
-    answer = server.answer(body, f"/predict/{name}")
-    assert (answer[0]["label"] if name == "text" else answer) == expected
+    assert server.answer(body, f"/predict/{name}") == expected
 
 
 class Over(NamedTuple):
@@ -174,7 +171,6 @@ REQUESTS = [
     reused("Image size", "jpeg of 30000x30000"),
     reused("Image size", "png of 30000x30000"),
     Over("A JPEG's header", "/predict/photo", JPEG[:2] + b"\xff\xfe\0\2" * 2000 + JPEG[2:], 400, "no pixels"),
-    Over("Text", "/predict/text", b"a" * 1_000_001, 413, "limit is 1,000,000"),
     Over("A `.npz` body", "/predict/graph", zip_declaring("x.npy", 1001 * MB), 413, "more than 1000 MB"),
     Over(
         "A `.npz` body", "/predict/graph", zip_declaring("x.npy", 9, bombs.deflated_zeros(2000)), 400, "CRC"
@@ -271,22 +267,12 @@ def dl4j_bomb():
     return data[:at] + struct.pack("<I", 2000 * MB) + data[at + 4 :]
 
 
-TOO_LONG = b"#" * (10 * MB + 1)
 STEPS = "steps:\n" + "".join(f"  s{n}: {{source: a.py}}\n" for n in range(201))
 BUCKETS = ",".join(map(str, range(1, 34)))
 FILES = [
-    File("A file of settings", "serve --config haizen.yaml", TOO_LONG, "limit of 10 MB"),
-    File("A file of settings", "serve models.config", TOO_LONG, "limit of 10 MB"),
-    File(
-        "A file of settings",
-        "torchserve --start --foreground --ts-config a.properties",
-        TOO_LONG,
-        "limit of 10 MB",
-    ),
-    File("A file of settings", "serve m.mar", lambda: mar(TOO_LONG), "limit of 10 MB"),
-    File("What YAML's aliases", "serve --config haizen.yaml", bombs.MERGES, "more than 200,000 values"),
+    File("A file of settings", "serve --config haizen.yaml", b"#" * (10 * MB + 1), "limit of 10 MB"),
     File("What YAML's aliases", "serve m.mar", mar(bombs.MERGES), "more than 200,000 values"),
-    File("Nesting in a file", "edge group.yaml", "[" * 2000, "nested too deeply"),
+    File("Nesting in a file", "edge group.yaml", "- " * 2000, "nested too deeply"),
     File(
         "An archive, unpacked",
         "serve m.tar.gz",
@@ -336,9 +322,10 @@ def test_a_folder_too_large_to_copy(server, tmp_path):
     assert_it_still_answers(server, "sum")
 
 
-# These take a broker, a clock or a store, and are exceeded where that is set up.
+# These take a clock, a store or another kind of model, and are exceeded where that is set up.
 ELSEWHERE = {
     "The copy of a deployed": "test_limits.py::test_a_folder_too_large_to_copy",
+    "Text for": "test_text.py::test_bad_text",
     "A key's rate": "test_keys.py::test_a_key_expires_and_keeps_to_its_rate",
     "Sending the headers": "test_bad_input.py::test_a_request_that_stops_arriving_gets_408",
     "A PFA document": "test_pfa.py::test_a_failure_names_its_cause",

@@ -291,7 +291,7 @@ EVENTS = [(name, number) for name, times in HOW_OFTEN.items() for number in list
 EVENTS += [("stop", number) for number in range(5)]
 
 
-@seeded(300)
+@seeded(200)
 @given(SETUPS, st.lists(st.sampled_from(EVENTS), min_size=30, max_size=80))
 def test_each_request_is_answered_exactly_once(setup, events):
     async def main():

@@ -10,6 +10,7 @@ from haizen.codecs.bounds import read_settings
 from haizen.codecs.text import decode_text
 from haizen.core.errors import BadInput, SetupError
 
+_HALF_A_CHARACTER = re.compile(r"[\ud800-\udfff]")
 _VARIABLE = re.compile(r"\$\$([^$]+)\$\$")
 
 
@@ -31,6 +32,9 @@ def read_properties(path: Path) -> dict[str, str]:
         properties = javaproperties.loads(re.sub(r"\\[ \t]+(?=[\r\n])", r"\\", text))
     except ValueError as error:
         raise SetupError(f"{path}: {error}") from None
+    for key, value in properties.items():
+        if _HALF_A_CHARACTER.search(key + value):
+            raise SetupError(f"{path}: {key[:60]!a} has half of a surrogate pair")
     return {key: value.strip() for key, value in properties.items()}
 
 
