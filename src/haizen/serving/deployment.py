@@ -74,6 +74,7 @@ class Deployment:
         self._refusal: str | None = "is still being prepared"
         self._wanted_workers = 0
         self.live_samples: Path | None = None  # The folder that its workers share under --optimize.
+        self.folders: list[str] = []  # Temporary ones, which end with it.
         self._news: set[str] = set()
         self._scaler: asyncio.Task[None] | None = None
         self._batch_timer: asyncio.TimerHandle | None = None
@@ -163,8 +164,8 @@ class Deployment:
         if self.tenant:
             self.tenant.leave()
         await self.pool.stop()
-        if self.live_samples:
-            await asyncio.to_thread(shutil.rmtree, self.live_samples, ignore_errors=True)
+        for folder in filter(None, (self.live_samples, *self.folders)):
+            await asyncio.to_thread(shutil.rmtree, str(folder), ignore_errors=True)
         self.on_failing()
         if after_stopping := self.after_stopping:
             self.after_stopping = None
