@@ -1,5 +1,6 @@
 """More requests than a model can answer, and clients that are slow or idle."""
 
+import asyncio
 import contextlib
 import http.client
 import resource
@@ -38,7 +39,8 @@ def stream(count: int):
     for _ in range(count):
         yield bytes(10_000)
 """
-DESCRIPTORS, CROWD = 1500, 2000
+DESCRIPTORS, CROWD = 1024, 1300
+STREAM_INFER = "/inference.GRPCInferenceService/ModelStreamInfer"
 HTTP2_PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + bytes([0, 0, 0, 4, 0, 0, 0, 0, 0])
 
 
@@ -286,3 +288,48 @@ def test_a_stream_that_is_read_steadily_is_not_dropped_for_another(server):
             size += len(chunk)
             time.sleep(0.1)
         assert (size, other.result().content) == (5_000_000, bytes(30_000))
+
+
+def test_grpc_streams_that_idle_or_are_not_read_hold_up_nobody(server):
+    is_open, is_over = threading.Event(), threading.Event()
+
+    def only(count):
+        inputs = [
+            {"name": "count", "datatype": "INT64", "shape": [1], "contents": {"int64_contents": [count]}}
+        ]
+        return iter([inference.ModelInferRequest(model_name="stream", inputs=inputs).SerializeToString()])
+
+    async def idle_streams():
+        async with grpc.aio.insecure_channel(server.grpc_address) as channel:
+            calls = [channel.stream_stream(STREAM_INFER)() for _ in range(1500)]
+            await calls[-1].write(next(only(1)))
+            assert await calls[-1].read()
+            is_open.set()
+            await asyncio.to_thread(is_over.wait)
+
+    with ThreadPoolExecutor(1) as threads, grpc.insecure_channel(server.grpc_address) as channel:
+        idle = threads.submit(asyncio.run, idle_streams())
+        try:
+            assert is_open.wait(60)
+            next(stalled := channel.stream_stream(STREAM_INFER)(only(1_000_000)))
+            other = list(channel.stream_stream(STREAM_INFER)(only(3), timeout=25))  # It could stall for 30.
+            assert [each.count(bytes(10_000)) for each in other] == [1, 1, 1]
+            assert b"read too slowly" in list(stalled)[-1]
+        finally:
+            is_over.set()
+        idle.result()
+
+
+def test_no_client_keeps_its_connection_for_ever(server):
+    """Neither by leaving its reply unread, nor by sending the empty lines that a parser skips."""
+
+    def is_open(connection):
+        theirs = psutil.Process(server.process.pid).net_connections()
+        return any(each.raddr == connection.getsockname() for each in theirs)
+
+    with connections(server.port, 1, request("large", b"20000000")) as (unread,), server.connect() as blank:
+        blank.sendall(request("length", b"abc"))
+        assert reply_on(blank) == (200, b"3\n")
+        blank.sendall(b"\r\n")
+        assert is_open(unread) and is_open(blank)
+        wait_until(lambda: not is_open(unread) and not is_open(blank), seconds=70, lasts=True)

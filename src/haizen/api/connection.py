@@ -154,7 +154,7 @@ class Connection(HttpToolsProtocol):
 
     def show_progress(self) -> None:
         """Otherwise the kernel takes megabytes at once, and a steady reader looks like a stalled one."""
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError, ValueError):  # Its client may have left.
             self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_IN_THE_KERNEL)
 
     def watch(self, on_lost: Callable[[], None]) -> None:

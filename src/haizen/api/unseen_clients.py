@@ -14,7 +14,8 @@ from urllib.parse import unquote
 from haizen.api.crowd import CROWD
 
 _LOOK_SECONDS = 0.05
-_SAMPLE, _DROPPED_SHARE = 1024, 1 / 8
+_SAMPLE, _DROPPED_SHARE = 1024, 1 / 4
+_NEARLY = 7 / 8  # Of the descriptors. The rest is for those that arrive between two looks.
 _FRESH_MILLISECONDS = 250  # A connection with traffic so recent is left alone.
 _QUIET_FOR = struct.Struct("44x I 4x I")  # In Linux's tcp_info: milliseconds since it sent, and received.
 
@@ -53,7 +54,10 @@ class UnseenClients:
             with socket.socket() as spare:  # Held, since there may be no other to take.
                 while True:
                     await asyncio.sleep(_LOOK_SECONDS)
-                    if _is_short(spare) and not (CROWD.is_large and CROWD.free_descriptors()):
+                    taken = _lowest_free(spare) / CROWD.high_descriptor
+                    if CROWD.is_large and (taken < 1 or CROWD.free_descriptors()):
+                        continue
+                    if taken >= _NEARLY:
                         self._drop_the_quietest(spare.fileno())
 
     def _drop_the_quietest(self, spare: int) -> None:
@@ -98,13 +102,13 @@ def _copy_of(descriptor: int, spare: int) -> Iterator[socket.socket]:
         os.dup2(2, spare, inheritable=False)
 
 
-def _is_short(any_open: socket.socket) -> bool:
+def _lowest_free(any_open: socket.socket) -> int:
     try:
         lowest_free = os.dup(any_open.fileno())
     except OSError:
-        return True
+        return CROWD.descriptors
     os.close(lowest_free)
-    return lowest_free >= CROWD.high_descriptor
+    return lowest_free
 
 
 def _address_of(peer: str) -> tuple[str, int]:
