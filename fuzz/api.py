@@ -135,7 +135,7 @@ def one_round(operation: Any, mode: GenerationMode, url: str) -> bool:
         response = case.call(base_url=url, headers={"Authorization": f"Bearer {KEY}"}, timeout=120)
         statuses[response.status_code] += 1
         try:
-            if response.status_code != 504:  # It chooses its own X-Request-Timeout.
+            if response.status_code != 504 or "X-Request-Timeout" not in case.headers:
                 case.validate_response(response, checks=CHECKS.get_by_names(_CHECKS))
         except BaseException as failure:
             name = re.sub(r"\W+", "-", f"{operation.label} {response.status_code}")
