@@ -131,7 +131,9 @@ class Deployment:
             self._refusal = None
             if scaling.min_workers != scaling.max_workers and not self._scaler:
                 has_room = self.tenant.may_add_a_worker if self.tenant else lambda: True
-                following = follow_the_load(self.name, self.pool, self.queue, scaling, has_room)
+                following = follow_the_load(
+                    self.name, self.pool, self.queue, self.background, scaling, has_room
+                )
                 self._scaler = asyncio.create_task(following)
             await self.pool.resize(max(scaling.min_workers, len(self.pool.slots)))
 

@@ -14,7 +14,12 @@ _TICK_SECONDS = 0.1
 
 
 async def follow_the_load(
-    name: str, pool: Pool, queue: JobQueue, scaling: Scaling, has_room: Callable[[], bool]
+    name: str,
+    pool: Pool,
+    queue: JobQueue,
+    background: JobQueue,
+    scaling: Scaling,
+    has_room: Callable[[], bool],
 ) -> None:
     """`has_room` says whether there is memory for one more worker."""
     last_busy: dict[Replica, tuple[int, float]] = {}  # Its count of batches then, and the time.
@@ -40,6 +45,7 @@ async def follow_the_load(
         }
         for slot in pool.slots[::-1]:
             is_idle = slot.replica in last_busy and now - last_busy[slot.replica][1] > scaling.idle_seconds
-            if is_idle and not queue and len(pool.slots) > scaling.min_workers:
+            fewest = max(scaling.min_workers, bool(background))  # Only a new request would start one again.
+            if is_idle and not queue and len(pool.slots) > fewest:
                 pool.retire([slot])
                 say(f"{name}: a worker was idle for {scaling.idle_seconds:g} s; {len(pool.slots)} left")
