@@ -146,3 +146,12 @@ def test_a_corrupt_database_keeps_the_server_from_starting_without_its_keys(tmp_
     (tmp_path / "state/state.db").write_text("not a database at all, but long enough to have a header" * 9)
     line = error_line("serve", model(tmp_path / "m", "x"), "--port", 0, env={"HAIZEN_HOME": str(tmp_path)})
     assert "state.db: file is not a database" in line
+
+
+def test_a_kept_bundle_is_still_held_to_its_own_agreement(tmp_path):
+    from haizen.core.specs import Spec
+    from haizen.serving.records import Copy, Kept
+
+    spec = Spec(source="gone.onnx", samples="gone", min_agreement=0.999, optimize=True)
+    order = Kept("id", spec, Copy("model.haizen", is_compiled=True)).order("name", tmp_path)
+    assert (order.learning.min_agreement, order.options.samples) == (0.999, None)

@@ -21,7 +21,8 @@ WHERE = """
     import os, pinned
 
     def predict(x: int):
-        names = "NODE", "CUDA_VISIBLE_DEVICES", "HAIZEN_RESERVED_CORES"
+        names = "NODE", "CUDA_VISIBLE_DEVICES", "HAIZEN_RESERVED_CORES", "RAY_AUTH_TOKEN"
+        assert os.path.exists("requirements.txt")
         return [pinned.__version__, *map(os.environ.get, names)]
 """
 RECORDS = """
@@ -58,9 +59,9 @@ def resources_choose_the_node_and_packages_follow(server, nodes):
         wheel.writestr("pinned-1.0.dist-info/RECORD", "")
     file.with_name("requirements.txt").write_text("--no-index\n./pinned-1.0-py3-none-any.whl\n")
     server.api.deploy("where", file, resources={"GPU": 1, "CPU": 1})
-    assert server.answer(json=1, path="/predict/where") == ["1.0", "3", "0", "1"]
+    assert server.answer(json=1, path="/predict/where") == ["1.0", "3", "0", "1", None]
     server.api.deploy("where", file, resources={"camera": 1})
-    assert server.answer(json=1, path="/predict/where") == ["1.0", "1", "", None]
+    assert server.answer(json=1, path="/predict/where") == ["1.0", "1", "", None, None]
     server.api.undeploy("where")
     wait_until(lambda: not any(node.workers() for node in nodes))
 

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 import tritonclient.grpc
+from aws_support import pack
 from managed import ask, managed, model
 from models import doubler
 from ray_nodes import check_there_is_no_way_out, ip
@@ -41,6 +42,11 @@ MOODY = """
 HANDLER = """
 def handle(data, context):
     return data and [bytes(each["body"]).upper() for each in data]
+"""
+TOOLKIT = """
+def model_fn(folder): ...
+def transform_fn(model, body, kind, accept):
+    return "handled", "text/plain"
 """
 PIPELINE = """
 steps:
@@ -111,6 +117,18 @@ def a_pipeline_and_an_archive(server):
     wait_until(lambda: len(workers_of(server)) == 1)
 
 
+def an_archive_keeps_its_handler_and_its_flags(server):
+    assert server.post("x", "/endpoints/folder/invocations").text == "handled"
+    (work / "shapes.json").write_text('{"x": [3, 2]}')
+    packed = pack(work / "packed.tar.gz", {"graph.onnx": (work / "graph.onnx").read_bytes()})
+    server.api.deploy("packed", packed, input_shapes=str(work / "shapes.json"))
+    assert "[packed] on 127.0.0.1: packed: checking and timing" in server.log
+    assert len(list((work / "home").glob("cache/parcels/*/input_shapes/shapes.json"))) == 1
+    for name in ("folder", "packed"):
+        server.api.undeploy(name)
+    wait_until(lambda: len(workers_of(server)) == 1)
+
+
 def splits_and_scaling_to_zero(server):
     server.api.deploy("sum", model(work / "one", "x + 1"), min_workers=0)
     server.api.deploy("sum", model(work / "two", "x + 2"), min_workers=0, weight=50)
@@ -140,9 +158,23 @@ def keys_hold(server):
 (work / "haizen.yaml").write_text(
     json.dumps({"endpoints": {"graph": {"source": str(doubler(work / "graph.onnx"))}}})
 )
-flags = "--ray", "local", "--config", work / "haizen.yaml", "--min-workers", 1, "--idle-timeout", 2
+model(work / "folder/code", TOOLKIT, "inference.py")
+(work / "folder/1").mkdir()
+doubler(work / "folder/1/model.onnx")  # So it also looks like a folder of versions.
+flags = (
+    work / "folder",
+    "--ray",
+    "local",
+    "--config",
+    work / "haizen.yaml",
+    "--min-workers",
+    1,
+    "--idle-timeout",
+    2,
+)
 with managed(work / "home", *flags, grpc=True) as server:
     try:
+        an_archive_keeps_its_handler_and_its_flags(server)
         a_compiled_model_answers_http_and_grpc(server)
         a_stranger_at_a_seat_gets_nothing(server)
         a_stream_a_crash_and_a_freeze(server)

@@ -28,6 +28,7 @@ class ActorSetup:
         """`on_line` gets what is said here, such as the compiler's report, for the front's log."""
         if version != __version__:
             raise SetupError(f"a node has haizen {__version__}, and the front has {version}; they must match")
+        os.environ.pop("RAY_AUTH_TOKEN", None)  # Ray has read it, and no model needs it.
         if "CPU" in resources:
             os.environ[cpu.RESERVED_CORES] = str(max(1, math.floor(resources["CPU"])))
         else:

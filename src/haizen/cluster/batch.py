@@ -37,19 +37,18 @@ async def answerer_on_ray(
     driver, feed = Driver(blocks.on_message), str(server.scratch.new_path())
     async with contextlib.AsyncExitStack() as stack:
         stack.push_async_callback(driver.stop)
+        stack.callback(blocks.signature.cancel)  # The driver's end is then no failure to start.
         await driver.start("haizen.cluster.flow", address)
         driver.ended.add_done_callback(
             lambda end: blocks.fail("it was stopped" if end.cancelled() else end.result())
         )
         parcel = await packed(order, server.scratch.new_path())
         with short_path(feed) as short:
-            stack.callback(
-                (await asyncio.get_running_loop().create_unix_server(blocks.new_feed, short)).close
-            )
+            listener = await asyncio.get_running_loop().create_unix_server(blocks.new_feed, short)
+        stack.callback(listener.close)
         stack.callback(blocks.close)
-        driver.channel.send(
-            msgspec.json.encode(wire.Flow(order.name, parcel, order.run.resources, workers, feed))
-        )
+        flow = wire.Flow(order.name, parcel, order.run.resources, workers, feed)
+        driver.channel.send(msgspec.json.encode(flow))
         timeout = order.run.start_timeout or START_SECONDS
         try:
             signature = await asyncio.wait_for(blocks.signature, timeout)

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from haizen.cluster import wire
-from haizen.cluster.parcel import order_on_this_node
+from haizen.cluster.parcel import move_into
 from haizen.core.predictor import Launch
 from haizen.core.settings import Limits, Scaling
 from haizen.host.child import explain
@@ -25,15 +25,15 @@ class _Preparing(Server):
     """It starts all that a model needs, such as a pipeline's separate steps, but not its own worker."""
 
     def __init__(self, lodging: wire.Lodging) -> None:
-        super().__init__(
-            dataclasses.replace(lodging.limits, memory_bytes=None)
-        )  # That budget is the front's.
+        # A budget of memory is for the front's machine.
+        super().__init__(dataclasses.replace(lodging.limits, memory_bytes=None))
+        self.niceness = lodging.niceness
         self.learning, self.worker_environment = lodging.learning, lodging.environment
         self._hosted = self.detached(lodging.name)
         self._launch: Launch
 
     async def launch_of(self, lodging: wire.Lodging) -> tuple[Launch, Limits]:
-        await Catalog(self).start_one(order_on_this_node(lodging.model, lodging.name), self._hosted, None)
+        await Catalog(self).start_one(move_into(lodging.model, lodging.name), self._hosted, None)
         return self._launch, self._hosted.limits
 
     async def start_workers(
@@ -98,6 +98,7 @@ class Lodger:
         self._line = line
         pulsing, hosting = asyncio.create_task(self._pulse()), asyncio.create_task(self._host(asked, earlier))
         del earlier
+        hosting.add_done_callback(lambda _: line.transport.close())  # However it ends, the front hears.
         await line.closed.wait()
         pulsing.cancel()
         hosting.cancel()
@@ -117,7 +118,10 @@ class Lodger:
         server = _Preparing(lodging)
         server.on_line = lambda name, line: self.print(f"[{name.partition(STEP_MARK)[2] or name}] {line}")
         try:
-            ending = wire.EXITED, await self._run_the_worker(*await server.launch_of(lodging))
+            ending = (
+                wire.EXITED,
+                await self._run_the_worker(*await server.launch_of(lodging), lodging.niceness),
+            )
         except Exception as error:
             ending = wire.FAILED, server.scratch.renamed(explain(error), lodging.name)
         finally:
@@ -126,7 +130,7 @@ class Lodger:
             await asyncio.shield(self._end(server))
         self._send(*ending)
 
-    async def _run_the_worker(self, launch: Launch, limits: Limits) -> str:
+    async def _run_the_worker(self, launch: Launch, limits: Limits, niceness: int) -> str:
         assert self._line
         self._awaited = launch.lanes + 1
         self._send(wire.PREPARED, (dataclasses.asdict(launch), dataclasses.asdict(limits)))
@@ -134,7 +138,7 @@ class Lodger:
         sockets = [self._sockets[number] for number in range(self._awaited)]
         for each in sockets:
             each.setblocking(True)
-        self._process = LocalProcess(launch, limits)
+        self._process = LocalProcess(launch, limits, niceness)
         await self._process.spawn_on(sockets, _Relay(self._line))
         for each in sockets:
             each.close()

@@ -4,11 +4,15 @@ import asyncio
 import contextlib
 import dataclasses
 import hashlib
+import os
 import shutil
 import tarfile
 import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
+
+import msgspec
 
 from haizen.cluster.wire import Parcel
 from haizen.core.errors import SetupError
@@ -17,10 +21,12 @@ from haizen.core.specs import Spec
 from haizen.host import child
 from haizen.host.files import cache_folder, lock_for, new_folder, sha256_of
 from haizen.serving.records import Kept
+from haizen.sources.kinds import is_a_path
 from haizen.sources.unpack import unpack
 
 _CHUNK_BYTES = 16 << 20
 _ID_LENGTH = 32
+_FILES_OF_FLAGS = ("samples", "input_shapes", "detection")
 
 
 async def packed(order: CompileOrder, folder: Path) -> Parcel:
@@ -38,10 +44,17 @@ def _pack(order: CompileOrder) -> Parcel:
 
     files, file = Path(order.output, "files"), Path(order.output, "parcel.tar")
     copy = write_copy(dataclasses.replace(order, output=str(files)))
-    with tarfile.open(file, "w") as archive:
+    # A node compiles what an archive holds, and needs the files that the flags name.
+    given = {key: getattr(order.options, key) for key in _FILES_OF_FLAGS if not copy.is_compiled}
+    paths = {key: Path(each).expanduser() for key, each in given.items() if each and is_a_path(each)}
+    names = {key: f"{key}/{path.absolute().name}" for key, path in paths.items()}
+    with tarfile.open(file, "w", dereference=True) as archive:
         archive.add(files, ".", filter=_timeless)
+        for key, path in paths.items():
+            archive.add(path, names[key], filter=_timeless)
     shutil.rmtree(files)
-    return Parcel(Kept(sha256_of(file)[:_ID_LENGTH], Spec.of(order), copy), str(file))
+    spec = msgspec.structs.replace(Spec.of(order), source=".", **names)  # A URL may hold a password.
+    return Parcel(Kept(sha256_of(file)[:_ID_LENGTH], spec, copy), str(file))
 
 
 def _timeless(member: tarfile.TarInfo) -> tarfile.TarInfo:
@@ -57,8 +70,16 @@ def chunks_of(parcel: Parcel) -> Iterator[bytes]:
             yield chunk
 
 
-def order_on_this_node(model: Kept, name: str) -> CompileOrder:
-    return model.order(name, cache_folder("parcels"))
+def move_into(model: Kept, name: str) -> CompileOrder:
+    """Its order on this node. The folder of its files becomes the working folder."""
+    folder = cache_folder("parcels") / model.id
+    order = model.order(name, folder.parent)
+    os.chdir(folder / "files" if (folder / "files").is_dir() else folder)
+    given = {key: getattr(order.options, key) for key in _FILES_OF_FLAGS}
+    paths: dict[str, Any] = {
+        key: str(folder / each) for key, each in given.items() if each and is_a_path(each)
+    }
+    return dataclasses.replace(order, options=dataclasses.replace(order.options, **paths))
 
 
 def is_on_this_node(id_: str) -> bool:

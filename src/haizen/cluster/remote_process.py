@@ -19,6 +19,7 @@ from haizen.serving.worker import Spawned
 
 _SILENT_SECONDS = 3.0
 _CONNECT_SECONDS = 5.0
+_KEEP_ALIVE_SECONDS = 30
 
 
 class RemoteProcess:
@@ -65,6 +66,9 @@ class RemoteProcess:
         )
         connection.setblocking(False)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)  # Firewalls forget an idle lane.
+        if hasattr(socket, "TCP_KEEPIDLE"):
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _KEEP_ALIVE_SECONDS)
         try:
             async with asyncio.timeout(_CONNECT_SECONDS):
                 await loop.sock_connect(connection, (seat.host, seat.port))

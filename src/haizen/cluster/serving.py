@@ -46,7 +46,7 @@ class OnRay:
         wish = wire.Wish(parcel, order.run.resources)
         seats = Seats(self._ray, name, wish, order.run.start_timeout or START_SECONDS)
         lodging = wire.Lodging(
-            name, parcel.model, deployment.limits, server.learning, server.worker_environment
+            name, parcel.model, deployment.limits, server.learning, server.worker_environment, server.niceness
         )
         on_line, own_count = server.lines_of(deployment), 1
         report = server.metrics.count_steps if kind_for(order) is PIPELINE else server.on_report

@@ -15,7 +15,7 @@ from ray.data.block import BlockMetadata
 
 from haizen.cluster import wire
 from haizen.cluster.actor_setup import ActorSetup
-from haizen.cluster.parcel import order_on_this_node, put_on_this_node
+from haizen.cluster.parcel import move_into, put_on_this_node
 from haizen.core.messages import Request, Result
 from haizen.core.settings import Limits
 from haizen.host.child import explain
@@ -70,7 +70,7 @@ class Answering:
         server = Server(Limits())
         server.on_line = lambda name, line: self._printed.append(line)
         deployment = server.detached(flow.name)
-        await Catalog(server).start_one(order_on_this_node(flow.parcel.model, flow.name), deployment, None)
+        await Catalog(server).start_one(move_into(flow.parcel.model, flow.name), deployment, None)
         self._answerer = answerer_of(deployment)
 
     def __call__(self, table: Any) -> Iterator[Any]:

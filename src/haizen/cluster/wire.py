@@ -64,6 +64,7 @@ class Lodging(Struct, frozen=True):
     limits: Limits
     learning: Learning
     environment: dict[str, str]  # For the worker, over the model's own.
+    niceness: int
 
 
 class Flow(Struct, frozen=True):

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import Awaitable, Mapping
+from pathlib import Path
 
 from haizen.core.errors import Conflict, SetupError
 from haizen.core.settings import CompileOrder, Scaling
@@ -117,12 +118,18 @@ class Catalog:
 
     async def _start(self, order: CompileOrder, policy: Policy, is_archive: bool) -> Versions | None:
         server = self.server
-        if not server.cluster and (is_archive or await _may_be_an_archive(order)):
+        if server.cluster:  # A node tells an archive only by its files.
+            is_told = await _may_be_an_archive(order)
+            if is_archive and not is_told and Path(order.source, "code").is_dir():
+                raise SetupError(f"on Ray, the handler in {order.source} runs only from a .tar.gz")
+            is_archive = is_told
+        elif is_archive or await _may_be_an_archive(order):
             _check_it_needs_no_versions(order, policy)
             if (other := await self.archives.start(order)) is None:
                 return None
-            order = other
-        if kind_for(order) is MODEL and (found := await asyncio.to_thread(list_versions, order.source)):
+            order, is_archive = other, False
+        may_have_versions = kind_for(order) is MODEL and not is_archive
+        if may_have_versions and (found := await asyncio.to_thread(list_versions, order.source)):
             versions = Versions(server, order, policy, self.scaling, warm_up_requests)
             await versions.start(found)
             return versions

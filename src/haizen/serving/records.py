@@ -40,7 +40,9 @@ class Kept(Struct, frozen=True):
         run = order.run
         if copy.artifacts is not None:
             run = dataclasses.replace(run, artifacts=str(folder / copy.artifacts))
-        options = CompileOptions() if copy.is_compiled else dataclasses.replace(order.options, refresh=False)
+        options = dataclasses.replace(order.options, refresh=False)
+        if copy.is_compiled:  # Its agreement still holds for what is learnt from traffic.
+            options = CompileOptions(min_agreement=options.min_agreement)
         return CompileOrder(name, str(folder / copy.source), options, run=run)
 
 

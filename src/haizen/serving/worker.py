@@ -179,7 +179,7 @@ class Worker:
 
     async def _watch(self) -> None:
         """Counts our own ticks, not the clock, so that a paused front or machine blames no worker."""
-        idle_ticks, used_before = 0, None
+        idle_ticks, used_before, had_lost_a_lane = 0, None, False
         while True:
             await asyncio.sleep(framing.HEARTBEAT_SECONDS)
             self._missed_heartbeats += 1
@@ -192,6 +192,10 @@ class Worker:
                 else 0
             )
             used_before = used
+            if had_lost_a_lane:  # And the process did not end with it, as when a firewall resets one.
+                self.kill("lost a connection")
+            lanes = self._channels[: len(self._idle) + len(self._running)]
+            had_lost_a_lane = any(lane.closed.is_set() for lane in lanes)
             if idle_ticks * framing.HEARTBEAT_SECONDS >= _FROZEN_SECONDS:
                 self.kill("froze")
             elif (self._missed_heartbeats - 2) * framing.HEARTBEAT_SECONDS > self._limits.hang_timeout:

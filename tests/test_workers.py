@@ -1,0 +1,37 @@
+"""The front's end of a worker, with a fault that only a network can cause."""
+
+import asyncio
+import socket
+from unittest.mock import Mock
+
+from haizen.core.predictor import Launch
+from haizen.core.settings import Limits
+from haizen.serving.local_process import LocalProcess
+from haizen.serving.worker import Worker
+
+
+class BehindAFirewall(LocalProcess):
+    """The front's end of its lane can be closed without the worker hearing of it."""
+
+    async def spawn(self, output):
+        spawned = await super().spawn(output)
+        self.real_lane, control = spawned.sockets
+        lane, self.firewall = socket.socketpair()
+        return spawned._replace(sockets=[lane, control])
+
+
+def test_a_worker_whose_lane_is_reset_is_ended(monkeypatch, request):
+    monkeypatch.setenv("PYTHONPATH", str(request.path.parent))
+
+    async def cause():
+        process = BehindAFirewall(Launch("scripted:Scripted", {"max_batch": 1}), Limits())
+        worker = Worker(process, lambda *_: None, lambda _: None)
+        await worker.start(Mock())
+        process.firewall.close()
+        try:
+            return await asyncio.wait_for(worker.ended(), 60)
+        finally:
+            await worker.stop()
+            process.real_lane.close()
+
+    assert asyncio.run(cause()) == "lost a connection"
