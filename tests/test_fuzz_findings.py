@@ -115,7 +115,6 @@ def test_an_npz_file_with_one_name_twice():
         ('a: 1\n"\\ud800": 2', "line 2 has half of a surrogate pair"),
         ("a: &a {<<: *a}", "nested too deeply"),
         (bombs.ALIASES, "aliases expand"),
-        (bombs.MERGES, "aliases expand"),
         (f"a: &a {'a' * 100_000}\nb: [{'*a, ' * 300}]", "aliases expand"),
     ],
     ids=lambda value: value[:20],

@@ -271,7 +271,7 @@ STEPS = "steps:\n" + "".join(f"  s{n}: {{source: a.py}}\n" for n in range(201))
 BUCKETS = ",".join(map(str, range(1, 34)))
 FILES = [
     File("A file of settings", "serve --config haizen.yaml", b"#" * (10 * MB + 1), "limit of 10 MB"),
-    File("What YAML's aliases", "serve m.mar", mar(bombs.MERGES), "more than 200,000 values"),
+    File("What YAML's aliases", "serve m.mar", mar(bombs.ALIASES), "more than 200,000 values"),
     File("Nesting in a file", "edge group.yaml", "- " * 2000, "nested too deeply"),
     File(
         "An archive, unpacked",

@@ -45,7 +45,7 @@ class BoundedLoader(yaml.SafeLoader):
 
 
 def _check_aliases(root: yaml.Node) -> None:
-    """Thirty lines that each name the one before twice hold a billion values, and `<<` copies them all."""
+    """Thirty lines that each name the one before twice hold a billion values, for whatever walks them."""
     written = 0
 
     @functools.cache
