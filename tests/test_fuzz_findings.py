@@ -7,10 +7,12 @@ import numpy as np
 import pytest
 from request_bodies import CSV, JSON, MODELS, decoded, npy, npz, route
 
+from haizen.bundles.archive import manifest_in
 from haizen.bundles.manifest import parse_manifest
 from haizen.codecs.arrays import read_numpy
 from haizen.codecs.synset import read_synset
 from haizen.codecs.yaml_text import parse_yaml
+from haizen.compiler.neo import is_an_archive
 from haizen.core.errors import BadInput, HaizenError, SetupError, TooLarge
 from haizen.platforms.sagemaker.worker import media
 from haizen.platforms.tfserving.front.config import read_config
@@ -166,8 +168,24 @@ def test_a_damaged_manifest_is_called_corrupt(rest):
 def test_a_zip_whose_names_are_not_the_utf_8_that_they_claim(tmp_path):
     (path := tmp_path / "m.zip").write_bytes(bombs.zipped({"é": ""}).replace("é".encode(), b"\xff\xff"))
     assert not is_bundle(path)
+    assert not is_an_archive(path)
     with pytest.raises(SetupError, match="is corrupt"):
         unpack(path, tmp_path / "unpacked", path.name)
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        (bombs.bzip2_member("manifest.json"), "neither stored nor deflated"),
+        (bombs.zip_declaring("manifest.json", 50_000_001), "more than 50 MB"),
+        (bombs.zipped({"manifest.json": "{}"})[4:], "starts before the file does"),
+    ],
+    ids=["bzip2", "size", "offset"],
+)
+def test_a_bundle_is_opened_as_any_other_zip(tmp_path, data, cause):
+    (path := tmp_path / "m.haizen").write_bytes(data)
+    with pytest.raises(SetupError, match=cause):
+        manifest_in(path, path.name)
 
 
 def test_a_prefix_with_too_many_objects(monkeypatch):

@@ -2,7 +2,6 @@
 
 import shutil
 import zipfile
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,6 +9,7 @@ from pathlib import Path
 import msgspec
 
 from haizen.bundles.manifest import MANIFEST_FILE, Manifest, checksums, is_intact, parse_manifest
+from haizen.codecs.zips import CORRUPTION, open_member, read_member
 from haizen.core.errors import SetupError, one_line
 from haizen.core.settings import MAX_BUNDLE_BYTES, MB
 from haizen.host.files import cache_folder, lock_for, new_file, new_folder, sha256_of
@@ -45,13 +45,14 @@ def _opened(path: Path, origin: str) -> Iterator[zipfile.ZipFile]:
     try:
         with zipfile.ZipFile(path) as archive:
             yield archive
-    except (zipfile.BadZipFile, zlib.error, KeyError, EOFError, RuntimeError) as error:
+    except (*CORRUPTION, KeyError) as error:
         raise SetupError(f"{origin} is corrupt or not a haizen bundle: {one_line(error)}") from error
 
 
 def _manifest_of(archive: zipfile.ZipFile, origin: str) -> Manifest:
-    with archive.open(MANIFEST_FILE) as member:
-        return parse_manifest(member.read(_MAX_MANIFEST_BYTES), origin)
+    if (member := archive.getinfo(MANIFEST_FILE)).file_size > _MAX_MANIFEST_BYTES:
+        raise SetupError(f"{origin} has a {MANIFEST_FILE} of more than {_MAX_MANIFEST_BYTES // MB} MB")
+    return parse_manifest(read_member(archive, member), origin)
 
 
 def _extract(archive: zipfile.ZipFile, folder: Path, origin: str) -> None:
@@ -61,7 +62,7 @@ def _extract(archive: zipfile.ZipFile, folder: Path, origin: str) -> None:
     # Only what the manifest lists is written, and only as plain files.
     for name in (MANIFEST_FILE, *manifest.files):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        with archive.open(name) as member, (folder / name).open("wb") as file:
+        with open_member(archive, archive.getinfo(name)) as member, (folder / name).open("wb") as file:
             shutil.copyfileobj(member, file, 1 << 20)
     found = checksums(folder)
     for name, expected in manifest.files.items():

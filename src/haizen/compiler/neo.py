@@ -1,11 +1,10 @@
 """SageMaker Neo's input: an archive with a model, and perhaps model-shapes.json and synset.txt."""
 
-import contextlib
-import zipfile
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from haizen.codecs.zips import names_in
 from haizen.compiler.buckets import read_input_shapes
 from haizen.core.errors import SetupError
 from haizen.core.tensors import Shapes
@@ -21,9 +20,8 @@ _IN_A_ZIP = (".params", ".onnx", ".so", ".pb", ".pt", ".pth", ".tflite", ".keras
 
 def is_an_archive(path: Path) -> bool:
     """TorchScript, Keras and bundles are zips too, and may well be named so."""
-    if path.suffix == ".zip" and zipfile.is_zipfile(path):
-        with contextlib.suppress(zipfile.BadZipFile, NotImplementedError), zipfile.ZipFile(path) as archive:
-            return any(name.endswith(_IN_A_ZIP) and name != "model.weights.h5" for name in archive.namelist())
+    if path.suffix == ".zip" and path.is_file():
+        return any(name.endswith(_IN_A_ZIP) and name != "model.weights.h5" for name in names_in(path) or ())
     return path.name.endswith((".tar.gz", ".tgz", ".tar"))
 
 
