@@ -97,7 +97,7 @@ async def ask(endpoint: Endpoint, deployment: Deployment, request: Request, cont
         job = deployment.submit(
             request, min(deployment.limits.timeout, float("inf") if left is None else left)
         )
-        with UNSEEN.answering(context.peer()):  # It may be one of a stream's requests.
+        with UNSEEN.answering(context):  # It may be one of a stream's requests.
             result = await result_unless_cancelled(job, deployment)
         if deployment.names_its_version:
             set_trailer(context, VERSION_HEADER.decode(), quote(deployment.version))

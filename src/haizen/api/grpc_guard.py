@@ -3,29 +3,22 @@
 from collections.abc import AsyncIterator, Mapping
 from typing import Any
 
-import grpc
-
 from haizen.api.grpc_calls import headers_of, status_of
+from haizen.api.grpc_wrapping import WrappedService
 from haizen.core.errors import HaizenError
 from haizen.core.messages import header
 from haizen.serving.keys import Keys, Need
 
 
-class Guarded(grpc.GenericRpcHandler):
+class Guarded(WrappedService):
     """`needs` is by a method's full name. Any other method needs a key that may predict."""
 
     def __init__(self, service: Any, keys: Keys, needs: Mapping[str, Need]) -> None:
-        self._service, self._keys, self._needs = service, keys, needs
-        self._handlers: dict[str, Any] = {}
+        super().__init__(service)
+        self._keys, self._needs = keys, needs
 
-    def service(self, handler_call_details: Any) -> Any:
-        method = handler_call_details.method
-        if method not in self._handlers and (handler := self._service.service(handler_call_details)):
-            self._handlers[method] = self._guarded(handler, self._needs.get(method, "predict"))
-        return self._handlers.get(method)
-
-    def _guarded(self, handler: Any, need: Need) -> Any:
-        keys = self._keys
+    def _wrapped(self, handler: Any, method: str) -> Any:
+        keys, need = self._keys, self._needs.get(method, "predict")
 
         async def admit(context: Any) -> None:
             try:

@@ -10,6 +10,7 @@ from urllib.parse import unquote
 import grpc
 
 from haizen.api.grpc_calls import headers_of, set_trailer
+from haizen.api.grpc_wrapping import WrappedService
 from haizen.serving.observer import Observer
 from haizen.serving.trail import REQUEST_ID
 
@@ -23,18 +24,12 @@ _THE_SERVERS_FAULT = {
 _FORMS = ("unary_unary", "unary_stream", "stream_unary", "stream_stream")
 
 
-class GrpcObserved(grpc.GenericRpcHandler):
+class GrpcObserved(WrappedService):
     def __init__(self, service: Any, observer: Observer) -> None:
-        self._service, self._observer = service, observer
-        self._handlers: dict[str, Any] = {}
+        super().__init__(service)
+        self._observer = observer
 
-    def service(self, handler_call_details: Any) -> Any:
-        method = handler_call_details.method
-        if method not in self._handlers and (handler := self._service.service(handler_call_details)):
-            self._handlers[method] = self._observed(handler, method)
-        return self._handlers.get(method)
-
-    def _observed(self, handler: Any, method: str) -> Any:
+    def _wrapped(self, handler: Any, method: str) -> Any:
         (form,) = (name for name in _FORMS if getattr(handler, name))
         answer = getattr(handler, form)
 

@@ -10,6 +10,7 @@ import grpc
 
 from haizen.api.crowd import CROWD
 from haizen.api.grpc_observed import GrpcObserved
+from haizen.api.grpc_wrapping import WrappedService
 from haizen.api.listener import Address, bind
 from haizen.api.unseen_clients import UNSEEN
 from haizen.core.errors import SetupError
@@ -19,25 +20,15 @@ from haizen.serving.observer import observer
 _UNTIL_CLOSED_AGAIN = 1e8  # Seconds.
 
 
-class _Awaited(grpc.GenericRpcHandler):
+class _Awaited(WrappedService):
     """Tells the connections that wait for an answer from those that are idle."""
 
-    def __init__(self, service: Any) -> None:
-        self._service = service
-        self._handlers: dict[str, Any] = {}
-
-    def service(self, handler_call_details: Any) -> Any:
-        method = handler_call_details.method
-        if method not in self._handlers and (handler := self._service.service(handler_call_details)):
-            self._handlers[method] = self._awaited(handler) if handler.unary_unary else handler
-        return self._handlers.get(method)
-
-    def _awaited(self, handler: Any) -> Any:
+    def _wrapped(self, handler: Any, method: str) -> Any:
         async def answer(request: Any, context: Any) -> Any:
-            with UNSEEN.answering(context.peer()):
+            with UNSEEN.answering(context):
                 return await handler.unary_unary(request, context)
 
-        return handler._replace(unary_unary=answer)
+        return handler._replace(unary_unary=answer) if handler.unary_unary else handler
 
 
 class GrpcPort:

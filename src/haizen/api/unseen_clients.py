@@ -9,6 +9,8 @@ import struct
 import sys
 from collections import Counter
 from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import Any
 from urllib.parse import unquote
 
 from haizen.api.crowd import CROWD
@@ -18,6 +20,8 @@ _SAMPLE, _DROPPED_SHARE = 1024, 1 / 4
 _NEARLY = 7 / 8  # Of the descriptors. The rest is for those that arrive between two looks.
 _FRESH_MILLISECONDS = 250  # A connection with traffic so recent is left alone.
 _QUIET_FOR = struct.Struct("44x I 4x I")  # In Linux's tcp_info: milliseconds since it sent, and received.
+_IS_COUNTED = ContextVar("is_counted", default=False)  # The gRPC call in progress.
+_NOTHING_MORE = contextlib.nullcontext()
 
 
 class UnseenClients:
@@ -26,14 +30,19 @@ class UnseenClients:
         self._waiting: dict[str, int] = {}  # Calls that are being answered, by gRPC's name for their peer.
         self._next = 0
 
+    def answering(self, context: Any) -> contextlib.AbstractContextManager[None]:
+        """That call's connection is quiet because it waits for us."""
+        return _NOTHING_MORE if _IS_COUNTED.get() else self._counting(context.peer())
+
     @contextlib.contextmanager
-    def answering(self, peer: str) -> Iterator[None]:
-        """Its connection is quiet because it waits for us."""
+    def _counting(self, peer: str) -> Iterator[None]:
         waiting = self._waiting
         waiting[peer] = waiting.get(peer, 0) + 1
+        _IS_COUNTED.set(True)
         try:
             yield
         finally:
+            _IS_COUNTED.set(False)
             if count := waiting.pop(peer) - 1:
                 waiting[peer] = count
 
