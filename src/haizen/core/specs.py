@@ -95,7 +95,8 @@ class Spec(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown
         least = 1 if self.min_workers is None else self.min_workers
         if self.max_workers is not None and self.max_workers < least:
             raise BadInput(f"max_workers, {self.max_workers}, is under min_workers, {least}")
-        return Scaling(least, self.max_workers or max(least, 1), (otherwise or Scaling()).idle_seconds)
+        most, idle_seconds = self.max_workers or max(least, 1), (otherwise or Scaling()).idle_seconds
+        return Scaling(least, most, idle_seconds, is_minimum_given=self.min_workers is not None)
 
 
 class Version(Spec, frozen=True, kw_only=True):
