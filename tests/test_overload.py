@@ -207,38 +207,58 @@ def test_a_worker_can_be_replaced_while_clients_want_every_descriptor(server):
     wait_until(lambda: httpx.get(f"{server.url}/health/ready").status_code == 200)
 
 
-def test_silent_clients_of_a_tls_port_keep_nobody_out(file, limited, tmp_path):
-    certificate, key, port = tmp_path / "cert.pem", tmp_path / "key.pem", free_port()
+@contextlib.contextmanager
+def over_tls(program, model, folder):
+    """The process, its port, and a context that trusts it."""
+    certificate, key, port = folder / "cert.pem", folder / "key.pem", free_port()
     make = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=localhost"
     make += " -addext subjectAltName=IP:127.0.0.1"
     subprocess.run([*make.split(), "-out", certificate, "-keyout", key], check=True, capture_output=True)
-    command = [
-        limited,
-        "serve",
-        f"{file}:length",
-        "--port",
-        str(port),
-        "--tls-cert",
-        certificate,
-        "--tls-key",
-        key,
-    ]
-    trusted = ssl.create_default_context(cafile=certificate)
+    command = [program, "serve", model, "--port", str(port), "--tls-cert", certificate, "--tls-key", key]
+    with subprocess.Popen(command, stderr=subprocess.PIPE) as process:
+        try:
+            assert any(b"ready at" in line for line in process.stderr)
+            yield process, port, ssl.create_default_context(cafile=certificate)
+        finally:
+            process.kill()
+        assert b"Traceback" not in process.stderr.read()
 
+
+def test_silent_clients_of_a_tls_port_keep_nobody_out(file, limited, tmp_path):
     def is_answered():
         with contextlib.suppress(httpx.TransportError):
             return (
                 httpx.post(f"https://127.0.0.1:{port}/predict", content="abc", verify=trusted).text == "3\n"
             )
 
-    with subprocess.Popen(command, stderr=subprocess.PIPE) as process:
-        try:
-            wait_until(is_answered, lasts=True)
-            with connections(port, CROWD, b""):
-                wait_until(is_answered, seconds=20)  # A handshake's own time-out is a minute.
-        finally:
-            process.kill()
-        assert b"Traceback" not in process.stderr.read()
+    with over_tls(limited, f"{file}:length", tmp_path) as (_, port, trusted), connections(port, CROWD, b""):
+        wait_until(is_answered, seconds=20)  # A handshake's own time-out is a minute.
+
+
+def test_tls_handshakes_that_are_unfinished_at_sigterm_do_not_keep_the_server_up(file, tmp_path):
+    gate = tmp_path / "gate"
+    with (
+        over_tls(HAIZEN, f"nap={file}:nap", tmp_path) as (process, port, trusted),
+        connections(port, 4, b"") as (late, _silent, busy, idle),
+        trusted.wrap_socket(busy, server_hostname="127.0.0.1") as busy,
+        trusted.wrap_socket(idle, server_hostname="127.0.0.1") as idle,
+    ):
+        busy.sendall(request("nap", bytes(gate)))
+        idle.sendall(b"GET /health/ready HTTP/1.1\r\nHost: localhost\r\n\r\n")
+        assert reply_on(idle)[0] == 200
+        process.terminate()
+        assert idle.recv(1) == b""
+        idle.close()
+        with (
+            pytest.raises((ConnectionError, ssl.SSLError)),
+            trusted.wrap_socket(late, server_hostname="127.0.0.1") as secured,
+        ):
+            secured.sendall(b"GET /health/ready HTTP/1.1\r\nHost: localhost\r\n\r\n")
+            reply_on(secured)
+        gate.touch()
+        assert reply_on(busy) == (200, bytes(gate))
+        busy.close()
+        assert process.wait(20) == 0
 
 
 def test_stalled_uploads_give_their_memory_to_one_that_moves(server):
@@ -278,16 +298,14 @@ def test_a_stream_that_is_not_read_gives_its_lane_to_a_request_that_waits(server
             reply_on(stalled)
 
 
-def test_a_stream_that_is_read_steadily_is_not_dropped_for_another(server):
-    with (
-        ThreadPoolExecutor(1) as threads,
-        server.client.stream("POST", "/predict/stream", content="500") as reply,
-    ):
+def test_a_stream_that_is_read_in_real_time_is_not_dropped_for_another(server):
+    with ThreadPoolExecutor(1) as threads, connections(server.port, 1, request("stream", b"500")) as (held,):
+        (reply := http.client.HTTPResponse(held)).begin()
         other, size = threads.submit(server.post, "3", "/predict/stream"), 0
-        for chunk in reply.iter_bytes(100_000):
-            size += len(chunk)
+        for _ in range(100):  # 48 kB/s, as for speech.
+            size += len(reply.read(4800))
             time.sleep(0.1)
-        assert (size, other.result().content) == (5_000_000, bytes(30_000))
+        assert (size + len(reply.read()), other.result().content) == (5_000_000, bytes(30_000))
 
 
 def test_grpc_streams_that_idle_or_are_not_read_hold_up_nobody(server):
@@ -314,15 +332,13 @@ def test_grpc_streams_that_idle_or_are_not_read_hold_up_nobody(server):
             next(stalled := channel.stream_stream(STREAM_INFER)(only(1_000_000)))
             other = list(channel.stream_stream(STREAM_INFER)(only(3), timeout=25))  # It could stall for 30.
             assert [each.count(bytes(10_000)) for each in other] == [1, 1, 1]
-            assert b"read too slowly" in list(stalled)[-1]
+            assert b"stopped reading" in list(stalled)[-1]
         finally:
             is_over.set()
         idle.result()
 
 
-def test_no_client_keeps_its_connection_for_ever(server):
-    """Neither by leaving its reply unread, nor by sending the empty lines that a parser skips."""
-
+def test_a_reader_may_pause_for_longer_than_a_client_that_sends_only_empty_lines(server):
     def is_open(connection):
         theirs = psutil.Process(server.process.pid).net_connections()
         return any(each.raddr == connection.getsockname() for each in theirs)
@@ -332,4 +348,6 @@ def test_no_client_keeps_its_connection_for_ever(server):
         assert reply_on(blank) == (200, b"3\n")
         blank.sendall(b"\r\n")
         assert is_open(unread) and is_open(blank)
-        wait_until(lambda: not is_open(unread) and not is_open(blank), seconds=70, lasts=True)
+        wait_until(lambda: not is_open(blank), seconds=70, lasts=True)
+        time.sleep(11)  # Two more looks for stalled clients.
+        assert reply_on(unread) == (200, bytes(20_000_000))

@@ -12,6 +12,7 @@ from typing import Literal
 import httptools
 from starlette.types import Scope
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
+from uvicorn.server import ServerState
 
 from haizen.api.crowd import CROWD
 from haizen.core.errors import BadInput, HaizenError, HeadersTooLarge, Overloaded, UploadStalled
@@ -45,9 +46,14 @@ class _Writer:
             self._transport.writelines((head, data))
 
 
+class PortState(ServerState):
+    is_closing = False
+
+
 class Connection(HttpToolsProtocol):
     """ASGI's own way to notice a disconnect is a second task for each request, which is costly."""
 
+    server_state: PortState
     # Set by the request in progress, if it has work to give up.
     on_lost: Callable[[], None] | None = None
     _part: Literal["headers", "body"] | None = "headers"  # What the client has yet to finish sending.
@@ -66,7 +72,9 @@ class Connection(HttpToolsProtocol):
         self._socket = transport.get_extra_info("socket")
         self._descriptor: int = self._socket.fileno() if self._socket else -1
         self._check_for_a_stall()
-        if self._is_of_the_crowd:
+        if self.server_state.is_closing:  # It was in its TLS handshake when the others were told.
+            transport.abort()
+        elif self._is_of_the_crowd:
             has_room = CROWD.has_room_for(self._descriptor)
             CROWD.clients[self._descriptor] = self
             if not has_room:
@@ -86,7 +94,10 @@ class Connection(HttpToolsProtocol):
     def _check_for_a_stall(self) -> None:
         """One slow timer for each connection, where a time-out would be one for each request."""
         self._stall_timer = self.loop.call_later(UPLOAD_STALL_SECONDS / 6, self._check_for_a_stall)
-        if not self._has_a_reply_to_read() and (self._is_waiting_for_us() or self.timeout_keep_alive_task):
+        if self._has_a_reply_to_read():
+            if not self.server_state.is_closing:
+                return  # The crowd drops it if another needs its memory or its descriptor.
+        elif self._is_waiting_for_us() or self.timeout_keep_alive_task:
             self._last_progress = self._kept_up_until = self.loop.time()
         if self.loop.time() - self._last_progress >= UPLOAD_STALL_SECONDS:
             self._end("stopped arriving")

@@ -11,7 +11,7 @@ from pathlib import Path
 import uvicorn
 
 from haizen.api.admission import Admission
-from haizen.api.connection import Connection, OwnConnection
+from haizen.api.connection import Connection, OwnConnection, PortState
 from haizen.api.guard import Access, HostGuard
 from haizen.api.observed import Observed
 from haizen.api.routing import Profile, Route
@@ -25,6 +25,14 @@ _KEEP_ALIVE_SECONDS = 75
 
 
 class _Uvicorn(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config) -> None:
+        super().__init__(config)
+        self.server_state: PortState = PortState()
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self.server_state.is_closing = True
+        await super().shutdown(sockets)
+
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
         yield  # Signals belong to the command, which has more to stop than this port.

@@ -34,7 +34,13 @@ def add_limit_arguments(parser: argparse.ArgumentParser) -> None:
         limits.add_argument(
             flag, type=kind, default=default, metavar="N", help=f"{meaning} (default: {default:g})"
         )
-    limits.add_argument(
+    shedding = limits.add_mutually_exclusive_group()
+    shedding.add_argument(
+        "--no-load-shedding",
+        action="store_true",
+        help="queue a request even if it is not expected to be answered in time",
+    )
+    shedding.add_argument(
         "--max-wait",
         type=number(float, 0.001, 1e6),
         metavar="N",
@@ -61,7 +67,7 @@ def limits_of(arguments: argparse.Namespace) -> Limits:
         queue_bytes=int(arguments.max_queue_mb * MB),
         timeout=arguments.timeout,
         hang_timeout=arguments.hang_timeout,
-        sheds_load=True,
+        sheds_load=not arguments.no_load_shedding,
         max_wait=arguments.max_wait or math.inf,
         memory_bytes=_memory_budget(arguments),
     )

@@ -27,7 +27,7 @@ from haizen.serving.slack import Slack
 from haizen.serving.stream import Stream
 from haizen.serving.tally import Tally
 from haizen.serving.trail import FOLLOWER
-from haizen.serving.waits import Waits
+from haizen.serving.waits import Capacity, Waits
 from haizen.sources.versions import is_version
 
 _SLACK_POLL_SECONDS = 0.005
@@ -73,6 +73,7 @@ class Deployment:
         slack.loads.add(self)
         self._refusal: str | None = "is still being prepared"
         self._wanted_workers = 0
+        self._most_workers = self._lanes_of_a_worker = 1
         self.live_samples: Path | None = None  # The folder that its workers share under --optimize.
         self.folders: list[str] = []  # Temporary ones, which end with it.
         self._news: set[str] = set()
@@ -134,7 +135,7 @@ class Deployment:
                 following = follow_the_load(
                     self.name, self.pool, self.queue, self.background, scaling, has_room
                 )
-                self._scaler = asyncio.create_task(following)
+                self._scaler, self._most_workers = asyncio.create_task(following), scaling.max_workers
             await self.pool.resize(max(scaling.min_workers, len(self.pool.slots)))
 
     def _room_for(self, workers: int) -> contextlib.AbstractAsyncContextManager[None]:
@@ -180,8 +181,13 @@ class Deployment:
                 self.watch.on_refusal()
             raise NotReady(f"{self.name} {self._refusal or self.pool.refusal}")
         self.queue.check_room(size, self._room_in_a_forming_batch)
-        if self.waits and (waiting := len(self.queue)):
-            self.waits.check(waiting, timeout)
+        if self.waits and self.queue:
+            self.waits.check(self.queue, timeout, self._capacity())
+
+    def _capacity(self) -> Capacity:
+        lanes = self._lanes_of_a_worker * max(len(self.pool.slots), self._most_workers)
+        max_batch = self.description.max_batch if self.description else 1
+        return Capacity(max_batch, self.batches_running, min(lanes, self.budget.cores))
 
     def _room_in_a_forming_batch(self) -> int:
         """Requests that a free lane is about to take do not count as waiting."""
@@ -246,8 +252,8 @@ class Deployment:
             if self.batches_running and budget.in_use >= budget.cores:
                 budget.wait_for_a_core(self._dispatch)
                 return
-            if self.waits and len(queue) > 1 and (refusal := self.waits.too_late(late := queue.first)):
-                queue.remove(late)
+            if self.waits and len(queue) > 1 and (refusal := self.waits.too_late(queue)):
+                queue.remove(late := queue.first)
                 self._fail(late, refusal)
                 continue
             size, delay = replica.description.max_batch, replica.description.batch_delay
@@ -267,6 +273,8 @@ class Deployment:
 
     def _run(self, replica: Replica, jobs: Sequence[Job], is_the_last: bool) -> None:
         replica.run(jobs, is_the_last and not self.budget.in_use)
+        if self.waits:
+            self.waits.first_batches.on_run(replica, jobs[0])
         self.batches_running += 1
         self.in_the_background += jobs[0].is_background
         self.budget.in_use += 1
@@ -310,8 +318,8 @@ class Deployment:
 
     def on_results(self, replica: Replica, jobs: Sequence[Job], results: Sequence[Result]) -> None:
         self._reserved.discard(replica)
-        if self.waits and self.queue and not jobs[0].is_background:
-            self.waits.on_batch(jobs, self.batches_running)
+        if self.waits:
+            self.waits.on_batch(jobs, self.queue)
         if self.tenant:
             self.tenant.household.on_use()
         self.batches_running -= 1
@@ -343,6 +351,7 @@ class Deployment:
         return bool(self.queue) or self._is_held
 
     def on_ready(self, replica: Replica) -> None:
+        self._lanes_of_a_worker = replica.free_lanes
         if self.tenant:
             self.tenant.on_loaded(replica)
         self.on_described(replica)
@@ -368,6 +377,8 @@ class Deployment:
         """Any of its jobs may be the cause, so each gets one more try, alone."""
         self._restarts.inc(is_replaced)
         self._tally.forget(replica)
+        if self.waits:
+            self.waits.first_batches.on_lost(replica)
         batches, retry = replica.running(), replica.description.retry
         victims = sorted((job for jobs in batches for job in jobs), key=lambda job: -job.queued_at)
         is_known_cause = retry == "unless it hung" and replica.has_hung and len(victims) == 1

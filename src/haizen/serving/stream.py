@@ -7,12 +7,14 @@ from collections.abc import AsyncIterator, Callable
 
 from haizen.core.errors import Cancelled, HaizenError
 from haizen.core.messages import Result
-from haizen.core.settings import MB, SLOW_CLIENT_BYTES, STREAM_STALL_SECONDS
+from haizen.core.settings import MB, STREAM_STALL_SECONDS
 
 _MAX_BUFFERED_BYTES = 1 * MB
 _BYTES_PER_CHUNK = 64  # Its own weight, so that empty chunks are bounded too.
-_LAG_SECONDS = 2.0  # How far a slow client may fall behind while others wait for its lane.
-_MOST_CREDIT_SECONDS = 10.0  # For a large chunk, whose way to the client cannot be seen from here.
+# Buffers on the way make steady reading look like gulps and pauses: 128 kB of speech is nearly 3 s.
+_PAUSE_SECONDS = 4.0  # For which a client may seem to read nothing while others wait for its lane.
+_SLOWEST_BYTES = 16_000  # A second, as in telephone speech. A gulp earns the time to read it at this rate.
+_MOST_CREDIT_SECONDS = 10.0  # From chunks before the last.
 _CHECK_SECONDS = 0.25
 
 
@@ -26,7 +28,8 @@ class Stream:
         do_others_wait: Callable[[], bool] = lambda: False,
     ) -> None:
         self._hold, self._abandon, self._do_others_wait = hold, abandon, do_others_wait
-        self._read_at = self._due = 0.0  # Its last chunk, and when one that is not slow takes the next.
+        self._read_at = self._due = 0.0  # Its last chunk, and when it must have read all that it took.
+        self._has_lagged = False  # Until then, its chunks were only filling buffers.
         self._chunks: deque[bytes] = deque()
         self._bytes = 0
         self._arrived = asyncio.Event()
@@ -43,7 +46,7 @@ class Stream:
         if self._bytes > _MAX_BUFFERED_BYTES:
             self._hold(True)
             if not self._stall:
-                self._read_at = time.monotonic()
+                self._read_at, self._has_lagged = time.monotonic(), True
                 self._due = max(self._due, self._read_at)
                 self._check_the_client()
 
@@ -65,9 +68,9 @@ class Stream:
                 continue
             chunk = self._chunks.popleft()
             self._bytes -= len(chunk) + _BYTES_PER_CHUNK
-            self._read_at, credit = time.monotonic(), len(chunk) / SLOW_CLIENT_BYTES
-            since = min(self._due, self._read_at) if self._stall else self._read_at
-            self._due = since + min(credit, _MOST_CREDIT_SECONDS)
+            self._read_at = now = time.monotonic()
+            credit = min(max(self._due - now, 0), _MOST_CREDIT_SECONDS) if self._has_lagged else 0
+            self._due = now + credit + len(chunk) / _SLOWEST_BYTES
             yield chunk
 
     def _check_the_client(self) -> None:
@@ -75,8 +78,10 @@ class Stream:
         self._stall = asyncio.get_running_loop().call_later(_CHECK_SECONDS, self._check_the_client)
         if now - self._read_at > STREAM_STALL_SECONDS:
             self._abandon(Cancelled(f"the client read nothing for {STREAM_STALL_SECONDS:g} s"))
-        elif now - self._due > _LAG_SECONDS and self._do_others_wait():
-            self._abandon(Cancelled("the client read too slowly while other requests were waiting"))
+        elif not self._do_others_wait():
+            self._due = max(self._due, now)
+        elif now - self._due > _PAUSE_SECONDS:
+            self._abandon(Cancelled("the client stopped reading while other requests were waiting"))
 
     def _release(self) -> None:
         if self._stall:

@@ -5,14 +5,15 @@ import statistics
 import time
 from collections import deque
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from haizen.core.errors import Overloaded
 from haizen.core.settings import Limits
-from haizen.serving.queue import Job
+from haizen.serving.pace import FirstBatches, Pace
+from haizen.serving.queue import Job, JobQueue
 
-_BATCHES_KEPT, _FEWEST_BATCHES = 24, 4
-_SUMMARY_SECONDS = 0.05
-# Shares of a request's time-out. The gap between them absorbs the error of an estimate.
+_FORGOTTEN_AFTER_SECONDS = 3.0  # Of an empty queue.
+# Shares of a time-out, under lasting overload. The gap between them absorbs the error of an estimate.
 _TAKEN_WITHIN, _RUN_WITHIN = 0.85, 0.95
 _WASTED_RUNS, _OF_THE_LAST = 6, 12  # So many show that clients have a time-out that they do not declare.
 _SHORTEST_PATIENCE = 0.25
@@ -20,35 +21,39 @@ _PATIENCE_GROWTH = 1.0003  # With each batch, since those clients may have gone 
 _LESSON_SECONDS = 5.0  # After the last refusal that it led to.
 
 
+class Capacity(NamedTuple):
+    max_batch: int
+    lanes: int  # At work now.
+    most_lanes: int  # With the workers that may yet be added.
+
+
 class Waits:
-    """It hears of batches only while requests wait, so a model that keeps up pays nothing."""
+    """A burst gets the benefit of every doubt. A queue that outlasts a request's time-out is overload."""
 
     def __init__(self, name: str, limits: Limits) -> None:
         self._name, self._timeout, self._max_wait = name, limits.timeout, limits.max_wait
-        self._batches: deque[tuple[float, float]] = deque(maxlen=_BATCHES_KEPT)
-        self._run = self._each = 0.0  # Seconds: of a batch, and by which each request delays those behind it.
-        self._summarised_at = 0.0
+        self.first_batches, self._pace = FirstBatches(), Pace()
+        self._queue_since = self._queue_seen_at = 0.0
         self._batch_count = 0
         self._wasted: deque[tuple[int, float]] = deque(maxlen=_WASTED_RUNS)  # Batch counts, and patiences.
         self._patience, self._patience_ends = math.inf, 0.0
 
-    def on_batch(self, jobs: Sequence[Job], running: int) -> None:
-        """`running` is how many batches ran at once."""
-        now, first = time.monotonic(), jobs[0]
-        seconds = now - first.queued_at - first.waited
+    def _look_at(self, queue: JobQueue) -> float:
+        """Returns the time. The queue was empty for as long as its head arrived after the last look."""
+        now, likely = time.monotonic(), self._pace.likely
+        if (empty_for := queue.first.queued_at - self._queue_seen_at) > 0:
+            self._queue_since = queue.first.queued_at
+            if empty_for > max(_FORGOTTEN_AFTER_SECONDS, likely.to_answer_at_best if likely else 0):
+                self._pace.forget()
+        self._queue_seen_at = now
+        return now
+
+    def on_batch(self, jobs: Sequence[Job], queue: JobQueue) -> None:
+        if self.first_batches.was_one(jobs[0]) or not queue or jobs[0].is_background:
+            return
+        self._pace.add(jobs, now := self._look_at(queue))
         self._batch_count += 1
-        self._patience *= _PATIENCE_GROWTH
-        if first.result.done() and not first.stream:  # It may have been cut short.
-            seconds = max(seconds, self._run)
-        # A time-out covers only a stream's first piece.
-        self._batches.append((seconds / (len(jobs) * running), 0.0 if first.stream else seconds))
-        is_known = len(self._batches) >= _FEWEST_BATCHES
-        if is_known and (now - self._summarised_at > _SUMMARY_SECONDS):
-            usual = sorted(self._batches)[:-1]  # One odd request says nothing of the next.
-            self._each, self._run = (sum(column) / len(usual) for column in zip(*usual, strict=True))
-            self._summarised_at = now
-            if now > self._patience_ends:
-                self._patience = math.inf
+        self._patience = math.inf if now > self._patience_ends else self._patience * _PATIENCE_GROWTH
 
     def on_left_running(self, job: Job) -> None:
         """Under overload, the head of a queue is always the request whose client is about to give up."""
@@ -64,30 +69,41 @@ class Waits:
             self._patience = max(typical * _TAKEN_WITHIN, _SHORTEST_PATIENCE)
             self._patience_ends = now + self._patience + _LESSON_SECONDS
 
-    def check(self, waiting: int, timeout: float) -> None:
-        """For a request that would have `waiting` others before it."""
-        wait = waiting * self._each
+    def check(self, queue: JobQueue, timeout: float, capacity: Capacity) -> None:
+        """For a request that would join a queue that is not empty."""
+        now, patience = self._look_at(queue), self._patience_of(timeout)
+        is_lasting = now - self._queue_since > min(timeout, patience, self._max_wait)
+        if not (pace := self._pace.likely if is_lasting else self._pace.hopeful):
+            return
+        lanes = (is_lasting and capacity.lanes) or capacity.most_lanes
+        # The requests that do not fill a batch will share this one's.
+        wait = len(queue) // capacity.max_batch * pace.in_a_lane / lanes
+        needed = wait + pace.to_answer * min(1, (len(queue) + 1) / pace.size)
         if wait > self._max_wait:
             raise self._refusal(wait, f"the limit is {self._max_wait:g} s (--max-wait)")
-        if wait + self._run > timeout * _TAKEN_WITHIN:
+        if needed > timeout * (_TAKEN_WITHIN if is_lasting else 1):
             raise self._refusal(wait, f"this one's time-out is {timeout:.3g} s")
-        if wait + self._run > self._patience * _TAKEN_WITHIN and self._presumes_of(timeout):
-            self._patience_ends = time.monotonic() + self._patience + _LESSON_SECONDS
+        if needed > patience * _TAKEN_WITHIN:
+            self._patience_ends = now + patience + _LESSON_SECONDS
             raise self._refusal(wait, "its clients have been giving up sooner")
 
-    def _presumes_of(self, timeout: float) -> bool:
-        return timeout >= self._timeout and time.monotonic() < self._patience_ends
+    def _patience_of(self, timeout: float) -> float:
+        is_presumed = timeout >= self._timeout and time.monotonic() < self._patience_ends
+        return self._patience if is_presumed else math.inf
 
     def _refusal(self, wait: float, why: str) -> Overloaded:
         return Overloaded(
             f"{self._name} has about {wait:.3g} s of requests waiting, and {why}; try again soon"
         )
 
-    def too_late(self, job: Job) -> Overloaded | None:
-        """For the one at the head of the queue, when others could use its turn."""
-        if job.is_suspect or not self._each:
+    def too_late(self, queue: JobQueue) -> Overloaded | None:
+        """For the one at its head, when others could use its turn."""
+        now, job = self._look_at(queue), queue.first
+        patience = self._patience_of(job.timeout)
+        is_lasting = now - self._queue_since > min(job.timeout, patience)
+        if job.is_suspect or not (pace := self._pace.likely if is_lasting else self._pace.hopeful):
             return None
-        needed = time.monotonic() - job.queued_at + self._run
-        if needed > job.timeout * _RUN_WITHIN or (needed > self._patience and self._presumes_of(job.timeout)):
+        needed = now - job.queued_at + pace.to_answer_at_best * min(1, len(queue) / pace.size)
+        if needed > min(job.timeout * (_RUN_WITHIN if is_lasting else 1), patience):
             return Overloaded(f"{self._name} is too busy to answer this request in time; try again soon")
         return None
