@@ -9,7 +9,7 @@ import onnx
 import pytest
 from models import doubler, save_graph, tiny_text_classifier
 from pictures import picture, saved
-from support import FULL_TIMING, ROOT, compile_report, error_line, haizen, predictions, serve, succeed
+from support import FULL_TIMING, ROOT, compile_report, error_line, haizen, need, predictions, serve, succeed
 
 from haizen.bundles.checks import read_checks
 from haizen.compiler.buckets import read_input_shapes
@@ -396,6 +396,31 @@ def test_int8_that_disagrees_is_made_again_with_its_first_convolutions_in_float3
     )
     assert any("made again with its first 5 convolutions in float32" in note for note in report["notes"])
     assert all(each["outcome"] in HOLDS for name, each in candidates.items() if name.endswith("int8")), report
+
+
+def test_layers_whose_weights_are_unpacked_at_load_keep_their_own(tmp_path):
+    """With several streams, OpenVINO gave one such layer another's, on some loads only."""
+    need("openvino" in installed_engines(), "OpenVINO is not installed")
+    random, weights, steps = np.random.default_rng(0), {}, ""
+    for n in range(4):
+        steps += f"w{n} = DequantizeLinear<axis = 0>(q{n}, s{n}, z{n}) y{n} = Conv(x, w{n}, b{n}) "
+        weights |= {
+            f"q{n}": random.integers(0, 256, (64, 64, 1, 1), np.uint8),
+            f"s{n}": random.uniform(0.001, 0.002, 64).astype(np.float32),
+            f"z{n}": random.integers(120, 136, 64, np.uint8),
+            f"b{n}": random.random(64, np.float32),
+        }
+    text = f"(float[N, 64, 28, 28] x) => (float[N, 64, 28, 28] y) {{ {steps} y = Sum(y0, y1, y2, y3) }}"
+    graph, x = save_graph(tmp_path / "m.onnx", text, **weights), random.random((1, 64, 28, 28), np.float32)
+
+    def answer(engine, precision, streams, shapes=None):
+        engine = installed_engines()[engine]
+        return engine.load(graph, precision, threads=1, streams=streams, shapes=shapes).run({"x": x})["y"]
+
+    expected = answer("onnxruntime", "reference", 1)
+    for streams in (1, 2) * 5:
+        for shapes in (None, {"x": x.shape}):
+            np.testing.assert_allclose(answer("openvino", "float32", streams, shapes), expected, atol=1e-3)
 
 
 def test_no_vast_batch_is_made_up_for_a_graph_that_no_size_fits():

@@ -1,6 +1,7 @@
 """OpenVINO on the CPU, with NNCF for int8."""
 
 import functools
+import itertools
 import logging
 import threading
 from collections.abc import Sequence
@@ -14,6 +15,8 @@ from haizen.engines.base import Precision, distribution_version
 from haizen.host import cpu
 
 _CONVOLUTIONS = ("Convolution", "GroupConvolution")
+_COMPUTE_NOTHING = ("Const", "Reshape", "Transpose")  # Of a constant, those left unfolded are views of it.
+_REPACK_THEIR_WEIGHTS = ("Convolution", "Deconvolution", "FullyConnected")
 
 
 @functools.cache
@@ -24,10 +27,11 @@ def _core() -> Any:
 
 
 class _Session:
-    def __init__(self, compiled: Any) -> None:
+    def __init__(self, copies: Sequence[Any]) -> None:
+        """Threads take the compiled models in turn."""
         import openvino
 
-        self._compiled = compiled
+        compiled, self._copies = copies[0], itertools.cycle(copies)
         self._tensor = openvino.Tensor
         # The Python wrapper around this spends 0.1 ms sorting out forms of input that we never use.
         self._infer = openvino._pyopenvino.InferRequest.infer
@@ -39,7 +43,7 @@ class _Session:
     def run(self, feeds: Tensors) -> Tensors:
         request = getattr(self._this_thread, "request", None)
         if request is None:
-            request = self._this_thread.request = self._compiled.create_infer_request()
+            request = self._this_thread.request = next(self._copies).create_infer_request()
         tensors = {name: self._tensor(np.asarray(array, order="C")) for name, array in feeds.items()}
         results = self._infer(request, tensors, share_outputs=False, decode_strings=True).values()
         return {name: array for names, array in zip(self._names, results, strict=True) for name in names}
@@ -76,7 +80,11 @@ class OpenVino:
             # The front and other models share these cores.
             "ENABLE_CPU_PINNING": False,
         }
-        return _Session(_core().compile_model(model, "CPU", settings))
+        compiled = _core().compile_model(model, "CPU", settings)
+        if streams == 1 or not _computes_its_weights(compiled):
+            return _Session([compiled])
+        settings |= {"NUM_STREAMS": 1, "INFERENCE_NUM_THREADS": threads}
+        return _Session([_core().compile_model(model, "CPU", settings) for _ in range(streams)])
 
     def quantize(self, graph: Path, calibration: Sequence[Tensors], folder: Path, spared: int) -> Path:
         import nncf
@@ -92,8 +100,7 @@ class OpenVino:
         kinds = [operation.get_type_name() for operation in model.get_ops()]
         convolutional = sum(kind in _CONVOLUTIONS for kind in kinds) > kinds.count("MatMul")
         head = _head(model) if convolutional else []
-        convolutions = [each for each in model.get_ordered_ops() if each.get_type_name() in _CONVOLUTIONS]
-        stem = [each.get_friendly_name() for each in convolutions[:spared]]
+        stem = _stem(model, spared)
         # 7-bit weights cannot overflow, but cost accuracy, so only the layer that sees the pixels gets them.
         may_overflow = convolutional and not spared and cpu.int8_sums_saturate()
         overflow_fix = nncf.OverflowFix.FIRST_LAYER if may_overflow else nncf.OverflowFix.DISABLE
@@ -107,9 +114,41 @@ class OpenVino:
         )
         if head and "MatMul" in kinds:
             # Its weights can still be int8, and in float32 they would crowd the others out of the cache.
-            quantized = nncf.compress_weights(quantized)
+            quantized = nncf.compress_weights(
+                quantized, ignored_scope=nncf.IgnoredScope(stem, validate=False)
+            )
         openvino.save_model(quantized, str(folder / "graph.xml"), compress_to_fp16=False)
         return folder / "graph.xml"
+
+
+def _computes_its_weights(compiled: Any) -> bool:
+    """Then its streams must not share them.
+
+    They would find a layer's weights by their address, and two layers' can be computed at the same one. On
+    some loads and not on others, one layer then runs with the other's weights.
+    """
+    from_the_input, computed, count = set[str](), set[str](), 0
+    for operation in compiled.get_runtime_model().get_ordered_ops():
+        name, kind = operation.get_name(), operation.rt_info["layerType"].astype(str)
+        inputs = [value.get_node().get_name() for value in operation.input_values()]
+        if kind == "Input" or from_the_input.intersection(inputs):
+            from_the_input.add(name)
+            count += kind in _REPACK_THEIR_WEIGHTS and inputs[1] in computed
+        elif kind not in _COMPUTE_NOTHING or computed.intersection(inputs):
+            computed.add(name)
+    return count > 1
+
+
+def _stem(model: Any, convolutions: int) -> list[str]:
+    """That many, with all the layers between them. Quantising only those would be slower, and less exact."""
+    names = []
+    for operation in model.get_ordered_ops() if convolutions else ():
+        convolutions -= operation.get_type_name() in _CONVOLUTIONS
+        if convolutions < 0:
+            break
+        if operation.get_type_name() not in ("Constant", "Parameter"):
+            names.append(operation.get_friendly_name())
+    return names
 
 
 def _head(model: Any) -> list[str]:
