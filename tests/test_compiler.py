@@ -398,8 +398,8 @@ def test_int8_that_disagrees_is_made_again_with_its_first_convolutions_in_float3
     assert all(each["outcome"] in HOLDS for name, each in candidates.items() if name.endswith("int8")), report
 
 
-def test_layers_whose_weights_are_unpacked_at_load_keep_their_own(tmp_path):
-    """With several streams, OpenVINO gave one such layer another's, on some loads only."""
+def test_layers_whose_weights_are_unpacked_at_load_get_the_right_ones(tmp_path):
+    """With several streams, OpenVINO gave such a layer wrong weights, on some loads only."""
     need("openvino" in installed_engines(), "OpenVINO is not installed")
     random, weights, steps = np.random.default_rng(0), {}, ""
     for n in range(4):

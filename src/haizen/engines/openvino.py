@@ -15,8 +15,7 @@ from haizen.engines.base import Precision, distribution_version
 from haizen.host import cpu
 
 _CONVOLUTIONS = ("Convolution", "GroupConvolution")
-_COMPUTE_NOTHING = ("Const", "Reshape", "Transpose")  # Of a constant, those left unfolded are views of it.
-_REPACK_THEIR_WEIGHTS = ("Convolution", "Deconvolution", "FullyConnected")
+_COMPUTE_NOTHING = ("Const", "Reshape", "Transpose", "Reorder", "Output")
 
 
 @functools.cache
@@ -122,21 +121,16 @@ class OpenVino:
 
 
 def _computes_its_weights(compiled: Any) -> bool:
-    """Then its streams must not share them.
-
-    They would find a layer's weights by their address, and two layers' can be computed at the same one. On
-    some loads and not on others, one layer then runs with the other's weights.
-    """
-    from_the_input, computed, count = set[str](), set[str](), 0
+    """As by dequantising them. Streams that share such weights get wrong ones, on some loads only."""
+    from_the_input: set[str] = set()
     for operation in compiled.get_runtime_model().get_ordered_ops():
-        name, kind = operation.get_name(), operation.rt_info["layerType"].astype(str)
-        inputs = [value.get_node().get_name() for value in operation.input_values()]
+        kind = operation.rt_info["layerType"].astype(str)
+        inputs = (value.get_node().get_name() for value in operation.input_values())
         if kind == "Input" or from_the_input.intersection(inputs):
-            from_the_input.add(name)
-            count += kind in _REPACK_THEIR_WEIGHTS and inputs[1] in computed
-        elif kind not in _COMPUTE_NOTHING or computed.intersection(inputs):
-            computed.add(name)
-    return count > 1
+            from_the_input.add(operation.get_name())
+        elif kind not in _COMPUTE_NOTHING:
+            return True
+    return False
 
 
 def _stem(model: Any, convolutions: int) -> list[str]:
