@@ -1,6 +1,7 @@
 """Input that once raised a stray exception, took minutes or filled the memory."""
 
 import types
+import zipfile
 
 import bombs
 import numpy as np
@@ -10,6 +11,8 @@ from request_bodies import CSV, JSON, MODELS, decoded, npy, npz, route
 from haizen.bundles.archive import manifest_in
 from haizen.bundles.manifest import parse_manifest
 from haizen.codecs.arrays import read_numpy
+from haizen.codecs.bodies import form_fields
+from haizen.codecs.bounds import check_as_lists, check_csv
 from haizen.codecs.synset import read_synset
 from haizen.codecs.yaml_text import parse_yaml
 from haizen.compiler.neo import is_an_archive
@@ -61,19 +64,35 @@ def test_one_long_string_does_not_widen_all_the_others():
 
 
 @pytest.mark.parametrize(
-    ("model", "sent", "body"),
+    ("model", "sent", "body", "instances"),
     [
-        ("object function", route("native", JSON), rb'"\ud800"'),
-        ("two inputs", route("native"), rb'{"x": [[1]], "text": ["\uDC00"]}'),
-        ("floats", route("open-inference-rest"), rb'{"\ud800": 0}'),
-        ("rows of anything", route("native"), rb'["\\\ud800\ud800\udc00"]'),
-        ("text", route("sagemaker", "application/jsonlines"), rb'"a" "\ud800"'),
-        ("floats", route("native"), b'["\xed\xa0\x80"]'),
+        ("text", route("native", JSON), rb'{"text": "cut \ud83d"}', ["cut \ufffd"]),
+        ("rows of text", route("native"), rb'{"text": "\\\uD800\ud800\udc00"}', [("\\\ufffd\U00010000",)]),
+        ("text", route("sagemaker", "application/jsonlines"), rb'"a" "\udc00"', ["a", "\ufffd"]),
     ],
 )
-def test_half_a_character_in_json(model, sent, body):
+def test_half_a_character_in_json_becomes_the_replacement_character(model, sent, body, instances):
+    assert decoded(MODELS[model], sent, body)[0].instances == instances
+
+
+def test_half_a_character_in_utf8():
     with pytest.raises(BadInput, match="not valid JSON"):
-        decoded(MODELS[model], sent, body)
+        decoded(MODELS["floats"], route("native"), b'["\xed\xa0\x80"]')
+
+
+def test_what_is_large_but_ordinary_is_within_the_bounds(tmp_path):
+    table = ("0," * 783 + "0\n") * 13_000
+    check_csv(table, ",", 784)
+    with pytest.raises(TooLarge, match="cells"):
+        check_csv(table, ",", 4)
+    check_as_lists("a 4K frame", (1, 2160, 3840, 3))
+    assert len(form_fields(b"&".join([b"x=1"] * 1500))) == 1500
+    assert parse_yaml(b"a: 1\n#" + b"#" * 10_000_001, "model.yaml", is_a_model=True) == {"a": 1}
+    for method in (zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA):
+        with zipfile.ZipFile(tmp_path / "m.mar", "w", method) as archive:
+            archive.writestr("handler.py", "code")
+        unpack(tmp_path / "m.mar", tmp_path / str(method), "m.mar")
+        assert (tmp_path / str(method) / "handler.py").read_text() == "code"
 
 
 def test_a_whole_pair_and_a_backslash_are_not_that():

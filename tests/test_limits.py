@@ -115,7 +115,7 @@ REQUESTS = [
     Over(
         "Lists and objects",
         "/predict/rows",
-        lambda: npy_header(1, 10**7) + bytes(10**7),
+        lambda: npy_header(1, 10**7 + 1) + bytes(10**7 + 1),
         413,
         "10,000,000 values",
     ),
@@ -129,11 +129,13 @@ REQUESTS = [
     ),
     Over("A CSV cell", "/predict/rows", b"1" * 131_073, 400, "131072", CSV),
     Over("CSV columns", "/predict/rows", b"a," * 10_001 + b"a", 400, "10,002 cells", CSV),
-    reused("Instances, multipart", "too many instances"),
-    Over("Instances, multipart", "/predict/photo", form(*[("x", b"1")] * 1025), 413, "1024 parts", MULTIPART),
-    Over("Instances, multipart", "/predict/sum", lambda: b"x=1&" * 10**7, 413, "limit is 1,024", FORM),
+    reused("Instances, or multipart", "too many instances"),
     Over(
-        "Instances, multipart",
+        "Instances, or multipart", "/predict/photo", form(*[("x", b"1")] * 1025), 413, "1024 parts", MULTIPART
+    ),
+    Over("Fields of a form", "/predict/sum", lambda: b"x=1&" * 10**7, 413, "limit is 100,000", FORM),
+    Over(
+        "Instances, or multipart",
         "/v1/models/sum:predict",
         many(b"1", 6 * 10**6, b'{"inputs": {"x": [', b"]}}"),
         413,
@@ -211,7 +213,11 @@ CALLS = [
     Over("Request body", PREDICT, lambda: bytes(100 * MB + 1), "RESOURCE_EXHAUSTED", "100000000"),
     Over("Request body", PREDICT, filled("sum", "DT_DOUBLE", 2**31), "RESOURCE_EXHAUSTED", "100 MB"),
     Over(
-        "Instances, multipart", PREDICT, filled("sum", "DT_UINT8", 50 * MB), "RESOURCE_EXHAUSTED", "is 1024"
+        "Instances, or multipart",
+        PREDICT,
+        filled("sum", "DT_UINT8", 50 * MB),
+        "RESOURCE_EXHAUSTED",
+        "is 1024",
     ),
     Over("gRPC metadata", PREDICT, b"", "RESOURCE_EXHAUSTED", "metadata", headers=[("long", "a" * 17_000)]),
     Over("Nesting in a protobuf", VERTEX, nested_lists(51), "INVALID_ARGUMENT", "not a valid message"),
@@ -292,7 +298,9 @@ FILES = [
         bombs.tar_declaring(tarfile.GNUTYPE_LONGNAME, 2000),
         "limit of 1 MB",
     ),
-    File("A zip member's", "serve m.mar", bombs.bzip2_member("a"), "neither stored nor deflated"),
+    File(
+        "A zip member's", "serve m.haizen", bombs.bzip2_member("manifest.json"), "neither stored nor deflated"
+    ),
     File("A bundle, unpacked", "serve m.haizen", declared_bundle, "more than 64,000 MB"),
     File("A member of a DL4J", "serve m.zip", dl4j_bomb, "as a zip bomb does"),
     File("Steps of a pipeline", "serve steps.yaml", STEPS, "1 to 200 steps"),

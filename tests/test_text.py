@@ -62,7 +62,7 @@ def test_cutting_a_long_text_is_said(server):
         (b"\xff\xd8\xff\xe0", 400, "not valid utf-8"),
         ("good".encode("utf-16-le"), 400, "NUL"),
         (b'{"text": "good"', 400, "not valid JSON"),
-        (b'{"text": "\\ud800"}', 400, "surrogate"),
+        (b'{"text": "\xed\xa0\x80"}', 400, "not valid"),
         (b'{"text": "good", "text_pair": "bad"}', 400, "text_pair"),
         (b'{"instances": ["good", 5]}', 400, "instance 1"),
         (b"a" * 1_000_001, 413, "limit is 1,000,000"),

@@ -13,7 +13,7 @@ from haizen.codecs.text import ascii_start, preview
 from haizen.core.errors import BadInput
 from haizen.core.messages import Headers
 from haizen.core.predictor import Call
-from haizen.core.settings import MAX_INSTANCES
+from haizen.core.settings import MAX_ROWS
 
 _CHARSET = re.compile(rb'charset\s*=\s*"?([\w.-]{1,40})')
 _OPENS_LIKE_JSON = re.compile(rb'\s*(\{\s*"[^"]{1,40}"\s*:|\[\s*["{])')
@@ -39,7 +39,7 @@ def charset_of(content_type: bytes) -> str:
 
 def form_fields(encoded: bytes) -> list[tuple[str, bytes]]:
     """Of a query or a URL-encoded body. A value may be any bytes."""
-    check_count(encoded.count(b"&") + 1, MAX_INSTANCES, "fields")
+    check_count(encoded.count(b"&") + 1, MAX_ROWS, "fields")
     pairs = parse_qsl(encoded.decode("latin-1"), keep_blank_values=True, encoding="latin-1")
     return [(key.encode("latin-1").decode(errors="replace"), value.encode("latin-1")) for key, value in pairs]
 

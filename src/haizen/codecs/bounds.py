@@ -8,6 +8,7 @@ import math
 import operator
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from haizen.core.errors import BadInput, TooLarge
 from haizen.core.settings import MAX_ROWS, MB
@@ -24,15 +25,20 @@ def check_values(count: int, holder: str, nouns: str) -> None:
         raise TooLarge(f"{holder} has more than {MAX_VALUES:,} {nouns}, which is the limit")
 
 
-def check_json(data: bytes) -> None:
+def check_json(data: bytes | str) -> None:
     """Brackets within strings count too, since only parsing could tell them apart."""
-    if len(data) > MAX_VALUES:
-        check_values(data.count(b"[") + data.count(b"{"), "the JSON", "lists and objects")
+    if len(data) > 2 * MAX_VALUES:
+        brackets: Any = "[{" if isinstance(data, str) else b"[{"
+        check_values(sum(map(data.count, brackets)), "the JSON", "lists and objects")
 
 
-def check_csv(text: str, delimiter: str) -> None:
+def check_csv(text: str, delimiter: str, width: int = 0) -> None:
+    """A table of that width is bounded by its rows alone."""
     if len(text) > MAX_VALUES:
-        check_values(text.count(delimiter) + max(text.count("\n"), text.count("\r")), "the CSV body", "cells")
+        lines = max(text.count("\n"), text.count("\r")) + 1
+        cells = text.count(delimiter) + lines
+        if not 1 < lines <= MAX_ROWS + 2 or cells > lines * (width + 1):
+            check_values(cells, "the CSV body", "cells")
 
 
 def check_count(count: int, limit: int, nouns: str = "instances") -> None:
@@ -41,8 +47,8 @@ def check_count(count: int, limit: int, nouns: str = "instances") -> None:
 
 
 def check_as_lists(name: str, shape: Sequence[int]) -> None:
-    """For an array that is about to become nested lists."""
-    check_values(sum(itertools.accumulate(shape, operator.mul)), f"input {name[:80]!r}", "values and lists")
+    """For an array that is about to become nested lists. Its values are bounded by the body's size."""
+    check_values(sum(itertools.accumulate(shape[:-1], operator.mul)), f"input {name[:80]!r}", "lists")
 
 
 def check_if_empty(holder: str, shape: Sequence[int]) -> None:

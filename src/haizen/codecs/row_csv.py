@@ -35,6 +35,7 @@ def read_rows(text: str, columns: Columns, ignores_others: bool = False) -> list
     hint = _EXCELS_HINT.match(text)
     delimiter = hint[1] if hint else _delimiter_of(text, columns)
     is_padded = skips_spaces(_first_line(text[hint.end() :] if hint else text), delimiter, columns)
+    check_csv(text, delimiter, len(columns))
     lines = _lines(text, delimiter, bool(hint), is_padded)
     if delimiter == _NO_DELIMITER:
         _check_it_is_a_list(text, [cells[0] for _, cells in lines[:2] if cells], columns[0])
@@ -123,7 +124,6 @@ def _delimiter_of(text: str, columns: Columns) -> str:
 
 def _lines(text: str, delimiter: str, skipped: int, is_padded: bool) -> list[_Line]:
     """Without the blank ones at either end."""
-    check_csv(text, delimiter)
     reader = csv.reader(
         io.StringIO(text, newline=""), delimiter=delimiter, strict=True, skipinitialspace=is_padded
     )

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from haizen.codecs.bounds import check_as_lists, check_count
+from haizen.codecs.bounds import check_as_lists, check_count, check_values
 from haizen.codecs.text import decode_text, preview
 from haizen.core.columns import Column, Row
 from haizen.core.errors import BadInput, HaizenError
@@ -46,6 +46,7 @@ def as_lists(name: str, array: Any, columns: Columns) -> Any:
         check_count(len(array), MAX_ROWS, "rows")
     if array.shape[1:] != (len(columns),):
         check_as_lists(name, array.shape)
+        check_values(array.size, f"input {name[:80]!r}", "values")
     return array.tolist()
 
 

@@ -7,7 +7,7 @@ import re
 from typing import Any
 
 from haizen.codecs.bounds import MAX_GRAPH_INSTANCES, check_count, check_csv, check_json
-from haizen.codecs.text import check_escapes, preview, reading_json
+from haizen.codecs.text import preview, reading_json, with_whole_characters
 from haizen.core.errors import BadInput, one_line
 
 _SPACE = re.compile(r"\s*")
@@ -15,7 +15,8 @@ _SPACE = re.compile(r"\s*")
 
 def read_csv(text: str) -> list[list[str]]:
     """Rows of equal length. Blank lines at either end are no rows."""
-    check_csv(text, ",")
+    first = _SPACE.match(text).end()  # type: ignore[union-attr]
+    check_csv(text, ",", text.count(",", first, text.find("\n", first) + 1) + 1)
     try:
         rows = list(
             csv.reader(io.StringIO(_without_blank_ends(text), newline=""), strict=True, skipinitialspace=True)
@@ -54,8 +55,8 @@ def _number(cell: str, row: int) -> int | float:
 
 def read_json_values(text: str) -> list[Any]:
     """One JSON value, or several in a row."""
-    check_json(text.encode(errors="replace"))
-    check_escapes(text)
+    check_json(text)
+    text = with_whole_characters(text)
     decoder, values, position = json.JSONDecoder(), [], 0
     with reading_json():
         while (position := _SPACE.match(text, position).end()) < len(text):  # type: ignore[union-attr]

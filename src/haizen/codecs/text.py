@@ -62,16 +62,12 @@ def parse_json(data: bytes) -> Any:
 
 
 def json_text(data: bytes) -> str:
-    text = data.decode(json.detect_encoding(data))
-    check_escapes(text)
-    return text
+    return with_whole_characters(data.decode(json.detect_encoding(data)))
 
 
-def check_escapes(text: str) -> None:
-    """Python's reader lets half a character through, and nothing that writes UTF-8 can take it."""
-    for found in _ESCAPES.finditer(text):
-        if found[1]:
-            raise BadInput(f"not valid JSON: {found[0]} is half of a surrogate pair")
+def with_whole_characters(text: str) -> str:
+    """JavaScript sends half an emoji when it cuts a text short, and nothing that writes UTF-8 can take it."""
+    return _ESCAPES.sub(lambda found: r"\ufffd" if found[1] else found[0], text)
 
 
 @contextlib.contextmanager

@@ -76,8 +76,8 @@ class _Loader(BoundedLoader):
         return super().construct_mapping(node, deep)
 
 
-def parse_yaml(data: bytes, file_name: str) -> Any:
+def parse_yaml(data: bytes, file_name: str, is_a_model: bool = False) -> Any:
     try:
-        return yaml.load(decode_text(check_settings(data)), _Loader)
+        return yaml.load(decode_text(data if is_a_model else check_settings(data)), _Loader)
     except yaml.YAMLError as error:
         raise BadInput(one_line(error).replace("<unicode string>", file_name)) from None

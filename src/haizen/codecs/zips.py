@@ -18,12 +18,13 @@ def names_in(path: Path) -> list[str] | None:
         return None
 
 
-def open_member(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> IO[bytes]:
+def open_member(archive: zipfile.ZipFile, member: zipfile.ZipInfo, is_trusted: bool = False) -> IO[bytes]:
     """Always give `read` a size: with none, zipfile inflates whatever a header hides.
 
-    It does so in any case for bzip2 and LZMA, where a kilobyte can hide a gigabyte.
+    It does so in any case for bzip2 and LZMA, where a kilobyte can hide a gigabyte. So those are only for an
+    archive that is trusted to hold code.
     """
-    if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+    if not is_trusted and member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
         raise zipfile.BadZipFile(
             f"{member.filename[:100]!r} is neither stored nor deflated; zip it again in the usual way"
         )

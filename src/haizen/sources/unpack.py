@@ -105,7 +105,7 @@ def _zip_members(archive: Path, origin: str, limit: float) -> Iterator[_Member]:
         _check_totals(len(listed), sum(info.file_size for info in listed), limit, origin)
         for info in listed:
             name, mode = info.filename.replace("\\", "/"), info.external_attr >> 16
-            with zips.open_member(opened, info) as content:  # It gives no more than the declared size.
+            with zips.open_member(opened, info, is_trusted=True) as content:  # At most its declared size.
                 if stat.S_ISLNK(mode):
                     yield _Member(name, "link", target=os.fsdecode(content.read(_MAX_LINK_BYTES)))
                 else:

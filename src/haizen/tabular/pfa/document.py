@@ -17,7 +17,7 @@ def read_document(path: Path) -> dict[str, Any]:
         raise SetupError(error.strerror or "it cannot be read") from error
     try:
         is_json = ascii_start(data).startswith(b"{") and path.suffix.lower() not in (".yaml", ".yml")
-        document = parse_json(data) if is_json else parse_yaml(data, path.name)
+        document = parse_json(data) if is_json else parse_yaml(data, path.name, is_a_model=True)
     except BadInput as error:
         raise SetupError(str(error)) from None
     if not isinstance(document, dict):
