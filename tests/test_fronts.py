@@ -184,6 +184,39 @@ def test_a_front_that_cannot_start_a_version_goes_on_and_a_canary_rolls_back_on_
     b.api.undeploy("picky")
 
 
+def test_a_shadow_that_is_slow_to_start_holds_up_no_weights(pair, tmp_path):
+    _, a, b = pair
+    for number in (1, 2):
+        a.api.deploy("held", model(tmp_path / str(number), str(number)), weight=100 / number)
+    wait_for(b, "held", 1, 2)
+    stuck_on_b = "import os, time\ntime.sleep(600 * (os.environ['FRONT'] == 'b'))\ndef predict(x): return 3"
+    a.api.deploy("held", model(tmp_path / "3", stuck_on_b), shadow=100)
+    a.api.traffic("held", {1: 100, 2: 0})
+    soon(lambda: answers(b, "held", 30) == {1})
+    a.api.undeploy("held")
+
+
+def test_a_job_on_the_command_lines_model_can_run_again_once_its_copy_is_swept(cluster, tmp_path):
+    a = cluster.front("a", f"own={model(tmp_path / 'own', '-x')}")
+    (tmp_path / "in.jsonl").write_text("1\n")
+    for output in ("first.jsonl", "second.jsonl"):
+        job = a.api.start_job("own", tmp_path / "in.jsonl", tmp_path / output)
+        assert a.api.wait_for_job(job["id"])["state"] == "succeeded"
+        cluster.rows("DELETE FROM haizen_copies")  # As another front would, since no record names it.
+
+
+def test_a_front_leaves_a_job_whose_model_differs_there(tmp_path):
+    from haizen.core.specs import BatchOptions, Spec
+    from haizen.serving.records import JobRecord, Kept
+    from haizen.serving.shared.jobs import _contents_of, _has_its_files
+
+    spec = Spec(source=str(model(tmp_path, "1")))
+    job = JobRecord("id", "m", Kept("", spec, None, _contents_of(spec)), BatchOptions(input=str(tmp_path)))
+    assert _has_its_files(job)
+    model(tmp_path, "2")
+    assert not _has_its_files(job)
+
+
 def test_a_sweep_spares_a_deploy_on_its_way_and_a_corrupt_copy_is_refused(pair, tmp_path):
     cluster, a, b = pair
     soon(lambda: not cluster.rows("TABLE haizen_copies"))
@@ -305,6 +338,7 @@ def test_fronts_that_moved_from_sqlite_outlast_the_database_and_catch_up(cluster
     a = cluster.front("a", "--import-state", home=alone.home)
     b = cluster.front("b", "--import-state", through=cable)
     assert ask(a, "m") == ask(b, "m") == (1, 1) and "nothing is imported" in b.log
+    assert "state was moved to the database" in error_line("keys", "revoke", "web", env=alone.env)
     key = succeed("keys", "create", "web", env={"HAIZEN_STATE": cluster.url}).stdout.strip()
     assert answers(a, "m") == answers(b, "m") == {"401"}
     for front in (a, b):

@@ -8,11 +8,11 @@ from haizen.core.specs import BatchOptions, NewJob
 from haizen.serving.jobs import Jobs
 from haizen.serving.keys import Keys
 from haizen.serving.models import Models
-from haizen.serving.records import JobRecord, Labels
+from haizen.serving.records import JobRecord, Kept, Labels
 from haizen.serving.rollouts import Rollouts
 from haizen.serving.server import Server
 from haizen.serving.shelf import Shelf
-from haizen.serving.state import State
+from haizen.serving.state import CopyIsGone, State
 from haizen.sources.kinds import default_name
 
 Q = TypeVar("Q")
@@ -86,10 +86,17 @@ class Control:
             wish.model.order("the job"), wish.model.scaling()
             name = default_name(wish.model.source)
             return await self.jobs.create(name, wish.model, options, layout, labels, id_)
+        try:
+            return await self.jobs.create(*await self._model_of(wish), options, layout, labels, id_)
+        except CopyIsGone:  # That of a command line's model lasts only as long as some job needs it.
+            self.rollouts.adoptions.pending.pop(wish.endpoint, None)
+            return await self.jobs.create(*await self._model_of(wish), options, layout, labels, id_)
+
+    async def _model_of(self, wish: NewJob) -> tuple[str, Kept]:
         await self.rollouts.adopt(wish.endpoint)
         record = self.rollouts.record(wish.endpoint)
         if not wish.version and not record.traffic.serving:
             raise BadInput(f"{record.name} has no version that serves")
         weights = record.traffic.weights
         version = record.version(wish.version or str(max(weights, key=weights.__getitem__)))
-        return await self.jobs.create(record.name, version.model, options, layout, labels, id_)
+        return record.name, version.model

@@ -66,7 +66,7 @@ class Jobs:
         id_: str,
     ) -> JobRecord:
         """A Spec is kept, and compiled, when the job's turn comes."""
-        kept = model if isinstance(model, Kept) else Kept("", model, None)
+        kept = model if isinstance(model, Kept) else await self._not_yet_kept(model)
         job = JobRecord(id_ or secrets.token_hex(6), name, kept, options, layout, labels or {})
 
         def new() -> JobRecord:
@@ -75,6 +75,9 @@ class Jobs:
             return job
 
         return await self._queue(new)
+
+    async def _not_yet_kept(self, spec: Spec) -> Kept:
+        return Kept("", spec, None)
 
     async def resume(self, id_: str) -> JobRecord:
         def again() -> JobRecord:
@@ -148,7 +151,9 @@ class Jobs:
         """Returns whether there was one for this front."""
         for job in [job for job in self.records.values() if not job.is_over]:
             run = functools.partial(self._run, job.id)
-            if await self._is_for_this_front(job) and await self._store.alone(f"job {job.id}", run):
+            # Two that were asked for at the same moment may name one output, and must not both write it.
+            duty = f"job {job.id if job.layout else cache_key(job.options.output)}"
+            if await self._is_for_this_front(job) and await self._store.alone(duty, run):
                 return True
         return False
 

@@ -26,6 +26,7 @@ MIGRATIONS: list[tuple[str, ...]] = [
     ("CREATE TABLE records (kind TEXT, name TEXT, body TEXT NOT NULL, PRIMARY KEY (kind, name))",),
 ]
 _BUSY_SECONDS = 5
+MOVED = "moved"  # A file beside the database, which names the shared one that it was imported into.
 
 
 @contextlib.asynccontextmanager

@@ -1,6 +1,7 @@
 """Make this front's endpoints follow the changes that other fronts store.
 
-A record counts at once, but the traffic moves only when its versions are warm here, or have failed to start.
+A record counts at once, but the traffic moves only when the versions that get some are warm here, or have
+failed to start.
 """
 
 import asyncio
@@ -77,7 +78,9 @@ class Follower:
                 progress.starting[id_] = self._server.in_the_background(self._start(name, absent[id_]))
         if not absent:
             del self._progress[name]
-        if record and not self._running.missing(record, progress.warm, passes_over=True):
+        # A shadow that is still starting must not hold up a change of weights.
+        missing = self._running.missing(record, progress.warm, passes_over=True) if record else []
+        if record and not any(each.number in record.traffic.serving for each in missing):
             self._follow(record, progress.warm)
 
     def _follow(self, record: EndpointRecord, warm: Deployments) -> None:

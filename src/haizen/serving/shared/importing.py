@@ -12,7 +12,7 @@ from haizen.serving.shared import tables, transfer
 from haizen.serving.shared.link import Connection, Link
 from haizen.serving.shared.store import SWAP, SharedStore, new_stamp
 from haizen.serving.state import State
-from haizen.serving.store import Store
+from haizen.serving.store import MOVED, Store
 
 _SECONDS = 120
 _FORMS: dict[str, type] = {rollouts.KIND: EndpointRecord, jobs.KIND: JobRecord}
@@ -47,6 +47,7 @@ async def import_into(shared: State) -> None:
                         raise SetupError(f"a model of {name} was deleted during the import; try again")
 
         await link.call(write)
+    (own.folder / MOVED).write_text(database.name)
     await shared.refresh()
     say(f"{len(rows):,} records are imported from {own.path}, which is no longer used")
 

@@ -5,8 +5,10 @@ import contextlib
 import glob
 import os
 
+from haizen.core.specs import Spec
+from haizen.serving.declared import fingerprint
 from haizen.serving.jobs import KIND, Jobs
-from haizen.serving.records import JobRecord
+from haizen.serving.records import JobRecord, Kept
 from haizen.serving.state import StateUnavailable
 from haizen.sources.kinds import is_a_path, split_python_source
 
@@ -19,7 +21,14 @@ def _has_its_files(job: JobRecord) -> bool:
     paths = [
         each for each in (job.options.input, python[0] if python else source) if each and is_a_path(each)
     ]
-    return all(os.path.lexists(path) or any(glob.iglob(path, recursive=True)) for path in paths)  # noqa: PTH207
+    if not all(os.path.lexists(path) or any(glob.iglob(path, recursive=True)) for path in paths):  # noqa: PTH207
+        return False
+    return bool(job.model.id) or _contents_of(job.model.spec) == job.model.fingerprint
+
+
+def _contents_of(spec: Spec) -> str:
+    """Another front may have another model at the same path."""
+    return fingerprint(spec.order("model"), of_every_file=False, by_contents=True)
 
 
 class SharedJobs(Jobs):
@@ -34,6 +43,9 @@ class SharedJobs(Jobs):
             self.records.pop(id_, None)
         if not job or job.state != "running":
             self._stop(id_)
+
+    async def _not_yet_kept(self, spec: Spec) -> Kept:
+        return Kept("", spec, None, await asyncio.to_thread(_contents_of, spec))
 
     async def _is_for_this_front(self, job: JobRecord) -> bool:
         """The front that was asked runs it in any case, so that a missing file gets its error."""

@@ -40,6 +40,8 @@ class Database:
                 "the state's URL must be like postgresql://USER:PASSWORD@HOST:PORT/DATABASE, with only "
                 "libpq's parameters, and with any @ / ? & % or space in a value percent-encoded"
             )
+        if password := os.environ.pop("PGPASSWORD", ""):  # Or every worker would inherit it.
+            given.setdefault("password", password)
         self._settings: dict[str, Any] = _DEFAULTS | given | {"client_encoding": "utf8"}
         place = ":".join(str(given[key]) for key in ("host", "port") if given.get(key)) or "this machine"
         self.name = f"the database {given.get('dbname', '')}".rstrip() + f" on {place}"
