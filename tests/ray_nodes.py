@@ -116,9 +116,7 @@ class Cluster:
         self.folder = Path(self._stack.enter_context(tempfile.TemporaryDirectory(dir="/tmp")))
         ip(f"address add {HEAD}/32 dev lo")
         Path("/proc/sys/net/ipv4/ip_forward").write_text("1")
-        self.head = self._start(
-            ["--head", "--num-cpus=0", "--include-dashboard=false"], self._settings
-        )
+        self.head = self._start(["--head", "--num-cpus=0", "--include-dashboard=false"], self._settings)
         return self
 
     def add(self, *arguments, **env):
