@@ -110,7 +110,7 @@ async def _here(
     from haizen.core.specs import BatchOptions, Spec
     from haizen.host.files import cache_key
     from haizen.platforms.catalog import Catalog
-    from haizen.serving.job_run import answerer_of, run_job_on
+    from haizen.serving.job_run import answerer_of, run_job
     from haizen.serving.server import Server
     from haizen.sources.changes import fingerprint_of
     from haizen.sources.objects import find_entries, is_remote
@@ -138,7 +138,7 @@ async def _here(
                 nonlocal last
                 bar(*(last := now))
 
-            await run_job_on(Order(wish, model), answerer, on_progress)
+            await run_job(Order(wish, model), answerer, on_progress)
         return {**last._asdict(), "seconds": round(time.monotonic() - started, 3)}
 
 

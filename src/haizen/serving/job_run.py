@@ -31,12 +31,6 @@ class Answerer(NamedTuple):
 
 
 async def run_job(
-    order: wire.Order, deployment: Deployment, on_progress: Callable[[wire.Progress], None], niceness: int = 0
-) -> None:
-    await run_job_on(order, answerer_of(deployment), on_progress, niceness)
-
-
-async def run_job_on(
     order: wire.Order, answerer: Answerer, on_progress: Callable[[wire.Progress], None], niceness: int = 0
 ) -> None:
     """Cancelling it ends the job where it is, as a kill would."""

@@ -15,7 +15,7 @@ from haizen.core.errors import Conflict, HaizenError, NotFound, SetupError
 from haizen.core.specs import BatchOptions, Spec
 from haizen.host.files import cache_key
 from haizen.host.quiet import say
-from haizen.serving.job_run import run_job
+from haizen.serving.job_run import answerer_of, run_job
 from haizen.serving.models import Models
 from haizen.serving.records import JobRecord, JobState, Kept, Labels
 from haizen.serving.server import Server
@@ -234,7 +234,7 @@ class Jobs:
                 raise SetupError(str(error)) from None
             await run_job(
                 Order(job.options, _identity(job.model), job.layout, job.labels, job.id),
-                deployment,
+                answerer_of(deployment),
                 on_progress,
                 _NICENESS,
             )
