@@ -3,10 +3,8 @@
 import asyncio
 import contextlib
 import dataclasses
-import hashlib
 import os
 import shutil
-import tarfile
 import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -15,14 +13,13 @@ from typing import Any
 import msgspec
 
 from haizen.cluster.wire import Parcel
-from haizen.core.errors import SetupError
 from haizen.core.settings import CompileOrder
 from haizen.core.specs import Spec
 from haizen.host import child
-from haizen.host.files import cache_folder, lock_for, new_folder, sha256_of
+from haizen.host.files import cache_folder, lock_for, new_folder
 from haizen.serving.records import Kept
 from haizen.sources.kinds import is_a_path
-from haizen.sources.unpack import unpack
+from haizen.sources.pack import pack, unpack_if_intact
 
 _CHUNK_BYTES = 16 << 20
 _ID_LENGTH = 32
@@ -48,20 +45,11 @@ def _pack(order: CompileOrder) -> Parcel:
     given = {key: getattr(order.options, key) for key in _FILES_OF_FLAGS if not copy.is_compiled}
     paths = {key: Path(each).expanduser() for key, each in given.items() if each and is_a_path(each)}
     names = {key: f"{key}/{path.absolute().name}" for key, path in paths.items()}
-    with tarfile.open(file, "w", dereference=True) as archive:
-        archive.add(files, ".", filter=_timeless)
-        for key, path in paths.items():
-            archive.add(path, names[key], filter=_timeless)
+    with file.open("w+b") as opened:
+        digest = pack({".": files} | {names[key]: path for key, path in paths.items()}, opened)
     shutil.rmtree(files)
     spec = msgspec.structs.replace(Spec.of(order), source=".", **names)  # A URL may hold a password.
-    return Parcel(Kept(sha256_of(file)[:_ID_LENGTH], spec, copy), str(file))
-
-
-def _timeless(member: tarfile.TarInfo) -> tarfile.TarInfo:
-    """So that the same files have the same id, and a node that has them is not sent them again."""
-    member.mtime = member.uid = member.gid = 0
-    member.uname = member.gname = ""
-    return member
+    return Parcel(Kept(digest[:_ID_LENGTH], spec, copy), str(file))
 
 
 def chunks_of(parcel: Parcel) -> Iterator[bytes]:
@@ -91,13 +79,9 @@ def put_on_this_node(id_: str, chunks: Iterable[bytes]) -> None:
     with lock_for(folder), contextlib.ExitStack() as stack:
         if folder.is_dir():
             return
-        file, digest = stack.enter_context(tempfile.NamedTemporaryFile(dir=folder.parent)), hashlib.sha256()
-        for chunk in chunks:
-            digest.update(chunk)
-            file.write(chunk)
+        file = stack.enter_context(tempfile.NamedTemporaryFile(dir=folder.parent))
+        file.writelines(chunks)
         file.flush()
-        if not digest.hexdigest().startswith(id_):
-            raise SetupError("the model's files were damaged on their way")
         partial = stack.enter_context(new_folder(folder))
         partial.rmdir()
-        unpack(Path(file.name), partial, "the model")
+        unpack_if_intact(Path(file.name), id_, partial, "the model's copy on this node")

@@ -1,17 +1,14 @@
 """Carry a model's copy to and from the database, as a tar file in chunks."""
 
 import asyncio
-import hashlib
-import tarfile
 import tempfile
 from datetime import timedelta
-from io import BufferedRandom
 from pathlib import Path
 
 from haizen.core.errors import SetupError
-from haizen.host.files import sha256_of, sync_tree
+from haizen.host.files import sync_tree
 from haizen.serving.shared.link import Database, Link
-from haizen.sources.unpack import unpack
+from haizen.sources.pack import pack, unpack_if_intact
 
 HELD_FOR = timedelta(hours=1)  # A front that dies in a deploy leaves its copy for this long.
 _CHUNK_BYTES = 1 << 20
@@ -26,21 +23,12 @@ _PUT = """
 """
 
 
-def _pack(folder: Path, file: BufferedRandom) -> str:
-    with tarfile.open(fileobj=file, mode="w") as archive:
-        archive.add(folder, ".")
-    file.seek(0)
-    digest = hashlib.file_digest(file, "sha256").hexdigest()
-    file.seek(0)
-    return digest
-
-
 async def upload(database: Database, folder: Path) -> None:
     """Its id is the folder's name. It is safe from other fronts' sweeps from its first chunk on."""
     with Link(database, _CHUNK_SECONDS) as link, tempfile.TemporaryFile(dir=folder.parent) as file:
         if await link.rows(_BEGIN, folder.name, HELD_FOR) != [(None,)]:
             return
-        digest, count = await asyncio.to_thread(_pack, folder, file), 0
+        digest, count = await asyncio.to_thread(pack, {".": folder}, file), 0
         while chunk := await asyncio.to_thread(file.read, _CHUNK_BYTES):
             await link.rows(_PUT, folder.name, count, chunk)
             count += 1
@@ -60,8 +48,6 @@ async def download(database: Database, folder: Path, scratch: Path) -> None:
             query = "SELECT data FROM haizen_chunks WHERE copy = %s AND number = %s"
             for (chunk,) in await link.rows(query, folder.name, number):
                 await asyncio.to_thread(file.write, chunk)
-    if await asyncio.to_thread(sha256_of, archive) != digest:
-        raise SetupError(f"{origin} is corrupt: its checksum differs")
-    await asyncio.to_thread(unpack, archive, scratch / "files", origin)
+    await asyncio.to_thread(unpack_if_intact, archive, digest, scratch / "files", origin)
     await asyncio.to_thread(sync_tree, scratch / "files")
     (scratch / "files").rename(folder)
