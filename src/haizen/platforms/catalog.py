@@ -2,7 +2,8 @@
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Mapping
+import functools
+from collections.abc import Awaitable, Callable, Mapping
 from pathlib import Path
 
 from haizen.core.errors import Conflict, SetupError
@@ -54,17 +55,26 @@ class Catalog:
 
     async def start_one(self, order: CompileOrder, deployment: Deployment, scaling: Scaling | None) -> None:
         """Any kind of source, as one deployment that the caller routes."""
-        if self.server.cluster:  # Each node comes back here by itself.
-            await self.server.cluster.start(order, deployment, scaling)
-            return
-        if await _may_be_an_archive(order):
+        # On a cluster, each node comes back here by itself.
+        if not self.server.cluster and await _may_be_an_archive(order):
             if (other := await self.archives.start_one(order, deployment, scaling)) is None:
                 return
             order = other
-        if kind_for(order) is PIPELINE:
-            await PipelineStart(self.server, self, order, deployment).run(scaling)
+        await self._start_by_kind(order, lambda: deployment, scaling)
+
+    async def _start_by_kind(
+        self, order: CompileOrder, make: Callable[[], Deployment], scaling: Scaling | None
+    ) -> Deployment:
+        """`make` is called as late as it can be, so that clients see no version that is only compiling."""
+        server = self.server
+        if server.cluster:
+            await server.cluster.start(order, deployment := make(), scaling)
+        elif kind_for(order) is PIPELINE:
+            await PipelineStart(server, self, order, deployment := make()).run(scaling)
         else:
-            await self.server.start(order, deployment, scaling)
+            launch = await server.prepare(order)
+            await server.start_workers(deployment := make(), launch, scaling)
+        return deployment
 
     async def is_plain(self, order: CompileOrder) -> bool:
         return kind_for(order) is not PIPELINE and not await _may_be_an_archive(order)
@@ -130,29 +140,28 @@ class Catalog:
             order, is_archive = other, False
         may_have_versions = kind_for(order) is MODEL and not is_archive
         if may_have_versions and (found := await asyncio.to_thread(list_versions, order.source)):
-            versions = Versions(server, order, policy, self.scaling, warm_up_requests)
+            versions = self._versions(order, policy)
             await versions.start(found)
             return versions
         _check_it_needs_no_versions(order, policy)
-        launch = None if server.cluster or kind_for(order) is PIPELINE else await server.prepare(order)
-        deployment = server.add_version(order.name, server.limits)
-        if launch:
-            await server.start_workers(deployment, launch, self.scaling)
-        else:
-            await self.start_one(order, deployment, self.scaling)
-        server.keep_only([deployment])
+        make = functools.partial(server.add_version, order.name, server.limits)
+        server.keep_only([await self._start_by_kind(order, make, self.scaling)])
         return None
 
+    def _versions(self, order: CompileOrder, policy: Policy) -> Versions:
+        async def start(version: CompileOrder, deployment: Deployment) -> None:
+            await self._start_by_kind(version, lambda: deployment, self.scaling)
+
+        return Versions(self.server, order, policy, start, warm_up_requests)
+
     async def _start_all_of(self, server: Server, order: CompileOrder, found: Mapping[int, Version]) -> None:
-        await Versions(server, order, Policy(latest=None), self.scaling, warm_up_requests).start(found)
+        await Catalog(server, self.scaling)._versions(order, Policy(latest=None)).start(found)
 
     async def _unload(self, name: str) -> None:
         async with self.turn:
             self._stop_watching(name)
-            names = [each for each in (name, *self.archives.forget(name)) if each in self.server.endpoints]
-            deployments = [d for each in names for d in self.server.endpoints[each].deployments]
-            ending = [self.server.remove(each) for each in deployments]
-        await asyncio.gather(*ending)
+            ending = self.server.remove_endpoints([name, *self.archives.forget(name)])
+        await ending
 
     def _stop_watching(self, name: str) -> None:
         with contextlib.suppress(KeyError):

@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import shutil
 import sys
-from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
 from typing import Any, TypeVar
 from uuid import uuid4
 
@@ -168,6 +168,11 @@ class Server:
         self._detached.add(deployment)
         return self.drain(deployment)
 
+    def remove_endpoints(self, names: Iterable[str]) -> Awaitable[object]:
+        """As `remove`, for every version of those that exist."""
+        found = [self.endpoints[name] for name in names if name in self.endpoints]
+        return asyncio.gather(*[self.remove(each) for one in found for each in list(one.deployments)])
+
     async def drain(self, deployment: Deployment) -> None:
         """Ends one that no client sees, once its requests are answered."""
         grace = max(self.limits.timeout, deployment.limits.hang_timeout)
@@ -206,13 +211,6 @@ class Server:
             raise
         environment = {**order.run.env, **launch.environment} | ({_UNPACKED: folder} if folder else {})
         return dataclasses.replace(launch, environment=environment, learning=order.learning)
-
-    async def start(self, order: CompileOrder, deployment: Deployment, scaling: Scaling | None) -> None:
-        """A source whose Launch is all that it needs."""
-        if self.cluster:
-            await self.cluster.start(order, deployment, scaling)
-        else:
-            await self.start_workers(deployment, await self.prepare(order), scaling)
 
     async def start_workers(
         self,

@@ -2,12 +2,12 @@
 
 import asyncio
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 
 from haizen.core.errors import HaizenError, SetupError
 from haizen.core.messages import Request
-from haizen.core.settings import CompileOrder, Scaling
+from haizen.core.settings import CompileOrder
 from haizen.host.quiet import say
 from haizen.serving.deployment import Deployment
 from haizen.serving.server import Server
@@ -32,10 +32,10 @@ class Versions:
         server: Server,
         order: CompileOrder,
         policy: Policy,
-        scaling: Scaling | None,
+        start: Callable[[CompileOrder, Deployment], Awaitable[None]],
         warm_up_requests: Callable[[str], list[Request]],
     ) -> None:
-        self._server, self._order, self._scaling = server, order, scaling
+        self._server, self._order, self._start = server, order, start
         self._warm_up_requests = warm_up_requests
         self._endpoint = server.endpoints[order.name]
         self._policy = policy
@@ -121,7 +121,7 @@ class Versions:
         try:
             requests = await asyncio.to_thread(self._warm_up_requests, version.source)
             order = dataclasses.replace(self._order, source=version.source)
-            await server.start(order, deployment, self._scaling)
+            await self._start(order, deployment)
             for request in requests:
                 result = await deployment.submit(request, server.limits.timeout).result
                 if result.has_failed:

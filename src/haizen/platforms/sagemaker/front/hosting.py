@@ -107,13 +107,7 @@ class Hosting:
         try:
             await self._start_models(server, order, archive, names)
         except Exception:
-            made = [
-                each
-                for name in added
-                if name in server.endpoints
-                for each in server.endpoints[name].deployments
-            ]
-            await asyncio.gather(*[server.remove(each) for each in made])
+            await server.remove_endpoints(added)
             raise
         self.models[order.name] = names
         server.aliases = names | server.aliases
