@@ -1,10 +1,11 @@
-"""Gauges that a scrape reads from the replicas, so that they end with them."""
+"""Metrics that a scrape reads from the deployments and replicas, so that they end with them."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 
 from haizen.core.drift import INPUTS, PREDICTIONS
 from haizen.serving.deployment import Deployment
+from haizen.serving.endpoint import Endpoint
 from haizen.serving.household import Tenant
 from haizen.serving.memory_budget import MemoryBudget
 from haizen.serving.metrics import Metrics
@@ -30,6 +31,25 @@ def watch_the_replicas(metrics: Metrics, deployments: Callable[[], list[Deployme
     watch("haizen_input_drift", "How far inputs are from the samples, 0 to 1", lambda: overall(INPUTS))
     watch("haizen_prediction_drift", "The same for predictions", lambda: overall(PREDICTIONS))
     watch("haizen_feature_drift", "The same for each feature of those", features, "of", "feature")
+
+
+def watch_the_versions(metrics: Metrics, endpoints: Mapping[str, Endpoint]) -> None:
+    def each(count: str) -> list[tuple[tuple[str, ...], int]]:
+        every = [one for endpoint in endpoints.values() for one in endpoint.deployments]
+        return [((one.name, one.version), getattr(one, count)) for one in every]
+
+    def copies() -> list[tuple[tuple[str, ...], int]]:
+        return [
+            ((name, endpoint.mirror.candidate.version, verdict), count)
+            for name, endpoint in endpoints.items()
+            if endpoint.mirror
+            for verdict, count in endpoint.mirror.counts.items()
+        ]
+
+    count = metrics.count_by_version
+    count("haizen_version_requests", "Requests taken", lambda: each("requests"))
+    count("haizen_version_errors", "Requests that ended with a 5xx", lambda: each("errors"))
+    count("haizen_shadow_requests", "Copies for a shadow", copies, "verdict")
 
 
 def watch_the_memory(metrics: Metrics, budget: MemoryBudget) -> None:

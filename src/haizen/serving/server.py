@@ -25,7 +25,7 @@ from haizen.serving.cluster import Cluster
 from haizen.serving.cores import CoreBudget
 from haizen.serving.deployment import Deployment
 from haizen.serving.endpoint import Endpoint
-from haizen.serving.gauges import watch_the_memory, watch_the_replicas
+from haizen.serving.gauges import watch_the_memory, watch_the_replicas, watch_the_versions
 from haizen.serving.household import Household
 from haizen.serving.keys import SCOPE
 from haizen.serving.local_process import LocalProcess
@@ -86,23 +86,8 @@ class Server:
 
     def count_versions(self) -> None:
         """Names the version in each reply, and counts by version in the metrics."""
-
-        def each(count: str) -> list[tuple[tuple[str, ...], int]]:
-            every = [one for endpoint in self.endpoints.values() for one in endpoint.deployments]
-            return [((one.name, one.version), getattr(one, count)) for one in every]
-
-        def copies() -> list[tuple[tuple[str, ...], int]]:
-            return [
-                ((name, endpoint.mirror.candidate.version, verdict), count)
-                for name, endpoint in self.endpoints.items()
-                if endpoint.mirror
-                for verdict, count in endpoint.mirror.counts.items()
-            ]
-
-        self.names_versions, count = True, self.metrics.count_by_version
-        count("haizen_version_requests", "Requests taken", lambda: each("requests"))
-        count("haizen_version_errors", "Requests that ended with a 5xx", lambda: each("errors"))
-        count("haizen_shadow_requests", "Copies for a shadow", copies, "verdict")
+        self.names_versions = True
+        watch_the_versions(self.metrics, self.endpoints)
 
     def private(self, limits: Limits) -> "Server":
         """Another set of endpoints on the same cores and memory, which clients cannot see."""
