@@ -2,16 +2,15 @@
 
 import asyncio
 import importlib.util
-import socket
-import subprocess
 from collections.abc import Callable
 from typing import Any
 
 from haizen.cluster import wire
 from haizen.core.errors import MissingExtra, SetupError
-from haizen.host.lifetime import describe_exit, kill_group, python_command
+from haizen.host.lifetime import describe_exit, kill_group
 from haizen.host.quiet import debugging
 from haizen.serving.channels import Channel
+from haizen.serving.companion import start_companion
 
 _LEAVING_SECONDS = 15
 
@@ -31,19 +30,8 @@ class Driver:
         self.channel: Channel
 
     async def start(self, module: str, address: str) -> None:
-        ours, theirs = socket.socketpair()
-        output = None if debugging() else subprocess.DEVNULL  # Ray has its own logs.
-        with theirs:
-            loop = asyncio.get_running_loop()
-            _, self.channel = await loop.create_unix_connection(lambda: Channel(self._take), sock=ours)
-            self._process = await asyncio.create_subprocess_exec(
-                *python_command(module, str(theirs.fileno()), address),
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,
-            )
+        is_quiet = not debugging()  # Ray has its own logs.
+        self._process, self.channel = await start_companion(module, self._take, [address], is_quiet)
         self.ended = asyncio.create_task(self._end(self._process))
         try:
             await asyncio.wait([self._joined, self.ended], return_when=asyncio.FIRST_COMPLETED)  # type: ignore[type-var]

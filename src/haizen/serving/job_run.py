@@ -2,8 +2,6 @@
 
 import asyncio
 import functools
-import socket
-import subprocess
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,12 +11,12 @@ from haizen.batch import wire
 from haizen.core.errors import HaizenError, NotReady, SetupError
 from haizen.core.messages import Request, Result, error_result
 from haizen.core.predictor import Signature
-from haizen.host.lifetime import be_nice, describe_exit, kill_group, python_command
+from haizen.host.lifetime import be_nice, describe_exit, kill_group
 from haizen.host.quiet import say
 from haizen.serving.channels import Channel
+from haizen.serving.companion import start_companion
 from haizen.serving.deployment import Deployment
 
-_SEND_BUFFER_BYTES = 4 << 20
 # Takes a record's answer or error, or why the job cannot go on, which is no record's fault.
 OnAnswer = Callable[[Result | str], None]
 
@@ -34,17 +32,8 @@ async def run_job(
     order: wire.Order, answerer: Answerer, on_progress: Callable[[wire.Progress], None], niceness: int = 0
 ) -> None:
     """Cancelling it ends the job where it is, as a kill would."""
-    run, loop = _Run(answerer, on_progress), asyncio.get_running_loop()
-    ours, theirs = socket.socketpair()
-    theirs.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER_BYTES)
-    with theirs:
-        _, run.channel = await loop.create_unix_connection(lambda: Channel(run.on_message), sock=ours)
-        process = await asyncio.create_subprocess_exec(
-            *python_command("haizen.batch", str(theirs.fileno())),
-            stdin=subprocess.DEVNULL,
-            pass_fds=[theirs.fileno()],
-            start_new_session=True,
-        )
+    run = _Run(answerer, on_progress)
+    process, run.channel = await start_companion("haizen.batch", run.on_message)
     exited = asyncio.ensure_future(process.wait())
     try:
         be_nice(process.pid, niceness)
