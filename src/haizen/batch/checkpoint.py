@@ -1,8 +1,6 @@
 """How far a job has come, so that it resumes with no record lost or doubled."""
 
 import contextlib
-import fcntl
-import os
 import shutil
 import zlib
 from pathlib import Path
@@ -13,7 +11,7 @@ from msgspec import Struct
 from haizen.batch.layout import Layout
 from haizen.batch.wire import Order
 from haizen.core.errors import SetupError
-from haizen.host.files import cache_key, home_folder, new_file
+from haizen.host.files import cache_key, claim_folder, home_folder, new_file
 from haizen.sources.objects import exists, is_remote
 
 FORMAT = 1
@@ -56,10 +54,8 @@ class Checkpoint:
         self.work = self._path.with_name(f"{self._path.name}.work")
         self.work.mkdir(parents=True, exist_ok=True)
         self.journal = layout.journal or self.work / "journal.jsonl"
-        try:
-            fcntl.flock(os.open(self.work, os.O_RDONLY), fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise SetupError(f"another job is writing {output}") from None
+        if claim_folder(self.work) is None:
+            raise SetupError(f"another job is writing {output}")
         try:
             self.mark = self._earlier(layout, order) or self._fresh(layout, order)
         except SetupError:

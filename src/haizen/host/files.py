@@ -1,5 +1,6 @@
 """haizen's folders, and writes that leave either the old file or the whole new one."""
 
+import fcntl
 import hashlib
 import os
 import shutil
@@ -40,6 +41,17 @@ def cache_key(*parts: object) -> str:
 def lock_for(path: Path) -> FileLock:
     """Keeps two processes from making the same cache entry at once."""
     return FileLock(path.with_name(path.name + ".lock"))
+
+
+def claim_folder(folder: Path) -> int | None:
+    """A descriptor that holds it until it is closed or this process ends. None if another holds it."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        os.close(descriptor)
+        return None
+    return descriptor
 
 
 def publish(finished: Path, destination: Path) -> None:

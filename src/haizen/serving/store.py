@@ -6,7 +6,6 @@ migration for anything else.
 
 import contextlib
 import errno
-import fcntl
 import importlib.util
 import os
 import sqlite3
@@ -16,7 +15,7 @@ from typing import TypeVar
 import msgspec
 
 from haizen.core.errors import Conflict, MissingExtra, SetupError, StorageFull
-from haizen.host.files import home_folder
+from haizen.host.files import claim_folder, home_folder
 from haizen.serving.state import State
 
 T = TypeVar("T")
@@ -164,16 +163,11 @@ class Store(State):
             return
         with self.explained("lock"):
             self.make_folder()
-            lock = os.open(self.folder, os.O_RDONLY)
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                os.close(lock)
-                raise Conflict(
-                    f"another server is running the endpoints in {self.folder}; "
-                    "give this one its own HAIZEN_HOME"
-                ) from None
-        self._claim = lock
+            self._claim = claim_folder(self.folder)
+        if not self.is_claimed:
+            raise Conflict(
+                f"another server is running the endpoints in {self.folder}; give this one its own HAIZEN_HOME"
+            )
 
     @contextlib.contextmanager
     def claimed_for_a_while(self) -> Iterator[None]:

@@ -2,14 +2,13 @@
 
 import asyncio
 import contextlib
-import fcntl
 import itertools
-import os
 import secrets
 import time
 from pathlib import Path
 
 from haizen.core.errors import SetupError
+from haizen.host.files import claim_folder
 from haizen.host.quiet import Seldom
 from haizen.serving.models import Models
 from haizen.serving.records import Kept
@@ -30,11 +29,8 @@ def _folder_of_its_own(parent: Path) -> Path:
         for number in itertools.count(1):
             parent.parent.mkdir(0o700, parents=True, exist_ok=True)
             (folder := parent / str(number)).mkdir(parents=True, exist_ok=True)
-            lock = os.open(folder, os.O_RDONLY)
-            with contextlib.suppress(BlockingIOError):
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if claim_folder(folder) is not None:
                 break
-            os.close(lock)
     except OSError as error:
         raise SetupError(
             f"cannot use {parent}: {error.strerror}; set HAIZEN_HOME to a writable folder"
