@@ -21,6 +21,7 @@ from haizen.serving.records import JobRecord, JobState, Kept, Labels
 from haizen.serving.server import Server
 from haizen.serving.shelf import Shelf
 from haizen.serving.state import State, StateUnavailable
+from haizen.sources.kinds import is_fetched
 
 KIND = "job"
 # A worker this nice gets about a tenth of a core that others want, and so may take ten times as long.
@@ -30,8 +31,9 @@ _RETRY_SECONDS = 0.5
 
 def _identity(model: Kept) -> str:
     """The same for two copies of one local model, so that asking for a job again resumes it."""
-    is_remote = "://" in model.spec.source or model.spec.source.startswith("hf:")
-    return model.id if is_remote else cache_key(msgspec.json.encode(model.spec), model.fingerprint)
+    if is_fetched(model.spec.source):
+        return model.id
+    return cache_key(msgspec.json.encode(model.spec), model.fingerprint)
 
 
 def _ended(job: JobRecord, state: JobState, error: str) -> JobRecord:

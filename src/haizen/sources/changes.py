@@ -9,6 +9,7 @@ from pathlib import Path
 from haizen.core.settings import CompileOrder
 from haizen.host.files import cache_key, home_folder
 from haizen.sources.kinds import YAML_SUFFIXES, is_a_path, split_python_source
+from haizen.sources.relative import file_in
 from haizen.sources.step_files import paths_of_steps
 
 CONTEXT_MARK = ".haizen-image"  # In a folder that `haizen image` wrote, perhaps beside the model.
@@ -33,7 +34,7 @@ def model_marks(order: CompileOrder, of_every_file: bool = False) -> Marks:
     found = _marks([Path(settings).expanduser().absolute()] if settings and is_a_path(settings) else [])
     for source in filter(None, (order.source, order.run.artifacts)):
         python = split_python_source(source)
-        path = Path(python[0] if python else source).expanduser().absolute()
+        path = Path(file_in(source)).expanduser().absolute()
         if not os.path.lexists(path):
             continue
         is_a_graph = path.suffix.lower() in YAML_SUFFIXES
@@ -82,7 +83,7 @@ def _marks(paths: Iterable[Path]) -> Marks:
 
 def _watched(source: str) -> Iterator[Path]:
     python = split_python_source(source)
-    path = Path(python[0] if python else source).expanduser().absolute()
+    path = Path(file_in(source)).expanduser().absolute()
     if not path.is_dir():
         yield path
     yield from _files_of_steps(source)

@@ -95,6 +95,11 @@ def _path_in(source: str) -> str:
     return urlsplit(source).path if "://" in source else source
 
 
+def is_fetched(source: str) -> bool:
+    """From a URL, a bucket or the hub."""
+    return "://" in source or source.startswith("hf:")
+
+
 def is_a_path(given: str) -> bool:
     """And not a URL, a name on the hub, or JSON."""
     return "://" not in given and not given.lstrip().startswith(("hf:", "{", "["))

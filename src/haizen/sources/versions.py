@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from haizen.sources import buckets
+from haizen.sources.kinds import is_fetched
 
 _NUMBER = re.compile(r"[0-9]{1,18}")
 _MODEL_FILE = re.compile(r"config\.json|.*\.(onnx|pt|pt2|haizen|pb|keras|h5|tflite)")
@@ -40,7 +41,7 @@ def list_versions(source: str) -> dict[int, Version]:
             files = dict(buckets.listing(source))
         except buckets.Unreachable:
             return {}  # A copy may be at hand, and an empty list never unloads a version.
-    elif "://" in source or source.startswith("hf:"):
+    elif is_fetched(source):
         return {}
     else:
         files = _numbered_files(Path(source).expanduser())

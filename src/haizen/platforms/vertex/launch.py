@@ -10,6 +10,7 @@ from haizen.core.predictor import Launch
 from haizen.core.settings import START_SECONDS, CompileOrder
 from haizen.sources.kinds import split_python_source
 from haizen.sources.locate import locate
+from haizen.sources.relative import file_in
 from haizen.usercode.environment import packages_for
 from haizen.usercode.prepare import note_unused_flags
 
@@ -49,8 +50,7 @@ def _has_googles_library() -> bool:
 
 def _files(order: CompileOrder) -> tuple[Path, str]:
     """Its folder, and the name of the file within it that the source names, if any."""
-    python = split_python_source(order.source)
-    files = locate(python[0] if python else order.source, order.options.refresh)
+    files = locate(file_in(order.source), order.options.refresh)
     for name in files.names:
         files.fetch(name)
     return files.root, "" if files.is_folder else files.names[0]

@@ -10,17 +10,15 @@ from haizen.serving.declared import fingerprint
 from haizen.serving.jobs import KIND, Jobs
 from haizen.serving.records import JobRecord, Kept
 from haizen.serving.state import StateUnavailable
-from haizen.sources.kinds import is_a_path, split_python_source
+from haizen.sources.kinds import is_a_path
+from haizen.sources.relative import file_in
 
 _PROGRESS_SECONDS = 1
 
 
 def _has_its_files(job: JobRecord) -> bool:
     source = "" if job.model.id else job.model.spec.source
-    python = split_python_source(source)
-    paths = [
-        each for each in (job.options.input, python[0] if python else source) if each and is_a_path(each)
-    ]
+    paths = [each for each in (job.options.input, file_in(source)) if each and is_a_path(each)]
     if not all(os.path.lexists(path) or any(glob.iglob(path, recursive=True)) for path in paths):  # noqa: PTH207
         return False
     return bool(job.model.id) or _contents_of(job.model.spec) == job.model.fingerprint

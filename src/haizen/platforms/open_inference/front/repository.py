@@ -8,7 +8,8 @@ from typing import Any
 
 from haizen.codecs.text import decode_base64, preview
 from haizen.core.errors import BadInput, NotFound, SetupError
-from haizen.core.settings import MODEL_NAME, CompileOrder
+from haizen.core.settings import CompileOrder
+from haizen.core.specs import checked_name
 from haizen.host.quiet import say
 from haizen.platforms.catalog import Catalog
 from haizen.sources.versions import is_version
@@ -46,10 +47,7 @@ class Repository:
             raise BadInput(f"failed to load {name!r}: {error}") from None
 
     async def _upload(self, name: str, files: Mapping[str, Any]) -> None:
-        if not MODEL_NAME.fullmatch(name):
-            raise BadInput(
-                f"{name[:100]!r} cannot name a model; use up to 100 letters, digits, '_', '.' and '-'"
-            )
+        checked_name(name, "a model")
         folder = self._catalog.server.scratch.new_path()
         try:
             await asyncio.to_thread(_write, folder, files)

@@ -9,6 +9,7 @@ from haizen.codecs.bounds import read_settings
 from haizen.codecs.text import decode_text
 from haizen.core.errors import BadInput, SetupError, one_line
 from haizen.serving.versions import Policy
+from haizen.sources.kinds import is_fetched
 
 _NAME = re.compile(r"[^/:\s]{1,200}")
 
@@ -23,7 +24,7 @@ class ConfiguredModel:
 def is_config(source: str) -> bool:
     path = Path(source).expanduser()
     if path.suffix in (".config", ".conf", ".cfg"):
-        return "://" not in source and not source.startswith("hf:") and not path.is_dir()
+        return not is_fetched(source) and not path.is_dir()
     if path.suffix not in ("", ".txt", ".pbtxt", ".txtpb") or not path.is_file():
         return False
     with path.open("rb") as file:
@@ -57,8 +58,8 @@ def models_in(config: Any, folder: Path) -> list[ConfiguredModel]:
             )
         if each.name in models:
             raise BadInput(f"two models are named {each.name!r}")
-        is_remote = "://" in each.base_path or each.base_path.startswith("hf:")
-        source = each.base_path if is_remote else str(folder / Path(each.base_path).expanduser())
+        path = each.base_path
+        source = path if is_fetched(path) else str(folder / Path(path).expanduser())
         models[each.name] = ConfiguredModel(each.name, source, _policy(each))
     return list(models.values())
 
