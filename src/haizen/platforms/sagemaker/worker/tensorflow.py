@@ -9,7 +9,7 @@ import grpc
 import msgspec
 import requests
 
-from haizen.core.errors import Cancelled, SetupError
+from haizen.core.errors import SetupError
 from haizen.core.messages import Reply, Request
 from haizen.core.predictor import Call, Description, Signature
 from haizen.platforms.sagemaker.wire import ATTRIBUTES, Archive, ModelServer, custom_attributes
@@ -20,6 +20,7 @@ from haizen.platforms.sagemaker.worker.script import (
     import_script,
     reply_from,
 )
+from haizen.platforms.whole_requests import answer_in_turn
 from haizen.usercode.importing import blaming
 
 
@@ -56,11 +57,9 @@ class HandlerPredictor:
         )
 
     def predict(self, calls: Sequence[Call], alone: bool) -> list[list[Any] | Exception]:
-        return [[self._answer(call, request) for request in call.instances] for call in calls]
+        return answer_in_turn(calls, self._answer)
 
     def _answer(self, call: Call, request: Request) -> Reply:
-        if not call.is_wanted():
-            raise Cancelled("the client left")
         with as_the_handlers_failure():
             return reply_from(self._handler(io.BytesIO(request.body), self._context(request)), JSON, call)
 

@@ -13,7 +13,7 @@ import msgspec
 
 from haizen.codecs.bodies import charset_of
 from haizen.codecs.text import decode_text
-from haizen.core.errors import BadInput, Cancelled, MissingExtra, SetupError, one_line
+from haizen.core.errors import BadInput, MissingExtra, SetupError, one_line
 from haizen.core.messages import Reply, Request
 from haizen.core.predictor import Call, Description, Signature
 from haizen.host import cpu
@@ -26,6 +26,7 @@ from haizen.platforms.sagemaker.worker.script import (
     reply_from,
 )
 from haizen.platforms.torchserve.worker.rows import RequestHeaders
+from haizen.platforms.whole_requests import answer_in_turn
 from haizen.usercode.importing import blaming
 
 _STEPS = ("input_fn", "predict_fn", "output_fn")
@@ -111,11 +112,9 @@ class ToolkitPredictor:
         )
 
     def predict(self, calls: Sequence[Call], alone: bool) -> list[list[Any] | Exception]:
-        return [[self._answer(call, request) for request in call.instances] for call in calls]
+        return answer_in_turn(calls, self._answer)
 
     def _answer(self, call: Call, request: Request) -> Reply:
-        if not call.is_wanted():
-            raise Cancelled("the client left")
         headers, context = headers_of(request), self._context
         context.request_processor, context.response_headers = [_RequestProcessor(headers)], {}
         accept, kind = headers.get("accept", ""), headers.get("content-type") or media.JSON

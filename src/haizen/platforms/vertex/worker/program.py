@@ -13,10 +13,11 @@ from pathlib import Path
 
 import psutil
 
-from haizen.core.errors import Cancelled, ModelError, NotReady, SetupError, one_line
+from haizen.core.errors import ModelError, NotReady, SetupError, one_line
 from haizen.core.messages import Reply, Request
 from haizen.core.predictor import Call, Description, Signature
 from haizen.host.lifetime import describe_exit
+from haizen.platforms.whole_requests import answer_in_turn
 
 _HEALTH_SECONDS = 10
 _FAILURES_IN_A_ROW = 4
@@ -133,11 +134,9 @@ class ProgramPredictor:
             self._ailment = problem if failures >= _FAILURES_IN_A_ROW else None
 
     def predict(self, calls: Sequence[Call], alone: bool) -> list[list[object] | Exception]:
-        return [[self._answer(call, request) for request in call.instances] for call in calls]
+        return answer_in_turn(calls, self._answer)
 
     def _answer(self, call: Call, request: Request) -> Reply:
-        if not call.is_wanted():
-            raise Cancelled("the client left")
         if self._ailment:
             raise NotReady(f"the program is unhealthy: {self._ailment}")
         try:

@@ -10,10 +10,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from haizen.core.errors import Cancelled, HaizenError, ModelError, SetupError
+from haizen.core.errors import HaizenError, ModelError, SetupError
 from haizen.core.messages import JSON_TYPE, Reply, Request, header
 from haizen.core.predictor import Call, Description, Signature
 from haizen.host.tracebacks import print_user_traceback, summary
+from haizen.platforms.whole_requests import answer_in_turn
 from haizen.usercode.event_loop import EventLoop
 from haizen.usercode.importing import blaming, import_file
 
@@ -44,13 +45,11 @@ class RoutinePredictor:
         self._loop = EventLoop()
 
     def predict(self, calls: Sequence[Call], alone: bool) -> list[list[Any] | Exception]:
-        return [[self._answer(call, request) for request in call.instances] for call in calls]
+        return answer_in_turn(calls, self._answer)
 
     def _answer(self, call: Call, request: Request) -> Reply:
         from starlette.exceptions import HTTPException
 
-        if not call.is_wanted():
-            raise Cancelled("the client left")
         try:
             response = self._loop.run(self._handler.handle(_as_fastapis(request)), lambda: True)
         except HTTPException as error:
