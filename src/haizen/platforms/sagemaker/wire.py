@@ -4,6 +4,8 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, field
 
+from haizen.core.predictor import Signature
+
 CODEC = "sagemaker"
 ONLY_VARIANT = "AllTraffic"
 ATTRIBUTES = b"x-amzn-sagemaker-custom-attributes"
@@ -29,6 +31,11 @@ class ModelServer(Struct, frozen=True):
     grpc_port: int
     default_model: str
     is_multi_model: bool
+
+
+def reads_several_records(signature: Signature) -> bool:
+    """From one body. Any other model would take them for one long record."""
+    return signature.takes in ("tensors", "rows", "request")
 
 
 def custom_attributes(raw: str) -> dict[str, str]:

@@ -10,6 +10,14 @@ class Invalid(HaizenError):
     status, code = 400, "ValidationException"
 
 
+class NoSuchResource(Invalid):
+    code = "ResourceNotFound"
+
+
+class ResourceInUse(Invalid):
+    code = "ResourceInUse"
+
+
 def aws_error(status: int, code: str, message: str, **more: object) -> Result:
     result = json_result({"Message": message, **more}, status)
     return result._replace(headers=[*result.headers, (b"x-amzn-errortype", code.encode())], has_failed=True)

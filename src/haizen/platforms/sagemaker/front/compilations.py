@@ -11,7 +11,7 @@ from haizen.core.settings import CompileOptions, CompileOrder
 from haizen.core.targets import target_named
 from haizen.host import child
 from haizen.host.quiet import say
-from haizen.platforms.sagemaker.front.aws import Invalid, arn
+from haizen.platforms.sagemaker.front.aws import Invalid, NoSuchResource, ResourceInUse, arn
 from haizen.platforms.sagemaker.front.definitions import Json, name_in, page_of
 from haizen.serving.control import Control
 from haizen.serving.duties import Duties
@@ -117,9 +117,7 @@ class Compilations:
     def _find(self, given: Json) -> tuple[str, Json]:
         job = self._store.get(_KIND, name := name_in(given, "CompilationJobName"), Json)
         if job is None:
-            error = Invalid(f"Could not find compilation job {name}")
-            error.code = "ResourceNotFound"
-            raise error
+            raise NoSuchResource(f"Could not find compilation job {name}")
         return name, job
 
     async def create(self, given: Json) -> Json:
@@ -131,9 +129,7 @@ class Compilations:
         times = dict.fromkeys(("CreationTime", "CompilationStartTime", "LastModifiedTime"), time.time())
         job = given | times | {"CompilationJobArn": arn("compilation-job", name), _STATUS: _RUNNING}
         if not await self._store.add(_KIND, name, job):
-            taken = Invalid(f"there is already a compilation job named {name}")
-            taken.code = "ResourceInUse"
-            raise taken
+            raise ResourceInUse(f"there is already a compilation job named {name}")
         self._duties.start(name)
         return {"CompilationJobArn": job["CompilationJobArn"]}
 

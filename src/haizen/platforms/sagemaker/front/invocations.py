@@ -6,7 +6,7 @@ from haizen.api.routing import Route
 from haizen.core.errors import BadInput, NotFound
 from haizen.core.messages import Headers, Request, Result, Target, header, json_result, plain_error_result
 from haizen.platforms.catalog import Catalog
-from haizen.platforms.sagemaker.wire import ATTRIBUTES, CODEC, PARAMETERS_KEY, custom_attributes
+from haizen.platforms.sagemaker.wire import ATTRIBUTES, CODEC, PARAMETERS_KEY, custom_attributes, reads_several_records
 from haizen.platforms.tfserving.front.lookup import ModelSpec
 from haizen.serving.deployment import Deployment
 from haizen.serving.endpoint import Endpoint
@@ -74,11 +74,10 @@ class Invocations:
         deployment = self._endpoint(call).deployment
         description = deployment.described()
         lanes = sum(replica.free_lanes + len(replica.running()) for replica in deployment.pool.ready)
-        # Any other model would take several records in one body for one long one.
-        reads_rows = description.signatures[0].takes in ("tensors", "rows", "request")
+        joins = reads_several_records(description.signatures[0])
         ours = {
             "MaxConcurrentTransforms": max(min(lanes, 100 // _BATCH_PAYLOAD_MB), 1),
-            "BatchStrategy": "MULTI_RECORD" if reads_rows else "SINGLE_RECORD",
+            "BatchStrategy": "MULTI_RECORD" if joins else "SINGLE_RECORD",
             "MaxPayloadInMB": max(min(_BATCH_PAYLOAD_MB, deployment.limits.body_bytes >> 20), 1),
         }
         return json_result(description.schemas.get(PARAMETERS_KEY, ours))

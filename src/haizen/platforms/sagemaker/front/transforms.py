@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from haizen.core import strict
 from haizen.core.specs import NewJob, Spec
-from haizen.platforms.sagemaker.front.aws import Invalid, arn
+from haizen.platforms.sagemaker.front.aws import Invalid, NoSuchResource, arn
 from haizen.platforms.sagemaker.front.definitions import Definitions, Json, name_in, page_of
 from haizen.platforms.sagemaker.wire import TRANSFORM_LABEL, Transform
 from haizen.serving.control import Control
@@ -22,9 +22,7 @@ class Transforms:
     def _record(self, given: Json) -> JobRecord:
         job = self._jobs.records.get(name := name_in(given, "TransformJobName"))
         if not job or job.layout != _LAYOUT:
-            error = Invalid(f"Could not find requested job with name {name}")
-            error.code = "ResourceNotFound"
-            raise error
+            raise NoSuchResource(f"Could not find requested job with name {name}")
         return job
 
     async def create(self, given: Json) -> Json:

@@ -32,9 +32,8 @@ _REQUEST_KEYS = {"instances", "inputs", "examples"}
 class SageMakerCodec:
     def decode(self, request: Request, description: Description) -> tuple[Call, Encode]:
         call, encode = self._decode(request, description)
-        first = media_type(header(request.headers, b"accept").decode("latin-1").partition(",")[0])
         is_of_rows = call.signature.takes == "rows" and Target.of(request).method == "predict"
-        return call, _rows_as_csv if is_of_rows and first == CSV else encode
+        return call, _rows_as_csv if is_of_rows and _first_accepted(request) == CSV else encode
 
     def _decode(self, request: Request, description: Description) -> tuple[Call, Encode]:
         signature, method = description.signatures[0], Target.of(request).method
@@ -61,10 +60,14 @@ class SageMakerCodec:
         else:
             value = _json_request(request.body)
         call, encode = decode_value(value, method, description, request.headers)
-        return call, functools.partial(_as_accepted, encode, header(request.headers, b"accept"))
+        return call, functools.partial(_as_accepted, encode, _first_accepted(request))
 
     def encode_error(self, error: HaizenError) -> Result:
         return plain_error_result(error)
+
+
+def _first_accepted(request: Request) -> str:
+    return media_type(header(request.headers, b"accept").decode("latin-1").partition(",")[0])
 
 
 def _json_request(body: bytes) -> Any:
@@ -107,6 +110,6 @@ def _rows_as_csv(call: Call, answers: list[Any]) -> Result:
     return Result(200, headers, "".join(csv_lines(lines)).encode())
 
 
-def _as_accepted(encode: Encode, accept: bytes, call: Call, answers: list[Any]) -> Result:
-    result, first = encode(call, answers), media_type(accept.decode("latin-1").partition(",")[0])
+def _as_accepted(encode: Encode, first: str, call: Call, answers: list[Any]) -> Result:
+    result = encode(call, answers)
     return result._replace(headers=[(b"content-type", first.encode())]) if first in JSON_LINES else result

@@ -18,7 +18,7 @@ from haizen.batch.wire import Start
 from haizen.core.errors import BadInput, HaizenError, SetupError, TooLarge, one_line
 from haizen.core.messages import Request, Result, Target
 from haizen.core.settings import MAX_INSTANCES
-from haizen.platforms.sagemaker.wire import CODEC, TRANSFORM_LABEL, Transform
+from haizen.platforms.sagemaker.wire import CODEC, TRANSFORM_LABEL, Transform, reads_several_records
 from haizen.sources import buckets
 from haizen.sources.objects import Entry, upload
 
@@ -45,9 +45,8 @@ class TransformLayout:
             raise SetupError(f"there is no object under {source.s3_uri}")
         self.fingerprint = fingerprint_of(self._entries)
         self._limit = min(job.max_payload_mb << 20 or start.body_limit, start.body_limit)
-        # As /execution-parameters says: any other model would take several records for one long one.
-        reads_rows = start.signature.takes in ("tensors", "rows", "request")
-        joins = job.batch_strategy == "MultiRecord" if job.batch_strategy else reads_rows
+        strategy = job.batch_strategy
+        joins = strategy == "MultiRecord" if strategy else reads_several_records(start.signature)
         self._lines_at_once = MAX_INSTANCES if joins else 1
         named = (b"content-type", given.content_type), (b"accept", job.transform_output.accept)
         self._headers = [(name, value.encode()) for name, value in named if value]
