@@ -1,13 +1,14 @@
 """Make an HTTP program or a Custom Prediction Routine ready to serve. Its code runs only in the worker."""
 
+import dataclasses
 import importlib.util
-import os
 from pathlib import Path
 from typing import Any
 
 from haizen.core.errors import MissingExtra
 from haizen.core.predictor import Launch
 from haizen.core.settings import START_SECONDS, CompileOrder
+from haizen.host.variables import whole_number
 from haizen.sources.kinds import split_python_source
 from haizen.sources.locate import locate
 from haizen.sources.relative import file_in
@@ -39,7 +40,7 @@ def prepare_routine(order: CompileOrder) -> Launch:
     launch = _launch(order, "routine:RoutinePredictor", arguments, folder, order.run.concurrency or 1)
     if not launch.packages and not _has_googles_library():
         raise MissingExtra(f"{order.source}, a Custom Prediction Routine,", "vertex")
-    return launch
+    return dataclasses.replace(launch, workers=whole_number("VERTEX_CPR_WEB_CONCURRENCY", 1024) or 1)
 
 
 def _has_googles_library() -> bool:
@@ -69,7 +70,4 @@ def _launch(order: CompileOrder, loader: str, arguments: dict[str, Any], folder:
         packages=packages_for(requirements, str(requirements)) if requirements.is_file() else None,
         environment={"AIP_STORAGE_URI": order.run.env.get("AIP_STORAGE_URI", artifacts)},
         hang_timeout=_REQUEST_SECONDS,
-        workers=int(os.environ.get("VERTEX_CPR_WEB_CONCURRENCY", "").strip() or 1)
-        if "routine" in loader
-        else 1,
     )

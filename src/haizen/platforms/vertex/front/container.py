@@ -9,6 +9,7 @@ from haizen.api.routing import Route
 from haizen.core.errors import SetupError
 from haizen.core.messages import Request, Result, Target, json_result
 from haizen.core.settings import RunOptions
+from haizen.host.variables import whole_number
 from haizen.platforms.vertex.wire import IN_A_CONTAINER, REST_CODEC, google_error
 from haizen.serving.deployment import Deployment
 from haizen.serving.server import Server
@@ -26,9 +27,7 @@ def find_vertex_container() -> VertexContainer | None:
     given = {name: value for name, value in os.environ.items() if name.startswith("AIP_") and value}
     if not given.keys() & {"AIP_HTTP_PORT", "AIP_PREDICT_ROUTE", "AIP_HEALTH_ROUTE", "AIP_STORAGE_URI"}:
         return None
-    port = given.get("AIP_HTTP_PORT", "8080")
-    if not (port.isascii() and port.isdigit() and len(port) < 6 and 0 < int(port) < 65536):
-        raise SetupError(f"AIP_HTTP_PORT must be a whole number from 1 to 65535; got {port[:40]!r}")
+    port = whole_number("AIP_HTTP_PORT", 65535) or 8080
     for name in given.keys() & {"AIP_HEALTH_ROUTE", "AIP_PREDICT_ROUTE"}:
         if given[name][0] != "/" or not set(given[name]).isdisjoint("{}? "):
             raise SetupError(f"{name} must be a path such as /predict; got {given[name][:60]!r}")
@@ -36,7 +35,7 @@ def find_vertex_container() -> VertexContainer | None:
     ids = (given.get(name, "1") for name in ("AIP_ENDPOINT_ID", "AIP_DEPLOYED_MODEL_ID"))
     default = "/v1/endpoints/{}/deployedModels/{}".format(*ids)
     health = (given["AIP_HEALTH_ROUTE"],) if "AIP_HEALTH_ROUTE" in given else (default, f"{default}:predict")
-    return VertexContainer(int(port), health, given.get("AIP_PREDICT_ROUTE", f"{default}:predict"))
+    return VertexContainer(port, health, given.get("AIP_PREDICT_ROUTE", f"{default}:predict"))
 
 
 def model_in_the_environment() -> tuple[str, RunOptions]:

@@ -1,0 +1,15 @@
+"""Settings in environment variables."""
+
+import os
+from collections.abc import Mapping
+
+from haizen.core.errors import SetupError
+
+
+def whole_number(name: str, most: int, env: Mapping[str, str] = {}) -> int | None:
+    """From 1 to `most`, if it is set in `env` or for this process."""
+    if not (given := {**os.environ, **env}.get(name, "").strip()):
+        return None
+    if not (given.isascii() and given.isdigit() and len(given) < 10 and 0 < int(given) <= most):
+        raise SetupError(f"{name} must be a whole number from 1 to {most}; got {given[:40]!r}")
+    return int(given)
