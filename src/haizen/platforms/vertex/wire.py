@@ -1,11 +1,14 @@
 """What Vertex AI's two halves share."""
 
+from typing import Any
+
 from haizen.core.errors import HaizenError
 from haizen.core.messages import Result, json_result
 
 REST_CODEC, GRPC_CODEC = "vertex-rest", "vertex-grpc"
 IN_A_CONTAINER = "container"  # A Target's method. There, one route takes both predict and rawPredict.
 
+_EXACT = 2**53
 # For each HTTP status: its name and number as an RPC status.
 _STATUSES = {
     400: ("INVALID_ARGUMENT", 3), 401: ("UNAUTHENTICATED", 16), 403: ("PERMISSION_DENIED", 7),
@@ -22,3 +25,12 @@ def rpc_status(status: int) -> tuple[str, int]:
 def google_error(error: HaizenError) -> Result:
     name = "FAILED_PRECONDITION" if error.code == "failed_precondition" else rpc_status(error.status)[0]
     return json_result({"error": {"code": error.status, "message": str(error), "status": name}}, error.status)
+
+
+def with_integers(value: Any) -> Any:
+    """Google's clients hold every number as a double, and write 1 as 1.0."""
+    if isinstance(value, float):
+        return int(value) if value.is_integer() and abs(value) <= _EXACT else value
+    if isinstance(value, list):
+        return list(map(with_integers, value))
+    return {key: with_integers(item) for key, item in value.items()} if isinstance(value, dict) else value

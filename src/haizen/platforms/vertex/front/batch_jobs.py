@@ -21,6 +21,7 @@ from haizen.platforms.vertex.front.resources import (
     timestamp,
     typed,
 )
+from haizen.platforms.vertex.wire import with_integers
 from haizen.serving.control import Control
 from haizen.serving.records import JobRecord
 
@@ -84,10 +85,7 @@ class BatchJobs:
             model=spec_of(model),
             input=given.input_config.gcs_source.uris[0],
             output=f"{given.output_config.gcs_destination.output_uri_prefix.rstrip('/')}/{folder}",
-            parameters={
-                key: int(value) if isinstance(value, float) and value.is_integer() else value
-                for key, value in (given.model_parameters or {}).items()
-            },
+            parameters=with_integers(given.model_parameters or {}),
             columns=shape.included_fields if form == "csv" else (),
         )
         job = await self._control.change(

@@ -13,9 +13,7 @@ from haizen.codecs.text import parse_json, preview
 from haizen.core.errors import BadInput, HaizenError, ModelError
 from haizen.core.messages import JSON_TYPE, Request, Result, Target, bare_error_result
 from haizen.core.predictor import Call, Description
-from haizen.platforms.vertex.wire import IN_A_CONTAINER, google_error
-
-_EXACT = 2**53
+from haizen.platforms.vertex.wire import IN_A_CONTAINER, google_error, with_integers
 
 
 class RestCodec:
@@ -60,22 +58,13 @@ def _decode(
         raise BadInput("this model's handler has no way to take parameters")
     try:
         # A graph takes whole floats as they are, and its rows are too many to visit.
-        body = json.dumps(value if signature.takes == "tensors" else _with_integers(value)).encode()
+        body = json.dumps(value if signature.takes == "tensors" else with_integers(value)).encode()
     except RecursionError:
         raise BadInput("the JSON is nested too deeply") from None
     inner = Request(body, [JSON_TYPE, *headers_for_bodies(request.headers)])
     call, encode = codec_named("native").decode(inner, description)
     call.may_stream = False
     return call, functools.partial(_encode, encode, len(instances))
-
-
-def _with_integers(value: Any) -> Any:
-    """Google's clients hold every number as a double, and write 1 as 1.0."""
-    if isinstance(value, float):
-        return int(value) if value.is_integer() and abs(value) <= _EXACT else value
-    if isinstance(value, list):
-        return list(map(_with_integers, value))
-    return {key: _with_integers(item) for key, item in value.items()} if isinstance(value, dict) else value
 
 
 def _encode(encode: Encode, count: int, call: Call, answers: list[Any]) -> Result:
