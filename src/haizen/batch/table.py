@@ -1,4 +1,4 @@
-"""A CSV file as people save it, row by row as a model's instances."""
+"""A CSV file as people save it: its delimiter, titles and header, and the columns that a model gets."""
 
 import csv
 import itertools
@@ -7,10 +7,11 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import IO, Any
 
+from haizen.batch.instances import Instances, names_taken_by
 from haizen.batch.wire import Start
-from haizen.codecs.cells import has_decimal_comma, is_number, is_words, read_cell, read_number, read_value
+from haizen.codecs.cells import has_decimal_comma, is_number, is_words
 from haizen.codecs.row_csv import is_a_header, may_be_names, skips_spaces
-from haizen.codecs.row_values import name_like, places_by_name, places_by_position, row_of
+from haizen.codecs.row_values import name_like
 from haizen.codecs.text import preview
 from haizen.core.errors import BadInput, SetupError, one_line
 from haizen.core.strict import hint
@@ -36,13 +37,11 @@ class Table:
         csv.field_size_limit(start.body_limit)
         self._opener, self._name, self._signature = opener, name, start.signature
         options, signature = start.order.options, start.signature
-        self._wanted = [each.name for each in signature.inputs] + [each.name for each in signature.parameters]
+        self._wanted = names_taken_by(signature)
         self._takes_numbers = signature.takes == "tensors" and all(
             s.dtype != "object" for s in signature.inputs
         )
-        self._wanted += [each.name for each in signature.columns if each.name and each.is_used]
         self._takes_numbers |= {each.kind for each in signature.columns if each.is_used} == {"number"}
-        self._are_chosen = bool(options.columns)
         self._skipped, self._delimiter = self._dialect(options.delimiter)
         sample = list(itertools.islice(self._all_rows(), _SAMPLED))
         if not sample:
@@ -62,15 +61,16 @@ class Table:
             note(f"{name}: the first row names the columns; --no-header makes it a record")
         self._lead += bool(self._names)
         self._chosen = self._choose(columns)
-        self._shape = self._shaper()
-        self.columns = [self._names[i] for i in self._chosen if i < len(self._names)] or columns
+        names = [self._names[i] for i in self._chosen if i < len(self._names)]
+        self._instances = Instances(name, signature, names, len(self._chosen), bool(options.columns))
+        self.columns = names or columns
         if len(self._names) > 1:
             note(f"{name}: the model gets, in this order: {', '.join(self.columns)[:300]}")
-        self.count, self._has_decimal_commas = 0, False
+        self.count = 0
         for row in itertools.islice(self._all_rows(), self._lead, None):
             self.count += 1
             cells = (row[i].strip() for i in self._chosen if i < len(row))
-            self._has_decimal_commas |= any(has_decimal_comma(cell, self._delimiter) for cell in cells)
+            self._instances.has_decimal_commas |= any(has_decimal_comma(c, self._delimiter) for c in cells)
 
     def _column_name(self, cell: str) -> str:
         """As the model spells it, if it is one of the model's but for case and spaces."""
@@ -190,76 +190,6 @@ class Table:
             f"{self._name} has no column {column[:60]!r}; {hint(column, self._names, 'columns')}"
         )
 
-    def _shaper(self) -> Callable[[list[str]], Any]:
-        """From the chosen cells to an instance."""
-        signature, count = self._signature, len(self._chosen)
-        names = [self._names[i] for i in self._chosen if i < len(self._names)]
-        if signature.takes in ("text", "image"):
-            if count > 1:
-                raise SetupError(f"the model takes one {signature.takes}, and {count} columns are chosen")
-            return lambda cells: cells[0]
-        if signature.takes == "rows":
-            return self._row_shaper(names)
-        if signature.takes == "tensors":
-            return self._tensor_shaper(names)
-        takes = {each.name: each.takes for each in signature.parameters}
-        first = signature.parameters[0].takes if takes else "value"
-        if names and (set(names) <= takes.keys() or first == "object"):
-            return lambda cells: {
-                name: cell if takes.get(name) == "text" else self._value(cell)
-                for name, cell in zip(names, cells, strict=True)
-            }
-        if count == 1 and takes and first != "array":
-            return lambda cells: cells[0] if first == "text" else self._value(cells[0])
-        return lambda cells: list(map(self._number if first == "array" else self._value, cells))
-
-    def _tensor_shaper(self, names: list[str]) -> Callable[[list[str]], Any]:
-        specs, count = {spec.name: spec for spec in self._signature.inputs}, len(self._chosen)
-
-        def row(name: str, cells: list[str]) -> Any:
-            spec = specs[name]
-            values = cells if spec.dtype == "object" else list(map(self._number, cells))
-            return values[0] if len(cells) == 1 and len(spec.shape or ()) < 2 else values
-
-        if set(names) == specs.keys():
-            return lambda cells: {name: row(name, [cell]) for name, cell in zip(names, cells, strict=True)}
-        if len(specs) > 1:
-            raise SetupError(
-                f"{self._name} needs a column named after each of the inputs: {', '.join(specs)}"
-            )
-        (spec,) = specs.values()
-        if spec.shape and len(spec.shape) <= 2 and (*spec.shape, 1)[1] not in (None, count):
-            raise SetupError(
-                f"{self._name} has {count} columns, and the model takes {spec}; choose them with --columns"
-            )
-        return lambda cells: row(spec.name, cells)
-
-    def _row_shaper(self, names: list[str]) -> Callable[[list[str]], Any]:
-        columns = self._signature.columns
-        if not columns:
-            return lambda cells: self._value(cells[0]) if len(cells) == 1 else list(map(self._value, cells))
-        # Columns that the user chose may have other names than the model's, and then count by their order.
-        is_by_name = columns[0].name and (set(names) & set(self._wanted) or (names and not self._are_chosen))
-        try:
-            places = (
-                places_by_name(names, columns)
-                if is_by_name
-                else places_by_position(len(self._chosen), columns)
-            )
-        except BadInput as error:
-            raise SetupError(f"{self._name}: {error}") from None
-        return lambda cells: list(
-            row_of(
-                cells, places, columns, lambda cell, column: read_cell(cell, column, self._has_decimal_commas)
-            )
-        )
-
-    def _number(self, cell: str) -> int | float:
-        return read_number(cell, self._has_decimal_commas)
-
-    def _value(self, cell: str) -> Any:
-        return read_value(cell, self._has_decimal_commas)
-
     def rows(self) -> Iterator[tuple[Any, Any]]:
         """Each row as the output shows it, and its instance or the error in its place."""
         for row in itertools.islice(self._all_rows(), self._lead, None):
@@ -268,6 +198,6 @@ class Table:
                 continue
             shown = {name: cell for name, cell in zip(self._names, row, strict=False) if name} or row
             try:
-                yield shown, self._shape([row[i] for i in self._chosen])
+                yield shown, self._instances.make([row[i] for i in self._chosen])
             except BadInput as error:
                 yield shown, error
