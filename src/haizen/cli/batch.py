@@ -16,6 +16,7 @@ from haizen.cli.options import (
     answer_parameters,
     compile_orders,
     number,
+    pair,
     settings_of,
 )
 from haizen.cli.remote import add_server_arguments, client_for, show
@@ -24,9 +25,7 @@ from haizen.core.settings import MODEL_NAME, CompileOrder, Limits, Scaling
 
 
 def _parameter(text: str) -> tuple[str, Any]:
-    name, separator, value = text.partition("=")
-    if not separator or not name:
-        raise argparse.ArgumentTypeError(f"expected NAME=VALUE; got {text!r}")
+    name, value = pair(text)
     with contextlib.suppress(ValueError):
         return name, json.loads(value)
     return name, value

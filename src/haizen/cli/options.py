@@ -46,10 +46,10 @@ def _pixel_range(text: str) -> tuple[float, float]:
     return number(float, -1e6, 1e6)(black), number(float, -1e6, 1e6)(white)
 
 
-def _variable(text: str) -> tuple[str, str]:
+def pair(text: str, form: str = "NAME=VALUE") -> tuple[str, str]:
     name, separator, value = text.partition("=")
     if not separator or not name:
-        raise argparse.ArgumentTypeError(f"expected NAME=VALUE; got {text!r}")
+        raise argparse.ArgumentTypeError(f"expected {form}; got {text!r}")
     return name, value
 
 
@@ -124,7 +124,7 @@ def answer_parameters(arguments: argparse.Namespace) -> dict[str, Any]:
 def add_run_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--env",
-        type=_variable,
+        type=pair,
         action="append",
         default=[],
         metavar="NAME=VALUE",

@@ -2,15 +2,13 @@
 
 import argparse
 
-from haizen.cli.options import percent
+from haizen.cli.options import pair, percent
 from haizen.cli.remote import add_server_arguments, client_for, endpoints_table, show
 from haizen.core.errors import SetupError
 
 
 def _share(text: str) -> tuple[str, float]:
-    version, separator, share = text.partition("=")
-    if not separator or not version:
-        raise argparse.ArgumentTypeError(f"expected VERSION=PERCENT, as in 2=10; got {text!r}")
+    version, share = pair(text, "VERSION=PERCENT, as in 2=10")
     return version, percent(share)
 
 
