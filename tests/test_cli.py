@@ -116,6 +116,8 @@ def test_a_folder_with_a_truncated_file(classifier, tmp_path, file, cause):
         ("compile m.onnx --batch-sizes 1,x", "whole number"),
         ("predict m.onnx nowhere.json", "nowhere.json: no such file"),
         ("predict http://127.0.0.1:{port} m.onnx", "cannot reach"),
+        ("predict http://127.0.0.1:{port} m.onnx --pixel-range 0,1", "compiling flags need a source"),
+        ("bench http://127.0.0.1:{port} m.onnx --max-megapixels 1", "compiling flags need a source"),
     ],
 )
 def test_mistakes(tmp_path, arguments, cause):

@@ -17,9 +17,8 @@ from haizen.client.connection import Connection
 from haizen.codecs.bodies import as_value
 from haizen.core.errors import HaizenError, SetupError
 from haizen.core.messages import Request, Result, error_result, header
-from haizen.core.settings import Limits
+from haizen.core.settings import CompileOptions, Limits
 
-_COMPILING_FLAGS = ("samples", "batch_sizes", "input_shapes", "min_agreement", "task", "detection")
 Send = Callable[[Request], Awaitable[Result]]
 
 
@@ -35,7 +34,7 @@ def read_request(file: str, query: str = "") -> Request:
 async def connect(arguments: argparse.Namespace, clients: int = 1) -> AsyncIterator[Send]:
     target: str = arguments.target
     if url := _server_url(target):
-        if any(getattr(arguments, flag) for flag in _COMPILING_FLAGS):
+        if arguments.samples or compile_orders(["model=."], arguments)[0].options != CompileOptions():
             raise SetupError("the compiling flags need a source; a running server has compiled already")
         with ThreadPoolExecutor(clients) as pool:
             post = _poster(url)
