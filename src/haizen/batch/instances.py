@@ -77,9 +77,7 @@ class Instances:
         is_by_name = columns[0].name and (set(names) & wanted or (names and not self._are_chosen))
         try:
             places = (
-                places_by_name(names, columns)
-                if is_by_name
-                else places_by_position(self._count, columns)
+                places_by_name(names, columns) if is_by_name else places_by_position(self._count, columns)
             )
         except BadInput as error:
             raise SetupError(f"{self._name}: {error}") from None

@@ -6,7 +6,13 @@ from haizen.api.routing import Route
 from haizen.core.errors import BadInput, NotFound
 from haizen.core.messages import Headers, Request, Result, Target, header, json_result, plain_error_result
 from haizen.platforms.catalog import Catalog
-from haizen.platforms.sagemaker.wire import ATTRIBUTES, CODEC, PARAMETERS_KEY, custom_attributes, reads_several_records
+from haizen.platforms.sagemaker.wire import (
+    ATTRIBUTES,
+    CODEC,
+    PARAMETERS_KEY,
+    custom_attributes,
+    reads_several_records,
+)
 from haizen.platforms.tfserving.front.lookup import ModelSpec
 from haizen.serving.deployment import Deployment
 from haizen.serving.endpoint import Endpoint
