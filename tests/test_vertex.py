@@ -228,6 +228,25 @@ def test_the_generated_clients_manage_predict_and_survive_a_kill(tmp_path):
         assert server.get(f"/v1/{uploaded[0]}").json()["error"]["status"] == "UNAUTHENTICATED"
 
 
+def test_a_jobs_parameters_keep_their_whole_numbers_at_any_depth(tmp_path):
+    file = model(tmp_path / "m", "def predict(x: float, sizes=()):\n    return repr(sizes)\n")
+    (tmp_path / "in.jsonl").write_text("1\n")
+    with managed(tmp_path / "home") as server:
+        server.client.headers["authorization"] = f"Bearer {server.api.create_key('k', manage=True)['key']}"
+        upload = {"modelId": "m", "model": {"displayName": "m", "artifactUri": str(file)}}
+        server.answer(json=upload, path=f"/v1/{PARENT}/models:upload")
+        job = {
+            "model": "m",
+            "modelParameters": {"sizes": [2.0, 0.5]},
+            "inputConfig": {"instancesFormat": "jsonl", "gcsSource": {"uris": [f"{tmp_path}/in.jsonl"]}},
+            "outputConfig": {"gcsDestination": {"outputUriPrefix": f"{tmp_path}/out"}},
+        }
+        name = server.answer(json=job, path=f"/v1/{PARENT}/batchPredictionJobs")["name"]
+        assert server.api.wait_for_job(name.rpartition("/")[2])["state"] == "succeeded"
+    (results,) = tmp_path.glob("out/*/prediction.results*")
+    assert json.loads(results.read_text())["prediction"] == "[2, 0.5]"
+
+
 def test_a_users_program_gets_keys_splits_jobs_and_metrics(tmp_path):
     folder, body = (
         model(tmp_path / "app", PROGRAM, "app.py").parent,
