@@ -32,6 +32,17 @@ def pair(server, tmp_path_factory):
     return "pair"
 
 
+def test_the_clients_parameters_arrive_as_they_were_given(server, tmp_path):
+    code = """
+        def predict(x: float, loud=True, tags=(), word: str | None = None):
+            return [loud, tags, word]
+    """
+    server.api.deploy("given", model(tmp_path, code))
+    assert server.api.predict("given", 1, loud=False, tags=["a"], word=None) == [False, ["a"], None]
+    assert server.api.predict("given", 1, word="False") == [True, [], "False"]
+    server.api.undeploy("given")
+
+
 def test_an_endpoints_life_through_the_commands(server, tmp_path):
     file = model(tmp_path, "def predict(x: float):\n    print('saw \\x1b[2J', x)\n    return x + 1\n")
     assert "100%" in server.run("deploy", f"life={file}")

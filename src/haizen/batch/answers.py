@@ -4,7 +4,6 @@ import json
 import re
 from pathlib import PurePosixPath
 from typing import Any
-from urllib.parse import urlencode
 
 import msgspec
 import pybase64
@@ -14,6 +13,7 @@ from haizen.codecs.text import decode_base64
 from haizen.core.errors import HaizenError, ModelError
 from haizen.core.messages import JSON_TYPE, Request, Result, header
 from haizen.core.predictor import Signature
+from haizen.core.queries import as_query
 
 _TYPES = {".json": b"application/json", ".txt": b"text/plain"}
 _PICTURES = {b"\xff\xd8\xff": ".jpg", b"\x89PNG": ".png", b"RIFF": ".webp", b"GIF8": ".gif"}
@@ -28,9 +28,7 @@ class Asker:
     def __init__(self, signature: Signature, parameters: dict[str, Any]) -> None:
         self.wraps_files = signature.reads_instances
         self._envelope = {"parameters": parameters} if parameters else {}
-        self._query = urlencode(
-            {k: v if isinstance(v, str) else json.dumps(v) for k, v in parameters.items()}
-        )
+        self._query = as_query(parameters)
 
     def for_value(self, value: Any) -> Request:
         return Request(json.dumps({"instances": [value], **self._envelope}).encode(), [JSON_TYPE])

@@ -13,6 +13,7 @@ from haizen.client.connection import Connection, failure_message
 from haizen.core import strict
 from haizen.core.errors import BadInput, HaizenError
 from haizen.core.messages import JSON_TYPE, Headers, Result, header
+from haizen.core.queries import as_query
 from haizen.core.specs import checked_name
 from haizen.sources.relative import located
 
@@ -56,7 +57,10 @@ class Client:
         return dict(self._call(method, f"endpoints/{checked_name(name)}{path}", value))
 
     def predict(self, name: str, input: Any, **parameters: Any) -> Any:
-        """`input` is a file's bytes, a `pathlib.Path` or a JSON value. What is not JSON comes as bytes."""
+        """`input` is a file's bytes, a `pathlib.Path` or a JSON value. What is not JSON comes as bytes.
+
+        A parameter that is None is left out.
+        """
         is_a_file = isinstance(input, bytes | Path)
         body = (
             input.read_bytes()
@@ -66,7 +70,8 @@ class Client:
             else json.dumps(input).encode()
         )
         kind = (b"content-type", b"application/octet-stream") if is_a_file else JSON_TYPE
-        result = self._send("POST", f"/predict/{checked_name(name)}?{urlencode(parameters)}", body, [kind])
+        query = as_query({key: value for key, value in parameters.items() if value is not None})
+        result = self._send("POST", f"/predict/{checked_name(name)}?{query}", body, [kind])
         is_json = header(result.headers, b"content-type").startswith(JSON_TYPE[1])
         return json.loads(result.body) if is_json else result.body
 
