@@ -2,14 +2,13 @@
 
 import time
 from collections.abc import Awaitable, Callable, Collection
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import msgspec
-from starlette.types import Receive, Scope, Send
 
-from haizen.api.connection import SCOPE_KEY
-from haizen.api.exchange import BodyReader, refuse_unread, result_of, send_answer, size_and_timeout
+from haizen.api.exchange import BodyReader, result_of, send_answer, size_and_timeout
 from haizen.api.routing import Route
+from haizen.api.turn import Turn
 from haizen.codecs.bounds import check_json
 from haizen.core.errors import BadInput, HaizenError, one_line
 from haizen.core.messages import Headers, Request, Result
@@ -21,15 +20,11 @@ T = TypeVar("T")
 
 
 class HttpCall:
-    def __init__(self, scope: Scope, receive: Receive, bodies: BodyReader) -> None:
-        self._scope, self._receive, self._bodies = scope, receive, bodies
-        self.method: str = "GET" if scope["method"] == "HEAD" else scope["method"]
-        self.headers: Headers = scope["headers"]
-        self.path: str = scope["path"]
-        self.query: bytes = scope["query_string"]
-        self.parts: dict[str, str] = scope.get("path_params", {})
+    def __init__(self, turn: Turn, bodies: BodyReader) -> None:
+        self._turn, self._bodies = turn, bodies
+        self.method = "GET" if turn.method == "HEAD" else turn.method
+        self.headers, self.path, self.query, self.parts = turn.headers, turn.path, turn.query, turn.parts
         self.endpoint: Endpoint | None = None  # Whose metrics count it.
-        self._body: bytes | None = None
 
     async def ask(
         self,
@@ -42,12 +37,13 @@ class HttpCall:
         self.endpoint, deployment = endpoint, choose(self.headers)
         size, timeout = size_and_timeout(self.headers, deployment.limits.timeout, encodings)
         self._bodies.check_size(size)
-        deployment.check_room(size, timeout)
+        if not self._turn.is_whole:
+            deployment.check_room(size, timeout)
         body = await self.body()
         if deployment.is_retired:
             deployment = choose(self.headers)
         job = deployment.submit(request(body, deployment), timeout)
-        return await result_of(job, deployment, self._scope[SCOPE_KEY])
+        return await result_of(job, deployment, self._turn)
 
     async def json(self, kind: type[T]) -> T:
         """An empty body is an empty object."""
@@ -59,13 +55,7 @@ class HttpCall:
             raise BadInput(f"the body is not the JSON that this route takes: {one_line(error)}") from None
 
     async def body(self) -> bytes:
-        if self._body is None:
-            self._body = await self._bodies.read(self._receive)
-        return self._body
-
-    @property
-    def is_read(self) -> bool:
-        return self._body is not None
+        return await self._bodies.read(self._turn)
 
 
 Answer = Callable[[HttpCall], Awaitable[Result]]
@@ -78,17 +68,13 @@ class Routes:
         self._bodies, self._form_of, self._need = bodies, form_of, need
 
     def __call__(self, method: str, path: str, answer: Answer, need: Need | None = None) -> Route:
-        async def handler(scope: Scope, receive: Receive, send: Send) -> Any:
-            started, call = time.monotonic(), HttpCall(scope, receive, self._bodies)
+        async def handler(turn: Turn) -> None:
+            started, call = time.monotonic(), HttpCall(turn, self._bodies)
             try:
                 result = await answer(call)
             except HaizenError as error:
                 result = self._form_of(error.with_traceback(None))  # Its traceback would keep the body.
-            if call.is_read:
-                status = await send_answer(scope, send, result)
-            else:
-                status = result.status
-                await refuse_unread(scope, receive, send, result)
+            status = await send_answer(turn, result)
             if call.endpoint:
                 call.endpoint.record(status, time.monotonic() - started)
 

@@ -1,17 +1,17 @@
 """One HTTP port, or Unix socket."""
 
+import asyncio
 import contextlib
 import errno
 import ipaddress
 import socket
-from collections.abc import Iterable, Iterator
+import ssl
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-import uvicorn
-
 from haizen.api.admission import Admission
-from haizen.api.connection import Connection, OwnConnection, PortState
+from haizen.api.connection import Connection, Door
 from haizen.api.guard import Access, HostGuard
 from haizen.api.observed import Observed
 from haizen.api.routing import Profile, Route
@@ -20,22 +20,7 @@ from haizen.core.errors import SetupError
 from haizen.serving.observer import observer
 
 _BACKLOG = 4096
-# Longer than common load balancers keep an idle connection, so that they are the ones to close it.
-_KEEP_ALIVE_SECONDS = 75
-
-
-class _Uvicorn(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config) -> None:
-        super().__init__(config)
-        self.server_state: PortState = PortState()
-
-    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        self.server_state.is_closing = True
-        await super().shutdown(sockets)
-
-    @contextlib.contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        yield  # Signals belong to the command, which has more to stop than this port.
+_POLL_SECONDS = 0.05
 
 
 @dataclass(frozen=True)
@@ -77,45 +62,46 @@ class Listener:
             own_name = [where.host] if on_loopback and where.host not in (address, "localhost") else []
             if access:
                 guard = HostGuard(on_loopback, [*access.hosts, *own_name], access.origins, access.setting)
-        certificate, key = where.tls or (None, None)
         profile, watching = Profile(routes, guard, admission), None if is_private else observer()
-        config = uvicorn.Config(
-            Observed(profile, watching) if watching else profile,
-            http=OwnConnection if is_private else Connection,
-            ws="none",
-            lifespan="off",
-            interface="asgi3",
-            log_level="error",
-            access_log=False,
-            proxy_headers=False,
-            server_header=False,
-            date_header=False,
-            backlog=_BACKLOG,
-            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-            ssl_certfile=certificate,
-            ssl_keyfile=key,
-        )
-        try:
-            config.load()
-        except OSError as error:
-            raise SetupError(
-                f"cannot use the certificate {certificate} and the key {key}: {error}"
-            ) from error
-        self._uvicorn = _Uvicorn(config)
+        handler = Observed(profile, watching) if watching else profile
+        self._door = Door(handler, "https" if where.tls else "http", is_private)
+        self._tls = _tls_context(*where.tls) if where.tls else None
+        self._closed = asyncio.Event()
 
     async def run(self) -> None:
         """Returns after `close`, once the requests in flight are answered."""
-        with UNSEEN.watching(self.port) if self._where.tls else contextlib.nullcontext():
-            await self._uvicorn.serve([self._socket])
+        door, loop = self._door, asyncio.get_running_loop()
+        with UNSEEN.watching(self.port) if self._tls else contextlib.nullcontext():
+            server = await loop.create_server(
+                lambda: Connection(door), sock=self._socket, ssl=self._tls, backlog=_BACKLOG
+            )
+            try:
+                await self._closed.wait()
+            finally:
+                server.close()
+            door.is_closing = True
+            for connection in list(door.connections):
+                connection.close_when_idle()
+            while door.connections or door.tasks:
+                await asyncio.sleep(_POLL_SECONDS)
         if self._where.port is None:
             Path(self._where.host).unlink(missing_ok=True)
 
     def close(self) -> None:
         """A second call stops waiting for requests in flight."""
-        if self._uvicorn.should_exit:
-            for connection in list(self._uvicorn.server_state.connections):
-                connection.transport.abort()
-        self._uvicorn.should_exit = True
+        if self._closed.is_set():
+            for connection in list(self._door.connections):
+                connection.abort()
+        self._closed.set()
+
+
+def _tls_context(certificate: str, key: str) -> ssl.SSLContext:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    try:
+        context.load_cert_chain(certificate, key)
+    except OSError as error:
+        raise SetupError(f"cannot use the certificate {certificate} and the key {key}: {error}") from error
+    return context
 
 
 def bind(where: Address) -> socket.socket:

@@ -2,15 +2,13 @@
 
 from collections.abc import Callable
 
-from starlette.types import Receive, Scope, Send
-
 from haizen.api.console.data import data_routes
 from haizen.api.console.files import file_routes
 from haizen.api.docs_page import docs_page
-from haizen.api.exchange import send_result
 from haizen.api.openapi import openapi
 from haizen.api.predict import Predict
 from haizen.api.routing import Route
+from haizen.api.turn import Turn
 from haizen.core.errors import Forbidden
 from haizen.core.messages import Result, error_result, json_result
 from haizen.serving import metrics
@@ -36,8 +34,8 @@ def native_routes(server: Server, control: Control | None = None) -> list[Route]
 
 
 def _get(path: str, answer: Callable[[], Result], need: Need = "predict") -> Route:
-    async def handler(scope: Scope, receive: Receive, send: Send) -> None:
-        await send_result(send, answer())
+    async def handler(turn: Turn) -> None:
+        turn.reply(answer())
 
     return Route("GET", path, handler, need)
 

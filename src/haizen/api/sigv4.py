@@ -7,8 +7,7 @@ import re
 import time
 from urllib.parse import quote, unquote_to_bytes
 
-from starlette.types import Scope
-
+from haizen.api.turn import Turn
 from haizen.core.errors import Unauthorized
 from haizen.core.messages import header
 
@@ -21,9 +20,9 @@ _MAX_SKEW_SECONDS = 15 * 60
 
 
 class Signature:
-    def __init__(self, scope: Scope) -> None:
+    def __init__(self, turn: Turn) -> None:
         """Checks all that needs no body."""
-        self._scope, headers = scope, scope["headers"]
+        self._turn, headers = turn, turn.headers
         if not (found := _FORM.fullmatch(header(headers, b"authorization"))):
             raise Unauthorized("the Authorization header is not a whole SigV4 signature")
         self.access_id, self._credential_scope, self._signed, self._signature = found.groups()
@@ -50,15 +49,15 @@ class Signature:
             raise Unauthorized("the signature does not match; the secret access key must be the haizen key")
 
     def _canonical(self, body: bytes) -> bytes:
-        scope = self._scope
-        pairs = (each.partition(b"=") for each in scope["query_string"].split(b"&") if each)
+        turn = self._turn
+        pairs = (each.partition(b"=") for each in turn.query.split(b"&") if each)
         query = sorted((_escaped(name), _escaped(value)) for name, _, value in pairs)
         headers = b"".join(
-            b"%s:%s\n" % (name, b",".join(b" ".join(v.split()) for n, v in scope["headers"] if n == name))
+            b"%s:%s\n" % (name, b",".join(b" ".join(v.split()) for n, v in turn.headers if n == name))
             for name in self._signed.split(b";")
         )
-        path = quote(scope["raw_path"]).encode()  # Escaped twice, as for every service but S3.
-        start = scope["method"].encode(), path, b"&".join(map(b"=".join, query))
+        path = quote(turn.raw_path).encode()  # Escaped twice, as for every service but S3.
+        start = turn.method.encode(), path, b"&".join(map(b"=".join, query))
         return b"\n".join((*start, headers, self._signed, _hashed(body)))
 
 

@@ -3,7 +3,7 @@
 import asyncio
 import re
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 from haizen.host.json_log import json_log
@@ -34,9 +34,9 @@ class Channel(asyncio.Protocol):
     def connection_lost(self, exc: Exception | None) -> None:
         self.closed.set()
 
-    def send(self, message: Any) -> None:
+    def send(self, message: Any, after: Sequence[bytes] = ()) -> None:
         if not self.transport.is_closing():  # If the worker is gone, `ended` is about to say so.
-            self.transport.writelines(framing.frame_parts(message))
+            self.transport.writelines([*framing.frame_parts(message), *after])
 
     def hold(self, is_held: bool) -> None:
         if not self.transport.is_closing():

@@ -17,6 +17,7 @@ from haizen.core.predictor import Description
 from haizen.core.settings import Limits, Scaling
 from haizen.host.quiet import say
 from haizen.serving.cores import CoreBudget
+from haizen.serving.deadlines import Deadlines
 from haizen.serving.household import Household, Tenant
 from haizen.serving.metrics import Metrics
 from haizen.serving.pool import POLL_SECONDS, Pool
@@ -66,7 +67,7 @@ class Deployment:
         # Ends what only its replicas use, such as the private model behind a handler.
         self.after_stopping: Callable[[], Awaitable[None]] | None = None
         self._tally = Tally(name, metrics)
-        self._loop = asyncio.get_running_loop()
+        self._loop, self._deadlines = asyncio.get_running_loop(), Deadlines(limits.timeout, self._expire)
         self._reserved: set[Replica] = set()  # Each is running one suspect, and nothing else.
         self._slack, self._yielded_at = slack, 0.0
         self._slack_timer: asyncio.TimerHandle | None = None
@@ -80,8 +81,8 @@ class Deployment:
         self._scaler: asyncio.Task[None] | None = None
         self._batch_timer: asyncio.TimerHandle | None = None
 
-        self._batch_size = metrics.batch_size.labels(name)
-        self._queue_seconds = metrics.queue_seconds.labels(name)
+        self._batch_size = metrics.batch_size.of[name]
+        self._queue_seconds = metrics.queue_seconds.of[name]
         self._restarts = metrics.restarts.labels(name)
 
     @property
@@ -217,7 +218,7 @@ class Deployment:
             job.leg = follower.follow(request, self.name, self.version)
         if timeout < math.inf:
             job.timeout = timeout
-            job.deadline = self._loop.call_later(timeout, self._expire, job, timeout)
+            self._deadlines.watch(job)
         queue.add(job)
         if not self.pool.slots:
             self.tenant.on_request() if self.tenant else self.pool.grow_to(1)
@@ -241,9 +242,10 @@ class Deployment:
         self.errors += error.status >= 500 and not job.is_background and not job.is_over
         job.fail(error)
 
-    def _expire(self, job: Job, timeout: float) -> None:
+    def _expire(self, job: Job) -> None:
         where = "running" if job.recall else "waiting in the queue"
-        self.abandon(job, DeadlineExceeded(f"no answer within {timeout:g} s; the request was still {where}"))
+        late = DeadlineExceeded(f"no answer within {job.timeout:g} s; the request was still {where}")
+        self.abandon(job, late)
 
     def _dispatch(self) -> None:
         """A batch is whatever queued up while the lanes were busy, unless the model asks for a delay."""

@@ -22,7 +22,7 @@ class Endpoint:
         self.ended: dict[str, str] = {}  # Versions that are gone, each with its error if it had one.
         self.is_awaited = True  # The server is not ready until it has first loaded.
         self._requests = metrics.requests
-        self._seconds = metrics.request_seconds.labels(name)
+        self._seconds = metrics.request_seconds.of[name]
         self._counters: dict[int, Counter] = {200: metrics.requests.labels(name, 200)}
         every = self.deployments
         metrics.queue_requests.labels(name).set_function(lambda: sum(len(each.queue) for each in every))

@@ -1,11 +1,15 @@
 """Prometheus metrics. docs/observability.md lists them."""
 
+import bisect
+import itertools
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import prometheus_client as prometheus
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.metrics import MetricWrapperBase
 from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 120)
 _BATCH_SIZES = (1, 2, 4, 8, 16, 32, 64)
@@ -30,6 +34,31 @@ class _Read(Collector):
             yield family
 
 
+class Buckets:
+    """One endpoint's histogram. The library's own takes two locks for each value."""
+
+    def __init__(self, bounds: Sequence[float]) -> None:
+        self._bounds, self.counts, self.total = bounds, [0] * (len(bounds) + 1), 0.0
+
+    def observe(self, value: float) -> None:
+        self.counts[bisect.bisect_left(self._bounds, value)] += 1
+        self.total += value
+
+
+class _Histogram(Collector):
+    def __init__(self, name: str, meaning: str, bounds: Sequence[float]) -> None:
+        self._name, self._meaning = name, meaning
+        self._labels = [floatToGoString(bound) for bound in (*bounds, "inf")]  # type: ignore[no-untyped-call]
+        self.of: defaultdict[str, Buckets] = defaultdict(lambda: Buckets(bounds))
+
+    def collect(self) -> Iterator[HistogramMetricFamily]:
+        family = HistogramMetricFamily(self._name, self._meaning, labels=["endpoint"])
+        for endpoint, buckets in self.of.items():
+            counts = zip(self._labels, itertools.accumulate(buckets.counts), strict=True)
+            family.add_metric([endpoint], list(counts), buckets.total)
+        yield family
+
+
 class Metrics:
     def __init__(self) -> None:
         prometheus.disable_created_metrics()  # type: ignore[no-untyped-call]
@@ -37,8 +66,9 @@ class Metrics:
         prometheus.ProcessCollector(registry=registry)
         by_endpoint = ["endpoint"]
 
-        def histogram(name: str, meaning: str, buckets: tuple[float, ...]) -> prometheus.Histogram:
-            return prometheus.Histogram(name, meaning, by_endpoint, registry=registry, buckets=buckets)
+        def histogram(name: str, meaning: str, buckets: tuple[float, ...]) -> _Histogram:
+            registry.register(made := _Histogram(name, meaning, buckets))
+            return made
 
         def gauge(name: str, meaning: str, *labels: str) -> prometheus.Gauge:
             return prometheus.Gauge(name, meaning, [*by_endpoint, *labels], registry=registry)
@@ -88,6 +118,8 @@ class Metrics:
         for metric in vars(self).values():
             if isinstance(metric, MetricWrapperBase):
                 metric.remove_by_labels({"endpoint": endpoint})
+            elif isinstance(metric, _Histogram):
+                metric.of.pop(endpoint, None)
 
     def render(self) -> bytes:
         return prometheus.generate_latest(self._registry)

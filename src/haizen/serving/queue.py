@@ -24,7 +24,7 @@ class Job:
     result: "asyncio.Future[Result]"
     queued_at: float
     waited: float = 0.0  # Seconds until it left the queue.
-    deadline: asyncio.TimerHandle | None = None
+    lift_deadline: Callable[["Job"], object] | None = None  # To be called once.
     # While a worker has the job: tells that worker to drop it.
     recall: Callable[["Job"], None] | None = None
     # It was in a worker that died, so it is retried with a worker to itself.
@@ -40,8 +40,9 @@ class Job:
         return self.stream.has_ended if self.stream else self.result.done()
 
     def finish(self, result: Result) -> None:
-        if self.deadline:
-            self.deadline.cancel()
+        if lift := self.lift_deadline:
+            self.lift_deadline = None
+            lift(self)
         if self.stream:
             if result.body and not result.has_failed:
                 self.stream.put(result.body)
@@ -52,8 +53,9 @@ class Job:
             self.leg.end(result, self.waited)
 
     def fail(self, error: HaizenError) -> None:
-        if self.deadline:
-            self.deadline.cancel()
+        if lift := self.lift_deadline:
+            self.lift_deadline = None
+            lift(self)
         if self.stream:
             self.stream.end(error)
         elif not self.result.done():

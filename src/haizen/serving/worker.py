@@ -120,15 +120,18 @@ class Worker:
         self.free_lanes -= 1
         self.batches_given += 1
         self._running[lane] = self.batches_given, jobs
-        batch: tuple[Any, ...] = self.batches_given, alone, [tuple(job.request) for job in jobs]
-        recall, is_followed = self._recall, False
+        recall, is_followed, requests, bodies = self._recall, False, [], []
         for job in jobs:
+            body, headers, query, codec, compare_with = job.request
+            requests.append((len(body), headers, query, codec, compare_with))
+            bodies.append(body)
             job.recall = recall
             if job.leg:
                 is_followed = True
+        batch: tuple[Any, ...] = self.batches_given, alone, requests
         if is_followed:
             batch += ([job.leg and job.leg.note() for job in jobs],)
-        self._channels[lane].send(batch)
+        self._channels[lane].send(batch, bodies)
 
     def running(self) -> list[Sequence[Job]]:
         return [jobs for _, jobs in self._running.values()]

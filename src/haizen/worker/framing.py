@@ -1,8 +1,9 @@
 """Messages between the front and a worker: a length, then a marshalled tuple. Standard library only.
 
 Each lane has its own socket, on which batches and their results take turns:
-    front -> worker   (batch number, alone, [(body, headers, query, codec, compare with), ...]),
-                      and last, if the front follows any of the requests, [a Note or None, ...]
+    front -> worker   (batch number, alone, [(body's size, headers, query, codec, compare with), ...]),
+                      and last, if the front follows any of the requests, [a Note or None, ...];
+                      then the bodies as they are, which spares two copies of each
     worker -> front   (position, (status, headers, body)) for each streamed piece, then
                       {findings}, if a request is traced or captured, then
                       [(status, headers, body, whether it failed[, gist]), ...]

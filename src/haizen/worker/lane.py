@@ -6,7 +6,7 @@ import threading
 import time
 import traceback
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, BinaryIO
 
 from haizen.codecs.base import Codec, Encode, codec_named
 from haizen.core import stages
@@ -34,16 +34,18 @@ class Lane:
         self._streaming: set[int] = set()  # The ids of this batch's calls that have sent a piece.
 
     def run(self) -> None:
-        for batch in framing.read_frames(self._connection.makefile("rb")):
-            self._batch, self._last_progress = batch[0], time.monotonic()
-            reply = self._reply_to(*batch)
+        stream = self._connection.makefile("rb")
+        for batch, alone, heads, *notes in framing.read_frames(stream):
+            requests = [Request(_read(stream, size), *rest) for size, *rest in heads]
+            self._batch, self._last_progress = batch, time.monotonic()
+            reply = self._reply_to(batch, alone, requests, *notes)
             with self._sending:
                 self._batch = self._last_progress = None
                 self._streaming.clear()
                 self._connection.sendall(reply)
             if self._cancelled:
-                self._cancelled -= {key for key in self._cancelled.copy() if key[0] <= batch[0]}
-            del batch, reply
+                self._cancelled -= {key for key in self._cancelled.copy() if key[0] <= batch}
+            del requests, reply
 
     def cancel(self, batch: int, position: int) -> None:
         self._cancelled.add((batch, position))
@@ -66,7 +68,7 @@ class Lane:
                 self._last_progress = time.monotonic()
 
     def _reply_to(
-        self, batch: int, alone: bool, requests: Sequence[tuple[Any, ...]], notes: Sequence[Note | None] = ()
+        self, batch: int, alone: bool, requests: Sequence[Request], notes: Sequence[Note | None] = ()
     ) -> bytes:
         if not notes:
             return framing.frame(self._answer(batch, alone, requests, None)[0])
@@ -77,13 +79,12 @@ class Lane:
         return (framing.frame(findings) if findings else b"") + framing.frame(outcomes)
 
     def _answer(
-        self, batch: int, alone: bool, requests: Sequence[tuple[Any, ...]], followed: Followed | None
+        self, batch: int, alone: bool, requests: Sequence[Request], followed: Followed | None
     ) -> tuple[list[_Outcome], Marks]:
         arrived, claims = time.perf_counter(), stages.collect()
         results: dict[int, _Outcome] = {}
         decoded: list[tuple[int, Codec, Call, Encode]] = []
-        given = list(map(Request._make, requests))
-        for position, request in enumerate(given):
+        for position, request in enumerate(requests):
             codec = codec_named(request.codec)
             try:
                 call, encode = codec.decode(request, self._predictor.description)
@@ -109,7 +110,7 @@ class Lane:
                 if timing:
                     result = result._replace(headers=[*result.headers, (TIMING.encode(), timing.encode())])
                 results[position] = result[:4]
-                if (other := given[position].compare_with) is not None and id(call) not in self._streaming:
+                if (other := requests[position].compare_with) is not None and id(call) not in self._streaming:
                     from haizen.worker.gist import gist_of
 
                     results[position] += (gist_of(outcome, other),)
@@ -117,8 +118,8 @@ class Lane:
                 results[position] = _failure(codec, error)
             call.send = _discard  # Ends a cycle, which would keep the body until a collection.
         marks = arrived, decoded_at, predicted_at, time.perf_counter()
-        if not given[0].compare_with:  # No client waits for a shadow's copy.
-            self.ledger.add(marks, claims, len(given))
+        if not requests[0].compare_with:  # No client waits for a shadow's copy.
+            self.ledger.add(marks, claims, len(requests))
         return [results[position] for position in range(len(requests))], marks
 
     def _predict(self, calls: list[Call], alone: bool) -> list[list[Any] | Exception]:
@@ -140,6 +141,12 @@ class Lane:
         retried = self._predict(fresh[:half], alone) + self._predict(fresh[half:], alone)
         by_id = dict(zip(map(id, fresh), retried, strict=True))
         return [by_id.get(id(call), failure) for call in calls]
+
+
+def _read(stream: BinaryIO, size: int) -> bytes:
+    if len(body := stream.read(size)) < size:
+        raise ConnectionError("the front has gone")
+    return body
 
 
 def _discard(piece: Any) -> None:

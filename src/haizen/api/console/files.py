@@ -4,10 +4,8 @@ import functools
 import hashlib
 from pathlib import Path
 
-from starlette.types import Receive, Scope, Send
-
-from haizen.api.exchange import send_result
 from haizen.api.routing import Route
+from haizen.api.turn import Turn
 from haizen.core.messages import Result, header
 
 _FOLDER = Path(__file__).with_name("static")
@@ -43,9 +41,9 @@ def _path_of(file: Path) -> str:
     return "/" if file.name == "index.html" else f"/console/{file.relative_to(_FOLDER).as_posix()}"
 
 
-async def _send(file: Path, scope: Scope, receive: Receive, send: Send) -> None:
+async def _send(file: Path, turn: Turn) -> None:
     body = file.read_bytes()
     tag = b'"%s"' % hashlib.sha256(body).hexdigest()[:20].encode()
     headers = [*_HEADERS, (b"content-type", _TYPES[file.suffix]), (b"etag", tag)]
-    is_known = tag in header(scope["headers"], b"if-none-match")
-    await send_result(send, Result(304, headers, b"") if is_known else Result(200, headers, body))
+    is_known = tag in header(turn.headers, b"if-none-match")
+    turn.reply(Result(304, headers, b"") if is_known else Result(200, headers, body))

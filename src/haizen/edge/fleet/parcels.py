@@ -8,12 +8,14 @@ import tarfile
 from collections.abc import AsyncIterator, Iterable
 from pathlib import Path
 
-from starlette.responses import FileResponse, Response
-from starlette.types import Receive, Scope, Send
+from starlette.responses import FileResponse
+from starlette.types import Message
 
 from haizen.api.listener import Listener
 from haizen.api.routing import Route
+from haizen.api.turn import Turn
 from haizen.core.errors import SetupError
+from haizen.core.messages import Result, header
 from haizen.edge.fleet.release import CARRIED, File
 from haizen.edge.group import from_folder
 from haizen.edge.http import address_of
@@ -67,11 +69,28 @@ class Parcels:
         return {digest: path for digest, path in paths.items() if path.exists()}
 
     def route(self) -> Route:
-        async def send_one(scope: Scope, receive: Receive, send: Send) -> None:
-            path = self.held().get(scope["path_params"]["digest"])
-            await (FileResponse(path) if path else Response(status_code=404))(scope, receive, send)
+        async def send_one(turn: Turn) -> None:
+            if path := self.held().get(turn.parts["digest"]):
+                await _send_file(turn, path)
+            else:
+                turn.reply(Result(404, [], b""))
 
         return Route("GET", "/{digest}", send_one, "nothing")
+
+
+async def _send_file(turn: Turn, path: Path) -> None:
+    """Through Starlette, for the ranges that let a download resume."""
+
+    async def send(message: Message) -> None:
+        if message["type"] == "http.response.start":
+            size = header(message["headers"], b"content-length")
+            turn.start(message["status"], message["headers"], int(size) if size else None)
+        else:
+            await turn.write(message.get("body", b""))
+
+    scope = {"type": "http", "asgi": {"spec_version": "2.4"}, "method": turn.method, "headers": turn.headers}
+    await FileResponse(path)(scope, asyncio.get_running_loop().create_future, send)
+    turn.end()
 
 
 @contextlib.asynccontextmanager

@@ -5,10 +5,9 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from urllib.parse import parse_qsl
 
-from starlette.types import Receive, Scope, Send
-
-from haizen.api.exchange import BodyReader, refuse_unread, send_answer
+from haizen.api.exchange import BodyReader, send_answer
 from haizen.api.routing import Route
+from haizen.api.turn import Turn
 from haizen.core.errors import HaizenError
 from haizen.core.messages import Headers, Result, header
 from haizen.platforms.torchserve.errors import Refusal, error_reply
@@ -25,20 +24,20 @@ _NOT_CACHED = [
 
 @dataclass(slots=True)
 class Visit:
-    scope: Scope
+    turn: Turn
     request_id: bytes
     body: bytes = b""
     endpoint: Endpoint | None = None  # Set by a route that predicts, for the endpoint's metrics.
 
     @property
     def method(self) -> str:
-        return str(self.scope["method"])
+        return self.turn.method
 
     def part(self, name: str) -> str:
-        return str(self.scope.get("path_params", {}).get(name, ""))
+        return self.turn.parts.get(name, "")
 
     def query(self) -> list[tuple[str, str]]:
-        return parse_qsl(self.scope["query_string"].decode(errors="replace"), keep_blank_values=True)
+        return parse_qsl(self.turn.query.decode(errors="replace"), keep_blank_values=True)
 
 
 Answer = Callable[[Visit], Awaitable[Result]]
@@ -62,17 +61,17 @@ class Gate:
     tokens: Tokens | None = None
     cors: Headers = field(default_factory=list)
     # Takes the request, the reply's status and the seconds that it took.
-    on_reply: Callable[[Scope, int, float], None] = lambda scope, status, seconds: None
+    on_reply: Callable[[Turn, int, float], None] = lambda turn, status, seconds: None
 
     def route(self, path: str, key: Kind | None, answer: Answer) -> Route:
         """It takes any method, since TorchServe's own errors answer the wrong ones."""
 
-        async def handler(scope: Scope, receive: Receive, send: Send) -> None:
-            started, is_read = time.monotonic(), False
-            visit = Visit(scope, unique_request_id())
+        async def handler(turn: Turn) -> None:
+            started = time.monotonic()
+            visit = Visit(turn, unique_request_id())
             try:
-                is_preflight = self._admit(scope, key)
-                visit.body, is_read = await self.bodies.read(receive), True
+                is_preflight = self._admit(turn, key)
+                visit.body = await self.bodies.read(turn)
                 result = Result(200, [], b"") if is_preflight else await answer(visit)
             except HaizenError as error:
                 result = error_reply(error.with_traceback(None))
@@ -80,20 +79,18 @@ class Gate:
             if result.headers and (taken := {name for name, _ in result.headers}) != {b"content-type"}:
                 own = [pair for pair in own if pair[0] not in taken]
             result = result._replace(headers=result.headers + own)
-            status = await send_answer(scope, send, result) if is_read else result.status
-            self.on_reply(scope, status, time.monotonic() - started)
+            status = await send_answer(turn, result)
+            self.on_reply(turn, status, time.monotonic() - started)
             if visit.endpoint:
                 visit.endpoint.record(status, time.monotonic() - started)
-            if not is_read:
-                await refuse_unread(scope, receive, send, result)
 
         return Route("*", path, handler)
 
-    def _admit(self, scope: Scope, key: Kind | None) -> bool:
+    def _admit(self, turn: Turn, key: Kind | None) -> bool:
         """Returns whether it is a browser's preflight, which cannot carry a key."""
-        headers = scope["headers"]
+        headers = turn.headers
         self.bodies.check_size(int(header(headers, b"content-length") or 0))
-        if self.cors and scope["method"] == "OPTIONS" and header(headers, b"access-control-request-method"):
+        if self.cors and turn.method == "OPTIONS" and header(headers, b"access-control-request-method"):
             return True
         if self.tokens and key:
             self.tokens.check(key, header(headers, b"authorization"))

@@ -4,7 +4,6 @@ import functools
 from collections.abc import Callable
 from dataclasses import replace
 
-from haizen.api.connection import NAMES_KEY, SCOPE_KEY
 from haizen.api.exchange import BodyReader, result_of
 from haizen.api.routing import Route
 from haizen.core.messages import JSON_TYPE, Headers, Request, Result
@@ -91,7 +90,7 @@ class Inference:
             return await self._answer(visit, visit.part("name"), [], b"")
         deployment = self._find_workflow(visit.part("name"))
         job = deployment.submit(_request(visit, [], b""), deployment.limits.timeout)
-        result = await result_of(job, deployment, visit.scope[SCOPE_KEY])
+        result = await result_of(job, deployment, visit.turn)
         # TorchServe calls every workflow's reply JSON.
         return result if result.has_failed else result._replace(headers=[*result.headers, JSON_TYPE])
 
@@ -106,29 +105,29 @@ class Inference:
         name = visit.part("name") or dict(visit.query()).get("model_name") or self._sole_model()
         if not name:
             raise Refusal(400, "BadRequest", "Parameter model_name is required.")
-        return await self._answer(visit, name, [], visit.scope["query_string"])
+        return await self._answer(visit, name, [], visit.turn.query)
 
     async def _answer(self, visit: Visit, name: str, added: Headers, query: bytes) -> Result:
-        scope, version, server = visit.scope, visit.part("version"), self._predictions.server
+        turn, version, server = visit.turn, visit.part("version"), self._predictions.server
         description = find_deployment(server, name, version).description
         if visit.method == "OPTIONS":
             return reply(describe_inference(name))
         if description and description.signatures[0].takes != "request":
             if _EXPLAIN[True] in added:
                 raise no_such_route()  # Only a handler can explain.
-            query = scope["query_string"]
+            query = turn.query
         visit.endpoint = server.endpoints[name]
         return await self._predictions.answer(
             name,
             version,
             _request(visit, added, query),
-            lambda job, deployment: result_of(job, deployment, scope[SCOPE_KEY]),
-            scope["headers"],
+            lambda job, deployment: result_of(job, deployment, turn),
+            turn.headers,
         )
 
 
 def _request(visit: Visit, added: Headers, query: bytes) -> Request:
-    sent = zip(visit.scope[NAMES_KEY], visit.scope["headers"], strict=True)
+    sent = zip(visit.turn.names, visit.turn.headers, strict=True)
     headers = [
         (as_sent, value) for as_sent, (key, value) in sent if not added or key not in _THE_SERVERS_TO_SET
     ]

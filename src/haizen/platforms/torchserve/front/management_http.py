@@ -130,7 +130,7 @@ def _is_true(query: dict[str, str], key: str) -> bool:
 
 def _register_call(visit: Visit) -> RegisterCall:
     given: Any = dict(visit.query())
-    if visit.body and b"json" in header(visit.scope["headers"], b"content-type").lower():
+    if visit.body and b"json" in header(visit.turn.headers, b"content-type").lower():
         in_the_body = parse_json(visit.body)
         if not isinstance(in_the_body, dict):
             raise BadInput("the body must be a JSON object")

@@ -2,10 +2,9 @@
 
 import functools
 
-from starlette.types import Scope
-
 from haizen.api.exchange import BodyReader
 from haizen.api.front import serve_until_signalled
+from haizen.api.turn import Turn
 from haizen.core.settings import Learning, Limits
 from haizen.host.gpus import gpu_count
 from haizen.host.memory import settle_after_loading
@@ -74,8 +73,8 @@ async def run_service(configuration: Configuration, starter: Starter | None, lea
             tokens.remove()
 
 
-def _note_reply(logs: Logs, metrics: Metrics, scope: Scope, status: int, seconds: float) -> None:
-    target = scope["raw_path"] + (b"?" + scope["query_string"] if scope["query_string"] else b"")
-    line = f"{scope['method']} {target.decode('latin-1')} HTTP/{scope['http_version']}".replace('"', "%22")
-    logs.access(":".join(map(str, scope["client"] or ("unix",))), line, status, seconds)
+def _note_reply(logs: Logs, metrics: Metrics, turn: Turn, status: int, seconds: float) -> None:
+    target = turn.raw_path + (b"?" + turn.query if turn.query else b"")
+    line = f"{turn.method} {target.decode('latin-1')} HTTP/{turn.version}".replace('"', "%22")
+    logs.access(":".join(map(str, turn.line.client or ("unix",))), line, status, seconds)
     metrics.on_reply(status)

@@ -1,0 +1,36 @@
+"""Tell a deployment when its jobs' time is up."""
+
+import asyncio
+import time
+from collections.abc import Callable
+
+from haizen.serving.queue import Job
+
+_TICK_SECONDS = 0.001  # The loop's timers are no finer.
+
+
+class Deadlines:
+    """Jobs with the usual time-out come due in the order of arrival, so one timer serves them all."""
+
+    def __init__(self, usual: float, expire: Callable[[Job], None]) -> None:
+        self._usual, self._expire, self._loop = usual, expire, asyncio.get_running_loop()
+        self._in_order: dict[Job, None] = {}
+        self._timer: asyncio.TimerHandle | None = None
+
+    def watch(self, job: Job) -> None:
+        if job.timeout != self._usual:
+            timer = self._loop.call_later(job.timeout, self._expire, job)
+            job.lift_deadline = lambda _: timer.cancel()
+            return
+        self._in_order[job], job.lift_deadline = None, self._in_order.pop
+        self._timer = self._timer or self._loop.call_later(job.timeout, self._on_timer)
+
+    def _on_timer(self) -> None:
+        self._timer, now = None, time.monotonic()
+        for job in list(self._in_order):
+            if (left := job.queued_at + job.timeout - now) > 0:
+                self._timer = self._timer or self._loop.call_later(max(left, _TICK_SECONDS), self._on_timer)
+                return
+            job.lift_deadline = None
+            self._in_order.pop(job, None)  # Even if it is over, as when its caller was cancelled.
+            self._expire(job)
