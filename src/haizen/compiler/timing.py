@@ -20,8 +20,9 @@ SEARCHED_BATCH_SIZES = (2, 8, 32, 64)
 WORTHWHILE_GAIN = 1.1
 # A batch also costs memory, and makes each of its requests wait for all the others.
 _WORTHWHILE_BATCH_GAIN = 1.3
-# A pair costs little of either, so any gain counts, with the trip through the front that it saves.
-_TRIP_SECONDS = 0.0007
+# A pair costs less of both, and its requests share one trip through the front and the worker. An engine's run
+# empties the caches, which makes that trip ten times as long as an echo's.
+_WORTHWHILE_PAIR_GAIN, _TRIP_SECONDS, _MOST_SAVED_BY_A_TRIP = 1.05, 0.0025, 0.15
 _ROUNDS = 1 if is_timing_quick() else 5
 # A batch that would take longer than this costs its first request too much to be worth timing.
 _MAX_BATCH_SECONDS = 0.5
@@ -97,7 +98,8 @@ def measure(build: LoadedBuild, inputs: Sequence[Tensors], cores: int, batch_siz
         )
         rate = max(rate, *(current for current, _ in turns))
         gain = statistics.median(larger / current for current, larger in turns)
-        if gain < (1 - min(_TRIP_SECONDS / 2 / narrow, 0.1) if size == 2 else _WORTHWHILE_BATCH_GAIN):
+        saved = min(_TRIP_SECONDS / 2 / narrow, _MOST_SAVED_BY_A_TRIP)
+        if gain < (_WORTHWHILE_PAIR_GAIN - saved if size == 2 else _WORTHWHILE_BATCH_GAIN):
             break
         max_batch, rate = size, max(larger for _, larger in turns)
     return Speed(latency, rate or _race([under_load(lanes, 1)])[0], lanes, wide, max_batch)
