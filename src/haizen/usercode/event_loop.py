@@ -1,6 +1,7 @@
 """The one event loop on which all of a model's coroutines run."""
 
 import asyncio
+import inspect
 import threading
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -13,30 +14,43 @@ _POLL_SECONDS = 0.05
 
 
 class EventLoop:
+    """Its thread starts with the first coroutine, so a model that has none pays nothing."""
+
     def __init__(self) -> None:
-        self._loop = asyncio.new_event_loop()
-        self._loop.set_default_executor(ThreadPoolExecutor(2 * MAX_CONCURRENCY))  # Streams block in it.
-        threading.Thread(target=self._loop.run_forever, daemon=True).start()
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._starting = threading.Lock()
+
+    def settle(self, value: Any, is_wanted: Callable[[], bool] = lambda: True) -> Any:
+        """What a function returned, awaited if it has to be."""
+        return self.run(value, is_wanted) if inspect.isawaitable(value) else value
 
     def run(self, work: Awaitable[Any], is_wanted: Callable[[], bool] = lambda: True) -> Any:
         """Blocks the calling lane. Work that is no longer wanted is cancelled, and its clean-up awaited."""
-        ended = threading.Event()
+        loop, ended = self._started(), threading.Event()
         tasks: list[asyncio.Task[tuple[Any, BaseException | None]]] = []
 
         def start() -> None:
-            tasks.append(self._loop.create_task(_outcome(work)))
+            tasks.append(loop.create_task(_outcome(work)))
             tasks[0].add_done_callback(lambda task: ended.set())
 
-        self._loop.call_soon_threadsafe(start)
+        loop.call_soon_threadsafe(start)
         while not ended.wait(_POLL_SECONDS):
             if not is_wanted():
-                self._loop.call_soon_threadsafe(lambda: tasks[0].cancel())
+                loop.call_soon_threadsafe(lambda: tasks[0].cancel())
                 ended.wait()  # If something blocks the loop, this is seen as a hang.
                 raise Cancelled("the client left")
         value, error = tasks[0].result()
         if error:
             raise error
         return value
+
+    def _started(self) -> asyncio.AbstractEventLoop:
+        with self._starting:
+            if not self._loop:
+                self._loop = loop = asyncio.new_event_loop()
+                loop.set_default_executor(ThreadPoolExecutor(2 * MAX_CONCURRENCY))  # Streams block in it.
+                threading.Thread(target=loop.run_forever, daemon=True).start()
+            return self._loop
 
 
 async def _outcome(work: Awaitable[Any]) -> tuple[Any, BaseException | None]:

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import inspect
 import sys
-import threading
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from pathlib import Path
 from types import ModuleType
@@ -27,8 +26,7 @@ _ASYNC_CONCURRENCY = 32
 class FunctionPredictor:
     def __init__(self, file: str, attribute: str, name: str) -> None:
         path = Path(file)
-        self._loop: EventLoop | None = None
-        self._starting_the_loop = threading.Lock()
+        self._loop = EventLoop()
         with blaming(path.name):
             self._entry = entry = find_entry(self._import(path), attribute)
             reference, components = f"#/components/schemas/{name}.{{name}}", Schema()
@@ -65,7 +63,7 @@ class FunctionPredictor:
         instance = entry.target() if inspect.isclass(entry.target) else entry.target
         for loader in LOADERS:
             if loader != entry.method and callable(getattr(type(instance), loader, None)):
-                made = self._settle(getattr(instance, loader)())
+                made = self._loop.settle(getattr(instance, loader)())
                 instance = made if isinstance(made, type(instance)) else instance  # It may be a factory.
         return getattr(instance, entry.method)  # type: ignore[no-any-return]
 
@@ -126,7 +124,7 @@ class FunctionPredictor:
             if each.kind is each.POSITIONAL_ONLY
         ]
         with _as_the_models_failure():
-            answer = self._settle(self.function(*positional, **arguments), call.is_wanted)
+            answer = self._loop.settle(self.function(*positional, **arguments), call.is_wanted)
             if not isinstance(answer, Iterator | AsyncIterator):
                 return answer
             chunks: list[Any] = []
@@ -134,7 +132,7 @@ class FunctionPredictor:
             if isinstance(answer, Iterator):
                 _drain(answer, take, call.is_wanted)
             else:
-                self._settle(_drain_async(answer, take), call.is_wanted)
+                self._loop.settle(_drain_async(answer, take), call.is_wanted)
             return END_OF_STREAM if call.may_stream else chunks
 
     def _answer_batch(self, calls: list[Call], inputs: list[Any], is_last_try: bool) -> Any:
@@ -144,7 +142,7 @@ class FunctionPredictor:
         if not is_wanted():
             raise Cancelled("the client left")
         with _as_the_models_failure(is_last_try):
-            answers = self._settle(self.function(inputs), is_wanted)
+            answers = self._loop.settle(self.function(inputs), is_wanted)
         is_a_list = isinstance(answers, list | tuple) or getattr(answers, "ndim", 0) > 0
         if not is_a_list or len(answers) != len(inputs):
             given = f"{len(answers)} answers" if is_a_list else f"a {type(answers).__name__}"
@@ -152,13 +150,6 @@ class FunctionPredictor:
                 f"{self._entry.label} must return an answer for each of {len(inputs)} inputs; got {given}"
             )
         return answers
-
-    def _settle(self, value: Any, is_wanted: Callable[[], bool] = lambda: True) -> Any:
-        if not inspect.isawaitable(value):
-            return value
-        with self._starting_the_loop:
-            self._loop = self._loop or EventLoop()
-        return self._loop.run(value, is_wanted)
 
 
 def _drain(chunks: Iterator[Any], take: Callable[[Any], None], is_wanted: Callable[[], bool]) -> None:

@@ -1,6 +1,5 @@
 """The predictor that serves a TorchServe handler."""
 
-import inspect
 import logging
 import os
 import sys
@@ -30,7 +29,7 @@ from haizen.usercode.importing import blaming
 class HandlerPredictor:
     def __init__(self, settings: dict[str, Any]) -> None:
         self._spec = spec = msgspec.convert(settings, HandlerSpec)
-        self._loop: EventLoop | None = None
+        self._loop = EventLoop()
         folder, model = Path(spec.folder), spec.manifest["model"]
         if home := os.environ.get("HAIZEN_HOME"):  # It may be relative to the folder that we leave.
             os.environ["HAIZEN_HOME"] = str(Path(home).expanduser().absolute())
@@ -51,7 +50,7 @@ class HandlerPredictor:
             read_yaml(folder / config, f"{spec.origin}: {config}") if config else {},
         )
         with blaming(spec.origin):
-            self._handle = load_handler(spec.handler, folder, self._context, self._settle)
+            self._handle = load_handler(spec.handler, folder, self._context, self._loop.settle)
         self._context.metrics.flush()
         # Not more for a lone request: if another then arrives, the threads spin on each other for seconds.
         if torch := sys.modules.get("torch"):
@@ -106,13 +105,7 @@ class HandlerPredictor:
         return self._answer(retried[len(retried) // 2 :])
 
     def _call_the_handler(self, rows: list[Any]) -> Any:
-        return self._settle(self._handle(rows, self._context))
-
-    def _settle(self, value: Any) -> Any:
-        if not inspect.isawaitable(value):
-            return value
-        self._loop = self._loop or EventLoop()
-        return self._loop.run(value)
+        return self._loop.settle(self._handle(rows, self._context))
 
 
 def _outcome_of(items: list[Item]) -> list[Any] | Exception:
