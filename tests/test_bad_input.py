@@ -65,7 +65,7 @@ BAD_BODIES = {
     "a url": (b'{"instances": ["http://127.0.0.1:9/cat.jpg"]}', 400, "never fetches"),
     "a stray key": (json.dumps({"instances": [b64(JPEG)], "topk": 1}).encode(), 400, "'topk'"),
     "one bad instance": (json.dumps({"instances": [b64(JPEG), b64(b"x")]}).encode(), 415, "instance 1:"),
-    "too many instances": (json.dumps({"instances": ["AA"] * 1025}).encode(), 413, "limit is 1024"),
+    "too many instances": (json.dumps({"instances": ["AA"] * 1025}).encode(), 413, "limit is 1,024"),
 }
 
 

@@ -131,7 +131,12 @@ REQUESTS = [
     Over("CSV columns", "/predict/rows", b"a," * 10_001 + b"a", 400, "10,002 cells", CSV),
     reused("Instances, or multipart", "too many instances"),
     Over(
-        "Instances, or multipart", "/predict/photo", form(*[("x", b"1")] * 1025), 413, "1024 parts", MULTIPART
+        "Instances, or multipart",
+        "/predict/photo",
+        form(*[("x", b"1")] * 1025),
+        413,
+        "1,024 parts",
+        MULTIPART,
     ),
     Over("Fields of a form", "/predict/sum", lambda: b"x=1&" * 10**7, 413, "limit is 100,000", FORM),
     Over(
@@ -139,7 +144,7 @@ REQUESTS = [
         "/v1/models/sum:predict",
         many(b"1", 6 * 10**6, b'{"inputs": {"x": [', b"]}}"),
         413,
-        "limit is 1024",
+        "limit is 1,024",
     ),
     Over("Instances or examples", "/predict/graph", instances(b"1", 6 * 10**6), 413, "limit is 1,000,000"),
     Over(
@@ -217,7 +222,7 @@ CALLS = [
         PREDICT,
         filled("sum", "DT_UINT8", 50 * MB),
         "RESOURCE_EXHAUSTED",
-        "is 1024",
+        "is 1,024",
     ),
     Over("gRPC metadata", PREDICT, b"", "RESOURCE_EXHAUSTED", "metadata", headers=[("long", "a" * 17_000)]),
     Over("Nesting in a protobuf", VERTEX, nested_lists(51), "INVALID_ARGUMENT", "not a valid message"),

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 from haizen.codecs.arrays import NPY_MAGIC, ZIP_MAGIC, read_numpy, to_tensors
+from haizen.codecs.bounds import check_count
 from haizen.codecs.for_rows import read_body
 from haizen.codecs.row_values import to_instance
 from haizen.codecs.text import ascii_start, decode_base64, decode_text, parse_json, preview
@@ -147,8 +148,7 @@ def convert(item: Any, form: Form, signature: Signature) -> Any:
 
 
 def check_instance_count(count: int, signature: Signature) -> None:
-    if count > (limit := MAX_ROWS if signature.takes == "rows" else MAX_INSTANCES):
-        raise TooLarge(f"the request has {count} instances; the limit is {limit}")
+    check_count(count, MAX_ROWS if signature.takes == "rows" else MAX_INSTANCES)
 
 
 def convert_each(items: list[Any], form: Form, signature: Signature) -> list[Any]:

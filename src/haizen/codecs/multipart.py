@@ -29,7 +29,7 @@ class _Collector:
 
     def begin_part(self) -> None:
         if len(self.parts) == MAX_INSTANCES:
-            raise TooLarge(f"the multipart body has more than {MAX_INSTANCES} parts")
+            raise TooLarge(f"the multipart body has more than {MAX_INSTANCES:,} parts")
         self.parts.append(Part())
 
     def add_header(self, data: bytes, start: int, end: int) -> None:

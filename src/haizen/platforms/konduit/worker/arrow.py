@@ -3,7 +3,8 @@
 from types import ModuleType
 from typing import Any
 
-from haizen.core.errors import BadInput, MissingExtra, ModelError, TooLarge, one_line
+from haizen.codecs.bounds import check_count
+from haizen.core.errors import BadInput, MissingExtra, ModelError, one_line
 from haizen.core.settings import MAX_INSTANCES
 
 _FILE_MAGIC = b"ARROW1"
@@ -28,8 +29,7 @@ def read_rows(data: bytes) -> list[dict[str, Any]]:
         table.validate(full=True)
     except (arrow.ArrowException, OSError, ValueError, MemoryError) as error:
         raise BadInput(f"the Arrow table cannot be read: {one_line(error)}") from None
-    if table.num_rows > MAX_INSTANCES:
-        raise TooLarge(f"the table has {table.num_rows:,} rows; the limit is {MAX_INSTANCES}")
+    check_count(table.num_rows, MAX_INSTANCES, "rows")
     if len(set(table.column_names)) != table.num_columns:
         raise BadInput("two of the table's columns have one name")
     index = [name for name in table.column_names if name.startswith("__index_level_")]  # From pandas.

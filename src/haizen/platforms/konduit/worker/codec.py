@@ -9,11 +9,12 @@ import numpy as np
 from haizen.codecs.arrays import read_numpy
 from haizen.codecs.base import Encode, codec_named
 from haizen.codecs.bodies import check_instances, is_multipart
+from haizen.codecs.bounds import check_count
 from haizen.codecs.conversions import convert
 from haizen.codecs.multipart import parse_multipart
 from haizen.codecs.nd4j import read_nd4j
 from haizen.codecs.text import parse_json, preview
-from haizen.core.errors import BadInput, HaizenError, TooLarge
+from haizen.core.errors import BadInput, HaizenError
 from haizen.core.messages import Request, Result, header
 from haizen.core.predictor import Call, Description, Signature
 from haizen.core.settings import MAX_INSTANCES
@@ -32,8 +33,7 @@ class KonduitCodec:
         if signature.takes == "request":
             return codec_named("native").decode(request._replace(query=b""), description)
         rows = _json_rows(request.body) if form == "json" else _rows_in_files(request, form, signature)
-        if len(rows) > MAX_INSTANCES:
-            raise TooLarge(f"the request has {len(rows):,} rows; the limit is {MAX_INSTANCES}")
+        check_count(len(rows), MAX_INSTANCES, "rows")
         config = description.schemas.get(wire.CONFIG_KEY, {})
         if asked in wire.OUTPUT_FORMATS:
             kind = config.get("servingConfig", {}).get("predictionType", "raw").lower()
