@@ -10,10 +10,11 @@ from typing import Any, Literal
 from haizen.codecs.arrays import NPY_MAGIC, ZIP_MAGIC, read_numpy, to_tensors
 from haizen.codecs.bounds import check_count
 from haizen.codecs.for_rows import read_body
+from haizen.codecs.instances import each_instance
 from haizen.codecs.row_values import to_instance
 from haizen.codecs.text import ascii_start, decode_base64, decode_text, parse_json, preview
 from haizen.core.columns import Row
-from haizen.core.errors import BadInput, HaizenError, TooLarge, UnsupportedMedia
+from haizen.core.errors import BadInput, TooLarge, UnsupportedMedia
 from haizen.core.messages import JSON_TYPE, Request
 from haizen.core.predictor import Signature, Takes
 from haizen.core.settings import MAX_INSTANCES, MAX_ROWS, MAX_TEXT_CHARACTERS
@@ -153,10 +154,4 @@ def check_instance_count(count: int, signature: Signature) -> None:
 
 def convert_each(items: list[Any], form: Form, signature: Signature) -> list[Any]:
     check_instance_count(len(items), signature)
-    instances = []
-    for position, item in enumerate(items):
-        try:
-            instances.append(convert(item, form, signature))
-        except HaizenError as error:
-            raise error.at_instance(position, len(items)) from None
-    return instances
+    return each_instance(items, lambda item: convert(item, form, signature))

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from haizen.codecs.bounds import check_as_lists, check_count, check_values
+from haizen.codecs.instances import each_instance
 from haizen.codecs.text import decode_text, preview
 from haizen.core.columns import Column, Row
-from haizen.core.errors import BadInput, HaizenError
+from haizen.core.errors import BadInput
 from haizen.core.settings import MAX_ROWS
 from haizen.core.strict import hint
 
@@ -63,13 +64,7 @@ def is_table(value: Any, columns: Columns) -> bool:
 
 def each_row(items: Sequence[Any], read: Callable[[Any], Row]) -> list[Row]:
     check_count(len(items), MAX_ROWS, "rows")
-    rows = []
-    for position, item in enumerate(items):
-        try:
-            rows.append(read(item))
-        except HaizenError as error:
-            raise error.at_instance(position, len(items)) from None
-    return rows
+    return each_instance(items, read)
 
 
 def to_row(value: Any, columns: Columns) -> Row:

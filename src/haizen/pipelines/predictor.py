@@ -6,6 +6,7 @@ from typing import Any
 
 import msgspec
 
+from haizen.codecs.instances import each_instance
 from haizen.codecs.values import Picture
 from haizen.core.errors import HaizenError, SetupError
 from haizen.core.predictor import Call, Description, Signature
@@ -70,12 +71,8 @@ class PipelinePredictor:
 
     def predict(self, calls: Sequence[Call], alone: bool) -> list[list[Any] | Exception]:
         (call,) = calls
-        asker, seconds, answers = Asker(call.is_wanted, call.notices, alone), dict[str, float](), []
-        for position, values in enumerate(self._inputs_of(call)):
-            try:
-                answers.append(self._flow.run(values, asker, seconds))
-            except HaizenError as error:
-                raise error.at_instance(position, len(call.instances)) from None
+        asker, seconds = Asker(call.is_wanted, call.notices, alone), dict[str, float]()
+        answers = each_instance(self._inputs_of(call), lambda values: self._flow.run(values, asker, seconds))
         call.notices[TIMING] = self._flow.timings.as_a_header(seconds)
         return [answers]
 

@@ -11,7 +11,8 @@ from typing import Any, Literal
 from urllib.parse import unquote
 
 from haizen.codecs.conversions import convert
-from haizen.core.errors import BadInput, HaizenError
+from haizen.codecs.instances import each_instance
+from haizen.core.errors import BadInput
 from haizen.core.predictor import Call, Launch, Predictor, Signature
 from haizen.core.settings import CompileOptions, CompileOrder
 from haizen.host import child
@@ -61,12 +62,7 @@ class Model:
         chosen = signatures[signature or next(iter(signatures))]
         if chosen.takes == "rows" and hasattr(inputs, "iloc"):  # Iterating would give its columns' names.
             return list(self(inputs, top_k=top_k))
-        instances = []
-        for position, given in enumerate(inputs):
-            try:
-                instances.append(_instance(given, chosen))
-            except HaizenError as error:
-                raise error.at_instance(position, len(inputs)) from None
+        instances = each_instance(inputs, lambda given: _instance(given, chosen))
         asked = {"top_k": top_k, "threshold": threshold, "draw": draw or None}
         parameters = {name: value for name, value in asked.items() if value is not None}
         call = Call(chosen, instances, parameters)

@@ -11,6 +11,7 @@ from haizen.codecs.base import Encode, codec_named
 from haizen.codecs.bodies import check_instances, is_multipart
 from haizen.codecs.bounds import check_count
 from haizen.codecs.conversions import convert
+from haizen.codecs.instances import each_instance
 from haizen.codecs.multipart import parse_multipart
 from haizen.codecs.nd4j import read_nd4j
 from haizen.codecs.text import parse_json, preview
@@ -104,13 +105,7 @@ def _instances(rows: list[Row], signature: Signature, is_a_table: bool) -> list[
     # A table's columns have an order, which a JSON object's keys have not.
     if is_a_table and takes_a_matrix and len(names) == 1 and names[0] not in rows[0]:
         rows = [{names[0]: [list(row.values()) for row in rows]}]
-    instances = []
-    for position, row in enumerate(rows):
-        try:
-            instances.append(_instance(row, names, signature))
-        except HaizenError as error:
-            raise error.at_instance(position, len(rows)) from None
-    return instances
+    return each_instance(rows, lambda row: _instance(row, names, signature))
 
 
 def _refuse_arrays_for_objects(instances: list[Any], description: Description) -> None:
