@@ -6,10 +6,10 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from haizen import __version__
 from haizen.bundles import manifest as bundle
 from haizen.bundles.checks import Check, write_checks
-from haizen.bundles.manifest import Build, Candidate, Machine, Manifest, Model, Plan
+from haizen.bundles.manifest import Build, Candidate, Model
+from haizen.bundles.sealing import seal
 from haizen.compiler import graph as graphs
 from haizen.compiler.buckets import make_buckets
 from haizen.compiler.contest import choose, float32_builds, put_on_trial
@@ -22,6 +22,7 @@ from haizen.compiler.reference import Reference, with_exact_decoding
 from haizen.compiler.samples import MIN_CALIBRATION, Samples, load_samples, needed_to_judge
 from haizen.compiler.targeting import engines_for, notes_for
 from haizen.compiler.trial import STORED_SAMPLES, Trial
+from haizen.compiler.workspace import ALL_CHECKS_FILE, clear_after_the_trials, folder_of
 from haizen.compiler.yardstick import yardstick_for
 from haizen.core.errors import one_line
 from haizen.core.predictor import Signature
@@ -38,7 +39,6 @@ from haizen.tasks.config import (
     TensorsConfig,
 )
 
-_ALL_CHECKS_FILE = "all-checks.npz"
 _CHECKED_AGAINST_ORIGINAL = 16
 _SPARED_CONVOLUTIONS = 5  # A ResNet's stem and first block.
 _FORMATS = {ImageToImageConfig: bundle.IMAGE_TO_IMAGE_FORMAT, DetectConfig: bundle.DETECT_FORMAT}
@@ -62,7 +62,7 @@ class Compilation:
 
     def run(self) -> None:
         samples, checks = self._with_a_decoder_that_holds(*self._ask_the_reference())
-        all_checks = self._folder / _ALL_CHECKS_FILE
+        all_checks = self._folder / ALL_CHECKS_FILE
         write_checks(all_checks, checks)
         builds = float32_builds(self._model, self._engines)
         trial = Trial(
@@ -79,7 +79,7 @@ class Compilation:
         else:
             self._notes.append("No --samples, so int8 and bfloat16 were not tried.")
         decided = choose(candidates, trial)
-        all_checks.unlink()
+        clear_after_the_trials(self._folder, decided)
         self._store(decided, checks)
 
     def _save_model(self, name: str, shapes: Sequence[Shapes]) -> tuple[Model, Task]:
@@ -204,7 +204,7 @@ class Compilation:
     def _int8(self, trial: Trial, samples: Samples, spared: int = 0) -> Candidate:
         build = trial.build
         say(f"{self._model.name}: calibrating {build.name} on {len(samples.calibration)} samples")
-        folder, engine = self._folder_of(build), self._engines[build.engine]
+        folder, engine = folder_of(build, self._folder), self._engines[build.engine]
         if self._target and self._target.architecture == "x86_64":
             spared = max(spared, 1)  # It may have no VNNI; see `cpu.int8_sums_saturate`.
         shutil.rmtree(folder, ignore_errors=True)
@@ -218,13 +218,7 @@ class Compilation:
         quantized = replace(build, graph=path.relative_to(self._folder).as_posix())
         return put_on_trial(replace(trial, build=quantized))
 
-    def _folder_of(self, build: Build) -> Path:
-        return self._folder / "builds" / f"{build.engine}-{build.precision}"
-
     def _store(self, candidates: tuple[Candidate, ...], checks: list[Check]) -> None:
-        for candidate in candidates:
-            if candidate.outcome == "failed":
-                shutil.rmtree(self._folder_of(candidate.build), ignore_errors=True)
         stored = [check for check in checks if not check.is_sample]
         yardstick = yardstick_for(self._task)
         can_tell = any(check.expected is None or yardstick.can_differ(check.expected) for check in stored)
@@ -240,9 +234,7 @@ class Compilation:
             self._notes.append("The bundle holds none of your samples, so another kind of CPU runs float32.")
         write_checks(self._folder / bundle.CHECKS_FILE, stored)
         self._notes += notes_for(self._target) if self._target else []
-        plan = Plan(Machine.here(), candidates, tuple(dict.fromkeys(self._notes)))
-        files = bundle.checksums(self._folder)
         form = _FORMATS.get(type(self._model.task), bundle.ONNX_FORMAT)
         target = self._target.name if self._target else ""
-        manifest = Manifest(form, __version__, self._model, plan, self._task.agreement, files, target)
-        bundle.write_manifest(self._folder, manifest)
+        notes = dict.fromkeys(self._notes)
+        seal(self._folder, form, self._model, candidates, notes, self._task.agreement, target)

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
-from haizen import __version__
 from haizen.bundles import manifest as bundle
 from haizen.bundles.checks import write_checks
-from haizen.bundles.manifest import Build, Candidate, Layout, Machine, Manifest, Model, Plan
+from haizen.bundles.manifest import Build, Candidate, Layout, Model
+from haizen.bundles.sealing import seal
 from haizen.core.columns import Row
 from haizen.core.errors import HaizenError, SetupError, one_line
 from haizen.core.predictor import DEFAULT_SIGNATURE, Signature
@@ -101,11 +101,7 @@ def compile_rows(name: str, path: Path, kind: Format, sample_files: Sequence[Pat
         bundle.GRAPH_FILE if proof else stored,
         rows_are_independent=found.rows_are_independent,
     )
-    plan = Plan(Machine.here(), tuple(candidates), tuple(notes))
-    files = bundle.checksums(folder)
-    bundle.write_manifest(
-        folder, Manifest(bundle.ROWS_FORMAT, __version__, model, plan, "same numbers", files)
-    )
+    seal(folder, bundle.ROWS_FORMAT, model, candidates, notes, "same numbers")
 
 
 def _signature(found: Survey) -> Signature:

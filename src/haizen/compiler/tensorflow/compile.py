@@ -1,17 +1,16 @@
 """From a TensorFlow model to a bundle's folder. Only the default signature is compiled."""
 
 import functools
-import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 from msgspec.structs import replace
 
-from haizen import __version__
 from haizen.bundles import manifest as bundle
 from haizen.bundles.checks import Check, write_checks
-from haizen.bundles.manifest import Build, Candidate, Machine, Manifest, Model, Plan
+from haizen.bundles.manifest import Build, Candidate, Model
+from haizen.bundles.sealing import seal
 from haizen.compiler.buckets import make_buckets
 from haizen.compiler.compare import difference
 from haizen.compiler.contest import choose, put_on_trial
@@ -23,6 +22,7 @@ from haizen.compiler.tensorflow.cut import HEAVY, Cut, NothingToCut, cut
 from haizen.compiler.tensorflow.formats import TensorFlowSource
 from haizen.compiler.tensorflow.importing import store
 from haizen.compiler.trial import STORED_SAMPLES, Trial, run_trial
+from haizen.compiler.workspace import ALL_CHECKS_FILE, clear_after_the_trials, folder_of
 from haizen.core.errors import SetupError, one_line
 from haizen.core.settings import DEFAULT_MIN_AGREEMENT, CompileOptions
 from haizen.core.tensors import Shapes
@@ -33,7 +33,6 @@ from haizen.host.quiet import say, silenced
 from haizen.tasks.config import TensorsConfig
 from haizen.tasks.tensors import BareTensors
 
-_ALL_CHECKS_FILE = "all-checks.npz"
 _REST_FILE = "rest.pb"
 _ONNX_OPSET = 17
 _MIN_MS_TO_CUT = 0.15  # Below this, the trips between two engines cost more than either could save.
@@ -75,7 +74,7 @@ class TensorFlowCompilation:
         is_stateful = any(map(analysis.changes_state, self._operations))
         # Even a warm-up would change what a stateful model answers.
         checks = [] if is_stateful or not self._model.graph.inputs else self._ask_the_reference()
-        write_checks(all_checks := self._folder / _ALL_CHECKS_FILE, checks)
+        write_checks(all_checks := self._folder / ALL_CHECKS_FILE, checks)
         trial = Trial(str(self._folder), self._model, self._stored.reference, str(all_checks))
         reference = run_trial(trial)  # In this process, which has it loaded.
         if checks:
@@ -93,8 +92,8 @@ class TensorFlowCompilation:
                 Candidate(Build(name, "float32", ""), "skipped", reason) for name in installed_engines()
             ]
         decided = choose([reference, *candidates], trial)
-        all_checks.unlink()
-        self._finish(decided, checks)
+        clear_after_the_trials(self._folder, decided)
+        self._store(decided, checks)
 
     def _ask_the_reference(self) -> list[Check]:
         model, options = self._model, self._options
@@ -162,13 +161,8 @@ class TensorFlowCompilation:
         return parts
 
     def _write_the_middle(self, engine: str, reads_tensorflow: bool) -> Build:
-        parts = self._cut
-        path = (
-            self._folder
-            / "builds"
-            / f"{engine}-float32"
-            / ("middle.pb" if reads_tensorflow else "middle.onnx")
-        )
+        parts, build = self._cut, Build(engine, "float32", "")
+        path = folder_of(build, self._folder) / ("middle.pb" if reads_tensorflow else "middle.onnx")
         path.parent.mkdir(parents=True)
         if reads_tensorflow:
             path.write_bytes(parts.middle.SerializeToString())
@@ -184,14 +178,9 @@ class TensorFlowCompilation:
                 output_path=str(path),
             )
         wiring = Wiring(parts.inputs, parts.outputs, _REST_FILE, parts.assertions)
-        return Build(engine, "float32", path.relative_to(self._folder).as_posix(), wiring=wiring)
+        return replace(build, graph=path.relative_to(self._folder).as_posix(), wiring=wiring)
 
-    def _finish(self, candidates: tuple[Candidate, ...], checks: list[Check]) -> None:
-        for candidate in candidates:
-            if candidate.outcome == "failed":
-                shutil.rmtree(
-                    self._folder / "builds" / f"{candidate.build.engine}-float32", ignore_errors=True
-                )
+    def _store(self, candidates: tuple[Candidate, ...], checks: list[Check]) -> None:
         stored = [check for check in checks if not check.is_sample]
         if not stored and checks and self._options.keep_samples:
             stored = checks[:STORED_SAMPLES]
@@ -205,9 +194,6 @@ class TensorFlowCompilation:
         if self._options.samples:
             self._notes.append("int8 and bfloat16 are not tried for TensorFlow models.")
             self._notes.append(profile_samples(self._folder, self._model, checks))
-        plan = Plan(Machine.here(), candidates, tuple(self._notes))
-        files = bundle.checksums(self._folder)
-        manifest = Manifest(
-            bundle.TENSORFLOW_FORMAT, __version__, self._model, plan, self._task.agreement, files
+        seal(
+            self._folder, bundle.TENSORFLOW_FORMAT, self._model, candidates, self._notes, self._task.agreement
         )
-        bundle.write_manifest(self._folder, manifest)

@@ -1,0 +1,20 @@
+"""What a compilation keeps in the bundle's folder while its builds are on trial."""
+
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+
+from haizen.bundles.manifest import Build, Candidate
+
+ALL_CHECKS_FILE = "all-checks.npz"  # It holds the user's samples, so it must not stay.
+
+
+def folder_of(build: Build, folder: Path) -> Path:
+    return folder / "builds" / f"{build.engine}-{build.precision}"
+
+
+def clear_after_the_trials(folder: Path, candidates: Iterable[Candidate]) -> None:
+    (folder / ALL_CHECKS_FILE).unlink()
+    for candidate in candidates:
+        if candidate.outcome == "failed":
+            shutil.rmtree(folder_of(candidate.build, folder), ignore_errors=True)
