@@ -13,14 +13,13 @@ from onnx import helper
 from haizen.compiler.importers.base import Imported
 from haizen.compiler.tensorflow.formats import TensorFlowSource
 from haizen.compiler.tensorflow.importing import store
+from haizen.core.channels import TO_CHANNELS_LAST, fits_only_channels_last
 from haizen.core.errors import SetupError
 from haizen.core.predictor import Signature
 from haizen.core.tensors import Shapes, Tensors
 from haizen.engines.base import Loader
 from haizen.engines.litert import LiteRt
 from haizen.engines.tensorflow import TensorFlow
-
-_TO_CHANNELS_LAST = (0, 2, 3, 1)
 
 
 def import_tensorflow(source: TensorFlowSource, shapes: Sequence[Shapes]) -> Imported:
@@ -36,7 +35,7 @@ def import_tensorflow(source: TensorFlowSource, shapes: Sequence[Shapes]) -> Imp
     turned = _take_planes_where_asked(model.graph, signature, shapes)
 
     def original(feeds: Tensors) -> Sequence[Any]:
-        theirs = {k: v.transpose(_TO_CHANNELS_LAST) if k in turned else v for k, v in feeds.items()}
+        theirs = {k: v.transpose(TO_CHANNELS_LAST) if k in turned else v for k, v in feeds.items()}
         answers = session.run(theirs)
         return [answers[output.name] for output in model.graph.output]
 
@@ -96,13 +95,9 @@ def _take_planes_where_asked(
     for value in graph.input:
         spec = next(spec for spec in signature.inputs if spec.name == value.name)
         given = shapes[0].get(spec.name, ()) if shapes else ()
-        if (
-            len(given) == 4
-            and not spec.accepts(given)
-            and spec.accepts(tuple(given[n] for n in _TO_CHANNELS_LAST))
-        ):
+        if fits_only_channels_last(spec, given):
             _rename(graph, {spec.name: (inner := f"{spec.name}/channels_last")})
-            graph.node.insert(0, helper.make_node("Transpose", [spec.name], [inner], perm=_TO_CHANNELS_LAST))
+            graph.node.insert(0, helper.make_node("Transpose", [spec.name], [inner], perm=TO_CHANNELS_LAST))
             kind = value.type.tensor_type.elem_type
             value.CopyFrom(helper.make_tensor_value_info(spec.name, kind, ["batch", *given[1:]]))
             turned.append(spec.name)

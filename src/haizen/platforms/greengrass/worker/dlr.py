@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from haizen.bundles.manifest import read_manifest
+from haizen.core.channels import TO_CHANNELS_LAST, channels_last, fits_only_channels_last
 from haizen.core.errors import SetupError
 from haizen.core.predictor import Launch
 from haizen.core.tensors import Array, Tensors, TensorSpec
@@ -21,10 +22,6 @@ from haizen.usercode.loaded import Model
 
 VERSION = "1.10.0"
 _DEVICES = ("cpu", "gpu", "opencl")
-
-
-def _channels_last(shape: tuple[int, ...]) -> tuple[int, ...]:
-    return shape[0], *shape[2:], shape[1]
 
 
 class DLRModel:
@@ -75,12 +72,8 @@ class DLRModel:
             name for name, spec in self._inputs.items() if is_keras and len(spec.shape or ()) == 4
         }
         for name, shape in self._by_our_names(shapes).items() if shapes else ():
-            if (
-                len(shape) == 4
-                and not self._inputs[name].accepts(shape)
-                and self._inputs[name].accepts(_channels_last(shape))
-            ):
-                shape = _channels_last(shape)
+            if fits_only_channels_last(self._inputs[name], shape):
+                shape = channels_last(shape)
                 self._turned.add(name)
             else:
                 self._turned.discard(name)
@@ -125,7 +118,7 @@ class DLRModel:
         if spec.name in self._turned and not spec.accepts(array.shape):
             if shape and array.ndim < 4 and array.size == math.prod(shape) and array.shape != shape[1:]:
                 array = array.reshape(shape[0], shape[3], *shape[1:3])
-            array = array.transpose(0, 2, 3, 1) if array.ndim == 4 else array
+            array = array.transpose(TO_CHANNELS_LAST) if array.ndim == 4 else array
         # Three or more axes in another order would be scrambled, and not converted.
         is_plain = np.squeeze(array).ndim < 3 or np.squeeze(array).shape == tuple(
             n for n in shape or () if n != 1
