@@ -50,6 +50,16 @@ def as_bare_tensors(reason: UnknownTask) -> tuple[str, ...]:
     return (f"Served as bare tensors, because {reason}.",)
 
 
+def guess_note(shape: Sequence[int]) -> str:
+    return f"The input shape {list(shape)} is a guess; --input-shapes sets another."
+
+
+def varying_axes(buckets: Sequence[Shapes], name: str) -> list[int]:
+    """Those of an input on which the buckets differ."""
+    sizes = zip(*(shapes[name] for shapes in buckets), strict=True)
+    return [axis for axis, each in enumerate(sizes) if len(set(each)) > 1]
+
+
 def read_config(files: ModelFiles, name: str) -> Any:
     """A JSON file of the model's, or an empty object if there is none."""
     if name not in files.names:

@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from haizen.compiler.importers.base import Imported, read_config
+from haizen.compiler.importers.base import Imported, guess_note, read_config, varying_axes
 from haizen.compiler.importers.mxnet_operators import OPERATORS, TAKE_A_LABEL, Builder, Layer, Unsupported
 from haizen.compiler.importers.mxnet_params import read_params
 from haizen.core.errors import SetupError, one_line
@@ -15,7 +15,6 @@ from haizen.core.tensors import Shapes, Tensors
 from haizen.sources.files import ModelFiles
 
 _USUAL_SHAPE = (1, 3, 224, 224)
-_GUESS = f"The input shape {list(_USUAL_SHAPE)} is a guess; --input-shapes sets another."
 
 
 def import_mxnet(files: ModelFiles, symbol: str, params: str, shapes: Sequence[Shapes]) -> Imported:
@@ -25,7 +24,9 @@ def import_mxnet(files: ModelFiles, symbol: str, params: str, shapes: Sequence[S
         raise SetupError(f"{files.source}: {params} is corrupt: {one_line(error)}") from error
     network = read_config(files, symbol)
     try:
-        return Imported(_convert(network, weights, shapes), notes=() if shapes else (_GUESS,))
+        return Imported(
+            _convert(network, weights, shapes), notes=() if shapes else (guess_note(_USUAL_SHAPE),)
+        )
     except SetupError as error:
         raise SetupError(f"{files.source}: {error}") from error
     except onnx.shape_inference.InferenceError as error:
@@ -108,8 +109,8 @@ def _inputs(names: list[str], shapes: Sequence[Shapes]) -> list[onnx.ValueInfoPr
     if missing := [name for name in names if name not in given[0]]:
         raise SetupError(f"the .params file has no {missing[0]!r}; if that is an input, give its shape")
     inputs = []
-    for name in given[0]:
-        sizes = [set(axis) for axis in zip(*(each[name] for each in given), strict=True)]
-        axes = [min(size) if len(size) == 1 else None for size in sizes[1:]]
+    for name, shape in given[0].items():
+        free = varying_axes(given, name)
+        axes = [None if axis in free else size for axis, size in enumerate(shape)][1:]
         inputs.append(helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, ["batch", *axes]))
     return inputs

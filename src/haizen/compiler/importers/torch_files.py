@@ -9,7 +9,7 @@ from typing import Any
 import onnx
 import torch
 
-from haizen.compiler.importers.base import Imported
+from haizen.compiler.importers.base import Imported, guess_note, varying_axes
 from haizen.compiler.importers.torch_export import answers_of, export, export_error
 from haizen.core.errors import SetupError, one_line
 from haizen.core.tensors import Shapes, Tensors
@@ -25,9 +25,7 @@ def import_exported(path: Path, source: str, shapes: Sequence[Shapes]) -> Import
         with path.open("rb") as file:
             program = torch.export.load(file)
     except Exception as error:
-        raise SetupError(
-            f"{source} is corrupt, or from another version of PyTorch: {one_line(error)}"
-        ) from error
+        raise _unreadable(source, error) from error
     module = program.module()
 
     def call(*tensors: Any) -> Any:
@@ -41,12 +39,10 @@ def import_torchscript(path: Path, source: str, shapes: Sequence[Shapes]) -> Imp
     try:
         module = torch.jit.load(str(path), map_location="cpu").eval()
     except Exception as error:
-        raise SetupError(
-            f"{source} is corrupt, or from another version of PyTorch: {one_line(error)}"
-        ) from error
+        raise _unreadable(source, error) from error
     given = list(shapes) or [_guess_shapes(module, source)]
     examples = _runnable_examples(module, given[0], source, guessed=not shapes)
-    guess = f"The input shape {list(next(iter(given[0].values())))} is a guess; --input-shapes sets another."
+    guess = guess_note(next(iter(given[0].values())))
     return replace(import_script_module(module, source, given, examples), notes=() if shapes else (guess,))
 
 
@@ -58,10 +54,7 @@ def import_script_module(
     names = ["output"] if count == 1 else [f"output_{position}" for position in range(count)]
     # The batch axis stays free, and so does any axis on which the user's shapes differ.
     free = {
-        name: [
-            axis for axis in range(len(shape)) if axis == 0 or len({each[name][axis] for each in given}) > 1
-        ]
-        for name, shape in given[0].items()
+        name: sorted({0, *varying_axes(given, name)}) if shape else [] for name, shape in given[0].items()
     }
     with tempfile.TemporaryDirectory() as folder:
         exported = Path(folder) / "graph.onnx"
@@ -88,6 +81,10 @@ def import_script_module(
         return original({name: feeds.get(name, example.numpy()) for name, example in examples.items()})
 
     return Imported(graph, original=by_name)
+
+
+def _unreadable(source: str, error: Exception) -> SetupError:
+    return SetupError(f"{source} is corrupt, or from another version of PyTorch: {one_line(error)}")
 
 
 def _guess_shapes(module: Any, source: str) -> Shapes:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from haizen.compiler.importers.base import Imported
+from haizen.compiler.importers.base import Imported, varying_axes
 from haizen.compiler.importers.torch_export import answers_of, export
 from haizen.compiler.importers.torch_files import import_script_module
 from haizen.core.errors import SetupError, one_line
@@ -29,14 +29,7 @@ def import_module(module: Any, source: str, buckets: Sequence[Shapes], dtypes: M
         raise SetupError(f"{source} does not run on inputs of {dict(largest)}: {one_line(error)}") from error
     if isinstance(module, torch.jit.ScriptModule):
         return import_script_module(module, source, buckets, examples)
-    free = tuple(
-        {
-            axis: torch.export.Dim.DYNAMIC
-            for axis in range(len(shape))
-            if len({shapes[name][axis] for shapes in buckets}) > 1
-        }
-        for name, shape in largest.items()
-    )
+    free = tuple(dict.fromkeys(varying_axes(buckets, name), torch.export.Dim.DYNAMIC) for name in largest)
     graph = export(
         source,
         module,
