@@ -1,19 +1,17 @@
 """Prove that a graph answers as its estimator does, and find the rows for which it does not."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from haizen.bundles.checks import Check
 from haizen.core.columns import Column, Row
 from haizen.core.errors import BadInput
-from haizen.core.tensors import Array
-from haizen.tabular.estimator import Estimator, dense
+from haizen.tabular.estimator import Estimator, read_by_the_last_step
 from haizen.tabular.fitted_probes import rows_like_its_data
-from haizen.tabular.graph_scorer import GraphScorer, agreeing
+from haizen.tabular.graph_scorer import GraphScorer, agreeing, numbers_of
 from haizen.tabular.matrix import INPUT, OUTPUT, to_matrix
 from haizen.tabular.original import NotConvertible, Ranked
 from haizen.tabular.probes import random_rows, unseen_value, with_each_changed
@@ -72,16 +70,14 @@ class Checker:
             *usual[:: len(usual) // _STORED_ROWS + 1],
             *splits.rows[:: len(splits.rows) // _STORED_ROWS + 1],
         ]
-        stored = Check({INPUT: to_matrix(kept, columns)}, {OUTPUT: _numbers(self._estimator.score(kept))})
+        stored = Check({INPUT: to_matrix(kept, columns)}, {OUTPUT: numbers_of(self._estimator.score(kept))})
         return Proof(coverage, self._summary(splits, len(samples)), stored)
 
     def _split_probes(self, usual: Sequence[Row]) -> SplitProbes:
         ensemble, steps = self._converted.ensemble, self._converted.before_the_trees
         if not ensemble:
             return SplitProbes([], [], 0, 0)
-        transform: Callable[[Sequence[Row]], Array] = lambda rows: dense(  # noqa: E731
-            functools.reduce(lambda table, step: step.transform(table), steps, self._estimator.features(rows))
-        ).astype(np.float64)
+        transform = functools.partial(read_by_the_last_step, self._estimator)
         return split_probes(ensemble, self._columns, transform if steps else None, usual)
 
     def _is_allowed(self, row: Row) -> bool:
@@ -103,7 +99,7 @@ class Checker:
                 answers = self._estimator.score(some)
             except BadInput as error:
                 raise NotConvertible(f"of {noun} that its graph would answer, {error}") from None
-            found, expected = self._graph.run(to_matrix(some, self._columns)), _numbers(answers)
+            found, expected = self._graph.run(to_matrix(some, self._columns)), numbers_of(answers)
             agrees = agreeing(found, expected, self._tolerance)
             if isinstance(answers[0], Ranked) and agrees.any():
                 # The graph's class is the one with the best score, which the model's own need not be.
@@ -124,8 +120,3 @@ class Checker:
             f"The graph matches {self._estimator.library} within {self._tolerance:g} "
             f"on {self._count:,} rows: {'; '.join(kinds)}."
         )
-
-
-def _numbers(answers: list[Any]) -> Array:
-    listed = [each.scores for each in answers] if isinstance(answers[0], Ranked) else answers
-    return np.array(listed, np.float64).reshape(len(answers), -1)

@@ -169,6 +169,13 @@ def steps_of(model: Any) -> list[Any]:
     return [each for _, step in model.steps if step not in (None, "passthrough") for each in steps_of(step)]
 
 
+def read_by_the_last_step(estimator: Estimator, rows: Sequence[Row]) -> Array:
+    table = estimator.features(rows)
+    for step in steps_of(estimator.model)[:-1]:
+        table = step.transform(table)
+    return dense(table).astype(np.float64)
+
+
 def dense(values: Any) -> Array:
     return np.asarray(values.toarray() if hasattr(values, "toarray") else values)
 

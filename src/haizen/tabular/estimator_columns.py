@@ -17,7 +17,7 @@ from haizen.core.columns import Category, Column, ColumnKind
 from haizen.core.errors import SetupError
 
 _VECTORIZERS = (CountVectorizer, HashingVectorizer)
-_LIBRARIES = ("sklearn.", "xgboost.", "lightgbm.")
+LIBRARIES = ("sklearn.", "xgboost.", "lightgbm.")
 
 
 class ColumnSurvey:
@@ -204,7 +204,7 @@ def _reads_numbers(step: Any) -> bool:
             f"its {type(step).__name__} takes pandas categories inside another estimator, where their "
             "columns cannot be found; save it alone, or put an encoder before it"
         )
-    is_known = type(step).__module__.startswith(_LIBRARIES) and not hasattr(step, "categories_")
+    is_known = type(step).__module__.startswith(LIBRARIES) and not hasattr(step, "categories_")
     return is_known and not isinstance(step, ColumnTransformer | Pipeline)
 
 

@@ -16,11 +16,10 @@ from sklearn.preprocessing import FunctionTransformer
 
 from haizen.core.columns import Row
 from haizen.core.tensors import Array
-from haizen.tabular.estimator import Estimator, dense, steps_of
+from haizen.tabular.estimator import Estimator, read_by_the_last_step, steps_of
 from haizen.tabular.estimator_columns import is_passthrough, parts_of
 from haizen.tabular.fitted_probes import rows_like_its_data
-from haizen.tabular.graph_scorer import agreeing
-from haizen.tabular.original import Ranked
+from haizen.tabular.graph_scorer import agreeing, numbers_of
 from haizen.tabular.probes import random_rows, with_value
 from haizen.tabular.split_probes import split_probes, trace
 from haizen.tabular.survey import try_scoring
@@ -109,14 +108,6 @@ def _may_cast(step: Any) -> bool:
     return is_code or getattr(step, "dtype", None) in (np.float32, "float32")
 
 
-def _features(estimator: Estimator, rows: Sequence[Row]) -> Array:
-    """What its last step reads."""
-    table = estimator.features(rows)
-    for step in steps_of(estimator.model)[:-1]:
-        table = step.transform(table)
-    return dense(table).astype(np.float64)
-
-
 def _trees_after_steps(estimator: Estimator) -> Ensemble | None:
     *before, last = steps_of(estimator.model)
     return ensemble_of(last) if before else None
@@ -129,7 +120,9 @@ def _by_thresholds(estimator: Estimator, numeric: frozenset[int], row: Row) -> f
         return None
     read = np.concatenate([tree.feature[tree.splits()] for tree in ensemble.trees])
     below = np.concatenate([tree.threshold[tree.splits()] for tree in ensemble.trees]).astype(np.float32)
-    sources = trace(functools.partial(_features, estimator), row, sorted(numeric), set(read.tolist()))
+    sources = trace(
+        functools.partial(read_by_the_last_step, estimator), row, sorted(numeric), set(read.tolist())
+    )
     rows, features, cuts, owners = [], [], [], []
     for feature, source in sources.items():
         own = np.unique(np.nextafter(below[read == feature], np.inf))[:_MAX_THRESHOLDS]
@@ -142,7 +135,9 @@ def _by_thresholds(estimator: Estimator, numeric: frozenset[int], row: Row) -> f
     owner = np.array(owners)
 
     def hits(float32_columns: frozenset[int]) -> Array:
-        found = _features(_given(estimator, float32_columns), rows)[np.arange(len(rows)), features]
+        found = read_by_the_last_step(_given(estimator, float32_columns), rows)[
+            np.arange(len(rows)), features
+        ]
         exact = found.astype(np.float32) == np.array(cuts)
         # In a column of longer numbers, a few land there by chance.
         short = [n for n in numeric if (owner == n).sum() > 1 and exact[owner == n].mean() >= 0.5]
@@ -163,14 +158,11 @@ def _type_matters(estimator: Estimator, numeric: frozenset[int], usual: Sequence
     rows = list(usual)
     with _unless_it_is_opaque():
         if ensemble := _trees_after_steps(estimator):
-            transform = functools.partial(_features, estimator)
+            transform = functools.partial(read_by_the_last_step, estimator)
             rows += split_probes(ensemble, estimator.columns, transform, usual).rows[:3000]
     # The numbers are the same, so that only the arithmetic differs.
     rows = [tuple(float(np.float32(v)) if n in numeric else v for n, v in enumerate(row)) for row in rows]
     with _unless_it_is_opaque():
-        wide, narrow = (
-            np.array([a.scores if isinstance(a, Ranked) else a for a in each.score(rows)], np.float64)
-            for each in (estimator, _given(estimator, numeric))
-        )
-        return not agreeing(narrow.reshape(len(rows), -1), wide.reshape(len(rows), -1), 1e-4).all()
+        wide, narrow = (numbers_of(each.score(rows)) for each in (estimator, _given(estimator, numeric)))
+        return not agreeing(narrow, wide, 1e-4).all()
     return False

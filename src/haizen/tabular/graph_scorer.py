@@ -34,6 +34,12 @@ class GraphScorer:
         return self.answers(to_matrix(rows, self.columns))
 
 
+def numbers_of(answers: Sequence[Any]) -> Array:
+    """A model's own answers, as its graph would give them."""
+    listed = [each.scores if isinstance(each, Ranked) else each for each in answers]
+    return np.array(listed, np.float64).reshape(len(answers), -1)
+
+
 def agreeing(found: Array, expected: Array, tolerance: float) -> Array:
     """For each row, whether its numbers are within a share of their own size plus the usual size."""
     if found.shape != expected.shape:

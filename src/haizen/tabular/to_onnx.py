@@ -17,11 +17,11 @@ from haizen.core.tensors import Array
 from haizen.tabular import sklearn_trees
 from haizen.tabular.boosters import Booster
 from haizen.tabular.estimator import Estimator, dense, steps_of
-from haizen.tabular.estimator_columns import is_passthrough, parts_of
+from haizen.tabular.estimator_columns import LIBRARIES, is_passthrough, parts_of
 from haizen.tabular.graph import OPSET, Graph
 from haizen.tabular.matrix import INPUT
 from haizen.tabular.original import NotConvertible
-from haizen.tabular.probes import unseen_value
+from haizen.tabular.probes import unseen_value, with_value
 from haizen.tabular.tree_graph import add_ensemble
 from haizen.tabular.trees import Ensemble
 
@@ -67,7 +67,7 @@ def convert(estimator: Estimator) -> Converted:
 
 def _check_it_is_known(step: Any) -> None:
     is_code = type(step) is preprocessing.FunctionTransformer and not is_passthrough(step)
-    if is_code or not type(step).__module__.startswith(("sklearn.", "xgboost.", "lightgbm.")):
+    if is_code or not type(step).__module__.startswith(LIBRARIES):
         raise NotConvertible(f"its {type(step).__name__} is Python code")
 
 
@@ -197,7 +197,7 @@ def _add_encoding(graph: Graph, steps: Sequence[Any], matrix: str, columns: Sequ
         if len(column.categories) > _MAX_CATEGORIES:
             raise NotConvertible(f"{column.title(position)} has more than {_MAX_CATEGORIES:,} categories")
         values = (*column.categories, unseen_value(column), None)
-        rows = [(*first[:position], value, *first[position + 1 :]) for value in values]
+        rows = [with_value(first, position, value) for value in values]
         odd = [_encoded_or(usual, steps, row, columns) for row in rows[-2:]]
         table = np.vstack([_encoded(steps, rows[:-2], columns), *odd])
         is_its_own = (table != usual).any(axis=0)
