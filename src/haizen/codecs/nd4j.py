@@ -18,7 +18,7 @@ _TYPES = {
     "LONG": ("int64", 1 << 18), "UBYTE": ("uint8", 1 << 15 | 1 << 23), "HALF": ("float16", 1 << 12),
     "FLOAT": ("float32", 1 << 13), "DOUBLE": ("float64", 1 << 14), "BOOL": ("bool", 1 << 19),
 }  # fmt: skip
-_TYPE_NAMES = {dtype: name for name, (dtype, _) in _TYPES.items()}
+TYPE_NAMES = {dtype: name for name, (dtype, _) in _TYPES.items()}
 
 
 class Nd4jReader:
@@ -91,9 +91,9 @@ def read_nd4j(data: bytes) -> Array:
 
 def write_nd4j(array: Array) -> bytes:
     """Raises BadInput for a type that ND4J's format lacks."""
-    if array.dtype.name not in _TYPE_NAMES:
-        raise BadInput(f"an ND4J array cannot hold {array.dtype.name}; it holds {', '.join(_TYPE_NAMES)}")
-    name = _TYPE_NAMES[array.dtype.name]
+    if array.dtype.name not in TYPE_NAMES:
+        raise BadInput(f"an ND4J array cannot hold {array.dtype.name}; it holds {', '.join(TYPE_NAMES)}")
+    name = TYPE_NAMES[array.dtype.name]
     strides = [math.prod(array.shape[axis + 1 :]) for axis in range(array.ndim)]
     layout = np.array([array.ndim, *array.shape, *strides, _TYPES[name][1], 1, ord("c")], np.int64)
     return _written(layout, "LONG") + _written(array, name)

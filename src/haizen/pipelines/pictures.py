@@ -1,12 +1,11 @@
 """A picture between steps: an image file, a PIL image or uint8 pixels, converted only on demand."""
 
 import io
-import sys
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from haizen.codecs.values import Picture
+from haizen.codecs.values import Picture, is_instance_of
 from haizen.core.tensors import Array
 
 if TYPE_CHECKING:
@@ -14,7 +13,7 @@ if TYPE_CHECKING:
 
 
 def is_opened(value: Any) -> bool:
-    return "PIL.Image" in sys.modules and isinstance(value, sys.modules["PIL.Image"].Image)
+    return is_instance_of(value, "PIL.Image", "Image")
 
 
 def are_pixels(value: Any) -> bool:

@@ -3,7 +3,6 @@
 import io
 import json
 import os
-import sys
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -12,6 +11,7 @@ from urllib.parse import unquote
 
 from haizen.codecs.conversions import convert
 from haizen.codecs.instances import each_instance
+from haizen.codecs.values import is_instance_of
 from haizen.core.errors import BadInput
 from haizen.core.predictor import Call, Launch, Predictor, Signature
 from haizen.core.settings import CompileOptions, CompileOrder
@@ -140,8 +140,7 @@ def _instance(given: Any, signature: Signature) -> Any:
 
 
 def _array(value: Any) -> Any:
-    is_tensor = "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
-    return value.detach().cpu().numpy() if is_tensor else value
+    return value.detach().cpu().numpy() if is_instance_of(value, "torch", "Tensor") else value
 
 
 def _as_image_file(given: Any) -> bytes:

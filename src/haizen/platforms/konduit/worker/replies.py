@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from haizen.codecs.arrays import to_value, without_objects
-from haizen.codecs.nd4j import write_nd4j
+from haizen.codecs.nd4j import TYPE_NAMES, write_nd4j
 from haizen.codecs.values import as_array, to_json
 from haizen.core.errors import BadInput
 from haizen.core.messages import JSON_TYPE, Result
@@ -20,10 +20,6 @@ from haizen.platforms.konduit.wire import DEFAULT
 from haizen.platforms.konduit.worker import arrow
 
 _BINARY = b"content-type", b"application/octet-stream"
-_ND4J_TYPES = {
-    "float16": "HALF", "float32": "FLOAT", "float64": "DOUBLE", "int8": "BYTE", "int16": "SHORT",
-    "int32": "INT", "int64": "LONG", "uint8": "UBYTE", "object": "UTF8",
-}  # fmt: skip
 Row = dict[str, Any]
 
 
@@ -105,9 +101,8 @@ def _rows_of(tensors: Tensors) -> list[Row]:
 
 def _described(array: Array, prediction_type: str) -> Row:
     if prediction_type == "raw":
-        kind = _ND4J_TYPES.get(
-            array.dtype.name, "UTF8" if array.dtype.kind in "SU" else array.dtype.name.upper()
-        )
+        other = "UTF8" if array.dtype.kind in "OSU" else array.dtype.name.upper()
+        kind = TYPE_NAMES.get(array.dtype.name, other)
         return {"ndArray": {"dataType": kind, "shape": array.shape, "data": to_value(array.reshape(-1))}}
     if array.dtype.kind not in "iuf" or array.ndim > 2 or not array.size:
         raise BadInput(
