@@ -3,6 +3,9 @@
 import re
 from typing import Any
 
+from haizen.core.messages import Result
+from haizen.platforms.torchserve.errors import reply
+from haizen.platforms.torchserve.front.gate import Answer, Visit, no_such_method
 from haizen.platforms.torchserve.wire import VERSION
 
 # The method, the path, what it does, and its query parameters.
@@ -50,6 +53,26 @@ def describe_inference(model: str | None = None) -> dict[str, Any]:
 
 def describe_management() -> dict[str, Any]:
     return _document(_MANAGEMENT)
+
+
+def description_route(document: dict[str, Any]) -> Answer:
+    """The answer of /api-description."""
+
+    async def answer(visit: Visit) -> Result:
+        return reply(document)
+
+    return answer
+
+
+def root_route(document: dict[str, Any]) -> Answer:
+    """The answer of /."""
+
+    async def answer(visit: Visit) -> Result:
+        if visit.method != "OPTIONS":
+            raise no_such_method()
+        return reply(document)
+
+    return answer
 
 
 def _document(rows: tuple[_Row, ...]) -> dict[str, Any]:

@@ -9,12 +9,15 @@ from haizen.api.exchange import BodyReader, result_of
 from haizen.api.routing import Route
 from haizen.core.messages import JSON_TYPE, Headers, Request, Result
 from haizen.platforms.torchserve.errors import Refusal, error_reply, reply
-from haizen.platforms.torchserve.front.api_description import describe_inference
+from haizen.platforms.torchserve.front.api_description import (
+    describe_inference,
+    description_route,
+    root_route,
+)
 from haizen.platforms.torchserve.front.gate import (
     Answer,
     Gate,
     Visit,
-    no_such_method,
     no_such_route,
 )
 from haizen.platforms.torchserve.front.lookup import find_deployment
@@ -57,8 +60,11 @@ class Inference:
 
     def own_paths(self) -> dict[str, Answer]:
         """Those that no other platform claims. SageMaker's /ping asks no more than this one gives."""
-        paths: dict[str, Answer] = {"/ping": self._ping, "/api-description": self._describe}
-        paths["/wfpredict/{name}"] = self._workflow
+        paths: dict[str, Answer] = {
+            "/ping": self._ping,
+            "/api-description": description_route(describe_inference()),
+            "/wfpredict/{name}": self._workflow,
+        }
         for route, explains in (("predictions", False), ("explanations", True)):
             for tail in ("{name}", "{name}/{version}", "{name}/{version}/{rest:path}"):
                 paths[f"/{route}/{tail}"] = functools.partial(self._predict, explains)
@@ -66,7 +72,7 @@ class Inference:
 
     def shared_paths(self) -> dict[str, Answer]:
         return {
-            "/": self._root,
+            "/": root_route(describe_inference()),
             "/invocations": self._invoke,
             "/models/{name}/invoke": self._invoke,
             "/v1/models/{name}:predict": functools.partial(self._kserve, False),
@@ -77,14 +83,6 @@ class Inference:
 
     async def _ping(self, visit: Visit) -> Result:
         return health(self._is_healthy())
-
-    async def _describe(self, visit: Visit) -> Result:
-        return reply(describe_inference())
-
-    async def _root(self, visit: Visit) -> Result:
-        if visit.method != "OPTIONS":
-            raise no_such_method()
-        return reply(describe_inference())
 
     async def _workflow(self, visit: Visit) -> Result:
         if not self._find_workflow:

@@ -9,7 +9,11 @@ from haizen.codecs.text import parse_json
 from haizen.core.errors import BadInput
 from haizen.core.messages import Result, header
 from haizen.platforms.torchserve.errors import Refusal, reply
-from haizen.platforms.torchserve.front.api_description import describe_management
+from haizen.platforms.torchserve.front.api_description import (
+    describe_management,
+    description_route,
+    root_route,
+)
 from haizen.platforms.torchserve.front.gate import (
     Answer,
     Visit,
@@ -29,21 +33,13 @@ class ManagementRoutes:
     def paths(self) -> dict[str, Answer]:
         versions = ("/models/{name}", "/models/{name}/{version}", "/models/{name}/{version}/{action}")
         return {
-            "/": self._root,
-            "/api-description": self._describe,
+            "/": root_route(describe_management()),
+            "/api-description": description_route(describe_management()),
             "/models": self._models,
             **dict.fromkeys(versions, self._model),
             "/workflows": self._workflows,
             "/workflows/{name}": self._workflow,
         }
-
-    async def _describe(self, visit: Visit) -> Result:
-        return reply(describe_management())
-
-    async def _root(self, visit: Visit) -> Result:
-        if visit.method != "OPTIONS":
-            raise no_such_method()
-        return reply(describe_management())
 
     async def _models(self, visit: Visit) -> Result:
         if visit.method == "GET":
