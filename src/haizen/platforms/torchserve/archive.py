@@ -71,6 +71,10 @@ class Archive(Struct, frozen=True):
     def version(self) -> str:
         return self.field("modelVersion") or "1.0"
 
+    @property
+    def config_or_defaults(self) -> ModelConfig:
+        return self.config or ModelConfig()
+
     def warnings(self, also_unused: tuple[str, ...] = ()) -> list[str]:
         where = f"{self.origin}: {self.field('configFile')}"
         unused = [key for key in self.config_keys if key in _NOT_ACTED_ON or key in also_unused]

@@ -31,7 +31,7 @@ def prepare(order: CompileOrder) -> Launch:
     note_unused_flags(order)
     for warning in archive.warnings(_SET_BY_FLAGS):
         say(f"warning: {warning}")
-    config = archive.config or ModelConfig()
+    config = archive.config_or_defaults
     workers = 1 if config.sequence_batching or not config.workers else config.workers[0]
     spec = spec_for(archive, order.name, archive.field("handler"))
     spec = msgspec.structs.replace(spec, workers=workers, gpu=next(iter(gpus_for(config, gpu_count())), None))
@@ -47,7 +47,7 @@ def spec_for(archive: Archive, name: str, handler: str) -> HandlerSpec:
         Path(archive.folder, each).is_file() for each in (file, Path(file).name)
     ):
         raise SetupError(f"{archive.origin}: its handler, {file}, is not in the archive")
-    config = archive.config or ModelConfig()
+    config = archive.config_or_defaults
     return HandlerSpec(
         name,
         archive.origin,

@@ -19,7 +19,7 @@ from haizen.pipelines.graph import Graph, Input, Node, Step, in_order, naming
 from haizen.pipelines.planning import planned
 from haizen.pipelines.references import quoted
 from haizen.platforms.torchserve import store
-from haizen.platforms.torchserve.archive import Archive, ModelConfig, open_archive, read_yaml
+from haizen.platforms.torchserve.archive import Archive, open_archive, read_yaml
 from haizen.platforms.torchserve.errors import Refusal
 from haizen.platforms.torchserve.launch import gpus_for, launch_of, packages_of, spec_for
 from haizen.platforms.torchserve.wire import WORKFLOW_KEY, WORKFLOW_REQUEST, PlannedWorkflow, WorkflowOrder
@@ -132,7 +132,7 @@ def prepare_model(node: Node, scratch: Path) -> Launch:
     )
     installs, server = settings.pop("installs", True), settings.pop("server", {})
     gpu = next(
-        iter(gpus_for(archive.config or ModelConfig(), gpu_count() if settings.pop("has_gpus", True) else 0)),
+        iter(gpus_for(archive.config_or_defaults, gpu_count() if settings.pop("has_gpus", True) else 0)),
         None,
     )
     spec = spec_for(archive, node.name, archive.field("handler"))

@@ -45,7 +45,7 @@ def settle(
     order: Registration, archive: Archive, listed: ModelSettings, server: Settings, gpus: int
 ) -> ModelSettings:
     """`listed` is the model's entry in `models`."""
-    asked, config = order.asked, archive.config or ModelConfig()
+    asked, config = order.asked, archive.config_or_defaults
     recorded = asked if order.is_restored else ModelSettings()
     in_yaml = (config.response_timeout, config.startup_timeout) if archive.config else (0, 0)
     if recorded.min_workers is not None and recorded.min_workers >= 0:
@@ -108,7 +108,7 @@ class Model:
 
     @property
     def config(self) -> ModelConfig:
-        return self.archive.config or ModelConfig()
+        return self.archive.config_or_defaults
 
     @property
     def workers_wanted(self) -> int:

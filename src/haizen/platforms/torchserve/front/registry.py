@@ -14,7 +14,7 @@ from haizen.core.errors import SetupError
 from haizen.host import child
 from haizen.host.quiet import say
 from haizen.platforms.torchserve import store
-from haizen.platforms.torchserve.archive import Archive, ModelConfig
+from haizen.platforms.torchserve.archive import Archive
 from haizen.platforms.torchserve.errors import Refusal, workers_failed
 from haizen.platforms.torchserve.front.configuration import Configuration, split_list
 from haizen.platforms.torchserve.front.lookup import find_deployment
@@ -99,7 +99,7 @@ class Registry:
             raise Refusal(
                 409, "ConflictStatus", f"Model version {version} is already registered for model {name}"
             )
-        config = archive.config or ModelConfig()
+        config = archive.config_or_defaults
         gpus = gpus_for(config, self._gpus)
         listed = self._listed.get(name, {}).get(version, ModelSettings())
         settings = settle(order, archive, listed, self._settings, len(gpus))
