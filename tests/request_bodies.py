@@ -23,7 +23,7 @@ from haizen.core.tensors import TensorSpec
 from haizen.platforms.protos import inference, serving, vertex
 from haizen.platforms.torchserve.worker.rows import read_input
 from haizen.usercode.arguments import Arguments
-from haizen.usercode.hints import Reader
+from haizen.usercode.reader import Reader
 
 JSON, CSV, FORM = "application/json", "text/csv", "application/x-www-form-urlencoded"
 MULTIPART = "multipart/form-data; boundary=B"

@@ -20,7 +20,8 @@ from haizen.pipelines.runners import Asker, Fused, Runner, Separate
 from haizen.pipelines.scripts import HINTS
 from haizen.pipelines.values import guarded
 from haizen.usercode.arguments import Arguments
-from haizen.usercode.hints import Reader, Schema, image_file_in
+from haizen.usercode.hints import Schema
+from haizen.usercode.reader import Reader, image_file_in
 from haizen.worker.lane import TIMING
 
 # For each separate step: its description, and how many requests keep its workers busy.

@@ -16,8 +16,9 @@ from haizen.usercode.arguments import ArgumentReader, Arguments
 from haizen.usercode.detaching import detach
 from haizen.usercode.discover import LOADERS, Entry, find_entry
 from haizen.usercode.event_loop import EventLoop
-from haizen.usercode.hints import Reader, Schema, schema_of
+from haizen.usercode.hints import Schema, schema_of
 from haizen.usercode.importing import blaming, import_file
+from haizen.usercode.reader import Reader
 
 # Coroutines share one thread, so they may overlap without being thread-safe.
 _ASYNC_CONCURRENCY = 32
