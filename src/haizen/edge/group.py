@@ -9,6 +9,7 @@ from msgspec import Meta, Struct, field
 from msgspec.structs import replace
 
 from haizen.core.specs import PATH_KEYS, Spec, Text
+from haizen.edge.topics import filled
 from haizen.sources.kinds import is_a_path, split_python_source
 
 BROKER, SHADOW = "broker", "shadow"  # The ends of a subscription that every group has.
@@ -49,6 +50,11 @@ class Subscription(_Keys, frozen=True, kw_only=True):
     topic: str = ""
     to: str
     reply: str | None = None
+
+    def on(self, device: str) -> "Subscription":
+        """With the device's name in its topics."""
+        topic, reply = (text and filled(text, device=device) for text in (self.topic, self.reply))
+        return replace(self, topic=topic, reply=reply)
 
 
 class Workload(_Keys, frozen=True, kw_only=True):

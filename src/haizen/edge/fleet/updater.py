@@ -20,9 +20,9 @@ from haizen.edge.fleet.fetch import Errand
 from haizen.edge.fleet.holdings import Holdings
 from haizen.edge.fleet.release import Release, Report, Topics, Unverified, public_keys, unsealed
 from haizen.edge.group import Group, Workload
-from haizen.edge.group_file import check_workload
 from haizen.edge.link import Link
 from haizen.edge.topics import BrokerLimits
+from haizen.edge.workload_rules import check_workload
 from haizen.host import child
 from haizen.host.quiet import say
 
