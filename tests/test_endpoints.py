@@ -13,6 +13,7 @@ from aws_support import runtime
 from managed import ask, managed, model, under_load, weights
 from models import doubler, save_graph
 from support import ROOT, message_of, wait_until
+from torchserve_support import archive
 
 import haizen
 
@@ -96,6 +97,18 @@ def test_a_split_measures_as_its_weights_on_every_protocol(server, pair):
     assert server.metric("haizen_version_requests_total", endpoint=pair, version="2") >= 110
     named = server.answer(json=instances, path="/v1/models/pair/versions/2:predict")
     assert named == {"predictions": [-1]}
+
+
+def test_torchserves_routes_suit_the_version_whose_turn_it_is(server, tmp_path):
+    server.api.deploy("mixed", archive(tmp_path, "probe"))
+    server.api.deploy(
+        "mixed", model(tmp_path, "def predict(x: str, times: int = 1):\n    return x * times\n")
+    )
+    server.api.traffic("mixed", {1: 60, 2: 40})  # Only the first is a handler.
+    replies = [server.post("a", "/predictions/mixed?times=2") for _ in range(10)]
+    assert {each.text for each in replies if each.headers["x-haizen-version"] == "2"} == {"aa"}
+    assert {server.post("a", "/explanations/mixed").status_code for _ in range(10)} == {200, 404}
+    server.api.undeploy("mixed")
 
 
 def test_a_sticky_client_stays_and_only_moves_forward(server, pair):

@@ -1,4 +1,4 @@
-"""The OpenAPI documents that /api-description and OPTIONS give."""
+"""The OpenAPI documents, and the routes that give them."""
 
 import re
 from typing import Any

@@ -16,6 +16,7 @@ from haizen.core.messages import Request, Result, header
 from haizen.platforms.torchserve.errors import Refusal, as_refusal, pretty
 from haizen.platforms.torchserve.front.grpc_messages import MESSAGES
 from haizen.platforms.torchserve.front.inference import health
+from haizen.platforms.torchserve.front.lookup import find_deployment
 from haizen.platforms.torchserve.front.management import Management, RegisterCall
 from haizen.platforms.torchserve.front.predictions import Predictions, in_its_own_words
 from haizen.platforms.torchserve.front.settings import MAX_WORKERS
@@ -129,7 +130,8 @@ class GrpcInference:
         endpoint = self._predictions.server.endpoints.get(name)
         with recorded(endpoint) if endpoint else contextlib.nullcontext():
             try:
-                result = await self._predictions.answer(name, version, request, result_unless_cancelled)
+                deployment = find_deployment(self._predictions.server, name, version)
+                result = await self._predictions.answer(deployment, version, request, result_unless_cancelled)
             except Refusal as error:  # Clients know an unknown model and a full queue as INTERNAL.
                 raise Refusal(500, error.kind, error.message) from None
             if result.has_failed:

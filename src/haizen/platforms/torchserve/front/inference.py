@@ -108,21 +108,18 @@ class Inference:
 
     async def _answer(self, visit: Visit, name: str, added: Headers, query: bytes) -> Result:
         scope, version, server = visit.scope, visit.part("version"), self._predictions.server
-        description = find_deployment(server, name, version).description
         if visit.method == "OPTIONS":
+            find_deployment(server, name, version)
             return reply(describe_inference(name))
+        deployment = find_deployment(server, name, version, scope["headers"])
+        description = deployment.description
         if description and description.signatures[0].takes != "request":
             if _EXPLAIN[True] in added:
                 raise no_such_route()  # Only a handler can explain.
             query = scope["query_string"]
         visit.endpoint = server.endpoints[name]
-        return await self._predictions.answer(
-            name,
-            version,
-            _request(visit, added, query),
-            lambda job, deployment: result_of(job, deployment, scope[SCOPE_KEY]),
-            scope["headers"],
-        )
+        wait = functools.partial(result_of, connection=scope[SCOPE_KEY])
+        return await self._predictions.answer(deployment, version, _request(visit, added, query), wait)
 
 
 def _request(visit: Visit, added: Headers, query: bytes) -> Request:

@@ -4,9 +4,8 @@ import time
 from collections.abc import Awaitable, Callable
 
 from haizen.core.errors import HaizenError, NotReady, Overloaded, WorkerLost
-from haizen.core.messages import Headers, Request, Result
+from haizen.core.messages import Request, Result
 from haizen.platforms.torchserve.errors import Refusal
-from haizen.platforms.torchserve.front.lookup import find_deployment
 from haizen.platforms.torchserve.front.metrics import Metrics
 from haizen.serving.deployment import Deployment
 from haizen.serving.queue import Job
@@ -20,11 +19,9 @@ class Predictions:
     def __init__(self, server: Server, metrics: Metrics | None) -> None:
         self.server, self._metrics = server, metrics
 
-    async def answer(
-        self, name: str, version: str, request: Request, wait: Wait, headers: Headers | None = None
-    ) -> Result:
-        """`headers` have lower-case names, unlike the request's own, and decide a sticky split."""
-        deployment = find_deployment(self.server, name, version, headers)
+    async def answer(self, deployment: Deployment, version: str, request: Request, wait: Wait) -> Result:
+        """`version` is the one that the client named, if any."""
+        name = deployment.name
         if self._metrics:
             self._metrics.on_request(name, version)
         try:
