@@ -2,6 +2,7 @@
 
 import base64
 import io
+import json
 import re
 import textwrap
 from concurrent.futures import ThreadPoolExecutor
@@ -51,6 +52,25 @@ MODELS = """
     def order(order: Order) -> Order:
         return Order(count=order.count * 2)
 
+    @dataclasses.dataclass
+    class Sizes:
+        widths: "dict[str, int]"
+        heights: "dict[str, int]"
+        depths: "dict[str, int]"
+        weights: "dict[str, int]"
+
+    @dataclasses.dataclass
+    class Counts:
+        each: "list[pydantic.PositiveInt]"
+
+    @dataclasses.dataclass
+    class Parcel:
+        sizes: Sizes | None
+        counts: Counts
+
+    def weigh(parcel: Parcel, least: float = float("-inf")) -> float:
+        return max(sum(parcel.counts.each), least)
+
     class Loaded:
         def load(self):
             self.thread, self.loads = threading.get_ident(), getattr(self, "loads", 0) + 1
@@ -92,7 +112,9 @@ MODELS = """
     def odd(text: str):
         return {"nan": {"score": float("nan")}, "object": object()}[text]
 """
-NAMES = "shout backwards size thumbnail halves price order Loaded batched threaded awaited unsafe noisy odd"
+NAMES = (
+    "shout backwards size thumbnail halves price order weigh Loaded batched threaded awaited unsafe noisy odd"
+)
 
 
 def written(folder, source, name="model.py"):
@@ -154,6 +176,7 @@ def test_each_kind_of_hint(server):
         ("price", b'{"rooms": "two"}', 400, "Expected `int`, got `str` - at `house.rooms`"),
         ("price", b'{"rooms": 1, "gardn": true}', 400, "there is no field 'gardn'"),
         ("order", b'{"count": 0}', 400, "count: Input should be greater than 0"),
+        ("weigh", b'{"sizes": null, "counts": {"each": [0]}}', 400, "should be greater than 0"),
         ("odd", b"object", 500, "cannot be sent as JSON"),
     ],
 )
@@ -164,6 +187,7 @@ def test_what_does_not_fit_is_refused_with_the_cause(server, path, body, status,
 def test_the_schema_comes_from_the_hints(server):
     document = server.get("/openapi.json").json()
     validate(document)
+    assert "Infinity" not in json.dumps(document)  # JSON has no such number.
     shout = document["paths"]["/predict/shout"]["post"]
     assert shout["description"] == "Says it again."
     assert {each["name"]: each["schema"] for each in shout["parameters"]}["times"] == {

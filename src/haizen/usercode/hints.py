@@ -13,7 +13,6 @@ import numpy as np
 
 Schema = dict[str, Any]
 
-
 _BASE64: Schema = {"type": "string", "contentEncoding": "base64"}
 
 
@@ -72,9 +71,9 @@ def is_a(hint: Any, module: str, name: str) -> bool:
     )
 
 
-def _parts(hint: Any, seen: set[int]) -> Iterator[Any]:
+def _parts(hint: Any, seen: dict[int, Any]) -> Iterator[Any]:
     if id(hint) not in seen:
-        seen.add(id(hint))
+        seen[id(hint)] = hint  # One made from a string would be freed, and its id go to another.
         yield hint
         is_record = inspect.isclass(hint) and dataclasses.is_dataclass(hint)
         inner = (
@@ -90,7 +89,7 @@ def uses_pydantic(hint: Any) -> bool:
         or (part if inspect.isclass(part) else type(part)).__module__.startswith(
             ("pydantic", "annotated_types")
         )
-        for part in _parts(hint, set())
+        for part in _parts(hint, {})
     )
 
 
@@ -104,5 +103,5 @@ def _describe(hint: Any) -> Schema:
 
 
 def dtype_in(hint: Any) -> str | None:
-    kinds = (part for part in _parts(hint, set()) if inspect.isclass(part) and part in np.sctypeDict.values())
+    kinds = (part for part in _parts(hint, {}) if inspect.isclass(part) and part in np.sctypeDict.values())
     return next((np.dtype(kind).name for kind in kinds), None)

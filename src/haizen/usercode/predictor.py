@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import inspect
+import math
 import sys
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from pathlib import Path
@@ -71,9 +72,8 @@ class FunctionPredictor:
     def _schemas(self, reference: str, components: Schema) -> Schema:
         parameters = {name: dict(reader.schema) for name, reader in self._readers.items()}
         for each in self._entry.parameters:
-            if type(each.default) in (str, int, bool) or (
-                type(each.default) is float and each.default < 1e308
-            ):
+            kind = type(each.default)
+            if kind in (str, int, bool) or (kind is float and math.isfinite(each.default)):
                 parameters[each.name]["default"] = each.default
         answer: Schema = {}
         with contextlib.suppress(Exception):  # An answer need not be of a type that a request could hold.
