@@ -6,6 +6,7 @@ from typing import Any
 
 import msgspec
 
+from haizen.codecs.instances import each_instance
 from haizen.codecs.values import Picture
 from haizen.core.errors import HaizenError, SetupError
 from haizen.core.predictor import Call, Description, Signature
@@ -19,7 +20,8 @@ from haizen.pipelines.runners import Asker, Fused, Runner, Separate
 from haizen.pipelines.scripts import HINTS
 from haizen.pipelines.values import guarded
 from haizen.usercode.arguments import Arguments
-from haizen.usercode.hints import Reader, Schema, image_file_in
+from haizen.usercode.hints import Schema
+from haizen.usercode.reader import Reader, image_file_in
 from haizen.worker.lane import TIMING
 
 # For each separate step: its description, and how many requests keep its workers busy.
@@ -70,12 +72,8 @@ class PipelinePredictor:
 
     def predict(self, calls: Sequence[Call], alone: bool) -> list[list[Any] | Exception]:
         (call,) = calls
-        asker, seconds, answers = Asker(call.is_wanted, call.notices, alone), dict[str, float](), []
-        for position, values in enumerate(self._inputs_of(call)):
-            try:
-                answers.append(self._flow.run(values, asker, seconds))
-            except HaizenError as error:
-                raise error.at_instance(position, len(call.instances)) from None
+        asker, seconds = Asker(call.is_wanted, call.notices, alone), dict[str, float]()
+        answers = each_instance(self._inputs_of(call), lambda values: self._flow.run(values, asker, seconds))
         call.notices[TIMING] = self._flow.timings.as_a_header(seconds)
         return [answers]
 

@@ -3,7 +3,6 @@
 import io
 import json
 import os
-import sys
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -11,7 +10,9 @@ from typing import Any, Literal
 from urllib.parse import unquote
 
 from haizen.codecs.conversions import convert
-from haizen.core.errors import BadInput, HaizenError
+from haizen.codecs.instances import each_instance
+from haizen.codecs.values import is_instance_of
+from haizen.core.errors import BadInput
 from haizen.core.predictor import Call, Launch, Predictor, Signature
 from haizen.core.settings import CompileOptions, CompileOrder
 from haizen.host import child
@@ -61,12 +62,7 @@ class Model:
         chosen = signatures[signature or next(iter(signatures))]
         if chosen.takes == "rows" and hasattr(inputs, "iloc"):  # Iterating would give its columns' names.
             return list(self(inputs, top_k=top_k))
-        instances = []
-        for position, given in enumerate(inputs):
-            try:
-                instances.append(_instance(given, chosen))
-            except HaizenError as error:
-                raise error.at_instance(position, len(inputs)) from None
+        instances = each_instance(inputs, lambda given: _instance(given, chosen))
         asked = {"top_k": top_k, "threshold": threshold, "draw": draw or None}
         parameters = {name: value for name, value in asked.items() if value is not None}
         call = Call(chosen, instances, parameters)
@@ -144,8 +140,7 @@ def _instance(given: Any, signature: Signature) -> Any:
 
 
 def _array(value: Any) -> Any:
-    is_tensor = "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
-    return value.detach().cpu().numpy() if is_tensor else value
+    return value.detach().cpu().numpy() if is_instance_of(value, "torch", "Tensor") else value
 
 
 def _as_image_file(given: Any) -> bytes:

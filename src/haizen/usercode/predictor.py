@@ -3,8 +3,8 @@
 import asyncio
 import contextlib
 import inspect
+import math
 import sys
-import threading
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from pathlib import Path
 from types import ModuleType
@@ -17,8 +17,9 @@ from haizen.usercode.arguments import ArgumentReader, Arguments
 from haizen.usercode.detaching import detach
 from haizen.usercode.discover import LOADERS, Entry, find_entry
 from haizen.usercode.event_loop import EventLoop
-from haizen.usercode.hints import Reader, Schema, schema_of
+from haizen.usercode.hints import Schema, schema_of
 from haizen.usercode.importing import blaming, import_file
+from haizen.usercode.reader import Reader
 
 # Coroutines share one thread, so they may overlap without being thread-safe.
 _ASYNC_CONCURRENCY = 32
@@ -27,8 +28,7 @@ _ASYNC_CONCURRENCY = 32
 class FunctionPredictor:
     def __init__(self, file: str, attribute: str, name: str) -> None:
         path = Path(file)
-        self._loop: EventLoop | None = None
-        self._starting_the_loop = threading.Lock()
+        self._loop = EventLoop()
         with blaming(path.name):
             self._entry = entry = find_entry(self._import(path), attribute)
             reference, components = f"#/components/schemas/{name}.{{name}}", Schema()
@@ -65,16 +65,15 @@ class FunctionPredictor:
         instance = entry.target() if inspect.isclass(entry.target) else entry.target
         for loader in LOADERS:
             if loader != entry.method and callable(getattr(type(instance), loader, None)):
-                made = self._settle(getattr(instance, loader)())
+                made = self._loop.settle(getattr(instance, loader)())
                 instance = made if isinstance(made, type(instance)) else instance  # It may be a factory.
         return getattr(instance, entry.method)  # type: ignore[no-any-return]
 
     def _schemas(self, reference: str, components: Schema) -> Schema:
         parameters = {name: dict(reader.schema) for name, reader in self._readers.items()}
         for each in self._entry.parameters:
-            if type(each.default) in (str, int, bool) or (
-                type(each.default) is float and each.default < 1e308
-            ):
+            kind = type(each.default)
+            if kind in (str, int, bool) or (kind is float and math.isfinite(each.default)):
                 parameters[each.name]["default"] = each.default
         answer: Schema = {}
         with contextlib.suppress(Exception):  # An answer need not be of a type that a request could hold.
@@ -126,7 +125,7 @@ class FunctionPredictor:
             if each.kind is each.POSITIONAL_ONLY
         ]
         with _as_the_models_failure():
-            answer = self._settle(self.function(*positional, **arguments), call.is_wanted)
+            answer = self._loop.settle(self.function(*positional, **arguments), call.is_wanted)
             if not isinstance(answer, Iterator | AsyncIterator):
                 return answer
             chunks: list[Any] = []
@@ -134,7 +133,7 @@ class FunctionPredictor:
             if isinstance(answer, Iterator):
                 _drain(answer, take, call.is_wanted)
             else:
-                self._settle(_drain_async(answer, take), call.is_wanted)
+                self._loop.settle(_drain_async(answer, take), call.is_wanted)
             return END_OF_STREAM if call.may_stream else chunks
 
     def _answer_batch(self, calls: list[Call], inputs: list[Any], is_last_try: bool) -> Any:
@@ -144,7 +143,7 @@ class FunctionPredictor:
         if not is_wanted():
             raise Cancelled("the client left")
         with _as_the_models_failure(is_last_try):
-            answers = self._settle(self.function(inputs), is_wanted)
+            answers = self._loop.settle(self.function(inputs), is_wanted)
         is_a_list = isinstance(answers, list | tuple) or getattr(answers, "ndim", 0) > 0
         if not is_a_list or len(answers) != len(inputs):
             given = f"{len(answers)} answers" if is_a_list else f"a {type(answers).__name__}"
@@ -152,13 +151,6 @@ class FunctionPredictor:
                 f"{self._entry.label} must return an answer for each of {len(inputs)} inputs; got {given}"
             )
         return answers
-
-    def _settle(self, value: Any, is_wanted: Callable[[], bool] = lambda: True) -> Any:
-        if not inspect.isawaitable(value):
-            return value
-        with self._starting_the_loop:
-            self._loop = self._loop or EventLoop()
-        return self._loop.run(value, is_wanted)
 
 
 def _drain(chunks: Iterator[Any], take: Callable[[Any], None], is_wanted: Callable[[], bool]) -> None:

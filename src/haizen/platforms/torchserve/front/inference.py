@@ -8,12 +8,15 @@ from haizen.api.exchange import BodyReader, result_of
 from haizen.api.routing import Route
 from haizen.core.messages import JSON_TYPE, Headers, Request, Result
 from haizen.platforms.torchserve.errors import Refusal, error_reply, reply
-from haizen.platforms.torchserve.front.api_description import describe_inference
+from haizen.platforms.torchserve.front.api_description import (
+    describe_inference,
+    description_route,
+    root_route,
+)
 from haizen.platforms.torchserve.front.gate import (
     Answer,
     Gate,
     Visit,
-    no_such_method,
     no_such_route,
 )
 from haizen.platforms.torchserve.front.lookup import find_deployment
@@ -56,8 +59,11 @@ class Inference:
 
     def own_paths(self) -> dict[str, Answer]:
         """Those that no other platform claims. SageMaker's /ping asks no more than this one gives."""
-        paths: dict[str, Answer] = {"/ping": self._ping, "/api-description": self._describe}
-        paths["/wfpredict/{name}"] = self._workflow
+        paths: dict[str, Answer] = {
+            "/ping": self._ping,
+            "/api-description": description_route(describe_inference()),
+            "/wfpredict/{name}": self._workflow,
+        }
         for route, explains in (("predictions", False), ("explanations", True)):
             for tail in ("{name}", "{name}/{version}", "{name}/{version}/{rest:path}"):
                 paths[f"/{route}/{tail}"] = functools.partial(self._predict, explains)
@@ -65,7 +71,7 @@ class Inference:
 
     def shared_paths(self) -> dict[str, Answer]:
         return {
-            "/": self._root,
+            "/": root_route(describe_inference()),
             "/invocations": self._invoke,
             "/models/{name}/invoke": self._invoke,
             "/v1/models/{name}:predict": functools.partial(self._kserve, False),
@@ -76,14 +82,6 @@ class Inference:
 
     async def _ping(self, visit: Visit) -> Result:
         return health(self._is_healthy())
-
-    async def _describe(self, visit: Visit) -> Result:
-        return reply(describe_inference())
-
-    async def _root(self, visit: Visit) -> Result:
-        if visit.method != "OPTIONS":
-            raise no_such_method()
-        return reply(describe_inference())
 
     async def _workflow(self, visit: Visit) -> Result:
         if not self._find_workflow:
@@ -109,21 +107,18 @@ class Inference:
 
     async def _answer(self, visit: Visit, name: str, added: Headers, query: bytes) -> Result:
         turn, version, server = visit.turn, visit.part("version"), self._predictions.server
-        description = find_deployment(server, name, version).description
         if visit.method == "OPTIONS":
+            find_deployment(server, name, version)
             return reply(describe_inference(name))
+        deployment = find_deployment(server, name, version, turn.headers)
+        description = deployment.description
         if description and description.signatures[0].takes != "request":
             if _EXPLAIN[True] in added:
                 raise no_such_route()  # Only a handler can explain.
             query = turn.query
         visit.endpoint = server.endpoints[name]
-        return await self._predictions.answer(
-            name,
-            version,
-            _request(visit, added, query),
-            lambda job, deployment: result_of(job, deployment, turn),
-            turn.headers,
-        )
+        wait = functools.partial(result_of, turn=turn)
+        return await self._predictions.answer(deployment, version, _request(visit, added, query), wait)
 
 
 def _request(visit: Visit, added: Headers, query: bytes) -> Request:
