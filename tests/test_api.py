@@ -9,6 +9,7 @@ from pictures import picture, saved
 from support import library, serve
 
 from haizen.api.guard import HostGuard
+from haizen.api.reply_head import reply_head
 from haizen.api.routing import Profile, Route
 from haizen.core.errors import Forbidden, SetupError
 
@@ -99,3 +100,16 @@ def test_a_large_body_is_not_counted_against_the_next_requests_headers(photo_ser
             b"POST /predict HTTP/1.1\r\nContent-Length: 70000\r\n\r\n" + body + b"GET /health/li"
         )
         assert connection.recv(12) == b"HTTP/1.1 200"
+
+
+@pytest.mark.parametrize("pair", [(b"x-a", b"1\r\nset-cookie: b"), (b"x-a: 1\r\nx-b", b"2"), (b"", b"1")])
+def test_no_header_can_become_two(pair):
+    with pytest.raises(ValueError, match="HTTP does not allow"):
+        reply_head(200, [pair], 0, closes=False)
+
+
+def test_only_the_server_says_how_long_a_reply_is():
+    given = [(b"Content-Length", b"1"), (b"Transfer-Encoding", b"chunked"), (b"X-Own", b"a")]
+    assert (
+        reply_head(200, given, 5, closes=False) == b"HTTP/1.1 200 OK\r\nx-own: a\r\ncontent-length: 5\r\n\r\n"
+    )
