@@ -12,9 +12,12 @@ import time
 from pathlib import Path
 
 import httpx
+import msgspec
 import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
+
+from haizen.bundles.manifest import Build
 
 ROOT = Path(__file__).resolve().parents[1]
 SHARED = ROOT.parent / "shared"
@@ -50,7 +53,7 @@ def predictions(*arguments, **options):
 def compile_report(*arguments, **options):
     """The report's candidates by name, and the whole report."""
     report = json.loads(succeed("compile", "--json", *arguments, **options).stdout)
-    return {"{engine} {precision}".format(**each["build"]): each for each in report["candidates"]}, report
+    return {msgspec.convert(each["build"], Build).name: each for each in report["candidates"]}, report
 
 
 def error_line(*arguments, **options):

@@ -7,7 +7,7 @@ from pathlib import Path
 from haizen.bundles.manifest import SOURCE_FOLDER, Build, Layout
 from haizen.core.predictor import Signature
 from haizen.core.tensors import Tensors
-from haizen.engines.base import Loader, installed_engines
+from haizen.engines.base import Loader, installed_engines, variants_of
 from haizen.engines.batching import Batcher
 from haizen.engines.litert import LiteRt
 from haizen.engines.runner import Runner
@@ -21,6 +21,8 @@ _REFERENCES: dict[str, Callable[[Signature], Loader]] = {"tensorflow": TensorFlo
 def _loader(folder: Path, build: Build, signature: Signature) -> Loader:
     if build.engine in _REFERENCES:
         return _REFERENCES[build.engine](signature)
+    if build.variant:
+        return variants_of(build.engine)[build.variant]
     engine = installed_engines()[build.engine]
     return Wired(engine, build.wiring, signature, folder, folder / SOURCE_FOLDER) if build.wiring else engine
 

@@ -51,10 +51,11 @@ class Build(Struct, frozen=True):
     # Its relative error on the samples in the bundle, on the CPU where its agreement was judged.
     error: float | None = None
     wiring: Wiring | None = None
+    variant: str = ""
 
     @property
     def name(self) -> str:
-        return f"{self.engine} {self.precision}"
+        return f"{self.engine}{self.variant and '-'}{self.variant} {self.precision}"
 
     @property
     def is_reduced(self) -> bool:

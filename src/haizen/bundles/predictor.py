@@ -130,7 +130,7 @@ def _bare_graph_build(plan: Plan, inputs_are_floats: bool) -> Candidate:
         candidate
         for candidate in plan.candidates
         if candidate.outcome in ("chosen", "passed")
-        and not candidate.build.is_reduced
+        and not (candidate.build.is_reduced or candidate.build.variant)
         and (inputs_are_floats or candidate.build.engine == "onnxruntime")
     ]
     fallback = Candidate(_REFERENCE, "passed")

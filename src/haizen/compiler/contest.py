@@ -1,6 +1,7 @@
 """Put builds on trial, one at a time, and choose among those that pass."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -10,12 +11,14 @@ from haizen.compiler.reference import reference_build
 from haizen.compiler.timing import WORTHWHILE_GAIN
 from haizen.compiler.trial import Trial
 from haizen.core.errors import SetupError
+from haizen.engines.base import variants_of
 from haizen.host import child, cpu
 from haizen.host.quiet import say
 
 # Shares of the best rate: above the first, a build is timed again; above the second, latency decides.
 _IN_REACH = 0.55
 _LEVEL = 0.97
+_WORTH_THE_MEMORY = 1.03  # Beyond being level.
 
 
 def float32_builds(model: Model, engines: Iterable[str]) -> list[Build]:
@@ -39,16 +42,29 @@ def choose(candidates: Sequence[Candidate], template: Trial) -> tuple[Candidate,
             raise SetupError(f"no build of the model works: {fallback.reason}")
         candidates = [*candidates, fallback]
 
-    candidates = _after_a_final(candidates, template)
+    candidates = _after_a_final([*candidates, *_variants_on_trial(candidates, template)], template)
     passed = [candidate for candidate in candidates if candidate.outcome == "passed"]
     level = [candidate for candidate in passed if _merit(candidate) >= _LEVEL * max(map(_merit, passed))]
-    winner = min(level, key=lambda candidate: (candidate.build.is_reduced, candidate.latency_ms or 0))
+    winner = min(level, key=lambda each: (each.build.is_reduced, each.build.variant, each.latency_ms or 0))
     return tuple(_with_verdict(candidate, winner, len(passed) > 1) for candidate in candidates)
+
+
+def _variants_on_trial(candidates: Sequence[Candidate], template: Trial) -> Iterator[Candidate]:
+    """They need a graph's sizes to be fixed, and could not catch a reduced build that is far ahead."""
+    model = template.model
+    plain = [each for each in candidates if each.outcome == "passed" and each.build.precision == "float32"]
+    is_in_reach = max(map(_merit, plain), default=0) > _IN_REACH * max(map(_merit, candidates))
+    for each in plain if is_in_reach and model.buckets and not model.reference else ():
+        for name, variant in variants_of(each.build.engine).items():
+            if variant.suits(Path(template.folder, each.build.graph), model.buckets[0]):
+                yield put_on_trial(replace(template, build=replace(each.build, variant=name)))
 
 
 def _merit(candidate: Candidate) -> float:
     # Reduced precision changes some answers, so it has to be clearly faster.
-    return (candidate.per_second or 0) / (WORTHWHILE_GAIN if candidate.build.is_reduced else 1)
+    build = candidate.build
+    handicap = WORTHWHILE_GAIN if build.is_reduced else _WORTH_THE_MEMORY if build.variant else 1
+    return (candidate.per_second or 0) / handicap
 
 
 def _after_a_final(candidates: Sequence[Candidate], template: Trial) -> Sequence[Candidate]:
@@ -79,6 +95,8 @@ def _with_verdict(candidate: Candidate, winner: Candidate, had_rivals: bool) -> 
     share = (candidate.per_second or 0) / (winner.per_second or 1)
     if share >= 1 and candidate.build.is_reduced and not winner.build.is_reduced:
         return replace(candidate, reason="too little faster to be worth any changed answer")
+    if share >= 1 and candidate.build.variant:
+        return replace(candidate, reason="too little faster to be worth its memory")
     if share >= 1:
         return replace(candidate, reason="level under load, and slower for a lone request")
     return replace(candidate, reason=f"slower: {share:.2f}x the chosen build")

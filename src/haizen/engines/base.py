@@ -1,7 +1,7 @@
 """What an engine is. Importing an engine's module must be cheap: its library loads on first use."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib import metadata
 from pathlib import Path
 from typing import Literal, Protocol
@@ -32,8 +32,19 @@ class Loader(Protocol):
         ...
 
 
+class Variant(Loader, Protocol):
+    """An engine's other way to run some graphs in float32, which may be faster and takes more memory."""
+
+    def suits(self, graph: Path, shapes: Shapes) -> bool:
+        """Whether it is worth a trial. The compiler's own process asks, so it must not load the engine."""
+        ...
+
+
 class Engine(Loader, Protocol):
-    """It reads ONNX. With `reads_tensorflow` set, it reads SavedModels, GraphDefs and TFLite too."""
+    """It reads ONNX. With `reads_tensorflow` set, it reads SavedModels, GraphDefs and TFLite too.
+
+    It may have `variants`, by name.
+    """
 
     def version(self) -> str | None:
         """None if the engine cannot run here. Asked at every start, so it must be quick."""
@@ -57,6 +68,10 @@ def installed_engines() -> dict[str, Engine]:
     points = sorted(metadata.entry_points(group="haizen.engines"), key=lambda point: point.name)
     engines: dict[str, Engine] = {point.name: point.load()() for point in points}
     return {name: engine for name, engine in engines.items() if engine.version()}
+
+
+def variants_of(engine: str) -> Mapping[str, Variant]:
+    return getattr(installed_engines().get(engine), "variants", {})
 
 
 def distribution_version(*names: str) -> str | None:

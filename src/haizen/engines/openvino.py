@@ -4,14 +4,15 @@ import functools
 import itertools
 import logging
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from haizen.core.tensors import Shapes, Tensors
-from haizen.engines.base import Precision, distribution_version
+from haizen.core.tensors import Array, Shapes, Tensors
+from haizen.engines import winograd
+from haizen.engines.base import Precision, Variant, distribution_version
 from haizen.host import cpu
 
 _CONVOLUTIONS = ("Convolution", "GroupConvolution")
@@ -26,12 +27,12 @@ def _core() -> Any:
 
 
 class _Session:
-    def __init__(self, copies: Sequence[Any]) -> None:
-        """Threads take the compiled models in turn."""
+    def __init__(self, copies: Sequence[Any], borrowed: Sequence[Array]) -> None:
+        """Threads take the compiled models in turn. `borrowed` are weights that those do not own."""
         import openvino
 
         compiled, self._copies = copies[0], itertools.cycle(copies)
-        self._tensor = openvino.Tensor
+        self._borrowed, self._tensor = borrowed, openvino.Tensor
         # The Python wrapper around this spends 0.1 ms sorting out forms of input that we never use.
         self._infer = openvino._pyopenvino.InferRequest.infer
         # A port also answers to the names of the tensors that were merged into it.
@@ -52,6 +53,10 @@ class OpenVino:
     specializes = True
     reads_tensorflow = True
 
+    @property
+    def variants(self) -> Mapping[str, Variant]:
+        return {"winograd": _WithWinograd()}
+
     def version(self) -> str | None:
         return distribution_version("openvino")
 
@@ -69,6 +74,7 @@ class OpenVino:
         model = _core().read_model(str(graph.parent if graph.stem == "saved_model" else graph))
         if shapes and model.inputs:
             model.reshape({name: list(shape) for name, shape in shapes.items()})
+        borrowed = self._rewrite(model)
         settings = {
             # Left alone, OpenVINO picks bfloat16 wherever the CPU has it.
             "INFERENCE_PRECISION_HINT": "bf16" if precision == "bfloat16" else "f32",
@@ -81,9 +87,12 @@ class OpenVino:
         }
         compiled = _core().compile_model(model, "CPU", settings)
         if streams == 1 or not _computes_its_weights(compiled):
-            return _Session([compiled])
+            return _Session([compiled], borrowed)
         settings |= {"NUM_STREAMS": 1, "INFERENCE_NUM_THREADS": threads}
-        return _Session([_core().compile_model(model, "CPU", settings) for _ in range(streams)])
+        return _Session([_core().compile_model(model, "CPU", settings) for _ in range(streams)], borrowed)
+
+    def _rewrite(self, model: Any) -> list[Array]:
+        return []
 
     def quantize(self, graph: Path, calibration: Sequence[Tensors], folder: Path, spared: int) -> Path:
         import nncf
@@ -118,6 +127,14 @@ class OpenVino:
             )
         openvino.save_model(quantized, str(folder / "graph.xml"), compress_to_fp16=False)
         return folder / "graph.xml"
+
+
+class _WithWinograd(OpenVino):
+    def suits(self, graph: Path, shapes: Shapes) -> bool:
+        return winograd.suits(graph, shapes)
+
+    def _rewrite(self, model: Any) -> list[Array]:
+        return winograd.rewrite(model)
 
 
 def _computes_its_weights(compiled: Any) -> bool:

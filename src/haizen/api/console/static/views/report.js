@@ -44,7 +44,7 @@ const notCompiled = (build) =>
     ),
   );
 
-const nameOf = ({ engine, precision }) => `${engine} ${precision}`;
+const nameOf = ({ engine, variant, precision }) => `${engine}${variant ? `-${variant}` : ""} ${precision}`;
 const holds = ({ outcome }) => outcome === "chosen" || outcome === "passed";
 const isExact = ({ precision }) => precision.startsWith("float") || precision === "reference";
 
