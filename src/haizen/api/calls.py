@@ -3,6 +3,7 @@
 import time
 from collections.abc import Awaitable, Callable, Collection
 from typing import TypeVar
+from urllib.parse import parse_qsl
 
 import msgspec
 
@@ -25,6 +26,10 @@ class HttpCall:
         self.method = "GET" if turn.method == "HEAD" else turn.method
         self.headers, self.path, self.query, self.parts = turn.headers, turn.path, turn.query, turn.parts
         self.endpoint: Endpoint | None = None  # Whose metrics count it.
+
+    @property
+    def parameters(self) -> dict[str, str]:
+        return dict(parse_qsl(self.query.decode(errors="replace")))
 
     async def ask(
         self,

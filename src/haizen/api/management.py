@@ -2,7 +2,6 @@
 
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
-from urllib.parse import parse_qsl
 
 import msgspec
 
@@ -111,7 +110,7 @@ class Management:
 
     async def _logs(self, call: HttpCall) -> Any:
         name, logs = call.parts["name"], self._control.server.logs
-        given = {"after": "0", "lines": "100"} | dict(parse_qsl(call.query.decode(errors="replace")))
+        given = {"after": "0", "lines": "100"} | call.parameters
         if not all(text.isascii() and text.isdigit() and len(text) < 19 for text in given.values()):
             raise BadInput("after and lines must be whole numbers")
         if name not in logs and not self._rollouts.exists(name):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from haizen.codecs.arrays import write_npz
+from haizen.codecs.numpy_files import write_npz
 from haizen.core.tensors import Tensors
 
 _PARTS = ("feeds", "expected", "truth")

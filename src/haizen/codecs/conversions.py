@@ -7,10 +7,11 @@ import json
 from collections.abc import Callable
 from typing import Any, Literal
 
-from haizen.codecs.arrays import NPY_MAGIC, ZIP_MAGIC, read_numpy, to_tensors
+from haizen.codecs.arrays import to_tensors
 from haizen.codecs.bounds import check_count
 from haizen.codecs.for_rows import read_body
 from haizen.codecs.instances import each_instance
+from haizen.codecs.numpy_files import NPY_MAGIC, ZIP_MAGIC, read_numpy
 from haizen.codecs.row_values import to_instance
 from haizen.codecs.text import ascii_start, decode_base64, decode_text, parse_json, preview
 from haizen.core.columns import Row

@@ -3,10 +3,10 @@
 import json
 from typing import Any
 
-from haizen.codecs.arrays import NPY_MAGIC, ZIP_MAGIC, read_numpy
 from haizen.codecs.bodies import charset_of, check_instances, is_multipart, take_parameters
 from haizen.codecs.bounds import check_json
 from haizen.codecs.multipart import parse_multipart
+from haizen.codecs.numpy_files import NPY_MAGIC, ZIP_MAGIC, read_numpy
 from haizen.codecs.row_csv import read_rows
 from haizen.codecs.row_tensors import rows_in
 from haizen.codecs.row_values import Columns, each_row, is_table, to_row

@@ -6,7 +6,7 @@ from urllib.parse import parse_qsl
 
 import msgspec
 
-from haizen.codecs.arrays import NPY_MAGIC, ZIP_MAGIC, read_numpy, to_tensors, to_value, write_npz
+from haizen.codecs.arrays import to_tensors, to_value
 from haizen.codecs.base import Encode
 from haizen.codecs.bodies import (
     charset_of,
@@ -21,6 +21,7 @@ from haizen.codecs.for_functions import decode_for_function
 from haizen.codecs.for_handlers import decode_for_handler
 from haizen.codecs.for_rows import read_body
 from haizen.codecs.multipart import Part, parse_multipart
+from haizen.codecs.numpy_files import NPY_MAGIC, ZIP_MAGIC, read_numpy, write_npz
 from haizen.codecs.rows import as_rows, stacked
 from haizen.codecs.text import decode_text, parse_json, preview
 from haizen.codecs.values import Picture, to_json

@@ -10,7 +10,7 @@ import msgspec
 from haizen.bundles.loading import LoadedBuild
 from haizen.bundles.manifest import Candidate, Layout, Machine, Plan, read_manifest
 from haizen.bundles.predictor import BundlePredictor
-from haizen.codecs.arrays import write_npz
+from haizen.codecs.numpy_files import write_npz
 from haizen.codecs.values import to_json
 from haizen.compiler.reference import with_exact_decoding
 from haizen.core.predictor import Call

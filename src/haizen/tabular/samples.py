@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from haizen.codecs.arrays import read_numpy
 from haizen.codecs.for_rows import read_body
+from haizen.codecs.numpy_files import read_numpy
 from haizen.codecs.row_csv import read_rows
 from haizen.codecs.row_values import Columns, each_row, to_row
 from haizen.codecs.tables import read_json_values

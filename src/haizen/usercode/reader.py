@@ -10,8 +10,9 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from haizen.codecs.arrays import NPY_MAGIC, read_numpy, to_array
+from haizen.codecs.arrays import to_array
 from haizen.codecs.conversions import convert
+from haizen.codecs.numpy_files import NPY_MAGIC, read_numpy
 from haizen.codecs.text import decode_base64, decode_text, parse_json, preview
 from haizen.core.errors import BadInput, SetupError, one_line
 from haizen.core.predictor import Parameter, Signature

@@ -3,9 +3,9 @@
 import contextlib
 from typing import Any
 
-from haizen.codecs.arrays import write_npz
 from haizen.codecs.bodies import is_multipart
 from haizen.codecs.multipart import parse_multipart
+from haizen.codecs.numpy_files import write_npz
 from haizen.codecs.values import to_json
 from haizen.core.messages import Request
 from haizen.core.predictor import Call

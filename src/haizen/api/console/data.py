@@ -2,7 +2,6 @@
 
 import re
 from typing import Any
-from urllib.parse import parse_qsl
 
 import msgspec
 
@@ -36,7 +35,7 @@ def data_routes(server: Server, control: Control | None) -> list[Route]:
         )
 
     async def model(call: HttpCall) -> Result:
-        given = dict(parse_qsl(call.query.decode(errors="replace")))
+        given = call.parameters
         endpoint = server.endpoint(given.get("endpoint"))
         deployment = endpoint.version(given["version"]) if "version" in given else endpoint.deployment
         if deployment is None:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from haizen.codecs.arrays import write_npz
+from haizen.codecs.numpy_files import write_npz
 from haizen.core.tensors import Tensors
 from haizen.learning.modules.calls import Arguments, Mould
 from haizen.learning.modules.gradients import with_gradients

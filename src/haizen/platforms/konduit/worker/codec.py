@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from haizen.codecs.arrays import read_numpy
 from haizen.codecs.base import Encode, codec_named
 from haizen.codecs.bodies import check_instances, is_multipart
 from haizen.codecs.bounds import check_count
@@ -14,6 +13,7 @@ from haizen.codecs.conversions import convert
 from haizen.codecs.instances import each_instance
 from haizen.codecs.multipart import parse_multipart
 from haizen.codecs.nd4j import read_nd4j
+from haizen.codecs.numpy_files import read_numpy
 from haizen.codecs.text import parse_json, preview
 from haizen.core.errors import BadInput, HaizenError
 from haizen.core.messages import Request, Result, header

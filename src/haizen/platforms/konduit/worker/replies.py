@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from haizen.codecs.arrays import to_value, without_objects
+from haizen.codecs.arrays import to_value
 from haizen.codecs.nd4j import TYPE_NAMES, write_nd4j
+from haizen.codecs.numpy_files import without_objects
 from haizen.codecs.values import as_array, to_json
 from haizen.core.errors import BadInput
 from haizen.core.messages import JSON_TYPE, Result

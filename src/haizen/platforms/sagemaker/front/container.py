@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from urllib.parse import parse_qsl
 
 from msgspec import Struct
 
@@ -107,7 +106,7 @@ class _Models:
         return {"modelName": name, "modelUrl": self._urls[name]}
 
     async def list(self, call: HttpCall) -> Result:
-        after = dict(parse_qsl(call.query.decode(errors="replace"))).get("next_page_token", "")
+        after = call.parameters.get("next_page_token", "")
         names = sorted(name for name in self._urls if name > after and name in self._catalog.server.endpoints)
         more = {"nextPageToken": names[_PAGE - 1]} if len(names) > _PAGE else {}
         return json_result({"models": list(map(self._entry, names[:_PAGE])), **more})

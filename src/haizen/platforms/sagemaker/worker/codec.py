@@ -3,10 +3,10 @@
 import functools
 from typing import Any
 
-from haizen.codecs.arrays import NPY_MAGIC, ZIP_MAGIC
 from haizen.codecs.base import Encode, codec_named
 from haizen.codecs.bodies import charset_of, notice_headers
 from haizen.codecs.for_handlers import encode_reply
+from haizen.codecs.numpy_files import NPY_MAGIC, ZIP_MAGIC
 from haizen.codecs.tables import as_numbers, read_csv, read_json_values
 from haizen.codecs.text import decode_text, parse_json
 from haizen.core.errors import BadInput, HaizenError, UnsupportedMedia

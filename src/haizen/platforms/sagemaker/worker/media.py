@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from haizen.codecs.arrays import NPY_MAGIC, read_numpy, to_array, without_objects
+from haizen.codecs.arrays import to_array
 from haizen.codecs.bounds import MAX_UNPACKED_BYTES
+from haizen.codecs.numpy_files import NPY_MAGIC, read_numpy, without_objects
 from haizen.codecs.tables import as_numbers, read_csv
 from haizen.codecs.text import decode_text, parse_json, preview
 from haizen.codecs.values import as_array, to_json

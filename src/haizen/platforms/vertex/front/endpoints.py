@@ -18,7 +18,6 @@ from haizen.platforms.vertex.front.resources import (
     listed,
     new_id,
     parent_of,
-    query_of,
     timestamp,
     typed,
 )
@@ -110,7 +109,7 @@ class Endpoints:
         }
 
     async def create(self, call: HttpCall) -> Json:
-        given, name = await call.json(_Endpoint), query_of(call).get("endpointId") or new_id()
+        given, name = await call.json(_Endpoint), call.parameters.get("endpointId") or new_id()
         echoed = {key: value for key, value in msgspec.to_builtins(given).items() if key in _ECHOED}
 
         def new(record: EndpointRecord) -> EndpointRecord:
@@ -132,7 +131,7 @@ class Endpoints:
 
     async def update(self, call: HttpCall) -> Json:
         given, name = await call.json(_Endpoint), call.parts["id"]
-        mask = {each.replace("_", "").lower() for each in query_of(call).get("updateMask", "").split(",")}
+        mask = {each.replace("_", "").lower() for each in call.parameters.get("updateMask", "").split(",")}
         if unknown := mask - {each.lower() for each in (*_ECHOED, "trafficSplit")}:
             raise BadInput(
                 f"updateMask takes {', '.join(_ECHOED)} and trafficSplit; got {min(unknown)[:60]!r}"

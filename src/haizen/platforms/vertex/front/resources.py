@@ -5,7 +5,6 @@ import re
 import secrets
 from collections.abc import Awaitable, Callable
 from typing import Any
-from urllib.parse import parse_qsl
 
 from haizen.api.calls import HttpCall
 from haizen.core.errors import BadInput, HaizenError, NotFound, SetupError
@@ -31,10 +30,6 @@ def parent_of(call: HttpCall) -> str:
     return f"projects/{call.parts['project']}/locations/{call.parts['location']}"
 
 
-def query_of(call: HttpCall) -> dict[str, str]:
-    return dict(parse_qsl(call.query.decode(errors="replace")))
-
-
 def new_id() -> str:
     return str(10**17 + secrets.randbelow(9 * 10**17))
 
@@ -49,7 +44,7 @@ def timestamp(seconds: float) -> str:
 
 def listed(call: HttpCall, resources: list[Json]) -> list[Json]:
     """A filter that is not understood is refused, since scripts delete what they list."""
-    for term in filter(None, query_of(call).get("filter", "").split(" AND ")):
+    for term in filter(None, call.parameters.get("filter", "").split(" AND ")):
         if not (found := _FILTER.fullmatch(term)):
             raise BadInput(f"a filter can compare only display_name and labels.NAME; got {term[:100]!r}")
         label, wanted = found[1].partition(".")[2], found[2]

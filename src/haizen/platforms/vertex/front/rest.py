@@ -21,7 +21,6 @@ from haizen.platforms.vertex.front.resources import (
     Json,
     Operations,
     parent_of,
-    query_of,
 )
 from haizen.platforms.vertex.wire import REST_CODEC, google_error
 from haizen.serving.control import Control
@@ -140,7 +139,7 @@ class _Predictions:
 
     async def raw_predict(self, call: HttpCall) -> Result:
         """The generated client, which alone sends $alt, wraps the bytes both ways."""
-        wrapped = (await call.json(_Wrapped)).http_body if "$alt" in query_of(call) else None
+        wrapped = (await call.json(_Wrapped)).http_body if "$alt" in call.parameters else None
 
         def request(body: bytes, deployment: Deployment) -> Request:
             if wrapped:
