@@ -14,6 +14,7 @@ from pictures import picture, saved
 from support import error_line, predictions
 
 from haizen.core.errors import SetupError
+from haizen.sources.download import without_secrets
 from haizen.sources.locate import locate
 
 CONTENT = os.urandom(3_000_000)
@@ -151,3 +152,16 @@ def test_the_hub_is_asked_once_and_the_token_goes_only_to_it(site, classifier, p
 
 def test_a_wrong_model_name(site):
     assert "hf:me/nothing was not found" in error_line("serve", "hf:me/nothing", "--port", 0)
+
+
+@pytest.mark.parametrize(
+    ("url", "shown"),
+    [
+        ("rtsp://me:pa/ss@camera:554/a", "rtsp://camera:554/a"),
+        ("rtsp://me:p#a?s@s@camera/a", "rtsp://camera/a"),
+        ("https://host:8080/model@2?token=secret", "https://host:8080/model@2"),
+        ("https://[::1]:8080/model@2", "https://[::1]:8080/model@2"),
+    ],
+)
+def test_a_url_is_shown_without_its_secrets(url, shown):
+    assert without_secrets(url) == shown

@@ -23,6 +23,7 @@ _SILENCE_SECONDS = 120
 _NETWORK_ERRORS = (urllib.error.URLError, http.client.HTTPException, ConnectionError, TimeoutError)
 # A password may hold # or ?, where a parser would end the host.
 USER_AND_PASSWORD = re.compile(r"^(\w+://)[^/:@]*:[^/]*@")
+_WITH_A_SLASH = re.compile(r"^(\w+://)[^/:@\[]*:(?!\d*[/?#])[^@]*@")  # What follows the colon is no port.
 
 
 class DownloadFailed(SetupError):
@@ -31,7 +32,7 @@ class DownloadFailed(SetupError):
 
 def without_secrets(url: str) -> str:
     """A URL fit for a log: signed links keep their secret in the query."""
-    parts = urlsplit(USER_AND_PASSWORD.sub(r"\1", url))
+    parts = urlsplit(_WITH_A_SLASH.sub(r"\1", USER_AND_PASSWORD.sub(r"\1", url)))
     return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
 
 
