@@ -115,7 +115,7 @@ def test_a_folder_with_a_truncated_file(classifier, tmp_path, file, cause):
         ("compile m.onnx -o m.onnx", "will not be overwritten"),
         ("compile m.onnx --batch-sizes 1,x", "whole number"),
         ("predict m.onnx nowhere.json", "nowhere.json: no such file"),
-        ("predict http://127.0.0.1:{port} m.onnx", "cannot reach"),
+        ("predict http://127.0.0.1:{port} m.onnx --refresh --no-keep-samples", "cannot reach"),
         ("predict http://127.0.0.1:{port} m.onnx --pixel-range 0,1", "compiling flags need a source"),
         ("bench http://127.0.0.1:{port} m.onnx --max-megapixels 1", "compiling flags need a source"),
     ],

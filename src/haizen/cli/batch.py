@@ -15,6 +15,7 @@ from haizen.cli.options import (
     add_run_arguments,
     answer_parameters,
     compile_orders,
+    has_compiling_flags,
     number,
     pair,
     settings_of,
@@ -149,6 +150,8 @@ def _on_a_server(arguments: argparse.Namespace, options: dict[str, Any]) -> dict
     places = arguments.input[0], arguments.output
     is_a_file = os.path.exists(name) and name not in {each["name"] for each in client.endpoints()}  # noqa: PTH110
     if MODEL_NAME.fullmatch(name) and not is_a_file:
+        if arguments.workers or has_compiling_flags(arguments):
+            say(f"warning: {name} runs as it was deployed, so --workers and the compiling flags do nothing")
         job = client.start_job(name, *places, version=version or None, **options)
     else:
         settings = settings_of(compile_orders([arguments.source], arguments)[0], arguments)

@@ -238,3 +238,10 @@ def _split_name(text: str) -> tuple[str | None, str]:
     if not rest:
         raise SetupError(f"expected a source or a path; got {text!r}")
     return name or None, rest
+
+
+def has_compiling_flags(arguments: argparse.Namespace) -> bool:
+    """Those that could change an answer."""
+    given = compile_orders(["model=."], arguments)[0].options
+    harmless = CompileOptions(refresh=given.refresh, keep_samples=given.keep_samples)
+    return bool(arguments.samples) or given != harmless

@@ -12,12 +12,12 @@ from pathlib import Path
 from urllib.parse import quote, urlsplit
 
 from haizen.batch.answers import content_type_of
-from haizen.cli.options import compile_orders
+from haizen.cli.options import compile_orders, has_compiling_flags
 from haizen.client.connection import Connection
 from haizen.codecs.bodies import as_value
 from haizen.core.errors import HaizenError, SetupError
 from haizen.core.messages import Request, Result, error_result, header
-from haizen.core.settings import CompileOptions, Limits
+from haizen.core.settings import Limits
 
 Send = Callable[[Request], Awaitable[Result]]
 
@@ -34,7 +34,7 @@ def read_request(file: str, query: str = "") -> Request:
 async def connect(arguments: argparse.Namespace, clients: int = 1) -> AsyncIterator[Send]:
     target: str = arguments.target
     if url := _server_url(target):
-        if arguments.samples or compile_orders(["model=."], arguments)[0].options != CompileOptions():
+        if has_compiling_flags(arguments):
             raise SetupError("the compiling flags need a source; a running server has compiled already")
         with ThreadPoolExecutor(clients) as pool:
             post = _poster(url)
