@@ -3,6 +3,7 @@
 import gc
 
 import numpy as np
+import onnx
 import pytest
 from models import save_graph
 from support import compile_report, need
@@ -34,10 +35,11 @@ def expected(graph, x):
 
 
 def runs_in_tiles(session, shape):
-    """A direct convolution spreads a NaN over 3x3 pixels, and a tiled one over a whole tile."""
+    """A direct convolution lets a pixel touch 3x3 others, and a tiled one spreads its rounding further."""
     x = np.zeros(shape, np.float32)
-    x[0, 0, 6, 6] = np.nan
-    return np.isnan(session.run({"x": x})["y"][0, 0]).sum() > 9
+    before = session.run({"x": x})["y"]
+    x[0, :, 6, 6] = 499.9
+    return (session.run({"x": x})["y"] != before)[0].any(axis=0).sum() > 9
 
 
 @pytest.mark.parametrize(
@@ -67,6 +69,21 @@ def test_it_gives_the_references_numbers(winograd, tmp_path, attributes, kernel,
     assert winograd.suits(graph, {"x": shape}) == runs_in_tiles(session, shape) == is_rewritten
 
 
+@pytest.mark.parametrize("mark", [-999, 1e20, -3.4e38])
+def test_a_mark_of_missing_data_does_not_drown_its_neighbours(winograd, tmp_path, mark):
+    graph, x = convolution(tmp_path / "m.onnx"), np.full((1, 64, 16, 16), 0.01, np.float32)
+    x[0, 0, 6, 6] = mark
+    found = load(winograd, graph, {"x": x.shape}).run({"x": x})["y"]
+    np.testing.assert_allclose(found, expected(graph, x), rtol=1e-4, atol=1e-6)
+
+
+def test_a_graph_whose_sizes_cannot_be_inferred_is_passed_over(winograd, tmp_path):
+    model = onnx.load(graph := convolution(tmp_path / "m.onnx"))
+    model.graph.node.append(onnx.helper.make_node("Odd", ["y"], ["z"], domain="undeclared"))
+    onnx.save(model, graph)
+    assert not winograd.suits(graph, {"x": (1, 64, 16, 16)})
+
+
 def test_a_size_that_is_in_no_bucket_still_runs(winograd, tmp_path):
     graph, x = convolution(tmp_path / "m.onnx"), np.ones((1, 64, 21, 20), np.float32)
     np.testing.assert_allclose(load(winograd, graph, None).run({"x": x})["y"], expected(graph, x), atol=2e-4)
@@ -84,6 +101,6 @@ def test_sessions_share_only_equal_weights_and_outlive_each_other(winograd, tmp_
 
 
 def test_the_compiler_checks_and_times_it_beside_the_others(winograd, tmp_path):
-    candidates, _ = compile_report(convolution(tmp_path / "m.onnx", shape="N, 64, 16, 16"))
+    candidates, _ = compile_report(convolution(tmp_path / "m.onnx", shape="N, 64, 16, 16"), cwd=tmp_path)
     assert candidates["openvino-winograd float32"]["outcome"] in ("chosen", "passed")
     assert candidates["openvino-winograd float32"]["per_second"] > 0

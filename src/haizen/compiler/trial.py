@@ -56,6 +56,10 @@ def run_trial(trial: Trial) -> Candidate:
             numbers = [build.run([check.feeds], alone=n % 2 == 0)[0] for n, check in enumerate(checks)]
             candidate = _with_agreement(candidate, build, checks, numbers)
             candidate = _judge(trial, candidate, checks, numbers, yardstick_for(task))
+            if trial.build.variant:  # Each of its sessions is another graph, so each must see every bucket.
+                probes = [(n, check) for n, check in enumerate(checks) if not check.is_sample]
+                others = [build.run([check.feeds], alone=n % 2 == 1)[0] for n, check in probes]
+                _check_the_numbers([check for _, check in probes], others, yardstick_for(task))
             return _timed(candidate, build, model, checks, numbers)
     except _Failed as failure:
         return replace(candidate, outcome="failed", reason=str(failure))
@@ -94,6 +98,12 @@ def _with_agreement(
     return replace(candidate, agreed=sum(verdicts), judged=len(verdicts))
 
 
+def _check_the_numbers(checks: Sequence[Check], numbers: Sequence[Tensors], yardstick: Yardstick) -> None:
+    for check, found in zip(checks, numbers, strict=True):
+        if differs := yardstick.difference(found, check.expected or {}):
+            raise _Failed(differs)
+
+
 def _judge(
     trial: Trial,
     candidate: Candidate,
@@ -105,9 +115,7 @@ def _judge(
         (found, check.expected or {}, check.is_sample) for check, found in zip(checks, numbers, strict=True)
     ]
     if trial.build.precision == "float32":
-        for found, expected, _ in pairs:
-            if differs := yardstick.difference(found, expected):
-                raise _Failed(differs)
+        _check_the_numbers(checks, numbers, yardstick)
         if pairs and not any(yardstick.can_differ(expected) for _, expected, _ in pairs):
             raise _Failed("no check holds a box to compare; give --samples with objects in them")
     if not trial.build.is_reduced or trial.must_show == "nothing":
@@ -162,5 +170,8 @@ def _batches_alike(
 ) -> bool:
     """An answer must not depend on its neighbours, as it does where int8 ranges come from the batch."""
     pairs = list(itertools.islice(itertools.cycle(zip(checks, numbers, strict=True)), 2 * size + 3))
-    batched = build.run_all([check.feeds for check, _ in pairs], alone=False)
-    return not any(difference(found, single) for found, (_, single) in zip(batched, pairs, strict=True))
+    for some, alone in ((pairs, False), (pairs[:size], True)):
+        batched = build.run_all([check.feeds for check, _ in some], alone)
+        if any(difference(found, single) for found, (_, single) in zip(batched, some, strict=True)):
+            return False
+    return True

@@ -4,7 +4,7 @@ import functools
 import itertools
 import logging
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ import numpy as np
 
 from haizen.core.tensors import Array, Shapes, Tensors
 from haizen.engines import winograd
-from haizen.engines.base import Precision, Variant, distribution_version
+from haizen.engines.base import Precision, Session, Variant, distribution_version
 from haizen.host import cpu
 
 _CONVOLUTIONS = ("Convolution", "GroupConvolution")
@@ -70,7 +70,7 @@ class OpenVino:
 
     def load(
         self, graph: Path, precision: Precision, *, threads: int, streams: int, shapes: Shapes | None
-    ) -> _Session:
+    ) -> Session:
         model = _core().read_model(str(graph.parent if graph.stem == "saved_model" else graph))
         if shapes and model.inputs:
             model.reshape({name: list(shape) for name, shape in shapes.items()})
@@ -129,9 +129,25 @@ class OpenVino:
         return folder / "graph.xml"
 
 
+class _TiledOrPlain:
+    def __init__(self, tiled: Session, load_plain: Callable[[], Session]) -> None:
+        self._tiled, self._plain, self._loading = tiled, functools.cache(load_plain), threading.Lock()
+
+    def run(self, feeds: Tensors) -> Tensors:
+        if winograd.may_take(feeds):
+            return self._tiled.run(feeds)
+        with self._loading:
+            plain = self._plain()
+        return plain.run(feeds)
+
+
 class _WithWinograd(OpenVino):
     def suits(self, graph: Path, shapes: Shapes) -> bool:
         return winograd.suits(graph, shapes)
+
+    def load(self, graph: Path, precision: Precision, **layout: Any) -> Session:
+        plain = functools.partial(OpenVino().load, graph, precision, **layout)
+        return _TiledOrPlain(super().load(graph, precision, **layout), plain)
 
     def _rewrite(self, model: Any) -> list[Array]:
         return winograd.rewrite(model)

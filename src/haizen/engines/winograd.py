@@ -14,13 +14,14 @@ from typing import Any
 
 import numpy as np
 
-from haizen.core.tensors import Array, Shapes
+from haizen.core.tensors import Array, Shapes, Tensors
 
 _OUT, _IN = 4, 6
 _POINTS = (0, 1, -1, 2, -0.5)  # And infinity. These round less than the textbook's 2 and -2.
 # With fewer channels the transforms cost what is saved. With fewer tiles, so does reading the larger weights.
 _MIN_CHANNELS, _MIN_TILES = 64, 16
 _MIN_SHARE_OF_THE_WORK = 0.2
+_LARGEST_INPUT = 512  # Above any pixel, and below the usual marks of missing data, such as -999.
 
 # They are four times the size of the originals, so the sessions of a model share them.
 _kernels: "weakref.WeakValueDictionary[tuple[bytes, tuple[int, ...]], Array]" = weakref.WeakValueDictionary()
@@ -38,14 +39,18 @@ def suits(graph: Path, shapes: Shapes) -> bool:
     import onnx
 
     model = onnx.load(graph, load_external_data=False)
-    kernels = {each.name: list(each.dims) for each in model.graph.initializer}
+    floats = [each for each in model.graph.initializer if each.data_type == onnx.TensorProto.FLOAT]
+    kernels = {each.name: list(each.dims) for each in floats}
     layers = [node for node in model.graph.node if node.op_type == "Conv" and node.input[1] in kernels]
     if not layers:
         return False
     for value in model.graph.input:
         for axis, size in zip(value.type.tensor_type.shape.dim, shapes.get(value.name, ()), strict=False):
             axis.dim_value = size
-    inferred = onnx.shape_inference.infer_shapes(model, data_prop=True).graph
+    try:
+        inferred = onnx.shape_inference.infer_shapes(model, data_prop=True).graph
+    except Exception:  # Engines run graphs that are too untidy for it.
+        return False
     sizes = {
         value.name: [axis.dim_value for axis in value.type.tensor_type.shape.dim]
         for value in (*inferred.value_info, *inferred.output)
@@ -57,6 +62,14 @@ def suits(graph: Path, shapes: Shapes) -> bool:
         steps = [step for each in given for step in each.ints or [each.i]]
         work[_pays(kernel, output, steps)] += math.prod(kernel) * math.prod(output[2:])
     return work[True] > _MIN_SHARE_OF_THE_WORK * sum(work.values())
+
+
+def may_take(feeds: Tensors) -> bool:
+    """A whole tile carries the rounding of its largest value, which would drown ordinary ones beside it."""
+    arrays = [
+        array for array in feeds.values() if array.size and array.itemsize > 1 and array.dtype.kind in "fiu"
+    ]
+    return all(array.min() >= -_LARGEST_INPUT and array.max() <= _LARGEST_INPUT for array in arrays)
 
 
 def rewrite(model: Any) -> list[Array]:

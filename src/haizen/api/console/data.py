@@ -72,6 +72,7 @@ def _report_view(report: Report) -> View:
 
 def _candidate_view(candidate: dict[str, Any]) -> View:
     build = {name: candidate["build"][name] for name in ("engine", "precision")}
+    build["variant"] = candidate["build"].get("variant", "")
     reason = _without_folders(candidate["reason"])
     return build | {name: candidate[name] for name in _MEASURES} | {"reason": reason}
 
