@@ -1,5 +1,6 @@
 """SageMaker's scikit-learn and PyTorch archives, its container contract, and boto3."""
 
+import asyncio
 import io
 import json
 import pickle
@@ -15,8 +16,11 @@ from sklearn.linear_model import LinearRegression
 from support import error_line, library, plain_message_of, serve, wait_until
 
 from haizen import BadInput
+from haizen.core.settings import CompileOrder, Limits
 from haizen.platforms.sagemaker.front.detect import may_be_an_archive
+from haizen.platforms.sagemaker.front.hosting import Hosting
 from haizen.platforms.sagemaker.worker.media import decode
+from haizen.serving.server import Server
 
 WEIGHTS = pickle.dumps(LinearRegression().fit([[0, 0], [1, 0], [0, 1]], [1, 3, 4]))
 MODEL_FN = """
@@ -233,6 +237,23 @@ def test_failures_raise_boto3s_own_exceptions(tmp_path):
 )
 def test_a_misplaced_or_wrong_handler_is_never_ignored(tmp_path, members, says):
     assert says in error_line("serve", pack(tmp_path / "m.tar.gz", members), "--port", 0)
+
+
+def test_a_reloaded_archive_keeps_no_model_that_it_has_lost(tmp_path):
+    async def start_nothing(*_):
+        """TensorFlow has no part in this."""
+
+    async def load_twice():
+        server = Server(Limits())
+        hosting, seen = Hosting(server, None, start_nothing), []
+        for names in ("ab", "b"):
+            archive = pack(tmp_path / "m.tar.gz", {f"{name}/1/saved_model.pb": "" for name in names})
+            await hosting.start(CompileOrder("m", str(archive)))
+            seen.append((set(server.endpoints), dict(server.aliases)))
+        await server.stop()
+        return seen
+
+    assert asyncio.run(load_twice()) == [({"m", "m.b"}, {"a": "m", "b": "m.b"}), ({"m"}, {"b": "m"})]
 
 
 def unpacked(folder, members):

@@ -109,8 +109,10 @@ class Hosting:
         except Exception:
             await server.remove_endpoints(added)
             raise
+        gone = [name for name in self.forget(order.name) if name not in names.values()]
         self.models[order.name] = names
         server.aliases = names | server.aliases
+        await server.remove_endpoints(gone)
 
     async def _start_handler(
         self,
