@@ -2,13 +2,20 @@
 
 import http.client
 import json
+import socket
 
 import psutil
 import pytest
 from support import serve
 
 MODEL = """
+from pathlib import Path
+
 def predict(text: str):
+    if text.startswith("/"):
+        Path(text).touch()
+    if text == "large":
+        return "a" * 20_000_000
     if text.startswith("stream"):
         return iter(["one", "", "two"])
     return {"size": len(text), "start": text[:8]}
@@ -94,11 +101,23 @@ def test_a_body_that_is_refused_is_not_asked_for(wire):
     assert wire.readline().startswith(b"HTTP/1.1 413")
 
 
-def test_a_client_that_is_refused_while_it_sends_can_finish_and_read_why(wire):
-    wire.send(post(b"a" * 9_000_000) + LIVE)
+def test_a_client_that_is_refused_while_it_sends_can_finish_and_read_why(server, wire, tmp_path):
+    wire.send(post(b"a" * 9_000_000) + post(bytes(tmp_path / "ran")))
     status, headers, body = wire.reply()
     assert (status, headers["connection"]) == (413, "close")
     assert b"--max-body-mb" in body
+    assert wire.is_closed()
+    assert server.post("later").status_code == 200
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_client_may_send_a_large_request_before_it_reads_a_large_reply(wire):
+    wire.send(post(b"large"))
+    assert wire.socket.recv(12, socket.MSG_PEEK) == b"HTTP/1.1 200"
+    wire.send(post(b"b" * 7_900_000) + LIVE)
+    large, second, live = (wire.reply() for _ in range(3))
+    assert len(large[2]) >= 20_000_000
+    assert (json.loads(second[2])["size"], live[0]) == (7_900_000, 200)
 
 
 def test_large_bodies_and_streams_keep_their_places_in_a_pipeline(wire):

@@ -3,10 +3,7 @@
 import asyncio
 import contextlib
 import contextvars
-import fcntl
 import socket
-import sys
-import termios
 import traceback
 from collections import deque
 from collections.abc import Awaitable, Callable
@@ -14,12 +11,13 @@ from dataclasses import dataclass, field
 from typing import cast
 
 from haizen.api.crowd import CROWD
+from haizen.api.progress import Progress
 from haizen.api.reply_head import reply_head
 from haizen.api.request_reader import RequestReader
 from haizen.api.turn import Turn
 from haizen.core.errors import HaizenError, Overloaded, UploadStalled
 from haizen.core.messages import error_result
-from haizen.core.settings import SLOW_CLIENT_BYTES, UPLOAD_STALL_SECONDS
+from haizen.core.settings import UPLOAD_STALL_SECONDS
 from haizen.host.quiet import say
 
 Handler = Callable[[Turn], Awaitable[None]]
@@ -54,15 +52,14 @@ class Connection(asyncio.Protocol):
         self._is_paused = self._is_dropped = self._is_lost = False
         self._drained: asyncio.Event | None = None  # While the client is behind with reading.
         self._idle_since: float | None = None
-        self._unsent = 0  # When it was last looked at, if a reply was waiting for the client then.
-        # When it last made any progress, and the moment up to which it has not been slow.
-        self._last_progress = self._kept_up_until = self._loop.time()
+        self._has_started_one_behind = False
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
         self._socket, peer = transport.get_extra_info("socket"), transport.get_extra_info("peername")
         self._descriptor: int = self._socket.fileno() if self._socket else -1
         self.client = (str(peer[0]), int(peer[1])) if isinstance(peer, tuple) else None
+        self._progress = Progress(self._descriptor)
         self._door.connections.add(self)
         self._check_for_a_stall()
         if self._door.is_closing:  # It was in its TLS handshake when the others were told.
@@ -86,8 +83,8 @@ class Connection(asyncio.Protocol):
             answering.on_lost()
 
     def close_when_idle(self) -> None:
-        if self._answering:
-            (self._waiting[-1] if self._waiting else self._answering).closes = True
+        if last := self._waiting[-1] if self._waiting else self._answering:
+            last.closes = True
         else:
             self._transport.close()
 
@@ -103,9 +100,9 @@ class Connection(asyncio.Protocol):
             self._refuse(error)
         if reader.part:
             if reader.requests != requests:
-                self._last_progress = self._kept_up_until = self._loop.time()
+                self._progress.restart()
             elif reader.body_bytes != body_bytes:
-                self._note_progress(reader.body_bytes - body_bytes)
+                self._progress.note(reader.body_bytes - body_bytes)
 
     def pause_reading(self) -> None:
         if not self._is_paused and not self._transport.is_closing():
@@ -118,15 +115,20 @@ class Connection(asyncio.Protocol):
             self._transport.resume_reading()
 
     def _on_turn(self, turn: Turn) -> None:
-        if self._answering or self._drained:
-            self._waiting.append(turn)
+        self._waiting.append(turn)
+        self._start_the_next()
+        if self._waiting:
             self.pause_reading()
-        else:
-            self._start(turn)
 
-    def _start(self, turn: Turn) -> None:
-        self._answering, door = turn, self._door
-        door.tasks[turn] = self._loop.create_task(self._answer(turn), context=door.context.copy())
+    def _start_the_next(self) -> None:
+        """A client may send one more request before it reads a large reply, so two replies can wait."""
+        if not self._waiting or self._answering or self._has_started_one_behind:
+            return
+        if not self._transport.is_closing():
+            turn, door = self._waiting.popleft(), self._door
+            self._answering, self._has_started_one_behind = turn, self._drained is not None
+            door.tasks[turn] = self._loop.create_task(self._answer(turn), context=door.context.copy())
+            self.resume_reading()
 
     async def _answer(self, turn: Turn) -> None:
         try:
@@ -149,25 +151,20 @@ class Connection(asyncio.Protocol):
         else:
             self._transport.writelines((data, more))
 
-    def on_replied(self, turn: Turn) -> None:
-        if not turn.is_whole:
-            # Closing on unread data resets the connection, and a client still writing would never see why.
-            self._loop.call_later(_LINGER_SECONDS, self._transport.close)
-            self.resume_reading()
-            return
+    def linger(self) -> None:
+        self._loop.call_later(_LINGER_SECONDS, self._transport.close)
+        self.resume_reading()
+
+    def on_over(self, turn: Turn) -> None:
         self._answering = None
-        if turn.closes or (self._door.is_closing and not self._waiting):
+        if self._drained:
+            self.pause_writing()  # What waits for the client has grown.
+        if turn.closes:
             self._transport.close()
         elif self._waiting:
             self._start_the_next()
         else:
             self._idle_since = self._loop.time()
-            if self._is_paused:
-                self.resume_reading()
-
-    def _start_the_next(self) -> None:
-        if self._waiting and not (self._answering or self._drained or self._transport.is_closing()):
-            self._start(self._waiting.popleft())
             self.resume_reading()
 
     def _refuse(self, error: HaizenError) -> None:
@@ -187,7 +184,8 @@ class Connection(asyncio.Protocol):
             CROWD.note_unread(self, self.unread_bytes())
 
     def resume_writing(self) -> None:
-        drained, self._drained, self._unsent = self._drained, None, 0
+        drained, self._drained, self._has_started_one_behind = self._drained, None, False
+        self._progress.note_unread(0)
         CROWD.note_unread(self, 0)
         if drained:
             drained.set()
@@ -208,8 +206,8 @@ class Connection(asyncio.Protocol):
         elif self._idle_since is not None and now - self._idle_since > _KEEP_ALIVE_SECONDS:
             self._transport.close()
         elif self._is_waiting_for_us() or self._idle_since is not None:
-            self._last_progress = self._kept_up_until = now
-        if now - self._last_progress >= UPLOAD_STALL_SECONDS:
+            self._progress.restart()
+        if self._progress.seconds_stalled() >= UPLOAD_STALL_SECONDS:
             self._end("stopped arriving")
 
     def _is_waiting_for_us(self) -> bool:
@@ -217,18 +215,8 @@ class Connection(asyncio.Protocol):
 
     def _has_a_reply_to_read(self) -> bool:
         """Notes how far it has read."""
-        before, self._unsent = self._unsent, self.unread_bytes()
-        if self._unsent:
-            self._unsent += _unacknowledged_bytes(self._descriptor)
-            if not before:
-                self._last_progress = self._kept_up_until = self._loop.time()
-            elif self._unsent != before:
-                self._note_progress(abs(before - self._unsent))
-        return bool(self._unsent)
-
-    def _note_progress(self, size: int) -> None:
-        self._last_progress = now = self._loop.time()
-        self._kept_up_until = min(now, self._kept_up_until + size / SLOW_CLIENT_BYTES)
+        self._progress.note_unread(unread := self.unread_bytes())
+        return bool(unread)
 
     def seconds_behind(self) -> float | None:
         if self._is_dropped:
@@ -238,7 +226,7 @@ class Connection(asyncio.Protocol):
                 return None
             if self._idle_since is not None:
                 return self._loop.time() - self._idle_since
-        return self._loop.time() - self._kept_up_until
+        return self._progress.seconds_behind()
 
     def uploaded_bytes(self) -> int:
         turn = self._reader.arriving
@@ -258,9 +246,3 @@ class Connection(asyncio.Protocol):
             self._refuse(UploadStalled(f"the request's {self._reader.part} {what_happened}"))
         else:
             self._transport.close()
-
-
-def _unacknowledged_bytes(descriptor: int) -> int:
-    with contextlib.suppress(OSError, ValueError):
-        return int.from_bytes(fcntl.ioctl(descriptor, termios.TIOCOUTQ, bytes(4)), sys.byteorder)
-    return 0

@@ -77,7 +77,7 @@ async def result_of(job: Job, deployment: Deployment, turn: Turn) -> Result:
         turn.watch(lambda: deployment.abandon(job, Cancelled("the client left")))
         return await job.result
     finally:
-        turn.watch(None)
+        turn.unwatch()
 
 
 async def send_answer(turn: Turn, result: Result) -> int:
@@ -89,7 +89,7 @@ async def send_answer(turn: Turn, result: Result) -> int:
         turn.watch(result.rest.close)
         return await _send_stream(turn, result, result.rest)
     finally:
-        turn.watch(None)
+        turn.unwatch()
         result.rest.close()
 
 

@@ -10,7 +10,7 @@ from haizen.core.messages import Headers
 _PHRASES = {status.value: status.phrase.encode() for status in HTTPStatus}
 _NAME = re.compile(rb"[!#$%&'*+\-.^_`|~0-9A-Za-z]+")
 _CONTROL_CHARACTER = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]")
-_FRAMING = (b"content-length", b"transfer-encoding")
+_FRAMING = (b"content-length", b"transfer-encoding", b"connection")
 
 
 def reply_head(status: int, headers: Headers, size: int | None, closes: bool) -> bytes:

@@ -48,7 +48,7 @@ class RequestReader:
             if isinstance(error.__context__, HaizenError):
                 raise error.__context__ from None
             raise BadInput(f"not valid HTTP/1.1: {error}") from None
-        if self._unparsed_bytes > MAX_HEADER_BYTES:
+        if self.part and self._unparsed_bytes > MAX_HEADER_BYTES:
             raise _too_many_header_bytes()
 
     def _carry_on_without_upgrade(self, rest: bytes) -> None:

@@ -35,7 +35,13 @@ class Line(Protocol):
 
     def show_progress(self) -> None: ...
 
-    def on_replied(self, turn: "Turn") -> None: ...
+    def linger(self) -> None:
+        """Closing on unread data resets the connection, and a client still writing would never see why."""
+        ...
+
+    def on_over(self, turn: "Turn") -> None:
+        """It is answered, and has arrived whole."""
+        ...
 
 
 class Turn:
@@ -83,7 +89,7 @@ class Turn:
         if self._arrival:
             self._wake()
         elif self.is_over:  # It was refused, and its client has now stopped sending.
-            self.line.on_replied(self)
+            self.line.on_over(self)
 
     def on_lost(self) -> None:
         self.is_over = True
@@ -113,13 +119,16 @@ class Turn:
             self._chunks = [b"".join(self._chunks)]
         return self._chunks[0]
 
-    def watch(self, on_lost: Callable[[], None] | None) -> None:
+    def watch(self, on_lost: Callable[[], None]) -> None:
         """For work that is to be given up if the client leaves."""
         self._on_lost = on_lost
-        if on_lost and self.is_over:
+        if self.is_over:
             on_lost()
         elif self.size > _PAUSE_AT_BYTES:
             self.line.resume_reading()  # A paused socket shows no close.
+
+    def unwatch(self) -> None:
+        self._on_lost = None
 
     def reply(self, result: Result) -> None:
         """For a result that is not streamed. It may come before the request is whole."""
@@ -134,9 +143,9 @@ class Turn:
     def start(self, status: int, headers: Headers, size: int | None = None) -> None:
         """For a reply in pieces, which `write` sends until `end` or `cut_off`."""
         size = 0 if status in _WITHOUT_A_BODY else size
-        self._is_chunked = size is None and self.method != "HEAD"
         self.line.show_progress()
         self.line.write(self._head(status, headers, size))
+        self._is_chunked = size is None and self.method != "HEAD"
 
     def _head(self, status: int, headers: Headers, size: int | None) -> bytes:
         if self.request_id:
@@ -156,7 +165,10 @@ class Turn:
             if self._is_chunked:
                 self.line.write(b"0\r\n\r\n")
             self.is_over, self._chunks = True, []
-            self.line.on_replied(self)
+            if self.is_whole:
+                self.line.on_over(self)
+            else:
+                self.line.linger()
 
     def cut_off(self) -> None:
         """Close without the last chunk, which is how HTTP says that a reply is incomplete."""

@@ -1,6 +1,7 @@
 """Tell a deployment when its jobs' time is up."""
 
 import asyncio
+import contextvars
 import time
 from collections.abc import Callable
 
@@ -23,14 +24,15 @@ class Deadlines:
             job.lift_deadline = lambda _: timer.cancel()
             return
         self._in_order[job], job.lift_deadline = None, self._in_order.pop
-        self._timer = self._timer or self._loop.call_later(job.timeout, self._on_timer)
+        if not self._timer:  # It outlives this request, so it must not hold its context.
+            self._timer = self._loop.call_later(job.timeout, self._on_timer, context=contextvars.Context())
 
     def _on_timer(self) -> None:
-        self._timer, now = None, time.monotonic()
-        for job in list(self._in_order):
-            if (left := job.queued_at + job.timeout - now) > 0:
-                self._timer = self._timer or self._loop.call_later(max(left, _TICK_SECONDS), self._on_timer)
+        while job := next(iter(self._in_order), None):
+            if (left := job.queued_at + job.timeout - time.monotonic()) > 0:
+                self._timer = self._loop.call_later(max(left, _TICK_SECONDS), self._on_timer)
                 return
             job.lift_deadline = None
-            self._in_order.pop(job, None)  # Even if it is over, as when its caller was cancelled.
+            del self._in_order[job]  # Even if it is over, as when its caller was cancelled.
             self._expire(job)
+        self._timer = None

@@ -14,7 +14,7 @@ from starlette.types import Message
 from haizen.api.listener import Listener
 from haizen.api.routing import Route
 from haizen.api.turn import Turn
-from haizen.core.errors import SetupError
+from haizen.core.errors import Cancelled, SetupError
 from haizen.core.messages import Result, header
 from haizen.edge.fleet.release import CARRIED, File
 from haizen.edge.group import from_folder
@@ -82,6 +82,8 @@ async def _send_file(turn: Turn, path: Path) -> None:
     """Through Starlette, for the ranges that let a download resume."""
 
     async def send(message: Message) -> None:
+        if turn.is_over:
+            raise Cancelled("the device left")
         if message["type"] == "http.response.start":
             size = header(message["headers"], b"content-length")
             turn.start(message["status"], message["headers"], int(size) if size else None)
@@ -89,7 +91,8 @@ async def _send_file(turn: Turn, path: Path) -> None:
             await turn.write(message.get("body", b""))
 
     scope = {"type": "http", "asgi": {"spec_version": "2.4"}, "method": turn.method, "headers": turn.headers}
-    await FileResponse(path)(scope, asyncio.get_running_loop().create_future, send)
+    with contextlib.suppress(Cancelled):  # In that version of ASGI, Starlette reads nothing from the client.
+        await FileResponse(path)(scope, asyncio.Future, send)
     turn.end()
 
 
