@@ -170,3 +170,33 @@ def test_what_could_be_read_in_two_ways_is_refused(wire, sent):
     status, _, body = wire.reply()
     assert (status, json.loads(body)["error"]["code"]) == (400, "bad_input")
     assert wire.is_closed()
+
+
+@pytest.mark.parametrize(
+    ("bad", "status"),
+    [
+        (POST + b"no colon\r\n\r\n", 400),
+        (POST + b"X-Long: %s\r\n\r\n" % (b"a" * 70_000), 431),
+        (CHUNKED + b"zz\r\n", 400),
+        (post(b"caf") + "é au lait".encode(), 400),
+        (b"CONNECT localhost:1 HTTP/1.1\r\n\r\n", 400),
+    ],
+    ids=["a header", "long headers", "a chunk", "a length that is too short", "a tunnel"],
+)
+def test_a_refusal_waits_for_the_replies_before_it(wire, bad, status):
+    wire.send(post(b"first") + post(b"stream") + bad)
+    first, second, refusal = (wire.reply() for _ in range(3))
+    assert (json.loads(first[2])["start"], second[0], refusal[0]) == ("first", 200, status)
+    assert wire.is_closed()
+
+
+def test_a_request_that_is_refused_for_what_follows_its_body_does_not_run(server, wire, tmp_path):
+    wire.send(post(bytes(tmp_path / "ran")) + b"-too")
+    assert wire.reply()[0] == 400
+    assert server.post("later").status_code == 200
+    assert not (tmp_path / "ran").exists()
+
+
+def test_every_offer_of_h2c_in_a_pipeline_is_declined(wire):
+    wire.send(b"".join(post(text, b"Connection: Upgrade\r\nUpgrade: h2c\r\n") for text in (b"a", b"b", b"c")))
+    assert [json.loads(wire.reply()[2])["start"] for _ in range(3)] == ["a", "b", "c"]

@@ -287,6 +287,25 @@ def test_replies_that_nobody_reads_are_bounded(server):
         assert 3 <= sum(map(is_cut_off, held)) <= 4  # Six or seven fit in 256 MB.
 
 
+def test_streams_that_have_ended_unread_are_bounded_too(server):
+    def is_cut_off(connection):
+        try:
+            return len(reply_on(connection)[1]) != 900_000
+        except (http.client.IncompleteRead, ConnectionError):
+            return True
+
+    def still_open():
+        theirs = psutil.Process(server.process.pid).net_connections()
+        return {each.raddr for each in theirs} & {each.getsockname() for each in held}
+
+    with connections(server.port, 280, b"") as held:
+        for each in held:
+            each.sendall(request("stream", b"90"))
+            assert each.recv(12, socket.MSG_PEEK) == b"HTTP/1.1 200"
+        wait_until(lambda: len(still_open()) <= 256)
+        assert 24 <= sum(map(is_cut_off, held)) <= 50
+
+
 def test_a_stream_that_is_not_read_gives_its_lane_to_a_request_that_waits(server):
     with connections(server.port, 1, request("stream", b"1000000")) as (stalled,):
         assert stalled.recv(12, socket.MSG_PEEK) == b"HTTP/1.1 200"

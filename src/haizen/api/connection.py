@@ -53,6 +53,9 @@ class Connection(asyncio.Protocol):
         self._drained: asyncio.Event | None = None  # While the client is behind with reading.
         self._idle_since: float | None = None
         self._has_started_one_behind = False
+        self._refusal: HaizenError | None = (
+            None  # Of what followed the requests that are still to be answered.
+        )
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
@@ -92,12 +95,14 @@ class Connection(asyncio.Protocol):
         self._transport.abort()
 
     def data_received(self, data: bytes) -> None:
+        if self._refusal:
+            return
         reader, self._idle_since = self._reader, None
         requests, body_bytes = reader.requests, reader.body_bytes
         try:
             reader.feed(data)
         except HaizenError as error:
-            self._refuse(error)
+            self._refuse_in_its_turn(error.with_traceback(None))
         if reader.part:
             if reader.requests != requests:
                 self._progress.restart()
@@ -132,7 +137,8 @@ class Connection(asyncio.Protocol):
 
     async def _answer(self, turn: Turn) -> None:
         try:
-            await self._door.handler(turn)
+            if not (self._refusal and self._transport.is_closing()):
+                await self._door.handler(turn)
         except Exception:
             say(f"error: {turn.method} {turn.route} failed\n{traceback.format_exc()}")
         finally:
@@ -163,9 +169,24 @@ class Connection(asyncio.Protocol):
             self._transport.close()
         elif self._waiting:
             self._start_the_next()
+        elif self._refusal:
+            self._refuse(self._refusal)
         else:
             self._idle_since = self._loop.time()
             self.resume_reading()
+
+    def _refuse_in_its_turn(self, error: HaizenError) -> None:
+        """What starts no request may be the rest of a body whose length was wrong, and is blamed on that."""
+        self._refusal = error
+        is_the_last_ones = self._reader.arriving or not self._reader.has_a_new_url
+        if is_the_last_ones and not self._waiting:
+            self._refuse(error)
+            return
+        if is_the_last_ones:
+            self._waiting.pop()
+            self.resume_reading()  # Closing on unread data could lose the earlier replies.
+        if not (self._answering or self._waiting):
+            self._refuse(error)
 
     def _refuse(self, error: HaizenError) -> None:
         """For a request that never reaches a route."""
@@ -215,7 +236,7 @@ class Connection(asyncio.Protocol):
 
     def _has_a_reply_to_read(self) -> bool:
         """Notes how far it has read."""
-        self._progress.note_unread(unread := self.unread_bytes())
+        self._progress.note_unread(unread := self._unsent_bytes())
         return bool(unread)
 
     def seconds_behind(self) -> float | None:
@@ -233,6 +254,10 @@ class Connection(asyncio.Protocol):
         return turn.size if turn and not turn.is_over else 0
 
     def unread_bytes(self) -> int:
+        unsent = self._unsent_bytes()
+        return unsent + self._answering.backlog if unsent and self._answering else unsent
+
+    def _unsent_bytes(self) -> int:
         return 0 if self._is_lost else self._transport.get_write_buffer_size()
 
     def drop(self) -> None:
@@ -240,7 +265,7 @@ class Connection(asyncio.Protocol):
 
     def _end(self, what_happened: str) -> None:
         has_ended_before, self._is_dropped = self._transport.is_closing(), True
-        if has_ended_before or self.unread_bytes():
+        if has_ended_before or self._unsent_bytes():
             self.abort()  # Closing would wait for the client.
         elif self._reader.part:
             self._refuse(UploadStalled(f"the request's {self._reader.part} {what_happened}"))

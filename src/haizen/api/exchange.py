@@ -7,7 +7,7 @@ from haizen.api.crowd import CROWD
 from haizen.api.turn import Turn
 from haizen.core.errors import BadInput, Cancelled, HaizenError, Overloaded, TooLarge, UnsupportedMedia
 from haizen.core.messages import EVENT_STREAM, Headers, Rest, Result, error_result, header
-from haizen.core.settings import MB, Limits
+from haizen.core.settings import MB, STREAM_BUFFER_BYTES, Limits
 from haizen.serving.deployment import Deployment
 from haizen.serving.queue import Job
 
@@ -94,6 +94,7 @@ async def send_answer(turn: Turn, result: Result) -> int:
 
 
 async def _send_stream(turn: Turn, first: Result, rest: Rest) -> int:
+    turn.backlog = STREAM_BUFFER_BYTES
     turn.start(first.status, first.headers)
     await turn.write(first.body)
     async for chunk in rest:

@@ -40,10 +40,7 @@ class RequestReader:
         # The parser holds a header until it ends, so an endless one must be counted from outside.
         self._unparsed_bytes += len(data)
         try:
-            try:
-                self._parser.feed_data(data)
-            except httptools.HttpParserUpgrade as upgrade:
-                self._carry_on_without_upgrade(data[upgrade.args[0] :])
+            self._parse(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
             if isinstance(error.__context__, HaizenError):
                 raise error.__context__ from None
@@ -51,13 +48,29 @@ class RequestReader:
         if self.part and self._unparsed_bytes > MAX_HEADER_BYTES:
             raise _too_many_header_bytes()
 
-    def _carry_on_without_upgrade(self, rest: bytes) -> None:
+    @property
+    def has_a_new_url(self) -> bool:
+        return bool(self.part and self._url)
+
+    def _parse(self, data: bytes | memoryview) -> None:
+        while True:
+            try:
+                return self._parser.feed_data(data)
+            except httptools.HttpParserUpgrade as upgrade:
+                data = memoryview(data)[upgrade.args[0] :]
+            self._start_again_without_upgrade()
+
+    def _start_again_without_upgrade(self) -> None:
         """Java's client and `curl --http2` offer h2c with every request; the parser would drop their body."""
-        start = b"%s %s HTTP/1.1" % (self._parser.get_method(), self._url)
+        method, version = self._parser.get_method(), self._parser.get_http_version()
+        if method == b"CONNECT":
+            self.part = "headers"
+            raise BadInput("CONNECT is not supported")
+        start = b"%s %s HTTP/%s" % (method, self._url, version.encode())
         sent = zip(self._names, self._headers, strict=True)
         lines = [b"%s: %s" % (name, value) for name, (key, value) in sent if key != b"upgrade"]
         self._new_parser()
-        self._parser.feed_data(b"\r\n".join([start, *lines, b"", rest]))
+        self._parser.feed_data(b"\r\n".join([start, *lines, b"", b""]))
 
     def on_message_begin(self) -> None:
         self.part, self._url, self._headers, self._names, self._header_bytes = "headers", b"", [], [], 0

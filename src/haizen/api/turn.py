@@ -66,6 +66,7 @@ class Turn:
 
         self.request_id = b""  # If the reply is to carry one.
         self.status = 0  # Once the reply has started.
+        self.backlog = 0  # The most of it that may wait elsewhere, while its client is behind.
         self.closes = False  # Its connection ends with it.
         self.is_over = False  # It is answered, or its client has left.
         self._on_lost: Callable[[], None] | None = None

@@ -19,6 +19,7 @@ MAX_UNREAD_REPLY_BYTES = 256 * MB  # For all clients together. Above it, the slo
 START_SECONDS = 600.0  # For a program to be ready, or for a cluster to have room.
 UPLOAD_STALL_SECONDS = 30.0
 STREAM_STALL_SECONDS = 30.0
+STREAM_BUFFER_BYTES = 1 * MB
 # A client that moves fewer bytes a second is slow, and is dropped if it holds what another needs.
 SLOW_CLIENT_BYTES = 100_000
 DEFAULT_MIN_AGREEMENT = 0.97

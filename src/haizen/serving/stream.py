@@ -7,9 +7,8 @@ from collections.abc import AsyncIterator, Callable
 
 from haizen.core.errors import Cancelled, HaizenError
 from haizen.core.messages import Result
-from haizen.core.settings import MB, STREAM_STALL_SECONDS
+from haizen.core.settings import STREAM_BUFFER_BYTES, STREAM_STALL_SECONDS
 
-_MAX_BUFFERED_BYTES = 1 * MB
 _BYTES_PER_CHUNK = 64  # Its own weight, so that empty chunks are bounded too.
 # Buffers on the way make steady reading look like gulps and pauses: 128 kB of speech is nearly 3 s.
 _PAUSE_SECONDS = 4.0  # For which a client may seem to read nothing while others wait for its lane.
@@ -43,7 +42,7 @@ class Stream:
         self._chunks.append(chunk)
         self._bytes += len(chunk) + _BYTES_PER_CHUNK
         self._arrived.set()
-        if self._bytes > _MAX_BUFFERED_BYTES:
+        if self._bytes > STREAM_BUFFER_BYTES:
             self._hold(True)
             if not self._stall:
                 self._read_at, self._has_lagged = time.monotonic(), True
