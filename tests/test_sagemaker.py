@@ -17,6 +17,7 @@ from support import error_line, library, plain_message_of, serve, wait_until
 
 from haizen import BadInput
 from haizen.core.settings import CompileOrder, Limits
+from haizen.platforms.catalog import Catalog
 from haizen.platforms.sagemaker.front.detect import may_be_an_archive
 from haizen.platforms.sagemaker.front.hosting import Hosting
 from haizen.platforms.sagemaker.worker.media import decode
@@ -243,17 +244,22 @@ def test_a_reloaded_archive_keeps_no_model_that_it_has_lost(tmp_path):
     async def start_nothing(*_):
         """TensorFlow has no part in this."""
 
-    async def load_twice():
-        server = Server(Limits())
-        hosting, seen = Hosting(server, None, start_nothing), []
-        for names in ("ab", "b"):
-            archive = pack(tmp_path / "m.tar.gz", {f"{name}/1/saved_model.pb": "" for name in names})
-            await hosting.start(CompileOrder("m", str(archive)))
+    def archive_of(names):
+        return pack(tmp_path / f"{names}.tar.gz", {f"{name}/1/saved_model.pb": "" for name in names})
+
+    async def load_in_turn(*sources):
+        catalog, seen = Catalog(server := Server(Limits())), []
+        catalog.archives = Hosting(server, None, start_nothing)
+        for source in sources:
+            await catalog.load(CompileOrder("m", str(source)))
             seen.append((set(server.endpoints), dict(server.aliases)))
         await server.stop()
         return seen
 
-    assert asyncio.run(load_twice()) == [({"m", "m.b"}, {"a": "m", "b": "m.b"}), ({"m"}, {"b": "m"})]
+    (function := tmp_path / "plain.py").write_text("def predict(text: str):\n    return text\n")
+    both = {"m", "m.b"}, {"a": "m", "b": "m.b"}
+    seen = asyncio.run(load_in_turn(*map(archive_of, ("ab", "b", "ab")), function))
+    assert seen == [both, ({"m"}, {"b": "m"}), both, ({"m"}, {})]
 
 
 def unpacked(folder, members):

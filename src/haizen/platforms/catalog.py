@@ -112,7 +112,7 @@ class Catalog:
             endpoint = server.endpoints.get(name) or server.add(name)
             if not before:
                 endpoint.is_awaited = False  # A server in service stays in service while it loads one more.
-            marks = await asyncio.to_thread(model_marks, order)
+            marks, came_with_it = await asyncio.to_thread(model_marks, order), self.archives.models.get(name)
             try:
                 versions = await self._start(order, policy, is_archive)
             except (SetupError, OSError) as error:
@@ -122,6 +122,8 @@ class Catalog:
                 shown = without_secrets(order.source) if "://" in order.source else order.source
                 raise SetupError(server.scratch.renamed(str(error), shown)) from None
             self._stop_watching(name)
+            if self.archives.models.get(name) is came_with_it:  # No new archive has taken them over.
+                self.archives.retire(name)
             self.orders[name], self._policies[name], self._marks[name] = order, policy, marks
             if versions:
                 self._watched[name] = versions, server.in_the_background(versions.watch(self.turn))

@@ -5,7 +5,7 @@ import contextlib
 import importlib.util
 import os
 import shutil
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Collection, Mapping
 from dataclasses import replace
 
 import msgspec
@@ -89,6 +89,13 @@ class Hosting:
         }
         return [each for each in endpoints if each != name]
 
+    def retire(self, name: str, but: Collection[str] = ()) -> None:
+        """The endpoints that came with it drain, since something else has been loaded in its place."""
+        server = self._server
+        gone = [each for each in self.forget(name) if each in server.endpoints and each not in but]
+        for deployment in [each for one in gone for each in server.endpoints[one].deployments]:
+            server.in_the_background(server.remove(deployment))
+
     async def _start_models(
         self, server: Server, order: CompileOrder, archive: Archive, names: Mapping[str, str]
     ) -> None:
@@ -109,10 +116,9 @@ class Hosting:
         except Exception:
             await server.remove_endpoints(added)
             raise
-        gone = [name for name in self.forget(order.name) if name not in names.values()]
+        self.retire(order.name, but=names.values())
         self.models[order.name] = names
         server.aliases = names | server.aliases
-        await server.remove_endpoints(gone)
 
     async def _start_handler(
         self,
