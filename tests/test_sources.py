@@ -159,6 +159,8 @@ def test_a_wrong_model_name(site):
     [
         ("rtsp://me:pa/ss@camera:554/a", "rtsp://camera:554/a"),
         ("rtsp://me:p#a?s@s@camera/a", "rtsp://camera/a"),
+        ("rtsp://me:/pass@camera/a", "rtsp://camera/a"),
+        ("rtsp://me:p@a/ss@camera/a?token=se@cret", "rtsp://camera/a"),
         ("https://host:8080/model@2?token=secret", "https://host:8080/model@2"),
         ("https://[::1]:8080/model@2", "https://[::1]:8080/model@2"),
     ],

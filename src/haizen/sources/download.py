@@ -23,7 +23,8 @@ _SILENCE_SECONDS = 120
 _NETWORK_ERRORS = (urllib.error.URLError, http.client.HTTPException, ConnectionError, TimeoutError)
 # A password may hold # or ?, where a parser would end the host.
 USER_AND_PASSWORD = re.compile(r"^(\w+://)[^/:@]*:[^/]*@")
-_WITH_A_SLASH = re.compile(r"^(\w+://)[^/:@\[]*:(?!\d*[/?#])[^@]*@")  # What follows the colon is no port.
+# It may hold / and @ too, if what follows the colon is no port.
+_WITH_A_SLASH = re.compile(r"^(\w+://)[^/:@\[]*:(?!\d+[/?#])[^@]*@([^?#]*@)?")
 
 
 class DownloadFailed(SetupError):
@@ -32,7 +33,8 @@ class DownloadFailed(SetupError):
 
 def without_secrets(url: str) -> str:
     """A URL fit for a log: signed links keep their secret in the query."""
-    parts = urlsplit(_WITH_A_SLASH.sub(r"\1", USER_AND_PASSWORD.sub(r"\1", url)))
+    found = [match for each in (USER_AND_PASSWORD, _WITH_A_SLASH) if (match := each.match(url))]
+    parts = urlsplit(found[0][1] + url[max(match.end() for match in found) :] if found else url)
     return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
 
 
