@@ -34,5 +34,5 @@ class Deadlines:
                 return
             job.lift_deadline = None
             del self._in_order[job]  # Even if it is over, as when its caller was cancelled.
-            self._expire(job)
+            self._loop.call_soon(self._expire, job)  # Whatever that raises, this timer goes on.
         self._timer = None
