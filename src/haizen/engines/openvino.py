@@ -6,7 +6,7 @@ import logging
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -32,7 +32,7 @@ class _Session:
         import openvino
 
         compiled, self._copies = copies[0], itertools.cycle(copies)
-        self._borrowed, self._tensor = borrowed, openvino.Tensor
+        self.borrowed, self._tensor = borrowed, openvino.Tensor
         # The Python wrapper around this spends 0.1 ms sorting out forms of input that we never use.
         self._infer = openvino._pyopenvino.InferRequest.infer
         # A port also answers to the names of the tensors that were merged into it.
@@ -147,7 +147,8 @@ class _WithWinograd(OpenVino):
 
     def load(self, graph: Path, precision: Precision, **layout: Any) -> Session:
         plain = functools.partial(OpenVino().load, graph, precision, **layout)
-        return _TiledOrPlain(super().load(graph, precision, **layout), plain)
+        session = cast(_Session, super().load(graph, precision, **layout))
+        return _TiledOrPlain(session, plain) if session.borrowed else session
 
     def _rewrite(self, model: Any) -> list[Array]:
         return winograd.rewrite(model)
