@@ -45,7 +45,8 @@ class Outcomes:
     async def add(self, ask: Ask, number: int, due: float, deadline: float) -> None:
         """Time counts from when the request was due, so a generator that falls behind hides nothing."""
         try:
-            answer = await asyncio.wait_for(ask(number), due + deadline - time.monotonic())
+            async with asyncio.timeout(due + deadline - time.monotonic()):
+                answer = await ask(number)
         except TimeoutError:
             self.late += 1
             return

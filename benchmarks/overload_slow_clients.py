@@ -84,8 +84,9 @@ async def beside(server: UnderTest, kind: str, count: int, seconds: float) -> tu
     while (start := time.monotonic()) < until:
         is_grpc, asked = asked % 2 == 1, asked + 1
         with contextlib.suppress(TimeoutError):
-            if await asyncio.wait_for(is_answered(server, asked, is_grpc), 10):
-                times[is_grpc].append(time.monotonic() - start)
+            async with asyncio.timeout(10):
+                if await is_answered(server, asked, is_grpc):
+                    times[is_grpc].append(time.monotonic() - start)
         await asyncio.sleep(0.01)
     answered, memory = sum(map(len, times.values())), megabytes([server.process], "rss")
     dripping.cancel()

@@ -131,7 +131,8 @@ class Soak:
 
     async def hang_up(self, clients: Clients, name: str, protocol: str) -> None:
         try:
-            await asyncio.wait_for(self.ask(clients, name, protocol), self.chance.uniform(0.001, 0.004))
+            async with asyncio.timeout(self.chance.uniform(0.001, 0.004)):
+                await self.ask(clients, name, protocol)
         except TimeoutError:
             self.events["clients that hung up"] += 1
 

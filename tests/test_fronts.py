@@ -426,3 +426,19 @@ def test_a_format_is_migrated_once_and_whole_or_not_at_all(cluster, monkeypatch)
     tables.MIGRATIONS.pop()
     assert at_once(*[lambda: asyncio.run(use())] * 6) == [{"name": {"a": "'; \0 é"}}] * 6
     assert sorted(cluster.rows("SELECT kind FROM haizen_records")) == [("kind",), ("kind!",)]
+
+
+@pytest.mark.parametrize("ticks", range(4))
+def test_the_state_closes_though_a_notice_arrives_at_that_moment(cluster, ticks):
+    async def use():
+        async with opened_state(cluster.url) as store:
+            await asyncio.sleep(0.05)
+            store._has_news.set()  # No real notice can be aimed at one tick of the loop.
+            for _ in range(ticks):
+                await asyncio.sleep(0)
+
+    async def closes():
+        done, _ = await asyncio.wait([asyncio.create_task(use())], timeout=20)
+        return [each.result() for each in done]
+
+    assert asyncio.run(closes()) == [None]

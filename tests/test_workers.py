@@ -29,7 +29,8 @@ def test_a_worker_whose_lane_is_reset_is_ended(monkeypatch, request):
         await worker.start(Mock())
         process.firewall.close()
         try:
-            return await asyncio.wait_for(worker.ended(), 60)
+            async with asyncio.timeout(60):
+                return await worker.ended()
         finally:
             await worker.stop()
             process.real_lane.close()

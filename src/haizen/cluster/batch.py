@@ -51,7 +51,8 @@ async def answerer_on_ray(
         driver.channel.send(msgspec.json.encode(flow))
         timeout = order.run.start_timeout or START_SECONDS
         try:
-            signature = await asyncio.wait_for(blocks.signature, timeout)
+            async with asyncio.timeout(timeout):
+                signature = await blocks.signature
         except TimeoutError:
             raise SetupError(f"no worker was ready on Ray within {timeout:g} s (--start-timeout)") from None
         yield Answerer(signature, 2 * blocks.most_out * _LARGEST_BLOCK, server.limits.body_bytes, blocks.ask)

@@ -67,7 +67,8 @@ class _Liaison:
     async def _leave(self, number: int) -> None:
         if actor := self._actors.pop(number, None):
             with contextlib.suppress(Exception):  # Its scratch files are swept up later if it cannot answer.
-                await asyncio.wait_for(actor.vacate.remote(), _VACATE_SECONDS)
+                async with asyncio.timeout(_VACATE_SECONDS):
+                    await actor.vacate.remote()
             self._ray.kill(actor)
 
 

@@ -97,7 +97,8 @@ class RemoteProcess:
         """Counts our own ticks, not the clock, so that a paused front blames no node."""
         while self._missed_pulses * wire.PULSE_SECONDS < _SILENT_SECONDS:
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(line.closed.wait(), wire.PULSE_SECONDS)
+                async with asyncio.timeout(wire.PULSE_SECONDS):
+                    await line.closed.wait()
                 self._end(f"was lost with its Ray actor on {self._seat.host}")
                 return
             self._missed_pulses += 1

@@ -89,7 +89,8 @@ class Seats:
             await asyncio.wait([finding], timeout=min(_PATIENCE_SECONDS, self._timeout))
             if not finding.done():
                 say(f"{self._name}: waiting for Ray to place a worker{self._needs}")
-            return number, await asyncio.wait_for(finding, max(self._timeout - _PATIENCE_SECONDS, 0))
+            async with asyncio.timeout(max(self._timeout - _PATIENCE_SECONDS, 0)):
+                return number, await finding
         except BaseException as error:
             finding.cancel()
             self.give_up(number)

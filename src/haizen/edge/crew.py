@@ -122,7 +122,8 @@ class Crew:
         may_loop = function and function.pinned and not is_called
         seconds = _PROBATION_SECONDS if may_loop else function.start_timeout if function else None
         try:
-            await asyncio.wait_for(unit.was_tried.wait(), seconds)
+            async with asyncio.timeout(seconds):
+                await unit.was_tried.wait()
         except TimeoutError:
             if not may_loop:
                 raise SetupError(
@@ -153,7 +154,8 @@ class Crew:
 
 async def _in_time(name: str, work: Awaitable[object]) -> None:
     try:
-        await asyncio.wait_for(work, _PREPARING_SECONDS)
+        async with asyncio.timeout(_PREPARING_SECONDS):
+            await work
     except TimeoutError:
         raise SetupError(f"{name} cannot start: it was not ready after {_PREPARING_SECONDS:,} s") from None
     except SetupError as error:

@@ -77,7 +77,8 @@ class Services:
         name = name or cameras[0]
         seconds = min(_FIRST_FRAME_SECONDS, self._workload.functions[self._caller].timeout / 2)
         try:
-            frame, _ = await asyncio.wait_for(frame_after(self._units[name], 0), seconds)
+            async with asyncio.timeout(seconds):
+                frame, _ = await frame_after(self._units[name], 0)
         except TimeoutError:
             raise NotReady(f"the camera {name} has given no picture") from None
         if frame.status != 200:

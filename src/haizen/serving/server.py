@@ -162,7 +162,8 @@ class Server:
         """Ends one that no client sees, once its requests are answered."""
         grace = max(self.limits.timeout, deployment.limits.hang_timeout)
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(deployment.scale(0), grace)
+            async with asyncio.timeout(grace):
+                await deployment.scale(0)
         await deployment.stop()
         self._detached.discard(deployment)
 

@@ -143,9 +143,8 @@ class Updater:
             # What failed at a start may only have been early, before the network or a mount.
             fallen = self._holdings.record.current if self._holdings.record.current != self._running else None
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(
-                    self._has_news.wait(), _FIRST_RETRY_SECONDS + next(pauses) if fallen else None
-                )
+                async with asyncio.timeout(_FIRST_RETRY_SECONDS + next(pauses) if fallen else None):
+                    await self._has_news.wait()
             release = self._newest if self._has_news.is_set() else fallen
             self._has_news.clear()
             assert release

@@ -195,7 +195,8 @@ class SharedStore(State):
     async def keep_up(self) -> None:
         while True:
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._has_news.wait(), POLL_SECONDS)
+                async with asyncio.timeout(POLL_SECONDS):
+                    await self._has_news.wait()
             self._has_news.clear()
             async with self._turn:
                 try:
