@@ -78,7 +78,8 @@ def bundle_in(precision: str, folder: Path, environment: dict[str, str]) -> Path
 
 def measure(precision: str, broker_port: int, files: list[Path], rounds: int) -> list[list[str]]:
     (folder := WORK / "run" / f"edge-{precision}").mkdir(parents=True, exist_ok=True)
-    environment, port = {"HAIZEN_HOME": str(WORK / "home")}, servers.free_port()
+    # Not the shared home: the keys that other benchmarks store there would make the agent ask for one.
+    environment, port = {"HAIZEN_HOME": str(folder / "home")}, servers.free_port()
     (group := folder / "group.yaml").write_text(
         f"broker: mqtt://127.0.0.1:{broker_port}\nhttp: {port}\n"
         f"models: {{r: {{source: {bundle_in(precision, folder, environment).name}}}}}\n"

@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 import time
+import urllib.error
 import urllib.request
 import uuid
 from dataclasses import dataclass, field
@@ -16,6 +17,7 @@ import psutil
 PEERS = Path(__file__).resolve().parent / "peers"
 BIN = Path(sys.executable).parent
 MODEL = "hf:timm/resnet50.a1_in1k"
+_WAITING_CANNOT_HELP = (401, 403, 413, 415, 422)
 
 
 @dataclass
@@ -38,9 +40,12 @@ class Server:
             )
         deadline = time.monotonic() + 900
         while self._process.poll() is None and time.monotonic() < deadline:
-            with contextlib.suppress(OSError):
+            try:
                 self.post(body, content_type)
                 return
+            except OSError as error:
+                if isinstance(error, urllib.error.HTTPError) and error.code in _WAITING_CANNOT_HELP:
+                    raise RuntimeError(f"{self.name} refused the first request: {error.read()!r}") from error
             time.sleep(0.1)
         raise RuntimeError(f"{self.name} did not start; see {self.folder / 'output.log'}")
 
