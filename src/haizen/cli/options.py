@@ -88,7 +88,9 @@ def add_compile_arguments(parser: argparse.ArgumentParser) -> None:
         "--input-shapes", metavar="FILE", help="shape buckets: a JSON file, or the JSON itself"
     )
     group.add_argument(
-        "--no-keep-samples", action="store_true", help="store none of the samples in the bundle"
+        "--keep-samples",
+        action=argparse.BooleanOptionalAction,
+        help="let a bundle that is written out hold some samples (default: only the cached one does)",
     )
     group.add_argument("--refresh", action="store_true", help="look for a newer version of a remote source")
     group.add_argument(
@@ -98,10 +100,20 @@ def add_compile_arguments(parser: argparse.ArgumentParser) -> None:
         "--detection", metavar="FILE", help="a detector's settings: YAML, JSON, or the JSON itself"
     )
     group.add_argument(
+        "--preprocess",
+        metavar="imagenet|0-1|0-255|FILE",
+        help="what a classifier wants done to pixels, if its files do not say",
+    )
+    group.add_argument(
+        "--exact-decoding",
+        action="store_true",
+        help="decode photos exactly as the model's library does, which is slower",
+    )
+    group.add_argument(
         "--pixel-range",
         type=_pixel_range,
         metavar="0,1",
-        help="its values of black and white (default: -1,1)",
+        help="its values of black and white",
     )
     group.add_argument(
         "--max-megapixels", type=number(float, 0.01, 128), metavar="N", help="shrink larger ones (default: 4)"
@@ -215,12 +227,14 @@ def compile_orders(sources: list[str], arguments: argparse.Namespace) -> list[Co
                 min_agreement=arguments.min_agreement,
                 batch_sizes=arguments.batch_sizes,
                 input_shapes=arguments.input_shapes,
-                keep_samples=not arguments.no_keep_samples,
+                keep_samples=arguments.keep_samples,
                 refresh=arguments.refresh,
                 task=arguments.task,
                 pixel_range=arguments.pixel_range,
                 max_megapixels=arguments.max_megapixels,
                 detection=arguments.detection,
+                preprocess=arguments.preprocess,
+                exact_decoding=arguments.exact_decoding,
             ),
             run=_run_options(arguments),
         )

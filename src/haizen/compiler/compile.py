@@ -224,7 +224,7 @@ class Compilation:
         can_tell = any(check.expected is None or yardstick.can_differ(check.expected) for check in stored)
         needs_samples = not can_tell or any(c.build.error is not None for c in candidates)
         kept = [check for check in checks if check.is_sample][:STORED_SAMPLES] if needs_samples else []
-        if kept and self._options.keep_samples:
+        if kept and self._options.keep_samples is not False:
             stored += kept
             self._notes.append(
                 f"The bundle holds {len(kept)} of your samples, pre-processed, to check itself on another "

@@ -24,6 +24,7 @@ STREAM_BUFFER_BYTES = 1 * MB
 SLOW_CLIENT_BYTES = 100_000
 DEFAULT_MIN_AGREEMENT = 0.97
 AgreeOn = Literal["top-1", "cosine", "numbers"]
+NAMED_PREPROCESSING = ("imagenet", "0-1", "0-255")
 MODEL_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,99}")
 
 
@@ -63,12 +64,15 @@ class CompileOptions:
     min_agreement: float | None = None  # None is DEFAULT_MIN_AGREEMENT, or what a bundle was compiled with.
     batch_sizes: tuple[int, ...] = ()
     input_shapes: str | None = None  # A file's path, or JSON.
-    keep_samples: bool = True
+    # None keeps them in the private cache, and out of any bundle that is written elsewhere.
+    keep_samples: bool | None = None
     refresh: bool = False
     task: Literal["image-to-image", "detect"] | None = None  # For a graph whose files name none.
     pixel_range: tuple[float, float] | None = None
     max_megapixels: float | None = None
     detection: str | None = None  # A file's path, or JSON. It implies the task.
+    preprocess: str | None = None  # One of NAMED_PREPROCESSING, or a file's path.
+    exact_decoding: bool = False  # Give the model its own library's pixels, and not the fast decoder's.
 
 
 @dataclass(frozen=True)

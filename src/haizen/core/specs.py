@@ -42,12 +42,14 @@ class Spec(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown
     min_agreement: Annotated[float, Meta(ge=0.01, le=1)] | None = None
     batch_sizes: tuple[Count, ...] = ()
     input_shapes: Text | None = None
-    keep_samples: bool = True
+    keep_samples: bool | None = None
     refresh: bool = False
     task: Literal["image-to-image", "detect"] | None = None
     pixel_range: tuple[float, float] | None = None
     max_megapixels: Annotated[float, Meta(ge=0.01, le=128)] | None = None
     detection: Text | Detection | None = None
+    preprocess: Text | None = None
+    exact_decoding: bool = False
     command: Text | tuple[Text, ...] = ()
     health_route: UrlPath | None = None
     predict_route: UrlPath | None = None

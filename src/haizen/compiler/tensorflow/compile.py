@@ -182,7 +182,7 @@ class TensorFlowCompilation:
 
     def _store(self, candidates: tuple[Candidate, ...], checks: list[Check]) -> None:
         stored = [check for check in checks if not check.is_sample]
-        if not stored and checks and self._options.keep_samples:
+        if not stored and checks and self._options.keep_samples is not False:
             stored = checks[:STORED_SAMPLES]
             self._notes.append(
                 f"The bundle holds {len(stored)} of your samples, to check itself on another kind of CPU. "
