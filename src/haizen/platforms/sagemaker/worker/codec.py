@@ -5,6 +5,7 @@ from typing import Any
 
 from haizen.codecs.base import Encode, codec_named
 from haizen.codecs.bodies import charset_of, notice_headers
+from haizen.codecs.csv_writing import csv_line
 from haizen.codecs.for_handlers import encode_reply
 from haizen.codecs.numpy_files import NPY_MAGIC, ZIP_MAGIC
 from haizen.codecs.tables import as_numbers, read_csv, read_json_values
@@ -20,7 +21,6 @@ from haizen.platforms.sagemaker.worker.media import (
     NPZ,
     UNDECLARED,
     NotAcceptable,
-    csv_lines,
     media_type,
 )
 from haizen.platforms.tfserving.wire import find_signature
@@ -107,7 +107,7 @@ def _rows_as_csv(call: Call, answers: list[Any]) -> Result:
     if not all(isinstance(cell, str | int | float) for line in lines for cell in line):
         raise NotAcceptable(f"CSV cannot hold this model's answers; accept {JSON}")
     headers = [(b"content-type", CSV.encode()), *notice_headers(call)]
-    return Result(200, headers, "".join(csv_lines(lines)).encode())
+    return Result(200, headers, "".join(map(csv_line, lines)).encode())
 
 
 def _as_accepted(encode: Encode, first: str, call: Call, answers: list[Any]) -> Result:

@@ -3,13 +3,13 @@
 import contextlib
 import io
 import zipfile
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from haizen.codecs.arrays import to_array
 from haizen.codecs.bounds import MAX_UNPACKED_BYTES
+from haizen.codecs.csv_writing import csv_line
 from haizen.codecs.numpy_files import NPY_MAGIC, read_numpy, without_objects
 from haizen.codecs.tables import as_numbers, read_csv
 from haizen.codecs.text import decode_text, parse_json, preview
@@ -98,15 +98,7 @@ def encode(prediction: Any, content_type: str) -> bytes:
     if kind == CSV:
         if array.ndim > 2:
             raise NotAcceptable(f"the answer has shape {list(array.shape)}, which CSV cannot hold")
-        return "".join(csv_lines(array.reshape(len(array) if array.ndim else 1, -1).tolist())).encode()
+        return "".join(map(csv_line, array.reshape(len(array) if array.ndim else 1, -1).tolist())).encode()
     stream = io.BytesIO()
     np.save(stream, without_objects(array), allow_pickle=False)
     return stream.getvalue()
-
-
-def csv_lines(rows: list[list[Any]]) -> Iterator[str]:
-    for row in rows:
-        cells = map(str, row)
-        yield (
-            ",".join('"' + c.replace('"', '""') + '"' if set(c) & set(',"\r\n') else c for c in cells) + "\n"
-        )
