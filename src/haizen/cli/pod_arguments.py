@@ -13,6 +13,7 @@ from haizen.core.settings import CompileOrder
 from haizen.core.specs import PATH_KEYS, Spec
 from haizen.platforms.kubernetes.workload import Serving
 from haizen.sources.kinds import is_a_path
+from haizen.sources.relative import is_a_file_setting
 
 _NOT_IN_A_POD = {
     "--host": "it listens on every address",
@@ -75,7 +76,8 @@ def _check_order(order: CompileOrder) -> None:
     for name in filter(_SECRET_NAME.fullmatch, order.run.env):
         raise SetupError(f"--env {name} would stand in the manifest; put it in a Secret, for --env-from")
     for key in PATH_KEYS:
-        _check_path(getattr(Spec.of(order), key))
+        if is_a_file_setting(key, given := getattr(Spec.of(order), key)):
+            _check_path(given)
 
 
 def _check_paths(arguments: argparse.Namespace) -> None:

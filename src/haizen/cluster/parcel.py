@@ -18,12 +18,12 @@ from haizen.core.specs import Spec
 from haizen.host import child
 from haizen.host.files import cache_folder, lock_for, new_folder
 from haizen.serving.records import Kept
-from haizen.sources.kinds import is_a_path
 from haizen.sources.pack import pack, unpack_if_intact
+from haizen.sources.relative import is_a_file_setting
 
 _CHUNK_BYTES = 16 << 20
 _ID_LENGTH = 32
-_FILES_OF_FLAGS = ("samples", "input_shapes", "detection")
+_FILES_OF_FLAGS = ("samples", "input_shapes", "detection", "preprocess")
 
 
 async def packed(order: CompileOrder, folder: Path) -> Parcel:
@@ -43,7 +43,7 @@ def _pack(order: CompileOrder) -> Parcel:
     copy = write_copy(dataclasses.replace(order, output=str(files)))
     # A node compiles what an archive holds, and needs the files that the flags name.
     given = {key: getattr(order.options, key) for key in _FILES_OF_FLAGS if not copy.is_compiled}
-    paths = {key: Path(each).expanduser() for key, each in given.items() if each and is_a_path(each)}
+    paths = {key: Path(each).expanduser() for key, each in given.items() if is_a_file_setting(key, each)}
     names = {key: f"{key}/{path.absolute().name}" for key, path in paths.items()}
     with file.open("w+b") as opened:
         digest = pack({".": files} | {names[key]: path for key, path in paths.items()}, opened)
@@ -65,7 +65,7 @@ def move_into(model: Kept, name: str) -> CompileOrder:
     os.chdir(folder / "files" if (folder / "files").is_dir() else folder)
     given = {key: getattr(order.options, key) for key in _FILES_OF_FLAGS}
     paths: dict[str, Any] = {
-        key: str(folder / each) for key, each in given.items() if each and is_a_path(each)
+        key: str(folder / each) for key, each in given.items() if is_a_file_setting(key, each)
     }
     return dataclasses.replace(order, options=dataclasses.replace(order.options, **paths))
 

@@ -10,7 +10,7 @@ from haizen.codecs.yaml_text import parse_yaml
 from haizen.core.errors import BadInput
 from haizen.core.specs import PATH_KEYS
 from haizen.sources.kinds import PIPELINE, PIPELINE_FILE, kind_of
-from haizen.sources.relative import file_in
+from haizen.sources.relative import file_in, is_a_file_setting
 
 _KEYS = (*PATH_KEYS, "script", "python_code_path", "model_loading_path")
 
@@ -45,4 +45,5 @@ def _named_in(file: Path) -> Iterator[str]:
                     yield from (each for each in constants if isinstance(each, str))
     elif file.suffix.lower() != ".war":
         for step in parse_yaml(file.read_bytes(), file.name)["steps"].values():
-            yield from (step[key] for key in _KEYS if isinstance(step.get(key), str))
+            given = {key: step[key] for key in _KEYS if isinstance(step.get(key), str)}
+            yield from (each for key, each in given.items() if is_a_file_setting(key, each))
