@@ -45,5 +45,5 @@ def _named_in(file: Path) -> Iterator[str]:
                     yield from (each for each in constants if isinstance(each, str))
     elif file.suffix.lower() != ".war":
         for step in parse_yaml(file.read_bytes(), file.name)["steps"].values():
-            given = {key: step[key] for key in _KEYS if isinstance(step.get(key), str)}
-            yield from (each for key, each in given.items() if is_a_file_setting(key, each))
+            paths = {key: step[key] for key in _KEYS if isinstance(step.get(key), str)}
+            yield from (each for key, each in paths.items() if is_a_file_setting(key, each))
