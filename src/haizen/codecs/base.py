@@ -5,8 +5,9 @@ import pkgutil
 from collections.abc import Callable
 from typing import Any, Protocol
 
+from haizen.codecs.progress import IS_WANTED
 from haizen.core.errors import HaizenError
-from haizen.core.messages import Request, Result
+from haizen.core.messages import NOTICE_PREFIX, Request, Result
 from haizen.core.plugs import plug
 from haizen.core.predictor import Call, Description
 
@@ -34,3 +35,30 @@ class Codec(Protocol):
 def codec_named(name: str) -> Codec:
     codec: Codec = pkgutil.resolve_name(_CODECS.get(name) or plug("CODECS", name))()
     return codec
+
+
+def decode_call(
+    codec: Codec, request: Request, description: Description, is_wanted: Callable[[], bool]
+) -> tuple[Call, Encode]:
+    """`is_wanted` is asked between the pieces of a long body, and then becomes the call's own."""
+    token = IS_WANTED.set(is_wanted)
+    try:
+        call, encode = codec.decode(request, description)
+    finally:
+        IS_WANTED.reset(token)
+    call.is_wanted = is_wanted
+    return call, encode
+
+
+def encode_answers(encode: Encode, call: Call, answers: list[Any]) -> Result:
+    """The reply, with the call's notices as headers, so that no codec can leave them out."""
+    token = IS_WANTED.set(call.is_wanted)
+    try:
+        result = encode(call, answers)
+    finally:
+        IS_WANTED.reset(token)
+    if not call.notices:
+        return result
+    notices = {NOTICE_PREFIX + name.encode(): notice.encode() for name, notice in call.notices.items()}
+    others = [pair for pair in result.headers if pair[0] not in notices]
+    return result._replace(headers=[*others, *notices.items()])

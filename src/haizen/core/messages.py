@@ -13,6 +13,7 @@ Headers = list[tuple[bytes, bytes]]
 JSON_TYPE = (b"content-type", b"application/json")
 EVENT_STREAM = b"text/event-stream"
 VERSION_HEADER = b"x-haizen-version"
+NOTICE_PREFIX = b"x-haizen-"  # A call's notices are the headers that begin so, other than the version.
 AGREES = b"agrees"
 
 
@@ -22,6 +23,11 @@ def header(headers: Headers, name: bytes) -> bytes:
         if key == name:
             return value
     return b""
+
+
+def notices_in(headers: Headers) -> Headers:
+    """For a route that builds its own reply, and must still say that, for instance, a text was cut."""
+    return [pair for pair in headers if pair[0].startswith(NOTICE_PREFIX) and pair[0] != VERSION_HEADER]
 
 
 class Request(NamedTuple):

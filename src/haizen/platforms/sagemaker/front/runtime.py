@@ -10,7 +10,7 @@ from haizen.api.calls import HttpCall, Routes
 from haizen.api.exchange import BodyReader
 from haizen.api.routing import Route
 from haizen.core.errors import BadInput, HaizenError, NotFound, NotReady, Overloaded, TooLarge
-from haizen.core.messages import VERSION_HEADER, Headers, Rest, Result, header, plain_error_result
+from haizen.core.messages import VERSION_HEADER, Headers, Rest, Result, header, notices_in, plain_error_result
 from haizen.platforms.sagemaker.front.aws import aws_error, refusal_of_a_key
 from haizen.platforms.sagemaker.front.invocations import TARGET_MODEL, Invocations
 from haizen.platforms.sagemaker.wire import ATTRIBUTES, ONLY_VARIANT
@@ -94,7 +94,7 @@ async def _answer(invocations: Invocations, call: HttpCall, headers: Headers) ->
 def _passed_on(result: Result, type_name: bytes) -> Headers:
     given = [(type_name, header(result.headers, b"content-type"))]
     given += [(name, header(result.headers, name)) for name in (ATTRIBUTES, _INVOKED, VERSION_HEADER)]
-    given += [pair for pair in result.headers if pair[0] == b"x-haizen-unseen"]
+    given += notices_in(result.headers)
     return [pair for pair in given if pair[1]]
 
 
