@@ -25,7 +25,7 @@ from haizen.edge.replies import Replies
 from haizen.edge.spool import Spool
 from haizen.edge.topics import without_overlaps
 from haizen.edge.unit import LIMITS
-from haizen.host.files import home_folder
+from haizen.host.files import private_folder
 from haizen.host.memory import FRUGAL, settle_after_loading
 from haizen.host.quiet import say
 from haizen.platforms.greengrass.front.shadows import Shadows
@@ -141,8 +141,7 @@ class Agent:
 
 async def run_agent(group: Group, broker: Broker, base: Path) -> None:
     broker.context()  # A file that is missing or wrong will not mend itself.
-    folder = home_folder() / "edge" / group.name
-    folder.mkdir(0o700, parents=True, exist_ok=True)
+    folder = private_folder("edge", group.name)
     try:
         lock = FileLock(folder / "lock").acquire(timeout=0)
     except Timeout:

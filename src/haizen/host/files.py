@@ -4,8 +4,9 @@ import fcntl
 import hashlib
 import os
 import shutil
+import stat
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import platformdirs
@@ -13,20 +14,47 @@ from filelock import FileLock
 
 from haizen.core.errors import SetupError
 
+_HOME_PARTS = ("cache", "edge", "servers", "state")
+
 
 def home_folder() -> Path:
     return Path(os.environ.get("HAIZEN_HOME") or platformdirs.user_data_dir("haizen")).expanduser().absolute()
 
 
-def cache_folder(kind: str) -> Path:
-    folder = home_folder() / "cache" / kind
+def make_private_folder(part: str, *inside: str) -> Path:
+    """Makes a folder under HAIZEN_HOME that no other user can reach. Raises OSError."""
+    home = home_folder()
+    folder = home.joinpath(part, *inside)
+    for each in (home, home / part, folder):
+        each.mkdir(0o700, parents=True, exist_ok=True)
+    _close_the_home(home)
+    return folder
+
+
+def _close_the_home(home: Path) -> None:
+    """Closes a home that was made open. If it holds more than haizen's folders, only those are closed."""
+    folders = [home / part for part in _HOME_PARTS]
+    with suppress(OSError):
+        is_shared = home.stat().st_mode & stat.S_ISVTX or not set(home.iterdir()) <= set(folders)
+        folders += [] if is_shared else [home]
+    for folder in folders:
+        with suppress(OSError):  # It is missing, another user's, or on a disk that is read-only.
+            if (mode := stat.S_IMODE(folder.stat().st_mode)) & 0o077:
+                folder.chmod(mode & ~0o077)
+
+
+def private_folder(part: str, *inside: str) -> Path:
     try:
-        folder.mkdir(parents=True, exist_ok=True)
+        return make_private_folder(part, *inside)
     except OSError as error:
+        folder = home_folder().joinpath(part, *inside)
         raise SetupError(
             f"cannot create {folder}: {error.strerror}; set HAIZEN_HOME to a writable folder"
         ) from error
-    return folder
+
+
+def cache_folder(kind: str) -> Path:
+    return private_folder("cache", kind)
 
 
 def sha256_of(path: Path) -> str:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from haizen.host.files import home_folder
+from haizen.host.files import home_folder, make_private_folder
 
 
 class LocalServer(NamedTuple):
@@ -28,7 +28,7 @@ def announced(url: str, key: str, certificate: str | None) -> Iterator[None]:
     path = _folder() / f"{os.getpid()}-{url.rpartition(':')[2]}.json"
     with contextlib.ExitStack() as held:
         with contextlib.suppress(OSError):
-            _folder().mkdir(0o700, parents=True, exist_ok=True)
+            make_private_folder("servers")
             local_servers()
             partial = path.with_suffix(".partial")
             held.callback(partial.unlink, missing_ok=True)

@@ -66,7 +66,8 @@ async def _control_of(plan: Plan, store: State, catalog: Catalog) -> Control:
 
     if plan.imports_the_state:
         await importing.import_into(store)
-    importing.warn_of_keys_left_behind(store)
+    if plan.guards_predictions is None:
+        importing.check_no_keys_are_left_behind(store)
     return SharedControl(catalog.server, store, Keys(store, plan.guards_predictions), catalog)
 
 

@@ -14,11 +14,11 @@ from haizen.core.errors import BadInput, Conflict, Forbidden, HaizenError, NotFo
 from haizen.core.specs import NewKey, checked_name
 from haizen.core.strict import hint
 from haizen.host.quiet import say
-from haizen.serving.state import State
+from haizen.serving.state import State, StateUnavailable
 
 VARIABLE = "HAIZEN_API_KEY"
 REFRESH_SECONDS = 0.1
-_KIND = "key"
+KIND = "key"
 
 # "operate" is open while predictions are, and otherwise for keys that manage.
 Need = Literal["nothing", "predict", "operate", "manage"]
@@ -84,12 +84,12 @@ async def create_key(store: State, wish: NewKey) -> dict[str, Any]:
             raise Conflict(f"there is already a key named {wish.name!r}; revoke it, or choose another name")
         return key
 
-    await store.update(_KIND, wish.name, Key, in_place_of)
+    await store.update(KIND, wish.name, Key, in_place_of)
     return key.shown() | {"key": secret.decode(), "aws_access_key_id": access_id.decode()}
 
 
 def list_keys(store: State) -> list[dict[str, Any]]:
-    return [key.shown() for key in store.all(_KIND, Key).values()]
+    return [key.shown() for key in store.all(KIND, Key).values()]
 
 
 async def revoke_key(store: State, name: str) -> dict[str, Any]:
@@ -97,11 +97,11 @@ async def revoke_key(store: State, name: str) -> dict[str, Any]:
 
     def revoked(key: Key | None) -> Key:
         if key is None:
-            known = store.all(_KIND, Key)
+            known = store.all(KIND, Key)
             raise NotFound(f"there is no key named {name[:100]!r}; {hint(name, known, 'keys')}")
         return replace(key, is_revoked=True)
 
-    key = await store.update(_KIND, name, Key, revoked)
+    key = await store.update(KIND, name, Key, revoked)
     assert key
     return key.shown()
 
@@ -118,13 +118,13 @@ class Keys:
         self._own = [Key(name, _digest(b"key", text), manage=True) for name, text in own.items() if text]
         self._allowances: dict[bytes, tuple[float, float]] = {}  # Requests left, and when that was so.
         self._revision: object = None
-        self._complaint = ""
+        self._failure = ""  # Why the stored keys cannot be read now.
         self.refresh()
 
     def refresh(self) -> None:
         self._fresh_until = time.monotonic() + REFRESH_SECONDS
         if (revision := self._store.revision()) != self._revision:
-            stored = list(self._store.all(_KIND, Key).values())
+            stored = list(self._store.all(KIND, Key).values())
             self._by_digest = {key.digest: key for key in (*stored, *self._own)}
             self._by_access = {key.access_digest: key for key in stored}
             self._revision = revision
@@ -134,15 +134,20 @@ class Keys:
         return bool(self._by_access) if self._guards_predictions is None else self._guards_predictions
 
     def must_show_one(self, need: Need) -> bool:
-        """Each request starts here."""
+        """Each request starts here. While the keys cannot be read, one that may need a key is refused."""
         if time.monotonic() > self._fresh_until:
             try:
                 self.refresh()
+                self._failure = ""
             except HaizenError as error:
-                if self._complaint != str(error):
-                    self._complaint = str(error)
-                    say(f"warning: {error}; the keys stay as they were")
+                if self._failure != str(error):
+                    self._failure = str(error)
+                    say(f"warning: {error}; meanwhile, requests that may need a key get a 503")
         are_needed = self.are_needed
+        if self._failure:  # A key may have been created or revoked meanwhile.
+            are_needed = self._guards_predictions is not False
+            if need == "manage" or (are_needed and need != "nothing"):
+                raise StateUnavailable("the server cannot read its keys; its log says why")
         SCOPE.set(() if are_needed else None)
         return need == "manage" or (are_needed and need != "nothing")
 

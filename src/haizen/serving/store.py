@@ -10,12 +10,14 @@ import importlib.util
 import os
 import sqlite3
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from pathlib import Path
 from typing import TypeVar
 
 import msgspec
 
 from haizen.core.errors import Conflict, MissingExtra, SetupError, StorageFull
-from haizen.host.files import claim_folder, home_folder
+from haizen.host.files import claim_folder, home_folder, lock_for, make_private_folder, new_file
+from haizen.serving import keys
 from haizen.serving.state import State
 
 T = TypeVar("T")
@@ -43,12 +45,16 @@ async def opened_state(url: str | None) -> AsyncIterator[State]:
 
 
 class Store(State):
-    """A write is on the disk when it returns. Nothing is created until the first one."""
+    """A write is on the disk when it returns. Nothing is created until the first one.
+
+    Only a database that is certainly absent reads as empty, since a server with no keys is open to all.
+    """
 
     def __init__(self) -> None:
         self.folder = home_folder() / "state"
         self.path = self.folder / "state.db"
         self._connection: sqlite3.Connection | None = None
+        self._inode = 0  # Of the file that the connection has open.
         self._claim: int | None = None
         self._own_writes = 0
 
@@ -67,8 +73,10 @@ class Store(State):
     def _open(self) -> sqlite3.Connection:
         if self._connection is None:
             self.make_folder()
+            self._inode = (self._status() or self._create()).st_ino
             connection = sqlite3.connect(self.path, _BUSY_SECONDS, isolation_level=None)
             try:
+                self._check(connection)
                 self._migrate(connection)
                 # Readers never wait for a writer, which matters since requests check keys.
                 connection.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL")
@@ -79,7 +87,46 @@ class Store(State):
         return self._connection
 
     def make_folder(self) -> None:
-        self.folder.mkdir(0o700, parents=True, exist_ok=True)
+        make_private_folder("state")
+
+    def _status(self) -> os.stat_result | None:
+        """None if there is no database. Raises OSError if that cannot be known."""
+        try:
+            status = self.path.stat()
+        except FileNotFoundError:
+            for path in (self.path, *self.path.parents):
+                if path.is_symlink() and not path.exists():  # Its disk may not be mounted yet.
+                    raise OSError(errno.ENOENT, f"the link {path} leads nowhere") from None
+            return None
+        if not status.st_size:
+            raise self._damaged("is empty")
+        return status
+
+    def _create(self) -> os.stat_result:
+        """The file appears whole, so that an empty one is always a damaged one."""
+        with lock_for(self.path):
+            if not self._status():
+                for suffix in ("-wal", "-shm"):  # SQLite would apply those of a deleted database to this one.
+                    Path(f"{self.path}{suffix}").unlink(missing_ok=True)
+                with (
+                    new_file(self.path) as partial,
+                    contextlib.closing(sqlite3.connect(partial, isolation_level=None)) as connection,
+                ):
+                    self._migrate(connection)
+                    connection.execute("PRAGMA journal_mode = WAL")
+        return self.path.stat()
+
+    def _check(self, connection: sqlite3.Connection) -> None:
+        if not connection.execute("PRAGMA user_version").fetchone()[0]:
+            raise self._damaged("holds no state")
+        if connection.execute("PRAGMA integrity_check(1)").fetchone() != ("ok",):
+            raise self._damaged("is damaged")
+
+    def _damaged(self, how: str) -> SetupError:
+        return SetupError(
+            f"{self.path} {how}, so its keys and endpoints are unknown; "
+            "restore it from a backup, or delete it to start with none"
+        )
 
     def _migrate(self, connection: sqlite3.Connection) -> None:
         def found() -> int:
@@ -99,7 +146,7 @@ class Store(State):
 
     @property
     def _exists(self) -> bool:
-        return self._connection is not None or os.path.exists(self.path)  # noqa: PTH110 (it never raises)
+        return self._connection is not None or self._status() is not None
 
     def all(self, kind: str, form: type[T]) -> dict[str, T]:
         with self.explained("read"):
@@ -139,6 +186,9 @@ class Store(State):
             "ON CONFLICT (kind, name) DO UPDATE SET body = excluded.body",
             (kind, name, msgspec.json.encode(record).decode()),
         )
+        if kind == keys.KIND:  # Or a copy of the database without its write-ahead log would have no keys.
+            with contextlib.suppress(sqlite3.Error):
+                self._open().execute("PRAGMA wal_checkpoint")
 
     def delete(self, kind: str, name: str) -> None:
         self._write("DELETE FROM records WHERE kind = ? AND name = ?", (kind, name))
@@ -150,6 +200,8 @@ class Store(State):
 
     def revision(self) -> object:
         with self.explained("read"):
+            if self._connection and (status := self._status()) and status.st_ino != self._inode:
+                raise SetupError(f"{self.path} was replaced while this server ran; start the server again")
             others = self._open().execute("PRAGMA data_version").fetchone() if self._exists else None
             return others, self._own_writes
 

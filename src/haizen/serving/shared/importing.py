@@ -1,10 +1,8 @@
 """Move from SQLite: copy this machine's state into a shared one that is still empty."""
 
-import contextlib
-
 import msgspec
 
-from haizen.core.errors import HaizenError, SetupError
+from haizen.core.errors import SetupError
 from haizen.host.quiet import say
 from haizen.serving import jobs, keys, rollouts
 from haizen.serving.records import EndpointRecord, JobRecord, copies_of
@@ -52,7 +50,11 @@ async def import_into(shared: State) -> None:
     say(f"{len(rows):,} records are imported from {own.path}, which is no longer used")
 
 
-def warn_of_keys_left_behind(shared: State) -> None:
-    with contextlib.suppress(HaizenError):
-        if not keys.list_keys(shared) and keys.list_keys(own := Store()):
-            say(f"warning: the keys in {own.path} do not count here; --import-state copies them")
+def check_no_keys_are_left_behind(shared: State) -> None:
+    """Moving to a shared state must not open a server that had keys."""
+    if not keys.list_keys(shared) and keys.list_keys(own := Store()):
+        raise SetupError(
+            f"the shared state has no keys, and those in {own.path} do not count there, so anyone could "
+            "predict; copy them with --import-state, create one with `haizen keys create --state URL`, "
+            "or pass --no-require-keys"
+        )

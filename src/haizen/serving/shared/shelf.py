@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 from haizen.core.errors import SetupError
-from haizen.host.files import claim_folder
+from haizen.host.files import claim_folder, make_private_folder
 from haizen.host.quiet import Seldom
 from haizen.serving.models import Models
 from haizen.serving.records import Kept
@@ -27,7 +27,7 @@ def _folder_of_its_own(parent: Path) -> Path:
     """Fronts may share a home. The lock ends with the process, and the next to start reuses the files."""
     try:
         for number in itertools.count(1):
-            parent.parent.mkdir(0o700, parents=True, exist_ok=True)
+            make_private_folder("state")
             (folder := parent / str(number)).mkdir(parents=True, exist_ok=True)
             if claim_folder(folder) is not None:
                 break
