@@ -3,16 +3,30 @@
 import base64
 import json
 
+import numpy as np
 import pytest
 from models import tiny_text_classifier
 from support import message_of, serve
+from tokenizers import BertWordPieceTokenizer, ByteLevelBPETokenizer, SentencePieceUnigramTokenizer
+
+import haizen
+from haizen.core import notices
+from haizen.core.predictor import Signature
+from haizen.core.tensors import TensorSpec
+from haizen.tasks.config import TextSettings
+from haizen.tasks.text import TextEncoder
 
 TEXT = "The café was good good bad"
 
 
 @pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    with serve(tiny_text_classifier(tmp_path_factory.mktemp("text"))) as running:
+def model(tmp_path_factory):
+    return tiny_text_classifier(tmp_path_factory.mktemp("text"))
+
+
+@pytest.fixture(scope="module")
+def server(model):
+    with serve(model) as running:
         yield running
 
 
@@ -53,6 +67,44 @@ def test_cutting_a_long_text_is_said(server):
     assert "x-haizen-truncated" not in server.post("bad " * 40).headers
     response = server.post("bad " * 40 + "good " * 99)
     assert (response.headers["x-haizen-truncated"], response.json()[0]["label"]) == ("40 tokens", "sad")
+
+
+def test_the_notice_says_which_instances_were_cut(server):
+    long = "bad " * 41
+    response = server.post(json={"instances": [long, "good", long, long, long, "good", long]})
+    assert response.headers["x-haizen-truncated"] == "40 tokens; instances=0,2-4,6"
+    cut = [bool(each) for each in notices.split({"truncated": response.headers["x-haizen-truncated"]}, 7)]
+    assert cut == [True, False, True, True, True, False, True]
+
+
+def test_a_loaded_model_warns_of_cut_text(model):
+    with pytest.warns(UserWarning, match="was cut to 40 tokens; instances=1$"):
+        haizen.load(model).batch(["good", "bad " * 41])
+
+
+@pytest.mark.parametrize("kind", ["WordPiece", "BPE", "Unigram"])
+def test_the_part_of_a_long_text_that_is_read_gives_the_tokens_of_the_whole(tmp_path, kind):
+    random = np.random.default_rng(0)
+
+    def text(length, letters="aab c中ΣΣ,"):
+        return "".join(random.choice(list(letters), length))
+
+    implementation = {
+        "WordPiece": BertWordPieceTokenizer,
+        "BPE": ByteLevelBPETokenizer,
+        "Unigram": SentencePieceUnigramTokenizer,
+    }[kind]()
+    unknown = {"special_tokens": ["<unk>"], "unk_token": "<unk>"} if kind == "Unigram" else {}
+    implementation.train_from_iterator([text(5000)], vocab_size=400, show_progress=False, **unknown)
+    implementation.save(str(tmp_path / "tokenizer.json"))
+    implementation.enable_truncation(32)
+    graph = Signature("graph", "tensors", "tensors", (TensorSpec("input_ids", "int64", (None, None)),))
+    encoder = TextEncoder(TextSettings(32), graph, tmp_path)
+    texts = [text(length, letters) for length in (900, 2100, 9000) for letters in ("aab c中ΣΣ,", "aab", "a")]
+    for each in texts + [" " * blanks + text(9000) for blanks in (960, 990, 1990, 20_000)]:
+        whole, said = implementation.encode(each), {}
+        assert encoder.encode(each, said)["input_ids"].tolist() == [whole.ids]
+        assert bool(said) == bool(whole.overflowing)
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 import functools
 import random
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from time import perf_counter
@@ -17,8 +17,10 @@ from haizen.bundles.drift import DriftWatch
 from haizen.bundles.features import Features, of_a_prediction, of_an_input
 from haizen.bundles.loading import LoadedBuild
 from haizen.bundles.manifest import CHECKS_FILE, GRAPH_FILE, Build, Candidate, Layout, Plan, read_manifest
+from haizen.core import notices
 from haizen.core.errors import BadInput, Cancelled, HaizenError, one_line
 from haizen.core.predictor import Call, Description, Report
+from haizen.core.settings import MB
 from haizen.core.stages import spent
 from haizen.core.tensors import Tensors
 from haizen.tasks.base import create_task
@@ -27,6 +29,8 @@ from haizen.tasks.tensors import BareTensors
 _REFERENCE = Build("onnxruntime", "reference", GRAPH_FILE)
 # How engines word a failure that the input caused, such as an index out of range or sizes that clash.
 _INPUT_FAULT = re.compile(r"INVALID_ARGUMENT|shape|dimension|broadcast|out of (data )?bounds", re.IGNORECASE)
+# Instances are prepared until they hold this much, and then run, so a large request is never all in memory.
+_PREPARED_AT_ONCE = 8 * MB
 _chance = random.Random()  # Users' code may have seeded the shared one.
 
 
@@ -91,17 +95,11 @@ class BundlePredictor:
     def predict(self, calls: Sequence[Call], alone: bool) -> list[list[Any] | Exception]:
         results: list[list[Any] | Exception] = [[None] * len(call.instances) for call in calls]
         for build in self._builds:
-            work: list[_Work] = []
-            for number, call in enumerate(calls):
-                if call.signature is build.task.signature:
-                    try:
-                        work += _prepare(build, call, number)
-                    except HaizenError as error:
-                        results[number] = error
-            is_watched = work and build is self.task_build and self._drift and self._drift.wants_one()
-            self._run(build, work, alone, results)
-            if is_watched and self._drift and (seen := _chance.choice(work)).numbers is not None:
-                self._drift.observe(functools.partial(self._features_of, seen.feeds, seen.numbers))
+            for work in _prepared(build, calls, results):
+                is_watched = build is self.task_build and self._drift and self._drift.wants_one()
+                self._run(build, work, alone, results)
+                if is_watched and self._drift and (seen := _chance.choice(work)).numbers is not None:
+                    self._drift.observe(functools.partial(self._features_of, seen.feeds, seen.numbers))
         return results
 
     def _features_of(self, feeds: Tensors, numbers: Tensors) -> tuple[Features, Features]:
@@ -150,18 +148,39 @@ def _are_ordinary(work: Sequence[_Work]) -> bool:
     )
 
 
-def _prepare(build: LoadedBuild, call: Call, number: int) -> list[_Work]:
-    work, started = [], perf_counter()
-    for position, instance in enumerate(call.instances):
-        if not call.is_wanted():
-            raise Cancelled("the client left")
-        try:
-            work.append(_Work(call, number, position, build.task.prepare(instance, call.notices)))
-        except HaizenError as error:
-            raise error.at_instance(position, len(call.instances)) from None
-        finally:
+def _prepared(
+    build: LoadedBuild, calls: Sequence[Call], results: list[list[Any] | Exception]
+) -> Iterator[list[_Work]]:
+    """The instances of the calls to this build, some at a time. A call's error goes into `results`."""
+    work: list[_Work] = []
+    size = 0
+    for number, call in enumerate(calls):
+        if call.signature is not build.task.signature:
+            continue
+        noted: list[dict[str, str]] = []
+        for position in range(len(call.instances)):
+            if size >= _PREPARED_AT_ONCE:
+                yield work
+                work.clear()  # The caller still holds the list.
+                size = 0
+            if not call.is_wanted():
+                results[number] = Cancelled("the client left")
+            if isinstance(results[number], Exception):
+                break
+            noted.append({})
+            started = perf_counter()
+            try:
+                work.append(
+                    _Work(call, number, position, build.task.prepare(call.instances[position], noted[-1]))
+                )
+                size += sum([array.nbytes for array in work[-1].feeds.values()])
+            except HaizenError as error:
+                results[number] = error.at_instance(position, len(call.instances))
             spent("decode", started, perf_counter())
-    return work
+        if any(noted):
+            call.notices |= notices.joined(noted)
+    if work:
+        yield work
 
 
 def _answer(

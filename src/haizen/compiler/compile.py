@@ -10,6 +10,7 @@ from haizen.bundles import manifest as bundle
 from haizen.bundles.checks import Check, write_checks
 from haizen.bundles.manifest import Build, Candidate, Model
 from haizen.bundles.sealing import seal
+from haizen.bundles.yardstick import yardstick_for
 from haizen.compiler import graph as graphs
 from haizen.compiler.buckets import make_buckets
 from haizen.compiler.contest import choose, float32_builds, put_on_trial
@@ -23,7 +24,6 @@ from haizen.compiler.samples import MIN_CALIBRATION, Samples, load_samples, need
 from haizen.compiler.targeting import engines_for, notes_for
 from haizen.compiler.trial import STORED_SAMPLES, Trial
 from haizen.compiler.workspace import ALL_CHECKS_FILE, clear_after_the_trials, folder_of
-from haizen.compiler.yardstick import yardstick_for
 from haizen.core.errors import one_line
 from haizen.core.predictor import Signature
 from haizen.core.settings import DEFAULT_MIN_AGREEMENT, CompileOptions

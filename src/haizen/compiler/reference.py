@@ -8,13 +8,13 @@ import msgspec
 import numpy as np
 
 from haizen.bundles.checks import Check
+from haizen.bundles.compare import difference
 from haizen.bundles.loading import LoadedBuild
 from haizen.bundles.manifest import Build, Layout, Model
+from haizen.bundles.yardstick import yardstick_for
 from haizen.compiler import probes
-from haizen.compiler.compare import difference
 from haizen.compiler.detection import graph_input
 from haizen.compiler.samples import Sample
-from haizen.compiler.yardstick import yardstick_for
 from haizen.core.errors import SetupError, one_line
 from haizen.core.tensors import Tensors
 from haizen.host import cpu

@@ -9,11 +9,11 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from haizen.bundles.checks import Check, read_checks
+from haizen.bundles.compare import difference
 from haizen.bundles.loading import LoadedBuild
 from haizen.bundles.manifest import Build, Candidate, Layout, Model
+from haizen.bundles.yardstick import Yardstick, yardstick_for
 from haizen.compiler import timing
-from haizen.compiler.compare import difference
-from haizen.compiler.yardstick import Yardstick, yardstick_for
 from haizen.core.errors import one_line
 from haizen.core.tensors import Tensors
 from haizen.host import cpu

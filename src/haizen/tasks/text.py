@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 import numpy as np
-from tokenizers import Tokenizer
+from tokenizers import Encoding, Tokenizer
 
 from haizen.core.errors import BadInput
 from haizen.core.predictor import Signature
@@ -13,6 +13,10 @@ from haizen.tasks.config import TOKENIZER_FILE, TextSettings
 
 # Each graph input that we can fill, and the part of an encoding that fills it.
 TOKEN_INPUTS = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
+
+# A first guess at how much of a long text fills the model, and the most that is added to it at a time.
+_CHARACTERS_A_TOKEN = 6
+_LARGEST_STEP = 100_000
 
 
 class TextEncoder:
@@ -28,10 +32,7 @@ class TextEncoder:
         self.padding = fillers if "attention_mask" in fillers else None
 
     def encode(self, text: str, notices: dict[str, str]) -> Tensors:
-        text = self._settings.prefix + text
-        if self._settings.lowercase:
-            text = text.lower()
-        encoding = self._tokenizer.encode_batch([text])[0]  # The batch form releases the GIL.
+        encoding = self._encode_what_is_used(self._settings.prefix + text)
         if not encoding.ids:
             raise BadInput("the text has no tokens")
         if encoding.overflowing:
@@ -40,3 +41,22 @@ class TextEncoder:
             spec.name: np.array([getattr(encoding, TOKEN_INPUTS[spec.name])], dtype=spec.dtype)
             for spec in self._inputs
         }
+
+    def _encode_what_is_used(self, text: str) -> Encoding:
+        """A tokenizer takes hundreds of bytes for each character, so a long text is read only in part.
+
+        Cutting a text can change the tokens before the cut. So the part grows until two cuts that lie
+        far apart both overflow and keep the same tokens.
+        """
+        size, before = max(_CHARACTERS_A_TOKEN * self._settings.max_tokens, 1000), None
+        while 2 * size < len(text) or (before is not None and size < len(text)):
+            encoding = self._encode(text[:size])
+            kept = encoding.ids if encoding.overflowing else []
+            if kept and kept == before:
+                return encoding
+            size, before = size + min(size, _LARGEST_STEP) + 1, kept
+        return self._encode(text)
+
+    def _encode(self, text: str) -> Encoding:
+        text = text.lower() if self._settings.lowercase else text
+        return self._tokenizer.encode_batch([text])[0]  # The batch form releases the GIL.

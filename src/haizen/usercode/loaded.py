@@ -18,6 +18,11 @@ from haizen.core.settings import CompileOptions, CompileOrder
 from haizen.host import child
 from haizen.host.quiet import disable_telemetry
 
+_WARNINGS = {
+    "truncated": "the text was longer than the model reads, and was cut to {}",
+    "resized": "the picture was resized for the model, to {}",
+}
+
 
 class Model:
     """What `load` returns. It is thread-safe, and raises `BadInput` for an input that does not fit.
@@ -72,6 +77,9 @@ class Model:
         if unseen := call.notices.get("unseen"):
             listed = ", ".join(map(unquote, unseen.split(",")))
             warnings.warn(f"the model has not seen a category that was given in: {listed}", stacklevel=2)
+        for name, words in _WARNINGS.items():
+            if notice := call.notices.get(name):
+                warnings.warn(words.format(notice), stacklevel=2)
         return answers
 
     def __repr__(self) -> str:
@@ -88,6 +96,9 @@ def load(
     input_shapes: Mapping[str, Sequence[int]] | Sequence[Mapping[str, Sequence[int]]] | None = None,
     task: Literal["image-to-image", "detect"] | None = None,
     detection: str | os.PathLike[str] | Mapping[str, Any] | None = None,
+    pixel_range: tuple[float, float] | None = None,
+    preprocess: str | os.PathLike[str] | None = None,
+    exact_decoding: bool = False,
 ) -> Model:
     """Compile a model for this machine, or take it from the cache, as `haizen serve` would."""
     if min_agreement is not None and not 0.01 <= min_agreement <= 1:
@@ -103,6 +114,9 @@ def load(
         input_shapes=None if input_shapes is None else json.dumps(input_shapes),
         task=task,
         detection=None if detection is None else os.fspath(detection),
+        pixel_range=pixel_range,
+        preprocess=None if preprocess is None else os.fspath(preprocess),
+        exact_decoding=exact_decoding,
     )
     return Model(load_predictor(CompileOrder(Path(source).name, os.fspath(source), options)))
 

@@ -9,10 +9,10 @@ from msgspec.structs import replace
 
 from haizen.bundles import manifest as bundle
 from haizen.bundles.checks import Check, write_checks
+from haizen.bundles.compare import difference
 from haizen.bundles.manifest import Build, Candidate, Model
 from haizen.bundles.sealing import seal
 from haizen.compiler.buckets import make_buckets
-from haizen.compiler.compare import difference
 from haizen.compiler.contest import choose, put_on_trial
 from haizen.compiler.profiling import profile_samples
 from haizen.compiler.reference import Reference

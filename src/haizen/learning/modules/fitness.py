@@ -9,7 +9,7 @@ import torch
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from haizen.compiler.compare import difference
+from haizen.bundles.compare import difference
 from haizen.learning.modules.calls import LeftAlone, taken_apart
 
 DEPENDS_ON_DATA = "its control flow depends on its data"

@@ -7,9 +7,9 @@ from pathlib import Path
 import msgspec
 import torch
 
+from haizen.bundles.compare import difference
 from haizen.bundles.loading import LoadedBuild
 from haizen.bundles.manifest import Layout, read_manifest
-from haizen.compiler.compare import difference
 from haizen.core.settings import Learning
 from haizen.core.tensors import Array, Tensors
 from haizen.host import cpu

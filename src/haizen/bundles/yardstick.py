@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from haizen.compiler.compare import difference, relative_error
+from haizen.bundles.compare import difference, relative_error
 from haizen.core.tensors import Tensors
 from haizen.tasks.base import Task
 from haizen.tasks.detect import Detect
