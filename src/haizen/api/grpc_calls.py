@@ -11,7 +11,7 @@ import grpc
 
 from haizen.api.unseen_clients import UNSEEN
 from haizen.core.errors import Cancelled, HaizenError
-from haizen.core.messages import VERSION_HEADER, Headers, Request, Result
+from haizen.core.messages import VERSION_HEADER, Headers, Request, Result, notices_in
 from haizen.serving.deployment import Deployment
 from haizen.serving.endpoint import Endpoint
 from haizen.serving.queue import Job
@@ -103,6 +103,8 @@ async def ask(endpoint: Endpoint, deployment: Deployment, request: Request, cont
             set_trailer(context, VERSION_HEADER.decode(), quote(deployment.version))
         if result.has_failed:
             raise Failed(result)
+        for name, notice in notices_in(result.headers):
+            set_trailer(context, name.decode(), notice.decode())
         return result
 
 

@@ -113,7 +113,7 @@ def add_compile_arguments(parser: argparse.ArgumentParser) -> None:
         "--pixel-range",
         type=_pixel_range,
         metavar="0,1",
-        help="its values of black and white",
+        help="image-to-image's values of black and white, if the graph does not show them",
     )
     group.add_argument(
         "--max-megapixels", type=number(float, 0.01, 128), metavar="N", help="shrink larger ones (default: 4)"

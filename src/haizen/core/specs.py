@@ -24,7 +24,7 @@ Count = Annotated[int, Meta(ge=1, le=1024)]
 Text = Annotated[str, Meta(pattern=r"^[^\x00]*$")]
 UrlPath = Annotated[str, Meta(pattern=r"^/[!-~]*$")]
 # Those of a Spec that may name a file.
-PATH_KEYS = ("source", "samples", "input_shapes", "detection", "artifacts")
+PATH_KEYS = ("source", "samples", "input_shapes", "detection", "preprocess", "artifacts")
 HEADER_NAME = re.compile(r"[A-Za-z0-9_.-]{1,100}")
 
 

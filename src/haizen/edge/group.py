@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from haizen.core.specs import PATH_KEYS, Spec, Text
 from haizen.edge.topics import filled
 from haizen.sources.kinds import is_a_path, split_python_source
+from haizen.sources.relative import is_a_file_setting
 
 BROKER, SHADOW = "broker", "shadow"  # The ends of a subscription that every group has.
 
@@ -82,7 +83,10 @@ class Workload(_Keys, frozen=True, kw_only=True):
             return change(path) + f":{name}" * bool(name) if is_a_path(given) else given
 
         def model(spec: Spec) -> Spec:
-            return replace(spec, **{key: moved(given) for key in PATH_KEYS if (given := getattr(spec, key))})
+            given = {key: getattr(spec, key) for key in PATH_KEYS}
+            return replace(
+                spec, **{key: moved(each) for key, each in given.items() if is_a_file_setting(key, each)}
+            )
 
         def function(each: Function) -> Function:
             return replace(each, code=moved(each.code), models={k: moved(v) for k, v in each.models.items()})

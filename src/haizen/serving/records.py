@@ -136,6 +136,7 @@ class JobRecord(Struct, frozen=True):
     total: int | None = None
     created: float = field(default_factory=time.time)
     ended: float | None = None
+    notices: dict[str, int] = {}  # By kind of notice, how many records have one.
 
     @property
     def is_over(self) -> bool:

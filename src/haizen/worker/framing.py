@@ -11,11 +11,12 @@ The control socket carries the rest:
     front -> worker   (loader, arguments, learning, whether it is users' code, its output's mark) once, then
                       (lane, batch number, position) to cancel
     worker -> front   (READY, description as JSON), (FAILED, message), then
-                      (HEARTBEAT, (seconds stalled, seconds in each stage, drift by feature));
+                      (HEARTBEAT, ({batch number: seconds stalled}, seconds in each stage, drift by feature));
                       (REPORT, anything) at any time; (CHANGED, description as JSON) after READY
 """
 
 import marshal
+import socket
 import struct
 from collections.abc import Iterator, Sequence
 from typing import Any, BinaryIO
@@ -30,6 +31,7 @@ Span = tuple[str, float, float, bool, Sequence["Span"]]
 STEP_SPAN = "step "  # Before the name of a pipeline's step.
 
 _LENGTH = struct.Struct("<Q")
+_WORTH_A_COPY_BYTES = 1 << 20
 
 
 def frame_parts(message: Any) -> tuple[bytes, bytes]:
@@ -39,6 +41,12 @@ def frame_parts(message: Any) -> tuple[bytes, bytes]:
 
 def frame(message: Any) -> bytes:
     return b"".join(frame_parts(message))
+
+
+def send(connection: socket.socket, parts: Sequence[bytes]) -> None:
+    """The last part may be a large reply, which is not copied to be joined."""
+    for part in parts if len(parts[-1]) > _WORTH_A_COPY_BYTES else [b"".join(parts)]:
+        connection.sendall(part)
 
 
 def read_frames(stream: BinaryIO) -> Iterator[Any]:
@@ -60,6 +68,6 @@ def take_frames(buffer: bytearray) -> Iterator[Any]:
         end = _LENGTH.size + _LENGTH.unpack_from(buffer)[0]
         if len(buffer) < end:
             return
-        message = marshal.loads(buffer[_LENGTH.size : end])
+        message = marshal.loads(memoryview(buffer)[_LENGTH.size : end])
         del buffer[:end]
         yield message

@@ -8,7 +8,7 @@ import traceback
 from collections.abc import Sequence
 from typing import Any, BinaryIO
 
-from haizen.codecs.base import Codec, Encode, codec_named
+from haizen.codecs.base import Codec, Encode, codec_named, decode_call, encode_answers
 from haizen.core import stages
 from haizen.core.errors import HaizenError, ModelError, one_line
 from haizen.core.messages import Request
@@ -42,7 +42,7 @@ class Lane:
             with self._sending:
                 self._batch = self._last_progress = None
                 self._streaming.clear()
-                self._connection.sendall(reply)
+                framing.send(self._connection, reply)
             if self._cancelled:
                 self._cancelled -= {key for key in self._cancelled.copy() if key[0] <= batch}
             del requests, reply
@@ -69,14 +69,14 @@ class Lane:
 
     def _reply_to(
         self, batch: int, alone: bool, requests: Sequence[Request], notes: Sequence[Note | None] = ()
-    ) -> bytes:
+    ) -> Sequence[bytes]:
         if not notes:
-            return framing.frame(self._answer(batch, alone, requests, None)[0])
+            return framing.frame_parts(self._answer(batch, alone, requests, None)[0])
         FOLLOWED.set(followed := Followed(notes))
         outcomes, marks = self._answer(batch, alone, requests, followed)
         FOLLOWED.set(None)
         findings = followed.findings(marks, stages.collected(), self.ledger.unclaimed)
-        return (framing.frame(findings) if findings else b"") + framing.frame(outcomes)
+        return framing.frame(findings) if findings else b"", *framing.frame_parts(outcomes)
 
     def _answer(
         self, batch: int, alone: bool, requests: Sequence[Request], followed: Followed | None
@@ -86,12 +86,12 @@ class Lane:
         decoded: list[tuple[int, Codec, Call, Encode]] = []
         for position, request in enumerate(requests):
             codec = codec_named(request.codec)
+            is_wanted = functools.partial(self._is_wanted, batch, position)
             try:
-                call, encode = codec.decode(request, self._predictor.description)
+                call, encode = decode_call(codec, request, self._predictor.description, is_wanted)
             except Exception as error:
                 results[position] = _failure(codec, error)
             else:
-                call.is_wanted = functools.partial(self._is_wanted, batch, position)
                 if call.may_stream:
                     call.send = functools.partial(self._send, batch, position, call, encode)
                 if followed:
@@ -106,7 +106,7 @@ class Lane:
                 if isinstance(outcome, Exception):
                     raise outcome
                 timing = call.notices.pop(TIMING, None)
-                result = encode(call, outcome)
+                result = encode_answers(encode, call, outcome)
                 if timing:
                     result = result._replace(headers=[*result.headers, (TIMING.encode(), timing.encode())])
                 results[position] = result[:4]
