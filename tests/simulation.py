@@ -38,7 +38,7 @@ class FakeReplica:
         self.description, self._lanes = description, lanes
         self._on_run, self._fails_to_start = on_run, fails_to_start
         self.free_lanes = self.batches_given = 0
-        self.drift, self.has_hung = {}, False
+        self.drift, self.hung = {}, set()
         self.batches, self.recalled, self.held = [], set(), set()
         self.is_stopped = False
         self._death = asyncio.get_running_loop().create_future()

@@ -123,7 +123,7 @@ def test_a_request_that_hangs_its_worker_fails_alone(model):
             assert server.answer(count_to(7)) == counted(7)
         assert "--hang-timeout" in message_of(hung.result(), 500)
         assert server.answer(count_to(7)) == counted(7)
-        assert server.metric("haizen_worker_restarts_total") == 2
+        assert server.metric("haizen_worker_restarts_total") == 1
 
 
 def test_a_stuck_model_does_not_hold_up_another(model):

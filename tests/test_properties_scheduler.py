@@ -105,6 +105,7 @@ class World:
             if self.is_a_retry(job):
                 (first, _) = ticket.replicas
                 assert first.is_stopped
+                assert job not in first.hung
                 assert not ticket.sent
                 assert self.setup.retry != "never"
                 assert (len(jobs), replica.batches) == (1, [])
@@ -167,7 +168,8 @@ class World:
     def crash(self, number):
         ready = [each for deployment in self.in_service(number) for each in deployment.pool.ready]
         for replica in chosen([each for each, _ in self.batches()] or ready, number):
-            replica.has_hung = number % 3 == 2
+            if number % 3 == 2:
+                replica.hung.update(*replica.batches[:1])
             replica.kill("was ended by SIGKILL")
 
     def fail_to_start(self, number):
@@ -258,7 +260,7 @@ class World:
         except WorkerLost:
             last = ticket.replicas[-1]
             assert last.is_stopped
-            has_hung_it = self.setup.retry == "unless it hung" and last.has_hung
+            has_hung_it = ticket.job in last.hung
             assert len(ticket.replicas) == 2 or ticket.sent or self.setup.retry == "never" or has_hung_it
         except Overloaded:
             assert self.setup.sheds_load
@@ -277,7 +279,7 @@ SETUPS = st.builds(
     lanes=st.integers(1, 3),
     max_batch=st.integers(1, 3),
     batch_delay=st.sampled_from([0, 0, 0.01]),
-    retry=st.sampled_from(["always", "unless it hung", "never"]),
+    retry=st.sampled_from(["always", "never"]),
     scaling=st.sampled_from([Scaling(1, 1), Scaling(2, 2), Scaling(0, 2, idle_seconds=0.2)]),
     sheds_load=st.booleans(),
     fits_one_worker=st.sampled_from([False, False, False, True]),

@@ -262,7 +262,7 @@ def test_workers_take_the_gpus_in_turn(tmp_path):
 
 
 def test_haizen_serve_takes_an_archive(tmp_path):
-    with serve(archive(tmp_path, "probe", yaml="responseTimeout: 5")) as server:
+    with serve(archive(tmp_path, "probe", yaml="responseTimeout: 5\njobQueueSize: 5")) as server:
         assert server.answer(b'{"a": 1}') == {"body": {"a": 1}}
         assert server.answer(json={"instances": ["x", {"b64": "AA=="}]}) == {
             "predictions": [{"body": "x"}, {"body": "bytearray:00"}]
@@ -271,7 +271,8 @@ def test_haizen_serve_takes_an_archive(tmp_path):
         assert message_of(server.post(b"x", headers={"X-Do": "refuse 422"}), 422) == "not today"
         assert server.answer(b"x", "/predictions/probe/1.0") == {"body": "bytearray:78"}
         assert server.get("/ping").json() == {"status": "Healthy"}
-        assert "model-config.yaml sets responseTimeout, which haizen does not act on" in server.log
+        assert "model-config.yaml sets jobQueueSize, which haizen does not act on" in server.log
+        assert "responseTimeout" not in server.log
 
 
 def test_any_model_answers_on_torchserves_route(photo_server, photos):

@@ -1,5 +1,6 @@
 """Routes as plain functions from a call to a result, with errors in their protocol's own form."""
 
+import math
 import time
 from collections.abc import Awaitable, Callable, Collection
 from typing import TypeVar
@@ -40,14 +41,14 @@ class HttpCall:
     ) -> Result:
         """`choose` is asked again if its version was retired while the body arrived."""
         self.endpoint, deployment = endpoint, choose(self.headers)
-        size, timeout = size_and_timeout(self.headers, deployment.limits.timeout, encodings)
+        size, patience = size_and_timeout(self.headers, math.inf, encodings)
         self._bodies.check_size(size)
         if not self._turn.is_whole:
-            deployment.check_room(size, timeout)
+            deployment.check_room(size, min(patience, deployment.limits.timeout))
         body = await self.body()
         if deployment.is_retired:
             deployment = choose(self.headers)
-        job = deployment.submit(request(body, deployment), timeout)
+        job = deployment.submit(request(body, deployment), min(patience, deployment.limits.timeout))
         return await result_of(job, deployment, self._turn)
 
     async def json(self, kind: type[T]) -> T:

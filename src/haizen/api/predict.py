@@ -1,5 +1,6 @@
 """POST /predict and /predict/NAME. The body passes through unread: the worker's codec decodes it."""
 
+import math
 import time
 
 from haizen.api.exchange import BodyReader, result_of, send_answer, size_and_timeout
@@ -19,15 +20,16 @@ class Predict:
         endpoint = None
         try:
             endpoint = self._server.endpoint(turn.parts.get("name"))
-            size, timeout = size_and_timeout(headers, self._server.limits.timeout)
+            size, patience = size_and_timeout(headers, math.inf)
             self._bodies.check_size(size)
             deployment = endpoint.choose(headers)
             if not turn.is_whole:
-                deployment.check_room(size, timeout)
+                deployment.check_room(size, min(patience, deployment.limits.timeout))
             request = Request(await self._bodies.read(turn), headers, turn.query)
             if deployment.is_retired:
                 deployment = endpoint.choose(headers)
-            result = await result_of(deployment.submit(request, timeout), deployment, turn)
+            job = deployment.submit(request, min(patience, deployment.limits.timeout))
+            result = await result_of(job, deployment, turn)
         except HaizenError as error:
             # The error's traceback holds this frame, and so the body: a cycle that only a collection frees.
             result = error_result(error.with_traceback(None))

@@ -24,16 +24,18 @@ def add_limit_arguments(parser: argparse.ArgumentParser) -> None:
         ("--max-queue", number(int, 1), defaults.queue_requests, "requests that may wait, for each model"),
         ("--max-queue-mb", number(float, 0.001), defaults.queue_bytes // MB, "their bodies' total size"),
         ("--timeout", number(float, 0.001, 1e6), defaults.timeout, "seconds until a request gets a 504"),
-        (
-            "--hang-timeout",
-            number(float, 0.1),
-            defaults.hang_timeout,
-            "seconds until a stuck worker is replaced",
-        ),
     ):
         limits.add_argument(
             flag, type=kind, default=default, metavar="N", help=f"{meaning} (default: {default:g})"
         )
+    limits.add_argument(
+        "--hang-timeout",
+        type=number(float, 0.1),
+        default=0,
+        metavar="N",
+        help=f"seconds until a stuck worker is replaced (default: {defaults.hang_timeout:g}, "
+        "or --timeout for your own code if that is longer)",
+    )
     shedding = limits.add_mutually_exclusive_group()
     shedding.add_argument(
         "--no-load-shedding",
@@ -66,7 +68,8 @@ def limits_of(arguments: argparse.Namespace) -> Limits:
         queue_requests=arguments.max_queue,
         queue_bytes=int(arguments.max_queue_mb * MB),
         timeout=arguments.timeout,
-        hang_timeout=arguments.hang_timeout,
+        hang_timeout=arguments.hang_timeout or Limits.hang_timeout,
+        hang_setting="--hang-timeout" if arguments.hang_timeout else "",
         sheds_load=not arguments.no_load_shedding,
         max_wait=arguments.max_wait or math.inf,
         memory_bytes=_memory_budget(arguments),

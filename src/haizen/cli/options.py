@@ -17,6 +17,7 @@ from haizen.core.settings import (
     MODEL_NAME,
     CompileOptions,
     CompileOrder,
+    Limits,
     RunOptions,
 )
 from haizen.sources.kinds import default_name
@@ -133,7 +134,17 @@ def answer_parameters(arguments: argparse.Namespace) -> dict[str, Any]:
     return {name: value for name in ("top_k", "threshold") if (value := getattr(arguments, name)) is not None}
 
 
-def add_run_arguments(parser: argparse.ArgumentParser) -> None:
+def add_run_arguments(parser: argparse.ArgumentParser, with_a_timeout: bool = True) -> None:
+    """A server has a --timeout of its own, which is no setting of its models."""
+    parser.set_defaults(own_timeout=None)
+    if with_a_timeout:
+        parser.add_argument(
+            "--timeout",
+            type=number(float, 0.001, 1e6),
+            dest="own_timeout",
+            metavar="N",
+            help=f"seconds that one request may take (default: the server's, or {Limits.timeout:g})",
+        )
     parser.add_argument(
         "--env",
         type=pair,
@@ -192,7 +203,8 @@ def _run_options(arguments: argparse.Namespace) -> RunOptions:
     from haizen.core import strict
     from haizen.core.specs import Spec
 
-    given = {field.name: getattr(arguments, field.name) for field in dataclasses.fields(RunOptions)}
+    flags = vars(arguments) | {"timeout": arguments.own_timeout}
+    given = {field.name: flags[field.name] for field in dataclasses.fields(RunOptions)}
     given |= {"source": ".", "command": arguments.command or (), "env": dict(arguments.env)}
     given["resources"] = dict(arguments.resources)
     if not arguments.command and (arguments.health_route or arguments.predict_route):

@@ -54,7 +54,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="whether predictions need a key (default: once one has been created)",
     )
     add_compile_arguments(parser)
-    add_run_arguments(parser)
+    add_run_arguments(parser, with_a_timeout=False)
     add_observing_arguments(parser)
     add_ray_argument(parser, "run the workers on")
     add_limit_arguments(parser)

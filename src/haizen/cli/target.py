@@ -81,7 +81,8 @@ def _poster(url: str) -> Callable[[Request], Result]:
     def post(request: Request) -> Result:
         query = "&".join(filter(None, (given, request.query.decode())))
         target = f"{connection.path}?{query}" if query else connection.path
-        return connection.send("POST", target, request.body, request.headers, Limits().timeout + 10)
+        # The server keeps the deadline, which may be any length.
+        return connection.send("POST", target, request.body, request.headers, None)
 
     return post
 

@@ -1,7 +1,6 @@
 """A server whose replicas run on a Ray cluster."""
 
 import asyncio
-import dataclasses
 import functools
 import shutil
 import sys
@@ -54,9 +53,7 @@ class OnRay:
         def on_spawned(spawned: Spawned, host: str) -> None:
             nonlocal own_count
             own_count, own = spawned.launch.workers, spawned.limits
-            deployment.limits = dataclasses.replace(
-                deployment.limits, hang_timeout=own.hang_timeout, hang_setting=own.hang_setting
-            )
+            deployment.set_times(own.timeout, own.hang_timeout, own.hang_setting)
             deployment.take_version(spawned.launch.version)
             say(f"{name}: a worker starts on {host}")
 

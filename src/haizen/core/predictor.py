@@ -68,7 +68,7 @@ class Description:
     build: str = ""
     batch_delay: float = 0.0  # Seconds that a request may wait for others to fill its batch.
     lanes: int | None = None  # How many of the launch's lanes it can use; None is all.
-    # Whether a request runs again after its worker is lost. A lone request that hung it is sure to be why.
+    # Whether a request runs again after its worker is lost. One whose batch hung the worker never does.
     retry: Literal["always", "unless it hung", "never"] = "always"
     # JSON Schemas: "parameters" by name, the "required" names, the "answer", and the "components" of those.
     schemas: dict[str, Any] = field(default_factory=dict)
@@ -133,5 +133,7 @@ class Launch:
     is_user_code: bool = False
     packages: str | None = None  # A folder that lies over the server's packages.
     environment: dict[str, str | None] = field(default_factory=dict)  # None removes a variable.
-    hang_timeout: float | None = None  # In place of the server's default.
+    # A limit that the model's own files set for one run, and that setting's name.
+    hang_timeout: float | None = None
+    hang_setting: str = ""
     learning: Learning = field(default_factory=Learning)

@@ -35,7 +35,8 @@ class Limits:
     queue_bytes: int = 512 * MB
     timeout: float = 120.0
     hang_timeout: float = 30.0
-    hang_setting: str = "--hang-timeout"  # Its name, for messages.
+    # The setting that gave it, for messages. With none it is a default, which `Server.fitted` may raise.
+    hang_setting: str = ""
     load_timeout: float = math.inf
     sheds_load: bool = False  # Refuse a request that would wait in vain.
     max_wait: float = math.inf  # The longest expected wait in a queue, if it sheds load.
@@ -84,6 +85,7 @@ class RunOptions:
     predict_route: str | None = None
     concurrency: int | None = None
     start_timeout: float | None = None
+    timeout: float | None = None  # For its requests, in place of the server's.
     artifacts: str | None = None  # For a program or a Custom Prediction Routine: its AIP_STORAGE_URI.
     env: dict[str, str] = field(default_factory=dict)
     resources: dict[str, float] = field(default_factory=dict)  # What each worker reserves on a cluster.

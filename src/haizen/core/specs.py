@@ -55,6 +55,7 @@ class Spec(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown
     predict_route: UrlPath | None = None
     concurrency: Annotated[int, Meta(ge=1, le=MAX_CONCURRENCY)] | None = None
     start_timeout: Annotated[float, Meta(gt=0, le=1e6)] | None = None
+    timeout: Annotated[float, Meta(gt=0, le=1e6)] | None = None
     artifacts: Text | None = None
     env: dict[Annotated[str, Meta(pattern=r"^[^=\x00]+$")], Text] = {}
     resources: dict[Annotated[str, Meta(pattern=r"^[!-~]+$")], Annotated[float, Meta(ge=1e-4, le=1e15)]] = {}

@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
-from msgspec import UNSET, Meta, Struct, field
+from msgspec import UNSET, Struct, field
 from msgspec.structs import replace
 
 from haizen.core.errors import HaizenError, SetupError
@@ -37,7 +37,6 @@ class Step(Spec, frozen=True, kw_only=True):
     each: str = ""
     when: str = ""
     separate: bool = False
-    timeout: Annotated[float, Meta(gt=0, le=1e6)] | None = None
 
     @property
     def wants_its_own_workers(self) -> bool:

@@ -112,14 +112,11 @@ class PipelineStart:
     def _new_child(self, node: Node) -> Deployment:
         parent = self._deployment
         # The parent's lanes bound what waits here.
-        limits = dataclasses.replace(
-            parent.limits,
-            queue_requests=sys.maxsize,
-            queue_bytes=sys.maxsize,
-            timeout=node.step.timeout or parent.limits.timeout,
-        )
+        limits = dataclasses.replace(parent.limits, queue_requests=sys.maxsize, queue_bytes=sys.maxsize)
         deployment = self._server.detached(f"{parent.name}{STEP_MARK}{node.name}", limits)
         deployment.pin_version(parent.version)
+        if timeout := node.step.timeout or parent.own_timeout:
+            deployment.take_timeout(timeout)
         self._owned.push_async_callback(self._server.discard, deployment)
         self._children[node.name] = Child(deployment, node.attempts)
         return deployment

@@ -55,6 +55,8 @@ class Catalog:
 
     async def start_one(self, order: CompileOrder, deployment: Deployment, scaling: Scaling | None) -> None:
         """Any kind of source, as one deployment that the caller routes."""
+        if order.run.timeout:
+            deployment.take_timeout(order.run.timeout)
         # On a cluster, each node comes back here by itself.
         if not self.server.cluster and await _may_be_an_archive(order):
             if (other := await self.archives.start_one(order, deployment, scaling)) is None:

@@ -1,13 +1,31 @@
-"""Tell a deployment when its jobs' time is up."""
+"""How much time a deployment's jobs get, and telling it when that is up."""
 
 import asyncio
 import contextvars
 import time
 from collections.abc import Callable
 
+from haizen.core.predictor import Launch
+from haizen.core.settings import Limits
 from haizen.serving.queue import Job
 
 _TICK_SECONDS = 0.001  # The loop's timers are no finer.
+
+
+def times_for(launch: Launch, limits: Limits, own_timeout: float | None) -> tuple[float, float, str]:
+    """A request's time-out, the time that one run may go without progress, and the setting that gave that.
+
+    Users' code reports no progress while it runs, so only its request's deadline can show that it has hung.
+    """
+    timeout, hang_timeout, setting = limits.timeout, limits.hang_timeout, limits.hang_setting
+    if launch.hang_timeout:
+        hang_timeout, setting = launch.hang_timeout, launch.hang_setting
+        timeout = own_timeout or max(timeout, hang_timeout)
+    if own_timeout and own_timeout > hang_timeout:
+        return timeout, own_timeout, "its timeout"
+    if launch.is_user_code and not setting and timeout > hang_timeout:
+        return timeout, timeout, "--timeout"
+    return timeout, hang_timeout, setting
 
 
 class Deadlines:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import functools
 import math
 import shutil
@@ -50,6 +51,7 @@ class Deployment:
     def __init__(self, name: str, limits: Limits, budget: CoreBudget, slack: Slack, metrics: Metrics) -> None:
         self.name, self.limits, self.budget = name, limits, budget
         self.version, self._is_pinned = "1.0", False
+        self.own_timeout: float | None = None  # Its version's, in place of the server's.
         self.names_its_version = False  # In a header of each reply.
         self.is_retired = False  # Its endpoint no longer has it.
         self.watch: Watch | None = None
@@ -100,6 +102,20 @@ class Deployment:
     def take_version(self, version: str) -> None:
         if not self._is_pinned:
             self.version = version
+
+    def take_timeout(self, timeout: float) -> None:
+        """Call it before the deployment starts."""
+        self.own_timeout = timeout
+        self.set_times(timeout, self.limits.hang_timeout, self.limits.hang_setting)
+
+    def set_times(self, timeout: float, hang_timeout: float, hang_setting: str) -> None:
+        is_another = timeout != self.limits.timeout
+        self.limits = dataclasses.replace(
+            self.limits, timeout=timeout, hang_timeout=hang_timeout, hang_setting=hang_setting
+        )
+        if is_another:
+            self._deadlines = Deadlines(timeout, self._expire)
+            self.waits = self.waits and Waits(self.name, self.limits)
 
     @property
     def state(self) -> str:
@@ -376,14 +392,13 @@ class Deployment:
         return running or ({self.description.build} if self.description else set())
 
     def on_lost(self, replica: Replica, cause: str, is_replaced: bool) -> None:
-        """Any of its jobs may be the cause, so each gets one more try, alone."""
+        """Any of its jobs may have crashed it, so each gets one more try, alone. None that hung it does."""
         self._restarts.inc(is_replaced)
         self._tally.forget(replica)
         if self.waits:
             self.waits.first_batches.on_lost(replica)
         batches, retry = replica.running(), replica.description.retry
         victims = sorted((job for jobs in batches for job in jobs), key=lambda job: -job.queued_at)
-        is_known_cause = retry == "unless it hung" and replica.has_hung and len(victims) == 1
         self._reserved.discard(replica)
         for job in victims:
             job.recall = None
@@ -391,7 +406,7 @@ class Deployment:
                 self._fail(
                     job, WorkerLost(f"a worker was lost running this request; on the retry it {cause}")
                 )
-            elif job.stream or retry == "never" or is_known_cause:
+            elif job.stream or retry == "never" or job in replica.hung:
                 self._fail(job, WorkerLost(f"the worker that was running this request {cause}"))
             elif not job.is_over:
                 job.is_suspect = True

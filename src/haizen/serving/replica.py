@@ -34,7 +34,7 @@ class Replica(Protocol):
     free_lanes: int
     batches_given: int
     drift: Drift
-    has_hung: bool  # It was ended for making no progress.
+    hung: set[Job]  # If it was ended for making no progress: the jobs of the batches that made none.
 
     @property
     def pid(self) -> int | None: ...

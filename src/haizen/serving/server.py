@@ -23,6 +23,7 @@ from haizen.host.scratch import Scratch
 from haizen.serving.channels import OnLine
 from haizen.serving.cluster import Cluster
 from haizen.serving.cores import CoreBudget
+from haizen.serving.deadlines import times_for
 from haizen.serving.deployment import Deployment
 from haizen.serving.endpoint import Endpoint
 from haizen.serving.gauges import watch_the_memory, watch_the_replicas, watch_the_versions
@@ -223,8 +224,7 @@ class Server:
 
     def fitted(self, deployment: Deployment, launch: Launch) -> Launch:
         """The launch gets the server's variables, and the deployment gets the launch's limits."""
-        if launch.hang_timeout and deployment.limits.hang_timeout == Limits.hang_timeout:
-            deployment.limits = dataclasses.replace(deployment.limits, hang_timeout=launch.hang_timeout)
+        deployment.set_times(*times_for(launch, deployment.limits, deployment.own_timeout))
         return dataclasses.replace(launch, environment=launch.environment | self.worker_environment)
 
     def workers_for(

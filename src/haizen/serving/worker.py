@@ -4,7 +4,7 @@ import asyncio
 import functools
 import math
 import socket
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import msgspec
@@ -64,7 +64,7 @@ class Worker:
         self.description: Description
         self.free_lanes = self.batches_given = 0
         self.drift: Drift = {}
-        self.has_hung = False
+        self.hung: set[Job] = set()
 
     @property
     def pid(self) -> int | None:
@@ -169,8 +169,8 @@ class Worker:
             self._missed_heartbeats = 0
             stalled, stage_seconds, self.drift = message[1]
             self._receiver.on_stages(self, stage_seconds)
-            if stalled > self._limits.hang_timeout:
-                self._kill_as_hung("made no progress")
+            if hung := [batch for batch, seconds in stalled.items() if seconds > self._limits.hang_timeout]:
+                self._kill_as_hung("made no progress", hung)
 
     async def ended(self) -> str:
         watchdog = asyncio.create_task(self._watch())
@@ -182,10 +182,12 @@ class Worker:
 
     async def _watch(self) -> None:
         """Counts our own ticks, not the clock, so that a paused front or machine blames no worker."""
-        idle_ticks, used_before, had_lost_a_lane = 0, None, False
+        idle_ticks, used_before, had_lost_a_lane, last_suspect = 0, None, False, 0
         while True:
             await asyncio.sleep(framing.HEARTBEAT_SECONDS)
             self._missed_heartbeats += 1
+            if self._missed_heartbeats <= 2:  # A later batch was given to a worker that was already silent.
+                last_suspect = self.batches_given
             used = self._process.ticks_used() if self._missed_heartbeats > 1 else None
             # Users' native code may well hold the interpreter's lock while it waits for a device.
             is_idle = used is not None and used == used_before
@@ -202,11 +204,12 @@ class Worker:
             if idle_ticks * framing.HEARTBEAT_SECONDS >= _FROZEN_SECONDS:
                 self.kill("froze")
             elif (self._missed_heartbeats - 2) * framing.HEARTBEAT_SECONDS > self._limits.hang_timeout:
-                self._kill_as_hung("did not respond")
+                self._kill_as_hung("did not respond", range(last_suspect + 1))
 
-    def _kill_as_hung(self, symptom: str) -> None:
-        self.has_hung = True
-        self.kill(f"{symptom} for {self._limits.hang_timeout:g} s ({self._limits.hang_setting})")
+    def _kill_as_hung(self, symptom: str, batches: Container[int]) -> None:
+        self.hung.update(job for batch, jobs in self._running.values() if batch in batches for job in jobs)
+        limits = self._limits
+        self.kill(f"{symptom} for {limits.hang_timeout:g} s ({limits.hang_setting or '--hang-timeout'})")
 
     def kill(self, reason: str) -> None:
         self._killed_because = self._killed_because or reason

@@ -95,5 +95,5 @@ def _pass_on_cancellations(messages: Iterator[Any], lanes: Sequence[Lane]) -> No
 def _send_heartbeats(lanes: Sequence[Lane]) -> None:
     while True:
         time.sleep(framing.HEARTBEAT_SECONDS)
-        stalled = max(lane.seconds_stalled() for lane in lanes)
+        stalled = dict(filter(None, map(Lane.stall, lanes)))
         control.send(framing.HEARTBEAT, (stalled, totals_of(lane.ledger for lane in lanes), latest_drift()))

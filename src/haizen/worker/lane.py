@@ -50,9 +50,10 @@ class Lane:
     def cancel(self, batch: int, position: int) -> None:
         self._cancelled.add((batch, position))
 
-    def seconds_stalled(self) -> float:
-        since = self._last_progress
-        return 0.0 if since is None or self._batch is None else time.monotonic() - since
+    def stall(self) -> tuple[int, float] | None:
+        """The number of the batch that is running, and the seconds since it last made progress."""
+        batch, since = self._batch, self._last_progress
+        return None if since is None or batch is None else (batch, time.monotonic() - since)
 
     def _is_wanted(self, batch: int, position: int) -> bool:
         self._last_progress = time.monotonic()

@@ -15,9 +15,12 @@ from haizen.platforms.torchserve.wire import HandlerSpec
 
 # Under `haizen serve`, flags set these.
 _SET_BY_FLAGS = (
-    "responseTimeout", "startupTimeout", "jobQueueSize", "maxRetryTimeoutInSec", "clientTimeoutInMills",
+    "startupTimeout",
+    "jobQueueSize",
+    "maxRetryTimeoutInSec",
+    "clientTimeoutInMills",
     "useJobTicket",
-)  # fmt: skip
+)
 
 
 def prepare(order: CompileOrder) -> Launch:
@@ -35,7 +38,12 @@ def prepare(order: CompileOrder) -> Launch:
     workers = 1 if config.sequence_batching or not config.workers else config.workers[0]
     spec = spec_for(archive, order.name, archive.field("handler"))
     spec = msgspec.structs.replace(spec, workers=workers, gpu=next(iter(gpus_for(config, gpu_count())), None))
-    return dataclasses.replace(launch_of(spec, archive.version, packages_of(archive)), workers=workers)
+    launch = dataclasses.replace(launch_of(spec, archive.version, packages_of(archive)), workers=workers)
+    if "responseTimeout" in archive.config_keys:
+        return dataclasses.replace(
+            launch, hang_timeout=config.response_timeout, hang_setting="responseTimeout"
+        )
+    return launch
 
 
 def spec_for(archive: Archive, name: str, handler: str) -> HandlerSpec:

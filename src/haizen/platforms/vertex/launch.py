@@ -16,7 +16,6 @@ from haizen.usercode.environment import packages_for
 from haizen.usercode.prepare import note_unused_flags
 
 _WORKER = "haizen.platforms.vertex.worker"
-_REQUEST_SECONDS = 60  # What Vertex AI allows.
 _CONCURRENCY = 8
 
 
@@ -69,5 +68,4 @@ def _launch(order: CompileOrder, loader: str, arguments: dict[str, Any], folder:
         is_user_code=True,
         packages=packages_for(requirements, str(requirements)) if requirements.is_file() else None,
         environment={"AIP_STORAGE_URI": order.run.env.get("AIP_STORAGE_URI", artifacts)},
-        hang_timeout=_REQUEST_SECONDS,
     )

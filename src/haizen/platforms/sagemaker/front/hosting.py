@@ -29,7 +29,6 @@ from haizen.sources.versions import Version
 _WORKER = "haizen.platforms.sagemaker.worker"
 # A handler turns a small request into raw pixels, so the client's limit is no guide.
 _PRIVATE_BODY_BYTES = 2000 * MB
-_TOOLKIT_SECONDS = 60
 
 StartVersions = Callable[[Server, CompileOrder, Mapping[int, Version]], Awaitable[None]]
 
@@ -136,7 +135,8 @@ class Hosting:
             loader, arguments["workers"] = f"{_WORKER}.toolkit:ToolkitPredictor", workers
         else:
             loader = f"{_WORKER}.tensorflow:HandlerPredictor"
-            arguments["model_server"] = msgspec.to_builtins(await self._model_server(order, archive, owned))
+            model_server = await self._model_server(order, archive, owned, deployment.limits)
+            arguments["model_server"] = msgspec.to_builtins(model_server)
         launch = Launch(
             loader,
             arguments,
@@ -147,19 +147,14 @@ class Hosting:
             environment={**env, **_environment(archive)},
             learning=order.learning,
         )
-        limits, variable = server.limits, "MODEL_SERVER_TIMEOUT" if is_toolkit else "GUNICORN_TIMEOUT_SECONDS"
-        default = _TOOLKIT_SECONDS if is_toolkit and limits.hang_timeout == Limits.hang_timeout else None
-        if seconds := settings.count(variable, 1_000_000, env) or default:
-            limits = replace(
-                limits,
-                hang_timeout=seconds,
-                hang_setting=f"SAGEMAKER_{variable}",
-            )
-        deployment.limits, deployment.after_stopping = limits, owned.pop_all().aclose
+        variable = "MODEL_SERVER_TIMEOUT" if is_toolkit else "GUNICORN_TIMEOUT_SECONDS"
+        if seconds := settings.count(variable, 1_000_000, env):
+            launch = replace(launch, hang_timeout=seconds, hang_setting=f"SAGEMAKER_{variable}")
+        deployment.after_stopping = owned.pop_all().aclose
         await server.start_workers(deployment, launch, scaling)
 
     async def _model_server(
-        self, order: CompileOrder, archive: Archive, owned: contextlib.AsyncExitStack
+        self, order: CompileOrder, archive: Archive, owned: contextlib.AsyncExitStack, limits: Limits
     ) -> ModelServer:
         if not all(map(importlib.util.find_spec, ("grpc", "requests"))):
             raise MissingExtra(f"{archive.origin}, a TensorFlow archive with a handler,", "sagemaker")
@@ -167,7 +162,7 @@ class Hosting:
         from haizen.api.grpc_port import GrpcPort
         from haizen.platforms.tfserving.front.grpc import Services
 
-        limits: Limits = replace(self._server.limits, body_bytes=_PRIVATE_BODY_BYTES)
+        limits = replace(limits, body_bytes=_PRIVATE_BODY_BYTES)
         private, loopback = self._server.private(limits), Address("127.0.0.1", 0)
         owned.push_async_callback(private.stop)
         await self._start_models(private, order, archive, {own: own for own in archive.models})

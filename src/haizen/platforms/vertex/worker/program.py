@@ -34,7 +34,6 @@ class ProgramPredictor:
     description = Description(
         (Signature("program", "request", "reply", reads_instances=True),),
         build="program",
-        retry="unless it hung",
     )
 
     def __init__(

@@ -26,7 +26,6 @@ class RoutinePredictor:
     description = Description(
         (Signature("routine", "request", "reply", reads_instances=True),),
         build="custom prediction routine",
-        retry="unless it hung",
     )
 
     def __init__(self, folder: str, file: str, attribute: str, work: str) -> None:
