@@ -22,4 +22,4 @@ class Scripted:
             if order == "await":
                 while not Path(argument).exists() and call.is_wanted():
                     time.sleep(0.005)
-        return [[{"text": text, "batch": texts, "alone": alone}] for text in texts]
+        return [[{"text": text, "batch": texts, "alone": alone} for text in call.instances] for call in calls]

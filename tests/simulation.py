@@ -40,7 +40,8 @@ class FakeReplica:
         self.free_lanes = self.batches_given = 0
         self.drift, self.hung = {}, set()
         self.batches, self.recalled, self.held = [], set(), set()
-        self.is_stopped = False
+        self.is_stopped = self.has_a_free_express_lane = False
+        self.express, self.long = None, []
         self._death = asyncio.get_running_loop().create_future()
 
     @property
@@ -52,14 +53,28 @@ class FakeReplica:
         await asyncio.sleep(0.01)
         if self._fails_to_start:
             raise SetupError("as ordered")
-        self.free_lanes = self._lanes
+        self.free_lanes, self.has_a_free_express_lane = self._lanes, True
 
     def run(self, jobs, alone):
         assert self.free_lanes > 0
+        self.free_lanes -= 1
+        self._take(jobs)
+
+    def run_express(self, jobs):
+        assert self.has_a_free_express_lane
+        assert not any(job.is_long for job in jobs)
+        self.has_a_free_express_lane, self.express = False, jobs
+        self._take(jobs)
+
+    def say_it_is_long(self, jobs):
+        if jobs is not self.express and not any(jobs is each for each in self.long):
+            self.long.append(jobs)
+            self._receiver.on_long(jobs)
+
+    def _take(self, jobs):
         assert not self.is_stopped
         assert 0 < len(jobs) <= self.description.max_batch
         self._on_run(self, jobs)
-        self.free_lanes -= 1
         self.batches_given += 1
         self.batches.append(jobs)
         for job in jobs:
@@ -69,9 +84,13 @@ class FakeReplica:
         return list(self.batches)
 
     def answer(self, jobs, bodies):
+        """A body of None hands its job back."""
         self.batches.remove(jobs)
-        self.free_lanes += 1
-        self._receiver.on_results(self, jobs, [Result(200, [], body) for body in bodies])
+        if jobs is self.express:
+            self.has_a_free_express_lane = True
+        else:
+            self.free_lanes += 1
+        self._receiver.on_results(self, jobs, [body and Result(200, [], body) for body in bodies])
 
     def send_piece(self, job, body):
         def hold(is_held):

@@ -150,11 +150,20 @@ class World:
         for replica, jobs in chosen(self.batches(), number):
             if replica.held.isdisjoint(jobs):
                 bodies = [b"answer to " + job.request.body for job in jobs]
+                may_hand_back = len(jobs) > 1 or jobs is replica.express
+                if number % 3 == 1 and may_hand_back and not self.tickets[jobs[-1].request.body].sent:
+                    bodies[-1] = None
+                    self.tickets[jobs[-1].request.body].replicas.pop()
                 for job, body in zip(jobs, bodies, strict=True):
-                    if not job.is_over:
+                    if body and not job.is_over:
                         self.tickets[job.request.body].sent.append(body)
                         self.tickets[job.request.body].is_answered = True
                 replica.answer(jobs, bodies)
+
+    async def find_them_long(self, number):
+        for replica, jobs in self.batches()[number % 4 == 3 :]:
+            replica.say_it_is_long(jobs)
+        await asyncio.sleep(0.06)
 
     def send_a_piece(self, number):
         for replica, jobs in chosen(self.batches(), number):
@@ -287,7 +296,7 @@ SETUPS = st.builds(
 HOW_OFTEN = {
     "wait": 6, "submit": 5, "submit_several": 4, "submit_in_the_background": 4, "answer": 6, "cancel": 4,
     "send_a_piece": 4, "crash": 2, "crash_and_wait": 3, "scale": 2, "replace_the_replicas": 1,
-    "fail_to_start": 1,
+    "fail_to_start": 1, "find_them_long": 3,
 }  # fmt: skip
 EVENTS = [(name, number) for name, times in HOW_OFTEN.items() for number in list(range(20)) * times]
 EVENTS += [("stop", number) for number in range(5)]

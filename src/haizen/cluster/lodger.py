@@ -132,7 +132,7 @@ class Lodger:
 
     async def _run_the_worker(self, launch: Launch, limits: Limits, niceness: int) -> str:
         assert self._line
-        self._awaited = launch.lanes + 1
+        self._awaited = launch.sockets
         self._send(wire.PREPARED, (dataclasses.asdict(launch), dataclasses.asdict(limits)))
         await self._has_them_all.wait()
         sockets = [self._sockets[number] for number in range(self._awaited)]

@@ -54,7 +54,7 @@ class RemoteProcess:
                 raise SetupError(f"its worker {self._cause.result()}")
             launch, limits = self._prepared.result()
             launch = Launch(**launch | {"learning": Learning(**launch["learning"])})
-            sockets = [await self._connect(number, opened) for number in range(launch.lanes + 1)]
+            sockets = [await self._connect(number, opened) for number in range(launch.sockets)]
             opened.pop_all()
         self._on_spawned(spawned := Spawned(launch, Limits(**limits), sockets), self._seat.host)
         return spawned

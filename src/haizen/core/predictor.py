@@ -126,7 +126,7 @@ class Launch:
 
     loader: str  # "module:function". It takes `arguments` and returns a Predictor.
     arguments: dict[str, Any]
-    lanes: int = 1  # Batches that one worker runs at once: above 1 only for a thread-safe predictor.
+    lanes: int = 1  # Batches that one worker runs at once. Users' code has more only if it is thread-safe.
     workers: int = 1
     version: str = "1.0"
     # Users' code may be waiting rather than computing, so it is not held back for want of a core.
@@ -137,3 +137,13 @@ class Launch:
     hang_timeout: float | None = None
     hang_setting: str = ""
     learning: Learning = field(default_factory=Learning)
+
+    @property
+    def has_an_express_lane(self) -> bool:
+        """It comes on top of `lanes`, so a predictor that is not users' code must be thread-safe."""
+        return not self.is_user_code
+
+    @property
+    def sockets(self) -> int:
+        """One for each lane, then one for the express lane if it has one, then the control socket."""
+        return self.lanes + self.has_an_express_lane + 1

@@ -20,6 +20,7 @@ from haizen.host.quiet import say
 from haizen.serving.cores import CoreBudget
 from haizen.serving.deadlines import Deadlines
 from haizen.serving.household import Household, Tenant
+from haizen.serving.long_batches import LongBatches
 from haizen.serving.metrics import Metrics
 from haizen.serving.pool import POLL_SECONDS, Pool
 from haizen.serving.queue import Job, JobQueue
@@ -71,6 +72,8 @@ class Deployment:
         self._tally = Tally(name, metrics)
         self._loop, self._deadlines = asyncio.get_running_loop(), Deadlines(limits.timeout, self._expire)
         self._reserved: set[Replica] = set()  # Each is running one suspect, and nothing else.
+        self._long = LongBatches(self._dispatch)
+        self._express: Job | None = None  # The first of the batch that is on an express lane.
         self._slack, self._yielded_at = slack, 0.0
         self._slack_timer: asyncio.TimerHandle | None = None
         slack.loads.add(self)
@@ -269,6 +272,7 @@ class Deployment:
         while queue and (replica := self._replica_for(queue.first.is_suspect)):
             if self.batches_running and budget.in_use >= budget.cores:
                 budget.wait_for_a_core(self._dispatch)
+                self._pass_the_long()
                 return
             if self.waits and len(queue) > 1 and (refusal := self.waits.too_late(queue)):
                 queue.remove(late := queue.first)
@@ -282,12 +286,34 @@ class Deployment:
                 return
             jobs = queue.take(size, whatever_their_bytes=bool(delay))
             self._run(replica, jobs, not queue)
-            self._batch_size.observe(len(jobs))
-            self._queue_seconds.observe(jobs[0].waited)
-            for job in jobs:
-                self._tally.queue_seconds += job.waited
+            self._count(jobs)
+        if self._long.passable:
+            self._pass_the_long()
         if self.background:
             self._dispatch_the_background()
+
+    def _count(self, jobs: Sequence[Job]) -> None:
+        self._batch_size.observe(len(jobs))
+        self._queue_seconds.observe(jobs[0].waited)
+        for job in jobs:
+            self._tally.queue_seconds += job.waited
+
+    def _pass_the_long(self) -> None:
+        """While only long batches run, one batch of short ones may run too, beyond the budget of cores."""
+        queue, are_all_long = self.queue, 0 < self.batches_running == len(self._long.passable)
+        if not are_all_long or not queue or queue.first.is_suspect or self._is_held:
+            return
+        free = (
+            each for each in self.pool.ready if each.has_a_free_express_lane and each not in self._reserved
+        )
+        if (replica := next(free, None)) and (jobs := queue.take_short(replica.description.max_batch)):
+            replica.run_express(jobs)
+            self._express = jobs[0]
+            self.batches_running += 1
+            self.budget.in_use += 1
+
+    def on_long(self, jobs: Sequence[Job]) -> None:
+        self._long.add(jobs)
 
     def _run(self, replica: Replica, jobs: Sequence[Job], is_the_last: bool) -> None:
         replica.run(jobs, is_the_last and not self.budget.in_use)
@@ -334,10 +360,17 @@ class Deployment:
                 best = replica
         return best
 
-    def on_results(self, replica: Replica, jobs: Sequence[Job], results: Sequence[Result]) -> None:
+    def on_results(self, replica: Replica, jobs: Sequence[Job], results: Sequence[Result | None]) -> None:
         self._reserved.discard(replica)
-        if self.waits:
+        self._long.discard(jobs)
+        if jobs[0] is self._express:  # It says nothing of the other lanes' pace.
+            self._express = None
+            if answered := [job for job, result in zip(jobs, results, strict=True) if result]:
+                self._count(answered)
+        elif self.waits:
             self.waits.on_batch(jobs, self.queue)
+        if None in results:
+            self._take_back([job for job, result in zip(jobs, results, strict=True) if result is None])
         if self.tenant:
             self.tenant.household.on_use()
         self.batches_running -= 1
@@ -347,11 +380,19 @@ class Deployment:
         self.budget.release()
         self._dispatch()  # Before the replies, so that the lane does not idle while they are written.
         for job, result in zip(jobs, results, strict=True):
+            if result is None:
+                continue
             if result.status >= 500 and not job.is_background and not job.is_over:
                 self.errors += 1
             if self.names_its_version:
                 result.headers.append(self._version_header)
             job.finish(result)
+
+    def _take_back(self, jobs: Sequence[Job]) -> None:
+        for job in jobs:
+            job.recall, job.is_long = None, True
+            if not job.is_over:
+                (self.background if job.is_background else self.queue).put_back(job)
 
     def on_piece(self, job: Job, piece: Result, hold: Callable[[bool], None]) -> None:
         if job.leg:
@@ -400,6 +441,10 @@ class Deployment:
         batches, retry = replica.running(), replica.description.retry
         victims = sorted((job for jobs in batches for job in jobs), key=lambda job: -job.queued_at)
         self._reserved.discard(replica)
+        for jobs in batches:
+            self._long.discard(jobs)
+        if self._express in victims:
+            self._express = None
         for job in victims:
             job.recall = None
             if job.is_suspect:

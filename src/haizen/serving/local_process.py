@@ -31,7 +31,7 @@ class LocalProcess:
     async def spawn(self, output: Output) -> Spawned:
         ours, theirs = [], []
         with contextlib.ExitStack() as their_ends, contextlib.ExitStack() as our_ends:
-            for _ in range(self._launch.lanes + 1):
+            for _ in range(self._launch.sockets):
                 one, other = socket.socketpair()
                 ours.append(our_ends.enter_context(one))
                 theirs.append(their_ends.enter_context(other))

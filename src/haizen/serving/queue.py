@@ -1,6 +1,7 @@
 """Jobs, and the bounded queue in which they wait."""
 
 import asyncio
+import itertools
 import math
 import time
 from collections import deque
@@ -29,6 +30,7 @@ class Job:
     recall: Callable[["Job"], None] | None = None
     # It was in a worker that died, so it is retried with a worker to itself.
     is_suspect: bool = False
+    is_long: bool = False  # A worker has handed it back, so it shares no batch with short ones.
     is_background: bool = False  # It runs only on what clients' requests leave over.
     # Once `result` holds a first piece: where the others go, and the outcome after them.
     stream: Stream | None = None
@@ -89,6 +91,14 @@ class JobQueue:
         (self._jobs.appendleft if job.is_suspect else self._jobs.append)(job)
         self.bytes += len(job.request.body)
 
+    def put_back(self, job: Job) -> None:
+        """Gives a job that was taken its old place in the order of arrival."""
+        ahead = itertools.takewhile(
+            lambda each: each.is_suspect or each.queued_at <= job.queued_at, self._jobs
+        )
+        self._jobs.insert(sum(1 for _ in ahead), job)
+        self.bytes += len(job.request.body)
+
     def remove(self, job: Job) -> None:
         self._jobs.remove(job)
         self.bytes -= len(job.request.body)
@@ -98,10 +108,20 @@ class JobQueue:
         taken: list[Job] = []
         size, now = 0, time.monotonic()
         while self._jobs and len(taken) < count and (size < _MAX_BATCH_BYTES or whatever_their_bytes):
+            if taken and self._jobs[0].is_long is not taken[0].is_long:
+                break
             taken.append(job := self._jobs.popleft())
             job.waited = now - job.queued_at
             size += len(job.request.body)
         self.bytes -= size
+        return taken
+
+    def take_short(self, count: int) -> list[Job]:
+        """Up to `count` of the first jobs that are not known to be long."""
+        taken = list(itertools.islice((job for job in self._jobs if not job.is_long), count))
+        for job in taken:
+            self.remove(job)
+            job.waited = time.monotonic() - job.queued_at
         return taken
 
     def waiting(self) -> list[Job]:

@@ -12,7 +12,13 @@ from haizen.serving.queue import Job
 class Receiver(Protocol):
     """Where a replica's replies go."""
 
-    def on_results(self, replica: "Replica", jobs: Sequence[Job], results: Sequence[Result]) -> None: ...
+    def on_results(self, replica: "Replica", jobs: Sequence[Job], results: Sequence[Result | None]) -> None:
+        """None hands a job back unanswered, because it is long and would have held up a short one."""
+        ...
+
+    def on_long(self, jobs: Sequence[Job]) -> None:
+        """That running batch is one that short requests should pass."""
+        ...
 
     def on_piece(self, job: Job, piece: Result, hold: Callable[[bool], None]) -> None:
         """`hold(True)` stops further pieces from that job's lane, and `hold(False)` lets them come."""
@@ -31,7 +37,8 @@ class Replica(Protocol):
     """One copy of a predictor. All methods are called on the event loop, and none may block."""
 
     description: Description  # Once it has started.
-    free_lanes: int
+    free_lanes: int  # The express lane is not among them.
+    has_a_free_express_lane: bool
     batches_given: int
     drift: Drift
     hung: set[Job]  # If it was ended for making no progress: the jobs of the batches that made none.
@@ -45,6 +52,10 @@ class Replica(Protocol):
 
     def run(self, jobs: Sequence[Job], alone: bool) -> None:
         """Needs a free lane. The jobs come back through `on_results`, or stay in `running` if it ends."""
+        ...
+
+    def run_express(self, jobs: Sequence[Job]) -> None:
+        """As `run`, on the express lane, which hands back every job that is long."""
         ...
 
     def running(self) -> list[Sequence[Job]]:

@@ -26,7 +26,7 @@ _FROZEN_SECONDS = 3.0
 class Spawned(NamedTuple):
     launch: Launch
     limits: Limits
-    sockets: Sequence[socket.socket]  # One for each lane, then the control socket.
+    sockets: Sequence[socket.socket]  # As many as the launch says.
 
 
 class Process(Protocol):
@@ -57,6 +57,7 @@ class Worker:
     def __init__(self, process: Process, on_line: OnLine, on_report: Callable[[Any], None]) -> None:
         self._process, self._output, self._on_report = process, Output(on_line), on_report
         self._channels: list[Channel] = []  # One for each lane, then the control channel.
+        self._lanes: list[Channel] = []  # Those that are in use.
         self._idle: list[int] = []
         self._running: dict[int, tuple[int, Sequence[Job]]] = {}  # By lane: the batch's number and jobs.
         self._missed_heartbeats = 0
@@ -65,6 +66,7 @@ class Worker:
         self.free_lanes = self.batches_given = 0
         self.drift: Drift = {}
         self.hung: set[Job] = set()
+        self.has_a_free_express_lane = False
 
     @property
     def pid(self) -> int | None:
@@ -77,20 +79,24 @@ class Worker:
         await self._listen(sockets)
         launch = self._launch
         learning, mark = vars(launch.learning), self._output.mark
-        self._channels[-1].send((launch.loader, launch.arguments, learning, launch.is_user_code, mark))
+        self._channels[-1].send(
+            (launch.loader, launch.arguments, learning, launch.is_user_code, launch.lanes, mark)
+        )
         kind, content = await self._outcome_of_loading()
         if kind == framing.FAILED:
             raise SetupError(content)
         self.description = msgspec.json.decode(content, type=Description)
         self._idle = list(range(self._launch.lanes))[: self.description.lanes][::-1]
         self.free_lanes = len(self._idle)
-        for unused in self._channels[self.free_lanes : -1]:
+        self.has_a_free_express_lane = launch.has_an_express_lane
+        self._lanes = [*self._channels[: self.free_lanes], *self._channels[launch.lanes : -1]]
+        for unused in self._channels[self.free_lanes : launch.lanes]:
             unused.transport.abort()
 
     async def _listen(self, sockets: Sequence[socket.socket]) -> None:
         loop = asyncio.get_running_loop()
         handlers: list[Callable[[Any], None]] = [
-            functools.partial(self._on_lane, lane) for lane in range(self._launch.lanes)
+            functools.partial(self._on_lane, lane) for lane in range(len(sockets) - 1)
         ]
         for handler, each in zip((*handlers, self._on_control), sockets, strict=True):
             connect = loop.create_unix_connection if each.family == socket.AF_UNIX else loop.create_connection
@@ -116,8 +122,14 @@ class Worker:
             exited.cancel()
 
     def run(self, jobs: Sequence[Job], alone: bool) -> None:
-        lane = self._idle.pop()
         self.free_lanes -= 1
+        self._send(self._idle.pop(), jobs, alone)
+
+    def run_express(self, jobs: Sequence[Job]) -> None:
+        self.has_a_free_express_lane = False
+        self._send(self._launch.lanes, jobs, alone=False)
+
+    def _send(self, lane: int, jobs: Sequence[Job], alone: bool) -> None:
         self.batches_given += 1
         self._running[lane] = self.batches_given, jobs
         recall, is_followed, requests, bodies = self._recall, False, [], []
@@ -152,10 +164,16 @@ class Worker:
                 if job.leg and not job.is_over:
                     job.leg.on_findings(message, position, self.description.build)
             return
+        if message == framing.LONG:
+            self._receiver.on_long(self._running[lane][1])
+            return
         _, jobs = self._running.pop(lane)
-        self._idle.append(lane)
-        self.free_lanes += 1
-        self._receiver.on_results(self, jobs, [Result(*result) for result in message])
+        if lane == self._launch.lanes:
+            self.has_a_free_express_lane = True
+        else:
+            self._idle.append(lane)
+            self.free_lanes += 1
+        self._receiver.on_results(self, jobs, [result and Result(*result) for result in message])
 
     def _on_control(self, message: tuple[str, Any]) -> None:
         if message[0] == framing.REPORT:
@@ -199,8 +217,7 @@ class Worker:
             used_before = used
             if had_lost_a_lane:  # And the process did not end with it, as when a firewall resets one.
                 self.kill("lost a connection")
-            lanes = self._channels[: len(self._idle) + len(self._running)]
-            had_lost_a_lane = any(lane.closed.is_set() for lane in lanes)
+            had_lost_a_lane = any(lane.closed.is_set() for lane in self._lanes)
             if idle_ticks * framing.HEARTBEAT_SECONDS >= _FROZEN_SECONDS:
                 self.kill("froze")
             elif (self._missed_heartbeats - 2) * framing.HEARTBEAT_SECONDS > self._limits.hang_timeout:

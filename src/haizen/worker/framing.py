@@ -4,12 +4,13 @@ Each lane has its own socket, on which batches and their results take turns:
     front -> worker   (batch number, alone, [(body's size, headers, query, codec, compare with), ...]),
                       and last, if the front follows any of the requests, [a Note or None, ...];
                       then the bodies as they are, which spares two copies of each
-    worker -> front   (position, (status, headers, body)) for each streamed piece, then
+    worker -> front   LONG, if the batch is one that short requests should pass, then
+                      (position, (status, headers, body)) for each streamed piece, then
                       {findings}, if a request is traced or captured, then
-                      [(status, headers, body, whether it failed[, gist]), ...]
+                      [(status, headers, body, whether it failed[, gist]), or None if it is handed back, ...]
 The control socket carries the rest:
-    front -> worker   (loader, arguments, learning, whether it is users' code, its output's mark) once, then
-                      (lane, batch number, position) to cancel
+    front -> worker   (loader, arguments, learning, whether it is users' code, lanes, output's mark) once,
+                      then (lane, batch number, position) to cancel
     worker -> front   (READY, description as JSON), (FAILED, message), then
                       (HEARTBEAT, ({batch number: seconds stalled}, seconds in each stage, drift by feature));
                       (REPORT, anything) at any time; (CHANGED, description as JSON) after READY
@@ -22,6 +23,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, BinaryIO
 
 READY, FAILED, HEARTBEAT, REPORT, CHANGED = "ready", "failed", "heartbeat", "report", "changed"
+LONG = "long"
 HEARTBEAT_SECONDS = 0.5
 
 # A request's id, its ticket at a pipeline's link, whether it is traced, and whether its inputs are wanted.

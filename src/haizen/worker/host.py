@@ -8,7 +8,7 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NoReturn
 
@@ -23,6 +23,7 @@ from haizen.host.memory import settle_after_loading
 from haizen.host.quiet import debugging, disable_telemetry
 from haizen.learning.start import learning_from_traffic
 from haizen.worker import control, framing
+from haizen.worker.express import Express
 from haizen.worker.lane import Lane
 from haizen.worker.ledger import totals_of
 from haizen.worker.marked_output import mark_the_output
@@ -45,7 +46,7 @@ def run_worker(control_socket: socket.socket, lane_sockets: Sequence[socket.sock
 def _load_and_serve(messages: Iterator[Any], lane_sockets: Sequence[socket.socket]) -> None:
     if (launch := next(messages, None)) is None:  # The front was killed.
         return
-    loader, arguments, learning, is_user_code, mark = launch
+    loader, arguments, learning, is_user_code, most_lanes, mark = launch
     if mark:
         mark_the_output(mark)
     try:
@@ -59,11 +60,18 @@ def _load_and_serve(messages: Iterator[Any], lane_sockets: Sequence[socket.socke
         os._exit(1)
     settle_after_loading(has_large_buffers="torch" in sys.modules)
 
-    lanes = [Lane(each, predictor, is_user_code) for each in lane_sockets[: predictor.description.lanes]]
+    express = Express(predictor.description) if lane_sockets[most_lanes:] else None
+    ordinary = range(most_lanes)[: predictor.description.lanes]
+    by_number = {number: Lane(lane_sockets[number], predictor, is_user_code, express) for number in ordinary}
+    if express:
+        by_number[most_lanes] = Lane(
+            lane_sockets[most_lanes], predictor, is_user_code, express, is_express=True
+        )
+    lanes = list(by_number.values())
     control.send(framing.READY, msgspec.json.encode(predictor.description))
     for work in (
         partial(_send_heartbeats, lanes),
-        partial(_pass_on_cancellations, messages, lanes),
+        partial(_pass_on_cancellations, messages, by_number),
         *(lane.run for lane in lanes[1:]),
     ):
         threading.Thread(target=_run_then_exit, args=(work,), daemon=True).start()
@@ -87,7 +95,7 @@ def _run_then_exit(work: Callable[[], None]) -> NoReturn:
     os._exit(0)
 
 
-def _pass_on_cancellations(messages: Iterator[Any], lanes: Sequence[Lane]) -> None:
+def _pass_on_cancellations(messages: Iterator[Any], lanes: Mapping[int, Lane]) -> None:
     for number, batch, position in messages:
         lanes[number].cancel(batch, position)
 

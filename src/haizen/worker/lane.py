@@ -14,16 +14,27 @@ from haizen.core.errors import HaizenError, ModelError, one_line
 from haizen.core.messages import Request
 from haizen.core.predictor import Call, Predictor
 from haizen.worker import framing
+from haizen.worker.express import Express
 from haizen.worker.followed import FOLLOWED, Followed
 from haizen.worker.framing import Note
 from haizen.worker.ledger import Ledger, Marks
 
 TIMING = "server-timing"  # A notice that goes out under this very name, on every protocol.
 _Outcome = tuple[Any, ...]  # A result without its `rest`.
+_Decoded = tuple[int, Codec, Call, Encode]  # With its request's position in the batch.
 
 
 class Lane:
-    def __init__(self, connection: socket.socket, predictor: Predictor, is_user_code: bool = False) -> None:
+    def __init__(
+        self,
+        connection: socket.socket,
+        predictor: Predictor,
+        is_user_code: bool = False,
+        express: Express | None = None,
+        is_express: bool = False,
+    ) -> None:
+        self._express, self._is_express = express, is_express
+        self._is_long = False  # Whether the batch that it runs is.
         self.ledger = Ledger(is_user_code)
         self._connection = connection
         self._predictor = predictor
@@ -38,11 +49,16 @@ class Lane:
         for batch, alone, heads, *notes in framing.read_frames(stream):
             requests = [Request(_read(stream, size), *rest) for size, *rest in heads]
             self._batch, self._last_progress = batch, time.monotonic()
+            if self._is_express and self._express:
+                self._express.is_idle.clear()
             reply = self._reply_to(batch, alone, requests, *notes)
             with self._sending:
                 self._batch = self._last_progress = None
                 self._streaming.clear()
                 framing.send(self._connection, reply)
+            self._is_long = False
+            if self._is_express and self._express:
+                self._express.is_idle.set()
             if self._cancelled:
                 self._cancelled -= {key for key in self._cancelled.copy() if key[0] <= batch}
             del requests, reply
@@ -56,6 +72,8 @@ class Lane:
         return None if since is None or batch is None else (batch, time.monotonic() - since)
 
     def _is_wanted(self, batch: int, position: int) -> bool:
+        if self._is_long and self._express:
+            self._express.give_way()
         self._last_progress = time.monotonic()
         return not self._cancelled or (batch, position) not in self._cancelled
 
@@ -79,13 +97,30 @@ class Lane:
         findings = followed.findings(marks, stages.collected(), self.ledger.unclaimed)
         return framing.frame(findings) if findings else b"", *framing.frame_parts(outcomes)
 
-    def _answer(
-        self, batch: int, alone: bool, requests: Sequence[Request], followed: Followed | None
-    ) -> tuple[list[_Outcome], Marks]:
-        arrived, claims = time.perf_counter(), stages.collect()
-        results: dict[int, _Outcome] = {}
-        decoded: list[tuple[int, Codec, Call, Encode]] = []
+    def _hands_back(self, long: int, total: int) -> bool:
+        """Whether to hand back the long requests of a batch. If it keeps them, it tells the front so."""
+        if self._is_express or long < total:
+            return not self._is_long
+        if not self._is_long:
+            self._is_long = True
+            with self._sending:
+                self._connection.sendall(framing.frame(framing.LONG))
+        return False
+
+    def _decode(
+        self, batch: int, requests: Sequence[Request], followed: Followed | None
+    ) -> tuple[list[_Decoded], dict[int, _Outcome | None]]:
+        """The calls to run, and by position what became of the other requests. None hands one back."""
+        results: dict[int, _Outcome | None] = {}
+        decoded: list[_Decoded] = []
+        if express := self._express:
+            large = [n for n, request in enumerate(requests) if len(request.body) > express.long_bytes]
+            if large and self._hands_back(len(large), len(requests)):
+                results = dict.fromkeys(large)
+        kept = len(requests) - len(results)
         for position, request in enumerate(requests):
+            if position in results:
+                continue
             codec = codec_named(request.codec)
             is_wanted = functools.partial(self._is_wanted, batch, position)
             try:
@@ -98,7 +133,18 @@ class Lane:
                 if followed:
                     followed.on_decoded(position, call)
                 decoded.append((position, codec, call, encode))
+        if express:
+            long = [position for position, _, call, _ in decoded if express.is_long(call)]
+            if long and self._hands_back(len(long), kept):
+                results |= dict.fromkeys(long)
+                decoded = [each for each in decoded if each[0] not in results]
+        return decoded, results
 
+    def _answer(
+        self, batch: int, alone: bool, requests: Sequence[Request], followed: Followed | None
+    ) -> tuple[list[_Outcome | None], Marks]:
+        arrived, claims = time.perf_counter(), stages.collect()
+        decoded, results = self._decode(batch, requests, followed)
         decoded_at = time.perf_counter()
         outcomes = self._predict([call for _, _, call, _ in decoded], alone)
         predicted_at = time.perf_counter()
@@ -114,7 +160,7 @@ class Lane:
                 if (other := requests[position].compare_with) is not None and id(call) not in self._streaming:
                     from haizen.worker.gist import gist_of
 
-                    results[position] += (gist_of(outcome, other),)
+                    results[position] = (*result[:4], gist_of(outcome, other))
             except Exception as error:
                 results[position] = _failure(codec, error)
             call.send = _discard  # Ends a cycle, which would keep the body until a collection.

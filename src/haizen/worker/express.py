@@ -1,0 +1,46 @@
+"""The express lane, on which short requests pass while a compiled model's other lanes run long ones.
+
+Only a worker can tell a long request, since the front reads no body. It hands one back unanswered if it came
+to the express lane, or in a batch with a short one. Users' code has no such lane, as it need not be
+thread-safe.
+"""
+
+import threading
+import time
+
+from haizen.core.predictor import Call, Description
+from haizen.core.settings import MB
+
+# A body above this size is long even before it is decoded. One photo or one tensor is usually below it.
+_LONG_BYTES = {"image": 16 * MB, "rows": 64_000}
+_OTHER_LONG_BYTES = 1 * MB
+_MOST_SHORT_INSTANCES = 4  # Or one batch, if that is more.
+_LONGEST_PAUSE_SECONDS = 0.1
+
+
+class Express:
+    """What a worker's lanes share."""
+
+    def __init__(self, description: Description) -> None:
+        self.long_bytes = _LONG_BYTES.get(description.signatures[0].takes, _OTHER_LONG_BYTES)
+        self._most_instances = max(description.max_batch, _MOST_SHORT_INSTANCES)
+        self.is_idle = threading.Event()
+        self.is_idle.set()
+        self._giving_way = threading.Lock()
+        self._next_pause = 0.0
+
+    def is_long(self, call: Call) -> bool:
+        return len(call.instances) > self._most_instances
+
+    def give_way(self) -> None:
+        """Pauses a long request between two pieces, for at most half of its time.
+
+        That frees its core, the interpreter's lock, and any lock around the model. None of those is fair to
+        a thread that waits for it.
+        """
+        if self.is_idle.is_set() or (start := time.monotonic()) < self._next_pause:
+            return
+        if self._giving_way.acquire(blocking=False):  # One core is enough.
+            self.is_idle.wait(_LONGEST_PAUSE_SECONDS)
+            self._next_pause = 2 * time.monotonic() - start
+            self._giving_way.release()
