@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 
 from haizen import __version__
 from haizen.core.errors import HaizenError
+from haizen.core.redaction import text_without_url_secrets
 
 _COMMANDS = (
     "serve", "compile", "predict", "batch", "bench", "deploy", "list", "logs", "traffic", "rollback",
@@ -22,7 +23,7 @@ class _Parser(argparse.ArgumentParser):
         self._negative_number_matcher = re.compile(r"-\d")  # So that -1,1 is a value, and not a flag.
 
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"haizen: error: {message} (see {self.prog} --help)\n")
+        self.exit(2, f"haizen: error: {text_without_url_secrets(message)} (see {self.prog} --help)\n")
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""Keys that users' code prints or echoes, which must reach no log or capture."""
+"""Keys, passwords and signed URLs, which must reach no error, log or capture."""
 
 import re
 
@@ -6,10 +6,66 @@ HIDDEN = "[key]"
 # haizen's own keys and access IDs, and any token where it stands beside its header's name.
 _KEY = r"hz_[0-9a-f]{64}|HZ[0-9A-F]{32}|((?i:authorization\W{1,8}b?\W{0,2}(?:bearer|basic)) )[\w.~+/=-]+"
 _IN_TEXT, _IN_BYTES = re.compile(_KEY), re.compile(_KEY.encode())
+SECRET_VARIABLE = re.compile(r"(.*_)?(TOKEN|SECRET|PASSWORD|(API|ACCESS|SECRET|PRIVATE)_KEY)", re.IGNORECASE)
+
+# A password may hold # or ?, where a parser would end the host.
+USER_AND_PASSWORD = re.compile(r"^(\w+://)[^/:@]*:[^/]*@")
+# It may hold / and @ too, if what follows the colon is no port.
+_WITH_A_SLASH = re.compile(r"^(\w+://)[^/:@\[]*:(?!\d+[/?#])[^@]*@([^?#]*@)?")
+_TOKEN_AS_USER = re.compile(r"^(\w+://)[^/?#]*@")
+_EXAMPLE = "://USER:PASSWORD@"  # As our own advice spells it.
+_URL = re.compile(r'\b\w{2,20}://[^\s"]+')
+_PUNCTUATION = ".,:;!?')>`\\"
+# Libraries quote a URL's path and query without its host, and a request's own query may hold a whole URL.
+_SECRET_PARAMETER = re.compile(
+    r"([?&][\w.-]{0,30}(?:sig|signature|token|key|secret|password|credential)=)"
+    r"""[^\s&"']+""",
+    re.IGNORECASE,
+)
+_ENCODED_URL = re.compile(r"""\bhttps?%3A(?:%2F|/){2}[^\s&"']+""", re.IGNORECASE)
+
+
+def without_secrets(url: str) -> str:
+    """One URL, fit for a log: signed links keep their secret in the query."""
+    return re.split(r"[?#]", _without_the_user(url), maxsplit=1)[0]
+
+
+def _without_the_user(url: str) -> str:
+    found = [
+        match for each in (USER_AND_PASSWORD, _WITH_A_SLASH, _TOKEN_AS_USER) if (match := each.match(url))
+    ]
+    return found[0][1] + url[max(match.end() for match in found) :] if found else url
+
+
+def _without_its_secrets(found: re.Match[str]) -> str:
+    url = found[0].rstrip(_PUNCTUATION)
+    rest = found[0][len(url) :]
+    is_web = url.lower().startswith(("http://", "https://"))
+    if _EXAMPLE not in url and (is_web or USER_AND_PASSWORD.match(url) or _WITH_A_SLASH.match(url)):
+        url = _without_the_user(url)
+    path, _, query = url.partition("?")
+    # In a bucket's address, a question mark may be a wildcard.
+    return (f"{path}?{HIDDEN}" if "=" in query or (query and is_web) else url) + rest
+
+
+def _encoded_without_its_secrets(found: re.Match[str]) -> str:
+    path, *query = re.split(r"(?i)%3F", found[0], maxsplit=1)
+    scheme, slashes, place = re.split(r"(?i)((?:%2F|/){2})", path, maxsplit=1)
+    return scheme + slashes + place.rpartition("%40")[2] + f"%3F{HIDDEN}" * len(query)
+
+
+def text_without_url_secrets(text: str) -> str:
+    """Every URL in it loses its password and its query. Errors and `say` apply this, so no caller has to."""
+    if "://" in text:
+        text = _URL.sub(_without_its_secrets, text)
+    if "%3" in text:
+        text = _ENCODED_URL.sub(_encoded_without_its_secrets, text)
+    return _SECRET_PARAMETER.sub(rf"\1{HIDDEN}", text) if "?" in text else text
 
 
 def text_without_keys(text: str) -> str:
-    return _IN_TEXT.sub(rf"\1{HIDDEN}", text)
+    """For a line of a log, which users' code may have printed."""
+    return _IN_TEXT.sub(rf"\1{HIDDEN}", text_without_url_secrets(text))
 
 
 def bytes_without_keys(data: bytes) -> bytes:

@@ -14,6 +14,7 @@ from typing import TypeVar
 import msgspec
 
 from haizen.core.errors import HaizenError, SetupError, one_line
+from haizen.core.redaction import text_without_url_secrets
 from haizen.host.lifetime import describe_exit, die_with, kill_group, python_command
 from haizen.host.quiet import debugging, disable_telemetry
 
@@ -84,7 +85,8 @@ def explain(error: Exception) -> str:
     if isinstance(error, HaizenError):
         return one_line(error)
     if isinstance(error, OSError) and error.strerror:
-        return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+        name = text_without_url_secrets(f"{error.filename}: ") if error.filename else ""
+        return name + error.strerror
     return f"{type(error).__name__}: {one_line(error)} (HAIZEN_DEBUG=1 shows the traceback)"
 
 

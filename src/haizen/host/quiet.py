@@ -7,6 +7,8 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
+from haizen.core.redaction import text_without_url_secrets
+
 
 def disable_telemetry() -> None:
     """Call before importing an engine or a hub client."""
@@ -23,14 +25,14 @@ def debugging() -> bool:
 def to_standard_error(line: str) -> None:
     """Progress goes there, which leaves standard output for answers."""
     with suppress(OSError):  # A log that is full or closed is no reason to fail a request.
-        print(line, file=sys.stderr, flush=True)
+        print(text_without_url_secrets(line), file=sys.stderr, flush=True)
 
 
 _write_message: Callable[[str], None] = lambda message: to_standard_error(f"haizen: {message}")  # noqa: E731
 
 
 def say(message: str) -> None:
-    _write_message(message)
+    _write_message(text_without_url_secrets(message))
 
 
 def say_through(write: Callable[[str], None]) -> None:

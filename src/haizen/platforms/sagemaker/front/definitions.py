@@ -6,6 +6,7 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct
 
 from haizen.core import strict
+from haizen.core.redaction import text_without_url_secrets
 from haizen.core.specs import Declaration, Spec, checked_name
 from haizen.platforms.sagemaker.front.aws import Invalid, arn
 from haizen.serving.changes import checked_alias
@@ -64,13 +65,23 @@ def page_of(given: Json, key: str, title: str, described: list[Json]) -> Json:
         if str(given.get("NameContains", "")) in each[f"{key}Name"]
         and given.get("StatusEquals") in (None, each.get(f"{key}Status"))
     ]
-    order = f"{key}Name" if given.get("SortBy") == "Name" else "CreationTime"
-    found.sort(key=lambda each: each[order], reverse=given.get("SortOrder") != "Ascending")
+    orders = {"Name": f"{key}Name", "Status": f"{key}Status", "CreationTime": "CreationTime"}
+    if not (order := orders.get(str(given.get("SortBy", "CreationTime")))):
+        raise Invalid(f"SortBy takes {', '.join(orders)}")
+    found.sort(key=lambda each: each.get(order, ""), reverse=given.get("SortOrder") != "Ascending")
     start, count = str(given.get("NextToken", 0)), str(given.get("MaxResults", len(found)))
     if not all(text.isascii() and text.isdigit() and len(text) < 10 for text in (start, count)):
         raise Invalid("MaxResults must be a whole number, and NextToken one that a list gave")
     end = int(start) + int(count)
     return {title: found[int(start) : end]} | ({"NextToken": str(end)} if end < len(found) else {})
+
+
+def _without_url_secrets(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_url_secrets(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return list(map(_without_url_secrets, value))
+    return text_without_url_secrets(value) if isinstance(value, str) else value
 
 
 class Definitions:
@@ -93,7 +104,7 @@ class Definitions:
         return {f"{kind}Arn": where}
 
     async def describe(self, kind: str, given: Json) -> Json:
-        return self.find(kind, given)
+        return dict(_without_url_secrets(self.find(kind, given)))
 
     def find(self, kind: str, given: Json) -> Json:
         name = name_in(given, f"{kind}Name")

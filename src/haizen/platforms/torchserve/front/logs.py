@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 from haizen.core.errors import SetupError
+from haizen.core.redaction import text_without_url_secrets
 from haizen.host.json_log import json_log
 from haizen.host.quiet import to_standard_error
 
@@ -72,6 +73,7 @@ class Logs:
         return f"{self._its_text},{milliseconds:03}"
 
     def message(self, text: str) -> None:
+        text = text_without_url_secrets(text)
         if self._json:
             self._json.say(text)
             return
@@ -91,4 +93,5 @@ class Logs:
                 print(line, file=sys.stdout, flush=True)
 
     def access(self, client: str, request: str, status: int, seconds: float) -> None:
+        request = text_without_url_secrets(request)  # A registration has the model's URL in its query.
         self._access.write(f'{self.now()} - /{client} "{request}" {status} {seconds * 1000:.0f}')
