@@ -17,6 +17,7 @@ from haizen.core.queries import as_query
 
 _TYPES = {".json": b"application/json", ".txt": b"text/plain"}
 _PICTURES = {b"\xff\xd8\xff": ".jpg", b"\x89PNG": ".png", b"RIFF": ".webp", b"GIF8": ".gif"}
+PICTURE_SUFFIXES = tuple(_PICTURES.values())
 _LINE_END = re.compile(rb"[\r\n]")
 
 

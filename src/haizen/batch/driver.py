@@ -8,19 +8,19 @@ import socket
 import time
 import traceback
 import zlib
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, BinaryIO, NoReturn
-from urllib.parse import unquote
 
 import msgspec
 
 from haizen.batch import wire
 from haizen.batch.checkpoint import Checkpoint
 from haizen.batch.layout import Record, layout_for
+from haizen.batch.notices import notices_in, unseen_columns, warnings_for
 from haizen.core.errors import HaizenError, SetupError, TooLarge
-from haizen.core.messages import Request, Result, header
+from haizen.core.messages import Request, Result
 from haizen.core.settings import MB
 from haizen.host.child import explain
 from haizen.host.quiet import debugging
@@ -59,7 +59,6 @@ class _Driver:
         )  # With each one's bytes. The first is next to be written.
         self._bytes_out = 0
         self._outcomes: dict[int, Result | HaizenError] = {}
-        self._unseen: Counter[str] = Counter()  # By column, the records with such a category.
         self._saved_at = self._told_at = time.monotonic()
 
     def _receive(self, connection: socket.socket) -> Iterator[Any]:
@@ -87,16 +86,18 @@ class _Driver:
             with checkpoint.journal.open("ab") as journal:
                 journal.truncate(mark.size)
                 self._on_a_lull = functools.partial(self._catch_up, journal)
-                self._answer_all(journal)
-                self._save(journal)
-            if self._unseen:
-                listed = ", ".join(f"{unquote(name)} ({count:,})" for name, count in self._unseen.items())
-                self._send(
-                    wire.NOTE, f"warning: records have categories that the model has not seen: {listed}"
-                )
+                try:
+                    self._answer_all(journal)
+                except SetupError:  # A job that a store has stopped goes on from its last line.
+                    self._catch_up(journal)
+                    raise
+                self._catch_up(journal)
+            checkpoint.check_the_output()
             self._layout.publish(checkpoint.journal, checkpoint.work)
         checkpoint.finish()
-        self._send(wire.PROGRESS, mark.done, mark.failed, mark.done)
+        for warning in warnings_for(mark.notices, mark.unseen_columns):
+            self._send(wire.NOTE, warning)
+        self._send(wire.PROGRESS, mark.done, mark.failed, mark.done, mark.notices)
 
     def _answer_all(self, journal: BinaryIO) -> None:
         for number, (record, loaded) in enumerate(self._loaded(), self._mark.done):
@@ -142,15 +143,18 @@ class _Driver:
         mark = self._mark
         while mark.done not in self._outcomes:
             number, result = next(self._messages)
-            self._outcomes[number] = answer = Result(*result)
-            self._unseen.update(filter(None, header(answer.headers, b"x-haizen-unseen").decode().split(",")))
+            self._outcomes[number] = Result(*result)
         record, size = self._out.popleft()
         self._bytes_out -= size
-        line, has_failed = self._layout.line(record, self._outcomes.pop(mark.done), self._checkpoint.work)
+        outcome = self._outcomes.pop(mark.done)
+        line, has_failed = self._layout.line(record, outcome, self._checkpoint.work)
         data = _as_json(line) + b"\n"
         journal.write(data)
         mark.done, mark.failed, mark.size = mark.done + 1, mark.failed + has_failed, mark.size + len(data)
         mark.crc, now = zlib.crc32(data, mark.crc), time.monotonic()
+        if notices := notices_in(outcome):
+            for counts, names in ((mark.notices, notices), (mark.unseen_columns, unseen_columns(notices))):
+                counts.update({name: counts.get(name, 0) + 1 for name in names})
         if now - self._saved_at > _CHECKPOINT_SECONDS:
             self._save(journal)
         if now - self._told_at > _PROGRESS_SECONDS:
@@ -164,13 +168,14 @@ class _Driver:
 
     def _save(self, journal: BinaryIO) -> None:
         journal.flush()
+        self._checkpoint.check_the_journal(journal)
         os.fsync(journal.fileno())
         self._layout.sync()
         self._checkpoint.save()
         self._saved_at = time.monotonic()
 
     def _tell(self) -> None:
-        self._send(wire.PROGRESS, self._mark.done, self._mark.failed, self._layout.total)
+        self._send(wire.PROGRESS, self._mark.done, self._mark.failed, self._layout.total, self._mark.notices)
         self._told_at = time.monotonic()
 
 

@@ -6,9 +6,10 @@ import hashlib
 import io
 import itertools
 import json
+import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
 from haizen.batch.answers import Asker
@@ -18,7 +19,8 @@ from haizen.batch.wire import Start
 from haizen.codecs.text import encoding_of
 from haizen.core.errors import BadInput, HaizenError, SetupError, one_line
 from haizen.core.messages import Request
-from haizen.sources.objects import Entry, is_remote, local_copy, read_entry
+from haizen.sources.buckets import Changed
+from haizen.sources.objects import Entry, is_as_listed, is_remote, local_copy, read_entry
 
 VIDEOS = (".mp4", ".mov", ".mkv", ".webm", ".avi", ".m4v")
 _LINES, _TABLES = (".jsonl", ".ndjson"), (".csv", ".tsv")
@@ -93,10 +95,24 @@ def _values(pairs: Callable[[], Iterator[tuple[Any, Any]]], asker: Asker, skip: 
         yield Record(shown, functools.partial(ask, instance), is_wrapped=True, file_name=f"{number:06}")
 
 
+class _UnchangedFile(io.FileIO):
+    """It gives no byte that was written after the file was listed."""
+
+    def __init__(self, entry: Entry, name: str) -> None:
+        super().__init__(entry.address)
+        self._entry, self._name = entry, name
+
+    def readinto(self, buffer: Any, /) -> int | None:
+        count = super().readinto(buffer)
+        if not is_as_listed(os.fstat(self.fileno()), self._entry):
+            raise Changed(self._name)
+        return count
+
+
 def text_opener(entry: Entry) -> Callable[[], IO[str]]:
     """Bytes that are not text come through as surrogates, for each record to answer for."""
-    path = local_copy(entry)
-    with path.open("rb") as file:
+    copy = local_copy(entry)
+    with Path(copy.address).open("rb") as file:
         start = file.read(4096)
     encoding = encoding_of(start)
     if b"\0" in start and encoding.startswith("utf-8"):
@@ -104,7 +120,8 @@ def text_opener(entry: Entry) -> Callable[[], IO[str]]:
 
     def opener() -> IO[str]:
         errors = "surrogateescape" if encoding.startswith("utf-8") else "replace"
-        return io.TextIOWrapper(path.open("rb"), encoding, errors, newline="")
+        file = io.BufferedReader(_UnchangedFile(copy, entry.address))
+        return io.TextIOWrapper(file, encoding, errors, newline="")
 
     return opener
 

@@ -43,6 +43,10 @@ class Layout(Protocol):
         """Puts on the disk whatever else `line` has written."""
         ...
 
+    def check_output(self, journal: Path, work: Path) -> None:
+        """Raises SetupError if a file that `line` wrote has gone."""
+        ...
+
     def publish(self, journal: Path, work: Path) -> None:
         """It may be killed and called again."""
         ...

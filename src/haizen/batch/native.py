@@ -1,14 +1,16 @@
 """The layout of `haizen batch`: JSON Lines, a folder of pictures, or a video. See docs/batch.md."""
 
 import functools
+import json
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from haizen.batch.answers import Asker, picture_in, prediction_in
+from haizen.batch.answers import PICTURE_SUFFIXES, Asker, picture_in, prediction_in
 from haizen.batch.inputs import VIDEOS, Input, fingerprint_of, open_input, suffix_of
 from haizen.batch.layout import Record
+from haizen.batch.notices import notices_field
 from haizen.batch.video import Video
 from haizen.batch.wire import Start
 from haizen.core.errors import HaizenError, ModelError, SetupError
@@ -22,6 +24,10 @@ _LINES = (".jsonl", ".ndjson", ".json", ".txt", ".out")
 
 def _has_lines(address: str) -> bool:
     return exists(address) if is_remote(address) else Path(address).exists()
+
+
+def _gone(picture: str) -> SetupError:
+    return SetupError(f"{picture} was written and has gone; --overwrite starts afresh")
 
 
 class NativeLayout:
@@ -46,6 +52,8 @@ class NativeLayout:
         self.journal = None if is_remote(output) else Path(self._lines)
         self.outputs = [output] if self._kind == "lines" else [self._lines, output]
         self._unsynced: list[Path] = []
+        self._is_in_place = self._kind == "folder" and bool(self.journal)
+        self._overwrites = options.overwrite
 
         entries = self._without_the_output(find_entries(options.input), options.input)
         self.fingerprint = fingerprint_of(entries)
@@ -98,17 +106,26 @@ class NativeLayout:
             if self._kind == "video" and not picture:
                 raise ModelError("the model's answer is not a picture")
         except HaizenError as error:
+            if self._is_in_place and self._overwrites:  # An earlier job's picture would pass for this one's.
+                for suffix in PICTURE_SUFFIXES:
+                    Path(self._output, self._name_for(record, suffix)).unlink(missing_ok=True)
             return {"input": record.name, "error": {"code": error.code, "message": str(error)}}, True
-        return {"input": record.name, "prediction": prediction}, False
+        return {"input": record.name, "prediction": prediction} | notices_field(outcome), False
 
-    def _save(self, record: Record, data: bytes, suffix: str, work: Path) -> dict[str, str]:
+    def _name_for(self, record: Record, suffix: str) -> str:
         name = record.file_name
         if self._kind == "folder" and suffix_of(name).replace(".jpeg", ".jpg") != suffix:
             name += suffix
             while name in self._taken:
                 name += suffix
-        is_in_place = self._kind == "folder" and self.journal
-        path = (Path(self._output) if is_in_place else work / "pictures") / name
+        return name
+
+    def _folder_of_pictures(self, work: Path) -> Path:
+        return Path(self._output) if self._is_in_place else work / "pictures"
+
+    def _save(self, record: Record, data: bytes, suffix: str, work: Path) -> dict[str, str]:
+        name = self._name_for(record, suffix)
+        path = self._folder_of_pictures(work) / name
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(data)
         self._unsynced.append(path)
@@ -116,9 +133,26 @@ class NativeLayout:
 
     def sync(self) -> None:
         for path in self._unsynced:
+            if not path.is_file():
+                raise _gone(str(path))
             with path.open("rb") as file:
                 os.fsync(file.fileno())
         self._unsynced.clear()
+
+    def check_output(self, journal: Path, work: Path) -> None:
+        if self._kind != "folder":  # A video fails by itself for a frame that has gone.
+            return
+        folder, start = self._folder_of_pictures(work), f"{self._output}/"
+        with journal.open("rb") as lines:
+            for line in lines:
+                prediction = json.loads(line).get("prediction") if b'"file"' in line else None
+                file = prediction.get("file") if isinstance(prediction, dict) else None
+                if (
+                    isinstance(file, str)
+                    and file.startswith(start)
+                    and not (folder / file.removeprefix(start)).is_file()
+                ):
+                    raise _gone(file)
 
     def publish(self, journal: Path, work: Path) -> None:
         pictures, output = work / "pictures", self._output

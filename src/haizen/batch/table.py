@@ -21,6 +21,17 @@ _NO_DELIMITER = "\x1f"  # A list of texts need not quote its commas.
 _SAMPLED = 200
 _MAX_TITLES = 4
 _NAMES_OF_TEXT = ("text", "sentence", "review", "comment", "input")
+# A survey's header is a question, so a question mark makes no sentence.
+_SENTENCE = re.compile(r"\A(\S*+\s.*[.!]|[^,;]*+[,;] .*[^?:)]|\S{100}.*)\Z", re.DOTALL)
+
+
+def _counts_the_columns(first: list[str], rest: list[list[str]]) -> bool:
+    """As pandas names columns that have no names: 0, 1, 2. Among whole numbers, two such may be chance."""
+    names = first[1:] if len(first) > 1 and not first[0] else first
+    has_fractions = any(
+        is_number(c.strip()) and not c.strip().lstrip("+-").isdigit() for row in rest for c in row
+    )
+    return names == [str(number) for number in range(len(names))] and (len(names) > 2 or has_fractions)
 
 
 class Table:
@@ -34,6 +45,7 @@ class Table:
         note: Callable[[str], None],
         columns: Sequence[str],
     ) -> None:
+        self._expects_a_header = bool(start.order.layout)  # The platforms' own jobs ask for one.
         csv.field_size_limit(start.body_limit)
         self._opener, self._name, self._signature = opener, name, start.signature
         options, signature = start.order.options, start.signature
@@ -156,11 +168,33 @@ class Table:
             return True
         if any(cell.lower() in _NAMES_OF_TEXT for cell in first):
             return True
+        first, rest = first[: self._width], sample[1:]
         if not self._is_wordy(first):
-            return False
-        if self._signature.takes == "rows":
-            return is_a_header(first[: self._width], self._signature.columns)
-        return self._takes_numbers or any(is_number(cell.strip()) for row in sample[1:] for cell in row)
+            is_unclear = _counts_the_columns(first, rest)
+        elif self._signature.takes == "rows" and is_a_header(first, self._signature.columns):
+            return True
+        elif self._signature.takes == "rows":
+            is_unclear = not self._reads_like_a_record(first, rest)
+        elif self._takes_numbers or any(is_number(cell.strip()) for row in rest for cell in row):
+            return True
+        else:
+            is_unclear = not self._reads_like_a_record(first, rest)
+        if is_unclear and not self._expects_a_header:
+            raise SetupError(
+                f"{self._name} begins with {preview(', '.join(first))}, which may be a record or the "
+                "names of the columns; say which with --header or --no-header"
+            )
+        return is_unclear
+
+    def _reads_like_a_record(self, first: list[str], rest: list[list[str]]) -> bool:
+        """A name is no sentence, is none of the model's categories, and does not come again in its column."""
+        categories = {each for column in self._signature.columns for each in column.categories}
+        return any(
+            _SENTENCE.search(cell)
+            or cell in categories
+            or (cell and any(row[place].strip() == cell for row in rest if len(row) > place and row != first))
+            for place, cell in enumerate(first)
+        )
 
     def _choose(self, columns: Sequence[str]) -> list[int]:
         signature, names = self._signature, self._names

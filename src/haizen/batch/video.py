@@ -16,6 +16,7 @@ from haizen.batch.answers import Asker
 from haizen.batch.layout import Record
 from haizen.core.errors import MissingExtra, SetupError, one_line
 from haizen.core.messages import Request
+from haizen.sources.objects import Entry, check_unchanged
 
 # FFmpeg would follow a playlist to other files and hosts, whatever the file is called.
 ONLY_A_VIDEO = {"format_whitelist": "mov,mp4,matroska,webm,avi", "protocol_whitelist": "file"}
@@ -23,12 +24,12 @@ _TIME_BASE = Fraction(1, 90_000)
 
 
 class Video:
-    def __init__(self, path: Path, name: str) -> None:
+    def __init__(self, file: Entry, name: str) -> None:
         if not importlib.util.find_spec("av"):
             raise MissingExtra(f"{name}, a video,", "video")
         import av
 
-        self._av, self._path, self._name = av, path, name
+        self._av, self._file, self._name = av, file, name
         with self._open() as container:
             if not container.streams.video:
                 raise SetupError(f"{name} has no video stream")
@@ -38,7 +39,7 @@ class Video:
 
     def _open(self) -> Any:
         try:
-            return self._av.open(f"file:{self._path}", container_options=ONLY_A_VIDEO)
+            return self._av.open(f"file:{self._file.address}", container_options=ONLY_A_VIDEO)
         except self._av.FFmpegError as error:
             raise SetupError(f"{self._name} is not a video that can be read: {error.strerror}") from None
 
@@ -52,9 +53,13 @@ class Video:
     def _frames(self) -> Iterator[Any]:
         with self._open() as container:
             try:
-                yield from container.decode(video=0)
+                for frame in container.decode(video=0):
+                    check_unchanged(self._file)
+                    yield frame
             except self._av.FFmpegError as error:
+                check_unchanged(self._file)
                 raise SetupError(f"{self._name} is cut short or corrupt: {error.strerror}") from None
+        check_unchanged(self._file)
 
     def write(self, journal: Path, frames: Path, path: Path, suffix: str) -> None:
         """Each frame keeps its time, so the sound stays in step even where one has failed."""
@@ -83,6 +88,7 @@ class Video:
                         output.mux(packet)
         except av.FFmpegError as error:
             raise SetupError(f"cannot write the video: {one_line(error)}") from None
+        check_unchanged(self._file)  # Its sound was read only now.
 
     def _sound(self, output: Any, stream: Any) -> Any:
         try:

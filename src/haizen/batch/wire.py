@@ -1,7 +1,7 @@
 """What a job's process and the front say to each other, in the frames of `worker.framing`.
 
 front -> job   a Start as JSON, then (number, (status, headers, body, whether it failed)) for each request
-job -> front   (ASK, number, request), (PROGRESS, done, failed, total), (NOTE, text), and last (END, problem)
+job -> front   (ASK, number, request), (PROGRESS, *progress), (NOTE, text), and last (END, problem)
 """
 
 from typing import Any, NamedTuple
@@ -12,6 +12,7 @@ from haizen.core.predictor import Signature
 from haizen.core.specs import BatchOptions
 
 ASK, PROGRESS, NOTE, END = "ask", "progress", "note", "end"
+EVERY_RECORD_FAILED = "every record failed; the output says why"
 
 
 class Order(Struct, frozen=True):
@@ -20,6 +21,9 @@ class Order(Struct, frozen=True):
     layout: str = ""  # A platform's, by its name in `platforms.plugs`.
     settings: dict[str, Any] = {}  # For that layout.
     job: str = ""  # A server's id for it. It overwrites only once, however often it is started.
+    # A server's job runs a copy of its model, and needs neither of these.
+    remote_model: str = ""  # A digest of what was fetched for the model.
+    model_files: dict[str, tuple[int, int]] = {}  # Those that `model` leaves out, with their times and sizes.
 
 
 class Start(Struct, frozen=True):
@@ -33,3 +37,4 @@ class Progress(NamedTuple):
     done: int
     failed: int
     total: int | None
+    notices: dict[str, int]  # By kind, how many records have one.

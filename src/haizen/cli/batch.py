@@ -71,6 +71,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     import uvloop
 
+    from haizen.batch.wire import EVERY_RECORD_FAILED
     from haizen.host.quiet import say
 
     if len(arguments.input) > 1:
@@ -90,11 +91,12 @@ def run(arguments: argparse.Namespace) -> int:
             return show(arguments, job, lambda: str(job["id"]))
     else:
         job = uvloop.run(_here(compile_orders([arguments.source], arguments)[0], arguments, options))
-    say(f"wrote {arguments.output}; records: {job['done']:,}, bad: {job['failed']:,}")
+    notices = "".join(f", {kind}: {count:,}" for kind, count in job.get("notices", {}).items())
+    say(f"wrote {arguments.output}; records: {job['done']:,}, bad: {job['failed']:,}{notices}")
     if arguments.json:
         print(json.dumps(job, indent=2))
     if job["failed"] == job["done"]:
-        raise SetupError("every record failed; the output says why")
+        raise SetupError(EVERY_RECORD_FAILED)
     return 0
 
 
@@ -110,17 +112,21 @@ async def _here(
     from haizen.core.specs import BatchOptions, Spec
     from haizen.host.files import cache_key
     from haizen.platforms.catalog import Catalog
-    from haizen.serving.job_run import answerer_of, run_job
+    from haizen.serving.job_run import of_one_model, run_job
     from haizen.serving.server import Server
     from haizen.sources.changes import fingerprint_of
+    from haizen.sources.identity import files_beside_the_code, remote_fingerprint
     from haizen.sources.objects import find_entries, is_remote
 
-    wish = strict.convert({"input": arguments.input[0], "output": arguments.output, **options}, BatchOptions)
+    given, output = map(os.path.expanduser, (arguments.input[0], arguments.output))  # The shell may not have.
+    wish = strict.convert({"input": given, "output": output, **options}, BatchOptions)
     if not is_remote(wish.input) and not os.path.exists(wish.input):  # noqa: PTH110 (it never raises)
         find_entries(wish.input)  # Before a compile that may take minutes.
-    anywhere = msgspec.structs.replace(Spec.of(order), resources={})  # So that it resumes on any machines.
-    model = cache_key(msgspec.json.encode(anywhere), fingerprint_of(order))
-    server, last = Server(Limits()), Progress(0, 0, None)
+    # So that it resumes on any machines, and with a longer time-out.
+    anywhere = msgspec.structs.replace(Spec.of(order), resources={}, timeout=None)
+    fingerprint, beside = fingerprint_of(order), files_beside_the_code(order)
+    model = cache_key(msgspec.json.encode(anywhere), fingerprint)
+    server, last = Server(Limits()), Progress(0, 0, None, {})
     async with contextlib.AsyncExitStack() as stack:
         stack.push_async_callback(server.stop)
         if arguments.ray:
@@ -130,15 +136,17 @@ async def _here(
             deployment = server.detached(order.name)
             scaling = arguments.workers and Scaling(arguments.workers, arguments.workers)
             await Catalog(server).start_one(order, deployment, scaling)
-            answerer = answerer_of(deployment)
+            answerer = of_one_model(deployment, lambda: fingerprint_of(order) == fingerprint)
+        job = Order(wish, model, remote_model=remote_fingerprint(order), model_files=beside)
         started = time.monotonic()
         with job_progress() as bar:
 
             def on_progress(now: Progress) -> None:
                 nonlocal last
-                bar(*(last := now))
+                last = now
+                bar(now.done, now.failed, now.total)
 
-            await run_job(Order(wish, model), answerer, on_progress)
+            await run_job(job, answerer, on_progress)
         return {**last._asdict(), "seconds": round(time.monotonic() - started, 3)}
 
 

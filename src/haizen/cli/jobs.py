@@ -40,5 +40,12 @@ def jobs_table(jobs: list[Json]) -> str:
         )
         for job in jobs
     )
+    notices = [
+        f"{job['id']}: " + ", ".join(f"{kind}: {count:,}" for kind, count in job["notices"].items())
+        for job in jobs
+        if job.get("notices")
+    ]
     errors = [printable(f"{job['id']}: {job['error']}") for job in jobs if job["error"]]
-    return "\n".join([table(("ID", "MODEL", "STATE", "RECORDS", "BAD", "CREATED", "OUTPUT"), rows), *errors])
+    return "\n".join(
+        [table(("ID", "MODEL", "STATE", "RECORDS", "BAD", "CREATED", "OUTPUT"), rows), *notices, *errors]
+    )

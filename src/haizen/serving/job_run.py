@@ -111,3 +111,18 @@ def answerer_of(deployment: Deployment) -> Answerer:
     # Enough that a lane never waits for the next record, even behind a slow one that holds up the order.
     window = min(4 * max(lanes, 1) * description.max_batch + 4, limits.queue_requests)
     return Answerer(description.signatures[0], window, limits.body_bytes, ask)
+
+
+def of_one_model(deployment: Deployment, is_unchanged: Callable[[], bool]) -> Answerer:
+    """For a model that runs from the user's own files, which a worker reads again when it starts anew."""
+    answerer, known, is_mixed = answerer_of(deployment), set(deployment.pool.replicas), False
+
+    def check(on_answer: OnAnswer, answer: Result | str) -> None:
+        nonlocal known, is_mixed
+        if not is_mixed and not known.issuperset(deployment.pool.ready):
+            known, is_mixed = set(deployment.pool.ready), not is_unchanged()
+        on_answer(
+            "the model's files have changed, and a worker has loaded them again" if is_mixed else answer
+        )
+
+    return answerer._replace(ask=lambda request, then: answerer.ask(request, functools.partial(check, then)))

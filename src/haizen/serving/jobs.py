@@ -6,13 +6,15 @@ import functools
 import secrets
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 import msgspec
 from msgspec.structs import replace
 
-from haizen.batch.wire import Order, Progress
-from haizen.core.errors import Conflict, HaizenError, NotFound, SetupError
-from haizen.core.specs import BatchOptions, Spec
+from haizen.batch.wire import EVERY_RECORD_FAILED, Order, Progress
+from haizen.core.errors import BadInput, Conflict, HaizenError, NotFound, SetupError
+from haizen.core.redaction import text_without_url_secrets
+from haizen.core.specs import PATH_KEYS, BatchOptions, Spec
 from haizen.host.files import cache_key
 from haizen.host.quiet import say
 from haizen.serving.job_run import answerer_of, run_job
@@ -22,6 +24,8 @@ from haizen.serving.server import Server
 from haizen.serving.shelf import Shelf
 from haizen.serving.state import State, StateUnavailable
 from haizen.sources.kinds import is_fetched
+from haizen.sources.objects import anchored, is_remote
+from haizen.sources.relative import located
 
 KIND = "job"
 # A worker this nice gets about a tenth of a core that others want, and so may take ten times as long.
@@ -33,7 +37,17 @@ def _identity(model: Kept) -> str:
     """The same for two copies of one local model, so that asking for a job again resumes it."""
     if is_fetched(model.spec.source):
         return model.id
-    return cache_key(msgspec.json.encode(model.spec), model.fingerprint)
+    return cache_key(msgspec.json.encode(replace(model.spec, timeout=None)), model.fingerprint)
+
+
+def _anchored(options: BatchOptions) -> BatchOptions:
+    """The server may next start in another folder."""
+    for address in (options.input, options.output):
+        if "://" in address and not is_remote(address):
+            raise BadInput(
+                f"a job's input and output are paths, s3:// or gs://; got {address.partition(':')[0]}://"
+            )
+    return replace(options, input=anchored(options.input), output=anchored(options.output))
 
 
 def _ended(job: JobRecord, state: JobState, error: str) -> JobRecord:
@@ -68,6 +82,9 @@ class Jobs:
         id_: str,
     ) -> JobRecord:
         """A Spec is kept, and compiled, when the job's turn comes."""
+        options = _anchored(options)
+        if isinstance(model, Spec):
+            model = replace(model, **located({key: getattr(model, key) for key in PATH_KEYS}, Path.cwd()))
         kept = model if isinstance(model, Kept) else await self._not_yet_kept(model)
         job = JobRecord(id_ or secrets.token_hex(6), name, kept, options, layout, labels or {})
 
@@ -177,7 +194,8 @@ class Jobs:
         except StateUnavailable:
             raise
         except Exception as error:
-            await self._end(id_, "failed", str(error) if isinstance(error, HaizenError) else repr(error))
+            problem = str(error) if isinstance(error, HaizenError) else repr(error)
+            await self._end(id_, "failed", text_without_url_secrets(problem))
         else:
             await self._end(id_, "succeeded", "")
         finally:
@@ -185,7 +203,11 @@ class Jobs:
 
     def _with_its_progress(self, id_: str) -> JobRecord:
         job, now = self.record(id_), self._progress
-        return replace(job, done=now.done, failed=now.failed, total=now.total) if now else job
+        return (
+            replace(job, done=now.done, failed=now.failed, total=now.total, notices=now.notices)
+            if now
+            else job
+        )
 
     async def _end(self, id_: str, state: JobState, error: str) -> None:
         def ended() -> JobRecord:
@@ -240,5 +262,7 @@ class Jobs:
                 on_progress,
                 _NICENESS,
             )
+            if self._progress and self._progress.failed == self._progress.done:
+                raise SetupError(EVERY_RECORD_FAILED)
         finally:
             await private.stop()

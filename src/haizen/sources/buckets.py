@@ -1,5 +1,6 @@
 """What S3 and Google Cloud Storage have in common: objects by address, and a cached copy of a source."""
 
+import contextlib
 import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -7,9 +8,11 @@ from importlib import import_module
 from pathlib import Path, PurePosixPath
 from typing import Protocol, cast
 
+import msgspec
+
 from haizen.core.errors import SetupError
 from haizen.core.settings import MB
-from haizen.host.files import cache_folder, cache_key, lock_for, new_folder
+from haizen.host.files import cache_folder, cache_key, lock_for, new_file, new_folder
 from haizen.host.quiet import say
 from haizen.sources.files import ModelFiles
 
@@ -28,6 +31,20 @@ class Unreachable(SetupError):
     """Trying again later may work."""
 
 
+class Missing(SetupError):
+    """There is no such file or object. A store that refuses to say is another matter."""
+
+
+class Changed(SetupError):
+    def __init__(self, address: str) -> None:
+        super().__init__(f"{address} changed while the job was reading it; --overwrite starts afresh")
+
+
+def may_pass(status: object) -> bool:
+    """Whether an HTTP status is the service's own trouble, and no verdict on the request."""
+    return isinstance(status, int) and (status in (408, 429) or status >= 500)
+
+
 class Service(Protocol):
     """A module. Each function takes an address, and raises only SetupError."""
 
@@ -39,7 +56,9 @@ class Service(Protocol):
 
     def under(self, prefix: str) -> Iterator[Stored]: ...
 
-    def read(self, address: str) -> bytes: ...
+    def read(self, address: str, etag: str = "") -> bytes:
+        """Given the etag of a `Stored`, it raises Changed if the object is no longer that one."""
+        ...
 
     def download(self, address: str, path: Path) -> None: ...
 
@@ -60,7 +79,7 @@ def address_of(key: str, beside: str) -> str:
     return f"{beside.partition('://')[0]}://{split(beside)[0]}/{key}"
 
 
-def listing(source: str, limit: int | None = _MAX_OBJECTS) -> dict[str, Stored]:
+def live_listing(source: str, limit: int | None = _MAX_OBJECTS) -> dict[str, Stored]:
     """The objects under a prefix, by relative name. For an object itself, just that, under the name ""."""
     service, key = service_of(source), split(source)[1]
     if key and not key.endswith("/") and (head := service.head(source)):
@@ -78,18 +97,50 @@ def listing(source: str, limit: int | None = _MAX_OBJECTS) -> dict[str, Stored]:
     return found
 
 
+def listing(source: str) -> dict[str, Stored]:
+    """For a model. While its bucket is unreachable, the last listing leads to the cached copies."""
+    path = _home_of(source).with_suffix(".json")
+    try:
+        found = live_listing(source)
+    except Unreachable:
+        with contextlib.suppress(OSError, msgspec.DecodeError):
+            return msgspec.json.decode(path.read_bytes(), type=dict[str, Stored])
+        raise
+    with contextlib.suppress(OSError), lock_for(path):  # A full disk must not hide a new version.
+        data = msgspec.json.encode(found)
+        if not path.exists() or path.read_bytes() != data:
+            with new_file(path) as partial:
+                partial.write_bytes(data)
+    return found
+
+
+def digest_of(objects: dict[str, Stored]) -> str:
+    """It is also the name of their cached copy, before the suffix."""
+    return cache_key(sorted(objects.items()))
+
+
+def _home_of(source: str) -> Path:
+    return cache_folder("downloads") / cache_key(source, service_of(source).settings())
+
+
+def cached_copies(source: str) -> list[Path]:
+    """The newest is last."""
+    copies = (each for each in _home_of(source).glob("*") if each.suffix in (".file", ".folder"))
+    return sorted(copies, key=lambda each: each.stat().st_mtime)
+
+
 def bucket_files(source: str, refresh: bool) -> ModelFiles:
     """People overwrite keys, so the bucket is asked at every start. Only a change is fetched again."""
-    home = cache_folder("downloads") / cache_key(source, service_of(source).settings())
+    home = _home_of(source)
     with lock_for(home):
-        copies = [each for each in home.glob("*") if each.suffix in (".file", ".folder")]
+        copies = cached_copies(source)
         try:
             folder = _fetch(source, home, refresh)
         except Unreachable as error:
             if refresh or not copies:
                 raise
             say(f"warning: {error}; using the copy that was downloaded before")
-            folder = max(copies, key=lambda each: each.stat().st_mtime)
+            folder = copies[-1]
         for old in set(copies) - {folder}:
             shutil.rmtree(old, ignore_errors=True)
     names = sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
@@ -97,9 +148,9 @@ def bucket_files(source: str, refresh: bool) -> ModelFiles:
 
 
 def _fetch(source: str, home: Path, refresh: bool) -> Path:
-    if not (objects := listing(source)):
-        raise SetupError(f"{source}: no such object, and none under that prefix")
-    folder = home / f"{cache_key(sorted(objects.items()))}.{'file' if '' in objects else 'folder'}"
+    if not (objects := live_listing(source)):
+        raise Missing(f"{source}: no such object, and none under that prefix")
+    folder = home / f"{digest_of(objects)}.{'file' if '' in objects else 'folder'}"
     if folder.exists() and not refresh:
         return folder
     home.mkdir(exist_ok=True)
@@ -109,6 +160,6 @@ def _fetch(source: str, home: Path, refresh: bool) -> Path:
             path = partial / (name or PurePosixPath(stored.key).name.lstrip(".") or "model")
             path.parent.mkdir(parents=True, exist_ok=True)
             service_of(source).download(address_of(stored.key, source), path)
-        if listing(source) != objects:
+        if live_listing(source) != objects:
             raise SetupError(f"{source} changed during the download; try again")
     return folder

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from haizen.core.settings import CompileOrder
 from haizen.host.files import cache_key, home_folder
-from haizen.sources.kinds import YAML_SUFFIXES, is_a_path, split_python_source
-from haizen.sources.relative import file_in
+from haizen.sources.kinds import YAML_SUFFIXES, split_python_source
+from haizen.sources.relative import file_in, is_a_file_setting
 from haizen.sources.step_files import paths_of_steps
 
 CONTEXT_MARK = ".haizen-image"  # In a folder that `haizen image` wrote, perhaps beside the model.
@@ -30,8 +30,9 @@ def fingerprint_of(order: CompileOrder, of_every_file: bool = False) -> str:
 
 def model_marks(order: CompileOrder, of_every_file: bool = False) -> Marks:
     """Beside code there may be logs and outputs, so only code and weights count unless all are asked for."""
-    settings = order.options.detection
-    found = _marks([Path(settings).expanduser().absolute()] if settings and is_a_path(settings) else [])
+    settings = {"detection": order.options.detection, "preprocess": order.options.preprocess}
+    paths = [Path(each or "") for key, each in settings.items() if is_a_file_setting(key, each)]
+    found = marks_of_files(path.expanduser().absolute() for path in paths)
     for source in filter(None, (order.source, order.run.artifacts)):
         python = split_python_source(source)
         path = Path(file_in(source)).expanduser().absolute()
@@ -39,10 +40,12 @@ def model_marks(order: CompileOrder, of_every_file: bool = False) -> Marks:
             continue
         is_a_graph = path.suffix.lower() in YAML_SUFFIXES
         folder = path.parent if python or is_a_graph else path
-        found |= _marks(_files_of_steps(source))
+        found |= marks_of_files(_files_of_steps(source))
         files = itertools.islice(files_under(folder), MAX_FILES) if folder.is_dir() else iter([path])
         is_code = bool(python or is_a_graph or order.run.command) and not of_every_file
-        found |= _marks(each for each in files if not is_code or each.name.endswith(_CODE_AND_WEIGHTS))
+        found |= marks_of_files(
+            each for each in files if not is_code or each.name.endswith(_CODE_AND_WEIGHTS)
+        )
     return found
 
 
@@ -69,10 +72,10 @@ def files_under(root: Path) -> Iterator[Path]:
 
 def marks_of(source: str) -> Marks:
     """Quick enough to ask several times a second."""
-    return _marks(_watched(source))
+    return marks_of_files(_watched(source))
 
 
-def _marks(paths: Iterable[Path]) -> Marks:
+def marks_of_files(paths: Iterable[Path]) -> Marks:
     found = {}
     for path in paths:
         with contextlib.suppress(OSError):

@@ -2,7 +2,6 @@
 
 import http.client
 import math
-import re
 import sys
 import time
 import urllib.error
@@ -14,28 +13,19 @@ from urllib.parse import urlsplit
 
 from haizen import __version__
 from haizen.core.errors import SetupError, one_line
+from haizen.core.redaction import without_secrets as without_secrets
 from haizen.core.settings import MB
 from haizen.host.files import lock_for, publish, sha256_of
 from haizen.host.quiet import say
+from haizen.sources.rate_limits import RetryBudget, seconds_asked
 
 _ATTEMPTS_WITHOUT_PROGRESS = 3
 _SILENCE_SECONDS = 120
 _NETWORK_ERRORS = (urllib.error.URLError, http.client.HTTPException, ConnectionError, TimeoutError)
-# A password may hold # or ?, where a parser would end the host.
-USER_AND_PASSWORD = re.compile(r"^(\w+://)[^/:@]*:[^/]*@")
-# It may hold / and @ too, if what follows the colon is no port.
-_WITH_A_SLASH = re.compile(r"^(\w+://)[^/:@\[]*:(?!\d+[/?#])[^@]*@([^?#]*@)?")
 
 
 class DownloadFailed(SetupError):
     """The network or the server is at fault, so a later try may work."""
-
-
-def without_secrets(url: str) -> str:
-    """A URL fit for a log: signed links keep their secret in the query."""
-    found = [match for each in (USER_AND_PASSWORD, _WITH_A_SLASH) if (match := each.match(url))]
-    parts = urlsplit(found[0][1] + url[max(match.end() for match in found) :] if found else url)
-    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
 
 
 def download(
@@ -97,6 +87,7 @@ class _Transfer:
 
     def finish(self) -> None:
         furthest, failures = self._bytes_held(), 0
+        budget = RetryBudget(self._name)
         while True:
             try:
                 return self._attempt()
@@ -106,8 +97,14 @@ class _Transfer:
                     self.validator.unlink(missing_ok=True)
                 elif error.code < 500 and error.code != 429:
                     break
+                elif (seconds := seconds_asked(error.headers)) is not None:
+                    if budget.wait(seconds):
+                        continue
+                    problem += f", and asks to wait {seconds:,.0f} s"
+                    break
             except _NETWORK_ERRORS as error:
-                problem = one_line(error)
+                query = urlsplit(self._url).query  # Python quotes a URL that it cannot send.
+                problem = one_line(error).replace(f"?{query}", "") if query else one_line(error)
             failures = 0 if self._bytes_held() > furthest else failures + 1
             furthest = max(furthest, self._bytes_held())
             if failures == _ATTEMPTS_WITHOUT_PROGRESS:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from haizen.core.errors import MissingExtra, SetupError, one_line
-from haizen.sources.buckets import Stored, Unreachable, split
+from haizen.sources.buckets import Changed, Stored, Unreachable, may_pass, split
 
 _METADATA_OFF = "NO_GCE_CHECK"
 _EMULATOR = "STORAGE_EMULATOR_HOST"
@@ -42,19 +42,29 @@ def _asking(address: str, doing: str = "read") -> Iterator[tuple[Any, str, Any]]
     except ImportError:
         raise MissingExtra(address, "gcs") from None
     import requests
+    import urllib3
     from google.api_core import exceptions
-    from google.auth.exceptions import GoogleAuthError
+    from google.auth.exceptions import GoogleAuthError, TransportError
     from google.cloud.storage.exceptions import DataCorruption, InvalidResponse
     from google.cloud.storage.retry import DEFAULT_RETRY
 
     try:
         bucket, key = split(address)
         yield client.bucket(bucket), key, DEFAULT_RETRY.with_timeout(_RETRY_SECONDS)
-    except (exceptions.RetryError, exceptions.ServerError, requests.RequestException) as error:
+    except (
+        exceptions.RetryError,
+        TransportError,
+        requests.RequestException,
+        urllib3.exceptions.HTTPError,
+        ConnectionError,
+        TimeoutError,
+    ) as error:
         raise Unreachable(f"cannot {doing} {address}: {one_line(error)}") from None
     except (exceptions.GoogleAPIError, GoogleAuthError, DataCorruption, InvalidResponse, ValueError) as error:
-        hint = ""
-        if getattr(error, "code", None) in (401, 403) and not has_credentials:
+        hint, status = "", getattr(error, "code", None)
+        if may_pass(status):
+            raise Unreachable(f"cannot {doing} {address}: {one_line(error)}") from None
+        if status in (401, 403) and not has_credentials:
             hint = f"; no Google credentials were found (for the machine's own, set {_METADATA_OFF}=false)"
         raise SetupError(f"cannot {doing} {address}: {one_line(error)}{hint}") from None
 
@@ -74,9 +84,17 @@ def under(prefix: str) -> Iterator[Stored]:
         yield from map(_stored, bucket.list_blobs(prefix=key, retry=retry))
 
 
-def read(address: str) -> bytes:
+def read(address: str, etag: str = "") -> bytes:
     with _asking(address) as (bucket, key, retry):
-        return bytes(bucket.blob(key).download_as_bytes(retry=retry))
+        from google.api_core.exceptions import NotFound, PreconditionFailed
+
+        generation = int(etag.partition(" ")[0]) if etag else None
+        try:
+            return bytes(bucket.blob(key).download_as_bytes(if_generation_match=generation, retry=retry))
+        except (NotFound, PreconditionFailed):
+            if etag:
+                raise Changed(address) from None
+            raise
 
 
 def download(address: str, path: Path) -> None:

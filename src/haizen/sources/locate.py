@@ -5,9 +5,10 @@ from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 from haizen.core.errors import SetupError
+from haizen.core.redaction import USER_AND_PASSWORD, without_secrets
 from haizen.host.files import cache_folder, cache_key
 from haizen.sources.buckets import SCHEMES, bucket_files
-from haizen.sources.download import USER_AND_PASSWORD, download, without_secrets
+from haizen.sources.download import download
 from haizen.sources.files import ModelFiles
 from haizen.sources.hub import hub_files
 

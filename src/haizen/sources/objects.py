@@ -1,5 +1,6 @@
 """Files by address, whether they are local or in a bucket."""
 
+import errno
 import fnmatch
 import glob
 import os
@@ -13,6 +14,7 @@ from haizen.core.errors import BadInput, SetupError, TooLarge
 from haizen.core.settings import MB
 from haizen.host.files import new_file
 from haizen.sources import buckets
+from haizen.sources.buckets import Changed, Missing
 
 _WILDCARD = re.compile(r"[*?\[]")
 _LITTER = ("Thumbs.db", "desktop.ini", "__MACOSX", "_SUCCESS")
@@ -29,10 +31,17 @@ def is_remote(address: str) -> bool:
     return address.startswith(buckets.SCHEMES)
 
 
+def anchored(given: str) -> str:
+    """A path that leads to one place from any working folder. A last slash stays, since it means a folder."""
+    if "://" in given or given in ("", "-"):
+        return given
+    return os.path.join(Path.cwd(), os.path.expanduser(given))  # noqa: PTH111, PTH118
+
+
 def find_entries(given: str) -> list[Entry]:
     """A file, those anywhere in a folder, or those that match a pattern, by name. None that is hidden."""
     if (scheme := re.match(r"[a-z][a-z0-9+]*://", given)) and not is_remote(given):
-        raise SetupError(f"{scheme[0]} is not supported here; use a path, s3:// or gs://")
+        raise Missing(f"{scheme[0]} is not supported here; use a path, s3:// or gs://")
     is_pattern = bool(_WILDCARD.search(given)) and not os.path.lexists(given)
     root = _WILDCARD.split(given)[0].rpartition("/")[0] if is_pattern else given
     found = _in_a_bucket(root) if is_remote(given) else _on_the_disk(given, root, is_pattern)
@@ -48,7 +57,7 @@ def find_entries(given: str) -> list[Entry]:
         problem = (
             "matches no file" if is_pattern else "has no file" if Path(given).is_dir() else "does not exist"
         )
-        raise SetupError(f"{given} {problem}")
+        raise Missing(f"{given} {problem}")
     entries.sort()
     return entries
 
@@ -62,7 +71,7 @@ def _matches(parts: Sequence[str], pattern: Sequence[str]) -> bool:
 
 
 def _in_a_bucket(root: str) -> Iterator[Entry]:
-    for name, each in buckets.listing(root, limit=None).items():
+    for name, each in buckets.live_listing(root, limit=None).items():
         yield Entry(
             buckets.address_of(each.key, root), name or each.key.rpartition("/")[2], each.size, each.etag
         )
@@ -99,36 +108,58 @@ def _on_the_disk(given: str, root: str, is_pattern: bool) -> Iterator[Entry]:
             yield Entry(path, name, 0, 0)
 
 
+def check_unchanged(entry: Entry) -> None:
+    """Ask after reading it: then what was read is what was listed."""
+    if is_remote(entry.address):
+        stored = buckets.service_of(entry.address).head(entry.address)
+        is_the_same = stored is not None and stored.etag == entry.mark
+    else:
+        try:
+            is_the_same = is_as_listed(Path(entry.address).stat(), entry)
+        except FileNotFoundError:
+            is_the_same = False
+    if not is_the_same:
+        raise Changed(entry.address)
+
+
+def is_as_listed(status: os.stat_result, entry: Entry) -> bool:
+    return (status.st_size, status.st_mtime_ns) == (entry.size, entry.mark)
+
+
 def read_entry(entry: Entry, limit: int) -> bytes:
-    """What is wrong with this one file is BadInput. What may pass is a SetupError."""
+    """What is wrong with this one file is BadInput. A store's fault, or a change, is a SetupError."""
     if entry.size > limit:
         raise TooLarge(f"the file has {entry.size:,} bytes, which is over the limit of {limit / MB:g} MB")
+    if is_remote(entry.address):
+        return buckets.service_of(entry.address).read(entry.address, str(entry.mark))
     try:
-        if is_remote(entry.address):
-            return buckets.service_of(entry.address).read(entry.address)
-        return Path(entry.address).read_bytes()
-    except buckets.Unreachable:
-        raise
-    except SetupError as error:
-        # If it is still there, then the credentials or the service are at fault.
-        if buckets.service_of(entry.address).head(entry.address):
-            raise
-        raise BadInput(str(error)) from None
+        data = Path(entry.address).read_bytes()
     except OSError as error:
-        raise BadInput(f"cannot read the file: {error.strerror}") from None
+        is_a_broken_link = (entry.size, entry.mark) == (0, 0)
+        if is_a_broken_link or error.errno == errno.EACCES:
+            raise BadInput(f"cannot read the file: {error.strerror}") from None
+        raise SetupError(f"cannot read {entry.address}: {error.strerror}") from None
+    check_unchanged(entry)
+    return data
 
 
-def local_copy(entry: Entry) -> Path:
+def local_copy(entry: Entry) -> Entry:
+    """The same bytes, as a file on this machine."""
     if not is_remote(entry.address):
-        return Path(entry.address)
+        return entry
     files = buckets.bucket_files(entry.address, refresh=False)
-    return files.path(files.names[0])
+    listed = buckets.Stored(buckets.split(entry.address)[1], str(entry.mark), entry.size)
+    if files.root.stem != buckets.digest_of({"": listed}):
+        check_unchanged(entry)  # If it is the store that failed, this says so.
+        raise Changed(entry.address)
+    path = files.path(files.names[0])
+    return Entry(str(path), entry.name, entry.size, path.stat().st_mtime_ns)
 
 
 def exists(address: str) -> bool:
     """A folder counts only if something is in it."""
     if is_remote(address):
-        return bool(buckets.listing(address, limit=None))
+        return bool(buckets.live_listing(address, limit=None))
     path = Path(address)
     return any(path.iterdir()) if path.is_dir() else path.exists() and path.stat().st_size > 0
 

@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from haizen.core.errors import MissingExtra, SetupError, one_line
-from haizen.sources.buckets import Stored, Unreachable, split
+from haizen.sources.buckets import Changed, Stored, Unreachable, may_pass, split
 
 _METADATA_OFF = "AWS_EC2_METADATA_DISABLED"
+_SILENCE_SECONDS = 15  # boto3 tries five times, and a start waits for that before it takes its cached copy.
 
 
 def settings() -> list[str | None]:
@@ -30,7 +31,11 @@ def _client() -> tuple[Any, bool]:
     if os.environ.get(_METADATA_OFF, "").lower() != "false":
         session.get_component("credential_provider").remove("iam-role")
     has_credentials = session.get_credentials() is not None
-    config = Config(connect_timeout=10, signature_version=None if has_credentials else botocore.UNSIGNED)
+    config = Config(
+        connect_timeout=10,
+        read_timeout=_SILENCE_SECONDS,
+        signature_version=None if has_credentials else botocore.UNSIGNED,
+    )
     return boto3.Session(botocore_session=session).client("s3", config=config), has_credentials
 
 
@@ -43,15 +48,27 @@ def _asking(source: str, doing: str = "read") -> Iterator[tuple[Any, str, str]]:
 
     try:
         yield _client()[0], *split(source)
-    except exceptions.ClientError as error:
-        hint = ""
-        if error.response["ResponseMetadata"].get("HTTPStatusCode") == 403 and not _client()[1]:
-            hint = f"; no AWS credentials were found (for an EC2 role, set {_METADATA_OFF}=false)"
-        raise SetupError(f"cannot {doing} {source}: {one_line(error)}{hint}") from None
-    except exceptions.ConnectionError as error:
-        raise Unreachable(f"cannot {doing} {source}: {one_line(error)}") from None
-    except (exceptions.BotoCoreError, Boto3Error, ValueError) as error:
-        raise SetupError(f"cannot {doing} {source}: {one_line(error)}") from None
+    except (exceptions.ClientError, exceptions.BotoCoreError, Boto3Error, ValueError) as error:
+        message = f"cannot {doing} {source}: {one_line(error)}"
+        if _may_pass(error):
+            raise Unreachable(message) from None
+        if _status_of(error) == 403 and not _client()[1]:
+            message += f"; no AWS credentials were found (for an EC2 role, set {_METADATA_OFF}=false)"
+        raise SetupError(message) from None
+
+
+def _status_of(error: Exception) -> int | None:
+    response = getattr(error, "response", None)
+    return response.get("ResponseMetadata", {}).get("HTTPStatusCode") if isinstance(response, dict) else None
+
+
+def _may_pass(error: Exception) -> bool:
+    from boto3.exceptions import RetriesExceededError
+    from botocore.exceptions import ClientError, ConnectionError, HTTPClientError, IncompleteReadError
+
+    if isinstance(error, ClientError):  # S3 gives its own time-out the status 400.
+        return may_pass(_status_of(error)) or error.response.get("Error", {}).get("Code") == "RequestTimeout"
+    return isinstance(error, ConnectionError | HTTPClientError | IncompleteReadError | RetriesExceededError)
 
 
 def _stored(key: str, given: Any) -> Stored:
@@ -64,7 +81,7 @@ def head(address: str) -> Stored | None:
         try:
             return _stored(key, client.head_object(Bucket=bucket, Key=key))
         except client.exceptions.ClientError as error:
-            if error.response["ResponseMetadata"].get("HTTPStatusCode") not in (403, 404):
+            if _status_of(error) not in (403, 404):
                 raise
     return None
 
@@ -75,9 +92,15 @@ def under(prefix: str) -> Iterator[Stored]:
             yield from (_stored(each["Key"], each) for each in page.get("Contents", ()))
 
 
-def read(address: str) -> bytes:
+def read(address: str, etag: str = "") -> bytes:
     with _asking(address) as (client, bucket, key):
-        return bytes(client.get_object(Bucket=bucket, Key=key)["Body"].read())
+        try:
+            reply = client.get_object(Bucket=bucket, Key=key, **({"IfMatch": etag} if etag else {}))
+        except client.exceptions.ClientError as error:
+            if etag and _status_of(error) in (404, 412):
+                raise Changed(address) from None
+            raise
+        return bytes(reply["Body"].read())
 
 
 def download(address: str, path: Path) -> None:

@@ -6,7 +6,9 @@ import itertools
 import json
 import tempfile
 import zlib
+from collections import Counter
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +22,7 @@ from haizen.core.messages import Request, Result, Target
 from haizen.core.settings import MAX_INSTANCES
 from haizen.platforms.sagemaker.wire import CODEC, TRANSFORM_LABEL, Transform, reads_several_records
 from haizen.sources import buckets
-from haizen.sources.objects import Entry, upload
+from haizen.sources.objects import Entry, check_unchanged, upload
 
 
 class _Line(msgspec.Struct):
@@ -40,7 +42,14 @@ class TransformLayout:
         for address in (source.s3_uri, job.transform_output.s3_output_path):
             if not address.startswith("s3://"):
                 raise SetupError(f"{address[:200]!r} is not an s3:// address")
-        self._entries = (_in_a_manifest if source.s3_data_type == "ManifestFile" else _under)(source.s3_uri)
+        entries = (_in_a_manifest if source.s3_data_type == "ManifestFile" else _under)(source.s3_uri)
+        # Its own output may lie under its input's prefix, where a resumed job would find it.
+        outputs = {self._output_of(each.name) for each in entries}
+        self._entries = [each for each in entries if each.address not in outputs]
+        if twice := [
+            name for name, count in Counter(each.name for each in self._entries).items() if count > 1
+        ]:
+            raise SetupError(f"two objects of {source.s3_uri} would both be answered in {twice[0]}.out")
         if not self._entries:
             raise SetupError(f"there is no object under {source.s3_uri}")
         self.fingerprint = fingerprint_of(self._entries)
@@ -51,6 +60,9 @@ class TransformLayout:
         named = (b"content-type", given.content_type), (b"accept", job.transform_output.accept)
         self._headers = [(name, value.encode()) for name, value in named if value]
         self._target = Target(job.model_name, 1, "predict", start.body_limit).packed()
+
+    def _output_of(self, name: str) -> str:
+        return f"{self._job.transform_output.s3_output_path.rstrip('/')}/{name}.out"
 
     def records(self, skip: int) -> Iterator[Record]:
         def every() -> Iterator[Record]:
@@ -69,6 +81,7 @@ class TransformLayout:
         given = self._job.transform_input
         with tempfile.TemporaryDirectory() as folder:
             buckets.service_of(entry.address).download(entry.address, path := Path(folder, "object"))
+            check_unchanged(entry)
             try:
                 with gzip.open(path) if given.compression_type == "Gzip" else path.open("rb") as file:
                     if given.split_type == "None":
@@ -104,6 +117,9 @@ class TransformLayout:
     def sync(self) -> None:
         pass
 
+    def check_output(self, journal: Path, work: Path) -> None:
+        pass
+
     def publish(self, journal: Path, work: Path) -> None:
         """An object with a bad record gets no file, and fails the job once the others are written."""
         output, path, failures = self._job.transform_output, work / "object.out", []
@@ -122,7 +138,7 @@ class TransformLayout:
                 if error:
                     failures.append(f"{name}: {error}")
                 else:
-                    upload(path, f"{output.s3_output_path.rstrip('/')}/{name}.out")
+                    upload(path, self._output_of(name))
         if failures:
             raise SetupError(f"ClientError: {len(failures)} of the objects failed, first {failures[0]}")
 
@@ -144,6 +160,14 @@ def _under(prefix: str) -> list[Entry]:
 def _in_a_manifest(address: str) -> list[Entry]:
     try:
         first, *names = json.loads(buckets.service_of(address).read(address))
-        return [Entry(first["prefix"] + name, name, 0, 0) for name in dict.fromkeys(names)]
+        addresses = {name: first["prefix"] + name for name in names}
     except (ValueError, TypeError, KeyError):
         raise SetupError(f'{address} must be a list like [{{"prefix": "s3://..."}}, "key", ...]') from None
+
+    def entry(name: str) -> Entry:
+        if not (stored := buckets.service_of(addresses[name]).head(addresses[name])):
+            raise SetupError(f"{address} names {addresses[name]}, which is not there or may not be read")
+        return Entry(addresses[name], name, stored.size, stored.etag)
+
+    with ThreadPoolExecutor(8) as pool:
+        return list(pool.map(entry, addresses))

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -11,11 +12,12 @@ import msgspec
 from haizen.batch.answers import Asker, prediction_in
 from haizen.batch.inputs import failing, fingerprint_of, json_lines, lines_of, open_tables, text_opener
 from haizen.batch.layout import Record
+from haizen.batch.notices import notices_field
 from haizen.batch.wire import Start
 from haizen.core.errors import BadInput, HaizenError, SetupError
 from haizen.core.messages import Request, Result
 from haizen.platforms.vertex.wire import rpc_status
-from haizen.sources.buckets import Unreachable
+from haizen.sources.buckets import Missing
 from haizen.sources.objects import find_entries, is_remote, read_entry, upload
 
 
@@ -33,7 +35,8 @@ class VertexLayout:
         self._asker = Asker(start.signature, start.order.options.parameters)
         self._output = start.order.options.output
         self.outputs = [self._output]
-        entries = [entry for uri in given["gcsSource"]["uris"] for entry in find_entries(uri)]
+        self._folder = start.order.settings.get("vertex.folder", "")
+        entries = [entry for uri in given["gcsSource"]["uris"] for entry in find_entries(self._place(uri))]
         self.fingerprint = fingerprint_of(entries)
         self._openers = list(map(text_opener, entries))
         self._order: list[str] = []
@@ -44,20 +47,22 @@ class VertexLayout:
         else:
             self.total = sum(1 for opener in self._openers for _ in lines_of(opener))
 
+    def _place(self, address: str) -> str:
+        """A relative path starts from the folder in which the job was asked for."""
+        return address if "://" in address else os.path.join(self._folder, os.path.expanduser(address))  # noqa: PTH111, PTH118
+
     def records(self, skip: int) -> Iterator[Record]:
         return itertools.islice(self._files() if self._format == "file-list" else self._values(), skip, None)
 
     def _files(self) -> Iterator[Record]:
         for address in (line for opener in self._openers for line in lines_of(opener)):
-            load = functools.partial(self._file, address)
+            load = functools.partial(self._file, self._place(address))
             yield Record({"instance": address}, load, is_remote(address), self._asker.wraps_files)
 
     def _file(self, address: str) -> Request:
         try:
             entries = find_entries(address)
-        except Unreachable:
-            raise
-        except SetupError as error:
+        except Missing as error:
             raise BadInput(str(error)) from None
         if [each.address for each in entries] != [address]:
             raise BadInput(f"{address} is not one file")
@@ -103,11 +108,15 @@ class VertexLayout:
         try:
             if isinstance(outcome, HaizenError):
                 raise outcome
-            return record.name | {"prediction": prediction_in(outcome, record.is_wrapped)}, False
+            prediction = prediction_in(outcome, record.is_wrapped)
+            return record.name | {"prediction": prediction} | notices_field(outcome), False
         except HaizenError as error:
             return record.name | {"error": {"code": rpc_status(error.status)[1], "message": str(error)}}, True
 
     def sync(self) -> None:
+        pass
+
+    def check_output(self, journal: Path, work: Path) -> None:
         pass
 
     def publish(self, journal: Path, work: Path) -> None:

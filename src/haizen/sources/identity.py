@@ -1,0 +1,40 @@
+"""What tells one model from another at the same address, beyond the code and weights of `changes`."""
+
+import os
+from pathlib import Path
+
+from haizen.core.settings import CompileOrder
+from haizen.host.files import cache_key, sha256_of
+from haizen.sources import buckets
+from haizen.sources.changes import model_marks
+from haizen.sources.kinds import is_fetched
+from haizen.sources.locate import locate
+from haizen.sources.relative import file_in
+
+_LOGS = (".log", ".out", ".err")
+
+
+def remote_fingerprint(order: CompileOrder) -> str:
+    """Of what was fetched for it, so ask once it has loaded. Empty for a local model. It may block."""
+    sources = [file_in(each) for each in (order.source, order.run.artifacts) if each and is_fetched(each)]
+    return cache_key(list(map(_contents_of, sources))) if sources else ""
+
+
+def _contents_of(source: str) -> str:
+    if source.startswith(buckets.SCHEMES):
+        copies = buckets.cached_copies(source)
+        return copies[-1].stem if copies else buckets.digest_of(buckets.listing(source))
+    files = locate(source)
+    return files.root.name if files.is_folder else sha256_of(files.path(files.names[0]))
+
+
+def files_beside_the_code(order: CompileOrder) -> dict[str, tuple[int, int]]:
+    """Settings, labels and whatever else code may read, each with its time and size."""
+
+    def counts(path: Path) -> bool:
+        is_hidden = path.name.startswith(".") and not path.name.startswith(".env")
+        return not is_hidden and path.suffix not in _LOGS and os.fsdecode(path).isprintable()
+
+    counted = model_marks(order)
+    marks = model_marks(order, of_every_file=True)
+    return {str(path): mark for path, mark in marks.items() if path not in counted and counts(path)}
