@@ -10,6 +10,7 @@ from haizen.host.quiet import say
 from haizen.platforms.sagemaker import handlers
 from haizen.platforms.sagemaker.settings import base_folder, is_multi_model
 from haizen.platforms.sagemaker.wire import Archive
+from haizen.sources.kinds import MODEL, kind_of
 from haizen.sources.locate import locate
 from haizen.sources.unpack import inside_wrappers, unpack
 from haizen.sources.versions import is_version
@@ -25,8 +26,9 @@ def open_archive(order: CompileOrder) -> Archive:
     if not files.is_folder:
         unpack(files.path(files.names[0]), top := scratch, origin)
     root = inside_wrappers(top)
-    if (root / "MAR-INF").is_dir() or root.name == "MAR-INF":
-        return Archive("other", origin, str(top) if files.is_folder else "")
+    root = root.parent if root.name == "MAR-INF" else root
+    if (kind_of_its_files := kind_of(str(root))) is not MODEL:  # It is TorchServe's, or a pipeline.
+        return Archive("other", origin, "" if kind_of_its_files is kind_of(order.source) else str(root))
     found = list(_files_under(top))
     models = _saved_models(top, found, origin)
     script = _script_in(root, found, origin) or _script_elsewhere(scratch, origin)

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
 
 TOOLKIT_HOOKS = {"model_fn", "transform_fn", "input_fn", "predict_fn", "output_fn"}
@@ -9,8 +10,8 @@ TENSORFLOW_HOOKS = {"handler", "input_handler", "output_handler"}
 _DEFINED = re.compile(rb"^def (\w+)|^from \S+ import (\([^)]*\)|.*)", re.MULTILINE)
 
 
-def program() -> str:
-    return (os.environ.get("SAGEMAKER_PROGRAM") or "inference").removesuffix(".py") + ".py"
+def program(env: Mapping[str, str] = os.environ) -> str:
+    return (env.get("SAGEMAKER_PROGRAM") or "inference").removesuffix(".py") + ".py"
 
 
 def hooks_in(path: Path) -> set[str]:
