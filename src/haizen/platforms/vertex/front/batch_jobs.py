@@ -2,6 +2,7 @@
 
 import re
 import time
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
@@ -10,12 +11,12 @@ from haizen.api.calls import HttpCall
 from haizen.core import strict
 from haizen.core.errors import BadInput, NotFound
 from haizen.core.specs import NewJob
+from haizen.platforms.vertex.front.lists import listed
 from haizen.platforms.vertex.front.models import Models, spec_of
 from haizen.platforms.vertex.front.resources import (
     FailedPrecondition,
     Json,
     Operations,
-    listed,
     new_id,
     parent_of,
     timestamp,
@@ -89,7 +90,9 @@ class BatchJobs:
             columns=shape.included_fields if form == "csv" else (),
         )
         job = await self._control.change(
-            lambda: self._control.start_job(wish, _LAYOUT, {_LABEL: body}, new_id())
+            lambda: self._control.start_job(
+                wish, _LAYOUT, {_LABEL: body, "vertex.folder": str(Path.cwd())}, new_id()
+            )
         )
         return _view(parent_of(call), job)
 
@@ -98,7 +101,7 @@ class BatchJobs:
 
     async def list(self, call: HttpCall) -> Json:
         views = [_view(parent_of(call), job) for job in self._jobs.records.values() if job.layout == _LAYOUT]
-        return {"batchPredictionJobs": listed(call, views)}
+        return listed(call.parameters, "batchPredictionJobs", views)
 
     async def cancel(self, call: HttpCall) -> Json:
         await self._jobs.cancel(self._record(call).id)
@@ -116,6 +119,7 @@ def _view(parent: str, job: JobRecord) -> Json:
         "name": f"{parent}/batchPredictionJobs/{job.id}",
         "state": f"JOB_STATE_{job.state.upper()}",
         "createTime": timestamp(job.created),
+        "updateTime": timestamp(job.ended or job.created),
         "outputInfo": {"gcsOutputDirectory": job.options.output},
         "completionStats": {"successfulCount": str(job.done - job.failed), "failedCount": str(job.failed)},
     }

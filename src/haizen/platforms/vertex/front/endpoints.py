@@ -10,12 +10,12 @@ from msgspec.structs import replace
 from haizen.api.calls import HttpCall
 from haizen.core.errors import BadInput, Conflict, NotFound
 from haizen.core.specs import Percent, Spec
-from haizen.platforms.vertex.front.models import MODEL_LABEL, Models, spec_of
+from haizen.platforms.vertex.front.lists import listed
+from haizen.platforms.vertex.front.models import MODEL_LABEL, STOPPED_LABEL, Models, deployed_on, spec_of
 from haizen.platforms.vertex.front.resources import (
     FailedPrecondition,
     Json,
     Operations,
-    listed,
     new_id,
     parent_of,
     timestamp,
@@ -61,8 +61,22 @@ def answered_by(rollouts: Rollouts, parent: str, name: str, number: int) -> Json
     }
 
 
+def _stopped(record: EndpointRecord, deployed: list[int]) -> EndpointRecord:
+    """No protocol reaches its models, which stay deployed and start again with the next split."""
+    for number in deployed:
+        if not record.numbered(number).model.copy:
+            raise FailedPrecondition(
+                f"the deployed model {number} could not start again; undeploy it instead"
+            )
+    record = replace(record, labels=record.labels | {STOPPED_LABEL: deployed})
+    return changes.with_traffic(record, Traffic(sticky=record.traffic.sticky))
+
+
 def _split(record: EndpointRecord, split: dict[str, float], deployed: list[int]) -> EndpointRecord:
-    """A deployed model that the split leaves out stays, with no traffic."""
+    """A deployed model that the split leaves out stays, with no traffic. An empty split changes none."""
+    if not split and deployed and deployed_on(record) and not record.traffic.running:
+        return _stopped(record, deployed)
+    record = replace(record, labels={k: v for k, v in record.labels.items() if k != STOPPED_LABEL})
     weights = {number: record.traffic.weights.get(number, 0) for number in deployed}
     if split:
         if unknown := split.keys() - set(map(str, deployed)):
@@ -99,7 +113,7 @@ class Endpoints:
             id_ = str(live.deployment.number)
             return view | {"deployedModels": [{"id": id_}], "trafficSplit": {id_: 100}}
         record = self._rollouts.record(name)
-        running = map(record.numbered, record.traffic.running)
+        running = map(record.numbered, deployed_on(record))
         return view | {
             **record.labels.get(_ENDPOINT, {}),
             "createTime": timestamp(record.created),
@@ -127,7 +141,7 @@ class Endpoints:
 
     async def list(self, call: HttpCall) -> Json:
         names = dict.fromkeys([*self._rollouts.records, *self._control.server.endpoints])
-        return {"endpoints": listed(call, [self._view(parent_of(call), name) for name in names])}
+        return listed(call.parameters, "endpoints", [self._view(parent_of(call), name) for name in names])
 
     async def update(self, call: HttpCall) -> Json:
         given, name = await call.json(_Endpoint), call.parts["id"]
@@ -140,7 +154,8 @@ class Endpoints:
 
         def edit(record: EndpointRecord) -> EndpointRecord:
             if "trafficsplit" in mask:
-                record = _split(record, given.traffic_split, record.traffic.running)
+                split, deployed = given.traffic_split, deployed_on(record)
+                record = _split(record, split, deployed) if split else _stopped(record, deployed)
             return replace(
                 record, labels=record.labels | {_ENDPOINT: record.labels.get(_ENDPOINT, {}) | echoed}
             )
@@ -198,11 +213,11 @@ class Endpoints:
 def _with_model(request: Json, operation: str, model: Kept, record: EndpointRecord) -> EndpointRecord:
     record = changes.with_version(record, model, labels=request["labels"] | {_OPERATION: operation})
     split = {str(record.last_number) if key == _NEW_MODEL else key: n for key, n in request["split"].items()}
-    return _split(record, split, [*record.traffic.running, record.last_number])
+    return _split(record, split, [*deployed_on(record), record.last_number])
 
 
 def _without_model(given: _Undeploy, record: EndpointRecord) -> EndpointRecord:
-    id_, running = given.deployed_model_id, record.traffic.running
+    id_, running = given.deployed_model_id, deployed_on(record)
     others = [number for number in running if str(number) != id_]
     if others == running:
         raise NotFound(f"{record.name} has no deployed model {id_[:40]!r}")

@@ -8,22 +8,27 @@ from msgspec import Struct
 from haizen.api.calls import HttpCall
 from haizen.core import strict
 from haizen.core.errors import BadInput, Conflict, NotFound
+from haizen.core.redaction import text_without_url_secrets
 from haizen.core.specs import Spec, checked_name
+from haizen.platforms.vertex.front.lists import listed
 from haizen.platforms.vertex.front.resources import (
     FailedPrecondition,
     Json,
     Operations,
     id_in,
-    listed,
     new_id,
     parent_of,
     timestamp,
     typed,
 )
 from haizen.serving.control import Control
+from haizen.serving.records import EndpointRecord
 
 _KIND = "vertex.model"
 MODEL_LABEL = "vertex.model"  # On a version: the id of the model that it was deployed from.
+STOPPED_LABEL = (
+    "vertex.stopped"  # On an endpoint whose trafficSplit is empty: the versions that stay deployed.
+)
 
 
 class _Variable(Struct):
@@ -71,6 +76,12 @@ def spec_of(model: Json) -> Spec:
     return strict.convert(fields, Spec)
 
 
+def deployed_on(record: EndpointRecord) -> list[int]:
+    """The ids of its deployed models. While the endpoint takes no traffic, none of them runs."""
+    stopped = record.labels.get(STOPPED_LABEL, ())
+    return record.traffic.running or [each.number for each in record.versions if each.number in stopped]
+
+
 class Models:
     def __init__(self, control: Control) -> None:
         self._control, self._store = control, control.store
@@ -85,12 +96,14 @@ class Models:
         return [
             (name, number)
             for name, record in self._control.rollouts.records.items()
-            for number in record.traffic.running
+            for number in deployed_on(record)
             if record.numbered(number).labels.get(MODEL_LABEL) == id_
         ]
 
     def _view(self, parent: str, id_: str, model: Json) -> Json:
+        uri = model.get("artifactUri")
         return model | {
+            **({"artifactUri": text_without_url_secrets(uri)} if uri else {}),
             "name": f"{parent}/models/{id_}",
             "versionId": "1",
             "versionAliases": ["default"],
@@ -120,7 +133,7 @@ class Models:
 
     async def list(self, call: HttpCall) -> Json:
         views = [self._view(parent_of(call), *each) for each in self._store.all(_KIND, Json).items()]
-        return {"models": listed(call, views)}
+        return listed(call.parameters, "models", views)
 
     async def delete(self, call: HttpCall) -> Json:
         await self._store.refresh()

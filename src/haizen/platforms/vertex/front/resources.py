@@ -1,7 +1,6 @@
 """What all of Vertex AI's resources share: names, times, lists and long-running operations."""
 
 import datetime
-import re
 import secrets
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -18,7 +17,6 @@ Json = dict[str, Any]
 PARENT = "/v1/projects/{project}/locations/{location}"
 _OPERATION = "vertex.operation"
 _OPERATIONS_KEPT = 1000
-_FILTER = re.compile(r'\s*(display_name|displayName|labels\.[\w-]+)\s*=\s*"?([^"]*?)"?\s*')
 
 
 class FailedPrecondition(BadInput):
@@ -40,20 +38,6 @@ def id_in(name: str) -> str:
 
 def timestamp(seconds: float) -> str:
     return datetime.datetime.fromtimestamp(seconds, datetime.UTC).isoformat().replace("+00:00", "Z")
-
-
-def listed(call: HttpCall, resources: list[Json]) -> list[Json]:
-    """A filter that is not understood is refused, since scripts delete what they list."""
-    for term in filter(None, call.parameters.get("filter", "").split(" AND ")):
-        if not (found := _FILTER.fullmatch(term)):
-            raise BadInput(f"a filter can compare only display_name and labels.NAME; got {term[:100]!r}")
-        label, wanted = found[1].partition(".")[2], found[2]
-        resources = [
-            each
-            for each in resources
-            if (each.get("labels", {}).get(label) if label else each.get("displayName")) == wanted
-        ]
-    return resources
 
 
 def typed(message: str, fields: Json) -> Json:

@@ -46,7 +46,7 @@ class _Wrapped(msgspec.Struct, rename="camel"):
 def endpoint_named(control: Control, name: str) -> Endpoint:
     control.server.check_scope(name)
     if name in control.rollouts.records and name not in control.server.endpoints:
-        raise FailedPrecondition(f"the endpoint {name} has no deployed model")
+        raise FailedPrecondition(f"the endpoint {name} has no deployed model that takes traffic")
     return control.server.endpoint(name)
 
 
