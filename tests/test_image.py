@@ -99,7 +99,7 @@ def test_a_programs_context_has_its_files_and_no_path_of_this_machine(tmp_path):
     assert re.search(r"haizen-[\d.]+-py3-none-any.whl\[torch\]", dict(steps_of(context))["RUN"])
     assert "numpy" not in (context / "constraints.txt").read_text()
     words = shlex.split((context / "entrypoint").read_text().splitlines()[-1])
-    assert words[4:] == ["app=/opt/haizen/model/files", "--command=python 'a b.py'", "--env=A=$(x) 'y'", "$@"]
+    assert words[4:] == ["app=/opt/haizen/model/files", "--command=python 'a b.py'", "$@"]
     assert all(
         str(tmp_path).encode() not in path.read_bytes() for path in context.rglob("*") if path.is_file()
     )

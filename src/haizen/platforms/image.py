@@ -14,15 +14,24 @@ from importlib import metadata
 from pathlib import Path
 
 from haizen.core.errors import SetupError
-from haizen.core.settings import CompileOrder
+from haizen.core.redaction import text_without_url_secrets
+from haizen.core.settings import CompileOptions, CompileOrder
 from haizen.core.specs import Spec
 from haizen.core.strict import hint
 from haizen.host import child
 from haizen.host.quiet import say
 from haizen.host.wheel import write_wheel
+from haizen.platforms.private_files import (
+    LeftOut,
+    PrivateFiles,
+    check_the_steps_samples,
+    fit_to_travel,
+    tell_of,
+)
 from haizen.serving.records import Copy, Kept
 from haizen.sources.changes import CONTEXT_MARK
-from haizen.sources.kinds import PIPELINE, ROUTINE, kind_for, split_python_source
+from haizen.sources.kinds import PIPELINE, ROUTINE, is_a_path, kind_for, split_python_source
+from haizen.sources.relative import file_in
 from haizen.sources.unpack import unpack
 
 _ROOT = Path("/opt/haizen")
@@ -44,6 +53,16 @@ _ENGINES = (
     "scikit-learn",
     "xgboost-cpu",
     "lightgbm",
+)
+# An archive is compiled in the container, which would not know of these.
+_ONLY_FOR_A_BUNDLE = (
+    "task",
+    "pixel_range",
+    "max_megapixels",
+    "detection",
+    "preprocess",
+    "exact_decoding",
+    "input_shapes",
 )
 _SYSTEM_PACKAGES = {"pmml": "default-jre-headless", "lightgbm": "libgomp1"}
 _SIGNS = {
@@ -67,6 +86,8 @@ def write_context(order: CompileOrder, extras: Sequence[str], base: str | None) 
     base = base or "python:{}.{}-slim".format(*sys.version_info)
     if not re.fullmatch(r"[\w][\w./:@-]*", base):
         raise SetupError(f"{base!r} is not an image's name")
+    for name in (each for each in order.run.env if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", each)):
+        raise SetupError(f"--env {name[:100]} cannot be a container's variable; use letters, digits and '_'")
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".haizen-", dir=folder.parent) as temporary:
         partial = Path(temporary)
@@ -77,6 +98,7 @@ def write_context(order: CompileOrder, extras: Sequence[str], base: str | None) 
             kept = Kept("model", Spec.of(order), copy)
             needed, requirements = _needs(kept.order(order.name, partial), copy)
             order = kept.order(order.name, _ROOT)
+        _check_requirements(requirements)
         (partial / "requirements.txt").write_bytes(requirements)
         (partial / "constraints.txt").write_text("".join(_pins(requirements)))
         (partial / "entrypoint").write_text(_entry_point(order))
@@ -86,18 +108,70 @@ def write_context(order: CompileOrder, extras: Sequence[str], base: str | None) 
         for path in partial.rglob("*"):  # The image's user is not their owner.
             path.chmod(0o755 if path.is_dir() or path.stat().st_mode & 0o100 else 0o644)
         folder.mkdir(exist_ok=True)
+        folder.chmod(0o700)  # So this keeps the machine's other users from them.
         for old in (folder / name for name in present):
             shutil.rmtree(old) if old.is_dir() else old.unlink()
         for path in partial.iterdir():
             shutil.move(path, folder)
+    if order.run.env:
+        flags = " ".join(f"-e {name}=..." for name in order.run.env)
+        say(f"the image holds no value of --env, and does not start without them, as in: docker run {flags}")
 
 
 def _copy_the_model(order: CompileOrder, model: Path) -> Copy:
+    options = order.options
+    if not options.keep_samples:
+        check_the_steps_samples(order.source, "give --keep-samples")
     copy = child.call("haizen.platforms.copies:write_copy", replace(order, output=str(model)), Copy)
-    for hidden in [path for path in model.rglob(".*") if path.is_file()]:  # Such as .env, with its secrets.
-        say(f"{hidden.name} is hidden, so it is left out of the image")
-        hidden.unlink()
+    for name in () if copy.is_compiled else _ONLY_FOR_A_BUNDLE:
+        if getattr(options, name) != getattr(CompileOptions(), name):
+            flag = f"--{name.replace('_', '-')}"
+            raise SetupError(
+                f"{flag} would not reach the container; give it there, or compile a bundle first"
+            )
+    _leave_out_what_is_private(order, model)
+    if not (model / file_in(copy.source)).exists():
+        raise SetupError(f"{order.source} cannot be left out; take the secret out of it")
     return copy
+
+
+def _leave_out_what_is_private(order: CompileOrder, model: Path) -> None:
+    private = PrivateFiles(samples=_copies_of_the_samples(order, model))
+    left_out: LeftOut = {}
+    for path in sorted(filter(Path.is_file, model.rglob("*"))):
+        if reason := private.reason_to_leave_out(path, model):
+            left_out.setdefault(reason, []).append(path.name)
+            path.unlink()
+        elif (fit := fit_to_travel(path, model.parent, bool(order.options.keep_samples))) != path:
+            fit.replace(path)
+    tell_of(left_out, "the image")
+
+
+def _copies_of_the_samples(order: CompileOrder, model: Path) -> list[Path]:
+    """They may lie within a folder that was copied whole."""
+    if not order.options.samples or order.options.keep_samples:
+        return []
+    samples, copies = Path(order.options.samples).expanduser().resolve(), []
+    for source, name in ((order.source, "files"), (order.run.artifacts, "artifacts")):
+        if source and is_a_path(source):
+            path = Path(file_in(source)).expanduser()
+            folder = (path if path.is_dir() else path.parent).resolve()
+            if folder == samples and (model / name).is_dir():
+                raise SetupError(
+                    f"--samples {order.options.samples} is the model's own folder, which is copied"
+                )
+            copies += [model / name / samples.relative_to(folder)] if samples.is_relative_to(folder) else []
+    return copies
+
+
+def _check_requirements(requirements: bytes) -> None:
+    """pip fills in ${NAME} by itself."""
+    for number, line in enumerate(requirements.decode(errors="replace").splitlines(), 1):
+        if "${" not in line and text_without_url_secrets(line) != line:
+            raise SetupError(
+                f"requirements.txt line {number} has a URL with a password or a signature; write ${{NAME}} "
+                "in its place, and give the build that variable as a secret"
+            )
 
 
 def _needs(order: CompileOrder, copy: Copy) -> tuple[set[str], bytes]:
@@ -152,20 +226,32 @@ def _entry_point(order: CompileOrder) -> str:
         "command": shlex.join(run.command),
         **{
             name: getattr(run, name)
-            for name in ("health_route", "predict_route", "concurrency", "start_timeout", "agree_on")
+            for name in (
+                "health_route",
+                "predict_route",
+                "concurrency",
+                "start_timeout",
+                "timeout",
+                "agree_on",
+            )
         },
         "artifacts": run.artifacts,
         "min_agreement": run.optimize and order.options.min_agreement,
     }
     words += ["--optimize"] * bool(run.optimize) + ["--no-compile-handler"] * (run.compile_handler is False)
     words += [f"--{name.replace('_', '-')}={value}" for name, value in settings.items() if value]
-    words += [f"--env={name}={value}" for name, value in run.env.items()]
     words += [f"--resource={name}={amount}" for name, amount in run.resources.items()]
     return f"""#!/bin/sh
 # SageMaker passes "serve", and Vertex AI nothing. Any other arguments are flags of `haizen serve`.
 if [ "$1" = serve ]; then shift; fi
-exec {shlex.join(words)} "$@"
+{"".join(map(_passing_on, run.env))}exec {shlex.join(words)} "$@"
 """
+
+
+def _passing_on(name: str) -> str:
+    """A value may be a secret, so it comes from the container's environment, or from its own --env."""
+    value = f"${{{name}?the model needs this variable}}"
+    return f"""case " $*" in *" --env"[=\\ ]{name}=*) ;; *) set -- "--env={name}={value}" "$@" ;; esac\n"""
 
 
 def _dockerfile(base: str, wheel: str, extras: Sequence[str], has_a_model: bool) -> str:

@@ -5,7 +5,8 @@ import contextlib
 import os
 import shutil
 import tarfile
-from collections.abc import AsyncIterator, Iterable
+import tempfile
+from collections.abc import AsyncIterator, Iterable, Iterator
 from pathlib import Path
 
 from starlette.responses import FileResponse
@@ -16,11 +17,21 @@ from haizen.api.routing import Route
 from haizen.api.turn import Turn
 from haizen.core.errors import Cancelled, SetupError
 from haizen.core.messages import Result, header
+from haizen.core.redaction import SECRET_VARIABLE
 from haizen.edge.fleet.release import CARRIED, File
-from haizen.edge.group import from_folder
+from haizen.edge.group import Workload, from_folder
 from haizen.edge.http import address_of
 from haizen.host.files import cache_folder, sha256_of
 from haizen.host.quiet import say
+from haizen.platforms.private_files import (
+    LeftOut,
+    PrivateFiles,
+    check_the_steps_samples,
+    fit_to_travel,
+    tell_of,
+)
+from haizen.sources.kinds import YAML_SUFFIXES
+from haizen.sources.relative import file_in
 from haizen.sources.step_files import paths_of_steps
 
 _HAVE_NEIGHBOURS = (".py", ".onnx")
@@ -30,11 +41,44 @@ class Parcels:
     """They are kept in the cache, since a later release of one model still names the other files."""
 
     def __init__(self, base: Path, url: str, secrets: Iterable[str | Path]) -> None:
-        self._secrets = {Path(each).resolve() for each in secrets}
+        self._secrets = list(secrets)
+        self._private = PrivateFiles(self._secrets)
+        self._with_samples: set[Path] = set()  # The sources of models that have `keep_samples`.
         self._base, self.url, self._folder = base, url, cache_folder("releases")
         self.files: dict[str, File] = {}  # By place.
 
-    def add(self, given: str) -> str:
+    def note_the_samples(self, workload: Workload) -> None:
+        """Of the whole group, since one model's may lie in another's folder."""
+        samples = []
+        for spec in workload.models.values():
+            if spec.keep_samples:
+                self._with_samples.add(Path(from_folder(self._base, file_in(spec.source))).resolve())
+            elif spec.samples:
+                samples.append(from_folder(self._base, spec.samples))
+        self._private = PrivateFiles(self._secrets, samples)
+
+    def carry(self, workload: Workload) -> Workload:
+        """Packs its files, and returns it as a release names it."""
+        for name, spec in workload.models.items():
+            if spec.samples and not spec.keep_samples:
+                raise SetupError(
+                    f"{name} has samples, which every device would get; publish the bundle that "
+                    "`haizen compile --samples` writes, or give it keep_samples: true"
+                )
+            if spec.source and not spec.keep_samples:
+                check_the_steps_samples(
+                    from_folder(self._base, spec.source), f"give {name} keep_samples: true"
+                )
+        envs = [(name, spec.env) for name, spec in workload.models.items()]
+        for name, env in envs + [(name, each.env) for name, each in workload.functions.items()]:
+            for variable in filter(SECRET_VARIABLE.fullmatch, env):
+                raise SetupError(
+                    f"{name} has {variable} in its env, and a release is not encrypted; "
+                    "set it in the environment of each device's agent"
+                )
+        return workload.with_files(self._add)
+
+    def _add(self, given: str) -> str:
         """Returns what stands for it in a release."""
         path, partial = Path(from_folder(self._base, given)), self._folder / f".{os.getpid()}.partial"
         if not path.exists():
@@ -44,12 +88,13 @@ class Parcels:
             if self._base.resolve().is_relative_to(path.parent.resolve()):
                 say(f"{given} travels alone; if it needs files beside it, give it a folder of its own")
             else:
-                return f"{self.add(str(path.parent))}/{path.name}"
+                return f"{self._add(str(path.parent))}/{path.name}"
         try:
-            if path.is_dir():
-                _pack(path, partial, self._secrets)
-            else:
-                shutil.copyfile(path, partial)
+            with tempfile.TemporaryDirectory(dir=self._folder) as scratch:
+                if path.is_dir():
+                    self._pack(path, partial, Path(scratch))
+                else:
+                    shutil.copyfile(self._fit(path, Path(scratch)), partial)
             digest, size = sha256_of(partial), partial.stat().st_size
             if not (self._folder / digest).exists():  # Its date is what lets a download resume.
                 partial.replace(self._folder / digest)
@@ -58,6 +103,31 @@ class Parcels:
         file = File(digest, path.name, size, f"{self.url.rstrip('/')}/{digest}", path.is_dir())
         self.files[file.place] = file
         return CARRIED + file.place
+
+    def _fit(self, path: Path, scratch: Path) -> Path:
+        real = path.resolve()
+        keeps_samples = any(
+            real.is_relative_to(each.parent if each.suffix in (".py", *YAML_SUFFIXES) else each)
+            for each in self._with_samples
+        )
+        return fit_to_travel(path, scratch, keeps_samples)
+
+    def _pack(self, folder: Path, destination: Path, scratch: Path) -> None:
+        """The same files give the same bytes, so a device does not fetch them again."""
+        left_out: LeftOut = {}
+        with tarfile.open(destination, "w", dereference=True) as archive:
+            for path in self._travelling(folder, folder, left_out):
+                fit = self._fit(path, scratch) if path.is_file() else path
+                archive.add(fit, path.relative_to(folder).as_posix(), recursive=False, filter=_plain)
+        tell_of(left_out, folder.name)
+
+    def _travelling(self, path: Path, root: Path, left_out: LeftOut) -> Iterator[Path]:
+        yield path
+        for each in sorted(path.iterdir()) if path.is_dir() else ():
+            if reason := self._private.reason_to_leave_out(each, root):
+                left_out.setdefault(reason, []).append(each.name)
+            elif each.name != "__pycache__":
+                yield from self._travelling(each, root, left_out)
 
     def keep(self, file: File) -> None:
         """One from an earlier release. If it is not here, it stays at its old address."""
@@ -119,20 +189,8 @@ async def offered(
         await running
 
 
-def _pack(folder: Path, destination: Path, secrets: set[Path]) -> None:
-    """The same files give the same bytes, so a device does not fetch them again. Hidden ones stay behind."""
-
-    def plain(member: tarfile.TarInfo) -> tarfile.TarInfo | None:
-        name = Path(member.name).name
-        if name.startswith(".") or name == "__pycache__":
-            return None
-        if (folder / member.name).resolve() in secrets:
-            say(f"{name} is left out of {folder.name}, since it may hold a secret")
-            return None
-        member.mode = 0o755 if member.mode & 0o100 else 0o644
-        member.mtime = member.uid = member.gid = 0
-        member.uname = member.gname = ""
-        return member
-
-    with tarfile.open(destination, "w", dereference=True) as archive:
-        archive.add(folder, ".", filter=plain)
+def _plain(member: tarfile.TarInfo) -> tarfile.TarInfo:
+    member.mode = 0o755 if member.mode & 0o100 else 0o644
+    member.mtime = member.uid = member.gid = 0
+    member.uname = member.gname = ""
+    return member

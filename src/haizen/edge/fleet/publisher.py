@@ -95,8 +95,9 @@ class Publisher:
         if only and any(base != bases[0] for base in bases):
             raise SetupError("these devices have had different releases; publish a model to each by itself")
         base, models, whole = bases[0], {}, None
+        parcels.note_the_samples(workload)
         if only:
-            chosen = Workload(models={name: workload.models[name] for name in only}).with_files(parcels.add)
+            chosen = parcels.carry(Workload(models={name: workload.models[name] for name in only}))
             models = (base.models if base else {}) | strict.plain(chosen)["models"]
             if whole := base.workload if base else None:
                 whole = whole | {
@@ -106,7 +107,7 @@ class Publisher:
                 if file.sha256 in json.dumps([whole, models]):
                     parcels.keep(file)
         else:
-            whole = strict.plain(workload.with_files(parcels.add))
+            whole = strict.plain(parcels.carry(workload))
         # The time, so that it grows even where a broker has forgotten the last one.
         version = max(
             [int(time.strftime("%Y%m%d%H%M%S", time.gmtime()))] + [e.version + 1 for e in self._published]

@@ -1,0 +1,108 @@
+"""Secrets, captured requests and samples stay out of an image and out of a fleet's release."""
+
+import os
+import stat
+import subprocess
+import tarfile
+
+import pytest
+from aws_support import pack
+from managed import model
+from support import succeed
+
+from haizen.core.errors import SetupError
+from haizen.core.settings import CompileOptions, CompileOrder
+from haizen.core.specs import Spec
+from haizen.edge.fleet.parcels import Parcels
+from haizen.edge.group import Workload
+from haizen.platforms.image import write_context
+
+PRIVATE = {
+    "key.pem": "-----BEGIN PRIVATE KEY-----\nSECRET",
+    "conf/robot.json": '{"type": "service_account", "private_key_id": "SECRET"}',
+    "prod.env": "DB=SECRET",
+    "setup.sh": "export DB_PASSWORD=SECRET123\n",
+    ".aws/config": "SECRET",
+    "seen/m/records/20260101T000000000000Z-0123abcd.json": "SECRET",
+    "seen/m/inputs/20260101T000000000000Z-0123abcd.jpg": "SECRET",
+    "texts/a.txt": "SECRET",
+}
+PUBLIC = {"ca.pem": "-----BEGIN CERTIFICATE-----", "tokens.txt": "a\nb", "conf/size.json": "{}"}
+
+
+@pytest.fixture
+def source(tmp_path):
+    for name, text in (PRIVATE | PUBLIC).items():
+        (path := tmp_path / "m" / name).parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text, "utf-16" if name == "conf/robot.json" else "utf-8")
+    return model(tmp_path / "m", "x")
+
+
+def carried(base, **models):
+    """The release's files."""
+    parcels, workload = Parcels(base, "http://store", ()), Workload(models=models)
+    parcels.note_the_samples(workload)
+    parcels.carry(workload)
+    return list(parcels.held().values())
+
+
+def test_an_image_holds_nothing_private_and_takes_its_variables_at_the_start(source, tmp_path):
+    context = tmp_path / "context"
+    flags = "--samples", source.with_name("texts"), "--env", "WORD=SECRET"
+    assert "key.pem is left out" in succeed("image", source, *flags, "-o", context).stderr
+    files = context / "model/files"
+    assert {str(each.relative_to(files)) for each in files.rglob("*") if each.is_file()} == {
+        *PUBLIC,
+        "model.py",
+    }
+    assert stat.S_IMODE(context.stat().st_mode) == 0o700
+    entry = (context / "entrypoint").read_text()
+    assert "SECRET" not in entry
+
+    def start(*arguments, **env):
+        script = entry.replace("/opt/haizen/venv/bin/haizen", r"printf '%s\n'")
+        command = ["sh", "-c", script, "entrypoint", "serve", *arguments]
+        return subprocess.run(command, env=os.environ | env, capture_output=True, text=True)
+
+    assert start("--port=1", WORD="$(x) 'y'").stdout.splitlines()[-2:] == ["--env=WORD=$(x) 'y'", "--port=1"]
+    assert start("--env", "WORD=a").stdout.splitlines()[-2:] == ["--env", "WORD=a"]
+    assert (bare := start()).returncode != 0
+    assert "WORD: the model needs this variable" in bare.stderr
+
+
+def test_a_release_holds_nothing_private(source, tmp_path):
+    parcels = Parcels(tmp_path, "http://store", ())
+    other = Spec(source="other.onnx", samples="m/texts")
+    parcels.note_the_samples(Workload(models={"other": other}))
+    parcels.carry(Workload(models={"m": Spec(source="m/model.py")}))
+    with tarfile.open(*parcels.held().values()) as archive:
+        assert {each.name for each in archive if each.isfile()} == {*PUBLIC, "model.py"}
+    with pytest.raises(SetupError, match="m has samples, which every device would get"):
+        carried(tmp_path, m=Spec(source="m/model.py", samples="m/texts"))
+    assert len(carried(tmp_path, m=Spec(source="m/model.py", samples="m/texts", keep_samples=True))) == 2
+    with pytest.raises(SetupError, match="m has HF_TOKEN in its env"):
+        carried(tmp_path, m=Spec(source="m/model.py", env={"HF_TOKEN": "x"}))
+
+
+def test_what_cannot_be_left_out_is_refused(source, tmp_path):
+    def image(source, **options):
+        write_context(
+            CompileOrder("m", str(source), CompileOptions(**options), str(tmp_path / "out")), (), None
+        )
+
+    archive = pack(tmp_path / "model.tar.gz", {"code/inference.py": "", "code/key.pem": PRIVATE["key.pem"]})
+    source.with_name("p.yaml").write_text("steps:\n  a: {source: a.onnx, samples: texts}\n")
+    for given, message in (
+        (archive, r"has code/key\.pem"),
+        (source.with_name("p.yaml"), "names the samples texts"),
+    ):
+        with pytest.raises(SetupError, match=message):
+            image(given)
+        with pytest.raises(SetupError, match=message):
+            carried(tmp_path, m=Spec(source=str(given)))
+    with pytest.raises(SetupError, match="--preprocess would not reach the container"):
+        image(archive, preprocess="0-1")
+    source.with_name("requirements.txt").write_text("flask\n--extra-index-url https://me:pw@index/simple\n")
+    with pytest.raises(SetupError, match="line 2 has a URL with a password"):
+        image(source)
+    assert not (tmp_path / "out").exists()
