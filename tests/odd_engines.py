@@ -2,6 +2,7 @@
 
 import os
 import signal
+import threading
 
 from haizen.engines.onnxruntime import OnnxRuntime
 
@@ -39,3 +40,25 @@ class Rounding(OnnxRuntime):
     def load(self, graph, precision, **options):
         error = float(os.environ["ROUNDING"]) if precision == "bfloat16" else 0
         return _Altered(super().load(graph, precision, **options), lambda array: array * (1 + error))
+
+
+class Flaky(OnnxRuntime):
+    """It passes any trial. Where FLAKY says so, it is wrong on some sessions or some threads."""
+
+    specializes = True
+
+    def precisions(self):
+        return ("float32", "bfloat16")
+
+    def load(self, graph, precision, **options):
+        fault = os.environ.get("FLAKY")
+
+        def alter(array):
+            is_wrong = {
+                "always": True,
+                "on other threads": threading.current_thread() is not threading.main_thread(),
+                "for other shapes": options["shapes"] is None,
+            }
+            return -array if is_wrong.get(fault) else array
+
+        return _Altered(super().load(graph, precision, **options), alter)

@@ -7,9 +7,10 @@ import zipfile
 import numpy as np
 import onnx
 import pytest
+from bundle_files import manifest_of, rewritten, with_engines
 from models import doubler, save_graph, tiny_text_classifier
 from pictures import picture, saved
-from support import FULL_TIMING, ROOT, compile_report, error_line, haizen, need, predictions, serve, succeed
+from support import FULL_TIMING, compile_report, error_line, haizen, need, predictions, serve, succeed
 
 from haizen.bundles.checks import read_checks
 from haizen.compiler.buckets import read_input_shapes
@@ -25,15 +26,6 @@ def in_a_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def with_engines(folder, *names):
-    metadata = folder / "odd-1.dist-info"
-    metadata.mkdir()
-    (metadata / "METADATA").write_text("Name: odd\nVersion: 1\n")
-    points = "".join(f"{name.lower()} = odd_engines:{name}\n" for name in names)
-    (metadata / "entry_points.txt").write_text(f"[haizen.engines]\n{points}")
-    return {"PYTHONPATH": f"{folder}:{ROOT / 'tests'}"}
-
-
 def photo_folder(folder, count):
     folder.mkdir()
     for seed in range(count):
@@ -44,23 +36,6 @@ def photo_folder(folder, count):
 def tensor_samples(path, count=70):
     path.write_text("".join(f"[[{n + 1}, {n * n}]]\n" for n in range(count)))
     return path
-
-
-def manifest_of(bundle):
-    return json.loads(zipfile.ZipFile(bundle).read("manifest.json"))
-
-
-def rewritten(bundle, change):
-    """A copy of a bundle after `change` has edited its members, which include the parsed manifest."""
-    with zipfile.ZipFile(bundle) as archive:
-        members = {name: archive.read(name) for name in archive.namelist()} | {
-            "manifest.json": manifest_of(bundle)
-        }
-    change(members)
-    with zipfile.ZipFile("changed.haizen", "w") as archive:
-        for name, content in members.items():
-            archive.writestr(name, json.dumps(content) if isinstance(content, dict) else content)
-    return "changed.haizen"
 
 
 def test_without_samples_only_float32_is_tried(classifier):

@@ -8,7 +8,13 @@ import pytest
 from models import save_graph
 from support import compile_report, need
 
+from haizen.bundles.loading import with_its_spares
+from haizen.bundles.manifest import Build, Layout, Model
+from haizen.core.predictor import Signature
+from haizen.core.tensors import TensorSpec
 from haizen.engines.base import installed_engines, variants_of
+from haizen.tasks.config import TensorsConfig
+from haizen.tasks.tensors import BareTensors
 
 PADDED = "<pads = [1, 1, 1, 1]>"
 
@@ -73,7 +79,15 @@ def test_it_gives_the_references_numbers(winograd, tmp_path, attributes, kernel,
 def test_a_mark_of_missing_data_does_not_drown_its_neighbours(winograd, tmp_path, mark):
     graph, x = convolution(tmp_path / "m.onnx"), np.full((1, 64, 16, 16), 0.01, np.float32)
     x[0, 0, 6, 6] = mark
-    found = load(winograd, graph, {"x": x.shape}).run({"x": x})["y"]
+    signature = Signature("graph", "tensors", "tensors", outputs=(TensorSpec("y", "float32", None),))
+    model, build = (
+        Model("m", TensorsConfig(), signature, graph.name),
+        Build("openvino", "float32", graph.name, variant="winograd"),
+    )
+    loaded = with_its_spares(
+        tmp_path, model, build, Layout(buckets=({"x": x.shape},)), 1, BareTensors(signature)
+    )
+    found = loaded.run([{"x": x}])[0]["y"]
     np.testing.assert_allclose(found, expected(graph, x), rtol=1e-4, atol=1e-6)
 
 

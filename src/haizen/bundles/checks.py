@@ -1,7 +1,7 @@
 """Inputs with the reference's answers, and the .npz file that holds them."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -39,14 +39,18 @@ def write_checks(path: Path, checks: Sequence[Check]) -> None:
     path.write_bytes(write_npz({"index": np.array(json.dumps(index)), **arrays}))
 
 
-def read_checks(path: Path, limit: int | None = None) -> list[Check]:
+def read_checks(path: Path) -> list[Check]:
+    return list(each_check(path))
+
+
+def each_check(path: Path) -> Iterator[Check]:
     with np.load(path, allow_pickle=False) as file:
 
         def tensors(keys: dict[str, str]) -> Tensors:
             arrays = {name: file[key] for name, key in keys.items()}
             return {name: a.astype(object) if a.dtype.kind in "US" else a for name, a in arrays.items()}
 
-        return [
-            Check(tensors(entry["feeds"]), *(tensors(entry[p]) if p in entry else None for p in _PARTS[1:]))
-            for entry in json.loads(str(file["index"]))[:limit]
-        ]
+        for entry in json.loads(str(file["index"])):
+            yield Check(
+                tensors(entry["feeds"]), *(tensors(entry[p]) if p in entry else None for p in _PARTS[1:])
+            )

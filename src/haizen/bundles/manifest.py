@@ -52,6 +52,10 @@ class Build(Struct, frozen=True):
     error: float | None = None
     wiring: Wiring | None = None
     variant: str = ""
+    # A reduced build's largest relative error on one stored check, on the machine of its plan.
+    worst_error: float | None = None
+    # Its model keeps rows apart and it does not, as where int8 takes one scale from a whole run.
+    mixes_rows: bool = False
 
     @property
     def name(self) -> str:
@@ -112,6 +116,10 @@ class Model(Struct, frozen=True):
     # For a model in TensorFlow's format, which has no GRAPH_FILE: the build that runs it as it is.
     reference: Build | None = None
     other_signatures: tuple[Signature, ...] = ()
+
+    @property
+    def reference_build(self) -> Build:
+        return self.reference or Build("onnxruntime", "reference", self.task_graph)
 
     @property
     def labels(self) -> tuple[str, ...]:

@@ -3,8 +3,8 @@
 import functools
 import random
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from time import perf_counter
 from typing import Any
@@ -12,13 +12,21 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from haizen.bundles.checks import read_checks
+from haizen.bundles.checked import CheckedBuild
 from haizen.bundles.drift import DriftWatch
 from haizen.bundles.features import Features, of_a_prediction, of_an_input
 from haizen.bundles.loading import LoadedBuild
-from haizen.bundles.manifest import CHECKS_FILE, GRAPH_FILE, Build, Candidate, Layout, Plan, read_manifest
+from haizen.bundles.manifest import (
+    GRAPH_FILE,
+    Build,
+    Candidate,
+    Layout,
+    Model,
+    Plan,
+    read_manifest,
+)
 from haizen.core import notices
-from haizen.core.errors import BadInput, Cancelled, HaizenError, one_line
+from haizen.core.errors import BadInput, Cancelled, HaizenError, ModelError, one_line
 from haizen.core.predictor import Call, Description, Report
 from haizen.core.settings import MB
 from haizen.core.stages import spent
@@ -26,9 +34,10 @@ from haizen.core.tensors import Tensors
 from haizen.tasks.base import create_task
 from haizen.tasks.tensors import BareTensors
 
-_REFERENCE = Build("onnxruntime", "reference", GRAPH_FILE)
+_Build = CheckedBuild | LoadedBuild
 # How engines word a failure that the input caused, such as an index out of range or sizes that clash.
 _INPUT_FAULT = re.compile(r"INVALID_ARGUMENT|shape|dimension|broadcast|out of (data )?bounds", re.IGNORECASE)
+_BEYOND_A_TABLE = re.compile(r"Gather.*out of (data )?bounds")
 # Instances are prepared until they hold this much, and then run, so a large request is never all in memory.
 _PREPARED_AT_ONCE = 8 * MB
 _chance = random.Random()  # Users' code may have seeded the shared one.
@@ -55,42 +64,40 @@ class BundlePredictor:
         self.folder = path
         self._model = model = manifest.model
         self._drift = DriftWatch.of(path)
-        chosen, cores = tuned.chosen, tuned.machine.cores
-        task = create_task(model.task, model.graph, path)
-        self.task_build = LoadedBuild(path, chosen.build, chosen.layout, cores, task)
-        self._builds = [self.task_build]
+        chosen, task = tuned.chosen, create_task(model.task, model.graph, path)
+        self.on_change: Callable[[Description], None] = lambda description: None
+        self.task_build = CheckedBuild(path, model, tuned, task, on_fallback=self._fell_back)
+        self._builds: list[_Build] = [self.task_build]
+        bare = msgspec.structs.replace(model, task_graph=GRAPH_FILE)
         if task.signature != model.graph:
-            bare = _bare_graph_build(tuned, all(spec.dtype == "float32" for spec in model.graph.inputs))
-            layout = Layout(bare.layout.lanes, bare.layout.wide)
-            self._builds.append(LoadedBuild(path, bare.build, layout, cores, BareTensors(model.graph)))
+            graph, its_plan = BareTensors(model.graph), _plan_for_the_bare_graph(bare, tuned)
+            self._builds.append(CheckedBuild(path, bare, its_plan, graph, False, self._tell))
         # Optimised kernels may turn NaN into a plausible number, so such inputs go to the reference.
-        reference = model.reference or _REFERENCE
-        self._reference = LoadedBuild(path, reference, Layout(), cores, BareTensors(model.graph))
-        for signature in model.other_signatures:
-            self._builds.append(LoadedBuild(path, reference, Layout(), cores, BareTensors(signature)))
+        self._reference, *others = (
+            LoadedBuild(path, bare.reference_build, Layout(), tuned.machine.cores, BareTensors(signature))
+            for signature in (model.graph, *model.other_signatures)
+        )
+        self._builds += others
         # TensorFlow also judges whatever else a faster engine fails on.
-        self._has_the_last_word = model.reference is not None and chosen.build != reference
+        self._has_the_last_word = model.reference is not None and chosen.build != model.reference
         signatures = tuple(build.task.signature for build in self._builds)
         report = Report(agreement=manifest.agreement, plan=plan)
         self.description = Description(
             signatures, chosen.layout.max_batch, chosen.build.name, reports=(report,)
         )
         if not is_lazy:
-            self._warm_up(path, chosen.layout, (True,) if is_always_alone else (True, False))
-        for build in self._builds if model.reference else ():
-            build.runner.session(0 if build.runner.buckets else None, alone=True)
+            self.task_build.warm_up((True,) if is_always_alone else (True, False))
+        for other in others:
+            other.runner.session(None, alone=True)
 
-    def _warm_up(self, folder: Path, layout: Layout, modes: Sequence[bool]) -> None:
-        """Load the sessions that requests usually need, so that those do not wait for one."""
-        build = self.task_build
-        first = [check.feeds for check in read_checks(folder / CHECKS_FILE, limit=1)]
-        for alone in modes:
-            # A lone request is seldom more than one row, and each session holds a copy of the weights.
-            for bucket, shapes in enumerate(build.runner.buckets):
-                if not alone or next(iter(shapes.values()))[:1] == (1,):
-                    build.runner.session(bucket, alone)
-            for size in {1, 1 if alone else layout.max_batch}:
-                build.run_all(first * size, alone)
+    def _fell_back(self, build: Build, news: str) -> None:
+        report = replace(self.description.reports[0], state=f"runs on {build.name}, since {news}")
+        self.description = replace(self.description, build=build.name, reports=(report,))
+        self._tell(build, news)
+
+    def _tell(self, build: Build, news: str) -> None:
+        self.description = replace(self.description, news=(*self.description.news, news))
+        self.on_change(self.description)
 
     def predict(self, calls: Sequence[Call], alone: bool) -> list[list[Any] | Exception]:
         results: list[list[Any] | Exception] = [[None] * len(call.instances) for call in calls]
@@ -107,7 +114,7 @@ class BundlePredictor:
         return of_an_input(task, graph, feeds), of_a_prediction(task, graph, numbers)
 
     def _run(
-        self, build: LoadedBuild, work: list[_Work], alone: bool, results: list[list[Any] | Exception]
+        self, build: _Build, work: list[_Work], alone: bool, results: list[list[Any] | Exception]
     ) -> None:
         is_the_graph = build.task.signature is self._reference.task.signature
         fallback = self._reference if is_the_graph and self._has_the_last_word else None
@@ -119,21 +126,27 @@ class BundlePredictor:
             _answer(build, [work[position] for position in group], alone, results, fallback)
 
 
-def _bare_graph_build(plan: Plan, inputs_are_floats: bool) -> Candidate:
+def _plan_for_the_bare_graph(model: Model, plan: Plan) -> Plan:
     """Agreement was judged on the task's answers, so the bare graph always runs in float32.
 
-    Nor did the task's checks cover an index out of range, which only ONNX Runtime is known to refuse.
+    Nor did the task's checks cover every index out of range, which only ONNX Runtime is known to refuse.
     """
+    inputs_are_floats = all(spec.dtype == "float32" for spec in model.graph.inputs)
     usable = [
-        candidate
-        for candidate in plan.candidates
-        if candidate.outcome in ("chosen", "passed")
-        and not (candidate.build.is_reduced or candidate.build.variant)
-        and (inputs_are_floats or candidate.build.engine == "onnxruntime")
+        Candidate(
+            msgspec.structs.replace(each.build, graph=GRAPH_FILE),
+            "passed",
+            per_second=each.per_second,
+            layout=Layout(each.layout.lanes, each.layout.wide),
+        )
+        for each in plan.candidates
+        if each.outcome in ("chosen", "passed")
+        and not (each.build.is_reduced or each.build.variant)
+        and (inputs_are_floats or each.build.engine == "onnxruntime")
     ]
-    fallback = Candidate(_REFERENCE, "passed")
-    best = max(usable, key=lambda candidate: candidate.per_second or 0, default=fallback)
-    return msgspec.structs.replace(best, build=msgspec.structs.replace(best.build, graph=GRAPH_FILE))
+    usable.sort(key=lambda each: each.per_second or 0, reverse=True)
+    best, *others = usable or [Candidate(model.reference_build, "passed")]
+    return Plan(plan.machine, (msgspec.structs.replace(best, outcome="chosen"), *others))
 
 
 def _are_ordinary(work: Sequence[_Work]) -> bool:
@@ -149,7 +162,7 @@ def _are_ordinary(work: Sequence[_Work]) -> bool:
 
 
 def _prepared(
-    build: LoadedBuild, calls: Sequence[Call], results: list[list[Any] | Exception]
+    build: _Build, calls: Sequence[Call], results: list[list[Any] | Exception]
 ) -> Iterator[list[_Work]]:
     """The instances of the calls to this build, some at a time. A call's error goes into `results`."""
     work: list[_Work] = []
@@ -184,7 +197,7 @@ def _prepared(
 
 
 def _answer(
-    build: LoadedBuild,
+    build: _Build,
     group: list[_Work],
     alone: bool,
     results: list[list[Any] | Exception],
@@ -205,12 +218,8 @@ def _answer(
             _answer(build, group[len(group) // 2 :], alone, results, fallback)
         elif fallback and fallback is not build:
             _answer(fallback, group, alone, results)
-        elif isinstance(error, HaizenError):
-            results[group[0].number] = error
-        elif group[0].call.signature.takes == "tensors" and _INPUT_FAULT.search(str(error)):
-            results[group[0].number] = BadInput(f"the model refused this input: {one_line(error)}")
         else:
-            results[group[0].number] = error
+            results[group[0].number] = _explained(error, group[0])
         return
     spent("engine", started, ran := perf_counter())
     for work, each in zip(group, numbers, strict=True):
@@ -221,3 +230,15 @@ def _answer(
         except HaizenError as error:
             results[work.number] = error
     spent("encode", ran, perf_counter())
+
+
+def _explained(error: Exception, work: _Work) -> Exception:
+    """An engine's failure in the user's terms, where its cause is known."""
+    if isinstance(error, HaizenError):
+        return error
+    if work.call.signature.takes == "tensors" and _INPUT_FAULT.search(str(error)):
+        return BadInput(f"the model refused this input: {one_line(error)}")
+    if work.call.signature.takes == "text" and _BEYOND_A_TABLE.search(str(error)):
+        cause = "the tokenizer gave a token or a position for which the model has no embedding"
+        return ModelError(f"{cause}: {one_line(error)}").at_instance(work.position, len(work.call.instances))
+    return error

@@ -1,14 +1,17 @@
 """What a build's numbers are measured by: value against value, or for a detector, box against box."""
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
 from haizen.bundles.compare import difference, relative_error
 from haizen.core.tensors import Tensors
 from haizen.tasks.base import Task
-from haizen.tasks.detect import Detect
 from haizen.tasks.detect_boxes import Boxes, twins_of
+
+if TYPE_CHECKING:  # A worker that serves text does not load the libraries for pictures.
+    from haizen.tasks.detect import Detect
 
 # Made-up pictures hold no object, so the best candidates count too, however low they score.
 _ALWAYS_COMPARED = 20
@@ -34,7 +37,7 @@ class Yardstick:
 
 
 class _BoxYardstick(Yardstick):
-    def __init__(self, task: Detect) -> None:
+    def __init__(self, task: "Detect") -> None:
         self._task = task
 
     def difference(self, actual: Tensors, expected: Tensors) -> str | None:
@@ -73,4 +76,4 @@ class _BoxYardstick(Yardstick):
 
 
 def yardstick_for(task: Task) -> Yardstick:
-    return _BoxYardstick(task) if isinstance(task, Detect) else Yardstick()
+    return _BoxYardstick(cast("Detect", task)) if task.signature.gives == "boxes" else Yardstick()

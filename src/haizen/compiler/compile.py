@@ -132,14 +132,10 @@ class Compilation:
             with silenced():
                 count = reference.check_export(original, framework, checks[:_CHECKED_AGAINST_ORIGINAL])
             self._notes.append(f"The exported graph matches {framework} on {count} inputs.")
-        is_of_pictures = isinstance(self._model.task, ImageToImageConfig | DetectConfig)
-        independent = not is_of_pictures and reference.rows_are_independent(checks)
-        if not independent and max(self._model.batch_sizes, default=1) > 1:
-            self._notes.append(
-                "Requests are never joined: batched and single answers were not seen to match."
-            )
-        self._model = replace(self._model, rows_are_independent=independent)
-
+        if not isinstance(self._model.task, ImageToImageConfig | DetectConfig):
+            reason = reference.why_rows_are_not_joined(checks)
+            self._notes += [f"Requests are never joined: {reason}."] if reason else []
+            self._model = replace(self._model, rows_are_independent=not reason)
         return samples, checks
 
     def _with_a_decoder_that_holds(

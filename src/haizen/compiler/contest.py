@@ -7,7 +7,6 @@ from msgspec.structs import replace
 
 from haizen.bundles.manifest import Build, Candidate, Model
 from haizen.compiler.final import Final
-from haizen.compiler.reference import reference_build
 from haizen.compiler.timing import WORTHWHILE_GAIN
 from haizen.compiler.trial import Trial
 from haizen.core.errors import SetupError
@@ -37,7 +36,7 @@ def put_on_trial(trial: Trial) -> Candidate:
 def choose(candidates: Sequence[Candidate], template: Trial) -> tuple[Candidate, ...]:
     """Mark the winner, and say of each that passed why it lost."""
     if not any(c.outcome == "passed" and not c.build.is_reduced for c in candidates):
-        fallback = put_on_trial(replace(template, build=reference_build(template.model)))
+        fallback = put_on_trial(replace(template, build=template.model.reference_build))
         if fallback.outcome != "passed":
             raise SetupError(f"no build of the model works: {fallback.reason}")
         candidates = [*candidates, fallback]

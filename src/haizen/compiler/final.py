@@ -10,7 +10,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from haizen.bundles.checks import read_checks
-from haizen.bundles.loading import LoadedBuild
+from haizen.bundles.loading import with_its_spares
 from haizen.bundles.manifest import Candidate, Model
 from haizen.compiler import timing
 from haizen.host import cpu
@@ -30,7 +30,7 @@ def run_final(final: Final) -> list[Candidate]:
         folder, model = Path(final.folder), final.model
         task = create_task(model.task, model.graph, folder)
         rivals = [
-            (LoadedBuild(folder, each.build, each.layout, cpu.cores(), task), each.layout)
+            (with_its_spares(folder, model, each.build, each.layout, cpu.cores(), task), each.layout)
             for each in final.candidates
         ]
         speeds = timing.side_by_side(rivals, timing.typical_inputs(read_checks(Path(final.checks))))

@@ -213,7 +213,7 @@ def portable_part(folder: Path, manifest: Manifest, has_a_new_task: bool = False
 def _plan_for_here(folder: Path, manifest: Manifest, min_agreement: float | None) -> tuple[Plan, bool]:
     chosen = manifest.plan.chosen
     too_loose = chosen.build.is_reduced and chosen.falls_short_of(min_agreement)
-    if manifest.plan.machine == Machine.here() and not too_loose:
+    if (manifest.haizen, manifest.plan.machine) == (__version__, Machine.here()) and not too_loose:
         return manifest.plan, False
     key = cache_key(__version__, folder.name, Machine.here(), min_agreement, cpu.is_timing_quick())
     path = cache_folder("plans") / f"{key}.json"

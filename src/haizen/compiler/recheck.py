@@ -1,4 +1,4 @@
-"""Check and time a bundle's builds on a machine other than the one that compiled it."""
+"""Check and time a bundle's builds again, on another machine or in another release than its own."""
 
 from pathlib import Path
 
@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from haizen.bundles.checks import read_checks
 from haizen.bundles.manifest import CHECKS_FILE, Candidate, Machine, Manifest, Plan, passing_builds
 from haizen.compiler.contest import choose, float32_builds, put_on_trial
+from haizen.compiler.independence.verdict import why_rows_may_mix
 from haizen.compiler.targeting import engines_on_the_device
 from haizen.compiler.trial import Trial
 from haizen.engines.base import installed_engines
@@ -15,6 +16,11 @@ from haizen.engines.base import installed_engines
 def recheck(folder: Path, manifest: Manifest, min_agreement: float | None) -> Plan:
     here, there, model = Machine.here(), manifest.plan.machine, manifest.model
     checks = read_checks(folder / CHECKS_FILE)
+    notes = [f"Compiled on {there.cpu} with {there.cores} cores; checked and timed again here."]
+    # The release that wrote it may have judged by answers alone.
+    if model.rows_are_independent and (why := why_rows_may_mix(folder, model, model.reference_build, checks)):
+        model = replace(model, rows_are_independent=False)
+        notes.append(f"Requests are never joined: {why}.")
     stored = sum(check.is_sample for check in checks)
     same_kind = here.computes_like(there)
     builds = float32_builds(model, engines_on_the_device() if manifest.target else installed_engines())
@@ -44,7 +50,6 @@ def recheck(folder: Path, manifest: Manifest, min_agreement: float | None) -> Pl
             after = put_on_trial(replace(trial, build=build))
             candidates.append(replace(after, agreed=before.agreed, judged=before.judged))
 
-    notes = [f"Compiled on {there.cpu} with {there.cores} cores; checked and timed again here."]
     if stored:
         notes.append(
             f"The bundle holds {stored} pre-processed samples. The agreement of int8 and bfloat16 was judged "

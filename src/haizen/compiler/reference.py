@@ -10,10 +10,11 @@ import numpy as np
 from haizen.bundles.checks import Check
 from haizen.bundles.compare import difference
 from haizen.bundles.loading import LoadedBuild
-from haizen.bundles.manifest import Build, Layout, Model
+from haizen.bundles.manifest import Layout, Model
 from haizen.bundles.yardstick import yardstick_for
 from haizen.compiler import probes
 from haizen.compiler.detection import graph_input
+from haizen.compiler.independence.verdict import why_rows_may_mix
 from haizen.compiler.samples import Sample
 from haizen.core.errors import SetupError, one_line
 from haizen.core.tensors import Tensors
@@ -29,10 +30,6 @@ from haizen.tasks.config import (
 )
 
 
-def reference_build(model: Model) -> Build:
-    return model.reference or Build("onnxruntime", "reference", model.task_graph)
-
-
 def with_exact_decoding(config: TaskConfig) -> TaskConfig:
     if isinstance(config, DetectConfig):
         return msgspec.structs.replace(config, fast=False)
@@ -43,9 +40,9 @@ def with_exact_decoding(config: TaskConfig) -> TaskConfig:
 
 class Reference:
     def __init__(self, folder: Path, model: Model, task: Task) -> None:
-        self._model, self._task = model, task
+        self._folder, self._model, self._task = folder, model, task
         self._exact = create_task(with_exact_decoding(model.task), model.graph, folder)
-        self._build = LoadedBuild(folder, reference_build(model), Layout(), cpu.cores(), task)
+        self._build = LoadedBuild(folder, model.reference_build, Layout(), cpu.cores(), task)
         try:
             self._build.runner.session(None, alone=True)
         except Exception as error:
@@ -73,7 +70,10 @@ class Reference:
             made = probes.picture_probes(self._task)
         else:
             made = probes.text_probes(self._task, model.buckets)
-        return [Check(feeds, self.answer(feeds)) for feeds in made]
+        # A tokenizer may know more tokens than its model does, and a build must refuse those too.
+        large = probes.large_value_probes(made[0], ["input_ids"])
+        refused = [Check(feeds, None) for feeds in large if self._try(feeds) is None]
+        return [Check(feeds, self.answer(feeds)) for feeds in made] + refused
 
     def sample_check(self, sample: Sample) -> Check:
         try:
@@ -84,7 +84,13 @@ class Reference:
         same = all(np.array_equal(exact[name], array) for name, array in sample.feeds.items())
         return Check(sample.feeds, expected, expected if same else self.answer(exact))
 
-    def rows_are_independent(self, checks: Sequence[Check]) -> bool:
+    def why_rows_are_not_joined(self, checks: Sequence[Check]) -> str | None:
+        """None if requests may share a run. The graph's structure decides, and answers must bear it out."""
+        if reason := why_rows_may_mix(self._folder, self._model, self._model.reference_build, checks):
+            return reason
+        return None if self._batches_alike(checks) else "batched and single answers were not seen to match"
+
+    def _batches_alike(self, checks: Sequence[Check]) -> bool:
         """Whether batched and single answers match, in several orders, for inputs whose answers differ."""
         answered = [(check.feeds, check.expected) for check in checks if check.expected][:16]
         if all(difference(expected, answered[0][1]) is None for _, expected in answered):

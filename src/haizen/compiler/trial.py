@@ -1,6 +1,7 @@
 """Check one build against the reference and, if it holds, time it. Runs in a process of its own."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
@@ -10,12 +11,14 @@ from msgspec.structs import replace
 
 from haizen.bundles.checks import Check, read_checks
 from haizen.bundles.compare import difference
-from haizen.bundles.loading import LoadedBuild
+from haizen.bundles.loading import LoadedBuild, with_its_spares
 from haizen.bundles.manifest import Build, Candidate, Layout, Model
 from haizen.bundles.yardstick import Yardstick, yardstick_for
 from haizen.compiler import timing
+from haizen.compiler.independence.verdict import why_rows_may_mix
 from haizen.core.errors import one_line
 from haizen.core.tensors import Tensors
+from haizen.engines.base import Unsuited
 from haizen.host import cpu
 from haizen.host.quiet import silenced
 from haizen.tasks.base import create_task
@@ -46,10 +49,11 @@ def run_trial(trial: Trial) -> Candidate:
         with silenced():
             folder, model, cores = Path(trial.folder), trial.model, cpu.cores()
             task = create_task(model.task, model.graph, folder)
-            build = LoadedBuild(folder, trial.build, Layout(cores, buckets=model.buckets), cores, task)
             checks = read_checks(Path(trial.checks))
-            if model.reference:
-                _check_signature(build, model)
+            trial = replace(trial, build=replace(trial.build, mixes_rows=_mixes_rows(trial, checks)))
+            candidate, layout = Candidate(trial.build, "passed"), Layout(cores, buckets=model.buckets)
+            build = with_its_spares(folder, model, trial.build, layout, cores, task)
+            _check_that_it_loads(build, model)
             _check_refusals(build, checks)
             checks = [check for check in checks if check.expected is not None]
             # Taking turns puts both kinds of session under the check.
@@ -60,17 +64,41 @@ def run_trial(trial: Trial) -> Candidate:
                 probes = [(n, check) for n, check in enumerate(checks) if not check.is_sample]
                 others = [build.run([check.feeds], alone=n % 2 == 1)[0] for n, check in probes]
                 _check_the_numbers([check for _, check in probes], others, yardstick_for(task))
+            if trial.build.is_reduced:
+                worst = _worst_error(checks, numbers, yardstick_for(task))
+                candidate = replace(candidate, build=replace(candidate.build, worst_error=worst))
             return _timed(candidate, build, model, checks, numbers)
-    except _Failed as failure:
+    except (_Failed, Unsuited) as failure:
         return replace(candidate, outcome="failed", reason=str(failure))
     except Exception as error:
         return replace(candidate, outcome="failed", reason=f"it does not run: {one_line(error, 160)}")
 
 
-def _check_signature(build: LoadedBuild, model: Model) -> None:
+def _mixes_rows(trial: Trial, checks: Sequence[Check]) -> bool:
+    """Whether quantising made a graph that does. OpenVINO's own format has only fixed scales."""
+    model, build = trial.model, trial.build
+    is_another_graph = build.is_reduced and build.graph != model.task_graph and build.graph.endswith(".onnx")
+    if not (model.rows_are_independent and is_another_graph):
+        return False
+    return why_rows_may_mix(Path(trial.folder), model, build, checks) is not None
+
+
+def _worst_error(checks: Sequence[Check], numbers: Sequence[Tensors], yardstick: Yardstick) -> float | None:
+    """Of the checks that a bundle may store, for its sessions to be held to as they load."""
+    pairs = [
+        (check, found)
+        for check, found in zip(checks, numbers, strict=True)
+        if yardstick.can_differ(check.expected or {})
+    ]
+    stored = [pair for pair in pairs if not pair[0].is_sample] or pairs[:STORED_SAMPLES]
+    errors = [yardstick.error([found], [check.expected or {}]) for check, found in stored]
+    return max(errors) if errors and all(map(math.isfinite, errors)) else None
+
+
+def _check_that_it_loads(build: LoadedBuild, model: Model) -> None:
     """An engine that reads another framework's file may fold an input into a constant."""
     found = getattr(build.runner.session(0 if build.runner.buckets else None, alone=True), "inputs", None)
-    for spec in model.graph.inputs:
+    for spec in model.graph.inputs if model.reference else ():
         if found is not None and spec.name not in found:
             raise _Failed(f"its signature differs: it has no input {spec.name!r}")
 
@@ -146,7 +174,7 @@ def _timed(
         return candidate
     inputs = timing.typical_inputs(checks)
     wanted = [size for size in model.batch_sizes or timing.SEARCHED_BATCH_SIZES if size > 1]
-    sizes = wanted if model.rows_are_independent else []
+    sizes = wanted if model.rows_are_independent and not candidate.build.mixes_rows else []
     speed = timing.measure(build, inputs, cpu.cores(), sizes)
     tried = [size for size in sizes if size <= speed.max_batch]
     if not all(_batches_alike(build.with_max_batch(size), size, checks, numbers) for size in tried):

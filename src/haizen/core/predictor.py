@@ -106,7 +106,7 @@ class Call:
 
 
 class Predictor(Protocol):
-    """A loaded model."""
+    """A loaded model. If it has `on_change`, the worker sets that to hear of a new description."""
 
     description: Description
 

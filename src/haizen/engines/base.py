@@ -13,6 +13,10 @@ from haizen.host.quiet import disable_telemetry
 Precision = Literal["reference", "float32", "bfloat16", "int8"]
 
 
+class Unsuited(Exception):
+    """An engine cannot be exact for a graph, or a session for an input. Another must answer."""
+
+
 class Session(Protocol):
     """If it has `inputs`, the names of what it reads, the compiler compares them with the model's."""
 

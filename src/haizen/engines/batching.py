@@ -1,24 +1,38 @@
 """Join several instances into one run of a graph, pad it to a bucket, and split the outputs again."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Protocol
 
 import numpy as np
 
 from haizen.core.errors import ModelError
-from haizen.core.tensors import Array, Tensors
-from haizen.engines.runner import Runner
+from haizen.core.tensors import Array, Shapes, Tensors
 
 # Sequences within this many tokens of each other share a run.
 _LENGTH_STEP = 16
 
 
-class Batcher:
-    """`max_batch` may exceed 1 only for a graph whose rows were seen not to affect each other.
+class Runs(Protocol):
+    buckets: list[Shapes]
 
-    `padding` gives each input's filler, for a task whose second axis may be padded.
+    def run(self, feeds: Tensors, alone: bool = True) -> Tensors: ...
+
+
+class Batcher:
+    """`max_batch` may exceed 1 only for a graph whose rows cannot affect each other.
+
+    `padding` gives each input's filler, for a task whose second axis may be padded. `row_by_row` is for a
+    build that mixes the rows which its model keeps apart: even one instance's rows then run singly.
     """
 
-    def __init__(self, runner: Runner, max_batch: int = 1, padding: Mapping[str, int] | None = None) -> None:
+    def __init__(
+        self,
+        runner: Runs,
+        max_batch: int = 1,
+        padding: Mapping[str, int] | None = None,
+        row_by_row: bool = False,
+    ) -> None:
+        self._row_by_row = row_by_row
         self._runner = runner
         self._max_batch = max_batch
         self._padding = padding
@@ -51,6 +65,10 @@ class Batcher:
 
     def run(self, group: Sequence[Tensors], alone: bool) -> list[Tensors]:
         """Each instance's outputs. Any padding of the second axis is left for the task to cut."""
+        if self._row_by_row and (count := _rows(group[0])) > 1:
+            singles = ({name: array[n : n + 1] for name, array in group[0].items()} for n in range(count))
+            parts = [self._runner.run(feeds, alone) for feeds in singles]
+            return [{name: np.concatenate([part[name] for part in parts]) for name in parts[0]}]
         if len(group) == 1 and self._max_batch == 1 and not self._padding:
             return [self._runner.run(group[0], alone)]
         rows = [_rows(feeds) for feeds in group]

@@ -36,6 +36,16 @@ def _options(threads: int) -> Any:
     return options
 
 
+def unoptimised_session(model: bytes, folder: Path) -> _Session:
+    """For a graph that was changed in memory, and whose weights lie in `folder`."""
+    import onnxruntime
+
+    options = _options(cpu.cores())
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder))
+    return _Session(onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"]))
+
+
 class OnnxRuntime:
     specializes = False
 

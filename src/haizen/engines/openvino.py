@@ -4,15 +4,16 @@ import functools
 import itertools
 import logging
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
 from haizen.core.tensors import Array, Shapes, Tensors
 from haizen.engines import winograd
-from haizen.engines.base import Precision, Session, Variant, distribution_version
+from haizen.engines.base import Precision, Session, Unsuited, Variant, distribution_version
+from haizen.engines.openvino_guards import Guards
 from haizen.host import cpu
 
 _CONVOLUTIONS = ("Convolution", "GroupConvolution")
@@ -27,12 +28,12 @@ def _core() -> Any:
 
 
 class _Session:
-    def __init__(self, copies: Sequence[Any], borrowed: Sequence[Array]) -> None:
+    def __init__(self, copies: Sequence[Any], borrowed: Sequence[Array], guards: Guards) -> None:
         """Threads take the compiled models in turn. `borrowed` are weights that those do not own."""
         import openvino
 
         compiled, self._copies = copies[0], itertools.cycle(copies)
-        self.borrowed, self._tensor = borrowed, openvino.Tensor
+        self.borrowed, self._guards, self._tensor = borrowed, guards, openvino.Tensor
         # The Python wrapper around this spends 0.1 ms sorting out forms of input that we never use.
         self._infer = openvino._pyopenvino.InferRequest.infer
         # A port also answers to the names of the tensors that were merged into it.
@@ -41,11 +42,16 @@ class _Session:
         self._this_thread = threading.local()
 
     def run(self, feeds: Tensors) -> Tensors:
+        self._guards.check(feeds)
+        if self.borrowed and not winograd.may_take(feeds):
+            raise Unsuited("a value is too large for Winograd's tiles")
         request = getattr(self._this_thread, "request", None)
         if request is None:
             request = self._this_thread.request = next(self._copies).create_infer_request()
         tensors = {name: self._tensor(np.asarray(array, order="C")) for name, array in feeds.items()}
         results = self._infer(request, tensors, share_outputs=False, decode_strings=True).values()
+        if self._guards.has_an_output and next(reversed(results)).any():
+            raise Unsuited("an integer is too large, or an index is beyond its table")
         return {name: array for names, array in zip(self._names, results, strict=True) for name in names}
 
 
@@ -74,7 +80,7 @@ class OpenVino:
         model = _core().read_model(str(graph.parent if graph.stem == "saved_model" else graph))
         if shapes and model.inputs:
             model.reshape({name: list(shape) for name, shape in shapes.items()})
-        borrowed = self._rewrite(model)
+        guards, borrowed = Guards(model), self._rewrite(model)
         settings = {
             # Left alone, OpenVINO picks bfloat16 wherever the CPU has it.
             "INFERENCE_PRECISION_HINT": "bf16" if precision == "bfloat16" else "f32",
@@ -87,9 +93,10 @@ class OpenVino:
         }
         compiled = _core().compile_model(model, "CPU", settings)
         if streams == 1 or not _computes_its_weights(compiled):
-            return _Session([compiled], borrowed)
+            return _Session([compiled], borrowed, guards)
         settings |= {"NUM_STREAMS": 1, "INFERENCE_NUM_THREADS": threads}
-        return _Session([_core().compile_model(model, "CPU", settings) for _ in range(streams)], borrowed)
+        copies = [_core().compile_model(model, "CPU", settings) for _ in range(streams)]
+        return _Session(copies, borrowed, guards)
 
     def _rewrite(self, model: Any) -> list[Array]:
         return []
@@ -129,26 +136,9 @@ class OpenVino:
         return folder / "graph.xml"
 
 
-class _TiledOrPlain:
-    def __init__(self, tiled: Session, load_plain: Callable[[], Session]) -> None:
-        self._tiled, self._plain, self._loading = tiled, functools.cache(load_plain), threading.Lock()
-
-    def run(self, feeds: Tensors) -> Tensors:
-        if winograd.may_take(feeds):
-            return self._tiled.run(feeds)
-        with self._loading:
-            plain = self._plain()
-        return plain.run(feeds)
-
-
 class _WithWinograd(OpenVino):
     def suits(self, graph: Path, shapes: Shapes) -> bool:
         return winograd.suits(graph, shapes)
-
-    def load(self, graph: Path, precision: Precision, **layout: Any) -> Session:
-        plain = functools.partial(OpenVino().load, graph, precision, **layout)
-        session = cast(_Session, super().load(graph, precision, **layout))
-        return _TiledOrPlain(session, plain) if session.borrowed else session
 
     def _rewrite(self, model: Any) -> list[Array]:
         return winograd.rewrite(model)

@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from haizen.bundles.loading import LoadedBuild
+from haizen.bundles.checked import CheckedBuild
 from haizen.bundles.manifest import Candidate, Layout, Machine, Plan, read_manifest
 from haizen.bundles.predictor import BundlePredictor
 from haizen.codecs.numpy_files import write_npz
@@ -102,7 +102,7 @@ class LearningBundle:
             elif isinstance(instance, dict):
                 yield from map(write_npz, rows_of(instance, self._signature.inputs))
 
-    def _compare(self, learnt: LoadedBuild, instance: Any, alone: bool) -> list[bool]:
+    def _compare(self, learnt: CheckedBuild, instance: Any, alone: bool) -> list[bool]:
         """The whole path: the reference has the exact pre-processing."""
         (found,) = learnt.run([learnt.task.prepare(instance, {})], alone)
         (expected,) = self._given.task_build.run([self._exact_task.prepare(instance, {})], alone)

@@ -51,6 +51,8 @@ def _load_and_serve(messages: Iterator[Any], lane_sockets: Sequence[socket.socke
         mark_the_output(mark)
     try:
         predictor: Predictor = pkgutil.resolve_name(loader)(**arguments)
+        if hasattr(predictor, "on_change"):
+            predictor.on_change = _tell_of_a_change
         predictor = learning_from_traffic(predictor, Learning(**learning), _tell_of_a_change)
         codec_named("native")
     except Exception as error:

@@ -110,7 +110,9 @@ class TensorFlowCompilation:
             )
             checks += map(reference.sample_check, samples)
             self._check_the_export(checks)
-            self._model = replace(model, rows_are_independent=reference.rows_are_independent(checks))
+            reason = reference.why_rows_are_not_joined(checks)
+        self._notes += [f"Requests are never joined: {reason}."] if reason else []
+        self._model = replace(model, rows_are_independent=not reason)
         return checks
 
     def _check_the_export(self, checks: Sequence[Check]) -> None:

@@ -35,7 +35,7 @@ class Cut:
 
 def cut(model: SavedModel, signature: Signature) -> Cut:
     tf = library()
-    whole = _with_functions_inlined(model.meta_graph, signature)
+    whole = with_functions_inlined(model.meta_graph, signature)
     with tf.Graph().as_default() as graph:
         tf.import_graph_def(whole, name="")
     inputs, outputs = (
@@ -87,7 +87,7 @@ def _cast_first_input(graph_def: Any, node: Any, dtype: int) -> None:
     node.input[0], node.attr["T"].type = cast.name, dtype
 
 
-def _with_functions_inlined(meta_graph: Any, signature: Signature) -> Any:
+def with_functions_inlined(meta_graph: Any, signature: Signature) -> Any:
     from tensorflow.python.grappler import tf_optimizer
 
     tf = library()

@@ -1,0 +1,221 @@
+"""Follow the batch axis through a graph, one operator at a time.
+
+Comparing batched and single answers misses an operator that mixes rows only for some values, as
+`x / 255 if x.max() > 1 else x` does. So the graph is run with one row and with several, only to learn its
+tensors' shapes. The axis that grew holds the rows. Every tensor that depends on the input must have such an
+axis, and every operator must be of a kind that is known to leave it alone.
+"""
+
+import math
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import numpy as np
+
+from haizen.core.tensors import Array, Tensors
+
+_ROWS = 5
+_SHAPES_TRACED = 2
+
+
+class MayMixRows(Exception):
+    """Its message names the operator."""
+
+
+@dataclass
+class Tensor:
+    """What the two runs showed of one tensor."""
+
+    shape: tuple[int, ...] = ()  # In the run of one row.
+    axis: int | None = None  # The one that holds the rows.
+    # A reshape can merge earlier axes into that one. This is the product of their sizes.
+    outer: int = 1
+    values: Sequence[Array] = ()  # In each run, if it does not depend on the input's values.
+    varies: bool = False  # It depends on the number of rows, as a shape does.
+
+
+@dataclass(frozen=True)
+class Step:
+    """An operator as its rule sees it. An operand that was left out is an empty Tensor."""
+
+    inputs: Sequence[Tensor]
+    output: Tensor
+    attributes: Mapping[str, Any]
+
+    def numbers(self, position: int) -> list[int]:
+        """An operand that holds parameters, such as axes."""
+        values = self.inputs[position].values if position < len(self.inputs) else ()
+        return [int(each) for each in np.ravel(values[0])] if values else []
+
+    def avoids(self, *axes: int, operands: slice = slice(None)) -> bool:
+        """Whether none of these axes holds an operand's rows."""
+        return not any(
+            each.axis in [axis % len(each.shape) for axis in axes]
+            for each in self.inputs[operands]
+            if each.axis is not None
+        )
+
+
+@dataclass(frozen=True)
+class Rule:
+    """What keeps an operator from mixing rows, beyond its results having an axis of rows."""
+
+    allows: Callable[[Step], bool] = lambda step: True
+    # How many of its first operands may hold rows. The others are weights or parameters.
+    takes_rows: int | None = None
+    sizes: Collection[int] = ()  # The operands that only give the result's shape, which is checked itself.
+    reshapes: bool = False
+    # For a lookup in its first operand by its second: the same lookup in NumPy.
+    selects: Callable[[Array, Array, Mapping[str, Any]], Array] | None = None
+
+
+@dataclass(frozen=True)
+class Operator:
+    kind: str
+    inputs: Sequence[str]
+    outputs: Sequence[str]
+    rule: Rule | None = None
+    attributes: Mapping[str, Any] = field(default_factory=dict)
+    reads_only_shapes: bool = False
+
+
+class Graph(Protocol):
+    inputs: dict[str, str]  # The tensor for each name in a request.
+    outputs: list[str]
+    operators: list[Operator]  # Each comes after those that it reads.
+
+    def tracer(self, shapes: Sequence[str], values: Sequence[str]) -> Callable[[Tensors], Sequence[Array]]:
+        """A function that runs the graph, and gives these tensors' shapes and then those ones' values."""
+        ...
+
+    def is_a_weight(self, tensor: str) -> bool:
+        """Whether a constant is something other than a parameter, so that no rule needs its value."""
+        ...
+
+
+# Whatever such an operator does across rows removes or doubles their axis, so it shows in the shapes.
+# That holds for arithmetic on elements, reductions, transposes and matrix products.
+BY_SHAPE = Rule()
+RESHAPE = Rule(takes_rows=1, sizes=(1,), reshapes=True)
+
+
+def rows_first(step: Step) -> bool:
+    """For an operator that works on each index of the first axis apart, as a convolution does."""
+    ranked = len(step.inputs[0].shape) > 1 and step.inputs[0].axis == 0
+    return ranked and all(each.axis in (0, None) for each in step.inputs)
+
+
+def einsum_keeps_rows(step: Step) -> bool:
+    """The rows must have one letter in all operands, or some of them would be summed."""
+    terms = step.attributes["equation"].decode().replace(" ", "").split("->")[0].split(",")
+    letters = {
+        term.replace("...", "." * (len(each.shape) - len(term) + 3))[each.axis]
+        for term, each in zip(terms, step.inputs, strict=True)
+        if each.axis is not None
+    }
+    return len(letters) == 1
+
+
+def check_rows_stay_apart(graph: Graph, examples: Iterable[Tensors]) -> None:
+    """Raises MayMixRows unless each row of every output comes from the same row of the inputs alone."""
+    data, shaped, steps = set(graph.inputs.values()), set[str](), []
+    read = {*graph.outputs, *(name for operator in graph.operators for name in operator.inputs)}
+    for operator in graph.operators:
+        if not operator.reads_only_shapes and data.intersection(operator.inputs):
+            if operator.rule is None:
+                raise MayMixRows(f"{operator.kind} is not known to keep rows apart")
+            data.update(read.intersection(operator.outputs) - {""})
+            steps.append((operator, operator.rule))
+        elif any(name in data or name in shaped for name in operator.inputs):
+            shaped.update(operator.outputs)
+    operands = {*graph.outputs, *(name for operator, _ in steps for name in operator.inputs)} - data - {""}
+    fixed = [name for name in operands if name in shaped or not graph.is_a_weight(name)]
+    names = list(data)
+    try:
+        trace = graph.tracer(names, fixed)
+        runs = [[trace(_copies(row, count)) for count in (1, _ROWS)] for row in _first_rows(examples)]
+    except Exception as error:
+        raise MayMixRows("it does not run on any number of rows") from error
+    if not runs:
+        raise MayMixRows("its inputs have no first axis in common")
+    for one, many in runs:
+        seen = list(zip(one, many, strict=True))
+        tensors = {name: _data(*shapes) for name, shapes in zip(names, seen, strict=False)}
+        tensors |= {name: _fixed(*values) for name, values in zip(fixed, seen[len(names) :], strict=True)}
+        for operator, rule in steps:
+            inputs = [tensors.get(name) or Tensor() for name in operator.inputs]
+            outputs = [tensors[name] for name in operator.outputs if name in data]
+            if not all(_holds(rule, Step(inputs, each, operator.attributes)) for each in outputs):
+                raise MayMixRows(f"{operator.kind} works across rows")
+        for name in graph.outputs:
+            if (output := tensors.get(name) or Tensor()).axis != 0 or output.shape[0] != 1:
+                raise MayMixRows(f"the output {name!r} does not have one row for each")
+
+
+def _first_rows(examples: Iterable[Tensors]) -> list[Tensors]:
+    """Of different shapes, since an axis can be right by chance at one size."""
+    rows = {
+        tuple(array.shape[1:] for array in feeds.values()): {name: array[:1] for name, array in feeds.items()}
+        for feeds in examples
+        if len(sizes := {array.shape[:1] for array in feeds.values()}) == 1 and sizes.pop() > (0,)
+    }
+    return list(rows.values())[:_SHAPES_TRACED]
+
+
+def _copies(row: Tensors, count: int) -> Tensors:
+    return {name: np.concatenate([array] * count) for name, array in row.items()}
+
+
+def _axis_that_grew(one: Sequence[int], many: Sequence[int]) -> int | None:
+    changed = [axis for axis, (size, other) in enumerate(zip(one, many, strict=False)) if size != other]
+    is_regular = len(one) == len(many) and len(changed) == 1 and many[changed[0]] == _ROWS * one[changed[0]]
+    return changed[0] if is_regular else None
+
+
+def _data(one: Array, many: Array) -> Tensor:
+    shape = tuple(one.tolist())
+    return Tensor(shape, _axis_that_grew(shape, many.tolist()))
+
+
+def _fixed(one: Array, many: Array) -> Tensor:
+    """One that is the same for each row, as a class token or a mask of ones, counts as rows."""
+    axis = _axis_that_grew(one.shape, many.shape)
+    if axis is not None and np.array_equal(np.concatenate([one] * _ROWS, axis), many):
+        return Tensor(one.shape, axis, values=(one, many))
+    return Tensor(one.shape, values=(one, many), varies=not np.array_equal(one, many))
+
+
+def _holds(rule: Rule, step: Step) -> bool:
+    first, output = step.inputs[0], step.output
+    if output.axis is None:
+        return False
+    if rule.selects and step.inputs[1].varies:
+        return _selects_its_own_row(rule.selects, step)
+    operands = [(n, each) for n, each in enumerate(step.inputs) if n not in rule.sizes]
+    if any(
+        each.axis is not None and not each.values for n, each in enumerate(step.inputs) if n in rule.sizes
+    ):
+        return False
+    rows = [(n, each) for n, each in operands if each.axis is not None]
+    if any(each.varies for _, each in operands) or rows[-1][0] >= (rule.takes_rows or len(step.inputs)):
+        return False
+    if rule.reshapes:
+        before = math.prod(first.shape[: first.axis]) * first.outer
+        output.outer, rest = divmod(before, math.prod(output.shape[: output.axis]) or 1)
+        return not rest and output.outer > 0 and output.shape[output.axis] % output.outer == 0
+    output.outer = rows[0][1].outer
+    layouts = {(each.shape[each.axis or 0], each.outer) for each in (output, *(each for _, each in rows))}
+    return len(layouts) == 1 and rule.allows(step)
+
+
+def _selects_its_own_row(select: Callable[[Array, Array, Mapping[str, Any]], Array], step: Step) -> bool:
+    """Exporters write `mask[rows, columns]` as a lookup by indices that they make from the batch's size."""
+    source, indices = step.inputs[:2]
+    if source.axis is None or source.outer != 1:
+        return False
+    places = np.arange(size := math.prod(source.shape)).reshape(source.shape)
+    rows = [places + number * size for number in range(_ROWS)]
+    alone = [select(row, indices.values[0], step.attributes) for row in rows]
+    together = select(np.concatenate(rows, source.axis), indices.values[1], step.attributes)
+    return np.array_equal(np.concatenate(alone, step.output.axis), together)

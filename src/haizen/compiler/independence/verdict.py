@@ -1,0 +1,34 @@
+"""The structure's verdict on a bundle's graph, in whichever format it is."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from haizen.bundles.checks import Check
+from haizen.bundles.manifest import Build, Model
+from haizen.compiler.independence.rules import Graph, MayMixRows, check_rows_stay_apart
+
+
+def why_rows_may_mix(folder: Path, model: Model, build: Build, checks: Sequence[Check]) -> str | None:
+    """None if the build's graph keeps its rows apart."""
+    path = folder / build.graph
+    try:
+        if build.engine == "litert":
+            raise MayMixRows("TFLite's operators are not known to keep rows apart")
+        graph = _signature_graph(path, model) if build.engine == "tensorflow" else _onnx_graph(path)
+        check_rows_stay_apart(graph, (check.feeds for check in checks if check.expected))
+    except MayMixRows as reason:
+        return str(reason)
+    return None
+
+
+def _onnx_graph(path: Path) -> Graph:
+    from haizen.compiler.independence.onnx_graph import OnnxGraph
+
+    return OnnxGraph(path)
+
+
+def _signature_graph(path: Path, model: Model) -> Graph:
+    from haizen.compiler.tensorflow.independence import SignatureGraph
+    from haizen.engines.tensorflow import saved_model
+
+    return SignatureGraph(saved_model(path.parent), model.graph)
