@@ -100,7 +100,15 @@ def test_samples_are_split_and_every_precision_is_judged_on_unseen_ones(classifi
     (samples / "again").mkdir()
     shutil.copy(samples / "1.jpg", samples / "again" / "copy.jpg")
     candidates, report = compile_report(
-        classifier, "--samples", samples, "--min-agreement", 0.5, "-o", "m.haizen", env=FULL_TIMING
+        classifier,
+        "--samples",
+        samples,
+        "--min-agreement",
+        0.5,
+        "--keep-samples",
+        "-o",
+        "m.haizen",
+        env=FULL_TIMING,
     )
     engines = installed_engines().items()
     assert candidates.keys() == {f"{name} {each}" for name, engine in engines for each in engine.precisions()}
@@ -136,9 +144,9 @@ def test_a_build_under_the_agreement_fails(tmp_path):
 @pytest.mark.parametrize(
     ("flags", "error_there", "outcomes", "reason"),
     [
-        ([], "0.001", HOLDS, ""),
-        ([], "0.01", ("failed",), "is 0.01 on this CPU, and was 0.001"),
-        (["--no-keep-samples"], "0.001", ("skipped",), "holds no samples"),
+        (["--keep-samples"], "0.001", HOLDS, ""),
+        (["--keep-samples"], "0.01", ("failed",), "is 0.01 on this CPU, and was 0.001"),
+        ([], "0.001", ("skipped",), "holds no samples"),
     ],
 )
 def test_a_bundle_is_checked_again_on_a_new_kind_of_cpu(tmp_path, flags, error_there, outcomes, reason):
@@ -147,7 +155,7 @@ def test_a_bundle_is_checked_again_on_a_new_kind_of_cpu(tmp_path, flags, error_t
     before, _ = compile_report(doubler(tmp_path / "m.onnx"), "--samples", samples, *flags, env=env)
     assert before["rounding bfloat16"]["outcome"] in HOLDS
     stored = read_checks(zipfile.ZipFile("m.haizen").extract("checks.npz"))
-    assert sum(check.is_sample for check in stored) == (0 if flags else 32)
+    assert sum(check.is_sample for check in stored) == (32 if flags else 0)
 
     moved = rewritten(
         "m.haizen", lambda members: members["manifest.json"]["plan"]["machine"].update(cpu="Other")
@@ -286,7 +294,29 @@ def test_a_bundle_can_be_compiled_again_with_other_options(classifier, tmp_path,
     (tmp_path / "a.jpg").write_bytes(saved(picture()))
     expected = photo_server.answer(saved(picture()))[0]
     assert predictions("n.haizen", "a.jpg")[0][0] == pytest.approx(expected, abs=1e-5)
-    assert "with --samples" in error_line("compile", "m.haizen", "--no-keep-samples", "-o", "o.haizen")
+
+
+def test_samples_leave_the_cache_only_when_asked_for(tmp_path):
+    env = with_engines(tmp_path, "Rounding") | {"ROUNDING": "0.001"}
+    source = [doubler(tmp_path / "m.onnx"), "--samples", tensor_samples(tmp_path / "s.jsonl")]
+
+    def held(*arguments):
+        report = succeed("compile", *arguments, env=env).stdout
+        count = sum(
+            check.is_sample for check in read_checks(zipfile.ZipFile(arguments[-1]).extract("checks.npz"))
+        )
+        assert f"holds {count or 'none'} of your samples" in report
+        return count
+
+    assert held(*source, "--keep-samples", "-o", "kept.haizen") == 32
+    assert held(*source, "-o", "plain.haizen") == held("kept.haizen", "-o", "copy.haizen") == 0
+    (tmp_path / "x.json").write_text("[[1, 2]]")
+    assert predictions("copy.haizen", "x.json", env=env)[0]["outputs"]["y"] == [
+        pytest.approx([2, 4], rel=0.01)
+    ]
+    succeed("image", "kept.haizen", "-o", "context", env=env)
+    (copied,) = (tmp_path / "context").rglob("*.haizen")
+    assert not any(check.is_sample for check in read_checks(zipfile.ZipFile(copied).extract("checks.npz")))
 
 
 def test_a_stricter_agreement_is_written_into_the_bundle(tmp_path):

@@ -1,6 +1,7 @@
 """A bundle as one file: an uncompressed zip of its folder."""
 
 import shutil
+import tempfile
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,7 +9,8 @@ from pathlib import Path
 
 import msgspec
 
-from haizen.bundles.manifest import MANIFEST_FILE, Manifest, checksums, is_intact, parse_manifest
+from haizen.bundles.manifest import CHECKS_FILE, MANIFEST_FILE, Manifest, checksums, is_intact, parse_manifest
+from haizen.bundles.samples import without_samples
 from haizen.codecs.zips import CORRUPTION, open_member, read_member
 from haizen.core.errors import SetupError, one_line
 from haizen.core.settings import MAX_BUNDLE_BYTES, MB
@@ -17,12 +19,25 @@ from haizen.host.files import cache_folder, lock_for, new_file, new_folder, sha2
 _MAX_MANIFEST_BYTES = 50 * MB
 
 
-def write_archive(folder: Path, manifest: Manifest, destination: Path) -> None:
-    with new_file(destination) as partial, zipfile.ZipFile(partial, "w", strict_timestamps=False) as archive:
+def write_archive(
+    folder: Path, manifest: Manifest, destination: Path, keep_samples: bool = False
+) -> Manifest:
+    """Returns the manifest that was written."""
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        new_file(destination) as partial,
+        zipfile.ZipFile(partial, "w", strict_timestamps=False) as archive,
+    ):
+        checks = Path(scratch, CHECKS_FILE)
+        manifest = manifest if keep_samples else without_samples(folder, manifest, checks)
         # With no date, so that a bundle written twice is one entry in a cache.
         archive.writestr(zipfile.ZipInfo(MANIFEST_FILE), msgspec.json.format(msgspec.json.encode(manifest)))
         for name in manifest.files:
-            archive.write(folder / name, name)
+            if name == CHECKS_FILE and checks.exists():
+                archive.writestr(zipfile.ZipInfo(name), checks.read_bytes())
+            else:
+                archive.write(folder / name, name)
+    return manifest
 
 
 def unpack_archive(path: Path, origin: str) -> Path:

@@ -10,6 +10,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("name", metavar="NAME", help="the endpoint")
     parser.add_argument("-o", "--output", metavar="NAME.haizen", help="(default: named after the endpoint)")
     parser.add_argument("--module", metavar="MODULE", help="which of a handler's, as the log names it")
+    parser.add_argument(
+        "--keep-samples", action="store_true", help="let it hold the live inputs that its build has kept"
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -31,7 +34,6 @@ def run(arguments: argparse.Namespace) -> int:
         raise SetupError(f"{name} has no build of {module!r}; {hint(module, builds, 'modules')}")
     folder = builds[next(iter(builds)) if module is None else module]
     output, manifest = bundle_to_write(arguments.output, name.replace("/", "-")), read_manifest(folder)
-    write_archive(folder, manifest, output)
-    print(render_report(manifest), flush=True)
+    print(render_report(write_archive(folder, manifest, output, arguments.keep_samples)), flush=True)
     say(f"wrote {output} ({output.stat().st_size / 1e6:.1f} MB)")
     return 0

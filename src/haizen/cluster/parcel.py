@@ -37,10 +37,10 @@ async def packed(order: CompileOrder, folder: Path) -> Parcel:
 
 
 def _pack(order: CompileOrder) -> Parcel:
-    from haizen.platforms.copies import write_copy
+    from haizen.platforms.copies import write_private_copy
 
     files, file = Path(order.output, "files"), Path(order.output, "parcel.tar")
-    copy = write_copy(dataclasses.replace(order, output=str(files)))
+    copy = write_private_copy(dataclasses.replace(order, output=str(files)))
     # A node compiles what an archive holds, and needs the files that the flags name.
     given = {key: getattr(order.options, key) for key in _FILES_OF_FLAGS if not copy.is_compiled}
     paths = {key: Path(each).expanduser() for key, each in given.items() if is_a_file_setting(key, each)}

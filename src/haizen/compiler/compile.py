@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from haizen.bundles import manifest as bundle
 from haizen.bundles.checks import Check, write_checks
 from haizen.bundles.manifest import Build, Candidate, Model
+from haizen.bundles.samples import note_on_samples
 from haizen.bundles.sealing import seal
 from haizen.bundles.yardstick import yardstick_for
 from haizen.compiler import graph as graphs
@@ -220,14 +221,10 @@ class Compilation:
         can_tell = any(check.expected is None or yardstick.can_differ(check.expected) for check in stored)
         needs_samples = not can_tell or any(c.build.error is not None for c in candidates)
         kept = [check for check in checks if check.is_sample][:STORED_SAMPLES] if needs_samples else []
-        if kept and self._options.keep_samples is not False:
+        if kept:
+            kept = [] if self._options.keep_samples is False else kept
             stored += kept
-            self._notes.append(
-                f"The bundle holds {len(kept)} of your samples, pre-processed, to check itself on another "
-                "kind of CPU. --no-keep-samples leaves them out."
-            )
-        elif kept:
-            self._notes.append("The bundle holds none of your samples, so another kind of CPU runs float32.")
+            self._notes.append(note_on_samples(len(kept)))
         write_checks(self._folder / bundle.CHECKS_FILE, stored)
         self._notes += notes_for(self._target) if self._target else []
         form = _FORMATS.get(type(self._model.task), bundle.ONNX_FORMAT)

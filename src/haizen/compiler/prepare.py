@@ -54,8 +54,9 @@ def write_bundle(order: CompileOrder, is_whole: bool = False) -> dict[str, str]:
     `is_whole` is for a copy that must answer all that its source does.
     """
     folder, manifest, _ = _compiled(order)
-    write_archive(folder, manifest if is_whole else without_the_original(manifest), Path(order.output))
-    return {"text": render_report(manifest), "json": msgspec.json.encode(manifest.plan).decode()}
+    manifest = manifest if is_whole else without_the_original(manifest)
+    written = write_archive(folder, manifest, Path(order.output), bool(order.options.keep_samples))
+    return {"text": render_report(written), "json": msgspec.json.encode(written.plan).decode()}
 
 
 def _compiled(order: CompileOrder) -> tuple[Path, Manifest, bool]:
@@ -78,8 +79,6 @@ def _compiled(order: CompileOrder) -> tuple[Path, Manifest, bool]:
         stored = bundle.read_manifest(unpacked)
         if isinstance(stored.model.task, RowsConfig):
             return unpacked, stored_rows(order, files.source, stored), False
-        if order.output and not options.keep_samples and not samples:
-            raise SetupError("--no-keep-samples changes a bundle only by compiling it again, with --samples")
         is_the_same_detector = options.task == "detect" and isinstance(stored.model.task, DetectConfig)
         has_a_new_task = bool(options.task or options.pixel_range) and not is_the_same_detector
         is_for_it = order.target.lower() in ("", stored.target)
@@ -111,7 +110,13 @@ def _compiled(order: CompileOrder) -> tuple[Path, Manifest, bool]:
         shapes,
         *recipe.depends_on,
         *["quick"] * cpu.is_timing_quick(),
-        replace(options, samples=None, input_shapes=None, refresh=False),
+        replace(
+            options,
+            samples=None,
+            input_shapes=None,
+            refresh=False,
+            keep_samples=options.keep_samples is not False,
+        ),
     )
     folder = cache_folder("builds") / key
     with lock_for(folder):

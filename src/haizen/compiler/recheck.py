@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from haizen.bundles.checks import read_checks
 from haizen.bundles.manifest import CHECKS_FILE, Candidate, Machine, Manifest, Plan, passing_builds
+from haizen.bundles.samples import note_on_samples
 from haizen.compiler.contest import choose, float32_builds, put_on_trial
 from haizen.compiler.independence.verdict import why_rows_may_mix
 from haizen.compiler.targeting import engines_on_the_device
@@ -51,8 +52,9 @@ def recheck(folder: Path, manifest: Manifest, min_agreement: float | None) -> Pl
             candidates.append(replace(after, agreed=before.agreed, judged=before.judged))
 
     if stored:
-        notes.append(
-            f"The bundle holds {stored} pre-processed samples. The agreement of int8 and bfloat16 was judged "
-            "when it was compiled; here they pass only if their error on those samples has not grown."
-        )
+        notes += [
+            note_on_samples(stored),
+            "The agreement of int8 and bfloat16 was judged when it was compiled; on another kind of CPU they "
+            "pass only if their error on its samples has not grown.",
+        ]
     return Plan(here, choose(candidates, trial), tuple(notes))

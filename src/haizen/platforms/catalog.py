@@ -24,7 +24,7 @@ from haizen.sources.versions import Version, list_versions
 class Catalog:
     """Changes take turns, since compiling times each build. One that fails changes nothing."""
 
-    copier = "haizen.platforms.copies:write_copy"
+    copier = "haizen.platforms.copies:write_private_copy"
 
     def __init__(self, server: Server, scaling: Scaling | None = None) -> None:
         self.server, self.scaling = server, scaling

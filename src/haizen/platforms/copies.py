@@ -22,6 +22,12 @@ _MAX_MB = 4000
 _BUNDLE = "model.haizen"
 
 
+def write_private_copy(order: CompileOrder) -> Copy:
+    """For the server's own state or cluster. Like the cache, it keeps the samples that check int8."""
+    options = replace(order.options, keep_samples=order.options.keep_samples is not False)
+    return write_copy(replace(order, options=options))
+
+
 def write_copy(order: CompileOrder) -> Copy:
     """Into the new folder `order.output`. What can be compiled is kept as its bundle."""
     folder, run = Path(order.output), order.run
@@ -79,12 +85,18 @@ def _copy_a_pipeline(order: CompileOrder, folder: Path) -> str:
             copies[node.name] = Kept(neighbour.id, node.step.alone(), Copy(f"files/{Path(own.source).name}"))
             continue
         with naming(f"{original.name}: step {node.name!r}"):
-            copy = write_copy(replace(own, output=str(steps / str(len(copies)))))
+            options = replace(own.options, keep_samples=_keeps_samples(own, order))
+            copy = write_copy(replace(own, options=options, output=str(steps / str(len(copies)))))
         copies[node.name] = Kept(str(len(copies)), node.step.alone(), copy)
         by_folder |= {Path(own.source).parent: copies[node.name]} if is_code else {}
     kept.write_index(file, copies, graph, original.parent)
     python = split_python_source(order.source)
     return f"files/{file.name}{f':{python[1]}' if python and python[1] else ''}"
+
+
+def _keeps_samples(step: CompileOrder, pipeline: CompileOrder) -> bool | None:
+    own = step.options.keep_samples
+    return pipeline.options.keep_samples if own is None else own
 
 
 def _copy(source: str, destination: Path, order: CompileOrder, with_its_neighbours: bool = False) -> str:

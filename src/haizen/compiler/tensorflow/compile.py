@@ -11,6 +11,7 @@ from haizen.bundles import manifest as bundle
 from haizen.bundles.checks import Check, write_checks
 from haizen.bundles.compare import difference
 from haizen.bundles.manifest import Build, Candidate, Model
+from haizen.bundles.samples import note_on_samples
 from haizen.bundles.sealing import seal
 from haizen.compiler.buckets import make_buckets
 from haizen.compiler.contest import choose, put_on_trial
@@ -186,10 +187,7 @@ class TensorFlowCompilation:
         stored = [check for check in checks if not check.is_sample]
         if not stored and checks and self._options.keep_samples is not False:
             stored = checks[:STORED_SAMPLES]
-            self._notes.append(
-                f"The bundle holds {len(stored)} of your samples, to check itself on another kind of CPU. "
-                "--no-keep-samples leaves them out."
-            )
+            self._notes.append(note_on_samples(len(stored)))
         write_checks(self._folder / bundle.CHECKS_FILE, stored)
         if others := [signature.name for signature in self._model.other_signatures]:
             self._notes.append(f"The reference runs the other signatures: {', '.join(others)}.")
