@@ -85,10 +85,14 @@ class BundlePredictor:
         self.description = Description(
             signatures, chosen.layout.max_batch, chosen.build.name, reports=(report,)
         )
+        self._modes = (True,) if is_always_alone else (True, False)
         if not is_lazy:
-            self.task_build.warm_up((True,) if is_always_alone else (True, False))
+            self.warm_up()
         for other in others:
             other.runner.session(None, alone=True)
+
+    def warm_up(self) -> None:
+        self.task_build.warm_up(self._modes)
 
     def _fell_back(self, build: Build, news: str) -> None:
         report = replace(self.description.reports[0], state=f"runs on {build.name}, since {news}")

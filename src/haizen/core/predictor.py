@@ -106,7 +106,11 @@ class Call:
 
 
 class Predictor(Protocol):
-    """A loaded model. If it has `on_change`, the worker sets that to hear of a new description."""
+    """A loaded model.
+
+    If it has `on_change`, the worker sets that to hear of a new description. If it has `warm_up`, each lane
+    but the one that loaded it calls that on its own thread, before its first batch.
+    """
 
     description: Description
 

@@ -53,6 +53,7 @@ def _load_and_serve(messages: Iterator[Any], lane_sockets: Sequence[socket.socke
         predictor: Predictor = pkgutil.resolve_name(loader)(**arguments)
         if hasattr(predictor, "on_change"):
             predictor.on_change = _tell_of_a_change
+        warm_up = getattr(predictor, "warm_up", lambda: None)
         predictor = learning_from_traffic(predictor, Learning(**learning), _tell_of_a_change)
         codec_named("native")
     except Exception as error:
@@ -74,11 +75,18 @@ def _load_and_serve(messages: Iterator[Any], lane_sockets: Sequence[socket.socke
     for work in (
         partial(_send_heartbeats, lanes),
         partial(_pass_on_cancellations, messages, by_number),
-        *(lane.run for lane in lanes[1:]),
+        *(partial(_warm_up_and_run, warm_up, lane) for lane in lanes[1 : len(ordinary)]),
+        *(lane.run for lane in lanes[len(ordinary) :]),
     ):
         threading.Thread(target=_run_then_exit, args=(work,), daemon=True).start()
     # Users' code expects its calls on the thread that loaded it: PyTorch's grad mode, for one, is per thread.
     lanes[0].run()
+
+
+def _warm_up_and_run(warm_up: Callable[[], None], lane: Lane) -> None:
+    """An engine deals out its copies of a graph to the first threads that ask, which must be these lanes."""
+    warm_up()
+    lane.run()
 
 
 def _tell_of_a_change(description: Description) -> None:
