@@ -197,7 +197,8 @@ def konduit(alone):
 
         server = server_from_file("konduit.yaml")
         server.start()
-        print(client_from_file("konduit.yaml").predict({"default": pandas.DataFrame({"a": [1, 2]})}).b.tolist())
+        client = client_from_file("konduit.yaml")
+        print(client.predict({"default": pandas.DataFrame({"a": [1, 2]})}).b.tolist())
         server.stop()
     """
     write("konduit.yaml", steps)
