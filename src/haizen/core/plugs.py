@@ -6,7 +6,7 @@ from typing import Literal
 _TABLE = "haizen.platforms.plugs"
 
 
-def plug(table: Literal["CODECS", "LAYOUTS", "PREPARERS"], name: str) -> str:
+def plug(table: Literal["CODECS", "LAYOUTS", "PREPARERS", "FOLDER_CONFIGS"], name: str) -> str:
     """Its "module:name", which only the process that needs it imports."""
     found: str = pkgutil.resolve_name(f"{_TABLE}:{table}")[name]
     return found

@@ -24,3 +24,5 @@ PREPARERS = {
     "routine": "haizen.platforms.vertex.launch:prepare_routine",
     "pipeline": "haizen.platforms.graphs:plan",
 }
+# Each reads a file beside numbered versions into a `sources.versions.FolderConfig`.
+FOLDER_CONFIGS = {"config.pbtxt": "haizen.platforms.open_inference.front.model_config:read"}

@@ -3,6 +3,7 @@
 import asyncio
 import shutil
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -10,9 +11,9 @@ from haizen.codecs.text import decode_base64, preview
 from haizen.core.errors import BadInput, NotFound, SetupError
 from haizen.core.settings import CompileOrder
 from haizen.core.specs import checked_name
-from haizen.host.quiet import say
 from haizen.platforms.catalog import Catalog
-from haizen.sources.versions import is_version
+from haizen.platforms.open_inference.front import model_config
+from haizen.sources.versions import CONFIG_FILE, config_of, is_version
 
 
 class Repository:
@@ -39,18 +40,30 @@ class Repository:
         }
         if not files and name not in self._catalog.orders:
             raise self._unknown(name)
-        if "config" in parameters:
-            say(f"warning: {name[:100]!r} is loaded with a config, which haizen does not act on")
+        config = _checked_config(parameters["config"]) if "config" in parameters else None
         try:
-            await (self._upload(name, files) if files else self._catalog.load(self._catalog.orders[name]))
+            await (self._upload(name, files, config) if files else self._reload(name, config))
         except SetupError as error:
             raise BadInput(f"failed to load {name!r}: {error}") from None
 
-    async def _upload(self, name: str, files: Mapping[str, Any]) -> None:
+    async def _reload(self, name: str, config: bytes | None) -> None:
+        order = self._catalog.orders[name]
+        if config is not None:
+            given, own = model_config.read(config), await asyncio.to_thread(config_of, order.source)
+            if replace(given, usual_file=own.usual_file) != own:
+                raise SetupError(
+                    "config changes its version_policy, default_model_filename or a reshape; "
+                    f"write that into its {CONFIG_FILE}, or send its files too"
+                )
+        await self._catalog.load(order)
+
+    async def _upload(self, name: str, files: Mapping[str, Any], config: bytes | None) -> None:
         checked_name(name, "a model")
         folder = self._catalog.server.scratch.new_path()
         try:
             await asyncio.to_thread(_write, folder, files)
+            if config:
+                await asyncio.to_thread((folder / CONFIG_FILE).write_bytes, config)
             await self._catalog.load(CompileOrder(name, str(folder)))
         except (SetupError, BadInput):
             shutil.rmtree(folder, ignore_errors=True)
@@ -68,6 +81,14 @@ class Repository:
         return NotFound(
             f"there is no model named {name[:100]!r}; the repository has: {', '.join(self._catalog.orders)}"
         )
+
+
+def _checked_config(given: Any) -> bytes:
+    try:
+        model_config.read(text := model_config.as_text(given))
+    except (BadInput, RecursionError) as error:
+        raise BadInput(f"config: {error}") from None
+    return text
 
 
 def _write(folder: Path, files: Mapping[str, Any]) -> None:
