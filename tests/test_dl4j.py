@@ -394,6 +394,17 @@ def test_a_normalizer_becomes_part_of_the_graph(load, tmp_path, stored, before, 
     assert "send raw features" in imported(tmp_path / "model.zip").notes[0]
 
 
+def test_a_network_of_doubles_keeps_epoch_seconds_apart(load):
+    layer, mean = dense(3, 3), np.array([1.7e9, 0, 0])
+    config, row = sequential([layer])
+    stored = normalizer("STANDARDIZE", b"\0") + write_nd4j(mean[None]) + write_nd4j(np.full((1, 3), 20.0))
+    session, x = (
+        load((config, row.astype(np.float64)), normalizer=stored),
+        np.add(mean, [[7, 1, 2], [-31, 4, 0]]),
+    )
+    assert_close(session.run(None, {"input": x})[0], layer.forward((x - mean) / 20))
+
+
 DENSE, CONV = dense(3, 2), convolution(3, 2, window((3, 3)))
 CONFIG, ROW = sequential([DENSE])
 

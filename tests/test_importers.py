@@ -84,7 +84,7 @@ def test_transformers_resnets(torch, options):
 
 def test_the_imagenet_labels_are_timms():
     info = library("timm.data").ImageNetInfo()
-    assert list(timm_classes({"num_classes": 1000}).labels) == list(
+    assert list(timm_classes({"num_classes": 1000, "tag": "in1k"}).labels) == list(
         map(info.index_to_description, range(1000))
     )
 

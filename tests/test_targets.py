@@ -14,6 +14,7 @@ from managed import managed
 from models import LABELS
 from mxnet_files import Symbol, params, resnet
 from pictures import picture, saved
+from PIL import Image
 from safetensors.numpy import load_file
 from support import compile_report, error_line, library, predictions, succeed, wait_until
 
@@ -22,6 +23,7 @@ from haizen.codecs.synset import as_synset, read_synset
 from haizen.compiler.importers.detect import find_recipe
 from haizen.compiler.importers.labelled import with_labels
 from haizen.compiler.importers.mxnet_params import read_params
+from haizen.compiler.preprocessing import read_preprocessing
 from haizen.core.errors import HaizenError
 from haizen.core.targets import TARGETS, target_named
 from haizen.platforms.greengrass.worker.dlr import DLRModel
@@ -53,13 +55,14 @@ def test_a_bundle_for_a_pi_holds_only_onnx_runtime_and_is_checked_again_there(ar
     for seed in range(110):
         (samples / f"{seed}.jpg").write_bytes(saved(picture(96, 80, seed)))
     bundle, flags = tmp_path / "r.haizen", ("--samples", samples, "--min-agreement", 0.8)
+    flags += ("--preprocess", "imagenet")
     builds, report = compile_report(archive, "--target", "rasp3b", "-o", bundle, *flags)
     assert builds.keys() == {"onnxruntime float32", "onnxruntime int8"}
     assert builds["onnxruntime int8"]["outcome"] in ("chosen", "passed")
     notes = " ".join(report["notes"])
     assert "Nothing was timed on rasp3b" in notes
     assert "64-bit" in notes
-    assert "ASSUMPTION" in notes
+    assert "cropped to 64x64, as RGB, less 123.675, 116.28, 103.53" in notes
     with zipfile.ZipFile(bundle) as files:
         assert {name.split("/")[1] for name in files.namelist() if "/" in name} == {"onnxruntime-int8"}
 
@@ -111,7 +114,8 @@ def test_mxnets_defaults_hold_where_a_file_is_silent(tmp_path):
 
     (tmp_path / "synset.txt").write_text("a\nb\nc\n")
     raw, scaled = (
-        with_labels(model, tmp_path / "synset.txt", [], each).task.image for each in (None, (-1, 1))
+        with_labels(model, tmp_path / "synset.txt", [], each).task.image
+        for each in (None, read_preprocessing(None, (-1, 1)))
     )
     assert (raw.mean, raw.std) == ((0, 0, 0), (1, 1, 1))
     assert (scaled.mean, scaled.std) == ((127.5,) * 3, (127.5,) * 3)
@@ -145,21 +149,14 @@ def test_what_cannot_be_read_is_named(tmp_path, op, settings, cause):
         imported(tmp_path, net.files())
 
 
-@pytest.mark.parametrize(
-    ("operators", "activation"), [(["softmax", "Flatten", "Reshape"], "none"), (["Flatten"], "softmax")]
-)
-def test_probabilities_do_not_go_through_a_second_softmax(tmp_path, operators, activation):
+def test_probabilities_do_not_go_through_a_second_softmax(tmp_path):
     net = Symbol()
     x = net.layer("Pooling", net.data, global_pool=True)
-    for op in operators:
+    for op in ("softmax", "Flatten", "Reshape"):
         x = net.layer(op, x, axis=1, shape=(0, -1))
-    (tmp_path / "synset.txt").write_text("a\nb\nc")
-    assert (
-        with_labels(
-            imported(tmp_path, net.files()), tmp_path / "synset.txt", [], None
-        ).task.classes.activation
-        == activation
-    )
+    source = pack(tmp_path / "m.tar.gz", net.files() | {"synset.txt": "a\nb\nc", "model-shapes.json": SHAPES})
+    best = haizen.load(source, preprocess="0-1")(Image.new("RGB", (80, 80), "red"))[0]
+    assert (best["label"], best["score"]) == ("a", pytest.approx(np.e / (np.e + 2), abs=1e-4))
 
 
 def test_synsets_in_every_form_and_never_as_code(tmp_path):
@@ -239,8 +236,13 @@ def test_compilation_jobs(archive, classifier, tmp_path):
         assert packed.getnames() == ["model.haizen", "report.txt", "synset.txt"]
     (tmp_path / "out.tar.gz").write_bytes(artifact)
     (photo := tmp_path / "a.jpg").write_bytes(saved(picture()))
+    # Neo's job cannot say how photos are prepared, so its bundle takes tensors until a flag does.
+    assert haizen.load(tmp_path / "out.tar.gz")(np.zeros((1, 3, 64, 64), np.float32)).popitem()[1].shape == (
+        1,
+        8,
+    )
     assert (
-        predictions(tmp_path / "out.tar.gz", photo)[0][0]["label"]
+        predictions(tmp_path / "out.tar.gz", photo, "--preprocess", "imagenet")[0][0]["label"]
         == predictions(classifier, photo)[0][0]["label"]
     )
 

@@ -13,19 +13,22 @@ from haizen.bundles.samples import note_on_samples
 from haizen.bundles.sealing import seal
 from haizen.bundles.yardstick import yardstick_for
 from haizen.compiler import graph as graphs
+from haizen.compiler.activation import fitted_to_the_graph
 from haizen.compiler.buckets import make_buckets
 from haizen.compiler.contest import choose, float32_builds, put_on_trial
 from haizen.compiler.detection import detect_task
 from haizen.compiler.detection_settings import read_detection
 from haizen.compiler.importers.base import Imported, UnknownTask, as_bare_tensors
+from haizen.compiler.library_check import check_library
 from haizen.compiler.picture_sizes import picture_task
+from haizen.compiler.preprocessing import NO_FAST_DECODING
 from haizen.compiler.profiling import profile_samples
-from haizen.compiler.reference import Reference, with_exact_decoding
+from haizen.compiler.reference import Reference
 from haizen.compiler.samples import MIN_CALIBRATION, Samples, load_samples, needed_to_judge
 from haizen.compiler.targeting import engines_for, notes_for
 from haizen.compiler.trial import STORED_SAMPLES, Trial
 from haizen.compiler.workspace import ALL_CHECKS_FILE, clear_after_the_trials, folder_of
-from haizen.core.errors import one_line
+from haizen.core.errors import SetupError, one_line
 from haizen.core.predictor import Signature
 from haizen.core.settings import DEFAULT_MIN_AGREEMENT, CompileOptions
 from haizen.core.targets import Target
@@ -35,9 +38,11 @@ from haizen.tasks.base import Task, create_task
 from haizen.tasks.config import (
     TOKENIZER_FILE,
     ClassifyImageConfig,
+    ClassifyTextConfig,
     DetectConfig,
     ImageToImageConfig,
     TensorsConfig,
+    with_exact_decoding,
 )
 
 _CHECKED_AGAINST_ORIGINAL = 16
@@ -95,8 +100,12 @@ class Compilation:
         if self._options.task == "detect" or (isinstance(config, DetectConfig) and not self._options.task):
             return self._save_detector(name, graph)
         if self._options.task and not isinstance(config, ImageToImageConfig):
-            config, note = picture_task(graph, folder, self._options)
+            config, note = picture_task(imported.graph, graph, folder, self._options)
             self._notes = [note]
+        if self._options.exact_decoding:
+            if not isinstance(config, ClassifyImageConfig):
+                raise SetupError(NO_FAST_DECODING)
+            config = with_exact_decoding(config)
         if isinstance(config, ImageToImageConfig):  # It runs each picture alone, at that picture's size.
             return Model(name, config, graph), create_task(config, graph, folder)
         if isinstance(config, ClassifyImageConfig):
@@ -114,6 +123,7 @@ class Compilation:
         imported, folder = self._imported, self._folder
         known = imported.task if isinstance(imported.task, DetectConfig) else None
         config, note = detect_task(graph, folder, read_detection(self._options.detection), known)
+        config = replace(config, fast=config.fast and not self._options.exact_decoding)
         self._notes = [note] + ["A detector runs each picture alone."] * bool(self._options.batch_sizes)
         graphs.save_image_graph(imported.graph, config, folder)
         return Model(name, config, graph, graphs.TASK_GRAPH_FILE), create_task(config, graph, folder)
@@ -127,17 +137,36 @@ class Compilation:
         reference = Reference(self._folder, self._model, self._task)
         checks = reference.probe_checks(graphs.inputs_used_as_integers(self._imported.graph.graph))
         checks += map(reference.sample_check, samples.judged)
+        self._fit_the_activation(checks)
 
         if original := self._imported.original:
             framework = self._imported.framework
             with silenced():
                 count = reference.check_export(original, framework, checks[:_CHECKED_AGAINST_ORIGINAL])
             self._notes.append(f"The exported graph matches {framework} on {count} inputs.")
+        self._check_the_library(reference)
         if not isinstance(self._model.task, ImageToImageConfig | DetectConfig):
             reason = reference.why_rows_are_not_joined(checks)
             self._notes += [f"Requests are never joined: {reason}."] if reason else []
             self._model = replace(self._model, rows_are_independent=not reason)
         return samples, checks
+
+    def _fit_the_activation(self, checks: Sequence[Check]) -> None:
+        config = self._model.task
+        if not isinstance(config, ClassifyImageConfig | ClassifyTextConfig):
+            return
+        classes = fitted_to_the_graph(config.classes, self._imported.graph, checks)
+        if classes.activation != config.classes.activation:
+            self._notes.append("The graph ends in an activation of its own, so no other is applied.")
+        self._model = replace(self._model, task=replace(config, classes=classes))
+        self._task = create_task(self._model.task, self._model.graph, self._folder)
+
+    def _check_the_library(self, reference: Reference) -> None:
+        """Unless a flag has changed the task, or the graph did not fit it."""
+        library, config = self._imported.library, self._model.task
+        if library and not self._options.task and not isinstance(config, TensorsConfig):
+            with silenced():
+                self._notes.append(check_library(library, config, reference, self._task))
 
     def _with_a_decoder_that_holds(
         self, samples: Samples, checks: list[Check]

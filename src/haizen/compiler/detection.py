@@ -50,8 +50,11 @@ def detect_task(
         size = f"{pixels.shape[2]}x{pixels.shape[1]}"
         raise SetupError(f"the graph fails on a picture of {size}: {one_line(error)}") from error
     try:
-        config = _with_labels(_with_outputs(config, outputs), outputs)
+        unlabelled = _with_outputs(config, outputs)
+        config = _with_labels(unlabelled, outputs)
         _check_activation(config, outputs)
+        if "background" not in given and known is None:
+            _check_background(unlabelled, outputs)
         _check_boxes(config, outputs, (pixels.shape[2], pixels.shape[1]))
     except ModelError as error:
         raise SetupError(str(error)) from None
@@ -135,12 +138,34 @@ def _with_labels(config: DetectConfig, outputs: Tensors) -> DetectConfig:
 
 
 def _check_activation(config: DetectConfig, outputs: Tensors) -> None:
-    """A second softmax flattens the scores, so that objects drop below the threshold."""
+    """A second activation flattens the scores, so that they no longer tell objects from the rest."""
     scores = fields_of(outputs, config)[1]
-    if config.activation != "softmax" or scores.ndim != 2 or not scores.size:
+    if config.activation == "none" or not scores.size:
         return
-    if scores.min() >= 0 and np.allclose(scores.sum(axis=1, dtype=np.float64), 1, atol=1e-3):
+    if _are_distributions(scores):
         raise SetupError("the scores already lie in 0 to 1 and sum to 1; set `activation: none`")
+    # A made-up picture holds no object, so logits for it would be far below 0.
+    if scores.min() >= 0 and scores.max() <= 1:
+        raise SetupError("the scores already lie in 0 to 1; set `activation: none`")
+
+
+def _are_distributions(scores: Array) -> bool:
+    sums = scores.sum(axis=-1, dtype=np.float64)
+    return bool(scores.ndim == 2 and scores.min() >= 0 and np.allclose(sums, 1, atol=1e-3))
+
+
+def _check_background(config: DetectConfig, outputs: Tensors) -> None:
+    """A layout's background class is never answered, which would hide a real class if there is none."""
+    scores = fields_of(outputs, config)[1]
+    if config.background == "none" or config.activation == "softmax" or _are_distributions(scores):
+        return  # Scores that must sum to 1 need a class for "no object".
+    name = config.labels[0 if config.background == "first" else -1] if config.labels else ""
+    if (config.labels and len(config.labels) == scores.shape[1] - 1) or "background" in name.lower():
+        return
+    raise SetupError(
+        f"nothing shows whether the {config.background} of the {scores.shape[1]} classes is the background; "
+        f"set `background: {config.background}` or `background: none`"
+    )
 
 
 def _check_boxes(config: DetectConfig, outputs: Tensors, size: tuple[int, int]) -> None:

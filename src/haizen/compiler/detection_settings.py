@@ -1,16 +1,15 @@
 """--detection: read a detector's settings, and fill in what its layout implies."""
 
 import json
-from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
 import msgspec
 
-from haizen.codecs.text import parse_json, preview
-from haizen.codecs.yaml_text import parse_yaml
+from haizen.codecs.text import preview
+from haizen.compiler.settings_file import settings_of
 from haizen.core import strict
 from haizen.core.detection import Detection
-from haizen.core.errors import BadInput, SetupError, one_line
+from haizen.core.errors import BadInput, SetupError
 from haizen.tasks.config import DetectConfig
 
 Settings = dict[str, Any]  # The keys of `Detection` that were given.
@@ -59,20 +58,11 @@ def read_detection(given: str | None) -> Settings:
     """`given` is a file's path, or the settings themselves in braces."""
     if given is None:
         return {}
-    is_inline = given.lstrip().startswith(("{", "["))
-    where, path = "--detection" if is_inline else f"--detection {given}", Path(given).expanduser()
-    try:
-        value = _parse(given.encode(errors="replace") if is_inline else path.read_bytes(), where)
-        if not isinstance(value, dict):
-            raise BadInput("expected settings such as `layout: ssd`, one on each line")
+    with settings_of("--detection", given, "layout: ssd") as value:
         _check_choices(value)
         settings = strict.plain(strict.convert(value, Detection))
         strict.convert(settings, Detection)  # A number that is not finite has become null, which is refused.
         return settings
-    except OSError as error:
-        raise SetupError(f"{where}: {error.strerror}") from None
-    except BadInput as error:
-        raise SetupError(f"{where}: {one_line(error)}") from None
 
 
 def _check_choices(given: Settings) -> None:
@@ -85,17 +75,6 @@ def _check_choices(given: Settings) -> None:
             raise BadInput(
                 f"`{field.name}` is {preview(given[field.name])}; expected one of: {', '.join(choices)}"
             )
-
-
-def _parse(data: bytes, where: str) -> Any:
-    """YAML holds nearly all of JSON, but not its tabs, nor a number such as 1e-3."""
-    try:
-        value = parse_json(data)
-    except BadInput:
-        return parse_yaml(data, where)
-    # Through YAML all the same, which refuses a key that is given twice.
-    parse_yaml(data.replace(b"\t", b" "), where)
-    return value
 
 
 def completed(given: Settings, known: DetectConfig | None, takes_bytes: bool) -> DetectConfig:

@@ -113,7 +113,7 @@ def save_image_graph(
         shape = [1, settings.height or "haizen_height", settings.width or "haizen_width", 3]
         planes, is_bgr = settings.planes, settings.channels == "bgr"
     else:
-        shape, planes, is_bgr = [batch or "batch", *settings.crop, 3], True, False
+        shape, planes, is_bgr = [batch or "batch", *settings.crop, 3], True, settings.channels == "bgr"
     graph.input[0].CopyFrom(helper.make_tensor_value_info(PIXELS_INPUT, onnx.TensorProto.UINT8, shape))
     prelude: list[onnx.NodeProto] = []
 

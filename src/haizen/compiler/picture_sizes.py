@@ -4,14 +4,16 @@ import itertools
 from pathlib import Path
 
 import numpy as np
+import onnx
 from msgspec.structs import replace
 
 from haizen.bundles.loading import LoadedBuild
 from haizen.bundles.manifest import GRAPH_FILE, Build, Layout
+from haizen.compiler.pixel_range import pixel_range_of
 from haizen.core.errors import SetupError
 from haizen.core.predictor import Signature
 from haizen.core.settings import CompileOptions
-from haizen.core.tensors import Shapes
+from haizen.core.tensors import Array, Shapes
 from haizen.host import cpu
 from haizen.host.quiet import silenced
 from haizen.tasks.config import ImageToImageConfig
@@ -22,9 +24,11 @@ EXAMPLE_SHAPES: list[Shapes] = [{"image": (1, 3, 256, 256)}, {"image": (1, 3, 12
 _POWERS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
 
 
-def picture_task(graph: Signature, folder: Path, options: CompileOptions) -> tuple[ImageToImageConfig, str]:
+def picture_task(
+    model: onnx.ModelProto, graph: Signature, folder: Path, options: CompileOptions
+) -> tuple[ImageToImageConfig, str]:
     """And a note for the report."""
-    low, high = options.pixel_range or (-1, 1)
+    low, high = options.pixel_range or (0, 1)  # The sizes are found first, with any range.
     if not low < high or not np.isfinite([low, high]).all():
         raise SetupError(f"the pixel range must be black and then white, as in 0,1; got {low:g},{high:g}")
     spec = graph.inputs[0]
@@ -46,10 +50,12 @@ def picture_task(graph: Signature, folder: Path, options: CompileOptions) -> tup
         fitting = (
             f"padded to a multiple of {config.multiple}" if config.multiple > 1 else "run at their own size"
         )
-    return (
-        config,
-        f"Pictures are {fitting}. Black is {low:g} and white is {high:g}; --pixel-range changes that.",
-    )
+    if not options.pixel_range:
+        side = max(config.multiple, config.min_side, 128)
+        low, high = pixel_range_of(model, config.fixed_size or (side, side), prober.answer)
+    origin = "" if options.pixel_range else ", as the graph shows; --pixel-range changes that"
+    note = f"Pictures are {fitting}. Black is {low:g} and white is {high:g}{origin}."
+    return replace(config, pixel_range=(float(low), float(high))), note
 
 
 class _Prober:
@@ -58,13 +64,21 @@ class _Prober:
         self._build = LoadedBuild(folder, reference, Layout(), cpu.cores(), BareTensors(graph))
         self._graph, self._config = graph, config
 
+    def _run(self, given: Array) -> Array:
+        with silenced():
+            return self._build.run([{self._graph.inputs[0].name: given}])[0][self._graph.outputs[0].name]
+
+    def answer(self, pixels: Array) -> Array:
+        """Both are rows of pixels, whichever order of axes the graph has."""
+        if not self._config.planes:
+            return self._run(pixels[None]).squeeze(0)
+        return self._run(np.ascontiguousarray(pixels.transpose(2, 0, 1))[None]).squeeze(0).transpose(1, 2, 0)
+
     def _scale(self, width: int, height: int) -> int | None:
         """How many times larger the picture that comes out is, if one does."""
         planes = self._config.planes
-        given = np.zeros((1, 3, height, width) if planes else (1, height, width, 3), np.float32)
         try:
-            with silenced():
-                made = self._build.run([{self._graph.inputs[0].name: given}])[0][self._graph.outputs[0].name]
+            made = self._run(np.zeros((1, 3, height, width) if planes else (1, height, width, 3), np.float32))
         except Exception:
             return None
         if made.ndim != 4 or made.dtype.kind != "f":

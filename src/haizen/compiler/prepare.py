@@ -13,17 +13,19 @@ from haizen.bundles import manifest as bundle
 from haizen.bundles.archive import unpack_archive, write_archive
 from haizen.bundles.manifest import Machine, Manifest, Plan
 from haizen.compiler import neo
+from haizen.compiler.amending import amended
 from haizen.compiler.buckets import read_input_shapes
 from haizen.compiler.detection_settings import Settings, read_detection
 from haizen.compiler.importers.base import Imported, Recipe
 from haizen.compiler.importers.detect import MXNET_SYMBOL, bundle_in, find_recipe, rows_model_in
+from haizen.compiler.preprocessing import NO_FAST_DECODING, Preprocessing, read_preprocessing
 from haizen.compiler.report import render_report
 from haizen.compiler.rows import compiled_rows, stored_rows, without_the_original
 from haizen.compiler.samples import sample_files
 from haizen.compiler.tensorflow.formats import TensorFlowSource
 from haizen.core.errors import HaizenError, SetupError
 from haizen.core.predictor import Launch
-from haizen.core.settings import CompileOrder
+from haizen.core.settings import CompileOptions, CompileOrder
 from haizen.core.targets import Target, target_named
 from haizen.core.tensors import Shapes
 from haizen.host import cpu
@@ -33,12 +35,21 @@ from haizen.sources.files import ModelFiles
 from haizen.sources.kinds import MODEL, is_tar, kind_for
 from haizen.sources.locate import locate
 from haizen.sources.versions import list_versions
-from haizen.tasks.config import TOKENIZER_FILE, DetectConfig, RowsConfig, TensorsConfig
+from haizen.tasks.config import (
+    TOKENIZER_FILE,
+    ClassifyImageConfig,
+    DetectConfig,
+    ImageToImageConfig,
+    RowsConfig,
+)
 
 
-def prepare(order: CompileOrder) -> Launch:
-    """Make a source ready to serve on this machine."""
-    folder, manifest, is_new = _compiled(order)
+def prepare(order: CompileOrder, is_for_tensors: bool = False) -> Launch:
+    """Make a source ready to serve on this machine.
+
+    `is_for_tensors` is for a caller that prepares the graph's inputs itself, as Neo's runtime does.
+    """
+    folder, manifest, is_new = _compiled(order, is_for_tensors)
     plan = manifest.plan
     if is_new:
         say(render_report(manifest))
@@ -48,18 +59,23 @@ def prepare(order: CompileOrder) -> Launch:
     return Launch("haizen.bundles.predictor:BundlePredictor", arguments, plan.chosen.layout.lanes)
 
 
-def write_bundle(order: CompileOrder, is_whole: bool = False) -> dict[str, str]:
+def write_bundle(order: CompileOrder, is_whole: bool = False, is_for_tensors: bool = False) -> dict[str, str]:
     """Write `order.output`, and return the report as "text" and as "json".
 
     `is_whole` is for a copy that must answer all that its source does.
     """
-    folder, manifest, _ = _compiled(order)
+    folder, manifest, _ = _compiled(order, is_for_tensors)
     manifest = manifest if is_whole else without_the_original(manifest)
     written = write_archive(folder, manifest, Path(order.output), bool(order.options.keep_samples))
     return {"text": render_report(written), "json": msgspec.json.encode(written.plan).decode()}
 
 
-def _compiled(order: CompileOrder) -> tuple[Path, Manifest, bool]:
+def labels_file(order: CompileOrder) -> Path | None:
+    """The source's synset.txt."""
+    return neo.labels_in(_files_of(order)[0])
+
+
+def _compiled(order: CompileOrder, is_for_tensors: bool) -> tuple[Path, Manifest, bool]:
     """The bundle's folder, its manifest with the plan for this machine, and whether that plan is new."""
     order, detection = _with_its_detection(order)
     options, target = order.options, target_named(order.target) if order.target else None
@@ -71,27 +87,38 @@ def _compiled(order: CompileOrder) -> tuple[Path, Manifest, bool]:
         shapes = neo.without_training_labels(shapes)
     if target:
         neo.warn_of_code(files)
-    labels = neo.labels_in(files) if is_as_for_neo and not options.task else None
-    if options.task != "image-to-image" and (options.max_megapixels or (options.pixel_range and not labels)):
-        raise SetupError("a pixel range and a largest size are settings of --task image-to-image")
+    labels = neo.labels_in(files) if (is_as_for_neo or options.preprocess) and not options.task else None
+    preprocessing = _preprocessing_of(options, has_labels=bool(labels))
     if archive := bundle_in(files):
         unpacked = unpack_archive(archive, files.source)
         stored = bundle.read_manifest(unpacked)
         if isinstance(stored.model.task, RowsConfig):
+            _refuse_picture_flags(options, files.source)
             return unpacked, stored_rows(order, files.source, stored), False
         is_the_same_detector = options.task == "detect" and isinstance(stored.model.task, DetectConfig)
-        has_a_new_task = bool(options.task or options.pixel_range) and not is_the_same_detector
+        has_a_new_task = bool(options.task or preprocessing) and not is_the_same_detector
+        if options.task == "image-to-image" and isinstance(stored.model.task, ImageToImageConfig):
+            options = replace(options, pixel_range=options.pixel_range or stored.model.task.pixel_range)
+            order = replace(order, options=options)
         is_for_it = order.target.lower() in ("", stored.target)
         if is_for_it and not (
             samples or options.input_shapes or options.batch_sizes or has_a_new_task or detection
         ):
+            if options.exact_decoding and not isinstance(
+                stored.model.task, ClassifyImageConfig | DetectConfig
+            ):
+                raise SetupError(f"{files.source}: {NO_FAST_DECODING}")
+            unpacked, stored = amended(unpacked, stored, options.exact_decoding)
             plan, is_new = _plan_for_here(unpacked, stored, options.min_agreement)
             return unpacked, msgspec.structs.replace(stored, plan=plan), is_new
+        if preprocessing and isinstance(task := stored.model.task, ClassifyImageConfig):
+            shapes = shapes or [{stored.model.graph.inputs[0].name: (1, 3, *task.image.crop)}]
         recipe = Recipe([archive], lambda shapes: portable_part(unpacked, stored, has_a_new_task))
         target = target or (target_named(stored.target) if stored.target else None)
         if stored.model.reference:
             recipe = find_recipe(locate(str(unpacked / stored.model.reference.graph)))
     elif of_rows := rows_model_in(files):
+        _refuse_picture_flags(options, files.source)
         return compiled_rows(order, files, *of_rows, samples)
     else:
         recipe = find_recipe(files)
@@ -99,9 +126,12 @@ def _compiled(order: CompileOrder) -> tuple[Path, Manifest, bool]:
         recipe = replace(
             recipe, convert=functools.partial(_as_onnx, recipe), depends_on=(*recipe.depends_on, target.name)
         )
-    if labels:
-        convert = functools.partial(_labelled, recipe, labels, options.pixel_range)
-        recipe = replace(recipe, files=[*recipe.files, labels], convert=convert)
+    if labels or preprocessing:
+        recipe = Recipe(
+            [*recipe.files, *filter(None, [labels])],
+            functools.partial(_labelled, recipe, labels, preprocessing, is_for_tensors),
+            (*recipe.depends_on, repr((preprocessing, is_for_tensors))),
+        )
 
     key = cache_key(
         __version__,
@@ -114,6 +144,7 @@ def _compiled(order: CompileOrder) -> tuple[Path, Manifest, bool]:
             options,
             samples=None,
             input_shapes=None,
+            preprocess=None,
             refresh=False,
             keep_samples=options.keep_samples is not False,
         ),
@@ -137,6 +168,24 @@ def _with_its_detection(order: CompileOrder) -> tuple[CompileOrder, Settings]:
     settings = read_detection(order.options.detection)
     options = replace(order.options, task="detect", detection=json.dumps(settings))
     return replace(order, options=options), settings
+
+
+def _preprocessing_of(options: CompileOptions, has_labels: bool) -> Preprocessing | None:
+    if options.task != "image-to-image" and (
+        options.max_megapixels or (options.pixel_range and not has_labels)
+    ):
+        raise SetupError("a pixel range and a largest size are settings of --task image-to-image")
+    if options.task and options.preprocess is not None:
+        raise SetupError(f"--preprocess is for an image classifier, and not for --task {options.task}")
+    return None if options.task else read_preprocessing(options.preprocess, options.pixel_range)
+
+
+def _refuse_picture_flags(options: CompileOptions, source: str) -> None:
+    """For a model that is known to be no image classifier."""
+    if options.preprocess is not None:
+        raise SetupError(f"{source}: --preprocess is for an image classifier, and this is not served as one")
+    if options.exact_decoding:
+        raise SetupError(f"{source}: {NO_FAST_DECODING}")
 
 
 def _files_of(order: CompileOrder) -> tuple[ModelFiles, bool]:
@@ -163,12 +212,22 @@ def _as_onnx(recipe: Recipe, shapes: Sequence[Shapes]) -> Imported:
 
 
 def _labelled(
-    recipe: Recipe, labels: Path, pixel_range: tuple[float, float] | None, shapes: Sequence[Shapes]
+    recipe: Recipe,
+    labels: Path | None,
+    preprocessing: Preprocessing | None,
+    is_for_tensors: bool,
+    shapes: Sequence[Shapes],
 ) -> Imported | TensorFlowSource:
-    from haizen.compiler.importers.labelled import with_labels
+    from haizen.compiler.importers.labelled import Unsaid, with_labels
 
-    imported = recipe.convert(shapes)
-    return with_labels(imported, labels, shapes, pixel_range) if isinstance(imported, Imported) else imported
+    if not isinstance(imported := recipe.convert(shapes), Imported):
+        return imported
+    try:
+        return with_labels(imported, labels, shapes, preprocessing)
+    except Unsaid as reason:
+        if not is_for_tensors:
+            raise
+        return replace(imported, notes=(*imported.notes, f"Served as bare tensors, since {reason}."))
 
 
 def _compile(
@@ -186,6 +245,8 @@ def _compile(
         examples = [{"image": (1, 3, detection["height"], detection["width"])}]
     with silenced():
         imported = recipe.convert(shapes or examples)
+    if isinstance(imported, TensorFlowSource):
+        _refuse_picture_flags(order.options, source)
     if order.options.task and isinstance(imported, TensorFlowSource):
         raise SetupError(
             f"{source}: {order.options.task} needs ONNX or PyTorch; tf2onnx converts a TensorFlow model"
@@ -208,11 +269,10 @@ def portable_part(folder: Path, manifest: Manifest, has_a_new_task: bool = False
     import onnx
 
     tokenizer = (folder / TOKENIZER_FILE).read_text("utf-8") if TOKENIZER_FILE in manifest.files else None
-    return Imported(
-        onnx.load(folder / bundle.GRAPH_FILE),
-        TensorsConfig() if has_a_new_task else manifest.model.task,
-        tokenizer,
-    )
+    graph, task = onnx.load(folder / bundle.GRAPH_FILE), manifest.model.task
+    if not has_a_new_task:
+        return Imported(graph, task, tokenizer)
+    return Imported(graph, classes=task.classes if isinstance(task, ClassifyImageConfig) else None)
 
 
 def _plan_for_here(folder: Path, manifest: Manifest, min_agreement: float | None) -> tuple[Plan, bool]:

@@ -4,7 +4,6 @@ from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any
 
-import msgspec
 import numpy as np
 
 from haizen.bundles.checks import Check
@@ -25,17 +24,9 @@ from haizen.tasks.config import (
     ClassifyImageConfig,
     DetectConfig,
     ImageToImageConfig,
-    TaskConfig,
     TensorsConfig,
 )
-
-
-def with_exact_decoding(config: TaskConfig) -> TaskConfig:
-    if isinstance(config, DetectConfig):
-        return msgspec.structs.replace(config, fast=False)
-    if not isinstance(config, ClassifyImageConfig):
-        return config
-    return msgspec.structs.replace(config, image=msgspec.structs.replace(config.image, fast=False))
+from haizen.tasks.config import with_exact_decoding as with_exact_decoding
 
 
 class Reference:
@@ -51,6 +42,9 @@ class Reference:
 
     def answer(self, feeds: Tensors) -> Tensors:
         return self._build.run([feeds])[0]
+
+    def exact_feeds(self, instance: Any) -> Tensors:
+        return self._exact.prepare(instance, {})
 
     def _try(self, feeds: Tensors) -> Tensors | None:
         try:
@@ -80,7 +74,7 @@ class Reference:
             expected = self.answer(sample.feeds)
         except Exception as error:
             raise SetupError(f"the model fails on one of the samples: {one_line(error)}") from error
-        exact = self._exact.prepare(sample.instance, {})
+        exact = self.exact_feeds(sample.instance)
         same = all(np.array_equal(exact[name], array) for name, array in sample.feeds.items())
         return Check(sample.feeds, expected, expected if same else self.answer(exact))
 
@@ -118,7 +112,7 @@ class Reference:
             if check.expected is None:
                 continue
             try:
-                outputs = original(self._graph_feeds(check.feeds))
+                outputs = original(self.graph_feeds(check.feeds))
             except Exception as error:
                 cause = f" ({one_line(error, 160)})"
                 continue  # The original refuses this shape, so there is nothing to compare.
@@ -132,12 +126,14 @@ class Reference:
             )
         return compared
 
-    def _graph_feeds(self, feeds: Tensors) -> Tensors:
+    def graph_feeds(self, feeds: Tensors) -> Tensors:
+        """What the model's own graph gets for the task's feeds."""
         config = self._model.task
         if isinstance(config, DetectConfig):
             spec = self._model.graph.inputs[0]
             return {spec.name: graph_input(feeds[PIXELS_INPUT], config).astype(spec.dtype, copy=False)}
         if not isinstance(config, ClassifyImageConfig):
             return feeds
-        normalised = (feeds[PIXELS_INPUT] - np.array(config.image.mean)) / np.array(config.image.std)
+        pixels = feeds[PIXELS_INPUT][..., :: -1 if config.image.channels == "bgr" else 1]
+        normalised = (pixels - np.array(config.image.mean)) / np.array(config.image.std)
         return {self._model.graph.inputs[0].name: normalised.transpose(0, 3, 1, 2).astype(np.float32)}

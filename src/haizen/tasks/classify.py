@@ -1,7 +1,7 @@
 """From logits to ranked labels: the half that image and text classifiers share."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,15 +16,21 @@ DEFAULT_TOP_K = 5
 _SCORE_TOLERANCE = 0.05
 
 
+def scores_output(names: Sequence[str]) -> str:
+    """Which of a graph's outputs holds the classes' scores."""
+    return "logits" if "logits" in names else names[0]
+
+
 class Classifier:
     def __init__(self, classes: Classes, graph: Signature) -> None:
         self._labels = classes.labels
         self._activation = classes.activation
-        names = [spec.name for spec in graph.outputs]
-        self._output = "logits" if "logits" in names else names[0]
+        self._output = scores_output([spec.name for spec in graph.outputs])
         # Independent scores are each an answer, so the best label alone would prove little.
-        exclusive = self._activation == "softmax"
-        self.agreement = "same top-1 class" if exclusive else f"every score within {_SCORE_TOLERANCE}"
+        self._is_exclusive = classes.activation == "softmax" or classes.graph_gives == "distribution"
+        self.agreement = (
+            "same top-1 class" if self._is_exclusive else f"every score within {_SCORE_TOLERANCE}"
+        )
 
     def read(self, feeds: Tensors, outputs: Tensors) -> Tensors:
         logits = outputs[self._output].reshape(-1)
@@ -49,7 +55,7 @@ class Classifier:
         logits, expected = numbers["logits"], reference["logits"]
         if not np.isfinite(logits).all():
             return False
-        if self._activation == "softmax":
+        if self._is_exclusive:
             return bool(logits.argmax() == expected.argmax())
         return bool(np.abs(self._scores(logits) - self._scores(expected)).max() <= _SCORE_TOLERANCE)
 

@@ -3,6 +3,7 @@
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from haizen.core.columns import Answer
 from haizen.core.detection import Background, BoxForm, BoxUnits, Layout, Resize
@@ -24,6 +25,7 @@ class ImageSettings(Struct, frozen=True):
     # An odd margin: torchvision rounds its half to even, transformers rounds it down.
     crop_rounding: Literal["even", "down"] = "even"
     fast: bool = True
+    channels: Literal["rgb", "bgr"] = "rgb"  # The graph's order, which `mean` and `std` follow.
 
 
 class TextSettings(Struct, frozen=True):
@@ -35,7 +37,9 @@ class TextSettings(Struct, frozen=True):
 
 class Classes(Struct, frozen=True):
     labels: tuple[str, ...] = ()
-    activation: Activation = "softmax"
+    activation: Activation = "softmax"  # What is applied to the graph's output.
+    # A distribution sums to 1, and scores are final but independent. None if the graph was not examined.
+    graph_gives: Literal["logits", "distribution", "scores"] | None = None
 
 
 class ClassifyImageConfig(Struct, frozen=True, tag="classify-image"):
@@ -52,6 +56,7 @@ class EmbedConfig(Struct, frozen=True, tag="embed"):
     text: TextSettings
     pooling: tuple[Pooling, ...]
     normalize: bool
+    dimensions: int | None = None  # The vector is cut to so many, after it is normalised.
 
 
 class ImageToImageConfig(Struct, frozen=True, tag="image-to-image"):
@@ -118,6 +123,8 @@ class RowsConfig(Struct, frozen=True, tag="rows"):
     extra: str  # Of haizen's, which that file needs.
     coverage: Coverage | None  # None if there is no graph.
     float32_columns: tuple[int, ...] = ()  # Those that the original is given as float32.
+    # Of a bare XGBoost booster, whose own `predict` depends on it. Older bundles do not say, and have None.
+    objective: str | None = None
 
 
 class TensorsConfig(Struct, frozen=True, tag="tensors"):
@@ -137,3 +144,11 @@ TaskConfig = (
 
 TOKENIZER_FILE = "tokenizer.json"
 PIXELS_INPUT = "haizen_pixels"
+
+
+def with_exact_decoding(config: TaskConfig) -> TaskConfig:
+    if isinstance(config, DetectConfig):
+        return replace(config, fast=False)
+    if isinstance(config, ClassifyImageConfig):
+        return replace(config, image=replace(config.image, fast=False))
+    return config

@@ -43,7 +43,7 @@ class Embed:
         vector = np.concatenate([_POOLINGS[pooling](tokens) for pooling in self._config.pooling])
         if self._config.normalize:
             vector /= max(np.linalg.norm(vector), 1e-12)
-        return {"embedding": vector}
+        return {"embedding": vector[: self._config.dimensions]}
 
     def present(self, numbers: Tensors, parameters: Mapping[str, Any]) -> Any:
         if not np.isfinite(numbers["embedding"]).all():

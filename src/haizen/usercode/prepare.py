@@ -34,5 +34,8 @@ def packages_beside(file: Path) -> str | None:
 
 def note_unused_flags(order: CompileOrder) -> None:
     given = order.options  # Its agreement still holds for what is learnt from traffic.
+    if given.preprocess is not None or given.exact_decoding:
+        flag = "--exact-decoding" if given.exact_decoding else "--preprocess"
+        raise SetupError(f"{order.name} prepares its own inputs, so {flag} does not apply to it")
     if given != CompileOptions(min_agreement=given.min_agreement, refresh=given.refresh):
         say(f"{order.name} is served as it is, so the compiling flags do not apply to it")

@@ -1,18 +1,18 @@
 """What an importer gives the compiler."""
 
 import importlib.util
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import msgspec
 
-from haizen.codecs.text import parse_json
+from haizen.codecs.text import parse_json, preview
 from haizen.core.errors import BadInput, MissingExtra, SetupError, one_line
-from haizen.core.tensors import Shapes, Tensors
+from haizen.core.tensors import Array, Shapes, Tensors
 from haizen.sources.files import ModelFiles
-from haizen.tasks.config import TaskConfig, TensorsConfig
+from haizen.tasks.config import Classes, TaskConfig, TensorsConfig
 
 if TYPE_CHECKING:
     import onnx
@@ -20,6 +20,16 @@ if TYPE_CHECKING:
     from haizen.compiler.tensorflow.formats import TensorFlowSource
 
 Config = TypeVar("Config", bound=TaskConfig)
+
+
+@dataclass(frozen=True)
+class Library:
+    """A model's own library, from a text or an image file. The compiler checks the task against it."""
+
+    name: str
+    inputs: Callable[[Any], Tensors]  # What it gives the graph.
+    # An embedding, or a classifier's scores from best to worst. None if the library cannot run the model.
+    answer: Callable[[Any], Array] | None = None
 
 
 @dataclass(frozen=True)
@@ -31,6 +41,9 @@ class Imported:
     original: Callable[[Tensors], Sequence[Any]] | None = None
     notes: tuple[str, ...] = ()
     framework: str = "PyTorch"  # Of `original`.
+    library: Callable[[], Library] | None = None  # Loads it.
+    classes: Classes | None = None  # Of an image classifier whose pre-processing is unknown.
+    is_shape_guessed: bool = False
 
 
 @dataclass(frozen=True)
@@ -46,8 +59,37 @@ class UnknownTask(Exception):
     """The graph can be served, but its pre- or post-processing is not one that we reproduce."""
 
 
+class UnknownPreprocessing(UnknownTask):
+    """An image classifier's classes are known, so --preprocess can supply the rest."""
+
+    def __init__(self, reason: UnknownTask, classes: Classes) -> None:
+        super().__init__(f"{reason}; --preprocess can say how its photos are prepared")
+        self.classes = classes
+
+
+def without_a_task(imported: Imported, reason: UnknownTask) -> Imported:
+    classes = reason.classes if isinstance(reason, UnknownPreprocessing) else None
+    return replace(imported, notes=as_bare_tensors(reason), classes=classes)
+
+
 def as_bare_tensors(reason: UnknownTask) -> tuple[str, ...]:
     return (f"Served as bare tensors, because {reason}.",)
+
+
+def check_keys(
+    file: str, config: Mapping[str, Any], known: Collection[str], only: Mapping[str, Any] = {}
+) -> None:
+    """Refuses any setting that might change an answer without being honoured.
+
+    `known` are those that the caller honours, or that change no answer. A key in `only` is reproduced just
+    with the value there, or when it is null or empty.
+    """
+    for key, value in config.items():
+        if key in only:
+            if value != only[key] and value not in (None, {}, []):
+                raise UnknownTask(f"its {file} sets `{key}` to {preview(value)}, which is not supported")
+        elif key not in known:
+            raise UnknownTask(f"its {file} has the unknown setting {preview(key)}")
 
 
 def guess_note(shape: Sequence[int]) -> str:
@@ -89,8 +131,12 @@ def validated(read: Callable[[ModelFiles], Config]) -> Callable[[ModelFiles], Co
     return read_and_validate
 
 
+def is_installed(*modules: str) -> bool:
+    return all(map(importlib.util.find_spec, modules))
+
+
 def has_torch(*also: str) -> bool:
-    return all(importlib.util.find_spec(name) for name in ("torch", "onnxscript", *also))
+    return is_installed("torch", "onnxscript", *also)
 
 
 def require_torch(needed_for: str, *also: str) -> None:

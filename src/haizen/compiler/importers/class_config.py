@@ -1,10 +1,14 @@
 """A classifier's labels and activation, from its config.json."""
 
+import re
 from importlib import resources
 from typing import Any
 
 from haizen.compiler.importers.base import UnknownTask
 from haizen.tasks.config import Activation, Classes
+
+# timm leaves ImageNet's labels out, and names the data that the weights were last trained on in their tag.
+_IMAGENET_TAG = re.compile(r"(.*_)?in1k(_\w+)?")
 
 
 def transformers_classes(config: dict[str, Any]) -> Classes:
@@ -12,6 +16,9 @@ def transformers_classes(config: dict[str, Any]) -> Classes:
     count = len(named) or config.get("num_labels", 2)
     if named.keys() - set(range(count)):
         raise UnknownTask("its id2label does not number the classes from 0")
+    kinds = (None, "regression", "single_label_classification", "multi_label_classification")
+    if config.get("problem_type") not in kinds:
+        raise UnknownTask(f"its problem_type, {config['problem_type']}, is not supported")
     activation: Activation = "softmax"
     if config.get("problem_type") == "regression":
         activation = "none"
@@ -32,8 +39,7 @@ def timm_classes(config: dict[str, Any]) -> Classes:
     if names:
         descriptions = settings.get("label_descriptions") or {}
         return Classes(tuple(str(descriptions.get(str(name), name)) for name in names), activation)
-    if count == 1000:
-        # timm's configs leave ImageNet's labels out, and timm itself assumes them for 1,000 classes.
+    if count == 1000 and _IMAGENET_TAG.fullmatch(settings.get("tag") or ""):
         listed = resources.files(__package__).joinpath("imagenet1k.txt").read_text(encoding="utf-8")
         return Classes(tuple(listed.splitlines()))
-    return Classes((), activation)
+    return Classes(tuple(map(str, range(count))) if "num_classes" in settings else (), activation)

@@ -4,11 +4,19 @@ import functools
 import pkgutil
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from haizen.codecs.zips import names_in
 from haizen.compiler.importers import resnet_family
-from haizen.compiler.importers.base import Imported, Recipe, has_torch, read_config, require_torch
+from haizen.compiler.importers.base import (
+    Imported,
+    Recipe,
+    has_torch,
+    is_installed,
+    read_config,
+    require_torch,
+)
 from haizen.compiler.importers.dl4j import formats as dl4j
 from haizen.compiler.tensorflow import formats as tensorflow
 from haizen.core.errors import SetupError
@@ -20,8 +28,8 @@ from haizen.tabular import formats as tabular
 _SAFETENSORS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 _PICKLED = re.compile(r"pytorch_model(-\d+-of-\d+)?\.bin(\.index\.json)?")
 _SETTINGS = re.compile(
-    r"(\d+_\w+/)?config\.json|(modules|tokenizer|vocab|added_tokens|special_tokens_map)\.json"
-    r"|(preprocessor|tokenizer|sentence_bert)_config\.json|config_sentence_transformers\.json"
+    r"([^/]+/)?config\.json|(modules|tokenizer|vocab|added_tokens|special_tokens_map)\.json"
+    r"|((pre)?processor|tokenizer|adapter|sentence_[\w-]+)_config\.json|config_sentence_transformers\.json"
     r"|(vocab|merges)\.txt|[\w.]+\.model"
 )
 _MODEL_SUFFIXES = (".haizen", ".onnx", ".pt", ".pt2", ".safetensors", ".bin")
@@ -112,6 +120,11 @@ def _folder_recipe(files: ModelFiles) -> Recipe:
     graphs = [name for name in _USUAL_GRAPHS if name in files.names][:1]
     graphs = graphs or [name for name in files.names if name.endswith(".onnx")]
 
+    if weights and "adapter_config.json" in files.names:
+        raise SetupError(
+            f"{files.source} holds a PEFT adapter, which would be left out; "
+            "save the model after merge_and_unload()"
+        )
     if weights == ["model.safetensors"] and resnet_family.is_member(config):
         return _recipe("resnet:import_resnet", [files.path(name) for name in settings + weights], files)
     library = "timm" if "architecture" in config else "transformers"
@@ -180,4 +193,6 @@ def _onnx_recipe(files: ModelFiles, name: str, settings: list[str]) -> Recipe:
     from haizen.compiler.importers.onnx_file import external_files
 
     paths = [files.path(each) for each in (name, *settings)] + external_files(files, name)
-    return _recipe("onnx_file:import_onnx", paths, files, name)
+    # With transformers, the tokenizer is the one that it builds.
+    library = ("transformers",) * (bool(settings) and is_installed("transformers"))
+    return replace(_recipe("onnx_file:import_onnx", paths, files, name), depends_on=library)

@@ -5,7 +5,13 @@ import re
 from typing import Any, get_args
 
 from haizen.compiler.detection_settings import LAYOUTS
-from haizen.compiler.importers.base import UnknownTask, read_config, validated
+from haizen.compiler.importers.base import (
+    UnknownPreprocessing,
+    UnknownTask,
+    check_keys,
+    read_config,
+    validated,
+)
 from haizen.compiler.importers.class_config import timm_classes, transformers_classes
 from haizen.sources.files import ModelFiles
 from haizen.tasks.config import ClassifyImageConfig, DetectConfig, ImageSettings, Resample
@@ -31,7 +37,8 @@ PROCESSORS: dict[str, dict[str, Any]] = {
     "MobileNetV2": _MOBILENET,
 }
 _SQUARE_BY_DEFAULT = ("ViT", "Beit", "DeiT")  # For the others, a lone number is the shorter side.
-_COMMON: dict[str, Any] = {
+_SWITCHES = {"do_resize": True, "do_rescale": True, "do_normalize": True}
+_COMMON: dict[str, Any] = _SWITCHES | {
     "size": {"height": 224, "width": 224},
     "crop_size": 224,
     "resample": 3,
@@ -39,7 +46,7 @@ _COMMON: dict[str, Any] = {
     "image_mean": 0.5,
     "image_std": 0.5,
 }
-_DETR: dict[str, Any] = {
+_DETR: dict[str, Any] = _SWITCHES | {
     "size": 800,
     "max_size": 1333,
     "resample": 2,
@@ -52,39 +59,103 @@ _PROCESSOR_OF_MODEL = {name.lower(): name for name in PROCESSORS} | {
     "resnet": "ConvNext", "regnet": "ConvNext", "convnextv2": "ConvNext", "swin": "ViT", "swinv2": "ViT",
 }  # fmt: skip
 
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
+_PROCESSOR_KEYS = (
+    *_SWITCHES, "size", "resample", "rescale_factor", "image_mean", "image_std", "default_to_square",
+    "image_processor_type", "feature_extractor_type",
+    # These concern other parts of a processor, training targets or the device. Every photo becomes RGB.
+    "processor_class", "_processor_class", "_valid_processor_keys", "transformers_version",
+    "image_seq_length", "do_reduce_labels", "reduce_labels", "device", "return_tensors", "disable_grouping",
+    "do_convert_rgb",
+)  # fmt: skip
+_PROCESSOR_ONLY = {"data_format": "channels_first"} | dict.fromkeys(
+    ("input_data_format", "pad_size", "auto_map")
+)
+_CLASSIFIER_KEYS = (*_PROCESSOR_KEYS, "do_center_crop", "crop_size", "crop_pct", "use_square_size")
+# DETR pads only to the largest picture of a batch, and each runs alone here. The rest concern training.
+_DETR_KEYS = (
+    *_PROCESSOR_KEYS, "max_size", "do_pad", "pad_and_return_pixel_mask", "crop_size",
+    "format", "do_convert_annotations", "return_segmentation_masks", "masks_path",
+)  # fmt: skip
+
+_TIMM_KEYS = (
+    "architecture", "pretrained_cfg", "model_args", "global_pool", "num_features", "num_classes", "tag",
+    "labels", "label_names", "label_descriptions",
+    # These describe the weights and their origin.
+    "url", "file", "hf_hub_id", "hf_hub_filename", "source", "custom_load", "first_conv", "classifier",
+    "pool_size", "license", "description", "origin_url", "paper_name", "paper_ids", "notes",
+)  # fmt: skip
+_TIMM_PREPROCESSING_KEYS = (
+    "input_size", "fixed_input_size", "interpolation", "crop_pct", "crop_mode", "mean", "std",
+    # timm's default transform does not use these.
+    "test_input_size", "test_crop_pct", "test_pool_size", "min_input_size",
+)  # fmt: skip
+
+
+def describes_images(files: ModelFiles) -> bool:
+    config = read_config(files, "config.json")
+    is_named = any("ForImageClassification" in str(name) for name in config.get("architectures") or ())
+    return is_named or "architecture" in config or bool(_processor_of(files))
+
 
 @validated
 def image_task(files: ModelFiles) -> ClassifyImageConfig | DetectConfig:
     config = read_config(files, "config.json")
-    if "architecture" in config:
-        return ClassifyImageConfig(timm_settings(config), timm_classes(config))
-    if "DetrForObjectDetection" in (config.get("architectures") or ()):
-        return _detr_task(config, read_config(files, "preprocessor_config.json"))
-    if any("ForObjectDetection" in name for name in config.get("architectures") or ()):
+    names = config.get("architectures") or ()
+    if "DetrForObjectDetection" in names:
+        return _detr_task(config, _processor_of(files))
+    if any("ForObjectDetection" in name for name in names):
         raise UnknownTask("only DETR's post-processing is known; --detection describes another detector's")
-    if not any("ForImageClassification" in name for name in config.get("architectures") or ()):
+    is_timms = "architecture" in config
+    if not is_timms and not any("ForImageClassification" in name for name in names):
         raise UnknownTask("its config.json does not name an image classifier")
-    if "preprocessor_config.json" not in files.names:
-        raise UnknownTask("it has no preprocessor_config.json")
-    processor = read_config(files, "preprocessor_config.json")
-    settings = transformers_settings(processor, config.get("model_type", ""))
-    return ClassifyImageConfig(settings, transformers_classes(config))
+    classes = timm_classes(config) if is_timms else transformers_classes(config)
+    try:
+        if is_timms:
+            _check_that_timm_says_enough(config, files)
+            return ClassifyImageConfig(timm_settings(config), classes)
+        if not (processor := _processor_of(files)):
+            raise UnknownTask("it has no preprocessor_config.json")
+        return ClassifyImageConfig(transformers_settings(processor, config.get("model_type", "")), classes)
+    except UnknownTask as reason:
+        raise UnknownPreprocessing(reason, classes) from None
+
+
+def _processor_of(files: ModelFiles) -> dict[str, Any]:
+    """transformers 5 saves it inside the settings of a whole processor, and reads that file first."""
+    alone, whole = (read_config(files, name) for name in PROCESSOR_FILES)
+    processor: dict[str, Any] = whole.get("image_processor") or alone
+    return processor
+
+
+def _with_defaults(defaults: dict[str, Any], processor: dict[str, Any]) -> dict[str, Any]:
+    """A null overrides the default, as in transformers, so a switch that is null is off."""
+    given = defaults | processor
+    needed = ["size", "resample"] + ["rescale_factor"] * bool(given["do_rescale"])
+    needed += ["image_mean", "image_std"] * bool(given["do_normalize"])
+    needed += ["crop_size"] * bool(given.get("do_center_crop")) + ["crop_pct"] * ("crop_pct" in defaults)
+    for key in (key for key in needed if given.get(key) is None):
+        raise UnknownTask(f"its image processor needs `{key}`, which is null")
+    if not given["do_resize"] or given["resample"] not in _PILLOW_FILTERS:
+        raise UnknownTask("its image processor does not resize with a supported filter")
+    if isinstance(given["size"], dict):
+        given["size"] = {key: value for key, value in given["size"].items() if value is not None}
+    return given
 
 
 def _detr_task(config: dict[str, Any], processor: dict[str, Any]) -> DetectConfig:
     named = processor.get("image_processor_type") or processor.get("feature_extractor_type") or "Detr"
     if not processor or not named.startswith("Detr"):
         raise UnknownTask("it has no preprocessor_config.json for DETR's own image processor")
-    given = _DETR | {key: value for key, value in processor.items() if value is not None}
-    if not given.get("do_resize", True) or given["resample"] not in _PILLOW_FILTERS or given.get("pad_size"):
-        raise UnknownTask("its image processor pads, or does not resize with a supported filter")
+    check_keys("image processor", processor, _DETR_KEYS, _PROCESSOR_ONLY | {"do_center_crop": False})
+    given = _with_defaults(_DETR, processor)
     sizes: dict[str, Any]
     match given["size"]:
-        case {"shortest_edge": int(shorter), "longest_edge": int(longer)}:
+        case {"shortest_edge": int(shorter), "longest_edge": int(longer), **others} if not others:
             sizes = {"resize": "shorter-side", "shorter_side": shorter, "longer_side": longer}
-        case int(shorter):
+        case int(shorter) if given["max_size"]:
             sizes = {"resize": "shorter-side", "shorter_side": shorter, "longer_side": given["max_size"]}
-        case {"height": int(height), "width": int(width)}:
+        case {"height": int(height), "width": int(width), **others} if not others:
             sizes = {"resize": "stretch", "height": height, "width": width}
         case other:
             raise UnknownTask(f"its image size {other} is not supported")
@@ -101,11 +172,38 @@ def _detr_task(config: dict[str, Any], processor: dict[str, Any]) -> DetectConfi
     )
 
 
-def timm_settings(config: dict[str, Any]) -> ImageSettings:
+def _check_that_timm_says_enough(config: dict[str, Any], files: ModelFiles) -> None:
+    """timm's defaults hold for weights that timm loads. For an exported graph they would be a guess."""
     given = config.get("pretrained_cfg", config)
-    channels, height, width = given.get("input_size", (3, 224, 224))
+    is_exported = {"model.safetensors", "pytorch_model.bin"}.isdisjoint(files.names)
+    if is_exported and (missing := [key for key in ("input_size", "mean", "std") if not given.get(key)]):
+        raise UnknownTask(f"its config.json gives no {' or '.join(f'`{key}`' for key in missing)}")
+
+
+def timm_preprocessing(config: dict[str, Any]) -> dict[str, Any]:
+    """Its `pretrained_cfg`, with the input's size as the model's own arguments change it."""
+    known, only = (*_TIMM_KEYS, *_TIMM_PREPROCESSING_KEYS), {"label_offset": 0}
+    given = dict(config.get("pretrained_cfg", config))
+    check_keys("config.json", given, known, only)
+    # timm does not read pre-processing from the top of a file that has `pretrained_cfg`.
+    outside = {key: value for key, value in config.items() if key not in given or given[key] != value}
+    for key in outside.keys() & _TIMM_PREPROCESSING_KEYS:
+        raise UnknownTask(f"its config.json has `{key}` outside `pretrained_cfg`")
+    check_keys("config.json", outside, known, only)
+    arguments = config.get("model_args") or {}
+    channels, *size = given.get("input_size") or (3, 224, 224)
+    is_fixed = given.get("fixed_input_size") and arguments.get("strict_img_size") is not False
+    is_fixed = is_fixed and not (arguments.get("dynamic_img_size") or arguments.get("use_naflex"))
+    if is_fixed and (side := arguments.get("img_size")):
+        size = side if isinstance(side, list) else [side, side]
+    return given | {"input_size": (arguments.get("in_chans") or channels, *size)}
+
+
+def timm_settings(config: dict[str, Any]) -> ImageSettings:
+    given = timm_preprocessing(config)
+    channels, height, width = given["input_size"]
     fraction, mode = given.get("crop_pct") or 0.875, given.get("crop_mode") or "center"
-    resample = given.get("interpolation", "bicubic")
+    resample: Any = given.get("interpolation") or "bicubic"
     if channels != 3 or resample not in get_args(Resample):
         raise UnknownTask(f"it takes {channels}-channel images resized by {resample}")
     scaled = (math.floor(height / fraction), math.floor(width / fraction))
@@ -116,8 +214,8 @@ def timm_settings(config: dict[str, Any]) -> ImageSettings:
             resize=scaled if mode == "squash" else scaled[0],
             crop=(height, width),
             resample=resample,
-            mean=_per_channel(given.get("mean", (0.485, 0.456, 0.406)), 255),
-            std=_per_channel(given.get("std", (0.229, 0.224, 0.225)), 255),
+            mean=_per_channel(given.get("mean") or (0.485, 0.456, 0.406), 255),
+            std=_per_channel(given.get("std") or (0.229, 0.224, 0.225), 255),
         )
     )
 
@@ -129,14 +227,21 @@ def transformers_settings(processor: dict[str, Any], model_type: str) -> ImageSe
     )
     if kind not in PROCESSORS:
         raise UnknownTask(f"its image processor ({named or model_type}) is not supported")
-    defaults = _COMMON | PROCESSORS[kind]
-    given = defaults | {key: value for key, value in processor.items() if value is not None}
-    if not given.get("do_resize", True) or given["resample"] not in _PILLOW_FILTERS or given.get("do_pad"):
-        raise UnknownTask("its image processor pads, or does not resize with a supported filter")
+    check_keys("image processor", processor, _CLASSIFIER_KEYS, _PROCESSOR_ONLY | {"do_pad": False})
+    given = _with_defaults(_COMMON | PROCESSORS[kind], processor)
 
-    resize = _size(given["size"], number_is_shorter_side=kind not in _SQUARE_BY_DEFAULT)
+    resize = _size(given["size"], not given.get("default_to_square", kind in _SQUARE_BY_DEFAULT))
+    if given.get("use_square_size"):
+        # Only CLIP reads it, and transformers' versions agree only for its default size.
+        if kind != "CLIP" or resize != 224:
+            raise UnknownTask(
+                "its image processor sets `use_square_size`, which is not supported at its size"
+            )
+        resize = (224, 224)
     crop = _size(given["crop_size"], False) if given.get("do_center_crop") else resize
-    if kind == "ConvNext" and isinstance(resize, int):
+    if kind == "ConvNext":
+        if not isinstance(resize, int):
+            raise UnknownTask("its image processor needs a `size` with `shortest_edge`")
         if crop not in (resize, (resize, resize)):
             raise UnknownTask("its image processor crops twice")
         crop = (resize, resize)
@@ -148,8 +253,8 @@ def transformers_settings(processor: dict[str, Any], model_type: str) -> ImageSe
 
 
 def _normalisation(given: dict[str, Any]) -> tuple[tuple[float, float, float], tuple[float, float, float]]:
-    scale = 1 / given["rescale_factor"] if given.get("do_rescale", True) else 1
-    mean, std = (given["image_mean"], given["image_std"]) if given.get("do_normalize", True) else (0, 1)
+    scale = 1 / given["rescale_factor"] if given["do_rescale"] else 1
+    mean, std = (given["image_mean"], given["image_std"]) if given["do_normalize"] else (0, 1)
     return _per_channel(mean, scale), _per_channel(std, scale)
 
 
@@ -157,9 +262,11 @@ def _size(size: Any, number_is_shorter_side: bool) -> int | tuple[int, int]:
     match size:
         case int():
             return size if number_is_shorter_side else (size, size)
-        case [height, width] | {"height": int(height), "width": int(width)}:
+        case [height, width]:
             return height, width
-        case {"shortest_edge": int(side)} if not size.get("longest_edge"):
+        case {"height": int(height), "width": int(width), **others} if not any(others.values()):
+            return height, width
+        case {"shortest_edge": int(side), **others} if not any(others.values()):
             return side
     raise UnknownTask(f"its image size {size} is not supported")
 

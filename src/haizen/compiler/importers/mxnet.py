@@ -24,9 +24,8 @@ def import_mxnet(files: ModelFiles, symbol: str, params: str, shapes: Sequence[S
         raise SetupError(f"{files.source}: {params} is corrupt: {one_line(error)}") from error
     network = read_config(files, symbol)
     try:
-        return Imported(
-            _convert(network, weights, shapes), notes=() if shapes else (guess_note(_USUAL_SHAPE),)
-        )
+        notes = () if shapes else (guess_note(_USUAL_SHAPE),)
+        return Imported(_convert(network, weights, shapes), notes=notes, is_shape_guessed=not shapes)
     except SetupError as error:
         raise SetupError(f"{files.source}: {error}") from error
     except onnx.shape_inference.InferenceError as error:

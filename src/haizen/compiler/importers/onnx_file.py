@@ -7,13 +7,10 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import external_data_helper
 
-from haizen.compiler.importers.base import Imported, UnknownTask, as_bare_tensors, read_config
-from haizen.compiler.importers.image_config import image_task
-from haizen.compiler.importers.text_config import text_task
+from haizen.compiler.importers.base import Imported
 from haizen.core.errors import SetupError, one_line
 from haizen.core.tensors import Shapes
 from haizen.sources.files import ModelFiles
-from haizen.tasks.config import TOKENIZER_FILE
 
 
 def _load(files: ModelFiles, name: str, with_weights: bool) -> onnx.ModelProto:
@@ -43,14 +40,7 @@ def external_files(files: ModelFiles, name: str) -> list[Path]:
 
 
 def import_onnx(files: ModelFiles, name: str, shapes: Sequence[Shapes]) -> Imported:
-    graph = _load(files, name, with_weights=True)
-    config = read_config(files, "config.json")
-    try:
-        if "preprocessor_config.json" in files.names or "architecture" in config:
-            return Imported(graph, image_task(files))
-        if TOKENIZER_FILE in files.names:
-            tokenizer = files.path(TOKENIZER_FILE).read_text(encoding="utf-8-sig")
-            return Imported(graph, text_task(files), tokenizer)
-    except UnknownTask as reason:
-        return Imported(graph, notes=as_bare_tensors(reason))
-    return Imported(graph)
+    # Imported late, since `external_files` runs at every start.
+    from haizen.compiler.importers.onnx_task import with_its_task
+
+    return with_its_task(Imported(_load(files, name, with_weights=True)), files)

@@ -10,8 +10,9 @@ from onnx import helper, numpy_helper
 from safetensors import SafetensorError
 from safetensors.numpy import load_file
 
-from haizen.compiler.importers.base import Imported, UnknownTask, as_bare_tensors, read_config
+from haizen.compiler.importers.base import Imported, UnknownTask, read_config, without_a_task
 from haizen.compiler.importers.image_config import image_task
+from haizen.compiler.importers.libraries import image_library
 from haizen.core.errors import SetupError, one_line
 from haizen.core.tensors import Array, Shapes, Tensors
 from haizen.sources.files import ModelFiles
@@ -31,9 +32,9 @@ def import_resnet(files: ModelFiles, shapes: Sequence[Shapes]) -> Imported:
         problem = f"{error} is missing" if isinstance(error, KeyError) else one_line(error)
         raise SetupError(f"{files.source}: the weights do not fit its config.json: {problem}") from error
     try:
-        return Imported(graph, image_task(files))
+        return Imported(graph, image_task(files), library=image_library(files, has_weights=True))
     except UnknownTask as reason:
-        return Imported(graph, notes=as_bare_tensors(reason))
+        return without_a_task(Imported(graph), reason)
 
 
 def build_resnet(weights: Tensors, config: dict[str, Any]) -> onnx.ModelProto:

@@ -43,7 +43,8 @@ def import_torchscript(path: Path, source: str, shapes: Sequence[Shapes]) -> Imp
     given = list(shapes) or [_guess_shapes(module, source)]
     examples = _runnable_examples(module, given[0], source, guessed=not shapes)
     guess = guess_note(next(iter(given[0].values())))
-    return replace(import_script_module(module, source, given, examples), notes=() if shapes else (guess,))
+    imported = import_script_module(module, source, given, examples)
+    return imported if shapes else replace(imported, notes=(guess,), is_shape_guessed=True)
 
 
 def import_script_module(

@@ -1,19 +1,29 @@
 """timm and transformers models, through their own libraries. Code in a model's repository is never run."""
 
+import functools
 import inspect
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from haizen.compiler.importers.base import Imported, UnknownTask, as_bare_tensors, read_config
-from haizen.compiler.importers.image_config import image_task
+from haizen.compiler.importers.base import Imported, UnknownTask, read_config, without_a_task
+from haizen.compiler.importers.image_config import describes_images, image_task
+from haizen.compiler.importers.libraries import image_library, load_timm, load_tokenizer, text_library
 from haizen.compiler.importers.text_config import text_task
 from haizen.compiler.importers.torch_export import answers_of, export
 from haizen.core.errors import SetupError, one_line
 from haizen.core.tensors import Shapes
 from haizen.sources.files import ModelFiles
-from haizen.tasks.config import ClassifyImageConfig, DetectConfig, EmbedConfig, TaskConfig, TensorsConfig
+from haizen.tasks.config import (
+    ClassifyImageConfig,
+    ClassifyTextConfig,
+    DetectConfig,
+    EmbedConfig,
+    TaskConfig,
+    TensorsConfig,
+)
 from haizen.tasks.text import TOKEN_INPUTS
 
 _FREE = torch.export.Dim.AUTO
@@ -23,11 +33,8 @@ _EXAMPLE_PICTURE = (200, 328)
 def import_timm(files: ModelFiles, shapes: Sequence[Shapes]) -> Imported:
     import timm
 
-    try:
-        model = timm.create_model(f"local-dir:{files.root}", pretrained=True, exportable=True).eval()
-    except Exception as error:
-        raise SetupError(f"timm cannot load {files.source}: {one_line(error)}") from error
-    task, notes = _task(files, takes_images=True)
+    model = load_timm(files)
+    task, reason = _task(files, takes_images=True)
     size = timm.data.resolve_model_data_config(model)["input_size"]
     graph = export(
         files.source,
@@ -37,18 +44,18 @@ def import_timm(files: ModelFiles, shapes: Sequence[Shapes]) -> Imported:
         output_names=["logits"],
         dynamic_shapes=({0: _FREE},),
     )
-    return Imported(graph, task, original=answers_of(model), notes=notes)
+    imported = Imported(graph, task, original=answers_of(model))
+    return (
+        without_a_task(imported, reason) if reason else replace(imported, library=image_library(files, model))
+    )
 
 
 def import_transformers(files: ModelFiles, shapes: Sequence[Shapes]) -> Imported:
-    import transformers
-
-    takes_images = "preprocessor_config.json" in files.names or "num_channels" in read_config(
-        files, "config.json"
+    task, reason = _task(
+        files, describes_images(files) or "num_channels" in read_config(files, "config.json")
     )
-    task, notes = _task(files, takes_images)
     model = _load_transformers(files, encoder_only=isinstance(task, EmbedConfig))
-    tokenizer = None
+    tokenizer, library = None, None
     if model.main_input_name == "pixel_values":
         side = getattr(model.config, "image_size", 224)
         size = next(iter(shapes[0].values()))[-2:] if shapes else (side, side)
@@ -57,9 +64,11 @@ def import_transformers(files: ModelFiles, shapes: Sequence[Shapes]) -> Imported
         if isinstance(task, DetectConfig):  # Its size may follow each picture's, or --detection.
             batch, size, free = 1, _EXAMPLE_PICTURE, {2: _FREE, 3: _FREE}
         examples = {"pixel_values": torch.zeros(batch, getattr(model.config, "num_channels", 3), *size)}
+        library = image_library(files, None if isinstance(task, DetectConfig) else model)
     elif model.main_input_name == "input_ids":
-        loaded = transformers.AutoTokenizer.from_pretrained(files.root, trust_remote_code=False)
-        tokenizer = loaded.backend_tokenizer.to_str()
+        loaded, tokenizer = load_tokenizer(files)
+        if isinstance(task, ClassifyTextConfig | EmbedConfig):
+            library = functools.partial(text_library, files, task, loaded, model)
         accepted = inspect.signature(model.forward).parameters
         names = [name for name in TOKEN_INPUTS if name in loaded.model_input_names and name in accepted]
         examples = {name: torch.full((2, 9), int(name != "token_type_ids")) for name in names}
@@ -81,14 +90,15 @@ def import_transformers(files: ModelFiles, shapes: Sequence[Shapes]) -> Imported
         output_names=output_names,
         dynamic_shapes=(tuple(free for _ in examples),),
     )
-    return Imported(graph, task, tokenizer, answers_of(module), notes)
+    imported = Imported(graph, task, tokenizer, answers_of(module))
+    return without_a_task(imported, reason) if reason else replace(imported, library=library)
 
 
-def _task(files: ModelFiles, takes_images: bool) -> tuple[TaskConfig, tuple[str, ...]]:
+def _task(files: ModelFiles, takes_images: bool) -> tuple[TaskConfig, UnknownTask | None]:
     try:
-        return image_task(files) if takes_images else text_task(files), ()
+        return image_task(files) if takes_images else text_task(files), None
     except UnknownTask as reason:
-        return TensorsConfig(), as_bare_tensors(reason)
+        return TensorsConfig(), reason
 
 
 def _load_transformers(files: ModelFiles, encoder_only: bool) -> Any:

@@ -8,6 +8,7 @@ from pathlib import Path
 from haizen.codecs.synset import as_synset
 from haizen.compiler.neo import LABELS_FILE, SHAPES_FILE
 from haizen.core.errors import SetupError
+from haizen.core.predictor import Launch
 from haizen.core.settings import CompileOptions, CompileOrder
 from haizen.platforms.greengrass.wire import Prepared, Wanted
 from haizen.sources.kinds import is_bundle
@@ -102,10 +103,15 @@ def order_for(path: Path, shapes: str | None = None) -> CompileOrder:
     return CompileOrder("model", str(path), CompileOptions(input_shapes=shapes))
 
 
-def _compile_ahead(folders: list[str]) -> None:
-    """So that no call's time-out has to cover it. `dlr` says what is wrong with one that the code loads."""
+def compile_for_dlr(order: CompileOrder) -> Launch:
+    """The function prepares its own tensors, so the model's pre-processing need not be known."""
     from haizen.compiler.prepare import prepare as compile_for_here
 
+    return compile_for_here(order, is_for_tensors=True)
+
+
+def _compile_ahead(folders: list[str]) -> None:
+    """So that no call's time-out has to cover it. `dlr` says what is wrong with one that the code loads."""
     for folder in folders:
         with contextlib.suppress(SetupError):
-            compile_for_here(order_for(Path(folder)))
+            compile_for_dlr(order_for(Path(folder)))

@@ -1,6 +1,7 @@
 """A compilation job's work. It runs in a process that exits."""
 
 import dataclasses
+import shutil
 import tarfile
 import tempfile
 from pathlib import Path
@@ -8,7 +9,7 @@ from pathlib import Path
 from haizen.bundles.archive import manifest_in
 from haizen.codecs.synset import as_synset
 from haizen.compiler.neo import LABELS_FILE
-from haizen.compiler.prepare import write_bundle
+from haizen.compiler.prepare import labels_file, write_bundle
 from haizen.core.settings import CompileOrder
 from haizen.host.files import sha256_of
 from haizen.sources.objects import upload
@@ -20,10 +21,14 @@ def write_artifact(order: CompileOrder) -> str:
         folder, packed = Path(scratch, "model"), Path(scratch, "model.tar.gz")
         folder.mkdir()
         bundle = folder / "model.haizen"
-        report = write_bundle(dataclasses.replace(order, output=str(bundle)))
+        report = write_bundle(dataclasses.replace(order, output=str(bundle)), is_for_tensors=True)
         (folder / "report.txt").write_text(report["text"] + "\n", "utf-8")
         if labels := manifest_in(bundle, order.name).model.labels:
             (folder / LABELS_FILE).write_text(as_synset(labels))
+        elif given := labels_file(
+            order
+        ):  # Nothing says how photos are prepared, so the bundle takes tensors.
+            shutil.copyfile(given, folder / LABELS_FILE)
         with tarfile.open(packed, "w:gz", compresslevel=1) as archive:
             for path in sorted(folder.iterdir()):
                 archive.add(path, path.name)

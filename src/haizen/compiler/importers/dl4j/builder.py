@@ -77,10 +77,12 @@ class Builder:
         if isinstance(operand, Value | str):
             return operand.name if isinstance(operand, Value) else operand
         is_index = isinstance(operand, np.ndarray) and operand.dtype == np.int64
+        return self.constant(np.asarray(operand, np.int64 if is_index else np.float32))
+
+    def constant(self, values: Array) -> str:
+        """It keeps its type."""
         name = f"dl4j/constant_{len(self.constants)}"
-        self.constants.append(
-            numpy_helper.from_array(np.asarray(operand, np.int64 if is_index else np.float32), name)
-        )
+        self.constants.append(numpy_helper.from_array(values, name))
         return name
 
 

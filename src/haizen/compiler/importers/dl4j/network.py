@@ -59,9 +59,11 @@ def _convert(
         raise SetupError(f"{NORMALIZER} is for one input and one output, but the network has more")
     graph = Builder(coefficients, network.inputs[0])
     values = {name: Value(name, len(axes) + 1) for name, axes in sizes.items()}
+    is_double = bool(normalizer and coefficients.dtype.itemsize == 8 and normalizer.features.needs_doubles)
     if normalizer:
         values = {
-            name: normalizer.features.applied(graph, value, sizes[name][0]) for name, value in values.items()
+            name: normalizer.features.applied(graph, value, sizes[name][0], is_double)
+            for name, value in values.items()
         }
     for step in network.steps:
         with at_step(step.name):
@@ -73,7 +75,7 @@ def _convert(
             value = normalizer.labels.reverted(graph, value)
         graph.nodes.append(helper.make_node("Identity", [value.name], [name]))
 
-    inputs = [_input(name, axes) for name, axes in sizes.items()]
+    inputs = [_input(name, axes, is_double) for name, axes in sizes.items()]
     outputs = [
         helper.make_tensor_value_info(name, _FLOAT, [None] * values[step].rank)
         for name, step in network.outputs.items()
@@ -92,5 +94,7 @@ def _built(graph: Builder, step: Step, values: list[Value]) -> Value:
     return value
 
 
-def _input(name: str, sizes: Sizes) -> onnx.ValueInfoProto:
-    return helper.make_tensor_value_info(name, _FLOAT, ["batch", *sizes])
+def _input(name: str, sizes: Sizes, is_double: bool) -> onnx.ValueInfoProto:
+    return helper.make_tensor_value_info(
+        name, onnx.TensorProto.DOUBLE if is_double else _FLOAT, ["batch", *sizes]
+    )

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
+import onnx
 
 from haizen.codecs.nd4j import Nd4jReader
 from haizen.compiler.importers.dl4j.archive import NORMALIZER
@@ -11,6 +12,8 @@ from haizen.core.errors import BadInput, SetupError
 from haizen.core.tensors import Array
 
 _LEAST_SPREAD = 1e-5  # ND4J's EPS_THRESHOLD.
+# At so many spreads from zero, float32 rounds a feature by about a ten-thousandth of its spread.
+_FARTHEST_IN_FLOAT32 = 1000
 
 
 class Scaling(NamedTuple):
@@ -21,12 +24,20 @@ class Scaling(NamedTuple):
     low: float = 0
     high: float = 1
 
-    def applied(self, graph: Builder, x: Value, width: int | None) -> Value:
+    @property
+    def needs_doubles(self) -> bool:
+        """Whether a feature lies too far from zero for float32, as a time in epoch seconds may."""
+        return bool((np.abs(self.origin) > _FARTHEST_IN_FLOAT32 * self.spread).any())
+
+    def applied(self, graph: Builder, x: Value, width: int | None, is_double: bool = False) -> Value:
+        """The result is float32 either way."""
         if width and self.origin.ndim and width != len(self.origin):
             raise SetupError(
                 f"{NORMALIZER} was fitted to {len(self.origin)} features, but the input has {width}"
             )
-        x = graph.node("Sub", x if width else self._checked(graph, x), per_channel(self.origin, x.rank))
+        origin = per_channel(self.origin, x.rank).astype(np.float64 if is_double else np.float32)
+        x = graph.node("Sub", x if width else self._checked(graph, x), graph.constant(origin))
+        x = graph.node("Cast", x, to=onnx.TensorProto.FLOAT) if is_double else x
         x = graph.node("Mul", x, per_channel((self.high - self.low) / self.spread, x.rank))
         return graph.node("Add", x, self.low) if self.low else x
 

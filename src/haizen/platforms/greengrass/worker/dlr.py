@@ -54,7 +54,7 @@ class DLRModel:
 
     def _load(self, path: str, shapes: Mapping[str, tuple[int, ...]], for_the_compiler: str | None) -> None:
         order = order_for(Path(path), for_the_compiler)
-        launch = child.call("haizen.compiler.prepare:prepare", order, Launch)
+        launch = child.call("haizen.platforms.greengrass.resources:compile_for_dlr", order, Launch)
         stored = read_manifest(Path(launch.arguments["folder"])).model
         self._graph, self._inputs = stored.graph, {spec.name: spec for spec in stored.graph.inputs}
         self._shapes = {

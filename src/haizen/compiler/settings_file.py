@@ -1,0 +1,37 @@
+"""Read the settings that a flag such as --detection gives: a YAML or JSON file, or its own value."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from haizen.codecs.text import parse_json
+from haizen.codecs.yaml_text import parse_yaml
+from haizen.core.errors import BadInput, SetupError, one_line
+
+
+@contextmanager
+def settings_of(flag: str, given: str, example: str) -> Iterator[dict[str, Any]]:
+    """`given` is a file's path, or the settings in braces. A BadInput in the block names their place."""
+    is_inline = given.lstrip().startswith(("{", "["))
+    where, path = flag if is_inline else f"{flag} {given}", Path(given).expanduser()
+    try:
+        value = _parse(given.encode(errors="replace") if is_inline else path.read_bytes(), where)
+        if not isinstance(value, dict):
+            raise BadInput(f"expected settings such as `{example}`, one on each line")
+        yield value
+    except OSError as error:
+        raise SetupError(f"{where}: {error.strerror}") from None
+    except BadInput as error:
+        raise SetupError(f"{where}: {one_line(error)}") from None
+
+
+def _parse(data: bytes, where: str) -> Any:
+    """YAML holds nearly all of JSON, but not its tabs, nor a number such as 1e-3."""
+    try:
+        value = parse_json(data)
+    except BadInput:
+        return parse_yaml(data, where)
+    # Through YAML all the same, which refuses a key that is given twice.
+    parse_yaml(data.replace(b"\t", b" "), where)
+    return value
