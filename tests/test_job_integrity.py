@@ -220,6 +220,9 @@ def test_a_servers_job_has_fixed_places_and_fails_if_every_record_does(tmp_path)
         (tmp_path / "factor").write_text("2")
         assert server.api.wait_for_job(server.api.resume_job(job["id"])["id"])["state"] == "succeeded"
         assert [line["prediction"] for line in lines_in(tmp_path / "me/out.jsonl")] == [0, 2, 4]
+        server.api.deploy("m", tmp_path / "m/model.py")
+        flags = "-o", tmp_path / "other.jsonl", "--on-server", "--env", "A=1"
+        assert "m runs as it was deployed" in server.refusal("batch", "m", tmp_path / "in.jsonl", *flags)
         signed = wish | {"input": "https://127.0.0.1/in.jsonl?Signature=SECRET"}
         assert "got https://" in message_of(server.post(path="/api/v1/jobs", json=signed, headers=key), 400)
 

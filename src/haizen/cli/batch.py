@@ -158,8 +158,13 @@ def _on_a_server(arguments: argparse.Namespace, options: dict[str, Any]) -> dict
     places = arguments.input[0], arguments.output
     is_a_file = os.path.exists(name) and name not in {each["name"] for each in client.endpoints()}  # noqa: PTH110
     if MODEL_NAME.fullmatch(name) and not is_a_file:
-        if arguments.workers or has_compiling_flags(arguments):
-            say(f"warning: {name} runs as it was deployed, so --workers and the compiling flags do nothing")
+        if has_compiling_flags(arguments) or arguments.env or arguments.command:
+            raise SetupError(
+                f"{name} runs as it was deployed; leave out --env, --command and the compiling flags, "
+                "or give its source in its place"
+            )
+        if arguments.workers:
+            say(f"warning: {name} runs as it was deployed, so --workers does nothing")
         job = client.start_job(name, *places, version=version or None, **options)
     else:
         settings = settings_of(compile_orders([arguments.source], arguments)[0], arguments)

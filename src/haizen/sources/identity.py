@@ -1,8 +1,10 @@
 """What tells one model from another at the same address, beyond the code and weights of `changes`."""
 
+import contextlib
 import os
 from pathlib import Path
 
+from haizen.core.errors import SetupError
 from haizen.core.settings import CompileOrder
 from haizen.host.files import cache_key, sha256_of
 from haizen.sources import buckets
@@ -16,8 +18,11 @@ _LOGS = (".log", ".out", ".err")
 
 def remote_fingerprint(order: CompileOrder) -> str:
     """Of what was fetched for it, so ask once it has loaded. Empty for a local model. It may block."""
-    sources = [file_in(each) for each in (order.source, order.run.artifacts) if each and is_fetched(each)]
-    return cache_key(list(map(_contents_of, sources))) if sources else ""
+    found = [_contents_of(file_in(order.source))] if is_fetched(order.source) else []
+    if (artifacts := order.run.artifacts) and is_fetched(artifacts):
+        with contextlib.suppress(SetupError):  # A program may read them with a client and rights of its own.
+            found.append(_contents_of(artifacts))
+    return cache_key(found) if found else ""
 
 
 def _contents_of(source: str) -> str:
