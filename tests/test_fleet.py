@@ -184,9 +184,8 @@ def test_a_loss_of_power_at_each_step_leaves_a_working_version(fleet, tmp_path):
 
 
 def test_a_bundle_that_was_corrupt_before_it_was_signed(fleet, tmp_path):
-    group = write_group(
-        tmp_path / "desk", fleet.broker.url, fleet=fleet.keys, models={"m": {"source": "m.haizen"}}
-    )
+    models = {"m": {"source": "m.haizen", "keep_samples": True}}  # So that the publisher does not open it.
+    group = write_group(tmp_path / "desk", fleet.broker.url, fleet=fleet.keys, models=models)
     graph = save_graph(
         tmp_path / "m.onnx",
         "(float[N, 999] x) => (float[N, 999] y) { y = Mul(x, w) }",

@@ -1,20 +1,26 @@
 """Secrets, captured requests and samples stay out of an image and out of a fleet's release."""
 
 import os
+import shutil
 import stat
 import subprocess
 import tarfile
+from pathlib import Path
 
 import pytest
 from aws_support import pack
 from managed import model
 from support import succeed
 
+from haizen.bundles.archive import unpack_archive, write_archive
+from haizen.bundles.checks import Check, read_checks, write_checks
+from haizen.bundles.manifest import CHECKS_FILE, read_manifest
 from haizen.core.errors import SetupError
 from haizen.core.settings import CompileOptions, CompileOrder
 from haizen.core.specs import Spec
 from haizen.edge.fleet.parcels import Parcels
 from haizen.edge.group import Workload
+from haizen.host.files import sha256_of
 from haizen.platforms.image import write_context
 
 PRIVATE = {
@@ -82,6 +88,31 @@ def test_a_release_holds_nothing_private(source, tmp_path):
     assert len(carried(tmp_path, m=Spec(source="m/model.py", samples="m/texts", keep_samples=True))) == 2
     with pytest.raises(SetupError, match="m has HF_TOKEN in its env"):
         carried(tmp_path, m=Spec(source="m/model.py", env={"HF_TOKEN": "x"}))
+
+
+def test_a_bundle_beside_the_code_loses_its_samples(source, tmp_path):
+    def has_samples(bundle):
+        return any(each.is_sample for each in read_checks(unpack_archive(bundle, "it") / CHECKS_FILE))
+
+    released = Path(__file__).with_name("formats") / "0.1.0/bundles/tensors.haizen"
+    folder = shutil.copytree(unpack_archive(released, "it"), tmp_path / "unpacked")
+    checks = read_checks(folder / CHECKS_FILE)
+    write_checks(
+        folder / CHECKS_FILE, [*checks, Check(checks[0].feeds, checks[0].expected, checks[0].expected)]
+    )
+    manifest = read_manifest(folder)
+    manifest.files[CHECKS_FILE] = sha256_of(folder / CHECKS_FILE)
+    write_archive(folder, manifest, bundle := source.with_name("mood.haizen"), keep_samples=True)
+    assert has_samples(bundle)
+    write_context(CompileOrder("m", str(source), output=str(tmp_path / "out")), (), None)
+    with tarfile.open(*carried(tmp_path, m=Spec(source="m/model.py"))) as archive:
+        archive.extractall(tmp_path / "release", filter="data")
+    copies = [tmp_path / "out/model/files/mood.haizen", tmp_path / "release/mood.haizen"]
+    copies += carried(tmp_path, m=Spec(source="m/mood.haizen"))
+    assert list(map(has_samples, copies)) == [False] * 3
+    assert has_samples(*carried(tmp_path, m=Spec(source="m/mood.haizen", keep_samples=True)))
+    with pytest.raises(SetupError, match=r"has mood\.haizen, and it holds samples"):
+        carried(tmp_path, m=Spec(source=str(pack(tmp_path / "model.tar.gz", {"mood.haizen": bundle}))))
 
 
 def test_what_cannot_be_left_out_is_refused(source, tmp_path):
