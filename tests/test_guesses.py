@@ -175,3 +175,10 @@ def test_a_pixel_range_comes_from_the_graph_or_is_asked_for(tmp_path, body, expe
     (folder := tmp_path / "build").mkdir()
     graph = save_model(model := onnx.load(path), folder)
     assert picture_task(model, graph, folder, CompileOptions())[0].pixel_range == expected
+
+
+def test_a_folders_handler_is_not_left_out(tmp_path):
+    doubler(tmp_path / "model.onnx")
+    (tmp_path / "code").mkdir()
+    (tmp_path / "code" / "inference.py").write_text("def model_fn(folder): ...")
+    assert "can be served but not compiled" in refusal(tmp_path)

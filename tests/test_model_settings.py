@@ -104,6 +104,23 @@ def test_without_transformers_a_contradiction_is_refused(tmp_path, settings):
         read_tokenizer(bert_tokenizer(tmp_path, settings))
 
 
+def test_a_setting_that_no_class_would_apply_must_agree_with_tokenizer_json(tmp_path):
+    tiny_text_classifier(tmp_path)
+    assert read_tokenizer(write(tmp_path, {"tokenizer_config.json": {"do_lower_case": True}})).encode(
+        "GOOD"
+    ).ids == [2]
+    with pytest.raises(UnknownTask, match="`do_lower_case` contradicts"):
+        read_tokenizer(write(tmp_path, {"tokenizer_config.json": {"do_lower_case": False}}))
+
+
+def test_a_prefix_space_is_added_as_tokenizer_config_says(tmp_path):
+    tokenizer = Tokenizer(models.WordLevel({"?": 0, "good": 1, "Ġgood": 2, "Ġa": 3}, "?"))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    settings = {"tokenizer_class": "GPT2Tokenizer", "add_prefix_space": True}
+    assert read_tokenizer(write(tmp_path, {"tokenizer_config.json": settings})).encode("good").ids == [2]
+
+
 def test_a_masked_language_models_logits_are_not_pooled(tmp_path):
     tiny_text_classifier(tmp_path)
     write(tmp_path, {"modules.json": MODULES, "1_Pooling/config.json": {"pooling_mode": "mean"}})

@@ -9,6 +9,7 @@ from haizen.cli.learning import learning_for_a_server
 from haizen.cli.limits import scaling_of
 from haizen.cli.options import compile_orders
 from haizen.core.errors import SetupError
+from haizen.core.redaction import SECRET_VARIABLE
 from haizen.core.settings import CompileOrder
 from haizen.core.specs import PATH_KEYS, Spec
 from haizen.platforms.kubernetes.workload import Serving
@@ -23,7 +24,6 @@ _NOT_IN_A_POD = {
     "--reload": "its files do not change",
     "--import-state": "it has no state of its own to import",
 }
-_SECRET_NAME = re.compile(r"(.*_)?(TOKEN|SECRET|PASSWORD|(API|ACCESS|SECRET|PRIVATE)_KEY)", re.IGNORECASE)
 _SECRET_URL = re.compile(r"://[^/\s]*:[^/\s]*@|https?://\S*\?\S*(sig|token|key)[\w-]*=", re.IGNORECASE)
 _LOWEST_PORT = 1024
 
@@ -73,7 +73,7 @@ def _check_word(word: str) -> None:
 
 
 def _check_order(order: CompileOrder) -> None:
-    for name in filter(_SECRET_NAME.fullmatch, order.run.env):
+    for name in filter(SECRET_VARIABLE.fullmatch, order.run.env):
         raise SetupError(f"--env {name} would stand in the manifest; put it in a Secret, for --env-from")
     for key in PATH_KEYS:
         if is_a_file_setting(key, given := getattr(Spec.of(order), key)):

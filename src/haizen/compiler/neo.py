@@ -1,5 +1,6 @@
 """SageMaker Neo's input: an archive with a model, and perhaps model-shapes.json and synset.txt."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -36,12 +37,26 @@ def opened(archive: ModelFiles, may_drop_code: bool) -> ModelFiles:
     root = inside_wrappers(folder / "files")
     code = _code_in(root)
     if (root / "MAR-INF").is_dir() or (code and not may_drop_code):
-        raise SetupError(
-            f"{archive.source} is a TorchServe or SageMaker archive, which can be served but not compiled"
-            + ("; --target compiles its model without its code" if code else "")
-        )
+        raise _refusal_of_an_archive(archive.source, has_code=bool(code))
     graphs = sorted(root.rglob("saved_model.pb"))
     return replace(locate(str(graphs[0].parent if len(graphs) == 1 else root)), source=archive.source)
+
+
+def refuse_a_handler(files: ModelFiles) -> None:
+    """A folder with an archive's files is served through its handler, which a bundle would leave out."""
+    has_code = "code/inference.py" in files.names
+    has_a_handler = has_code or any(name.startswith("MAR-INF/") for name in files.names)
+    # The handler itself may well load the model in its folder.
+    is_asked_by_it = (own := os.environ.get("SM_MODEL_DIR")) and Path(own).resolve() == files.root.resolve()
+    if has_a_handler and not is_asked_by_it and not files.source.startswith("hf:"):
+        raise _refusal_of_an_archive(files.source, has_code)
+
+
+def _refusal_of_an_archive(source: str, has_code: bool) -> SetupError:
+    return SetupError(
+        f"{source} is a TorchServe or SageMaker archive, which can be served but not compiled"
+        + ("; --target compiles its model without its code" if has_code else "")
+    )
 
 
 def _code_in(root: Path) -> Path | None:

@@ -87,6 +87,8 @@ def _compiled(order: CompileOrder, is_for_tensors: bool) -> tuple[Path, Manifest
         shapes = neo.without_training_labels(shapes)
     if target:
         neo.warn_of_code(files)
+    elif not is_for_tensors:
+        neo.refuse_a_handler(files)
     labels = neo.labels_in(files) if (is_as_for_neo or options.preprocess) and not options.task else None
     preprocessing = _preprocessing_of(options, has_labels=bool(labels))
     if archive := bundle_in(files):

@@ -1,5 +1,6 @@
 """The task of an ONNX graph in a folder, from the config files beside it."""
 
+import contextlib
 import functools
 from dataclasses import replace
 
@@ -9,7 +10,8 @@ from haizen.compiler.importers.base import Imported, UnknownTask, is_installed, 
 from haizen.compiler.importers.image_config import describes_images, image_task
 from haizen.compiler.importers.libraries import image_library, load_tokenizer, text_library
 from haizen.compiler.importers.text_config import text_task, token_width, wants_lowercase
-from haizen.compiler.importers.tokenizer_config import add_lowercasing, has_a_tokenizer_class, read_tokenizer
+from haizen.compiler.importers.tokenizer_config import add_lowercasing, read_tokenizer, tokenizer_class
+from haizen.core.errors import SetupError
 from haizen.sources.files import ModelFiles
 from haizen.tasks.config import TOKENIZER_FILE, EmbedConfig
 
@@ -29,10 +31,12 @@ def _with_text_task(imported: Imported, files: ModelFiles) -> Imported:
     task = text_task(files)
     if isinstance(task, EmbedConfig):
         _check_token_vectors(imported.graph.graph.output[0], token_width(files))
-    if has_a_tokenizer_class(files) and is_installed("transformers"):
-        tokenizer, text = load_tokenizer(files)
-        library = functools.partial(text_library, files, task, tokenizer, None)
-        return replace(imported, task=task, tokenizer=text, library=library)
+    if tokenizer_class(files) and is_installed("transformers"):
+        # A class that transformers does not know is read as it would be without transformers.
+        with contextlib.suppress(SetupError):
+            loaded, text = load_tokenizer(files)
+            library = functools.partial(text_library, files, task, loaded, None)
+            return replace(imported, task=task, tokenizer=text, library=library)
     tokenizer = read_tokenizer(files)
     if wants_lowercase(files):
         add_lowercasing(tokenizer)

@@ -55,11 +55,11 @@ def tokenizer_settings(files: ModelFiles) -> dict[str, Any]:
     return settings
 
 
-def has_a_tokenizer_class(files: ModelFiles) -> bool:
-    """Whether transformers would build a class of its own. Without CONFIG_FILE, it could only guess how."""
+def tokenizer_class(files: ModelFiles) -> str:
+    """What transformers would build, by its own name or its model's. Without CONFIG_FILE, it only guesses."""
     config, settings = read_config(files, "config.json"), read_config(files, CONFIG_FILE)
     named = settings.get("tokenizer_class") or config.get("tokenizer_class") or config.get("model_type")
-    return CONFIG_FILE in files.names and bool(named) and named not in _GENERIC_CLASSES
+    return str(named) if named and CONFIG_FILE in files.names else ""
 
 
 def read_tokenizer(files: ModelFiles) -> Tokenizer:
@@ -71,8 +71,10 @@ def read_tokenizer(files: ModelFiles) -> Tokenizer:
     tokenizer.no_padding()
     settings = read_config(files, "special_tokens_map.json") | tokenizer_settings(files)
     _add_the_tokens(tokenizer, settings, read_config(files, "added_tokens.json"))
-    if has_a_tokenizer_class(files):
-        _override(tokenizer, settings)
+    if (named := tokenizer_class(files)) not in _GENERIC_CLASSES:
+        if named:
+            _override(tokenizer, settings)
+        _check_the_text(tokenizer, settings)
         _check_the_ends(tokenizer, settings)
     return tokenizer
 
@@ -122,22 +124,29 @@ def _override(tokenizer: Tokenizer, settings: dict[str, Any]) -> None:
         normalizer.lowercase = bool(settings.get("do_lower_case", True))
         normalizer.strip_accents = settings.get("strip_accents")
         normalizer.handle_chinese_chars = bool(settings.get("tokenize_chinese_chars", True))
-    else:
-        # Whether a class heeds these differs, so they must say what tokenizer.json does already.
-        sample = normalizer.normalize_str("Aé") if normalizer else "Aé"
-        found = {"do_lower_case": "a" in sample, "keep_accents": not sample.isascii()}
-        found["strip_accents"] = not found["keep_accents"]
-        for key in (key for key, value in found.items() if settings.get(key) not in (None, value)):
+    if settings.get("add_prefix_space") is not None and hasattr(splitter, "add_prefix_space"):
+        splitter.add_prefix_space = bool(settings["add_prefix_space"])
+
+
+def _check_the_text(tokenizer: Tokenizer, settings: dict[str, Any]) -> None:
+    """Classes differ in which of these settings they heed, so each must say what the tokenizer does."""
+
+    def normalised(text: str) -> str:
+        return str(tokenizer.normalizer.normalize_str(text)) if tokenizer.normalizer else text
+
+    strips_accents = normalised("é").isascii()
+    found = {
+        "do_lower_case": "a" in normalised("A"),
+        "strip_accents": strips_accents,
+        "keep_accents": not strips_accents,
+    }
+    if isinstance(tokenizer.normalizer, normalizers.BertNormalizer):
+        found["tokenize_chinese_chars"] = tokenizer.normalizer.handle_chinese_chars
+    elif splitter := tokenizer.pre_tokenizer:
+        found["add_prefix_space"] = splitter.pre_tokenize_str(normalised("a"))[0][0] != "a"
+    for key, value in found.items():
+        if settings.get(key) not in (None, value):
             raise _contradiction(key)
-    wanted = settings.get("add_prefix_space")
-    if wanted is None or splitter is None:
-        return
-    if hasattr(splitter, "add_prefix_space"):
-        splitter.add_prefix_space = bool(wanted)
-    elif not isinstance(normalizer, normalizers.BertNormalizer):
-        text = normalizer.normalize_str("a") if normalizer else "a"
-        if (splitter.pre_tokenize_str(text)[0][0] != "a") != bool(wanted):
-            raise _contradiction("add_prefix_space")
 
 
 def _check_the_ends(tokenizer: Tokenizer, settings: dict[str, Any]) -> None:
