@@ -10,8 +10,8 @@ from request_bodies import CSV, JSON, MODELS, decoded, npy, npz, route
 
 from haizen.bundles.archive import manifest_in
 from haizen.bundles.manifest import parse_manifest
-from haizen.codecs.bodies import form_fields
 from haizen.codecs.bounds import check_as_lists, check_csv
+from haizen.codecs.forms import form_fields
 from haizen.codecs.numpy_files import read_numpy
 from haizen.codecs.synset import read_synset
 from haizen.codecs.yaml_text import parse_yaml

@@ -380,7 +380,8 @@ def test_a_csv_body_whose_answers_would_shift_is_refused(text, columns, message)
 
 
 def test_texts_tensors_and_frames_keep_their_rows_and_columns():
-    assert read_rows("good, on the whole\nbad\nfine", TEXT) == [("good, on the whole",), ("bad",), ("fine",)]
+    texts = read_rows("good, on the whole\nbad\nfine", TEXT, has_header=False)
+    assert texts == [("good, on the whole",), ("bad",), ("fine",)]
     columns = [Column("age"), Column("id", is_used=False)]
     assert rows_in({"Age": np.array([30, 40])}, columns) == [(30, None), (40, None)]
     reordered = pd.DataFrame([[10, 11, 12]])[[2, 0, 1]]

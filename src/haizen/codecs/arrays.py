@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pybase64
 
+from haizen.codecs.json_arrays import JsonArray
 from haizen.codecs.text import decode_base64, preview
 from haizen.core.errors import BadInput
 from haizen.core.predictor import Signature
@@ -108,10 +109,14 @@ def _string(item: Any, spec: TensorSpec) -> str | bytes:
 
 def _numbers(value: Any, spec: TensorSpec, is_strict: bool) -> Array:
     dtype = np.dtype(spec.dtype)
+    if type(value) is JsonArray:
+        return value.read(lambda items: to_array(items, spec, is_strict))
     if not isinstance(value, np.ndarray):
         # NumPy widens every element to the longest string that it meets, so it must meet none.
         items = np.asarray(value, dtype=object)
         kinds = set(map(type, items.ravel().tolist()))
+        if JsonArray in kinds:
+            return np.stack([to_array(each, spec, is_strict) for each in value])
         if list in kinds:
             raise ValueError("ragged")
         if is_strict and not kinds <= _STRICT_KINDS[dtype.kind]:

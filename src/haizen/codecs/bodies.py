@@ -4,16 +4,11 @@ import contextlib
 import json
 import re
 from typing import Any
-from urllib.parse import parse_qsl
 
 import pybase64
 
-from haizen.codecs.bounds import check_count
 from haizen.codecs.text import ascii_start, preview
 from haizen.core.errors import BadInput
-from haizen.core.messages import Headers
-from haizen.core.predictor import Call
-from haizen.core.settings import MAX_ROWS
 
 _CHARSET = re.compile(rb'charset\s*=\s*"?([\w.-]{1,40})')
 _OPENS_LIKE_JSON = re.compile(rb'\s*(\{\s*"[^"]{1,40}"\s*:|\[\s*["{])')
@@ -37,11 +32,16 @@ def charset_of(content_type: bytes) -> str:
     return found[1].decode() if found else ""
 
 
-def form_fields(encoded: bytes) -> list[tuple[str, bytes]]:
-    """Of a query or a URL-encoded body. A value may be any bytes."""
-    check_count(encoded.count(b"&") + 1, MAX_ROWS, "fields")
-    pairs = parse_qsl(encoded.decode("latin-1"), keep_blank_values=True, encoding="latin-1")
-    return [(key.encode("latin-1").decode(errors="replace"), value.encode("latin-1")) for key, value in pairs]
+def set_parameter(parameters: dict[str, Any], name: str, value: Any) -> None:
+    """A query, a form and the JSON may each give it, so long as they agree."""
+    if name in parameters and _as_text(parameters[name]) != _as_text(value):
+        raise BadInput(f"{preview(name)} is given twice, as {preview(parameters[name])} and {preview(value)}")
+    parameters[name] = value
+
+
+def _as_text(value: Any) -> str:
+    value = value.decode(errors="replace") if isinstance(value, bytes) else value
+    return value if isinstance(value, str) else json.dumps(value)
 
 
 def take_parameters(envelope: dict[str, Any], key: str, parameters: dict[str, Any]) -> None:
@@ -51,7 +51,8 @@ def take_parameters(envelope: dict[str, Any], key: str, parameters: dict[str, An
     if isinstance(given, dict):
         if "signature" in given:
             raise BadInput("the signature decides how the body is read, so give it as ?signature=NAME")
-        parameters.update(given)
+        for name, value in given.items():
+            set_parameter(parameters, name, value)
     elif given is not None:
         raise BadInput(f'"parameters" must be an object; got {preview(given)}')
 
@@ -59,10 +60,6 @@ def take_parameters(envelope: dict[str, Any], key: str, parameters: dict[str, An
 def check_instances(values: Any) -> None:
     if not isinstance(values, list) or not values:
         raise BadInput(f"the instances must be a list of at least one; got {preview(values)}")
-
-
-def notice_headers(call: Call) -> Headers:
-    return [(f"x-haizen-{name}".encode(), notice.encode()) for name, notice in call.notices.items()]
 
 
 def as_value(body: bytes, media_type: bytes) -> Any:

@@ -11,9 +11,10 @@ from haizen.codecs.arrays import to_tensors
 from haizen.codecs.bounds import check_count
 from haizen.codecs.for_rows import read_body
 from haizen.codecs.instances import each_instance
+from haizen.codecs.json_bodies import parse_body
 from haizen.codecs.numpy_files import NPY_MAGIC, ZIP_MAGIC, read_numpy
 from haizen.codecs.row_values import to_instance
-from haizen.codecs.text import ascii_start, decode_base64, decode_text, parse_json, preview
+from haizen.codecs.text import ascii_start, decode_base64, decode_text, preview
 from haizen.core.columns import Row
 from haizen.core.errors import BadInput, TooLarge, UnsupportedMedia
 from haizen.core.messages import JSON_TYPE, Request
@@ -23,8 +24,8 @@ from haizen.core.tensors import Tensors
 
 Form = Literal["blob", "value", "arrays"]
 
-_IMAGE_KEYS = ("b64", "image", "image_bytes", "data")
-_TEXT_KEYS = ("text", "data")
+IMAGE_KEYS = ("b64", "image", "image_bytes", "data")
+TEXT_KEYS = ("text", "data")
 # How each image format that we read begins in base64. No image file itself begins like this.
 _BASE64_IMAGE_STARTS = (
     b"data:", b"/9j/", b"_9j_", b"iVBOR", b"R0lGOD", b"Qk", b"SUkq", b"TU0A", b"UklGR", b"AAAA",
@@ -36,7 +37,7 @@ def _image_from_blob(blob: bytes, signature: Signature) -> bytes:
 
 
 def _image_from_value(value: Any, signature: Signature) -> bytes:
-    found = _unwrap(_unwrap(value, _IMAGE_KEYS), ("b64",))
+    found = _unwrap(_unwrap(value, IMAGE_KEYS), ("b64",))
     if not isinstance(found, str):
         raise BadInput(f'expected an image as {{"b64": "..."}}; got {preview(value)}')
     if found.startswith(("http://", "https://", "file://", "s3://", "gs://")):
@@ -49,7 +50,7 @@ def _text_from_blob(blob: bytes, signature: Signature) -> str:
 
 
 def _text_from_value(value: Any, signature: Signature) -> str:
-    found = _unwrap(value, _TEXT_KEYS)
+    found = _unwrap(value, TEXT_KEYS)
     if isinstance(found, dict) and isinstance(encoded := _unwrap(found, ("b64",)), str):
         found = decode_text(decode_base64(encoded))
     if not isinstance(found, str):
@@ -69,7 +70,7 @@ def _tensors_from_blob(blob: bytes, signature: Signature) -> Tensors:
     if blob.startswith((NPY_MAGIC, ZIP_MAGIC)):
         return _tensors_from_value(read_numpy(blob), signature)
     if ascii_start(blob)[:1] in (b"{", b"["):
-        return _tensors_from_value(parse_json(blob), signature)
+        return _tensors_from_value(parse_body(blob, lambda keys: True), signature)
     raise UnsupportedMedia(
         f"this model takes tensors, as JSON, .npy or .npz: {', '.join(map(str, signature.inputs))}; "
         f"the body starts with {preview(blob)}"
@@ -98,7 +99,7 @@ def _arguments_from_value(value: Any, signature: Signature) -> dict[str, Any]:
         first.takes == "object" and (len(names) == 1 or names.isdisjoint(value))
     ):
         return {first.name: value}
-    is_wrapper = len(value) == 1 and next(iter(value)) in {*_IMAGE_KEYS, *_TEXT_KEYS} - names
+    is_wrapper = len(value) == 1 and next(iter(value)) in {*IMAGE_KEYS, *TEXT_KEYS} - names
     return {first.name: value} if is_wrapper and first.takes in ("image", "text", "bytes") else value
 
 
@@ -116,7 +117,7 @@ def _request_from_value(value: Any, signature: Signature) -> Request:
 
 def _rows_from_blob(blob: bytes, signature: Signature) -> Row | list[Row]:
     rows, is_one = read_body(blob, b"", signature.columns, {})
-    return rows[0] if is_one else rows
+    return rows[0] if is_one else list(rows)
 
 
 def _rows_from_value(value: Any, signature: Signature) -> Row | list[Row]:

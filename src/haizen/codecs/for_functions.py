@@ -12,21 +12,22 @@ from haizen.codecs.base import Encode
 from haizen.codecs.bodies import (
     charset_of,
     check_instances,
-    form_fields,
     is_json,
     is_multipart,
     take_parameters,
 )
 from haizen.codecs.conversions import convert, convert_each
+from haizen.codecs.forms import check_it_is_no_form, form_fields, once_each, read_form
+from haizen.codecs.json_bodies import parse_body
+from haizen.codecs.json_writing import write_json
 from haizen.codecs.multipart import parse_multipart
-from haizen.codecs.text import decode_text, parse_json, preview
+from haizen.codecs.text import decode_text
 from haizen.codecs.values import as_file, to_json
 from haizen.core.errors import BadInput
 from haizen.core.messages import EVENT_STREAM, JSON_TYPE, Request, Result, header
 from haizen.core.predictor import END_OF_STREAM, Call, Chunk, Signature
 
 _TEXT = b"text/plain; charset=utf-8"
-_FORM = b"application/x-www-form-urlencoded"
 # The second keeps nginx from holding chunks back.
 _UNBUFFERED = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
 _LINE_END = re.compile(rb"\r\n|\r|\n")
@@ -36,14 +37,14 @@ Arguments = dict[str, Any]
 
 def decode_for_function(request: Request, signature: Signature) -> tuple[Call, Encode]:
     content_type, accept = header(request.headers, b"content-type"), header(request.headers, b"accept")
-    shared = _merged(form_fields(request.query)) if request.query else {}
+    shared = once_each(form_fields(request.query)) if request.query else {}
     if len(signature.parameters) == 1:  # No setting can have been misspelt, so others are ignored as usual.
         heeded = (signature.parameters[0].name, *signature.refused_settings)
         shared = {name: value for name, value in shared.items() if name in heeded}
     read = _read(request.body, content_type, signature, shared)
     instances = read if isinstance(read, list) else [read]
     if shared:
-        instances = [_merged([*each.items(), *shared.items()]) for each in instances]
+        instances = [once_each([*each.items(), *shared.items()]) for each in instances]
     if isinstance(read, list):
         return Call(signature, instances, {}), _encode_predictions
     wants_json = b"application/json" in accept or (b"json" in content_type.lower() and b"text/" not in accept)
@@ -63,17 +64,22 @@ def _read(
         return {}
     if is_multipart(body, declared):
         return _read_multipart(body, content_type, signature)
-    if declared.startswith(_FORM) and len(names) > 1 and _first_field(body) in names:
-        return _merged(form_fields(body))
+    if fields := read_form(body, declared, names.__contains__):
+        charset = charset_of(declared)
+        return once_each(
+            [(n, decode_text(data, charset).encode()) for n, data in fields] if charset else fields
+        )
     # Bytes may be anything, a JSON file too, so they are only taken for JSON on the client's word.
     if b"json" in declared if first.takes == "bytes" else is_json(body, declared, first.takes == "text"):
-        value = parse_json(body)
+        value = parse_body(body, functools.partial(_is_an_array, signature))
         is_envelope = isinstance(value, dict) and "instances" in value and "instances" not in names
         if not is_envelope or (first.takes == "object" and not value.keys() <= {"instances", "parameters"}):
             return convert(value, "value", signature)  # type: ignore[no-any-return]
         take_parameters(value, "instances", shared)
         check_instances(value["instances"])
         return convert_each(value["instances"], "value", signature)
+    if first.takes != "bytes":
+        check_it_is_no_form(body, declared, first.name)
     if first.takes == "text" and (charset := charset_of(declared)):
         return {first.name: decode_text(body, charset)}
     return convert(body, "blob", signature)  # type: ignore[no-any-return]
@@ -87,23 +93,17 @@ def _read_multipart(body: bytes, content_type: bytes, signature: Signature) -> A
     inputs = inputs or [
         part for part in parts if part.name not in others and (part.is_file or len(parts) == 1)
     ]
-    named = _merged([(part.name, part.data) for part in parts if not any(part is each for each in inputs)])
+    named = once_each([(part.name, part.data) for part in parts if not any(part is each for each in inputs)])
     instances = [named | {first: part.data} for part in inputs] or [named]
     return instances if len(instances) > 1 else instances[0]
 
 
-def _first_field(body: bytes) -> str:
-    name, separator, _ = body[:200].partition(b"=")
-    return name.decode(errors="replace") if separator else ""
-
-
-def _merged(pairs: list[tuple[str, Any]]) -> Arguments:
-    arguments: Arguments = {}
-    for name, value in pairs:
-        if name in arguments:
-            raise BadInput(f"{preview(name)} is given twice")
-        arguments[name] = value
-    return arguments
+def _is_an_array(signature: Signature, keys: tuple[str, ...]) -> bool:
+    first = signature.parameters[0]
+    if first.takes == "object":  # The body may be that argument, with keys of its own.
+        return False
+    name = first.name if not keys else keys[-1] if keys[:-1] in ((), ("instances",)) else None
+    return any(each.name == name and each.takes == "array" for each in signature.parameters)
 
 
 def _encode(wants_json: bool, wants_events: bool, call: Call, answers: list[Any]) -> Result:
@@ -115,7 +115,7 @@ def _encode(wants_json: bool, wants_events: bool, call: Call, answers: list[Any]
         return Result(200, [(b"content-type", _TEXT)], answer.encode())
     if file := as_file(answer):
         return Result(200, [(b"content-type", file.media_type)], file.data)
-    return Result(200, [JSON_TYPE], to_json(answer) + b"\n")
+    return Result(200, [JSON_TYPE], write_json(answer, to_json))
 
 
 def _chunk(chunk: Chunk) -> tuple[bytes, bytes]:
@@ -135,4 +135,4 @@ def _event(chunk: Chunk) -> tuple[bytes, bytes]:
 
 def _encode_predictions(call: Call, answers: list[Any]) -> Result:
     values = [{"b64": file.data} if (file := as_file(answer)) else answer for answer in answers]
-    return Result(200, [JSON_TYPE], to_json({"predictions": values}) + b"\n")
+    return Result(200, [JSON_TYPE], write_json({"predictions": values}, to_json))

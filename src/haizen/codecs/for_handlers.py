@@ -6,7 +6,7 @@ from typing import Any
 from haizen.codecs.base import Encode
 from haizen.codecs.bodies import as_value, check_instances, is_json, is_multipart
 from haizen.codecs.conversions import convert, convert_each
-from haizen.codecs.text import parse_json
+from haizen.codecs.json_bodies import parse_body
 from haizen.core.errors import BadInput
 from haizen.core.messages import JSON_TYPE, Reply, Request, Result, header
 from haizen.core.predictor import Call, Signature
@@ -36,7 +36,7 @@ def _json_in(body: bytes, content_type: bytes) -> Any:
     if not is_open_to_it or is_multipart(body, content_type) or not is_json(body, content_type, False):
         return None
     try:
-        return parse_json(body)
+        return parse_body(body)
     except BadInput:
         return None  # It is the handler's to judge.
 

@@ -1,23 +1,36 @@
 """The bodies of /predict for a model that takes rows."""
 
-import json
+import contextlib
+import re
+from collections.abc import Sequence
 from typing import Any
 
-from haizen.codecs.bodies import charset_of, check_instances, is_multipart, take_parameters
-from haizen.codecs.bounds import check_json
+import numpy as np
+
+from haizen.codecs.bodies import charset_of, check_instances, is_multipart, set_parameter, take_parameters
+from haizen.codecs.cells import read_cell
+from haizen.codecs.forms import Fields, check_it_is_no_form, read_form
+from haizen.codecs.json_arrays import JsonArray
+from haizen.codecs.json_bodies import parse_body
 from haizen.codecs.multipart import parse_multipart
+from haizen.codecs.number_rows import take_only_numbers
 from haizen.codecs.numpy_files import NPY_MAGIC, ZIP_MAGIC, read_numpy
 from haizen.codecs.row_csv import read_rows
 from haizen.codecs.row_tensors import rows_in
-from haizen.codecs.row_values import Columns, each_row, is_table, to_row
-from haizen.codecs.text import ascii_start, decode_text, json_text, reading_json
+from haizen.codecs.row_values import Columns, each_row, is_table, name_like, places_by_name, row_of, to_row
+from haizen.codecs.text import ascii_start, decode_text, preview
 from haizen.core.columns import Row
 from haizen.core.errors import BadInput
+from haizen.core.tensors import Array
+
+_SETTINGS = ("top_k", "header")
+_HEADER_PARAMETER = re.compile(rb';\s*header\s*=\s*"?([^";\s]*)')  # Of text/csv, in RFC 4180.
+_HAS_HEADER = {"present": True, "absent": False}
 
 
 def read_body(
     body: bytes, content_type: bytes, columns: Columns, parameters: dict[str, Any]
-) -> tuple[list[Row], bool]:
+) -> tuple[Sequence[Row], bool]:
     """Its rows, and whether it is one bare row, whose answer goes back bare too."""
     declared = content_type.lower()
     if is_multipart(body, declared):
@@ -33,45 +46,71 @@ def read_body(
     if opens_like_json or (
         (b"json" in declared or not columns) and len(columns) < 2 and b"csv" not in declared
     ):
-        return _read_json(parse_rows(body), columns, parameters)
-    return read_rows(decode_text(body, charset_of(declared)), columns), False
+        value = parse_body(body, lambda keys: keys in ((), ("instances",)) and take_only_numbers(columns))
+        return _read_json(value, columns, parameters)
+    if fields := read_form(body, declared, lambda name: name_like(name, [c.name for c in columns if c.name])):
+        return [_row_in_a_form(fields, charset_of(declared), columns, parameters)], True
+    if columns and columns[0].name:
+        check_it_is_no_form(body, declared, columns[0].name)
+    text = decode_text(body, charset_of(declared))
+    return read_rows(text, columns, has_header=header_in(declared, parameters)), False
 
 
-def parse_rows(body: bytes) -> Any:
-    """JSON in which no key is given twice, since either value might be the one that was meant."""
-    check_json(body)
-    with reading_json():
-        return _decode(json_text(body))
+def header_in(declared: bytes, parameters: dict[str, Any]) -> bool | None:
+    """Whether a CSV body has a header, if the request says."""
+    if found := _HEADER_PARAMETER.search(declared):
+        set_parameter(parameters, "header", found[1].decode(errors="replace"))
+    if (given := parameters.get("header")) is not None and str(given) not in _HAS_HEADER:
+        raise BadInput(f"header must be present or absent; got {preview(given)}")
+    return _HAS_HEADER.get(given or "")
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    seen: dict[str, Any] = {}
-    for name, value in pairs:
-        if name in seen:
-            raise BadInput(f"column {name[:60]!r} is given twice")
-        seen[name] = value
-    return seen
+def _row_in_a_form(fields: Fields, charset: str, columns: Columns, parameters: dict[str, Any]) -> Row:
+    names, cells = [], []
+    for name, data in fields:
+        if name == "top_k" and all(column.name != name for column in columns):
+            set_parameter(parameters, name, decode_text(data, charset))
+        else:
+            names.append(name)
+            cells.append(decode_text(data, charset))
+    return row_of(cells, places_by_name(names, columns), columns, read_cell)
 
 
-_decode = json.JSONDecoder(object_pairs_hook=_without_repeats).decode
-
-
-def _read_json(value: Any, columns: Columns, parameters: dict[str, Any]) -> tuple[list[Row], bool]:
-    is_an_envelope = isinstance(value, dict) and "instances" in value
-    if is_an_envelope and (
-        isinstance(value["instances"], list) or all(c.name != "instances" for c in columns)
-    ):
+def _read_json(value: Any, columns: Columns, parameters: dict[str, Any]) -> tuple[Sequence[Row], bool]:
+    is_an_envelope = (
+        isinstance(value, dict)
+        and "instances" in value
+        and (isinstance(value["instances"], list | JsonArray) or all(c.name != "instances" for c in columns))
+    )
+    if is_an_envelope:
         take_parameters(value, "instances", parameters)
-        check_instances(value := value["instances"])
+        value = value["instances"]
+    if isinstance(value, JsonArray):
+        with contextlib.suppress(
+            BadInput, ValueError, TypeError, OverflowError
+        ):  # The lists' own reader names the row and the column.
+            table = value.read(_numbers_or_nulls)
+            if table.ndim == 2:
+                return rows_in({"the array": table}, columns), False
+        value = value.tolist()
+    if is_an_envelope:
+        check_instances(value)
     elif not is_table(value, columns):
         return [to_row(value, columns)], True
     return each_row(value, lambda item: to_row(item, columns)), False
 
 
+def _numbers_or_nulls(items: list[Any]) -> Array:
+    """The only strings in a `JsonArray` spell NaN and the infinities, which NumPy reads as such."""
+    return np.array(items, np.float64)
+
+
 def _only_file(body: bytes, content_type: bytes, parameters: dict[str, Any]) -> bytes:
     parts = parse_multipart(body, content_type)
-    parameters |= {part.name: part.data.decode(errors="replace") for part in parts if part.name == "top_k"}
-    files = [part for part in parts if part.is_file] or [part for part in parts if part.name != "top_k"]
+    for part in parts:
+        if part.name in _SETTINGS and not part.is_file:
+            set_parameter(parameters, part.name, part.data.decode(errors="replace"))
+    files = [part for part in parts if part.is_file] or [part for part in parts if part.name not in _SETTINGS]
     if len(files) != 1:
         raise BadInput(f"the multipart body must have one file of rows; it has {len(files)} parts")
     return files[0].data

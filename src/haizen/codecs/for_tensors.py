@@ -1,7 +1,7 @@
 """Any signature, called with named tensors. `core.tensor_view` says what it then takes and gives."""
 
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -39,7 +39,8 @@ def call_with(
     if signature.takes == "arguments":
         return Call(signature, _arguments(signature, tensors, parameters), {})
     if signature.takes == "rows":
-        return Call(signature, rows_in(tensors, signature.columns), parameters)
+        # They may be `NumberRows`, which stand in for a list.
+        return Call(signature, cast(list[Any], rows_in(tensors, signature.columns)), parameters)
     specs = tensor_inputs(signature)
     by_name(tensors, specs)
     for spec in specs:
@@ -79,6 +80,8 @@ def _arguments(signature: Signature, tensors: Tensors, parameters: Mapping[str, 
             f"there is no input {preview(min(unknown))}; {signature.name} takes: {', '.join(takes)}"
         )
     shared = {name: value for name, value in parameters.items() if name in takes}
+    if twice := shared.keys() & tensors.keys():
+        raise BadInput(f"{min(twice)!r} is given twice, as an input and as a parameter")
     columns = {}
     for name, array in tensors.items():
         if takes[name] == "array":

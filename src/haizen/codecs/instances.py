@@ -3,14 +3,19 @@
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+from haizen.codecs.progress import report_progress
 from haizen.core.errors import HaizenError
 
 T = TypeVar("T")
+
+_AT_ONCE = 128
 
 
 def each_instance(items: Sequence[Any], work: Callable[[Any], T]) -> list[T]:
     results = []
     for position, item in enumerate(items):
+        if position % _AT_ONCE == _AT_ONCE - 1:
+            report_progress()
         try:
             results.append(work(item))
         except HaizenError as error:

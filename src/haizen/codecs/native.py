@@ -1,7 +1,8 @@
 """The bodies of POST /predict. docs/http-api.md describes each form."""
 
 import functools
-from typing import Any
+import re
+from typing import Any, cast
 from urllib.parse import parse_qsl
 
 import msgspec
@@ -13,25 +14,35 @@ from haizen.codecs.bodies import (
     check_instances,
     is_json,
     is_multipart,
-    notice_headers,
+    set_parameter,
     take_parameters,
 )
-from haizen.codecs.conversions import Form, convert, convert_each
+from haizen.codecs.conversions import IMAGE_KEYS, TEXT_KEYS, Form, convert, convert_each
 from haizen.codecs.for_functions import decode_for_function
 from haizen.codecs.for_handlers import decode_for_handler
 from haizen.codecs.for_rows import read_body
+from haizen.codecs.forms import Fields, check_it_is_no_form, read_form
+from haizen.codecs.json_arrays import JsonArray
+from haizen.codecs.json_bodies import parse_body
+from haizen.codecs.json_writing import write_json
 from haizen.codecs.multipart import Part, parse_multipart
 from haizen.codecs.numpy_files import NPY_MAGIC, ZIP_MAGIC, read_numpy, write_npz
 from haizen.codecs.rows import as_rows, stacked
-from haizen.codecs.text import decode_text, parse_json, preview
+from haizen.codecs.text import decode_text, preview
 from haizen.codecs.values import Picture, to_json
+from haizen.core.columns import Column
 from haizen.core.errors import BadInput, HaizenError
 from haizen.core.messages import JSON_TYPE, Request, Result, error_result, header
 from haizen.core.predictor import Call, Description, Signature
 from haizen.core.tensors import Tensors
 
 NPZ_TYPE = b"application/x-npz"
-_to_json = msgspec.json.Encoder().encode
+# Other parameters are ignored, so they may be repeated.
+_SETTINGS = ("top_k", "threshold", "draw", "format", "signature", "header")
+_FORM_FIELDS = {"text": (*TEXT_KEYS, "inputs"), "image": IMAGE_KEYS}
+_TEXT_COLUMN = (Column("text", "text"),)
+_SEVERAL_LINES = re.compile(rb"\S[ \t]*+[\r\n]\s*+\S")
+_to_json = msgspec.json.Encoder(enc_hook=to_value).encode
 
 
 class NativeCodec:
@@ -45,7 +56,8 @@ class NativeCodec:
             raise BadInput("the body is empty; send a file, multipart form data or JSON")
         parameters: dict[str, Any] = {}
         if request.query:
-            parameters.update(parse_qsl(request.query.decode(errors="replace"), keep_blank_values=True))
+            for name, value in parse_qsl(request.query.decode(errors="replace"), keep_blank_values=True):
+                _set(parameters, name, value)
         signature = _signature(description, parameters.get("signature"))
         instances, encode = _read(request, signature, parameters)
         if encode is _encode_outputs and NPZ_TYPE in header(request.headers, b"accept"):
@@ -62,6 +74,13 @@ class NativeCodec:
         return error_result(error)
 
 
+def _set(parameters: dict[str, Any], name: str, value: str) -> None:
+    if name in _SETTINGS:
+        set_parameter(parameters, name, value)
+    else:
+        parameters[name] = value
+
+
 def _signature(description: Description, name: str | None) -> Signature:
     for signature in description.signatures:
         if name is None or name == signature.name:
@@ -76,17 +95,49 @@ def _read(request: Request, signature: Signature, parameters: dict[str, Any]) ->
     content_type = header(request.headers, b"content-type")
     if signature.takes == "rows":
         rows, is_one = read_body(body, content_type, signature.columns, parameters)
-        return rows, _encode_value if is_one else _encode_values
+        # They may be `NumberRows`, which stand in for a list.
+        return cast(list[Any], rows), _encode_value if is_one else _encode_values
     declared = content_type.lower()
     if is_multipart(body, declared):
         return _read_multipart(body, content_type, signature, parameters)
+    if signature.takes == "text" and declared.startswith(b"text/csv") and _SEVERAL_LINES.search(body):
+        rows, _ = read_body(body, declared, _TEXT_COLUMN, parameters)
+        return convert_each([text or "" for (text,) in rows], "value", signature), _encode_predictions
     if is_json(body, declared, may_be_any_text=signature.takes == "text"):
-        return _read_json(parse_json(body), signature, parameters)
+        value = parse_body(body, _is_tensor if signature.takes == "tensors" else None)
+        return _read_json(value, signature, parameters)
+    if names := _FORM_FIELDS.get(signature.takes):
+        if fields := read_form(body, declared, names.__contains__):
+            return _read_form(fields, charset_of(declared), signature, parameters)
+        check_it_is_no_form(body, declared, names[0])
     if body.startswith(NPY_MAGIC) or (signature.takes == "tensors" and body.startswith(ZIP_MAGIC)):
         return _one(read_numpy(body), "arrays", signature)
     if signature.takes == "text" and (charset := charset_of(declared)):
         return _one(decode_text(body, charset), "value", signature)
     return _one(body, "blob", signature)
+
+
+def _is_tensor(keys: tuple[str, ...]) -> bool:
+    return keys[:1] != ("parameters",)
+
+
+def _read_form(
+    fields: Fields, charset: str, signature: Signature, parameters: dict[str, Any]
+) -> tuple[list[Any], Encode]:
+    """As in a multipart form, an input that is given several times is several instances."""
+    names, inputs = _FORM_FIELDS[signature.takes], []
+    for name, data in fields:
+        if name in names:
+            inputs.append(data)
+        elif name in _SETTINGS and name != "signature":
+            set_parameter(parameters, name, data.decode(errors="replace"))
+        else:
+            raise BadInput(f"the form has the field {preview(name)}, and the model takes only {names[0]!r}")
+    if signature.takes == "text":
+        instances = convert_each([decode_text(each, charset) for each in inputs], "value", signature)
+    else:
+        instances = convert_each(inputs, "blob", signature)
+    return instances, _encode_one if len(instances) == 1 else _encode_predictions
 
 
 def _read_json(value: Any, signature: Signature, parameters: dict[str, Any]) -> tuple[list[Any], Encode]:
@@ -103,13 +154,13 @@ def _read_json(value: Any, signature: Signature, parameters: dict[str, Any]) -> 
 
 
 def _read_instances(values: Any, signature: Signature) -> tuple[list[Any], Encode]:
-    check_instances(values)
+    if not isinstance(values, JsonArray):
+        check_instances(values)
     if signature.takes != "tensors":
         return convert_each(values, "value", signature), _encode_predictions
-    columns = stacked(values, signature)
-    return convert_each(columns, "value", signature), functools.partial(
-        _encode_rows, len(values) // len(columns)
-    )
+    batches = stacked(values, signature)
+    rows_in_each = len(next(iter(batches[0].values()), values))
+    return convert_each(batches, "value", signature), functools.partial(_encode_rows, rows_in_each)
 
 
 def _read_multipart(
@@ -120,7 +171,7 @@ def _read_multipart(
     inputs = []
     for part in parts:
         if part.name == "top_k" or (signature.takes != "tensors" and _is_aside(part, file_fields)):
-            parameters[part.name] = part.data.decode(errors="replace")
+            _set(parameters, part.name, part.data.decode(errors="replace"))
         else:
             inputs.append(part)
     if not inputs:
@@ -129,12 +180,14 @@ def _read_multipart(
         return _one(inputs[0].data, "blob", signature)
     if signature.takes != "tensors":
         return convert_each([part.data for part in inputs], "blob", signature), _encode_predictions
+    if len({part.name for part in inputs}) != len(inputs):
+        raise BadInput("the multipart body gives an input twice")
     named = {
-        part.name: (read_numpy if part.data.startswith(NPY_MAGIC) else parse_json)(part.data)
+        part.name: read_numpy(data)
+        if (data := part.data).startswith(NPY_MAGIC)
+        else parse_body(data, _is_tensor)
         for part in inputs
     }
-    if len(named) != len(inputs):
-        raise BadInput("the multipart body gives an input twice")
     return [to_tensors(named, signature)], _encode_outputs
 
 
@@ -149,8 +202,8 @@ def _one(item: Any, form: Form, signature: Signature) -> tuple[list[Any], Encode
     return [convert(item, form, signature)], _encode_outputs if signature.gives == "tensors" else _encode_one
 
 
-def _reply(call: Call, value: Any) -> Result:
-    return Result(200, [JSON_TYPE, *notice_headers(call)], _to_json(value) + b"\n")
+def _reply(value: Any) -> Result:
+    return Result(200, [JSON_TYPE], _to_json(value) + b"\n")
 
 
 def _picture_encoder(request: Request, is_one: bool) -> Encode:
@@ -161,9 +214,9 @@ def _picture_encoder(request: Request, is_one: bool) -> Encode:
     def encode(call: Call, answers: list[Picture]) -> Result:
         if is_one and not wants_json:
             kind = b"content-type", answers[0].media_type.encode()
-            return Result(200, [kind, *notice_headers(call)], bytes(answers[0]))
+            return Result(200, [kind], bytes(answers[0]))
         values = [{"b64": bytes(each)} for each in answers]
-        return _reply(call, values[0] if is_one else {"predictions": values})
+        return _reply(values[0] if is_one else {"predictions": values})
 
     return encode
 
@@ -183,16 +236,16 @@ def _encode_boxes(request: Request, as_json: Encode, call: Call, answers: list[A
 
 
 def _encode_one(call: Call, answers: list[Any]) -> Result:
-    return _reply(call, answers[0])
+    return _reply(answers[0])
 
 
 def _encode_predictions(call: Call, answers: list[Any]) -> Result:
-    return _reply(call, {"predictions": answers})
+    return _reply({"predictions": answers})
 
 
 def _encode_value(call: Call, answers: list[Any]) -> Result:
     """It may hold a NaN, which JSON has to spell."""
-    return Result(200, [JSON_TYPE, *notice_headers(call)], to_json(answers[0]) + b"\n")
+    return Result(200, [JSON_TYPE], to_json(answers[0]) + b"\n")
 
 
 def _encode_values(call: Call, answers: list[Any]) -> Result:
@@ -200,7 +253,7 @@ def _encode_values(call: Call, answers: list[Any]) -> Result:
 
 
 def _encode_outputs(call: Call, answers: list[Tensors]) -> Result:
-    return _reply(call, {"outputs": {name: to_value(array) for name, array in answers[0].items()}})
+    return Result(200, [JSON_TYPE], write_json({"outputs": answers[0]}, _to_json))
 
 
 def _encode_npz(call: Call, answers: list[Tensors]) -> Result:
@@ -208,4 +261,5 @@ def _encode_npz(call: Call, answers: list[Tensors]) -> Result:
 
 
 def _encode_rows(rows_in_each: int, call: Call, answers: list[Tensors]) -> Result:
-    return _reply(call, {"predictions": as_rows(answers, rows_in_each, lambda name, array: to_value(array))})
+    rows = as_rows(answers, rows_in_each, lambda name, array: to_value(array))
+    return Result(200, [JSON_TYPE], write_json({"predictions": rows}, _to_json))

@@ -6,76 +6,170 @@ import functools
 import io
 import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 from haizen.codecs.bounds import check_csv
 from haizen.codecs.cells import has_decimal_comma, is_words, read_cell
-from haizen.codecs.row_values import Columns, name_like, places_by_name, places_by_position, row_of
+from haizen.codecs.csv_lines import Line, Lines, first_filled_line, is_empty, without_empty_end
+from haizen.codecs.number_rows import (
+    LINE_END,
+    number_rows,
+    number_table,
+    plain_numbers,
+    take_only_numbers,
+    takes_any_number,
+)
+from haizen.codecs.row_values import Columns, Places, name_like, places_by_name, places_by_position, row_of
 from haizen.codecs.text import preview
 from haizen.core.columns import Column, Row
-from haizen.core.errors import BadInput, TooLarge, one_line
+from haizen.core.errors import BadInput, TooLarge
 from haizen.core.settings import MAX_ROWS
 
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"
 _EXCELS_HINT = re.compile(r'"?sep=([^"\r\n])"?[\r\n]+')
-_LIKELY_HEADERS = frozenset(
-    ("0", "body", "comment", "content", "description", "document", "input", "message", "review", "sentence",
-     "texts", "title", "tweet")
-)  # fmt: skip
 _MAX_OTHER_COLUMNS = 10_000  # Each is compared with every name of the model's.
 _WHOLE_VALUE = (Column("", "value"),)
+_SMALL_CHARACTERS = 2000  # Up to here, reading in bulk costs more than it saves.
+_SAMPLED_LINES = 20
+_CELLS_AT_ONCE = 1 << 16
+_SAY_WHICH = "say header=absent or header=present in the query or the content type"
 
-_Line = tuple[int, list[str]]  # Its number, and its cells.
 
+def read_rows(
+    text: str, columns: Columns, ignores_others: bool = False, has_header: bool | None = None
+) -> Sequence[Row]:
+    """With `ignores_others`, a header may name columns that the model does not have.
 
-def read_rows(text: str, columns: Columns, ignores_others: bool = False) -> list[Row]:
-    """With `ignores_others`, a header may name columns that the model does not have."""
+    Without `has_header`, the first line must show by itself whether it is a header.
+    """
     columns = columns or _WHOLE_VALUE
     hint = _EXCELS_HINT.match(text)
+    top = hint.end() if hint else 0
     delimiter = hint[1] if hint else _delimiter_of(text, columns)
-    is_padded = skips_spaces(_first_line(text[hint.end() :] if hint else text), delimiter, columns)
     check_csv(text, delimiter, len(columns))
-    lines = _lines(text, delimiter, bool(hint), is_padded)
-    if delimiter == _NO_DELIMITER:
-        _check_it_is_a_list(text, [cells[0] for _, cells in lines[:2] if cells], columns[0])
-    first, width = lines[0][1], _width(lines, columns)
+    text = without_empty_end(text, delimiter)
+    start, is_small = first_filled_line(text, min(top, len(text)), delimiter), len(text) <= _SMALL_CHARACTERS
+    if not is_small and '"' not in text:
+        _check_count(text.count("\n", start) - 1)
+    is_padded = skips_spaces(_first_line(text[start : start + 100_000]), delimiter, columns)
+    parsed = Lines(text, start, delimiter, is_padded)
+    lines = list(parsed) if is_small else parsed
+    if not (sample := list(itertools.islice(lines, _SAMPLED_LINES))):
+        raise BadInput("the CSV body has no row")
+    if delimiter == _NO_DELIMITER and len(sample) > 1 and sample[0][1][0] not in columns[0].codes:
+        _check_it_is_a_list(text, columns[0])
+    (number, first), width = sample[0], _width(len(sample[0][1]), lines, columns)
     if width > len(columns) + _MAX_OTHER_COLUMNS:
-        raise BadInput(f"CSV line {lines[0][0]} has {width:,} cells, and the model takes {len(columns):,}")
-    if is_a_header(first[:width], columns):
-        places = _places_under(first[:width], columns, ignores_others)
-        if not (lines := lines[1:]):
+        raise BadInput(f"CSV line {number} has {width:,} cells, and the model takes {len(columns):,}")
+    if is_named := is_a_header(first[:width], columns) if has_header is None else has_header:
+        is_its_only_one = has_header and width == len(columns) == 1  # So its name decides nothing.
+        places = [0] if is_its_only_one else _places_under(first[:width], columns, ignores_others)
+        if len(sample) == 1:
             raise BadInput(f"the CSV body has a header and no row: {', '.join(first)[:80]}")
+    elif delimiter in text[top:start]:
+        raise BadInput(f"above CSV line {number} is a row with no value; remove it, or write NA in its cells")
     else:
         try:
             places = places_by_position(width, columns)
-            if len(lines) > 1 and width > 2 and first == list(map(str, range(width))):
-                raise BadInput("it may be pandas' numbers for the columns; remove it, or begin it with 0.0")
+            if has_header is None and not ignores_others and len(sample) > 1:
+                _check_it_is_a_record([cells[:width] for _, cells in sample], places, columns)
         except BadInput as error:
-            raise BadInput(f"CSV line {lines[0][0]}: {error}") from None
+            raise BadInput(f"CSV line {number}: {error}") from None
+    if not is_small and take_only_numbers(columns) and (not is_named or sample[1][0] == number + 1):
+        below = LINE_END.search(text, start).end() if is_named else start  # type: ignore[union-attr]
+        table = number_table(text, below, delimiter, width)
+        if table is not None and (rows := number_rows(table, places, columns)):
+            _check_count(len(rows))
+            return rows
+    may_have_commas = ('"' if delimiter == "," else ",") in text
+    reader = _Reader(
+        places,
+        columns,
+        width,
+        may_have_commas
+        and _has_decimal_commas(itertools.islice(lines, is_named, None), places, columns, delimiter),
+    )
+    return reader.rows(itertools.islice(lines, is_named, None))
+
+
+def _check_count(rows: int) -> None:
+    if rows > MAX_ROWS:
+        raise TooLarge(f"the CSV body has more than {MAX_ROWS:,} rows, which is the limit")
+
+
+def _has_decimal_commas(lines: Iterable[Line], places: Places, columns: Columns, delimiter: str) -> bool:
     numeric = [p for p, each in zip(places, columns, strict=True) if p is not None and each.kind != "text"]
-    has_decimal_commas = any(
+    return bool(numeric) and any(
         "," in cells[place] and has_decimal_comma(cells[place].strip(), delimiter)
-        for _, cells in lines
+        for _, cells in itertools.islice(lines, MAX_ROWS)
+        if "," in "".join(cells)
         for place in numeric
         if place < len(cells)
     )
-    read = functools.partial(read_cell, has_decimal_commas=has_decimal_commas)
-    rows = []
-    for number, cells in lines:
+
+
+class _Reader:
+    """Makes rows of lines whose layout is settled."""
+
+    def __init__(self, places: Places, columns: Columns, width: int, has_decimal_commas: bool) -> None:
+        self._places, self._columns, self._width = places, columns, width
+        self._has_decimal_commas = has_decimal_commas
+        self._read = functools.partial(read_cell, has_decimal_commas=has_decimal_commas)
+
+    def rows(self, lines: Iterable[Line]) -> list[Row]:
+        rows: list[Row] = []
+        while some := list(itertools.islice(lines, _CELLS_AT_ONCE // self._width + 1)):
+            _check_count(len(rows) + len(some))
+            rows += (len(some) > 8 and self._by_column(some)) or map(self._row, some)
+        return rows
+
+    def _check(self, cells: list[str]) -> None:
+        if not cells or (self._width > 1 and is_empty(cells)):
+            advice = "; remove it, or write NA in its cells" if len(cells) > 1 else ""
+            raise BadInput(f"it is empty{advice}")
+        if len(cells) < self._width or not is_empty(cells[self._width :]):
+            raise BadInput(f"it has {len(cells)} cells, and the first has {self._width}")
+
+    def _row(self, line: Line) -> Row:
+        number, cells = line
         try:
-            if not cells or (width > 1 and _is_blank(cells)):
-                raise BadInput("it is empty")
-            if len(cells) < width or any(map(str.strip, cells[width:])):
-                raise BadInput(f"it has {len(cells)} cells, and the first has {width}")
-            rows.append(row_of(cells, places, columns, read))
+            self._check(cells)
+            return row_of(cells, self._places, self._columns, self._read)
         except BadInput as error:
             raise BadInput(f"CSV line {number}: {error}") from None
-    return rows
+
+    def _by_column(self, lines: list[Line]) -> list[Row] | None:
+        """Many times quicker than row by row. None if there is a fault, whose line that way then finds."""
+        try:
+            for _, cells in lines:
+                self._check(cells)
+            table = list(zip(*(cells for _, cells in lines), strict=False))
+            values = [
+                self._column(table[place], column)
+                if place is not None and column.is_used
+                else [None] * len(lines)
+                for place, column in zip(self._places, self._columns, strict=True)
+            ]
+        except BadInput:
+            return None
+        return list(zip(*values, strict=True))
+
+    def _column(self, cells: Sequence[str], column: Column) -> list[Any]:
+        if takes_any_number(column):
+            joined = ",".join(cells)
+            if self._has_decimal_commas:  # A point may then mean thousands, which `read_cell` judges.
+                joined = "?" if "." in joined else ",".join([cell.replace(",", ".") for cell in cells])
+            numbers = plain_numbers(joined, len(cells))
+            if numbers and (column.takes_missing or None not in numbers):
+                return numbers
+        values = {cell: row_of([cell], [0], [column], self._read)[0] for cell in set(cells)}
+        return [values[cell] for cell in cells]
 
 
 def _first_line(text: str) -> str:
-    return re.split("[\r\n]", text.lstrip("\r\n")[:100_000], maxsplit=1)[0]
+    return re.split("[\r\n]", text[:200_000].lstrip("\r\n")[:100_000], maxsplit=1)[0]
 
 
 def skips_spaces(first_line: str, delimiter: str, columns: Columns) -> bool:
@@ -88,17 +182,36 @@ def skips_spaces(first_line: str, delimiter: str, columns: Columns) -> bool:
     )
 
 
-def _check_it_is_a_list(text: str, first: list[str], column: Column) -> None:
-    """Of texts, with no header. A table's lines, or a header, would be scored as texts too."""
-    if len(first) < 2 or first[0] in column.codes:
-        return
+def _check_it_is_a_record(sample: list[list[str]], places: Places, columns: Columns) -> None:
+    """For a first line that has none of the model's names. As a row, a header would shift every answer."""
+    first, *others = sample
+    if first == list(map(str, range(len(first)))) and (
+        len(first) > 2 or all("." in cell for cells in others for cell in cells)
+    ):
+        raise BadInput(f"it may be pandas' numbers for the columns; remove it, or {_SAY_WHICH}")
+    used = [
+        (first[p], each) for p, each in zip(places, columns, strict=True) if p is not None and each.is_used
+    ]
+    # Any other column either shows that its cell is a value, or refuses it.
+    if used and all(
+        (each.kind == "text" or (each.kind == "value" and is_words(cell)))
+        and each.takes_unseen
+        and cell not in each.codes
+        and cell.strip() not in each.codes
+        for cell, each in used
+    ):
+        names = ",".join(each.name for _, each in used)[:80]
+        advice = f"begin with the header {names!r}, or " if columns[0].name else ""
+        raise BadInput(f"{preview(used[0][0])} may be a header or a text; {advice}{_SAY_WHICH}")
+
+
+def _check_it_is_a_list(text: str, column: Column) -> None:
+    """Of texts. A table's lines would be scored as texts too."""
     wanted = f"one column under the header {column.name!r}" if column.name else "one column with no header"
-    if first[0].strip().casefold() in _LIKELY_HEADERS:
-        raise BadInput(f"CSV line 1: {preview(first[0])} may be a header or a text; send {wanted}")
+    sample = text[:1_000_000]
     for delimiter in _DELIMITERS:
-        check_csv(text, delimiter)
         with contextlib.suppress(csv.Error):
-            reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter)
+            reader = csv.reader(io.StringIO(sample, newline=""), delimiter=delimiter)
             widths = [len(cells) for cells in itertools.islice(filter(None, reader), 200)]
             if widths[0] > 1 and 2 * widths.count(widths[0]) > len(widths):
                 raise BadInput(
@@ -122,39 +235,15 @@ def _delimiter_of(text: str, columns: Columns) -> str:
     return best if widths[best := max(_DELIMITERS, key=fit)] > 1 else ","
 
 
-def _lines(text: str, delimiter: str, skipped: int, is_padded: bool) -> list[_Line]:
-    """Without the blank ones at either end."""
-    reader = csv.reader(
-        io.StringIO(text, newline=""), delimiter=delimiter, strict=True, skipinitialspace=is_padded
-    )
-    lines: list[_Line] = []
-    number = 1
-    try:
-        for cells in reader:
-            if number > skipped and (lines or not _is_blank(cells)):
-                lines.append((number, cells))
-            if len(lines) > MAX_ROWS + 1:
-                raise TooLarge(f"the CSV body has more than {MAX_ROWS:,} rows, which is the limit")
-            number = reader.line_num + 1
-    except csv.Error as error:
-        raise BadInput(f"line {number} is not valid CSV ({one_line(error)}); is a quote left open?") from None
-    while lines and _is_blank(lines[-1][1]):
-        lines.pop()
-    if not lines:
-        raise BadInput("the CSV body has no row")
-    return lines
-
-
-def _is_blank(cells: list[str]) -> bool:
-    return len(cells) < 2 and not "".join(cells).strip()
-
-
-def _width(lines: Sequence[_Line], columns: Columns) -> int:
-    """Some tools end each line with a delimiter."""
-    if (width := len(lines[0][1])) <= len(columns):
-        return width
-    ends = (next((n for n in range(len(cells), 0, -1) if cells[n - 1].strip()), 0) for _, cells in lines)
-    return max(len(columns), min(width, max(ends)))
+def _width(first: int, lines: Iterable[Line], columns: Columns) -> int:
+    """`first` counts the first line's cells. Some tools end each line with a delimiter."""
+    width = min(first, len(columns))
+    for _, cells in itertools.islice(lines, MAX_ROWS + 1) if width < first else ():
+        if not is_empty(cells[width:]):
+            width = max(place for place, cell in enumerate(cells, 1) if cell.strip())
+            if width >= first:
+                return first
+    return width
 
 
 def is_a_header(cells: list[str], columns: Columns) -> bool:
@@ -174,7 +263,7 @@ def may_be_names(cells: list[str]) -> bool:
     return any(map(str.isalnum, "".join(filled))) and (len(filled) < 2 or len(set(filled)) > 1)
 
 
-def _places_under(header: list[str], columns: Columns, ignores_others: bool) -> Sequence[int | None]:
+def _places_under(header: list[str], columns: Columns, ignores_others: bool) -> Places:
     known = [column.name for column in columns]
     kept = [place for place, name in enumerate(header) if name.strip()]
     if not known[0]:

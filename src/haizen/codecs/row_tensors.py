@@ -1,9 +1,14 @@
 """Rows from named tensors: one tensor for each column, or one that holds the whole table."""
 
+from collections.abc import Sequence
 from typing import Any
+
+import numpy as np
 
 from haizen.codecs.bounds import check_count
 from haizen.codecs.cells import read_cell
+from haizen.codecs.json_bodies import parse_body
+from haizen.codecs.number_rows import NumberRows, number_rows
 from haizen.codecs.row_values import (
     Columns,
     as_lists,
@@ -13,14 +18,16 @@ from haizen.codecs.row_values import (
     places_by_position,
     row_of,
 )
-from haizen.codecs.text import decode_text, parse_json
+from haizen.codecs.text import decode_text
 from haizen.core.columns import Column, Row
 from haizen.core.errors import BadInput
 from haizen.core.settings import MAX_ROWS
 from haizen.core.tensors import Array, Tensors
 
+_FEW_VALUES = 64  # Up to here, reading in bulk costs more than it saves.
 
-def rows_in(tensors: Tensors, columns: Columns) -> list[Row]:
+
+def rows_in(tensors: Tensors, columns: Columns) -> Sequence[Row]:
     if not tensors or not all(array.size for array in tensors.values()):
         raise BadInput("the request has no row")
     name, first = next(iter(tensors.items()))
@@ -29,6 +36,8 @@ def rows_in(tensors: Tensors, columns: Columns) -> list[Row]:
         return each_row(
             as_lists(name, first.reshape(first.shape or 1), ()), lambda item: (_whole_value(item),)
         )
+    if columns and (rows := _in_bulk(tensors, is_whole, columns)):
+        return rows
     if is_whole:
         table = _table(name, first, columns)
         places = places_by_position(len(table[0]), columns)
@@ -38,6 +47,28 @@ def rows_in(tensors: Tensors, columns: Columns) -> list[Row]:
         places = places_by_name(list(tensors), columns)
         table = _side_by_side(tensors)
     return each_row(table, lambda values: row_of(values, places, columns, _read))
+
+
+def _in_bulk(tensors: Tensors, is_whole: bool, columns: Columns) -> NumberRows | None:
+    arrays = list(tensors.values())
+    first = arrays[0]
+    if first.size * len(arrays) <= _FEW_VALUES or len(first if first.ndim else ()) > MAX_ROWS:
+        return None
+    if is_whole:
+        return (
+            number_rows(first, places_by_position(first.shape[1], columns), columns)
+            if first.ndim == 2
+            else None
+        )
+    if any(
+        each.shape not in ((first.size,), (first.size, 1)) or each.dtype.kind not in "biuf" for each in arrays
+    ):
+        return None
+    return number_rows(
+        np.column_stack([each.astype(np.float64) for each in arrays]),
+        places_by_name(list(tensors), columns),
+        columns,
+    )
 
 
 def _table(name: str, array: Array, columns: Columns) -> list[Any]:
@@ -66,4 +97,4 @@ def _read(value: Any, column: Column) -> Any:
 
 
 def _whole_value(item: Any) -> Any:
-    return parse_json(item) if isinstance(item, bytes) else item
+    return parse_body(item) if isinstance(item, bytes) else item

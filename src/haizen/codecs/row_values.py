@@ -15,6 +15,7 @@ from haizen.core.settings import MAX_ROWS
 from haizen.core.strict import hint
 
 Columns = Sequence[Column]
+Places = Sequence[int | None]  # Where each of the model's columns is among a row's values.
 # Turns a value, as its protocol spells it, into the one that JSON would hold.
 Reader = Callable[[Any, Column], Any]
 
@@ -81,10 +82,7 @@ def to_row(value: Any, columns: Columns) -> Row:
     raise BadInput(f"a row is an object or a list of {_listed(columns)}; got {preview(value)}")
 
 
-def row_of(
-    values: Sequence[Any], places: Sequence[int | None], columns: Columns, read: Reader | None = None
-) -> Row:
-    """`places` says where each column is among the values."""
+def row_of(values: Sequence[Any], places: Places, columns: Columns, read: Reader | None = None) -> Row:
     row: list[Any] = []
     for position, (column, place) in enumerate(zip(columns, places, strict=True)):
         if place is None or not column.is_used:
@@ -97,7 +95,7 @@ def row_of(
     return tuple(row)
 
 
-def places_by_position(count: int, columns: Columns) -> Sequence[int | None]:
+def places_by_position(count: int, columns: Columns) -> Places:
     if count == len(columns):
         return range(count)
     if count != sum(column.is_used for column in columns):
@@ -106,7 +104,7 @@ def places_by_position(count: int, columns: Columns) -> Sequence[int | None]:
     return [next(places) if column.is_used else None for column in columns]
 
 
-def places_by_name(names: Sequence[Any], columns: Columns) -> Sequence[int | None]:
+def places_by_name(names: Sequence[Any], columns: Columns) -> Places:
     known = [column.name for column in columns]
     if not known[0]:
         raise BadInput(f"the model's columns have no names, so a row is a list of {len(columns)} values")

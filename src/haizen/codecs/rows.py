@@ -1,17 +1,26 @@
 """The `instances` and `predictions` of a graph: rows outside, tensors inside."""
 
-from collections.abc import Callable
 from typing import Any
 
-from haizen.codecs.arrays import by_name
+from haizen.codecs.arrays import by_name, to_array
 from haizen.codecs.bounds import MAX_GRAPH_INSTANCES, check_count
+from haizen.codecs.json_arrays import JsonArray
+from haizen.codecs.json_writing import VALUES_AT_ONCE, Listed, Predictions
 from haizen.core.errors import BadInput, HaizenError
 from haizen.core.predictor import Signature
 from haizen.core.tensors import Array, Tensors
 
 
-def stacked(instances: list[Any], signature: Signature) -> list[dict[str, list[Any]]]:
+def stacked(
+    instances: list[Any] | JsonArray | Array, signature: Signature, is_strict: bool = False
+) -> list[dict[str, Any]]:
     """One batch of them all, or one for each if the graph takes no more than that."""
+    is_one = not signature.has_loose_shapes and any(s.shape and s.shape[0] == 1 for s in signature.inputs)
+    if not isinstance(instances, list):
+        (name,) = by_name(instances, signature.inputs)
+        array = to_array(instances, signature.inputs[0], is_strict)
+        check_count(len(array), MAX_GRAPH_INSTANCES)
+        return [{name: row[None]} for row in array] if is_one else [{name: array}]
     check_count(len(instances), MAX_GRAPH_INSTANCES)
     rows = []
     for position, value in enumerate(instances):
@@ -21,14 +30,15 @@ def stacked(instances: list[Any], signature: Signature) -> list[dict[str, list[A
                 raise BadInput("it gives other inputs than the first")
         except HaizenError as error:
             raise error.at_instance(position, len(instances)) from None
-    is_one = any(spec.shape and spec.shape[0] == 1 for spec in signature.inputs)
-    groups = [[row] for row in rows] if is_one and not signature.has_loose_shapes else [rows]
+    groups = [[row] for row in rows] if is_one else [rows]
     return [{name: [row[name] for row in group] for name in rows[0]} for group in groups]
 
 
-def as_rows(answers: list[Tensors], count: int | None, listed: Callable[[str, Array], Any]) -> list[Any]:
-    """Each of `answers` must have `count` rows. With None, its outputs need only agree with each other."""
-    predictions: list[Any] = []
+def as_rows(answers: list[Tensors], count: int | None, listed: Listed) -> Any:
+    """Each of `answers` must have `count` rows. With None, its outputs need only agree with each other.
+
+    The result is for `write_json`.
+    """
     for outputs in answers:
         expected = next(iter(outputs.values())).shape[:1] if count is None else (count,)
         for name, array in outputs.items():
@@ -38,9 +48,10 @@ def as_rows(answers: list[Tensors], count: int | None, listed: Callable[[str, Ar
                     f"output {name!r} has {fault}: its shape, {list(array.shape)}, is not one row for each "
                     'instance; send {"inputs": ...} instead'
                 )
-        columns = [listed(name, array) for name, array in outputs.items()]
-        if len(columns) == 1:
-            predictions += columns[0]
-        else:
-            predictions += [dict(zip(outputs, row, strict=True)) for row in zip(*columns, strict=True)]
-    return predictions
+    parts = [Predictions(outputs, listed) for outputs in answers]
+    is_large = sum([each.size for each in parts]) > VALUES_AT_ONCE
+    if len(parts) == 1:
+        return parts[0] if is_large else parts[0][:]
+    if is_large:
+        return [each[row] for each in parts for row in range(len(each))]
+    return [row for each in parts for row in each[:]]

@@ -10,6 +10,7 @@ import msgspec
 import numpy as np
 
 from haizen.codecs.arrays import to_value
+from haizen.codecs.json_arrays import JsonArray
 from haizen.core.errors import ModelError, one_line
 from haizen.core.tensors import Array
 
@@ -30,6 +31,24 @@ class Picture(bytes):
         picture = super().__new__(cls, data)
         picture.media_type = media_type
         return picture
+
+
+class EncodedImage(Picture):
+    """A PIL image that a function returned, already as the PNG that a reply would hold."""
+
+
+def with_images_encoded(value: Any, depth: int = 3) -> Any:
+    """Pixels take far more room than their file. Answers keep images near the top, so it looks no deeper."""
+    kind = type(value)
+    if "PIL.Image" not in sys.modules or kind in (str, int, float):
+        return value
+    if kind is dict and depth:
+        return {key: with_images_encoded(each, depth - 1) for key, each in value.items()}
+    if kind in (list, tuple) and depth and value and type(value[0]) not in (int, float):
+        return kind([with_images_encoded(each, depth - 1) for each in value])
+    if is_instance_of(value, "PIL.Image", "Image") and value.mode in ("RGB", "RGBA", "L", "LA"):
+        return EncodedImage(as_file(value).data, "image/png")  # type: ignore[union-attr]
+    return value
 
 
 def as_file(value: Any) -> File | None:
@@ -65,6 +84,8 @@ def as_array(value: Any) -> Array | None:
 def _plain(value: Any) -> Any:
     if (array := as_array(value)) is not None:
         return to_value(array)
+    if isinstance(value, JsonArray):  # A function's argument, on its way to a capture.
+        return value.tolist()
     if is_instance_of(value, "pydantic", "BaseModel"):
         return value.model_dump(mode="json", by_alias=True) if hasattr(value, "model_dump") else value.dict()
     if file := as_file(value):

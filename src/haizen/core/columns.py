@@ -10,6 +10,10 @@ Category = str | bool | int | float
 # What a model gives for one row.
 Answer = Literal["classes", "number", "integer", "numbers", "value"]
 
+# In a description's schemas: a bare XGBoost booster's objective.
+# It is empty for other models, and None if unknown.
+OBJECTIVE_KEY = "objective"
+
 # One value for each column, in the model's order. None is a missing value.
 Row = tuple[Any, ...]
 

@@ -41,6 +41,9 @@ class StepFunction(FunctionPredictor):
     def _reader_for(self, name: str, hint: Any, reference: str, components: Schema) -> "ObjectReader":
         return ObjectReader(name, hint)
 
+    def _compact(self, answer: Any) -> Any:
+        return answer  # The next step takes the very object.
+
 
 def module_name_within(root: str, path: Path) -> str | None:
     """If it is part of a package in that folder."""
@@ -53,6 +56,8 @@ def module_name_within(root: str, path: Path) -> str | None:
 
 class ObjectReader:
     """A value that is what the hint asks for passes as it is."""
+
+    holds_images = False  # Its pipeline hands it a batch at a time.
 
     def __init__(self, name: str, hint: Any) -> None:
         self._name, self._hint, self._core = name, hint, without_wrappers(hint)

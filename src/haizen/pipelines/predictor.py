@@ -7,7 +7,8 @@ from typing import Any
 import msgspec
 
 from haizen.codecs.instances import each_instance
-from haizen.codecs.values import Picture
+from haizen.codecs.values import Picture, with_images_encoded
+from haizen.core import notices
 from haizen.core.errors import HaizenError, SetupError
 from haizen.core.predictor import Call, Description, Signature
 from haizen.core.settings import MAX_CONCURRENCY
@@ -72,8 +73,16 @@ class PipelinePredictor:
 
     def predict(self, calls: Sequence[Call], alone: bool) -> list[list[Any] | Exception]:
         (call,) = calls
-        asker, seconds = Asker(call.is_wanted, call.notices, alone), dict[str, float]()
-        answers = each_instance(self._inputs_of(call), lambda values: self._flow.run(values, asker, seconds))
+        seconds, told = dict[str, float](), list[dict[str, str]]()
+
+        def answer(values: dict[str, Any]) -> Any:
+            asker = Asker(call.is_wanted, {}, alone)
+            value = self._flow.run(values, asker, seconds)
+            told.append(notices.without_instances(asker.notices))  # A step's instances are not the request's.
+            return with_images_encoded(value) if len(call.instances) > 1 else value
+
+        answers = each_instance(self._inputs_of(call), answer)
+        call.notices |= notices.joined(told)
         call.notices[TIMING] = self._flow.timings.as_a_header(seconds)
         return [answers]
 

@@ -24,6 +24,7 @@ from haizen.tabular.formats import PFA, PICKLE, PMML, Format
 from haizen.tabular.graph_scorer import GraphScorer
 from haizen.tabular.original import NotConvertible, Original
 from haizen.tabular.probes import random_rows
+from haizen.tabular.row_wise import part_that_may_mix_rows
 from haizen.tabular.samples import float_types, read_samples
 from haizen.tabular.survey import REFUSALS, Survey, survey
 from haizen.tasks.config import Classes, Coverage, RowsConfig
@@ -54,7 +55,8 @@ def compile_rows(name: str, path: Path, kind: Format, sample_files: Sequence[Pat
     notes = list(original.notes)
     if not found.rows and not original.scores_rows_apart:
         notes += _check_some_probe_passes(original)
-    layout = Layout(wide=False, max_batch=_MAX_BATCH if found.rows_are_independent else 1)
+    mixer = part_that_may_mix_rows(original)
+    layout = Layout(wide=False, max_batch=_MAX_BATCH if found.rows_are_independent and not mixer else 1)
     own = _timed(
         Candidate(Build(original.library, "reference", stored), "chosen", layout=layout),
         original.score,
@@ -82,6 +84,8 @@ def compile_rows(name: str, path: Path, kind: Format, sample_files: Sequence[Pat
         )
     if found.rows and not found.rows_are_independent:
         notes.append("Rows are never joined: batched and single answers were not seen to match.")
+    elif mixer:
+        notes.append(f"Requests are never joined, since its {mixer} might mix their rows.")
     if samples:
         notes.append(profile_rows(folder, found.columns, samples, answers))
     write_checks(folder / bundle.CHECKS_FILE, [proof.stored] if proof else [])
@@ -93,6 +97,7 @@ def compile_rows(name: str, path: Path, kind: Format, sample_files: Sequence[Pat
         original.extra,
         proof.coverage if proof else None,
         float32_columns,
+        getattr(original, "objective", ""),
     )
     model = Model(
         name,

@@ -93,11 +93,18 @@ def _check_categories(columns: Sequence[Column], text: str) -> tuple[str, ...]:
                 "and LightGBM does not record whose they are; make each categorical feature an unordered "
                 "category, and each category a categorical feature"
             )
-        if rivals:
+        # Under the wrong pairing, text is refused as no number, and the codes 0, 1, ... mean the same.
+        if rivals and column.kind != "text" and column.categories != tuple(range(last + 1)):
+            raise SetupError(
+                f"the pandas categories {preview(list(column.categories))} fit both {column.title(place)} "
+                f"and {rivals[0]}, and LightGBM does not record whose they are; train it with them as text, "
+                "or serve it from a Python function that builds the DataFrame"
+            )
+        if rivals and column.kind == "text":
             doubts.append(f"those of {column.title(place)} would also fit {rivals[0]}")
     note = (
-        f"LightGBM does not record whose its pandas categories are, and {'; '.join(doubts[:5])}. Answers are "
-        "wrong if it was trained with a categorical_feature that left out a pandas category."
+        f"LightGBM does not record whose its pandas categories are, and {'; '.join(doubts[:5])}. Rows are "
+        "refused if it was trained with a categorical_feature that left out a pandas category."
     )
     return (note,) if doubts else ()
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from haizen.codecs.number_rows import NumberRows
 from haizen.core.columns import Column, Row
 from haizen.core.tensors import Array
 
@@ -12,6 +13,8 @@ INPUT, OUTPUT = "rows", "answers"
 
 def to_matrix(rows: Sequence[Row], columns: Sequence[Column]) -> Array:
     """A missing value is NaN, a category is its position, and an unseen one comes after the last."""
+    if isinstance(rows, NumberRows):
+        return rows.matrix
     coded = [(position, column.codes) for position, column in enumerate(columns) if column.categories]
     if not coded:
         return np.array(rows, np.float64)

@@ -6,7 +6,7 @@ import itertools
 import math
 import random
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from time import perf_counter
 from typing import Any
@@ -17,10 +17,12 @@ import numpy as np
 
 from haizen.bundles.checks import read_checks
 from haizen.bundles.drift import DriftWatch
-from haizen.bundles.manifest import CHECKS_FILE, GRAPH_FILE, read_manifest
-from haizen.core.columns import Row
+from haizen.bundles.manifest import CHECKS_FILE, GRAPH_FILE, Manifest, read_manifest
+from haizen.codecs.number_rows import NumberRows
+from haizen.core.columns import OBJECTIVE_KEY, Row
 from haizen.core.errors import BadInput, Cancelled, HaizenError, ModelError, SetupError
 from haizen.core.predictor import Call, Description, Report
+from haizen.core.settings import MAX_ROWS
 from haizen.core.stages import spent
 from haizen.core.tensors import Array
 from haizen.tabular.drift import features_of
@@ -28,11 +30,13 @@ from haizen.tabular.formats import FORMATS
 from haizen.tabular.graph_scorer import GraphScorer, agreeing
 from haizen.tabular.matrix import INPUT, OUTPUT, to_matrix
 from haizen.tabular.original import Original, Ranked
+from haizen.tabular.row_wise import part_that_may_mix_rows
 from haizen.tasks.classify import DEFAULT_TOP_K
 from haizen.tasks.config import RowsConfig
 from haizen.tasks.parameters import top_k
 
 _ROWS_AT_ONCE = 512
+_PRESENTED_AT_ONCE = 4096
 
 
 class RowsPredictor:
@@ -49,12 +53,13 @@ class RowsPredictor:
         self._turn = threading.Lock()
         self._drift, self._chance = DriftWatch.of(self._folder), random.Random()
         self._opened: Original | None = None
-        self._graph = None
+        self._graph, max_batch = None, chosen.layout.max_batch
         if config.coverage:
             self._graph = GraphScorer(self._folder / GRAPH_FILE, self._columns, config.answer)
             _check_here(self._graph, self._folder, config.coverage.tolerance)
-        else:
-            self._original()
+        elif part_that_may_mix_rows(self._original()):
+            # It gets each request's rows as one table, as its library would, and never another request's.
+            max_batch, self._at_once = 1, MAX_ROWS if manifest.model.rows_are_independent else 1
         self._unseen_codes = np.array([len(column.categories) or np.nan for column in self._columns])
         self._open_columns = [
             (place, each)
@@ -63,8 +68,23 @@ class RowsPredictor:
         ]
         report = Report(agreement=manifest.agreement, plan=msgspec.to_builtins(manifest.plan))
         self.description = Description(
-            (manifest.model.graph,), chosen.layout.max_batch, chosen.build.name, reports=(report,)
+            (manifest.model.graph,),
+            max_batch,
+            chosen.build.name,
+            schemas={OBJECTIVE_KEY: self._objective(manifest)},
+            reports=(report,),
         )
+
+    def _objective(self, manifest: Manifest) -> str | None:
+        """An older bundle does not record it, but may hold the model's own file."""
+        if self._config.objective is not None:
+            return self._config.objective
+        if all(each.build.engine != "xgboost" for each in manifest.plan.candidates):
+            return ""
+        with contextlib.suppress(SetupError):
+            if self._config.original:
+                return str(getattr(self._original(), "objective", ""))
+        return None
 
     def _original(self) -> Original:
         if not self._opened:
@@ -76,10 +96,10 @@ class RowsPredictor:
         return self._opened
 
     def predict(self, calls: Sequence[Call], alone: bool) -> list[list[Any] | Exception]:
-        rows = [[row for instance in call.instances for row in _rows_of(instance)] for call in calls]
+        rows = [_rows_of(call.instances) for call in calls]
         if len(calls) == 1:
             return [self._answers(calls[0], rows[0])]
-        if sum(map(len, rows)) <= self._at_once:
+        if self.description.max_batch > 1 and sum(map(len, rows)) <= self._at_once:
             with contextlib.suppress(HaizenError):
                 scored = iter(self._score([row for each in rows for row in each]))
                 return [
@@ -89,11 +109,13 @@ class RowsPredictor:
         half = len(calls) // 2  # A refusal belongs to its request.
         return self.predict(calls[:half], alone) + self.predict(calls[half:], alone) if calls else []
 
-    def _answers(self, call: Call, rows: list[Row], scored: list[Any] | None = None) -> list[Any] | Exception:
+    def _answers(
+        self, call: Call, rows: Sequence[Row], scored: list[Any] | None = None
+    ) -> list[Any] | Exception:
         try:
             given = self._score_in_turns(call, rows) if scored is None else scored
             started = perf_counter()
-            rest = iter([self._present(each, call.parameters) for each in given])
+            answers = self._presented(call, given)
             spent("encode", started, perf_counter())
         except HaizenError as error:
             return error
@@ -101,11 +123,14 @@ class RowsPredictor:
         if self._drift and rows and self._drift.wants_one():
             seen = self._chance.randrange(len(rows))
             self._drift.observe(functools.partial(features_of, self._columns, rows[seen], given[seen]))
+        if isinstance(rows, NumberRows):
+            return answers
+        rest = iter(answers)
         return [
             [next(rest) for _ in each] if isinstance(each, list) else next(rest) for each in call.instances
         ]
 
-    def _score_in_turns(self, call: Call, rows: list[Row]) -> list[Any]:
+    def _score_in_turns(self, call: Call, rows: Sequence[Row]) -> list[Any]:
         """After a refusal the turns shrink, until one is the row at fault."""
         scored: list[Any] = []
         size = self._at_once
@@ -143,7 +168,7 @@ class RowsPredictor:
 
     def _ask_the_original(self, rows: Sequence[Row]) -> list[Any]:
         with self._turn:
-            return self._original().score(rows)
+            return self._original().score(list(rows))
 
     def _faults(self, matrix: Array) -> dict[int, str]:
         """The rows that the check did not cover, each with what is odd about it."""
@@ -171,7 +196,16 @@ class RowsPredictor:
         if unseen:
             call.notices["unseen"] = ",".join(unseen[:20])
 
-    def _present(self, answer: Any, parameters: Mapping[str, Any]) -> Any:
+    def _presented(self, call: Call, given: list[Any]) -> list[Any]:
+        count = top_k(call.parameters, DEFAULT_TOP_K) if self._config.answer == "classes" else DEFAULT_TOP_K
+        answers: list[Any] = []
+        for start in range(0, len(given), _PRESENTED_AT_ONCE):
+            if start and not call.is_wanted():
+                raise Cancelled("the client left")
+            answers += [self._present(each, count) for each in given[start : start + _PRESENTED_AT_ONCE]]
+        return answers
+
+    def _present(self, answer: Any, count: int) -> Any:
         if not isinstance(answer, Ranked):
             if self._config.answer == "number" and isinstance(answer, float) and not math.isfinite(answer):
                 raise ModelError("the model's answer for this row is not a finite number")
@@ -179,15 +213,16 @@ class RowsPredictor:
         scores, labels = answer.scores, self._config.classes.labels
         if len(scores) != len(labels) or not math.isfinite(sum(scores)):
             raise ModelError("the model's scores for this row are not one finite number for each class")
-        order = sorted(range(len(scores)), key=lambda index: (index != answer.best, -scores[index]))
-        return [
-            {"label": labels[index], "index": index, "score": scores[index]}
-            for index in order[: top_k(parameters, DEFAULT_TOP_K)]
-        ]
+        order = sorted(range(len(scores)), key=scores.__getitem__, reverse=True)
+        if order[0] != answer.best:
+            order.sort(key=lambda index: index != answer.best)
+        return [{"label": labels[index], "index": index, "score": scores[index]} for index in order[:count]]
 
 
-def _rows_of(instance: Row | list[Row]) -> list[Row]:
-    return instance if isinstance(instance, list) else [instance]
+def _rows_of(instances: Sequence[Any]) -> Sequence[Row]:
+    if isinstance(instances, NumberRows):
+        return instances
+    return [row for each in instances for row in (each if isinstance(each, list) else [each])]
 
 
 def _check_here(graph: GraphScorer, folder: Path, tolerance: float) -> None:

@@ -33,7 +33,7 @@ def float_types(paths: Sequence[Path]) -> set[str]:
     return {each.dtype.name for each in arrays if isinstance(each, np.ndarray) and each.dtype.kind == "f"}
 
 
-def _rows_in(path: Path, columns: Columns) -> list[Row]:
+def _rows_in(path: Path, columns: Columns) -> Sequence[Row]:
     data, suffix = path.read_bytes(), path.suffix.lower()
     if suffix in (".csv", ".tsv"):
         # A table of samples usually has the answer beside the model's columns.

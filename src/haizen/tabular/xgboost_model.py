@@ -22,6 +22,7 @@ _LINKS: dict[str, Link] = {
     "multi:softmax": "softmax", "count:poisson": "exp", "reg:gamma": "exp", "reg:tweedie": "exp",
     "survival:cox": "exp", "survival:aft": "exp",
 }  # fmt: skip
+_STOPS_AT_THE_BEST = "haizen_stops_at_the_best"  # An attribute, so that the converter sees it too.
 
 
 def open_file(path: Path) -> "XgboostModel":
@@ -31,6 +32,9 @@ def open_file(path: Path) -> "XgboostModel":
         )
     except (xgboost.core.XGBoostError, UnicodeError) as error:
         raise SetupError(f"XGBoost cannot read it: {_reason(error)}") from None
+    # SageMaker's container gives the file this name, and stops where XGBoost 1 recorded the best round.
+    if path.name == "xgboost-model" and "best_ntree_limit" in booster.attributes():
+        booster.set_attr(**{_STOPS_AT_THE_BEST: "true"})
     return XgboostModel(booster)
 
 
@@ -50,6 +54,7 @@ class XgboostModel(Booster):
         classes = 2 if is_binary else int(settings["num_class"]) * self._objective.startswith("multi:")
         super().__init__(model, _columns(learner), classes)
         self._rounds = _rounds(model)
+        self.objective = "" if self._is_wrapped else self._objective  # An estimator predicts labels.
         if (best := learner["attributes"].get("best_iteration")) is not None:
             self.notes = (
                 f"It uses the {self._rounds} rounds up to its best iteration, as XGBoost's estimators do."
@@ -81,7 +86,8 @@ def _rounds(model: Any) -> int:
     """How many answer, or 0 for all. Only the estimators, and the files that they save, stop at the best."""
     attributes = _booster(model).attributes()
     is_an_estimators = not isinstance(model, xgboost.Booster) or "scikit_learn" in attributes
-    return int(attributes.get("best_iteration", -1)) + 1 if is_an_estimators else 0
+    stops = is_an_estimators or _STOPS_AT_THE_BEST in attributes
+    return int(attributes.get("best_iteration", -1)) + 1 if stops else 0
 
 
 def _columns(learner: Any) -> list[Column]:

@@ -93,6 +93,10 @@ def uses_pydantic(hint: Any) -> bool:
     )
 
 
+def holds_images(hint: Any) -> bool:
+    return "PIL.Image" in sys.modules and any(is_a(part, "PIL.Image", "Image") for part in _parts(hint, {}))
+
+
 def _describe(hint: Any) -> Schema:
     takes = takes_of(hint)
     if takes == "image":

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import inspect
+import itertools
 import math
 import sys
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
@@ -10,6 +11,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from haizen.codecs.values import with_images_encoded
 from haizen.core.errors import Cancelled, HaizenError, ModelError, SetupError
 from haizen.core.predictor import END_OF_STREAM, Call, Chunk, Description, Signature
 from haizen.host.tracebacks import print_user_traceback, summary
@@ -90,31 +92,40 @@ class FunctionPredictor:
         if not self._entry.options.batch_size:
             (call,) = calls
             own: list[Any] = []
-            for arguments in self._arguments.read(call):
-                if own:
-                    detach(own, -1, None)
+            for arguments in self._arguments.one_by_one(call):
                 own.append(self._answer(call, arguments))
+                if len(own) < len(call.instances):
+                    own[-1] = self._compact(own[-1])
+                    detach(own, -1, None)
             return [own]
-        results: list[list[Any] | Exception] = []
-        work: list[tuple[Call, list[Any], Any]] = []
-        for call in calls:
-            answers: list[Any] = []
-            try:
-                work += [(call, answers, *arguments.values()) for arguments in self._arguments.read(call)]  # type: ignore[misc]
-                results.append(answers)
-            except HaizenError as error:
-                results.append(error)
-        size = self.description.max_batch
-        for start in range(0, len(work), size):
-            group = work[start : start + size]
-            given = [
-                self._answer_batch([each[0] for each in group], [each[2] for each in group], len(calls) == 1)
-            ]
-            if start + size < len(work):
+        results: list[list[Any] | Exception] = [[] for _ in calls]
+        work, size = self._inputs(calls, results), self.description.max_batch
+        left = sum(len(call.instances) for call in calls)
+        while group := list(itertools.islice(work, size)):
+            numbers, inputs = zip(*group, strict=True)
+            given = [self._answer_batch([calls[each] for each in numbers], list(inputs), len(calls) == 1)]
+            if left := left - len(group):
                 detach(given, 0, None)
-            for (_, answers, _), answer in zip(group, given[0], strict=True):
-                answers.append(answer)
+            for number, answer in zip(numbers, given[0], strict=True):
+                if isinstance(answers := results[number], list):
+                    answers.append(self._compact(answer) if left else answer)
+            del group, inputs, given  # Or two batches of photos would be held at once.
         return results
+
+    def _inputs(
+        self, calls: Sequence[Call], results: list[list[Any] | Exception]
+    ) -> Iterator[tuple[int, Any]]:
+        """Each with its call's number. One that cannot be read ends that call, and fails it in `results`."""
+        for number, call in enumerate(calls):
+            try:
+                for arguments in self._arguments.one_by_one(call):
+                    yield number, next(iter(arguments.values()))
+            except HaizenError as error:
+                results[number] = error
+
+    def _compact(self, answer: Any) -> Any:
+        """For an answer that waits while later instances run."""
+        return with_images_encoded(answer)
 
     def _answer(self, call: Call, arguments: dict[str, Any]) -> Any:
         if not call.is_wanted():

@@ -12,12 +12,23 @@ import numpy as np
 
 from haizen.codecs.arrays import to_array
 from haizen.codecs.conversions import convert
+from haizen.codecs.json_arrays import JsonArray
+from haizen.codecs.json_bodies import RepeatedKey, parse_body
 from haizen.codecs.numpy_files import NPY_MAGIC, read_numpy
-from haizen.codecs.text import decode_base64, decode_text, parse_json, preview
+from haizen.codecs.text import decode_base64, decode_text, preview
 from haizen.core.errors import BadInput, SetupError, one_line
 from haizen.core.predictor import Parameter, Signature
 from haizen.core.tensors import Array, TensorSpec
-from haizen.usercode.hints import Schema, dtype_in, is_a, schema_of, takes_of, uses_pydantic, without_wrappers
+from haizen.usercode.hints import (
+    Schema,
+    dtype_in,
+    holds_images,
+    is_a,
+    schema_of,
+    takes_of,
+    uses_pydantic,
+    without_wrappers,
+)
 
 _SUPPORTED = "str, bytes, PIL.Image.Image, numpy.ndarray, a dataclass, a pydantic model or JSON's own types"
 _AN_IMAGE = Signature("image", "image", "value")
@@ -30,6 +41,7 @@ class Reader:
         self._name, self._hint = name, hint
         self._core = core = without_wrappers(hint)
         self.parameter = Parameter(name, takes_of(core))
+        self.holds_images = holds_images(hint)
         self._validate: Callable[[Any], Any] = self._by_msgspec
         try:
             self.schema = schema_of(hint, reference, components)
@@ -51,6 +63,8 @@ class Reader:
                 return self._validate(_bytes(raw))
             if isinstance(raw, bytes) and takes in ("object", "value"):
                 return self._from_bytes(raw)
+            if isinstance(raw, JsonArray) and self._validate != self._by_msgspec:
+                raw = raw.tolist()
             return self._validate(raw)
         except msgspec.ValidationError as error:
             raise BadInput(f"{self._name}: {str(error).replace('`$', f'`{self._name}')}") from None
@@ -60,7 +74,9 @@ class Reader:
     def _from_bytes(self, data: bytes) -> Any:
         """`?n=3` is a number, and `?colour=red` a string without its quotes."""
         try:
-            value = parse_json(data)
+            value = parse_body(data)
+        except RepeatedKey:
+            raise
         except BadInput as error:
             if self._core is Any:
                 return _text_or_bytes(data)
@@ -120,7 +136,12 @@ def image_file_in(raw: Any) -> bytes:
 
 def _array(raw: Any, dtype: str | None) -> Array:
     if isinstance(raw, bytes):
-        raw = read_numpy(raw) if raw.startswith(NPY_MAGIC) else parse_json(raw)
+        raw = read_numpy(raw) if raw.startswith(NPY_MAGIC) else parse_body(raw, lambda keys: not keys)
+    if isinstance(raw, JsonArray) and dtype is None:
+        # Only true, false and null have a u or an l, and no whole number has one of the others.
+        has_booleans = raw.holds_any(b"ul")
+        dtype = None if has_booleans else "float64" if raw.holds_any(b".eENI") else "int64"
+        raw = raw.tolist() if has_booleans else raw
     if isinstance(raw, np.ndarray):
         return (to_array(raw, TensorSpec("array", dtype, None)) if dtype else raw).copy()
     if dtype is None:

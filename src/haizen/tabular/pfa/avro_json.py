@@ -125,7 +125,8 @@ def _record(record: Record, data: dict[str, Any]) -> dict[str, Any]:
         data = record.defaults | data
     fields = {}
     for name, field in record.fields.items():  # No comprehension: its frame would cost deep trees their room.
-        fields[name] = _part(field, data[name], name)
+        value = data[name]
+        fields[name] = value if field is DOUBLE and type(value) is float else _part(field, value, name)
     return fields
 
 

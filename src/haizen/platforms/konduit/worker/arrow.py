@@ -38,8 +38,12 @@ def read_rows(data: bytes) -> list[dict[str, Any]]:
 
 def write_rows(rows: list[dict[str, Any]]) -> bytes:
     arrow = _pyarrow()
+    names = dict.fromkeys(name for row in rows for name in row)  # Arrow would keep only the first row's.
     try:
-        table, sink = arrow.Table.from_pylist(rows), arrow.BufferOutputStream()
+        table, sink = (
+            arrow.table({name: [row.get(name) for row in rows] for name in names}),
+            arrow.BufferOutputStream(),
+        )
     except (arrow.ArrowException, OverflowError) as error:
         raise ModelError(f"the answer does not fit an Arrow table: {one_line(error)}") from None
     with arrow.ipc.new_file(sink, table.schema) as writer:

@@ -11,10 +11,11 @@ from haizen.codecs.bodies import check_instances, is_multipart
 from haizen.codecs.bounds import check_count
 from haizen.codecs.conversions import convert
 from haizen.codecs.instances import each_instance
+from haizen.codecs.json_bodies import parse_body
 from haizen.codecs.multipart import parse_multipart
 from haizen.codecs.nd4j import read_nd4j
 from haizen.codecs.numpy_files import read_numpy
-from haizen.codecs.text import parse_json, preview
+from haizen.codecs.text import preview
 from haizen.core.errors import BadInput, HaizenError
 from haizen.core.messages import Request, Result, header
 from haizen.core.predictor import Call, Description, Signature
@@ -51,7 +52,7 @@ class KonduitCodec:
 
 
 def _json_rows(body: bytes) -> list[Row]:
-    value = parse_json(body)
+    value = parse_body(body)
     check_instances(rows := value if isinstance(value, list) else [value])
     for row in rows:
         if not isinstance(row, dict):

@@ -12,7 +12,7 @@ import numpy as np
 from haizen.codecs.arrays import to_value
 from haizen.codecs.nd4j import TYPE_NAMES, write_nd4j
 from haizen.codecs.numpy_files import without_objects
-from haizen.codecs.values import as_array, to_json
+from haizen.codecs.values import EncodedImage, as_array, to_json
 from haizen.core.errors import BadInput
 from haizen.core.messages import JSON_TYPE, Result
 from haizen.core.predictor import Call
@@ -78,9 +78,9 @@ def _embedded(value: Any) -> Any:
 def _tensors(rows: list[Row]) -> Tensors:
     """Several rows' arrays are joined along their batch axis if it is 1, and otherwise along a new one."""
     tensors = {}
-    for name in rows[0]:
+    for name in dict.fromkeys(name for row in rows for name in row):
         try:
-            arrays = [np.asarray(row[name]) if (a := as_array(row[name])) is None else a for row in rows]
+            arrays = [_array_of(row[name]) for row in rows]
             are_batches = all(each.ndim > 1 and len(each) == 1 for each in arrays)
             joined = arrays[0] if len(arrays) == 1 else (np.concatenate if are_batches else np.stack)(arrays)
             if joined.dtype.hasobject and not all(isinstance(each, str | bytes) for each in joined.flat):
@@ -91,6 +91,14 @@ def _tensors(rows: list[Row]) -> Tensors:
             ) from None
         tensors[str(name)] = joined
     return tensors
+
+
+def _array_of(value: Any) -> Array:
+    if isinstance(value, EncodedImage):
+        from PIL import Image
+
+        value = Image.open(io.BytesIO(value))
+    return np.asarray(value) if (array := as_array(value)) is None else array
 
 
 def _rows_of(tensors: Tensors) -> list[Row]:

@@ -1,7 +1,6 @@
 """The body of POST /v2/models/NAME/infer: JSON, then any binary tensors."""
 
 import functools
-import json
 from typing import Any
 
 import msgspec
@@ -11,7 +10,9 @@ from haizen.codecs import raw_tensors
 from haizen.codecs.arrays import spelled_strings, to_array
 from haizen.codecs.base import Encode
 from haizen.codecs.compression import compressed, inflated
-from haizen.codecs.text import parse_json, preview
+from haizen.codecs.json_bodies import parse_body
+from haizen.codecs.json_writing import with_bare_nans, write_json
+from haizen.codecs.text import preview
 from haizen.core.errors import BadInput, HaizenError, one_line
 from haizen.core.messages import JSON_TYPE, Headers, Request, Result, Target, header, plain_error_result
 from haizen.core.predictor import Call, Description
@@ -19,6 +20,7 @@ from haizen.core.tensors import Array, TensorSpec
 from haizen.platforms.open_inference.wire import DATATYPES, HEADER_LENGTH
 from haizen.platforms.open_inference.worker import tensors
 
+_IS_DATA = {("inputs", "data")}.__contains__
 _BINARY_TYPE = (b"content-type", b"application/octet-stream")
 
 
@@ -48,7 +50,7 @@ class RestCodec:
         body = inflated(request.body, request.headers, target.body_limit)
         length = _json_length(request.headers, len(body))
         try:
-            message = msgspec.convert(parse_json(body[:length]), _Inference)
+            message = msgspec.convert(parse_body(body[:length], _IS_DATA), _Inference)
         except msgspec.ValidationError as error:
             raise BadInput(f"not an inference request: {one_line(error)}") from None
         inputs, rest = [], memoryview(body)[length:]
@@ -106,7 +108,7 @@ def _encode(target: Target, message: _Inference, headers: Headers, call: Call, a
             blobs.append(tensors.to_binary(array))
             output["parameters"] = {"binary_data_size": len(blobs[-1])}
         else:
-            output["data"] = _strings(name, array) if dtype == "object" else array.ravel().tolist()
+            output["data"] = _strings(name, array) if dtype == "object" else array.ravel()
         outputs.append(output)
     reply: dict[str, Any] = {
         "model_name": target.name,
@@ -114,9 +116,7 @@ def _encode(target: Target, message: _Inference, headers: Headers, call: Call, a
         "outputs": outputs,
     }
     reply |= {key: value for key, value in (("id", message.id), ("parameters", call.notices)) if value}
-    head = msgspec.json.encode(reply)
-    if b"null" in head:  # That is how msgspec writes NaN and Infinity.
-        head = json.dumps(reply).encode()
+    head = write_json(reply, with_bare_nans, end=b"")
     if blobs:
         sized = [_BINARY_TYPE, (HEADER_LENGTH, b"%d" % len(head))]
         return compressed(Result(200, sized, b"".join([head, *blobs])), headers)

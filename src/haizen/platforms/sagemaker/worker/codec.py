@@ -1,18 +1,22 @@
 """The bodies of /invocations. A bare graph reads them as SageMaker's TensorFlow container does."""
 
+import contextlib
 import functools
+import re
 from typing import Any
 
 from haizen.codecs.base import Encode, codec_named
-from haizen.codecs.bodies import charset_of, notice_headers
-from haizen.codecs.csv_writing import csv_line
+from haizen.codecs.bodies import charset_of
 from haizen.codecs.for_handlers import encode_reply
+from haizen.codecs.for_rows import header_in
+from haizen.codecs.json_arrays import JsonArray
 from haizen.codecs.numpy_files import NPY_MAGIC, ZIP_MAGIC
-from haizen.codecs.tables import as_numbers, read_csv, read_json_values
-from haizen.codecs.text import decode_text, parse_json
+from haizen.codecs.tables import as_numbers, read_csv, read_floats, read_json_values
+from haizen.codecs.text import decode_text
 from haizen.core.errors import BadInput, HaizenError, UnsupportedMedia
 from haizen.core.messages import Request, Result, Target, header, plain_error_result
 from haizen.core.predictor import Call, Description, Signature
+from haizen.platforms.sagemaker.worker.csv_replies import csv_encoder
 from haizen.platforms.sagemaker.worker.media import (
     CSV,
     JSON,
@@ -20,20 +24,22 @@ from haizen.platforms.sagemaker.worker.media import (
     NPY,
     NPZ,
     UNDECLARED,
-    NotAcceptable,
     media_type,
 )
 from haizen.platforms.tfserving.wire import find_signature
-from haizen.platforms.tfserving.worker.rest import decode_value
+from haizen.platforms.tfserving.worker.rest import decode_value, parse_request
 
 _REQUEST_KEYS = {"instances", "inputs", "examples"}
+_LINES_OF_ARRAYS = re.compile(rb"\][ \t\r]*\n\s*\[")
+_OPENS_WITH_ROWS = re.compile(rb"\s*\[\s*\[")
 
 
 class SageMakerCodec:
     def decode(self, request: Request, description: Description) -> tuple[Call, Encode]:
         call, encode = self._decode(request, description)
         is_of_rows = call.signature.takes == "rows" and Target.of(request).method == "predict"
-        return call, _rows_as_csv if is_of_rows and _first_accepted(request) == CSV else encode
+        wants_csv = is_of_rows and _first_accepted(request) == CSV
+        return call, csv_encoder(call, description) if wants_csv else encode
 
     def _decode(self, request: Request, description: Description) -> tuple[Call, Encode]:
         signature, method = description.signatures[0], Target.of(request).method
@@ -56,9 +62,10 @@ class SageMakerCodec:
             )
         if kind == CSV:
             text = decode_text(request.body, charset_of(declared.lower()))
-            value = {"instances": _csv_instances(text, find_signature(description, "", over_grpc=False))}
+            signature = find_signature(description, "", over_grpc=False)
+            value = {"instances": _csv_instances(text, header_in(declared.lower(), {}), signature)}
         else:
-            value = _json_request(request.body)
+            value = _json_request(request.body, description)
         call, encode = decode_value(value, method, description, request.headers)
         return call, functools.partial(_as_accepted, encode, _first_accepted(request))
 
@@ -70,9 +77,13 @@ def _first_accepted(request: Request) -> str:
     return media_type(header(request.headers, b"accept").decode("latin-1").partition(",")[0])
 
 
-def _json_request(body: bytes) -> Any:
+def _json_request(body: bytes, description: Description) -> Any:
+    if body.startswith(b"[") and b'"' not in body and _LINES_OF_ARRAYS.search(body):
+        # As one list, JSON Lines of numbers are read a piece at a time too.
+        with contextlib.suppress(BadInput):
+            return parse_request(b'{"instances":[%s]}' % _LINES_OF_ARRAYS.sub(b"],[", body), description)
     try:
-        values = [parse_json(body)]
+        values = [parse_request(body, description)]
     except BadInput:
         values = read_json_values(decode_text(body))
     if not values:
@@ -82,32 +93,30 @@ def _json_request(body: bytes) -> Any:
     (value,) = values
     if isinstance(value, dict) and not _REQUEST_KEYS.isdisjoint(value):
         return value
-    is_a_list_of_rows = isinstance(value, list) and value and isinstance(value[0], list)
+    if isinstance(value, JsonArray):
+        is_a_list_of_rows = bool(_OPENS_WITH_ROWS.match(body))
+    else:
+        is_a_list_of_rows = isinstance(value, list) and bool(value) and isinstance(value[0], list)
     return {"instances": value if is_a_list_of_rows else [value]}
 
 
-def _csv_instances(text: str, signature: Signature) -> list[Any]:
+def _csv_instances(text: str, has_header: bool | None, signature: Signature) -> Any:
     """The input's own type decides between strings and numbers, so that 007 stays a name."""
-    rows: list[list[Any]] = read_csv(text)
     if len(signature.inputs) != 1:
         raise BadInput(f"CSV fills one input, but the model takes {', '.join(map(str, signature.inputs))}")
     (spec,) = signature.inputs
-    rows = rows if spec.dtype == "object" else as_numbers(rows)
     keeps_its_column = spec.shape is not None and len(spec.shape) == 2 and not signature.has_loose_shapes
+    if spec.dtype.startswith("float") and not has_header and (table := read_floats(text)) is not None:
+        return table[:, 0] if table.shape[1] == 1 and not keeps_its_column else table
+    rows: list[list[Any]] = read_csv(text)
+    if has_header is None and len(rows) > 1 and rows[0] == [spec.name]:
+        raise BadInput(
+            "CSV row 1 is the input's name; say header=present or header=absent in the content type"
+        )
+    if has_header and not (rows := rows[1:]):
+        raise BadInput("the CSV body has a header and no row")
+    rows = rows if spec.dtype == "object" else as_numbers(rows)
     return [row[0] for row in rows] if len(rows[0]) == 1 and not keeps_its_column else rows
-
-
-def _rows_as_csv(call: Call, answers: list[Any]) -> Result:
-    """A line for each row, with what the model's own `predict` gives."""
-    lines = []
-    for instance, answer in zip(call.instances, answers, strict=True):
-        for each in answer if isinstance(instance, list) else [answer]:
-            each = each[0]["label"] if call.signature.gives == "classes" else each
-            lines.append(each if isinstance(each, list) else [each])
-    if not all(isinstance(cell, str | int | float) for line in lines for cell in line):
-        raise NotAcceptable(f"CSV cannot hold this model's answers; accept {JSON}")
-    headers = [(b"content-type", CSV.encode()), *notice_headers(call)]
-    return Result(200, headers, "".join(map(csv_line, lines)).encode())
 
 
 def _as_accepted(encode: Encode, first: str, call: Call, answers: list[Any]) -> Result:

@@ -10,9 +10,12 @@ import numpy as np
 from haizen.codecs.arrays import to_array
 from haizen.codecs.bounds import MAX_UNPACKED_BYTES
 from haizen.codecs.csv_writing import csv_line
+from haizen.codecs.json_arrays import JsonArray
+from haizen.codecs.json_bodies import parse_body
+from haizen.codecs.json_writing import write_json
 from haizen.codecs.numpy_files import NPY_MAGIC, read_numpy, without_objects
-from haizen.codecs.tables import as_numbers, read_csv
-from haizen.codecs.text import decode_text, parse_json, preview
+from haizen.codecs.tables import as_numbers, read_csv, read_floats
+from haizen.codecs.text import decode_text, preview
 from haizen.codecs.values import as_array, to_json
 from haizen.core.errors import BadInput, HaizenError, ModelError, TooLarge, UnsupportedMedia, one_line
 from haizen.core.settings import MB
@@ -43,10 +46,20 @@ def decode(body: str | bytes, content_type: str, dtype: str | None = None) -> An
         return _sparse(data) if isinstance(found, dict) else found.copy()
     if kind not in (JSON, CSV):
         raise UnsupportedMedia(f"Unsupported Media Type: {kind[:100]}; send {JSON}, {CSV}, {NPY} or {NPZ}")
-    value = parse_json(data) if kind == JSON else read_csv(decode_text(data))
+    if (
+        kind == CSV
+        and dtype
+        and dtype.startswith("float")
+        and (table := read_floats(decode_text(data))) is not None
+    ):
+        return to_array(table, TensorSpec("body", dtype, None))
+    if kind == JSON:
+        value = parse_body(data, lambda keys: bool(dtype) and keys in ((), ("instances",), ("inputs",)))
+    else:
+        value = read_csv(decode_text(data))
     if isinstance(value, dict) and len(value) == 1:
         value = value.get("instances", value.get("inputs", value))
-    if not isinstance(value, list | int | float) and dtype:
+    if not isinstance(value, list | JsonArray | int | float) and dtype:
         raise BadInput(f"expected a list of numbers; got {preview(value)}")
     if dtype:
         return to_array(as_numbers(value) if kind == CSV else value, TensorSpec("body", dtype, None))
@@ -90,7 +103,8 @@ def accepted(accept: str) -> str:
 def encode(prediction: Any, content_type: str) -> bytes:
     kind = accepted(content_type)
     if kind == JSON:
-        return to_json(prediction.to_numpy() if hasattr(prediction, "to_numpy") else prediction)
+        value = prediction.to_numpy() if hasattr(prediction, "to_numpy") else prediction
+        return write_json(value if (array := as_array(value)) is None else array, to_json, end=b"")
     array = as_array(prediction)
     array = np.asarray(prediction) if array is None else array
     if array.dtype.hasobject and not all(isinstance(item, str) for item in array.flat):

@@ -52,9 +52,7 @@ class HandlerPredictor:
         self._session.trust_env = False
         options = [("grpc.max_receive_message_length", -1), ("grpc.enable_http_proxy", 0)]
         self._channel = grpc.insecure_channel(f"127.0.0.1:{self._server.grpc_port}", options)
-        self.description = Description(
-            (Signature("handler", "request", "reply"),), build="sagemaker handler", retry="unless it hung"
-        )
+        self.description = Description((Signature("handler", "request", "reply"),), build="sagemaker handler")
 
     def predict(self, calls: Sequence[Call], alone: bool) -> list[list[Any] | Exception]:
         return answer_in_turn(calls, self._answer)

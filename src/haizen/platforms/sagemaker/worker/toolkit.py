@@ -103,7 +103,6 @@ class ToolkitPredictor:
         self.description = Description(
             (Signature("handler", "request", "reply"),),
             build="sagemaker handler",
-            retry="unless it hung",
             schemas={
                 PARAMETERS_KEY: json.loads(parameters) if isinstance(parameters, str | bytes) else parameters
             }

@@ -4,9 +4,10 @@ import functools
 from typing import Any
 
 from haizen.codecs.base import Encode
-from haizen.codecs.bodies import as_value, check_instances, notice_headers
+from haizen.codecs.bodies import as_value, check_instances
 from haizen.codecs.conversions import check_instance_count, convert_each
 from haizen.codecs.for_tensors import body_of, headers_for_bodies
+from haizen.codecs.forms import once_each
 from haizen.codecs.row_values import is_table, name_like
 from haizen.codecs.text import preview
 from haizen.codecs.values import as_file, to_json
@@ -27,7 +28,7 @@ def decode_instances(value: dict[str, Any], signature: Signature, headers: Heade
         return Call(signature, [Request(body, [JSON_TYPE, *headers_for_bodies(headers)])], {}), _as_it_is
     instances = convert_each(given, "value", signature)
     if signature.takes == "arguments":
-        instances = [parameters | each for each in instances]
+        instances = [once_each([*parameters.items(), *each.items()]) for each in instances]
     elif signature.takes == "request":
         instances = [each._replace(headers=headers_for_bodies(headers) + each.headers) for each in instances]
     key = "predictions" if "instances" in value else "outputs"
@@ -70,4 +71,4 @@ def _encode(key: str, call: Call, answers: list[Any]) -> Result:
         values = [as_value(body_of(r), header(r.headers, b"content-type") or r.media_type) for r in answers]
     else:
         values = [{"b64": file.data} if (file := as_file(answer)) else answer for answer in answers]
-    return Result(200, [JSON_TYPE, *notice_headers(call)], to_json({key: values}) + b"\n")
+    return Result(200, [JSON_TYPE], to_json({key: values}) + b"\n")

@@ -1,18 +1,22 @@
 """The bodies of TensorFlow Serving's REST API, which KServe v1 shares."""
 
-import json
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
-import msgspec
+import numpy as np
 
 from haizen.codecs.arrays import WrongType, spelled_strings, to_tensors
 from haizen.codecs.base import Encode
 from haizen.codecs.bounds import MAX_GRAPH_INSTANCES, check_count
 from haizen.codecs.compression import inflated
-from haizen.codecs.for_rows import parse_rows
 from haizen.codecs.for_tensors import signature_taking
+from haizen.codecs.json_arrays import JsonArray
+from haizen.codecs.json_bodies import parse_body
+from haizen.codecs.json_writing import with_bare_nans, write_json
+from haizen.codecs.progress import report_progress
 from haizen.codecs.rows import as_rows, stacked
-from haizen.codecs.text import parse_json, preview
+from haizen.codecs.text import preview
 from haizen.core.errors import BadInput, HaizenError
 from haizen.core.messages import JSON_TYPE, Headers, Request, Result, Target, plain_error_result
 from haizen.core.predictor import Call, Description, Signature
@@ -32,13 +36,22 @@ class RestCodec:
         if not body.strip():
             raise BadInput("JSON Parse error: The document is empty")
         try:
-            value = parse_rows(body) if description.signatures[0].takes == "rows" else parse_json(body)
+            value = parse_request(body, description)
         except BadInput as error:
             raise BadInput(f"JSON Parse error: {error}") from None
         return decode_value(value, target.method, description, request.headers)
 
     def encode_error(self, error: HaizenError) -> Result:
         return plain_error_result(error)
+
+
+def parse_request(body: bytes, description: Description) -> Any:
+    def is_tensor(keys: tuple[str, ...]) -> bool:
+        is_bare = description.signatures[0].takes == "tensors"
+        has_a_graph = any(each.takes == "tensors" for each in description.signatures)
+        return (is_bare and not keys) or (has_a_graph and keys[:1] in (("instances",), ("inputs",)))
+
+    return parse_body(body, is_tensor)
 
 
 def decode_value(value: Any, method: str, description: Description, headers: Headers) -> tuple[Call, Encode]:
@@ -55,9 +68,10 @@ def decode_value(value: Any, method: str, description: Description, headers: Hea
             both if "inputs" in value else f"Missing 'inputs' or 'instances' key; got {preview(value)}"
         )
     given = value["instances" if "instances" in value else "inputs"]
-    if "instances" in value and not (isinstance(given, list) and given):
+    has_rows = "instances" in value and not isinstance(given, JsonArray | np.ndarray)
+    if has_rows and not (isinstance(given, list) and given):
         raise BadInput(f"Expecting 'instances' to be a list of at least one; got {preview(given)}")
-    named = given[0] if "instances" in value else given
+    named = given[0] if has_rows else given
     signature = signature_taking(description, signature, named if isinstance(named, dict) else ())
     if signature.takes != "tensors":
         return decode_instances(value, signature, headers)
@@ -67,8 +81,14 @@ def decode_value(value: Any, method: str, description: Description, headers: Hea
 
 
 def _tensors(values: Any, signature: Signature) -> Tensors:
-    try:
+    with _in_its_words():
         return to_tensors(values, signature, is_strict=True)
+
+
+@contextlib.contextmanager
+def _in_its_words() -> Iterator[None]:
+    try:
+        yield
     except WrongType as error:
         arrived, dtype = _JSON_TYPES.get(type(error.item), "Null"), error.spec.dtype
         raise BadInput(
@@ -77,13 +97,20 @@ def _tensors(values: Any, signature: Signature) -> Tensors:
         ) from None
 
 
-def _read_rows(instances: list[Any], signature: Signature) -> list[Tensors]:
+def _read_rows(instances: list[Any] | JsonArray | Array, signature: Signature) -> list[Tensors]:
     try:
-        return [_tensors(columns, signature) for columns in stacked(instances, signature)]
+        with _in_its_words():
+            return [
+                to_tensors(each, signature, is_strict=True)
+                for each in stacked(instances, signature, is_strict=True)
+            ]
     except BadInput as error:
+        if not isinstance(instances, list):
+            raise
         together = error
     shapes = None
     for position, instance in enumerate(instances):
+        report_progress()
         try:
             alone = {
                 n: list(a.shape[1:])
@@ -111,9 +138,7 @@ def _listed(name: str, array: Array) -> Any:
 
 
 def _reply(value: Any) -> Result:
-    body = msgspec.json.encode(value)
-    # That is how msgspec writes NaN and Infinity, which this protocol has bare.
-    return Result(200, [JSON_TYPE], (json.dumps(value).encode() if b"null" in body else body) + b"\n")
+    return Result(200, [JSON_TYPE], write_json(value, with_bare_nans))
 
 
 def _encode_rows(call: Call, answers: list[Tensors]) -> Result:
@@ -121,7 +146,7 @@ def _encode_rows(call: Call, answers: list[Tensors]) -> Result:
 
 
 def _encode_columns(call: Call, answers: list[Tensors]) -> Result:
-    outputs = {name: _listed(name, array) for name, array in answers[0].items()}
+    outputs = {name: _listed(name, a) if a.dtype.hasobject else a for name, a in answers[0].items()}
     return _reply({"outputs": next(iter(outputs.values())) if len(outputs) == 1 else outputs})
 
 

@@ -11,6 +11,7 @@ from typing import Any
 import grpc
 
 from haizen.api.grpc_calls import recorded, result_unless_cancelled
+from haizen.codecs.forms import once_each
 from haizen.core.errors import HaizenError
 from haizen.core.messages import Request, Result, header
 from haizen.platforms.torchserve.errors import Refusal, as_refusal, pretty
@@ -124,7 +125,8 @@ class GrpcInference:
             raise Refusal(500, "BadRequest", "Parameter model_name is required.")
         headers = [(NAMED_INPUTS, b""), (REQUEST_ID, str(uuid.uuid4()).encode())]
         headers += [(SEQUENCE_ID.encode(), asked.sequence_id.encode())] if asked.sequence_id else []
-        request = Request(marshal.dumps({each.key: each.value for each in asked.input}), headers, codec=CODEC)
+        inputs = once_each([(each.key, each.value) for each in asked.input])
+        request = Request(marshal.dumps(inputs), headers, codec=CODEC)
         if trail := current_trail():
             trail.as_sent = functools.partial(_as_sent, asked)
         endpoint = self._predictions.server.endpoints.get(name)

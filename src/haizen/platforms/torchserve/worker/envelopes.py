@@ -5,7 +5,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from haizen.codecs.bounds import check_if_empty
-from haizen.codecs.text import decode_base64, parse_json
+from haizen.codecs.json_bodies import parse_body
+from haizen.codecs.text import decode_base64
 from haizen.core.errors import BadInput
 from haizen.platforms.torchserve.wire import Envelope, HandlerSpec
 from haizen.platforms.torchserve.worker.rows import Input
@@ -35,7 +36,7 @@ def _content(row: dict[str, Any]) -> Any:
 def _listed(given: Input, key: str) -> tuple[dict[str, Any], list[Any]]:
     body = _content(given.row)
     if isinstance(body, bytearray | str):
-        body = parse_json(body.encode() if isinstance(body, str) else bytes(body))
+        body = parse_body(body.encode() if isinstance(body, str) else bytes(body))
     if not isinstance(body, dict) or not isinstance(body.get(key), list):
         raise BadInput(f'this server\'s service_envelope takes JSON with a list named "{key}"')
     return body, body[key]

@@ -60,7 +60,7 @@ class HandlerPredictor:
             max_batch=spec.batch_size,
             build="torchserve handler",
             batch_delay=spec.batch_delay if spec.batch_size > 1 else 0.0,
-            retry="unless it hung" if spec.may_retry else "never",
+            retry="always" if spec.may_retry else "never",
             can_explain=True,
         )
 

@@ -7,9 +7,12 @@ import uuid
 from dataclasses import dataclass
 from typing import Any
 
-from haizen.codecs.bodies import form_fields
 from haizen.codecs.bounds import check_json
+from haizen.codecs.forms import form_fields
+from haizen.codecs.json_bodies import check_keys
 from haizen.codecs.multipart import parse_multipart
+from haizen.codecs.text import preview
+from haizen.core.errors import BadInput
 from haizen.core.messages import Request
 from haizen.platforms.torchserve.wire import NAMED_INPUTS, REQUEST_ID
 
@@ -57,6 +60,10 @@ def read_input(request: Request, decodes: bool) -> Input:
         fields = _form_fields(request.query) + _body_fields(request.body, headers.get("content-type", ""))
     row = {}
     for key, data, content_type in fields:
+        if key in row:
+            raise BadInput(
+                f"the field {preview(key)} is given twice, and a handler gets one value for each name"
+            )
         row[key] = _decoded(data, content_type) if decodes else bytearray(data)
         headers[key] = {"content-type": content_type}
     return Input(request_id or str(uuid.uuid4()), row, headers)
@@ -93,7 +100,8 @@ def _decoded(data: bytes, content_type: str) -> Any:
     try:
         if content_type == "application/json":
             check_json(data)
-            return json.loads(data)
+            check_keys(data, value := json.loads(data))
+            return value
         if content_type.startswith("text"):
             return data.decode()
     except (ValueError, RecursionError):

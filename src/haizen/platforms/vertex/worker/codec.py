@@ -6,10 +6,12 @@ from typing import Any
 
 from haizen.codecs.base import Encode, codec_named
 from haizen.codecs.bodies import check_instances, is_json
-from haizen.codecs.for_rows import parse_rows
 from haizen.codecs.for_tensors import body_of, headers_for_bodies
+from haizen.codecs.json_arrays import JsonArray
+from haizen.codecs.json_bodies import parse_body
+from haizen.codecs.number_rows import take_only_numbers
 from haizen.codecs.protobuf import parsed
-from haizen.codecs.text import parse_json, preview
+from haizen.codecs.text import preview
 from haizen.core.errors import BadInput, HaizenError, ModelError
 from haizen.core.messages import JSON_TYPE, Request, Result, Target, bare_error_result
 from haizen.core.predictor import Call, Description
@@ -23,11 +25,15 @@ class RestCodec:
             description.signatures[0].reads_instances or not is_json(request.body, b"", False)
         ):
             return codec_named("native").decode(request, description)
-        value = (parse_rows if description.signatures[0].takes == "rows" else parse_json)(request.body)
+        signature = description.signatures[0]
+        takes_numbers = signature.takes == "tensors" or take_only_numbers(signature.columns)
+        value = parse_body(request.body, lambda keys: takes_numbers and keys[:1] != ("parameters",))
         if not isinstance(value, dict) or "instances" not in value:
             if is_raw_too:
                 return codec_named("native").decode(request, description)
             raise BadInput(f'expected {{"instances": [...]}}; got {preview(value)}')
+        if takes_numbers and value.keys() <= {"instances", "parameters"}:
+            return _decode_json(request.body, 0, request, description)  # It may be too large to write again.
         return _decode(value["instances"], value.get("parameters"), request, description)
 
     def encode_error(self, error: HaizenError) -> Result:
@@ -50,6 +56,7 @@ class GrpcCodec:
 def _decode(
     instances: Any, parameters: Any, request: Request, description: Description
 ) -> tuple[Call, Encode]:
+    instances = instances.tolist() if isinstance(instances, JsonArray) else instances
     check_instances(instances)
     signature, value = description.signatures[0], {"instances": instances}
     if parameters and (signature.takes != "request" or signature.reads_instances):
@@ -58,13 +65,19 @@ def _decode(
         raise BadInput("this model's handler has no way to take parameters")
     try:
         # A graph takes whole floats as they are, and its rows are too many to visit.
-        body = json.dumps(value if signature.takes == "tensors" else with_integers(value)).encode()
+        whole = value if signature.takes == "tensors" else with_integers(value)
+        body = json.dumps(whole, default=JsonArray.tolist).encode()
     except RecursionError:
         raise BadInput("the JSON is nested too deeply") from None
+    return _decode_json(body, len(instances), request, description)
+
+
+def _decode_json(body: bytes, count: int, request: Request, description: Description) -> tuple[Call, Encode]:
+    """`count` is how many predictions a model that writes its own reply must give."""
     inner = Request(body, [JSON_TYPE, *headers_for_bodies(request.headers)])
     call, encode = codec_named("native").decode(inner, description)
     call.may_stream = False
-    return call, functools.partial(_encode, encode, len(instances))
+    return call, functools.partial(_encode, encode, count)
 
 
 def _encode(encode: Encode, count: int, call: Call, answers: list[Any]) -> Result:
