@@ -24,12 +24,23 @@ class _Rollback(msgspec.Struct):
     to: str | int = ""
 
 
+class _Force(msgspec.Struct):
+    force: bool
+
+
 def config_schema() -> dict[str, Any]:
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **msgspec.json.schema(Config)}
 
 
 async def _read(call: HttpCall, kind: type[T]) -> T:
     return strict.convert(await call.json(dict[str, Any]), kind)
+
+
+async def _read_with_force(call: HttpCall, kind: type[T]) -> tuple[T, bool]:
+    """`force` is about this one change, so it is no part of what is stored."""
+    given = await call.json(dict[str, Any])
+    force = strict.convert({"force": given.pop("force", False)}, _Force).force
+    return strict.convert(given, kind), force
 
 
 class Management:
@@ -82,31 +93,34 @@ class Management:
         return self._view(call.parts["name"])
 
     async def _declare(self, call: HttpCall) -> Any:
-        declaration = await _read(call, Declaration)
-        return await self._changed(call, lambda name: self._rollouts.declare(name, declaration))
+        declaration, force = await _read_with_force(call, Declaration)
+        return await self._changed(call, lambda name: self._rollouts.declare(name, declaration, force=force))
 
     async def _deploy(self, call: HttpCall) -> Any:
-        wish = await _read(call, NewVersion)
-        record = await self._control.change(lambda: self._rollouts.deploy(call.parts["name"], wish))
+        wish, force = await _read_with_force(call, NewVersion)
+        record = await self._control.change(lambda: self._rollouts.deploy(call.parts["name"], wish, force))
         return self._view(record.name) | {"deployed": record.last_number}
 
     async def _undeploy(self, call: HttpCall) -> Any:
         await self._control.change(lambda: self._rollouts.undeploy(call.parts["name"]))
         return {"name": call.parts["name"]}
 
-    async def _edit(self, call: HttpCall, edit: Callable[..., Any], argument: object) -> Any:
+    async def _edit(
+        self, call: HttpCall, edit: Callable[..., Any], argument: object, force: bool = False
+    ) -> Any:
         return await self._changed(
-            call, lambda name: self._rollouts.change(name, lambda r: edit(r, argument))
+            call, lambda name: self._rollouts.change(name, lambda r: edit(r, argument), force=force)
         )
 
     async def _remove_version(self, call: HttpCall) -> Any:
         return await self._edit(call, changes.removed, call.parts["version"])
 
     async def _traffic(self, call: HttpCall) -> Any:
-        return await self._edit(call, changes.retrafficked, await _read(call, TrafficChange))
+        return await self._edit(call, changes.retrafficked, *await _read_with_force(call, TrafficChange))
 
     async def _rollback(self, call: HttpCall) -> Any:
-        return await self._edit(call, changes.rolled_back, str((await _read(call, _Rollback)).to))
+        # Going back is how a forced deploy is undone, so it is never refused for what it takes.
+        return await self._edit(call, changes.rolled_back, str((await _read(call, _Rollback)).to), force=True)
 
     async def _logs(self, call: HttpCall) -> Any:
         name, logs = call.parts["name"], self._control.server.logs

@@ -5,6 +5,7 @@ import argparse
 from haizen.cli.options import (
     SOURCE_HELP,
     add_compile_arguments,
+    add_force_argument,
     add_run_arguments,
     add_worker_arguments,
     compile_orders,
@@ -31,6 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--config", metavar="haizen.yaml", help="make the endpoints as this file declares them"
     )
+    add_force_argument(parser)
     add_server_arguments(parser)
     group = parser.add_argument_group("its traffic, in percent")
     group.add_argument("--weight", "--traffic", type=percent, metavar="N", help="its share (default: 100)")
@@ -60,10 +62,10 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.config:
         if placing or settings_of(compile_orders(["model=."], arguments)[0], arguments).keys() != {"source"}:
             raise SetupError("with --config, each model's settings belong in that file")
-        endpoints = client_for(arguments).apply(arguments.config)
+        endpoints = client_for(arguments).apply(arguments.config, force=arguments.force)
         return show(arguments, endpoints, lambda: endpoints_table(endpoints))
     (order,) = compile_orders([f"{checked_name(given[0])}={given[1]}" if given[1:] else given[0]], arguments)
     client = client_for(arguments)
     say(f"preparing {order.name} on {client.url}")
-    endpoint = client.deploy(order.name, **settings_of(order, arguments), **placing)
+    endpoint = client.deploy(order.name, force=arguments.force, **settings_of(order, arguments), **placing)
     return show(arguments, endpoint, lambda: endpoints_table([endpoint]))

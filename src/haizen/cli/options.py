@@ -179,6 +179,12 @@ def add_run_arguments(parser: argparse.ArgumentParser, with_a_timeout: bool = Tr
     add_learning_arguments(parser)
 
 
+def add_force_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--force", action="store_true", help="give a version traffic even if it would refuse today's requests"
+    )
+
+
 def add_ray_argument(parser: argparse.ArgumentParser, purpose: str) -> None:
     parser.add_argument(
         "--ray", metavar="ADDRESS", help=f"{purpose} a Ray cluster: HOST:PORT, auto, or local to start one"

@@ -2,7 +2,7 @@
 
 import argparse
 
-from haizen.cli.options import pair, percent
+from haizen.cli.options import add_force_argument, pair, percent
 from haizen.cli.remote import add_server_arguments, client_for, endpoints_table, show
 from haizen.core.errors import SetupError
 
@@ -24,6 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--shadow", type=_share, metavar="VERSION=PERCENT", help="send it copies, and compare"
     )
     shadow.add_argument("--no-shadow", dest="shadow", action="store_const", const=())
+    add_force_argument(parser)
     add_server_arguments(parser)
 
 
@@ -33,7 +34,9 @@ def run(arguments: argparse.Namespace) -> int:
         raise SetupError("a version is given two weights")
     shadow = None if arguments.shadow is None else dict(filter(None, [arguments.shadow]))
     if weights or arguments.sticky is not None or shadow is not None:
-        endpoint = client.traffic(name, weights or None, sticky=arguments.sticky, shadow=shadow)
+        endpoint = client.traffic(
+            name, weights or None, sticky=arguments.sticky, shadow=shadow, force=arguments.force
+        )
     else:
         endpoint = client.endpoint(name)
     return show(arguments, endpoint, lambda: endpoints_table([endpoint]))

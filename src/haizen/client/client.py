@@ -75,14 +75,19 @@ class Client:
         is_json = header(result.headers, b"content-type").startswith(JSON_TYPE[1])
         return json.loads(result.body) if is_json else result.body
 
-    def deploy(self, name: str, source: StrPath, **settings: Any) -> Json:
-        """Returns once the new version is warm. `settings` are those of a version in haizen.yaml."""
-        return self._on("POST", name, "/versions", located({"source": source, **settings}, Path.cwd()))
+    def deploy(self, name: str, source: StrPath, *, force: bool = False, **settings: Any) -> Json:
+        """Returns once the new version is warm. `settings` are those of a version in haizen.yaml.
 
-    def apply(self, config: StrPath) -> list[Json]:
+        With `force`, here and below, a version gets traffic even if it would refuse today's requests.
+        """
+        wish = located({"source": source, **settings}, Path.cwd())
+        return self._on("POST", name, "/versions", wish | {"force": force or None})
+
+    def apply(self, config: StrPath, *, force: bool = False) -> list[Json]:
         """Makes each endpoint of a haizen.yaml as that file declares it."""
         return [
-            self._on("PUT", name, "", strict.plain(each)) for name, each in read_declarations(config).items()
+            self._on("PUT", name, "", strict.plain(each) | {"force": force or None})
+            for name, each in read_declarations(config).items()
         ]
 
     def endpoints(self) -> list[Json]:
@@ -98,11 +103,12 @@ class Client:
         *,
         sticky: str | None = None,
         shadow: Mapping[int | str, float] | None = None,
+        force: bool = False,
     ) -> Json:
         """What is left out stays. An empty `sticky` or `shadow` turns that off."""
         given = {"weights": weights, "shadow": shadow}
         shares = {key: dict(value) for key, value in given.items() if value is not None}
-        return self._on("POST", name, "/traffic", {**shares, "sticky": sticky})
+        return self._on("POST", name, "/traffic", {**shares, "sticky": sticky, "force": force or None})
 
     def rollback(self, name: str, to: int | str | None = None) -> Json:
         return self._on("POST", name, "/rollback", {"to": to})

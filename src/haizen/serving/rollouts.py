@@ -20,11 +20,12 @@ from haizen.core.strict import hint
 from haizen.host.quiet import say
 from haizen.serving import changes
 from haizen.serving.adoption import Adoptions
+from haizen.serving.compatibility import another_kind, first_conflict
 from haizen.serving.declared import declared, has_followed, refreshed
 from haizen.serving.deployment import Deployment
 from haizen.serving.models import Models
 from haizen.serving.records import EndpointRecord, Kept
-from haizen.serving.running import Running
+from haizen.serving.running import Deployments, Running
 from haizen.serving.server import Server
 from haizen.serving.shelf import Shelf
 from haizen.serving.state import CopyIsGone, State
@@ -115,20 +116,31 @@ class Rollouts:
         versions = self.records[name].versions if name in self.records else ()
         return next((self.running.deployment(name, each) for each in versions if each.number == number), None)
 
-    async def deploy(self, name: str, wish: NewVersion) -> EndpointRecord:
+    async def deploy(self, name: str, wish: NewVersion, force: bool = False) -> EndpointRecord:
         def edit(model: Kept, record: EndpointRecord) -> EndpointRecord:
             record = changes.with_version(record, model, wish.alias)
             return changes.placed(record, record.last_number, wish, wish.sticky)
 
-        return await self.add_model(name, wish.alone(), edit)
+        return await self.add_model(name, wish.alone(), edit, force)
 
     async def add_model(
-        self, name: str, spec: Spec, edit: Callable[[Kept, EndpointRecord], EndpointRecord]
+        self,
+        name: str,
+        spec: Spec,
+        edit: Callable[[Kept, EndpointRecord], EndpointRecord],
+        force: bool = False,
     ) -> EndpointRecord:
-        return await self._with_models(name, {"": spec}, lambda kept, record: edit(kept[""], record), {})
+        return await self._with_models(
+            name, {"": spec}, lambda kept, record: edit(kept[""], record), {}, force
+        )
 
     async def declare(
-        self, name: str, declaration: Declaration, only_if_changed: bool = False, then: Edit = lambda r: r
+        self,
+        name: str,
+        declaration: Declaration,
+        only_if_changed: bool = False,
+        then: Edit = lambda r: r,
+        force: bool = False,
     ) -> EndpointRecord:
         """A version whose settings and local files are as they were stays as it is."""
         if declaration.versions and declaration.alone() != Spec():
@@ -158,7 +170,7 @@ class Rollouts:
             versions = {alias: (kept[alias], wish) for alias, wish in wishes.items()}
             return then(replace(changes.as_declared(record, versions, declaration.sticky), declared=now))
 
-        return await self._with_models(name, specs, edit, same)
+        return await self._with_models(name, specs, edit, same, force)
 
     async def _with_models(
         self,
@@ -166,6 +178,7 @@ class Rollouts:
         specs: Mapping[str, Spec],
         edit: Callable[[Mapping[str, Kept], EndpointRecord], EndpointRecord],
         already_kept: Mapping[str, Kept],
+        force: bool,
     ) -> EndpointRecord:
         ticket = next(self._tickets)
 
@@ -191,7 +204,7 @@ class Rollouts:
                     self.say(name, f"a deploy failed: {error}")
                     raise
                 held.callback(self._shelf.release, [kept[alias].id])
-            return await self.change(name, edit_in_turn, ticket)
+            return await self.change(name, edit_in_turn, ticket, force)
 
     async def _swap(self, record: EndpointRecord) -> bool:
         name = record.name
@@ -211,8 +224,13 @@ class Rollouts:
         self.server.stored.add(name)
         return True
 
-    async def change(self, name: str, edit: Edit, ticket: int | None = None) -> EndpointRecord:
-        """Only a deploy, which has a ticket, may create the endpoint."""
+    async def change(
+        self, name: str, edit: Edit, ticket: int | None = None, force: bool = False
+    ) -> EndpointRecord:
+        """Only a deploy, which has a ticket, may create the endpoint.
+
+        Without `force`, no traffic goes to a version that would refuse the requests that clients send now.
+        """
         await self.adopt(name)
         files = followed = self._record_or_new(name).declared
         if followed and not self.store.is_shared:  # Among several fronts, this one may not have the files.
@@ -230,6 +248,8 @@ class Rollouts:
                         self.say(name, f"nothing was changed: {error}")
                         raise
                     continue
+                if not force:
+                    self._check_that_clients_fit(before, after, warm)
                 now_declared = files if after.declared == followed else after.declared
                 if await self._swap(after := replace(after, changed=time.time(), declared=now_declared)):
                     break
@@ -239,6 +259,28 @@ class Rollouts:
         if after.traffic != before.traffic:
             self.say_the_traffic(after)
         return after
+
+    def _check_that_clients_fit(
+        self, before: EndpointRecord, after: EndpointRecord, warm: Deployments
+    ) -> None:
+        name, serving, canary = after.name, before.traffic.serving, after.traffic.canary
+        present = [
+            each.description for n in serving if (each := self.deployment(name, n)) and each.description
+        ]
+        for number in (each for each in after.traffic.serving if each not in serving):
+            new = warm.get(after.numbered(number).model.id) or self.deployment(name, number)
+            if not (new and new.description):
+                continue
+            # A canary's requests show whether clients use the forms that it lacks, and then it rolls back.
+            is_judged = canary and canary.version == number and canary.errors is not None
+            compare = another_kind if is_judged else first_conflict
+            for conflict in filter(None, (compare(old, new.description) for old in present)):
+                error = Conflict(
+                    f"version {number} of {name} {conflict}, so requests that work now would fail; "
+                    "deploy it under another name, or insist with --force (in the API, `force`)"
+                )
+                self.say(name, f"nothing was changed: {error}")
+                raise error
 
     async def relabel(self, name: str, edit: Edit) -> EndpointRecord:
         """For a change that starts and stops nothing. It makes an empty endpoint if there is none."""
@@ -284,7 +326,7 @@ class Rollouts:
         async def roll_back() -> None:
             try:
                 self.say(name, f"version {number} is rolling itself back: {why}")
-                await self.change(name, edit)
+                await self.change(name, edit, force=True)
             except HaizenError as error:
                 note = f"version {number} could not roll itself back: {error}"
                 self.say(name, f"warning: {note}")
