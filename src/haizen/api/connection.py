@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import contextvars
 import socket
+import struct
 import traceback
 from collections import deque
 from collections.abc import Awaitable, Callable
@@ -26,6 +27,7 @@ Handler = Callable[[Turn], Awaitable[None]]
 _KEEP_ALIVE_SECONDS = 75
 _LINGER_SECONDS = 5.0
 _UNSENT_IN_THE_KERNEL = 128 * 1024  # Of a stream.
+_FIRST_PROBE_SECONDS, _LONGEST_PROBE_SECONDS = 0.002, 0.25
 _WORTH_A_COPY_BYTES = 16 * 1024
 
 
@@ -53,6 +55,8 @@ class Connection(asyncio.Protocol):
         self._drained: asyncio.Event | None = None  # While the client is behind with reading.
         self._idle_since: float | None = None
         self._has_started_one_behind = False
+        self._has_sent_all = False  # Its client has closed at least its own half.
+        self._is_a_byte_ahead = False  # The first byte of the next reply has been sent.
         self._refusal: HaizenError | None = (
             None  # Of what followed the requests that are still to be answered.
         )
@@ -109,6 +113,33 @@ class Connection(asyncio.Protocol):
             elif reader.body_bytes != body_bytes:
                 self._progress.note(reader.body_bytes - body_bytes)
 
+    def eof_received(self) -> bool:
+        """Returns whether to stay open, for a client that may have closed only its own half.
+
+        One that has left looks the same until it is sent something, which it answers with a reset. Every
+        reply starts with the same letter, so that is sent ahead.
+        """
+        turn = self._answering
+        if not turn or not turn.is_whole or self.scheme == "https":  # asyncio cannot half-close TLS.
+            return False
+        if not self._has_sent_all:
+            self._has_sent_all = True
+            if not turn.status:
+                self.write(b"H")
+                self._is_a_byte_ahead = True
+            self._loop.call_later(_FIRST_PROBE_SECONDS, self._look_for_a_reset, _FIRST_PROBE_SECONDS)
+        return True
+
+    def _look_for_a_reset(self, waited: float) -> None:
+        """The loop no longer watches a socket that has nothing more to read."""
+        if self._transport.is_closing():
+            return
+        if self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
+            self.abort()
+        else:
+            pause = min(2 * waited, _LONGEST_PROBE_SECONDS)
+            self._loop.call_later(pause, self._look_for_a_reset, pause)
+
     def pause_reading(self) -> None:
         if not self._is_paused and not self._transport.is_closing():
             self._is_paused = True
@@ -152,6 +183,8 @@ class Connection(asyncio.Protocol):
     def write(self, data: bytes, more: bytes = b"") -> None:
         if self._transport.is_closing():
             return
+        if self._is_a_byte_ahead:
+            data, self._is_a_byte_ahead = data[1:], False
         if len(more) < _WORTH_A_COPY_BYTES:
             self._transport.write(data + more)
         else:
@@ -171,6 +204,8 @@ class Connection(asyncio.Protocol):
             self._start_the_next()
         elif self._refusal:
             self._refuse(self._refusal)
+        elif self._has_sent_all:
+            self._transport.close()
         else:
             self._idle_since = self._loop.time()
             self.resume_reading()
@@ -216,6 +251,10 @@ class Connection(asyncio.Protocol):
         """Otherwise the kernel takes megabytes at once, and a steady reader looks like a stalled one."""
         with contextlib.suppress(OSError, ValueError):  # Its client may have left.
             self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_IN_THE_KERNEL)
+
+    def reset_on_close(self, resets: bool) -> None:
+        with contextlib.suppress(OSError, ValueError):
+            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", resets, 0))
 
     def _check_for_a_stall(self) -> None:
         """One slow timer for each connection, where a time-out would be one for each request."""

@@ -37,6 +37,8 @@ class Crowd:
 
     def __init__(self) -> None:
         self.clients: dict[int, Client] = {}  # By descriptor.
+        self.grpc_uploads: set[Client] = set()
+        self.arriving_bytes = 0  # Of bodies and messages that are not yet whole.
         self._unread: dict[Client, int] = {}
         self._unread_bytes = 0
         self._unread_timer: asyncio.TimerHandle | None = None
@@ -89,7 +91,7 @@ class Crowd:
             return True  # Their handlers have yet to let go.
         if self._was_just_in_vain("uploads"):
             return False
-        uploading = [each for each in self.clients.values() if each.uploaded_bytes()]
+        uploading = [each for each in (*self.clients.values(), *self.grpc_uploads) if each.uploaded_bytes()]
         if has_freed := _drop_the_slow(uploading, wanted, lambda each: each.uploaded_bytes()):
             self._has_freed_uploads_at = time.monotonic()
         return self._note("uploads", has_freed)

@@ -11,13 +11,12 @@ from haizen.core.settings import MB, STREAM_BUFFER_BYTES, Limits
 from haizen.serving.deployment import Deployment
 from haizen.serving.queue import Job
 
+NO_ROOM_FOR_A_BODY = "too many large bodies are arriving at once; try again soon"
 _ROOM_FOR_SMALL_BODIES = 64 * MB  # Beyond twice the budget.
 
 
 class BodyReader:
     """Bounds each body, and all large bodies still arriving taken together."""
-
-    _arriving = 0  # Across all readers, since they share this process's memory.
 
     def __init__(self, limits: Limits, setting: str = "--max-body-mb") -> None:
         self._limit, self._setting = limits.body_bytes, setting
@@ -38,15 +37,15 @@ class BodyReader:
         size = 0
         try:
             while not turn.is_whole:
-                BodyReader._arriving += turn.size - size
+                CROWD.arriving_bytes += turn.size - size
                 self.check_size(size := turn.size, at_least=True)
-                if size and (excess := BodyReader._arriving - self._budget) > 0:
+                if size and (excess := CROWD.arriving_bytes - self._budget) > 0:
                     has_room = CROWD.free_uploads(excess)
                     if not has_room and (size > MB or excess > self._budget + _ROOM_FOR_SMALL_BODIES):
-                        raise Overloaded("too many large bodies are arriving at once; try again soon")
+                        raise Overloaded(NO_ROOM_FOR_A_BODY)
                 await turn.more()
         finally:
-            BodyReader._arriving -= size
+            CROWD.arriving_bytes -= size
 
 
 def size_and_timeout(
@@ -59,9 +58,16 @@ def size_and_timeout(
             size = int(value)
         elif name == b"x-request-timeout":
             timeout = min(timeout, _seconds(value))
-        elif name == b"content-encoding" and value.lower() not in (b"identity", *encodings):
-            raise UnsupportedMedia(f"the body is {value[:20].decode('latin-1')!r}-encoded; send it as it is")
+        elif name == b"content-encoding":
+            _check_the_encoding(b", ".join(each for key, each in headers if key == name), encodings)
+        elif name == b"transfer-encoding" and value.lower() != b"chunked":
+            raise BadInput(f"Transfer-Encoding must be chunked alone; got {value[:40].decode('latin-1')!r}")
     return size, timeout
+
+
+def _check_the_encoding(value: bytes, encodings: Collection[bytes]) -> None:
+    if value.lower() not in (b"identity", *encodings):
+        raise UnsupportedMedia(f"the body is {value[:20].decode('latin-1')!r}-encoded; send it as it is")
 
 
 def _seconds(value: bytes) -> float:

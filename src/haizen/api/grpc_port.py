@@ -2,33 +2,66 @@
 
 import asyncio
 import contextlib
-from collections.abc import Sequence
+import inspect
+from collections.abc import AsyncIterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import grpc
 
 from haizen.api.crowd import CROWD
+from haizen.api.grpc_arrivals import Arrivals
 from haizen.api.grpc_observed import GrpcObserved
 from haizen.api.grpc_wrapping import WrappedService
 from haizen.api.listener import Address, bind
 from haizen.api.unseen_clients import UNSEEN
 from haizen.core.errors import SetupError
-from haizen.core.settings import UPLOAD_STALL_SECONDS
+from haizen.core.settings import UPLOAD_STALL_SECONDS, Limits
 from haizen.serving.observer import observer
 
 _UNTIL_CLOSED_AGAIN = 1e8  # Seconds.
 
 
-class _Awaited(WrappedService):
-    """Tells the connections that wait for an answer from those that are idle."""
+class _Counted(WrappedService):
+    """Reads each message within the budget, and tells the connections that wait for an answer from idle ones.
+
+    Every method becomes one that takes a stream, since gRPC reads any other's message before it calls us.
+    """
+
+    def __init__(self, service: Any, arrivals: Arrivals) -> None:
+        super().__init__(service)
+        self._arrivals = arrivals
 
     def _wrapped(self, handler: Any, method: str) -> Any:
-        async def answer(request: Any, context: Any) -> Any:
+        read, parse = self._arrivals.read, handler.request_deserializer or bytes
+
+        async def the_request(context: Any) -> Any:
+            if (message := await read(context)) is grpc.aio.EOF:
+                await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "the call has no message")
+            return parse(message)
+
+        async def requests(context: Any) -> AsyncIterator[Any]:
+            while (message := await read(context)) is not grpc.aio.EOF:
+                yield parse(message)
+
+        async def reply(_: object, context: Any) -> Any:
+            request = await the_request(context)
             with UNSEEN.answering(context):
                 return await handler.unary_unary(request, context)
 
-        return handler._replace(unary_unary=answer) if handler.unary_unary else handler
+        async def replies(_: object, context: Any) -> None:
+            given = requests(context) if handler.request_streaming else await the_request(context)
+            answering = (handler.stream_stream or handler.unary_stream)(given, context)
+            if not inspect.isasyncgen(answering):  # It writes its own replies.
+                await answering
+                return
+            async with contextlib.aclosing(answering):
+                async for each in answering:
+                    await context.write(each)
+
+        if handler.unary_unary:
+            return grpc.stream_unary_rpc_method_handler(reply, None, handler.response_serializer)
+        return grpc.stream_stream_rpc_method_handler(replies, None, handler.response_serializer)
 
 
 class GrpcPort:
@@ -39,11 +72,16 @@ class GrpcPort:
         max_bytes: int,
         closing: asyncio.Event | None = None,
         is_private: bool = False,
+        budget: int = Limits.queue_bytes,
     ) -> None:
-        """`services` are gRPC's generic handlers. `closing` is set when the port starts to close."""
+        """`services` are gRPC's generic handlers. `closing` is set when the port starts to close.
+
+        `budget` is for all the messages and HTTP bodies that are still arriving.
+        """
+        self._arrivals = Arrivals(max_bytes, budget)
         if not is_private and (watching := observer()):
             services = [GrpcObserved(each, watching) for each in services]
-        services = services if is_private else [_Awaited(each) for each in services]
+        services = services if is_private else [_Counted(each, self._arrivals) for each in services]
         self._closing, self._is_private = closing or asyncio.Event(), is_private
         CROWD.allow_many()
         options = [
@@ -68,7 +106,10 @@ class GrpcPort:
 
     async def run(self) -> None:
         await self._server.start()
-        with contextlib.nullcontext() if self._is_private else UNSEEN.watching(self.port):
+        with contextlib.ExitStack() as watches:
+            if not self._is_private:
+                watches.enter_context(UNSEEN.watching(self.port))
+                watches.enter_context(self._arrivals.watching(self.port))
             await self._closing.wait()
         await self._server.stop(_UNTIL_CLOSED_AGAIN)
 

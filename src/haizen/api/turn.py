@@ -35,6 +35,12 @@ class Line(Protocol):
 
     def show_progress(self) -> None: ...
 
+    def reset_on_close(self, resets: bool) -> None:
+        """While it is set, the connection can end only with a reset, even if this process is killed."""
+        ...
+
+    def abort(self) -> None: ...
+
     def linger(self) -> None:
         """Closing on unread data resets the connection, and a client still writing would never see why."""
         ...
@@ -70,7 +76,7 @@ class Turn:
         self.closes = False  # Its connection ends with it.
         self.is_over = False  # It is answered, or its client has left.
         self._on_lost: Callable[[], None] | None = None
-        self._is_chunked = False
+        self._is_chunked = self._ends_with_the_connection = False
 
     def on_body(self, chunk: bytes) -> None:
         if self.is_over:
@@ -105,7 +111,8 @@ class Turn:
 
     async def more(self) -> None:
         """Waits for more of a body that is not yet whole."""
-        if self._seen is None and header(self.headers, b"expect").lower() == b"100-continue":
+        is_the_first = self._seen is None and self.version != "1.0"  # HTTP/1.0 has no interim replies.
+        if is_the_first and header(self.headers, b"expect").lower() == b"100-continue":
             self.line.write(b"HTTP/1.1 100 Continue\r\n\r\n")
         if not self.is_over:
             self._seen, self._arrival = self.size, asyncio.get_running_loop().create_future()
@@ -146,13 +153,17 @@ class Turn:
         size = 0 if status in _WITHOUT_A_BODY else size
         self.line.show_progress()
         self.line.write(self._head(status, headers, size))
-        self._is_chunked = size is None and self.method != "HEAD"
+        if size is None and self.method != "HEAD":
+            self._is_chunked = self.version != "1.0"
+            if not self._is_chunked:  # A plain close would then pass off half a reply as a whole one.
+                self._ends_with_the_connection = True
+                self.line.reset_on_close(True)
 
     def _head(self, status: int, headers: Headers, size: int | None) -> bytes:
         if self.request_id:
             headers = [*(pair for pair in headers if pair[0] != REQUEST_ID), (REQUEST_ID, self.request_id)]
         self.closes = self.closes or not self.is_whole
-        head = reply_head(status, headers, size, self.closes)
+        head = reply_head(status, headers, size, self.closes, self.version != "1.0")
         self.status = status
         return head
 
@@ -165,6 +176,8 @@ class Turn:
         if not self.is_over:
             if self._is_chunked:
                 self.line.write(b"0\r\n\r\n")
+            elif self._ends_with_the_connection:
+                self.line.reset_on_close(False)
             self.is_over, self._chunks = True, []
             if self.is_whole:
                 self.line.on_over(self)
@@ -172,6 +185,11 @@ class Turn:
                 self.line.linger()
 
     def cut_off(self) -> None:
-        """Close without the last chunk, which is how HTTP says that a reply is incomplete."""
-        self._is_chunked, self.closes = False, True
+        """Close without the last chunk, which is how HTTP says that a reply is incomplete.
+
+        HTTP/1.0 has no chunks, so its connection is reset.
+        """
+        if self._ends_with_the_connection:
+            self.line.abort()
+        self._is_chunked, self._ends_with_the_connection, self.closes = False, False, True
         self.end()

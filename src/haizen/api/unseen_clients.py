@@ -20,6 +20,7 @@ _SAMPLE, _DROPPED_SHARE = 1024, 1 / 4
 _NEARLY = 7 / 8  # Of the descriptors. The rest is for those that arrive between two looks.
 _FRESH_MILLISECONDS = 250  # A connection with traffic so recent is left alone.
 _QUIET_FOR = struct.Struct("44x I 4x I")  # In Linux's tcp_info: milliseconds since it sent, and received.
+_RECEIVED = struct.Struct("128x Q")  # There too: the bytes that it has received.
 _IS_COUNTED = ContextVar("is_counted", default=False)  # The gRPC call in progress.
 _NOTHING_MORE = contextlib.nullcontext()
 
@@ -69,12 +70,29 @@ class UnseenClients:
                     if taken >= _NEARLY:
                         self._drop_the_quietest(spare.fileno())
 
+    def bytes_received(self, port: int) -> dict[tuple[str, int], int]:
+        """What each connection to that port has received since it began, by its peer's address."""
+        received: dict[tuple[str, int], int] = {}
+        if sys.platform != "linux":
+            return received
+        with socket.socket() as spare:
+            for descriptor in set(map(int, os.listdir("/proc/self/fd"))) - {*CROWD.clients, spare.fileno()}:  # noqa: PTH208
+                with (
+                    contextlib.suppress(OSError, struct.error),
+                    _copy_of(descriptor, spare.fileno()) as found,
+                ):
+                    if found.family in (socket.AF_INET, socket.AF_INET6) and found.getsockname()[1] == port:
+                        host, its_port = found.getpeername()[:2]
+                        info = found.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _RECEIVED.size)
+                        (received[host.removeprefix("::ffff:"), its_port],) = _RECEIVED.unpack(info)
+        return received
+
     def _drop_the_quietest(self, spare: int) -> None:
         limit = CROWD.descriptors
         every = (*range(self._next, limit), *range(min(self._next, limit)))
         sample = [each for each in every if each not in CROWD.clients and each != spare][:_SAMPLE]
         self._next = sample[-1] + 1
-        waiting = {_address_of(peer) for peer in self._waiting}
+        waiting = {address_of(peer) for peer in self._waiting}
         quiet = sorted((self._quiet_for(each, spare, waiting), each) for each in sample)
         quiet = [(time, each) for time, each in quiet if time > _FRESH_MILLISECONDS]
         for _, descriptor in quiet[-1 - int(len(quiet) * _DROPPED_SHARE) :]:
@@ -120,7 +138,7 @@ def _lowest_free(any_open: socket.socket) -> int:
     return lowest_free
 
 
-def _address_of(peer: str) -> tuple[str, int]:
+def address_of(peer: str) -> tuple[str, int]:
     host, _, port = unquote(peer).partition(":")[2].rpartition(":")
     return host.strip("[]"), int(port) if port.isdigit() else 0
 

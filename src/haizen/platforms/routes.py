@@ -89,4 +89,4 @@ def grpc_port(where: Address, catalog: Catalog, control: Control, configured: Co
     )
     needs |= dict.fromkeys((*tfserving.MANAGING_METHODS, *open_inference.MANAGING_METHODS), "manage")
     guarded = [Guarded(each, control.keys, needs) for each in services]
-    return GrpcPort(where, guarded, server.limits.body_bytes, closing)
+    return GrpcPort(where, guarded, server.limits.body_bytes, closing, budget=server.limits.queue_bytes)

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from urllib.parse import parse_qsl
 
-from haizen.api.exchange import BodyReader, send_answer
+from haizen.api.exchange import BodyReader, send_answer, size_and_timeout
 from haizen.api.routing import Route
 from haizen.api.turn import Turn
 from haizen.core.errors import HaizenError
@@ -89,7 +89,7 @@ class Gate:
     def _admit(self, turn: Turn, key: Kind | None) -> bool:
         """Returns whether it is a browser's preflight, which cannot carry a key."""
         headers = turn.headers
-        self.bodies.check_size(int(header(headers, b"content-length") or 0))
+        self.bodies.check_size(size_and_timeout(headers, 0)[0])
         if self.cors and turn.method == "OPTIONS" and header(headers, b"access-control-request-method"):
             return True
         if self.tokens and key:
