@@ -21,6 +21,7 @@ from haizen.edge.group_file import on_this_device
 from haizen.edge.http import http_port
 from haizen.edge.inbox import Inbox
 from haizen.edge.link import Link
+from haizen.edge.receipts import Receipt
 from haizen.edge.replies import Replies
 from haizen.edge.spool import Spool
 from haizen.edge.topics import without_overlaps
@@ -52,11 +53,11 @@ class Agent:
 
     @property
     def problems(self) -> list[str]:
-        return [*self.link.problems.values(), *self._crew.problems]
+        return [*self.link.problems.values(), *self.courier.problems, *self._crew.problems]
 
-    def _on_message(self, topic: str, payload: bytes, is_retained: bool) -> None:
+    def _on_message(self, topic: str, payload: bytes, is_retained: bool, receipt: Receipt) -> None:
         if not (self._updater and self._updater.takes(topic, payload)):
-            self._inbox.put(topic, payload, is_retained)
+            self._inbox.put(topic, payload, is_retained, receipt)
 
     async def _listen_for(self, *crews: Crew) -> None:
         own = self._updater.patterns if self._updater else ()

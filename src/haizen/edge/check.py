@@ -25,6 +25,6 @@ async def check(group: Group, broker: Broker, base: Path) -> None:
     public_keys(group.fleet.keys if group.fleet else ())
     # A clean start under the device's name would end a session that the broker keeps for it.
     client_id = f"{group.name}-check" if group.keep_session else group.name
-    with contextlib.closing(Connection(broker, client_id, lambda *message: None)) as connection:
+    with contextlib.closing(Connection(broker, client_id)) as connection:
         await connection.open()
         await connection.subscribe(workload.patterns)

@@ -3,22 +3,27 @@
 import asyncio
 import concurrent.futures
 import contextlib
+import functools
 import importlib.util
 import re
 import socket
 import ssl
 import threading
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 from haizen.core.errors import MissingExtra, SetupError, one_line
 from haizen.edge.broker import Broker
 
 OnMessage = Callable[[str, bytes, bool], None]  # The topic, the payload, and whether it was retained.
+UserProperties = Sequence[tuple[str, str]]
 
 _ANSWER_SECONDS = 20
 _FILTERS_AT_ONCE = 8  # AWS IoT Core's limit.
 _QOS = 1  # AWS IoT Core has no 2.
+_UNSUPPORTED_VERSION = 0x84
+_FOR_EVER = 0xFFFFFFFF  # As a session's expiry, which is what MQTT 3.1.1 has.
+MOST_UNACKNOWLEDGED = 20_000  # That the broker may send us. Mosquitto would otherwise stop at 20.
 _TLS_ALERT = re.compile(r"alert ([a-z ]*(?:certificate|unknown ca|handshake|access denied|decrypt)[a-z ]*)")
 
 
@@ -27,26 +32,54 @@ def require_the_extra() -> None:
         raise MissingExtra("MQTT", "edge")
 
 
-class Connection:
-    def __init__(
-        self, broker: Broker, client_id: str, on_message: OnMessage, keeps_session: bool = False
-    ) -> None:
-        from paho.mqtt.client import MQTT_LOG_ERR, Client
-        from paho.mqtt.enums import CallbackAPIVersion
+class Delivery(NamedTuple):
+    topic: str
+    payload: bytes
+    is_retained: bool
+    id: int  # 0 at QoS 0, where nothing is acknowledged.
+    is_resent: bool
+    acknowledge: Callable[[], bool]  # It returns False if its connection has ended.
 
+
+class Refusal(NamedTuple):
+    """Why the broker did not take a message. Only MQTT 5 tells."""
+
+    code: int
+    reason: str
+
+
+class Connection:
+    """It speaks MQTT 5, or 3.1.1 to a broker that does not."""
+
+    def __init__(
+        self, broker: Broker, client_id: str, on_message: OnMessage | None = None, keeps_session: bool = False
+    ) -> None:
         self._broker, self._loop = broker, asyncio.get_running_loop()
+        self._client_id, self._keeps_session, self._on_message = client_id, keeps_session, on_message
+        # Replace it to acknowledge a message later than on its arrival.
+        self.on_delivery: Callable[[Delivery], None] = self._take_at_once
+        self.most_in_flight = 65_535  # The broker's limit for our unacknowledged messages.
+        self._new_client(speaks_5=True)
+
+    def _new_client(self, speaks_5: bool) -> None:
+        from paho.mqtt.client import MQTT_LOG_ERR, Client
+        from paho.mqtt.enums import CallbackAPIVersion, MQTTProtocolVersion
+
+        self.speaks_5, broker = speaks_5, self._broker
         self._client = client = Client(
             CallbackAPIVersion.VERSION2,
-            client_id,
-            clean_session=not keeps_session,
+            self._client_id,
+            clean_session=None if speaks_5 else not self._keeps_session,
+            protocol=MQTTProtocolVersion.MQTTv5 if speaks_5 else MQTTProtocolVersion.MQTTv311,
             reconnect_on_failure=False,
+            manual_ack=True,
         )
         self._socket: Any = None
         self._is_waiting_to_write = False
         self._answers: dict[int, Callable[[Any], None]] = {}  # By packet id.
         self._events: list[Callable[[], None]] = []
         self._accepted: asyncio.Future[Any] = self._loop.create_future()
-        self._last_error = ""
+        self._last_error, self._has_timed_out = "", False
         self.closed: asyncio.Future[str] = self._loop.create_future()  # With the cause.
 
         def on_log(_client: Any, _data: Any, level: int, text: str) -> None:
@@ -54,27 +87,52 @@ class Connection:
 
         # paho holds its own locks around these, so they are acted on after it returns.
         later = self._events.append
-        client.on_message = lambda _c, _d, message: later(
-            lambda: on_message(message.topic, bytes(message.payload), bool(message.retain))
-        )
+        client.on_message = lambda _c, _d, message: later(lambda: self._arrived(message))
         client.on_publish = lambda _c, _d, id_, reason, _p: later(lambda: self._answered(id_, reason))
         client.on_subscribe = lambda _c, _d, id_, reasons, _p: later(lambda: self._answered(id_, reasons))
-        client.on_connect = lambda _c, _d, _flags, reason, _p: self._accepted.set_result(reason)
+        client.on_connect = lambda _c, _d, _flags, *answer: self._accepted.set_result(answer)
         client.on_log = on_log
         client.max_inflight_messages_set(0)
         client.connect_timeout = _ANSWER_SECONDS
         if broker.user:
             client.username_pw_set(broker.user, broker.password)
 
-    async def open(self, last_will: tuple[str, bytes] | None = None) -> None:
-        """Raises a SetupError that names the cause."""
-        broker, client = self._broker, self._client
+    async def open(self, last_will: tuple[str, bytes] | None = None, has_spoken_5: bool = False) -> None:
+        """Raises a SetupError that names the cause.
+
+        An old broker may just hang up on MQTT 5. From one that `has_spoken_5`, that is a passing fault.
+        """
+        try:
+            reason = await self._connect(last_will)
+            is_old = reason == _UNSUPPORTED_VERSION
+        except SetupError:
+            if not (is_old := self.closed.done() and not self._has_timed_out and not has_spoken_5):
+                raise
+        if is_old:
+            self.close()
+            self._new_client(speaks_5=False)
+            reason = await self._connect(last_will)
+        if reason.is_failure:
+            self.close()
+            raise SetupError(f"the broker {self._broker} refused this client: {reason}")
+
+    async def _connect(self, last_will: tuple[str, bytes] | None) -> Any:
+        """Returns the broker's reason code."""
+        broker, client, options = self._broker, self._client, dict[str, Any]()
+        if self.speaks_5:
+            expiry = _FOR_EVER if self._keeps_session else 0
+            options["clean_start"] = not self._keeps_session
+            options["properties"] = _properties(
+                "CONNECT", SessionExpiryInterval=expiry, ReceiveMaximum=MOST_UNACKNOWLEDGED
+            )
         if context := broker.context():
             client.tls_set_context(context)
         if last_will:
             client.will_set(*last_will, _QOS, retain=True)
         try:
-            await _in_a_daemon_thread(lambda: client.connect(broker.host, broker.port, broker.keep_alive))
+            await _in_a_daemon_thread(
+                lambda: client.connect(broker.host, broker.port, broker.keep_alive, **options)
+            )
         except ssl.SSLCertVerificationError as error:
             trusted = broker.tls and broker.tls.ca
             raise SetupError(
@@ -97,9 +155,9 @@ class Connection:
         client.on_socket_close = lambda *_: self._let_go()
         self._loop.add_reader(self._socket.fileno(), self._read)
         self._tick()
-        if (reason := await self._outcome(self._accepted, self._explained)).is_failure:
-            self.close()
-            raise SetupError(f"the broker {broker} refused this client: {reason}")
+        reason, properties = await self._outcome(self._accepted, self._explained)
+        self.most_in_flight = getattr(properties, "ReceiveMaximum", self.most_in_flight)
+        return reason
 
     def _explained(self, error: str) -> str:
         """Why the broker hung up before it had answered."""
@@ -122,6 +180,7 @@ class Connection:
             return answer.result()
         if self.closed.done():
             raise SetupError(explain(self._last_error))
+        self._has_timed_out = True
         self.close()
         raise SetupError(f"the broker {self._broker} did not answer within {_ANSWER_SECONDS} s")
 
@@ -135,10 +194,22 @@ class Connection:
                 if reason.is_failure:
                     raise Refused(f"the broker {self._broker} does not allow a subscription to {pattern}")
 
-    def stop_taking(self) -> None:
-        """Messages are no longer acknowledged, so a broker that keeps the session sends them again."""
-        self._client.manual_ack_set(True)
-        self._client.on_message = None
+    def _arrived(self, message: Any) -> None:
+        id_ = message.mid if message.qos else 0
+        acknowledge = functools.partial(self._acknowledge, id_)
+        flags = bool(message.retain), id_, bool(message.dup)
+        self.on_delivery(Delivery(message.topic, bytes(message.payload), *flags, acknowledge))
+
+    def _take_at_once(self, delivery: Delivery) -> None:
+        delivery.acknowledge()
+        if self._on_message:
+            self._on_message(delivery.topic, delivery.payload, delivery.is_retained)
+
+    def _acknowledge(self, id_: int) -> bool:
+        if id_ and not self.closed.done():
+            self._client.ack(id_, _QOS)
+            self._settle()
+        return not self.closed.done()
 
     def unsubscribe(self, patterns: Iterable[str]) -> None:
         for pattern in patterns:
@@ -146,16 +217,29 @@ class Connection:
         self._settle()
 
     def publish(
-        self, topic: str, payload: bytes, then: Callable[[], None] = lambda: None, retain: bool = False
+        self,
+        topic: str,
+        payload: bytes,
+        then: Callable[[Refusal | None], None] = lambda refusal: None,
+        retain: bool = False,
+        user_properties: UserProperties = (),
     ) -> None:
-        """`then` is called if and when the broker has it."""
-        if not self.closed.done():
-            self._expect(self._client.publish(topic, payload, _QOS, retain).mid, lambda _: then())
+        """`then` is called if and when the broker answers. MQTT 3.1.1 carries no `user_properties`."""
+        if self.closed.done():
+            return
+        has_some = user_properties and self.speaks_5
+        properties = _properties("PUBLISH", UserProperty=list(user_properties)) if has_some else None
+        self._expect(
+            self._client.publish(topic, payload, _QOS, retain, properties).mid,
+            lambda reason: then(Refusal(reason.value, str(reason)) if reason.is_failure else None),
+        )
 
     async def deliver(self, topic: str, payload: bytes, retain: bool = False) -> None:
         answer = self._loop.create_future()
-        self.publish(topic, payload, lambda: answer.set_result(None), retain)
-        await self._outcome(answer, lambda _: f"the broker {self._broker} hung up on a message to {topic}")
+        self.publish(topic, payload, answer.set_result, retain)
+        lost = f"the broker {self._broker} hung up on a message to {topic}"
+        if refusal := await self._outcome(answer, lambda _: lost):
+            raise Refused(f"the broker {self._broker} refused a message to {topic}: {refusal.reason}")
 
     def close(self, cause: str = "it was closed") -> None:
         """Politely, so the broker does not publish the last will."""
@@ -178,9 +262,12 @@ class Connection:
             then(reason)
 
     def _read(self) -> None:
-        self._client.loop_read()
-        while isinstance(self._socket, ssl.SSLSocket) and self._socket.pending():
+        try:
             self._client.loop_read()
+            while isinstance(self._socket, ssl.SSLSocket) and self._socket.pending():
+                self._client.loop_read()
+        except ValueError as error:  # As for a reason code that MQTT does not allow in that packet.
+            self.close(f"it sent what is not valid MQTT: {one_line(error)}")
         events, self._events[:] = self._events[:], []
         self._settle()
         for event in events:
@@ -217,6 +304,16 @@ class Connection:
 
 class Refused(SetupError):
     """The connection still stands."""
+
+
+def _properties(packet: str, **values: Any) -> Any:
+    from paho.mqtt.packettypes import PacketTypes
+    from paho.mqtt.properties import Properties
+
+    properties = Properties(getattr(PacketTypes, packet))  # type: ignore[no-untyped-call]
+    for name, value in values.items():
+        setattr(properties, name, value)
+    return properties
 
 
 def _in_a_daemon_thread(work: Callable[[], object]) -> "asyncio.Future[None]":

@@ -30,6 +30,7 @@ def http_port(given: str | int, server: Server, courier: Courier, link: Link) ->
     for name, meaning, read in (
         ("connected", "Whether the broker is connected", lambda: link.connection is not None),
         ("spool_messages", "Messages that the broker has not acknowledged", lambda: courier.waiting),
+        ("refused_topics", "Topics whose messages the broker refuses", lambda: courier.refused_topics),
         ("spool_dropped", "Messages dropped since the spool was made", lambda: courier.dropped),
     ):
         server.metrics.watch(f"haizen_edge_{name}", meaning, read)

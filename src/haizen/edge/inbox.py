@@ -5,10 +5,11 @@ import zlib
 from collections.abc import Callable, Iterator
 
 from haizen.core.errors import HaizenError, Overloaded
+from haizen.edge.receipts import Receipt, Release
 from haizen.edge.replies import MOST_WAITING
 from haizen.edge.unit import LIMITS
 
-Route = Callable[[str, bytes, HaizenError | None], None]
+Route = Callable[[str, bytes, HaizenError | None, Receipt], None]
 
 _REMEMBERED_TOPICS = 1000
 _NO_ROOM = Overloaded("the device is changing versions, and has no room for more messages")
@@ -17,25 +18,25 @@ _NO_ROOM = Overloaded("the device is changing versions, and has no room for more
 class Inbox:
     def __init__(self, route: Route) -> None:
         self._route = route
-        self._held: list[tuple[str, bytes, HaizenError | None]] | None = None
+        self._held: list[tuple[str, bytes, HaizenError | None, Receipt, Release]] | None = None
         self._held_bytes = 0
         self._last_heard: dict[str, int] = {}  # A checksum, by topic.
 
-    def put(self, topic: str, payload: bytes, is_retained: bool) -> None:
+    def put(self, topic: str, payload: bytes, is_retained: bool, receipt: Receipt) -> None:
         before, self._last_heard[topic] = self._last_heard.pop(topic, None), zlib.crc32(payload)
         if len(self._last_heard) > _REMEMBERED_TOPICS:
             del self._last_heard[next(iter(self._last_heard))]
         if is_retained and before == self._last_heard[topic]:  # Every new connection gets it again.
             return
         if self._held is None:
-            self._route(topic, payload, None)
+            self._route(topic, payload, None, receipt)
         elif (
             len(self._held) < LIMITS.queue_requests and self._held_bytes + len(payload) <= LIMITS.queue_bytes
         ):
-            self._held.append((topic, payload, None))
+            self._held.append((topic, payload, None, receipt, receipt.hold()))
             self._held_bytes += len(payload)
         elif len(self._held) < MOST_WAITING:
-            self._held.append((topic, b"", _NO_ROOM))
+            self._held.append((topic, b"", _NO_ROOM, receipt, receipt.hold()))
 
     @contextlib.contextmanager
     def holding(self) -> Iterator[None]:
@@ -44,5 +45,6 @@ class Inbox:
             yield
         finally:
             held, self._held = self._held, None
-            for message in held:
-                self._route(*message)
+            for topic, payload, refusal, receipt, release in held:
+                self._route(topic, payload, refusal, receipt)
+                release(True)

@@ -8,10 +8,14 @@ from collections.abc import Callable
 from haizen.core.errors import SetupError
 from haizen.edge.backoff import delays
 from haizen.edge.broker import Broker
-from haizen.edge.connection import Connection, OnMessage, Refused
+from haizen.edge.connection import Connection, Delivery, Refused
 from haizen.edge.courier import Courier
 from haizen.edge.group import Group
+from haizen.edge.receipts import Receipt, Receipts
 from haizen.host.quiet import say
+
+# The topic, the payload, whether it was retained, and the receipt that work on it must hold.
+OnMessage = Callable[[str, bytes, bool, Receipt], None]
 
 _LONGEST_DELAY = 30.0
 _STEADY_SECONDS = 10.0
@@ -23,7 +27,8 @@ class Link:
         self._broker, self._group, self._courier, self._on_message = broker, group, courier, on_message
         self._wanted: set[str] = set()
         self._hang_ups: Counter[str] = Counter()  # By filter, in a row.
-        self._is_taking = True
+        self._is_taking, self._receipts = True, Receipts()
+        self._speaks_5: bool | None = None  # As the last connection did.
         self.problems: dict[str, str] = {}  # Why a filter is not subscribed to.
         self.connection: Connection | None = None
         self.last_will: tuple[str, bytes] | None = None
@@ -40,16 +45,22 @@ class Link:
                 connection.unsubscribe(removed)
 
     def stop_taking(self) -> None:
+        """New messages are not acknowledged, so a broker that keeps the session sends them again."""
         self._is_taking = False
-        if self.connection:
-            self.connection.stop_taking()
+
+    def _on_delivery(self, delivery: Delivery) -> None:
+        if self._is_taking and (receipt := self._receipts.open(delivery)):
+            release = receipt.hold()
+            try:
+                self._on_message(delivery.topic, delivery.payload, delivery.is_retained, receipt)
+            finally:
+                release(True)
 
     async def run(self) -> None:
         pauses, last_problem = delays(_LONGEST_DELAY), ""
         while True:
-            connection = Connection(
-                self._broker, self._group.name, self._on_message, self._group.keep_session
-            )
+            connection = Connection(self._broker, self._group.name, keeps_session=self._group.keep_session)
+            connection.on_delivery = self._on_delivery
             started = time.monotonic()
             try:
                 problem = await self._use(connection)
@@ -69,10 +80,10 @@ class Link:
             await asyncio.sleep(next(pauses))
 
     async def _use(self, connection: Connection) -> str:
-        if not self._is_taking:
-            connection.stop_taking()
-        await connection.open(self.last_will)
-        self.connection = connection
+        await connection.open(self.last_will, has_spoken_5=bool(self._speaks_5))
+        if not connection.speaks_5 and self._speaks_5 is not False:
+            say(f"warning: {self._broker} speaks only MQTT 3.1.1, which cannot say that it refused a result")
+        self.connection, self._speaks_5 = connection, connection.speaks_5
         await self._subscribe(
             connection, {each for each in self._wanted if self._hang_ups[each] < _MOST_HANG_UPS}
         )

@@ -10,6 +10,7 @@ from haizen.core.errors import HaizenError, NotReady
 from haizen.core.messages import Request, Result, error_result
 from haizen.edge.cameras import frame_after
 from haizen.edge.group import BROKER, SHADOW, Subscription, Workload
+from haizen.edge.receipts import Receipt
 from haizen.edge.replies import MOST_WAITING, Replies
 from haizen.edge.topics import reply_topic, wildcards_in
 from haizen.edge.unit import Unit
@@ -25,8 +26,18 @@ class Router:
         self._echoes: dict[tuple[str, int], list[str]] = {}  # By topic and checksum: who published it.
         self._tasks: set[asyncio.Task[None]] = set()
 
-    def route(self, source: str, topic: str, payload: bytes, refusal: HaizenError | None = None) -> None:
-        """Raises a HaizenError if it is bound for the broker and cannot go. `refusal` is the only answer."""
+    def route(
+        self,
+        source: str,
+        topic: str,
+        payload: bytes,
+        refusal: HaizenError | None = None,
+        receipt: Receipt | None = None,
+    ) -> None:
+        """Raises a HaizenError if it is bound for the broker and cannot go. `refusal` is the only answer.
+
+        `receipt` is held until each answer is in the spool.
+        """
         reached, author = set(), self._author_of(topic, payload) if source == BROKER else None
         for each in self._workload.subscriptions:
             wildcards = wildcards_in(each.topic, topic) if each.source == source else None
@@ -38,7 +49,7 @@ class Router:
             elif each.to == SHADOW:
                 self.announce([] if refusal else self._shadows.on_message(topic, payload))
             elif fill := self._replies.reserve(
-                each, each.to, each.reply and reply_topic(each.reply, topic, wildcards)
+                each, each.to, each.reply and reply_topic(each.reply, topic, wildcards), receipt or Receipt()
             ):
                 if refusal:
                     fill(error_result(refusal))
@@ -49,7 +60,7 @@ class Router:
 
     def _publish(self, source: str, topic: str, payload: bytes) -> None:
         """A function that heard its own message back from the broker might answer it for ever."""
-        self._replies.send(topic, payload)
+        self._replies.send(topic, payload, ())
         to_it = (each for each in self._workload.subscriptions if each.source == BROKER and each.to == source)
         if any(wildcards_in(each.topic, topic) is not None for each in to_it):
             self._echoes.setdefault((topic, zlib.crc32(payload)), []).append(source)
@@ -72,14 +83,14 @@ class Router:
         return invocation(payload, topic) if to in self._workload.functions else Request(payload, [])
 
     def ask(
-        self, name: str, request: Request, then: Callable[[Result], None] | None = None
+        self, name: str, request: Request, then: Callable[[Result], object] | None = None
     ) -> "asyncio.Task[None]":
         then = then or functools.partial(self._replies.publish, name, None)
         self._tasks.add(task := asyncio.create_task(self._answer(name, request, then)))
         task.add_done_callback(self._tasks.discard)
         return task
 
-    async def _answer(self, name: str, request: Request, then: Callable[[Result], None]) -> None:
+    async def _answer(self, name: str, request: Request, then: Callable[[Result], object]) -> None:
         result = None
         try:
             result = await self._units[name].ask(request)

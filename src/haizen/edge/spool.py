@@ -1,10 +1,14 @@
 """Messages that the broker has not acknowledged, in SQLite. docs/edge.md describes the format.
 
-Every later release must read what this one writes: raise FORMAT, with a migration, for any change.
+Every later release must read what this one writes: raise FORMAT, with a migration, for any change that an
+earlier release could not work with.
 """
 
+import contextlib
+import json
 import sqlite3
 import time
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,6 +26,14 @@ INSERT INTO counts VALUES ('dropped', 0);
 PRAGMA user_version = {FORMAT};
 COMMIT;
 """
+# A release that knows nothing of this table still runs the trigger, so no row outlives its message.
+_PROPERTIES = """
+BEGIN;
+CREATE TABLE IF NOT EXISTS properties (id INTEGER PRIMARY KEY, pairs TEXT NOT NULL);
+CREATE TRIGGER IF NOT EXISTS with_its_message AFTER DELETE ON messages
+BEGIN DELETE FROM properties WHERE id = old.id; END;
+COMMIT;
+"""
 _ROW_BYTES = 32
 _JOURNAL_PAGES = 256
 
@@ -30,6 +42,7 @@ class Message(NamedTuple):
     id: int
     topic: str
     payload: bytes
+    user_properties: Sequence[tuple[str, str]]
 
 
 class Spool:
@@ -61,6 +74,7 @@ class Spool:
         )
         if not found:
             database.executescript(_SCHEMA)
+        database.executescript(_PROPERTIES)
         self._count()
 
     def _count(self) -> None:
@@ -78,9 +92,10 @@ class Spool:
                 part.rename(aside + suffix)
         say(f"warning: the spool is corrupt; it is kept as {aside}, and a new one is started")
 
-    def add(self, topic: str, payload: bytes) -> None:
+    def add(self, topic: str, payload: bytes, user_properties: Sequence[tuple[str, str]] = ()) -> None:
         """The oldest make room for it. Raises sqlite3.Error if the disk fails."""
-        size = len(topic.encode()) + len(payload) + _ROW_BYTES
+        pairs = json.dumps(user_properties) if user_properties else ""
+        size = len(topic.encode()) + len(payload) + len(pairs) + _ROW_BYTES
         if size > self._limit:
             raise TooLarge(
                 f"the message has {len(payload):,} bytes, which is more than the spool holds (spool_mb)"
@@ -92,25 +107,36 @@ class Spool:
                     self._drop(self._database.execute("SELECT min(id) FROM messages").fetchone()[0])
                 row = (self._newest + 1, topic, payload, size)
                 self._database.execute("INSERT INTO messages VALUES (?, ?, ?, ?)", row)
+                if pairs:
+                    self._database.execute("INSERT INTO properties VALUES (?, ?)", (row[0], pairs))
         except sqlite3.Error:
             self._count()
             raise
         self._newest, self.waiting, self._bytes = self._newest + 1, self.waiting + 1, self._bytes + size
 
-    def after(self, id_: int) -> Message | None:
-        query = "SELECT id, topic, payload FROM messages WHERE id > ? ORDER BY id LIMIT 1"
-        row = self._database.execute(query, (id_,)).fetchone() if id_ < self._newest else None
-        return Message(*row) if row else None
+    @property
+    def newest(self) -> int:
+        return self._newest
+
+    def after(
+        self, id_: int, is_wanted: Callable[[int, str], bool] = lambda id_, topic: True
+    ) -> Message | None:
+        """The first later message whose id and topic are wanted."""
+        if id_ >= self._newest:
+            return None
+        query = "SELECT id, topic FROM messages WHERE id > ? ORDER BY id"
+        with contextlib.closing(self._database.execute(query, (id_,))) as rows:
+            found = next((row for row in rows if is_wanted(*row)), None)
+        if found is None:
+            return None
+        query = "SELECT payload, pairs FROM messages LEFT JOIN properties USING (id) WHERE id = ?"
+        payload, pairs = self._database.execute(query, found[:1]).fetchone()
+        return Message(found[0], found[1], payload, list(map(tuple, json.loads(pairs))) if pairs else ())
 
     def remove(self, id_: int) -> None:
         for (size,) in self._database.execute("SELECT size FROM messages WHERE id = ?", (id_,)).fetchall():
             self._database.execute("DELETE FROM messages WHERE id = ?", (id_,))
             self.waiting, self._bytes = self.waiting - 1, self._bytes - size
-
-    def drop(self, id_: int) -> None:
-        with self._database:
-            self._database.execute("BEGIN")
-            self._drop(id_)
 
     def _drop(self, id_: int) -> None:
         self.remove(id_)
