@@ -11,11 +11,13 @@ from managed import model
 from support import serve, wait_until
 
 MODEL = """
-    import asyncio
+    import asyncio, time
     from pathlib import Path
 
     def pieces(fails):
-        yield from ["one", "two"]
+        yield "one"
+        time.sleep(0.1)
+        yield "two"
         if fails:
             raise ValueError("as ordered")
 
@@ -88,6 +90,15 @@ def test_a_client_that_half_closes_gets_its_replies(server, sent, count, ending)
     assert received.startswith(b"HTTP/1.1 200 OK\r\n")
     assert received.endswith(ending)
     assert received.count(b"HTTP/1.1 200 OK\r\n") == count
+
+
+def test_a_client_may_half_close_in_the_middle_of_a_stream(server):
+    with server.connect() as connection:
+        connection.sendall(request(b"stream"))
+        (reply := http.client.HTTPResponse(connection)).begin()
+        assert reply.read(3) == b"one"
+        connection.shutdown(socket.SHUT_WR)
+        assert reply.read() == b"two"
 
 
 @pytest.mark.parametrize("half_closes_first", [False, True])

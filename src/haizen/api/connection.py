@@ -117,7 +117,7 @@ class Connection(asyncio.Protocol):
         """Returns whether to stay open, for a client that may have closed only its own half.
 
         One that has left looks the same until it is sent something, which it answers with a reset. Every
-        reply starts with the same letter, so that is sent ahead.
+        reply starts with the same letter, so that is sent ahead, or else the start of the next chunk.
         """
         turn = self._answering
         if not turn or not turn.is_whole or self.scheme == "https":  # asyncio cannot half-close TLS.
@@ -127,6 +127,8 @@ class Connection(asyncio.Protocol):
             if not turn.status:
                 self.write(b"H")
                 self._is_a_byte_ahead = True
+            else:
+                turn.start_the_next_chunk()
             self._loop.call_later(_FIRST_PROBE_SECONDS, self._look_for_a_reset, _FIRST_PROBE_SECONDS)
         return True
 

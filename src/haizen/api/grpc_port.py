@@ -87,6 +87,8 @@ class GrpcPort:
         options = [
             ("grpc.max_receive_message_length", max_bytes),
             ("grpc.so_reuseport", 0),
+            # gRPC otherwise cancels calls at random once 1,000 wait to be taken. Its hard limit is this.
+            ("grpc.server.max_pending_requests", 3000),
             ("grpc.server_handshake_timeout_ms", int(UPLOAD_STALL_SECONDS * 1000)),
             ("grpc.max_allowed_incoming_connections", CROWD.high_descriptor),
         ]

@@ -76,7 +76,7 @@ class Turn:
         self.closes = False  # Its connection ends with it.
         self.is_over = False  # It is answered, or its client has left.
         self._on_lost: Callable[[], None] | None = None
-        self._is_chunked = self._ends_with_the_connection = False
+        self._is_chunked = self._resets_if_cut_off = False
 
     def on_body(self, chunk: bytes) -> None:
         if self.is_over:
@@ -155,9 +155,19 @@ class Turn:
         self.line.write(self._head(status, headers, size))
         if size is None and self.method != "HEAD":
             self._is_chunked = self.version != "1.0"
-            if not self._is_chunked:  # A plain close would then pass off half a reply as a whole one.
-                self._ends_with_the_connection = True
-                self.line.reset_on_close(True)
+            if not self._is_chunked:
+                self._reset_if_cut_off()
+
+    def start_the_next_chunk(self) -> None:
+        """Sends a byte of a stream that has none to send yet: a chunk's size may start with a zero."""
+        if self._is_chunked:
+            self._reset_if_cut_off()
+            self.line.write(b"0")
+
+    def _reset_if_cut_off(self) -> None:
+        """For a reply in which a plain close would look like the end."""
+        self._resets_if_cut_off = True
+        self.line.reset_on_close(True)
 
     def _head(self, status: int, headers: Headers, size: int | None) -> bytes:
         if self.request_id:
@@ -176,7 +186,7 @@ class Turn:
         if not self.is_over:
             if self._is_chunked:
                 self.line.write(b"0\r\n\r\n")
-            elif self._ends_with_the_connection:
+            if self._resets_if_cut_off:
                 self.line.reset_on_close(False)
             self.is_over, self._chunks = True, []
             if self.is_whole:
@@ -185,11 +195,8 @@ class Turn:
                 self.line.linger()
 
     def cut_off(self) -> None:
-        """Close without the last chunk, which is how HTTP says that a reply is incomplete.
-
-        HTTP/1.0 has no chunks, so its connection is reset.
-        """
-        if self._ends_with_the_connection:
+        """Close without the last chunk, which is how HTTP says that a reply is incomplete."""
+        if self._resets_if_cut_off:
             self.line.abort()
-        self._is_chunked, self._ends_with_the_connection, self.closes = False, False, True
+        self._is_chunked, self._resets_if_cut_off, self.closes = False, False, True
         self.end()

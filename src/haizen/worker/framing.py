@@ -9,8 +9,8 @@ Each lane has its own socket, on which batches and their results take turns:
                       {findings}, if a request is traced or captured, then
                       [(status, headers, body, whether it failed[, gist]), or None if it is handed back, ...]
 The control socket carries the rest:
-    front -> worker   (loader, arguments, learning, whether it is users' code, lanes, output's mark) once,
-                      then (lane, batch number, position) to cancel
+    front -> worker   (loader, arguments, learning, whether it is users' code, its output's mark) once, then
+                      (lane, batch number, position) to cancel
     worker -> front   (READY, description as JSON), (FAILED, message), then
                       (HEARTBEAT, ({batch number: seconds stalled}, seconds in each stage, drift by feature));
                       (REPORT, anything) at any time; (CHANGED, description as JSON) after READY

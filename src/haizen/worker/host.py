@@ -46,7 +46,7 @@ def run_worker(control_socket: socket.socket, lane_sockets: Sequence[socket.sock
 def _load_and_serve(messages: Iterator[Any], lane_sockets: Sequence[socket.socket]) -> None:
     if (launch := next(messages, None)) is None:  # The front was killed.
         return
-    loader, arguments, learning, is_user_code, most_lanes, mark = launch
+    loader, arguments, learning, is_user_code, mark = launch
     if mark:
         mark_the_output(mark)
     try:
@@ -63,7 +63,8 @@ def _load_and_serve(messages: Iterator[Any], lane_sockets: Sequence[socket.socke
         os._exit(1)
     settle_after_loading(has_large_buffers="torch" in sys.modules)
 
-    express = Express(predictor.description) if lane_sockets[most_lanes:] else None
+    express = None if is_user_code else Express(predictor.description)
+    most_lanes = len(lane_sockets) - bool(express)  # The express lane's socket is the last.
     ordinary = range(most_lanes)[: predictor.description.lanes]
     by_number = {number: Lane(lane_sockets[number], predictor, is_user_code, express) for number in ordinary}
     if express:
