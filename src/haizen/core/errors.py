@@ -2,12 +2,18 @@
 
 from typing import Self
 
+from haizen.core.redaction import text_without_url_secrets
+
 
 class HaizenError(Exception):
     """A failure whose message is written for the user: what arrived, what was expected, what to do."""
 
     status = 500
     code = "internal_error"
+
+    def __str__(self) -> str:
+        """Messages name sources, and a source may be a signed URL or hold a password."""
+        return text_without_url_secrets(super().__str__())
 
     def at_instance(self, position: int, count: int) -> Self:
         """Say which of a request's instances is at fault, if it has several."""
@@ -122,7 +128,8 @@ class DeadlineExceeded(HaizenError):
 
 def one_line(error: BaseException, limit: int = 300) -> str:
     """An exception's message as one line. Those of other libraries are cut to `limit` characters."""
-    text = " ".join(str(error).split()) or type(error).__name__
+    # Secrets go before it is cut, or a part of a URL would no longer look like one.
+    text = " ".join(text_without_url_secrets(str(error)).split()) or type(error).__name__
     if isinstance(error, HaizenError) or len(text) <= limit:
         return text
     return f"{text[: limit // 2]} ... {text[-limit // 2 :]}"

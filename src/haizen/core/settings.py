@@ -5,6 +5,8 @@ import re
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
+from haizen.core.reshapes import Reshape
+
 MB = 1_000_000
 
 MAX_HEADER_BYTES = 64 * 1024
@@ -106,6 +108,7 @@ class CompileOrder:
     output: str = ""  # The bundle to write, or a new folder that an archive may be unpacked to.
     run: RunOptions = field(default_factory=RunOptions)
     target: str = ""  # The machine that the bundle is for, if not this one.
+    reshapes: tuple[Reshape, ...] = ()  # Those that the config of the version's folder asks for.
 
     @property
     def learning(self) -> "Learning":

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import functools
 from collections.abc import Awaitable, Callable, Mapping
-from pathlib import Path
 
 from haizen.core.errors import Conflict, SetupError
 from haizen.core.settings import CompileOrder, Scaling
@@ -133,10 +132,7 @@ class Catalog:
     async def _start(self, order: CompileOrder, policy: Policy, is_archive: bool) -> Versions | None:
         server = self.server
         if server.cluster:  # A node tells an archive only by its files.
-            is_told = await _may_be_an_archive(order)
-            if is_archive and not is_told and Path(order.source, "code").is_dir():
-                raise SetupError(f"on Ray, the handler in {order.source} runs only from a .tar.gz")
-            is_archive = is_told
+            is_archive = await _may_be_an_archive(order)
         elif is_archive or await _may_be_an_archive(order):
             _check_it_needs_no_versions(order, policy)
             if (other := await self.archives.start(order)) is None:
@@ -174,7 +170,7 @@ class Catalog:
 
 async def _may_be_an_archive(order: CompileOrder) -> bool:
     return kind_for(order) not in (PROGRAM, ROUTINE, PIPELINE) and await asyncio.to_thread(
-        may_be_an_archive, order.source
+        may_be_an_archive, order.source, order.run.env
     )
 
 

@@ -85,7 +85,9 @@ class Versions:
         """Whether any version is fit to serve. If none is, whatever was serving stays."""
         policy, endpoint, wanted = self._policy, self._endpoint, list[int]()
         for number, version in sorted(self._found.items(), reverse=True):
-            if len(wanted) == policy.latest or (policy.only is not None and number not in policy.only):
+            # With no policy from models.config, the folder's own config decides.
+            latest = version.latest if policy == Policy() else policy.latest
+            if len(wanted) == latest or (policy.only is not None and number not in policy.only):
                 continue
             is_loaded = number in self._live and self._live[number][0] == version
             if not is_loaded and self._broken.get(number) != version:
@@ -120,7 +122,7 @@ class Versions:
         deployment.pin_version(str(number))
         try:
             requests = await asyncio.to_thread(self._warm_up_requests, version.source)
-            order = dataclasses.replace(self._order, source=version.source)
+            order = dataclasses.replace(self._order, source=version.source, reshapes=version.reshapes)
             await self._start(order, deployment)
             for request in requests:
                 result = await deployment.submit(request, server.limits.timeout).result

@@ -4,6 +4,7 @@ from typing import Any
 
 import msgspec
 
+from haizen.core.redaction import text_without_url_secrets
 from haizen.core.settings import MB
 from haizen.serving.deployment import Deployment
 from haizen.serving.endpoint import Endpoint
@@ -16,7 +17,8 @@ _PUBLIC = "state", "build", "workers"
 
 
 def shown(source: str) -> str:
-    return without_secrets(source) if source.startswith(("http://", "https://")) else source
+    is_a_url = source.startswith(("http://", "https://"))
+    return without_secrets(source) if is_a_url else text_without_url_secrets(source)
 
 
 def endpoint_view(rollouts: Rollouts, name: str, source: str = "") -> View:
@@ -37,7 +39,7 @@ def endpoint_view(rollouts: Rollouts, name: str, source: str = "") -> View:
         "sticky": traffic.sticky,
         "shadow": traffic.shadow and msgspec.to_builtins(traffic.shadow) | report,
         "canary": msgspec.to_builtins(traffic.canary),
-        "note": record.note,
+        "note": text_without_url_secrets(record.note),
     }
 
 
@@ -99,6 +101,8 @@ def public_view(endpoint: Endpoint, record: EndpointRecord | None) -> View:
 
 
 def job_view(job: JobRecord) -> View:
-    names = "id", "name", "state", "error", "done", "failed", "total", "created", "ended"
-    places = {"input": job.options.input, "output": job.options.output}
-    return {name: getattr(job, name) for name in names} | places
+    names = "id", "name", "state", "done", "failed", "total", "notices", "created", "ended"
+    texts = {"error": job.error, "input": job.options.input, "output": job.options.output}
+    return {name: getattr(job, name) for name in names} | {
+        name: text_without_url_secrets(text) for name, text in texts.items()
+    }
