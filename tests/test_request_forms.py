@@ -1,5 +1,6 @@
 """Forms, repeated names and CSV's first and last lines: the model gets what was meant, or nothing."""
 
+from dataclasses import replace
 from urllib.parse import urlencode
 
 import pyarrow.ipc
@@ -8,6 +9,7 @@ from request_bodies import CSV, FORM, JSON, MODELS, MULTIPART, answered, decoded
 
 from haizen.core.columns import Column
 from haizen.core.errors import BadInput
+from haizen.core.predictor import Description
 from haizen.platforms.vertex.wire import IN_A_CONTAINER
 
 TEXT = "Tom & Jerry: 100% café + fun"
@@ -167,3 +169,17 @@ def test_konduits_replies_keep_a_column_that_the_first_row_lacks():
     call, encode = decoded(SHOUT, route("konduit", query=b"arrow/json"), b'[{"text": "a"}, {"text": "b"}]')
     reply = encode(call, [{"a": 1}, {"a": 2, "b": 3}])
     assert pyarrow.ipc.open_file(reply.body).read_all().to_pydict() == {"a": [1, 2], "b": [None, 3]}
+
+
+@pytest.mark.parametrize("name", ["native", "open inference", "vertex", "sagemaker"])
+def test_one_of_two_signatures_with_the_same_inputs_is_not_guessed(name):
+    (graph,) = MODELS["floats"].signatures
+    model = Description((replace(graph, name="a"), replace(graph, name="b")))
+    request, body = {
+        "native": (route("native"), b"[[1, 2]]"),
+        "open inference": (route("open-inference-rest"), INFERENCE.replace(b', "data": [3, 4]', b"")),
+        "vertex": (route("vertex-rest"), b'{"instances": [[1, 2]]}'),
+        "sagemaker": (route("sagemaker", CSV), b"1,2"),
+    }[name]
+    with pytest.raises(BadInput, match=": a, b"):
+        decoded(model, request, body)

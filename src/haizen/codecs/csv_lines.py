@@ -21,6 +21,8 @@ def without_empty_end(text: str, delimiter: str) -> str:
 
 def first_filled_line(text: str, start: int, delimiter: str) -> int:
     """Where the first line from `start` on begins that has more than spaces and delimiters."""
+    if text[start : start + 1].isalnum():
+        return start
     end = re.compile(rf"[ \t\r\n{re.escape(delimiter)}]*").match(text, start).end()  # type: ignore[union-attr]
     return max(start, text.rfind("\n", start, end) + 1, text.rfind("\r", start, end) + 1)
 

@@ -13,6 +13,7 @@ from haizen.core.errors import BadInput
 
 # Below this, lists take a few tens of MB at most, and are quicker.
 _MANY_VALUES = 500_000
+_CONTAINERS = frozenset((dict, list))
 
 # Whether a tensor is expected under these keys, which lead down from the top. Lists add no key.
 IsTensor = Callable[[tuple[str, ...]], bool]
@@ -33,15 +34,20 @@ def parse_body(data: bytes, is_tensor: IsTensor | None = None) -> Any:
 
 def check_keys(data: bytes, value: Any) -> None:
     """Parsers keep a repeated key's last value. Every key has a colon, so most bodies need no second look."""
-    if _has_more_colons(data, 1):
-        with reading_json():
-            if _has_more_colons(data, _count_keys(value)):
-                report_progress()
-                _check_pairs(json_text(data))
+    if data.find(b":") == data.rfind(b":"):
+        return
+    try:
+        if not _has_more_colons(data, _count_keys(value)):
+            return
+    except RecursionError:
+        pass  # The parser below says so.
+    report_progress()
+    with reading_json():
+        _check_pairs(json_text(data))
 
 
 def _has_more_colons(data: bytes, count: int) -> bool:
-    if count > 8:
+    if count > 8 or len(data) < 2000:
         return data.count(b":") > count
     position = -1
     # In a photo's base64, finding is many times quicker than counting.
@@ -52,9 +58,13 @@ def _has_more_colons(data: bytes, count: int) -> bool:
 
 def _count_keys(value: Any) -> int:
     """It may count too few, because it does not look into lists of numbers or of lists."""
+    count = 0
     if type(value) is dict:
-        return len(value) + sum([_count_keys(each) for each in value.values() if type(each) in (dict, list)])
-    return sum(map(_count_keys, value)) if type(value) is list and value and type(value[0]) is dict else 0
+        for each in value.values():
+            count += _count_keys(each) + 1 if type(each) in _CONTAINERS else 1
+    elif type(value) is list and value and type(value[0]) is dict:
+        count = sum(map(_count_keys, value))
+    return count
 
 
 def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

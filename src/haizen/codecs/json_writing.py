@@ -21,7 +21,7 @@ class Predictions:
 
     def __init__(self, outputs: Tensors, listed: Listed) -> None:
         self._outputs, self._listed = outputs, listed
-        self.size = sum(array.size for array in outputs.values())
+        self.size = sum([array.size for array in outputs.values()])
 
     def __len__(self) -> int:
         return len(next(iter(self._outputs.values())))
@@ -40,6 +40,7 @@ class Predictions:
         return row if len(row) > 1 else row.popitem()[1]
 
 
+_MAY_HOLD_ARRAYS = frozenset((dict, np.ndarray, Predictions))
 _encode = msgspec.json.Encoder(enc_hook=np.ndarray.tolist).encode
 
 
@@ -64,9 +65,12 @@ def _size_of(value: Any, depth: int = 4) -> int:
     kind = type(value)
     if kind is np.ndarray or kind is Predictions:
         return int(value.size)
-    if depth and (kind is dict or (kind is list and value and type(value[0]) in (dict, np.ndarray))):
-        return sum([_size_of(each, depth - 1) for each in (value.values() if kind is dict else value)])
-    return 0
+    size = 0
+    if depth and (kind is dict or (kind is list and value and type(value[0]) in _MAY_HOLD_ARRAYS)):
+        for each in value.values() if kind is dict else value:
+            if type(each) in _MAY_HOLD_ARRAYS or type(each) is list:
+                size += _size_of(each, depth - 1)
+    return size
 
 
 def _write(value: Any, encode: Callable[[Any], bytes], write: Callable[[bytes], Any]) -> None:

@@ -28,6 +28,7 @@ from haizen.codecs.json_writing import write_json
 from haizen.codecs.multipart import Part, parse_multipart
 from haizen.codecs.numpy_files import NPY_MAGIC, ZIP_MAGIC, read_numpy, write_npz
 from haizen.codecs.rows import as_rows, stacked
+from haizen.codecs.signatures import default_signature
 from haizen.codecs.text import decode_text, preview
 from haizen.codecs.values import Picture, to_json
 from haizen.core.columns import Column
@@ -82,8 +83,10 @@ def _set(parameters: dict[str, Any], name: str, value: str) -> None:
 
 
 def _signature(description: Description, name: str | None) -> Signature:
+    if name is None:
+        return default_signature(description)
     for signature in description.signatures:
-        if name is None or name == signature.name:
+        if name == signature.name:
             return signature
     names = ", ".join(signature.name for signature in description.signatures)
     raise BadInput(f"there is no signature {preview(name)}; this model has: {names}")

@@ -2,38 +2,35 @@
 
 import contextlib
 import csv
-import functools
 import io
 import itertools
 import re
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 from haizen.codecs.bounds import check_csv
-from haizen.codecs.cells import has_decimal_comma, is_words, read_cell
+from haizen.codecs.cells import is_words
 from haizen.codecs.csv_lines import Line, Lines, first_filled_line, is_empty, without_empty_end
 from haizen.codecs.number_rows import (
     LINE_END,
     number_rows,
     number_table,
-    plain_numbers,
     take_only_numbers,
-    takes_any_number,
 )
-from haizen.codecs.row_values import Columns, Places, name_like, places_by_name, places_by_position, row_of
+from haizen.codecs.row_lines import RowReader, check_row_count, has_decimal_commas_in
+from haizen.codecs.row_values import Columns, Places, name_like, places_by_name, places_by_position
 from haizen.codecs.text import preview
 from haizen.core.columns import Column, Row
-from haizen.core.errors import BadInput, TooLarge
+from haizen.core.errors import BadInput
 from haizen.core.settings import MAX_ROWS
 
 _DELIMITERS = ",;\t|"
+_OTHER_DELIMITER = re.compile(f"[{_DELIMITERS[1:]}]")
 _NO_DELIMITER = "\x1f"
 _EXCELS_HINT = re.compile(r'"?sep=([^"\r\n])"?[\r\n]+')
 _MAX_OTHER_COLUMNS = 10_000  # Each is compared with every name of the model's.
 _WHOLE_VALUE = (Column("", "value"),)
 _SMALL_CHARACTERS = 2000  # Up to here, reading in bulk costs more than it saves.
 _SAMPLED_LINES = 20
-_CELLS_AT_ONCE = 1 << 16
 _SAY_WHICH = "say header=absent or header=present in the query or the content type"
 
 
@@ -52,7 +49,7 @@ def read_rows(
     text = without_empty_end(text, delimiter)
     start, is_small = first_filled_line(text, min(top, len(text)), delimiter), len(text) <= _SMALL_CHARACTERS
     if not is_small and '"' not in text:
-        _check_count(text.count("\n", start) - 1)
+        check_row_count(text.count("\n", start) - 1)
     is_padded = skips_spaces(_first_line(text[start : start + 100_000]), delimiter, columns)
     parsed = Lines(text, start, delimiter, is_padded)
     lines = list(parsed) if is_small else parsed
@@ -81,91 +78,12 @@ def read_rows(
         below = LINE_END.search(text, start).end() if is_named else start  # type: ignore[union-attr]
         table = number_table(text, below, delimiter, width)
         if table is not None and (rows := number_rows(table, places, columns)):
-            _check_count(len(rows))
+            check_row_count(len(rows))
             return rows
-    may_have_commas = ('"' if delimiter == "," else ",") in text
-    reader = _Reader(
-        places,
-        columns,
-        width,
-        may_have_commas
-        and _has_decimal_commas(itertools.islice(lines, is_named, None), places, columns, delimiter),
+    has_decimal_commas = ('"' if delimiter == "," else ",") in text and has_decimal_commas_in(
+        itertools.islice(lines, is_named, None), places, columns, delimiter
     )
-    return reader.rows(itertools.islice(lines, is_named, None))
-
-
-def _check_count(rows: int) -> None:
-    if rows > MAX_ROWS:
-        raise TooLarge(f"the CSV body has more than {MAX_ROWS:,} rows, which is the limit")
-
-
-def _has_decimal_commas(lines: Iterable[Line], places: Places, columns: Columns, delimiter: str) -> bool:
-    numeric = [p for p, each in zip(places, columns, strict=True) if p is not None and each.kind != "text"]
-    return bool(numeric) and any(
-        "," in cells[place] and has_decimal_comma(cells[place].strip(), delimiter)
-        for _, cells in itertools.islice(lines, MAX_ROWS)
-        if "," in "".join(cells)
-        for place in numeric
-        if place < len(cells)
-    )
-
-
-class _Reader:
-    """Makes rows of lines whose layout is settled."""
-
-    def __init__(self, places: Places, columns: Columns, width: int, has_decimal_commas: bool) -> None:
-        self._places, self._columns, self._width = places, columns, width
-        self._has_decimal_commas = has_decimal_commas
-        self._read = functools.partial(read_cell, has_decimal_commas=has_decimal_commas)
-
-    def rows(self, lines: Iterable[Line]) -> list[Row]:
-        rows: list[Row] = []
-        while some := list(itertools.islice(lines, _CELLS_AT_ONCE // self._width + 1)):
-            _check_count(len(rows) + len(some))
-            rows += (len(some) > 8 and self._by_column(some)) or map(self._row, some)
-        return rows
-
-    def _check(self, cells: list[str]) -> None:
-        if not cells or (self._width > 1 and is_empty(cells)):
-            advice = "; remove it, or write NA in its cells" if len(cells) > 1 else ""
-            raise BadInput(f"it is empty{advice}")
-        if len(cells) < self._width or not is_empty(cells[self._width :]):
-            raise BadInput(f"it has {len(cells)} cells, and the first has {self._width}")
-
-    def _row(self, line: Line) -> Row:
-        number, cells = line
-        try:
-            self._check(cells)
-            return row_of(cells, self._places, self._columns, self._read)
-        except BadInput as error:
-            raise BadInput(f"CSV line {number}: {error}") from None
-
-    def _by_column(self, lines: list[Line]) -> list[Row] | None:
-        """Many times quicker than row by row. None if there is a fault, whose line that way then finds."""
-        try:
-            for _, cells in lines:
-                self._check(cells)
-            table = list(zip(*(cells for _, cells in lines), strict=False))
-            values = [
-                self._column(table[place], column)
-                if place is not None and column.is_used
-                else [None] * len(lines)
-                for place, column in zip(self._places, self._columns, strict=True)
-            ]
-        except BadInput:
-            return None
-        return list(zip(*values, strict=True))
-
-    def _column(self, cells: Sequence[str], column: Column) -> list[Any]:
-        if takes_any_number(column):
-            joined = ",".join(cells)
-            if self._has_decimal_commas:  # A point may then mean thousands, which `read_cell` judges.
-                joined = "?" if "." in joined else ",".join([cell.replace(",", ".") for cell in cells])
-            numbers = plain_numbers(joined, len(cells))
-            if numbers and (column.takes_missing or None not in numbers):
-                return numbers
-        values = {cell: row_of([cell], [0], [column], self._read)[0] for cell in set(cells)}
-        return [values[cell] for cell in cells]
+    return RowReader(places, columns, width, has_decimal_commas).rows(itertools.islice(lines, is_named, None))
 
 
 def _first_line(text: str) -> str:
@@ -226,6 +144,8 @@ def _delimiter_of(text: str, columns: Columns) -> str:
     is_of_one_text = len(columns) == 1 and columns[0].kind == "text"
     if is_of_one_text and not is_a_header(re.split(f'["{_DELIMITERS}]', first), columns):
         return _NO_DELIMITER  # A list of texts need not quote its commas.
+    if not _OTHER_DELIMITER.search(first):
+        return ","
     widths = {each: len(next(csv.reader([first], delimiter=each), ())) for each in _DELIMITERS}
 
     def fit(delimiter: str) -> tuple[bool, bool, bool]:

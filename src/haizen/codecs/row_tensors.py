@@ -57,7 +57,7 @@ def _in_bulk(tensors: Tensors, is_whole: bool, columns: Columns) -> NumberRows |
     if is_whole:
         return (
             number_rows(first, places_by_position(first.shape[1], columns), columns)
-            if first.ndim == 2
+            if first.ndim == 2 and first.shape[1] <= len(columns)
             else None
         )
     if any(

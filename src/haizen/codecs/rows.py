@@ -48,10 +48,10 @@ def as_rows(answers: list[Tensors], count: int | None, listed: Listed) -> Any:
                     f"output {name!r} has {fault}: its shape, {list(array.shape)}, is not one row for each "
                     'instance; send {"inputs": ...} instead'
                 )
+    if len(answers) == 1:
+        rows = Predictions(answers[0], listed)
+        return rows if rows.size > VALUES_AT_ONCE else rows[:]
     parts = [Predictions(outputs, listed) for outputs in answers]
-    is_large = sum([each.size for each in parts]) > VALUES_AT_ONCE
-    if len(parts) == 1:
-        return parts[0] if is_large else parts[0][:]
-    if is_large:
+    if sum(each.size for each in parts) > VALUES_AT_ONCE:
         return [each[row] for each in parts for row in range(len(each))]
     return [row for each in parts for row in each[:]]

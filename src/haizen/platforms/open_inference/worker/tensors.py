@@ -9,6 +9,7 @@ import numpy as np
 from haizen.codecs import raw_tensors
 from haizen.codecs.arrays import strings_array
 from haizen.codecs.for_tensors import call_with, check_wanted, outputs_of, signature_taking
+from haizen.codecs.signatures import default_signature
 from haizen.codecs.text import preview
 from haizen.core.errors import BadInput
 from haizen.core.messages import Headers, Target
@@ -72,7 +73,10 @@ def call_for(
         raise BadInput(f"the request gives an input twice: {[name for name, _ in inputs][:20]}")
     if parameters.get("sequence_id"):
         raise BadInput("the request is part of a sequence, and this server keeps no state for sequences")
-    signature = signature_taking(description, find_signature(description, target.signature), tensors)
+    named = (
+        find_signature(description, target.signature) if target.signature else default_signature(description)
+    )
+    signature = signature_taking(description, named, tensors)
     return call_with(signature, tensors, parameters, headers)
 
 

@@ -1,7 +1,5 @@
 """The bodies of TensorFlow Serving's REST API, which KServe v1 shares."""
 
-import contextlib
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -16,6 +14,7 @@ from haizen.codecs.json_bodies import parse_body
 from haizen.codecs.json_writing import with_bare_nans, write_json
 from haizen.codecs.progress import report_progress
 from haizen.codecs.rows import as_rows, stacked
+from haizen.codecs.signatures import default_signature
 from haizen.codecs.text import preview
 from haizen.core.errors import BadInput, HaizenError
 from haizen.core.messages import JSON_TYPE, Headers, Request, Result, Target, plain_error_result
@@ -60,6 +59,7 @@ def decode_value(value: Any, method: str, description: Description, headers: Hea
     if not isinstance(name := value.get("signature_name") or "", str):
         raise BadInput(f"'signature_name' must be a string; got {preview(name)}")
     signature = find_signature(description, name, over_grpc=False)
+    signature = signature if name else default_signature(description)
     if method in ("classify", "regress"):
         return _decode_examples(value, method, signature)
     if ("instances" in value) == ("inputs" in value):
@@ -81,29 +81,25 @@ def decode_value(value: Any, method: str, description: Description, headers: Hea
 
 
 def _tensors(values: Any, signature: Signature) -> Tensors:
-    with _in_its_words():
-        return to_tensors(values, signature, is_strict=True)
-
-
-@contextlib.contextmanager
-def _in_its_words() -> Iterator[None]:
     try:
-        yield
+        return to_tensors(values, signature, is_strict=True)
     except WrongType as error:
-        arrived, dtype = _JSON_TYPES.get(type(error.item), "Null"), error.spec.dtype
-        raise BadInput(
-            f"key: {error.spec.name} JSON Value: {preview(error.item)} Type: {arrived} "
-            f"is not of expected type: {_TYPE_NAMES.get(dtype, dtype)}"
-        ) from None
+        raise _in_its_words(error) from None
+
+
+def _in_its_words(error: WrongType) -> BadInput:
+    arrived, dtype = _JSON_TYPES.get(type(error.item), "Null"), error.spec.dtype
+    return BadInput(
+        f"key: {error.spec.name} JSON Value: {preview(error.item)} Type: {arrived} "
+        f"is not of expected type: {_TYPE_NAMES.get(dtype, dtype)}"
+    )
 
 
 def _read_rows(instances: list[Any] | JsonArray | Array, signature: Signature) -> list[Tensors]:
     try:
-        with _in_its_words():
-            return [
-                to_tensors(each, signature, is_strict=True)
-                for each in stacked(instances, signature, is_strict=True)
-            ]
+        return [_tensors(each, signature) for each in stacked(instances, signature, is_strict=True)]
+    except WrongType as error:  # Only a large array is converted as it is stacked.
+        raise _in_its_words(error) from None
     except BadInput as error:
         if not isinstance(instances, list):
             raise
