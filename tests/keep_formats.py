@@ -49,6 +49,27 @@ def two_cell_detector(path):
     )
 
 
+def shortened_embedding(folder):
+    """A word's vector is its number, 1 and 9, of which the first two are kept."""
+    tiny_text_classifier(folder)
+    text = """(int64[N, L] input_ids) => (float[N, L, 3] last_hidden_state) {
+        last_hidden_state = Gather(table, input_ids)
+    }"""
+    save_graph(folder / "model.onnx", text, table=np.float32([[n, 1, 9] for n in range(12)]))
+    modules = [("", "Transformer"), ("1_Pooling", "Pooling")]
+    for name, settings in {
+        "config.json": {"max_position_embeddings": 40},
+        "config_sentence_transformers.json": {"truncate_dim": 2},
+        "modules.json": [
+            {"path": at, "type": f"sentence_transformers.models.{kind}"} for at, kind in modules
+        ],
+        "1_Pooling/config.json": {"pooling_mode_mean_tokens": True},
+    }.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text(json.dumps(settings))
+    return folder
+
+
 def write_bundles(folder):
     """One of each format. The answers are worked out by hand."""
     import joblib
@@ -77,6 +98,7 @@ def write_bundles(folder):
                 "answer": [{"label": "glad", "score": glad}, {"label": "sad", "score": 1 - glad}],
             },
         ),
+        "embedding": ([shortened_embedding(Path("vectors"))], {"json": "good film", "answer": [3, 1]}),
         "tensorflow": (
             ["triple.tflite"],
             {"json": {"instances": [[1, 2]]}, "answer": {"predictions": [[3, 6]]}},

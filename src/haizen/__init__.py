@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from haizen.usercode.loaded import Model, load
     from haizen.usercode.options import options
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = ["BadInput", "Client", "HaizenError", "Model", "Pipeline", "__version__", "load", "options"]
 

@@ -19,9 +19,10 @@ from haizen.host import cpu
 from haizen.host.files import sha256_of
 from haizen.tasks.config import RowsConfig, TaskConfig
 
-FORMAT = 5
+FORMAT = 6
 # A bundle has the lowest format that can hold it, so that older releases read all that they can.
 ONNX_FORMAT, TENSORFLOW_FORMAT, IMAGE_TO_IMAGE_FORMAT, DETECT_FORMAT, ROWS_FORMAT = 1, 2, 3, 4, 5
+SHORTENED_EMBEDDING_FORMAT = 6
 MANIFEST_FILE = "manifest.json"
 GRAPH_FILE = "graph.onnx"
 WEIGHTS_FILE = "weights.bin"

@@ -40,6 +40,7 @@ from haizen.tasks.config import (
     ClassifyImageConfig,
     ClassifyTextConfig,
     DetectConfig,
+    EmbedConfig,
     ImageToImageConfig,
     TensorsConfig,
     with_exact_decoding,
@@ -257,6 +258,8 @@ class Compilation:
         write_checks(self._folder / bundle.CHECKS_FILE, stored)
         self._notes += notes_for(self._target) if self._target else []
         form = _FORMATS.get(type(self._model.task), bundle.ONNX_FORMAT)
+        if isinstance(task := self._model.task, EmbedConfig) and task.dimensions:
+            form = bundle.SHORTENED_EMBEDDING_FORMAT
         target = self._target.name if self._target else ""
         notes = dict.fromkeys(self._notes)
         seal(self._folder, form, self._model, candidates, notes, self._task.agreement, target)

@@ -40,7 +40,7 @@ def write_copy(order: CompileOrder) -> Copy:
         copy = Copy("files", artifacts)
     elif kind_for(order) is PIPELINE:
         copy = Copy(_copy_a_pipeline(order, folder))
-    elif kind_for(order) is MODEL and not may_be_an_archive(order.source):
+    elif kind_for(order) is MODEL and not may_be_an_archive(order.source, run.env):
         from haizen.compiler.prepare import write_bundle
 
         write_bundle(replace(order, output=str(folder / _BUNDLE)), is_whole=True)
