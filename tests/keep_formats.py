@@ -163,8 +163,13 @@ def write_state(folder):
         server.process.terminate()
         assert server.process.wait(60) == 0
     shutil.copytree(home / "state/models", folder / "models", ignore=shutil.ignore_patterns("__pycache__"))
+    # A job's paths are stored whole, and this folder will not exist where the state is opened.
+    with contextlib.closing(sqlite3.connect(home / "state/state.db")) as database:
+        with database:
+            database.execute("UPDATE records SET body = replace(body, ?, '')", [here := f"{Path.cwd()}/"])
+        database.execute("VACUUM")
     keep_database(home / "state/state.db", folder / "state.db")
-    return expected
+    return json.loads(json.dumps(expected).replace(here, ""))
 
 
 def write_spool(file):

@@ -1,0 +1,5 @@
+import os
+
+
+def predict(x: float):
+    return x * int(os.environ["FACTOR"])
