@@ -158,7 +158,7 @@ def test_the_default_output(server):
         (b"1,1\n2", "text/csv", 400, "row 2 has 1 columns"),
         (b"1,1\n\n2,2", "text/csv", 400, "row 2 has 0 columns"),
         (b"a,b\n1,1", "text/csv", 400, "send no title row"),
-        (b"1,1\n,\n", "text/csv", 400, "row 2 has ''"),
+        (b"1,1\n,\n2,2", "text/csv", 400, "row 2 has nothing but commas"),
         (b"1;1", "text/csv", 400, "separated by commas"),
         (b"[[1, 1, 1]]", "application/json", 400, "[1, 3]"),
         (b"[[1, 1", "application/json", 400, "not valid JSON"),
