@@ -136,7 +136,7 @@ async def _here(
             deployment = server.detached(order.name)
             scaling = arguments.workers and Scaling(arguments.workers, arguments.workers)
             await Catalog(server).start_one(order, deployment, scaling)
-            answerer = of_one_model(deployment, lambda: fingerprint_of(order) == fingerprint)
+            answerer = of_one_model(server, deployment, lambda: fingerprint_of(order) == fingerprint)
         job = Order(wish, model, remote_model=remote_fingerprint(order), model_files=beside)
         started = time.monotonic()
         with job_progress() as bar:

@@ -16,6 +16,7 @@ from haizen.host.quiet import say
 from haizen.serving.channels import Channel
 from haizen.serving.companion import start_companion
 from haizen.serving.deployment import Deployment
+from haizen.serving.server import Server
 
 # Takes a record's answer or error, or why the job cannot go on, which is no record's fault.
 OnAnswer = Callable[[Result | str], None]
@@ -113,14 +114,22 @@ def answerer_of(deployment: Deployment) -> Answerer:
     return Answerer(description.signatures[0], window, limits.body_bytes, ask)
 
 
-def of_one_model(deployment: Deployment, is_unchanged: Callable[[], bool]) -> Answerer:
-    """For a model that runs from the user's own files, which a worker reads again when it starts anew."""
-    answerer, known, is_mixed = answerer_of(deployment), set(deployment.pool.replicas), False
+def of_one_model(server: Server, deployment: Deployment, is_unchanged: Callable[[], bool]) -> Answerer:
+    """For a model that runs from the user's own files, which a worker reads again when it starts anew.
+
+    The server runs nothing else, so its other deployments are the separate steps of this one.
+    """
+    pools = [each.pool for each in server._deployments()]
+
+    def workers() -> set[object]:
+        return {replica for pool in pools for replica in pool.ready}
+
+    answerer, known, is_mixed = answerer_of(deployment), workers(), False
 
     def check(on_answer: OnAnswer, answer: Result | str) -> None:
         nonlocal known, is_mixed
-        if not is_mixed and not known.issuperset(deployment.pool.ready):
-            known, is_mixed = set(deployment.pool.ready), not is_unchanged()
+        if not is_mixed and not known >= (now := workers()):
+            known, is_mixed = now, not is_unchanged()
         on_answer(
             "the model's files have changed, and a worker has loaded them again" if is_mixed else answer
         )
