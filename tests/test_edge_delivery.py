@@ -10,7 +10,8 @@ import threading
 import time
 
 import pytest
-from edge_support import Listener, Mosquitto
+from edge_support import Agent, Listener, Mosquitto, write_group
+from support import free_port
 
 from haizen.core.errors import SetupError
 from haizen.core.messages import Result
@@ -35,7 +36,7 @@ async def linked(url, folder, **keys):
     group = Group(broker=url, name="device", **keys)
     broker, taken = Broker.of(group, folder), []
     with contextlib.closing(Spool(folder / "spool.db", 1_000_000)) as spool:
-        replies = Replies((courier := Courier(spool, broker.limits)).send)
+        replies = Replies((courier := Courier(spool, broker.limits)).send, spool.has_room)
         link = Link(
             broker,
             group,
@@ -120,7 +121,7 @@ def test_a_notice_waits_in_the_spool_and_arrives_as_a_user_property(tmp_path):
     async def main(broker):
         with contextlib.closing(Spool(tmp_path / "spool.db", 1000)) as spool:
             courier = Courier(spool, broker.limits)
-            Replies(courier.send).publish(
+            Replies(courier.send, spool.has_room).publish(
                 "m", "out", Result(200, [(b"x-haizen-truncated", b"8 tokens")], b"1")
             )
         heard = []
@@ -134,6 +135,25 @@ def test_a_notice_waits_in_the_spool_and_arrives_as_a_user_property(tmp_path):
 
     with Mosquitto(tmp_path) as mosquitto:
         asyncio.run(main(Broker.of(Group(broker=mosquitto.url), tmp_path)))
+
+
+def test_a_function_that_asks_for_an_exception_loses_nothing_to_a_full_spool(tmp_path):
+    code = """
+        import greengrasssdk
+        try:
+            for count in range(100):
+                greengrasssdk.client("iot-data").publish(
+                    topic="t", payload=bytes(300_000), queueFullPolicy="AllOrException"
+                )
+        except ValueError as error:
+            print(f"after {count}: {error}")
+        def handler(event, context): ...
+    """
+    keys = {"functions": {"f": {"code": "f.py", "pinned": True}}, "spool_mb": 1}
+    with Agent(
+        write_group(tmp_path / "a", f"mqtt://127.0.0.1:{free_port()}", {"f.py": code}, **keys)
+    ) as agent:
+        assert "dropped" not in agent.says("after 3: the spool is full").log
 
 
 @contextlib.contextmanager

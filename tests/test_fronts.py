@@ -339,6 +339,9 @@ def test_fronts_that_moved_from_sqlite_outlast_the_database_and_catch_up(cluster
     b = cluster.front("b", "--import-state", through=cable)
     assert ask(a, "m") == ask(b, "m") == (1, 1) and "nothing is imported" in b.log
     assert "state was moved to the database" in error_line("keys", "revoke", "web", env=alone.env)
+    assert "state was moved to the database" in error_line("serve", "--port", 0, env=alone.env)
+    succeed("keys", "create", "local", env=(with_a_key := {"HAIZEN_HOME": str(tmp_path / "with a key")}))
+    assert "do not count there" in error_line("serve", "--port", 0, "--state", cluster.url, env=with_a_key)
     key = succeed("keys", "create", "web", env={"HAIZEN_STATE": cluster.url}).stdout.strip()
     assert answers(a, "m") == answers(b, "m") == {"401"}
     for front in (a, b):
@@ -384,6 +387,9 @@ def test_fronts_that_moved_from_sqlite_outlast_the_database_and_catch_up(cluster
     cluster.rows("DROP SCHEMA public CASCADE; CREATE SCHEMA public")
     assert succeed("keys", "--state", cluster.url).stdout.startswith("There is no key")
     soon(lambda: "has lost its state" in refusal(a))
+    assert "had keys and now has none" in error_line(
+        "serve", "--port", 0, "--state", cluster.url, env=alone.env
+    )
     assert answers(a, "m") == {"401"}
     cluster.server.run("pg_restore", "-1", "--clean", "-d", cluster.url, tmp_path / "backup")
     wait_for(a, "m", 2)

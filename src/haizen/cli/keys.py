@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from haizen.cli.options import number
 from haizen.cli.remote import Json, client_for, moment, show, table
-from haizen.cli.state import add_state_argument, state_of
+from haizen.cli.state import add_state_argument, check_that_it_has_not_moved, state_of
 from haizen.core.errors import SetupError
 
 if TYPE_CHECKING:
@@ -96,8 +96,8 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.server and arguments.state:
         raise SetupError("give --server or --state, and not both")
     asks_a_server = arguments.server or (os.environ.get("HAIZEN_SERVER") and not arguments.state)
-    if not asks_a_server and arguments.state is None and not state_of(arguments):
-        _check_that_it_has_not_moved()
+    if not asks_a_server:
+        check_that_it_has_not_moved(arguments)
     keys = client_for(arguments) if asks_a_server else _InTheState(state_of(arguments))
     if arguments.action == "list":
         listed = keys.keys()
@@ -118,17 +118,6 @@ def run(arguments: argparse.Namespace) -> int:
     say("this key is shown only once; from now on, predictions need a key too")
     say(f"AWS clients use it as the secret, with AWS_ACCESS_KEY_ID={key['aws_access_key_id']}")
     return show(arguments, key, lambda: str(key["key"]))
-
-
-def _check_that_it_has_not_moved() -> None:
-    """A key that is revoked in a state that no front reads would go on working."""
-    from haizen.serving.store import MOVED, Store
-
-    if (mark := Store().folder / MOVED).exists():
-        raise SetupError(
-            f"this machine's state was moved to {mark.read_text()}; name that with --state or HAIZEN_STATE, "
-            'or the old one with --state ""'
-        )
 
 
 def _table(keys: list[Json]) -> str:

@@ -18,7 +18,7 @@ from haizen.cli.options import (
     compile_orders,
     number,
 )
-from haizen.cli.state import add_state_argument, state_of
+from haizen.cli.state import add_state_argument, check_that_it_has_not_moved, state_of
 from haizen.core.errors import SetupError
 
 if TYPE_CHECKING:
@@ -75,6 +75,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise SetupError("--command needs one SOURCE, which is the program's folder")
     if arguments.import_state and not state_of(arguments):
         raise SetupError("--import-state needs --state, the database to copy this machine's state to")
+    check_that_it_has_not_moved(arguments)
     plan = Plan(
         compile_orders(arguments.sources, arguments) if arguments.sources else [],
         limits_of(arguments),

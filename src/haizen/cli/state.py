@@ -4,6 +4,8 @@ import argparse
 import functools
 import os
 
+from haizen.core.errors import SetupError
+
 _VARIABLE = "HAIZEN_STATE"
 
 
@@ -23,3 +25,15 @@ def add_state_argument(parser: argparse.ArgumentParser, purpose: str) -> None:
 def state_of(arguments: argparse.Namespace) -> str | None:
     """An empty flag asks for SQLite, whatever the variable says."""
     return state_in_the_environment() if arguments.state is None else arguments.state or None
+
+
+def check_that_it_has_not_moved(arguments: argparse.Namespace) -> None:
+    """A key that is revoked in one of two states would go on working in the other."""
+    from haizen.serving.store import MOVED, Store
+
+    mark = Store().folder / MOVED
+    if arguments.state is None and not state_of(arguments) and os.path.exists(mark):  # noqa: PTH110 (it never raises)
+        raise SetupError(
+            f"this machine's state was moved to {mark.read_text()}; name that with --state or HAIZEN_STATE, "
+            'or the old one with --state ""'
+        )

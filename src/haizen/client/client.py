@@ -3,6 +3,7 @@
 import json
 import os
 import time
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from haizen.client.config import read_declarations
 from haizen.client.connection import Connection, failure_message
 from haizen.core import strict
 from haizen.core.errors import BadInput, HaizenError
-from haizen.core.messages import JSON_TYPE, Headers, Result, header
+from haizen.core.messages import JSON_TYPE, Headers, Result, header, notices_in
 from haizen.core.queries import as_query
 from haizen.core.specs import checked_name
 from haizen.sources.relative import located
@@ -59,7 +60,7 @@ class Client:
     def predict(self, name: str, input: Any, **parameters: Any) -> Any:
         """`input` is a file's bytes, a `pathlib.Path` or a JSON value. What is not JSON comes as bytes.
 
-        A parameter that is None is left out.
+        A parameter that is None is left out. A notice, such as that a text was cut, is a warning.
         """
         is_a_file = isinstance(input, bytes | Path)
         body = (
@@ -72,6 +73,10 @@ class Client:
         kind = (b"content-type", b"application/octet-stream") if is_a_file else JSON_TYPE
         query = as_query({key: value for key, value in parameters.items() if value is not None})
         result = self._send("POST", f"/predict/{checked_name(name)}?{query}", body, [kind])
+        for key, notice in notices_in(result.headers):
+            warnings.warn(
+                f"the answer of {name} has the notice {key.decode()}: {notice.decode()}", stacklevel=2
+            )
         is_json = header(result.headers, b"content-type").startswith(JSON_TYPE[1])
         return json.loads(result.body) if is_json else result.body
 

@@ -69,7 +69,7 @@ class Description:
     batch_delay: float = 0.0  # Seconds that a request may wait for others to fill its batch.
     lanes: int | None = None  # How many of the launch's lanes it can use; None is all.
     # Whether a request runs again after its worker is lost. One whose batch hung the worker never does.
-    retry: Literal["always", "unless it hung", "never"] = "always"
+    retry: Literal["always", "never"] = "always"
     # JSON Schemas: "parameters" by name, the "required" names, the "answer", and the "components" of those.
     schemas: dict[str, Any] = field(default_factory=dict)
     can_explain: bool = False  # With the header `explain: True`, it answers why.

@@ -44,7 +44,7 @@ class Agent:
         self.courier = Courier(spool, broker.limits)
         self.link = Link(broker, group, self.courier, self._on_message)
         holdings, shadows = Holdings(folder), Shadows(folder / "shadows.json")
-        replies = Replies(self.courier.send)
+        replies = Replies(self.courier.send, spool.has_room)
         self._site = Site(group.name, self.server, replies, shadows, folder / "work", holdings.caching)
         self._updater = Updater(self, group, broker.limits, holdings) if group.fleet else None
         self._crew = Crew(Workload(), self._site)

@@ -26,8 +26,8 @@ class _Place:
 
 
 class Replies:
-    def __init__(self, send: Send) -> None:
-        self.send, self.complaints = send, Complaints()
+    def __init__(self, send: Send, has_room: Callable[[str, bytes], bool]) -> None:
+        self.send, self.has_room, self.complaints = send, has_room, Complaints()
         self._lines: defaultdict[Hashable, deque[_Place]] = defaultdict(deque)
 
     def reserve(

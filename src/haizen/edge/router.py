@@ -6,7 +6,7 @@ import time
 import zlib
 from collections.abc import Callable, Mapping
 
-from haizen.core.errors import HaizenError, NotReady
+from haizen.core.errors import HaizenError, NotReady, Overloaded
 from haizen.core.messages import Request, Result, error_result
 from haizen.edge.cameras import frame_after
 from haizen.edge.group import BROKER, SHADOW, Subscription, Workload
@@ -57,6 +57,13 @@ class Router:
                     self.ask(each.to, self._request(each.to, topic, payload), fill)
         if not reached and source in self._workload.functions and self._workload.unmatched == BROKER:
             self._publish(source, topic, payload)
+
+    def check_room(self, function: str, topic: str, payload: bytes) -> None:
+        """Raises a HaizenError if the spool would drop an older message for this one."""
+        own = (each for each in self._workload.subscriptions if each.source == function)
+        ends = {each.to for each in own if wildcards_in(each.topic, topic) is not None}
+        if BROKER in (ends or {self._workload.unmatched}) and not self._replies.has_room(topic, payload):
+            raise Overloaded("the spool is full (spool_mb), so the message was not published")
 
     def _publish(self, source: str, topic: str, payload: bytes) -> None:
         """A function that heard its own message back from the broker might answer it for ever."""

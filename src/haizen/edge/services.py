@@ -44,8 +44,10 @@ class Services:
                     writer.write(framing.frame(outcome))
                     await writer.drain()
 
-    async def _publish(self, topic: str, payload: bytes) -> None:
+    async def _publish(self, topic: str, payload: bytes, is_all_or_nothing: bool) -> None:
         BrokerLimits().check_message(topic)
+        if is_all_or_nothing:
+            self._router.check_room(self._caller, topic, payload)
         self._router.route(self._caller, topic, payload)
 
     async def _invoke(

@@ -45,6 +45,10 @@ class Message(NamedTuple):
     user_properties: Sequence[tuple[str, str]]
 
 
+def _size_of(topic: str, payload: bytes) -> int:
+    return len(topic.encode()) + len(payload) + _ROW_BYTES
+
+
 class Spool:
     """A message survives the process once `add` returns, and a loss of power once `sync` has."""
 
@@ -92,10 +96,13 @@ class Spool:
                 part.rename(aside + suffix)
         say(f"warning: the spool is corrupt; it is kept as {aside}, and a new one is started")
 
+    def has_room(self, topic: str, payload: bytes) -> bool:
+        return bool(self._bytes + _size_of(topic, payload) <= self._limit)
+
     def add(self, topic: str, payload: bytes, user_properties: Sequence[tuple[str, str]] = ()) -> None:
         """The oldest make room for it. Raises sqlite3.Error if the disk fails."""
         pairs = json.dumps(user_properties) if user_properties else ""
-        size = len(topic.encode()) + len(payload) + len(pairs) + _ROW_BYTES
+        size = _size_of(topic, payload) + len(pairs)
         if size > self._limit:
             raise TooLarge(
                 f"the message has {len(payload):,} bytes, which is more than the spool holds (spool_mb)"

@@ -63,12 +63,11 @@ async def _control_of(plan: Plan, store: State, catalog: Catalog) -> Control:
         return Control(catalog.server, store, Keys(store, plan.guards_predictions), catalog)
     from haizen.serving.shared import importing
     from haizen.serving.shared.control import SharedControl
+    from haizen.serving.shared.keys import keys_of
 
     if plan.imports_the_state:
         await importing.import_into(store)
-    if plan.guards_predictions is None:
-        importing.check_no_keys_are_left_behind(store)
-    return SharedControl(catalog.server, store, Keys(store, plan.guards_predictions), catalog)
+    return SharedControl(catalog.server, store, keys_of(store, plan.guards_predictions), catalog)
 
 
 async def _serve(plan: Plan, store: State, address: Address, access: Access, grpc: Address | None) -> None:

@@ -5,6 +5,7 @@ import hashlib
 import os
 import secrets
 import time
+from collections.abc import Callable
 from typing import Any, Literal
 
 from msgspec import Struct, field
@@ -109,8 +110,11 @@ async def revoke_key(store: State, name: str) -> dict[str, Any]:
 class Keys:
     """The one check of every listener under `haizen serve`."""
 
-    def __init__(self, store: State, guards_predictions: bool | None = None) -> None:
-        """None guards predictions once a key has been created."""
+    def __init__(
+        self, store: State, guards_predictions: bool | None = None, on_some: Callable[[], None] = lambda: None
+    ) -> None:
+        """None guards predictions once a key has been created. `on_some` hears that the state holds keys."""
+        self._on_some = on_some
         self._store, self._guards_predictions = store, guards_predictions
         self._given = os.environb.pop(VARIABLE.encode(), b"").strip()  # Workers have no use for it.
         self.local = secrets.token_hex(32)  # For commands run by the server's own user.
@@ -128,6 +132,8 @@ class Keys:
             self._by_digest = {key.digest: key for key in (*stored, *self._own)}
             self._by_access = {key.access_digest: key for key in stored}
             self._revision = revision
+            if stored:
+                self._on_some()
 
     @property
     def are_needed(self) -> bool:

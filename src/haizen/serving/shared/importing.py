@@ -4,7 +4,7 @@ import msgspec
 
 from haizen.core.errors import SetupError
 from haizen.host.quiet import say
-from haizen.serving import jobs, keys, rollouts
+from haizen.serving import jobs, rollouts
 from haizen.serving.records import EndpointRecord, JobRecord, copies_of
 from haizen.serving.shared import tables, transfer
 from haizen.serving.shared.link import Connection, Link
@@ -48,13 +48,3 @@ async def import_into(shared: State) -> None:
     (own.folder / MOVED).write_text(database.name)
     await shared.refresh()
     say(f"{len(rows):,} records are imported from {own.path}, which is no longer used")
-
-
-def check_no_keys_are_left_behind(shared: State) -> None:
-    """Moving to a shared state must not open a server that had keys."""
-    if not keys.list_keys(shared) and keys.list_keys(own := Store()):
-        raise SetupError(
-            f"the shared state has no keys, and those in {own.path} do not count there, so anyone could "
-            "predict; copy them with --import-state, create one with `haizen keys create --state URL`, "
-            "or pass --no-require-keys"
-        )

@@ -17,7 +17,8 @@ class Client:
         """It is in the spool when this returns."""
         if given.get("queueFullPolicy", "") not in ("", "BestEffort", "AllOrException"):
             raise ValueError("queueFullPolicy is BestEffort or AllOrException")
-        ask("publish", required(given, "topic"), as_bytes(given.get("payload", b"")), raises=ValueError)
+        topic, payload = required(given, "topic"), as_bytes(given.get("payload", b""))
+        ask("publish", topic, payload, given.get("queueFullPolicy") == "AllOrException", raises=ValueError)
 
     def get_thing_shadow(self, **given: Any) -> dict[str, bytes]:
         return _shadow("get", required(given, "thingName"), b"")
