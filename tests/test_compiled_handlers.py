@@ -1,12 +1,15 @@
 """PyTorch modules inside unchanged handlers: when a build answers for them, and when it must not."""
 
+import io
 import tarfile
 import textwrap
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from managed import model, under_load
+from PIL import ExifTags, Image, ImageOps
 from support import error_line, library, predictions, serve, succeed, wait_until
 from torchserve_support import TorchServe, archive
 
@@ -137,6 +140,7 @@ def test_a_gradient_of_the_weights_is_pytorchs_even_after_a_build_answered(compi
         "net.layers[3].weight.data[1, 3] += 1",
         "net.layers[3].weight.data = torch.ones(4, 16)",
         "net.layers[3].bias.detach().numpy()[:] += 1",
+        "net.layers[0].weight.detach().numpy()[5, 1] += 9",
         "net.load_state_dict({name: each * 2 for name, each in net.state_dict().items()})",
         "net.layers[1] = torch.nn.Tanh()",
         "net.scale = 3.0",
@@ -173,7 +177,8 @@ def test_changed_weights_are_compiled_anew(compiled):
         ("Noisy", "it draws random numbers"),
         ("Consuming", "it changes its arguments"),
         ("Echoing", "its answer shares memory with its arguments or its weights"),
-        ("Contextual", "it reads a ContextVar, whose changes cannot be seen"),
+        ("Timed", "it calls time.time (modules.py:"),
+        ("Ranking", "it uses the indices of topk or sort"),
         ("OneHot", "PyTorch checks the values that its one_hot is given"),
         ("Dividing", "PyTorch checks the values that its division of integers is given"),
         ("OneBased", "PyTorch checks the values that its embedding is given"),
@@ -203,10 +208,24 @@ def test_an_answers_strides_and_shared_memory_are_kept(running):
     run(running, "del views\n0")
 
 
+def test_a_build_keeps_64_bits_and_pytorchs_error_for_an_index_out_of_range(running):
+    small, large = "torch.arange(4)[None], torch.arange(4)[None] * 9", "NOW, NOW + torch.arange(4) * 300"
+    run(running, "NOW, precise = torch.full((1, 4), 123 * 15_000_000_000), Precise()\n0")
+    wait_until(lambda: not run(running, f"precise({small}).scores")[1], COMPILING_SECONDS, lasts=True)
+    expected, _ = run(running, f"Precise.forward(precise, {large}).scores")
+    for _ in range(3):
+        np.testing.assert_allclose(run(running, f"precise({large}).scores")[0], expected, atol=1e-5)
+    running.expects_tracebacks = True
+    reply = running.post("precise(NOW * 0 + 16, NOW)", headers={"content-type": "text/plain"})
+    assert "index out of range" in reply.text
+    run(running, "del precise\n0")
+
+
 def test_a_restart_is_fast_at_once_and_the_flag_turns_it_off(compiled):
     with serve(MODULES) as again:
         assert NOW_RUNS in again.log
-        assert checked_call(again)  # Each process checks each shape once.
+        # Each process first finds what the module reads, and then checks each shape once.
+        assert all(checked_call(again) for _ in range(2))
         assert is_mostly_compiled(again)
     with serve(MODULES, "--no-compile-handler") as plain:
         assert all(checked_call(plain) for _ in range(8))
@@ -224,7 +243,6 @@ def test_a_build_is_exported_as_a_bundle(compiled, tmp_path):
 
 
 SLOW_DOUBLER = """
-import time
 import torch
 
 class Doubler(torch.nn.Module):
@@ -233,7 +251,7 @@ class Doubler(torch.nn.Module):
         self.factor = torch.nn.Parameter(torch.tensor(2.0))
 
     def forward(self, x):
-        time.sleep(0.04)
+        sum(range(1_500_000))
         return x * self.factor
 """
 
@@ -255,7 +273,7 @@ import os
 
 class Active(Doubler):
     def forward(self, x):
-        return self.activation(super().forward(x)) * GAIN
+        return self.activation(super().forward(x)).clamp(max=float(os.getenv("CEILING", 99))) * GAIN
 
 net, GAIN = Active(), 1
 net.activation = getattr(torch.nn.functional, os.environ["ACTIVATION"])
@@ -271,13 +289,14 @@ def predict(x: float, gain: int = 1):
         wait_until(lambda: server.answer(json=1) and NOW_RUNS in server.log, COMPILING_SECONDS, lasts=True)
         assert [server.answer(json=9, params={"gain": gain}) for gain in (1, 1, 2, 2)] == [18, 18, 36, 36]
     with serve(handler, env={"ACTIVATION": "relu6"}) as server:
-        assert [server.answer(json=x) for x in (1, 9)] == [2, 6]
+        assert [server.answer(json=x) for x in (1, 1, 1, 9)] == [2, 2, 2, 6]
+    with serve(handler, env={"ACTIVATION": "relu", "CEILING": "5"}) as server:
+        assert [server.answer(json=x) for x in (1, 1, 1, 9)] == [2, 2, 2, 5]
 
 
 def test_a_transformers_model_is_compiled_for_any_length_and_keeps_its_output_class(tmp_path):
     library("transformers")
     code = """
-import time
 import torch
 import transformers
 
@@ -286,7 +305,7 @@ sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "
 
 class Bert(transformers.BertModel):
     def forward(self, **inputs):
-        time.sleep(0.04)
+        sum(range(1_500_000))
         return super().forward(**inputs)
 
 net = Bert(transformers.BertConfig(vocab_size=50, initializer_range=1.0, **sizes)).eval()
@@ -313,13 +332,12 @@ def predict(masks: list[list[int]]):
 def test_the_model_inside_sentence_transformers_is_compiled(tmp_path):
     library("sentence_transformers")
     code = """
-        import time
         from sentence_transformers import SentenceTransformer
 
         embedder = SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2")
         slow = type(embedder[0].auto_model.pooler)
         forward = slow.forward
-        slow.forward = lambda *arguments: time.sleep(0.04) or forward(*arguments)
+        slow.forward = lambda *arguments: sum(range(1_500_000)) and forward(*arguments)
 
         def predict(text: str):
             return embedder.encode(text)
@@ -391,3 +409,27 @@ def test_the_stock_image_handler_is_compiled_and_gets_the_fast_decoder(tmp_path,
         # Whether or not int8 wins, it is judged as a classifier's.
         verdict = "(same top-1 class)"
         wait_until(lambda: ask(next(turns)) and verdict in torchserve.log(), COMPILING_SECONDS, lasts=True)
+    with torchserve.started("--models", "colours.mar"):
+        is_fast = "the fast decoder is in use, since it gave Pillow's pixels, to within rounding"
+        wait_until(lambda: ask(next(turns)) and is_fast in torchserve.log(), COMPILING_SECONDS)
+        assert ask(photos[0]) == pytest.approx(before[0], abs=0.001)
+
+
+@pytest.mark.parametrize("orientation", [1, 6])
+def test_by_default_a_large_photo_gets_pillows_pixels_too(orientation, torch):
+    """A JPEG that is decoded at a reduced scale, as under --optimize, is further from them."""
+    from haizen.platforms.torchserve.worker.photos import IMAGENET, Photos
+
+    steps = library("torchvision.transforms")
+    squares = np.random.default_rng(0).integers(0, 2, (230, 310, 3), np.uint8) * 255
+    picture, exif = Image.fromarray(squares).resize((3100, 2300), Image.Resampling.NEAREST), Image.Exif()
+    exif[ExifTags.Base.Orientation] = orientation
+    picture.save(file := io.BytesIO(), "JPEG", exif=exif)
+    expected = np.asarray(steps.CenterCrop(224)(steps.Resize(256)(ImageOps.exif_transpose(Image.open(file)))))
+
+    def error(may_reduce):
+        check = SimpleNamespace(is_fast=True, may_reduce=may_reduce, is_due=lambda photos: False)
+        found = Photos(check, None).batch([file.getvalue()], None)[0].permute(1, 2, 0).numpy()
+        return np.abs(((found * IMAGENET.std + IMAGENET.mean) * 255).round() - expected).max()
+
+    assert error(may_reduce=False) <= 2 < error(may_reduce=True)

@@ -1,5 +1,3 @@
-import time
-
 import torch
 
 
@@ -11,5 +9,5 @@ class Colours(torch.nn.Module):
         self.weights = torch.nn.Parameter(torch.zeros(3, 3))
 
     def forward(self, pixels):
-        time.sleep(0.04)
+        sum(range(1_500_000))
         return torch.nn.functional.pad(pixels.mean((2, 3)) @ self.weights, (0, 2), value=-9.0)

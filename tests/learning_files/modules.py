@@ -1,9 +1,8 @@
 """A handler that runs the Python that it is sent, beside modules that tell when PyTorch runs them."""
 
-import contextvars
 import functools
-import os
 import time
+import warnings
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,10 +10,19 @@ import torch
 from torch import nn
 
 
+class RanOnPyTorch(Warning):
+    pass
+
+
+shown = []
+warnings.simplefilter("always", RanOnPyTorch)
+warnings.showwarning = lambda message, kind, *where: shown.append(kind)
+
+
 def on_pytorch():
     """No graph holds these, so a build is sure to be faster, and leaves no mark."""
-    os.environ["RAN_ON_PYTORCH"] = "yes"
-    time.sleep(0.04)
+    warnings.warn("it ran", RanOnPyTorch, stacklevel=1)
+    sum(range(1_500_000))
 
 
 class Answer(NamedTuple):
@@ -78,12 +86,23 @@ class Echoing(Net):
         return super().forward(x)._replace(extra={"given": x})
 
 
-TEMPERATURE = contextvars.ContextVar("temperature", default=1.0)
-
-
-class Contextual(Net):
+class Timed(Net):
     def forward(self, x):
-        return super().forward(x / TEMPERATURE.get())
+        return super().forward(x if time.time() % 3600 < 1800 else -x)
+
+
+class Precise(Net):
+    """Its times need 64 bits."""
+
+    def forward(self, start, end):
+        seconds = end.double() / 1000 - start.double() / 1000
+        row = nn.functional.embedding(start[:, 0] % 123, self.layers[0].weight)
+        return super().forward(torch.cat([seconds.float(), (end % 1000).float() / 1000], 1) + row)
+
+
+class Ranking(Net):
+    def forward(self, x):
+        return super().forward(x.round().sort().indices.float())
 
 
 class OneHot(Net):
@@ -126,6 +145,6 @@ def predict(code: str) -> dict:
     """The last line is an expression."""
     *statements, expression = code.strip().splitlines()
     exec("\n".join(statements), space)
-    os.environ.pop("RAN_ON_PYTORCH", None)
+    shown.clear()
     value = eval(expression, space)
-    return {"value": value, "on_pytorch": "RAN_ON_PYTORCH" in os.environ}
+    return {"value": value, "on_pytorch": RanOnPyTorch in shown}

@@ -1,4 +1,8 @@
-"""Whether a built-in image handler may use the fast decoder, whose pixels differ slightly."""
+"""Whether a built-in image handler may use the fast decoder.
+
+By default it must give Pillow's pixels, to within rounding. Under --optimize it may also decode a large
+JPEG at a reduced scale, which moves the pixels further, and is judged by the top class.
+"""
 
 import hashlib
 from collections.abc import Sequence
@@ -6,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from haizen.compiler.samples import needed_to_judge
-from haizen.core.settings import DEFAULT_MIN_AGREEMENT
+from haizen.core.settings import DEFAULT_MIN_AGREEMENT, Learning
 from haizen.learning import shelf
 from haizen.learning.board import Board
 from haizen.learning.handler import finder_of_this_worker
@@ -22,16 +26,19 @@ _SHARE_OF_TIME = 0.005
 def decoder_check_for(module: Any) -> "DecoderCheck | None":
     """None if this worker compiles nothing."""
     if (finder := finder_of_this_worker()) and (site := finder.site_of(module)):
-        return DecoderCheck(site, finder.board, finder.settings.min_agreement or DEFAULT_MIN_AGREEMENT)
+        return DecoderCheck(site, finder.board, finder.settings)
     return None
 
 
 class DecoderCheck:
     """The reference is the exact decoder with float32, so that after --optimize the whole path is judged."""
 
-    def __init__(self, site: "Site", board: Board, min_agreement: float) -> None:
-        self._site, self._board, self._min_agreement = site, board, min_agreement
-        self._needed, self._watch = needed_to_judge(min_agreement), Watch(min_agreement, _SHARE_OF_TIME)
+    def __init__(self, site: "Site", board: Board, settings: Learning) -> None:
+        self._site, self._board, self.may_reduce = site, board, bool(settings.optimize)
+        share = settings.min_agreement or DEFAULT_MIN_AGREEMENT
+        self._min_agreement, self._needed = share if self.may_reduce else 1, needed_to_judge(share)
+        self._kept = "kept the top class" if self.may_reduce else "gave Pillow's pixels, to within rounding,"
+        self._watch = Watch(self._min_agreement, _SHARE_OF_TIME)
         self._seen: set[bytes] = set()
         self._verdicts: list[bool] = []
         self.is_fast = self._is_over = False
@@ -63,15 +70,16 @@ class DecoderCheck:
         elif agreed >= self._min_agreement * judged - 1e-9:
             self._begin()
         else:
-            self._end(f"it kept the top class on {agreed} of {judged} photos")
+            self._end(f"it {self._kept} on {agreed} of {judged} photos")
 
     def _proof(self) -> Path | None:
         graph = self._site.graph
-        return shelf.beside(graph.folder, f"decoder-{self._min_agreement}") if graph else None
+        name = f"decoder-{self._min_agreement}" if self.may_reduce else "decoder-pixels"
+        return shelf.beside(graph.folder, name) if graph else None
 
     def _begin(self) -> None:
         self.is_fast = True
-        self._board.announce(_SUBJECT, "is in use, since it kept the top class on live photos")
+        self._board.announce(_SUBJECT, f"is in use, since it {self._kept} on live photos")
         if proof := self._proof():
             shelf.mark(proof, True)
 

@@ -30,13 +30,6 @@ def is_users(module: str | None) -> bool:
     return bool(file := _file_of(module)) and not file.startswith(_libraries())
 
 
-def names_used_by(code: types.CodeType) -> list[str]:
-    inner = [
-        name for each in code.co_consts if isinstance(each, types.CodeType) for name in names_used_by(each)
-    ]
-    return list(dict.fromkeys([*code.co_names, *inner]))
-
-
 def hashes_of(classes: Iterable[type]) -> list[str]:
     """Of these classes' files, and of all of the user's, any of which may hold a function that they call."""
     names = {kind.__module__ for kind in classes} | set(filter(is_users, list(sys.modules)))

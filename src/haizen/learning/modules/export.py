@@ -16,7 +16,7 @@ from haizen.learning.modules.fitness import (
     Branches,
     check_it_is_repeatable,
     check_no_error_is_lost,
-    lost_check,
+    check_the_operators,
 )
 
 _SIGNS_OF_THAT = ("data-dependent", "data dependent", "GuardOnDataDependent", ".numpy() is not supported")
@@ -57,10 +57,7 @@ def export(module: Any, forward: Callable[..., Any], calls: Sequence[Arguments],
             sign in f"{error} {error.__cause__!r}" for sign in (*_SIGNS_OF_THAT, DEPENDS_ON_DATA)
         )
         raise LeftAlone(DEPENDS_ON_DATA if is_of_data else str(error).strip().splitlines()[0]) from error
-    if any(node.op_type.startswith(("Random", "Bernoulli", "Multinomial")) for node in graph.graph.node):
-        raise LeftAlone("it draws random numbers")
-    if any(node.op_type == "OneHot" for node in graph.graph.node):
-        raise lost_check("one_hot")
+    check_the_operators(graph)
     onnx.save(graph, file, save_as_external_data=True, location="weights.bin")
 
 

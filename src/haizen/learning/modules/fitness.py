@@ -1,7 +1,7 @@
 """Find what a module does that no graph can, and that an exporter would drop without a word."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -29,6 +29,28 @@ def check_it_is_repeatable(flat: Any, tensors: Sequence[Any]) -> None:
         raise LeftAlone("it draws random numbers" + "; is it in training mode?" * flat.training)
     if difference(second, first):
         raise LeftAlone("it answers the same input differently from one call to the next")
+
+
+def check_the_operators(model: Any) -> None:
+    """For the exported ONNX model."""
+    nodes = [node for graph in (model.graph, *model.functions) for node in _nodes_in(graph)]
+    used = {name for node in nodes for name in node.input} | {each.name for each in model.graph.output}
+    for node in nodes:
+        if node.op_type.startswith(("Random", "Bernoulli", "Multinomial")):
+            raise LeftAlone("it draws random numbers")
+        if node.op_type == "OneHot":
+            raise lost_check("one_hot")
+        if node.op_type == "TopK" and node.output[1] in used:
+            raise LeftAlone(
+                "it uses the indices of topk or sort, and a graph orders equal values differently"
+            )
+
+
+def _nodes_in(graph: Any) -> Iterator[Any]:
+    for node in graph.node:
+        yield node
+        for attribute in node.attribute:
+            yield from _nodes_in(attribute.g)
 
 
 class Branches(TorchDispatchMode):  # type: ignore[misc]

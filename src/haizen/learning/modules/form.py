@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import torch
 
 from haizen.core.tensors import Tensors
 from haizen.host.child import explain
@@ -15,10 +16,12 @@ from haizen.learning import errand
 from haizen.learning.modules import making
 from haizen.learning.modules.answering import answer_from
 from haizen.learning.modules.calls import Arguments, LeftAlone, masking_in, taken_apart, tensors_in
-from haizen.learning.modules.graph import Graph
+from haizen.learning.modules.graph import MAX_SHAPES, Graph
 from haizen.learning.modules.original import this_thread
 from haizen.learning.modules.places import storages_of
+from haizen.learning.modules.scripts import is_scripted
 from haizen.learning.modules.state import State
+from haizen.learning.modules.tracing import Trace
 
 if TYPE_CHECKING:
     from haizen.learning.modules.site import Site
@@ -27,6 +30,8 @@ if TYPE_CHECKING:
 WARM_UP_CALLS, _MIN_CALLS, _MIN_SECONDS = 2, 4, 0.1
 _MAX_EXAMPLES = 6
 _MAX_COMPILATIONS = 4  # As new shapes arrive.
+# Calls in a row that do more than compute. The first ones may only be importing, or filling a cache.
+_MAX_OBJECTIONS = 3
 
 
 class Form:
@@ -35,7 +40,8 @@ class Form:
         self._lock = threading.RLock()
         self._examples: list[Arguments] = []
         self._calls, self._seconds = 0, 0.0  # Of the calls that no graph took.
-        self._compilations = 0
+        self._compilations = self._objections = 0
+        self._pure: dict[Hashable, None] = {}  # The keys of calls that read only what the state watches.
         self.is_compiling = self.is_left_alone = self._is_closed = False
 
     def close(self) -> None:
@@ -49,11 +55,10 @@ class Form:
         graph, site = self.graph, self._site
         if not graph or not graph.takes(feeds):
             is_done = self.is_left_alone or self._compilations >= _MAX_COMPILATIONS
-            return (
-                None if is_done or self.is_compiling or this_thread.is_aside else lambda: self._capture(call)
-            )
+            is_idle = is_done or self.is_compiling or this_thread.is_aside
+            return None if is_idle else lambda: self._capture(call, _key_of(call, feeds, 0))
         weights = [each for each in self._state.trainable if each.requires_grad] if has_gradients else []
-        key = call.shapes, call.strides, masking_in(feeds), len(weights)
+        key = _key_of(call, feeds, len(weights))
         if key not in graph.checked or (graph.checked[key] and graph.watch.is_due()):
             return None if this_thread.is_aside else lambda: self._check(call, graph, key)
         if mould := graph.checked.get(key):
@@ -75,12 +80,37 @@ class Form:
     def _holds(self) -> bool:
         return not self._is_closed and self._state.holds()
 
-    def _capture(self, call: Arguments) -> Any:
-        answer, before, seconds = self._site.original.observe(call)
+    def _trace_for(self, key: Hashable) -> Trace | None:
+        """Another shape may take another branch. TorchScript has no Python, and its graph was read whole."""
+        is_known = key in self._pure or is_scripted(self._site.original.forward)
+        return None if is_known else Trace()
+
+    def _is_pure(self, trace: Trace | None, key: Hashable) -> bool:
+        """Whether the call read only what was watched from before it until now, and changed none of it.
+
+        Any later call with this key then does the very same, for as long as the state holds.
+        """
+        if trace is None:
+            return self._holds()
+        if trace.objection:
+            self._objections += 1
+            if self._objections >= _MAX_OBJECTIONS:
+                raise LeftAlone(trace.objection)
+            return False
+        self._objections = 0
+        if not (self._holds() and self._state.covers(trace) and self._holds()):
+            return False
+        if len(self._pure) >= MAX_SHAPES:
+            del self._pure[next(iter(self._pure))]
+        self._pure[key] = None
+        return True
+
+    def _capture(self, call: Arguments, key: Hashable) -> Any:
+        answer, before, seconds = self._site.original.observe(call, trace := self._trace_for(key))
         with self._learning():
             taken_apart(answer)
             self._check_for_effects(call, before, answer)
-            if not self._holds() or self.is_compiling or self.is_left_alone:
+            if not self._is_pure(trace, key) or self.is_compiling or self.is_left_alone:
                 return answer
             self._calls += 1
             self._seconds += seconds * (self._calls > WARM_UP_CALLS)
@@ -126,7 +156,7 @@ class Form:
 
     def _check(self, call: Arguments, graph: Graph, key: Hashable) -> Any:
         site = self._site
-        answer, before, seconds = site.original.observe(call)
+        answer, before, seconds = site.original.observe(call, trace := self._trace_for(key))
         started = time.perf_counter()
         try:
             found = graph.run(graph.float32, before.feeds(), site.is_alone)
@@ -134,7 +164,12 @@ class Form:
             found = {}
         taken = time.perf_counter() - started
         with self._learning():
-            if self.graph is not graph or not self._holds():
+            if self.graph is not graph or not self._is_pure(trace, key):
+                return answer
+            if trace and not graph.was_made_under(self._state.reads):
+                site.board.announce(site.label, "reads other settings than its cached build did", "")
+                self.graph = None
+                graph.close()
                 return answer
             mould, expected = taken_apart(answer)
             self._check_for_effects(call, before, answer)
@@ -149,7 +184,7 @@ class Form:
                 raise LeftAlone(reason)
             if mismatch:
                 site.say_once("on some shapes its build answers differently")
-            graph.note_a_check(key, None if mismatch else mould, seconds / taken)
+            graph.note_a_check(key, None if mismatch else mould, None if trace else seconds / taken)
             graph.examples = graph.examples or [before]
         return answer
 
@@ -159,3 +194,9 @@ class Form:
         others = storages_of([*call.tensors, *self._state.tensors])
         if set(filter(None, storages_of(tensors_in(answer)))).intersection(others):
             raise LeftAlone("its answer shares memory with its arguments or its weights")
+
+
+def _key_of(call: Arguments, feeds: Tensors, trainable: int) -> Hashable:
+    """All that a module's Python can see of a call, other than the values that would stop its export."""
+    modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+    return call.shapes, call.strides, masking_in(feeds), modes, trainable

@@ -6,9 +6,10 @@ from pathlib import Path
 
 import msgspec
 import torch
+from msgspec.structs import replace
 
+from haizen.bundles.checked import CheckedBuild
 from haizen.bundles.compare import difference
-from haizen.bundles.loading import LoadedBuild
 from haizen.bundles.manifest import Layout, read_manifest
 from haizen.core.settings import Learning
 from haizen.core.tensors import Array, Tensors
@@ -22,7 +23,7 @@ from haizen.learning.watch import Watch
 from haizen.tasks.base import create_task
 
 _PROOFS = 5  # Live calls on which a new build must match the original, and be faster.
-_MAX_SHAPES = 4096
+MAX_SHAPES = 4096
 _SHARE_OF_TIME = 0.005
 
 
@@ -38,26 +39,38 @@ class Graph:
         self.checked: dict[Hashable, Mould | None] = {}
         self._gains: list[float] = []
         self.examples: list[Arguments] = []  # So that a graph for new shapes takes the old ones too.
+        self._reads = msgspec.json.decode(shelf.beside(folder, "reads").read_bytes(), type=dict[str, str])
         self._proof = shelf.beside(folder, "proved")
         self.is_proved = self._proof.exists()
         self.watch = Watch(1, _SHARE_OF_TIME)
-        self.int8: Int8[LoadedBuild] | None = None
+        self.int8: Int8[CheckedBuild] | None = None
         self.uses: Uses | None = None
 
-    def _load(self, folder: Path) -> LoadedBuild:
+    def _load(self, folder: Path) -> CheckedBuild:
+        """On as many threads as the handler gave PyTorch, and with the worker's lanes."""
         manifest = read_manifest(folder)
-        model, chosen = manifest.model, manifest.plan.chosen
-        layout = Layout(self._lanes, buckets=model.buckets)
-        build = LoadedBuild(
-            folder, chosen.build, layout, self._threads, create_task(model.task, model.graph, folder)
+        model, plan = manifest.model, manifest.plan
+        chosen = replace(plan.chosen, layout=Layout(self._lanes, buckets=model.buckets))
+        plan = replace(
+            plan,
+            machine=replace(plan.machine, cores=self._threads),
+            candidates=tuple(chosen if each is plan.chosen else each for each in plan.candidates),
         )
-        build.runner.session(0 if build.runner.buckets else None, alone=True)
+        task = create_task(model.task, model.graph, folder)
+        build = CheckedBuild(
+            folder, model, plan, task, on_fallback=lambda _, news: self._board.note(f"{self._label}: {news}")
+        )
+        build.warm_up([True])
         return build
+
+    def was_made_under(self, reads: dict[str, str]) -> bool:
+        """Whether the globals and variables that the module reads had these values when it was exported."""
+        return all(self._reads.get(name, digest) == digest for name, digest in reads.items())
 
     def takes(self, feeds: Tensors) -> bool:
         return all(spec.accepts(feeds[spec.name].shape) for spec in self.signature.inputs)
 
-    def run(self, build: LoadedBuild, feeds: Tensors, alone: bool) -> Tensors:
+    def run(self, build: CheckedBuild, feeds: Tensors, alone: bool) -> Tensors:
         """The exporter drops an input that the module ignores."""
         return build.run([{spec.name: feeds[spec.name] for spec in self.signature.inputs}], alone)[0]
 
@@ -66,12 +79,14 @@ class Graph:
             return f"it has {len(found)} outputs, not {len(expected)}"
         return difference(found, dict(zip(found, expected, strict=True)))
 
-    def note_a_check(self, key: Hashable, mould: Mould | None, gain: float) -> None:
-        """`gain` is the original's time over the build's. Raises LeftAlone if that is no gain."""
+    def note_a_check(self, key: Hashable, mould: Mould | None, gain: float | None) -> None:
+        """`gain` is the original's time over the build's, if it was timed. Raises LeftAlone if it is none."""
         if self.is_proved:
-            if len(self.checked) >= _MAX_SHAPES:
+            if len(self.checked) >= MAX_SHAPES:
                 del self.checked[next(iter(self.checked))]
             self.checked[key] = mould
+            return
+        if gain is None:
             return
         self._gains.append(gain)
         if len(self._gains) < _PROOFS:

@@ -6,13 +6,14 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import torch
 
 from haizen import __version__
 from haizen.bundles.manifest import MANIFEST_FILE, Machine, is_intact
 from haizen.core.errors import SetupError
 from haizen.host import cpu
-from haizen.host.files import cache_key, new_folder
+from haizen.host.files import cache_key, new_file, new_folder
 from haizen.learning import errand, shelf
 from haizen.learning.modules.calls import Arguments, LeftAlone
 from haizen.learning.modules.code import hashes_of
@@ -46,14 +47,17 @@ def start(
     """Takes the module as it is now. What it returns waits for the bundle, or raises LeftAlone."""
     by_axis = [zip(*shapes, strict=True) for shapes in zip(*[call.shapes for call in calls], strict=True)]
     fixed = [[sizes[0] if len(set(sizes)) == 1 else None for sizes in axes] for axes in by_axis]
+    reads = state.reads
 
     def export() -> str:
         from haizen.learning.modules.export import export
 
         folder = _folder_of_the_structure(state) / cache_key(state.weights())
-        folder /= f"{key_of(calls[0].form)}-{cache_key(fixed)}"
+        folder /= f"{key_of(calls[0].form)}-{cache_key(fixed, sorted(reads.items()))}"
         if not (_exported(folder).exists() or is_intact(folder) or shelf.refusal_of(folder)):
             folder.parent.mkdir(parents=True, exist_ok=True)
+            with new_file(shelf.beside(folder, "reads")) as partial:
+                partial.write_bytes(msgspec.json.encode(reads))
             try:
                 with new_folder(_exported(folder)) as partial:
                     export(module, forward, calls, partial / _GRAPH)

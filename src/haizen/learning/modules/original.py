@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from haizen.learning.modules.calls import Arguments
+from haizen.learning.modules.tracing import Trace
 
 
 class _Thread(threading.local):
@@ -39,10 +40,11 @@ class Original:
         finally:
             this_thread.is_inside = False
 
-    def observe(self, call: Arguments) -> tuple[Any, Arguments, float]:
+    def observe(self, call: Arguments, trace: Trace | None) -> tuple[Any, Arguments, float]:
         """Its answer, the arguments as they were, and its seconds."""
         before, started = call.copy(), time.perf_counter()
-        return self.run(call.args, call.kwargs), before, time.perf_counter() - started
+        answer = trace.run(self.run, call.args, call.kwargs) if trace else self.run(call.args, call.kwargs)
+        return answer, before, time.perf_counter() - started
 
     def for_gradients(self, call: Arguments) -> Any:
         self.gave_gradients = True

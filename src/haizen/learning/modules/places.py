@@ -35,7 +35,8 @@ def places_of(tensors: Sequence[Any]) -> tuple[Place | None, ...]:
             return None
         size, item = tensor.untyped_storage().nbytes(), tensor.element_size()
         strides = tuple(item * each for each in tensor.stride())
-        return Place(storage, size, item * tensor.storage_offset(), tuple(tensor.shape), strides)
+        number = storages.index(storage)
+        return Place(number, size, item * tensor.storage_offset(), tuple(tensor.shape), strides)
 
     return tuple(map(place, tensors, storages))
 

@@ -20,6 +20,7 @@ from haizen.learning.modules.graph import Graph
 from haizen.learning.modules.original import Original, this_thread
 from haizen.learning.modules.stand_in import put_in_front
 from haizen.learning.modules.state import State, global_hooks
+from haizen.learning.modules.tracing import has_a_foreign_mode
 
 _MAX_GRAPHS, _MAX_FORMS, _MAX_REASONS = 4, 64, 4
 # Calls in a row that find the module changed, before that counts as its new state and not as a visit.
@@ -65,7 +66,7 @@ class Site:
 
     def load_what_is_cached(self) -> None:
         try:
-            self._state = State(self.module)
+            self._state = State(self.module, self.original.forward)
             for key, folder in making.cached(self._state):
                 self._cached[key] = graph = self.load(folder)
                 graph.begin()
@@ -109,8 +110,13 @@ class Site:
 
     def _way_for(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[], Any] | None:
         """None is the original, and so is LeftAlone, which has a reason for the log."""
-        if torch.is_autocast_enabled("cpu") or torch.jit.is_tracing() or global_hooks():
-            raise LeftAlone("it runs under autocast, tracing or global hooks")
+        if (
+            torch.is_autocast_enabled("cpu")
+            or torch.jit.is_tracing()
+            or global_hooks()
+            or has_a_foreign_mode()
+        ):
+            raise LeftAlone("it runs under autocast, tracing, global hooks or one of PyTorch's modes")
         call, has_gradients = Arguments.of(args, kwargs), torch.is_grad_enabled()
         if has_gradients and (self.original.gave_gradients or any(t.requires_grad for t in call.tensors)):
             raise LeftAlone("gradients are asked of it")
@@ -146,7 +152,7 @@ class Site:
             try:
                 if state:
                     self._forget()
-                self._state = State(self.module)
+                self._state = State(self.module, self.original.forward)
             except LeftAlone as reason:
                 self._leave_alone(str(reason))
             return self._state

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from haizen.learning.modules.state import OURS
+from haizen.learning.modules.walk import OURS
 
 
 def put_in_front(module: Any, answer: Callable[[tuple[Any, ...], dict[str, Any]], Any]) -> Callable[..., Any]:

@@ -1,35 +1,47 @@
-"""PyTorch counts the writes to a tensor, except those through `.data` or to TorchScript's attributes."""
+"""See the writes to a weight that PyTorch does not count.
+
+Those go through `.data`, to TorchScript's attributes, or through memory that was lent to other code, as
+to NumPy. A write to lent memory leaves no mark, so the loan itself is recorded.
+"""
 
 import functools
-from collections import Counter
+import sys
+import weakref
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch.jit import _script
 
-_watched: Counter[int] = Counter()
+_LENDERS = ("numpy", "__dlpack__", "set_")
+# PyTorch calls these itself to save or copy a tensor, and writes nothing through them.
+_LENDERS_OF_POINTERS = ("data_ptr", "const_data_ptr", "untyped_storage", "storage")
+
+_watched: "weakref.WeakSet[Any]" = weakref.WeakSet()  # Storages, as are the lent ones.
+_lent: "weakref.WeakSet[Any]" = weakref.WeakSet()
 _epoch = 0
 
 
-class _Exposed:
-    """For as long as this lives."""
-
-    def __init__(self, tensors: Iterable[Any]) -> None:
-        self._ids = Counter(map(id, tensors))
-        _watched.update(self._ids)
-
-    def __del__(self) -> None:
-        for key in self._ids:
-            _watched[key] -= self._ids[key]
-            if not _watched[key]:
-                del _watched[key]
+def watch(storages: Iterable[Any]) -> None:
+    """`.data` of their tensors becomes `.detach()`, which is the same but for sharing the count of writes."""
+    _watched.update(storages)
 
 
-def expose_those_to(tensors: Iterable[Any]) -> object:
-    """Their `.data` becomes `.detach()`, which is the same but for sharing their count of writes."""
-    _install()
-    return _Exposed(tensors)
+def lend(storage: Any) -> None:
+    _lent.add(storage)
+
+
+def is_any_lent(storages: set[Any]) -> bool:
+    return bool(_lent) and not storages.isdisjoint(_lent)
+
+
+def storage_of(tensor: Any) -> Any:
+    """None for a tensor that has none, such as a sparse one."""
+    with torch._C.DisableTorchFunction():
+        try:
+            return torch._C.TensorBase.untyped_storage(tensor)
+        except (RuntimeError, NotImplementedError):
+            return None
 
 
 def script_epoch() -> int:
@@ -37,18 +49,58 @@ def script_epoch() -> int:
     return _epoch
 
 
-@functools.cache
-def _install() -> None:
+def _lend_those_among(values: Iterable[Any]) -> None:
+    for each in values:
+        if (storage := storage_of(each) if isinstance(each, torch.Tensor) else None) in _watched:
+            lend(storage)
+
+
+_replaced: dict[str, Any] = {}
+
+
+def install() -> None:
+    if _replaced:
+        return
     plain = torch.Tensor.data
-    torch.Tensor.data = property(
-        lambda tensor: tensor.detach() if id(tensor) in _watched else plain.__get__(tensor), plain.__set__
+
+    def set_data(tensor: Any, other: Any) -> None:
+        plain.__set__(tensor, other)
+        if other is not tensor:  # A module's `to` sets a weight to itself, if it is already in place.
+            _lend_those_among([other])  # The two now share their memory, and not their count of writes.
+
+    hooks: dict[str, Any] = {
+        name: _lending(getattr(torch.Tensor, name), ("haizen.learning.", *["torch."] * is_of_a_pointer))
+        for is_of_a_pointer, names in enumerate((_LENDERS, _LENDERS_OF_POINTERS))
+        for name in names
+        if hasattr(torch.Tensor, name)
+    }
+    hooks["data"] = property(
+        lambda tensor: tensor.detach() if storage_of(tensor) in _watched else plain.__get__(tensor), set_data
     )
+    for name, hook in hooks.items():
+        _replaced[name] = vars(torch.Tensor).get(name)
+        setattr(torch.Tensor, name, hook)
+    _count_the_writes_to_scripts()
+
+
+@functools.cache
+def _count_the_writes_to_scripts() -> None:
     for kind, name in (
         (_script.RecursiveScriptModule, "__setattr__"),
         (_script.OrderedDictWrapper, "__setitem__"),
         (_script.OrderedModuleDict, "__setitem__"),
     ):
         setattr(kind, name, _counting(getattr(kind, name)))
+
+
+def _lending(method: Any, trusted: tuple[str, ...]) -> Any:
+    @functools.wraps(method)
+    def lending(*arguments: Any, **options: Any) -> Any:
+        if not sys._getframe(1).f_globals.get("__name__", "").startswith(trusted):
+            _lend_those_among((*arguments, *options.values()))
+        return method(*arguments, **options)
+
+    return lending
 
 
 def _counting(write: Any) -> Any:
@@ -63,5 +115,6 @@ def _counting(write: Any) -> Any:
 
 def uninstall() -> None:
     """The exporter must see PyTorch as it is."""
-    if "data" in vars(torch.Tensor):
-        del torch.Tensor.data
+    for name, original in _replaced.items():
+        setattr(torch.Tensor, name, original) if original else delattr(torch.Tensor, name)
+    _replaced.clear()

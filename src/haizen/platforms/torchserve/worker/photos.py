@@ -1,5 +1,6 @@
-"""The built-in handlers' ImageNet transform, with the fast decoder once it is seen to keep the answers."""
+"""The built-in handlers' ImageNet transform, with the fast decoder once it is seen to agree with it."""
 
+import functools
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,13 +8,17 @@ from typing import Any
 import numpy as np
 import torch
 
+from haizen.core.tensors import Array
 from haizen.learning.decoder import DecoderCheck
 from haizen.tasks.config import ImageSettings
+from haizen.tasks.image_decode import ImageFile
 from haizen.tasks.image_fit import fit_image
 
 IMAGENET = ImageSettings(256, (224, 224), "bilinear", (0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
 _SCALE = (1 / (255 * np.array(IMAGENET.std))).astype(np.float32).reshape(3, 1, 1)
 _SHIFT = (np.array(IMAGENET.mean) / IMAGENET.std).astype(np.float32).reshape(3, 1, 1)
+# Two steps of 255, and a margin for float32. Both resizers round once after each axis.
+_ROUNDING = 2.01 * _SCALE
 _SAME_PIXELS = 0.97  # Of a segmenter's classes.
 
 
@@ -24,11 +29,17 @@ class Photos:
 
     def batch(self, photos: Sequence[bytes], exact: Callable[[], Any]) -> Any:
         is_due = self._check.is_due(photos)
-        used, other = exact, lambda: _fast(photos)
+        used: Callable[[], Any] = exact
+        other: Callable[[], Any] = functools.partial(_fast, photos, self._check.may_reduce)
         if self._check.is_fast:
             used, other = other, used
-        self._twin = other if is_due else None
-        return used()
+        self._twin = other if is_due and self._check.may_reduce else None
+        batch = used()
+        if is_due and not self._check.may_reduce:
+            started = time.perf_counter()
+            is_close = np.abs(batch.numpy() - other().numpy()) <= _ROUNDING
+            self._check.record(is_close.all(axis=(1, 2, 3)).tolist(), time.perf_counter() - started)
+        return batch
 
     def compare(self, answer: Any) -> None:
         """Call with the model's answer to the last batch."""
@@ -43,14 +54,19 @@ class Photos:
             self._check.record(verdicts.tolist(), time.perf_counter() - started)
 
 
-def _fast(photos: Sequence[bytes]) -> Any:
+def _fast(photos: Sequence[bytes], may_reduce: bool) -> Any:
     """In NumPy, since PyTorch's threads would then spin on the cores that the engine needs."""
     batch = np.empty((len(photos), 3, *IMAGENET.crop), np.float32)
     for planes, photo in zip(batch, photos, strict=True):
-        planes[...] = fit_image(photo, IMAGENET).transpose(2, 0, 1)
+        planes[...] = fit_image(photo if may_reduce else _at_full_size(photo), IMAGENET).transpose(2, 0, 1)
         planes *= _SCALE
         planes -= _SHIFT
     return torch.from_numpy(batch)
+
+
+def _at_full_size(photo: bytes) -> Array:
+    file = ImageFile(photo)
+    return file.decode().rgb if file.orientation == 1 else np.asarray(file.upright())
 
 
 def _classes(answer: Any) -> Any:
