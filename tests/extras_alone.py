@@ -178,7 +178,7 @@ def video(alone):
         stream = container.add_stream("libx264", rate=10, width=64, height=48)
         frame = av.VideoFrame.from_image(Image.new("RGB", (64, 48), "black"))
         container.mux([*stream.encode(frame), *stream.encode(None)])
-    flags = "--task", "image-to-image", "-o", "negative.haizen"
+    flags = "--task", "image-to-image", "--pixel-range=-1,1", "-o", "negative.haizen"
     succeed("compile", inverter(Path("negative.onnx")), *flags, program=alone.haizen)
     succeed("batch", "negative.haizen", "clip.mp4", "-o", "out.mp4", program=alone.haizen)
     with av.open("out.mp4") as container:

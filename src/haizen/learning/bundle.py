@@ -12,7 +12,6 @@ from haizen.bundles.manifest import Candidate, Layout, Machine, Plan, read_manif
 from haizen.bundles.predictor import BundlePredictor
 from haizen.codecs.numpy_files import write_npz
 from haizen.codecs.values import to_json
-from haizen.compiler.reference import with_exact_decoding
 from haizen.core.predictor import Call
 from haizen.core.settings import Learning
 from haizen.host.files import cache_key
@@ -21,7 +20,7 @@ from haizen.learning.board import Board
 from haizen.learning.int8 import Base, Int8
 from haizen.learning.rows import rows_of
 from haizen.tasks.base import create_task
-from haizen.tasks.config import TensorsConfig
+from haizen.tasks.config import TensorsConfig, with_exact_decoding
 
 _SUFFIXES = {"image": ".image", "text": ".jsonl", "tensors": ".npz"}
 
