@@ -34,6 +34,8 @@ DIFFERENCES = {
     "management: OPTIONS /": OWN_DOCUMENTS,
     "management: GET /api-description": OWN_DOCUMENTS,
     "inference: POST /predictions/probe application/x-www-form-urlencoded b'hello'": "It arrives as `body`",
+    "inference: POST /predictions/probe application/x-www-form-urlencoded b'a=1&a=2'": "is given twice",
+    "inference: POST /predictions/probe two files of one name": "is given twice",
     "inference: POST /predictions/probe too large": "The 413 has a JSON body",
     "handler: large 200001": "a 500 that names `max_response_size`",
     "a batch with one bad request": "only that request fails",
@@ -212,7 +214,8 @@ def inference_calls(calls):
         ("text/csv", b"\xff"),
         ("image/jpeg", b"\xff\xd8"),
         ("application/octet-stream", b""),
-        (form, b"a=1&b=%C3%A9+x&a=2"),
+        (form, b"a=1&b=%C3%A9+x"),
+        (form, b"a=1&a=2"),
         (form, b"hello"),
     ):
         ask("POST /predictions/probe", f"{kind} {body}", content=body, headers={"Content-Type": kind})
@@ -220,8 +223,8 @@ def inference_calls(calls):
         ("data", ("a.bin", b"\x00\x01")),
         ("json", ("a.json", b'{"a": 1}', "application/json")),
         ("text", ("a.txt", b"words", "text/plain")),
-        ("data", ("b.bin", b"\x02")),
     ]
+    ask("POST /predictions/probe", "two files of one name", files=[*files, ("data", ("b.bin", b"\x02"))])
     ask("POST /predictions/probe", "multipart", files=files, data={"field": "value"})
     ask(
         "POST /predictions/probe",
