@@ -20,6 +20,7 @@ from haizen.compiler.importers.base import Imported, Recipe
 from haizen.compiler.importers.detect import MXNET_SYMBOL, bundle_in, find_recipe, rows_model_in
 from haizen.compiler.preprocessing import NO_FAST_DECODING, Preprocessing, read_preprocessing
 from haizen.compiler.report import render_report
+from haizen.compiler.reshapes import with_reshapes
 from haizen.compiler.rows import compiled_rows, stored_rows, without_the_original
 from haizen.compiler.samples import sample_files
 from haizen.compiler.tensorflow.formats import TensorFlowSource
@@ -72,12 +73,12 @@ def write_bundle(order: CompileOrder, is_whole: bool = False, is_for_tensors: bo
 
 def labels_file(order: CompileOrder) -> Path | None:
     """The source's synset.txt."""
-    return neo.labels_in(_files_of(order)[0])
+    return neo.labels_in(_files_of(_at_its_highest_version(order))[0])
 
 
 def _compiled(order: CompileOrder, is_for_tensors: bool) -> tuple[Path, Manifest, bool]:
     """The bundle's folder, its manifest with the plan for this machine, and whether that plan is new."""
-    order, detection = _with_its_detection(order)
+    order, detection = _with_its_detection(_at_its_highest_version(order))
     options, target = order.options, target_named(order.target) if order.target else None
     samples = sample_files(options.samples) if options.samples else []
     shapes: Sequence[Shapes] = read_input_shapes(options.input_shapes)
@@ -123,7 +124,7 @@ def _compiled(order: CompileOrder, is_for_tensors: bool) -> tuple[Path, Manifest
         _refuse_picture_flags(options, files.source)
         return compiled_rows(order, files, *of_rows, samples)
     else:
-        recipe = find_recipe(files)
+        recipe = with_reshapes(find_recipe(files), order.reshapes)
     if target:
         recipe = replace(
             recipe, convert=functools.partial(_as_onnx, recipe), depends_on=(*recipe.depends_on, target.name)
@@ -161,6 +162,13 @@ def _compiled(order: CompileOrder, is_for_tensors: bool) -> tuple[Path, Manifest
     return folder, named, is_new
 
 
+def _at_its_highest_version(order: CompileOrder) -> CompileOrder:
+    if kind_for(order) is not MODEL or not (versions := list_versions(order.source)):
+        return order
+    highest = versions[max(versions)]
+    return replace(order, source=highest.source, reshapes=highest.reshapes)
+
+
 def _with_its_detection(order: CompileOrder) -> tuple[CompileOrder, Settings]:
     """The file is read once, so that what is compiled is what the cache's key says."""
     if order.options.detection is None:
@@ -194,8 +202,7 @@ def _files_of(order: CompileOrder) -> tuple[ModelFiles, bool]:
     """Also whether the files that Neo reads beside a model count."""
     if (kind := kind_for(order)) is not MODEL and not is_tar(order.source):
         raise SetupError(f"{order.source} is {kind.noun}, which can be served but not compiled")
-    versions = list_versions(order.source)
-    files = locate(versions[max(versions)].source if versions else order.source, order.options.refresh)
+    files = locate(order.source, order.options.refresh)
     if not files.is_folder and neo.is_an_archive(files.path(files.names[0])):
         return neo.opened(files, may_drop_code=bool(order.target)), True
     return files, bool(order.target) or _is_mxnet(files)

@@ -25,8 +25,8 @@ from haizen.tasks.config import (
     DetectConfig,
     ImageToImageConfig,
     TensorsConfig,
+    with_exact_decoding,
 )
-from haizen.tasks.config import with_exact_decoding as with_exact_decoding
 
 
 class Reference:
