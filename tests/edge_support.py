@@ -47,7 +47,7 @@ class Mosquitto:
 
 
 @contextlib.contextmanager
-def hanging_up_on(word, broker):
+def hanging_up_on(word, broker, last_words=b""):
     """The URL of a relay that closes any connection that sends it, as AWS does on a forbidden filter."""
 
     class Relay(socketserver.BaseRequestHandler):
@@ -58,6 +58,7 @@ def hanging_up_on(word, broker):
                     data := (end := select.select(list(other), [], [])[0][0]).recv(65536)
                 ) and word not in data:
                     other[end].sendall(data)
+                self.request.sendall(last_words)
 
     with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Relay) as relay:
         threading.Thread(target=relay.serve_forever, daemon=True).start()

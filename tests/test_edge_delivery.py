@@ -2,15 +2,11 @@
 
 import asyncio
 import contextlib
-import select
 import signal
-import socket
-import socketserver
-import threading
 import time
 
 import pytest
-from edge_support import Agent, Listener, Mosquitto, write_group
+from edge_support import Agent, Listener, Mosquitto, hanging_up_on, write_group
 from support import free_port
 
 from haizen.core.errors import SetupError
@@ -156,28 +152,6 @@ def test_a_function_that_asks_for_an_exception_loses_nothing_to_a_full_spool(tmp
         assert "dropped" not in agent.says("after 3: the spool is full").log
 
 
-@contextlib.contextmanager
-def without_mqtt_5(broker, answer):
-    """The URL of a relay that gives `answer` to MQTT 5, and hangs up, as an old broker does."""
-
-    class Relay(socketserver.BaseRequestHandler):
-        def handle(self):
-            with socket.create_connection(("127.0.0.1", broker.port)) as far, contextlib.suppress(OSError):
-                other = {self.request: far, far: self.request}
-                while data := (end := select.select(list(other), [], [])[0][0]).recv(65536):
-                    if b"MQTT\x05" in data:
-                        return self.request.sendall(answer)
-                    other[end].sendall(data)
-            return None
-
-    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Relay) as relay:
-        threading.Thread(target=relay.serve_forever, args=(0.01,), daemon=True).start()
-        try:
-            yield f"mqtt://127.0.0.1:{relay.server_address[1]}"
-        finally:
-            relay.shutdown()
-
-
 @pytest.mark.parametrize("answer", [b"\x20\x02\x00\x01", b""], ids=["says so", "hangs up"])
 def test_a_broker_without_mqtt_5_gets_3_1_1(tmp_path, capfd, answer):
     async def main(url, client):
@@ -187,7 +161,11 @@ def test_a_broker_without_mqtt_5_gets_3_1_1(tmp_path, capfd, answer):
             link.taken[0][1](Result(200, [(b"x-haizen-truncated", b"8 tokens")], b"2"))
             await until(lambda: client.on("out") == [b"2"])
 
-    with Mosquitto(tmp_path) as broker, Listener(broker) as client, without_mqtt_5(broker, answer) as url:
+    with (
+        Mosquitto(tmp_path) as broker,
+        Listener(broker) as client,
+        hanging_up_on(b"MQTT\x05", broker, answer) as url,
+    ):
         asyncio.run(main(url, client))
     log = capfd.readouterr().err
     assert "speaks only MQTT 3.1.1" in log

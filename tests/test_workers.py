@@ -15,9 +15,9 @@ class BehindAFirewall(LocalProcess):
 
     async def spawn(self, output):
         spawned = await super().spawn(output)
-        self.real_lane, control = spawned.sockets
+        self.real_lane, *others = spawned.sockets
         lane, self.firewall = socket.socketpair()
-        return spawned._replace(sockets=[lane, control])
+        return spawned._replace(sockets=[lane, *others])
 
 
 def test_a_worker_whose_lane_is_reset_is_ended(monkeypatch, request):
