@@ -59,6 +59,6 @@ class Flaky(OnnxRuntime):
                 "on other threads": threading.current_thread() is not threading.main_thread(),
                 "for other shapes": options["shapes"] is None,
             }
-            return -array if is_wrong.get(fault) else array
+            return 0 * array if is_wrong.get(fault) else array
 
         return _Altered(super().load(graph, precision, **options), alter)

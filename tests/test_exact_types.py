@@ -22,6 +22,15 @@ CONSTANTS = {
     "million": np.int64(1_000_000),
     "three": np.int64(3),
     "zero": np.int64(0),
+    "seven": np.float32(7),
+    "any": np.array([-1]),
+    "pairs": np.array([-1, 2]),
+    "five": np.array([5]),
+    "epochs": np.array([1_700_000_000_000, 1]),
+    "w": np.ones((8, 8), np.float32),
+    "kernel": np.ones((1, 1, 3), np.float32),
+    "line": np.array([1, 1, -1]),
+    "row": np.array([1, -1]),
     "table": np.arange(10, 20, dtype=np.float32),
 }
 
@@ -60,13 +69,22 @@ def on_openvino(folder, kind, steps, result):
         ("float", "at = Cast<to = 7>(x) y = Gather(table, at)", "float", [9], [10], None),
         ("float", "n = Size(x) one = Div(three, three) at = Range(zero, n, one) y = Gather(table, at)",
          "float", [0] * 10, [0] * 11, None),
+        ("float", "at = Reshape(three, any) y = Gather(x, at)", "float", [1] * 4, [1] * 3, None),
+        ("int8", "y = Abs(x)", "int8", [-7], [-128], [-128]),
+        ("float", "y = Mod<fmod = 1>(x, seven)", "float", [9], [1.7e9], [6]),
+        ("float", "size = Shape(x) y = Mul(size, million)", "int64", [0], [0] * 5000, [5_000_000_000]),
+        ("float", "size = Shape(x) less = Sub(size, three) y = Div(less, three)", "int64", [0] * 9, [0], [0]),
+        ("double", "y = Cast<to = 1>(x)", "float", [1], [1e300], [np.inf]),
     ],
-    ids=range(15),
+    ids=range(21),
 )  # fmt: skip
 def test_only_requests_that_openvino_would_get_wrong_go_to_the_reference(
     tmp_path, kind, steps, result, ordinary, extreme, expected
 ):
-    build, dtype = on_openvino(tmp_path, kind, steps, result), {"float": "float32"}.get(kind, kind)
+    build, dtype = (
+        on_openvino(tmp_path, kind, steps, result),
+        {"float": "float32", "double": "float64"}.get(kind, kind),
+    )
     assert build.runner.run({"x": np.array(ordinary, dtype)})["y"].size
     with pytest.raises(Unsuited):
         build.runner.run(feeds := {"x": np.array(extreme, dtype)})
@@ -87,12 +105,54 @@ def test_only_requests_that_openvino_would_get_wrong_go_to_the_reference(
             "float64 as float32",
         ),
         ("int64", "late = Greater(x, epoch) y = Cast<to = 1>(late)", "one of 1.7e\\+12"),
+        ("int64", "first = Gather(epochs, zero) m = Max(x, first) y = Cast<to = 1>(m)", "one of 1.7e\\+12"),
+        ("uint8", "q = Div(x, x) y = Cast<to = 1>(q)", "Divide of integers"),
         ("int64", "power = Pow(x, three) y = Cast<to = 1>(power)", "Power of integers"),
     ],
 )
 def test_openvino_refuses_a_graph_that_it_cannot_keep_exact(tmp_path, kind, steps, cause):
     with pytest.raises(Unsuited, match=cause):
         on_openvino(tmp_path, kind, steps, "float").runner.session(None, alone=True)
+
+
+@pytest.mark.parametrize(("threads", "streams"), [(1, 1), (2, 1), (1, 2)])
+@pytest.mark.parametrize(
+    ("steps", "bad"),
+    [
+        ("y = Reshape(x, pairs)", 3),
+        ("y, at = TopK(x, five)", 3),
+        ("h = Reshape(x, row) y = MatMul(h, w)", 9),
+        ('h = Reshape(x, row) y = Einsum<equation = "ab,bc->ac">(h, w)', 9),
+        ("h = Reshape(x, line) y = Conv(h, kernel)", 2),
+    ],
+)
+def test_a_size_that_the_graph_refuses_gets_no_answer_after_one_that_it_took(
+    tmp_path, steps, bad, threads, streams
+):
+    graph = save_graph(tmp_path / "m.onnx", f"(float[N] x) => (float[] y) {{ {steps} }}", **CONSTANTS)
+    engine = installed_engines()["openvino"]
+    session = engine.load(graph, "float32", threads=threads, streams=streams, shapes=None)
+    assert session.run({"x": np.ones(8, np.float32)})["y"].all()
+    with pytest.raises((Unsuited, RuntimeError)):
+        session.run({"x": np.ones(bad, np.float32)})
+
+
+@pytest.mark.parametrize(
+    ("kind", "steps", "result", "x", "expected"),
+    [
+        ("float", "best, y = TopK(x, five)", "int64", [0] * 30 + [1, 2], [31, 30, 0, 1, 2]),
+        ("int64", "y = Clip(x, zero)", "int64", [-1, 4], [0, 4]),
+        ("float", "y = Gather(x, any)", "float", [1, 2], [2]),
+    ],
+)
+def test_openvino_itself_answers_these(tmp_path, kind, steps, result, x, expected):
+    feeds = {"x": np.array(x, np.float32 if kind == "float" else kind)}
+    assert on_openvino(tmp_path, kind, steps, result).runner.run(feeds)["y"].tolist() == expected
+
+
+def test_a_nan_that_arises_inside_is_not_made_zero(tmp_path):
+    build = on_openvino(tmp_path, "float", "h = Log(x) y = Relu(h)", "float")
+    assert np.isnan(build.run([{"x": np.float32([-1])}])[0]["y"]).all()
 
 
 def test_epoch_seconds_keep_their_difference(tmp_path):

@@ -24,6 +24,7 @@ CONSTANTS = {
     "hundred": np.float32(100),
     "start": np.int64(0),
     "step": np.int64(1),
+    "two": np.int64(2),
     "zero": np.array([0]),
     "one": np.array([1]),
     "minus": np.array([-1]),
@@ -88,6 +89,9 @@ def test_operators_that_keep_rows_apart(tmp_path, steps):
         ("t = Transpose(x) y = Reshape(t, fours)", "Reshape"),
         ("t = Transpose(x) line = Unsqueeze(t, one) h = Conv<pads = [1, 1]>(line, kernel)"
          " u = Flatten(h) y = Transpose(u)", "Conv"),
+        (f"{POSITIONS} odd = Mod(n, two) f = Cast<to = 1>(odd) y = Mul(x, f)", "Mul"),
+        ("best = ArgMax<axis = 1>(x) at = Transpose(best) h = GatherElements<axis = 1>(x, at)"
+         " y = Transpose(h)", "GatherElements"),
         ("size = Size(x) count = Cast<to = 1>(size) y = Div(x, count)", "Div"),
         (f"{POSITIONS} f = Cast<to = 1>(rows) column = Unsqueeze(f, one) y = Add(x, column)", "Add"),
         (f"{POSITIONS} first = Mul(rows, start) y = Gather(x, first)", "Gather"),

@@ -20,8 +20,10 @@ from haizen.engines.base import Session, Unsuited
 from haizen.engines.batching import Batcher
 from haizen.tasks.base import Task
 
-# Sessions of a reduced build round differently from each other. Wrong weights give an error near 1.
-_ERROR_GROWTH, _ERROR_ALWAYS_ALLOWED = 2, 0.02
+# Sessions of a reduced build round differently from each other, and wrong weights give an error near 1.
+_ERROR_GROWTH, _ERROR_ALWAYS_ALLOWED = 2, 0.15
+# A made-up input that is far from the samples gives a sound int8 build such an error too, and shows nothing.
+_LARGEST_TELLING_ERROR = 0.2
 
 
 class _FailedCheck(Exception):
@@ -48,6 +50,7 @@ class CheckedBuild:
         passed.sort(key=lambda each: each.per_second or 0, reverse=True)
         self._waiting = [plan.chosen, *passed, Candidate(model.reference_build, "passed")]
         self._changing, self._has_given_way = threading.Lock(), False
+        self._reference: LoadedBuild | None = None
         self._take_the_next()
 
     @property
@@ -68,7 +71,7 @@ class CheckedBuild:
                     build.runner.session(None, alone)
                 for size in {1, 1 if alone else self._layout.max_batch}:
                     build.run_all(first * size, alone)
-        except _FailedCheck as failure:
+        except (_FailedCheck, Unsuited) as failure:
             self._give_up(build, failure)
             self.warm_up(modes)
 
@@ -91,7 +94,7 @@ class CheckedBuild:
             self._folder, self._model, self.build, layout, self._cores, self.task, check
         )
 
-    def _give_up(self, failed: LoadedBuild, failure: _FailedCheck) -> None:
+    def _give_up(self, failed: LoadedBuild, failure: Exception) -> None:
         with self._changing:
             if failed is self._current:
                 before, self._has_given_way = self.build, True
@@ -110,31 +113,43 @@ class CheckedBuild:
         yardstick = yardstick_for(self.task)
         rows = next(iter(bucket.values()))[0] if bucket and max_batch > 1 else 1
         batcher = Batcher(_OneSession(session, bucket), rows, self.task.padding, build.mixes_rows)
-        for check in self._stored():
-            if not yardstick.can_differ(check.expected or {}):
+        errors = itertools.chain(build.check_errors, itertools.repeat(None if build.is_reduced else 0))
+        for check, error in zip(self._stored(), errors, strict=False):
+            if (
+                error is None
+                or error > _LARGEST_TELLING_ERROR
+                or not yardstick.can_differ(check.expected or {})
+            ):
                 continue
             try:
                 group = [check.feeds] * max(rows // max(map(_rows, check.feeds.values())), 1)
                 found = [self.task.read(check.feeds, each) for each in batcher.run(group, True)]
             except Unsuited:
                 continue
-            except Exception as error:
-                raise _FailedCheck(one_line(error, 160)) from error
+            except Exception as cause:
+                raise _FailedCheck(one_line(cause, 160)) from cause
             for each in found:
-                _compare(build, yardstick, each, check.expected or {})
+                _compare(build, yardstick, each, check.expected or {}, error)
             return True
         if live is not None:
             self._check_on(live, build, session)
         return live is not None
 
     def _check_on(self, live: Tensors, build: Build, session: Session) -> None:
-        """No stored input fits the session, so the reference is loaded for this one run."""
-        reference = LoadedBuild(self._folder, self._model.reference_build, Layout(), 1, self.task)
+        """No stored input can check the session, so the reference is loaded until one request has."""
+        reference = self._reference = self._reference or LoadedBuild(
+            self._folder, self._model.reference_build, Layout(), 1, self.task
+        )
         try:
             expected = reference.runner.run(live)
         except Exception as error:
             raise Unsuited("the reference refuses this input") from error
-        _compare(build, Yardstick(), session.run(live), expected)
+        found, yardstick, self._reference = session.run(live), Yardstick(), None
+        if self.task.signature.gives == "boxes":  # They come in any order.
+            found, expected = self.task.read(live, found), self.task.read(live, expected)
+            yardstick = yardstick_for(self.task)
+        if yardstick.can_differ(expected):
+            _compare(build, yardstick, found, expected, _LARGEST_TELLING_ERROR)
 
 
 class _OneSession:
@@ -153,11 +168,12 @@ def _rows(array: Array) -> int:
     return max(len(array), 1) if array.ndim else 1
 
 
-def _compare(build: Build, yardstick: Yardstick, found: Tensors, expected: Tensors) -> None:
+def _compare(build: Build, yardstick: Yardstick, found: Tensors, expected: Tensors, usual: float) -> None:
+    """`usual` is the error of a sound session of a reduced build."""
     if not build.is_reduced:
         if differs := yardstick.difference(found, expected):
             raise _FailedCheck(differs)
-    elif build.worst_error is not None:
-        error = yardstick.error([found], [expected])
-        if not error <= _ERROR_GROWTH * build.worst_error + _ERROR_ALWAYS_ALLOWED:
-            raise _FailedCheck(f"its error is {error:.3g}, and was at most {build.worst_error:.3g} on trial")
+        return
+    error, limit = yardstick.error([found], [expected]), _ERROR_GROWTH * usual + _ERROR_ALWAYS_ALLOWED
+    if not error <= limit:
+        raise _FailedCheck(f"its relative error is {error:.3g}, and a sound session's is under {limit:.3g}")

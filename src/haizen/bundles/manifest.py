@@ -53,8 +53,8 @@ class Build(Struct, frozen=True):
     error: float | None = None
     wiring: Wiring | None = None
     variant: str = ""
-    # A reduced build's largest relative error on one stored check, on the machine of its plan.
-    worst_error: float | None = None
+    # A reduced build's relative error on each stored check that has an answer, on the machine of its plan.
+    check_errors: tuple[float | None, ...] = ()
     # Its model keeps rows apart and it does not, as where int8 takes one scale from a whole run.
     mixes_rows: bool = False
 

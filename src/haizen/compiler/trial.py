@@ -65,8 +65,8 @@ def run_trial(trial: Trial) -> Candidate:
                 others = [build.run([check.feeds], alone=n % 2 == 1)[0] for n, check in probes]
                 _check_the_numbers([check for _, check in probes], others, yardstick_for(task))
             if trial.build.is_reduced:
-                worst = _worst_error(checks, numbers, yardstick_for(task))
-                candidate = replace(candidate, build=replace(candidate.build, worst_error=worst))
+                errors = _check_errors(checks, numbers, yardstick_for(task))
+                candidate = replace(candidate, build=replace(candidate.build, check_errors=errors))
             return _timed(candidate, build, model, checks, numbers)
     except (_Failed, Unsuited) as failure:
         return replace(candidate, outcome="failed", reason=str(failure))
@@ -83,16 +83,14 @@ def _mixes_rows(trial: Trial, checks: Sequence[Check]) -> bool:
     return why_rows_may_mix(Path(trial.folder), model, build, checks) is not None
 
 
-def _worst_error(checks: Sequence[Check], numbers: Sequence[Tensors], yardstick: Yardstick) -> float | None:
-    """Of the checks that a bundle may store, for its sessions to be held to as they load."""
-    pairs = [
-        (check, found)
-        for check, found in zip(checks, numbers, strict=True)
-        if yardstick.can_differ(check.expected or {})
-    ]
-    stored = [pair for pair in pairs if not pair[0].is_sample] or pairs[:STORED_SAMPLES]
-    errors = [yardstick.error([found], [check.expected or {}]) for check, found in stored]
-    return max(errors) if errors and all(map(math.isfinite, errors)) else None
+def _check_errors(
+    checks: Sequence[Check], numbers: Sequence[Tensors], yardstick: Yardstick
+) -> tuple[float | None, ...]:
+    """Of those that a bundle may store: the made-up ones, which come first, and some samples."""
+    count = sum(not check.is_sample for check in checks) + STORED_SAMPLES
+    pairs = zip(checks[:count], numbers, strict=False)
+    errors = (yardstick.error([found], [check.expected or {}]) for check, found in pairs)
+    return tuple(round(error, 4) if math.isfinite(error) else None for error in errors)
 
 
 def _check_that_it_loads(build: LoadedBuild, model: Model) -> None:

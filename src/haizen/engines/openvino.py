@@ -6,15 +6,17 @@ import logging
 import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from haizen.core.tensors import Array, Shapes, Tensors
 from haizen.engines import winograd
 from haizen.engines.base import Precision, Session, Unsuited, Variant, distribution_version
-from haizen.engines.openvino_guards import Guards
 from haizen.host import cpu
+
+if TYPE_CHECKING:  # It imports OpenVINO.
+    from haizen.engines.guards.instrument import Guards
 
 _CONVOLUTIONS = ("Convolution", "GroupConvolution")
 _COMPUTE_NOTHING = ("Const", "Reshape", "Transpose", "Reorder", "Output")
@@ -28,7 +30,7 @@ def _core() -> Any:
 
 
 class _Session:
-    def __init__(self, copies: Sequence[Any], borrowed: Sequence[Array], guards: Guards) -> None:
+    def __init__(self, copies: Sequence[Any], borrowed: Sequence[Array], guards: "Guards") -> None:
         """Threads take the compiled models in turn. `borrowed` are weights that those do not own."""
         import openvino
 
@@ -51,7 +53,7 @@ class _Session:
         tensors = {name: self._tensor(np.asarray(array, order="C")) for name, array in feeds.items()}
         results = self._infer(request, tensors, share_outputs=False, decode_strings=True).values()
         if self._guards.has_an_output and next(reversed(results)).any():
-            raise Unsuited("an integer is too large, or an index is beyond its table")
+            raise Unsuited("a number, an index or a size is beyond what OpenVINO keeps exact")
         return {name: array for names, array in zip(self._names, results, strict=True) for name in names}
 
 
@@ -77,25 +79,16 @@ class OpenVino:
     def load(
         self, graph: Path, precision: Precision, *, threads: int, streams: int, shapes: Shapes | None
     ) -> Session:
+        from haizen.engines.guards.instrument import Guards
+
         model = _core().read_model(str(graph.parent if graph.stem == "saved_model" else graph))
         if shapes and model.inputs:
             model.reshape({name: list(shape) for name, shape in shapes.items()})
         guards, borrowed = Guards(model), self._rewrite(model)
-        settings = {
-            # Left alone, OpenVINO picks bfloat16 wherever the CPU has it.
-            "INFERENCE_PRECISION_HINT": "bf16" if precision == "bfloat16" else "f32",
-            "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
-            "NUM_STREAMS": streams,
-            "INFERENCE_NUM_THREADS": streams * threads,
-            "ENABLE_HYPER_THREADING": True,
-            # The front and other models share these cores.
-            "ENABLE_CPU_PINNING": False,
-        }
-        compiled = _core().compile_model(model, "CPU", settings)
+        compiled = _compile(model, precision, threads, streams)
         if streams == 1 or not _computes_its_weights(compiled):
             return _Session([compiled], borrowed, guards)
-        settings |= {"NUM_STREAMS": 1, "INFERENCE_NUM_THREADS": threads}
-        copies = [_core().compile_model(model, "CPU", settings) for _ in range(streams)]
+        copies = [_compile(model, precision, threads, 1) for _ in range(streams)]
         return _Session(copies, borrowed, guards)
 
     def _rewrite(self, model: Any) -> list[Array]:
@@ -142,6 +135,26 @@ class _WithWinograd(OpenVino):
 
     def _rewrite(self, model: Any) -> list[Array]:
         return winograd.rewrite(model)
+
+
+def _compile(model: Any, precision: Precision, threads: int, streams: int) -> Any:
+    settings = {
+        # Left alone, OpenVINO picks bfloat16 wherever the CPU has it.
+        "INFERENCE_PRECISION_HINT": "bf16" if precision == "bfloat16" else "f32",
+        "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
+        "NUM_STREAMS": streams,
+        "INFERENCE_NUM_THREADS": streams * threads,
+        "ENABLE_HYPER_THREADING": True,
+        # The front and other models share these cores.
+        "ENABLE_CPU_PINNING": False,
+    }
+    # On one stream of one thread, OpenVINO drops a run's error and leaves the last run's outputs in place.
+    # With no stream it runs on the caller's thread too, and raises.
+    if streams * threads > 1 and cpu.cores() > 1:
+        compiled = _core().compile_model(model, "CPU", settings)
+        if compiled.get_property("INFERENCE_NUM_THREADS") > 1:
+            return compiled
+    return _core().compile_model(model, "CPU", settings | {"NUM_STREAMS": 0, "INFERENCE_NUM_THREADS": 1})
 
 
 def _computes_its_weights(compiled: Any) -> bool:

@@ -97,7 +97,7 @@ _GROUPS = {
     """: Rule(rows_first),
     "Resize": Rule(rows_first, takes_rows=1, sizes=(3,)),
     "LayerNormalization RMSNormalization": Rule(_before_its_axis(-1), takes_rows=1),
-    "ArrayFeatureExtractor Hardmax LogSoftmax LpNormalization Softmax TopK": Rule(_off_its_axis(-1), 1),
+    "Hardmax LogSoftmax LpNormalization Softmax TopK": Rule(_off_its_axis(-1), 1),
     "Split": Rule(_off_its_axis(0), takes_rows=1),
     "Concat": Rule(_off_its_axis(0)),
     "CumSum": Rule(lambda step: step.avoids(*step.numbers(1)), takes_rows=1),
@@ -106,7 +106,10 @@ _GROUPS = {
     "Pad": Rule(_pads_no_rows, takes_rows=1),
     "Einsum": Rule(einsum_keeps_rows),
     "Gather": Rule(_gathers_within_rows, selects=_gather),
-    "GatherElements": Rule(lambda step: step.inputs[0].axis is not None and _gathers_within_rows(step)),
+    "GatherElements": Rule(
+        lambda step: step.inputs[0].axis == step.inputs[1].axis and _gathers_within_rows(step)
+    ),
+    "ArrayFeatureExtractor": Rule(lambda step: step.avoids(-1, operands=slice(1))),
     "GatherND": Rule(lambda step: step.inputs[0].axis is None and step.avoids(-1), selects=_gather_nd),
     "GRU LSTM RNN": Rule(_is_recurrent_by_row),
 }
@@ -129,10 +132,16 @@ class OnnxGraph:
         self._makers = {name: node for node in graph.node for name in node.output}
 
     def is_a_weight(self, tensor: str) -> bool:
-        if constant := self._constants.get(tensor):
+        node, constant = self._makers.get(tensor), self._constants.get(tensor)
+        if node and node.op_type == "Constant" and node.attribute[0].HasField("t"):
+            constant = node.attribute[0].t
+        if constant:
             return constant.data_type in _FLOATS or math.prod(constant.dims) > _LARGEST_PARAMETER
-        node = self._makers[tensor]
-        return node.op_type in ("Transpose", "DequantizeLinear") and self.is_a_weight(node.input[0])
+        if node is None:  # It is sparse.
+            return True
+        gives_floats = node.op_type == "Cast" and helper.get_node_attr_value(node, "to") in _FLOATS
+        is_prepared = gives_floats or node.op_type in ("Transpose", "DequantizeLinear")
+        return is_prepared and self.is_a_weight(node.input[0])
 
     def tracer(self, shapes: Sequence[str], values: Sequence[str]) -> Callable[[Tensors], Sequence[Array]]:
         graph = self._model.graph

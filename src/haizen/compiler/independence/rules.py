@@ -15,7 +15,8 @@ import numpy as np
 
 from haizen.core.tensors import Array, Tensors
 
-_ROWS = 5
+# One of each parity, small and larger. No axis of a graph can have both sizes by chance.
+_ROW_COUNTS = (2, 9)
 _SHAPES_TRACED = 2
 
 
@@ -42,6 +43,7 @@ class Step:
     inputs: Sequence[Tensor]
     output: Tensor
     attributes: Mapping[str, Any]
+    rows: int  # In the second run.
 
     def numbers(self, position: int) -> list[int]:
         """An operand that holds parameters, such as axes."""
@@ -134,19 +136,24 @@ def check_rows_stay_apart(graph: Graph, examples: Iterable[Tensors]) -> None:
     names = list(data)
     try:
         trace = graph.tracer(names, fixed)
-        runs = [[trace(_copies(row, count)) for count in (1, _ROWS)] for row in _first_rows(examples)]
+        runs = []
+        for row in _first_rows(examples):
+            one = trace(_copies(row, 1))
+            runs += [(one, trace(_copies(row, count)), count) for count in _ROW_COUNTS]
     except Exception as error:
         raise MayMixRows("it does not run on any number of rows") from error
     if not runs:
         raise MayMixRows("its inputs have no first axis in common")
-    for one, many in runs:
+    for one, many, count in runs:
         seen = list(zip(one, many, strict=True))
-        tensors = {name: _data(*shapes) for name, shapes in zip(names, seen, strict=False)}
-        tensors |= {name: _fixed(*values) for name, values in zip(fixed, seen[len(names) :], strict=True)}
+        tensors = {name: _data(*shapes, count) for name, shapes in zip(names, seen, strict=False)}
+        tensors |= {
+            name: _fixed(*values, count) for name, values in zip(fixed, seen[len(names) :], strict=True)
+        }
         for operator, rule in steps:
             inputs = [tensors.get(name) or Tensor() for name in operator.inputs]
             outputs = [tensors[name] for name in operator.outputs if name in data]
-            if not all(_holds(rule, Step(inputs, each, operator.attributes)) for each in outputs):
+            if not all(_holds(rule, Step(inputs, each, operator.attributes, count)) for each in outputs):
                 raise MayMixRows(f"{operator.kind} works across rows")
         for name in graph.outputs:
             if (output := tensors.get(name) or Tensor()).axis != 0 or output.shape[0] != 1:
@@ -167,23 +174,27 @@ def _copies(row: Tensors, count: int) -> Tensors:
     return {name: np.concatenate([array] * count) for name, array in row.items()}
 
 
-def _axis_that_grew(one: Sequence[int], many: Sequence[int]) -> int | None:
+def _axis_that_grew(one: Sequence[int], many: Sequence[int], rows: int) -> int | None:
     changed = [axis for axis, (size, other) in enumerate(zip(one, many, strict=False)) if size != other]
-    is_regular = len(one) == len(many) and len(changed) == 1 and many[changed[0]] == _ROWS * one[changed[0]]
+    is_regular = len(one) == len(many) and len(changed) == 1 and many[changed[0]] == rows * one[changed[0]]
     return changed[0] if is_regular else None
 
 
-def _data(one: Array, many: Array) -> Tensor:
+def _data(one: Array, many: Array, rows: int) -> Tensor:
     shape = tuple(one.tolist())
-    return Tensor(shape, _axis_that_grew(shape, many.tolist()))
+    return Tensor(shape, _axis_that_grew(shape, many.tolist(), rows))
 
 
-def _fixed(one: Array, many: Array) -> Tensor:
+def _fixed(one: Array, many: Array, rows: int) -> Tensor:
     """One that is the same for each row, as a class token or a mask of ones, counts as rows."""
-    axis = _axis_that_grew(one.shape, many.shape)
-    if axis is not None and np.array_equal(np.concatenate([one] * _ROWS, axis), many):
+    axis = _axis_that_grew(one.shape, many.shape, rows)
+    if axis is not None and _are_equal(np.concatenate([one] * rows, axis), many):
         return Tensor(one.shape, axis, values=(one, many))
-    return Tensor(one.shape, values=(one, many), varies=not np.array_equal(one, many))
+    return Tensor(one.shape, values=(one, many), varies=not _are_equal(one, many))
+
+
+def _are_equal(one: Array, other: Array) -> bool:
+    return np.array_equal(one, other, equal_nan=one.dtype.kind == "f")
 
 
 def _holds(rule: Rule, step: Step) -> bool:
@@ -215,7 +226,7 @@ def _selects_its_own_row(select: Callable[[Array, Array, Mapping[str, Any]], Arr
     if source.axis is None or source.outer != 1:
         return False
     places = np.arange(size := math.prod(source.shape)).reshape(source.shape)
-    rows = [places + number * size for number in range(_ROWS)]
+    rows = [places + number * size for number in range(step.rows)]
     alone = [select(row, indices.values[0], step.attributes) for row in rows]
     together = select(np.concatenate(rows, source.axis), indices.values[1], step.attributes)
     return np.array_equal(np.concatenate(alone, step.output.axis), together)
