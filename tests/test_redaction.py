@@ -18,6 +18,7 @@ from haizen.host.quiet import say
         ("got 'https://me:SEC#RET@h/a?SECRET'.", "got 'https://h/a?[key]'."),
         ('{"a": "https://SECRET@h/x", "b": 1}', '{"a": "https://h/x", "b": 1}'),
         ("postgresql://me:SEC/RET@db:5432/x (refused)", "postgresql://db:5432/x (refused)"),
+        ("['https://a/m','https://me:SECRET@b/m']", "['https://a/m','https://b/m']"),
         ("s3://b/m?X-Amz-Signature=SECRET", "s3://b/m?[key]"),
         ("with url: /m?a=1&X-Goog-Signature=SECRET (x)", "with url: /m?a=1&X-Goog-Signature=[key] (x)"),
         (

@@ -14,7 +14,7 @@ from pictures import picture, saved
 from support import error_line, predictions
 
 from haizen.core.errors import SetupError
-from haizen.sources.download import without_secrets
+from haizen.core.redaction import without_secrets
 from haizen.sources.locate import locate
 
 CONTENT = os.urandom(3_000_000)

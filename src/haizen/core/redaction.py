@@ -14,7 +14,8 @@ USER_AND_PASSWORD = re.compile(r"^(\w+://)[^/:@]*:[^/]*@")
 _WITH_A_SLASH = re.compile(r"^(\w+://)[^/:@\[]*:(?!\d+[/?#])[^@]*@([^?#]*@)?")
 _TOKEN_AS_USER = re.compile(r"^(\w+://)[^/?#]*@")
 _EXAMPLE = "://USER:PASSWORD@"  # As our own advice spells it.
-_URL = re.compile(r'\b\w{2,20}://[^\s"]+')
+# Before its query, a URL also ends where the next one starts, as in a list with no spaces.
+_URL = re.compile(r'\b\w{2,20}://[^\s"?]*?(?=\b\w{2,20}://|[\s"?]|\Z)(?:\?[^\s"]*)?')
 _PUNCTUATION = ".,:;!?')>`\\"
 # Libraries quote a URL's path and query without its host, and a request's own query may hold a whole URL.
 _SECRET_PARAMETER = re.compile(
@@ -37,15 +38,26 @@ def _without_the_user(url: str) -> str:
     return found[0][1] + url[max(match.end() for match in found) :] if found else url
 
 
+def _is_web(url: str) -> bool:
+    return url.lower().startswith(("http://", "https://"))
+
+
+def _has_a_secret_user(url: str) -> bool:
+    """Outside the web, a user with no password is only a name, as in ssh://git@host."""
+    has_a_token = _is_web(url) and _TOKEN_AS_USER.match(url)
+    return _EXAMPLE not in url and bool(
+        has_a_token or USER_AND_PASSWORD.match(url) or _WITH_A_SLASH.match(url)
+    )
+
+
 def _without_its_secrets(found: re.Match[str]) -> str:
     url = found[0].rstrip(_PUNCTUATION)
     rest = found[0][len(url) :]
-    is_web = url.lower().startswith(("http://", "https://"))
-    if _EXAMPLE not in url and (is_web or USER_AND_PASSWORD.match(url) or _WITH_A_SLASH.match(url)):
+    if _has_a_secret_user(url):
         url = _without_the_user(url)
     path, _, query = url.partition("?")
     # In a bucket's address, a question mark may be a wildcard.
-    return (f"{path}?{HIDDEN}" if "=" in query or (query and is_web) else url) + rest
+    return (f"{path}?{HIDDEN}" if "=" in query or (query and _is_web(url)) else url) + rest
 
 
 def _encoded_without_its_secrets(found: re.Match[str]) -> str:
@@ -61,6 +73,11 @@ def text_without_url_secrets(text: str) -> str:
     if "%3" in text:
         text = _ENCODED_URL.sub(_encoded_without_its_secrets, text)
     return _SECRET_PARAMETER.sub(rf"\1{HIDDEN}", text) if "?" in text else text
+
+
+def has_a_secret_url(text: str) -> bool:
+    """Whether one has a password or a signature. For a refusal, where a query such as ?raw=true must pass."""
+    return bool(_SECRET_PARAMETER.search(text)) or any(map(_has_a_secret_user, _URL.findall(text)))
 
 
 def text_without_keys(text: str) -> str:
