@@ -1,5 +1,6 @@
 """Secrets, captured requests and samples stay out of an image and out of a fleet's release."""
 
+import hashlib
 import os
 import shutil
 import stat
@@ -31,9 +32,16 @@ PRIVATE = {
     ".aws/config": "SECRET",
     "seen/m/records/20260101T000000000000Z-0123abcd.json": "SECRET",
     "seen/m/inputs/20260101T000000000000Z-0123abcd.jpg": "SECRET",
+    f"live/m/{hashlib.sha1(b'SECRET').hexdigest()}.txt": "SECRET",
     "texts/a.txt": "SECRET",
 }
-PUBLIC = {"ca.pem": "-----BEGIN CERTIFICATE-----", "tokens.txt": "a\nb", "conf/size.json": "{}"}
+PUBLIC = {
+    "ca.pem": "-----BEGIN CERTIFICATE-----",
+    "tokens.txt": "a\nb",
+    "conf/size.json": "{}",
+    f"{'0' * 40}.bin": "Named after a commit.",
+    "requirements.txt": "a @ https://host/a.whl?raw=true\nb @ git+ssh://git@host/b.git@v1\n",
+}
 
 
 @pytest.fixture
@@ -86,6 +94,9 @@ def test_a_release_holds_nothing_private(source, tmp_path):
     with pytest.raises(SetupError, match="m has samples, which every device would get"):
         carried(tmp_path, m=Spec(source="m/model.py", samples="m/texts"))
     assert len(carried(tmp_path, m=Spec(source="m/model.py", samples="m/texts", keep_samples=True))) == 2
+    _, samples = carried(tmp_path, m=Spec(source="m/model.py", samples="m/seen/m/inputs", keep_samples=True))
+    with tarfile.open(samples) as archive:
+        assert sum(each.isfile() for each in archive) == 1
     with pytest.raises(SetupError, match="m has HF_TOKEN in its env"):
         carried(tmp_path, m=Spec(source="m/model.py", env={"HF_TOKEN": "x"}))
 
@@ -115,6 +126,13 @@ def test_a_bundle_beside_the_code_loses_its_samples(source, tmp_path):
         carried(tmp_path, m=Spec(source=str(pack(tmp_path / "model.tar.gz", {"mood.haizen": bundle}))))
 
 
+def test_a_context_with_a_bundle_can_be_written_again(source, tmp_path):
+    shutil.copy(Path(__file__).with_name("formats") / "0.1.0/bundles/tensors.haizen", source.parent)
+    for _ in range(2):
+        write_context(CompileOrder("m", str(source), output=str(tmp_path / "out")), (), None)
+    assert list((tmp_path / "out").rglob("*.haizen")) == [tmp_path / "out/model/files/tensors.haizen"]
+
+
 def test_what_cannot_be_left_out_is_refused(source, tmp_path):
     def image(source, **options):
         write_context(
@@ -136,4 +154,6 @@ def test_what_cannot_be_left_out_is_refused(source, tmp_path):
     source.with_name("requirements.txt").write_text("flask\n--extra-index-url https://me:pw@index/simple\n")
     with pytest.raises(SetupError, match="line 2 has a URL with a password"):
         image(source)
+    with pytest.raises(SetupError, match="line 2 has a URL with a password"):
+        carried(tmp_path, m=Spec(source="m/model.py"))
     assert not (tmp_path / "out").exists()

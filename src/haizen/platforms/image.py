@@ -14,7 +14,6 @@ from importlib import metadata
 from pathlib import Path
 
 from haizen.core.errors import SetupError
-from haizen.core.redaction import text_without_url_secrets
 from haizen.core.settings import CompileOptions, CompileOrder
 from haizen.core.specs import Spec
 from haizen.core.strict import hint
@@ -98,7 +97,6 @@ def write_context(order: CompileOrder, extras: Sequence[str], base: str | None) 
             kept = Kept("model", Spec.of(order), copy)
             needed, requirements = _needs(kept.order(order.name, partial), copy)
             order = kept.order(order.name, _ROOT)
-        _check_requirements(requirements)
         (partial / "requirements.txt").write_bytes(requirements)
         (partial / "constraints.txt").write_text("".join(_pins(requirements)))
         (partial / "entrypoint").write_text(_entry_point(order))
@@ -162,16 +160,6 @@ def _copies_of_the_samples(order: CompileOrder, model: Path) -> list[Path]:
                 )
             copies += [model / name / samples.relative_to(folder)] if samples.is_relative_to(folder) else []
     return copies
-
-
-def _check_requirements(requirements: bytes) -> None:
-    """pip fills in ${NAME} by itself."""
-    for number, line in enumerate(requirements.decode(errors="replace").splitlines(), 1):
-        if "${" not in line and text_without_url_secrets(line) != line:
-            raise SetupError(
-                f"requirements.txt line {number} has a URL with a password or a signature; write ${{NAME}} "
-                "in its place, and give the build that variable as a secret"
-            )
 
 
 def _needs(order: CompileOrder, copy: Copy) -> tuple[set[str], bytes]:

@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import hashlib
 import os
 import re
 import tempfile
@@ -10,7 +11,7 @@ from pathlib import Path
 
 from haizen.codecs.yaml_text import parse_yaml
 from haizen.core.errors import BadInput, SetupError
-from haizen.core.redaction import SECRET_VARIABLE
+from haizen.core.redaction import SECRET_VARIABLE, has_a_secret_url
 from haizen.host.files import home_folder
 from haizen.host.quiet import say
 from haizen.sources.kinds import PIPELINE, is_bundle, kind_of
@@ -34,14 +35,22 @@ _VARIABLE = re.compile(r"""^(?:export )?([A-Z][A-Z0-9_]{0,100})=["']?[\w/+-]{8}"
 _CODE = (".py", ".pyc", ".pyi", ".so", ".md", ".rst")
 _LARGEST_SECRET_BYTES = 100_000
 _CAPTURED = re.compile(r"\d{8}T\d{12}Z-[0-9a-f]{8}")
+_LIVE_SAMPLE = re.compile(r"[0-9a-f]{40}\.\w+")  # --keep-live-samples names each by its SHA-1.
+_CAPTURED_REASON = "it is a captured request"
 _FILES_NAMED = 10
 
 LeftOut = dict[str, list[str]]  # Files' names, by the reason.
 
 
 class PrivateFiles:
-    def __init__(self, secrets: Iterable[str | Path] = (), samples: Iterable[str | Path] = ()) -> None:
+    def __init__(
+        self,
+        secrets: Iterable[str | Path] = (),
+        samples: Iterable[str | Path] = (),
+        kept_samples: Iterable[str | Path] = (),
+    ) -> None:
         """Each is a file or a folder that the user has named as such."""
+        self._kept_samples = [Path(each).expanduser().resolve() for each in kept_samples]
         named = {home_folder(): "it is haizen's own state"}
         named |= dict.fromkeys(map(Path, secrets), "it may hold a secret")
         named |= dict.fromkeys(map(Path, samples), "it is a sample")
@@ -53,7 +62,9 @@ class PrivateFiles:
         for each in (real, *real.parents):
             if each in self._named and not top.is_relative_to(each):
                 return self._named[each]
-        return "it is hidden" if path.name.startswith(".") else _reason_in_the_file(path)
+        reason = "it is hidden" if path.name.startswith(".") else _reason_in_the_file(path)
+        is_asked_for = reason == _CAPTURED_REASON and any(map(real.is_relative_to, self._kept_samples))
+        return None if is_asked_for else reason
 
 
 def tell_of(left_out: LeftOut, place: str) -> None:
@@ -64,14 +75,24 @@ def tell_of(left_out: LeftOut, place: str) -> None:
             say(f"so are {len(names) - _FILES_NAMED:,} more")
 
 
+def _is_captured(path: Path) -> bool:
+    if _LIVE_SAMPLE.fullmatch(path.name):
+        return hashlib.sha1(path.read_bytes(), usedforsecurity=False).hexdigest() == path.stem
+    return path.parent.name in ("records", "inputs") and bool(_CAPTURED.match(path.name))
+
+
+def _ascii_in(path: Path) -> str:
+    return path.read_bytes().replace(b"\0", b"").decode("ascii", "ignore")  # So UTF-16 is searched too.
+
+
 def _reason_in_the_file(path: Path) -> str | None:
     if not path.is_file():
         return None
-    if path.parent.name in ("records", "inputs") and _CAPTURED.match(path.name):
-        return "it is a captured request"
+    if _is_captured(path):
+        return _CAPTURED_REASON
     text = ""
     if path.suffix not in _CODE and path.stat().st_size <= _LARGEST_SECRET_BYTES:
-        text = path.read_bytes().replace(b"\0", b"").decode("ascii", "ignore")  # So UTF-16 is found too.
+        text = _ascii_in(path)
     has_a_variable = any(map(SECRET_VARIABLE.fullmatch, _VARIABLE.findall(text)))
     is_secret = _SECRET_NAME.fullmatch(path.name) or has_a_variable or _SECRET_TEXT.search(text)
     return "it may hold a secret" if is_secret else None
@@ -80,21 +101,37 @@ def _reason_in_the_file(path: Path) -> str | None:
 def fit_to_travel(path: Path, scratch: Path, keeps_samples: bool) -> Path:
     """The file itself, or for a bundle with samples, a copy without them in the folder `scratch`.
 
-    An archive travels whole, so one that holds something private is refused.
+    An archive or a list of requirements travels whole, so one that holds something private is refused.
     """
-    if path.name.lower().endswith(_ARCHIVES):
+    if path.name == "requirements.txt":
+        _check_requirements(path)
+    elif path.name.lower().endswith(_ARCHIVES):
         _check_archive(path, keeps_samples)
     elif not keeps_samples and path.suffix == ".haizen" and is_bundle(path):
         return _without_samples(path, scratch)
     return path
 
 
+def _check_requirements(path: Path) -> None:
+    """pip fills in ${NAME} by itself."""
+    for number, line in enumerate(_ascii_in(path).splitlines(), 1):
+        if "${" not in line and has_a_secret_url(line):
+            raise SetupError(
+                f"requirements.txt line {number} has a URL with a password or a signature; write ${{NAME}} "
+                "in its place, and set that variable where pip runs"
+            )
+
+
 def _without_samples(path: Path, scratch: Path) -> Path:
     from haizen.bundles.archive import manifest_in, unpack_archive, write_archive
+    from haizen.bundles.checks import read_checks
+    from haizen.bundles.manifest import CHECKS_FILE
 
-    manifest, copy = manifest_in(path, str(path)), scratch / "without-samples.haizen"
-    write_archive(unpack_archive(path, str(path)), manifest, copy)
-    return path if manifest_in(copy, str(path)).files == manifest.files else copy
+    folder = unpack_archive(path, str(path))
+    if not any(check.is_sample for check in read_checks(folder / CHECKS_FILE)):
+        return path
+    write_archive(folder, manifest_in(path, str(path)), copy := scratch / "without-samples.haizen")
+    return copy
 
 
 def _check_archive(path: Path, keeps_samples: bool) -> None:

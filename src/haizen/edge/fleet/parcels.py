@@ -49,13 +49,14 @@ class Parcels:
 
     def note_the_samples(self, workload: Workload) -> None:
         """Of the whole group, since one model's may lie in another's folder."""
-        samples = []
+        samples: list[str] = []
+        kept: list[str] = []
         for spec in workload.models.values():
             if spec.keep_samples:
                 self._with_samples.add(Path(from_folder(self._base, file_in(spec.source))).resolve())
-            elif spec.samples:
-                samples.append(from_folder(self._base, spec.samples))
-        self._private = PrivateFiles(self._secrets, samples)
+            if spec.samples:
+                (kept if spec.keep_samples else samples).append(from_folder(self._base, spec.samples))
+        self._private = PrivateFiles(self._secrets, samples, kept)
 
     def carry(self, workload: Workload) -> Workload:
         """Packs its files, and returns it as a release names it."""

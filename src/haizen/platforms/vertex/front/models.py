@@ -26,9 +26,8 @@ from haizen.serving.records import EndpointRecord
 
 _KIND = "vertex.model"
 MODEL_LABEL = "vertex.model"  # On a version: the id of the model that it was deployed from.
-STOPPED_LABEL = (
-    "vertex.stopped"  # On an endpoint whose trafficSplit is empty: the versions that stay deployed.
-)
+# On an endpoint whose trafficSplit is empty: the versions that stay deployed.
+STOPPED_LABEL = "vertex.stopped"
 
 
 class _Variable(Struct):
