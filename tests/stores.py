@@ -1,4 +1,4 @@
-"""As much of S3 and Cloud Storage as reading needs, on loopback, with faults that their emulators lack."""
+"""As much of S3 and Cloud Storage as reading and deleting need, with faults that their emulators lack."""
 
 import contextlib
 import json
@@ -21,6 +21,9 @@ class _Handler(BaseHTTPRequestHandler):
             return self.reply(200, self.google_list(keys) if is_google else self.s3_list(keys))
         if key not in store.objects:
             return self.reply(404, b"{}")
+        if self.command == "DELETE":
+            del store.objects[key]
+            return self.reply(204, b"")
         version = self.version(key)
         if (self.headers["If-Match"] or query.get("ifGenerationMatch", version)).strip('"') != version:
             return self.reply(412, b"{}")
@@ -28,7 +31,7 @@ class _Handler(BaseHTTPRequestHandler):
             return self.reply(200, json.dumps(self.google_object(key)).encode())
         return self.reply(200, store.objects[key], version)
 
-    do_HEAD = do_GET
+    do_HEAD = do_DELETE = do_GET
 
     def version(self, key):
         return str(zlib.crc32(self.server.objects[key]) + 1)

@@ -105,6 +105,38 @@ def test_pictures_are_all_there_and_none_is_an_earlier_jobs(tmp_path):
     assert {path.name for path in output.glob("*.png")} == {f"{n:02}.png" for n in range(30) if n != 5}
 
 
+def test_a_resumed_job_removes_an_earlier_picture_too_and_no_other_files(tmp_path):
+    given, output = files(tmp_path / "in"), tmp_path / "out"
+    (given / "29").write_text("99")
+    run(given, output, lambda each: PNG._replace(body=PNG.body + each.body))
+    assert [(output / name).read_bytes()[-2:] for name in ("29.png", "29.png.png")] == [b"29", b"99"]
+    with pytest.raises(SetupError, match="stopped"):
+        run(given, output, lambda each: "stopped" if each.body == b"15" else PNG, overwrite=True)
+    run(given, output, lambda each: Result(400, [], b"no") if each.body in (b"20", b"99") else PNG)
+    assert {path.name for path in output.glob("*.png")} == {f"{n:02}.png" for n in range(30) if n != 20}
+
+
+@pytest.mark.parametrize("scheme", ["s3", "gs"])
+def test_a_bucket_loses_the_earlier_picture_of_a_record_that_fails(store, tmp_path, scheme):
+    def answer(request):
+        return {b"1": Result(400, [], b"no"), b"20": "stopped"}.get(request.body, PNG)
+
+    store.objects = dict.fromkeys(("out/00.png", "out/01.png", "out/mine.png"), b"old")
+    with pytest.raises(SetupError, match="stopped"):  # This store takes no uploads.
+        run(files(tmp_path / "in"), f"{scheme}://models/out/", answer, overwrite=True)
+    assert set(store.objects) == {"out/00.png", "out/mine.png"}
+
+
+def test_a_finished_job_is_not_done_for_a_model_whose_settings_changed(tmp_path):
+    given, output = numbers(tmp_path / "in.jsonl", 3), tmp_path / "out.jsonl"
+    (labels := tmp_path / "labels.txt").write_text("cat")
+    beside = {str(labels): (labels.stat().st_mtime_ns, 3)}
+    assert [run(given, output, model_files=beside)[1] for _ in range(2)] == [3, 0]
+    labels.write_text("mouse")
+    with pytest.raises(SetupError, match=r"labels\.txt lies beside the model's code, and has changed"):
+        run(given, output, model_files=beside)
+
+
 @pytest.mark.parametrize("scheme", ["s3", "gs"])
 def test_a_stores_refusal_stops_the_job_which_then_resumes(store, tmp_path, scheme):
     given, output = f"{scheme}://models/in/", tmp_path / "out.jsonl"

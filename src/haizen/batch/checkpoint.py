@@ -4,7 +4,6 @@ import contextlib
 import os
 import shutil
 import zlib
-from collections.abc import Mapping
 from pathlib import Path
 from typing import BinaryIO
 
@@ -20,6 +19,7 @@ from haizen.sources.changes import marks_of_files
 from haizen.sources.objects import exists, is_remote
 
 FORMAT = 1
+_Files = dict[str, tuple[int, int]]  # Each with its time and size.
 
 
 class Mark(Struct):
@@ -33,6 +33,7 @@ class Mark(Struct):
     server_job: str = ""
     remote_model: str = ""  # As in the order. It is empty if an earlier haizen began the job.
     published: str = ""  # A digest of a remote output, as the job left it.
+    model_files: _Files = {}  # Once it is finished. Until then they are in the work folder, written once.
     notices: dict[str, int] = {}
     unseen_columns: dict[str, int] = {}
 
@@ -51,7 +52,7 @@ def _has_its_lines(journal: Path, mark: Mark, is_whole: bool) -> bool:
     return _crc_of(journal, mark.size) == mark.crc and not (is_whole and journal.stat().st_size > mark.size)
 
 
-def _changed(files: Mapping[str, tuple[int, int]]) -> list[str]:
+def _changed(files: _Files) -> list[str]:
     now = marks_of_files(map(Path, files))
     return [name for name, mark in files.items() if now.get(Path(name)) != mark]
 
@@ -102,20 +103,23 @@ class Checkpoint:
         mark.remote_model = order.remote_model
         if mark.is_finished and not all(map(exists, layout.outputs)):
             return None
-        if mark.is_finished and not layout.journal:
-            return mark if mark.published in ("", self._published()) else None
-        if not _has_its_lines(self.journal, mark, mark.is_finished):
+        is_published = mark.is_finished and not layout.journal
+        if is_published and mark.published not in ("", self._published()):
             return None
-        if mark.failed < mark.done and self._model_files.exists():
-            files = msgspec.json.decode(self._model_files.read_bytes(), type=dict[str, tuple[int, int]])
-            if changed := _changed(files):
-                raise SetupError(
-                    f"{changed[0]} lies beside the model's code, and has changed since the job began; "
-                    "--overwrite starts afresh"
-                )
-        if mark.is_finished:
+        if not is_published and not _has_its_lines(self.journal, mark, mark.is_finished):
+            return None
+        if mark.failed < mark.done and (changed := _changed(mark.model_files or self._noted_files())):
+            raise SetupError(
+                f"{changed[0]} lies beside the model's code, and has changed since the job began; "
+                "--overwrite starts afresh"
+            )
+        if mark.is_finished and not is_published:
             layout.check_output(self.journal, self.work)
         return mark
+
+    def _noted_files(self) -> _Files:
+        path = self._model_files
+        return msgspec.json.decode(path.read_bytes(), type=_Files) if path.exists() else {}
 
     def _published(self) -> str:
         remote = filter(is_remote, self._layout.outputs)
@@ -169,5 +173,6 @@ class Checkpoint:
         """The mark stays, so that running the job again does nothing."""
         if not self.mark.is_finished:
             self.mark.is_finished, self.mark.published = True, self._published()
+            self.mark.model_files = self._noted_files()
             self.save()
         shutil.rmtree(self.work, ignore_errors=True)

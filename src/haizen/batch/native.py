@@ -16,6 +16,7 @@ from haizen.batch.wire import Start
 from haizen.core.errors import HaizenError, ModelError, SetupError
 from haizen.core.messages import Result
 from haizen.host.files import new_file
+from haizen.sources import buckets
 from haizen.sources.objects import Entry, exists, find_entries, is_remote, local_copy, upload
 
 _LINES_IN_A_FOLDER = "predictions.jsonl"
@@ -53,12 +54,10 @@ class NativeLayout:
         self.outputs = [output] if self._kind == "lines" else [self._lines, output]
         self._unsynced: list[Path] = []
         self._is_in_place = self._kind == "folder" and bool(self.journal)
-        self._overwrites = options.overwrite
 
         entries = self._without_the_output(find_entries(options.input), options.input)
         self.fingerprint = fingerprint_of(entries)
-        # The names that another file's picture would get if its suffix were added to.
-        self._taken = {each.name for each in entries if suffix_of(each.name.rpartition(".")[0])}
+        self._taken = {each.name for each in entries}  # Adding a suffix to one name may give another.
         if len(entries) == 1 and suffix_of(entries[0].address) in VIDEOS:
             self._video = Video(local_copy(entries[0]), entries[0].address)
             is_drawn = self._kind == "video" and start.signature.gives == "boxes"
@@ -106,11 +105,23 @@ class NativeLayout:
             if self._kind == "video" and not picture:
                 raise ModelError("the model's answer is not a picture")
         except HaizenError as error:
-            if self._is_in_place and self._overwrites:  # An earlier job's picture would pass for this one's.
-                for suffix in PICTURE_SUFFIXES:
-                    Path(self._output, self._name_for(record, suffix)).unlink(missing_ok=True)
+            if self._kind == "folder":
+                self._remove_an_earlier_picture(record)
             return {"input": record.name, "error": {"code": error.code, "message": str(error)}}, True
         return {"input": record.name, "prediction": prediction} | notices_field(outcome), False
+
+    def _remove_an_earlier_picture(self, record: Record) -> None:
+        """It would pass for this job's. A job that began with --overwrite resumes without it."""
+        for name in {self._name_for(record, suffix) for suffix in PICTURE_SUFFIXES}:
+            address = f"{self._output}/{name}"
+            if self._is_in_place and os.path.isfile(address):  # noqa: PTH113 (it never raises)
+                Path(address).unlink()
+            elif not self._is_in_place and name in self._earlier_objects:
+                buckets.service_of(address).delete(address)
+
+    @functools.cached_property
+    def _earlier_objects(self) -> set[str]:
+        return set(buckets.live_listing(f"{self._output}/", limit=None))
 
     def _name_for(self, record: Record, suffix: str) -> str:
         name = record.file_name

@@ -64,6 +64,8 @@ class Service(Protocol):
 
     def upload(self, path: Path, address: str) -> None: ...
 
+    def delete(self, address: str) -> None: ...
+
 
 def service_of(address: str) -> Service:
     return cast(Service, import_module(f"haizen.sources.{'s3' if address.startswith('s3://') else 'gcs'}"))

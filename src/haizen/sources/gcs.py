@@ -105,3 +105,8 @@ def download(address: str, path: Path) -> None:
 def upload(path: Path, address: str) -> None:
     with _asking(address, "write") as (bucket, key, retry):
         bucket.blob(key).upload_from_filename(str(path), retry=retry)
+
+
+def delete(address: str) -> None:
+    with _asking(address, "delete") as (bucket, key, retry):
+        bucket.blob(key).delete(retry=retry)

@@ -13,7 +13,7 @@ from haizen.sources.kinds import is_fetched
 from haizen.sources.locate import locate
 from haizen.sources.relative import file_in
 
-_LOGS = (".log", ".out", ".err")
+_LOGS = (".log", ".out", ".err", ".ipynb")  # An open notebook saves itself.
 
 
 def remote_fingerprint(order: CompileOrder) -> str:

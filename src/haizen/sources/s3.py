@@ -111,3 +111,8 @@ def download(address: str, path: Path) -> None:
 def upload(path: Path, address: str) -> None:
     with _asking(address, "write") as (client, bucket, key):
         client.upload_file(str(path), bucket, key)
+
+
+def delete(address: str) -> None:
+    with _asking(address, "delete") as (client, bucket, key):
+        client.delete_object(Bucket=bucket, Key=key)
