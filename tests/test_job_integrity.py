@@ -237,6 +237,27 @@ def test_a_model_that_is_edited_is_never_mixed_into_a_job(tmp_path):
     assert "factor.txt lies beside the model's code, and has changed" in error_line(*command, env=env)
 
 
+def test_a_worker_that_starts_again_with_other_settings_fails_the_job(tmp_path):
+    text = """
+        import os, pathlib
+        FACTOR = int((SETTING := pathlib.Path(__file__).with_name("factor.txt")).read_text())
+
+        def predict(x: int):
+            SETTING.with_name("last.txt").write_text(str(x))
+            if x == 20 and FACTOR == 2:
+                if os.environ["NEXT"]:
+                    SETTING.write_text(os.environ["NEXT"])
+                os._exit(1)
+            return x * FACTOR
+    """
+    source, given = model(tmp_path / "m", text), numbers(tmp_path / "in.jsonl", 22)
+    source.with_name("factor.txt").write_text("2"), source.with_name("last.txt").write_text("none")
+    command = "batch", source, given, "-o", source.with_name("out.jsonl"), "--overwrite"
+    assert "records: 22, bad: 1" in succeed(*command, "--env", "NEXT=").stderr
+    assert "the model's files have changed" in haizen(*command, "--env", "NEXT=30").stderr
+    assert all(line["prediction"] == 2 * line["input"] for line in lines_in(source.with_name("out.jsonl")))
+
+
 def test_a_servers_job_has_fixed_places_and_fails_if_every_record_does(tmp_path):
     text = f"def predict(x: int):\n    return x * int(open({str(tmp_path / 'factor')!r}).read())\n"
     model(tmp_path / "m", text), numbers(tmp_path / "in.jsonl", 3)

@@ -15,7 +15,7 @@ from haizen.batch.wire import Order
 from haizen.core.errors import SetupError
 from haizen.host.files import cache_key, claim_folder, new_file, private_folder
 from haizen.sources.buckets import digest_of, live_listing
-from haizen.sources.changes import marks_of_files
+from haizen.sources.changes import changed_among, not_written_to
 from haizen.sources.objects import exists, is_remote
 
 FORMAT = 1
@@ -50,11 +50,6 @@ def _crc_of(path: Path, size: int) -> int | None:
 
 def _has_its_lines(journal: Path, mark: Mark, is_whole: bool) -> bool:
     return _crc_of(journal, mark.size) == mark.crc and not (is_whole and journal.stat().st_size > mark.size)
-
-
-def _changed(files: _Files) -> list[str]:
-    now = marks_of_files(map(Path, files))
-    return [name for name, mark in files.items() if now.get(Path(name)) != mark]
 
 
 class Checkpoint:
@@ -108,7 +103,7 @@ class Checkpoint:
             return None
         if not is_published and not _has_its_lines(self.journal, mark, mark.is_finished):
             return None
-        if mark.failed < mark.done and (changed := _changed(mark.model_files or self._noted_files())):
+        if mark.failed < mark.done and (changed := changed_among(mark.model_files or self._noted_files())):
             raise SetupError(
                 f"{changed[0]} lies beside the model's code, and has changed since the job began; "
                 "--overwrite starts afresh"
@@ -143,16 +138,10 @@ class Checkpoint:
 
     def save(self) -> None:
         if self.mark.done and self._order.model_files and not self._model_files.exists():
-            self._note_the_models_files()
+            with new_file(self._model_files) as partial:
+                partial.write_bytes(msgspec.json.encode(not_written_to(self._order.model_files)))
         with new_file(self._path) as partial:
             partial.write_bytes(msgspec.json.encode(self.mark))
-
-    def _note_the_models_files(self) -> None:
-        """Those that changed while the first records ran are taken to be ones that the model writes."""
-        files, output = self._order.model_files, Path(self._order.options.output).absolute()
-        written = {*_changed(files), *(name for name in files if Path(name).is_relative_to(output))}
-        with new_file(self._model_files) as partial:
-            partial.write_bytes(msgspec.json.encode({k: v for k, v in files.items() if k not in written}))
 
     def check_the_journal(self, opened: BinaryIO) -> None:
         """An open file takes writes even when it has been moved, deleted or emptied."""

@@ -124,7 +124,7 @@ async def _here(
         find_entries(wish.input)  # Before a compile that may take minutes.
     # So that it resumes on any machines, and with a longer time-out.
     anywhere = msgspec.structs.replace(Spec.of(order), resources={}, timeout=None)
-    fingerprint, beside = fingerprint_of(order), files_beside_the_code(order)
+    fingerprint, beside = fingerprint_of(order), files_beside_the_code(order, wish.output)
     model = cache_key(msgspec.json.encode(anywhere), fingerprint)
     server, last = Server(Limits()), Progress(0, 0, None, {})
     async with contextlib.AsyncExitStack() as stack:
@@ -136,7 +136,7 @@ async def _here(
             deployment = server.detached(order.name)
             scaling = arguments.workers and Scaling(arguments.workers, arguments.workers)
             await Catalog(server).start_one(order, deployment, scaling)
-            answerer = of_one_model(server, deployment, lambda: fingerprint_of(order) == fingerprint)
+            answerer = of_one_model(server, deployment, lambda: fingerprint_of(order) == fingerprint, beside)
         job = Order(wish, model, remote_model=remote_fingerprint(order), model_files=beside)
         started = time.monotonic()
         with job_progress() as bar:

@@ -17,6 +17,7 @@ from haizen.serving.channels import Channel
 from haizen.serving.companion import start_companion
 from haizen.serving.deployment import Deployment
 from haizen.serving.server import Server
+from haizen.sources.changes import changed_among, not_written_to
 
 # Takes a record's answer or error, or why the job cannot go on, which is no record's fault.
 OnAnswer = Callable[[Result | str], None]
@@ -114,9 +115,15 @@ def answerer_of(deployment: Deployment) -> Answerer:
     return Answerer(description.signatures[0], window, limits.body_bytes, ask)
 
 
-def of_one_model(server: Server, deployment: Deployment, is_unchanged: Callable[[], bool]) -> Answerer:
+def of_one_model(
+    server: Server,
+    deployment: Deployment,
+    is_unchanged: Callable[[], bool],
+    beside: dict[str, tuple[int, int]],
+) -> Answerer:
     """For a model that runs from the user's own files, which a worker reads again when it starts anew.
 
+    `beside` are the files that `is_unchanged` leaves out.
     The server runs nothing else, so its other deployments are the separate steps of this one.
     """
     pools = [each.pool for each in server._deployments()]
@@ -125,11 +132,13 @@ def of_one_model(server: Server, deployment: Deployment, is_unchanged: Callable[
         return {replica for pool in pools for replica in pool.ready}
 
     answerer, known, is_mixed = answerer_of(deployment), workers(), False
+    read_files = functools.cache(lambda: not_written_to(beside))
 
     def check(on_answer: OnAnswer, answer: Result | str) -> None:
         nonlocal known, is_mixed
+        files = read_files()  # As of the first answer.
         if not is_mixed and not known >= (now := workers()):
-            known, is_mixed = now, not is_unchanged()
+            known, is_mixed = now, not is_unchanged() or bool(changed_among(files))
         on_answer(
             "the model's files have changed, and a worker has loaded them again" if is_mixed else answer
         )

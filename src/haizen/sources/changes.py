@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from haizen.core.settings import CompileOrder
@@ -82,6 +82,17 @@ def marks_of_files(paths: Iterable[Path]) -> Marks:
             status = path.stat()
             found[path] = status.st_mtime_ns, status.st_size
     return found
+
+
+def changed_among(files: Mapping[str, tuple[int, int]]) -> list[str]:
+    now = marks_of_files(map(Path, files))
+    return [name for name, mark in files.items() if now.get(Path(name)) != mark]
+
+
+def not_written_to(files: Mapping[str, tuple[int, int]]) -> dict[str, tuple[int, int]]:
+    """Ask once a model has answered. Files that changed by then are taken to be ones that it writes."""
+    written = set(changed_among(files))
+    return {name: mark for name, mark in files.items() if name not in written}
 
 
 def _watched(source: str) -> Iterator[Path]:

@@ -33,12 +33,14 @@ def _contents_of(source: str) -> str:
     return files.root.name if files.is_folder else sha256_of(files.path(files.names[0]))
 
 
-def files_beside_the_code(order: CompileOrder) -> dict[str, tuple[int, int]]:
+def files_beside_the_code(order: CompileOrder, output: str) -> dict[str, tuple[int, int]]:
     """Settings, labels and whatever else code may read, each with its time and size."""
+    written = Path(output).absolute()
 
     def counts(path: Path) -> bool:
         is_hidden = path.name.startswith(".") and not path.name.startswith(".env")
-        return not is_hidden and path.suffix not in _LOGS and os.fsdecode(path).isprintable()
+        is_written = path.suffix in _LOGS or path.is_relative_to(written)
+        return not is_hidden and not is_written and os.fsdecode(path).isprintable()
 
     counted = model_marks(order)
     marks = model_marks(order, of_every_file=True)
