@@ -29,6 +29,8 @@ PRIVATE = {
     "conf/robot.json": '{"type": "service_account", "private_key_id": "SECRET"}',
     "prod.env": "DB=SECRET",
     "setup.sh": "export DB_PASSWORD=SECRET123\n",
+    "conf/db.yaml": "db:\n  password: SECRET123\n",
+    "secrets/db": "SECRET",
     ".aws/config": "SECRET",
     "seen/m/records/20260101T000000000000Z-0123abcd.json": "SECRET",
     "seen/m/inputs/20260101T000000000000Z-0123abcd.jpg": "SECRET",
@@ -37,6 +39,8 @@ PRIVATE = {
 }
 PUBLIC = {
     "ca.pem": "-----BEGIN CERTIFICATE-----",
+    "vocab.json": '{"password": 123456, "secret": 7}',
+    "conf/template.yaml": "password: ${DB_PASSWORD}\napi_key: null\n",
     "tokens.txt": "a\nb",
     "conf/size.json": "{}",
     f"{'0' * 40}.bin": "Named after a commit.",

@@ -31,6 +31,14 @@ _SECRET_TEXT = re.compile(
     r"|(?i:aws_secret_access_key)\W{1,6}[\w/+]{30}|\bhz_[0-9a-f]{64}|\bhf_[A-Za-z0-9]{34}\b"
 )
 _VARIABLE = re.compile(r"""^(?:export )?([A-Z][A-Z0-9_]{0,100})=["']?[\w/+-]{8}""", re.MULTILINE)
+_SETTINGS = (".cfg", ".conf", ".ini", ".json", ".properties", ".toml", ".yaml", ".yml")
+# A vocabulary has these words too, but gives each a number. A placeholder opens with $, < or {.
+_SECRET_SETTING = re.compile(
+    r"""(?:^|[\s{,])["']?(?:\w{1,40}[_.])?(?:password|passwd|secret|secret_key|api_key|access_token)["']?"""
+    r""" ?[:=] ?["']?(?![$<{\[]|[\d.-]{1,20}[\s,}])[^\s"',]{6}""",
+    re.IGNORECASE,
+)
+_SECRET_FOLDERS = {"credentials", "secrets"}
 # Code that handles keys names them without holding one, and a model cannot run without its code.
 _CODE = (".py", ".pyc", ".pyi", ".so", ".md", ".rst")
 _LARGEST_SECRET_BYTES = 100_000
@@ -94,7 +102,11 @@ def _reason_in_the_file(path: Path) -> str | None:
     if path.suffix not in _CODE and path.stat().st_size <= _LARGEST_SECRET_BYTES:
         text = _ascii_in(path)
     has_a_variable = any(map(SECRET_VARIABLE.fullmatch, _VARIABLE.findall(text)))
-    is_secret = _SECRET_NAME.fullmatch(path.name) or has_a_variable or _SECRET_TEXT.search(text)
+    has_a_setting = path.suffix in _SETTINGS and _SECRET_SETTING.search(text)
+    is_named = _SECRET_NAME.fullmatch(path.name) or (
+        path.parent.name in _SECRET_FOLDERS and path.suffix not in _CODE
+    )
+    is_secret = is_named or has_a_variable or has_a_setting or _SECRET_TEXT.search(text)
     return "it may hold a secret" if is_secret else None
 
 
