@@ -80,6 +80,18 @@ def test_logits_that_happen_to_lie_between_0_and_1_are_still_logits(tmp_path, bo
     assert found == pytest.approx(np.exp(logits) / np.exp(logits).sum(), rel=1e-3)
 
 
+def test_a_sigmoid_that_onnx_runtime_has_fused_is_found(tmp_path):
+    text = "(float[1, 3] x) => (float[3, 1] y) { l = Gemm(x, weights) p = Sigmoid(l) y = Transpose(p) }"
+    path = save_graph(tmp_path / "m.onnx", text, weights=np.eye(3, dtype="f"))
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    options.optimized_model_filepath = str(tmp_path / "fused.onnx")
+    onnxruntime.InferenceSession(path, options)
+    fused = onnx.load(tmp_path / "fused.onnx")
+    assert "Sigmoid" not in [node.op_type for node in fused.graph.node]
+    assert fitted_to_the_graph(Classes((), "sigmoid"), fused, []).activation == "none"
+
+
 def test_a_text_classifier_that_ends_in_a_sigmoid(tmp_path):
     folder = tiny_text_classifier(tmp_path)
     model = onnx.load(folder / "model.onnx")

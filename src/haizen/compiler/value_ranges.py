@@ -86,6 +86,9 @@ def _result(node: onnx.NodeProto, given: Sequence[Range]) -> Range:
         return _of_a_constant(value) if isinstance(value, onnx.TensorProto) else UNBOUNDED
     if kind == "Clip":
         return _clipped(node, given)
+    if kind in ("FusedGemm", "FusedConv"):  # As in a graph that ONNX Runtime has optimised and saved.
+        named = next((each.s.decode() for each in node.attribute if each.name == "activation"), "")
+        return _FIXED.get(named, UNBOUNDED)
     if kind in _WITHIN_THE_FIRST:
         return given[0]
     return _ARITHMETIC[kind](given) if kind in _ARITHMETIC else _FIXED.get(kind, UNBOUNDED)
