@@ -113,6 +113,12 @@ def test_a_setting_that_no_class_would_apply_must_agree_with_tokenizer_json(tmp_
         read_tokenizer(write(tmp_path, {"tokenizer_config.json": {"do_lower_case": False}}))
 
 
+def test_only_berts_own_classes_lowercase_by_default(tmp_path):
+    assert read_tokenizer(bert_tokenizer(tmp_path, {})).encode("The").tokens[1] == "the"
+    cased = bert_tokenizer(tmp_path, {"tokenizer_class": "HerbertTokenizer"})
+    assert read_tokenizer(cased).encode("The").tokens[1] == "The"
+
+
 def test_a_prefix_space_is_added_as_tokenizer_config_says(tmp_path):
     tokenizer = Tokenizer(models.WordLevel({"?": 0, "good": 1, "Ġgood": 2, "Ġa": 3}, "?"))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -143,6 +149,28 @@ def test_an_image_setting_that_is_not_reproduced_is_refused(settings, cause):
         image_config.transformers_settings(settings, "vit")
 
 
+def test_a_timm_model_that_transformers_saved_is_a_classifier(tmp_path):
+    config = {
+        "architecture": "resnet18",
+        "architectures": ["TimmWrapperForImageClassification"],
+        "do_pooling": True,
+        "dtype": "float32",
+        "initializer_range": 0.02,
+        "label_names": ["cat", "dog"],
+        "model_args": None,
+        "model_type": "timm_wrapper",
+        "num_classes": 2,
+        "pretrained_cfg": {"input_size": [3, 64, 64], "mean": [0.5] * 3, "std": [0.5] * 3},
+        "problem_type": "single_label_classification",
+        "transformers_version": "5.27.1",
+    }
+    task = image_config.image_task(write(tmp_path, {"config.json": config}))
+    assert (task.classes.labels, task.image.crop) == (("cat", "dog"), (64, 64))
+    config["problem_type"] = "multi_label_classification"
+    with pytest.raises(UnknownTask, match=r"multi_label_classification, is not supported for a timm model$"):
+        image_config.image_task(write(tmp_path, {"config.json": config}))
+
+
 def test_timms_settings_are_honoured_or_refused():
     fixed = {"pretrained_cfg": {"fixed_input_size": True}, "model_args": {"img_size": 96}}
     assert image_config.timm_settings(fixed).crop == (96, 96)
@@ -164,6 +192,8 @@ def test_timms_settings_are_honoured_or_refused():
         {"do_lower_case": True, "strip_accents": False},
         {"do_lower_case": False, "strip_accents": True, "tokenize_chinese_chars": False},
         {"do_lower_case": True, "tokenizer_class": "PreTrainedTokenizerFast"},
+        {"do_basic_tokenize": False, "never_split": ["GOOD"], "init_inputs": [], "num_labels": 3},
+        {"tokenizer_class": "MPNetTokenizer", "cls_token": "[CLS]", "sep_token": "[SEP]"},
     ],
     ids=str,
 )

@@ -84,6 +84,9 @@ _TIMM_KEYS = (
     # These describe the weights and their origin.
     "url", "file", "hf_hub_id", "hf_hub_filename", "source", "custom_load", "first_conv", "classifier",
     "pool_size", "license", "description", "origin_url", "paper_name", "paper_ids", "notes",
+    # transformers adds these when it saves a timm model. `timm_classes` reads the problem's type.
+    "architectures", "model_type", "transformers_version", "_name_or_path", "dtype", "torch_dtype",
+    "initializer_range", "finetuning_task", "use_cache", "_attn_implementation_autoset", "problem_type",
 )  # fmt: skip
 _TIMM_PREPROCESSING_KEYS = (
     "input_size", "fixed_input_size", "interpolation", "crop_pct", "crop_mode", "mean", "std",
@@ -182,7 +185,7 @@ def _check_that_timm_says_enough(config: dict[str, Any], files: ModelFiles) -> N
 
 def timm_preprocessing(config: dict[str, Any]) -> dict[str, Any]:
     """Its `pretrained_cfg`, with the input's size as the model's own arguments change it."""
-    known, only = (*_TIMM_KEYS, *_TIMM_PREPROCESSING_KEYS), {"label_offset": 0}
+    known, only = (*_TIMM_KEYS, *_TIMM_PREPROCESSING_KEYS), {"label_offset": 0, "do_pooling": True}
     given = dict(config.get("pretrained_cfg", config))
     check_keys("config.json", given, known, only)
     # timm does not read pre-processing from the top of a file that has `pretrained_cfg`.

@@ -1,5 +1,6 @@
 """A text model's tokenizer. transformers lets tokenizer_config.json override parts of tokenizer.json."""
 
+import re
 from typing import Any
 
 from tokenizers import AddedToken, Tokenizer, normalizers
@@ -28,12 +29,16 @@ _HARMLESS = (
     # Decoding, offsets and chats. sentence-transformers uses a chat template only if its own config says so.
     "clean_up_tokenization_spaces", "errors", "trim_offsets", "spaces_between_special_tokens",
     "chat_template", "use_default_system_prompt",
+    # Only the Python tokenizers read these, and transformers uses tokenizer.json in their place.
+    "do_basic_tokenize", "never_split",
+    # transformers saves every argument that it was given, even one meant for the model or the download.
+    "num_labels", "id2label", "label2id", "problem_type", "model_type", "return_tensors", "device_map",
+    "from_pt", "from_tf", "cache_dir", "force_download", "revision", "token", "use_auth_token",
 )  # fmt: skip
 _ONLY = {
     "truncation_side": "right",
     "split_special_tokens": False,
-    "do_basic_tokenize": True,
-    "never_split": None,
+    "init_inputs": None,
     "split_by_punct": False,
     "remove_space": True,
     "sp_model_kwargs": None,
@@ -43,6 +48,10 @@ _ONLY = {
 }
 # These classes take tokenizer.json as it is.
 _GENERIC_CLASSES = ("PreTrainedTokenizerFast", "TokenizersBackend")
+# These classes, and models of these types, build their normalizer anew from BertTokenizer's settings.
+_LIKE_BERT = re.compile(
+    r"((distil|mobile|squeeze|conv)?bert|electra|ernie|funnel|mpnet)(tokenizer(fast)?)?", re.IGNORECASE
+)
 
 
 def tokenizer_settings(files: ModelFiles) -> dict[str, Any]:
@@ -73,7 +82,7 @@ def read_tokenizer(files: ModelFiles) -> Tokenizer:
     _add_the_tokens(tokenizer, settings, read_config(files, "added_tokens.json"))
     if (named := tokenizer_class(files)) not in _GENERIC_CLASSES:
         if named:
-            _override(tokenizer, settings)
+            _override(tokenizer, settings, named)
         _check_the_text(tokenizer, settings)
         _check_the_ends(tokenizer, settings)
     return tokenizer
@@ -118,9 +127,9 @@ def _add_the_tokens(tokenizer: Tokenizer, settings: dict[str, Any], older: dict[
                 tokenizer.add_special_tokens([content])
 
 
-def _override(tokenizer: Tokenizer, settings: dict[str, Any]) -> None:
+def _override(tokenizer: Tokenizer, settings: dict[str, Any], named: str) -> None:
     normalizer, splitter = tokenizer.normalizer, tokenizer.pre_tokenizer
-    if isinstance(normalizer, normalizers.BertNormalizer):  # The defaults are BertTokenizer's.
+    if isinstance(normalizer, normalizers.BertNormalizer) and _LIKE_BERT.fullmatch(named):
         normalizer.lowercase = bool(settings.get("do_lower_case", True))
         normalizer.strip_accents = settings.get("strip_accents")
         normalizer.handle_chinese_chars = bool(settings.get("tokenize_chinese_chars", True))
