@@ -11,9 +11,11 @@ from models import doubler, save_graph, tiny_text_classifier
 from mxnet_files import Symbol
 from pictures import picture, saved
 from PIL import Image
+from support import library
 
 import haizen
 from haizen.compiler import prepare
+from haizen.compiler.detection_settings import read_detection
 from haizen.compiler.graph import save_graph as save_model
 from haizen.compiler.importers.class_config import timm_classes
 from haizen.compiler.importers.detect import find_recipe
@@ -91,12 +93,42 @@ def test_a_guessed_size_makes_no_classifier(tmp_path):
         ("{mean: .nan, std: 1}", "finite"),
         ("{mean: 0, std: 1, chanels: bgr}", "did you mean 'channels'"),
         ("{mean: 0, std: 1, resize: stretch, crop_pct: 0.9}", "`crop_pct` does not apply"),
+        ("{mean: [104, 117, 123], std: 1}", "say which it is: `channels: bgr` or `channels: rgb`"),
     ],
 )
 def test_bad_preprocessing_is_named(given, cause):
     with pytest.raises(SetupError) as raised:
         read_preprocessing(given, None)
     assert cause in str(raised.value)
+
+
+def test_a_detectors_mean_in_bgrs_order_needs_its_channels():
+    with pytest.raises(SetupError, match="say which it is"):
+        read_detection("{mean: [104, 117, 123]}")
+    assert read_detection("{mean: [104, 117, 123], channels: rgb}")["channels"] == "rgb"
+    assert read_detection("{mean: [123, 117, 104]}") == {"mean": [123, 117, 104]}
+
+
+@pytest.mark.parametrize("crop", ["resize: crop", "crop_pct: 0.9"])
+def test_a_crop_that_was_asked_for_never_becomes_a_stretch(crop):
+    with pytest.raises(SetupError, match="can crop only to a square, and the graph takes 8x16"):
+        read_preprocessing(f"{{mean: 0, std: 1, {crop}}}", None).for_size(8, 16)
+    assert read_preprocessing("{mean: 0, std: 1}", None).for_size(8, 16).resize == (8, 16)
+
+
+def test_a_synset_does_not_undo_a_configs_sigmoid(tmp_path):
+    config = {"architectures": ["ViTForImageClassification"], "problem_type": "multi_label_classification"}
+    (brightness_model(tmp_path) / "config.json").write_text(json.dumps(config))
+    found = score_of(haizen.load(tmp_path, preprocess="0-255"), WHITE)
+    assert found == pytest.approx(1 / (1 + np.exp(-0.02 * (255 - 128))), abs=1e-4)
+
+
+@pytest.mark.slow
+def test_a_transformers_model_that_records_no_size_is_not_given_one(tmp_path):
+    transformers = library("transformers")
+    config = transformers.RegNetConfig(embedding_size=8, hidden_sizes=[8], depths=[1], groups_width=8)
+    transformers.RegNetForImageClassification(config).save_pretrained(tmp_path)
+    assert "give --input-shapes with the size" in refusal(tmp_path, preprocess="imagenet")
 
 
 def test_only_a_preprocessing_file_is_a_path(tmp_path):
@@ -116,7 +148,7 @@ def test_a_flag_that_would_change_nothing_is_refused(classifier, tmp_path):
 
 
 def test_exact_decoding_gives_a_classifier_pillows_own_pixels(classifier, tmp_path):
-    photo, bundle = saved(picture(900, 700)), tmp_path / "m.haizen"
+    photo, bundle, exact = saved(picture(900, 700)), tmp_path / "m.haizen", tmp_path / "exact.haizen"
     prepare.write_bundle(CompileOrder("m", str(classifier), output=str(bundle)))
     fast = haizen.load(bundle)
     resized = Image.open(io.BytesIO(photo)).resize((91, 71), Image.Resampling.BICUBIC)
@@ -126,6 +158,9 @@ def test_exact_decoding_gives_a_classifier_pillows_own_pixels(classifier, tmp_pa
     assert fast(photo)[0]["score"] != expected
     for source in (classifier, bundle):
         assert haizen.load(source, exact_decoding=True)(photo)[0]["score"] == expected
+    prepare.write_bundle(CompileOrder("m", str(bundle), CompileOptions(exact_decoding=True), str(exact)))
+    anew = "{mean: [123.675, 116.28, 103.53], std: [58.395, 57.12, 57.375], crop_pct: 0.9, resample: bicubic}"
+    assert haizen.load(exact, preprocess=anew)(photo)[0]["score"] == expected
 
 
 @pytest.mark.parametrize(
@@ -163,6 +198,7 @@ def picture_graph(path, body):
         ("y = Sub(white, x)", (0, 255)),
         ("t = Tanh(x) y = Identity(t)", (-1, 1)),
         ("y = Sigmoid(x)", (0, 1)),
+        ("s = Div(x, white) y = Sigmoid(s)", None),  # It gives 0 to 1, but takes 0 to 255.
         ("y = Mul(x, half)", None),
         ("y = Relu(x)", None),
     ],

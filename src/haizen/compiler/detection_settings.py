@@ -6,7 +6,7 @@ from typing import Any, Literal, get_args, get_origin
 import msgspec
 
 from haizen.codecs.text import preview
-from haizen.compiler.settings_file import settings_of
+from haizen.compiler.settings_file import check_the_channels, settings_of
 from haizen.core import strict
 from haizen.core.detection import Detection
 from haizen.core.errors import BadInput, SetupError
@@ -62,6 +62,7 @@ def read_detection(given: str | None) -> Settings:
         _check_choices(value)
         settings = strict.plain(strict.convert(value, Detection))
         strict.convert(settings, Detection)  # A number that is not finite has become null, which is refused.
+        check_the_channels(settings)
         return settings
 
 

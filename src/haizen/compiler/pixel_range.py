@@ -20,8 +20,8 @@ _SAME_LEVEL = 1 / 255
 def pixel_range_of(graph: onnx.ModelProto, size: tuple[int, int], run: Callable[[Array], Array]) -> Range:
     """`run` takes and gives rows of pixels, and `size` is a width and height that it accepts.
 
-    The range is the one that the last layer limits a colour picture to, as a tanh does. Otherwise each
-    usual range is tried, and those in which a picture comes back must all give the same one.
+    The range is the one that the last layer limits a colour picture to, as a tanh does, or else any
+    usual one. A picture must come back in it, and the same picture in every other that works.
     """
     noise = np.random.default_rng(0).integers(0, 256, (8, 8, 3), np.uint8)
     shares = np.asarray(Image.fromarray(noise).resize(size), np.float32) / 255
@@ -30,9 +30,10 @@ def pixel_range_of(graph: onnx.ModelProto, size: tuple[int, int], run: Callable[
     }
     # The range of a mask or a depth map says nothing of the photo that goes in.
     is_in_colour = answers[_USUAL_RANGES[0]].shape[-1] == 3
-    if is_in_colour and (limits := range_of(graph, graph.graph.output[0].name)) in _USUAL_RANGES:
-        return limits
-    fitting = [each for each, answer in answers.items() if _is_a_picture(answer)]
+    limits = range_of(graph, graph.graph.output[0].name)
+    # A limit is evidence of what comes out. A blank answer shows that something else must go in.
+    possible = [limits] if is_in_colour and limits in _USUAL_RANGES else _USUAL_RANGES
+    fitting = [each for each in possible if _is_a_picture(answers[each])]
     agree = all(np.abs(answers[each] - answers[fitting[0]]).max() <= _SAME_LEVEL for each in fitting)
     if agree and len(fitting) >= (1 if is_in_colour else len(_USUAL_RANGES)):
         return fitting[0]

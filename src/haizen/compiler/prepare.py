@@ -116,6 +116,8 @@ def _compiled(order: CompileOrder, is_for_tensors: bool) -> tuple[Path, Manifest
             return unpacked, msgspec.structs.replace(stored, plan=plan), is_new
         if preprocessing and isinstance(task := stored.model.task, ClassifyImageConfig):
             shapes = shapes or [{stored.model.graph.inputs[0].name: (1, 3, *task.image.crop)}]
+            options = replace(options, exact_decoding=options.exact_decoding or not task.image.fast)
+            order = replace(order, options=options)
         recipe = Recipe([archive], lambda shapes: portable_part(unpacked, stored, has_a_new_task))
         target = target or (target_named(stored.target) if stored.target else None)
         if stored.model.reference:

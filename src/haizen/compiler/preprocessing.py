@@ -6,12 +6,13 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from haizen.compiler.settings_file import settings_of
+from haizen.compiler.settings_file import check_the_channels, settings_of
 from haizen.core import strict
 from haizen.core.errors import BadInput, SetupError
 from haizen.tasks.config import ImageSettings, Resample
 
 _PerChannel = float | tuple[float, float, float]
+_CROP_PCT = 0.875
 CHOICES = "imagenet|0-1|0-255|FILE"
 NO_FAST_DECODING = "--exact-decoding applies only to an image classifier or a detector, and this is neither"
 
@@ -21,15 +22,20 @@ class Preprocessing(Struct, frozen=True, forbid_unknown_fields=True):
 
     mean: _PerChannel  # In the order of `channels`.
     std: _PerChannel
-    resize: Literal["crop", "stretch"] = "crop"
-    crop_pct: Annotated[float, Meta(ge=0.1, le=1)] = 0.875
+    resize: Literal["crop", "stretch"] | None = None  # By default, only a square is cropped.
+    crop_pct: Annotated[float, Meta(ge=0.1, le=1)] | None = None
     resample: Resample = "bilinear"
     channels: Literal["rgb", "bgr"] = "rgb"
 
     def for_size(self, height: int, width: int) -> ImageSettings:
         resize: int | tuple[int, int] = (height, width)
-        if self.resize == "crop" and height == width:
-            resize = int(height / self.crop_pct)
+        if height != width and (self.resize == "crop" or self.crop_pct):
+            raise SetupError(
+                f"--preprocess can crop only to a square, and the graph takes {height}x{width}; "
+                "set `resize: stretch`"
+            )
+        if height == width and self.resize != "stretch":
+            resize = int(height / (self.crop_pct or _CROP_PCT))
         mean, std = _for_each_channel(self.mean), _for_each_channel(self.std)
         return ImageSettings(resize, (height, width), self.resample, mean, std, channels=self.channels)
 
@@ -56,7 +62,7 @@ def read_preprocessing(given: str | None, pixel_range: tuple[float, float] | Non
         raise SetupError(f"--preprocess takes {CHOICES}, and there is no file {given[:100]!r}")
     with settings_of("--preprocess", given, "mean: 127.5") as settings:
         preprocessing = strict.convert(settings, Preprocessing)
-        if preprocessing.resize == "stretch" and "crop_pct" in settings:
+        if preprocessing.resize == "stretch" and preprocessing.crop_pct:
             raise BadInput("`crop_pct` does not apply to `resize: stretch`")
         std = _for_each_channel(preprocessing.std)
         if not all(map(math.isfinite, (*_for_each_channel(preprocessing.mean), *std))):
@@ -65,6 +71,7 @@ def read_preprocessing(given: str | None, pixel_range: tuple[float, float] | Non
             raise BadInput(
                 f"`mean` and `std` are on the scale of 0 to 255, so `std` is 1 or more; it has {min(std):g}"
             )
+        check_the_channels(settings)
         return preprocessing
 
 

@@ -9,6 +9,8 @@ from haizen.codecs.text import parse_json
 from haizen.codecs.yaml_text import parse_yaml
 from haizen.core.errors import BadInput, SetupError, one_line
 
+_LEAST_RISE = 5  # In levels of 255. Caffe's mean of ImageNet rises by 20.
+
 
 @contextmanager
 def settings_of(flag: str, given: str, example: str) -> Iterator[dict[str, Any]]:
@@ -24,6 +26,15 @@ def settings_of(flag: str, given: str, example: str) -> Iterator[dict[str, Any]]
         raise SetupError(f"{where}: {error.strerror}") from None
     except BadInput as error:
         raise SetupError(f"{where}: {one_line(error)}") from None
+
+
+def check_the_channels(settings: dict[str, Any]) -> None:
+    """Photos hold more red than blue on average, so a mean that rises is most likely in BGR's order."""
+    match settings.get("mean"):
+        case [first, _, last] if last - first > _LEAST_RISE and "channels" not in settings:
+            raise BadInput(
+                "`mean` rises as a BGR model's does, so say which it is: `channels: bgr` or `channels: rgb`"
+            )
 
 
 def _parse(data: bytes, where: str) -> Any:

@@ -30,7 +30,7 @@ def with_labels(
         if given:
             raise SetupError("its config says how its inputs are prepared, so --preprocess does not apply")
         return imported
-    classes = _classes_in(synset) if synset else imported.classes
+    classes = _classes_in(synset, imported.classes) if synset else imported.classes
     if classes is None:
         raise SetupError("--preprocess is for an image classifier, and no synset.txt names its classes")
     graph, origin = imported.graph.graph, synset.name if synset else "its config"
@@ -58,9 +58,10 @@ def with_labels(
     return replace(imported, task=ClassifyImageConfig(image, classes), notes=(*notes, note))
 
 
-def _classes_in(synset: Path) -> Classes:
+def _classes_in(synset: Path, configured: Classes | None) -> Classes:
+    """It holds only names, so a config's activation stands."""
     try:
-        return Classes(read_synset(synset.read_bytes()))
+        return Classes(read_synset(synset.read_bytes()), (configured or Classes()).activation)
     except BadInput as error:
         raise SetupError(f"{synset.name}: {error}") from None
 

@@ -90,7 +90,10 @@ def import_transformers(files: ModelFiles, shapes: Sequence[Shapes]) -> Imported
         output_names=output_names,
         dynamic_shapes=(tuple(free for _ in examples),),
     )
-    imported = Imported(graph, task, tokenizer, answers_of(module))
+    is_guessed = "pixel_values" in examples and not shapes and not hasattr(model.config, "image_size")
+    imported = Imported(
+        graph, task, tokenizer, answers_of(module), is_shape_guessed=is_guessed and reason is not None
+    )
     return without_a_task(imported, reason) if reason else replace(imported, library=library)
 
 
