@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import xgboost
-from request_bodies import CSV, decoded, route
+from request_bodies import CSV, JSON, decoded, route
 from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.neighbors import KNeighborsRegressor
 from sklearn.pipeline import make_pipeline
@@ -57,6 +57,22 @@ def test_a_csv_line_is_what_the_booster_predicts(tmp_path, objective):
         np.testing.assert_allclose(
             csv_answer(folder, rows), booster.predict(xgboost.DMatrix(rows)), atol=1e-5
         )
+
+
+def test_a_booster_answers_csv_with_csv_unless_told_otherwise(tmp_path, monkeypatch):
+    booster, folder = booster_in(tmp_path, "binary:logistic")
+    predictor, expected = RowsPredictor(str(folder)), booster.predict(xgboost.DMatrix([[0.5, 1]]))[0]
+
+    def answer(kind, body, **headers):
+        call, encode = decoded(predictor.description, route("sagemaker", kind, **headers), body)
+        return json.loads(encode(call, *predictor.predict([call], True)).body)
+
+    assert answer(CSV, b"0.5,1") == answer(CSV, b"0.5,1", accept="*/*") == pytest.approx(expected, abs=1e-5)
+    as_json = answer(JSON, b"[[0.5, 1]]")
+    assert list(as_json) == ["predictions"]
+    assert answer(CSV, b"0.5,1", accept=JSON) == as_json
+    monkeypatch.setenv("SAGEMAKER_DEFAULT_INVOCATIONS_ACCEPT", JSON)
+    assert answer(CSV, b"0.5,1") == as_json
 
 
 def test_the_built_in_algorithm_stops_at_its_best_round(tmp_path):

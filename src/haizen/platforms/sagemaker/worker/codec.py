@@ -2,23 +2,27 @@
 
 import contextlib
 import functools
+import os
 import re
 from typing import Any
 
 from haizen.codecs.base import Encode, codec_named
 from haizen.codecs.bodies import charset_of
+from haizen.codecs.bounds import MAX_GRAPH_INSTANCES, check_count
 from haizen.codecs.for_handlers import encode_reply
 from haizen.codecs.for_rows import header_in
 from haizen.codecs.json_arrays import JsonArray
 from haizen.codecs.numpy_files import NPY_MAGIC, ZIP_MAGIC
 from haizen.codecs.tables import as_numbers, read_csv, read_floats, read_json_values
 from haizen.codecs.text import decode_text
+from haizen.core.columns import OBJECTIVE_KEY
 from haizen.core.errors import BadInput, HaizenError, UnsupportedMedia
 from haizen.core.messages import Request, Result, Target, header, plain_error_result
 from haizen.core.predictor import Call, Description, Signature
 from haizen.platforms.sagemaker.worker.csv_replies import csv_encoder
 from haizen.platforms.sagemaker.worker.media import (
     CSV,
+    DEFAULT_ACCEPT,
     JSON,
     JSON_LINES,
     NPY,
@@ -38,7 +42,7 @@ class SageMakerCodec:
     def decode(self, request: Request, description: Description) -> tuple[Call, Encode]:
         call, encode = self._decode(request, description)
         is_of_rows = call.signature.takes == "rows" and Target.of(request).method == "predict"
-        wants_csv = is_of_rows and _first_accepted(request) == CSV
+        wants_csv = is_of_rows and _reply_type(request, description) == CSV
         return call, csv_encoder(call, description) if wants_csv else encode
 
     def _decode(self, request: Request, description: Description) -> tuple[Call, Encode]:
@@ -77,8 +81,17 @@ def _first_accepted(request: Request) -> str:
     return media_type(header(request.headers, b"accept").decode("latin-1").partition(",")[0])
 
 
+def _reply_type(request: Request, description: Description) -> str:
+    """For a model of rows. boto3 sends no Accept header, and the XGBoost container then answers CSV."""
+    accepted = _first_accepted(request)
+    if accepted not in ("", "*/*") or not description.schemas.get(OBJECTIVE_KEY):
+        return accepted
+    sent = media_type(header(request.headers, b"content-type").decode("latin-1"))
+    return media_type(os.environ.get(DEFAULT_ACCEPT, "")) or sent
+
+
 def _json_request(body: bytes, description: Description) -> Any:
-    if body.startswith(b"[") and b'"' not in body and _LINES_OF_ARRAYS.search(body):
+    if body.startswith(b"[") and b'"' not in body and _is_lines_of_arrays(body):
         # As one list, JSON Lines of numbers are read a piece at a time too.
         with contextlib.suppress(BadInput):
             return parse_request(b'{"instances":[%s]}' % _LINES_OF_ARRAYS.sub(b"],[", body), description)
@@ -98,6 +111,17 @@ def _json_request(body: bytes, description: Description) -> Any:
     else:
         is_a_list_of_rows = isinstance(value, list) and bool(value) and isinstance(value[0], list)
     return {"instances": value if is_a_list_of_rows else [value]}
+
+
+def _is_lines_of_arrays(body: bytes) -> bool:
+    """And not one array that lacks the commas between its lines."""
+    start = 0
+    for count, found in enumerate(_LINES_OF_ARRAYS.finditer(body), 2):
+        check_count(count, MAX_GRAPH_INSTANCES, "lines or more")
+        if body.count(b"[", start, end := found.start() + 1) != body.count(b"]", start, end):
+            return False
+        start = end
+    return start > 0
 
 
 def _csv_instances(text: str, has_header: bool | None, signature: Signature) -> Any:

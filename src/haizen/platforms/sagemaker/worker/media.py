@@ -25,6 +25,7 @@ JSON, CSV, NPY, NPZ = "application/json", "text/csv", "application/x-npy", "appl
 JSON_LINES = ("application/jsonlines", "application/jsons", "application/jsonl", "application/x-ndjson")
 # What clients send when they were told no type.
 UNDECLARED = ("", "application/x-www-form-urlencoded")
+DEFAULT_ACCEPT = "SAGEMAKER_DEFAULT_INVOCATIONS_ACCEPT"  # The variable that stands in for an Accept header.
 
 
 class NotAcceptable(HaizenError):

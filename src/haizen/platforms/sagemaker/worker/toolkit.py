@@ -118,7 +118,7 @@ class ToolkitPredictor:
         context.request_processor, context.response_headers = [_RequestProcessor(headers)], {}
         accept, kind = headers.get("accept", ""), headers.get("content-type") or media.JSON
         if accept.strip() in ("", "*/*"):
-            accept = os.environ.get("SAGEMAKER_DEFAULT_INVOCATIONS_ACCEPT") or media.JSON
+            accept = os.environ.get(media.DEFAULT_ACCEPT) or media.JSON
         body: str | bytes = request.body
         if "content-type" not in headers and not request.body.lstrip().startswith((b"[", b"{")):
             kind = ""
