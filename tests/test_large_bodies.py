@@ -260,3 +260,17 @@ def test_a_function_holds_the_pixels_of_one_batch_at_a_time(tmp_path, name, most
     assert max(each["alive"] for each in answers) <= most
     found = [np.asarray(Image.open(io.BytesIO(base64.b64decode(each["photo"])))) for each in answers]
     np.testing.assert_array_equal(found, pixels[:, :, ::-1])
+
+
+@pytest.mark.parametrize("count", [1, 1000])
+def test_a_signed_na_is_no_missing_value_at_any_size(count):
+    model, lines = table(Column("a"), Column("b")), b"a,b\n" + b"NA, NA\n3,\n" * count
+    call, _ = decoded(model, route("native", CSV), lines)
+    assert list(call.instances) == [(None, None), (3.0, None)] * count
+    with pytest.raises(BadInput, match="-NA"):
+        decoded(model, route("native", CSV), lines + b"1,-NA\n")
+
+
+def test_an_array_without_commas_between_its_lines_is_not_json_lines():
+    with pytest.raises(BadInput, match="not valid JSON"):
+        decoded(MODELS["floats"], route("sagemaker", JSON), b"[[1, 2]\n [3, 4]]")

@@ -63,6 +63,13 @@ def test_a_form_that_cannot_be_read_whole_is_refused(model, body, message):
         answered(model, FORM_ROUTES["native"], body.encode())
 
 
+@pytest.mark.parametrize("model", ["image", "image function"])
+def test_base64_whose_plus_signs_were_not_escaped_is_refused(model):
+    with pytest.raises(BadInput, match="how a form reads"):
+        instances(MODELS[model], FORM_ROUTES["native"], "image=/9j/AA++++AA")
+    assert instances(MODELS[model], FORM_ROUTES["native"], urlencode({"image": "/9j/AA++++AA"}))
+
+
 INFERENCE = (
     b'{"inputs": [{"name": "x", "datatype": "FP32", "shape": [1, 2], "data": [1, 2], "data": [3, 4]}]}'
 )
@@ -154,6 +161,9 @@ def test_a_text_model_reads_csv_as_a_text_for_each_line():
         "bad",
     ]
     assert instances(MODELS["text"], route("sagemaker", CSV), "good, yes\n") == ["good, yes\n"]
+    assert instances(MODELS["text"], route("sagemaker", CSV), '"a ""b"", c"\n') == ['a "b", c']
+    assert instances(MODELS["text"], route("sagemaker", CSV), "text\n[sic]\n") == ["[sic]"]
+    assert instances(MODELS["text"], route("native", f"{CSV}; header=absent"), "[sic]\nb") == ["[sic]", "b"]
     with pytest.raises(BadInput, match="'review' may be a header"):
         instances(MODELS["text"], route("native", CSV), "review\ngood")
 

@@ -36,6 +36,16 @@ def _image_from_blob(blob: bytes, signature: Signature) -> bytes:
     return decode_base64(blob) if blob[:16].lstrip().startswith(_BASE64_IMAGE_STARTS) else blob
 
 
+def image_in_a_form(field: bytes) -> bytes:
+    """A form reads + as a space, which base64's decoder would skip, and so shift every later byte."""
+    if field.startswith(_BASE64_IMAGE_STARTS) and b" " in field:
+        raise BadInput(
+            "the image's base64 has a space, which is how a form reads +; escape it, as curl's "
+            "--data-urlencode does"
+        )
+    return field
+
+
 def _image_from_value(value: Any, signature: Signature) -> bytes:
     found = _unwrap(_unwrap(value, IMAGE_KEYS), ("b64",))
     if not isinstance(found, str):

@@ -16,7 +16,7 @@ from haizen.codecs.bodies import (
     is_multipart,
     take_parameters,
 )
-from haizen.codecs.conversions import convert, convert_each
+from haizen.codecs.conversions import convert, convert_each, image_in_a_form
 from haizen.codecs.forms import check_it_is_no_form, form_fields, once_each, read_form
 from haizen.codecs.json_bodies import parse_body
 from haizen.codecs.json_writing import write_json
@@ -65,7 +65,8 @@ def _read(
     if is_multipart(body, declared):
         return _read_multipart(body, content_type, signature)
     if fields := read_form(body, declared, names.__contains__):
-        charset = charset_of(declared)
+        charset, images = charset_of(declared), [p.name for p in signature.parameters if p.takes == "image"]
+        fields = [(name, image_in_a_form(data) if name in images else data) for name, data in fields]
         return once_each(
             [(n, decode_text(data, charset).encode()) for n, data in fields] if charset else fields
         )

@@ -17,7 +17,7 @@ from haizen.codecs.bodies import (
     set_parameter,
     take_parameters,
 )
-from haizen.codecs.conversions import IMAGE_KEYS, TEXT_KEYS, Form, convert, convert_each
+from haizen.codecs.conversions import IMAGE_KEYS, TEXT_KEYS, Form, convert, convert_each, image_in_a_form
 from haizen.codecs.for_functions import decode_for_function
 from haizen.codecs.for_handlers import decode_for_handler
 from haizen.codecs.for_rows import read_body
@@ -29,7 +29,7 @@ from haizen.codecs.multipart import Part, parse_multipart
 from haizen.codecs.numpy_files import NPY_MAGIC, ZIP_MAGIC, read_numpy, write_npz
 from haizen.codecs.rows import as_rows, stacked
 from haizen.codecs.signatures import default_signature
-from haizen.codecs.text import decode_text, preview
+from haizen.codecs.text import ascii_start, decode_text, preview
 from haizen.codecs.values import Picture, to_json
 from haizen.core.columns import Column
 from haizen.core.errors import BadInput, HaizenError
@@ -103,9 +103,12 @@ def _read(request: Request, signature: Signature, parameters: dict[str, Any]) ->
     declared = content_type.lower()
     if is_multipart(body, declared):
         return _read_multipart(body, content_type, signature, parameters)
-    if signature.takes == "text" and declared.startswith(b"text/csv") and _SEVERAL_LINES.search(body):
-        rows, _ = read_body(body, declared, _TEXT_COLUMN, parameters)
-        return convert_each([text or "" for (text,) in rows], "value", signature), _encode_predictions
+    if signature.takes == "text" and declared.startswith(b"text/csv"):
+        has_several = _SEVERAL_LINES.search(body)
+        if has_several or ascii_start(body).startswith(b'"'):  # A cell's quotes are no part of its text.
+            rows, _ = read_body(body, declared, _TEXT_COLUMN, parameters)
+            texts = convert_each([text or "" for (text,) in rows], "value", signature)
+            return texts, _encode_predictions if has_several else _encode_one
     if is_json(body, declared, may_be_any_text=signature.takes == "text"):
         value = parse_body(body, _is_tensor if signature.takes == "tensors" else None)
         return _read_json(value, signature, parameters)
@@ -139,7 +142,7 @@ def _read_form(
     if signature.takes == "text":
         instances = convert_each([decode_text(each, charset) for each in inputs], "value", signature)
     else:
-        instances = convert_each(inputs, "blob", signature)
+        instances = convert_each(list(map(image_in_a_form, inputs)), "blob", signature)
     return instances, _encode_one if len(instances) == 1 else _encode_predictions
 
 

@@ -121,5 +121,5 @@ def number_table(text: str, start: int, delimiter: str, width: int) -> Array | N
 
 
 def _with_gaps_as(word: str, cells: str) -> str:
-    cells = f",{cells},".replace(",,", ",NA,").replace(",,", ",NA,")[1:-1]
-    return cells.replace("NaN", word).replace("nan", word).replace("NA", word)
+    cells = f",{cells},".replace(",,", ",NA,").replace(",,", ",NA,")[:-1].replace(", NA", ",NA")
+    return cells.replace(",NaN", f",{word}").replace(",nan", f",{word}").replace(",NA", f",{word}")[1:]
