@@ -25,6 +25,7 @@ pytestmark = pytest.mark.slow
 GAIN = contextvars.ContextVar("gain", default=1.0)
 LOCAL, LOG, LIBC = threading.local(), logging.getLogger("forward"), ctypes.CDLL(None)
 LOCAL.gain = 1.0
+CHILD_LOG = logging.getLogger("handler").getChild("forward")
 HUGE = np.zeros(2_000_000)
 
 
@@ -75,6 +76,11 @@ def reading_a_file(module):
         return file.read()
 
 
+def leaving_a_result(module):
+    global FEATURES
+    FEATURES = module.seen.copy()
+
+
 @pytest.mark.parametrize(
     ("body", "reason"),
     [
@@ -88,6 +94,7 @@ def reading_a_file(module):
         (lambda m: print(end=""), "calls print"),
         (lambda m: LOG.error("ran"), "may read or change more than its arguments"),
         (lambda m: m.seen.append(1), "changes what it reads"),
+        (leaving_a_result, "changes what it reads"),
         (lambda m: np.random.rand(), "whose changes cannot be seen|may read or change"),
         (lambda m: next(m.steps), "reads a range_iterator"),
         (lambda m: LOCAL.gain, "reads a _local"),
@@ -139,6 +146,10 @@ CHANGES = {
     "a context variable": (lambda m: GAIN.get(), lambda m, patch: GAIN.set(2.0)),
     "a cache": (lambda m: cached_gain(), lambda m, patch: cached_gain.cache_clear()),
     "a log's level": (lambda m: LOG.info("off"), lambda m, patch: LOG.setLevel(logging.WARNING)),
+    "an inherited level": (
+        lambda m: CHILD_LOG.getEffectiveLevel(),
+        lambda m, patch: CHILD_LOG.parent.setLevel(logging.DEBUG),
+    ),
 }
 
 
@@ -192,6 +203,7 @@ def test_a_view_that_is_taken_later_counts_as_a_change(torch):
     for lend in (
         np.asarray,
         np.from_dlpack,
+        torch.utils.dlpack.to_dlpack,
         lambda each: each.data_ptr(),
         lambda each: each.untyped_storage(),
     ):
@@ -199,6 +211,18 @@ def test_a_view_that_is_taken_later_counts_as_a_change(torch):
         lend(layer.state_dict()["weight"][2])
         assert not state.holds()
         writes._lent.clear()
+
+
+def test_a_tensor_that_borrowed_a_weights_memory_earlier_is_found(torch):
+    layers = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Linear(8, 8))
+    first, second = layers.state_dict()["0.weight"], layers.state_dict()["1.weight"]
+    borrowers = [torch.from_dlpack(torch.utils.dlpack.to_dlpack(first)), torch.from_numpy(second.numpy())]
+    state = proved(layers, torch.ones(1, 8))
+    for each in borrowers:
+        assert state.holds()
+        each[0, 1].neg_()
+        assert not state.holds()
+        each[0, 1].neg_()
 
 
 def test_large_weights_that_numpy_shares_are_left_alone(torch):
@@ -240,6 +264,23 @@ def test_torchscript_is_read_in_every_branch(torch):
         module = torch.jit.script(torch.nn.Sequential(kind()))
         with pytest.raises(LeftAlone, match=reason):
             State(module, module.forward)
+
+
+def test_everyday_idioms_pass(torch):
+    class Idioms(torch.nn.Module):
+        table = torch.ones(2)
+
+        @torch.inference_mode()
+        def forward(self, x):
+            x = x.cuda() if torch.cuda.is_available() else x
+            scale = torch.FloatTensor([2]) * np.prod(x.shape) * self.table.data
+            return [scale / row.norm().cpu() for row in x]
+
+    assert proved(Idioms(), torch.ones(2, 2)).holds()
+
+
+def test_a_module_without_weights_may_use_any_method_of_a_tensor(torch):
+    assert proved(running(torch, lambda m: torch.ones(1).norm()), torch.ones(1)).holds()
 
 
 def test_the_libraries_own_models_pass(torch):

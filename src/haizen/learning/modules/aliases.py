@@ -8,6 +8,8 @@ import sys
 import types
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -25,7 +27,7 @@ class Probe(np.ndarray):
 
 
 def other_tensors_on(storages: Sequence[Any]) -> list[Any]:
-    """Any array, buffer or pointer into one of the storages also marks it as lent.
+    """Any array, buffer, pointer or other storage inside one of the storages also marks it as lent.
 
     This reads the whole heap, once. From then on, `writes` sees each new view as it is made.
     """
@@ -33,10 +35,10 @@ def other_tensors_on(storages: Sequence[Any]) -> list[Any]:
     ordered = sorted((each for each in wanted if each.nbytes()), key=lambda each: each.data_ptr())
     starts = [each.data_ptr() for each in ordered]
     ends = [start + each.nbytes() for start, each in zip(starts, ordered, strict=True)]
-    for start, end in _spans(by_kind, min(starts, default=0)):
+    tensors = [each for kind, found in by_kind.items() if issubclass(kind, torch.Tensor) for each in found]
+    for start, end in chain(_spans(by_kind, min(starts, default=0)), _spans_of_borrowers(tensors, wanted)):
         for place in range(bisect.bisect_right(ends, start), bisect.bisect_left(starts, end)):
             writes.lend(ordered[place])
-    tensors = [each for kind, found in by_kind.items() if issubclass(kind, torch.Tensor) for each in found]
     return [each for each in tensors if writes.storage_of(each) in wanted]
 
 
@@ -70,6 +72,14 @@ def _spans(by_kind: dict[type, list[Any]], lowest: int) -> Iterator[tuple[int, i
             yield from ((each, each + 1) for each in addresses)
         elif issubclass(kind, _BUFFERS):
             yield from filter(None, map(_span_of_a_buffer, found))
+
+
+def _spans_of_borrowers(tensors: list[Any], wanted: set[Any]) -> Iterator[tuple[int, int]]:
+    """A tensor that came through NumPy or DLPack has a storage of its own, in memory that is another's."""
+    for storage in set(map(writes.storage_of, tensors)) - wanted - {None}:
+        with suppress(RuntimeError):  # A fake tensor has no memory.
+            if storage.device.type == "cpu" and storage.nbytes():
+                yield storage.data_ptr(), storage.data_ptr() + storage.nbytes()
 
 
 def _span_of_a_buffer(buffer: Any) -> tuple[int, int] | None:

@@ -36,9 +36,10 @@ _FUNCTIONS = {
     "numpy": {"arange", "array", "asanyarray", "asarray", "empty", "promote_types", "zeros"},
     # The modes that these read are either part of a call's key, or only choose among equivalent kernels.
     "torch._C": {
-        "_are_functorch_transforms_active", "_cuda_isCurrentStreamCapturing", "_disabled_torch_dispatch_impl",
-        "_disabled_torch_function_impl", "_get_cudnn_enabled", "_get_deterministic_algorithms",
-        "_get_dispatch_mode", "_get_dispatch_stack_at", "_get_mkldnn_enabled", "_get_tracing_state",
+        "_are_functorch_transforms_active", "_cuda_getDeviceCount", "_cuda_isCurrentStreamCapturing",
+        "_disabled_torch_dispatch_impl", "_disabled_torch_function_impl", "_get_cudnn_enabled",
+        "_get_deterministic_algorithms", "_get_dispatch_mode", "_get_dispatch_stack_at",
+        "_get_mkldnn_enabled", "_get_tracing_state",
         "_has_torch_function", "_has_torch_function_unary", "_has_torch_function_variadic", "_infer_size",
         "_is_any_autocast_enabled", "_is_autocast_available", "_is_torch_function_mode_enabled",
         "_is_tracing", "_len_torch_dispatch_stack", "_log_api_usage_once", "_set_grad_enabled",
@@ -82,7 +83,8 @@ def _is_its_own_c(kind: type, maker: Any) -> bool:
 
 def allows_class(kind: type) -> bool:
     base = native_base(kind)
-    return base.__module__ in ("builtins", *_WHOLE_MODULES) or issubclass(base, _CLASSES)
+    is_a_tensor_type = type(kind) is type(torch.FloatTensor)
+    return base.__module__ in ("builtins", *_WHOLE_MODULES) or issubclass(base, _CLASSES) or is_a_tensor_type
 
 
 def allows(function: Any) -> bool:

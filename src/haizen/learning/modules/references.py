@@ -1,4 +1,4 @@
-"""The names that the executed lines of a function read, from its bytecode."""
+"""The names that the executed lines of a function read or assign, from its bytecode."""
 
 import dis
 import functools
@@ -37,6 +37,8 @@ def reading_of(code: CodeType) -> Reading:
         reading.names.extend((line, each) for each in words if isinstance(each, str))
         if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
             reading.references.append(Reference(line, "global", step.argval, _attributes(steps, place + 1)))
+        elif step.opname in ("STORE_GLOBAL", "DELETE_GLOBAL"):  # A build would leave the old value there.
+            reading.references.append(Reference(line, "global", step.argval, ()))
         elif "LOAD_FAST" in step.opname or step.opname == "LOAD_DEREF":
             reading.references.extend(Reference(line, "local", each, ()) for each in words[:-1])
             reading.references.append(Reference(line, "local", words[-1], _attributes(steps, place + 1)))

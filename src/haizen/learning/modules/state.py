@@ -43,6 +43,7 @@ class State:
         self.tensors, self.classes, self.trainable = walk.tensors, list(walk.classes), list[Any]()
         self._own = [*walk.tensors], [*walk.arrays]
         self._structure = digest_of(walk.words)
+        walk.visit(torch.Tensor)  # Some methods of its arguments are written in Python.
         self._reach, self._watched_tensors = Reach(walk), 0
         self._default_type = torch.get_default_dtype()
         self._epoch, self._attributes = writes.script_epoch(), self._script_attributes()

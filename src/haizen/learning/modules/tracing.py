@@ -16,6 +16,7 @@ from haizen.learning.modules.ranking import Follower
 
 # Our own stand-ins, and the look-up of a module that is already imported. A real import calls native code.
 _OURS, _IMPORTING = f"{Path(__file__).parent}/", "<frozen importlib._bootstrap>"
+_OF_INFERENCE_MODE = (torch.inference_mode.__enter__.__code__, torch.inference_mode.__exit__.__code__)
 
 
 class Trace:
@@ -47,6 +48,8 @@ class Trace:
         code = frame.f_code
         if self.objection or self._is_warning or code.co_filename.startswith((_OURS, _IMPORTING)):
             return None
+        if code.co_name.endswith("_dispatcher") and frame.f_globals.get("__name__", "").startswith("numpy."):
+            return None  # It only hands back its arguments, and NumPy keeps it where no walk can reach.
         if code.co_qualname.startswith("_Environ."):
             self._note_a_variable(frame)
         if (key := (id(code), id(frame.f_globals))) not in self.code:
@@ -72,7 +75,9 @@ class Trace:
             self._is_warning = event == "c_call"
         elif event == "c_call" and not (self.objection or self._is_warning):
             is_ours = frame.f_code.co_filename.startswith(_OURS)
-            if not (is_ours or allowed.allows(function)):
+            # pybind11 does not say whose `__enter__` a function is, so its caller must.
+            is_a_mode = frame.f_code in _OF_INFERENCE_MODE
+            if not (is_ours or is_a_mode or allowed.allows(function)):
                 self.objection = objection_to(function, frame)
 
 

@@ -194,6 +194,8 @@ class Walk:
         """It decides from these whether a level is on. Writing a line reads the clock, which is refused."""
         levels = vars(logger)["_cache"]
         self.places.entries += [(vars(logger), "disabled"), *((levels, each) for each in levels)]
+        self.places.entries.append((vars(logger), "level"))
+        self.visit(logger.parent)
 
     def _add_a_tensor(self, tensor: Any) -> str | None:
         if not tensor.is_cpu:

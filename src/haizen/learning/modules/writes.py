@@ -6,6 +6,7 @@ to NumPy. A write to lent memory leaves no mark, so the loan itself is recorded.
 
 import functools
 import sys
+import types
 import weakref
 from collections.abc import Iterable
 from typing import Any
@@ -17,14 +18,19 @@ _LENDERS = ("numpy", "__dlpack__", "set_")
 # PyTorch calls these itself to save or copy a tensor, and writes nothing through them.
 _LENDERS_OF_POINTERS = ("data_ptr", "const_data_ptr", "untyped_storage", "storage")
 
-_watched: "weakref.WeakSet[Any]" = weakref.WeakSet()  # Storages, as are the lent ones.
-_lent: "weakref.WeakSet[Any]" = weakref.WeakSet()
+_lent: "weakref.WeakSet[Any]" = weakref.WeakSet()  # Storages.
 _epoch = 0
 
 
 def watch(storages: Iterable[Any]) -> None:
     """`.data` of their tensors becomes `.detach()`, which is the same but for sharing the count of writes."""
-    _watched.update(storages)
+    for each in storages:
+        each.is_watched = True
+
+
+def _is_watched(tensor: Any) -> bool:
+    """A mark, since a traced call that reads `.data` could not be followed into a WeakSet of ours."""
+    return hasattr(storage_of(tensor), "is_watched")
 
 
 def lend(storage: Any) -> None:
@@ -51,8 +57,8 @@ def script_epoch() -> int:
 
 def _lend_those_among(values: Iterable[Any]) -> None:
     for each in values:
-        if (storage := storage_of(each) if isinstance(each, torch.Tensor) else None) in _watched:
-            lend(storage)
+        if isinstance(each, torch.Tensor) and _is_watched(each):
+            lend(storage_of(each))
 
 
 _replaced: dict[str, Any] = {}
@@ -75,12 +81,24 @@ def install() -> None:
         if hasattr(torch.Tensor, name)
     }
     hooks["data"] = property(
-        lambda tensor: tensor.detach() if storage_of(tensor) in _watched else plain.__get__(tensor), set_data
+        lambda tensor: tensor.detach() if _is_watched(tensor) else plain.__get__(tensor), set_data
     )
     for name, hook in hooks.items():
         _replaced[name] = vars(torch.Tensor).get(name)
         setattr(torch.Tensor, name, hook)
     _count_the_writes_to_scripts()
+    _see_the_loans_to_dlpack()
+
+
+@functools.cache
+def _see_the_loans_to_dlpack() -> None:
+    """It is a bare function, which the handler has already imported under a name of its own."""
+    plain = torch._C._to_dlpack
+    hook = _lending(plain, ())
+    for module in list(sys.modules.values()):
+        if issubclass(type(module), types.ModuleType):
+            space = object.__getattribute__(module, "__dict__")  # Not vars, which wakes a lazy module.
+            space.update({name: hook for name, value in list(space.items()) if value is plain})
 
 
 @functools.cache
