@@ -56,6 +56,14 @@ steps:
 STEPS = "def more(x: float):\n    return x + 1\ndef twice(x: float):\n    return 2 * x\n"
 
 
+def name_of(process):
+    """It may have ended since it was listed."""
+    try:
+        return process.name()
+    except psutil.NoSuchProcess:
+        return ""
+
+
 def workers_of(server):
     return [each for each in server.children() if not is_gone(each) and "haizen.worker" in each.cmdline()]
 
@@ -135,7 +143,7 @@ def splits_and_scaling_to_zero(server):
     with ThreadPoolExecutor(30) as clients:
         assert set(clients.map(lambda _: ask(server, "sum"), range(30))) == {(1, 2), (2, 3)}
     wait_until(lambda: len(workers_of(server)) == 1)
-    wait_until(lambda: sum(each.name().startswith("ray::Seat") for each in server.children()) == 1)
+    wait_until(lambda: sum(name_of(each).startswith("ray::Seat") for each in server.children()) == 1)
     assert ask(server, "sum", 5) in ((1, 6), (2, 7))
 
 

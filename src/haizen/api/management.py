@@ -13,6 +13,7 @@ from haizen.core.errors import BadInput, SetupError
 from haizen.core.messages import JSON_TYPE, Result, error_result
 from haizen.core.specs import Config, Declaration, NewJob, NewKey, NewVersion, TrafficChange
 from haizen.serving import changes, keys
+from haizen.serving.compatibility import Compare, first_conflict
 from haizen.serving.control import Control
 from haizen.serving.views import endpoint_view, job_view
 
@@ -36,11 +37,11 @@ async def _read(call: HttpCall, kind: type[T]) -> T:
     return strict.convert(await call.json(dict[str, Any]), kind)
 
 
-async def _read_with_force(call: HttpCall, kind: type[T]) -> tuple[T, bool]:
+async def _read_with_force(call: HttpCall, kind: type[T]) -> tuple[T, Compare | None]:
     """`force` is about this one change, so it is no part of what is stored."""
     given = await call.json(dict[str, Any])
     force = strict.convert({"force": given.pop("force", False)}, _Force).force
-    return strict.convert(given, kind), force
+    return strict.convert(given, kind), None if force else first_conflict
 
 
 class Management:
@@ -93,12 +94,14 @@ class Management:
         return self._view(call.parts["name"])
 
     async def _declare(self, call: HttpCall) -> Any:
-        declaration, force = await _read_with_force(call, Declaration)
-        return await self._changed(call, lambda name: self._rollouts.declare(name, declaration, force=force))
+        declaration, compare = await _read_with_force(call, Declaration)
+        return await self._changed(
+            call, lambda name: self._rollouts.declare(name, declaration, compare=compare)
+        )
 
     async def _deploy(self, call: HttpCall) -> Any:
-        wish, force = await _read_with_force(call, NewVersion)
-        record = await self._control.change(lambda: self._rollouts.deploy(call.parts["name"], wish, force))
+        wish, compare = await _read_with_force(call, NewVersion)
+        record = await self._control.change(lambda: self._rollouts.deploy(call.parts["name"], wish, compare))
         return self._view(record.name) | {"deployed": record.last_number}
 
     async def _undeploy(self, call: HttpCall) -> Any:
@@ -106,10 +109,10 @@ class Management:
         return {"name": call.parts["name"]}
 
     async def _edit(
-        self, call: HttpCall, edit: Callable[..., Any], argument: object, force: bool = False
+        self, call: HttpCall, edit: Callable[..., Any], argument: object, compare: Compare | None = None
     ) -> Any:
         return await self._changed(
-            call, lambda name: self._rollouts.change(name, lambda r: edit(r, argument), force=force)
+            call, lambda name: self._rollouts.change(name, lambda r: edit(r, argument), compare=compare)
         )
 
     async def _remove_version(self, call: HttpCall) -> Any:
@@ -120,7 +123,7 @@ class Management:
 
     async def _rollback(self, call: HttpCall) -> Any:
         # Going back is how a forced deploy is undone, so it is never refused for what it takes.
-        return await self._edit(call, changes.rolled_back, str((await _read(call, _Rollback)).to), force=True)
+        return await self._edit(call, changes.rolled_back, str((await _read(call, _Rollback)).to))
 
     async def _logs(self, call: HttpCall) -> Any:
         name, logs = call.parts["name"], self._control.server.logs

@@ -110,7 +110,7 @@ async def _serve(plan: Plan, store: State, address: Address, access: Access, grp
             assert restored
             await restored
         for name, declaration in new_pipelines.items():
-            await control.rollouts.declare(name, declaration, force=True)
+            await control.rollouts.declare(name, declaration, compare=None)
 
     async with stopping_on_failure(server):
         if plan.join_a_cluster:  # After `Keys`, which takes the keys out of the environment.
@@ -143,7 +143,7 @@ async def _serve(plan: Plan, store: State, address: Address, access: Access, grp
             await restored
         for name, declaration in plan.declared.items():
             if name not in new_pipelines:
-                await control.rollouts.declare(name, declaration, only_if_changed=True, force=True)
+                await control.rollouts.declare(name, declaration, only_if_changed=True, compare=None)
         server.awaits_its_config = False
         for name in list(control.rollouts.records):
             announce(name)

@@ -4,7 +4,7 @@ It goes by what each model declares. A handler that reads bodies itself, or a pa
 nothing, and so conflicts with nothing.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from haizen.core.columns import Column
@@ -12,6 +12,7 @@ from haizen.core.predictor import Description, Parameter, Signature
 from haizen.core.tensors import TensorSpec
 
 Schema = dict[str, Any]
+Compare = Callable[[Description, Description], str | None]  # From the old and the new to a conflict.
 
 _PHOTOS, _TEXT, _DATA = "photos", "text", "data"
 _NOUNS = {"image": _PHOTOS, "text": _TEXT, "tensors": "bare tensors", "rows": "rows"}

@@ -20,7 +20,7 @@ from haizen.core.strict import hint
 from haizen.host.quiet import say
 from haizen.serving import changes
 from haizen.serving.adoption import Adoptions
-from haizen.serving.compatibility import another_kind, first_conflict
+from haizen.serving.compatibility import Compare, another_kind
 from haizen.serving.declared import declared, has_followed, refreshed
 from haizen.serving.deployment import Deployment
 from haizen.serving.models import Models
@@ -116,22 +116,24 @@ class Rollouts:
         versions = self.records[name].versions if name in self.records else ()
         return next((self.running.deployment(name, each) for each in versions if each.number == number), None)
 
-    async def deploy(self, name: str, wish: NewVersion, force: bool = False) -> EndpointRecord:
+    async def deploy(
+        self, name: str, wish: NewVersion, compare: Compare | None = another_kind
+    ) -> EndpointRecord:
         def edit(model: Kept, record: EndpointRecord) -> EndpointRecord:
             record = changes.with_version(record, model, wish.alias)
             return changes.placed(record, record.last_number, wish, wish.sticky)
 
-        return await self.add_model(name, wish.alone(), edit, force)
+        return await self.add_model(name, wish.alone(), edit, compare)
 
     async def add_model(
         self,
         name: str,
         spec: Spec,
         edit: Callable[[Kept, EndpointRecord], EndpointRecord],
-        force: bool = False,
+        compare: Compare | None = another_kind,
     ) -> EndpointRecord:
         return await self._with_models(
-            name, {"": spec}, lambda kept, record: edit(kept[""], record), {}, force
+            name, {"": spec}, lambda kept, record: edit(kept[""], record), {}, compare
         )
 
     async def declare(
@@ -140,7 +142,7 @@ class Rollouts:
         declaration: Declaration,
         only_if_changed: bool = False,
         then: Edit = lambda r: r,
-        force: bool = False,
+        compare: Compare | None = another_kind,
     ) -> EndpointRecord:
         """A version whose settings and local files are as they were stays as it is."""
         if declaration.versions and declaration.alone() != Spec():
@@ -170,7 +172,7 @@ class Rollouts:
             versions = {alias: (kept[alias], wish) for alias, wish in wishes.items()}
             return then(replace(changes.as_declared(record, versions, declaration.sticky), declared=now))
 
-        return await self._with_models(name, specs, edit, same, force)
+        return await self._with_models(name, specs, edit, same, compare)
 
     async def _with_models(
         self,
@@ -178,7 +180,7 @@ class Rollouts:
         specs: Mapping[str, Spec],
         edit: Callable[[Mapping[str, Kept], EndpointRecord], EndpointRecord],
         already_kept: Mapping[str, Kept],
-        force: bool,
+        compare: Compare | None,
     ) -> EndpointRecord:
         ticket = next(self._tickets)
 
@@ -204,7 +206,7 @@ class Rollouts:
                     self.say(name, f"a deploy failed: {error}")
                     raise
                 held.callback(self._shelf.release, [kept[alias].id])
-            return await self.change(name, edit_in_turn, ticket, force)
+            return await self.change(name, edit_in_turn, ticket, compare)
 
     async def _swap(self, record: EndpointRecord) -> bool:
         name = record.name
@@ -225,11 +227,12 @@ class Rollouts:
         return True
 
     async def change(
-        self, name: str, edit: Edit, ticket: int | None = None, force: bool = False
+        self, name: str, edit: Edit, ticket: int | None = None, compare: Compare | None = another_kind
     ) -> EndpointRecord:
         """Only a deploy, which has a ticket, may create the endpoint.
 
-        Without `force`, no traffic goes to a version that would refuse the requests that clients send now.
+        No traffic goes to a version in which `compare` finds a conflict with one that serves. The default is
+        the mildest, for the platforms' APIs, which have no way to force a change.
         """
         await self.adopt(name)
         files = followed = self._record_or_new(name).declared
@@ -248,8 +251,8 @@ class Rollouts:
                         self.say(name, f"nothing was changed: {error}")
                         raise
                     continue
-                if not force:
-                    self._check_that_clients_fit(before, after, warm)
+                if compare:
+                    self._check_that_clients_fit(before, after, warm, compare)
                 now_declared = files if after.declared == followed else after.declared
                 if await self._swap(after := replace(after, changed=time.time(), declared=now_declared)):
                     break
@@ -261,7 +264,7 @@ class Rollouts:
         return after
 
     def _check_that_clients_fit(
-        self, before: EndpointRecord, after: EndpointRecord, warm: Deployments
+        self, before: EndpointRecord, after: EndpointRecord, warm: Deployments, compare: Compare
     ) -> None:
         name, serving, canary = after.name, before.traffic.serving, after.traffic.canary
         present = [
@@ -273,8 +276,8 @@ class Rollouts:
                 continue
             # A canary's requests show whether clients use the forms that it lacks, and then it rolls back.
             is_judged = canary and canary.version == number and canary.errors is not None
-            compare = another_kind if is_judged else first_conflict
-            for conflict in filter(None, (compare(old, new.description) for old in present)):
+            its_own = another_kind if is_judged else compare
+            for conflict in filter(None, (its_own(old, new.description) for old in present)):
                 error = Conflict(
                     f"version {number} of {name} {conflict}, so requests that work now would fail; "
                     "deploy it under another name, or insist with --force (in the API, `force`)"
@@ -326,7 +329,7 @@ class Rollouts:
         async def roll_back() -> None:
             try:
                 self.say(name, f"version {number} is rolling itself back: {why}")
-                await self.change(name, edit, force=True)
+                await self.change(name, edit, compare=None)
             except HaizenError as error:
                 note = f"version {number} could not roll itself back: {error}"
                 self.say(name, f"warning: {note}")
