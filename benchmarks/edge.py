@@ -67,7 +67,7 @@ def median_ms(clients: dict[str, Mqtt | Http], photos: list[bytes]) -> dict[str,
 
 
 def bundle_in(precision: str, folder: Path, environment: dict[str, str]) -> Path:
-    command = [servers.BIN / "haizen", "compile", servers.MODEL, "--target", "linux-x86_64"]
+    command = [servers.BIN / "haizen", "compile", servers.MODEL, "--target", "linux-x86_64", "--keep-samples"]
     command += ["-o", folder / "r.haizen", *["--samples", MODELS / "samples"] * (precision == "int8")]
     subprocess.run(command, env=os.environ | environment, check=True, stdout=sys.stderr)
     plan = json.loads(zipfile.Path(folder / "r.haizen", "manifest.json").read_text())["plan"]

@@ -85,7 +85,7 @@ def test_an_arm64_bundle_checks_itself_and_answers_over_mqtt(on_arm, classifier,
     (samples := tmp_path / "samples").mkdir()
     for seed in range(110):
         (samples / f"{seed}.jpg").write_bytes(saved(picture(96, 80, seed)))
-    flags = ("--target", "linux-arm64", "--samples", samples, "--min-agreement", 0.8)
+    flags = ("--target", "linux-arm64", "--samples", samples, "--keep-samples", "--min-agreement", 0.8)
     compile_report(classifier, "-o", tmp_path / "r.haizen", *flags)
     (expected,) = predictions(classifier, samples / "0.jpg")
     with Mosquitto(tmp_path) as broker, Listener(broker) as client:

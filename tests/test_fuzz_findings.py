@@ -211,6 +211,8 @@ def test_a_prefix_with_too_many_objects(monkeypatch):
     def endless(address):
         return (types.SimpleNamespace(key=f"m/{number}") for number in range(10**9))
 
-    monkeypatch.setattr(buckets, "service_of", lambda source: types.SimpleNamespace(under=endless))
+    monkeypatch.setattr(
+        buckets, "service_of", lambda source: types.SimpleNamespace(under=endless, settings=tuple)
+    )
     with pytest.raises(SetupError, match="more than 100,000 objects"):
         buckets.listing("s3://bucket/m/")

@@ -108,7 +108,9 @@ def test_as_a_container(tmp_path):
 
 def test_the_generated_clients_manage_predict_and_survive_a_kill(tmp_path):
     first = model(tmp_path / "a", "def predict(x: int, times: int = 1):\n    return {'y': x * times}")
-    second = model(tmp_path / "b", "import time\ntime.sleep(1)\ndef predict(x: int, times: int = 1):\n    return -x")
+    second = model(
+        tmp_path / "b", "import time\ntime.sleep(1)\ndef predict(x: int, times: int = 1):\n    return -x"
+    )
     with managed(tmp_path / "home", env={"HAIZEN_API_KEY": "sesame"}) as server:
         models, endpoints, _, _ = clients_of(server, "sesame")
         uploaded = [

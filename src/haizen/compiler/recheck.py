@@ -4,6 +4,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from haizen import __version__
 from haizen.bundles.checks import read_checks
 from haizen.bundles.manifest import CHECKS_FILE, Candidate, Machine, Manifest, Plan, passing_builds
 from haizen.bundles.samples import note_on_samples
@@ -18,8 +19,9 @@ def recheck(folder: Path, manifest: Manifest, min_agreement: float | None) -> Pl
     here, there, model = Machine.here(), manifest.plan.machine, manifest.model
     checks = read_checks(folder / CHECKS_FILE)
     notes = [f"Compiled on {there.cpu} with {there.cores} cores; checked and timed again here."]
-    # The release that wrote it may have judged by answers alone.
-    if model.rows_are_independent and (why := why_rows_may_mix(folder, model, model.reference_build, checks)):
+    # Another release may have judged by answers alone. This one's verdict holds on every machine.
+    traces_rows = model.rows_are_independent and manifest.haizen != __version__
+    if traces_rows and (why := why_rows_may_mix(folder, model, model.reference_build, checks)):
         model = replace(model, rows_are_independent=False)
         notes.append(f"Requests are never joined: {why}.")
     stored = sum(check.is_sample for check in checks)
@@ -29,7 +31,12 @@ def recheck(folder: Path, manifest: Manifest, min_agreement: float | None) -> Pl
         runnable = [build for build in passing_builds(manifest.plan) if build.engine in installed_engines()]
         builds = [model.reference, *runnable]
     trial = Trial(
-        str(folder), model, builds[0], str(folder / CHECKS_FILE), "nothing" if same_kind else "error"
+        str(folder),
+        model,
+        builds[0],
+        str(folder / CHECKS_FILE),
+        "nothing" if same_kind else "error",
+        traces_rows=traces_rows,
     )
 
     candidates = [put_on_trial(replace(trial, build=build)) for build in builds] if checks else []

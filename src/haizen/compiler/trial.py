@@ -37,6 +37,7 @@ class Trial(Struct, frozen=True):
     # CPU, no more error on the stored samples than it had where it was judged. "nothing" only times it.
     must_show: Literal["agreement", "error", "nothing"] = "agreement"
     min_agreement: float = 1.0
+    traces_rows: bool = True  # Otherwise the build already says whether it mixes them.
 
 
 class _Failed(Exception):
@@ -78,8 +79,8 @@ def _mixes_rows(trial: Trial, checks: Sequence[Check]) -> bool:
     """Whether quantising made a graph that does. OpenVINO's own format has only fixed scales."""
     model, build = trial.model, trial.build
     is_another_graph = build.is_reduced and build.graph != model.task_graph and build.graph.endswith(".onnx")
-    if not (model.rows_are_independent and is_another_graph):
-        return False
+    if not (trial.traces_rows and model.rows_are_independent and is_another_graph):
+        return build.mixes_rows
     return why_rows_may_mix(Path(trial.folder), model, build, checks) is not None
 
 
