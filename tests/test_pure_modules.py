@@ -112,6 +112,16 @@ def test_what_cannot_be_watched_is_named(torch, body, reason):
         proved(running(torch, body, **held), torch.ones(1))
 
 
+def test_a_private_attribute_is_found_under_a_computed_name(torch):
+    from haizen.learning.modules.calls import LeftAlone
+
+    module = running(torch, lambda m: getattr(m, f"_table_{m.n}")[7], _table_1=HUGE, n=1)
+    with pytest.raises(LeftAlone, match="over 4 MB of NumPy arrays"):
+        proved(module, torch.ones(1))
+    module._table_1 = HUGE[:8]
+    assert proved(module, torch.ones(1)).holds()
+
+
 def test_what_it_holds_and_never_reads_does_no_harm(torch):
     held = {"lock": threading.Lock(), "table": HUGE, "clock": time.time}
     assert proved(running(torch, lambda m: LOG.debug("off"), **held), torch.ones(1)).holds()

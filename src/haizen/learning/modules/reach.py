@@ -31,7 +31,7 @@ class Reach:
         self._entries: set[tuple[int, str | bytes]] = set()
         self._opened: set[int] = set()
         self._names: set[str] = set()
-        self._computes_names = False
+        self._stems: set[str] = set()  # The words of users' functions that compute an attribute's name.
         # Variables that hold a Python module or a name from one, by their file and their name.
         self._imported: dict[tuple[str, str], list[tuple[Any, tuple[str, ...]]]] = defaultdict(list)
         self._refusal = ""
@@ -61,19 +61,23 @@ class Reach:
                 self._follow_a_function(code, space, self._lines[key])
         for name, fault in self._walk.unwatchable.items():
             # Python calls a special method with no mention of its name.
-            is_implied = name.startswith("__") or (self._computes_names and not name.startswith("_"))
-            if name in self._names or is_implied:
+            if name in self._names or name.startswith("__") or self._may_be_computed(name):
                 raise _unseen(fault, name)
         inner = {id(each) for code, _ in self._code.values() for each in code.co_consts}
         for code, _ in self._code.values():
             if id(code) not in self._walk.functions and id(code) not in inner:
                 raise LeftAlone(f"it reaches {code.co_qualname} in a way that cannot be followed")
 
+    def _may_be_computed(self, name: str) -> bool:
+        """Libraries hold many private things, so such a name must begin as in `f"_table_{n}"`."""
+        return name.startswith(tuple(filter(None, self._stems))) if name[:1] == "_" else bool(self._stems)
+
     def _follow_a_function(self, code: types.CodeType, space: dict[str, Any], lines: set[int]) -> None:
         reading = reading_of(code)
         names = {name for line, name in reading.names if line in lines}
         self._names |= names
-        self._computes_names |= bool(names & _BY_A_COMPUTED_NAME) and is_users(space.get("__name__"))
+        if names & _BY_A_COMPUTED_NAME and is_users(space.get("__name__")):
+            self._stems |= names
         for function in list(self._walk.functions.get(id(code), ())):
             if id(function) not in self._opened:
                 self._opened.add(id(function))

@@ -15,7 +15,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import PurePath
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -96,7 +96,7 @@ class Walk:
             return self._enter_a_native_function(value)
         if issubclass(kind, types.ModuleType):
             return f"the Python module {value.__name__} as a value"
-        if issubclass(kind, (*_DESCRIPTORS, PurePath)) or kind is object:
+        if issubclass(kind, (*_DESCRIPTORS, PurePath, TypeVar)) or kind is object:
             return None
         if hasattr(kind, "is_haizens"):
             return self.visit(value.__wrapped__)
