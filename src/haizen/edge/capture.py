@@ -16,8 +16,8 @@ from typing import Any
 
 from haizen.batch.video import ONLY_A_VIDEO
 from haizen.core.errors import MissingExtra, SetupError
+from haizen.core.redaction import without_secrets
 from haizen.edge.group import Camera
-from haizen.sources.download import without_secrets
 
 Frame = Callable[[], bytes]
 

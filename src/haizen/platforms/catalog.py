@@ -6,6 +6,7 @@ import functools
 from collections.abc import Awaitable, Callable, Mapping
 
 from haizen.core.errors import Conflict, SetupError
+from haizen.core.redaction import without_secrets
 from haizen.core.settings import CompileOrder, Scaling
 from haizen.pipelines.hosting import PipelineStart
 from haizen.platforms.sagemaker.front.detect import may_be_an_archive
@@ -15,7 +16,6 @@ from haizen.serving.deployment import Deployment
 from haizen.serving.server import Server
 from haizen.serving.versions import Policy, Versions
 from haizen.sources.changes import Marks, model_marks
-from haizen.sources.download import without_secrets
 from haizen.sources.kinds import MODEL, PIPELINE, PROGRAM, ROUTINE, kind_for
 from haizen.sources.versions import Version, list_versions
 

@@ -126,7 +126,7 @@ def of_one_model(
     `beside` are the files that `is_unchanged` leaves out.
     The server runs nothing else, so its other deployments are the separate steps of this one.
     """
-    pools = [each.pool for each in server._deployments()]
+    pools = [each.pool for each in server.deployments()]
 
     def workers() -> set[object]:
         return {replica for pool in pools for replica in pool.ready}

@@ -81,9 +81,7 @@ class Server:
             watch_the_memory(self.metrics, self._memory)
         self._detached: set[Deployment] = set()  # Those that are warming or draining.
         self._tasks: set[asyncio.Task[Any]] = set()
-        watch_the_replicas(
-            self.metrics, lambda: [each for each in self._deployments() if not each.is_retired]
-        )
+        watch_the_replicas(self.metrics, lambda: [each for each in self.deployments() if not each.is_retired])
 
     def count_versions(self) -> None:
         """Names the version in each reply, and counts by version in the metrics."""
@@ -138,7 +136,7 @@ class Server:
     async def discard(self, deployment: Deployment) -> None:
         await deployment.stop()
         self._detached.discard(deployment)
-        if all(each.name != deployment.name for each in self._deployments()):
+        if all(each.name != deployment.name for each in self.deployments()):
             self.metrics.forget(deployment.name)
 
     def remove(self, deployment: Deployment) -> Coroutine[Any, Any, None]:
@@ -259,7 +257,7 @@ class Server:
         learning = dataclasses.replace(learning, name=deployment.name, scratch=scratch)
         return dataclasses.replace(launch, learning=learning)
 
-    def _deployments(self) -> list[Deployment]:
+    def deployments(self) -> list[Deployment]:
         return [
             *(each for endpoint in self.endpoints.values() for each in endpoint.deployments),
             *self._detached,
@@ -267,14 +265,14 @@ class Server:
 
     def grace(self) -> float:
         """Seconds that requests in flight get when the server stops."""
-        return max([self.limits.timeout, *(each.limits.hang_timeout for each in self._deployments())])
+        return max([self.limits.timeout, *(each.limits.hang_timeout for each in self.deployments())])
 
     async def stop(self) -> None:
         self.is_stopping = True
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
-        await asyncio.gather(*(each.stop() for each in self._deployments()))
+        await asyncio.gather(*(each.stop() for each in self.deployments()))
         if self.cluster:
             await self.cluster.leave()
         self.scratch.remove()

@@ -4,13 +4,12 @@ from typing import Any
 
 import msgspec
 
-from haizen.core.redaction import text_without_url_secrets
+from haizen.core.redaction import text_without_url_secrets, without_secrets
 from haizen.core.settings import MB
 from haizen.serving.deployment import Deployment
 from haizen.serving.endpoint import Endpoint
 from haizen.serving.records import EndpointRecord, JobRecord, VersionRecord
 from haizen.serving.rollouts import Rollouts
-from haizen.sources.download import without_secrets
 
 View = dict[str, Any]
 _PUBLIC = "state", "build", "workers"

@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 
 from haizen import __version__
 from haizen.core.errors import SetupError, one_line
-from haizen.core.redaction import without_secrets as without_secrets
+from haizen.core.redaction import without_secrets
 from haizen.core.settings import MB
 from haizen.host.files import lock_for, publish, sha256_of
 from haizen.host.quiet import say
