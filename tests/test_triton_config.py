@@ -34,6 +34,7 @@ output [
   { name: "sum" data_type: TYPE_FP32 dims: 1 reshape { shape: [] } }
 ]
 """
+UNBATCHED = 'max_batch_size: 0 input { name: "x" dims: [-1, 2] } output { name: "y" dims: [-1, 2] }'
 TURNING = """(float[N, T, 2, 2] x) => (float[N, T, 2, 2] y, float[N] sum) {
     y = Transpose<perm = [0, 1, 3, 2]>(x)
     sum = ReduceSum<keepdims = 0>(y, axes)
@@ -59,7 +60,10 @@ def server(tmp_path_factory, home):
     for number in (1, 2, 3):
         times(configured(root / "m", USUAL + text) / f"{number}/chosen.onnx", number)
         times(root / "m" / f"{number}/model.onnx", 100)
-    with serve(root / "turn", root / "m", env={"HAIZEN_API_KEY": "manager-0123456789abcdef"}) as running:
+    times(configured(root / "whole", UNBATCHED) / "1/model.onnx", 1)
+    with serve(
+        root / "turn", root / "m", root / "whole", env={"HAIZEN_API_KEY": "manager-0123456789abcdef"}
+    ) as running:
         running.root = root
         running.client.headers["Authorization"] = "Bearer manager-0123456789abcdef"
         yield running
@@ -81,6 +85,19 @@ def test_the_named_file_of_the_named_versions_answers(server):
     assert infer(server, "m", [1, 2], [1, 2])["y"][1] == [2, 4]
     assert infer(server, "m/versions/1", [1, 2], [1, 2])["y"][1] == [1, 2]
     assert server.get("/v2/models/m").json()["versions"] == ["1", "2"]
+
+
+def test_classification_ranks_a_whole_output_if_it_is_no_batch(server):
+    def best(model):
+        given = {
+            "inputs": [{"name": "x", "datatype": "FP32", "shape": [2, 2], "data": [1, 3, 4, 2]}],
+            "outputs": [{"name": "y", "parameters": {"classification": 1}}],
+        }
+        (output,) = server.answer(json=given, path=f"/v2/models/{model}/infer")["outputs"]
+        return output["shape"], output["data"]
+
+    assert best("whole") == ([1], ["4.0:2"])
+    assert best("m/versions/1") == ([2, 1], ["3.0:1", "4.0:0"])
 
 
 def test_commands_read_the_config_too(server, tmp_path):

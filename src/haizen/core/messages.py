@@ -49,6 +49,7 @@ class Target(NamedTuple):
     method: str
     body_limit: int  # For a body that is compressed, or that describes more than it holds.
     signature: str = ""
+    is_unbatched: bool = False  # Its config.pbtxt has a max_batch_size of 0.
 
     def packed(self) -> bytes:
         return marshal.dumps(tuple(self))

@@ -54,6 +54,7 @@ class Deployment:
         self.version, self._is_pinned = "1.0", False
         self.own_timeout: float | None = None  # Its version's, in place of the server's.
         self.names_its_version = False  # In a header of each reply.
+        self.is_unbatched = False  # Its config.pbtxt has a max_batch_size of 0.
         self.is_retired = False  # Its endpoint no longer has it.
         self.watch: Watch | None = None
         self.requests = self.errors = 0  # From clients. An error is a status of 500 or more.

@@ -120,6 +120,7 @@ class Versions:
         server, name = self._server, self._order.name
         deployment = server.add_version(name, server.limits)
         deployment.pin_version(str(number))
+        deployment.is_unbatched = version.is_unbatched
         try:
             requests = await asyncio.to_thread(self._warm_up_requests, version.source)
             order = dataclasses.replace(self._order, source=version.source, reshapes=version.reshapes)

@@ -29,6 +29,7 @@ class FolderConfig:
     file: str = ""  # The model's, in each version's folder.
     usual_file: str = ""  # The model's if it is there, and no `file` is named.
     reshapes: tuple[Reshape, ...] = ()
+    is_unbatched: bool | None = None  # Whether no tensor's first axis is a batch, if it says.
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ class Version:
     fingerprint: object = None  # It changes when any of its files does.
     latest: int | None = 1  # As in its folder's `FolderConfig`.
     reshapes: tuple[Reshape, ...] = ()
+    is_unbatched: bool = False
 
 
 def is_version(name: str) -> bool:
@@ -65,7 +67,7 @@ def list_versions(source: str) -> dict[int, Version]:
     else:
         files = _numbered_files(Path(source).expanduser())
     config, folders = _config_among(source, files), version_folders(files)
-    if not folders and replace(config, usual_file="") != FolderConfig():
+    if not folders and replace(config, usual_file="", is_unbatched=None) != FolderConfig():
         raise SetupError(f"{source}: its {CONFIG_FILE} needs the model in a numbered folder, such as 1/")
     if config.only is not None and config.only.isdisjoint(folders):
         raise SetupError(
@@ -111,7 +113,8 @@ def _version(source: str, top: str, files: Mapping[str, object], config: FolderC
             raise SetupError(f"{source}/{CONFIG_FILE}: reshape is supported only for a .onnx file")
     elif models == {file}:  # The whole folder has the same model, with any files that belong to it.
         file = ""
-    return Version(f"{source.rstrip('/')}/{top}/{file}".rstrip("/"), own, config.latest, config.reshapes)
+    address = f"{source.rstrip('/')}/{top}/{file}".rstrip("/")
+    return Version(address, own, config.latest, config.reshapes, bool(config.is_unbatched))
 
 
 def _numbered_files(root: Path) -> dict[str, object]:

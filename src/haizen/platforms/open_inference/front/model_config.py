@@ -80,7 +80,12 @@ def read(data: bytes) -> FolderConfig:
         raise BadInput(
             f"default_model_filename must be a name inside a version's folder; got {preview(file)}"
         )
-    return FolderConfig(*_policy(config), file, _usual_file(config), tuple(filter(None, reshapes)))
+    # Triton works out max_batch_size from the graph, unless both the inputs and the outputs are given.
+    is_told = config.get("input") and config.get("output") and config.get("backend") != ["haizen"]
+    is_unbatched = not is_batched if is_batched or is_told else None
+    return FolderConfig(
+        *_policy(config), file, _usual_file(config), tuple(filter(None, reshapes)), is_unbatched
+    )
 
 
 def as_text(config: Any) -> bytes:

@@ -45,7 +45,9 @@ class Model:
 
     def target(self, deployment: Deployment, method: str = "") -> bytes:
         limit = deployment.limits.body_bytes
-        return Target(self._name, deployment.number, method, limit, self._signature_name).packed()
+        return Target(
+            self._name, deployment.number, method, limit, self._signature_name, deployment.is_unbatched
+        ).packed()
 
     def _versions(self) -> list[str]:
         return [str(number) for number in sorted({each.number for each in self.endpoint.deployments})]

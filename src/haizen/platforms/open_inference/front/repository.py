@@ -50,9 +50,12 @@ class Repository:
         order = self._catalog.orders[name]
         if config is not None:
             given, own = model_config.read(config), await asyncio.to_thread(config_of, order.source)
-            if replace(given, usual_file=own.usual_file) != own:
+            is_batched_alike = given.is_unbatched in (None, bool(own.is_unbatched))
+            rest = replace(given, usual_file=own.usual_file, is_unbatched=own.is_unbatched)
+            if rest != own or not is_batched_alike:
                 raise SetupError(
-                    "config changes its version_policy, default_model_filename or a reshape; "
+                    "config changes its version_policy, default_model_filename, a reshape, "
+                    "or whether max_batch_size is 0; "
                     f"write that into its {CONFIG_FILE}, or send its files too"
                 )
         await self._catalog.load(order)

@@ -66,7 +66,7 @@ def _encode(
     response = inference.ModelInferResponse(
         model_name=target.name, model_version=str(target.version), id=request_id
     )
-    for name, array in tensors.wanted_outputs(call, answers, wanted).items():
+    for name, array in tensors.wanted_outputs(target, call, answers, wanted).items():
         response.outputs.add(name=name, datatype=DATATYPES[raw_tensors.dtype_of(array)], shape=array.shape)
         response.raw_output_contents.append(tensors.to_binary(array))
     for name, notice in call.notices.items():

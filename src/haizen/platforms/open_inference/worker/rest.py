@@ -101,7 +101,7 @@ def _encode(target: Target, message: _Inference, headers: Headers, call: Call, a
     wanted = [(each.name, each.parameters or {}) for each in message.outputs or ()]
     is_binary_by_default = (message.parameters or {}).get("binary_data_output", False)
     outputs, blobs = [], []
-    for name, array in tensors.wanted_outputs(call, answers, wanted).items():
+    for name, array in tensors.wanted_outputs(target, call, answers, wanted).items():
         dtype = raw_tensors.dtype_of(array)
         output: dict[str, Any] = {"name": name, "datatype": DATATYPES[dtype], "shape": array.shape}
         if dict(wanted).get(name, {}).get("binary_data", is_binary_by_default):

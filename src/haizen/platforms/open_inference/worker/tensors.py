@@ -80,14 +80,15 @@ def call_for(
     return call_with(signature, tensors, parameters, headers)
 
 
-def wanted_outputs(call: Call, answers: list[Any], wanted: Wanted) -> Tensors:
+def wanted_outputs(target: Target, call: Call, answers: list[Any], wanted: Wanted) -> Tensors:
     outputs = outputs_of(call, answers)
     check_wanted([name for name, _ in wanted], outputs)
     chosen = {}
     for name, parameters in wanted:
         _refuse_shared_memory(name, parameters)
         count = parameters.get("classification")
-        chosen[name] = _best_classes(name, outputs[name], count) if count else outputs[name]
+        scores = outputs[name].reshape(-1) if count and target.is_unbatched else outputs[name]
+        chosen[name] = _best_classes(name, scores, count) if count else scores
     return chosen or outputs
 
 
