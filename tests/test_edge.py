@@ -284,7 +284,7 @@ def test_a_flood_is_refused_in_order_and_holds_no_memory(tmp_path):
 
 def test_a_retained_message_is_answered_once_and_a_kept_session_loses_none(tmp_path):
     with Mosquitto(tmp_path) as broker, Listener(broker) as client:
-        group = write_group(tmp_path / "a", broker.url, ECHO, keep_session=True, **ECHOES)
+        group = write_group(tmp_path / "a", broker.url, ECHO, **ECHOES)
         client.send("in", 0, retain=True)
         with Agent(group).ready() as agent:
             client.wait_for("out")
@@ -295,6 +295,7 @@ def test_a_retained_message_is_answered_once_and_a_kept_session_loses_none(tmp_p
             agent.process.terminate()
             assert agent.process.wait(60) == 0
         client.send("in", 2)
+        succeed("edge", group, "--check")  # It must leave that message to the agent.
         client.send("in", 2, retain=True)
         with Agent(group).ready():
             assert client.wait_for("out", 4) == [b"0", b"1", b"2", b"2"]

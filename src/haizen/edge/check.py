@@ -23,8 +23,8 @@ async def check(group: Group, broker: Broker, base: Path) -> None:
         if camera.source.startswith("/"):
             existing(camera.source, "camera, video or folder")
     public_keys(group.fleet.keys if group.fleet else ())
-    # A clean start under the device's name would end a session that the broker keeps for it.
-    client_id = f"{group.name}-check" if group.keep_session else group.name
-    with contextlib.closing(Connection(broker, client_id)) as connection:
+    with contextlib.closing(Connection(broker, group.name, keeps_session=group.keep_session)) as connection:
+        # What the broker has kept is not acknowledged, so the agent still gets it.
+        connection.on_delivery = lambda delivery: None
         await connection.open()
         await connection.subscribe(workload.patterns)

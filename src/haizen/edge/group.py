@@ -117,7 +117,7 @@ class Group(Workload, frozen=True, kw_only=True):
     tls: Tls | None = None
     aws_iot: bool | None = None
     keep_alive: Annotated[int, Meta(ge=30, le=1200)] = 60
-    keep_session: bool = False
+    keep_session: bool = True
     spool_mb: Annotated[float, Meta(ge=0.001, le=1e6)] = 100
     http: str | Annotated[int, Meta(ge=0, le=65535)] | None = None
     fleet: Fleet | None = None
