@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import httptools
 
-from haizen.platforms.protos import inference
+from haizen.protocols.protos import inference
 
 _INFER = "/inference.GRPCInferenceService/ModelInfer"
 

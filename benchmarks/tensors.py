@@ -19,7 +19,7 @@ import servers
 from load import HERE, MODELS, WORK
 from results import markdown
 
-from haizen.platforms.protos import inference, serving
+from haizen.protocols.protos import inference, serving
 
 CLIENTS = 8
 SAVED_MODEL = MODELS / "saved_model"

@@ -44,7 +44,7 @@ class UnderTest:
         found = []
         for child in self.process.children():
             with contextlib.suppress(psutil.NoSuchProcess):
-                found += [child] * ("haizen.worker" in child.cmdline())
+                found += [child] * ("haizen.runtime.worker" in child.cmdline())
         return found
 
     def wait_until_ready(self) -> None:

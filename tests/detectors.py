@@ -5,7 +5,7 @@ from models import save_graph
 from odd_engines import _Altered
 from PIL import Image
 
-from haizen.engines.onnxruntime import OnnxRuntime
+from haizen.runtime.engines.onnxruntime import OnnxRuntime
 
 WIDTH, HEIGHT, CELL = 64, 48, 8
 COLOURS = ["red", "green", "blue"]

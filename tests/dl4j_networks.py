@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from haizen.codecs.nd4j import write_nd4j
+from haizen.modalities.tensor.nd4j import write_nd4j
 
 RANDOM = np.random.default_rng(0)
 ACTIVATIONS = {

@@ -17,7 +17,7 @@ from managed import model
 from models import save_graph
 from support import ROOT, free_port, library, need, wait_until
 
-from haizen.platforms.protos import inference
+from haizen.protocols.protos import inference
 
 MONITORING = ROOT / "monitoring"
 

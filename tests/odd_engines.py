@@ -4,7 +4,7 @@ import os
 import signal
 import threading
 
-from haizen.engines.onnxruntime import OnnxRuntime
+from haizen.runtime.engines.onnxruntime import OnnxRuntime
 
 
 class _Altered:

@@ -86,7 +86,7 @@ class Node:
         found = []
         for process in psutil.Process(self._process.pid).children(recursive=True):
             with contextlib.suppress(psutil.NoSuchProcess):
-                found += [process] * ("haizen.worker" in process.cmdline())
+                found += [process] * ("haizen.runtime.worker" in process.cmdline())
         return found
 
     def kill(self):

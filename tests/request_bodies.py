@@ -12,18 +12,18 @@ import pyarrow
 from pictures import picture, saved
 from PIL import Image
 
-from haizen.codecs.base import codec_named
-from haizen.codecs.nd4j import write_nd4j
 from haizen.core.columns import Column
 from haizen.core.errors import HaizenError
 from haizen.core.messages import Reply, Request, Target
 from haizen.core.predictor import Description, Signature
 from haizen.core.settings import MB
 from haizen.core.tensors import TensorSpec
-from haizen.platforms.protos import inference, serving, vertex
+from haizen.modalities.tensor.nd4j import write_nd4j
 from haizen.platforms.torchserve.worker.rows import read_input
-from haizen.usercode.arguments import Arguments
-from haizen.usercode.reader import Reader
+from haizen.protocols.protos import inference, serving, vertex
+from haizen.runtime.codec import codec_named
+from haizen.runtime.python.arguments import Arguments
+from haizen.runtime.python.reader import Reader
 
 JSON, CSV, FORM = "application/json", "text/csv", "application/x-www-form-urlencoded"
 MULTIPART = "multipart/form-data; boundary=B"

@@ -14,11 +14,11 @@ from PIL import Image
 from support import ROOT
 
 import haizen
-from haizen.bundles.checks import Check
 from haizen.compiler.activation import fitted_to_the_graph
 from haizen.core.errors import SetupError
 from haizen.core.predictor import Signature
 from haizen.core.tensors import TensorSpec
+from haizen.runtime.bundles.checks import Check
 from haizen.tasks.classify import Classifier
 from haizen.tasks.config import Classes
 

@@ -8,10 +8,10 @@ from models import save_graph
 from pictures import picture, saved
 from support import library, serve
 
-from haizen.api.guard import HostGuard
-from haizen.api.reply_head import reply_head
-from haizen.api.routing import Profile, Route
 from haizen.core.errors import Forbidden, SetupError
+from haizen.server.transport.host_guard import HostGuard
+from haizen.server.transport.http.reply_head import reply_head
+from haizen.server.transport.routing import Profile, Route
 
 
 def test_health(photo_server):

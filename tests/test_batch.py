@@ -16,13 +16,13 @@ from models import doubler, inverter, tiny_text_classifier
 from PIL import Image
 from support import HAIZEN, error_line, predictions, succeed, wait_until
 
-from haizen.batch.inputs import open_input
-from haizen.batch.wire import Order, Start
+from haizen.artifacts.objects import find_entries
 from haizen.core.errors import HaizenError
 from haizen.core.predictor import Parameter, Signature
 from haizen.core.specs import BatchOptions
 from haizen.core.tensors import TensorSpec
-from haizen.sources.objects import find_entries
+from haizen.server.jobs.batch.inputs import open_input
+from haizen.server.jobs.batch.messages import Order, Start
 
 SLOW = """
     import os, time, haizen

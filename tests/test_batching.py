@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from models import save_graph
 
-from haizen.engines.base import installed_engines
-from haizen.engines.batching import Batcher
-from haizen.engines.runner import Runner
+from haizen.runtime.engines.base import installed_engines
+from haizen.runtime.engines.batching import Batcher
+from haizen.runtime.engines.runner import Runner
 
 GRAPH = """(float[N, L] x) => (float[N] total, int64[2] shape) {
     total = ReduceSum<keepdims = 0>(x, axis)

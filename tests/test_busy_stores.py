@@ -10,12 +10,12 @@ import pytest
 from huggingface_hub import constants
 from stores import store_server
 
+from haizen.artifacts import gcs, s3
+from haizen.artifacts.locate import locate
+from haizen.artifacts.rate_limits import seconds_asked
+from haizen.artifacts.versions import list_versions
 from haizen.core.errors import SetupError
 from haizen.platforms.sagemaker.front.detect import may_be_an_archive
-from haizen.sources import gcs, s3
-from haizen.sources.locate import locate
-from haizen.sources.rate_limits import seconds_asked
-from haizen.sources.versions import list_versions
 
 OLD, NEW = "a" * 40, "b" * 40
 

@@ -5,7 +5,7 @@ import csv
 import numpy as np
 import pytest
 
-from haizen.codecs.csv_writing import csv_line
+from haizen.modalities.table.csv_writing import csv_line
 from haizen.platforms.sagemaker.worker import media
 
 

@@ -12,8 +12,8 @@ from haizen.core.errors import WorkerLost
 from haizen.core.messages import JSON_TYPE, Request
 from haizen.core.predictor import Launch
 from haizen.core.settings import CompileOrder, Limits
-from haizen.serving.deadlines import times_for
-from haizen.serving.server import Server
+from haizen.server.scheduler.deadlines import times_for
+from haizen.server.scheduler.server import Server
 
 SLEEPER = """
     import re, time, haizen

@@ -11,8 +11,8 @@ import haizen
 from haizen.core.columns import Column
 from haizen.core.predictor import Description, Signature
 from haizen.core.tensors import TensorSpec
-from haizen.serving.compatibility import first_conflict
-from haizen.usercode.predictor import FunctionPredictor
+from haizen.runtime.python.predictor import FunctionPredictor
+from haizen.server.control.compatibility import first_conflict
 
 PREAMBLE = """
 import dataclasses, typing, numpy, PIL.Image

@@ -27,8 +27,8 @@ from haizen.compiler.prepare import prepare
 from haizen.core.errors import SetupError
 from haizen.core.messages import AGREES
 from haizen.core.settings import CompileOptions, CompileOrder
+from haizen.runtime.worker.output_summary import gist_of
 from haizen.tasks.detect_boxes import Boxes, suppress
-from haizen.worker.gist import gist_of
 
 FACES = SHARED / "data" / "faces"
 SPOTS = {"layout": "ssd", "resize": "stretch", "mean": 0, "std": 255, "labels": COLOURS}
@@ -307,7 +307,7 @@ def test_builds_are_judged_by_their_boxes(spots, tmp_path):
     (metadata := tmp_path / "odd-1.dist-info").mkdir()
     (metadata / "METADATA").write_text("Name: odd\nVersion: 1\n")
     (metadata / "entry_points.txt").write_text(
-        "[haizen.engines]\nblind = detectors:Blind\nshuffling = detectors:Shuffling\n"
+        "[haizen.runtime.engines]\nblind = detectors:Blind\nshuffling = detectors:Shuffling\n"
     )
     (samples := tmp_path / "samples").mkdir()
     # Too few for int8, which is slow to make. Some hold nothing, and a blind build is right about those.

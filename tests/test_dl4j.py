@@ -30,10 +30,10 @@ from dl4j_networks import (
 )
 from support import SHARED, error_line, library, message_of, need, serve
 
-from haizen.codecs.nd4j import read_nd4j, write_nd4j
+from haizen.artifacts.locate import locate
 from haizen.compiler.importers.detect import find_recipe
 from haizen.core.errors import BadInput, SetupError
-from haizen.sources.locate import locate
+from haizen.modalities.tensor.nd4j import read_nd4j, write_nd4j
 
 SAMPLES = SHARED / "data/formats/dl4j"
 ROWS, SEQUENCES, PICTURES = noise(4, 3), noise(2, 3, 7), noise(2, 3, 9, 8)

@@ -16,9 +16,9 @@ from pictures import picture, saved
 from support import error_line, free_port, need, succeed, wait_until
 
 from haizen.core.errors import HaizenError
-from haizen.edge.group_file import read_group
-from haizen.edge.spool import Spool
-from haizen.edge.topics import wildcards_in, without_overlaps
+from haizen.deploy.edge.group_file import read_group
+from haizen.deploy.edge.spool import Spool
+from haizen.deploy.edge.topics import wildcards_in, without_overlaps
 
 ECHO = {"echo.py": "def handler(event, context):\n    return event\n"}
 ECHOES = {

@@ -11,13 +11,13 @@ from support import free_port
 
 from haizen.core.errors import SetupError
 from haizen.core.messages import Result
-from haizen.edge.broker import Broker
-from haizen.edge.connection import Connection
-from haizen.edge.courier import Courier
-from haizen.edge.group import Group
-from haizen.edge.link import Link
-from haizen.edge.replies import Replies
-from haizen.edge.spool import Spool
+from haizen.deploy.edge.broker import Broker
+from haizen.deploy.edge.connection import Connection
+from haizen.deploy.edge.group import Group
+from haizen.deploy.edge.link import Link
+from haizen.deploy.edge.outbox import Courier
+from haizen.deploy.edge.replies import Replies
+from haizen.deploy.edge.spool import Spool
 
 
 async def until(condition):

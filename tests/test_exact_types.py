@@ -8,12 +8,12 @@ from support import compile_report, need
 from tokenizers import Tokenizer
 
 import haizen
-from haizen.bundles.loading import with_its_spares
-from haizen.bundles.manifest import Build, Layout, Model
 from haizen.core.errors import ModelError
 from haizen.core.predictor import Signature
 from haizen.core.tensors import TensorSpec
-from haizen.engines.base import Unsuited, installed_engines
+from haizen.runtime.bundles.loading import with_its_spares
+from haizen.runtime.bundles.manifest import Build, Layout, Model
+from haizen.runtime.engines.base import Unsuited, installed_engines
 from haizen.tasks.config import TensorsConfig
 from haizen.tasks.tensors import BareTensors
 

@@ -18,7 +18,7 @@ from pictures import picture, saved
 from support import is_gone, message_of, serve, wait_until
 
 from haizen.host.lifetime import python_command
-from haizen.worker.framing import frame
+from haizen.runtime.framing import frame
 
 A_MOMENT, FOREVER = 1_500_000, 10**15
 
@@ -207,7 +207,7 @@ def test_a_worker_whose_front_has_gone_leaves_quietly(order):
     with theirs:
         with ours:
             ours.sendall(order)
-        command = python_command("haizen.worker", str(theirs.fileno()))
+        command = python_command("haizen.runtime.worker", str(theirs.fileno()))
         assert subprocess.run(command, pass_fds=[theirs.fileno()], capture_output=True).stderr == b""
 
 

@@ -15,9 +15,9 @@ from managed import ask, managed
 from PIL import Image
 from support import library, message_of, predictions
 
-from haizen.bundles import manifest
-from haizen.edge import spool
-from haizen.serving import store
+from haizen.deploy.edge import spool
+from haizen.runtime.bundles import manifest
+from haizen.server.state import sqlite
 
 RELEASES = sorted(path.parent for path in Path(__file__).with_name("formats").glob("*/expected.json"))
 
@@ -69,7 +69,7 @@ def test_each_format_that_is_written_today_is_kept():
 
     for read, pattern, newest in (
         (of_a_bundle, "bundles/*.haizen", manifest.FORMAT),
-        (of_a_database, "state/state.db", len(store.MIGRATIONS)),
+        (of_a_database, "state/state.db", len(sqlite.MIGRATIONS)),
         (of_a_database, "spool.db", spool.FORMAT),
     ):
         found = {read(path) for release in RELEASES for path in release.glob(pattern)}

@@ -18,7 +18,7 @@ from postgres import PASSWORD, Cable, Postgres
 from support import error_line, message_of, serve, succeed, wait_until
 
 import haizen
-from haizen.serving.store import opened_state
+from haizen.server.state.sqlite import opened_state
 
 KEY = "sesame"
 MANAGER = {"authorization": f"Bearer {KEY}"}
@@ -207,8 +207,8 @@ def test_a_job_on_the_command_lines_model_can_run_again_once_its_copy_is_swept(c
 
 def test_a_front_leaves_a_job_whose_model_differs_there(tmp_path):
     from haizen.core.specs import BatchOptions, Spec
-    from haizen.serving.records import JobRecord, Kept
-    from haizen.serving.shared.jobs import _contents_of, _has_its_files
+    from haizen.server.control.shared.jobs import _contents_of, _has_its_files
+    from haizen.server.state.records import JobRecord, Kept
 
     spec = Spec(source=str(model(tmp_path, "1")))
     job = JobRecord("id", "m", Kept("", spec, None, _contents_of(spec)), BatchOptions(input=str(tmp_path)))
@@ -416,7 +416,7 @@ def test_a_state_that_cannot_be_used_is_refused_without_its_password(database, t
 
 
 def test_a_format_is_migrated_once_and_whole_or_not_at_all(cluster, monkeypatch):
-    from haizen.serving.shared import tables
+    from haizen.server.state.postgres import tables
 
     async def use():
         async with opened_state(cluster.url) as store:

@@ -16,7 +16,7 @@ from mxnet_files import resnet
 from safetensors.numpy import load_file
 from support import ROOT, SHARED, error_line, need, succeed, wait_until
 
-from haizen.sources.locate import locate
+from haizen.artifacts.locate import locate
 
 UTILS = """
 import numpy as np

@@ -14,6 +14,8 @@ from PIL import Image
 from support import library
 
 import haizen
+from haizen.artifacts.locate import locate
+from haizen.artifacts.relative import located
 from haizen.compiler import prepare
 from haizen.compiler.detection_settings import read_detection
 from haizen.compiler.graph import save_graph as save_model
@@ -23,8 +25,6 @@ from haizen.compiler.picture_sizes import picture_task
 from haizen.compiler.preprocessing import read_preprocessing
 from haizen.core.errors import SetupError
 from haizen.core.settings import CompileOptions, CompileOrder
-from haizen.sources.locate import locate
-from haizen.sources.relative import located
 from haizen.tasks.config import TensorsConfig
 
 WHITE = Image.new("RGB", (30, 20), "white")

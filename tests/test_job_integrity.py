@@ -11,16 +11,16 @@ from managed import managed, model
 from stores import store_server
 from support import error_line, haizen, message_of, succeed
 
-from haizen.batch.inputs import open_input
-from haizen.batch.wire import Order, Start
+from haizen.artifacts.objects import find_entries
 from haizen.core.columns import Column
 from haizen.core.errors import SetupError
 from haizen.core.messages import JSON_TYPE, Result
 from haizen.core.predictor import Parameter, Signature
 from haizen.core.specs import BatchOptions
 from haizen.core.tensors import TensorSpec
-from haizen.serving.job_run import Answerer, run_job
-from haizen.sources.objects import find_entries
+from haizen.server.jobs.batch.inputs import open_input
+from haizen.server.jobs.batch.messages import Order, Start
+from haizen.server.jobs.run import Answerer, run_job
 
 FUNCTION = Signature("f", "arguments", "value", parameters=(Parameter("x", "value"),))
 PNG = Result(200, [(b"content-type", b"image/png")], b"\x89PNG...")

@@ -20,7 +20,7 @@ from managed import managed, model
 from support import HAIZEN, free_port, message_of, predictions, succeed, wait_until
 
 import haizen
-from haizen.platforms.protos import POOL, inference
+from haizen.protocols.protos import POOL, inference
 
 INFER = "/inference.GRPCInferenceService/ModelInfer"
 
@@ -216,7 +216,7 @@ def test_every_port_speaks_tls(tmp_path):
 # The real command, which also writes down each route and gRPC method that it is about to answer.
 TELLING = """#!{python}
 import json, grpc
-from haizen.api import listener
+from haizen.server.transport import listener
 from haizen.cli.main import main
 
 def tell(*row):

@@ -20,7 +20,7 @@ from pictures import picture, saved
 from PIL import Image
 from support import HAIZEN, ROOT, SHARED, error_line, free_port, haizen, library, need, serve, wait_until
 
-from haizen.codecs.nd4j import read_nd4j, write_nd4j
+from haizen.modalities.tensor.nd4j import read_nd4j, write_nd4j
 
 FORMATS = SHARED / "data" / "formats"
 

@@ -11,11 +11,13 @@ from pictures import saved
 from PIL import Image
 from request_bodies import CSV, JSON, MODELS, answered, decoded, graph, npy, route, table
 
-from haizen.codecs import json_arrays, json_bodies, json_writing, number_rows, rows
-from haizen.codecs.base import codec_named, decode_call, encode_answers
 from haizen.core.columns import Column
 from haizen.core.errors import BadInput, Cancelled
-from haizen.usercode.predictor import FunctionPredictor
+from haizen.formats import json_arrays, json_bodies, json_writing
+from haizen.modalities.table import number_rows
+from haizen.modalities.tensor import instances
+from haizen.runtime.codec import codec_named, decode_call, encode_answers
+from haizen.runtime.python.predictor import FunctionPredictor
 
 _random = np.random.default_rng(0)
 
@@ -26,7 +28,7 @@ def small_pieces(monkeypatch):
     monkeypatch.setattr(json_bodies, "_MANY_VALUES", 10)
     monkeypatch.setattr(json_arrays, "_PIECE_BYTES", 200)
     monkeypatch.setattr(number_rows, "_PIECE_CHARACTERS", 200)
-    for module in (json_writing, rows):
+    for module in (json_writing, instances):
         monkeypatch.setattr(module, "VALUES_AT_ONCE", 50)
 
 

@@ -32,4 +32,4 @@ def test_the_core_names_no_platform():
         for name in names_in(node)
         if PLATFORMS.search(name) or name.startswith("haizen.platforms.")
     }
-    assert found == {("plugs.py", "haizen.platforms.plugs")}
+    assert found == {("plugs.py", "haizen.app.registry")}

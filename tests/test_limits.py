@@ -21,7 +21,7 @@ from support import HAIZEN, ROOT, error_line
 from test_bad_input import BAD_BODIES, JPEG
 
 from haizen.core.settings import MB
-from haizen.platforms.protos import serving, vertex
+from haizen.protocols.protos import serving, vertex
 
 CAP_KIB = 1_000_000
 KEY = {"Authorization": "Bearer limits"}

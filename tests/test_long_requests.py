@@ -13,7 +13,7 @@ from haizen.core.messages import JSON_TYPE, Request
 from haizen.core.predictor import Launch
 from haizen.core.settings import MB, Limits
 from haizen.host import cpu
-from haizen.serving.server import Server
+from haizen.server.scheduler.server import Server
 
 
 @pytest.fixture(autouse=True)

@@ -53,7 +53,7 @@ def held_by_workers(front):
     total = 0
     for child in front.children():
         with contextlib.suppress(psutil.Error):
-            total += child.memory_info().rss * ("haizen.worker" in child.cmdline())
+            total += child.memory_info().rss * ("haizen.runtime.worker" in child.cmdline())
     return total / 1e6
 
 

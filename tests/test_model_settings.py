@@ -12,6 +12,7 @@ from pictures import picture, saved
 from support import library
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors
 
+from haizen.artifacts.locate import locate
 from haizen.compiler.compile import Compilation
 from haizen.compiler.importers import image_config
 from haizen.compiler.importers.base import UnknownTask
@@ -21,7 +22,6 @@ from haizen.compiler.importers.tokenizer_config import read_tokenizer
 from haizen.compiler.reference import Reference
 from haizen.core.errors import SetupError
 from haizen.core.settings import CompileOptions
-from haizen.sources.locate import locate
 from haizen.tasks.image_fit import fit_image
 
 TEXT = "The GOOD café 東京 was [MASK] bad"

@@ -10,7 +10,7 @@ from aws_support import runtime
 from models import tiny_text_classifier
 from support import serve
 
-from haizen.platforms.protos import serving, vertex
+from haizen.protocols.protos import serving, vertex
 
 TEXTS = ["bad " * 50, "good", "good " * 50]
 NAME, NOTICE = "x-haizen-truncated", "40 tokens; instances=0,2"

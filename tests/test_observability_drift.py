@@ -13,7 +13,7 @@ from observability_support import rows, scorer, write_lines
 from pictures import picture, saved
 from support import compile_report, library, serve, wait_until
 
-from haizen.bundles.profile import Summary, read_profile, write_profile
+from haizen.runtime.bundles.profile import Summary, read_profile, write_profile
 
 SPOTS = {"layout": "ssd", "resize": "stretch", "mean": 0, "std": 255, "labels": COLOURS}
 SAMPLES = 60  # Too few for int8, which would only take time here.

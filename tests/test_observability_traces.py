@@ -159,7 +159,7 @@ def test_with_no_collector_named_the_sdk_is_not_even_loaded(tmp_path, collector,
     with serve(model(tmp_path, "x"), env=env | {"PYTHONPROFILEIMPORTTIME": "1"}) as server:
         reply = server.post("1", headers=new_trace()[1])
         assert "x-request-id" not in reply.headers
-        assert "haizen.serving.trail" in server.log
+        assert "haizen.server.telemetry.request_trace" in server.log
         assert "opentelemetry" not in server.log
 
 

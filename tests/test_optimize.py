@@ -9,7 +9,7 @@ from managed import managed, model
 from models import doubler, save_graph
 from support import error_line, library, serve, succeed, wait_until
 
-from haizen.learning.watch import Watch
+from haizen.compiler.autotune.agreement_monitor import Watch
 
 pytestmark = pytest.mark.slow
 

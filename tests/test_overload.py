@@ -18,7 +18,7 @@ import psutil
 import pytest
 from support import HAIZEN, free_port, message_of, serve, wait_until
 
-from haizen.platforms.protos import inference
+from haizen.protocols.protos import inference
 
 MODELS = """
 import pathlib, time

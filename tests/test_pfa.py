@@ -11,8 +11,8 @@ import yaml
 from support import ROOT, SHARED, error_line, need, serve
 
 from haizen.core.errors import BadInput, ModelError, SetupError
-from haizen.tabular.pfa import Engine, load_pfa, scope
-from haizen.tabular.pfa.library.signatures import LIBRARY
+from haizen.runtime.rows.pfa import Engine, load_pfa, scope
+from haizen.runtime.rows.pfa.library.signatures import LIBRARY
 
 SAMPLE = SHARED / "data/formats/pfa/simple_tree.pfa"
 SAMPLE_ROWS = {

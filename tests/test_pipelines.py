@@ -33,8 +33,8 @@ from support import (
 from torchserve_support import TorchServe, archive, workflow_archives
 
 import haizen
+from haizen.artifacts.changes import fingerprint_of, marks_of
 from haizen.core.settings import CompileOrder
-from haizen.sources.changes import fingerprint_of, marks_of
 
 
 def write(folder, name, text):

@@ -13,16 +13,16 @@ from aws_support import pack
 from managed import model
 from support import succeed
 
-from haizen.bundles.archive import unpack_archive, write_archive
-from haizen.bundles.checks import Check, read_checks, write_checks
-from haizen.bundles.manifest import CHECKS_FILE, read_manifest
 from haizen.core.errors import SetupError
 from haizen.core.settings import CompileOptions, CompileOrder
 from haizen.core.specs import Spec
-from haizen.edge.fleet.parcels import Parcels
-from haizen.edge.group import Workload
+from haizen.deploy.edge.fleet.artifacts import Parcels
+from haizen.deploy.edge.group import Workload
+from haizen.deploy.image import write_context
 from haizen.host.files import sha256_of
-from haizen.platforms.image import write_context
+from haizen.runtime.bundles.archive import unpack_archive, write_archive
+from haizen.runtime.bundles.checks import Check, read_checks, write_checks
+from haizen.runtime.bundles.manifest import CHECKS_FILE, read_manifest
 
 PRIVATE = {
     "key.pem": "-----BEGIN PRIVATE KEY-----\nSECRET",

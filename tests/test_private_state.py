@@ -13,9 +13,9 @@ from haizen.core.errors import SetupError
 from haizen.core.specs import NewKey
 from haizen.host.files import cache_folder
 from haizen.host.local_servers import announced
-from haizen.serving.keys import REFRESH_SECONDS, Keys, create_key
-from haizen.serving.state import StateUnavailable
-from haizen.serving.store import Store
+from haizen.server.state.base import StateUnavailable
+from haizen.server.state.keys import REFRESH_SECONDS, Keys, create_key
+from haizen.server.state.sqlite import Store
 
 
 @pytest.fixture

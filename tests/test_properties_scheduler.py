@@ -19,12 +19,12 @@ from haizen.core.errors import Cancelled, DeadlineExceeded, NotReady, Overloaded
 from haizen.core.messages import Request
 from haizen.core.predictor import Description, Signature
 from haizen.core.settings import MB, Limits, Scaling
-from haizen.serving.cores import CoreBudget
-from haizen.serving.deployment import Deployment
-from haizen.serving.memory_budget import MemoryBudget
-from haizen.serving.metrics import Metrics
-from haizen.serving.slack import Slack
-from haizen.serving.waits import Waits
+from haizen.server.scheduler.cores import CoreBudget
+from haizen.server.scheduler.deployment import Deployment
+from haizen.server.scheduler.idle_capacity import Slack
+from haizen.server.scheduler.load_shedding import Waits
+from haizen.server.scheduler.memory_budget import MemoryBudget
+from haizen.server.telemetry.metrics import Metrics
 
 LIMITS = Limits(queue_requests=5, queue_bytes=100)
 MORE_THAN_A_STREAM_HOLDS = bytes(MB + 1)

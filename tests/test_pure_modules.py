@@ -32,7 +32,7 @@ HUGE = np.zeros(2_000_000)
 @pytest.fixture(scope="module")
 def torch():
     torch = library("torch")
-    from haizen.learning.modules import writes
+    from haizen.compiler.autotune.modules import writes
 
     yield torch
     writes.uninstall()
@@ -40,9 +40,9 @@ def torch():
 
 def proved(module, *arguments):
     """Its state, once a call has read nothing else. Raises LeftAlone, as a site would."""
-    from haizen.learning.modules.calls import LeftAlone
-    from haizen.learning.modules.state import State
-    from haizen.learning.modules.tracing import Trace
+    from haizen.compiler.autotune.modules.calls import LeftAlone
+    from haizen.compiler.autotune.modules.state import State
+    from haizen.compiler.autotune.modules.tracing import Trace
 
     module.forward(*arguments)  # The first call may import, or fill a cache.
     state = State(module, module.forward)
@@ -105,7 +105,7 @@ def leaving_a_result(module):
     ],
 )
 def test_what_cannot_be_watched_is_named(torch, body, reason):
-    from haizen.learning.modules.calls import LeftAlone
+    from haizen.compiler.autotune.modules.calls import LeftAlone
 
     held = {"clock": functools.partial(time.time), "seen": [], "steps": iter(range(99)), "name": "digits"}
     with pytest.raises(LeftAlone, match=reason):
@@ -113,7 +113,7 @@ def test_what_cannot_be_watched_is_named(torch, body, reason):
 
 
 def test_a_private_attribute_is_found_under_a_computed_name(torch):
-    from haizen.learning.modules.calls import LeftAlone
+    from haizen.compiler.autotune.modules.calls import LeftAlone
 
     module = running(torch, lambda m: getattr(m, f"_table_{m.n}")[7], _table_1=HUGE, n=1)
     with pytest.raises(LeftAlone, match="over 4 MB of NumPy arrays"):
@@ -206,7 +206,7 @@ def test_a_write_to_one_weight_is_seen_whichever_way_it_comes(torch):
 
 
 def test_a_view_that_is_taken_later_counts_as_a_change(torch):
-    from haizen.learning.modules import writes
+    from haizen.compiler.autotune.modules import writes
 
     layer = torch.nn.Linear(8, 8)
     state = proved(layer, torch.ones(1, 8))
@@ -236,7 +236,7 @@ def test_a_tensor_that_borrowed_a_weights_memory_earlier_is_found(torch):
 
 
 def test_large_weights_that_numpy_shares_are_left_alone(torch):
-    from haizen.learning.modules.calls import LeftAlone
+    from haizen.compiler.autotune.modules.calls import LeftAlone
 
     layer = torch.nn.Linear(1, 1)
     layer.weight.data = torch.from_numpy(HUGE.view(np.float32)).reshape(-1, 1)[:1_500_000]
@@ -252,8 +252,8 @@ def test_a_replaced_function_of_pytorchs_is_seen(torch, monkeypatch):
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 def test_torchscript_is_read_in_every_branch(torch):
-    from haizen.learning.modules.calls import LeftAlone
-    from haizen.learning.modules.state import State
+    from haizen.compiler.autotune.modules.calls import LeftAlone
+    from haizen.compiler.autotune.modules.state import State
 
     class Printing(torch.nn.Module):
         def forward(self, x):

@@ -10,7 +10,7 @@ from request_bodies import CSV, FORM, JSON, MODELS, MULTIPART, answered, decoded
 from haizen.core.columns import Column
 from haizen.core.errors import BadInput
 from haizen.core.predictor import Description
-from haizen.platforms.vertex.wire import IN_A_CONTAINER
+from haizen.platforms.vertex.common import IN_A_CONTAINER
 
 TEXT = "Tom & Jerry: 100% café + fun"
 SHOUT = function("shout", text=str)

@@ -12,10 +12,10 @@ from models import save_graph
 from support import compile_report, library, serve
 
 import haizen
-from haizen.bundles.loading import LoadedBuild
-from haizen.bundles.manifest import Layout, read_manifest
 from haizen.compiler.independence.onnx_graph import OnnxGraph
 from haizen.compiler.independence.rules import MayMixRows, check_rows_stay_apart
+from haizen.runtime.bundles.loading import LoadedBuild
+from haizen.runtime.bundles.manifest import Layout, read_manifest
 from haizen.tasks.tensors import BareTensors
 
 CONSTANTS = {
@@ -158,7 +158,7 @@ def test_a_saved_models_graph_is_judged_alike(tmp_path):
     from haizen.compiler.tensorflow.independence import SignatureGraph
     from haizen.core.predictor import Signature
     from haizen.core.tensors import TensorSpec
-    from haizen.engines.tensorflow import saved_model
+    from haizen.runtime.engines.tensorflow import saved_model
 
     module = tf.Module()
     module.w = tf.Variable(np.eye(4, dtype=np.float32))

@@ -14,12 +14,12 @@ from sklearn.neighbors import KNeighborsRegressor
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer
 
+from haizen.compiler.rows.compile import compile_rows
 from haizen.core.errors import HaizenError
 from haizen.core.predictor import Call
-from haizen.tabular.compile import compile_rows
-from haizen.tabular.formats import format_of
-from haizen.tabular.lightgbm_model import LightgbmModel
-from haizen.tabular.predictor import RowsPredictor
+from haizen.runtime.rows.formats import format_of
+from haizen.runtime.rows.lightgbm_model import LightgbmModel
+from haizen.runtime.rows.predictor import RowsPredictor
 
 ROWS = np.random.default_rng(0).normal(size=(300, 2)).round(3)
 CLASSES = np.digitize(ROWS[:, 0], [-1, -0.6, -0.2, 0.2, 0.6, 1])  # More than the usual top five.

@@ -16,12 +16,12 @@ from sklearn.linear_model import LinearRegression
 from support import error_line, library, plain_message_of, serve, wait_until
 
 from haizen import BadInput
+from haizen.app.catalog import Catalog
 from haizen.core.settings import CompileOrder, Limits
-from haizen.platforms.catalog import Catalog
 from haizen.platforms.sagemaker.front.detect import may_be_an_archive
 from haizen.platforms.sagemaker.front.hosting import Hosting
 from haizen.platforms.sagemaker.worker.media import decode
-from haizen.serving.server import Server
+from haizen.server.scheduler.server import Server
 
 WEIGHTS = pickle.dumps(LinearRegression().fit([[0, 0], [1, 0], [0, 1]], [1, 3, 4]))
 MODEL_FN = """

@@ -14,7 +14,7 @@ from haizen.core.messages import Request
 from haizen.core.predictor import Launch
 from haizen.core.settings import Limits
 from haizen.host import cpu
-from haizen.serving.server import Server
+from haizen.server.scheduler.server import Server
 
 
 @pytest.fixture(autouse=True)

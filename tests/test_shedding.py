@@ -11,19 +11,19 @@ from types import SimpleNamespace
 import pytest
 from simulation import FakeReplica, run_in_simulated_time
 
-from haizen.api.unseen_clients import UnseenClients
 from haizen.cli.limits import add_limit_arguments, limits_of
 from haizen.core.errors import Cancelled, DeadlineExceeded, Overloaded
 from haizen.core.messages import Request, Result
 from haizen.core.predictor import Description, Signature
 from haizen.core.settings import Limits, Scaling
 from haizen.core.specs import Spec
-from haizen.serving.cores import CoreBudget
-from haizen.serving.deployment import Deployment
-from haizen.serving.metrics import Metrics
-from haizen.serving.slack import Slack
-from haizen.serving.stream import Stream
-from haizen.serving.waits import Waits
+from haizen.server.scheduler.cores import CoreBudget
+from haizen.server.scheduler.deployment import Deployment
+from haizen.server.scheduler.idle_capacity import Slack
+from haizen.server.scheduler.load_shedding import Waits
+from haizen.server.scheduler.stream import Stream
+from haizen.server.telemetry.metrics import Metrics
+from haizen.server.transport.idle_reaper import UnseenClients
 
 
 async def model(seconds, lanes=1, max_batch=1, workers=(1, 1)):

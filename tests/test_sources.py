@@ -13,9 +13,9 @@ from models import doubler
 from pictures import picture, saved
 from support import error_line, predictions
 
+from haizen.artifacts.locate import locate
 from haizen.core.errors import SetupError
 from haizen.core.redaction import without_secrets
-from haizen.sources.locate import locate
 
 CONTENT = os.urandom(3_000_000)
 

@@ -13,7 +13,7 @@ from managed import ask, managed, model, need_namespaces, weights
 from support import HAIZEN, error_line, serve, wait_until
 
 import haizen
-from haizen.serving import store
+from haizen.server.state import sqlite
 
 
 def test_a_kill_at_any_moment_loses_no_acknowledged_change(tmp_path):
@@ -129,15 +129,15 @@ def test_a_full_disk_changes_nothing(tmp_path):
 
 def test_a_database_is_migrated_whole_or_not_at_all_and_a_newer_one_is_left_alone(tmp_path, monkeypatch):
     monkeypatch.setenv("HAIZEN_HOME", str(tmp_path))
-    store.Store().put("kind", "name", {"a": 1})
+    sqlite.Store().put("kind", "name", {"a": 1})
     renaming = "UPDATE records SET kind = 'other'"
-    monkeypatch.setattr(store, "MIGRATIONS", [*store.MIGRATIONS, (renaming, "nonsense")])
+    monkeypatch.setattr(sqlite, "MIGRATIONS", [*sqlite.MIGRATIONS, (renaming, "nonsense")])
     with pytest.raises(haizen.HaizenError, match="syntax error"):
-        store.Store().all("other", dict)
+        sqlite.Store().all("other", dict)
     with contextlib.closing(sqlite3.connect(tmp_path / "state/state.db")) as database:
         assert database.execute("SELECT kind FROM records").fetchall() == [("kind",)]
-    store.MIGRATIONS[-1] = (renaming,)
-    assert store.Store().all("other", dict) == {"name": {"a": 1}}
+    sqlite.MIGRATIONS[-1] = (renaming,)
+    assert sqlite.Store().all("other", dict) == {"name": {"a": 1}}
     assert "has state format 2; this haizen reads up to 1" in error_line("serve", "--port", 0)
 
 
@@ -150,7 +150,7 @@ def test_a_corrupt_database_keeps_the_server_from_starting_without_its_keys(tmp_
 
 def test_a_kept_bundle_is_still_held_to_its_own_agreement(tmp_path):
     from haizen.core.specs import Spec
-    from haizen.serving.records import Copy, Kept
+    from haizen.server.state.records import Copy, Kept
 
     spec = Spec(source="gone.onnx", samples="gone", min_agreement=0.999, optimize=True)
     order = Kept("id", spec, Copy("model.haizen", is_compiled=True)).order("name", tmp_path)

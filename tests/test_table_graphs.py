@@ -39,19 +39,19 @@ from table_models import (
     scores,
 )
 
-from haizen.bundles.manifest import read_manifest, write_manifest
-from haizen.codecs.row_csv import read_rows
-from haizen.codecs.row_tensors import rows_in
-from haizen.codecs.row_values import to_instance
-from haizen.compiler.rows import without_the_original
+from haizen.compiler.rows import to_onnx
+from haizen.compiler.rows.compile import compile_rows
+from haizen.compiler.rows.prepare import without_the_original
 from haizen.core.columns import Column
 from haizen.core.errors import BadInput, SetupError
-from haizen.tabular import to_onnx
-from haizen.tabular.compile import compile_rows
-from haizen.tabular.formats import format_of
-from haizen.tabular.pmml_file import PmmlFile
-from haizen.tabular.predictor import RowsPredictor
-from haizen.usercode.loaded import Model
+from haizen.modalities.table.row_csv import read_rows
+from haizen.modalities.table.row_tensors import rows_in
+from haizen.modalities.table.row_values import to_instance
+from haizen.runtime.bundles.manifest import read_manifest, write_manifest
+from haizen.runtime.python.load import Model
+from haizen.runtime.rows.formats import format_of
+from haizen.runtime.rows.pmml_file import PmmlFile
+from haizen.runtime.rows.predictor import RowsPredictor
 
 xgboost, lightgbm = library("xgboost"), library("lightgbm")
 XGB, LGB = {"n_estimators": 8, "n_jobs": 1}, {"n_estimators": 8, "n_jobs": 1, "verbose": -1}

@@ -40,7 +40,7 @@ from support import (
 from table_models import AMOUNTS, CATEGORIES, GRADES, MIXED, NUMBERS, SOLD, best, prepared, records, scores
 
 from haizen import load
-from haizen.platforms.protos import serving
+from haizen.protocols.protos import serving
 
 FORMATS = SHARED / "data" / "formats"
 IRISES = [[5.1, 3.5, 1.4, 0.2], [7.0, 3.2, 4.7, 1.4], [6.3, 3.3, 6.0, 2.5]]

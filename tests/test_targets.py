@@ -19,15 +19,15 @@ from safetensors.numpy import load_file
 from support import compile_report, error_line, library, predictions, succeed, wait_until
 
 import haizen
-from haizen.codecs.synset import as_synset, read_synset
+from haizen.artifacts.locate import locate
 from haizen.compiler.importers.detect import find_recipe
 from haizen.compiler.importers.labelled import with_labels
 from haizen.compiler.importers.mxnet_params import read_params
 from haizen.compiler.preprocessing import read_preprocessing
 from haizen.core.errors import HaizenError
 from haizen.core.targets import TARGETS, target_named
+from haizen.formats.synset import as_synset, read_synset
 from haizen.platforms.greengrass.worker.dlr import DLRModel
-from haizen.sources.locate import locate
 
 SHAPES = '[{"name": "data", "shape": [1, 3, 64, 64]}, {"name": "softmax_label", "shape": [1]}]'
 

@@ -421,7 +421,7 @@ def test_our_messages_are_current_and_match_the_real_clients(tfs, tmp_path):
     library("tritonclient.grpc")
     library("tensorflow_serving.apis.prediction_log_pb2")
     succeed(tmp_path / "set", program=ROOT / "scripts/protos", env={"PYTHON": sys.executable})
-    shipped = (ROOT / "src/haizen/platforms/protos/descriptors.binpb").read_bytes()
+    shipped = (ROOT / "src/haizen/protocols/protos/descriptors.binpb").read_bytes()
     fresh, stored = (
         [file for file in descriptor_pb2.FileDescriptorSet.FromString(data).file if "/" not in file.name]
         for data in ((tmp_path / "set").read_bytes(), shipped)

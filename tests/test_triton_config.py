@@ -8,8 +8,8 @@ import pytest
 from models import doubler, save_graph
 from support import error_line, plain_message_of, predictions, serve
 
+from haizen.artifacts.versions import list_versions
 from haizen.core.errors import SetupError
-from haizen.sources.versions import list_versions
 
 USUAL = """
 # As Triton's examples write it.

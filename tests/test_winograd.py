@@ -8,11 +8,11 @@ import pytest
 from models import save_graph
 from support import compile_report, need
 
-from haizen.bundles.loading import with_its_spares
-from haizen.bundles.manifest import Build, Layout, Model
 from haizen.core.predictor import Signature
 from haizen.core.tensors import TensorSpec
-from haizen.engines.base import installed_engines, variants_of
+from haizen.runtime.bundles.loading import with_its_spares
+from haizen.runtime.bundles.manifest import Build, Layout, Model
+from haizen.runtime.engines.base import installed_engines, variants_of
 from haizen.tasks.config import TensorsConfig
 from haizen.tasks.tensors import BareTensors
 

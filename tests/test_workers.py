@@ -6,8 +6,8 @@ from unittest.mock import Mock
 
 from haizen.core.predictor import Launch
 from haizen.core.settings import Limits
-from haizen.serving.local_process import LocalProcess
-from haizen.serving.worker import Worker
+from haizen.server.scheduler.local_process import LocalProcess
+from haizen.server.scheduler.worker import Worker
 
 
 class BehindAFirewall(LocalProcess):

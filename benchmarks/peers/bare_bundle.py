@@ -5,11 +5,11 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from haizen.bundles.predictor import BundlePredictor
 from haizen.core.predictor import Call, Launch
 from haizen.core.settings import CompileOrder
 from haizen.host import child
 from haizen.host.quiet import disable_telemetry
+from haizen.runtime.bundles.predictor import BundlePredictor
 
 disable_telemetry()
 launch = child.call("haizen.compiler.prepare:prepare", CompileOrder("bare", sys.argv[1]), Launch)

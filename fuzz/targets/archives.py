@@ -13,12 +13,12 @@ from models import doubler
 from readers import Reader, from_a_file
 from support import succeed
 
-from haizen.bundles.archive import manifest_in, unpack_archive
-from haizen.bundles.manifest import parse_manifest
+from haizen.artifacts.kinds import is_bundle
 from haizen.compiler.importers.dl4j.archive import read_archive
 from haizen.compiler.neo import is_an_archive
 from haizen.platforms.torchserve.archive import open_archive
-from haizen.sources.kinds import is_bundle
+from haizen.runtime.bundles.archive import manifest_in, unpack_archive
+from haizen.runtime.bundles.manifest import parse_manifest
 
 os.environ["HAIZEN_MAX_UNPACKED_MB"] = "2"
 _FILES = {"m/MAR-INF/MANIFEST.json": b'{"model": {"configFile": "c.yaml"}}', "m/c.yaml": b"batchSize: 2"}

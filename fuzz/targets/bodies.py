@@ -10,15 +10,15 @@ from haizen.platforms.sagemaker.worker import media
 
 # The worker imports these on first use, which would be too late for atheris to follow them.
 for _module in (
-    "konduit.worker.codec",
-    "sagemaker.worker.codec",
-    "vertex.worker.codec",
-    "torchserve.worker.codec",
-    "tfserving.worker.grpc",
-    "open_inference.worker.rest",
-    "open_inference.worker.grpc",
+    "platforms.konduit.worker.codec",
+    "platforms.sagemaker.worker.codec",
+    "platforms.vertex.worker.codec",
+    "platforms.torchserve.worker.codec",
+    "protocols.tfserving.worker.grpc",
+    "protocols.open_inference.worker.rest",
+    "protocols.open_inference.worker.grpc",
 ):
-    importlib.import_module(f"haizen.platforms.{_module}")
+    importlib.import_module(f"haizen.{_module}")
 
 READERS = [
     Reader(f"{model} over {name}", functools.partial(status_of, model, name), bodies, refusal=())

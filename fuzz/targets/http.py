@@ -7,12 +7,12 @@ import time
 
 from readers import Reader
 
-from haizen.api import connection
-from haizen.api.connection import Connection, Door
-from haizen.api.sigv4 import Signature
-from haizen.api.turn import Turn
 from haizen.core.errors import Cancelled, Unauthorized
 from haizen.core.messages import Result
+from haizen.server.transport.http import connection
+from haizen.server.transport.http.connection import Connection, Door
+from haizen.server.transport.http.exchange import Turn
+from haizen.server.transport.sigv4 import Signature
 
 _LOOP = asyncio.new_event_loop()
 _logged: list[str] = []

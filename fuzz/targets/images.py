@@ -3,7 +3,7 @@
 from pictures import picture, saved, turned
 from readers import Reader
 
-from haizen.tasks.image_decode import ImageFile
+from haizen.modalities.image.decode import ImageFile
 
 _MOST_PIXELS = 1_000_000  # Larger ones are allowed, but take the whole run.
 

@@ -8,15 +8,15 @@ import numpy as np
 from mxnet_files import Symbol, params
 from readers import Reader, as_bytes, from_a_file
 
-from haizen.codecs.nd4j import read_nd4j, write_nd4j
-from haizen.codecs.synset import read_synset
+from haizen.artifacts.files import ModelFiles
 from haizen.compiler.importers.dl4j.formats import is_samediff
 from haizen.compiler.importers.dl4j.network import import_dl4j
 from haizen.compiler.importers.mxnet import import_mxnet
-from haizen.platforms.protos import serving
-from haizen.platforms.tfserving.front.warm_up import warm_up_requests
-from haizen.sources.files import ModelFiles
-from haizen.tabular.pmml_file import PmmlFile
+from haizen.formats.synset import read_synset
+from haizen.modalities.tensor.nd4j import read_nd4j, write_nd4j
+from haizen.protocols.protos import serving
+from haizen.protocols.tfserving.front.warm_up import warm_up_requests
+from haizen.runtime.rows.pmml_file import PmmlFile
 
 _DENSE, _WINDOW = dl4j.dense(2, 2), dl4j.window((2, 2))
 _NETWORKS = [

@@ -6,7 +6,7 @@ from pathlib import Path
 from paho.mqtt.client import topic_matches_sub
 from readers import Reader, as_bytes
 
-from haizen.edge import topics
+from haizen.deploy.edge import topics
 from haizen.platforms.greengrass.front.shadows import Shadows
 
 

@@ -10,9 +10,9 @@ from haizen.core.errors import BadInput, HaizenError
 
 if TYPE_CHECKING:
     from haizen.client.client import Client
-    from haizen.pipelines.builder import Pipeline
-    from haizen.usercode.loaded import Model, load
-    from haizen.usercode.options import options
+    from haizen.runtime.pipelines.builder import Pipeline
+    from haizen.runtime.python.load import Model, load
+    from haizen.runtime.python.options import options
 
 __version__ = "0.2.0"
 
@@ -21,10 +21,10 @@ __all__ = ["BadInput", "Client", "HaizenError", "Model", "Pipeline", "__version_
 # Every process of the server imports this package, and few of them need these.
 _LAZY = {
     "Client": "client.client",
-    "Model": "usercode.loaded",
-    "Pipeline": "pipelines.builder",
-    "load": "usercode.loaded",
-    "options": "usercode.options",
+    "Model": "runtime.python.load",
+    "Pipeline": "runtime.pipelines.builder",
+    "load": "runtime.python.load",
+    "options": "runtime.python.options",
 }
 
 

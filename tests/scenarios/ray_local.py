@@ -65,7 +65,9 @@ def name_of(process):
 
 
 def workers_of(server):
-    return [each for each in server.children() if not is_gone(each) and "haizen.worker" in each.cmdline()]
+    return [
+        each for each in server.children() if not is_gone(each) and "haizen.runtime.worker" in each.cmdline()
+    ]
 
 
 def ray_stays_on_loopback(server):

@@ -71,8 +71,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     import uvloop
 
-    from haizen.batch.wire import EVERY_RECORD_FAILED
     from haizen.host.quiet import say
+    from haizen.server.jobs.batch.messages import EVERY_RECORD_FAILED
 
     if len(arguments.input) > 1:
         raise SetupError("give one INPUT; put a glob in quotes, so that the shell leaves it alone")
@@ -105,18 +105,18 @@ async def _here(
 ) -> dict[str, Any]:
     import msgspec
 
-    from haizen.batch.wire import Order, Progress
+    from haizen.app.catalog import Catalog
+    from haizen.artifacts.changes import fingerprint_of
+    from haizen.artifacts.identity import files_beside_the_code, remote_fingerprint
+    from haizen.artifacts.objects import find_entries, is_remote
     from haizen.cli.progress import job_progress
-    from haizen.cluster.batch import answerer_on_ray
     from haizen.core import strict
     from haizen.core.specs import BatchOptions, Spec
+    from haizen.deploy.ray.batch import answerer_on_ray
     from haizen.host.files import cache_key
-    from haizen.platforms.catalog import Catalog
-    from haizen.serving.job_run import of_one_model, run_job
-    from haizen.serving.server import Server
-    from haizen.sources.changes import fingerprint_of
-    from haizen.sources.identity import files_beside_the_code, remote_fingerprint
-    from haizen.sources.objects import find_entries, is_remote
+    from haizen.server.jobs.batch.messages import Order, Progress
+    from haizen.server.jobs.run import of_one_model, run_job
+    from haizen.server.scheduler.server import Server
 
     given, output = map(os.path.expanduser, (arguments.input[0], arguments.output))  # The shell may not have.
     wish = strict.convert({"input": given, "output": output, **options}, BatchOptions)

@@ -22,25 +22,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     import uvloop
 
-    from haizen.edge.connection import require_the_extra
-    from haizen.edge.group_file import read_group
+    from haizen.deploy.edge.connection import require_the_extra
+    from haizen.deploy.edge.group_file import read_group
 
     if arguments.from_greengrass:
         return _import(arguments.from_greengrass, arguments.group)
     group, broker = read_group(arguments.group)
     if arguments.systemd:
-        from haizen.edge.systemd import unit_for
+        from haizen.deploy.edge.systemd import unit_for
 
         print(unit_for(arguments.group.absolute(), group.name), end="")
         return 0
     require_the_extra()
     if arguments.check:
-        from haizen.edge.check import check
+        from haizen.deploy.edge.check import check
 
         uvloop.run(check(group, broker, arguments.group.parent))
         print(f"{arguments.group} is in order, and {broker} accepts {group.name}")
         return 0
-    from haizen.edge.agent import run_agent
+    from haizen.deploy.edge.agent import run_agent
 
     uvloop.run(run_agent(group, broker, arguments.group.absolute().parent))
     return 0

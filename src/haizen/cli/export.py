@@ -16,13 +16,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from haizen.bundles.archive import write_archive
-    from haizen.bundles.manifest import is_intact, read_manifest
+    from haizen.compiler.autotune.build_cache import last_in_use
     from haizen.compiler.report import render_report
     from haizen.core.strict import hint
     from haizen.host.files import home_folder
     from haizen.host.quiet import say
-    from haizen.learning.shelf import last_in_use
+    from haizen.runtime.bundles.archive import write_archive
+    from haizen.runtime.bundles.manifest import is_intact, read_manifest
 
     name, module = arguments.name, arguments.module
     builds = {subject: folder for subject, folder in last_in_use(name).items() if is_intact(folder)}

@@ -11,11 +11,11 @@ from haizen.cli.remote import moment, printable, table
 from haizen.core.errors import SetupError
 
 if TYPE_CHECKING:
-    from haizen.api.management import Devices
-    from haizen.edge.broker import Broker
-    from haizen.edge.fleet.publisher import Publisher
-    from haizen.edge.fleet.release import Report
-    from haizen.edge.group import Fleet, Group
+    from haizen.deploy.edge.broker import Broker
+    from haizen.deploy.edge.fleet.publisher import Publisher
+    from haizen.deploy.edge.fleet.release import Report
+    from haizen.deploy.edge.group import Fleet, Group
+    from haizen.protocols.native.front.management import Devices
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -51,11 +51,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     import uvloop
 
-    from haizen.edge.connection import require_the_extra
+    from haizen.deploy.edge.connection import require_the_extra
 
     require_the_extra()
-    from haizen.edge.fleet.publisher import signing_key
-    from haizen.edge.fleet.release import public_text
+    from haizen.deploy.edge.fleet.publisher import signing_key
+    from haizen.deploy.edge.fleet.release import public_text
 
     if arguments.action == "key":
         print(public_text(signing_key(arguments.file, may_create=True)))
@@ -65,11 +65,11 @@ def run(arguments: argparse.Namespace) -> int:
 
 def devices_of(file: Path) -> "Devices":
     """For `haizen serve --fleet`."""
-    from haizen.edge.broker import PASSWORD_VARIABLE
-    from haizen.edge.connection import require_the_extra
+    from haizen.deploy.edge.broker import PASSWORD_VARIABLE
+    from haizen.deploy.edge.connection import require_the_extra
 
     require_the_extra()
-    from haizen.edge.fleet.watch import Watch
+    from haizen.deploy.edge.fleet.device_monitor import Watch
 
     _, broker, fleet = _read_fleet(file)
     os.environ.pop(PASSWORD_VARIABLE, None)  # Workers have no use for it.
@@ -77,7 +77,7 @@ def devices_of(file: Path) -> "Devices":
 
 
 def _read_fleet(file: Path) -> "tuple[Group, Broker, Fleet]":
-    from haizen.edge.group_file import read_group
+    from haizen.deploy.edge.group_file import read_group
 
     group, broker = read_group(file)
     if not group.fleet:
@@ -86,7 +86,7 @@ def _read_fleet(file: Path) -> "tuple[Group, Broker, Fleet]":
 
 
 async def _talk(arguments: argparse.Namespace) -> int:
-    from haizen.edge.fleet.publisher import Publisher
+    from haizen.deploy.edge.fleet.publisher import Publisher
 
     group, broker, fleet = _read_fleet(arguments.file)
     publisher, has_landed = Publisher(broker, fleet, arguments.client_id), True
@@ -102,10 +102,10 @@ async def _talk(arguments: argparse.Namespace) -> int:
 async def _publish(publisher: "Publisher", group: "Group", arguments: argparse.Namespace) -> bool:
     import asyncio
 
-    from haizen.edge.fleet.parcels import offered
-    from haizen.edge.fleet.publisher import signing_key
+    from haizen.artifacts.objects import upload
+    from haizen.deploy.edge.fleet.artifacts import offered
+    from haizen.deploy.edge.fleet.publisher import signing_key
     from haizen.host.quiet import say
-    from haizen.sources.objects import upload
 
     key = signing_key(arguments.key)
     _check(group, key, arguments)
@@ -143,7 +143,7 @@ async def _publish(publisher: "Publisher", group: "Group", arguments: argparse.N
 def _check(group: "Group", key: object, arguments: argparse.Namespace) -> None:
     from haizen.core.specs import checked_name
     from haizen.core.strict import hint
-    from haizen.edge.fleet.release import public_text
+    from haizen.deploy.edge.fleet.release import public_text
 
     if group.fleet and public_text(key) not in group.fleet.keys:
         raise SetupError(

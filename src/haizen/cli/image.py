@@ -28,8 +28,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     import shlex
 
+    from haizen.deploy.image import write_context
     from haizen.host.quiet import say
-    from haizen.platforms.image import write_context
 
     (order,) = compile_orders(["haizen=." if arguments.source is None else arguments.source], arguments)
     if arguments.source is None:

@@ -13,7 +13,7 @@ from haizen.cli.state import add_state_argument, check_that_it_has_not_moved, st
 from haizen.core.errors import SetupError
 
 if TYPE_CHECKING:
-    from haizen.serving.state import State
+    from haizen.server.state.base import State
 
 T = TypeVar("T")
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
@@ -47,7 +47,7 @@ class _InTheState:
         self._url = url
 
     def keys(self) -> list[Json]:
-        from haizen.serving.keys import list_keys
+        from haizen.server.state.keys import list_keys
 
         async def listed(store: "State") -> list[Json]:
             return list_keys(store)
@@ -57,20 +57,20 @@ class _InTheState:
     def create_key(self, name: str, **wish: Any) -> Json:
         from haizen.core import strict
         from haizen.core.specs import NewKey
-        from haizen.serving.keys import create_key
+        from haizen.server.state.keys import create_key
 
         new = strict.convert({"name": name, **wish}, NewKey)
         return self._seen(self._on_the_state(lambda store: create_key(store, new)))
 
     def revoke_key(self, name: str) -> Json:
-        from haizen.serving.keys import revoke_key
+        from haizen.server.state.keys import revoke_key
 
         return self._seen(self._on_the_state(lambda store: revoke_key(store, name)))
 
     def _on_the_state(self, work: Callable[["State"], Awaitable[T]]) -> T:
         import asyncio
 
-        from haizen.serving.store import opened_state
+        from haizen.server.state.sqlite import opened_state
 
         async def run() -> T:
             async with opened_state(self._url) as store:
@@ -80,11 +80,11 @@ class _InTheState:
 
     def _seen(self, key: Json) -> Json:
         """After this, no server that reaches the state goes by what it read before."""
-        from haizen.serving.keys import REFRESH_SECONDS
+        from haizen.server.state.keys import REFRESH_SECONDS
 
         time.sleep(REFRESH_SECONDS)
         if self._url:
-            from haizen.serving.shared.store import POLL_SECONDS
+            from haizen.server.state.postgres.store import POLL_SECONDS
 
             time.sleep(POLL_SECONDS)
         return key

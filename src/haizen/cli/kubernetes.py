@@ -10,7 +10,7 @@ from haizen.cli.options import number
 from haizen.core.errors import SetupError
 
 if TYPE_CHECKING:
-    from haizen.platforms.kubernetes.workload import Count, Workload
+    from haizen.deploy.kubernetes.workload import Count, Workload
 
 
 def _memory(text: str) -> str:
@@ -68,12 +68,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    from haizen.deploy.kubernetes.writing import as_yaml, secret_keys_in
     from haizen.host.files import new_file
     from haizen.host.quiet import say
-    from haizen.platforms.kubernetes.writing import as_yaml, secret_keys_in
 
     workload = _workload(arguments)
-    manifests = importlib.import_module(f"haizen.platforms.kubernetes.{arguments.kind}").manifests(workload)
+    manifests = importlib.import_module(f"haizen.deploy.kubernetes.{arguments.kind}").manifests(workload)
     if arguments.output in (None, "-"):
         print(as_yaml(manifests), end="")
     else:
@@ -94,7 +94,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _workload(arguments: argparse.Namespace) -> "Workload":
     from haizen.cli.pod_arguments import read_serving
-    from haizen.platforms.kubernetes.workload import Size, Workload, last_part_of, name_like
+    from haizen.deploy.kubernetes.workload import Size, Workload, last_part_of, name_like
 
     if arguments.kind != "kuberay" and (arguments.nodes is not None or arguments.max_nodes):
         raise SetupError("--nodes and --max-nodes are settings of --kind kuberay")
@@ -121,7 +121,7 @@ def _workload(arguments: argparse.Namespace) -> "Workload":
 
 
 def _count(flag: str, least: int, most: int) -> "Count":
-    from haizen.platforms.kubernetes.workload import Count
+    from haizen.deploy.kubernetes.workload import Count
 
     if most < least:
         raise SetupError(f"--max-{flag} {most} is under --{flag} {least}")

@@ -12,8 +12,8 @@ from haizen.core.errors import MissingExtra, SetupError
 from haizen.core.settings import MB
 
 if TYPE_CHECKING:
-    from haizen.serving.capture import Capture
-    from haizen.serving.traces import Tracer
+    from haizen.server.telemetry.capture import Capture
+    from haizen.server.telemetry.otel import Tracer
 
 _CAPTURE_PERCENT, _CAPTURE_MB = 10, 1000
 
@@ -43,7 +43,7 @@ def add_observing_arguments(parser: argparse.ArgumentParser) -> None:
 def start_observing(arguments: argparse.Namespace) -> None:
     """Before the front runs. `haizen torchserve` forks after this."""
     from haizen.host.json_log import json_log, log_json_from_now_on
-    from haizen.serving.observer import Observer, observe_with
+    from haizen.server.telemetry.observer import Observer, observe_with
 
     log_format = arguments.log_format or os.environ.get("HAIZEN_LOG_FORMAT") or "text"
     if log_format not in ("text", "json"):
@@ -59,7 +59,7 @@ def start_observing(arguments: argparse.Namespace) -> None:
 
 
 def _capture(arguments: argparse.Namespace) -> "Capture | None":
-    from haizen.serving.capture import Capture
+    from haizen.server.telemetry.capture import Capture
 
     share, size = arguments.capture_percent, arguments.capture_max_mb
     if not arguments.capture:
@@ -86,7 +86,7 @@ def _tracer(flag: str | None) -> "Tracer | None":
             "collector's HTTP port, usually 4318, or set OTEL_TRACES_EXPORTER=none"
         )
     try:
-        from haizen.serving.traces import Tracer
+        from haizen.server.telemetry.otel import Tracer
     except ModuleNotFoundError:
         raise MissingExtra(f"{setting}, which turns on traces,", "otel") from None
     try:

@@ -9,7 +9,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from haizen.cli.learning import add_learning_arguments
+from haizen.artifacts.kinds import default_name
+from haizen.cli.autotune import add_learning_arguments
 from haizen.core.errors import SetupError
 from haizen.core.settings import (
     DEFAULT_MIN_AGREEMENT,
@@ -20,7 +21,6 @@ from haizen.core.settings import (
     Limits,
     RunOptions,
 )
-from haizen.sources.kinds import default_name
 
 SOURCE_HELP = "a path, hf:owner/name, or an https://, s3:// or gs:// URL"
 

@@ -4,17 +4,17 @@ import argparse
 import re
 from collections.abc import Sequence
 
+from haizen.artifacts.kinds import is_a_path
+from haizen.artifacts.relative import is_a_file_setting
 from haizen.cli import serve
-from haizen.cli.learning import learning_for_a_server
+from haizen.cli.autotune import learning_for_a_server
 from haizen.cli.limits import scaling_of
 from haizen.cli.options import compile_orders
 from haizen.core.errors import SetupError
 from haizen.core.redaction import SECRET_VARIABLE
 from haizen.core.settings import CompileOrder
 from haizen.core.specs import PATH_KEYS, Spec
-from haizen.platforms.kubernetes.workload import Serving
-from haizen.sources.kinds import is_a_path
-from haizen.sources.relative import is_a_file_setting
+from haizen.deploy.kubernetes.workload import Serving
 
 _NOT_IN_A_POD = {
     "--host": "it listens on every address",

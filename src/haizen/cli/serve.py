@@ -6,8 +6,8 @@ import functools
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from haizen.cli.autotune import learning_for_a_server
 from haizen.cli.fleet import devices_of
-from haizen.cli.learning import learning_for_a_server
 from haizen.cli.limits import add_limit_arguments, limits_of, scaling_of
 from haizen.cli.observing import add_observing_arguments, start_observing
 from haizen.cli.options import (
@@ -22,7 +22,7 @@ from haizen.cli.state import add_state_argument, check_that_it_has_not_moved, st
 from haizen.core.errors import SetupError
 
 if TYPE_CHECKING:
-    from haizen.platforms.serve import Plan
+    from haizen.app.serve import Plan
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -63,11 +63,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     import uvloop
 
-    from haizen.api.guard import Access
-    from haizen.api.listener import Address
+    from haizen.app.serve import Plan, run_front
     from haizen.client.config import read_declarations
-    from haizen.cluster.serving import join_ray
-    from haizen.platforms.serve import Plan, run_front
+    from haizen.deploy.ray.placement import join_ray
+    from haizen.server.transport.host_guard import Access
+    from haizen.server.transport.listener import Address
 
     if bool(arguments.tls_cert) != bool(arguments.tls_key):
         raise SetupError("--tls-cert and --tls-key go together")

@@ -29,7 +29,7 @@ def state_of(arguments: argparse.Namespace) -> str | None:
 
 def check_that_it_has_not_moved(arguments: argparse.Namespace) -> None:
     """A key that is revoked in one of two states would go on working in the other."""
-    from haizen.serving.store import MOVED, Store
+    from haizen.server.state.sqlite import MOVED, Store
 
     mark = Store().folder / MOVED
     if arguments.state is None and not state_of(arguments) and os.path.exists(mark):  # noqa: PTH110 (it never raises)

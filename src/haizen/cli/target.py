@@ -11,13 +11,13 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from urllib.parse import quote, urlsplit
 
-from haizen.batch.answers import content_type_of
 from haizen.cli.options import compile_orders, has_compiling_flags
 from haizen.client.connection import Connection
-from haizen.codecs.bodies import as_value
 from haizen.core.errors import HaizenError, SetupError
 from haizen.core.messages import Request, Result, error_result, header
 from haizen.core.settings import Limits
+from haizen.formats.bodies import as_value
+from haizen.server.jobs.batch.answers import content_type_of
 
 Send = Callable[[Request], Awaitable[Result]]
 
@@ -41,8 +41,8 @@ async def connect(arguments: argparse.Namespace, clients: int = 1) -> AsyncItera
             yield lambda request: asyncio.get_running_loop().run_in_executor(pool, post, request)
         return
 
-    from haizen.platforms.catalog import Catalog
-    from haizen.serving.server import Server
+    from haizen.app.catalog import Catalog
+    from haizen.server.scheduler.server import Server
 
     (order,) = compile_orders([target], arguments)
     server = Server(Limits())

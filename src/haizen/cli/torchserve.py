@@ -2,7 +2,7 @@
 
 import argparse
 
-from haizen.cli.learning import add_learning_arguments, learning_for_a_server
+from haizen.cli.autotune import add_learning_arguments, learning_for_a_server
 from haizen.cli.observing import add_observing_arguments, start_observing
 from haizen.cli.options import add_min_agreement
 
@@ -37,7 +37,7 @@ def run(arguments: argparse.Namespace) -> int:
     from haizen import __version__
     from haizen.host.quiet import say
     from haizen.platforms.torchserve.front import daemon
-    from haizen.platforms.torchserve.wire import VERSION
+    from haizen.platforms.torchserve.messages import VERSION
 
     if arguments.version:
         print(f"TorchServe Version is {VERSION} (haizen {__version__})")

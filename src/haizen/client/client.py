@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote, urlencode
 
+from haizen.artifacts.relative import located
 from haizen.client.config import read_declarations
 from haizen.client.connection import Connection, failure_message
 from haizen.core import strict
@@ -16,7 +17,6 @@ from haizen.core.errors import BadInput, HaizenError
 from haizen.core.messages import JSON_TYPE, Headers, Result, header, notices_in
 from haizen.core.queries import as_query
 from haizen.core.specs import checked_name
-from haizen.sources.relative import located
 
 Json = dict[str, Any]
 StrPath = str | os.PathLike[str]

@@ -3,11 +3,11 @@
 import os
 from pathlib import Path
 
-from haizen.codecs.yaml_text import parse_yaml
+from haizen.artifacts.relative import located
 from haizen.core import strict
 from haizen.core.errors import BadInput, SetupError, one_line
 from haizen.core.specs import Config, Declaration, checked_name
-from haizen.sources.relative import located
+from haizen.formats.yaml_text import parse_yaml
 
 
 def read_declarations(file: str | os.PathLike[str]) -> dict[str, Declaration]:

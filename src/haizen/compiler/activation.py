@@ -7,8 +7,8 @@ import numpy as np
 import onnx
 from msgspec.structs import replace
 
-from haizen.bundles.checks import Check
 from haizen.compiler.value_ranges import range_of
+from haizen.runtime.bundles.checks import Check
 from haizen.tasks.classify import scores_output
 from haizen.tasks.config import Classes
 

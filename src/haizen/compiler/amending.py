@@ -5,10 +5,10 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from haizen.bundles import manifest as bundle
-from haizen.bundles.checks import read_checks
-from haizen.bundles.manifest import Manifest
 from haizen.host.files import cache_folder, cache_key, lock_for, new_folder
+from haizen.runtime.bundles import manifest as bundle
+from haizen.runtime.bundles.checks import read_checks
+from haizen.runtime.bundles.manifest import Manifest
 from haizen.tasks.config import ClassifyImageConfig, ClassifyTextConfig, TaskConfig, with_exact_decoding
 
 

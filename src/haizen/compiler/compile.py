@@ -6,18 +6,12 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from haizen.bundles import manifest as bundle
-from haizen.bundles.checks import Check, write_checks
-from haizen.bundles.manifest import Build, Candidate, Model
-from haizen.bundles.samples import note_on_samples
-from haizen.bundles.sealing import seal
-from haizen.bundles.yardstick import yardstick_for
 from haizen.compiler import graph as graphs
 from haizen.compiler.activation import fitted_to_the_graph
 from haizen.compiler.buckets import make_buckets
-from haizen.compiler.contest import choose, float32_builds, put_on_trial
 from haizen.compiler.detection import detect_task
 from haizen.compiler.detection_settings import read_detection
+from haizen.compiler.evaluation import STORED_SAMPLES, Trial
 from haizen.compiler.importers.base import Imported, UnknownTask, as_bare_tensors
 from haizen.compiler.library_check import check_library
 from haizen.compiler.picture_sizes import picture_task
@@ -25,8 +19,8 @@ from haizen.compiler.preprocessing import NO_FAST_DECODING
 from haizen.compiler.profiling import profile_samples
 from haizen.compiler.reference import Reference
 from haizen.compiler.samples import MIN_CALIBRATION, Samples, load_samples, needed_to_judge
+from haizen.compiler.selection import choose, float32_builds, put_on_trial
 from haizen.compiler.targeting import engines_for, notes_for
-from haizen.compiler.trial import STORED_SAMPLES, Trial
 from haizen.compiler.workspace import ALL_CHECKS_FILE, clear_after_the_trials, folder_of
 from haizen.core.errors import SetupError, one_line
 from haizen.core.predictor import Signature
@@ -34,6 +28,12 @@ from haizen.core.settings import DEFAULT_MIN_AGREEMENT, CompileOptions
 from haizen.core.targets import Target
 from haizen.core.tensors import Shapes
 from haizen.host.quiet import say, silenced
+from haizen.runtime.bundles import manifest as bundle
+from haizen.runtime.bundles.checks import Check, write_checks
+from haizen.runtime.bundles.comparator import yardstick_for
+from haizen.runtime.bundles.manifest import Build, Candidate, Model
+from haizen.runtime.bundles.samples import note_on_samples
+from haizen.runtime.bundles.sealing import seal
 from haizen.tasks.base import Task, create_task
 from haizen.tasks.config import (
     TOKENIZER_FILE,

@@ -5,8 +5,6 @@ from pathlib import Path
 import numpy as np
 from msgspec.structs import replace
 
-from haizen.bundles.loading import LoadedBuild
-from haizen.bundles.manifest import GRAPH_FILE, Build, Layout
 from haizen.compiler.detection_settings import Settings, completed
 from haizen.compiler.probes import picture_probes
 from haizen.core import strict
@@ -15,6 +13,8 @@ from haizen.core.predictor import Signature
 from haizen.core.tensors import Array, Tensors, TensorSpec
 from haizen.host import cpu
 from haizen.host.quiet import silenced
+from haizen.runtime.bundles.loading import LoadedBuild
+from haizen.runtime.bundles.manifest import GRAPH_FILE, Build, Layout
 from haizen.tasks.config import PIXELS_INPUT, DetectConfig
 from haizen.tasks.detect import Detect
 from haizen.tasks.detect_outputs import best_candidates, fields_of

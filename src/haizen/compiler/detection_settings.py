@@ -5,11 +5,11 @@ from typing import Any, Literal, get_args, get_origin
 
 import msgspec
 
-from haizen.codecs.text import preview
 from haizen.compiler.settings_file import check_the_channels, settings_of
 from haizen.core import strict
 from haizen.core.detection import Detection
 from haizen.core.errors import BadInput, SetupError
+from haizen.formats.text import preview
 from haizen.tasks.config import DetectConfig
 
 Settings = dict[str, Any]  # The keys of `Detection` that were given.

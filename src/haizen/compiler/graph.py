@@ -7,12 +7,12 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from haizen.bundles.manifest import GRAPH_FILE, WEIGHTS_FILE
 from haizen.compiler.detection import picture_input
 from haizen.compiler.importers.base import UnknownTask
 from haizen.core.errors import SetupError
 from haizen.core.predictor import Signature
 from haizen.core.tensors import Array, TensorSpec
+from haizen.runtime.bundles.manifest import GRAPH_FILE, WEIGHTS_FILE
 from haizen.tasks.config import (
     PIXELS_INPUT,
     ClassifyImageConfig,

@@ -5,15 +5,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from haizen.codecs.zips import names_in
+from haizen.artifacts.files import ModelFiles
+from haizen.artifacts.locate import locate
+from haizen.artifacts.unpack import inside_wrappers, unpack
 from haizen.compiler.buckets import read_input_shapes
 from haizen.core.errors import SetupError
 from haizen.core.tensors import Shapes
+from haizen.formats.zips import names_in
 from haizen.host.files import cache_folder, lock_for, new_folder, sha256_of
 from haizen.host.quiet import say
-from haizen.sources.files import ModelFiles
-from haizen.sources.locate import locate
-from haizen.sources.unpack import inside_wrappers, unpack
 
 SHAPES_FILE, LABELS_FILE = "model-shapes.json", "synset.txt"
 _IN_A_ZIP = (".params", ".onnx", ".so", ".pb", ".pt", ".pth", ".tflite", ".keras", ".h5", ".haizen")

@@ -7,8 +7,6 @@ import numpy as np
 import onnx
 from msgspec.structs import replace
 
-from haizen.bundles.loading import LoadedBuild
-from haizen.bundles.manifest import GRAPH_FILE, Build, Layout
 from haizen.compiler.pixel_range import pixel_range_of
 from haizen.core.errors import SetupError
 from haizen.core.predictor import Signature
@@ -16,6 +14,8 @@ from haizen.core.settings import CompileOptions
 from haizen.core.tensors import Array, Shapes
 from haizen.host import cpu
 from haizen.host.quiet import silenced
+from haizen.runtime.bundles.loading import LoadedBuild
+from haizen.runtime.bundles.manifest import GRAPH_FILE, Build, Layout
 from haizen.tasks.config import ImageToImageConfig
 from haizen.tasks.tensors import BareTensors
 

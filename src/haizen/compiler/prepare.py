@@ -9,9 +9,10 @@ from pathlib import Path
 import msgspec
 
 from haizen import __version__
-from haizen.bundles import manifest as bundle
-from haizen.bundles.archive import unpack_archive, write_archive
-from haizen.bundles.manifest import Machine, Manifest, Plan
+from haizen.artifacts.files import ModelFiles
+from haizen.artifacts.kinds import MODEL, is_tar, kind_for
+from haizen.artifacts.locate import locate
+from haizen.artifacts.versions import list_versions
 from haizen.compiler import neo
 from haizen.compiler.amending import amended
 from haizen.compiler.buckets import read_input_shapes
@@ -21,7 +22,7 @@ from haizen.compiler.importers.detect import MXNET_SYMBOL, bundle_in, find_recip
 from haizen.compiler.preprocessing import NO_FAST_DECODING, Preprocessing, read_preprocessing
 from haizen.compiler.report import render_report
 from haizen.compiler.reshapes import with_reshapes
-from haizen.compiler.rows import compiled_rows, stored_rows, without_the_original
+from haizen.compiler.rows.prepare import compiled_rows, stored_rows, without_the_original
 from haizen.compiler.samples import sample_files
 from haizen.compiler.tensorflow.formats import TensorFlowSource
 from haizen.core.errors import HaizenError, SetupError
@@ -32,10 +33,9 @@ from haizen.core.tensors import Shapes
 from haizen.host import cpu
 from haizen.host.files import cache_folder, cache_key, lock_for, new_file, new_folder, sha256_of
 from haizen.host.quiet import say, silenced
-from haizen.sources.files import ModelFiles
-from haizen.sources.kinds import MODEL, is_tar, kind_for
-from haizen.sources.locate import locate
-from haizen.sources.versions import list_versions
+from haizen.runtime.bundles import manifest as bundle
+from haizen.runtime.bundles.archive import unpack_archive, write_archive
+from haizen.runtime.bundles.manifest import Machine, Manifest, Plan
 from haizen.tasks.config import (
     TOKENIZER_FILE,
     ClassifyImageConfig,
@@ -55,9 +55,9 @@ def prepare(order: CompileOrder, is_for_tensors: bool = False) -> Launch:
     if is_new:
         say(render_report(manifest))
     if isinstance(manifest.model.task, RowsConfig):
-        return Launch("haizen.tabular.predictor:RowsPredictor", {"folder": str(folder)})
+        return Launch("haizen.runtime.rows.predictor:RowsPredictor", {"folder": str(folder)})
     arguments = {"folder": str(folder), "plan": msgspec.to_builtins(plan)}
-    return Launch("haizen.bundles.predictor:BundlePredictor", arguments, plan.chosen.layout.lanes)
+    return Launch("haizen.runtime.bundles.predictor:BundlePredictor", arguments, plan.chosen.layout.lanes)
 
 
 def write_bundle(order: CompileOrder, is_whole: bool = False, is_for_tensors: bool = False) -> dict[str, str]:

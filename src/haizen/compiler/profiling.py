@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from haizen.bundles.checks import Check
-from haizen.bundles.features import of_a_prediction, of_an_input
-from haizen.bundles.manifest import Model
-from haizen.bundles.profile import write_profile
 from haizen.compiler.samples import Sample
+from haizen.runtime.bundles.checks import Check
+from haizen.runtime.bundles.features import of_a_prediction, of_an_input
+from haizen.runtime.bundles.manifest import Model
+from haizen.runtime.bundles.profile import write_profile
 
 
 def profile_samples(

@@ -5,14 +5,14 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from haizen import __version__
-from haizen.bundles.checks import read_checks
-from haizen.bundles.manifest import CHECKS_FILE, Candidate, Machine, Manifest, Plan, passing_builds
-from haizen.bundles.samples import note_on_samples
-from haizen.compiler.contest import choose, float32_builds, put_on_trial
+from haizen.compiler.evaluation import Trial
 from haizen.compiler.independence.verdict import why_rows_may_mix
+from haizen.compiler.selection import choose, float32_builds, put_on_trial
 from haizen.compiler.targeting import engines_on_the_device
-from haizen.compiler.trial import Trial
-from haizen.engines.base import installed_engines
+from haizen.runtime.bundles.checks import read_checks
+from haizen.runtime.bundles.manifest import CHECKS_FILE, Candidate, Machine, Manifest, Plan, passing_builds
+from haizen.runtime.bundles.samples import note_on_samples
+from haizen.runtime.engines.base import installed_engines
 
 
 def recheck(folder: Path, manifest: Manifest, min_agreement: float | None) -> Plan:

@@ -6,11 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from haizen.bundles.checks import Check
-from haizen.bundles.compare import difference
-from haizen.bundles.loading import LoadedBuild
-from haizen.bundles.manifest import Layout, Model
-from haizen.bundles.yardstick import yardstick_for
 from haizen.compiler import probes
 from haizen.compiler.detection import graph_input
 from haizen.compiler.independence.verdict import why_rows_may_mix
@@ -18,6 +13,11 @@ from haizen.compiler.samples import Sample
 from haizen.core.errors import SetupError, one_line
 from haizen.core.tensors import Tensors
 from haizen.host import cpu
+from haizen.runtime.bundles.checks import Check
+from haizen.runtime.bundles.comparator import yardstick_for
+from haizen.runtime.bundles.compare import difference
+from haizen.runtime.bundles.loading import LoadedBuild
+from haizen.runtime.bundles.manifest import Layout, Model
 from haizen.tasks.base import Task, create_task
 from haizen.tasks.config import (
     PIXELS_INPUT,

@@ -2,7 +2,7 @@
 
 import math
 
-from haizen.bundles.manifest import Candidate, Manifest
+from haizen.runtime.bundles.manifest import Candidate, Manifest
 
 _HEADINGS = ("build", "latency", "per second", "agreement", "verdict")
 _WORDS = {"chosen": "CHOSEN", "passed": "lost", "failed": "FAILED", "skipped": "not tried"}

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from haizen.codecs.conversions import convert
-from haizen.codecs.text import decode_text, parse_json
 from haizen.core.errors import HaizenError, SetupError
 from haizen.core.predictor import Signature
 from haizen.core.tensors import Tensors
+from haizen.formats.text import decode_text, parse_json
+from haizen.modalities.conversions import convert
 from haizen.tasks.base import Task
 
 MIN_CALIBRATION, MAX_CALIBRATION = 16, 300

@@ -5,9 +5,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from haizen.codecs.text import parse_json
-from haizen.codecs.yaml_text import parse_yaml
 from haizen.core.errors import BadInput, SetupError, one_line
+from haizen.formats.text import parse_json
+from haizen.formats.yaml_text import parse_yaml
 
 _LEAST_RISE = 5  # In levels of 255. Caffe's mean of ImageNet rises by 20.
 

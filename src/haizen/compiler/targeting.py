@@ -1,8 +1,8 @@
 """What changes when a bundle is for another machine."""
 
 from haizen.core.targets import Target
-from haizen.engines.base import Engine, installed_engines
 from haizen.host import cpu
+from haizen.runtime.engines.base import Engine, installed_engines
 
 _PORTABLE_ENGINE = "onnxruntime"
 

@@ -9,11 +9,11 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 
-from haizen.bundles.checks import Check
-from haizen.bundles.loading import LoadedBuild
-from haizen.bundles.manifest import Layout
 from haizen.core.tensors import Tensors
 from haizen.host.cpu import is_in_the_background, is_timing_quick
+from haizen.runtime.bundles.checks import Check
+from haizen.runtime.bundles.loading import LoadedBuild
+from haizen.runtime.bundles.manifest import Layout
 
 SEARCHED_BATCH_SIZES = (2, 8, 32, 64)
 # Timings on a busy machine wander by several percent, so the costlier choice must win by more.

@@ -4,7 +4,7 @@ import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
-from haizen.bundles.manifest import Build, Candidate
+from haizen.runtime.bundles.manifest import Build, Candidate
 
 ALL_CHECKS_FILE = "all-checks.npz"  # It holds the user's samples, so it must not stay.
 

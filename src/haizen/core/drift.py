@@ -1,4 +1,4 @@
-"""The drift figures of the models in this process, for its heartbeat. `bundles.drift` computes them."""
+"""The drift figures of this process's models, for its heartbeat. `runtime.bundles.drift` computes them."""
 
 import threading
 import weakref

@@ -52,7 +52,7 @@ class Report:
     state: str = ""  # What is happening now, or why nothing is, as a sentence's end.
     agreement: str = ""  # What counts as the same answer.
     min_agreement: float | None = None
-    plan: dict[str, Any] | None = None  # A `bundles.manifest.Plan`, once there is one.
+    plan: dict[str, Any] | None = None  # A `runtime.bundles.manifest.Plan`, once there is one.
     # One worker's totals for a learnt build: answers compared with the reference's, and what came of it.
     compared: int = 0
     disagreed: int = 0

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 
 from haizen.core.predictor import Signature
 from haizen.core.tensors import Tensors
+from haizen.modalities.image.decode import ImageData
 from haizen.tasks.classify import Classifier
 from haizen.tasks.config import PIXELS_INPUT, ClassifyImageConfig
-from haizen.tasks.image_decode import ImageData
 from haizen.tasks.image_fit import fit_image
 
 

@@ -118,7 +118,7 @@ class Coverage(Struct, frozen=True):
 class RowsConfig(Struct, frozen=True, tag="rows"):
     answer: Answer
     classes: Classes
-    format: str  # Of the original, as `tabular.formats` names it.
+    format: str  # Of the original, as `runtime.rows.formats` names it.
     original: str  # Its file, if the bundle has it.
     extra: str  # Of haizen's, which that file needs.
     coverage: Coverage | None  # None if there is no graph.

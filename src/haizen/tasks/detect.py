@@ -5,15 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from haizen.codecs.values import Picture
 from haizen.core.predictor import Signature
 from haizen.core.tensors import Array, Tensors
+from haizen.modalities.image.decode import ImageData, ImageFile
+from haizen.modalities.image.encode import encode_picture
+from haizen.modalities.values import Picture
 from haizen.tasks.config import PIXELS_INPUT, DetectConfig
 from haizen.tasks.detect_boxes import Boxes, suppress, twins_of
 from haizen.tasks.detect_input import Placement, place
 from haizen.tasks.detect_outputs import best_candidates
-from haizen.tasks.image_decode import ImageData, ImageFile
-from haizen.tasks.image_encode import encode_picture
 from haizen.tasks.parameters import is_on, threshold, top_k
 
 _MIN_OVERLAP, _SCORE_TOLERANCE = 0.8, 0.1

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from haizen.core.tensors import Array
+from haizen.modalities.image.decode import ImageData, ImageFile
 from haizen.tasks.config import DetectConfig
-from haizen.tasks.image_decode import ImageData, ImageFile
 from haizen.tasks.image_fit import resize_image, upright_size
 
 Size = tuple[int, int]  # Width and height.

@@ -13,8 +13,8 @@ import numpy as np
 from PIL import Image
 
 from haizen.core.tensors import Array
+from haizen.modalities.image.decode import ImageData, ImageFile
 from haizen.tasks.config import ImageSettings, Resample
-from haizen.tasks.image_decode import ImageData, ImageFile
 
 try:
     import cykooz_resizer as simd

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from haizen.codecs.values import Picture
 from haizen.core.errors import ModelError
 from haizen.core.predictor import Signature
 from haizen.core.tensors import Array, Tensors
+from haizen.modalities.image.decode import ImageData, ImageFile
+from haizen.modalities.image.encode import encode_picture
+from haizen.modalities.values import Picture
 from haizen.tasks.config import ImageToImageConfig
-from haizen.tasks.image_decode import ImageData, ImageFile
-from haizen.tasks.image_encode import encode_picture
 
 _MIN_DECIBELS = 35
 

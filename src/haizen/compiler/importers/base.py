@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import msgspec
 
-from haizen.codecs.text import parse_json, preview
+from haizen.artifacts.files import ModelFiles
 from haizen.core.errors import BadInput, MissingExtra, SetupError, one_line
 from haizen.core.tensors import Array, Shapes, Tensors
-from haizen.sources.files import ModelFiles
+from haizen.formats.text import parse_json, preview
 from haizen.tasks.config import Classes, TaskConfig, TensorsConfig
 
 if TYPE_CHECKING:

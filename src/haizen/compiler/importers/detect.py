@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from haizen.codecs.zips import names_in
+from haizen.artifacts.files import ModelFiles
+from haizen.artifacts.kinds import is_bundle, refusal_of_a_vendors_file
 from haizen.compiler.importers import resnet_family
 from haizen.compiler.importers.base import (
     Imported,
@@ -21,9 +22,8 @@ from haizen.compiler.importers.dl4j import formats as dl4j
 from haizen.compiler.tensorflow import formats as tensorflow
 from haizen.core.errors import SetupError
 from haizen.core.tensors import Shapes
-from haizen.sources.files import ModelFiles
-from haizen.sources.kinds import is_bundle, refusal_of_a_vendors_file
-from haizen.tabular import formats as tabular
+from haizen.formats.zips import names_in
+from haizen.runtime.rows import formats as tabular
 
 _SAFETENSORS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 _PICKLED = re.compile(r"pytorch_model(-\d+-of-\d+)?\.bin(\.index\.json)?")

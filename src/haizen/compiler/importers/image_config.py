@@ -4,6 +4,7 @@ import math
 import re
 from typing import Any, get_args
 
+from haizen.artifacts.files import ModelFiles
 from haizen.compiler.detection_settings import LAYOUTS
 from haizen.compiler.importers.base import (
     UnknownPreprocessing,
@@ -13,7 +14,6 @@ from haizen.compiler.importers.base import (
     validated,
 )
 from haizen.compiler.importers.class_config import timm_classes, transformers_classes
-from haizen.sources.files import ModelFiles
 from haizen.tasks.config import ClassifyImageConfig, DetectConfig, ImageSettings, Resample
 
 _PILLOW_FILTERS: dict[int, Resample] = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}

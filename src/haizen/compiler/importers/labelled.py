@@ -7,11 +7,11 @@ from pathlib import Path
 import onnx
 from onnx import numpy_helper
 
-from haizen.codecs.synset import read_synset
 from haizen.compiler.importers.base import Imported, UnknownTask, as_bare_tensors
 from haizen.compiler.preprocessing import CHOICES, NAMED, Preprocessing
 from haizen.core.errors import BadInput, SetupError
 from haizen.core.tensors import Shapes
+from haizen.formats.synset import read_synset
 from haizen.tasks.config import Classes, ClassifyImageConfig, ImageSettings, TensorsConfig
 
 # Pixels from 0 to 255 average about 115, and normalised ones about 0.

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from haizen.artifacts.files import ModelFiles
 from haizen.compiler.importers.base import Library, is_installed, read_config
 from haizen.compiler.importers.image_config import timm_preprocessing
 from haizen.compiler.importers.text_config import wants_lowercase
 from haizen.compiler.importers.tokenizer_config import add_lowercasing
 from haizen.core.errors import SetupError, one_line
 from haizen.core.tensors import Array, Tensors
-from haizen.sources.files import ModelFiles
 from haizen.tasks.config import ClassifyTextConfig, EmbedConfig
 
 _LOCAL: dict[str, Any] = {"local_files_only": True, "trust_remote_code": False}

@@ -7,12 +7,12 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from haizen.artifacts.files import ModelFiles
 from haizen.compiler.importers.base import Imported, guess_note, read_config, varying_axes
 from haizen.compiler.importers.mxnet_operators import OPERATORS, TAKE_A_LABEL, Builder, Layer, Unsupported
 from haizen.compiler.importers.mxnet_params import read_params
 from haizen.core.errors import SetupError, one_line
 from haizen.core.tensors import Shapes, Tensors
-from haizen.sources.files import ModelFiles
 
 _USUAL_SHAPE = (1, 3, 224, 224)
 

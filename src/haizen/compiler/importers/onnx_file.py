@@ -7,10 +7,10 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import external_data_helper
 
+from haizen.artifacts.files import ModelFiles
 from haizen.compiler.importers.base import Imported
 from haizen.core.errors import SetupError, one_line
 from haizen.core.tensors import Shapes
-from haizen.sources.files import ModelFiles
 
 
 def _load(files: ModelFiles, name: str, with_weights: bool) -> onnx.ModelProto:

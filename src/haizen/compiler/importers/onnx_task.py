@@ -6,13 +6,13 @@ from dataclasses import replace
 
 import onnx
 
+from haizen.artifacts.files import ModelFiles
 from haizen.compiler.importers.base import Imported, UnknownTask, is_installed, without_a_task
 from haizen.compiler.importers.image_config import describes_images, image_task
 from haizen.compiler.importers.libraries import image_library, load_tokenizer, text_library
 from haizen.compiler.importers.text_config import text_task, token_width, wants_lowercase
 from haizen.compiler.importers.tokenizer_config import add_lowercasing, read_tokenizer, tokenizer_class
 from haizen.core.errors import SetupError
-from haizen.sources.files import ModelFiles
 from haizen.tasks.config import TOKENIZER_FILE, EmbedConfig
 
 

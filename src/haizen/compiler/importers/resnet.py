@@ -10,12 +10,12 @@ from onnx import helper, numpy_helper
 from safetensors import SafetensorError
 from safetensors.numpy import load_file
 
+from haizen.artifacts.files import ModelFiles
 from haizen.compiler.importers.base import Imported, UnknownTask, read_config, without_a_task
 from haizen.compiler.importers.image_config import image_task
 from haizen.compiler.importers.libraries import image_library
 from haizen.core.errors import SetupError, one_line
 from haizen.core.tensors import Array, Shapes, Tensors
-from haizen.sources.files import ModelFiles
 
 _BATCH_NORM_EPSILON = 1e-5
 

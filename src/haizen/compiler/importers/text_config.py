@@ -2,10 +2,10 @@
 
 from typing import Any
 
+from haizen.artifacts.files import ModelFiles
 from haizen.compiler.importers.base import UnknownTask, check_keys, read_config, validated
 from haizen.compiler.importers.class_config import transformers_classes
 from haizen.compiler.importers.tokenizer_config import tokenizer_settings
-from haizen.sources.files import ModelFiles
 from haizen.tasks.config import ClassifyTextConfig, EmbedConfig, Pooling, TextSettings
 
 # In the order in which sentence-transformers joins them: the older flag, the newer name, and ours.

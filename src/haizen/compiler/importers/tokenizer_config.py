@@ -5,9 +5,9 @@ from typing import Any
 
 from tokenizers import AddedToken, Tokenizer, normalizers
 
+from haizen.artifacts.files import ModelFiles
 from haizen.compiler.importers.base import UnknownTask, check_keys, read_config
 from haizen.core.errors import SetupError, one_line
-from haizen.sources.files import ModelFiles
 from haizen.tasks.config import TOKENIZER_FILE
 
 CONFIG_FILE = "tokenizer_config.json"

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from haizen.artifacts.files import ModelFiles
 from haizen.compiler.importers.base import Imported, UnknownTask, read_config, without_a_task
 from haizen.compiler.importers.image_config import describes_images, image_task
 from haizen.compiler.importers.libraries import image_library, load_timm, load_tokenizer, text_library
@@ -15,7 +16,6 @@ from haizen.compiler.importers.text_config import text_task
 from haizen.compiler.importers.torch_export import answers_of, export
 from haizen.core.errors import SetupError, one_line
 from haizen.core.tensors import Shapes
-from haizen.sources.files import ModelFiles
 from haizen.tasks.config import (
     ClassifyImageConfig,
     ClassifyTextConfig,

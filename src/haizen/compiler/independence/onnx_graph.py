@@ -20,7 +20,7 @@ from haizen.compiler.independence.rules import (
     rows_first,
 )
 from haizen.core.tensors import Array, Tensors
-from haizen.engines.onnxruntime import unoptimised_session
+from haizen.runtime.engines.onnxruntime import unoptimised_session
 
 _DOMAINS = ("", "ai.onnx", "ai.onnx.ml", "com.microsoft")
 _FLOATS = (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16, onnx.TensorProto.DOUBLE)

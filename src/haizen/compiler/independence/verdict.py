@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from haizen.bundles.checks import Check
-from haizen.bundles.manifest import Build, Model
 from haizen.compiler.independence.rules import Graph, MayMixRows, check_rows_stay_apart
+from haizen.runtime.bundles.checks import Check
+from haizen.runtime.bundles.manifest import Build, Model
 
 
 def why_rows_may_mix(folder: Path, model: Model, build: Build, checks: Sequence[Check]) -> str | None:
@@ -29,6 +29,6 @@ def _onnx_graph(path: Path) -> Graph:
 
 def _signature_graph(path: Path, model: Model) -> Graph:
     from haizen.compiler.tensorflow.independence import SignatureGraph
-    from haizen.engines.tensorflow import saved_model
+    from haizen.runtime.engines.tensorflow import saved_model
 
     return SignatureGraph(saved_model(path.parent), model.graph)

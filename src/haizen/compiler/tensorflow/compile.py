@@ -7,30 +7,30 @@ from pathlib import Path
 import numpy as np
 from msgspec.structs import replace
 
-from haizen.bundles import manifest as bundle
-from haizen.bundles.checks import Check, write_checks
-from haizen.bundles.compare import difference
-from haizen.bundles.manifest import Build, Candidate, Model
-from haizen.bundles.samples import note_on_samples
-from haizen.bundles.sealing import seal
 from haizen.compiler.buckets import make_buckets
-from haizen.compiler.contest import choose, put_on_trial
+from haizen.compiler.evaluation import STORED_SAMPLES, Trial, run_trial
 from haizen.compiler.profiling import profile_samples
 from haizen.compiler.reference import Reference
 from haizen.compiler.samples import load_samples
+from haizen.compiler.selection import choose, put_on_trial
 from haizen.compiler.tensorflow import analysis
 from haizen.compiler.tensorflow.cut import HEAVY, Cut, NothingToCut, cut
 from haizen.compiler.tensorflow.formats import TensorFlowSource
 from haizen.compiler.tensorflow.importing import store
-from haizen.compiler.trial import STORED_SAMPLES, Trial, run_trial
 from haizen.compiler.workspace import ALL_CHECKS_FILE, clear_after_the_trials, folder_of
 from haizen.core.errors import SetupError, one_line
 from haizen.core.settings import DEFAULT_MIN_AGREEMENT, CompileOptions
 from haizen.core.tensors import Shapes
-from haizen.engines.base import installed_engines
-from haizen.engines.tensorflow import saved_model
-from haizen.engines.wired import Wiring
 from haizen.host.quiet import say, silenced
+from haizen.runtime.bundles import manifest as bundle
+from haizen.runtime.bundles.checks import Check, write_checks
+from haizen.runtime.bundles.compare import difference
+from haizen.runtime.bundles.manifest import Build, Candidate, Model
+from haizen.runtime.bundles.samples import note_on_samples
+from haizen.runtime.bundles.sealing import seal
+from haizen.runtime.engines.base import installed_engines
+from haizen.runtime.engines.tensorflow import saved_model
+from haizen.runtime.engines.wired import Wiring
 from haizen.tasks.config import TensorsConfig
 from haizen.tasks.tensors import BareTensors
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from haizen.compiler.tensorflow.analysis import node_name
 from haizen.core.predictor import Signature
-from haizen.engines.tensorflow import SavedModel, library
-from haizen.engines.wired import Pairs
+from haizen.runtime.engines.tensorflow import SavedModel, library
+from haizen.runtime.engines.wired import Pairs
 
 HEAVY = {
     "Conv2D", "Conv3D", "DepthwiseConv2dNative", "Conv2DBackpropInput", "MatMul", "BatchMatMul",

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from haizen.artifacts.files import ModelFiles
 from haizen.compiler.importers.base import Recipe
 from haizen.core.errors import MissingExtra, SetupError
-from haizen.engines.base import distribution_version
-from haizen.sources.files import ModelFiles
+from haizen.runtime.engines.base import distribution_version
 
 GRAPH_FILES = ("saved_model.pb", "saved_model.pbtxt")
 FILE_SUFFIXES = (".keras", ".h5", ".hdf5", ".tflite", ".pb")

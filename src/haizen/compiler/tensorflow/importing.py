@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from haizen.bundles.manifest import SOURCE_FOLDER, Build
 from haizen.compiler.tensorflow.formats import TensorFlowSource
 from haizen.core.errors import HaizenError, SetupError, one_line
 from haizen.core.predictor import DEFAULT_SIGNATURE, Signature
 from haizen.core.tensors import ITEM_BYTES, Tensors, TensorSpec
-from haizen.engines.litert import interpreter_for
-from haizen.engines.tensorflow import library, saved_model
+from haizen.runtime.bundles.manifest import SOURCE_FOLDER, Build
+from haizen.runtime.engines.litert import interpreter_for
+from haizen.runtime.engines.tensorflow import library, saved_model
 
 _NO_ANSWERS = ("NoOp", "Const", "Assert", "Placeholder", "PlaceholderWithDefault")
 

@@ -15,7 +15,7 @@ from haizen.compiler.independence.rules import (
 from haizen.compiler.tensorflow.cut import with_functions_inlined
 from haizen.core.predictor import Signature
 from haizen.core.tensors import Array, Tensors
-from haizen.engines.tensorflow import SavedModel, library
+from haizen.runtime.engines.tensorflow import SavedModel, library
 
 _ATTRIBUTES = ("axis", "batch_dims", "equation", "is_training")
 

@@ -17,9 +17,9 @@ from haizen.core.channels import TO_CHANNELS_LAST, fits_only_channels_last
 from haizen.core.errors import SetupError
 from haizen.core.predictor import Signature
 from haizen.core.tensors import Shapes, Tensors
-from haizen.engines.base import Loader
-from haizen.engines.litert import LiteRt
-from haizen.engines.tensorflow import TensorFlow
+from haizen.runtime.engines.base import Loader
+from haizen.runtime.engines.litert import LiteRt
+from haizen.runtime.engines.tensorflow import TensorFlow
 
 
 def import_tensorflow(source: TensorFlowSource, shapes: Sequence[Shapes]) -> Imported:

@@ -7,10 +7,10 @@ from typing import Any
 
 from msgspec import Struct
 
-from haizen.codecs.text import parse_json
 from haizen.core import strict
 from haizen.core.errors import BadInput, SetupError
-from haizen.platforms.greengrass.wire import function_name
+from haizen.formats.text import parse_json
+from haizen.platforms.greengrass.messages import function_name
 
 Json = dict[str, Any]
 

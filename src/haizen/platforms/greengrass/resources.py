@@ -5,16 +5,16 @@ import re
 import shutil
 from pathlib import Path
 
-from haizen.codecs.synset import as_synset
+from haizen.artifacts.kinds import is_bundle
+from haizen.artifacts.locate import locate
+from haizen.artifacts.unpack import inside_wrappers, unpack
 from haizen.compiler.neo import LABELS_FILE, SHAPES_FILE
 from haizen.core.errors import SetupError
 from haizen.core.predictor import Launch
 from haizen.core.settings import CompileOptions, CompileOrder
-from haizen.platforms.greengrass.wire import Prepared, Wanted
-from haizen.sources.kinds import is_bundle
-from haizen.sources.locate import locate
-from haizen.sources.unpack import inside_wrappers, unpack
-from haizen.usercode.environment import packages_for
+from haizen.formats.synset import as_synset
+from haizen.platforms.greengrass.messages import Prepared, Wanted
+from haizen.runtime.python.environment import packages_for
 
 _ARCHIVES = (".zip", ".tar.gz", ".tgz", ".tar")
 _USUAL_HANDLERS = ("handler", "function_handler", "lambda_handler")
@@ -63,7 +63,7 @@ def _as_a_folder(source: str, new: Path) -> Path:
     if not is_bundle(paths[0]):
         (new / paths[0].name).symlink_to(paths[0])
         return new
-    from haizen.bundles.archive import manifest_in
+    from haizen.runtime.bundles.archive import manifest_in
 
     (new / f"{paths[0].stem.lstrip('.')}.haizen").symlink_to(paths[0])
     if labels := manifest_in(paths[0], files.source).model.labels:

@@ -6,11 +6,11 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from haizen.codecs.yaml_text import parse_yaml
+from haizen.artifacts.kinds import YAML_SUFFIXES
 from haizen.core import strict
 from haizen.core.errors import BadInput, SetupError
-from haizen.platforms.konduit.wire import DEFAULT, PREDICTION_TYPES
-from haizen.sources.kinds import YAML_SUFFIXES
+from haizen.formats.yaml_text import parse_yaml
+from haizen.platforms.konduit.common import DEFAULT, PREDICTION_TYPES
 
 VariableType = Literal["STR", "INT", "FLOAT", "BOOL", "NDARRAY", "LIST", "DICT", "FILE"]
 _MODEL_TYPES = ("TENSORFLOW", "KERAS", "MULTI_LAYER_NETWORK", "COMPUTATION_GRAPH", "PMML", "ONNX")

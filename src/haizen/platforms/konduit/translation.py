@@ -4,16 +4,16 @@ import os
 from pathlib import Path
 from typing import Any
 
+from haizen.artifacts.kinds import is_a_path
 from haizen.core import strict
 from haizen.core.errors import SetupError
 from haizen.core.predictor import Launch
-from haizen.pipelines.graph import Graph, Input, Node, Step, TypeName, naming
-from haizen.pipelines.references import quoted
-from haizen.pipelines.scripts import compile_script
+from haizen.platforms.konduit.common import CONFIG_KEY, DEFAULT
 from haizen.platforms.konduit.config import ModelStep, PythonStep, Serving, VariableType, serving_in, step_in
-from haizen.platforms.konduit.wire import CONFIG_KEY, DEFAULT
-from haizen.sources.kinds import is_a_path
-from haizen.usercode.prepare import packages_beside
+from haizen.runtime.pipelines.graph import Graph, Input, Node, Step, TypeName, naming
+from haizen.runtime.pipelines.references import quoted
+from haizen.runtime.pipelines.scripts import compile_script
+from haizen.runtime.python.prepare import packages_beside
 
 _TYPES: dict[VariableType, TypeName] = {
     "STR": "text", "FILE": "text", "INT": "integer", "FLOAT": "number", "BOOL": "boolean", "NDARRAY": "array",

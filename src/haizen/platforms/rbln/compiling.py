@@ -24,11 +24,11 @@ def compile_from_torch(
 ) -> RBLNCompiledModel:
     """Each list in `input_info` is one bucket."""
     disable_telemetry()
-    from haizen.bundles.archive import write_archive
-    from haizen.bundles.manifest import read_manifest
     from haizen.compiler.compile import Compilation
     from haizen.compiler.importers.base import require_torch
     from haizen.compiler.report import render_report
+    from haizen.runtime.bundles.archive import write_archive
+    from haizen.runtime.bundles.manifest import read_manifest
 
     require_torch("rebel.compile_from_torch")
     from haizen.compiler.importers.torch_modules import import_module

@@ -6,13 +6,13 @@ import shutil
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from haizen.artifacts.kinds import is_bundle, refusal_of_a_vendors_file
 from haizen.core.errors import SetupError
 from haizen.core.settings import CompileOrder
 from haizen.host.files import new_file
-from haizen.sources.kinds import is_bundle, refusal_of_a_vendors_file
 
 if TYPE_CHECKING:
-    from haizen.usercode.loaded import Model
+    from haizen.runtime.python.load import Model
 
 
 class RBLNCompiledModel:
@@ -22,8 +22,8 @@ class RBLNCompiledModel:
             raise FileNotFoundError(f"{path}: no such file")
         if not is_bundle(self._path):
             raise refusal_of_a_vendors_file(self._path)
-        from haizen.bundles.archive import manifest_in
-        from haizen.bundles.manifest import GRAPH_FILE
+        from haizen.runtime.bundles.archive import manifest_in
+        from haizen.runtime.bundles.manifest import GRAPH_FILE
 
         stored = manifest_in(self._path, self._path.name).model
         self.graph = stored.graph
@@ -44,7 +44,7 @@ class RBLNCompiledModel:
     @functools.cached_property
     def model(self) -> "Model":
         """All of its runtimes share one."""
-        from haizen.usercode.loaded import Model, load_predictor
+        from haizen.runtime.python.load import Model, load_predictor
 
         return Model(load_predictor(CompileOrder(self._path.stem, str(self._path))))
 

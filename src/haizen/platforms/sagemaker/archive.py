@@ -4,16 +4,16 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from haizen.artifacts.kinds import MODEL, kind_of
+from haizen.artifacts.locate import locate
+from haizen.artifacts.unpack import inside_wrappers, unpack
+from haizen.artifacts.versions import is_version
 from haizen.core.errors import SetupError
 from haizen.core.settings import CompileOrder
 from haizen.host.quiet import say
 from haizen.platforms.sagemaker import handlers
+from haizen.platforms.sagemaker.messages import Archive
 from haizen.platforms.sagemaker.settings import base_folder, is_multi_model
-from haizen.platforms.sagemaker.wire import Archive
-from haizen.sources.kinds import MODEL, kind_of
-from haizen.sources.locate import locate
-from haizen.sources.unpack import inside_wrappers, unpack
-from haizen.sources.versions import is_version
 
 _NOT_THE_USERS = ("__MACOSX", "__pycache__", "site-packages", "variables")
 _FETCHED_CODE = ".code"
@@ -118,7 +118,7 @@ def _script_elsewhere(scratch: Path, origin: str) -> Path | None:
 
 
 def _packages(code: Path, origin: str) -> str | None:
-    from haizen.usercode.environment import packages_for
+    from haizen.runtime.python.environment import packages_for
 
     requirements = code / "requirements.txt"
     if not requirements.is_file():

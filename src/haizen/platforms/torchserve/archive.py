@@ -7,11 +7,11 @@ import msgspec
 import yaml
 from msgspec import Meta, Struct
 
-from haizen.codecs.bounds import read_settings
-from haizen.codecs.text import parse_json
-from haizen.codecs.yaml_text import BoundedLoader
+from haizen.artifacts.unpack import unpack
 from haizen.core.errors import BadInput, SetupError, one_line
-from haizen.sources.unpack import unpack
+from haizen.formats.bounds import read_settings
+from haizen.formats.text import parse_json
+from haizen.formats.yaml_text import BoundedLoader
 
 MANIFEST = "MAR-INF/MANIFEST.json"
 _FILE_KEYS = ("serializedFile", "modelFile", "requirementsFile", "configFile")

@@ -11,7 +11,7 @@ from haizen.core.settings import CompileOrder
 from haizen.host.gpus import gpu_count
 from haizen.host.quiet import say
 from haizen.platforms.torchserve.archive import MANIFEST, Archive, ModelConfig, open_archive
-from haizen.platforms.torchserve.wire import HandlerSpec
+from haizen.platforms.torchserve.messages import HandlerSpec
 
 # Under `haizen serve`, flags set these.
 _SET_BY_FLAGS = (
@@ -25,8 +25,8 @@ _SET_BY_FLAGS = (
 
 def prepare(order: CompileOrder) -> Launch:
     """For `haizen serve x.mar`."""
-    from haizen.sources.locate import locate
-    from haizen.usercode.prepare import note_unused_flags
+    from haizen.artifacts.locate import locate
+    from haizen.runtime.python.prepare import note_unused_flags
 
     files = locate(order.source, order.options.refresh)
     path = files.root if files.is_folder else files.path(files.names[0])
@@ -71,7 +71,7 @@ def spec_for(archive: Archive, name: str, handler: str) -> HandlerSpec:
 
 
 def packages_of(archive: Archive) -> str | None:
-    from haizen.usercode.environment import packages_for
+    from haizen.runtime.python.environment import packages_for
 
     name = archive.field("requirementsFile")
     return packages_for(Path(archive.folder, name), f"{archive.origin}: {name}") if name else None

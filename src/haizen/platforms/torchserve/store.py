@@ -9,12 +9,12 @@ from urllib.parse import unquote, urlsplit
 
 from msgspec import Struct
 
+from haizen.artifacts.download import download
 from haizen.core.errors import SetupError
 from haizen.core.redaction import without_secrets
 from haizen.platforms.torchserve.archive import Archive, open_archive
 from haizen.platforms.torchserve.errors import Refusal
 from haizen.platforms.torchserve.launch import packages_of
-from haizen.sources.download import download
 
 _URL = re.compile(r"(file|https?)://", re.IGNORECASE)
 

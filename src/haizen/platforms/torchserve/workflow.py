@@ -8,23 +8,28 @@ import msgspec
 from msgspec import Meta, Struct
 from msgspec.structs import asdict, replace
 
-from haizen.codecs.bounds import read_settings
-from haizen.codecs.text import parse_json
+from haizen.artifacts.locate import locate
+from haizen.artifacts.unpack import unpack
 from haizen.core import strict
 from haizen.core.errors import BadInput, SetupError
 from haizen.core.predictor import Launch
 from haizen.core.settings import CompileOrder
+from haizen.formats.bounds import read_settings
+from haizen.formats.text import parse_json
 from haizen.host.gpus import gpu_count
-from haizen.pipelines.graph import Graph, Input, Node, Step, in_order, naming
-from haizen.pipelines.planning import planned
-from haizen.pipelines.references import quoted
 from haizen.platforms.torchserve import store
 from haizen.platforms.torchserve.archive import Archive, open_archive, read_yaml
 from haizen.platforms.torchserve.errors import Refusal
 from haizen.platforms.torchserve.launch import gpus_for, launch_of, packages_of, spec_for
-from haizen.platforms.torchserve.wire import WORKFLOW_KEY, WORKFLOW_REQUEST, PlannedWorkflow, WorkflowOrder
-from haizen.sources.locate import locate
-from haizen.sources.unpack import unpack
+from haizen.platforms.torchserve.messages import (
+    WORKFLOW_KEY,
+    WORKFLOW_REQUEST,
+    PlannedWorkflow,
+    WorkflowOrder,
+)
+from haizen.runtime.pipelines.graph import Graph, Input, Node, Step, in_order, naming
+from haizen.runtime.pipelines.planning import planned
+from haizen.runtime.pipelines.references import quoted
 
 _MANIFEST = "WAR-INF/MANIFEST.json"
 _Count = Annotated[int, Meta(ge=1, le=1024)]

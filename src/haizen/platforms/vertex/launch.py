@@ -5,15 +5,15 @@ import importlib.util
 from pathlib import Path
 from typing import Any
 
+from haizen.artifacts.kinds import split_python_source
+from haizen.artifacts.locate import locate
+from haizen.artifacts.relative import file_in
 from haizen.core.errors import MissingExtra
 from haizen.core.predictor import Launch
 from haizen.core.settings import START_SECONDS, CompileOrder
 from haizen.host.variables import whole_number
-from haizen.sources.kinds import split_python_source
-from haizen.sources.locate import locate
-from haizen.sources.relative import file_in
-from haizen.usercode.environment import packages_for
-from haizen.usercode.prepare import note_unused_flags
+from haizen.runtime.python.environment import packages_for
+from haizen.runtime.python.prepare import note_unused_flags
 
 _WORKER = "haizen.platforms.vertex.worker"
 _CONCURRENCY = 8

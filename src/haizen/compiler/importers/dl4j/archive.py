@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from haizen.codecs.nd4j import read_nd4j
-from haizen.codecs.text import parse_json
-from haizen.codecs.zips import CORRUPTION, read_member
 from haizen.compiler.importers.dl4j.formats import COEFFICIENTS, CONFIGURATION
 from haizen.core.errors import BadInput, SetupError, one_line
 from haizen.core.tensors import Array
+from haizen.formats.text import parse_json
+from haizen.formats.zips import CORRUPTION, read_member
+from haizen.modalities.tensor.nd4j import read_nd4j
 
 NORMALIZER = "normalizer.bin"
 _MAX_BYTES = 2**31 - 2**24  # What one ONNX graph holds.

@@ -5,11 +5,11 @@ from typing import NamedTuple
 import numpy as np
 import onnx
 
-from haizen.codecs.nd4j import Nd4jReader
 from haizen.compiler.importers.dl4j.archive import NORMALIZER
 from haizen.compiler.importers.dl4j.builder import Builder, Value, per_channel
 from haizen.core.errors import BadInput, SetupError
 from haizen.core.tensors import Array
+from haizen.modalities.tensor.nd4j import Nd4jReader
 
 _LEAST_SPREAD = 1e-5  # ND4J's EPS_THRESHOLD.
 # At so many spreads from zero, float32 rounds a feature by about a ten-thousandth of its spread.

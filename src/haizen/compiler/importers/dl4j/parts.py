@@ -5,8 +5,8 @@ import re
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-from haizen.codecs.text import preview
 from haizen.core.errors import SetupError
+from haizen.formats.text import preview
 
 Entry = TypeVar("Entry")
 

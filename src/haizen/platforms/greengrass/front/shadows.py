@@ -6,8 +6,8 @@ import time
 from pathlib import Path
 from typing import Any
 
-from haizen.codecs.text import parse_json
 from haizen.core.errors import BadInput, Conflict, HaizenError, NotFound, SetupError, StorageFull, TooLarge
+from haizen.formats.text import parse_json
 from haizen.host.files import write_durably
 
 Json = dict[str, Any]

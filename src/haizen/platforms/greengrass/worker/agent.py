@@ -6,8 +6,8 @@ import threading
 from typing import Any
 
 from haizen.core.errors import HaizenError
-from haizen.platforms.greengrass.wire import SOCKET_VARIABLE
-from haizen.worker import framing
+from haizen.platforms.greengrass.messages import SOCKET_VARIABLE
+from haizen.runtime import framing
 
 _own = threading.local()
 

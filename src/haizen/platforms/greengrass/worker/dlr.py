@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from haizen.bundles.manifest import read_manifest
 from haizen.core.channels import TO_CHANNELS_LAST, channels_last, fits_only_channels_last
 from haizen.core.errors import SetupError
 from haizen.core.predictor import Launch
@@ -17,8 +16,9 @@ from haizen.core.tensors import Array, Tensors, TensorSpec
 from haizen.host import child
 from haizen.host.quiet import disable_telemetry
 from haizen.platforms.greengrass.resources import order_for
+from haizen.runtime.bundles.manifest import read_manifest
+from haizen.runtime.python.load import Model
 from haizen.tasks.config import ClassifyImageConfig
-from haizen.usercode.loaded import Model
 
 VERSION = "1.10.0"
 _DEVICES = ("cpu", "gpu", "opencl")
@@ -81,7 +81,7 @@ class DLRModel:
                 raise ValueError(f"input_shape gives {list(shape)} for the input {self._inputs[name]}")
             self._shapes[name] = shape
         disable_telemetry()
-        from haizen.bundles.predictor import BundlePredictor
+        from haizen.runtime.bundles.predictor import BundlePredictor
 
         self._model = Model(BundlePredictor(**launch.arguments, is_lazy=True))
 

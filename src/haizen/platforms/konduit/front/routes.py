@@ -4,19 +4,19 @@ import functools
 import json
 from typing import Any
 
-from haizen.api.calls import HttpCall, Routes
-from haizen.api.exchange import BodyReader
-from haizen.api.routing import Route
 from haizen.core.errors import NotReady
 from haizen.core.messages import JSON_TYPE, Request, Result
 from haizen.core.predictor import Description
-from haizen.platforms.konduit import wire
-from haizen.serving.endpoint import Endpoint
-from haizen.serving.server import Server
+from haizen.platforms.konduit import common
+from haizen.server.scheduler.endpoint import Endpoint
+from haizen.server.scheduler.server import Server
+from haizen.server.transport.bodies import BodyReader
+from haizen.server.transport.calls import HttpCall, Routes
+from haizen.server.transport.routing import Route
 
 
 def konduit_routes(server: Server) -> list[Route]:
-    route = Routes(BodyReader(server.limits), wire.error_reply)
+    route = Routes(BodyReader(server.limits), common.error_reply)
 
     async def healthcheck(call: HttpCall) -> Result:
         if not server.is_ready():
@@ -30,10 +30,14 @@ def konduit_routes(server: Server) -> list[Route]:
     async def predict(path: str, call: HttpCall) -> Result:
         endpoint = _endpoint(server)
         return await call.ask(
-            endpoint, endpoint.choose, lambda body, _: Request(body, call.headers, path.encode(), wire.CODEC)
+            endpoint,
+            endpoint.choose,
+            lambda body, _: Request(body, call.headers, path.encode(), common.CODEC),
         )
 
-    paths = [f"{x}/{y}" for x in (*wire.PREDICTION_TYPES, *wire.OUTPUT_FORMATS) for y in wire.INPUT_FORMATS]
+    paths = [
+        f"{x}/{y}" for x in (*common.PREDICTION_TYPES, *common.OUTPUT_FORMATS) for y in common.INPUT_FORMATS
+    ]
     return [
         route("GET", "/healthcheck", healthcheck, "nothing"),
         route("GET", "/config", functools.partial(config, None)),
@@ -46,20 +50,20 @@ def _endpoint(server: Server) -> Endpoint:
     own = [
         each
         for each in server.visible().values()
-        if (description := each.deployment.description) and wire.CONFIG_KEY in description.schemas
+        if (description := each.deployment.description) and common.CONFIG_KEY in description.schemas
     ]
     return own[0] if len(own) == 1 else server.endpoint(None)
 
 
 def _config_of(description: Description) -> Any:
-    if wire.CONFIG_KEY in description.schemas:
-        return description.schemas[wire.CONFIG_KEY]
+    if common.CONFIG_KEY in description.schemas:
+        return description.schemas[common.CONFIG_KEY]
     signature = description.signatures[0]
     step = {
         "@type": "ModelStep",
-        "inputNames": [spec.name for spec in signature.inputs] or [wire.DEFAULT],
-        "outputNames": [spec.name for spec in signature.outputs] or [wire.DEFAULT],
+        "inputNames": [spec.name for spec in signature.inputs] or [common.DEFAULT],
+        "outputNames": [spec.name for spec in signature.outputs] or [common.DEFAULT],
     }
-    if len(step["inputNames"]) == 1 and step["inputNames"] != [wire.DEFAULT]:
-        step["inputNames"] = [*step["inputNames"], wire.DEFAULT]  # The client's name for a bare array.
-    return {"steps": [step], "servingConfig": {"outputDataFormat": wire.usual_format(description).upper()}}
+    if len(step["inputNames"]) == 1 and step["inputNames"] != [common.DEFAULT]:
+        step["inputNames"] = [*step["inputNames"], common.DEFAULT]  # The client's name for a bare array.
+    return {"steps": [step], "servingConfig": {"outputDataFormat": common.usual_format(description).upper()}}

@@ -3,9 +3,9 @@
 from types import ModuleType
 from typing import Any
 
-from haizen.codecs.bounds import check_count
 from haizen.core.errors import BadInput, MissingExtra, ModelError, one_line
 from haizen.core.settings import MAX_INSTANCES
+from haizen.formats.bounds import check_count
 
 _FILE_MAGIC = b"ARROW1"
 

@@ -6,24 +6,24 @@ from typing import Any
 
 import numpy as np
 
-from haizen.codecs.base import Encode, codec_named
-from haizen.codecs.bodies import check_instances, is_multipart
-from haizen.codecs.bounds import check_count
-from haizen.codecs.conversions import convert
-from haizen.codecs.instances import each_instance
-from haizen.codecs.json_bodies import parse_body
-from haizen.codecs.multipart import parse_multipart
-from haizen.codecs.nd4j import read_nd4j
-from haizen.codecs.numpy_files import read_numpy
-from haizen.codecs.text import preview
 from haizen.core.errors import BadInput, HaizenError
 from haizen.core.messages import Request, Result, header
 from haizen.core.predictor import Call, Description, Signature
 from haizen.core.settings import MAX_INSTANCES
 from haizen.core.tensors import Array
-from haizen.platforms.konduit import wire
+from haizen.formats.bodies import check_instances, is_multipart
+from haizen.formats.bounds import check_count
+from haizen.formats.instances import each_instance
+from haizen.formats.json_bodies import parse_body
+from haizen.formats.multipart import parse_multipart
+from haizen.formats.text import preview
+from haizen.modalities.conversions import convert
+from haizen.modalities.tensor.nd4j import read_nd4j
+from haizen.modalities.tensor.numpy_files import read_numpy
+from haizen.platforms.konduit import common
 from haizen.platforms.konduit.worker import arrow
 from haizen.platforms.konduit.worker.replies import Wanted, encode
+from haizen.runtime.codec import Encode, codec_named
 
 _NUMBERED = re.compile(r"(.*)\[([0-9]{1,9})\]")
 Row = dict[str, Any]
@@ -36,11 +36,11 @@ class KonduitCodec:
             return codec_named("native").decode(request._replace(query=b""), description)
         rows = _json_rows(request.body) if form == "json" else _rows_in_files(request, form, signature)
         check_count(len(rows), MAX_INSTANCES, "rows")
-        config = description.schemas.get(wire.CONFIG_KEY, {})
-        if asked in wire.OUTPUT_FORMATS:
+        config = description.schemas.get(common.CONFIG_KEY, {})
+        if asked in common.OUTPUT_FORMATS:
             kind = config.get("servingConfig", {}).get("predictionType", "raw").lower()
         else:
-            kind, asked = asked, "json" if form == "json" else wire.usual_format(description)
+            kind, asked = asked, "json" if form == "json" else common.usual_format(description)
         last = config["steps"][-1] if config else {}
         name = last["outputNames"][0] if last.get("@type") == "PythonStep" else None
         instances = _instances(rows, signature, form == "arrow")
@@ -48,7 +48,7 @@ class KonduitCodec:
         return Call(signature, instances, {}), functools.partial(encode, Wanted(asked, kind, name))
 
     def encode_error(self, error: HaizenError) -> Result:
-        return wire.error_reply(error)
+        return common.error_reply(error)
 
 
 def _json_rows(body: bytes) -> list[Row]:
@@ -63,7 +63,7 @@ def _json_rows(body: bytes) -> list[Row]:
 def _rows_in_files(request: Request, form: str, signature: Signature) -> list[Row]:
     """A file for each input. NAME[0], NAME[1] and so on are several rows."""
     content_type = header(request.headers, b"content-type")
-    files = [(wire.DEFAULT, request.body)]
+    files = [(common.DEFAULT, request.body)]
     if is_multipart(request.body, content_type.lower()):
         files = [(part.name, part.data) for part in parse_multipart(request.body, content_type)]
     if not files or not request.body:
@@ -91,7 +91,7 @@ _READERS = {"numpy": read_numpy, "nd4j": read_nd4j}
 
 def _image(data: bytes, signature: Signature) -> bytes | Array:
     """What takes an array gets DataVec's: [1, 3, height, width], blue first, from 0 to 255."""
-    from haizen.tasks.image_decode import ImageFile
+    from haizen.modalities.image.decode import ImageFile
 
     if signature.takes != "tensors" and all(each.takes != "array" for each in signature.parameters):
         return data
@@ -123,7 +123,7 @@ def _instance(row: Row, names: list[str], signature: Signature) -> Any:
     if len(row) == 1 and not row.keys() <= set(names):
         ((name, only),) = row.items()
         # A step's one input has a name of its own, such as "default", beside that of its variable.
-        if name == wire.DEFAULT or isinstance(only, bytes | np.ndarray):
+        if name == common.DEFAULT or isinstance(only, bytes | np.ndarray):
             value = {names[0]: only} if names and signature.takes in ("arguments", "tensors") else only
     if signature.takes == "arguments" and value.keys() <= set(names):
         return value

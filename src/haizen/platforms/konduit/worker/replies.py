@@ -9,15 +9,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from haizen.codecs.arrays import to_value
-from haizen.codecs.nd4j import TYPE_NAMES, write_nd4j
-from haizen.codecs.numpy_files import without_objects
-from haizen.codecs.values import EncodedImage, as_array, to_json
 from haizen.core.errors import BadInput
 from haizen.core.messages import JSON_TYPE, Result
 from haizen.core.predictor import Call
 from haizen.core.tensors import Array, Tensors
-from haizen.platforms.konduit.wire import DEFAULT
+from haizen.modalities.tensor.arrays import to_value
+from haizen.modalities.tensor.nd4j import TYPE_NAMES, write_nd4j
+from haizen.modalities.tensor.numpy_files import without_objects
+from haizen.modalities.values import EncodedImage, as_array, to_json
+from haizen.platforms.konduit.common import DEFAULT
 from haizen.platforms.konduit.worker import arrow
 
 _BINARY = b"content-type", b"application/octet-stream"

@@ -3,8 +3,8 @@
 import sys
 from typing import Any
 
-from haizen.pipelines.scripts import ScriptPredictor
 from haizen.platforms.konduit.worker.old_numpy import restore_what_numpy_removed
+from haizen.runtime.pipelines.scripts import ScriptPredictor
 
 
 class KonduitScript(ScriptPredictor):

@@ -5,6 +5,8 @@ import time
 
 from msgspec import Struct
 
+from haizen.artifacts.kinds import default_name
+from haizen.artifacts.objects import is_remote
 from haizen.core import strict
 from haizen.core.errors import HaizenError, SetupError
 from haizen.core.settings import CompileOptions, CompileOrder
@@ -13,11 +15,9 @@ from haizen.host import child
 from haizen.host.quiet import say
 from haizen.platforms.sagemaker.front.aws import Invalid, NoSuchResource, ResourceInUse, arn
 from haizen.platforms.sagemaker.front.definitions import Json, name_in, page_of
-from haizen.serving.control import Control
-from haizen.serving.duties import Duties
-from haizen.serving.state import StateUnavailable
-from haizen.sources.kinds import default_name
-from haizen.sources.objects import is_remote
+from haizen.server.control.control import Control
+from haizen.server.control.durable_tasks import Duties
+from haizen.server.state.base import StateUnavailable
 
 _KIND = "sagemaker-compilation"
 _STATUS, _RUNNING = "CompilationJobStatus", "INPROGRESS"

@@ -5,14 +5,14 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from haizen.api.calls import HttpCall
-from haizen.api.routing import Route
+from haizen.app.catalog import Catalog
 from haizen.core.errors import BadInput, Conflict, Forbidden, HaizenError, NotFound, SetupError
 from haizen.core.messages import Result, json_result
 from haizen.core.settings import CompileOptions, CompileOrder
-from haizen.platforms.catalog import Catalog
 from haizen.platforms.sagemaker import settings
 from haizen.platforms.sagemaker.front.invocations import Invocations
+from haizen.server.transport.calls import HttpCall
+from haizen.server.transport.routing import Route
 
 _PAGE = 100
 _SIGNS_OF_NO_MEMORY = ("SIGKILL", "MemoryError", "bad_alloc", "ResourceExhausted")

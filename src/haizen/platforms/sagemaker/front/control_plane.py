@@ -3,9 +3,6 @@
 import functools
 from collections.abc import Awaitable, Callable
 
-from haizen.api.calls import HttpCall, Routes
-from haizen.api.exchange import BodyReader
-from haizen.api.routing import Route
 from haizen.core.errors import HaizenError
 from haizen.core.messages import Result, header, json_result
 from haizen.platforms.sagemaker.front.aws import Invalid, aws_error, refusal_of_a_key
@@ -13,8 +10,11 @@ from haizen.platforms.sagemaker.front.compilations import Compilations
 from haizen.platforms.sagemaker.front.definitions import Definitions, Json
 from haizen.platforms.sagemaker.front.endpoints import Endpoints
 from haizen.platforms.sagemaker.front.transforms import Transforms
-from haizen.serving.control import Control
-from haizen.serving.state import StateUnavailable
+from haizen.server.control.control import Control
+from haizen.server.state.base import StateUnavailable
+from haizen.server.transport.bodies import BodyReader
+from haizen.server.transport.calls import HttpCall, Routes
+from haizen.server.transport.routing import Route
 
 Operation = Callable[[Json], Awaitable[Json]]
 

@@ -9,8 +9,8 @@ from haizen.core import strict
 from haizen.core.redaction import text_without_url_secrets
 from haizen.core.specs import Declaration, Spec, checked_name
 from haizen.platforms.sagemaker.front.aws import Invalid, arn
-from haizen.serving.changes import checked_alias
-from haizen.serving.state import State
+from haizen.server.control.changes import checked_alias
+from haizen.server.state.base import State
 
 Json = dict[str, Any]
 _NOUNS = {"Model": "model", "EndpointConfig": "endpoint configuration"}

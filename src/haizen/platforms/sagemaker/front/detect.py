@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from haizen.artifacts import buckets
+from haizen.artifacts.kinds import MODEL, PIPELINE_FILE, kind_of
+from haizen.artifacts.unpack import inside_wrappers
 from haizen.platforms.sagemaker.handlers import hooks_in, program
-from haizen.sources import buckets
-from haizen.sources.kinds import MODEL, PIPELINE_FILE, kind_of
-from haizen.sources.unpack import inside_wrappers
 
 _ARCHIVE_SUFFIXES = (".tar.gz", ".tgz", ".tar")
 _DEPTHS = ("", "*/", "*/*/", "*/*/*/")

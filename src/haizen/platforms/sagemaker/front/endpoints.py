@@ -13,12 +13,12 @@ from haizen.core.specs import Declaration
 from haizen.host.quiet import say
 from haizen.platforms.sagemaker.front.aws import Invalid, arn
 from haizen.platforms.sagemaker.front.definitions import Definitions, Json, name_in, page_of
-from haizen.platforms.sagemaker.wire import ONLY_VARIANT
-from haizen.serving import changes
-from haizen.serving.control import Control
-from haizen.serving.duties import Duties
-from haizen.serving.records import EndpointRecord
-from haizen.serving.state import StateUnavailable
+from haizen.platforms.sagemaker.messages import ONLY_VARIANT
+from haizen.server.control import changes
+from haizen.server.control.control import Control
+from haizen.server.control.durable_tasks import Duties
+from haizen.server.state.base import StateUnavailable
+from haizen.server.state.records import EndpointRecord
 
 # Labels: the configuration in force, the sum of its weights, one that is on its way, and why the last failed.
 _CONFIG, _TOTAL, _PENDING, _FAILURE = (

@@ -10,21 +10,21 @@ from dataclasses import replace
 
 import msgspec
 
-from haizen.api.front import Port
-from haizen.api.grpc_extra import require_grpc
-from haizen.api.guard import Access
-from haizen.api.listener import Address, Listener
+from haizen.artifacts.versions import Version
 from haizen.core.errors import MissingExtra
 from haizen.core.predictor import Launch
 from haizen.core.settings import MAX_CONCURRENCY, MB, CompileOrder, Limits, Scaling
 from haizen.host import child
 from haizen.host.quiet import say
 from haizen.platforms.sagemaker import settings
-from haizen.platforms.sagemaker.wire import Archive, ModelServer
-from haizen.platforms.tfserving.front.rest import rest_routes
-from haizen.serving.deployment import Deployment
-from haizen.serving.server import Server
-from haizen.sources.versions import Version
+from haizen.platforms.sagemaker.messages import Archive, ModelServer
+from haizen.protocols.tfserving.front.rest import rest_routes
+from haizen.server.scheduler.deployment import Deployment
+from haizen.server.scheduler.server import Server
+from haizen.server.transport.front import Port
+from haizen.server.transport.grpc.extra import require_grpc
+from haizen.server.transport.host_guard import Access
+from haizen.server.transport.listener import Address, Listener
 
 _WORKER = "haizen.platforms.sagemaker.worker"
 # A handler turns a small request into raw pixels, so the client's limit is no guide.
@@ -159,8 +159,8 @@ class Hosting:
         if not all(map(importlib.util.find_spec, ("grpc", "requests"))):
             raise MissingExtra(f"{archive.origin}, a TensorFlow archive with a handler,", "sagemaker")
         require_grpc(archive.origin)
-        from haizen.api.grpc_port import GrpcPort
-        from haizen.platforms.tfserving.front.grpc import Services
+        from haizen.protocols.tfserving.front.grpc import Services
+        from haizen.server.transport.grpc.port import GrpcPort
 
         limits = replace(limits, body_bytes=_PRIVATE_BODY_BYTES)
         private, loopback = self._server.private(limits), Address("127.0.0.1", 0)

@@ -1,22 +1,22 @@
 """POST /invocations, whichever route it arrives by."""
 
-from haizen.api.calls import HttpCall, Routes
-from haizen.api.exchange import BodyReader
-from haizen.api.routing import Route
+from haizen.app.catalog import Catalog
+from haizen.artifacts.versions import is_version
 from haizen.core.errors import BadInput, NotFound
 from haizen.core.messages import Headers, Request, Result, Target, header, json_result, plain_error_result
-from haizen.platforms.catalog import Catalog
-from haizen.platforms.sagemaker.wire import (
+from haizen.platforms.sagemaker.messages import (
     ATTRIBUTES,
     CODEC,
     PARAMETERS_KEY,
     custom_attributes,
     reads_several_records,
 )
-from haizen.platforms.tfserving.front.lookup import ModelSpec
-from haizen.serving.deployment import Deployment
-from haizen.serving.endpoint import Endpoint
-from haizen.sources.versions import is_version
+from haizen.protocols.tfserving.front.lookup import ModelSpec
+from haizen.server.scheduler.deployment import Deployment
+from haizen.server.scheduler.endpoint import Endpoint
+from haizen.server.transport.bodies import BodyReader
+from haizen.server.transport.calls import HttpCall, Routes
+from haizen.server.transport.routing import Route
 
 TARGET_MODEL = b"x-amzn-sagemaker-target-model"
 _BATCH_PAYLOAD_MB = 6

@@ -6,16 +6,16 @@ import struct
 import zlib
 from collections.abc import AsyncIterator
 
-from haizen.api.calls import HttpCall, Routes
-from haizen.api.exchange import BodyReader
-from haizen.api.routing import Route
 from haizen.core.errors import BadInput, HaizenError, NotFound, NotReady, Overloaded, TooLarge
 from haizen.core.messages import VERSION_HEADER, Headers, Rest, Result, header, notices_in, plain_error_result
 from haizen.platforms.sagemaker.front.aws import aws_error, refusal_of_a_key
 from haizen.platforms.sagemaker.front.invocations import TARGET_MODEL, Invocations
-from haizen.platforms.sagemaker.wire import ATTRIBUTES, ONLY_VARIANT
-from haizen.serving.endpoint import Endpoint
-from haizen.serving.server import Server
+from haizen.platforms.sagemaker.messages import ATTRIBUTES, ONLY_VARIANT
+from haizen.server.scheduler.endpoint import Endpoint
+from haizen.server.scheduler.server import Server
+from haizen.server.transport.bodies import BodyReader
+from haizen.server.transport.calls import HttpCall, Routes
+from haizen.server.transport.routing import Route
 
 _INVOKED = b"x-amzn-invoked-production-variant"
 _PART_BYTES = 1 << 20

@@ -6,9 +6,9 @@ from haizen.core import strict
 from haizen.core.specs import NewJob, Spec
 from haizen.platforms.sagemaker.front.aws import Invalid, NoSuchResource, arn
 from haizen.platforms.sagemaker.front.definitions import Definitions, Json, name_in, page_of
-from haizen.platforms.sagemaker.wire import TRANSFORM_LABEL, Transform
-from haizen.serving.control import Control
-from haizen.serving.records import JobRecord
+from haizen.platforms.sagemaker.messages import TRANSFORM_LABEL, Transform
+from haizen.server.control.control import Control
+from haizen.server.state.records import JobRecord
 
 _LAYOUT = "sagemaker"
 _STATUSES = {"succeeded": "Completed", "failed": "Failed", "cancelled": "Stopped"}

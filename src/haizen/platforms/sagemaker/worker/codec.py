@@ -6,19 +6,17 @@ import os
 import re
 from typing import Any
 
-from haizen.codecs.base import Encode, codec_named
-from haizen.codecs.bodies import charset_of
-from haizen.codecs.bounds import MAX_GRAPH_INSTANCES, check_count
-from haizen.codecs.for_handlers import encode_reply
-from haizen.codecs.for_rows import header_in
-from haizen.codecs.json_arrays import JsonArray
-from haizen.codecs.numpy_files import NPY_MAGIC, ZIP_MAGIC
-from haizen.codecs.tables import as_numbers, read_csv, read_floats, read_json_values
-from haizen.codecs.text import decode_text
 from haizen.core.columns import OBJECTIVE_KEY
 from haizen.core.errors import BadInput, HaizenError, UnsupportedMedia
 from haizen.core.messages import Request, Result, Target, header, plain_error_result
 from haizen.core.predictor import Call, Description, Signature
+from haizen.formats.bodies import charset_of
+from haizen.formats.bounds import MAX_GRAPH_INSTANCES, check_count
+from haizen.formats.json_arrays import JsonArray
+from haizen.formats.text import decode_text
+from haizen.modalities.table.bodies import header_in
+from haizen.modalities.table.tables import as_numbers, read_csv, read_floats, read_json_values
+from haizen.modalities.tensor.numpy_files import NPY_MAGIC, ZIP_MAGIC
 from haizen.platforms.sagemaker.worker.csv_replies import csv_encoder
 from haizen.platforms.sagemaker.worker.media import (
     CSV,
@@ -30,8 +28,10 @@ from haizen.platforms.sagemaker.worker.media import (
     UNDECLARED,
     media_type,
 )
-from haizen.platforms.tfserving.wire import find_signature
-from haizen.platforms.tfserving.worker.rest import decode_value, parse_request
+from haizen.protocols.native.worker.handlers import encode_reply
+from haizen.protocols.tfserving.common import find_signature
+from haizen.protocols.tfserving.worker.rest import decode_value, parse_request
+from haizen.runtime.codec import Encode, codec_named
 
 _REQUEST_KEYS = {"instances", "inputs", "examples"}
 _LINES_OF_ARRAYS = re.compile(rb"\][ \t\r]*\n\s*\[")

@@ -5,13 +5,13 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from haizen.codecs.base import Encode
-from haizen.codecs.csv_writing import csv_line
-from haizen.codecs.number_rows import NumberRows
 from haizen.core.columns import OBJECTIVE_KEY
 from haizen.core.messages import Result
 from haizen.core.predictor import Call, Description
+from haizen.modalities.table.csv_writing import csv_line
+from haizen.modalities.table.number_rows import NumberRows
 from haizen.platforms.sagemaker.worker.media import CSV, JSON, NotAcceptable
+from haizen.runtime.codec import Encode
 
 _EVERY_CLASS = 999_999_999
 _SELECTED_OUTPUTS = "SAGEMAKER_INFERENCE_OUTPUT"

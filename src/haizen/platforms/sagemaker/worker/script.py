@@ -9,14 +9,14 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from haizen.codecs.values import to_json
 from haizen.core.errors import Cancelled, HaizenError, ModelError, SetupError, one_line
 from haizen.core.messages import Reply, Request
 from haizen.core.predictor import Call
 from haizen.host.tracebacks import print_user_traceback
-from haizen.platforms.sagemaker.wire import Archive
+from haizen.modalities.values import to_json
+from haizen.platforms.sagemaker.messages import Archive
 from haizen.platforms.sagemaker.worker.old_protobuf import rebuild_old_modules
-from haizen.usercode.importing import import_file
+from haizen.runtime.python.importing import import_file
 
 
 def import_script(archive: Archive) -> ModuleType:

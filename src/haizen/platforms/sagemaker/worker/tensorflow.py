@@ -12,7 +12,7 @@ import requests
 from haizen.core.errors import SetupError
 from haizen.core.messages import Reply, Request
 from haizen.core.predictor import Call, Description, Signature
-from haizen.platforms.sagemaker.wire import ATTRIBUTES, Archive, ModelServer, custom_attributes
+from haizen.platforms.sagemaker.messages import ATTRIBUTES, Archive, ModelServer, custom_attributes
 from haizen.platforms.sagemaker.worker.media import JSON
 from haizen.platforms.sagemaker.worker.script import (
     as_the_handlers_failure,
@@ -21,7 +21,7 @@ from haizen.platforms.sagemaker.worker.script import (
     reply_from,
 )
 from haizen.platforms.whole_requests import answer_in_turn
-from haizen.usercode.importing import blaming
+from haizen.runtime.python.importing import blaming
 
 
 class Context(NamedTuple):

@@ -11,13 +11,13 @@ from typing import Any
 
 import msgspec
 
-from haizen.codecs.bodies import charset_of
-from haizen.codecs.text import decode_text
 from haizen.core.errors import BadInput, MissingExtra, SetupError, one_line
 from haizen.core.messages import Reply, Request
 from haizen.core.predictor import Call, Description, Signature
+from haizen.formats.bodies import charset_of
+from haizen.formats.text import decode_text
 from haizen.host import cpu
-from haizen.platforms.sagemaker.wire import PARAMETERS_KEY, Archive
+from haizen.platforms.sagemaker.messages import PARAMETERS_KEY, Archive
 from haizen.platforms.sagemaker.worker import media
 from haizen.platforms.sagemaker.worker.script import (
     as_the_handlers_failure,
@@ -27,7 +27,7 @@ from haizen.platforms.sagemaker.worker.script import (
 )
 from haizen.platforms.torchserve.worker.rows import RequestHeaders
 from haizen.platforms.whole_requests import answer_in_turn
-from haizen.usercode.importing import blaming
+from haizen.runtime.python.importing import blaming
 
 _STEPS = ("input_fn", "predict_fn", "output_fn")
 _MISFITS = ("shape", "size", "dimension", "type", "channels", "index")

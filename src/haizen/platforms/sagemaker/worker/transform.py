@@ -14,15 +14,15 @@ from typing import Any
 
 import msgspec
 
-from haizen.batch.inputs import failing, fingerprint_of
-from haizen.batch.layout import Record
-from haizen.batch.wire import Start
+from haizen.artifacts import buckets
+from haizen.artifacts.objects import Entry, check_unchanged, upload
 from haizen.core.errors import BadInput, HaizenError, SetupError, TooLarge, one_line
 from haizen.core.messages import Request, Result, Target
 from haizen.core.settings import MAX_INSTANCES
-from haizen.platforms.sagemaker.wire import CODEC, TRANSFORM_LABEL, Transform, reads_several_records
-from haizen.sources import buckets
-from haizen.sources.objects import Entry, check_unchanged, upload
+from haizen.platforms.sagemaker.messages import CODEC, TRANSFORM_LABEL, Transform, reads_several_records
+from haizen.server.jobs.batch.inputs import failing, fingerprint_of
+from haizen.server.jobs.batch.layout import Record
+from haizen.server.jobs.batch.messages import Start
 
 
 class _Line(msgspec.Struct):

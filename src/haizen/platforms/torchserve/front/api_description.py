@@ -6,7 +6,7 @@ from typing import Any
 from haizen.core.messages import Result
 from haizen.platforms.torchserve.errors import reply
 from haizen.platforms.torchserve.front.gate import Answer, Visit, no_such_method
-from haizen.platforms.torchserve.wire import VERSION
+from haizen.platforms.torchserve.messages import VERSION
 
 # The method, the path, what it does, and its query parameters.
 _Row = tuple[str, str, str, str]

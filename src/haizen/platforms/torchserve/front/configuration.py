@@ -8,8 +8,8 @@ from typing import Any
 
 import msgspec
 
-from haizen.codecs.text import parse_json
 from haizen.core.errors import BadInput, SetupError
+from haizen.formats.text import parse_json
 from haizen.platforms.torchserve.front import snapshots
 from haizen.platforms.torchserve.front.properties import expand, read_properties
 from haizen.platforms.torchserve.front.settings import ByNameAndVersion, ModelSettings, Settings

@@ -5,15 +5,15 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from urllib.parse import parse_qsl
 
-from haizen.api.exchange import BodyReader, send_answer, size_and_timeout
-from haizen.api.routing import Route
-from haizen.api.turn import Turn
 from haizen.core.errors import HaizenError
 from haizen.core.messages import Headers, Result, header
 from haizen.platforms.torchserve.errors import Refusal, error_reply
 from haizen.platforms.torchserve.front.tokens import Kind, Tokens
-from haizen.serving.endpoint import Endpoint
-from haizen.serving.trail import unique_request_id
+from haizen.server.scheduler.endpoint import Endpoint
+from haizen.server.telemetry.request_trace import unique_request_id
+from haizen.server.transport.bodies import BodyReader, send_answer, size_and_timeout
+from haizen.server.transport.http.exchange import Turn
+from haizen.server.transport.routing import Route
 
 _NOT_CACHED = [
     (b"pragma", b"no-cache"),

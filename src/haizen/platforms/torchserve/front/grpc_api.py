@@ -10,10 +10,9 @@ from typing import Any
 
 import grpc
 
-from haizen.api.grpc_calls import recorded, result_unless_cancelled
-from haizen.codecs.forms import once_each
 from haizen.core.errors import HaizenError
 from haizen.core.messages import Request, Result, header
+from haizen.formats.forms import once_each
 from haizen.platforms.torchserve.errors import Refusal, as_refusal, pretty
 from haizen.platforms.torchserve.front.grpc_messages import MESSAGES
 from haizen.platforms.torchserve.front.inference import health
@@ -22,8 +21,9 @@ from haizen.platforms.torchserve.front.management import Management, RegisterCal
 from haizen.platforms.torchserve.front.predictions import Predictions, in_its_own_words
 from haizen.platforms.torchserve.front.settings import MAX_WORKERS
 from haizen.platforms.torchserve.front.tokens import Kind, Tokens
-from haizen.platforms.torchserve.wire import CODEC, NAMED_INPUTS, RAISED_STATUS, REQUEST_ID, SEQUENCE_ID
-from haizen.serving.trail import Captured, current_trail
+from haizen.platforms.torchserve.messages import CODEC, NAMED_INPUTS, RAISED_STATUS, REQUEST_ID, SEQUENCE_ID
+from haizen.server.telemetry.request_trace import Captured, current_trail
+from haizen.server.transport.grpc.calls import recorded, result_unless_cancelled
 
 _Code = grpc.StatusCode
 _BY_STATUS = {

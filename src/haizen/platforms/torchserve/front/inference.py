@@ -4,8 +4,6 @@ import functools
 from collections.abc import Callable
 from dataclasses import replace
 
-from haizen.api.exchange import BodyReader, result_of
-from haizen.api.routing import Route
 from haizen.core.messages import JSON_TYPE, Headers, Request, Result
 from haizen.platforms.torchserve.errors import Refusal, error_reply, reply
 from haizen.platforms.torchserve.front.api_description import (
@@ -21,9 +19,11 @@ from haizen.platforms.torchserve.front.gate import (
 )
 from haizen.platforms.torchserve.front.lookup import find_deployment
 from haizen.platforms.torchserve.front.predictions import Predictions
-from haizen.platforms.torchserve.wire import CODEC, REQUEST_ID
-from haizen.serving.deployment import Deployment
-from haizen.serving.server import Server
+from haizen.platforms.torchserve.messages import CODEC, REQUEST_ID
+from haizen.server.scheduler.deployment import Deployment
+from haizen.server.scheduler.server import Server
+from haizen.server.transport.bodies import BodyReader, result_of
+from haizen.server.transport.routing import Route
 
 _EXPLAIN = {True: (b"explain", b"True"), False: (b"explain", b"False")}
 _THE_SERVERS_TO_SET = (b"explain", b"url_path")

@@ -2,8 +2,8 @@
 
 from haizen.core.messages import Headers
 from haizen.platforms.torchserve.errors import Refusal
-from haizen.serving.deployment import Deployment
-from haizen.serving.server import Server
+from haizen.server.scheduler.deployment import Deployment
+from haizen.server.scheduler.server import Server
 
 
 def find_deployment(server: Server, name: str, version: str, headers: Headers | None = None) -> Deployment:

@@ -17,7 +17,7 @@ from haizen.platforms.torchserve.front.model import Model, Registration
 from haizen.platforms.torchserve.front.registry import Registry
 from haizen.platforms.torchserve.front.settings import MAX_WORKERS, ModelSettings, Workers
 from haizen.platforms.torchserve.front.startup import Startup
-from haizen.platforms.torchserve.wire import CODEC, NAMED_INPUTS
+from haizen.platforms.torchserve.messages import CODEC, NAMED_INPUTS
 
 _MAX_PAGE = 100
 

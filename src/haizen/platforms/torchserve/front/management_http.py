@@ -5,9 +5,9 @@ from typing import Any
 
 import msgspec
 
-from haizen.codecs.text import parse_json
 from haizen.core.errors import BadInput
 from haizen.core.messages import Result, header
+from haizen.formats.text import parse_json
 from haizen.platforms.torchserve.errors import Refusal, reply
 from haizen.platforms.torchserve.front.api_description import (
     describe_management,

@@ -17,7 +17,7 @@ from haizen.platforms.torchserve.archive import read_yaml
 from haizen.platforms.torchserve.front.logs import Logs
 from haizen.platforms.torchserve.front.prometheus import Family, render
 from haizen.platforms.torchserve.front.settings import Settings
-from haizen.platforms.torchserve.wire import MetricSpec, MetricType, Reading
+from haizen.platforms.torchserve.messages import MetricSpec, MetricType, Reading
 
 _HOST, _MODEL = ("Level", "Hostname"), ("ModelName", "Level")
 _INFERENCE = ("model_name", "model_version", "hostname")

@@ -18,11 +18,11 @@ from haizen.host import cpu
 from haizen.platforms.torchserve.archive import Archive, ModelConfig
 from haizen.platforms.torchserve.front.settings import MAX_WORKERS, ModelSettings, Settings
 from haizen.platforms.torchserve.launch import launch_of
-from haizen.platforms.torchserve.wire import HandlerSpec
-from haizen.serving.deployment import Deployment
-from haizen.serving.pool import Slot
-from haizen.serving.replica import Replica
-from haizen.serving.server import Server
+from haizen.platforms.torchserve.messages import HandlerSpec
+from haizen.server.scheduler.deployment import Deployment
+from haizen.server.scheduler.pool import Slot
+from haizen.server.scheduler.replica import Replica
+from haizen.server.scheduler.server import Server
 
 _FIRST_WORKER_ID = 9000
 

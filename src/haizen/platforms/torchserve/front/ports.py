@@ -3,11 +3,6 @@
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
-from haizen.api.front import Port
-from haizen.api.grpc_extra import require_grpc
-from haizen.api.guard import Access
-from haizen.api.listener import Address, Listener
-from haizen.api.routing import Route
 from haizen.core.errors import MissingExtra, SetupError
 from haizen.core.messages import Headers, Result
 from haizen.host.quiet import say
@@ -22,7 +17,12 @@ from haizen.platforms.torchserve.front.settings import Settings
 from haizen.platforms.torchserve.front.startup import Startup
 from haizen.platforms.torchserve.front.tokens import Kind
 from haizen.platforms.torchserve.front.workflows import Workflows
-from haizen.serving.metrics import CONTENT_TYPE
+from haizen.server.telemetry.metrics import CONTENT_TYPE
+from haizen.server.transport.front import Port
+from haizen.server.transport.grpc.extra import require_grpc
+from haizen.server.transport.host_guard import Access
+from haizen.server.transport.listener import Address, Listener
+from haizen.server.transport.routing import Route
 
 
 @dataclass(frozen=True)
@@ -93,8 +93,8 @@ def open_grpc_ports(apis: Apis) -> list[Port]:
     except MissingExtra as error:
         say(f"warning: the gRPC ports stay closed: {error}")
         return []
-    from haizen.api.grpc_port import GrpcPort
     from haizen.platforms.torchserve.front.grpc_api import GrpcInference, GrpcManagement
+    from haizen.server.transport.grpc.port import GrpcPort
 
     settings, tokens = apis.settings, apis.gate.tokens
     services = {

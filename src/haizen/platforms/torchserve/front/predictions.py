@@ -7,9 +7,9 @@ from haizen.core.errors import HaizenError, NotReady, Overloaded, WorkerLost
 from haizen.core.messages import Request, Result
 from haizen.platforms.torchserve.errors import Refusal
 from haizen.platforms.torchserve.front.metrics import Metrics
-from haizen.serving.deployment import Deployment
-from haizen.serving.queue import Job
-from haizen.serving.server import Server
+from haizen.server.scheduler.deployment import Deployment
+from haizen.server.scheduler.queue import Job
+from haizen.server.scheduler.server import Server
 
 # Waits for a job's result, and gives the job up if its client leaves.
 Wait = Callable[[Job, Deployment], Awaitable[Result]]

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import javaproperties
 
-from haizen.codecs.bounds import read_settings
-from haizen.codecs.text import decode_text
 from haizen.core.errors import BadInput, SetupError
+from haizen.formats.bounds import read_settings
+from haizen.formats.text import decode_text
 
 _HALF_A_CHARACTER = re.compile(r"[\ud800-\udfff]")
 _VARIABLE = re.compile(r"\$\$([^$]+)\$\$")

@@ -22,9 +22,9 @@ from haizen.platforms.torchserve.front.metrics import Metrics
 from haizen.platforms.torchserve.front.model import Model, Registration, limits_of, settle
 from haizen.platforms.torchserve.front.settings import ModelSettings
 from haizen.platforms.torchserve.launch import gpus_for, spec_for
-from haizen.platforms.torchserve.wire import HandlerSpec
-from haizen.serving.deployment import Deployment
-from haizen.serving.server import Server
+from haizen.platforms.torchserve.messages import HandlerSpec
+from haizen.server.scheduler.deployment import Deployment
+from haizen.server.scheduler.server import Server
 
 _ARCHIVE_SUFFIX = re.compile(r"\.(mar|model|zip|tar\.gz)$")
 _UNUSABLE_IN_A_NAME = re.compile(r"[/\x00-\x1f\x7f\ud800-\udfff]")

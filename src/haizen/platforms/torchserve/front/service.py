@@ -2,9 +2,6 @@
 
 import functools
 
-from haizen.api.exchange import BodyReader
-from haizen.api.front import serve_until_signalled
-from haizen.api.turn import Turn
 from haizen.core.settings import Learning, Limits
 from haizen.host.gpus import gpu_count
 from haizen.host.memory import settle_after_loading
@@ -21,7 +18,10 @@ from haizen.platforms.torchserve.front.registry import Registry
 from haizen.platforms.torchserve.front.startup import Startup
 from haizen.platforms.torchserve.front.tokens import Tokens
 from haizen.platforms.torchserve.front.workflows import Workflows
-from haizen.serving.server import Server
+from haizen.server.scheduler.server import Server
+from haizen.server.transport.bodies import BodyReader
+from haizen.server.transport.front import serve_until_signalled
+from haizen.server.transport.http.exchange import Turn
 
 
 async def run_service(configuration: Configuration, starter: Starter | None, learning: Learning) -> None:

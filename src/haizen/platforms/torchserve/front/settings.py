@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from haizen.platforms.torchserve.archive import Count
-from haizen.platforms.torchserve.wire import Envelope
+from haizen.platforms.torchserve.messages import Envelope
 
 MAX_WORKERS = 1024
 

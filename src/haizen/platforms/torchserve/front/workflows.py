@@ -7,21 +7,21 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from haizen.app.catalog import Catalog
 from haizen.core.errors import SetupError
 from haizen.core.settings import MODEL_NAME, CompileOrder
 from haizen.host import child
-from haizen.pipelines.graph import Graph
-from haizen.pipelines.hosting import PipelineStart
-from haizen.platforms.catalog import Catalog
 from haizen.platforms.torchserve import store
 from haizen.platforms.torchserve.errors import Refusal
 from haizen.platforms.torchserve.front.configuration import split_list
 from haizen.platforms.torchserve.front.gate import no_such_workflow
 from haizen.platforms.torchserve.front.model import hidden_variables
 from haizen.platforms.torchserve.front.settings import Settings
-from haizen.platforms.torchserve.wire import WORKFLOW_KEY, PlannedWorkflow, WorkflowOrder
-from haizen.serving.deployment import Deployment
-from haizen.serving.server import Server
+from haizen.platforms.torchserve.messages import WORKFLOW_KEY, PlannedWorkflow, WorkflowOrder
+from haizen.runtime.pipelines.graph import Graph
+from haizen.server.pipelines.hosting import PipelineStart
+from haizen.server.scheduler.deployment import Deployment
+from haizen.server.scheduler.server import Server
 
 
 class _Workflow(NamedTuple):

@@ -8,7 +8,7 @@ from typing import Any
 from haizen.core.errors import Cancelled
 from haizen.core.messages import Reply
 from haizen.core.predictor import Call
-from haizen.platforms.torchserve.wire import HandlerSpec
+from haizen.platforms.torchserve.messages import HandlerSpec
 from haizen.platforms.torchserve.worker.context import Context, RequestProcessor
 from haizen.platforms.torchserve.worker.envelopes import open_envelope
 from haizen.platforms.torchserve.worker.failures import HandlerFailed, failure_of

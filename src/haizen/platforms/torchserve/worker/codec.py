@@ -1,12 +1,12 @@
 """The bodies of TorchServe's inference routes."""
 
-from haizen.codecs.base import Encode, codec_named
 from haizen.core.errors import HaizenError
 from haizen.core.messages import Reply, Request, Result
 from haizen.core.predictor import Call, Description
 from haizen.platforms.torchserve.errors import Refusal, error_reply
-from haizen.platforms.torchserve.wire import RAISED_STATUS
+from haizen.platforms.torchserve.messages import RAISED_STATUS
 from haizen.platforms.torchserve.worker.failures import HandlerFailed
+from haizen.runtime.codec import Encode, codec_named
 
 
 class TorchServeCodec:

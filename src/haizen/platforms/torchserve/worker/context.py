@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from haizen.platforms.torchserve.wire import SEQUENCE_ID
+from haizen.platforms.torchserve.messages import SEQUENCE_ID
 
 
 class RequestProcessor:

@@ -4,11 +4,11 @@ import json
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from haizen.codecs.bounds import check_if_empty
-from haizen.codecs.json_bodies import parse_body
-from haizen.codecs.text import decode_base64
 from haizen.core.errors import BadInput
-from haizen.platforms.torchserve.wire import Envelope, HandlerSpec
+from haizen.formats.bounds import check_if_empty
+from haizen.formats.json_bodies import parse_body
+from haizen.formats.text import decode_base64
+from haizen.platforms.torchserve.messages import Envelope, HandlerSpec
 from haizen.platforms.torchserve.worker.rows import Input
 
 _DATATYPES = {"b": "BOOL", "i": "INT", "u": "UINT", "f": "FP"}

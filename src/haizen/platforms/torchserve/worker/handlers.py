@@ -10,7 +10,7 @@ from typing import Any
 
 from haizen.core.errors import MissingExtra, SetupError
 from haizen.platforms.torchserve.worker.context import Context
-from haizen.usercode.importing import import_file
+from haizen.runtime.python.importing import import_file
 
 _BUILT_IN = ("base_handler", "image_classifier", "image_segmenter", "object_detector", "vision_handler")
 

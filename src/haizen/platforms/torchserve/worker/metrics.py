@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from haizen.platforms.torchserve.wire import MetricSpec
-from haizen.worker import control
+from haizen.platforms.torchserve.messages import MetricSpec
+from haizen.runtime.worker import control
 
 _MAX_HELD = 1000
 _UNITS = {

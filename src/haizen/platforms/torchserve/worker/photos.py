@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from haizen.compiler.autotune.decoder import DecoderCheck
 from haizen.core.tensors import Array
-from haizen.learning.decoder import DecoderCheck
+from haizen.modalities.image.decode import ImageFile
 from haizen.tasks.config import ImageSettings
-from haizen.tasks.image_decode import ImageFile
 from haizen.tasks.image_fit import fit_image
 
 IMAGENET = ImageSettings(256, (224, 224), "bilinear", (0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
@@ -45,7 +45,7 @@ class Photos:
         """Call with the model's answer to the last batch."""
         twin, self._twin = self._twin, None
         if twin:
-            from haizen.learning.modules.original import aside
+            from haizen.compiler.autotune.modules.original import aside
 
             started = time.perf_counter()
             with aside(), torch.inference_mode():

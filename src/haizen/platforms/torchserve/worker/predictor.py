@@ -9,21 +9,21 @@ from typing import Any
 
 import msgspec
 
+from haizen.artifacts.kinds import is_bundle
 from haizen.core.errors import Cancelled, HaizenError
 from haizen.core.predictor import Call, Description, Signature
 from haizen.host import cpu
 from haizen.host.tracebacks import print_user_traceback, summary
 from haizen.platforms.shims import install_shims
 from haizen.platforms.torchserve.archive import read_yaml
-from haizen.platforms.torchserve.wire import VERSION, HandlerSpec
+from haizen.platforms.torchserve.messages import VERSION, HandlerSpec
 from haizen.platforms.torchserve.worker.batch import Item, run_batch
 from haizen.platforms.torchserve.worker.context import Context
 from haizen.platforms.torchserve.worker.failures import HandlerFailed, PredictionException, failure_of
 from haizen.platforms.torchserve.worker.handlers import load_handler
 from haizen.platforms.torchserve.worker.metrics import MetricsCache
-from haizen.sources.kinds import is_bundle
-from haizen.usercode.event_loop import EventLoop
-from haizen.usercode.importing import blaming
+from haizen.runtime.python.event_loop import EventLoop
+from haizen.runtime.python.importing import blaming
 
 
 class HandlerPredictor:

@@ -7,14 +7,14 @@ import uuid
 from dataclasses import dataclass
 from typing import Any
 
-from haizen.codecs.bounds import check_json
-from haizen.codecs.forms import form_fields
-from haizen.codecs.json_bodies import check_keys
-from haizen.codecs.multipart import parse_multipart
-from haizen.codecs.text import preview
 from haizen.core.errors import BadInput
 from haizen.core.messages import Request
-from haizen.platforms.torchserve.wire import NAMED_INPUTS, REQUEST_ID
+from haizen.formats.bounds import check_json
+from haizen.formats.forms import form_fields
+from haizen.formats.json_bodies import check_keys
+from haizen.formats.multipart import parse_multipart
+from haizen.formats.text import preview
+from haizen.platforms.torchserve.messages import NAMED_INPUTS, REQUEST_ID
 
 _OPENS_LIKE_A_FORM = re.compile(rb"(?!\[)[\w%.~+&\[\]\x80-\xf4-]{1,200}=")
 

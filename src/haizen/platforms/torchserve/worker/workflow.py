@@ -8,8 +8,8 @@ from typing import Any
 from haizen.core.errors import ModelError
 from haizen.core.messages import JSON_TYPE, Reply
 from haizen.core.predictor import Call, Signature
-from haizen.pipelines.predictor import PipelinePredictor
-from haizen.platforms.torchserve.wire import WORKFLOW_REQUEST
+from haizen.platforms.torchserve.messages import WORKFLOW_REQUEST
+from haizen.runtime.pipelines.predictor import PipelinePredictor
 
 
 class WorkflowPredictor(PipelinePredictor):

@@ -7,10 +7,10 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from haizen.api.calls import HttpCall
 from haizen.core import strict
 from haizen.core.errors import BadInput, NotFound
 from haizen.core.specs import NewJob
+from haizen.platforms.vertex.common import with_integers
 from haizen.platforms.vertex.front.lists import listed
 from haizen.platforms.vertex.front.models import Models, spec_of
 from haizen.platforms.vertex.front.resources import (
@@ -22,9 +22,9 @@ from haizen.platforms.vertex.front.resources import (
     timestamp,
     typed,
 )
-from haizen.platforms.vertex.wire import with_integers
-from haizen.serving.control import Control
-from haizen.serving.records import JobRecord
+from haizen.server.control.control import Control
+from haizen.server.state.records import JobRecord
+from haizen.server.transport.calls import HttpCall
 
 _LAYOUT, _LABEL = "vertex", "vertex.job"
 

@@ -3,17 +3,17 @@
 import os
 from dataclasses import dataclass
 
-from haizen.api.calls import HttpCall, Routes
-from haizen.api.exchange import BodyReader
-from haizen.api.routing import Route
+from haizen.artifacts.kinds import ROUTINE_VARIABLES
 from haizen.core.errors import SetupError
 from haizen.core.messages import Request, Result, Target, json_result
 from haizen.core.settings import RunOptions
 from haizen.host.variables import whole_number
-from haizen.platforms.vertex.wire import IN_A_CONTAINER, REST_CODEC, google_error
-from haizen.serving.deployment import Deployment
-from haizen.serving.server import Server
-from haizen.sources.kinds import ROUTINE_VARIABLES
+from haizen.platforms.vertex.common import IN_A_CONTAINER, REST_CODEC, google_error
+from haizen.server.scheduler.deployment import Deployment
+from haizen.server.scheduler.server import Server
+from haizen.server.transport.bodies import BodyReader
+from haizen.server.transport.calls import HttpCall, Routes
+from haizen.server.transport.routing import Route
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,6 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from haizen.api.calls import HttpCall
 from haizen.core.errors import BadInput, Conflict, NotFound
 from haizen.core.specs import Percent, Spec
 from haizen.platforms.vertex.front.lists import listed
@@ -21,10 +20,11 @@ from haizen.platforms.vertex.front.resources import (
     timestamp,
     typed,
 )
-from haizen.serving import changes
-from haizen.serving.control import Control
-from haizen.serving.records import EndpointRecord, Kept, Traffic, VersionRecord
-from haizen.serving.rollouts import Rollouts
+from haizen.server.control import changes
+from haizen.server.control.control import Control
+from haizen.server.control.rollouts import Rollouts
+from haizen.server.state.records import EndpointRecord, Kept, Traffic, VersionRecord
+from haizen.server.transport.calls import HttpCall
 
 _ENDPOINT, _DEPLOYED, _OPERATION = "vertex.endpoint", "vertex.deployed_model", "vertex.operation"
 _MODEL_NAME = "vertex.model_name"

@@ -4,14 +4,14 @@ from typing import Any
 
 from google.protobuf import json_format
 
-from haizen.api.grpc_calls import ask, headers_of, service
-from haizen.codecs.protobuf import parsed
 from haizen.core.messages import Request, header
-from haizen.platforms.protos import google_api, vertex
+from haizen.formats.protobuf import parsed
+from haizen.platforms.vertex.common import GRPC_CODEC
 from haizen.platforms.vertex.front.endpoints import answered_by
 from haizen.platforms.vertex.front.rest import endpoint_named, raw_request, refusal_in
-from haizen.platforms.vertex.wire import GRPC_CODEC
-from haizen.serving.control import Control
+from haizen.protocols.protos import google_api, vertex
+from haizen.server.control.control import Control
+from haizen.server.transport.grpc.calls import ask, headers_of, service
 
 SERVICE = "google.cloud.aiplatform.v1.PredictionService"
 

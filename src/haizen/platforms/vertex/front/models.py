@@ -5,7 +5,6 @@ from typing import Any
 
 from msgspec import Struct
 
-from haizen.api.calls import HttpCall
 from haizen.core import strict
 from haizen.core.errors import BadInput, Conflict, NotFound
 from haizen.core.redaction import text_without_url_secrets
@@ -21,8 +20,9 @@ from haizen.platforms.vertex.front.resources import (
     timestamp,
     typed,
 )
-from haizen.serving.control import Control
-from haizen.serving.records import EndpointRecord
+from haizen.server.control.control import Control
+from haizen.server.state.records import EndpointRecord
+from haizen.server.transport.calls import HttpCall
 
 _KIND = "vertex.model"
 MODEL_LABEL = "vertex.model"  # On a version: the id of the model that it was deployed from.

@@ -5,13 +5,13 @@ import secrets
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from haizen.api.calls import HttpCall
 from haizen.core.errors import BadInput, HaizenError, NotFound, SetupError
 from haizen.host.quiet import say
-from haizen.platforms.vertex.wire import rpc_status
-from haizen.serving.control import Control
-from haizen.serving.duties import Duties
-from haizen.serving.state import StateUnavailable
+from haizen.platforms.vertex.common import rpc_status
+from haizen.server.control.control import Control
+from haizen.server.control.durable_tasks import Duties
+from haizen.server.state.base import StateUnavailable
+from haizen.server.transport.calls import HttpCall
 
 Json = dict[str, Any]
 PARENT = "/v1/projects/{project}/locations/{location}"

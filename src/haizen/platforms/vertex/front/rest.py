@@ -7,11 +7,9 @@ from urllib.parse import quote
 import msgspec
 import pybase64
 
-from haizen.api.calls import Answer, HttpCall, Routes
-from haizen.api.exchange import BodyReader
-from haizen.api.routing import Route
 from haizen.core.errors import ModelError
 from haizen.core.messages import Headers, Request, Result, Target, header, json_result
+from haizen.platforms.vertex.common import REST_CODEC, google_error
 from haizen.platforms.vertex.front.batch_jobs import BatchJobs
 from haizen.platforms.vertex.front.endpoints import Endpoints, answered_by
 from haizen.platforms.vertex.front.models import Models
@@ -22,10 +20,12 @@ from haizen.platforms.vertex.front.resources import (
     Operations,
     parent_of,
 )
-from haizen.platforms.vertex.wire import REST_CODEC, google_error
-from haizen.serving.control import Control
-from haizen.serving.deployment import Deployment
-from haizen.serving.endpoint import Endpoint
+from haizen.server.control.control import Control
+from haizen.server.scheduler.deployment import Deployment
+from haizen.server.scheduler.endpoint import Endpoint
+from haizen.server.transport.bodies import BodyReader
+from haizen.server.transport.calls import Answer, HttpCall, Routes
+from haizen.server.transport.routing import Route
 
 _RAW_HEADERS = {
     "deployedModelId": b"deployed-model-id",

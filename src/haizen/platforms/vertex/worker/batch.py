@@ -9,16 +9,23 @@ from typing import Any
 
 import msgspec
 
-from haizen.batch.answers import Asker, prediction_in
-from haizen.batch.inputs import failing, fingerprint_of, json_lines, lines_of, open_tables, text_opener
-from haizen.batch.layout import Record
-from haizen.batch.notices import notices_field
-from haizen.batch.wire import Start
+from haizen.artifacts.buckets import Missing
+from haizen.artifacts.objects import find_entries, is_remote, read_entry, upload
 from haizen.core.errors import BadInput, HaizenError, SetupError
 from haizen.core.messages import Request, Result
-from haizen.platforms.vertex.wire import rpc_status
-from haizen.sources.buckets import Missing
-from haizen.sources.objects import find_entries, is_remote, read_entry, upload
+from haizen.platforms.vertex.common import rpc_status
+from haizen.server.jobs.batch.answers import Asker, prediction_in
+from haizen.server.jobs.batch.inputs import (
+    failing,
+    fingerprint_of,
+    json_lines,
+    lines_of,
+    open_tables,
+    text_opener,
+)
+from haizen.server.jobs.batch.layout import Record
+from haizen.server.jobs.batch.messages import Start
+from haizen.server.jobs.batch.notices import notices_field
 
 
 class _Line(msgspec.Struct):

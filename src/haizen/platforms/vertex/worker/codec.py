@@ -4,18 +4,18 @@ import functools
 import json
 from typing import Any
 
-from haizen.codecs.base import Encode, codec_named
-from haizen.codecs.bodies import check_instances, is_json
-from haizen.codecs.for_tensors import body_of, headers_for_bodies
-from haizen.codecs.json_arrays import JsonArray
-from haizen.codecs.json_bodies import parse_body
-from haizen.codecs.number_rows import take_only_numbers
-from haizen.codecs.protobuf import parsed
-from haizen.codecs.text import preview
 from haizen.core.errors import BadInput, HaizenError, ModelError
 from haizen.core.messages import JSON_TYPE, Request, Result, Target, bare_error_result
 from haizen.core.predictor import Call, Description
-from haizen.platforms.vertex.wire import IN_A_CONTAINER, google_error, with_integers
+from haizen.formats.bodies import check_instances, is_json
+from haizen.formats.json_arrays import JsonArray
+from haizen.formats.json_bodies import parse_body
+from haizen.formats.protobuf import parsed
+from haizen.formats.text import preview
+from haizen.modalities.table.number_rows import take_only_numbers
+from haizen.modalities.tensor_view import body_of, headers_for_bodies
+from haizen.platforms.vertex.common import IN_A_CONTAINER, google_error, with_integers
+from haizen.runtime.codec import Encode, codec_named
 
 
 class RestCodec:
@@ -42,7 +42,7 @@ class RestCodec:
 
 class GrpcCodec:
     def decode(self, request: Request, description: Description) -> tuple[Call, Encode]:
-        from haizen.platforms.protos import vertex
+        from haizen.protocols.protos import vertex
 
         message = parsed(vertex.PredictRequest, request.body)
         instances = list(map(_from_message, message.instances))
@@ -112,7 +112,7 @@ def _from_message(value: Any) -> Any:
 def _as_message(encode: Encode, call: Call, answers: list[Any]) -> Result:
     from google.protobuf import json_format
 
-    from haizen.platforms.protos import vertex
+    from haizen.protocols.protos import vertex
 
     message = json_format.ParseDict(json.loads(encode(call, answers).body), vertex.PredictResponse())
     return Result(200, [], message.SerializeToString())

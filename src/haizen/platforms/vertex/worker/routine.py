@@ -15,8 +15,8 @@ from haizen.core.messages import JSON_TYPE, Reply, Request, header
 from haizen.core.predictor import Call, Description, Signature
 from haizen.host.tracebacks import print_user_traceback, summary
 from haizen.platforms.whole_requests import answer_in_turn
-from haizen.usercode.event_loop import EventLoop
-from haizen.usercode.importing import blaming, import_file
+from haizen.runtime.python.event_loop import EventLoop
+from haizen.runtime.python.importing import blaming, import_file
 
 _GOOGLES = "google.cloud.aiplatform.prediction"
 _UNDECLARED = (b"", b"application/x-www-form-urlencoded")

@@ -13,9 +13,9 @@ from urllib.request import ProxyHandler, Request, build_opener
 
 import numpy as np
 
-from haizen.codecs.nd4j import read_nd4j, write_nd4j
-from haizen.codecs.values import to_json
 from haizen.core.errors import HaizenError
+from haizen.modalities.tensor.nd4j import read_nd4j, write_nd4j
+from haizen.modalities.values import to_json
 
 
 class Client:

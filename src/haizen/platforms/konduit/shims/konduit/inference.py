@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn
 
-from haizen.sources.kinds import is_a_path
+from haizen.artifacts.kinds import is_a_path
 
 __all__ = [
     "ArrayConcatenationStep", "ImageLoadingStep", "InferenceConfiguration", "JsonExpanderTransformStep",

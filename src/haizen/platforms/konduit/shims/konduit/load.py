@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from haizen.codecs.yaml_text import parse_yaml
+from haizen.formats.yaml_text import parse_yaml
 from haizen.platforms.konduit.config import serving_in
 
 from .client import Client

@@ -7,11 +7,11 @@ import torch
 from PIL import Image, ImageOps
 from torchvision import transforms
 
-from haizen.codecs.text import decode_base64
+from haizen.compiler.autotune.decoder import decoder_check_for
 from haizen.core.errors import BadInput
-from haizen.learning.decoder import decoder_check_for
+from haizen.formats.text import decode_base64
+from haizen.modalities.image.decode import ImageFile
 from haizen.platforms.torchserve.worker import photos
-from haizen.tasks.image_decode import ImageFile
 
 from ..handler_utils.timer import timed
 from .base_handler import BaseHandler

@@ -4,8 +4,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from haizen.codecs.text import parse_json
 from haizen.core.errors import BadInput, SetupError
+from haizen.formats.text import parse_json
 from haizen.platforms.torchserve.archive import read_yaml
 from haizen.platforms.torchserve.worker.failures import PredictionException
 

@@ -1,0 +1,44 @@
+"""Read a pipeline, whether it is haizen's, Konduit's or TorchServe's. It runs in a process that exits."""
+
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from haizen.artifacts.kinds import PIPELINE_FILE, split_python_source
+from haizen.artifacts.locate import locate
+from haizen.artifacts.relative import file_in
+from haizen.core.settings import CompileOrder
+from haizen.formats.yaml_text import parse_yaml
+from haizen.platforms.konduit.config import is_konduits
+from haizen.platforms.konduit.translation import read_konduit
+from haizen.platforms.torchserve.workflow import read_workflow
+from haizen.runtime.pipelines.graph import Graph, naming
+from haizen.runtime.pipelines.planning import planned
+from haizen.runtime.pipelines.reading import definition_in_python, read_definition
+from haizen.runtime.python.prepare import note_unused_flags
+from haizen.server.pipelines.step_snapshots import with_kept_steps
+
+
+def plan(order: CompileOrder) -> Graph:
+    file = file_of(order)
+    note_unused_flags(order)
+    graph = read_graph(file, order, Path(order.output, "unpacked"))
+    with naming(file.name):
+        return planned(graph, order)
+
+
+def file_of(order: CompileOrder) -> Path:
+    files = locate(file_in(order.source), order.options.refresh)
+    return files.path(PIPELINE_FILE if files.is_folder else files.names[0])
+
+
+def read_graph(file: Path, order: CompileOrder, scratch: Path) -> Graph:
+    with naming(file.name):
+        if file.suffix.lower() == ".war":
+            graph = read_workflow(file, scratch, lambda url: url if "://" in url else str(file.parent / url))
+        elif python := split_python_source(order.source):
+            graph = read_definition(definition_in_python(file, python[1]), file)
+        else:
+            value = parse_yaml(file.read_bytes(), file.name)
+            graph = read_konduit(value, file) if is_konduits(value) else read_definition(value, file)
+        return with_kept_steps(replace(graph, folder=str(file.parent)), file)

@@ -1,0 +1,90 @@
+"""The routes and gRPC services of `haizen serve`: its own, and those of platforms that do not clash."""
+
+import asyncio
+from pathlib import Path
+from typing import Any
+
+from haizen.app.catalog import Catalog
+from haizen.core.errors import BadInput, SetupError
+from haizen.platforms.konduit.front.routes import konduit_routes
+from haizen.platforms.sagemaker.front.container import Container, container_routes
+from haizen.platforms.sagemaker.front.control_plane import control_plane_route
+from haizen.platforms.sagemaker.front.invocations import Invocations
+from haizen.platforms.sagemaker.front.runtime import runtime_routes
+from haizen.platforms.torchserve.front.inference import routes_beside_others
+from haizen.platforms.vertex.front.container import VertexContainer, vertex_container_routes
+from haizen.platforms.vertex.front.rest import vertex_routes
+from haizen.protocols.native.front.management import Devices, Management
+from haizen.protocols.native.front.routes import native_routes
+from haizen.protocols.open_inference.front.repository import Repository
+from haizen.protocols.open_inference.front.rest import Rest
+from haizen.protocols.tfserving.front.config import models_in
+from haizen.protocols.tfserving.front.configured import Configured
+from haizen.protocols.tfserving.front.rest import rest_routes
+from haizen.server.control.control import Control
+from haizen.server.state.keys import Need
+from haizen.server.transport.front import Port
+from haizen.server.transport.grpc.extra import require_grpc
+from haizen.server.transport.listener import Address
+from haizen.server.transport.routing import Route
+
+
+def all_routes(
+    catalog: Catalog,
+    control: Control,
+    sagemaker: Container | None,
+    vertex: VertexContainer | None,
+    devices: Devices | None,
+) -> list[Route]:
+    server = catalog.server
+    invocations, open_inference = Invocations(catalog), Rest(server, Repository(catalog))
+    own = container_routes(sagemaker, catalog, invocations) if sagemaker else []
+    # TorchServe's come late, because /NAME/predict would match other platforms' paths.
+    routes = [
+        *native_routes(server, control),
+        *own,
+        *invocations.routes(),
+        *runtime_routes(invocations),
+        *rest_routes(server),
+        *open_inference.routes(),
+        *vertex_routes(control),
+        *konduit_routes(server),
+        *Management(control, devices).routes(),
+        control_plane_route(control),
+        *(each for each in routes_beside_others(server) if each.path not in {route.path for route in own}),
+        open_inference.last_route(),
+    ]
+    named = vertex_container_routes(vertex, server) if vertex else []  # The environment's word wins.
+    taken = {(route.method, route.path) for route in named}
+    return named + [route for route in routes if (route.method, route.path) not in taken]
+
+
+def grpc_port(where: Address, catalog: Catalog, control: Control, configured: Configured) -> Port:
+    require_grpc("--grpc-port", "grpc_health", "grpc_reflection")
+    from haizen.platforms.vertex.front import grpc as vertex
+    from haizen.protocols.open_inference.front import grpc as open_inference
+    from haizen.protocols.protos import POOL
+    from haizen.protocols.tfserving.front import grpc as tfserving
+    from haizen.server.transport.grpc import standard
+    from haizen.server.transport.grpc.guard import Guarded
+    from haizen.server.transport.grpc.port import GrpcPort
+
+    async def reload(config: Any) -> None:
+        try:
+            await server.to_its_end(configured.replace_with(models_in(config, Path.cwd())))
+        except SetupError as error:
+            raise BadInput(str(error)) from None
+
+    server, closing = catalog.server, asyncio.Event()
+    names = [*tfserving.SERVICES, open_inference.SERVICE, vertex.SERVICE]
+    services = [
+        *tfserving.Services(server, reload).handlers(),
+        open_inference.Service(server, Repository(catalog)).handler(),
+        vertex.vertex_service(control),
+        standard.Health(server, names, closing).service(),
+        *standard.reflection_services(names, POOL),
+    ]
+    needs: dict[str, Need] = dict.fromkeys((*standard.OPEN_METHODS, *open_inference.OPEN_METHODS), "nothing")
+    needs |= dict.fromkeys((*tfserving.MANAGING_METHODS, *open_inference.MANAGING_METHODS), "manage")
+    guarded = [Guarded(each, control.keys, needs) for each in services]
+    return GrpcPort(where, guarded, server.limits.body_bytes, closing, budget=server.limits.queue_bytes)

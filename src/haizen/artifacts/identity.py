@@ -1,0 +1,47 @@
+"""What tells one model from another at the same address, beyond the code and weights of `changes`."""
+
+import contextlib
+import os
+from pathlib import Path
+
+from haizen.artifacts import buckets
+from haizen.artifacts.changes import model_marks
+from haizen.artifacts.kinds import is_fetched
+from haizen.artifacts.locate import locate
+from haizen.artifacts.relative import file_in
+from haizen.core.errors import SetupError
+from haizen.core.settings import CompileOrder
+from haizen.host.files import cache_key, sha256_of
+
+_LOGS = (".log", ".out", ".err", ".ipynb")  # An open notebook saves itself.
+
+
+def remote_fingerprint(order: CompileOrder) -> str:
+    """Of what was fetched for it, so ask once it has loaded. Empty for a local model. It may block."""
+    found = [_contents_of(file_in(order.source))] if is_fetched(order.source) else []
+    if (artifacts := order.run.artifacts) and is_fetched(artifacts):
+        with contextlib.suppress(SetupError):  # A program may read them with a client and rights of its own.
+            found.append(_contents_of(artifacts))
+    return cache_key(found) if found else ""
+
+
+def _contents_of(source: str) -> str:
+    if source.startswith(buckets.SCHEMES):
+        copies = buckets.cached_copies(source)
+        return copies[-1].stem if copies else buckets.digest_of(buckets.listing(source))
+    files = locate(source)
+    return files.root.name if files.is_folder else sha256_of(files.path(files.names[0]))
+
+
+def files_beside_the_code(order: CompileOrder, output: str) -> dict[str, tuple[int, int]]:
+    """Settings, labels and whatever else code may read, each with its time and size."""
+    written = Path(output).absolute()
+
+    def counts(path: Path) -> bool:
+        is_hidden = path.name.startswith(".") and not path.name.startswith(".env")
+        is_written = path.suffix in _LOGS or path.is_relative_to(written)
+        return not is_hidden and not is_written and os.fsdecode(path).isprintable()
+
+    counted = model_marks(order)
+    marks = model_marks(order, of_every_file=True)
+    return {str(path): mark for path, mark in marks.items() if path not in counted and counts(path)}

@@ -1,0 +1,139 @@
+"""Which kind of thing a source is, and so who prepares it."""
+
+import contextlib
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+from haizen.core.errors import SetupError
+from haizen.core.registry import plug
+from haizen.core.settings import CompileOrder
+from haizen.formats.zips import names_in
+
+_PYTHON = re.compile(r"(.+\.py)(?::([^:/]*))?")
+
+
+@dataclass(frozen=True)
+class Kind:
+    noun: str
+    prepare: str  # "module:function", from a CompileOrder to a Launch. It runs in a process that exits.
+    is_unpacked: bool = False  # It needs the order's `output`, for as long as it is served.
+
+
+MODEL = Kind("a model", "haizen.compiler.prepare:prepare")
+PYTHON = Kind("Python code", "haizen.runtime.python.prepare:prepare")
+ARCHIVE = Kind("a TorchServe or SageMaker archive", plug("PREPARERS", "archive"), is_unpacked=True)
+PROGRAM = Kind("an HTTP program", plug("PREPARERS", "program"))
+ROUTINE = Kind("a Custom Prediction Routine", plug("PREPARERS", "routine"), is_unpacked=True)
+# Its `prepare` gives a plan of steps, and not a Launch.
+PIPELINE = Kind("a pipeline", plug("PREPARERS", "pipeline"), is_unpacked=True)
+
+YAML_SUFFIXES = (".yaml", ".yml")
+PIPELINE_FILE = "pipeline.yaml"  # What makes a folder a pipeline.
+_MAKES_A_PIPELINE = re.compile(
+    rb"^[^#\n]*\bhaizen\.Pipeline\(|^from haizen import (\([^)]*|[^#\n]*)\bPipeline\b", re.MULTILINE
+)
+ROUTINE_VARIABLES = ("PREDICTOR_MODULE", "HANDLER_MODULE")
+_IMPORTS_A_ROUTINES_BASE = re.compile(
+    rb"^(from|import) google\.cloud\.aiplatform(\.| import )prediction\b", re.MULTILINE
+)
+
+
+def kind_for(order: CompileOrder) -> Kind:
+    """How it is to be run counts for more than what its source looks like."""
+    if order.run.command:
+        return PROGRAM
+    if any(map(order.run.env.get, ROUTINE_VARIABLES)):
+        return ROUTINE
+    if python := split_python_source(order.source):
+        with contextlib.suppress(OSError):
+            if _IMPORTS_A_ROUTINES_BASE.search(Path(python[0]).expanduser().read_bytes()):
+                return ROUTINE
+    return kind_of(order.source)
+
+
+def kind_of(source: str) -> Kind:
+    if source.startswith("hf:"):
+        return MODEL
+    if python := split_python_source(source):
+        return PIPELINE if _names_a_pipeline(*python) else PYTHON
+    path = _path_in(source)
+    if path.lower().endswith((*YAML_SUFFIXES, ".war")) or _holds_a_pipeline(path):
+        return PIPELINE
+    is_archive = path.endswith((".mar", ".tar.gz")) or Path(path, "MAR-INF").expanduser().is_dir()
+    return ARCHIVE if is_archive else MODEL
+
+
+def _holds_a_pipeline(folder: str) -> bool:
+    """A model's folder may have a file of that name for another purpose."""
+    with contextlib.suppress(OSError, ValueError, RuntimeError):
+        text = Path(folder, PIPELINE_FILE).expanduser().read_bytes().replace(b"\0", b"")
+        has_steps = re.search(rb"\bsteps\W?\s*:", text) and re.search(
+            rb"\b(source|script|python_code\w*)\W?\s*:", text
+        )
+        return bool(has_steps) and not Path(folder, "MAR-INF").expanduser().exists()
+    return False
+
+
+def _names_a_pipeline(file: str, name: str) -> bool:
+    """A file that makes one also holds its functions, which can still be served by name."""
+    with contextlib.suppress(OSError):
+        code = Path(file).expanduser().read_bytes().removeprefix(b"\xef\xbb\xbf")
+        assignment = rb"^%s\s*(:[^=\n]*)?=[\s(]*(haizen\.)?Pipeline\(" % re.escape(name.encode())
+        is_assigned = not name or re.search(assignment, code, re.MULTILINE)
+        return bool(is_assigned and _MAKES_A_PIPELINE.search(code))
+    return False
+
+
+def is_tar(source: str) -> bool:
+    return _path_in(source).endswith(".tar.gz")
+
+
+def _path_in(source: str) -> str:
+    return urlsplit(source).path if "://" in source else source
+
+
+def is_fetched(source: str) -> bool:
+    """From a URL, a bucket or the hub."""
+    return "://" in source or source.startswith("hf:")
+
+
+def is_a_path(given: str) -> bool:
+    """And not a URL, a name on the hub, or JSON."""
+    return "://" not in given and not given.lstrip().startswith(("hf:", "{", "["))
+
+
+def split_python_source(source: str) -> tuple[str, str] | None:
+    """For FILE.py[:NAME], the file and the name, which may be empty."""
+    found = _PYTHON.fullmatch(source)
+    return (found[1], found[2] or "") if found else None
+
+
+def is_bundle(path: Path) -> bool:
+    """By its contents, whatever its name. A bundle that is cut short still opens like one."""
+    try:
+        if (names := names_in(path)) is not None:
+            return "manifest.json" in names
+        with path.open("rb") as file:
+            return file.read(43)[30:] == b"manifest.json"
+    except OSError:
+        return False
+
+
+def refusal_of_a_vendors_file(path: Path) -> SetupError:
+    return SetupError(
+        f"{path.name} is not a haizen bundle. A file from the RBLN compiler runs only on an NPU, in a "
+        "handler, with the vendor's rebel-compiler installed; for this machine, compile it again: "
+        "haizen run compile.py"
+    )
+
+
+def default_name(source: str) -> str:
+    if source.startswith("hf:"):
+        name = source.removeprefix("hf:").partition("@")[0].rpartition("/")[2]
+    else:
+        path = Path(unquote(urlsplit(source).path)) if "://" in source else Path(os.path.abspath(source))  # noqa: PTH100 (a link keeps its own name)
+        name = path.name if path.is_dir() else Path(path.name.partition(".py:")[0].removesuffix(".gz")).stem
+    return re.sub(r"[^A-Za-z0-9_.-]+", "-", name).strip("_.-")[:100] or "model"

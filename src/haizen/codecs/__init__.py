@@ -1,1 +1,0 @@
-"""Wire bodies to calls, and answers to wire bodies."""

@@ -1,0 +1,113 @@
+"""--optimize for a compiled model: its float32 predictor, with a learnt one in front."""
+
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from haizen.compiler.autotune import build_cache
+from haizen.compiler.autotune.int8 import Base, Int8
+from haizen.compiler.autotune.rows import rows_of
+from haizen.compiler.autotune.status import Board
+from haizen.core.predictor import Call
+from haizen.core.settings import Learning
+from haizen.host.files import cache_key
+from haizen.modalities.tensor.numpy_files import write_npz
+from haizen.modalities.values import to_json
+from haizen.runtime.bundles.checked import CheckedBuild
+from haizen.runtime.bundles.manifest import Candidate, Layout, Machine, Plan, read_manifest
+from haizen.runtime.bundles.predictor import BundlePredictor
+from haizen.tasks.base import create_task
+from haizen.tasks.config import TensorsConfig, with_exact_decoding
+
+_SUFFIXES = {"image": ".image", "text": ".jsonl", "tensors": ".npz"}
+
+
+def why_not(folder: Path, plan: Plan) -> str | None:
+    if read_manifest(folder).model.reference:
+        return "is in TensorFlow's format, for which int8 is not tried"
+    if plan.chosen.build.is_reduced:
+        return f"already runs on {plan.chosen.build.name}, judged on its --samples"
+    return None
+
+
+class LearningBundle:
+    def __init__(
+        self, given: BundlePredictor, folder: Path, plan: Plan, settings: Learning, board: Board
+    ) -> None:
+        manifest = read_manifest(folder)
+        self._given, self._layout, model = given, plan.chosen.layout, manifest.model
+        self._signature = given.description.signatures[0]
+        self._exact_task = create_task(with_exact_decoding(model.task), model.graph, folder)
+        is_bare = isinstance(model.task, TensorsConfig)
+        place = build_cache.learnt_folder() / cache_key(
+            manifest.haizen, manifest.files, model.task, Machine.here()
+        )
+        shapes = model.buckets if self._signature.takes != "image" else ()
+        base = Base("", folder, plan, place, shapes, model.batch_sizes)
+        self._int8 = Int8(base, settings, board, self._load)
+        if is_bare and settings.agree_on:
+            self._int8.agree_on = {spec.name: settings.agree_on for spec in model.graph.outputs}
+        self._int8.start()
+        self.description = given.description
+
+    def _load(self, folder: Path) -> BundlePredictor:
+        """With the lanes that the worker already has."""
+        plan, now = read_manifest(folder).plan, self._layout
+
+        def in_these_lanes(each: Candidate) -> Candidate:
+            batch = min(each.layout.max_batch, now.max_batch)
+            return msgspec.structs.replace(
+                each, layout=Layout(now.lanes, now.wide, batch, each.layout.buckets)
+            )
+
+        plan = msgspec.structs.replace(plan, candidates=tuple(map(in_these_lanes, plan.candidates)))
+        return BundlePredictor(str(folder), msgspec.to_builtins(plan))
+
+    def predict(self, calls: Sequence[Call], alone: bool) -> list[list[Any] | Exception]:
+        int8, learnt = self._int8, self._int8.build
+        if learnt is None or any(call.signature is not self._signature for call in calls):
+            results = self._given.predict(calls, alone)
+            if int8.wants_samples:
+                inputs = self._files_of(self._answered(calls, results))
+                int8.offer(inputs, _SUFFIXES[self._signature.takes])
+            return results
+        for call in calls:
+            call.signature = learnt.description.signatures[0]
+        try:
+            results = learnt.predict(calls, alone)
+        finally:
+            for call in calls:
+                call.signature = self._signature
+        if int8.watch.is_due() and (answered := self._answered(calls, results)):
+            started = time.perf_counter()
+            verdicts = self._compare(learnt.task_build, answered[-1], alone)
+            int8.record(learnt, verdicts, time.perf_counter() - started)
+        return results
+
+    def _answered(self, calls: Sequence[Call], results: Sequence[list[Any] | Exception]) -> list[Any]:
+        pairs = zip(calls, results, strict=True)
+        good = (
+            call for call, result in pairs if isinstance(result, list) and call.signature is self._signature
+        )
+        return [instance for call in good for instance in call.instances]
+
+    def _files_of(self, instances: Sequence[Any]) -> Iterator[bytes]:
+        for instance in instances:
+            if isinstance(instance, bytes):
+                yield instance
+            elif isinstance(instance, str):
+                yield to_json(instance)
+            elif isinstance(instance, dict):
+                yield from map(write_npz, rows_of(instance, self._signature.inputs))
+
+    def _compare(self, learnt: CheckedBuild, instance: Any, alone: bool) -> list[bool]:
+        """The whole path: the reference has the exact pre-processing."""
+        (found,) = learnt.run([learnt.task.prepare(instance, {})], alone)
+        (expected,) = self._given.task_build.run([self._exact_task.prepare(instance, {})], alone)
+        if self._signature.takes != "tensors":
+            return [learnt.task.agrees(found, expected)]
+        outputs = self._signature.outputs
+        return list(map(learnt.task.agrees, rows_of(found, outputs), rows_of(expected, outputs)))

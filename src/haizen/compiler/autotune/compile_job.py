@@ -1,0 +1,90 @@
+"""Compile beside live traffic, in a process of low priority."""
+
+import contextlib
+import os
+import shutil
+import threading
+from collections.abc import Callable
+from pathlib import Path
+
+from msgspec import Struct
+
+from haizen.compiler.autotune import build_cache
+from haizen.core.settings import AgreeOn, CompileOptions
+from haizen.core.tensors import Shapes
+from haizen.host import child, cpu
+from haizen.host.files import lock_for, new_folder
+from haizen.host.quiet import say_through
+
+NICENESS = 10
+_NOTE = "Timed beside live traffic, by the CPU time of one core; the rate is that times the cores."
+
+
+class Errand(Struct, frozen=True):
+    name: str
+    source: str  # A bundle's folder, or an ONNX file.
+    output: str  # The new bundle's folder.
+    shapes: list[Shapes] = []
+    options: CompileOptions = CompileOptions()
+    agree_on: dict[str, AgreeOn] | None = None
+
+
+def send(errand: Errand) -> None:
+    """Blocks until the output is there or is refused, by this worker's doing or another's."""
+    child.call(f"{__name__}:run", errand, type(None), {cpu.IN_THE_BACKGROUND: "1"})
+
+
+def in_a_thread(work: Callable[[], None]) -> None:
+    threading.Thread(target=work, name="haizen-learning", daemon=True).start()
+
+
+def lower_the_priority() -> None:
+    with contextlib.suppress(OSError):
+        os.nice(max(0, NICENESS - os.nice(0)))
+
+
+def run(errand: Errand) -> None:
+    lower_the_priority()
+    say_through(lambda message: None)
+    from haizen.runtime.bundles.manifest import is_intact
+
+    output = Path(errand.output)
+    with build_cache.turn_to_compile(), lock_for(output):
+        if not is_intact(output) and not build_cache.refusal_of(output):
+            _compile(errand, output)
+
+
+def _compile(errand: Errand, output: Path) -> None:
+    from dataclasses import replace
+
+    import msgspec
+    import onnx
+
+    from haizen.compiler.compile import Compilation
+    from haizen.compiler.importers.base import Imported
+    from haizen.compiler.prepare import portable_part
+    from haizen.runtime.bundles.manifest import read_manifest, write_manifest
+    from haizen.tasks.config import TensorsConfig
+
+    source = Path(errand.source)
+    imported = (
+        portable_part(source, read_manifest(source)) if source.is_dir() else Imported(onnx.load(source))
+    )
+    if errand.agree_on is not None:
+        imported = replace(imported, task=TensorsConfig(errand.agree_on))
+    shapes = _of_those_inputs(errand.shapes, {each.name for each in imported.graph.graph.input})
+    try:
+        with new_folder(output) as partial:
+            Compilation(errand.name, imported, shapes, errand.options, partial).run()
+            manifest = read_manifest(partial)
+            notes = [note for note in manifest.plan.notes if "--samples" not in note]
+            plan = msgspec.structs.replace(manifest.plan, notes=(*notes, _NOTE))
+            write_manifest(partial, msgspec.structs.replace(manifest, plan=plan))
+    except Exception as error:
+        shutil.rmtree(output, ignore_errors=True)
+        build_cache.refuse(output, build_cache.Refusal(child.explain(error)))
+
+
+def _of_those_inputs(shapes: list[Shapes], inputs: set[str]) -> list[Shapes]:
+    """An exporter drops an input that the model ignores."""
+    return [{name: shape for name, shape in each.items() if name in inputs} for each in shapes]

@@ -1,0 +1,192 @@
+"""--optimize: sample the traffic, compile, promote the build, watch it, and fall back."""
+
+import itertools
+import shutil
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+import msgspec
+
+from haizen.compiler.autotune import build_cache, compile_job
+from haizen.compiler.autotune.agreement_monitor import Watch
+from haizen.compiler.autotune.sample import LiveSample
+from haizen.compiler.autotune.status import Board
+from haizen.core.settings import DEFAULT_MIN_AGREEMENT, AgreeOn, CompileOptions, Learning
+from haizen.core.tensors import Shapes
+from haizen.host.child import explain
+from haizen.host.files import cache_key
+from haizen.runtime.bundles.manifest import Manifest, Plan, is_intact, read_manifest
+
+T = TypeVar("T")
+
+_SHARE_OF_TIME = 0.02
+_MAX_FALLBACKS = 3
+
+
+@dataclass(frozen=True)
+class Base:
+    """The float32 build that int8 is made from, is judged by, and falls back to."""
+
+    subject: str
+    folder: Path
+    plan: Plan
+    place: Path  # In the cache, for what is learnt from it.
+    shapes: Sequence[Shapes] = ()
+    batch_sizes: tuple[int, ...] = ()
+
+
+class Int8(Generic[T]):
+    """Each attempt has a numbered folder, and the first that was not refused is the one in force.
+
+    So workers that share a cache reach the same verdicts without talking to each other.
+    """
+
+    def __init__(self, base: Base, settings: Learning, board: Board, load: Callable[[Path], T]) -> None:
+        self._base, self._settings, self._board, self._load = base, settings, board, load
+        self._min_agreement = settings.min_agreement or DEFAULT_MIN_AGREEMENT
+        self._lock = threading.Lock()
+        self._fallbacks, self._is_closed = 0, False
+        self.build: T | None = None
+        self.agree_on: dict[str, AgreeOn] | None = None  # For bare tensors; set it before offering any.
+        self.watch = Watch(self._min_agreement, _SHARE_OF_TIME)
+        self._sample: LiveSample | None = None
+        board.post(base.subject, min_agreement=self._min_agreement)
+
+    def start(self) -> None:
+        """Blocks while it loads a cached build."""
+        key = cache_key(self._min_agreement, self._settings.agree_on, bool(self._settings.keep_live_samples))
+        folders = (self._base.place / f"int8-{key}-{number}" for number in itertools.count())
+        self._folder = next(each for each in folders if not build_cache.refusal_of(each, however_old=True))
+        if is_intact(self._folder):
+            self._conclude()
+        else:
+            scratch = Path(self._settings.scratch, cache_key(self._folder))
+            self._sample = LiveSample(scratch, self._min_agreement)
+
+    def close(self) -> None:
+        sample, self._sample, self.build, self._is_closed = self._sample, None, None, True
+        if sample:
+            sample.delete()
+
+    @property
+    def wants_samples(self) -> bool:
+        return self._sample is not None
+
+    def offer(self, inputs: Iterable[bytes], suffix: str) -> None:
+        if not self._lock.acquire(blocking=False):
+            return
+        try:
+            if sample := self._sample:
+                self._add(sample, inputs, suffix)
+        finally:
+            self._lock.release()
+
+    def _add(self, sample: LiveSample, inputs: Iterable[bytes], suffix: str) -> None:
+        subject, held = self._base.subject, sample.held
+        try:
+            for data in inputs:
+                if not self._is_decided() and not sample.is_complete:
+                    sample.offer(data, suffix)
+        except OSError as error:
+            if not self._is_decided():  # Otherwise another worker has just deleted the sample.
+                self.close()
+                self._board.announce(subject, f"stays in float32: no sample can be kept: {explain(error)}")
+                return
+        if sample.is_complete or self._is_decided():
+            self._sample = None
+            self._board.post(subject, state="is being compiled for int8, at low priority")
+            compile_job.in_a_thread(lambda: self._learn(sample))
+        elif sample.held != held:
+            self._board.post(subject, state=f"has {sample.held} of {sample.wanted} distinct inputs for int8")
+
+    def _is_decided(self) -> bool:
+        return self._folder.exists() or bool(build_cache.refusal_of(self._folder, however_old=True))
+
+    def _learn(self, sample: LiveSample) -> None:
+        base, kept = self._base, self._settings.keep_live_samples
+        options = CompileOptions(
+            str(sample.folder), self._min_agreement, base.batch_sizes, keep_samples=bool(kept)
+        )
+        try:
+            try:
+                if kept and not self._is_decided():
+                    where = Path(kept, self._settings.name, base.subject)
+                    shutil.copytree(
+                        sample.folder, where, dirs_exist_ok=True, ignore=shutil.ignore_patterns(".*")
+                    )
+                base.place.mkdir(parents=True, exist_ok=True)
+                name, source, shapes = self._settings.name, str(base.folder), list(base.shapes)
+                compile_job.send(
+                    compile_job.Errand(name, source, str(self._folder), shapes, options, self.agree_on)
+                )
+            finally:
+                sample.delete()
+            self._conclude()
+        except Exception as error:
+            self._board.announce(base.subject, f"stays in float32: {explain(error)}")
+
+    def _conclude(self) -> None:
+        folder, subject = self._folder, self._base.subject
+        refusal = build_cache.refusal_of(folder, however_old=True)
+        if not refusal and not (manifest := read_manifest(folder)).plan.chosen.build.is_reduced:
+            build_cache.refuse(folder, refusal := _refusal_for(manifest))
+        if refusal and refusal.is_a_fallback:
+            self._fall_back(refusal)
+        elif refusal:
+            fields: dict[str, Any] = {"plan": refusal.plan} if refusal.plan else {}
+            self._board.announce(subject, f"stays in float32: {refusal.state}", **fields)
+        else:
+            self._promote(manifest)
+
+    def _promote(self, manifest: Manifest) -> None:
+        chosen, build = manifest.plan.chosen, self._load(self._folder)
+        if self._is_closed:
+            return
+        self.watch, self.build = Watch(self._min_agreement, _SHARE_OF_TIME), build
+        build_cache.note_in_use(self._settings.name, self._base.subject, self._folder)
+        self._board.announce(
+            self._base.subject,
+            f"now runs on {chosen.build.name}, which agreed on {chosen.agreed} of {chosen.judged} "
+            f"live inputs that it was not tuned on ({manifest.agreement})",
+            chosen.build.name,
+            agreement=manifest.agreement,
+            plan=msgspec.to_builtins(manifest.plan),
+        )
+
+    def record(self, build: T, verdicts: Sequence[bool], seconds: float) -> None:
+        """What came of a comparison that `watch` asked for."""
+        self._board.count(self._base.subject, compared=len(verdicts), disagreed=verdicts.count(False))
+        with self._lock:
+            if build is not self.build:
+                return
+            evidence = self.watch.record(verdicts, seconds)
+            refusal = build_cache.refusal_of(self._folder, however_old=True)
+            if not (refusal or evidence):
+                return
+            self.build = None
+        compile_job.in_a_thread(
+            lambda: self._fall_back(refusal or build_cache.Refusal(str(evidence), None, True))
+        )
+
+    def _fall_back(self, refusal: build_cache.Refusal) -> None:
+        base, name = self._base, self._base.plan.chosen.build.name
+        self._fallbacks += 1
+        self._board.count(base.subject, fallbacks=1)
+        plan = msgspec.to_builtins(base.plan)
+        self._board.announce(base.subject, f"fell back from int8 to {name}: {refusal.state}", name, plan=plan)
+        build_cache.refuse(self._folder, refusal)
+        build_cache.note_in_use(self._settings.name, base.subject, base.folder)
+        if self._fallbacks < _MAX_FALLBACKS and not self._is_closed:
+            self.start()
+
+
+def _refusal_for(manifest: Manifest) -> build_cache.Refusal:
+    reduced = [each for each in manifest.plan.candidates if each.build.is_reduced]
+    best = max(reduced, key=lambda each: (each.outcome == "passed", each.agreed))
+    counts = f" agreed on {best.agreed} of {best.judged} ({manifest.agreement})" if best.judged else ""
+    return build_cache.Refusal(
+        f"{best.build.name}{counts}: {best.reason}", msgspec.to_builtins(manifest.plan)
+    )

@@ -1,0 +1,130 @@
+"""A module's float32 build for one form of call, the shapes that it has been checked on, and its int8."""
+
+import statistics
+from collections.abc import Hashable
+from pathlib import Path
+
+import msgspec
+import torch
+from msgspec.structs import replace
+
+from haizen.compiler.autotune import build_cache
+from haizen.compiler.autotune.agreement_monitor import Watch
+from haizen.compiler.autotune.int8 import Base, Int8
+from haizen.compiler.autotune.modules.calls import Arguments, LeftAlone, Mould
+from haizen.compiler.autotune.modules.ranking import Uses
+from haizen.compiler.autotune.status import Board
+from haizen.core.settings import Learning
+from haizen.core.tensors import Array, Tensors
+from haizen.host import cpu
+from haizen.runtime.bundles.checked import CheckedBuild
+from haizen.runtime.bundles.compare import difference
+from haizen.runtime.bundles.manifest import Layout, read_manifest
+from haizen.tasks.base import create_task
+
+_PROOFS = 5  # Live calls on which a new build must match the original, and be faster.
+MAX_SHAPES = 4096
+_SHARE_OF_TIME = 0.005
+
+
+class Graph:
+    def __init__(self, folder: Path, label: str, settings: Learning, board: Board, lanes: int) -> None:
+        """Blocks while it loads."""
+        self.folder, self._label, self._settings, self._board = folder, label, settings, board
+        self._threads, self._lanes = torch.get_num_threads(), min(lanes, cpu.cores())
+        self._manifest = read_manifest(folder)
+        self.signature = self._manifest.model.graph
+        self.float32 = self._load(folder)
+        # None for a shape on which it did not match.
+        self.checked: dict[Hashable, Mould | None] = {}
+        self._gains: list[float] = []
+        self.examples: list[Arguments] = []  # So that a graph for new shapes takes the old ones too.
+        self._reads = msgspec.json.decode(
+            build_cache.beside(folder, "reads").read_bytes(), type=dict[str, str]
+        )
+        self._proof = build_cache.beside(folder, "proved")
+        self.is_proved = self._proof.exists()
+        self.watch = Watch(1, _SHARE_OF_TIME)
+        self.int8: Int8[CheckedBuild] | None = None
+        self.uses: Uses | None = None
+
+    def _load(self, folder: Path) -> CheckedBuild:
+        """On as many threads as the handler gave PyTorch, and with the worker's lanes."""
+        manifest = read_manifest(folder)
+        model, plan = manifest.model, manifest.plan
+        chosen = replace(plan.chosen, layout=Layout(self._lanes, buckets=model.buckets))
+        plan = replace(
+            plan,
+            machine=replace(plan.machine, cores=self._threads),
+            candidates=tuple(chosen if each is plan.chosen else each for each in plan.candidates),
+        )
+        task = create_task(model.task, model.graph, folder)
+        build = CheckedBuild(
+            folder, model, plan, task, on_fallback=lambda _, news: self._board.note(f"{self._label}: {news}")
+        )
+        build.warm_up([True])
+        return build
+
+    def was_made_under(self, reads: dict[str, str]) -> bool:
+        """Whether the globals and variables that the module reads had these values when it was exported."""
+        return all(self._reads.get(name, digest) == digest for name, digest in reads.items())
+
+    def takes(self, feeds: Tensors) -> bool:
+        return all(spec.accepts(feeds[spec.name].shape) for spec in self.signature.inputs)
+
+    def run(self, build: CheckedBuild, feeds: Tensors, alone: bool) -> Tensors:
+        """The exporter drops an input that the module ignores."""
+        return build.run([{spec.name: feeds[spec.name] for spec in self.signature.inputs}], alone)[0]
+
+    def mismatch(self, found: Tensors, expected: list[Array]) -> str | None:
+        if len(found) != len(expected):
+            return f"it has {len(found)} outputs, not {len(expected)}"
+        return difference(found, dict(zip(found, expected, strict=True)))
+
+    def note_a_check(self, key: Hashable, mould: Mould | None, gain: float | None) -> None:
+        """`gain` is the original's time over the build's, if it was timed. Raises LeftAlone if it is none."""
+        if self.is_proved:
+            if len(self.checked) >= MAX_SHAPES:
+                del self.checked[next(iter(self.checked))]
+            self.checked[key] = mould
+            return
+        if gain is None:
+            return
+        self._gains.append(gain)
+        if len(self._gains) < _PROOFS:
+            return
+        if (gain := statistics.median(self._gains)) > 1:
+            self.is_proved, self.checked[key] = True, mould
+            build_cache.mark(self._proof, True)
+            self.begin()
+        elif len(self._gains) >= 3 * _PROOFS:  # A busy machine makes a few timings say anything.
+            raise LeftAlone(f"{self._manifest.plan.chosen.build.name} is no faster for it")
+
+    def begin(self) -> None:
+        """From now on it answers. This blocks while a cached int8 build loads."""
+        plan, settings = self._manifest.plan, self._settings
+        name = plan.chosen.build.name
+        build_cache.note_in_use(settings.name, self._label, self.folder)
+        self._board.announce(
+            self._label,
+            f"now runs on {name}, which gave PyTorch's answers on live inputs",
+            name,
+            plan=msgspec.to_builtins(plan),
+        )
+        if settings.optimize:
+            place = build_cache.beside(self.folder, "learnt")
+            base = Base(self._label, self.folder, plan, place, self._manifest.model.buckets)
+            int8 = Int8(base, settings, self._board, self._load)
+            if settings.agree_on:
+                int8.agree_on = {spec.name: settings.agree_on for spec in self.signature.outputs}
+            int8.start()
+            self.int8 = int8
+
+    def close(self) -> None:
+        build_cache.note_in_use(self._settings.name, self._label, None)
+        if self.int8:
+            self.int8.close()
+
+    def disown(self, reason: str) -> None:
+        build_cache.mark(self._proof, False)
+        build_cache.refuse(self.folder, build_cache.Refusal(reason))

@@ -1,0 +1,51 @@
+"""A module's own `forward`, which answers whenever there is any doubt."""
+
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from haizen.compiler.autotune.modules.calls import Arguments
+from haizen.compiler.autotune.modules.tracing import Trace
+
+
+class _Thread(threading.local):
+    is_inside = False  # Of an original, whose inner modules are then PyTorch's too.
+    is_aside = False
+
+
+this_thread = _Thread()
+
+
+@contextmanager
+def aside() -> Iterator[None]:
+    """Calls that are no traffic: they are answered in float32, and nothing is learnt from them."""
+    this_thread.is_aside = True
+    try:
+        yield
+    finally:
+        this_thread.is_aside = False
+
+
+class Original:
+    def __init__(self, module: Any, forward: Callable[..., Any]) -> None:
+        self.module, self.forward = module, forward
+        self.gave_gradients = False
+
+    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        this_thread.is_inside = True
+        try:
+            return self.forward(*args, **kwargs)
+        finally:
+            this_thread.is_inside = False
+
+    def observe(self, call: Arguments, trace: Trace | None) -> tuple[Any, Arguments, float]:
+        """Its answer, the arguments as they were, and its seconds."""
+        before, started = call.copy(), time.perf_counter()
+        answer = trace.run(self.run, call.args, call.kwargs) if trace else self.run(call.args, call.kwargs)
+        return answer, before, time.perf_counter() - started
+
+    def for_gradients(self, call: Arguments) -> Any:
+        self.gave_gradients = True
+        return self.run(call.args, call.kwargs)

@@ -1,0 +1,86 @@
+"""Choose what a worker learns. Every worker imports this, so all else waits until it is needed."""
+
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from haizen.compiler.autotune.status import Board
+from haizen.core.errors import SetupError
+from haizen.core.predictor import Call, Description, Predictor
+from haizen.core.settings import Learning
+from haizen.host.child import explain
+
+
+def learning_from_traffic(
+    predictor: Predictor, settings: Learning, tell: Callable[[Description], None]
+) -> Predictor:
+    """`tell` hears of each change to the description, from the first request on."""
+    bundles = sys.modules.get("haizen.runtime.bundles.predictor")
+    is_a_bundle = bundles is not None and isinstance(predictor, bundles.BundlePredictor)
+    has_a_report = is_a_bundle or bool(predictor.description.reports)
+    compiles = settings.optimize if settings.compile_handler is None else settings.compile_handler
+    learns = settings.optimize if has_a_report else compiles
+    unused = _unused(settings, bool(learns))
+    if not learns and not unused:
+        return predictor
+    board = Board(predictor.description, tell)
+    if unused:
+        board.note(unused)
+    if not learns:
+        return _WithItsBoard(predictor, board)
+    if settings.optimize and settings.keep_live_samples:
+        _make(Path(settings.keep_live_samples))
+    try:
+        if is_a_bundle:
+            predictor = _for_a_bundle(predictor, settings, board)
+        elif has_a_report:
+            board.announce("", "is not one for which --optimize can learn int8")
+        else:
+            from haizen.compiler.autotune.handler import LearningHandler
+
+            predictor = LearningHandler(predictor, settings, board)
+    except Exception as error:  # It can still answer as it is.
+        board.announce("", f"is served as it is: {explain(error)}")
+    return _WithItsBoard(predictor, board)
+
+
+def _unused(settings: Learning, learns: bool) -> str | None:
+    """A version's flags are only whole here, beside the server's."""
+    if settings.optimize:
+        return None if learns else "--optimize does nothing for a handler under --no-compile-handler"
+    is_set = settings.agree_on or settings.keep_live_samples
+    return "--agree-on and --keep-live-samples do nothing without --optimize" if is_set else None
+
+
+def _make(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise SetupError(f"--keep-live-samples cannot write to {folder}: {error.strerror}") from None
+
+
+def _for_a_bundle(predictor: Any, settings: Learning, board: Board) -> Predictor:
+    from haizen.compiler.autotune.bundle import LearningBundle, why_not
+    from haizen.runtime.bundles.manifest import Plan
+
+    folder, plan = Path(predictor.folder), msgspec.convert(predictor.description.reports[0].plan, Plan)
+    if reason := why_not(folder, plan):
+        board.announce("", f"{reason}, so --optimize leaves it alone")
+        return predictor  # type: ignore[no-any-return]
+    return LearningBundle(predictor, folder, plan, settings, board)
+
+
+class _WithItsBoard:
+    def __init__(self, predictor: Predictor, board: Board) -> None:
+        self._predictor, self._board = predictor, board
+        self.description = board.description
+
+    def predict(self, calls: Sequence[Call], alone: bool) -> list[list[Any] | Exception]:
+        self._board.open()
+        self.predict = self._predictor.predict  # type: ignore[method-assign]
+        return self._predictor.predict(calls, alone)

@@ -1,0 +1,1 @@
+"""Compile a model of rows to a graph, and prove that the two agree."""

@@ -1,0 +1,197 @@
+"""A release's files on the publisher's side: packed, named by their digests, and stored or served."""
+
+import asyncio
+import contextlib
+import os
+import shutil
+import tarfile
+import tempfile
+from collections.abc import AsyncIterator, Iterable, Iterator
+from pathlib import Path
+
+from starlette.responses import FileResponse
+from starlette.types import Message
+
+from haizen.artifacts.kinds import YAML_SUFFIXES
+from haizen.artifacts.relative import file_in
+from haizen.artifacts.step_files import paths_of_steps
+from haizen.core.errors import Cancelled, SetupError
+from haizen.core.messages import Result, header
+from haizen.core.redaction import SECRET_VARIABLE
+from haizen.deploy.edge.fleet.release import CARRIED, File
+from haizen.deploy.edge.group import Workload, from_folder
+from haizen.deploy.edge.http import address_of
+from haizen.deploy.private_files import (
+    LeftOut,
+    PrivateFiles,
+    check_the_steps_samples,
+    fit_to_travel,
+    tell_of,
+)
+from haizen.host.files import cache_folder, sha256_of
+from haizen.host.quiet import say
+from haizen.server.transport.http.exchange import Turn
+from haizen.server.transport.listener import Listener
+from haizen.server.transport.routing import Route
+
+_HAVE_NEIGHBOURS = (".py", ".onnx")
+
+
+class Parcels:
+    """They are kept in the cache, since a later release of one model still names the other files."""
+
+    def __init__(self, base: Path, url: str, secrets: Iterable[str | Path]) -> None:
+        self._secrets = list(secrets)
+        self._private = PrivateFiles(self._secrets)
+        self._with_samples: set[Path] = set()  # The sources of models that have `keep_samples`.
+        self._base, self.url, self._folder = base, url, cache_folder("releases")
+        self.files: dict[str, File] = {}  # By place.
+
+    def note_the_samples(self, workload: Workload) -> None:
+        """Of the whole group, since one model's may lie in another's folder."""
+        samples: list[str] = []
+        kept: list[str] = []
+        for spec in workload.models.values():
+            if spec.keep_samples:
+                self._with_samples.add(Path(from_folder(self._base, file_in(spec.source))).resolve())
+            if spec.samples:
+                (kept if spec.keep_samples else samples).append(from_folder(self._base, spec.samples))
+        self._private = PrivateFiles(self._secrets, samples, kept)
+
+    def carry(self, workload: Workload) -> Workload:
+        """Packs its files, and returns it as a release names it."""
+        for name, spec in workload.models.items():
+            if spec.samples and not spec.keep_samples:
+                raise SetupError(
+                    f"{name} has samples, which every device would get; publish the bundle that "
+                    "`haizen compile --samples` writes, or give it keep_samples: true"
+                )
+            if spec.source and not spec.keep_samples:
+                check_the_steps_samples(
+                    from_folder(self._base, spec.source), f"give {name} keep_samples: true"
+                )
+        envs = [(name, spec.env) for name, spec in workload.models.items()]
+        for name, env in envs + [(name, each.env) for name, each in workload.functions.items()]:
+            for variable in filter(SECRET_VARIABLE.fullmatch, env):
+                raise SetupError(
+                    f"{name} has {variable} in its env, and a release is not encrypted; "
+                    "set it in the environment of each device's agent"
+                )
+        return workload.with_files(self._add)
+
+    def _add(self, given: str) -> str:
+        """Returns what stands for it in a release."""
+        path, partial = Path(from_folder(self._base, given)), self._folder / f".{os.getpid()}.partial"
+        if not path.exists():
+            raise SetupError(f"{path}: no such file or folder")
+        names_files = len(list(paths_of_steps(str(path)))) > 1
+        if (path.suffix in _HAVE_NEIGHBOURS or names_files) and path.is_file():
+            if self._base.resolve().is_relative_to(path.parent.resolve()):
+                say(f"{given} travels alone; if it needs files beside it, give it a folder of its own")
+            else:
+                return f"{self._add(str(path.parent))}/{path.name}"
+        try:
+            with tempfile.TemporaryDirectory(dir=self._folder) as scratch:
+                if path.is_dir():
+                    self._pack(path, partial, Path(scratch))
+                else:
+                    shutil.copyfile(self._fit(path, Path(scratch)), partial)
+            digest, size = sha256_of(partial), partial.stat().st_size
+            if not (self._folder / digest).exists():  # Its date is what lets a download resume.
+                partial.replace(self._folder / digest)
+        finally:
+            partial.unlink(missing_ok=True)
+        file = File(digest, path.name, size, f"{self.url.rstrip('/')}/{digest}", path.is_dir())
+        self.files[file.place] = file
+        return CARRIED + file.place
+
+    def _fit(self, path: Path, scratch: Path) -> Path:
+        real = path.resolve()
+        keeps_samples = any(
+            real.is_relative_to(each.parent if each.suffix in (".py", *YAML_SUFFIXES) else each)
+            for each in self._with_samples
+        )
+        return fit_to_travel(path, scratch, keeps_samples)
+
+    def _pack(self, folder: Path, destination: Path, scratch: Path) -> None:
+        """The same files give the same bytes, so a device does not fetch them again."""
+        left_out: LeftOut = {}
+        with tarfile.open(destination, "w", dereference=True) as archive:
+            for path in self._travelling(folder, folder, left_out):
+                fit = self._fit(path, scratch) if path.is_file() else path
+                archive.add(fit, path.relative_to(folder).as_posix(), recursive=False, filter=_plain)
+        tell_of(left_out, folder.name)
+
+    def _travelling(self, path: Path, root: Path, left_out: LeftOut) -> Iterator[Path]:
+        yield path
+        for each in sorted(path.iterdir()) if path.is_dir() else ():
+            if reason := self._private.reason_to_leave_out(each, root):
+                left_out.setdefault(reason, []).append(each.name)
+            elif each.name != "__pycache__":
+                yield from self._travelling(each, root, left_out)
+
+    def keep(self, file: File) -> None:
+        """One from an earlier release. If it is not here, it stays at its old address."""
+        url = f"{self.url.rstrip('/')}/{file.sha256}" if (self._folder / file.sha256).exists() else file.url
+        self.files.setdefault(file.place, File(file.sha256, file.name, file.size, url, file.is_folder))
+
+    def held(self) -> dict[str, Path]:
+        paths = {file.sha256: self._folder / file.sha256 for file in self.files.values()}
+        return {digest: path for digest, path in paths.items() if path.exists()}
+
+    def route(self) -> Route:
+        async def send_one(turn: Turn) -> None:
+            if path := self.held().get(turn.parts["digest"]):
+                await _send_file(turn, path)
+            else:
+                turn.reply(Result(404, [], b""))
+
+        return Route("GET", "/{digest}", send_one, "nothing")
+
+
+async def _send_file(turn: Turn, path: Path) -> None:
+    """Through Starlette, for the ranges that let a download resume."""
+
+    async def send(message: Message) -> None:
+        if turn.is_over:
+            raise Cancelled("the device left")
+        if message["type"] == "http.response.start":
+            size = header(message["headers"], b"content-length")
+            turn.start(message["status"], message["headers"], int(size) if size else None)
+        else:
+            await turn.write(message.get("body", b""))
+
+    scope = {"type": "http", "asgi": {"spec_version": "2.4"}, "method": turn.method, "headers": turn.headers}
+    with contextlib.suppress(Cancelled):  # In that version of ASGI, Starlette reads nothing from the client.
+        await FileResponse(path)(scope, asyncio.Future, send)
+    turn.end()
+
+
+@contextlib.asynccontextmanager
+async def offered(
+    base: Path, serve: str | None, url: str | None, secrets: Iterable[str | Path]
+) -> AsyncIterator[Parcels]:
+    parcels = Parcels(base, url or "", secrets)
+    if not serve:
+        yield parcels
+        return
+    address = address_of(serve, "--serve")
+    if not url and address.host in ("0.0.0.0", "::"):
+        raise SetupError("--serve needs an address that the devices can reach, or else --url")
+    listener = Listener(address, [parcels.route()], None)
+    if not url and serve.isdecimal():
+        say(f"warning: only devices on this machine can reach {listener.url}; give --serve HOST:PORT")
+    parcels.url, running = url or listener.url, asyncio.create_task(listener.run())
+    try:
+        yield parcels
+    finally:
+        listener.close()
+        listener.close()  # No download is waited for.
+        await running
+
+
+def _plain(member: tarfile.TarInfo) -> tarfile.TarInfo:
+    member.mode = 0o755 if member.mode & 0o100 else 0o644
+    member.mtime = member.uid = member.gid = 0
+    member.uname = member.gname = ""
+    return member

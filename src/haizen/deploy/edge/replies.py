@@ -1,0 +1,82 @@
+"""Publish answers in the order of their messages, which is all that says what each one answers."""
+
+import contextlib
+import json
+from collections import defaultdict, deque
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+
+from haizen.core.errors import HaizenError
+from haizen.core.messages import Result, error_result, notices_in
+from haizen.deploy.edge.connection import MOST_UNACKNOWLEDGED, UserProperties
+from haizen.deploy.edge.log_throttle import Complaints
+from haizen.deploy.edge.receipts import Receipt, Release
+
+Send = Callable[[str, bytes, UserProperties], bool]  # It returns False if the message is lost.
+
+MOST_WAITING = MOST_UNACKNOWLEDGED
+
+
+@dataclass(slots=True)
+class _Place:
+    name: str
+    topic: str | None
+    release: Release
+    result: Result | None = None
+
+
+class Replies:
+    def __init__(self, send: Send, has_room: Callable[[str, bytes], bool]) -> None:
+        self.send, self.has_room, self.complaints = send, has_room, Complaints()
+        self._lines: defaultdict[Hashable, deque[_Place]] = defaultdict(deque)
+
+    def reserve(
+        self, key: Hashable, name: str, topic: str | None, receipt: Receipt
+    ) -> Callable[[Result], None] | None:
+        """A place in the line of that key, and the function that fills it. None if the line is full."""
+        if not topic:
+            release = receipt.hold()
+            return lambda result: release(self.publish(name, None, result))
+        if len(line := self._lines[key]) >= MOST_WAITING:
+            self.complaints.say(
+                name, f"{name}: {MOST_WAITING:,} replies wait for one, so messages are ignored"
+            )
+            return None
+        line.append(place := _Place(name, topic, receipt.hold()))
+
+        def fill(result: Result) -> None:
+            place.result = result
+            while line and (ready := line[0].result):
+                first = line.popleft()
+                first.release(self.publish(first.name, first.topic, ready))
+
+        return fill
+
+    def publish(self, name: str, topic: str | None, result: Result) -> bool:
+        """Returns False if the disk has lost it."""
+        if result.status >= 500 or (result.status >= 400 and not topic):
+            self.complaints.say(cause := f"{name}: {message_of(result)}", cause)
+        if not topic or not result.body:
+            return True
+        notices = [
+            (key.decode(), value.decode(errors="replace")) for key, value in notices_in(result.headers)
+        ]
+        for key, value in notices:  # A subscriber that speaks MQTT 3.1.1 sees no properties.
+            self.complaints.say(
+                f"{name} {key}", f"{name}: an answer to {topic} has the notice {key}: {value}"
+            )
+        try:
+            return self.send(topic, result.body, notices)
+        except HaizenError as error:
+            self.complaints.say(name, f"{name}: cannot publish an answer: {error}")
+            with contextlib.suppress(HaizenError):
+                return self.send(topic, error_result(error).body, ())
+        return True
+
+
+def message_of(result: Result) -> str:
+    """A handler may have its own form for errors."""
+    try:
+        return str(json.loads(result.body)["error"]["message"])
+    except (ValueError, LookupError, TypeError):
+        return repr(result.body[:200])[2:-1]

@@ -1,0 +1,87 @@
+"""A model's files on their way to a node, through Ray's object store."""
+
+import asyncio
+import contextlib
+import dataclasses
+import os
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from haizen.artifacts.pack import pack, unpack_if_intact
+from haizen.artifacts.relative import is_a_file_setting
+from haizen.core.settings import CompileOrder
+from haizen.core.specs import Spec
+from haizen.deploy.ray.messages import Parcel
+from haizen.host import child
+from haizen.host.files import cache_folder, lock_for, new_folder
+from haizen.server.state.records import Kept
+
+_CHUNK_BYTES = 16 << 20
+_ID_LENGTH = 32
+_FILES_OF_FLAGS = ("samples", "input_shapes", "detection", "preprocess")
+
+
+async def packed(order: CompileOrder, folder: Path) -> Parcel:
+    """Into that new folder. What can be compiled travels as its bundle."""
+    order = dataclasses.replace(order, output=str(folder))
+    try:
+        return await child.call_async(f"{__name__}:_pack", order, Parcel, order.run.env)
+    except BaseException:
+        await asyncio.to_thread(shutil.rmtree, folder, True)
+        raise
+
+
+def _pack(order: CompileOrder) -> Parcel:
+    from haizen.app.snapshots import write_private_copy
+
+    files, file = Path(order.output, "files"), Path(order.output, "parcel.tar")
+    copy = write_private_copy(dataclasses.replace(order, output=str(files)))
+    # A node compiles what an archive holds, and needs the files that the flags name.
+    given = {key: getattr(order.options, key) for key in _FILES_OF_FLAGS if not copy.is_compiled}
+    paths = {key: Path(each).expanduser() for key, each in given.items() if is_a_file_setting(key, each)}
+    names = {key: f"{key}/{path.absolute().name}" for key, path in paths.items()}
+    with file.open("w+b") as opened:
+        digest = pack({".": files} | {names[key]: path for key, path in paths.items()}, opened)
+    shutil.rmtree(files)
+    spec = msgspec.structs.replace(Spec.of(order), source=".", **names)  # A URL may hold a password.
+    return Parcel(Kept(digest[:_ID_LENGTH], spec, copy), str(file))
+
+
+def chunks_of(parcel: Parcel) -> Iterator[bytes]:
+    with Path(parcel.file).open("rb") as file:
+        while chunk := file.read(_CHUNK_BYTES):
+            yield chunk
+
+
+def move_into(model: Kept, name: str) -> CompileOrder:
+    """Its order on this node. The folder of its files becomes the working folder."""
+    folder = cache_folder("parcels") / model.id
+    order = model.order(name, folder.parent)
+    os.chdir(folder / "files" if (folder / "files").is_dir() else folder)
+    given = {key: getattr(order.options, key) for key in _FILES_OF_FLAGS}
+    paths: dict[str, Any] = {
+        key: str(folder / each) for key, each in given.items() if is_a_file_setting(key, each)
+    }
+    return dataclasses.replace(order, options=dataclasses.replace(order.options, **paths))
+
+
+def is_on_this_node(id_: str) -> bool:
+    return (cache_folder("parcels") / id_).is_dir()
+
+
+def put_on_this_node(id_: str, chunks: Iterable[bytes]) -> None:
+    folder = cache_folder("parcels") / id_
+    with lock_for(folder), contextlib.ExitStack() as stack:
+        if folder.is_dir():
+            return
+        file = stack.enter_context(tempfile.NamedTemporaryFile(dir=folder.parent))
+        file.writelines(chunks)
+        file.flush()
+        partial = stack.enter_context(new_folder(folder))
+        partial.rmdir()
+        unpack_if_intact(Path(file.name), id_, partial, "the model's copy on this node")

@@ -1,0 +1,76 @@
+"""The process that asks Ray for a front's seats."""
+
+import asyncio
+import contextlib
+import socket
+from typing import Any
+
+import msgspec
+
+from haizen import __version__
+from haizen.deploy.ray import messages
+from haizen.deploy.ray.artifacts import chunks_of
+from haizen.deploy.ray.joining import actor_options, in_words, nodes_that_work, run_joined
+from haizen.server.scheduler.channels import Channel
+
+_VACATE_SECONDS = 3
+
+
+class _Liaison:
+    def __init__(self) -> None:
+        import ray
+
+        from haizen.deploy.ray.replica_actor import SeatActor
+
+        self._ray = ray
+        # When an actor or its node dies, Ray starts it again wherever there is room, and repeats our calls.
+        self._new_actor = ray.remote(max_restarts=-1, max_task_retries=-1)(SeatActor)
+        self._actors: dict[int, Any] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    async def serve(self, connection: socket.socket) -> None:
+        loop = asyncio.get_running_loop()
+        _, self._front = await loop.create_unix_connection(lambda: Channel(self._take), sock=connection)
+        await self._front.closed.wait()
+        await asyncio.gather(*map(self._leave, list(self._actors)))
+
+    def _take(self, message: tuple[str, int, Any]) -> None:
+        kind, number, content = message
+        if kind == messages.SEAT:
+            work = self._seat(number, msgspec.json.decode(content, type=messages.Wish))
+        else:
+            work = self._leave(number) if kind == messages.LEAVE else self._count(number)
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._tasks.discard)
+
+    async def _count(self, number: int) -> None:
+        self._front.send((number, await asyncio.to_thread(nodes_that_work), ""))
+
+    async def _seat(self, number: int, wish: messages.Wish) -> None:
+        try:
+            actor = self._actors[number] = self._actors.get(number) or self._placed(wish)
+            while not (seat := await actor.seat_with.remote(wish.parcel.model.id)):
+                chunks = await asyncio.to_thread(lambda: list(map(self._ray.put, chunks_of(wish.parcel))))
+                await actor.take.remote(wish.parcel.model.id, chunks)
+        except Exception as error:
+            self._front.send((number, None, in_words(error)))
+        else:
+            self._front.send((number, seat, ""))
+
+    def _placed(self, wish: messages.Wish) -> Any:
+        options = actor_options(wish.resources)
+        if wish.rather_not:
+            options["label_selector"] = {"ray.io/node-id": f"!in({','.join(wish.rather_not)})"}
+            options["fallback_strategy"] = [{"label_selector": {}}]
+        return self._new_actor.options(**options).remote(__version__, wish.resources)
+
+    async def _leave(self, number: int) -> None:
+        if actor := self._actors.pop(number, None):
+            with contextlib.suppress(Exception):  # Its scratch files are swept up later if it cannot answer.
+                async with asyncio.timeout(_VACATE_SECONDS):
+                    await actor.vacate.remote()
+            self._ray.kill(actor)
+
+
+if __name__ == "__main__":
+    run_joined(lambda connection: asyncio.run(_Liaison().serve(connection)))

@@ -1,0 +1,85 @@
+"""What a front, its liaison and the nodes say to each other, in the frames of `runtime.framing`.
+
+The liaison is the process that holds the front's connection to Ray:
+    front -> liaison   (SEAT, number, a Wish as JSON), (COUNT, number, None), (LEAVE, number, None)
+    liaison -> front   (JOINED, "") or (FAILED, why) once, then
+                       (number, a Seat as JSON or the count of nodes, why there is none)
+Requests do not pass through Ray. The front connects to a seat's port, opens each connection with
+`GREETING`, and has a line to the seat and then one connection for each of the worker's sockets:
+    front -> seat      a Lodging as MessagePack
+    seat -> front      (PULSE, (the worker's CPU ticks, whether it is stopped)) and (PRINTED, bytes) at any
+                       time; (FAILED, why) or (PREPARED, (launch, limits)); then (EXITED, how)
+Closing the line ends the worker.
+
+A batch job's flow is the process that runs its Ray Data pipeline. A block is some records:
+    front -> flow      a Flow as JSON
+    flow -> front      (JOINED, "") or (FAILED, why) once, (COUNT, workers), then any of
+                       (ANSWERED, (block's number, Answers)) and (FAILED, why)
+    front -> feed      (block's number, [request, ...])
+"""
+
+import struct
+from typing import Any, NamedTuple
+
+from msgspec import Struct
+
+from haizen.core.settings import Learning, Limits
+from haizen.server.state.records import Kept
+
+SEAT, COUNT, LEAVE, JOINED, FAILED = "seat", "count", "leave", "joined", "failed"
+PULSE, PRINTED, PREPARED, EXITED = "pulse", "printed", "prepared", "exited"
+ANSWERED = "answered"
+PULSE_SECONDS = 0.5
+
+# The seat's secret, the front's random name for one worker, and which of its connections this is.
+GREETING = struct.Struct("<32s16sH")
+THE_LINE = 0xFFFF
+
+
+class Parcel(Struct, frozen=True):
+    """A model's files as one archive on the front's machine. Its id is the archive's checksum."""
+
+    model: Kept
+    file: str
+
+
+class Wish(Struct, frozen=True):
+    parcel: Parcel
+    resources: dict[str, float]
+    rather_not: tuple[str, ...] = ()  # The ids of nodes that have a replica of it already.
+
+
+class Seat(Struct, frozen=True):
+    """Where a Ray actor that has the model's files waits for its front."""
+
+    host: str
+    port: int
+    secret: bytes
+    node: str
+
+
+class Lodging(Struct, frozen=True):
+    name: str
+    model: Kept
+    limits: Limits
+    learning: Learning
+    environment: dict[str, str]  # For the worker, over the model's own.
+    niceness: int
+
+
+class Flow(Struct, frozen=True):
+    name: str
+    parcel: Parcel
+    resources: dict[str, float]
+    workers: int | None  # None is one for each node.
+    feed: str  # The unix socket that gives the blocks.
+
+
+class Answers(NamedTuple):
+    """To one block."""
+
+    results: list[tuple[Any, ...] | str]  # Text is why the job cannot go on.
+    seconds: float
+    printed: list[str]
+    signature: bytes  # As JSON, and only for a block of no records.
+    least_size: int  # The records that keep that worker's lanes busy.

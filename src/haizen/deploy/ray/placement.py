@@ -1,0 +1,71 @@
+"""A server whose replicas run on a Ray cluster."""
+
+import asyncio
+import functools
+import shutil
+import sys
+
+from haizen.artifacts.kinds import PIPELINE, kind_for
+from haizen.core.errors import SetupError
+from haizen.core.settings import START_SECONDS, CompileOrder, Scaling
+from haizen.deploy.ray import messages
+from haizen.deploy.ray.artifacts import packed
+from haizen.deploy.ray.driver_client import require_ray
+from haizen.deploy.ray.remote_process import RemoteProcess
+from haizen.deploy.ray.replica_actors import Ray, Seats
+from haizen.host.quiet import say
+from haizen.server.scheduler.cores import CoreBudget
+from haizen.server.scheduler.deployment import Deployment
+from haizen.server.scheduler.server import Server
+from haizen.server.scheduler.worker import Spawned, Worker
+
+
+async def join_ray(address: str, server: Server) -> "OnRay":
+    require_ray()
+    await (ray := Ray(address)).join()
+    return OnRay(ray, server)
+
+
+class OnRay:
+    def __init__(self, ray: Ray, server: Server, is_private: bool = False) -> None:
+        self._ray, self._server, self._is_private = ray, server, is_private
+
+    def on(self, server: Server) -> "OnRay":
+        return OnRay(self._ray, server, is_private=True)
+
+    async def leave(self) -> None:
+        if not self._is_private:
+            await self._ray.leave()
+
+    async def start(self, order: CompileOrder, deployment: Deployment, scaling: Scaling | None) -> None:
+        server, name, folder = self._server, deployment.name, self._server.scratch.new_path()
+        parcel = await packed(order, folder)
+        deployment.after_stopping = functools.partial(asyncio.to_thread, shutil.rmtree, folder, True)
+        deployment.budget = CoreBudget(sys.maxsize)  # The front's cores are not what it uses.
+        wish = messages.Wish(parcel, order.run.resources)
+        seats = Seats(self._ray, name, wish, order.run.start_timeout or START_SECONDS)
+        lodging = messages.Lodging(
+            name, parcel.model, deployment.limits, server.learning, server.worker_environment, server.niceness
+        )
+        on_line, own_count = server.lines_of(deployment), 1
+        report = server.metrics.count_steps if kind_for(order) is PIPELINE else server.on_report
+
+        def on_spawned(spawned: Spawned, host: str) -> None:
+            nonlocal own_count
+            own_count, own = spawned.launch.workers, spawned.limits
+            deployment.set_times(own.timeout, own.hang_timeout, own.hang_setting)
+            deployment.take_version(spawned.launch.version)
+            say(f"{name}: a worker starts on {host}")
+
+        def new_replica() -> Worker:
+            return Worker(RemoteProcess(seats, lodging, on_spawned), on_line, functools.partial(report, name))
+
+        try:
+            # A compiled model's worker uses all of its node's cores, so more than one for each gains nothing.
+            if not scaling and parcel.model.copy and parcel.model.copy.is_compiled:
+                scaling = Scaling(1, max(await self._ray.count_nodes(), 1))
+            await deployment.start(new_replica, scaling or Scaling())
+            if not scaling:
+                await deployment.pool.resize(own_count)
+        except SetupError as error:
+            raise SetupError(f"{name} cannot start: {error}") from error

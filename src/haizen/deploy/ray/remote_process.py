@@ -1,0 +1,132 @@
+"""A worker's process on another machine, as its front sees it."""
+
+import asyncio
+import contextlib
+import secrets
+import socket
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+
+from haizen.core.errors import SetupError
+from haizen.core.predictor import Launch
+from haizen.core.settings import Learning, Limits
+from haizen.deploy.ray import messages
+from haizen.deploy.ray.replica_actors import Seats
+from haizen.server.scheduler.channels import Channel, Output
+from haizen.server.scheduler.worker import Spawned
+
+_SILENT_SECONDS = 3.0
+_CONNECT_SECONDS = 5.0
+_KEEP_ALIVE_SECONDS = 30
+
+
+class RemoteProcess:
+    pid: int | None = None
+
+    def __init__(
+        self, seats: Seats, lodging: messages.Lodging, on_spawned: Callable[[Spawned, str], None]
+    ) -> None:
+        """`on_spawned` also gets the node's address."""
+        self._seats, self._lodging, self._on_spawned = seats, lodging, on_spawned
+        loop, self._name = asyncio.get_running_loop(), secrets.token_bytes(16)
+        self._prepared: asyncio.Future[Any] = loop.create_future()
+        self._cause: asyncio.Future[str] = loop.create_future()  # Of its end.
+        self._number: int | None = None
+        self._line: Channel | None = None
+        self._watchdog: asyncio.Task[None] | None = None
+        self._pulse: tuple[int | None, bool] = None, False
+        self._missed_pulses = 0
+        self._is_replaced = False
+
+    async def spawn(self, output: Output) -> Spawned:
+        self._output = output
+        self._number, self._seat = await self._seats.take()
+        with contextlib.ExitStack() as opened:
+            loop, connection = asyncio.get_running_loop(), await self._connect(messages.THE_LINE, opened)
+            _, self._line = await loop.create_connection(lambda: Channel(self._take), sock=connection)
+            opened.pop_all()
+            self._line.send(msgspec.msgpack.encode(self._lodging))
+            self._watchdog = asyncio.create_task(self._watch(self._line))
+            await asyncio.wait([self._prepared, self._cause], return_when=asyncio.FIRST_COMPLETED)
+            if self._cause.done():
+                raise SetupError(f"its worker {self._cause.result()}")
+            launch, limits = self._prepared.result()
+            launch = Launch(**launch | {"learning": Learning(**launch["learning"])})
+            sockets = [await self._connect(number, opened) for number in range(launch.sockets)]
+            opened.pop_all()
+        self._on_spawned(spawned := Spawned(launch, Limits(**limits), sockets), self._seat.host)
+        return spawned
+
+    async def _connect(self, number: int, opened: contextlib.ExitStack) -> socket.socket:
+        seat, loop = self._seat, asyncio.get_running_loop()
+        connection = opened.enter_context(
+            socket.socket(socket.AF_INET6 if ":" in seat.host else socket.AF_INET)
+        )
+        connection.setblocking(False)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)  # Firewalls forget an idle lane.
+        if hasattr(socket, "TCP_KEEPIDLE"):
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _KEEP_ALIVE_SECONDS)
+        try:
+            async with asyncio.timeout(_CONNECT_SECONDS):
+                await loop.sock_connect(connection, (seat.host, seat.port))
+                await loop.sock_sendall(connection, messages.GREETING.pack(seat.secret, self._name, number))
+        except OSError as error:
+            raise SetupError(
+                f"cannot reach port {seat.port} of the node {seat.host}: {error.strerror or 'no answer'}; "
+                "a front must reach every port of the nodes"
+            ) from None
+        return connection
+
+    def _take(self, message: tuple[str, Any]) -> None:
+        (kind, content), self._missed_pulses = message, 0
+        if kind == messages.PULSE:
+            self._pulse = content
+        elif kind == messages.PRINTED:
+            self._output.data_received(content)
+        elif kind == messages.PREPARED:
+            self._prepared.set_result(content)
+        elif kind == messages.FAILED:
+            self._end(f"failed on {self._seat.host}: {content}")
+        else:
+            self._end(f"{content} on {self._seat.host}")
+
+    async def _watch(self, line: Channel) -> None:
+        """Counts our own ticks, not the clock, so that a paused front blames no node."""
+        while self._missed_pulses * messages.PULSE_SECONDS < _SILENT_SECONDS:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(messages.PULSE_SECONDS):
+                    await line.closed.wait()
+                self._end(f"was lost with its Ray actor on {self._seat.host}")
+                return
+            self._missed_pulses += 1
+        self._end(f"was lost, since its node {self._seat.host} was silent for {_SILENT_SECONDS:g} s")
+
+    def _end(self, cause: str) -> None:
+        if not self._cause.done():
+            self._cause.set_result(cause)
+
+    async def exited(self) -> str:
+        cause = await asyncio.shield(self._cause)
+        self._is_replaced = True  # Nobody waits for the end of one that is no longer wanted.
+        return cause
+
+    def ticks_used(self) -> int | None:
+        return None if self._missed_pulses > 1 else self._pulse[0]
+
+    def is_stopped(self) -> bool:
+        return self._pulse[1]
+
+    def kill(self) -> None:
+        self._end("was stopped")
+        if self._line:
+            self._line.transport.abort()
+
+    async def close(self) -> None:
+        if self._watchdog:
+            self._watchdog.cancel()
+            self._output.connection_lost(None)
+        if self._number is not None:
+            (self._seats.keep_vacant if self._is_replaced else self._seats.give_up)(self._number)

@@ -1,0 +1,125 @@
+"""A front's places on a Ray cluster. Ray chooses each one's node, and another if that node dies."""
+
+import asyncio
+import contextlib
+import itertools
+from typing import Any
+
+import msgspec
+
+from haizen.core.errors import SetupError
+from haizen.deploy.ray import messages
+from haizen.deploy.ray.driver_client import Driver
+from haizen.host.quiet import say
+
+_PATIENCE_SECONDS = 10  # Until the log says that a worker is waiting.
+_VACANT_SECONDS = 5
+_numbers = itertools.count()
+
+
+class Ray:
+    """If the liaison dies, the next question joins the cluster again."""
+
+    def __init__(self, address: str) -> None:
+        self._address, self._joining = address, asyncio.Lock()
+        self._liaison: Driver | None = None
+        self._asked: dict[int, asyncio.Future[Any]] = {}
+
+    async def join(self) -> Driver:
+        async with self._joining:
+            if not self._liaison or self._liaison.ended.done():
+                self._liaison, liaison = None, Driver(self._on_answer)
+                await liaison.start("haizen.deploy.ray.driver", self._address)
+                liaison.ended.add_done_callback(self._fail_every_question)
+                self._liaison = liaison
+            return self._liaison
+
+    async def leave(self) -> None:
+        if self._liaison:
+            await self._liaison.stop()
+
+    async def count_nodes(self) -> int:
+        return int(await self._ask(messages.COUNT, next(_numbers), None))
+
+    async def seat(self, number: int, wish: messages.Wish) -> messages.Seat:
+        """Where that seat is now. A number that Ray does not know gets a new one."""
+        return msgspec.json.decode(
+            await self._ask(messages.SEAT, number, msgspec.json.encode(wish)), type=messages.Seat
+        )
+
+    def give_up(self, number: int) -> None:
+        if self._liaison:
+            self._liaison.channel.send((messages.LEAVE, number, None))
+
+    async def _ask(self, kind: str, number: int, content: Any) -> Any:
+        (await self.join()).channel.send((kind, number, content))
+        answer = self._asked[number] = asyncio.get_running_loop().create_future()
+        try:
+            return await answer
+        finally:
+            del self._asked[number]
+
+    def _on_answer(self, message: tuple[int, Any, str]) -> None:
+        number, content, problem = message
+        if (answer := self._asked.get(number)) and not answer.done():
+            answer.set_exception(SetupError(problem)) if problem else answer.set_result(content)
+
+    def _fail_every_question(self, ended: "asyncio.Task[str]") -> None:
+        for number in [] if ended.cancelled() else self._asked:
+            self._on_answer((number, None, ended.result()))
+
+
+class Seats:
+    """Those of one deployment. A lost worker's seat is kept for its replacement."""
+
+    def __init__(self, ray: Ray, name: str, wish: messages.Wish, timeout: float) -> None:
+        self._ray, self._name, self._wish, self._timeout = ray, name, wish, timeout
+        self._nodes: dict[int, str] = {}
+        self._vacant: dict[int, asyncio.TimerHandle] = {}
+        self._turn = asyncio.Lock()
+
+    async def take(self) -> tuple[int, messages.Seat]:
+        if self._vacant:
+            number, timer = self._vacant.popitem()
+            timer.cancel()
+        else:
+            number = next(_numbers)
+        finding = asyncio.ensure_future(self._find(number))
+        try:
+            await asyncio.wait([finding], timeout=min(_PATIENCE_SECONDS, self._timeout))
+            if not finding.done():
+                say(f"{self._name}: waiting for Ray to place a worker{self._needs}")
+            async with asyncio.timeout(max(self._timeout - _PATIENCE_SECONDS, 0)):
+                return number, await finding
+        except BaseException as error:
+            finding.cancel()
+            self.give_up(number)
+            if isinstance(error, TimeoutError):
+                raise SetupError(
+                    f"Ray placed no worker{self._needs} within {self._timeout:g} s (--start-timeout)"
+                ) from None
+            raise
+
+    @property
+    def _needs(self) -> str:
+        needs = ", ".join(f"{name}={amount:g}" for name, amount in self._wish.resources.items())
+        return needs and f" that reserves {needs}"
+
+    async def _find(self, number: int) -> messages.Seat:
+        # With nothing reserved, two replicas on one node would share its cores and its fate. New ones take
+        # turns, so that each knows where the others went.
+        is_choosy = not self._wish.resources and number not in self._nodes
+        async with self._turn if is_choosy else contextlib.nullcontext():
+            taken = tuple(set(self._nodes.values())) if is_choosy else ()
+            seat = await self._ray.seat(number, msgspec.structs.replace(self._wish, rather_not=taken))
+            self._nodes[number] = seat.node
+        return seat
+
+    def keep_vacant(self, number: int) -> None:
+        self._vacant[number] = asyncio.get_running_loop().call_later(_VACANT_SECONDS, self.give_up, number)
+
+    def give_up(self, number: int) -> None:
+        self._nodes.pop(number, None)
+        if timer := self._vacant.pop(number, None):
+            timer.cancel()
+        self._ray.give_up(number)

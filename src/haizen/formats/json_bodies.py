@@ -1,0 +1,108 @@
+"""A request's JSON. No key may be given twice, since either value might be the one that was meant."""
+
+import json
+import secrets
+from collections.abc import Callable
+from typing import Any
+
+from haizen.core.errors import BadInput
+from haizen.formats.bounds import check_json
+from haizen.formats.json_arrays import JsonArray, find_arrays
+from haizen.formats.progress import report_progress
+from haizen.formats.text import json_text, parse_json, reading_json
+
+# Below this, lists take a few tens of MB at most, and are quicker.
+_MANY_VALUES = 500_000
+_CONTAINERS = frozenset((dict, list))
+
+# Whether a tensor is expected under these keys, which lead down from the top. Lists add no key.
+IsTensor = Callable[[tuple[str, ...]], bool]
+
+
+class RepeatedKey(BadInput):
+    pass
+
+
+def parse_body(data: bytes, is_tensor: IsTensor | None = None) -> Any:
+    """In a large body, each tensor stays text, as a `JsonArray` that `arrays.to_array` reads."""
+    if is_tensor and len(data) > 2 * _MANY_VALUES and data.count(b",") > _MANY_VALUES:
+        return _with_tensors_as_text(data, is_tensor)
+    value = parse_json(data)
+    check_keys(data, value)
+    return value
+
+
+def check_keys(data: bytes, value: Any) -> None:
+    """Parsers keep a repeated key's last value. Every key has a colon, so most bodies need no second look."""
+    if data.find(b":") == data.rfind(b":"):
+        return
+    try:
+        if not _has_more_colons(data, _count_keys(value)):
+            return
+    except RecursionError:
+        pass  # The parser below says so.
+    report_progress()
+    with reading_json():
+        _check_pairs(json_text(data))
+
+
+def _has_more_colons(data: bytes, count: int) -> bool:
+    if count > 8 or len(data) < 2000:
+        return data.count(b":") > count
+    position = -1
+    # In a photo's base64, finding is many times quicker than counting.
+    while count >= 0 and (position := data.find(b":", position + 1)) >= 0:
+        count -= 1
+    return count < 0
+
+
+def _count_keys(value: Any) -> int:
+    """It may count too few, because it does not look into lists of numbers or of lists."""
+    count = 0
+    if type(value) is dict:
+        for each in value.values():
+            count += _count_keys(each) + 1 if type(each) in _CONTAINERS else 1
+    elif type(value) is list and value and type(value[0]) is dict:
+        count = sum(map(_count_keys, value))
+    return count
+
+
+def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """For the standard parser's `object_pairs_hook`."""
+    named = dict(pairs)
+    if len(named) < len(pairs):
+        seen = set()
+        for name, _ in pairs:
+            if name in seen:
+                raise RepeatedKey(f"the key or column {name[:60]!r} is given twice in one JSON object")
+            seen.add(name)
+    return named
+
+
+# It keeps none of what it reads.
+_check_pairs = json.JSONDecoder(object_pairs_hook=lambda pairs: len(without_repeats(pairs))).decode
+
+
+def _with_tensors_as_text(data: bytes, is_tensor: IsTensor) -> Any:
+    """While the rest is parsed, a string that no client can guess holds each array's place."""
+    check_json(data)
+    mark, rest, end = secrets.token_hex(8), [], 0
+    arrays: dict[str, JsonArray] = {}
+    for array in find_arrays(data):
+        arrays[name := f"{mark}{len(arrays)}"] = array
+        rest += [data[end : array.start], b'"%s"' % name.encode()]
+        end = array.end
+
+    def restored(value: Any, keys: tuple[str, ...]) -> Any:
+        if type(value) is dict:
+            return {key: restored(each, (*keys, key)) for key, each in value.items()}
+        if type(value) is list:
+            return [restored(each, keys) if type(each) in (dict, list) else each for each in value]
+        if type(value) is str and (array := arrays.get(value)):
+            return array if is_tensor(keys) else array.tolist()
+        return value
+
+    if not arrays:
+        return parse_body(data)
+    with reading_json():
+        return restored(parse_body(b"".join([*rest, data[end:]])), ())

@@ -1,0 +1,112 @@
+"""Bytes to text, JSON values and base64 payloads, as people and their tools write them."""
+
+import binascii
+import codecs
+import contextlib
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+import pybase64
+
+from haizen.core.errors import BadInput, one_line
+from haizen.formats.bounds import check_json
+
+_BYTE_ORDER_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+    (codecs.BOM_UTF8, "utf-8-sig"),
+)
+# Python has these beside real charsets. Two take quadratic time, and the others can spell half a character.
+_NOT_CHARSETS = ("punycode", "idna", "unicode-escape", "raw-unicode-escape", "utf-7")
+_ESCAPES = re.compile(r"\\(?:\\|ud[89ab]..\\ud[c-f]..|(ud[89a-f]..))", re.IGNORECASE)
+_DATA_URL = re.compile(rb"\s*data:[^,]{0,200};base64,")
+_LEAD_IN = re.compile(rb"[\s\0\xef\xbb\xbf\xff\xfe]*")
+_TO_STANDARD_ALPHABET = bytes.maketrans(b"-_", b"+/")
+_parse_strict_json = msgspec.json.Decoder().decode
+
+
+def encoding_of(start: bytes, charset: str = "") -> str:
+    return next((name for mark, name in _BYTE_ORDER_MARKS if start.startswith(mark)), charset or "utf-8")
+
+
+def decode_text(data: bytes, charset: str = "") -> str:
+    """A byte-order mark wins over `charset`; with neither, the text must be UTF-8."""
+    encoding = encoding_of(data, charset)
+    try:
+        if charset and codecs.lookup(encoding).name in _NOT_CHARSETS:
+            raise LookupError
+        text = data.decode(encoding)
+    except LookupError:
+        raise BadInput(f"the charset {charset!r} is unknown; use UTF-8") from None
+    except UnicodeError as error:
+        raise BadInput(f"expected text, but it is not valid {encoding}: {one_line(error)}") from None
+    if "\0" in text:
+        raise BadInput("expected text, but it holds NUL bytes: is it a binary file, or UTF-16 with no BOM?")
+    return text
+
+
+def parse_json(data: bytes) -> Any:
+    check_json(data)
+    try:
+        return _parse_strict_json(data)
+    except (ValueError, RecursionError):
+        pass
+    # Slower, but it also reads a byte-order mark, UTF-16, NaN and Infinity.
+    with reading_json():
+        return json.loads(json_text(data))
+
+
+def json_text(data: bytes) -> str:
+    return with_whole_characters(data.decode(json.detect_encoding(data)))
+
+
+def with_whole_characters(text: str) -> str:
+    """JavaScript sends half an emoji when it cuts a text short, and nothing that writes UTF-8 can take it."""
+    return _ESCAPES.sub(lambda found: r"\ufffd" if found[1] else found[0], text)
+
+
+@contextlib.contextmanager
+def reading_json() -> Iterator[None]:
+    try:
+        yield
+    except RecursionError:
+        raise BadInput("the JSON is nested too deeply") from None
+    except ValueError as error:
+        raise BadInput(f"not valid JSON: {one_line(error)}") from None
+
+
+def ascii_start(data: bytes) -> bytes:
+    """Enough to recognise JSON in any Unicode encoding: no byte-order mark, padding or leading space."""
+    start = _LEAD_IN.match(data).end()  # type: ignore[union-attr]
+    return data[start : start + 256].replace(b"\0", b"")
+
+
+def decode_base64(text: str | bytes) -> bytes:
+    """Either alphabet, padded or not, wrapped or not, with or without a data: prefix."""
+    data = text.encode(errors="replace") if isinstance(text, str) else text
+    if prefix := _DATA_URL.match(data):
+        data = data[prefix.end() :]
+    try:
+        return pybase64.b64decode(data, validate=True)
+    except binascii.Error:
+        data = data.translate(_TO_STANDARD_ALPHABET, b" \t\r\n").rstrip(b"=")
+    try:
+        return pybase64.b64decode(data + b"=" * (-len(data) % 4), validate=True)
+    except binascii.Error:
+        raise BadInput(f"not valid base64: it starts with {preview(text)}") from None
+
+
+def preview(value: object) -> str:
+    """The start of a user's value, for an error message."""
+    if isinstance(value, list):
+        return f"a list of {len(value)}"
+    if isinstance(value, dict):
+        return f"an object with the keys {[str(key)[:40] for key in list(value)[:8]]}"
+    if isinstance(value, bytes):
+        return repr(value[:24])[1:]
+    return repr(value[:24]) if isinstance(value, str) else json.dumps(value, default=str)[:40]

@@ -1,0 +1,1 @@
+"""The kinds of data that models take and give, and the conversions between them."""

@@ -1,0 +1,170 @@
+"""Any signature, called with named tensors. `core.tensor_view` says what it then takes and gives."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, cast
+
+import numpy as np
+
+from haizen.core.errors import BadInput, ModelError
+from haizen.core.messages import Headers, Reply, Request
+from haizen.core.predictor import Call, Chunk, Description, Signature
+from haizen.core.tensor_view import OUTPUT, tensor_inputs, tensor_outputs
+from haizen.core.tensors import ITEM_BYTES, Array, Tensors, TensorSpec
+from haizen.formats.bounds import check_as_lists
+from haizen.formats.text import preview
+from haizen.modalities.conversions import check_instance_count, convert, convert_each
+from haizen.modalities.table.row_tensors import rows_in
+from haizen.modalities.tensor.arrays import by_name, strings_array
+from haizen.modalities.tensor.raw_tensors import as_bytes, dtype_of
+from haizen.modalities.values import as_array, as_file, to_json
+
+# They describe the message that carried the tensors, and not the bodies inside it.
+_OF_THE_CARRIER = (b"content-type", b"content-length", b"content-encoding", b"transfer-encoding")
+_NO_BOX = {"label": "", "index": -1, "score": 0, "box": (0, 0, 0, 0)}
+
+
+def signature_taking(description: Description, default: Signature, names: Collection[str]) -> Signature:
+    """A model with a task also has its bare graph, and the inputs' names say which is meant."""
+    if default.takes != "tensors" and set(names) != {spec.name for spec in tensor_inputs(default)}:
+        for each in description.signatures:
+            if each.takes == "tensors" and set(names) == {spec.name for spec in each.inputs}:
+                return each
+    return default
+
+
+def call_with(
+    signature: Signature, tensors: Tensors, parameters: Mapping[str, Any], headers: Headers
+) -> Call:
+    """The tensors declared their types, so none is converted to another."""
+    if signature.takes == "arguments":
+        return Call(signature, _arguments(signature, tensors, parameters), {})
+    if signature.takes == "rows":
+        # They may be `NumberRows`, which stand in for a list.
+        return Call(signature, cast(list[Any], rows_in(tensors, signature.columns)), parameters)
+    specs = tensor_inputs(signature)
+    by_name(tensors, specs)
+    for spec in specs:
+        if spec.name in tensors and (arrived := dtype_of(tensors[spec.name])) != spec.dtype:
+            raise BadInput(f"input {spec} got {'string' if arrived == 'object' else arrived} values")
+    if signature.takes == "tensors":
+        return Call(signature, [convert(tensors, "arrays", signature)], parameters)
+    instances = convert_each(_column(specs[0].name, tensors[specs[0].name], signature), "blob", signature)
+    if signature.takes == "request":
+        instances = [_with_a_type(each, headers_for_bodies(headers), parameters) for each in instances]
+    return Call(signature, instances, parameters)
+
+
+def headers_for_bodies(headers: Headers) -> Headers:
+    return [pair for pair in headers if pair[0] not in _OF_THE_CARRIER]
+
+
+def _column(name: str, array: Array, signature: Signature) -> list[Any]:
+    if array.size != (len(array) if array.ndim else 1) or not array.size:
+        raise BadInput(
+            f"input {name!r} has shape {list(array.shape)}; expected [?], one value for each instance"
+        )
+    check_instance_count(array.size, signature)
+    return array.ravel().tolist()
+
+
+def _with_a_type(request: Request, headers: Headers, parameters: Mapping[str, Any]) -> Request:
+    guessed = "application/json" if request.body.lstrip()[:1] in (b"{", b"[") else "application/octet-stream"
+    kind = str(parameters.get("content_type", guessed)).encode(errors="replace")
+    return request._replace(headers=[*headers, (b"content-type", kind)])
+
+
+def _arguments(signature: Signature, tensors: Tensors, parameters: Mapping[str, Any]) -> list[dict[str, Any]]:
+    takes = {each.name: each.takes for each in signature.parameters}
+    if unknown := tensors.keys() - takes.keys():
+        raise BadInput(
+            f"there is no input {preview(min(unknown))}; {signature.name} takes: {', '.join(takes)}"
+        )
+    shared = {name: value for name, value in parameters.items() if name in takes}
+    if twice := shared.keys() & tensors.keys():
+        raise BadInput(f"{min(twice)!r} is given twice, as an input and as a parameter")
+    columns = {}
+    for name, array in tensors.items():
+        if takes[name] == "array":
+            shared[name] = array
+        elif array.dtype.hasobject:
+            columns[name] = _column(name, array, signature)
+        else:
+            check_instance_count(len(array) if array.ndim else 1, signature)
+            check_as_lists(name, array.shape)
+            columns[name] = np.atleast_1d(array).tolist()
+    counts = {len(column) for column in columns.values()} - {1}
+    if len(counts) > 1 or 0 in counts:
+        sizes = ", ".join(f"{name!r} has {len(column)}" for name, column in columns.items())
+        raise BadInput(f"each input needs one value for each instance, or one for all; {sizes}")
+    rows = [
+        shared | {name: column[position % len(column)] for name, column in columns.items()}
+        for position in range(max(counts, default=1))
+    ]
+    return convert_each(rows, "arrays", signature)
+
+
+def outputs_of(call: Call, answers: list[Any]) -> Tensors:
+    gives = call.signature.gives
+    if gives == "tensors":
+        return answers[0]  # type: ignore[no-any-return]
+    specs = tensor_outputs(call.signature)
+    if gives == "classes":
+        return {
+            s.name: np.array([[best[s.name] for best in each] for each in answers], s.dtype) for s in specs
+        }
+    if gives == "boxes" and isinstance(answers[0], list):  # And not drawn.
+        return _outputs_of_a_detector(specs, answers)
+    if call.signature.takes == "rows" and call.signature.outputs:
+        return {specs[0].name: np.array(answers, specs[0].dtype)}
+    if gives == "vector":
+        return {specs[0].name: np.array(answers, np.float32)}
+    if gives == "reply":
+        return {specs[0].name: strings_array([body_of(reply) for reply in answers])}
+    return _outputs_of_a_function([each.value if isinstance(each, Chunk) else each for each in answers])
+
+
+def _outputs_of_a_detector(specs: Sequence[TensorSpec], answers: list[Any]) -> Tensors:
+    most = max(map(len, answers))
+    rows = [each + [_NO_BOX] * (most - len(each)) for each in answers]
+    outputs = {
+        spec.name: np.array([[box[spec.name] for box in row] for row in rows], spec.dtype)
+        for spec in specs
+        if spec.name in _NO_BOX
+    }
+    outputs["box"] = outputs["box"].reshape(len(rows), most, 4)
+    return outputs | {"count": np.array([len(each) for each in answers], np.int64)}
+
+
+def body_of(reply: Reply) -> bytes:
+    """A handler's own refusal must not pass for a prediction."""
+    if reply.status < 300:
+        return reply.body
+    error = ModelError(f"the handler answered {reply.status}: {reply.body[:500].decode(errors='replace')}")
+    error.status = reply.status if reply.status >= 400 else 500
+    raise error
+
+
+def _outputs_of_a_function(answers: list[Any]) -> Tensors:
+    named = [each if isinstance(each, dict) and each else {OUTPUT: each} for each in answers]
+    arrays = [{name: as_array(value) for name, value in each.items()} for each in named]
+    forms = [{name: a is not None and (a.shape, a.dtype.name) for name, a in each.items()} for each in arrays]
+    if all(isinstance(name, str) and form and form[1] in ITEM_BYTES for name, form in forms[0].items()):
+        if len(answers) == 1:
+            return arrays[0]  # type: ignore[return-value]
+        if all(form == forms[0] for form in forms):
+            return {name: np.stack([each[name] for each in arrays]) for name in arrays[0]}  # type: ignore[misc]
+    return {OUTPUT: strings_array([_as_element(answer) for answer in answers])}
+
+
+def _as_element(answer: Any) -> bytes:
+    if file := as_file(answer):
+        return file.data
+    return as_bytes(answer) if isinstance(answer, str) else to_json(answer)
+
+
+def check_wanted(names: Sequence[str], offered: Collection[str]) -> None:
+    for position, name in enumerate(names):
+        if name not in offered:
+            raise BadInput(f"there is no output {preview(name)}; the outputs are: {', '.join(offered)}")
+        if name in names[:position]:
+            raise BadInput(f"the output {name!r} is asked for twice")

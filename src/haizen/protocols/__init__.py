@@ -1,0 +1,1 @@
+"""The wire protocols. Each has routes in the front and a codec in the worker."""

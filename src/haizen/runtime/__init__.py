@@ -1,0 +1,1 @@
+"""The worker process: it loads a model and answers batches of requests."""

@@ -1,0 +1,179 @@
+"""A build whose sessions are each checked before they answer, and which gives way if one fails.
+
+A trial passes a build once, in another process. An engine can still load it wrongly, and on some loads or
+some threads only. So each thread first gives each session an input whose answer is known.
+"""
+
+import functools
+import itertools
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+from haizen.core.errors import one_line
+from haizen.core.tensors import Array, Shapes, Tensors
+from haizen.runtime.bundles.checks import Check, each_check
+from haizen.runtime.bundles.comparator import Yardstick, yardstick_for
+from haizen.runtime.bundles.loading import LoadedBuild, with_its_spares
+from haizen.runtime.bundles.manifest import CHECKS_FILE, Build, Candidate, Layout, Model, Plan
+from haizen.runtime.engines.base import Session, Unsuited
+from haizen.runtime.engines.batching import Batcher
+from haizen.tasks.base import Task
+
+# Sessions of a reduced build round differently from each other, and wrong weights give an error near 1.
+_ERROR_GROWTH, _ERROR_ALWAYS_ALLOWED = 2, 0.15
+# A made-up input that is far from the samples gives a sound int8 build such an error too, and shows nothing.
+_LARGEST_TELLING_ERROR = 0.2
+
+
+class _FailedCheck(Exception):
+    pass
+
+
+class CheckedBuild:
+    """It has LoadedBuild's ways to run. Sessions load on first use."""
+
+    def __init__(
+        self,
+        folder: Path,
+        model: Model,
+        plan: Plan,
+        task: Task,
+        has_checks: bool = True,
+        on_fallback: Callable[[Build, str], None] = lambda build, news: None,
+    ) -> None:
+        """`has_checks` is false for a task other than the bundle's own, whose answers are not stored."""
+        self.task, self._folder, self._model = task, folder, model
+        self._has_checks, self._on_fallback = has_checks, on_fallback
+        self._cores, self._layout = plan.machine.cores, plan.chosen.layout
+        passed = [each for each in plan.candidates if each.outcome == "passed"]
+        passed.sort(key=lambda each: each.per_second or 0, reverse=True)
+        self._waiting = [plan.chosen, *passed, Candidate(model.reference_build, "passed")]
+        self._changing, self._has_given_way = threading.Lock(), False
+        self._reference: LoadedBuild | None = None
+        self._take_the_next()
+
+    @property
+    def batcher(self) -> Batcher:
+        return self._current.batcher
+
+    def warm_up(self, modes: Sequence[bool]) -> None:
+        """Load and check the sessions that requests usually need, so that those do not wait for one."""
+        first = [check.feeds for check in itertools.islice(self._stored(), 1)]
+        build = self._current
+        try:
+            for alone in modes:
+                # A lone request is seldom more than one row, and each session holds a copy of the weights.
+                for bucket, shapes in enumerate(build.runner.buckets):
+                    if not alone or next(iter(shapes.values()))[:1] == (1,):
+                        build.runner.checked_session(bucket, alone)
+                if not first and not build.runner.buckets:
+                    build.runner.session(None, alone)
+                for size in {1, 1 if alone else self._layout.max_batch}:
+                    build.run_all(first * size, alone)
+        except (_FailedCheck, Unsuited) as failure:
+            self._give_up(build, failure)
+            self.warm_up(modes)
+
+    def run(self, group: Sequence[Tensors], alone: bool = True) -> list[Tensors]:
+        build = self._current
+        try:
+            # A group may have been formed for a build that has since given way to one that joins no rows.
+            return build.run_all(group, alone) if self._has_given_way else build.run(group, alone)
+        except _FailedCheck as failure:
+            self._give_up(build, failure)
+            return self.run(group, alone)
+
+    def _take_the_next(self) -> None:
+        """With the lanes that the worker already has."""
+        candidate, now = self._waiting.pop(0), self._layout
+        self.build, own = candidate.build, candidate.layout
+        layout = Layout(now.lanes, now.wide, min(own.max_batch, now.max_batch), own.buckets)
+        check = functools.partial(self._check, self.build, layout.max_batch)
+        self._current = with_its_spares(
+            self._folder, self._model, self.build, layout, self._cores, self.task, check
+        )
+
+    def _give_up(self, failed: LoadedBuild, failure: Exception) -> None:
+        with self._changing:
+            if failed is self._current:
+                before, self._has_given_way = self.build, True
+                self._take_the_next()
+                news = f"{before.name} failed its check as it loaded, so {self.build.name} serves: {failure}"
+                self._on_fallback(self.build, news)
+
+    def _stored(self) -> Iterator[Check]:
+        checks = each_check(self._folder / CHECKS_FILE) if self._has_checks else ()
+        return (check for check in checks if check.expected is not None)
+
+    def _check(
+        self, build: Build, max_batch: int, session: Session, bucket: Shapes | None, live: Tensors | None
+    ) -> bool:
+        """Whether the session was checked. `live` is the input that waits for it, if one does."""
+        yardstick = yardstick_for(self.task)
+        rows = next(iter(bucket.values()))[0] if bucket and max_batch > 1 else 1
+        batcher = Batcher(_OneSession(session, bucket), rows, self.task.padding, build.mixes_rows)
+        errors = itertools.chain(build.check_errors, itertools.repeat(None if build.is_reduced else 0))
+        for check, error in zip(self._stored(), errors, strict=False):
+            if (
+                error is None
+                or error > _LARGEST_TELLING_ERROR
+                or not yardstick.can_differ(check.expected or {})
+            ):
+                continue
+            try:
+                group = [check.feeds] * max(rows // max(map(_rows, check.feeds.values())), 1)
+                found = [self.task.read(check.feeds, each) for each in batcher.run(group, True)]
+            except Unsuited:
+                continue
+            except Exception as cause:
+                raise _FailedCheck(one_line(cause, 160)) from cause
+            for each in found:
+                _compare(build, yardstick, each, check.expected or {}, error)
+            return True
+        if live is not None:
+            self._check_on(live, build, session)
+        return live is not None
+
+    def _check_on(self, live: Tensors, build: Build, session: Session) -> None:
+        """No stored input can check the session, so the reference is loaded until one request has."""
+        reference = self._reference = self._reference or LoadedBuild(
+            self._folder, self._model.reference_build, Layout(), 1, self.task
+        )
+        try:
+            expected = reference.runner.run(live)
+        except Exception as error:
+            raise Unsuited("the reference refuses this input") from error
+        found, yardstick, self._reference = session.run(live), Yardstick(), None
+        if self.task.signature.gives == "boxes":  # They come in any order.
+            found, expected = self.task.read(live, found), self.task.read(live, expected)
+            yardstick = yardstick_for(self.task)
+        if yardstick.can_differ(expected):
+            _compare(build, yardstick, found, expected, _LARGEST_TELLING_ERROR)
+
+
+class _OneSession:
+    """A runner for a Batcher, which must not choose another session than the one under check."""
+
+    def __init__(self, session: Session, bucket: Shapes | None) -> None:
+        self._session, self.buckets = session, [bucket] if bucket else []
+
+    def run(self, feeds: Tensors, alone: bool = True) -> Tensors:
+        if self.buckets and {name: array.shape for name, array in feeds.items()} != self.buckets[0]:
+            raise Unsuited("the input does not fit the bucket")
+        return self._session.run(feeds)
+
+
+def _rows(array: Array) -> int:
+    return max(len(array), 1) if array.ndim else 1
+
+
+def _compare(build: Build, yardstick: Yardstick, found: Tensors, expected: Tensors, usual: float) -> None:
+    """`usual` is the error of a sound session of a reduced build."""
+    if not build.is_reduced:
+        if differs := yardstick.difference(found, expected):
+            raise _FailedCheck(differs)
+        return
+    error, limit = yardstick.error([found], [expected]), _ERROR_GROWTH * usual + _ERROR_ALWAYS_ALLOWED
+    if not error <= limit:
+        raise _FailedCheck(f"its relative error is {error:.3g}, and a sound session's is under {limit:.3g}")

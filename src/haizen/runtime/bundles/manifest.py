@@ -1,0 +1,194 @@
+"""A bundle's manifest.json. docs/compiling.md describes the format.
+
+Every later release must read what this one writes: add fields with defaults, and raise FORMAT for a
+change that an older release would misread.
+"""
+
+from pathlib import Path, PurePosixPath
+from typing import Literal
+
+import msgspec
+from msgspec import Struct
+
+from haizen.core.errors import SetupError, one_line
+from haizen.core.predictor import Signature
+from haizen.core.tensors import Shapes
+from haizen.host import cpu
+from haizen.host.files import sha256_of
+from haizen.runtime.engines.base import Precision, installed_engines
+from haizen.runtime.engines.wired import Wiring
+from haizen.tasks.config import RowsConfig, TaskConfig
+
+FORMAT = 6
+# A bundle has the lowest format that can hold it, so that older releases read all that they can.
+ONNX_FORMAT, TENSORFLOW_FORMAT, IMAGE_TO_IMAGE_FORMAT, DETECT_FORMAT, ROWS_FORMAT = 1, 2, 3, 4, 5
+SHORTENED_EMBEDDING_FORMAT = 6
+MANIFEST_FILE = "manifest.json"
+GRAPH_FILE = "graph.onnx"
+WEIGHTS_FILE = "weights.bin"
+CHECKS_FILE = "checks.npz"
+SOURCE_FOLDER = "model"  # Holds a model that is kept in its own library's format.
+
+
+class Machine(Struct, frozen=True):
+    cpu: str
+    features: tuple[str, ...]
+    cores: int
+    engines: dict[str, str]
+
+    @classmethod
+    def here(cls) -> "Machine":
+        versions = {name: str(engine.version()) for name, engine in installed_engines().items()}
+        return cls(cpu.name(), cpu.features(), cpu.cores(), versions)
+
+    def computes_like(self, other: "Machine") -> bool:
+        return (self.cpu, self.features, self.engines) == (other.cpu, other.features, other.engines)
+
+
+class Build(Struct, frozen=True):
+    engine: str
+    precision: Precision | Literal["float64"]  # Only a graph of rows has that.
+    graph: str
+    # Its relative error on the samples in the bundle, on the CPU where its agreement was judged.
+    error: float | None = None
+    wiring: Wiring | None = None
+    variant: str = ""
+    # A reduced build's relative error on each stored check that has an answer, on the machine of its plan.
+    check_errors: tuple[float | None, ...] = ()
+    # Its model keeps rows apart and it does not, as where int8 takes one scale from a whole run.
+    mixes_rows: bool = False
+
+    @property
+    def name(self) -> str:
+        return f"{self.engine}{self.variant and '-'}{self.variant} {self.precision}"
+
+    @property
+    def is_reduced(self) -> bool:
+        return self.precision in ("bfloat16", "int8")
+
+
+class Layout(Struct, frozen=True):
+    """How a build uses the cores. `runtime.engines.runner.Runner` explains `lanes` and `wide`."""
+
+    lanes: int = 1
+    wide: bool = True
+    max_batch: int = 1
+    buckets: tuple[Shapes, ...] = ()
+
+
+class Candidate(Struct, frozen=True):
+    """One row of the report."""
+
+    build: Build
+    outcome: Literal["chosen", "passed", "failed", "skipped"]
+    reason: str = ""
+    agreed: int = 0
+    judged: int = 0
+    latency_ms: float | None = None
+    per_second: float | None = None
+    layout: Layout = Layout()
+
+    def falls_short_of(self, agreement: float | None) -> bool:
+        return self.agreed < (agreement or 0) * self.judged - 1e-9
+
+
+class Plan(Struct, frozen=True):
+    """What was measured on one machine, and what runs there."""
+
+    machine: Machine
+    candidates: tuple[Candidate, ...]
+    notes: tuple[str, ...] = ()
+
+    @property
+    def chosen(self) -> Candidate:
+        return next(candidate for candidate in self.candidates if candidate.outcome == "chosen")
+
+
+class Model(Struct, frozen=True):
+    """What holds on every machine."""
+
+    name: str
+    task: TaskConfig
+    graph: Signature  # Of GRAPH_FILE, the model's own graph.
+    task_graph: str = GRAPH_FILE  # The graph with the task's pre-processing folded in.
+    buckets: tuple[Shapes, ...] = ()
+    batch_sizes: tuple[int, ...] = ()  # Those that the user named; otherwise they are searched.
+    rows_are_independent: bool = False
+    # For a model in TensorFlow's format, which has no GRAPH_FILE: the build that runs it as it is.
+    reference: Build | None = None
+    other_signatures: tuple[Signature, ...] = ()
+
+    @property
+    def reference_build(self) -> Build:
+        return self.reference or Build("onnxruntime", "reference", self.task_graph)
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        return self.task.classes.labels if hasattr(self.task, "classes") else ()
+
+
+class Manifest(Struct, frozen=True):
+    format: int
+    haizen: str
+    model: Model
+    plan: Plan
+    agreement: str
+    files: dict[str, str]  # The SHA-256 of each file beside the manifest.
+    target: str = ""  # What it was compiled for. With one, it runs on ONNX Runtime alone.
+
+
+def parse_manifest(data: bytes, origin: str) -> Manifest:
+    try:
+        found = msgspec.json.decode(data, type=_Versioned).format
+        if found > FORMAT:
+            raise SetupError(
+                f"{origin} has bundle format {found}; this haizen reads up to {FORMAT}. Upgrade it"
+            )
+        manifest = msgspec.json.decode(data, type=Manifest)
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise SetupError(f"{origin} is corrupt: {MANIFEST_FILE}: {one_line(error)}") from error
+    for name in manifest.files:
+        if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
+            raise SetupError(f"{origin} names a file outside the bundle: {name!r}")
+    if all(each.outcome != "chosen" for each in manifest.plan.candidates):
+        raise SetupError(f"{origin} is corrupt: {MANIFEST_FILE} has no chosen build")
+    model, builds = manifest.model, passing_builds(manifest.plan)
+    needed = {model.task_graph, model.reference.graph if model.reference else GRAPH_FILE, CHECKS_FILE}
+    needed |= {build.graph for build in builds} | {
+        b.wiring.rest for b in builds if b.wiring and b.wiring.rest
+    }
+    if isinstance(model.task, RowsConfig):
+        needed = {CHECKS_FILE, GRAPH_FILE if model.task.coverage else model.task.original}
+        needed |= {model.task.original} - {""}
+    if missing := needed - manifest.files.keys():
+        raise SetupError(f"{origin} is corrupt: it has no {min(missing)!r}")
+    return manifest
+
+
+class _Versioned(Struct):
+    format: int
+
+
+def passing_builds(plan: Plan) -> list[Build]:
+    return [candidate.build for candidate in plan.candidates if candidate.outcome in ("chosen", "passed")]
+
+
+def read_manifest(folder: Path) -> Manifest:
+    return parse_manifest((folder / MANIFEST_FILE).read_bytes(), str(folder))
+
+
+def write_manifest(folder: Path, manifest: Manifest) -> None:
+    (folder / MANIFEST_FILE).write_bytes(msgspec.json.format(msgspec.json.encode(manifest)))
+
+
+def checksums(folder: Path) -> dict[str, str]:
+    files = (path for path in sorted(folder.rglob("*")) if path.is_file() and path != folder / MANIFEST_FILE)
+    return {path.relative_to(folder).as_posix(): sha256_of(path) for path in files}
+
+
+def is_intact(folder: Path) -> bool:
+    """Whether an unpacked bundle is there and matches its checksums."""
+    try:
+        return read_manifest(folder).files == checksums(folder)
+    except (OSError, SetupError):
+        return False

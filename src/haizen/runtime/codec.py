@@ -1,0 +1,64 @@
+"""What a codec is, and where the worker finds one by name."""
+
+import functools
+import pkgutil
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from haizen.core.errors import HaizenError
+from haizen.core.messages import NOTICE_PREFIX, Request, Result
+from haizen.core.predictor import Call, Description
+from haizen.core.registry import plug
+from haizen.formats.progress import IS_WANTED
+
+_CODECS = {
+    "native": "haizen.protocols.native.worker.codec:NativeCodec",
+    "verbatim": "haizen.protocols.native.worker.verbatim:VerbatimCodec",
+    "step": "haizen.runtime.pipelines.packing:StepCodec",
+}
+
+# Takes a call's answers, or a list of one streamed piece.
+Encode = Callable[[Call, list[Any]], Result]
+
+
+class Codec(Protocol):
+    """One protocol's bodies. It runs in the worker, on several threads at once."""
+
+    def decode(self, request: Request, description: Description) -> tuple[Call, Encode]:
+        """The call, and the function that encodes its answers. Raises a HaizenError for bad input."""
+        ...
+
+    def encode_error(self, error: HaizenError) -> Result: ...
+
+
+@functools.cache
+def codec_named(name: str) -> Codec:
+    codec: Codec = pkgutil.resolve_name(_CODECS.get(name) or plug("CODECS", name))()
+    return codec
+
+
+def decode_call(
+    codec: Codec, request: Request, description: Description, is_wanted: Callable[[], bool]
+) -> tuple[Call, Encode]:
+    """`is_wanted` is asked between the pieces of a long body, and then becomes the call's own."""
+    token = IS_WANTED.set(is_wanted)
+    try:
+        call, encode = codec.decode(request, description)
+    finally:
+        IS_WANTED.reset(token)
+    call.is_wanted = is_wanted
+    return call, encode
+
+
+def encode_answers(encode: Encode, call: Call, answers: list[Any]) -> Result:
+    """The reply, with the call's notices as headers, so that no codec can leave them out."""
+    token = IS_WANTED.set(call.is_wanted)
+    try:
+        result = encode(call, answers)
+    finally:
+        IS_WANTED.reset(token)
+    if not call.notices:
+        return result
+    notices = {NOTICE_PREFIX + name.encode(): notice.encode() for name, notice in call.notices.items()}
+    others = [pair for pair in result.headers if pair[0] not in notices]
+    return result._replace(headers=[*others, *notices.items()])

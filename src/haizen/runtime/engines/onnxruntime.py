@@ -1,0 +1,146 @@
+"""ONNX Runtime, on the CPU and on CUDA."""
+
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from haizen.core.errors import SetupError
+from haizen.core.tensors import Shapes, Tensors
+from haizen.host import cpu
+from haizen.host.memory import is_frugal
+from haizen.runtime.engines.base import Precision, distribution_version
+
+_CUDA = "CUDAExecutionProvider"
+
+
+class _Session:
+    def __init__(self, session: Any) -> None:
+        self._session = session
+        self._names = [output.name for output in session.get_outputs()]
+
+    def run(self, feeds: Tensors) -> Tensors:
+        return dict(zip(self._names, self._session.run(self._names, feeds), strict=True))
+
+
+def _options(threads: int) -> Any:
+    import onnxruntime
+
+    onnxruntime.set_default_logger_severity(4)  # Failures reach us as exceptions.
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4
+    options.intra_op_num_threads = threads
+    # Threads that spin between runs would take cores from decoding and from the front.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    options.enable_cpu_mem_arena = options.enable_mem_pattern = not is_frugal()
+    return options
+
+
+def unoptimised_session(model: bytes, folder: Path) -> _Session:
+    """For a graph that was changed in memory, and whose weights lie in `folder`."""
+    import onnxruntime
+
+    options = _options(cpu.cores())
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder))
+    return _Session(onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"]))
+
+
+class OnnxRuntime:
+    specializes = False
+
+    def version(self) -> str | None:
+        return distribution_version("onnxruntime-gpu", "onnxruntime")
+
+    def precisions(self) -> Sequence[Precision]:
+        return ("float32", "int8")
+
+    def load(
+        self, graph: Path, precision: Precision, *, threads: int, streams: int, shapes: Shapes | None
+    ) -> _Session:
+        import onnxruntime
+
+        options = _options(threads)
+        if precision == "reference":
+            options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        return _Session(self._open(graph, options))
+
+    def _open(self, graph: Path, options: Any) -> Any:
+        import onnxruntime
+
+        return onnxruntime.InferenceSession(str(graph), options, providers=["CPUExecutionProvider"])
+
+    def quantize(self, graph: Path, calibration: Sequence[Tensors], folder: Path, spared: int) -> Path:
+        import onnx
+        import onnxruntime
+        from onnxruntime import quantization
+
+        quantized = folder / "graph.onnx"
+        with tempfile.TemporaryDirectory(dir=folder) as scratch:
+            # Folds constants and batch norms, so that the quantiser sees whole layers.
+            options = _options(1)
+            options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+            options.optimized_model_filepath = folded = str(Path(scratch) / "folded.onnx")
+            options.add_session_config_entry(
+                "session.optimized_model_external_initializers_file_name", "folded.bin"
+            )
+            self._open(graph, options)
+            model = onnx.load(folded, load_external_data=False)
+            if _is_convolutional([node.op_type for node in model.graph.node]):
+                for number, node in enumerate(model.graph.node):  # Layers are left out by name.
+                    node.name = f"{node.name}/{number}"
+                onnx.save(model, folded)
+                convolutions = [node.name for node in model.graph.node if node.op_type == "Conv"]
+                feeds = iter(calibration)
+                reader = type("Reader", (), {"get_next": lambda self: next(feeds, None)})()
+                quantization.quantize_static(
+                    folded,
+                    quantized,
+                    reader,
+                    per_channel=True,
+                    activation_type=quantization.QuantType.QUInt8,
+                    op_types_to_quantize=["Conv", "Add", "Relu", "Clip", "MaxPool", "Concat"],
+                    nodes_to_exclude=convolutions[: max(spared, cpu.int8_sums_saturate())],
+                    extra_options={"CalibMovingAverage": True, "CalibMovingAverageConstant": 0.1},
+                )
+            else:
+                # A transformer's activations have outliers that no fixed range covers.
+                quantization.quantize_dynamic(
+                    folded,
+                    quantized,
+                    per_channel=True,
+                    op_types_to_quantize=["MatMul"],
+                    extra_options={"DefaultTensorType": onnx.TensorProto.FLOAT},
+                )
+        return quantized
+
+
+def _is_convolutional(operators: list[str]) -> bool:
+    return operators.count("Conv") > operators.count("MatMul")
+
+
+class OnnxRuntimeCuda(OnnxRuntime):
+    def version(self) -> str | None:
+        library = distribution_version("onnxruntime-gpu")
+        if not library or not Path("/dev/nvidiactl").exists():
+            return None
+        # Another card has other kernels, so it counts as another version.
+        cards = {
+            file.read_text().splitlines()[0].partition(":")[2].strip()
+            for file in Path("/proc/driver/nvidia/gpus").glob("*/information")
+        }
+        return " ".join([library, *sorted(cards)])
+
+    def precisions(self) -> Sequence[Precision]:
+        return ("float32",)
+
+    def _open(self, graph: Path, options: Any) -> Any:
+        import onnxruntime
+
+        onnxruntime.preload_dlls()
+        # TF32, the default on recent cards, is not float32.
+        session = onnxruntime.InferenceSession(str(graph), options, providers=[(_CUDA, {"use_tf32": 0})])
+        if _CUDA not in session.get_providers():
+            raise SetupError("ONNX Runtime could not start CUDA; check the CUDA and cuDNN libraries")
+        session.disable_fallback()
+        return session

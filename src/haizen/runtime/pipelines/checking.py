@@ -1,0 +1,159 @@
+"""Hold each step's inputs to what it takes, once all are loaded."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from haizen.core.errors import SetupError
+from haizen.core.predictor import Description
+from haizen.core.strict import hint
+from haizen.modalities.table.row_values import places_by_name
+from haizen.runtime.pipelines import types
+from haizen.runtime.pipelines.graph import Graph, Node, Wiring, naming, references_in
+from haizen.runtime.pipelines.references import ITEM, Condition, Path, Reference
+from haizen.runtime.pipelines.types import ANY, Ports, Type
+from haizen.tasks import parameters
+
+_TYPES_OF_CONSTANTS = {str: ("text",), bool: ("boolean",), int: ("number", "integer", "array")}
+_TYPES_OF_CONSTANTS[float] = _TYPES_OF_CONSTANTS[int]
+_PARAMETERS = {"classes": ("top_k",), "boxes": ("top_k", "threshold", "draw", "format"), "image": ("format",)}
+
+
+@dataclass(frozen=True)
+class Checked:
+    node: Node
+    wiring: Wiring  # A function's or a script's inputs are all by name.
+    settings: dict[str, Reference]  # Those of a model's inputs that are its parameters.
+    optional: frozenset[str]  # The inputs that it can do without.
+    outputs: dict[str, str]  # The graph's own name for each of `node.output_names`.
+
+
+class Checker:
+    def __init__(self, graph: Graph, descriptions: Mapping[str, Description]) -> None:
+        self.types = {name: Type(each.type) for name, each in graph.inputs.items()}
+        self._untyped = {name for name, each in graph.inputs.items() if each.type == "any"}
+        self.steps: list[Checked] = []
+        for node in graph.nodes:
+            with naming(f"step {node.name!r}"):
+                self.steps.append(self._check(node, descriptions[node.name]))
+        with naming("outputs"):
+            for path in Wiring(references_in(graph.outputs)).paths:
+                self._type_at(path)
+
+    def _check(self, node: Node, description: Description) -> Checked:
+        wiring, ports = Wiring.of(node.step), types.ports_of(description)
+        signature, needs, settings = description.signatures[0], wiring.paths, {}
+        if signature.takes in ("image", "text") and isinstance(wiring.inputs, dict):
+            settings = {k: v for k, v in wiring.inputs.items() if k in ("top_k", "threshold")}
+            _check_parameters(dict.fromkeys(settings, 1), _PARAMETERS.get(signature.gives, ()))
+            wiring = replace(wiring, inputs={k: v for k, v in wiring.inputs.items() if k not in settings})
+            for name, reference in settings.items():
+                if any(path.root == ITEM for path in reference.paths):
+                    raise SetupError(f"{name!r} is the same for every item, so it cannot come from one")
+                self._expect(reference, Type("number"), repr(name))
+        if wiring.each:
+            self._expect(wiring.each, Type("list"), "`each`")
+            self.types[ITEM] = self._type_at(wiring.each.paths[0]).item or ANY
+        if wiring.when:
+            self._check_condition(wiring.when)
+        if ports:
+            wiring = replace(wiring, inputs=self._bound(node, wiring, ports, description))
+        elif (columns := signature.columns) and isinstance(wiring.inputs, dict):
+            places_by_name(list(wiring.inputs), columns)
+        elif (wanted := types.input_of(description)) != ANY:
+            given = list(wiring.inputs.values()) if isinstance(wiring.inputs, dict) else [wiring.inputs]
+            if len(given) != 1:
+                raise SetupError(f"it takes one input, {wanted}; got {len(given)}")
+            self._expect(given[0], wanted, "it")
+            wiring = replace(wiring, inputs=given[0])
+        for path in needs:
+            self._type_at(path)
+        gives = ports.gives if ports else types.answer_of(description)
+        if signature.takes == "rows" and isinstance(wiring.inputs, Reference):
+            gives = ANY  # It may be given a table, and answer a list.
+        if signature.takes != "arguments":
+            _check_parameters(node.step.parameters, _PARAMETERS.get(signature.gives, ()))
+            gives = Type("image") if parameters.is_on(node.step.parameters, "draw") else gives
+        outputs = _outputs_named(node, gives) if signature.gives == "tensors" else {}
+        if outputs and gives.fields:
+            gives = Type("object", fields={name: gives.fields[own] for name, own in outputs.items()})
+        self.types[node.name] = types.list_of(gives) if wiring.each else gives
+        optional = frozenset(ports.takes.keys() - set(ports.required) if ports else ())
+        return Checked(node, wiring, settings, optional, outputs)
+
+    def _bound(
+        self, node: Node, wiring: Wiring, ports: Ports, description: Description
+    ) -> Reference | dict[str, Reference]:
+        inputs, is_a_graph = wiring.inputs, description.signatures[0].takes == "tensors"
+        if not isinstance(inputs, dict):
+            given = self._type_at(inputs.paths[0])
+            if is_a_graph and (given.kind == "object" or (given == ANY and len(ports.takes) > 1)):
+                if given.fields is not None:  # It holds the tensors by name.
+                    fields = {name: _field(inputs, name) for name in given.fields}
+                    if len(fields) == len(ports.takes) == 1:
+                        fields = dict(zip(ports.takes, fields.values(), strict=True))
+                    return self._bound(node, Wiring(fields), ports, description)
+                return inputs
+            inputs = {next(iter(ports.takes)): inputs}
+        if is_a_graph:  # TensorFlow's name for a node's first output has this end, or not.
+            own = {name.removesuffix(":0"): name for name in ports.takes}
+            inputs = {own.get(name.removesuffix(":0"), name): each for name, each in inputs.items()}
+        constants = {} if is_a_graph else node.step.parameters
+        for name in (*inputs, *constants):
+            if name not in ports.takes:
+                raise SetupError(f"it takes no {name!r}; {hint(name, ports.takes, 'inputs')}")
+            if name in inputs and name in constants:
+                raise SetupError(f"{name!r} is both an input and a parameter")
+        for name, constant in constants.items():
+            given = ANY if constant is None else types.type_of_a_hint(type(constant))
+            if not types.fits(given, wanted := ports.takes[name]):
+                raise SetupError(f"{name!r} takes {wanted}, but the parameter {constant!r:.60} is {given}")
+        if missing := [name for name in ports.required if name not in inputs and name not in constants]:
+            raise SetupError(f"nothing gives it {missing[0]!r}; it takes: {', '.join(ports.takes)}")
+        for name, reference in inputs.items():
+            self._expect(reference, ports.takes[name], repr(name))
+        return inputs
+
+    def _expect(self, reference: Reference, wanted: Type, what: str) -> None:
+        for path in reference.paths:
+            if path.root in self._untyped and not path.fields and wanted != ANY:
+                self.types[path.root] = Type(wanted.kind)  # It is what its first reader takes.
+                self._untyped.remove(path.root)
+            if not types.fits(given := self._type_at(path), wanted):
+                advice = "; `each` runs a step on every item" * bool(
+                    given.item and types.fits(given.item, wanted)
+                )
+                raise SetupError(f"{what} takes {wanted}, but {path} is {given}{advice}")
+
+    def _check_condition(self, condition: Condition) -> None:
+        given, kinds = self._type_at(condition.path), _TYPES_OF_CONSTANTS.get(type(condition.constant))
+        if kinds and given.kind not in ("any", *kinds):
+            raise SetupError(
+                f"`when` compares {condition.path}, which is {given}, with {condition.constant!r}"
+            )
+
+    def _type_at(self, path: Path) -> Type:
+        with naming(str(path)):
+            return self.types[path.root].within(path.fields)
+
+
+def _check_parameters(given: Mapping[str, Any], known: tuple[str, ...]) -> None:
+    """A model ignores one that it does not know, and would blame the client for a bad value."""
+    for name in given.keys() - set(known):
+        raise SetupError(f"it has no parameter {name!r}; {hint(name, known, 'parameters')}")
+    parameters.top_k(given, 1)
+    parameters.threshold(given, 0)
+
+
+def _field(reference: Reference, name: str) -> Reference:
+    return Reference(tuple(Path(path.root, (*path.fields, name)) for path in reference.paths))
+
+
+def _outputs_named(node: Node, gives: Type) -> dict[str, str]:
+    names = node.output_names
+    own = {name.removesuffix(":0"): name for name in gives.fields or ()}
+    if all(name.removesuffix(":0") in own for name in names):
+        return {name: own[name.removesuffix(":0")] for name in names}
+    if node.may_rename and len(names) == len(own) and own.keys().isdisjoint(names):
+        return dict(zip(names, own.values(), strict=True))
+    raise SetupError(f"its outputs are {', '.join(own.values())}, and not {', '.join(names)}")

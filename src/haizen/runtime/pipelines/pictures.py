@@ -1,0 +1,66 @@
+"""A picture between steps: an image file, a PIL image or uint8 pixels, converted only on demand."""
+
+import io
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from haizen.core.tensors import Array
+from haizen.modalities.values import Picture, is_instance_of
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+
+def is_opened(value: Any) -> bool:
+    return is_instance_of(value, "PIL.Image", "Image")
+
+
+def are_pixels(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype == np.uint8 and value.shape[2:] == (3,)
+
+
+def is_a_picture(value: Any) -> bool:
+    return isinstance(value, bytes | bytearray) or is_opened(value) or are_pixels(value)
+
+
+def opened(picture: Any) -> "Image":
+    """A file is decoded once, however many steps and items read it."""
+    from PIL import Image
+
+    from haizen.modalities.image.decode import ImageFile
+
+    if isinstance(picture, Picture):
+        if (image := picture.__dict__.get("opened")) is None:
+            image = picture.__dict__["opened"] = ImageFile(bytes(picture)).upright()
+        return copy_on_write(image)
+    if isinstance(picture, bytes | bytearray):
+        return ImageFile(bytes(picture)).upright()
+    return picture if isinstance(picture, Image.Image) else Image.fromarray(picture)
+
+
+def copy_on_write(image: "Image") -> "Image":
+    """Pillow copies a read-only image's pixels before it draws on them. No public call shares them."""
+    image.load()
+    view = image._new(image.im)
+    view.readonly = 1
+    return view
+
+
+def pixels_of(picture: Any) -> Array:
+    return picture if isinstance(picture, np.ndarray) else np.asarray(opened(picture))
+
+
+def file_of(picture: Any) -> bytes:
+    if isinstance(picture, bytes | bytearray):
+        return bytes(picture)
+    image, stream = opened(picture), io.BytesIO()
+    image.save(stream, "TIFF" if image.mode in ("CMYK", "F") else "PNG", compress_level=1)
+    return stream.getvalue()
+
+
+def for_a_model(picture: Any) -> bytes | Array:
+    """A file stays one, so that the model answers as it does when it is served alone."""
+    if is_opened(picture) and picture.mode == "RGB":
+        return np.asarray(picture)
+    return picture if isinstance(picture, np.ndarray) else file_of(picture)

@@ -1,0 +1,123 @@
+"""The predictor that serves a pipeline: it loads the fused steps, checks the graph, and reads the inputs."""
+
+import pkgutil
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import msgspec
+
+from haizen.core import notices
+from haizen.core.errors import HaizenError, SetupError
+from haizen.core.predictor import Call, Description, Signature
+from haizen.core.settings import MAX_CONCURRENCY
+from haizen.formats.instances import each_instance
+from haizen.host.child import explain
+from haizen.modalities.values import Picture, with_images_encoded
+from haizen.runtime.pipelines import pictures
+from haizen.runtime.pipelines.checking import Checker
+from haizen.runtime.pipelines.flow import Flow
+from haizen.runtime.pipelines.graph import Graph, Node, TypeName, naming
+from haizen.runtime.pipelines.runners import Asker, Fused, Runner, Separate
+from haizen.runtime.pipelines.scripts import HINTS
+from haizen.runtime.pipelines.values import guarded
+from haizen.runtime.python.arguments import Arguments
+from haizen.runtime.python.hints import Schema
+from haizen.runtime.python.reader import Reader, image_file_in
+from haizen.runtime.worker.lane import TIMING
+
+# For each separate step: its description, and how many requests keep its workers busy.
+Children = Mapping[str, tuple[dict[str, Any], int]]
+
+
+class PipelinePredictor:
+    def __init__(self, name: str, graph: dict[str, Any], children: Children, link: str) -> None:
+        self._graph = plan = msgspec.convert(graph, Graph)
+        with naming(plan.origin):
+            runners = {node.name: _runner(node, children, link) for node in plan.nodes}
+            descriptions = {step: runner.description for step, runner in runners.items()}
+            checker = Checker(plan, descriptions)
+            kinds = {each: checker.types[each].kind for each in plan.inputs}
+            self._defaults = {k: v.default for k, v in plan.inputs.items() if v.default is not msgspec.UNSET}
+            readers = {each: _reader(each, kind) for each, kind in kinds.items()}
+            with naming("a default"):
+                self._defaults = {
+                    k: v if v is None else readers[k].read(v) for k, v in self._defaults.items()
+                }
+        required = [each for each in kinds if each not in self._defaults]
+        self._arguments = Arguments(readers, required, name)
+        lanes = min(max(runner.width for runner in runners.values()), MAX_CONCURRENCY)
+        self._flow = Flow(plan, checker.steps, runners, lanes)
+        parameters = tuple(reader.parameter for reader in readers.values())
+        self.description = Description(
+            (
+                Signature(
+                    "pipeline",
+                    "arguments",
+                    "value",
+                    parameters=parameters,
+                    refused_settings=("top_k", "threshold", "draw"),
+                ),
+            ),
+            build="pipeline",
+            lanes=lanes,
+            retry="never" if any(each.retry == "never" for each in descriptions.values()) else "always",
+            schemas={
+                "parameters": {each: reader.schema for each, reader in readers.items()},
+                "required": required,
+                "answer": {},
+                "components": {},
+                "documentation": f"Steps: {', '.join(runners)}.",
+                **plan.about,
+            },
+        )
+
+    def predict(self, calls: Sequence[Call], alone: bool) -> list[list[Any] | Exception]:
+        (call,) = calls
+        seconds, told = dict[str, float](), list[dict[str, str]]()
+
+        def answer(values: dict[str, Any]) -> Any:
+            asker = Asker(call.is_wanted, {}, alone)
+            value = self._flow.run(values, asker, seconds)
+            told.append(notices.without_instances(asker.notices))  # A step's instances are not the request's.
+            return with_images_encoded(value) if len(call.instances) > 1 else value
+
+        answers = each_instance(self._inputs_of(call), answer)
+        call.notices |= notices.joined(told)
+        call.notices[TIMING] = self._flow.timings.as_a_header(seconds)
+        return [answers]
+
+    def _inputs_of(self, call: Call) -> list[dict[str, Any]]:
+        given = self._arguments.read(call)
+        return [guarded(self._defaults) | each for each in given] if self._defaults else given
+
+
+def _runner(node: Node, children: Children, link: str) -> Runner:
+    if node.name in children:
+        description, width = children[node.name]
+        return Separate(node, msgspec.convert(description, Description), width, link)
+    assert node.launch
+    try:
+        predictor = pkgutil.resolve_name(node.launch.loader)(**node.launch.arguments)
+    except Exception as error:
+        raise SetupError(f"step {node.name!r}: {explain(error)}") from None
+    return Fused(node, predictor, node.launch.lanes)
+
+
+class _PictureReader(Reader):
+    """It leaves the file undecoded, since a model decodes a large photo at a fraction of its size."""
+
+    def read(self, raw: Any) -> Any:
+        from haizen.modalities.image.decode import ImageFile
+
+        if isinstance(raw, Picture) or pictures.is_opened(raw) or pictures.are_pixels(raw):
+            return raw  # From a pipeline around this one.
+        try:
+            ImageFile(data := image_file_in(raw))
+        except HaizenError as error:
+            error.args = (f"{self.parameter.name}: {error}",)
+            raise
+        return Picture(data, "application/octet-stream")
+
+
+def _reader(name: str, kind: TypeName) -> Reader:
+    return (_PictureReader if kind == "image" else Reader)(name, HINTS[kind], "{name}", Schema())

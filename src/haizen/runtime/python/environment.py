@@ -1,0 +1,145 @@
+"""A model's own packages: a cached folder, filled by uv, that lies over the server's."""
+
+import functools
+import os
+import re
+import subprocess
+import sys
+from importlib import metadata
+from pathlib import Path
+
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.utils import canonicalize_name
+from packaging.version import InvalidVersion, Version
+
+from haizen.core.errors import BadInput, SetupError
+from haizen.formats.text import decode_text
+from haizen.host.files import cache_folder, cache_key, lock_for, new_folder, sha256_of
+from haizen.host.lifetime import die_with
+from haizen.host.quiet import say
+
+# uv reads none of pip's settings, and machines behind a mirror or a proxy have set those.
+_FROM_PIP = {
+    "PIP_INDEX_URL": "UV_INDEX_URL",
+    "PIP_EXTRA_INDEX_URL": "UV_EXTRA_INDEX_URL",
+    "PIP_CERT": "SSL_CERT_FILE",
+}
+# These files are written for pip, which takes the best version from any of their indexes.
+_LIKE_PIP = {"UV_INDEX_STRATEGY": "unsafe-best-match"}
+# Python reads .pth files only in the folders that it is told are sites.
+_SITE = "import os, site\n\nsite.addsitedir(os.path.dirname(__file__))\n"
+
+
+def packages_for(requirements: Path, origin: str) -> str | None:
+    """None if the server's own packages meet the requirements."""
+    lines, installed = _lines(requirements, origin), _installed()
+    if all(_is_met(line, installed) for line in lines):
+        return None
+    key = cache_key(sys.version, sorted(installed.items()), _contents(requirements, origin, set()))
+    folder = cache_folder("environments") / key
+    with lock_for(folder):
+        if not folder.is_dir():
+            say(f"installing what {origin} asks for")
+            with new_folder(folder) as partial:
+                _install(requirements, origin, installed, partial)
+    return str(folder)
+
+
+def _lines(requirements: Path, origin: str) -> list[str]:
+    try:
+        text = decode_text(requirements.read_bytes())
+    except BadInput as error:
+        raise SetupError(f"{origin}: {error}") from None
+    return [kept for line in text.splitlines() if (kept := re.sub(r"(^|\s)#.*", "", line).strip())]
+
+
+def _installed() -> dict[str, str]:
+    found = [(each.metadata["Name"], each.version) for each in metadata.distributions()]
+    return {canonicalize_name(name): version for name, version in reversed(found) if name}
+
+
+def _is_met(line: str, installed: dict[str, str]) -> bool:
+    try:
+        requirement = Requirement(line)
+        name = canonicalize_name(requirement.name)
+        if name == "haizen" or (requirement.marker and not requirement.marker.evaluate()):
+            return True
+        is_plain = name in installed and not requirement.extras and not requirement.url
+        return is_plain and requirement.specifier.contains(installed[name], prereleases=True)
+    except (InvalidRequirement, InvalidVersion):
+        return False
+
+
+def _contents(requirements: Path, origin: str, seen: set[Path]) -> list[object]:
+    """Its lines, and what is in the files that they name: other requirements, wheels, folders."""
+    seen.add(requirements.resolve())
+    lines = _lines(requirements, origin)
+    contents: list[object] = [lines]
+    for word in (word for line in lines for word in re.split(r"[\s=]+", line)):
+        path = requirements.parent / word.removeprefix("file://")
+        if not word or not os.path.exists(path) or path.resolve() in seen:  # noqa: PTH110 (it may be too long)
+            continue
+        if path.suffix in (".txt", ".in"):
+            contents.append(_contents(path, f"{origin}: {word}", seen))
+        elif path.is_file():
+            contents.append(sha256_of(path))
+        else:
+            files = (
+                file for pattern in ("*.whl", "*.tar.gz", "*.toml", "**/*.py") for file in path.glob(pattern)
+            )
+            contents.append(sorted(sha256_of(file) for file in files if "build" not in file.parts))
+    return contents
+
+
+def _install(requirements: Path, origin: str, installed: dict[str, str], folder: Path) -> None:
+    uv = functools.partial(_uv, requirements.parent, origin)
+    # The model runs inside this haizen, and the name on an index may be anyone's.
+    excluded = folder / "excluded.txt"
+    excluded.write_text("haizen\n")
+    install = ("install", "--target", folder, "--compile-bytecode", "--excludes", excluded)
+    if any("--hash" in line for line in _lines(requirements, origin)):
+        uv(*install, "--requirement", requirements)  # Resolving first would drop the hashes.
+    else:
+        # uv keeps the versions in its output file where it can, so only what must differ is installed.
+        pins, had = folder / "pins.txt", {f"{n}=={v}" for n, v in installed.items() if _is_version(v)}
+        pins.write_text("\n".join(sorted({pin.partition("+")[0] for pin in had})))
+        emit = (
+            "--emit-index-url",
+            "--emit-find-links",
+            "--emit-build-options",
+            "--no-header",
+            "--no-annotate",
+        )
+        uv("compile", requirements, "--output-file", pins, "--excludes", excluded, *emit)
+        had |= {pin.partition("+")[0] for pin in had}
+        pins.write_text("\n".join(line for line in pins.read_text().splitlines() if line not in had))
+        uv(*install, "--no-deps", "--requirement", pins)
+        pins.unlink()  # An index's URL may hold a password.
+    excluded.unlink()
+    (folder / "sitecustomize.py").write_text(_SITE)
+
+
+def _is_version(text: str) -> bool:
+    try:
+        return bool(Version(text))
+    except InvalidVersion:
+        return False
+
+
+def _uv(cwd: Path, origin: str, *arguments: str | Path) -> None:
+    from uv import find_uv_bin
+
+    inherited = {ours: os.environ[pips] for pips, ours in _FROM_PIP.items() if os.environ.get(pips)}
+    finished = subprocess.run(
+        [find_uv_bin(), "pip", *arguments, "--python", sys.executable, "--quiet", "--color", "never"],
+        cwd=cwd,
+        env=_LIKE_PIP | inherited | dict(os.environ) | {"UV_PYTHON_DOWNLOADS": "never"},
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        errors="replace",
+        preexec_fn=functools.partial(die_with, os.getpid()),
+    )
+    if finished.returncode:
+        cause = " ".join(re.sub(r"[×╰╭├│─▶]", " ", finished.stderr).split()).removeprefix("error: ")  # noqa: RUF001
+        raise SetupError(f"{origin} cannot be installed: {cause[:1200]}")

@@ -1,0 +1,179 @@
+"""`haizen.load`: a compiled model, in the caller's own process."""
+
+import io
+import json
+import os
+import warnings
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal
+from urllib.parse import unquote
+
+from haizen.core.errors import BadInput
+from haizen.core.predictor import Call, Launch, Predictor, Signature
+from haizen.core.settings import CompileOptions, CompileOrder
+from haizen.formats.instances import each_instance
+from haizen.host import child
+from haizen.host.quiet import disable_telemetry
+from haizen.modalities.conversions import convert
+from haizen.modalities.values import is_instance_of
+
+_WARNINGS = {
+    "truncated": "the text was longer than the model reads, and was cut to {}",
+    "resized": "the picture was resized for the model, to {}",
+}
+
+
+class Model:
+    """What `load` returns. It is thread-safe, and raises `BadInput` for an input that does not fit.
+
+    An input is an image (a file's bytes, a `pathlib.Path`, a PIL image or a uint8 array), a string, a row, a
+    table of rows, or an array or a dict of arrays, as the model takes. The answer is what `/predict` gives;
+    a table's is a list, and a bare graph's is a dict of arrays.
+    """
+
+    def __init__(self, predictor: Predictor) -> None:
+        self._predictor = predictor
+        self.build = predictor.description.build
+
+    def __call__(
+        self,
+        input: Any,
+        *,
+        top_k: int | None = None,
+        threshold: float | None = None,
+        draw: bool = False,
+        signature: str | None = None,
+    ) -> Any:
+        return self.batch([input], top_k=top_k, threshold=threshold, draw=draw, signature=signature)[0]
+
+    predict = __call__
+
+    def batch(
+        self,
+        inputs: Sequence[Any],
+        *,
+        top_k: int | None = None,
+        threshold: float | None = None,
+        draw: bool = False,
+        signature: str | None = None,
+    ) -> list[Any]:
+        """One answer for each input, in order."""
+        signatures = {each.name: each for each in self._predictor.description.signatures}
+        if signature is not None and signature not in signatures:
+            raise ValueError(f"there is no signature {signature!r}; this model has: {', '.join(signatures)}")
+        if isinstance(inputs, str | bytes):
+            raise TypeError("batch takes a list of inputs; for one, call the model itself")
+        chosen = signatures[signature or next(iter(signatures))]
+        if chosen.takes == "rows" and hasattr(inputs, "iloc"):  # Iterating would give its columns' names.
+            return list(self(inputs, top_k=top_k))
+        instances = each_instance(inputs, lambda given: _instance(given, chosen))
+        asked = {"top_k": top_k, "threshold": threshold, "draw": draw or None}
+        parameters = {name: value for name, value in asked.items() if value is not None}
+        call = Call(chosen, instances, parameters)
+        (answers,) = self._predictor.predict([call], alone=True)
+        if isinstance(answers, Exception):
+            raise answers
+        if unseen := call.notices.get("unseen"):
+            listed = ", ".join(map(unquote, unseen.split(",")))
+            warnings.warn(f"the model has not seen a category that was given in: {listed}", stacklevel=2)
+        for name, words in _WARNINGS.items():
+            if notice := call.notices.get(name):
+                warnings.warn(words.format(notice), stacklevel=2)
+        return answers
+
+    def __repr__(self) -> str:
+        signature = self._predictor.description.signatures[0]
+        return f"<haizen.Model: {signature.takes} in, {signature.gives} out, {self.build}>"
+
+
+def load(
+    source: str | os.PathLike[str],
+    *,
+    samples: str | os.PathLike[str] | None = None,
+    min_agreement: float | None = None,
+    batch_sizes: Sequence[int] = (),
+    input_shapes: Mapping[str, Sequence[int]] | Sequence[Mapping[str, Sequence[int]]] | None = None,
+    task: Literal["image-to-image", "detect"] | None = None,
+    detection: str | os.PathLike[str] | Mapping[str, Any] | None = None,
+    pixel_range: tuple[float, float] | None = None,
+    preprocess: str | os.PathLike[str] | None = None,
+    exact_decoding: bool = False,
+) -> Model:
+    """Compile a model for this machine, or take it from the cache, as `haizen serve` would."""
+    if min_agreement is not None and not 0.01 <= min_agreement <= 1:
+        raise ValueError(f"min_agreement must be from 0.01 to 1; got {min_agreement!r}")
+    if task not in (None, "image-to-image", "detect"):
+        raise ValueError(f"task must be 'image-to-image' or 'detect'; got {task!r}")
+    if isinstance(detection, Mapping):
+        detection = json.dumps(dict(detection))
+    options = CompileOptions(
+        samples=None if samples is None else os.fspath(samples),
+        min_agreement=min_agreement,
+        batch_sizes=tuple(batch_sizes),
+        input_shapes=None if input_shapes is None else json.dumps(input_shapes),
+        task=task,
+        detection=None if detection is None else os.fspath(detection),
+        pixel_range=pixel_range,
+        preprocess=None if preprocess is None else os.fspath(preprocess),
+        exact_decoding=exact_decoding,
+    )
+    return Model(load_predictor(CompileOrder(Path(source).name, os.fspath(source), options)))
+
+
+def load_predictor(order: CompileOrder) -> Predictor:
+    launch = child.call("haizen.compiler.prepare:prepare", order, Launch)
+    disable_telemetry()
+    if launch.loader.startswith("haizen.runtime.rows."):
+        from haizen.runtime.rows.predictor import RowsPredictor
+
+        return RowsPredictor(**launch.arguments)
+    from haizen.runtime.bundles.predictor import BundlePredictor
+
+    return BundlePredictor(**launch.arguments, is_always_alone=True)
+
+
+def _instance(given: Any, signature: Signature) -> Any:
+    if signature.takes == "tensors":
+        named = isinstance(given, Mapping)
+        return convert(
+            {k: _array(v) for k, v in given.items()} if named else _array(given), "value", signature
+        )
+    if isinstance(given, Path):
+        given = given.read_bytes()
+    if isinstance(given, bytes | bytearray):
+        return convert(bytes(given), "blob", signature)
+    if signature.takes == "rows":
+        return convert(_array(given), "value", signature)
+    if signature.takes == "image":
+        is_rgb = getattr(given, "dtype", None) == "uint8" and given.shape[2:] == (3,)
+        return given if is_rgb else _as_image_file(given)
+    if not isinstance(given, str):
+        raise BadInput(f"this model takes a string; got a {type(given).__name__}")
+    return convert(given, "value", signature)
+
+
+def _array(value: Any) -> Any:
+    return value.detach().cpu().numpy() if is_instance_of(value, "torch", "Tensor") else value
+
+
+def _as_image_file(given: Any) -> bytes:
+    """Uncompressed, so that it takes the same path as a request's photo and loses nothing."""
+    from PIL import Image, ImageOps
+
+    if getattr(given, "dtype", None) == "uint8":
+        if given.ndim < 2 or given.shape[2:] not in ((), (2,), (3,), (4,)):
+            raise BadInput(
+                f"an image's array is [height, width] or [height, width, channels]; got {list(given.shape)}"
+                + "; use transpose(1, 2, 0)" * (given.ndim == 3 and given.shape[0] in (3, 4))
+            )
+        given = Image.fromarray(given)
+    if not isinstance(given, Image.Image):
+        raise BadInput(
+            "this model takes an image file's bytes, a pathlib.Path, a PIL image or a uint8 array; "
+            f"got a {type(given).__name__}"
+        )
+    stream = io.BytesIO()
+    upright = ImageOps.exif_transpose(given)
+    upright.save(stream, "TIFF" if upright.mode in ("RGB", "CMYK", "F") else "PNG", compression="raw")
+    return stream.getvalue()

@@ -1,0 +1,41 @@
+"""Make a Python file ready to serve. Its code runs only in the worker."""
+
+from pathlib import Path
+
+from haizen.artifacts.kinds import split_python_source
+from haizen.artifacts.locate import locate
+from haizen.core.errors import SetupError
+from haizen.core.predictor import Launch
+from haizen.core.settings import MAX_CONCURRENCY, CompileOptions, CompileOrder
+from haizen.host.quiet import say
+from haizen.runtime.python.environment import packages_for
+
+
+def prepare(order: CompileOrder) -> Launch:
+    source, attribute = split_python_source(order.source) or (order.source, "")
+    files = locate(source, order.options.refresh)
+    if files.is_folder:
+        raise SetupError(f"{source} is a folder, not a Python file")
+    note_unused_flags(order)
+    path = files.path(files.names[0])
+    return Launch(
+        "haizen.runtime.python.predictor:FunctionPredictor",
+        {"file": str(path), "attribute": attribute, "name": order.name},
+        lanes=MAX_CONCURRENCY,  # How many it can use is known only once it is imported.
+        is_user_code=True,
+        packages=packages_beside(path),
+    )
+
+
+def packages_beside(file: Path) -> str | None:
+    requirements = file.with_name("requirements.txt")
+    return packages_for(requirements, str(requirements)) if requirements.is_file() else None
+
+
+def note_unused_flags(order: CompileOrder) -> None:
+    given = order.options  # Its agreement still holds for what is learnt from traffic.
+    if given.preprocess is not None or given.exact_decoding:
+        flag = "--exact-decoding" if given.exact_decoding else "--preprocess"
+        raise SetupError(f"{order.name} prepares its own inputs, so {flag} does not apply to it")
+    if given != CompileOptions(min_agreement=given.min_agreement, refresh=given.refresh):
+        say(f"{order.name} is served as it is, so the compiling flags do not apply to it")

@@ -1,0 +1,42 @@
+"""What XGBoost's and LightGBM's models have in common."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from haizen.core.columns import Answer, Column, Row
+from haizen.core.tensors import Array
+from haizen.runtime.rows.estimator import Estimator
+from haizen.runtime.rows.matrix import to_matrix
+from haizen.runtime.rows.original import Ranked
+
+
+class Booster(Estimator, ABC):
+    """`model` is the library's own booster, or its wrapper with scikit-learn's methods."""
+
+    def __init__(self, model: Any, columns: Sequence[Column], classes: int) -> None:
+        self.model, self.columns = model, tuple(columns)
+        self._is_wrapped = hasattr(model, "get_params")
+        self.labels = tuple(map(str, range(classes)))
+        if self._is_wrapped:
+            self.labels = tuple(map(str, np.asarray(getattr(model, "classes_", ())).tolist()))
+        self.answer: Answer = "classes" if self.labels else "number"
+
+    def features(self, rows: Sequence[Row]) -> Any:
+        """Both libraries take a category's code, which no table of other rows can shift."""
+        return to_matrix(rows, self.columns)
+
+    def _score(self, features: Any) -> list[Any]:
+        if self._is_wrapped:
+            return super()._score(features)
+        numbers = self._predict(features)
+        if not self.labels:
+            return list(numbers.tolist())
+        scores = np.column_stack([1 - numbers, numbers]) if numbers.ndim == 1 else numbers
+        return list(map(Ranked, scores.tolist(), scores.argmax(axis=1).tolist()))
+
+    @abstractmethod
+    def _predict(self, matrix: Array) -> Array:
+        """The bare booster's numbers: probabilities, if it has classes."""

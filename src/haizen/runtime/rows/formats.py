@@ -1,0 +1,90 @@
+"""Recognise a model of rows by its first bytes. Nothing is unpickled here."""
+
+import importlib.util
+import pkgutil
+import re
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+
+from haizen.artifacts.files import ModelFiles
+from haizen.core.errors import MissingExtra, SetupError
+from haizen.runtime.rows.original import Original
+
+
+@dataclass(frozen=True)
+class Format:
+    name: str
+    noun: str
+    opener: str  # "module:function", from a path to an Original.
+    extra: str = ""
+    modules: tuple[str, ...] = ()  # What the extra brings.
+
+    def open(self, path: Path) -> Original:
+        if not all(map(importlib.util.find_spec, self.modules)):
+            raise MissingExtra(self.noun, self.extra)
+        original: Original = pkgutil.resolve_name(f"{__package__}.{self.opener}")(path)
+        return original
+
+
+_SKLEARN = ("sklearn", "joblib", "pandas", "skl2onnx")
+PICKLE = Format("pickle", "a pickled model", "pickles:open_pickle", "sklearn", _SKLEARN)
+XGBOOST = Format("xgboost", "an XGBoost model", "xgboost_model:open_file", "xgboost", ("xgboost", *_SKLEARN))
+LIGHTGBM = Format(
+    "lightgbm", "a LightGBM model", "lightgbm_model:open_file", "lightgbm", ("lightgbm", *_SKLEARN)
+)
+PMML = Format("pmml", "a PMML model", "pmml:Pmml", "pmml", ("pypmml", "jpype"))
+PFA = Format("pfa", "a PFA model", "pfa_model:PfaModel")
+FORMATS = {each.name: each for each in (PICKLE, XGBOOST, LIGHTGBM, PMML, PFA)}
+
+_HEAD_BYTES = 1 << 16
+_PICKLE_NAME = re.compile(r".*\.(joblib|pkl|pickle|sav)(\.(gz|z|bz2|xz|lzma|lz4))?", re.IGNORECASE)
+_IN_A_FOLDER = re.compile(r"[^/]*\.(pmml|pfa|ubj|bst)|(model\.(json|txt|xml))|xgboost-model", re.IGNORECASE)
+_TORCH_SAVE = re.compile(rb"PK|\x80[\x02-\x05](\x95.{8})?\x8a\x0al\xfc\x9cF", re.DOTALL)
+_PICKLED_MODEL = re.compile(rb"\x80[\x02-\x05].*?(sklearn|xgboost|lightgbm)\.", re.DOTALL)
+_XGBOOST = re.compile(rb'(\xef\xbb\xbf)?\s*\{\s*"learner"\s*:|\{L\x00{7}\x07learner')
+_LIGHTGBM = re.compile(rb"(\xef\xbb\xbf)?tree\r?\nversion=")
+_PMML = re.compile(rb"[\s\xef\xbb\xbf\xff\xfe]*(<.*?)?<(\w+:)?PMML[\s>]", re.DOTALL)
+_VERSIONED = ("scikit-learn", "skl2onnx", "pandas", "xgboost", "xgboost-cpu", "lightgbm", "pypmml")
+
+
+def format_of(path: Path) -> Format | None:
+    with path.open("rb") as file:
+        head = file.read(_HEAD_BYTES)
+    if not head or head.startswith(b"version https://git-lfs") or _TORCH_SAVE.match(head):
+        return None
+    if _XGBOOST.match(head):
+        return XGBOOST
+    if _LIGHTGBM.match(head):
+        return LIGHTGBM
+    if path.suffix.lower() == ".pmml" or _PMML.match(head.replace(b"\0", b"")):
+        return PMML
+    if path.suffix.lower() == ".pfa":
+        return PFA
+    return PICKLE if _PICKLE_NAME.fullmatch(path.name) or _PICKLED_MODEL.match(head) else None
+
+
+def model_in(files: ModelFiles) -> tuple[Path, Format] | None:
+    """For a folder, ask only once it is known to hold no other kind of model."""
+    names = [
+        name
+        for name in files.names
+        if not files.is_folder or _IN_A_FOLDER.fullmatch(name) or _PICKLE_NAME.fullmatch(name)
+    ]
+    found = {name: kind for name in names if (kind := format_of(files.path(name)))}
+    if len(found) > 1:
+        raise SetupError(
+            f"{files.source} holds several model files; give one of: {', '.join(list(found)[:8])}"
+        )
+    return next(((files.path(name), kind) for name, kind in found.items()), None)
+
+
+def library_versions() -> list[tuple[str, str]]:
+    """A check holds for the libraries that it was made with."""
+    versions = []
+    for name in _VERSIONED:
+        try:
+            versions.append((name, metadata.version(name)))
+        except metadata.PackageNotFoundError:
+            continue
+    return versions

@@ -1,0 +1,119 @@
+"""A worker's life: load the predictor, start the lanes, then report to the front until it closes."""
+
+import io
+import os
+import pkgutil
+import socket
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any, NoReturn
+
+import msgspec
+
+from haizen.compiler.autotune.start import learning_from_traffic
+from haizen.core.drift import latest_drift
+from haizen.core.predictor import Description, Predictor
+from haizen.core.settings import Learning
+from haizen.host.child import explain
+from haizen.host.memory import settle_after_loading
+from haizen.host.quiet import debugging, disable_telemetry
+from haizen.runtime import framing
+from haizen.runtime.codec import codec_named
+from haizen.runtime.worker import control
+from haizen.runtime.worker.express import Express
+from haizen.runtime.worker.lane import Lane
+from haizen.runtime.worker.marked_output import mark_the_output
+from haizen.runtime.worker.stage_timer import totals_of
+
+
+def run_worker(control_socket: socket.socket, lane_sockets: Sequence[socket.socket]) -> NoReturn:
+    disable_telemetry()
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # Whole lines, so that threads do not mix theirs.
+            stream.reconfigure(
+                encoding="utf-8", errors="backslashreplace", line_buffering=True, write_through=False
+            )
+    for each in (control_socket, *lane_sockets):
+        each.set_inheritable(False)
+    control.connect(control_socket)
+    messages = framing.read_frames(control_socket.makefile("rb"))
+    _run_then_exit(partial(_load_and_serve, messages, lane_sockets))
+
+
+def _load_and_serve(messages: Iterator[Any], lane_sockets: Sequence[socket.socket]) -> None:
+    if (launch := next(messages, None)) is None:  # The front was killed.
+        return
+    loader, arguments, learning, is_user_code, mark = launch
+    if mark:
+        mark_the_output(mark)
+    try:
+        predictor: Predictor = pkgutil.resolve_name(loader)(**arguments)
+        if hasattr(predictor, "on_change"):
+            predictor.on_change = _tell_of_a_change
+        warm_up = getattr(predictor, "warm_up", lambda: None)
+        predictor = learning_from_traffic(predictor, Learning(**learning), _tell_of_a_change)
+        codec_named("native")
+    except Exception as error:
+        if debugging():
+            traceback.print_exc()
+        control.send(framing.FAILED, explain(error))
+        os._exit(1)
+    settle_after_loading(has_large_buffers="torch" in sys.modules)
+
+    express = None if is_user_code else Express(predictor.description)
+    most_lanes = len(lane_sockets) - bool(express)  # The express lane's socket is the last.
+    ordinary = range(most_lanes)[: predictor.description.lanes]
+    by_number = {number: Lane(lane_sockets[number], predictor, is_user_code, express) for number in ordinary}
+    if express:
+        by_number[most_lanes] = Lane(
+            lane_sockets[most_lanes], predictor, is_user_code, express, is_express=True
+        )
+    lanes = list(by_number.values())
+    control.send(framing.READY, msgspec.json.encode(predictor.description))
+    for work in (
+        partial(_send_heartbeats, lanes),
+        partial(_pass_on_cancellations, messages, by_number),
+        *(partial(_warm_up_and_run, warm_up, lane) for lane in lanes[1 : len(ordinary)]),
+        *(lane.run for lane in lanes[len(ordinary) :]),
+    ):
+        threading.Thread(target=_run_then_exit, args=(work,), daemon=True).start()
+    # Users' code expects its calls on the thread that loaded it: PyTorch's grad mode, for one, is per thread.
+    lanes[0].run()
+
+
+def _warm_up_and_run(warm_up: Callable[[], None], lane: Lane) -> None:
+    """An engine deals out its copies of a graph to the first threads that ask, which must be these lanes."""
+    warm_up()
+    lane.run()
+
+
+def _tell_of_a_change(description: Description) -> None:
+    control.send(framing.CHANGED, msgspec.json.encode(description))
+
+
+def _run_then_exit(work: Callable[[], None]) -> NoReturn:
+    """A worker without one of its threads would hang requests, so it exits and the front replaces it."""
+    try:
+        work()
+    except ConnectionError:
+        pass
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)
+    os._exit(0)
+
+
+def _pass_on_cancellations(messages: Iterator[Any], lanes: Mapping[int, Lane]) -> None:
+    for number, batch, position in messages:
+        lanes[number].cancel(batch, position)
+
+
+def _send_heartbeats(lanes: Sequence[Lane]) -> None:
+    while True:
+        time.sleep(framing.HEARTBEAT_SECONDS)
+        stalled = dict(filter(None, map(Lane.stall, lanes)))
+        control.send(framing.HEARTBEAT, (stalled, totals_of(lane.ledger for lane in lanes), latest_drift()))

@@ -1,0 +1,207 @@
+"""A lane: one thread that decodes, predicts and encodes one batch at a time."""
+
+import functools
+import socket
+import threading
+import time
+import traceback
+from collections.abc import Sequence
+from typing import Any, BinaryIO
+
+from haizen.core import stages
+from haizen.core.errors import HaizenError, ModelError, one_line
+from haizen.core.messages import Request
+from haizen.core.predictor import Call, Predictor
+from haizen.runtime import framing
+from haizen.runtime.codec import Codec, Encode, codec_named, decode_call, encode_answers
+from haizen.runtime.framing import Note
+from haizen.runtime.worker.batch_trace import FOLLOWED, Followed
+from haizen.runtime.worker.express import Express
+from haizen.runtime.worker.stage_timer import Ledger, Marks
+
+TIMING = "server-timing"  # A notice that goes out under this very name, on every protocol.
+_Outcome = tuple[Any, ...]  # A result without its `rest`.
+_Decoded = tuple[int, Codec, Call, Encode]  # With its request's position in the batch.
+
+
+class Lane:
+    def __init__(
+        self,
+        connection: socket.socket,
+        predictor: Predictor,
+        is_user_code: bool = False,
+        express: Express | None = None,
+        is_express: bool = False,
+    ) -> None:
+        self._express, self._is_express = express, is_express
+        self._is_long = False  # Whether the batch that it runs is.
+        self.ledger = Ledger(is_user_code)
+        self._connection = connection
+        self._predictor = predictor
+        self._cancelled: set[tuple[int, int]] = set()
+        self._last_progress: float | None = None
+        self._sending = threading.Lock()
+        self._batch: int | None = None
+        self._streaming: set[int] = set()  # The ids of this batch's calls that have sent a piece.
+
+    def run(self) -> None:
+        stream = self._connection.makefile("rb")
+        for batch, alone, heads, *notes in framing.read_frames(stream):
+            requests = [Request(_read(stream, size), *rest) for size, *rest in heads]
+            self._batch, self._last_progress = batch, time.monotonic()
+            if self._is_express and self._express:
+                self._express.is_idle.clear()
+            reply = self._reply_to(batch, alone, requests, *notes)
+            with self._sending:
+                self._batch = self._last_progress = None
+                self._streaming.clear()
+                framing.send(self._connection, reply)
+            self._is_long = False
+            if self._is_express and self._express:
+                self._express.is_idle.set()
+            if self._cancelled:
+                self._cancelled -= {key for key in self._cancelled.copy() if key[0] <= batch}
+            del requests, reply
+
+    def cancel(self, batch: int, position: int) -> None:
+        self._cancelled.add((batch, position))
+
+    def stall(self) -> tuple[int, float] | None:
+        """The number of the batch that is running, and the seconds since it last made progress."""
+        batch, since = self._batch, self._last_progress
+        return None if since is None or batch is None else (batch, time.monotonic() - since)
+
+    def _is_wanted(self, batch: int, position: int) -> bool:
+        if self._is_long and self._express:
+            self._express.give_way()
+        self._last_progress = time.monotonic()
+        return not self._cancelled or (batch, position) not in self._cancelled
+
+    def _send(self, batch: int, position: int, call: Call, encode: Encode, piece: Any) -> None:
+        message = framing.frame((position, encode(call, [piece])[:3]))
+        with self._sending:
+            if batch == self._batch:  # A thread left over from an earlier call must not write into this one.
+                self._streaming.add(id(call))
+                self._last_progress = None  # Waiting for a slow client is no hang.
+                self._connection.sendall(message)
+                self._last_progress = time.monotonic()
+
+    def _reply_to(
+        self, batch: int, alone: bool, requests: Sequence[Request], notes: Sequence[Note | None] = ()
+    ) -> Sequence[bytes]:
+        if not notes:
+            return framing.frame_parts(self._answer(batch, alone, requests, None)[0])
+        FOLLOWED.set(followed := Followed(notes))
+        outcomes, marks = self._answer(batch, alone, requests, followed)
+        FOLLOWED.set(None)
+        findings = followed.findings(marks, stages.collected(), self.ledger.unclaimed)
+        return framing.frame(findings) if findings else b"", *framing.frame_parts(outcomes)
+
+    def _hands_back(self, long: int, total: int) -> bool:
+        """Whether to hand back the long requests of a batch. If it keeps them, it tells the front so."""
+        if self._is_express or long < total:
+            return not self._is_long
+        if not self._is_long:
+            self._is_long = True
+            with self._sending:
+                self._connection.sendall(framing.frame(framing.LONG))
+        return False
+
+    def _decode(
+        self, batch: int, requests: Sequence[Request], followed: Followed | None
+    ) -> tuple[list[_Decoded], dict[int, _Outcome | None]]:
+        """The calls to run, and by position what became of the other requests. None hands one back."""
+        results: dict[int, _Outcome | None] = {}
+        decoded: list[_Decoded] = []
+        if express := self._express:
+            large = [n for n, request in enumerate(requests) if len(request.body) > express.long_bytes]
+            if large and self._hands_back(len(large), len(requests)):
+                results = dict.fromkeys(large)
+        kept = len(requests) - len(results)
+        for position, request in enumerate(requests):
+            if position in results:
+                continue
+            codec = codec_named(request.codec)
+            is_wanted = functools.partial(self._is_wanted, batch, position)
+            try:
+                call, encode = decode_call(codec, request, self._predictor.description, is_wanted)
+            except Exception as error:
+                results[position] = _failure(codec, error)
+            else:
+                if call.may_stream:
+                    call.send = functools.partial(self._send, batch, position, call, encode)
+                if followed:
+                    followed.on_decoded(position, call)
+                decoded.append((position, codec, call, encode))
+        if express:
+            long = [position for position, _, call, _ in decoded if express.is_long(call)]
+            if long and self._hands_back(len(long), kept):
+                results |= dict.fromkeys(long)
+                decoded = [each for each in decoded if each[0] not in results]
+        return decoded, results
+
+    def _answer(
+        self, batch: int, alone: bool, requests: Sequence[Request], followed: Followed | None
+    ) -> tuple[list[_Outcome | None], Marks]:
+        arrived, claims = time.perf_counter(), stages.collect()
+        decoded, results = self._decode(batch, requests, followed)
+        decoded_at = time.perf_counter()
+        outcomes = self._predict([call for _, _, call, _ in decoded], alone)
+        predicted_at = time.perf_counter()
+        for (position, codec, call, encode), outcome in zip(decoded, outcomes, strict=True):
+            try:
+                if isinstance(outcome, Exception):
+                    raise outcome
+                timing = call.notices.pop(TIMING, None)
+                result = encode_answers(encode, call, outcome)
+                if timing:
+                    result = result._replace(headers=[*result.headers, (TIMING.encode(), timing.encode())])
+                results[position] = result[:4]
+                if (other := requests[position].compare_with) is not None and id(call) not in self._streaming:
+                    from haizen.runtime.worker.output_summary import gist_of
+
+                    results[position] = (*result[:4], gist_of(outcome, other))
+            except Exception as error:
+                results[position] = _failure(codec, error)
+            call.send = _discard  # Ends a cycle, which would keep the body until a collection.
+        marks = arrived, decoded_at, predicted_at, time.perf_counter()
+        if not requests[0].compare_with:  # No client waits for a shadow's copy.
+            self.ledger.add(marks, claims, len(requests))
+        return [results[position] for position in range(len(requests))], marks
+
+    def _predict(self, calls: list[Call], alone: bool) -> list[list[Any] | Exception]:
+        """A failure belongs to its request, so a batch that fails is retried in halves."""
+        if not calls:
+            return []
+        try:
+            outcomes = self._predictor.predict(calls, alone)
+            if len(outcomes) != len(calls):
+                raise ModelError(f"the model gave {len(outcomes)} results for {len(calls)} requests")
+            return outcomes
+        except Exception as error:
+            failure = error  # The retries run outside this block, or their tracebacks would all show it.
+        if len(calls) == 1:
+            return [failure]
+        # What was sent cannot be taken back, so those calls are not run again.
+        fresh = [call for call in calls if id(call) not in self._streaming]
+        half = len(fresh) // 2
+        retried = self._predict(fresh[:half], alone) + self._predict(fresh[half:], alone)
+        by_id = dict(zip(map(id, fresh), retried, strict=True))
+        return [by_id.get(id(call), failure) for call in calls]
+
+
+def _read(stream: BinaryIO, size: int) -> bytes:
+    if len(body := stream.read(size)) < size:
+        raise ConnectionError("the front has gone")
+    return body
+
+
+def _discard(piece: Any) -> None:
+    pass
+
+
+def _failure(codec: Codec, error: Exception) -> _Outcome:
+    if not isinstance(error, HaizenError):
+        traceback.print_exception(error)
+        error = ModelError(f"the model failed: {type(error).__name__}: {one_line(error)}")
+    return (*codec.encode_error(error)[:3], True)

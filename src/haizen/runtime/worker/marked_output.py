@@ -1,0 +1,36 @@
+"""For JSON logs: each line that Python code prints ends with the ids of the requests that it works for."""
+
+import io
+import re
+import sys
+import threading
+from typing import Any
+
+from haizen.runtime.worker.batch_trace import FOLLOWED
+
+_LINE_END = re.compile(r"\r\n|\r|\n")
+_MAX_HELD = 8192
+
+
+class _Marked(io.TextIOWrapper):
+    def __init__(self, buffer: Any, mark: str) -> None:
+        super().__init__(buffer, "utf-8", "backslashreplace", line_buffering=True)
+        self._mark, self._thread, self._lock = mark, threading.local(), threading.RLock()
+
+    def write(self, text: str) -> int:
+        """Each thread's unfinished line is held back, or it might end up with another's ids."""
+        *lines, rest = _LINE_END.split(getattr(self._thread, "held", "") + text)
+        if len(rest) > _MAX_HELD:
+            lines, rest = [*lines, rest], ""
+        self._thread.held = rest
+        if lines:
+            followed = FOLLOWED.get()
+            end = f"{self._mark}{followed.request_ids}\n" if followed else "\n"
+            with self._lock:
+                super().write("".join(line + end for line in lines if line))
+        return len(text)
+
+
+def mark_the_output(mark: str) -> None:
+    """`mark` stands before the ids. It is a secret, so that no text that is printed can pass for one."""
+    sys.stdout, sys.stderr = _Marked(sys.stdout.buffer, mark), _Marked(sys.stderr.buffer, mark)

@@ -1,0 +1,1 @@
+"""The front process. It imports no engine and no array library."""

@@ -1,0 +1,82 @@
+"""What the page shows to whoever may predict. These routes serve the page alone, and may change with it."""
+
+import re
+from typing import Any
+
+import msgspec
+
+from haizen import __version__
+from haizen.core.errors import NotFound
+from haizen.core.messages import JSON_TYPE, Result, error_result
+from haizen.core.predictor import Report
+from haizen.server.control.control import Control
+from haizen.server.control.views import View, public_view
+from haizen.server.scheduler.server import Server
+from haizen.server.state.keys import SCOPE
+from haizen.server.transport.bodies import BodyReader
+from haizen.server.transport.calls import HttpCall, Routes
+from haizen.server.transport.routing import Route
+
+_FOLDERS = re.compile(r"(?<![\w.])/(?:[^\s/]+/)+")
+_SCHEMAS = "parameters", "required", "components", "documentation"
+_MEASURES = "outcome", "agreed", "judged", "latency_ms", "per_second", "layout"
+
+
+def data_routes(server: Server, control: Control | None) -> list[Route]:
+    async def state(call: HttpCall) -> Result:
+        records = control.rollouts.records if control else {}
+        visible = sorted(server.visible().items())
+        return _reply(
+            haizen=__version__,
+            has_management=control is not None,
+            needs_key=control.keys.are_needed if control else None,
+            has_metrics=SCOPE.get() is None,
+            endpoints=[public_view(endpoint, records.get(name)) for name, endpoint in visible],
+        )
+
+    async def model(call: HttpCall) -> Result:
+        given = call.parameters
+        endpoint = server.endpoint(given.get("endpoint"))
+        deployment = endpoint.version(given["version"]) if "version" in given else endpoint.deployment
+        if deployment is None:
+            raise NotFound(f"{endpoint.name} runs no version {given['version'][:40]!r}")
+        description = deployment.described()
+        return _reply(
+            version=deployment.version,
+            build=description.build,
+            signature=description.signatures[0],
+            schemas={name: description.schemas[name] for name in _SCHEMAS if name in description.schemas},
+            reports=list(map(_report_view, description.reports)),
+        )
+
+    route = Routes(BodyReader(server.limits), error_result)
+    return [route("GET", "/console/state", state), route("GET", "/console/model", model)]
+
+
+def _reply(**fields: Any) -> Result:
+    return Result(200, [JSON_TYPE, (b"cache-control", b"no-store")], msgspec.json.encode(fields) + b"\n")
+
+
+def _report_view(report: Report) -> View:
+    plan = report.plan
+    return {
+        "subject": report.subject,
+        "state": _without_folders(report.state),
+        "agreement": report.agreement,
+        "min_agreement": report.min_agreement,
+        "machine": plan and {name: plan["machine"][name] for name in ("cpu", "cores")},
+        "candidates": list(map(_candidate_view, plan["candidates"])) if plan else [],
+        "notes": list(map(_without_folders, plan["notes"])) if plan else [],
+    }
+
+
+def _candidate_view(candidate: dict[str, Any]) -> View:
+    build = {name: candidate["build"][name] for name in ("engine", "precision")}
+    build["variant"] = candidate["build"].get("variant", "")
+    reason = _without_folders(candidate["reason"])
+    return build | {name: candidate[name] for name in _MEASURES} | {"reason": reason}
+
+
+def _without_folders(text: str) -> str:
+    """An engine's error may quote a path, and paths are for keys that manage."""
+    return _FOLDERS.sub(".../", text)

@@ -1,0 +1,1 @@
+"""Changes to endpoints, and keeping the running ones in step with their records."""

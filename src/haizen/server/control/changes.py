@@ -1,0 +1,182 @@
+"""What each change does to an endpoint's record. Nothing here starts, stores or routes anything."""
+
+from collections.abc import Mapping
+
+from msgspec.structs import replace
+
+from haizen.core.errors import BadInput, Conflict
+from haizen.core.specs import HEADER_NAME, TrafficChange, Version, checked_name
+from haizen.server.state.records import Canary, EndpointRecord, Kept, Labels, Shadow, Traffic, VersionRecord
+
+_STOPPED_VERSIONS_KEPT = 10
+_SHADOW_FOR_A_CANARY = 10.0
+
+
+def checked_alias(alias: str) -> str:
+    if checked_name(alias, "a version").isdigit():
+        raise BadInput(f"the name {alias!r} would be taken for a version's number")
+    return alias
+
+
+def with_version(
+    record: EndpointRecord, model: Kept, alias: str = "", labels: Labels | None = None
+) -> EndpointRecord:
+    """It is the record's last, and has no traffic yet."""
+    if alias:
+        checked_alias(alias)
+    version = VersionRecord(record.last_number + 1, model, alias, labels=labels or {})
+    return replace(record, versions=(*record.versions, version), last_number=version.number)
+
+
+def with_traffic(record: EndpointRecord, traffic: Traffic) -> EndpointRecord:
+    """Every change of traffic comes through here."""
+    total = sum(traffic.weights.values())
+    if traffic.weights and abs(total - 100) > 0.011:  # Thirds written as 33.33 pass.
+        raise BadInput(f"the weights add up to {total:g}; they must add up to 100")
+    if traffic.sticky and not HEADER_NAME.fullmatch(traffic.sticky):
+        raise BadInput(f"{traffic.sticky[:60]!r} is not a header's name")
+    if traffic.shadow and not set(traffic.serving) - {traffic.shadow.version}:
+        raise BadInput(f"a shadow is compared with another version of {record.name}, and none has traffic")
+    aliases = [alias for number in traffic.running if (alias := record.numbered(number).alias)]
+    if len(set(aliases)) < len(aliases):
+        raise BadInput(f"two running versions would have the alias {max(aliases, key=aliases.count)!r}")
+    traffic = replace(traffic, canary=_still_judged(traffic))
+    history = record.history
+    if len(traffic.serving) == 1:
+        history = (*(each for each in history if each not in traffic.serving), *traffic.serving)
+    stopped = [each.number for each in record.versions if each.number not in traffic.running]
+    stopped.sort(key=lambda number: (number in history[-2:], number))
+    return without_versions(
+        replace(record, traffic=traffic, history=history, note=""), stopped[:-_STOPPED_VERSIONS_KEPT]
+    )
+
+
+def _still_judged(traffic: Traffic) -> Canary | None:
+    """With no copies there is no disagreement to go by, and the record must not say that there is."""
+    canary = traffic.canary
+    if not canary or canary.version not in traffic.running:
+        return None
+    if traffic.shadow and traffic.shadow.version == canary.version:
+        return canary
+    return None if canary.errors is None else replace(canary, disagreement=None)
+
+
+def without_versions(record: EndpointRecord, numbers: list[int]) -> EndpointRecord:
+    return replace(
+        record,
+        versions=tuple(each for each in record.versions if each.number not in numbers),
+        history=tuple(each for each in record.history if each not in numbers),
+    )
+
+
+def as_percentages(weights: Mapping[int, float], total: float = 100) -> dict[int, float]:
+    whole = sum(weights.values())
+    return {number: round(weight * total / whole, 6) for number, weight in weights.items()}
+
+
+def placed(record: EndpointRecord, number: int, wish: Version, sticky: str | None) -> EndpointRecord:
+    """Those that are serving share what `wish` leaves them, in their present proportions."""
+    before = record.traffic
+    weight = (0 if wish.shadow else 100) if wish.weight is None else wish.weight
+    if weight < 100 and not before.serving:
+        raise BadInput(f"{record.name} has no other version yet, so its first takes all the traffic")
+    weights = as_percentages(before.weights, 100 - weight) if weight < 100 else {}
+    weights |= {number: weight} if weight or not wish.shadow else {}
+    # One that could not be kept cannot start again, so it stays warm for a rollback.
+    weights = {each: 0.0 for each in before.serving if not record.numbered(each).model.copy} | weights
+    canary = before.canary
+    if canary and weight < 100 and before.serving != [canary.version] and _is_a_trial(wish):
+        raise Conflict(f"version {canary.version} is still a canary; give it all the traffic, or roll back")
+    traffic = replace(before, weights=weights) if weight < 100 else Traffic(weights, before.sticky)
+    traffic = traffic if sticky is None else replace(traffic, sticky=sticky)
+    return with_traffic(record, on_trial(record, traffic, number, wish))
+
+
+def _is_a_trial(wish: Version) -> bool:
+    return (wish.shadow, wish.rollback_on_errors, wish.rollback_on_disagreement) != (None, None, None)
+
+
+def on_trial(record: EndpointRecord, traffic: Traffic, number: int, wish: Version) -> Traffic:
+    """With the shadow and the canary that `wish` asks for."""
+    limits = wish.rollback_on_errors, wish.rollback_on_disagreement
+    has_others = bool(set(traffic.serving) - {number})
+    if limits[1] is not None and not has_others:
+        raise BadInput("rollback_on_disagreement needs another version with traffic, to compare with")
+    if limits[0] is not None and not has_others and not set(record.history) - {number}:
+        raise BadInput(f"rollback_on_errors needs an earlier version of {record.name} to go back to")
+    if percent := wish.shadow or (_SHADOW_FOR_A_CANARY if limits[1] is not None else 0):
+        traffic = replace(traffic, shadow=Shadow(number, percent))
+    if limits != (None, None):
+        traffic = replace(traffic, canary=Canary(number, *limits, wish.judge_after))
+    return traffic
+
+
+def retrafficked(record: EndpointRecord, change: TrafficChange) -> EndpointRecord:
+    traffic = record.traffic
+    if change.weights is not None:
+        weights = {record.version(name).number: weight for name, weight in change.weights.items()}
+        if not weights or len(weights) < len(change.weights):
+            raise BadInput("give one weight for each version that is to run")
+        traffic = replace(traffic, weights=weights)
+        if traffic.shadow and traffic.serving == [traffic.shadow.version]:
+            traffic = replace(traffic, shadow=None)  # It has been promoted.
+    if change.sticky is not None:
+        traffic = replace(traffic, sticky=change.sticky)
+    if change.shadow is not None:
+        if len(change.shadow) > 1:
+            raise BadInput("an endpoint has one shadow at a time")
+        shadows = (Shadow(record.version(name).number, percent) for name, percent in change.shadow.items())
+        traffic = replace(traffic, shadow=next(shadows, None))
+    return with_traffic(record, traffic)
+
+
+def rolled_back(record: EndpointRecord, to: str = "") -> EndpointRecord:
+    """It ends a split or a trial. With neither, it goes to the version that had all the traffic before."""
+    traffic, history = record.traffic, record.history
+    is_settled = len(traffic.serving) == 1 and not traffic.shadow
+    if is_settled:
+        history = history[:-1]
+    if not to and not history:
+        raise Conflict(f"{record.name} has no earlier version to go back to; name one")
+    number = record.version(to).number if to else history[-1]
+    return with_traffic(replace(record, history=history), Traffic({number: 100}, traffic.sticky))
+
+
+def withdrawn(record: EndpointRecord, number: int) -> EndpointRecord:
+    """That version stops, and its traffic goes to the others, or to the one before it."""
+    traffic = record.traffic
+    if traffic.serving == [number]:
+        return rolled_back(replace(record, traffic=replace(traffic, shadow=None)))
+    weights = as_percentages({each: weight for each, weight in traffic.weights.items() if each != number})
+    shadow = traffic.shadow
+    if shadow and (shadow.version == number or weights.get(shadow.version) == 100):
+        shadow = None
+    return with_traffic(record, replace(traffic, weights=weights, shadow=shadow))
+
+
+def removed(record: EndpointRecord, name: str) -> EndpointRecord:
+    number = record.version(name).number
+    if weight := record.traffic.weights.get(number):
+        raise Conflict(f"version {number} has {weight:g}% of {record.name}'s traffic; move that first")
+    return without_versions(withdrawn(record, number) if record.traffic.serving else record, [number])
+
+
+def as_declared(
+    record: EndpointRecord, versions: Mapping[str, tuple[Kept, Version]], sticky: str
+) -> EndpointRecord:
+    """`versions` are by alias. A model that the record has under that alias keeps its number."""
+    wishes: dict[int, Version] = {}
+    for alias, (model, wish) in versions.items():
+        found = next((e for e in record.versions if (e.model.id, e.alias) == (model.id, alias)), None)
+        record = record if found else with_version(record, model, alias)
+        wishes[found.number if found else record.last_number] = wish
+    weights = {number: wish.weight for number, wish in wishes.items() if wish.weight is not None}
+    unweighted = [number for number, wish in wishes.items() if wish.weight is None and not wish.shadow]
+    if len(unweighted) > 1 or not (unweighted or weights):
+        raise BadInput(f"the versions of {record.name} need weights that add up to 100")
+    weights |= {number: max(0, 100 - sum(weights.values())) for number in unweighted}
+    traffic = Traffic(weights, sticky)
+    tried = [n for n in wishes if _is_a_trial(wishes[n])]
+    if len(tried) > 1:
+        raise BadInput(f"only one version of {record.name} at a time can be a shadow or a canary")
+    return with_traffic(record, on_trial(record, traffic, tried[0], wishes[tried[0]]) if tried else traffic)

@@ -1,0 +1,41 @@
+"""--reload: start a model again when its files change."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+
+from haizen.artifacts.changes import marks_of
+from haizen.core.errors import SetupError
+from haizen.core.settings import CompileOrder
+from haizen.host.quiet import say
+
+_POLL_SECONDS = 0.3
+# A cached module is trusted if its source has the same size and the same time to the second.
+NO_BYTECODE = {"PYTHONDONTWRITEBYTECODE": "1"}
+
+
+async def serve_and_reload(order: CompileOrder, load: Callable[[], Awaitable[None]]) -> None:
+    """A version that fails to load leaves the one before it serving."""
+    seen = await asyncio.to_thread(marks_of, order.source)
+    while True:
+        try:
+            await load()
+        except SetupError as error:
+            if not seen:
+                raise  # There is nothing to edit.
+            say(f"{error}; waiting for an edit")
+        if Path(order.source).is_dir():  # A handler may write there as it loads.
+            seen = await asyncio.to_thread(marks_of, order.source)
+        seen = await _next_change(order.source, seen)
+        say(f"{order.name}: its files changed; reloading")
+
+
+async def _next_change(source: str, seen: dict[Path, tuple[int, int]]) -> dict[Path, tuple[int, int]]:
+    """Waits for the files to change, and then to stop changing."""
+    before = seen
+    while True:
+        await asyncio.sleep(_POLL_SECONDS)
+        now = await asyncio.to_thread(marks_of, source)
+        if now == before != seen:
+            return now
+        before = now

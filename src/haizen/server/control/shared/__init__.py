@@ -1,0 +1,1 @@
+"""Control for one of several fronts that share a state."""

@@ -1,0 +1,108 @@
+"""The copies of models, in the database. Each front also has on its disk those that it has run."""
+
+import asyncio
+import contextlib
+import itertools
+import secrets
+import time
+from pathlib import Path
+
+from haizen.core.errors import SetupError
+from haizen.host.files import claim_folder, make_private_folder
+from haizen.host.quiet import Seldom
+from haizen.server.models.artifact_store import Shelf
+from haizen.server.models.loader import Models
+from haizen.server.state.base import StateUnavailable
+from haizen.server.state.postgres import transfer
+from haizen.server.state.postgres.connection import Link
+from haizen.server.state.postgres.store import SharedStore
+from haizen.server.state.records import Kept
+
+_LOOK_SECONDS = 1
+_SWEEP_SECONDS = 600  # At the latest, which renews this front's holds.
+_DELETION_SECONDS = 300
+
+
+def _folder_of_its_own(parent: Path) -> Path:
+    """Fronts may share a home. The lock ends with the process, and the next to start reuses the files."""
+    try:
+        for number in itertools.count(1):
+            make_private_folder("state")
+            (folder := parent / str(number)).mkdir(parents=True, exist_ok=True)
+            if claim_folder(folder) is not None:
+                break
+    except OSError as error:
+        raise SetupError(
+            f"cannot use {parent}: {error.strerror}; set HAIZEN_HOME to a writable folder"
+        ) from None
+    return folder
+
+
+class SharedShelf(Shelf):
+    def __init__(self, store: SharedStore, models: Models) -> None:
+        super().__init__(store, models)
+        self.folder, self._shared = _folder_of_its_own(store.folder / "fronts"), store
+        self._uploaded: set[str] = set()  # The database keeps these, named by a record or not, until a sweep.
+        self._fetching: dict[str, asyncio.Event] = {}
+        self._scratch: set[str] = set()
+        self.holders.append(lambda: self._scratch)
+
+    async def _hand_on(self, id_: str) -> None:
+        self._uploaded.add(id_)
+        try:
+            await transfer.upload(self._shared.database, self.folder / id_)
+        except OSError as error:
+            raise SetupError(f"cannot pack a copy in {self.folder}: {error.strerror}") from None
+
+    async def fetch(self, model: Kept) -> None:
+        if not model.id.isalnum():
+            raise SetupError(f"{model.id[:40]!r} cannot name a copy")
+        while other := self._fetching.get(model.id):
+            await other.wait()
+        if (self.folder / model.id).is_dir():
+            return
+        self._fetching[model.id] = asyncio.Event()
+        self._scratch.add(name := f"partial-{secrets.token_hex(8)}")
+        try:
+            (self.folder / name).mkdir()
+            await transfer.download(self._shared.database, self.folder / model.id, self.folder / name)
+        except OSError as error:
+            raise SetupError(f"cannot put its copy in {self.folder}: {error.strerror}") from None
+        finally:
+            self._fetching.pop(model.id).set()
+            self._scratch.discard(name)
+            self.release()
+
+    def _remove(self, folder: Path) -> None:
+        """Its name goes first, since a copy that is needed again must be either whole or absent."""
+        if folder.name.isalnum():
+            with contextlib.suppress(OSError):
+                folder = folder.rename(folder.with_name(f"unneeded-{secrets.token_hex(8)}"))
+        super()._remove(folder)
+
+    async def keep_swept(self) -> None:
+        """Every front sweeps, whenever the copies that it needs have changed."""
+        swept, due, complaints = set[str](), 0.0, Seldom()
+        while True:
+            await asyncio.sleep(_LOOK_SECONDS)
+            needed = self.needed()
+            is_due = needed != swept or not self._uploaded <= needed or time.monotonic() > due
+            if not is_due or self._shared.outage:
+                continue
+            self.release()
+            try:
+                await self._sweep(needed)
+            except StateUnavailable as error:
+                complaints.warn(f"copies of models that are no longer needed stay for now: {error}")
+            else:
+                swept, due = needed, time.monotonic() + _SWEEP_SECONDS
+
+    async def _sweep(self, needed: set[str]) -> None:
+        held, let_go = [*self._uploaded & needed], [*self._uploaded - needed]
+        with Link(self._shared.database, _DELETION_SECONDS) as link:
+            await link.rows(
+                "SELECT haizen_sweep(%s::text[], %s, %s::text[])", held, transfer.HELD_FOR, let_go
+            )
+            # Apart, since this may take long, and the sweep holds up every change.
+            await link.rows("DELETE FROM haizen_chunks WHERE copy NOT IN (SELECT id FROM haizen_copies)")
+        self._uploaded.difference_update(let_go)

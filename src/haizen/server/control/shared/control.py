@@ -1,0 +1,65 @@
+"""The control of one front among several."""
+
+import asyncio
+import contextlib
+from collections.abc import Awaitable
+from typing import TypeVar
+
+from haizen.core.errors import HaizenError
+from haizen.host.quiet import Seldom
+from haizen.server.control import rollouts
+from haizen.server.control.control import Control, Lookup
+from haizen.server.control.shared.artifact_store import SharedShelf
+from haizen.server.control.shared.follower import Follower
+from haizen.server.control.shared.jobs import SharedJobs
+from haizen.server.state.postgres.store import SharedStore
+
+Q = TypeVar("Q")
+T = TypeVar("T")
+
+_TICK_SECONDS = 1
+_SECONDS_BETWEEN_LOOKS = 0.05, 0.15, 0.4
+
+
+class SharedControl(Control):
+    def _parts(self) -> tuple[SharedShelf, SharedJobs]:
+        assert isinstance(self.store, SharedStore)
+        self._shared_shelf = shelf = SharedShelf(self.store, self.models)
+        return shelf, SharedJobs(self.server, self.store, shelf, self.models)
+
+    def take_over(self) -> Awaitable[None]:
+        restored = super().take_over()
+        self._follower = Follower(self.rollouts, self.models)
+        self._follower.restoring = set(self.rollouts.records)
+        self.store.watch(rollouts.KIND, self._follower.on_change)
+        self.server.in_the_background(self._shared_shelf.keep_swept())
+        self.server.in_the_background(self._tick(asyncio.ensure_future(restored)))
+        return restored
+
+    def looking_up(self, read: Lookup[Q, T]) -> Lookup[Q, T]:
+        """A load balancer may bring a client here just before the news of what it made on another front."""
+
+        async def patiently(request: Q) -> T:
+            for seconds in _SECONDS_BETWEEN_LOOKS:
+                with contextlib.suppress(HaizenError):
+                    return await read(request)
+                await asyncio.sleep(seconds)
+            return await read(request)
+
+        return patiently
+
+    async def _restore(self, name: str) -> None:
+        await super()._restore(name)
+        self._follower.restoring.discard(name)
+
+    async def _tick(self, restored: "asyncio.Future[None]") -> None:
+        """Tries again what would not start, and takes over what other fronts have left."""
+        complaints = Seldom()
+        while True:
+            await asyncio.sleep(_TICK_SECONDS)
+            try:
+                self._follower.go_on()
+                if restored.done():
+                    self._resume()
+            except HaizenError as error:
+                complaints.warn(str(error))

@@ -1,0 +1,149 @@
+"""The front's end of a batch job. Another process has its files, and this answers its requests."""
+
+import asyncio
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import msgspec
+
+from haizen.artifacts.changes import changed_among, not_written_to
+from haizen.core.errors import HaizenError, NotReady, SetupError
+from haizen.core.messages import Request, Result, error_result
+from haizen.core.predictor import Signature
+from haizen.host.lifetime import be_nice, describe_exit, kill_group
+from haizen.host.quiet import say
+from haizen.server.jobs.batch import messages
+from haizen.server.scheduler.channels import Channel
+from haizen.server.scheduler.deployment import Deployment
+from haizen.server.scheduler.server import Server
+from haizen.server.scheduler.subprocesses import start_companion
+
+# Takes a record's answer or error, or why the job cannot go on, which is no record's fault.
+OnAnswer = Callable[[Result | str], None]
+
+
+class Answerer(NamedTuple):
+    signature: Signature
+    window: int  # Requests that may be out at once.
+    body_limit: int
+    ask: Callable[[Request, OnAnswer], None]
+
+
+async def run_job(
+    order: messages.Order,
+    answerer: Answerer,
+    on_progress: Callable[[messages.Progress], None],
+    niceness: int = 0,
+) -> None:
+    """Cancelling it ends the job where it is, as a kill would."""
+    run = _Run(answerer, on_progress)
+    process, run.channel = await start_companion("haizen.server.jobs.batch", run.on_message)
+    exited = asyncio.ensure_future(process.wait())
+    try:
+        be_nice(process.pid, niceness)
+        start = messages.Start(order, answerer.signature, answerer.window, answerer.body_limit)
+        run.channel.send(msgspec.json.encode(start))
+        await asyncio.wait([run.ended, exited], return_when=asyncio.FIRST_COMPLETED)  # type: ignore[type-var]
+        await asyncio.wait([run.ended], timeout=0.5)  # Its last words may still be in the socket.
+        if not run.ended.done():
+            raise SetupError(f"the process that reads the job's input {describe_exit(exited.result())}")
+        if problem := run.ended.result():
+            raise SetupError(problem)
+    finally:
+        run.ended.cancel()
+        if process.returncode is None:
+            kill_group(process.pid)
+        run.channel.transport.abort()
+        await exited
+
+
+class _Run:
+    def __init__(self, answerer: Answerer, on_progress: Callable[[messages.Progress], None]) -> None:
+        self._ask, self._on_progress = answerer.ask, on_progress
+        self.channel: Channel
+        self.ended: asyncio.Future[str] = asyncio.get_running_loop().create_future()  # With why it failed.
+
+    def on_message(self, message: tuple[Any, ...]) -> None:
+        kind, *content = message
+        if kind == messages.ASK:
+            self._ask(Request(*content[1]), functools.partial(self._on_answer, content[0]))
+        elif kind == messages.PROGRESS:
+            self._on_progress(messages.Progress(*content))
+        elif kind == messages.NOTE:
+            say(content[0])
+        else:
+            self._end(content[0])
+
+    def _end(self, problem: str) -> None:
+        if not self.ended.done():
+            self.ended.set_result(problem)
+
+    def _on_answer(self, number: int, answer: Result | str) -> None:
+        if isinstance(answer, str):
+            self._end(answer)
+        elif not self.ended.done():
+            self.channel.send((number, answer[:4]))
+
+
+def answerer_of(deployment: Deployment) -> Answerer:
+    description, limits = deployment.described(), deployment.limits
+    # A TorchServe handler answers 503 for a record that it fails on, and a program for its own state.
+    is_a_program = description.signatures[0].reads_instances
+
+    def ask(request: Request, on_answer: OnAnswer) -> None:
+        try:
+            job = deployment.submit_in_the_background(request)
+        except HaizenError as error:
+            on_answer(str(error))
+        else:
+            job.result.add_done_callback(functools.partial(settle, on_answer))
+
+    def settle(on_answer: OnAnswer, outcome: "asyncio.Future[Result]") -> None:
+        error = outcome.exception()
+        if isinstance(error, NotReady):
+            on_answer(str(error))
+        elif isinstance(error, HaizenError):
+            on_answer(error_result(error))
+        elif (result := outcome.result()).status == NotReady.status and is_a_program:
+            on_answer(f"the program is not ready: {result.body[:200].decode(errors='replace').strip()}")
+        elif result.rest:
+            asyncio.ensure_future(result.whole()).add_done_callback(functools.partial(settle, on_answer))
+        else:
+            on_answer(result)
+
+    lanes = sum(replica.free_lanes for replica in deployment.pool.ready)
+    # Enough that a lane never waits for the next record, even behind a slow one that holds up the order.
+    window = min(4 * max(lanes, 1) * description.max_batch + 4, limits.queue_requests)
+    return Answerer(description.signatures[0], window, limits.body_bytes, ask)
+
+
+def of_one_model(
+    server: Server,
+    deployment: Deployment,
+    is_unchanged: Callable[[], bool],
+    beside: dict[str, tuple[int, int]],
+) -> Answerer:
+    """For a model that runs from the user's own files, which a worker reads again when it starts anew.
+
+    `beside` are the files that `is_unchanged` leaves out.
+    The server runs nothing else, so its other deployments are the separate steps of this one.
+    """
+    pools = [each.pool for each in server.deployments()]
+
+    def workers() -> set[object]:
+        return {replica for pool in pools for replica in pool.ready}
+
+    answerer, known, is_mixed = answerer_of(deployment), workers(), False
+    read_files = functools.cache(lambda: not_written_to(beside))
+
+    def check(on_answer: OnAnswer, answer: Result | str) -> None:
+        nonlocal known, is_mixed
+        files = read_files()  # As of the first answer.
+        if not is_mixed and not known >= (now := workers()):
+            known, is_mixed = now, not is_unchanged() or bool(changed_among(files))
+        on_answer(
+            "the model's files have changed, and a worker has loaded them again" if is_mixed else answer
+        )
+
+    return answerer._replace(ask=lambda request, then: answerer.ask(request, functools.partial(check, then)))

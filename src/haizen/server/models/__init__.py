@@ -1,0 +1,1 @@
+"""The snapshots of models that endpoints and jobs run from."""

@@ -1,0 +1,35 @@
+"""What rollouts and jobs need of the layer above, which knows the platforms."""
+
+import asyncio
+from typing import Protocol
+
+from haizen.core.settings import CompileOrder, Scaling
+from haizen.server.scheduler.deployment import Deployment
+from haizen.server.scheduler.server import Server
+
+
+class Models(Protocol):
+    """What knows every kind of source, and runs the endpoints that the command line names."""
+
+    copier: str  # "module:name" of the function that writes a CompileOrder's Copy, in another process.
+    scaling: Scaling | None
+    turn: asyncio.Lock  # Held while compiling, which times each build.
+
+    def on(self, server: Server) -> "Models": ...
+
+    def source_of(self, name: str) -> str: ...
+
+    async def start_one(
+        self, order: CompileOrder, deployment: Deployment, scaling: Scaling | None
+    ) -> None: ...
+
+    async def running(self, name: str) -> tuple[CompileOrder, bool]:
+        """Its order, and whether its files are unchanged.
+
+        Raises Conflict if it is not one model of one version, and KeyError once it has been handed over.
+        """
+        ...
+
+    def hand_over(self, name: str) -> None: ...
+
+    async def undeploy(self, name: str) -> None: ...

@@ -1,0 +1,172 @@
+"""Start a pipeline: its own worker, and a private deployment for each step that cannot share it."""
+
+import asyncio
+import contextlib
+import dataclasses
+import functools
+import os
+import shutil
+import sys
+from collections.abc import Sequence
+from typing import Protocol
+
+import msgspec
+from msgspec.structs import replace
+
+from haizen.artifacts.kinds import PIPELINE
+from haizen.core.predictor import Launch
+from haizen.core.settings import MAX_CONCURRENCY, CompileOrder, Scaling
+from haizen.host import child
+from haizen.host.quiet import say
+from haizen.runtime.pipelines.graph import Graph, Node, check_nesting, naming
+from haizen.server.pipelines.link import Child, open_link
+from haizen.server.scheduler.deployment import Deployment
+from haizen.server.scheduler.server import STEP_MARK, Server
+
+_LEAST_WIDTH = (
+    16  # Requests at a separate step at once, so that its queue can form batches and ask for workers.
+)
+
+
+class Sources(Protocol):
+    """What knows every kind of source."""
+
+    async def is_plain(self, order: CompileOrder) -> bool:
+        """Whether its Launch is all that it needs."""
+        ...
+
+    async def start_one(
+        self, order: CompileOrder, deployment: Deployment, scaling: Scaling | None
+    ) -> None: ...
+
+
+class PipelineStart:
+    """The children are versioned with their parent, and stop once it has drained."""
+
+    def __init__(
+        self,
+        server: Server,
+        sources: Sources,
+        order: CompileOrder,
+        deployment: Deployment,
+        hidden: Sequence[str] = (),
+    ) -> None:
+        """No worker sees the variables that `hidden` names."""
+        self._hidden: dict[str, str | None] = dict.fromkeys(hidden)
+        self._server, self._sources, self._order, self._deployment = server, sources, order, deployment
+        self._owned = contextlib.AsyncExitStack()
+        self._scratch = server.scratch.new_path()
+        self._owned.push_async_callback(asyncio.to_thread, shutil.rmtree, self._scratch, True)
+        self._children: dict[str, Child] = {}
+
+    async def run(self, scaling: Scaling | None, graph: Graph | None = None) -> None:
+        """A platform that has planned the graph itself gives it. A failure leaves no child."""
+        deployment, order = self._deployment, self._order
+        check_nesting(deployment.name.count(STEP_MARK))
+        async with self._owned:
+            self._scratch.mkdir()
+            planning = dataclasses.replace(order, output=str(self._scratch))
+            graph = graph or await child.call_async(PIPELINE.prepare, planning, Graph, order.run.env)
+            with naming(graph.origin):
+                nodes = [await self._prepared(node) for node in graph.nodes]
+                fused = _sharing_a_worker(nodes)
+                await self._start_children([node for node in nodes if node not in fused])
+            if self._children:
+                self._owned.callback((await open_link(self._scratch / "link", self._children)).close)
+                say(f"{deployment.name}: steps with workers of their own: {', '.join(self._children)}")
+            launch = self._launch(replace(graph, nodes=tuple(nodes)), fused)
+            on_report = functools.partial(self._server.metrics.count_steps, deployment.name)
+            await self._server.start_workers(deployment, launch, scaling, on_report)
+            if earlier := deployment.after_stopping:
+                self._owned.push_async_callback(earlier)
+            deployment.after_stopping = self._owned.pop_all().aclose
+
+    def _order_of(self, node: Node) -> CompileOrder:
+        own, whole = node.step.order(node.name), self._order
+        options = dataclasses.replace(own.options, refresh=own.options.refresh or whole.options.refresh)
+        run = dataclasses.replace(own.run, env=whole.run.env | own.run.env)
+        return dataclasses.replace(own, options=options, run=run)
+
+    async def _prepared(self, node: Node) -> Node:
+        """One at a time, since compiling times each build."""
+        if node.launch:
+            return node
+        with naming(f"step {node.name!r}"):
+            order = self._order_of(node)
+            if await self._sources.is_plain(order):
+                return replace(node, launch=await self._server.prepare(order))
+            await self._sources.start_one(order, self._new_child(node), node.step.scaling())
+            return node
+
+    async def _start_children(self, nodes: list[Node]) -> None:
+        async def start(node: Node, launch: Launch) -> None:
+            launch = dataclasses.replace(launch, environment=launch.environment | self._hidden)
+            with naming(f"step {node.name!r}"):
+                await self._server.start_workers(self._new_child(node), launch, node.step.scaling())
+
+        starting = [start(node, node.launch) for node in nodes if node.launch]
+        for outcome in await asyncio.gather(*starting, return_exceptions=True):
+            if outcome:
+                raise outcome
+
+    def _new_child(self, node: Node) -> Deployment:
+        parent = self._deployment
+        # The parent's lanes bound what waits here.
+        limits = dataclasses.replace(parent.limits, queue_requests=sys.maxsize, queue_bytes=sys.maxsize)
+        deployment = self._server.detached(f"{parent.name}{STEP_MARK}{node.name}", limits)
+        deployment.pin_version(parent.version)
+        if timeout := node.step.timeout or parent.own_timeout:
+            deployment.take_timeout(timeout)
+        self._owned.push_async_callback(self._server.discard, deployment)
+        self._children[node.name] = Child(deployment, node.attempts)
+        return deployment
+
+    def _launch(self, graph: Graph, fused: list[Node]) -> Launch:
+        code = [node.launch for node in fused if node.launch and node.launch.is_user_code]
+        children = {
+            node.name: (msgspec.to_builtins(each.deployment.described()), _width_of(node, each.deployment))
+            for node in graph.nodes
+            if (each := self._children.get(node.name))
+        }
+        arguments = {"name": self._order.name, "graph": msgspec.to_builtins(graph), "children": children}
+        return Launch(
+            graph.loader,
+            arguments | {"link": str(self._scratch / "link")},
+            lanes=MAX_CONCURRENCY,
+            is_user_code=bool(code or children),
+            packages=code[0].packages if code else None,
+            environment={**self._order.run.env, **self._hidden},
+            learning=self._order.learning,
+        )
+
+
+def _environment_of(node: Node) -> tuple[str | None, str] | None:
+    """Its packages and the folders that it imports from. None if it shares a worker with nothing."""
+    launch = node.launch
+    if launch is None or node.step.wants_its_own_workers:
+        return None
+    if not launch.is_user_code:
+        return launch.packages, ""
+    return (
+        (launch.packages, os.pathsep.join((node.code_folder, *node.import_paths)))
+        if node.code_folder
+        else None
+    )
+
+
+def _sharing_a_worker(nodes: list[Node]) -> list[Node]:
+    """Two folders may each have a utils.py, and a build was checked with the server's own packages."""
+    environments = [_environment_of(node) for node in nodes]
+    of_code = [each for each in environments if each and each[1]]
+    packages, folder = max(of_code, key=of_code.count, default=(None, ""))
+    return [
+        node
+        for node, each in zip(nodes, environments, strict=True)
+        if each in ((packages, folder), (packages, ""))
+    ]
+
+
+def _width_of(node: Node, deployment: Deployment) -> int:
+    description, scaling = deployment.described(), node.step.scaling()
+    workers = scaling.max_workers if scaling else len(deployment.pool.slots)
+    return max(2 * description.max_batch * (description.lanes or 1) * workers, _LEAST_WIDTH)

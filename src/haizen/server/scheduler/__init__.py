@@ -1,0 +1,1 @@
+"""Endpoints, deployments, their queues and their replicas."""

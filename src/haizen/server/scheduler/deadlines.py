@@ -1,0 +1,56 @@
+"""How much time a deployment's jobs get, and telling it when that is up."""
+
+import asyncio
+import contextvars
+import time
+from collections.abc import Callable
+
+from haizen.core.predictor import Launch
+from haizen.core.settings import Limits
+from haizen.server.scheduler.queue import Job
+
+_TICK_SECONDS = 0.001  # The loop's timers are no finer.
+
+
+def times_for(launch: Launch, limits: Limits, own_timeout: float | None) -> tuple[float, float, str]:
+    """A request's time-out, the time that one run may go without progress, and the setting that gave that.
+
+    Users' code reports no progress while it runs, so only its request's deadline can show that it has hung.
+    """
+    timeout, hang_timeout, setting = limits.timeout, limits.hang_timeout, limits.hang_setting
+    if launch.hang_timeout:
+        hang_timeout, setting = launch.hang_timeout, launch.hang_setting
+        timeout = own_timeout or max(timeout, hang_timeout)
+    if own_timeout and own_timeout > hang_timeout:
+        return timeout, own_timeout, "its timeout"
+    if launch.is_user_code and not setting and timeout > hang_timeout:
+        return timeout, timeout, "--timeout"
+    return timeout, hang_timeout, setting
+
+
+class Deadlines:
+    """Jobs with the usual time-out come due in the order of arrival, so one timer serves them all."""
+
+    def __init__(self, usual: float, expire: Callable[[Job], None]) -> None:
+        self._usual, self._expire, self._loop = usual, expire, asyncio.get_running_loop()
+        self._in_order: dict[Job, None] = {}
+        self._timer: asyncio.TimerHandle | None = None
+
+    def watch(self, job: Job) -> None:
+        if job.timeout != self._usual:
+            timer = self._loop.call_later(job.timeout, self._expire, job)
+            job.lift_deadline = lambda _: timer.cancel()
+            return
+        self._in_order[job], job.lift_deadline = None, self._in_order.pop
+        if not self._timer:  # It outlives this request, so it must not hold its context.
+            self._timer = self._loop.call_later(job.timeout, self._on_timer, context=contextvars.Context())
+
+    def _on_timer(self) -> None:
+        while job := next(iter(self._in_order), None):
+            if (left := job.queued_at + job.timeout - time.monotonic()) > 0:
+                self._timer = self._loop.call_later(max(left, _TICK_SECONDS), self._on_timer)
+                return
+            job.lift_deadline = None
+            del self._in_order[job]  # Even if it is over, as when its caller was cancelled.
+            self._loop.call_soon(self._expire, job)  # Whatever that raises, this timer goes on.
+        self._timer = None

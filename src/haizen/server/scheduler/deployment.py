@@ -1,0 +1,469 @@
+"""A deployment: one version of a model, with its queue and replicas."""
+
+import asyncio
+import contextlib
+import dataclasses
+import functools
+import math
+import shutil
+import time
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Protocol
+from urllib.parse import quote
+
+from haizen.artifacts.versions import is_version
+from haizen.core.errors import Cancelled, DeadlineExceeded, HaizenError, NotReady, WorkerLost
+from haizen.core.messages import VERSION_HEADER, Request, Result
+from haizen.core.predictor import Description
+from haizen.core.settings import Limits, Scaling
+from haizen.host.quiet import say
+from haizen.server.scheduler.cores import CoreBudget
+from haizen.server.scheduler.counters import Tally
+from haizen.server.scheduler.deadlines import Deadlines
+from haizen.server.scheduler.eviction_group import Household, Tenant
+from haizen.server.scheduler.idle_capacity import Slack
+from haizen.server.scheduler.load_shedding import Capacity, Waits
+from haizen.server.scheduler.long_batches import LongBatches
+from haizen.server.scheduler.pool import POLL_SECONDS, Pool
+from haizen.server.scheduler.queue import Job, JobQueue
+from haizen.server.scheduler.replica import Replica
+from haizen.server.scheduler.scaler import follow_the_load
+from haizen.server.scheduler.stream import Stream
+from haizen.server.telemetry.metrics import Metrics
+from haizen.server.telemetry.request_trace import FOLLOWER
+
+_SLACK_POLL_SECONDS = 0.005
+# Even under a load that never lets up, work in the background gets a batch after a pause this long.
+_LONGEST_YIELD_SECONDS = 0.5
+
+
+class Watch(Protocol):
+    """Sees a deployment's requests from clients."""
+
+    def marked(self, request: Request) -> Request: ...
+
+    def follow(self, job: Job) -> None: ...
+
+    def on_refusal(self) -> None: ...
+
+
+class Deployment:
+    def __init__(self, name: str, limits: Limits, budget: CoreBudget, slack: Slack, metrics: Metrics) -> None:
+        self.name, self.limits, self.budget = name, limits, budget
+        self.version, self._is_pinned = "1.0", False
+        self.own_timeout: float | None = None  # Its version's, in place of the server's.
+        self.names_its_version = False  # In a header of each reply.
+        self.is_unbatched = False  # Its config.pbtxt has a max_batch_size of 0.
+        self.is_retired = False  # Its endpoint no longer has it.
+        self.watch: Watch | None = None
+        self.requests = self.errors = 0  # From clients. An error is a status of 500 or more.
+        self.batches_running = self.in_the_background = 0
+        self.background = JobQueue(name, limits)
+        self.description: Description | None = None
+        self.queue = JobQueue(name, limits)
+        self.pool = Pool(name, self)
+        self.waits: Waits | None = None  # If it sheds load.
+        # Under a memory budget. It becomes a tenant when it starts workers on this machine.
+        self.household: Household | None = None
+        self.tenant: Tenant | None = None
+        self._is_held = False
+        # Ends what only its replicas use, such as the private model behind a handler.
+        self.after_stopping: Callable[[], Awaitable[None]] | None = None
+        self._tally = Tally(name, metrics)
+        self._loop, self._deadlines = asyncio.get_running_loop(), Deadlines(limits.timeout, self._expire)
+        self._reserved: set[Replica] = set()  # Each is running one suspect, and nothing else.
+        self._long = LongBatches(self._dispatch)
+        self._express: Job | None = None  # The first of the batch that is on an express lane.
+        self._slack, self._yielded_at = slack, 0.0
+        self._slack_timer: asyncio.TimerHandle | None = None
+        slack.loads.add(self)
+        self._refusal: str | None = "is still being prepared"
+        self._wanted_workers = 0
+        self._most_workers = self._lanes_of_a_worker = 1
+        self.live_samples: Path | None = None  # The folder that its workers share under --optimize.
+        self.folders: list[str] = []  # Temporary ones, which end with it.
+        self._news: set[str] = set()
+        self._scaler: asyncio.Task[None] | None = None
+        self._batch_timer: asyncio.TimerHandle | None = None
+
+        self._batch_size = metrics.batch_size.of[name]
+        self._queue_seconds = metrics.queue_seconds.of[name]
+        self._restarts = metrics.restarts.labels(name)
+
+    @property
+    def version(self) -> str:
+        return self._version
+
+    @version.setter
+    def version(self, version: str) -> None:
+        self._version, self._version_header = version, (VERSION_HEADER, quote(version).encode())
+
+    def pin_version(self, version: str) -> None:
+        """Whatever version its model's own files name."""
+        self.version, self._is_pinned = version, True
+
+    def take_version(self, version: str) -> None:
+        if not self._is_pinned:
+            self.version = version
+
+    def take_timeout(self, timeout: float) -> None:
+        """Call it before the deployment starts."""
+        self.own_timeout = timeout
+        self.set_times(timeout, self.limits.hang_timeout, self.limits.hang_setting)
+
+    def set_times(self, timeout: float, hang_timeout: float, hang_setting: str) -> None:
+        is_another = timeout != self.limits.timeout
+        self.limits = dataclasses.replace(
+            self.limits, timeout=timeout, hang_timeout=hang_timeout, hang_setting=hang_setting
+        )
+        if is_another:
+            self._deadlines = Deadlines(timeout, self._expire)
+            self.waits = self.waits and Waits(self.name, self.limits)
+
+    @property
+    def state(self) -> str:
+        if self.pool.ready:
+            return "ready"
+        if self.description is None:
+            return "preparing"
+        is_waking = not self.pool.refusal and all(not slot.first_try.done() for slot in self.pool.slots)
+        return "idle" if (self._scaler or self.tenant) and is_waking else "restarting"
+
+    @property
+    def can_answer(self) -> bool:
+        return self.state in ("ready", "idle")
+
+    @property
+    def number(self) -> int:
+        """Its version's whole part."""
+        whole = self.version.partition(".")[0]
+        return int(whole) if is_version(whole) else 1
+
+    def described(self) -> Description:
+        if self.description is None:
+            raise NotReady(f"{self.name} is still being prepared")
+        return self.description
+
+    async def start(self, new_replica: Callable[[], Replica], scaling: Scaling) -> None:
+        """Or start again, in place of the present replicas. One starts even if the minimum is none."""
+        async with self._room_for(1):
+            await self.pool.replace(new_replica)
+        async with self._room_for(max(scaling.min_workers, 1)):
+            self._refusal = None
+            if scaling.min_workers != scaling.max_workers and not self._scaler:
+                has_room = self.tenant.may_add_a_worker if self.tenant else lambda: True
+                following = follow_the_load(
+                    self.name, self.pool, self.queue, self.background, scaling, has_room
+                )
+                self._scaler, self._most_workers = asyncio.create_task(following), scaling.max_workers
+            await self.pool.resize(max(scaling.min_workers, len(self.pool.slots)))
+
+    def _room_for(self, workers: int) -> contextlib.AbstractAsyncContextManager[None]:
+        return self.tenant.room_for(workers) if self.tenant else contextlib.nullcontext()
+
+    def hold(self, is_held: bool) -> None:
+        """While it is held its requests wait, so that it can give its memory to another."""
+        self._is_held = is_held
+        self._dispatch()
+
+    def scale(self, count: int) -> "asyncio.Task[None]":
+        """Requests are taken from now on, or refused if `count` is 0. Those already taken are answered."""
+        self._wanted_workers, self._refusal = count, None if count else "has no worker"
+        self.pool.grow_to(count)
+        self._dispatch()
+        return asyncio.create_task(self._reach(count))
+
+    async def _reach(self, count: int) -> None:
+        while count == self._wanted_workers == 0 and (self.queue or self.batches_running):
+            await asyncio.sleep(POLL_SECONDS)
+        if count == self._wanted_workers:
+            await self.pool.resize(count)
+
+    async def stop(self) -> None:
+        """Ends the replicas at once. Let requests in flight finish first."""
+        self._refusal, self._wanted_workers = "is shutting down", -1
+        if self._scaler:
+            self._scaler.cancel()
+        if self.tenant:
+            self.tenant.leave()
+        await self.pool.stop()
+        for folder in filter(None, (self.live_samples, *self.folders)):
+            await asyncio.to_thread(shutil.rmtree, str(folder), ignore_errors=True)
+        self.on_failing()
+        if after_stopping := self.after_stopping:
+            self.after_stopping = None
+            await after_stopping()
+
+    def check_room(self, size: int, timeout: float = math.inf) -> None:
+        """Raises what `submit` would, so that a body need not be read only to be refused."""
+        if self._refusal or self.pool.refusal:
+            if self.watch:
+                self.watch.on_refusal()
+            raise NotReady(f"{self.name} {self._refusal or self.pool.refusal}")
+        self.queue.check_room(size, self._room_in_a_forming_batch)
+        if self.waits and self.queue:
+            self.waits.check(self.queue, timeout, self._capacity())
+
+    def _capacity(self) -> Capacity:
+        lanes = self._lanes_of_a_worker * max(len(self.pool.slots), self._most_workers)
+        max_batch = self.description.max_batch if self.description else 1
+        return Capacity(max_batch, self.batches_running, min(lanes, self.budget.cores))
+
+    def _room_in_a_forming_batch(self) -> int:
+        """Requests that a free lane is about to take do not count as waiting."""
+        replica = self._replica_for(is_suspect=False)
+        is_forming = replica and (replica.description.batch_delay or not self.queue)
+        return replica.description.max_batch if replica and is_forming else 0
+
+    def submit(self, request: Request, timeout: float) -> Job:
+        self.check_room(len(request.body), timeout)
+        self.requests += 1
+        if not (watch := self.watch):
+            return self._enqueue(self.queue, request, timeout)
+        watch.follow(job := self._enqueue(self.queue, watch.marked(request), timeout))
+        return job
+
+    def submit_in_the_background(self, request: Request, timeout: float = math.inf) -> Job:
+        if self._refusal or self.pool.refusal:
+            raise NotReady(f"{self.name} {self._refusal or self.pool.refusal}")
+        self.background.check_room(len(request.body), lambda: 0)
+        return self._enqueue(self.background, request, timeout)
+
+    def _enqueue(self, queue: JobQueue, request: Request, timeout: float) -> Job:
+        job = Job(
+            request, self._loop.create_future(), time.monotonic(), is_background=queue is self.background
+        )
+        if (follower := FOLLOWER.get()) and not job.is_background:
+            job.leg = follower.follow(request, self.name, self.version)
+        if timeout < math.inf:
+            job.timeout = timeout
+            self._deadlines.watch(job)
+        queue.add(job)
+        if not self.pool.slots:
+            self.tenant.on_request() if self.tenant else self.pool.grow_to(1)
+        self._dispatch()
+        return job
+
+    def abandon(self, job: Job, error: HaizenError) -> None:
+        """Fail a job now, and spend no more work on it than can be helped."""
+        if job.is_over:
+            return
+        if job.recall:
+            job.recall(job)
+            if self.waits and isinstance(error, Cancelled) and not job.stream:
+                self.waits.on_left_running(job)
+        else:
+            (self.background if job.is_background and not job.is_suspect else self.queue).remove(job)
+        self._fail(job, error)
+        self._dispatch()  # It may have been a suspect that held the queue back.
+
+    def _fail(self, job: Job, error: HaizenError) -> None:
+        self.errors += error.status >= 500 and not job.is_background and not job.is_over
+        job.fail(error)
+
+    def _expire(self, job: Job) -> None:
+        where = "running" if job.recall else "waiting in the queue"
+        late = DeadlineExceeded(f"no answer within {job.timeout:g} s; the request was still {where}")
+        self.abandon(job, late)
+
+    def _dispatch(self) -> None:
+        """A batch is whatever queued up while the lanes were busy, unless the model asks for a delay."""
+        queue, budget = self.queue, self.budget
+        while queue and (replica := self._replica_for(queue.first.is_suspect)):
+            if self.batches_running and budget.in_use >= budget.cores:
+                budget.wait_for_a_core(self._dispatch)
+                self._pass_the_long()
+                return
+            if self.waits and len(queue) > 1 and (refusal := self.waits.too_late(queue)):
+                queue.remove(late := queue.first)
+                self._fail(late, refusal)
+                continue
+            size, delay = replica.description.max_batch, replica.description.batch_delay
+            if queue.first.is_suspect:
+                self._reserved.add(replica)
+                size = 1
+            elif delay and len(queue) < size and self._wait_for_more(delay):
+                return
+            jobs = queue.take(size, whatever_their_bytes=bool(delay))
+            self._run(replica, jobs, not queue)
+            self._count(jobs)
+        if self._long.passable:
+            self._pass_the_long()
+        if self.background:
+            self._dispatch_the_background()
+
+    def _count(self, jobs: Sequence[Job]) -> None:
+        self._batch_size.observe(len(jobs))
+        self._queue_seconds.observe(jobs[0].waited)
+        for job in jobs:
+            self._tally.queue_seconds += job.waited
+
+    def _pass_the_long(self) -> None:
+        """While only long batches run, one batch of short ones may run too, beyond the budget of cores."""
+        queue, are_all_long = self.queue, 0 < self.batches_running == len(self._long.passable)
+        if not are_all_long or not queue or queue.first.is_suspect or self._is_held:
+            return
+        free = (
+            each for each in self.pool.ready if each.has_a_free_express_lane and each not in self._reserved
+        )
+        if (replica := next(free, None)) and (jobs := queue.take_short(replica.description.max_batch)):
+            replica.run_express(jobs)
+            self._express = jobs[0]
+            self.batches_running += 1
+            self.budget.in_use += 1
+
+    def on_long(self, jobs: Sequence[Job]) -> None:
+        self._long.add(jobs)
+
+    def _run(self, replica: Replica, jobs: Sequence[Job], is_the_last: bool) -> None:
+        replica.run(jobs, is_the_last and not self.budget.in_use)
+        if self.waits:
+            self.waits.first_batches.on_run(replica, jobs[0])
+        self.batches_running += 1
+        self.in_the_background += jobs[0].is_background
+        self.budget.in_use += 1
+
+    def _dispatch_the_background(self) -> None:
+        while self.background and (replica := self._replica_for(is_suspect=False)):
+            is_starved = not self.in_the_background and (
+                time.monotonic() - max(self._yielded_at, self.background.first.queued_at)
+                > _LONGEST_YIELD_SECONDS
+            )
+            if not is_starved and not (self.budget.in_use < self.budget.cores and self._slack.has_room()):
+                # Asking again costs clients' requests nothing, which telling us would.
+                self._slack_timer = self._slack_timer or self._loop.call_later(
+                    _SLACK_POLL_SECONDS, self._look_for_slack
+                )
+                return
+            jobs = self.background.take(replica.description.max_batch, whatever_their_bytes=False)
+            self._run(replica, jobs, not self.background)
+
+    def _look_for_slack(self) -> None:
+        self._slack_timer = None
+        self._dispatch()
+
+    def _wait_for_more(self, delay: float) -> bool:
+        left = self.queue.first.queued_at + delay - time.monotonic()
+        if left < 0.001 or self._refusal:
+            return False
+        if self._batch_timer:
+            self._batch_timer.cancel()
+        self._batch_timer = self._loop.call_later(left, self._dispatch)
+        return True
+
+    def _replica_for(self, is_suspect: bool) -> Replica | None:
+        best = None
+        for replica in () if self._is_held else self.pool.ready:
+            if not replica.free_lanes or replica in self._reserved or (is_suspect and replica.running()):
+                continue
+            if best is None or replica.free_lanes > best.free_lanes:
+                best = replica
+        return best
+
+    def on_results(self, replica: Replica, jobs: Sequence[Job], results: Sequence[Result | None]) -> None:
+        self._reserved.discard(replica)
+        self._long.discard(jobs)
+        if jobs[0] is self._express:  # It says nothing of the other lanes' pace.
+            self._express = None
+            if answered := [job for job, result in zip(jobs, results, strict=True) if result]:
+                self._count(answered)
+        elif self.waits:
+            self.waits.on_batch(jobs, self.queue)
+        if None in results:
+            self._take_back([job for job, result in zip(jobs, results, strict=True) if result is None])
+        if self.tenant:
+            self.tenant.household.on_use()
+        self.batches_running -= 1
+        if jobs[0].is_background:
+            self.in_the_background -= 1
+            self._yielded_at = time.monotonic()
+        self.budget.release()
+        self._dispatch()  # Before the replies, so that the lane does not idle while they are written.
+        for job, result in zip(jobs, results, strict=True):
+            if result is None:
+                continue
+            if result.status >= 500 and not job.is_background and not job.is_over:
+                self.errors += 1
+            if self.names_its_version:
+                result.headers.append(self._version_header)
+            job.finish(result)
+
+    def _take_back(self, jobs: Sequence[Job]) -> None:
+        for job in jobs:
+            job.recall, job.is_long = None, True
+            if not job.is_over:
+                (self.background if job.is_background else self.queue).put_back(job)
+
+    def on_piece(self, job: Job, piece: Result, hold: Callable[[bool], None]) -> None:
+        if job.leg:
+            job.leg.on_piece(piece)
+        if job.stream:
+            job.stream.put(piece.body)
+        elif not job.is_over:
+            if self.names_its_version:
+                piece.headers.append(self._version_header)
+            stream = Stream(hold, functools.partial(self.abandon, job), self._is_wanted_by_others)
+            job.finish(piece._replace(rest=stream))
+            job.stream = stream
+
+    def _is_wanted_by_others(self) -> bool:
+        return bool(self.queue) or self._is_held
+
+    def on_ready(self, replica: Replica) -> None:
+        self._lanes_of_a_worker = replica.free_lanes
+        if self.tenant:
+            self.tenant.on_loaded(replica)
+        self.on_described(replica)
+        self._dispatch()
+
+    def on_described(self, replica: Replica) -> None:
+        self.description = replica.description
+        self._tally.count_reports(replica)
+        for line in replica.description.news:
+            if line not in self._news:
+                self._news.add(line)
+                say(f"{self.name}: {line}")
+
+    def on_stages(self, replica: Replica, totals: Mapping[str, float]) -> None:
+        self._tally.count_stages(replica, totals)
+
+    def builds(self) -> set[str]:
+        """Those that its replicas run, or else the last one that ran."""
+        running = {each.description.build for each in self.pool.ready}
+        return running or ({self.description.build} if self.description else set())
+
+    def on_lost(self, replica: Replica, cause: str, is_replaced: bool) -> None:
+        """Any of its jobs may have crashed it, so each gets one more try, alone. None that hung it does."""
+        self._restarts.inc(is_replaced)
+        self._tally.forget(replica)
+        if self.waits:
+            self.waits.first_batches.on_lost(replica)
+        batches, retry = replica.running(), replica.description.retry
+        victims = sorted((job for jobs in batches for job in jobs), key=lambda job: -job.queued_at)
+        self._reserved.discard(replica)
+        for jobs in batches:
+            self._long.discard(jobs)
+        if self._express in victims:
+            self._express = None
+        for job in victims:
+            job.recall = None
+            if job.is_suspect:
+                self._fail(
+                    job, WorkerLost(f"a worker was lost running this request; on the retry it {cause}")
+                )
+            elif job.stream or retry == "never" or job in replica.hung:
+                self._fail(job, WorkerLost(f"the worker that was running this request {cause}"))
+            elif not job.is_over:
+                job.is_suspect = True
+                self.queue.add(job)
+        self.batches_running -= len(batches)
+        self.in_the_background -= sum(jobs[0].is_background for jobs in batches)
+        self.budget.release(len(batches))
+        self._dispatch()
+
+    def on_failing(self) -> None:
+        for queue in (self.queue, self.background):
+            for job in queue.waiting():
+                queue.remove(job)
+                self._fail(job, NotReady(f"{self.name} {self.pool.refusal or self._refusal}"))

@@ -1,0 +1,56 @@
+"""An endpoint: the name that clients call."""
+
+from prometheus_client import Counter
+
+from haizen.core.messages import Headers
+from haizen.server.scheduler.canary import Judge, Mirror
+from haizen.server.scheduler.deployment import Deployment
+from haizen.server.scheduler.split import Split
+from haizen.server.telemetry.metrics import Metrics
+from haizen.server.telemetry.request_trace import current_trail
+
+
+class Endpoint:
+    def __init__(self, name: str, deployment: Deployment, metrics: Metrics) -> None:
+        self.name = name
+        self.deployments = [deployment]  # One for each version.
+        self.deployment = deployment  # The one with most of the traffic, which describes the endpoint.
+        self.split: Split | None = None
+        self.mirror: Mirror | None = None
+        self.judge: Judge | None = None
+        self.labels: dict[str, str] = {}  # Other names for versions, such as "stable".
+        self.ended: dict[str, str] = {}  # Versions that are gone, each with its error if it had one.
+        self.is_awaited = True  # The server is not ready until it has first loaded.
+        self._requests = metrics.requests
+        self._seconds = metrics.request_seconds.of[name]
+        self._counters: dict[int, Counter] = {200: metrics.requests.labels(name, 200)}
+        every = self.deployments
+        metrics.queue_requests.labels(name).set_function(lambda: sum(len(each.queue) for each in every))
+        metrics.queue_bytes.labels(name).set_function(lambda: sum(each.queue.bytes for each in every))
+        metrics.workers.labels(name).set_function(lambda: sum(len(each.pool.ready) for each in every))
+
+    @property
+    def holds_up_readiness(self) -> bool:
+        return not self.deployment.can_answer and (self.is_awaited or self.deployment.description is not None)
+
+    def choose(self, headers: Headers) -> Deployment:
+        """For a request that names no version. Ask once for each, or a split's shares would be off."""
+        return self.split.choose(headers) if self.split else self.deployment
+
+    def version(self, version: str) -> Deployment | None:
+        return next((each for each in self.deployments if each.version == version), None)
+
+    def numbered(self, number: int) -> Deployment | None:
+        """For protocols whose versions are whole numbers."""
+        return next((each for each in (self.deployment, *self.deployments) if each.number == number), None)
+
+    def record(self, status: int, seconds: float) -> None:
+        counter = self._counters.get(status)
+        if counter is None:
+            counter = self._counters[status] = self._requests.labels(self.name, status)
+        counter.inc()
+        self._seconds.observe(seconds)
+        # It may have reached no queue, or failed mid-stream.
+        if status != 200 and (trail := current_trail()):
+            trail.endpoint = self.name
+            trail.status = None if trail.protocol == "grpc" else status

@@ -1,0 +1,282 @@
+"""What a memory budget knows of each model: its workers' sizes, and what is loaded and ended as one."""
+
+import asyncio
+import contextlib
+import math
+import time
+from collections.abc import AsyncIterator, Sized
+from dataclasses import dataclass
+from typing import Protocol
+
+from haizen.core.errors import SetupError
+from haizen.core.settings import MB
+from haizen.host import memory
+from haizen.server.scheduler.pool import Pool
+from haizen.server.scheduler.replica import Replica
+
+_HEADROOM = 1.1  # For what a worker grows by between two measurements.
+_FIRST_LOAD_HEADROOM = 64 * MB  # The same, while nothing is known of its size.
+_SHORTEST_TURN, _LONGEST_TURN = 1.0, 30.0
+
+
+class Load(Protocol):
+    """A deployment."""
+
+    name: str
+    pool: Pool
+    batches_running: int
+
+    @property
+    def queue(self) -> Sized: ...
+
+    @property
+    def background(self) -> Sized: ...
+
+    def hold(self, is_held: bool) -> None:
+        """While it is held, it starts no batch."""
+        ...
+
+
+class Landlord(Protocol):
+    """The budget."""
+
+    def review_soon(self) -> None: ...
+
+    def check(self, tenant: "Tenant", count: int) -> None:
+        """Raises SetupError unless that many of its workers can ever fit."""
+        ...
+
+    def may_add_a_worker(self, tenant: "Tenant") -> bool: ...
+
+
+@dataclass(slots=True)
+class _Worker:
+    now: int = 0  # Bytes.
+    peak_of_loading: int | None = None  # None while it loads.
+
+
+class Tenant:
+    """One deployment's workers. Sizes are bytes for each worker, and outlast the workers."""
+
+    def __init__(self, load: Load, household: "Household", is_private: bool, is_pinned: bool) -> None:
+        self.load, self.household, self.is_private = load, household, is_private
+        self._wants_a_pin = is_pinned
+        self.count = 0  # The workers that it has whenever it is loaded.
+        self.has_started = self.is_starting = self.has_left = False
+        self.loading_bytes = self.serving_bytes = 0
+        self.evictions = 0
+        self._most_since_loading = 0
+        self._workers: dict[Replica, _Worker] = {}
+        self.request: tuple[int, asyncio.Future[None]] | None = None  # For room for so many workers.
+
+    @property
+    def is_pinned(self) -> bool:
+        return self._wants_a_pin and self.has_started and not self.request and not self.has_left
+
+    @property
+    def size(self) -> int:
+        return max(self.loading_bytes, self.serving_bytes)
+
+    @property
+    def used(self) -> int:
+        return sum(worker.now for worker in self._workers.values())
+
+    @property
+    def worker_claim(self) -> int:
+        return int(self.size * _HEADROOM) or _FIRST_LOAD_HEADROOM
+
+    def claim(self, count: int) -> int:
+        """What must be set aside for the workers that it has, and for more up to `count`."""
+        replicas, total = self.load.pool.replicas, 0
+        for replica in replicas:
+            worker = self._workers.get(replica) or _Worker()
+            if worker.peak_of_loading is not None:
+                total += int(max(worker.now, self.serving_bytes) * _HEADROOM)
+            elif self.loading_bytes:
+                total += max(int(worker.now * _HEADROOM), self.worker_claim)
+            else:
+                total += int(worker.now * _HEADROOM) + _FIRST_LOAD_HEADROOM
+        return total + max(0, max(count, len(self.load.pool.slots)) - len(replicas)) * self.worker_claim
+
+    def loading(self) -> list[Replica]:
+        known = self._workers
+        replicas = self.load.pool.replicas
+        return [each for each in replicas if each not in known or known[each].peak_of_loading is None]
+
+    def measure(self) -> None:
+        known = self._workers
+        self._workers = {each: known.get(each) or _Worker() for each in self.load.pool.replicas}
+        for replica, worker in self._workers.items():
+            worker.now, peak = memory.held_by(replica.pid) if replica.pid else (0, 0)
+            if worker.peak_of_loading is not None:
+                # A peak above that of loading came with a request, between two measurements.
+                self._note_serving(peak if peak > worker.peak_of_loading else worker.now)
+
+    def _note_serving(self, size: int) -> None:
+        self._most_since_loading = max(self._most_since_loading, size)
+        self.serving_bytes = max(self.serving_bytes, size)
+
+    def on_loaded(self, replica: Replica) -> None:
+        now, peak = memory.held_by(replica.pid) if replica.pid else (0, 0)
+        self._workers[replica] = _Worker(now, peak)
+        self.loading_bytes = peak
+        self._note_serving(now)
+        self.household.on_use()
+
+    def on_request(self) -> None:
+        """It has work and no worker."""
+        if self.household.is_loaded:
+            self.load.pool.grow_to(self.count)
+        self.household.landlord.review_soon()
+
+    def may_add_a_worker(self) -> bool:
+        return self.household.landlord.may_add_a_worker(self)
+
+    def end_workers(self) -> None:
+        self.measure()
+        # Only the last stay counts, so that one huge request is not paid for for ever.
+        self.serving_bytes, self._most_since_loading = self._most_since_loading or self.serving_bytes, 0
+        self.evictions += bool(self.load.pool.slots)
+        self.load.pool.retire(self.load.pool.slots)
+
+    @contextlib.asynccontextmanager
+    async def room_for(self, count: int) -> AsyncIterator[None]:
+        """Waits until that many workers may start. Its household stays loaded until the block ends."""
+        if self.has_started:
+            self.household.landlord.check(self, count)
+        try:
+            if count == self.count and self.household.is_loaded:
+                self.is_starting = True
+            else:
+                self.request = count, asyncio.get_running_loop().create_future()
+                self.household.landlord.review_soon()
+                await self.request[1]
+            yield
+            self.has_started = True
+        finally:
+            self.request, self.is_starting = None, False
+            self.household.on_use()
+
+    def leave(self) -> None:
+        """Its memory counts until its workers are gone."""
+        self.count, self.has_left = 0, True
+        if self.request and not self.request[1].done():
+            self.request[1].set_exception(SetupError("it was stopped"))
+        self.household.landlord.review_soon()
+
+
+class Household:
+    """A model and its private steps. They come and go as one, so no pipeline waits for room mid-request."""
+
+    def __init__(self, name: str, landlord: Landlord) -> None:
+        self.name, self.landlord = name, landlord
+        self.tenants: list[Tenant] = []
+        self.is_loaded = False  # Or loading: room is set aside for it.
+        self.used_at = self.admitted_at = self.measured_at = 0.0
+        self.turn_ends = math.inf  # Until then it need not give way while it has work.
+        self.held_since: float | None = None
+
+    def on_use(self) -> None:
+        self.used_at = time.monotonic()
+
+    @property
+    def is_pinned(self) -> bool:
+        return any(each.is_pinned for each in self.tenants)
+
+    @property
+    def is_starting(self) -> bool:
+        return any(each.is_starting for each in self.tenants)
+
+    @property
+    def is_asked_for(self) -> bool:
+        """By a client or by a start, and not only by work in the background."""
+        return any(each.load.queue or _is_waiting(each) for each in self.tenants)
+
+    @property
+    def has_work(self) -> bool:
+        return self.is_asked_for or any(each.load.background for each in self.tenants)
+
+    @property
+    def wants_room(self) -> bool:
+        return any(map(_is_waiting, self.tenants)) if self.is_loaded else self.has_work
+
+    @property
+    def is_in_flight(self) -> bool:
+        is_running = any(each.load.batches_running for each in self.tenants)
+        is_waking = self.turn_ends == math.inf and self.has_work and bool(self.loading())
+        return is_running or is_waking or self.is_starting
+
+    @property
+    def used(self) -> int:
+        return sum(each.used for each in self.tenants)
+
+    @property
+    def size(self) -> int:
+        return sum(each.size * each.count for each in self.tenants)
+
+    @property
+    def claim(self) -> int:
+        return sum(each.claim(each.count * self.is_loaded) for each in self.tenants)
+
+    @property
+    def claim_if_admitted(self) -> int:
+        return sum(each.claim(each.request[0] if each.request else each.count) for each in self.tenants)
+
+    @property
+    def leaving(self) -> int:
+        """The part of its claim that is for workers on their way out."""
+        if not self.is_loaded:
+            return self.claim
+        return sum(
+            each.claim(0) - each.claim(0) * _staying(each) // count
+            for each in self.tenants
+            if (count := len(each.load.pool.replicas)) > _staying(each)
+        )
+
+    def loading(self) -> list[Replica]:
+        return [replica for each in self.tenants for replica in each.loading()]
+
+    def look(self, now: float) -> None:
+        """Catches up with what its pools have done by themselves."""
+        self.tenants = [each for each in self.tenants if not each.has_left or each.load.pool.replicas]
+        pools = [each.load.pool for each in self.tenants]
+        if not self.is_starting and not any(pool.slots for pool in pools):
+            self.is_loaded = False
+        if self.is_loaded and self.turn_ends == math.inf and not self.is_starting and not self.loading():
+            # So that it answers for longer than it loads, however many want its room.
+            self.turn_ends = now + min(max(2 * (now - self.admitted_at), _SHORTEST_TURN), _LONGEST_TURN)
+
+    def measure(self, now: float) -> None:
+        self.measured_at = now
+        for each in self.tenants:
+            each.measure()
+
+    def admit(self, now: float) -> None:
+        self.is_loaded, self.admitted_at, self.used_at, self.turn_ends = True, now, now, math.inf
+        for each in self.tenants:
+            if each.request and _is_waiting(each):
+                (each.count, granted), each.is_starting = each.request, True
+                granted.set_result(None)
+            if each.has_started:
+                each.load.pool.grow_to(each.count)
+
+    def evict(self) -> None:
+        self.is_loaded = False
+        for each in self.tenants:
+            each.end_workers()
+
+    def hold(self, is_held: bool, now: float) -> None:
+        """Its steps go on, since the requests in flight need them."""
+        if is_held != (self.held_since is not None):
+            self.held_since = now if is_held else None
+            for each in self.tenants:
+                if not each.is_private:
+                    each.load.hold(is_held)
+
+
+def _is_waiting(tenant: Tenant) -> bool:
+    return bool(tenant.request and not tenant.request[1].done())
+
+
+def _staying(tenant: Tenant) -> int:
+    return max(tenant.count, len(tenant.load.pool.slots))

@@ -1,0 +1,109 @@
+"""Tell which requests would wait in vain, so that an overloaded model works only for those who stay."""
+
+import math
+import statistics
+import time
+from collections import deque
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from haizen.core.errors import Overloaded
+from haizen.core.settings import Limits
+from haizen.server.scheduler.latency_estimate import FirstBatches, Pace
+from haizen.server.scheduler.queue import Job, JobQueue
+
+_FORGOTTEN_AFTER_SECONDS = 3.0  # Of an empty queue.
+# Shares of a time-out, under lasting overload. The gap between them absorbs the error of an estimate.
+_TAKEN_WITHIN, _RUN_WITHIN = 0.85, 0.95
+_WASTED_RUNS, _OF_THE_LAST = 6, 12  # So many show that clients have a time-out that they do not declare.
+_SHORTEST_PATIENCE = 0.25
+_PATIENCE_GROWTH = 1.0003  # With each batch, since those clients may have gone and patient ones come.
+_LESSON_SECONDS = 5.0  # After the last refusal that it led to.
+
+
+class Capacity(NamedTuple):
+    max_batch: int
+    lanes: int  # At work now.
+    most_lanes: int  # With the workers that may yet be added.
+
+
+class Waits:
+    """A burst gets the benefit of every doubt. A queue that outlasts a request's time-out is overload."""
+
+    def __init__(self, name: str, limits: Limits) -> None:
+        self._name, self._timeout, self._max_wait = name, limits.timeout, limits.max_wait
+        self.first_batches, self._pace = FirstBatches(), Pace()
+        self._queue_since = self._queue_seen_at = 0.0
+        self._batch_count = 0
+        self._wasted: deque[tuple[int, float]] = deque(maxlen=_WASTED_RUNS)  # Batch counts, and patiences.
+        self._patience, self._patience_ends = math.inf, 0.0
+
+    def _look_at(self, queue: JobQueue) -> float:
+        """Returns the time. The queue was empty for as long as its head arrived after the last look."""
+        now, likely = time.monotonic(), self._pace.likely
+        if (empty_for := queue.first.queued_at - self._queue_seen_at) > 0:
+            self._queue_since = queue.first.queued_at
+            if empty_for > max(_FORGOTTEN_AFTER_SECONDS, likely.to_answer_at_best if likely else 0):
+                self._pace.forget()
+        self._queue_seen_at = now
+        return now
+
+    def on_batch(self, jobs: Sequence[Job], queue: JobQueue) -> None:
+        if self.first_batches.was_one(jobs[0]) or not queue or jobs[0].is_background:
+            return
+        self._pace.add(jobs, now := self._look_at(queue))
+        self._batch_count += 1
+        self._patience = math.inf if now > self._patience_ends else self._patience * _PATIENCE_GROWTH
+
+    def on_left_running(self, job: Job) -> None:
+        """Under overload, the head of a queue is always the request whose client is about to give up."""
+        now = time.monotonic()
+        patience = now - job.queued_at
+        if job.timeout < self._timeout or job.waited < patience / 2:
+            return
+        if self._wasted and self._wasted[-1][0] == self._batch_count:
+            return  # Many that leave at once are one program that has ended.
+        self._wasted.append((self._batch_count, patience))
+        if len(self._wasted) == _WASTED_RUNS and self._batch_count - self._wasted[0][0] <= _OF_THE_LAST:
+            typical = statistics.median(seconds for _, seconds in self._wasted)
+            self._patience = max(typical * _TAKEN_WITHIN, _SHORTEST_PATIENCE)
+            self._patience_ends = now + self._patience + _LESSON_SECONDS
+
+    def check(self, queue: JobQueue, timeout: float, capacity: Capacity) -> None:
+        """For a request that would join a queue that is not empty."""
+        now, patience = self._look_at(queue), self._patience_of(timeout)
+        is_lasting = now - self._queue_since > min(timeout, patience, self._max_wait)
+        if not (pace := self._pace.likely if is_lasting else self._pace.hopeful):
+            return
+        lanes = (is_lasting and capacity.lanes) or capacity.most_lanes
+        # The requests that do not fill a batch will share this one's.
+        wait = len(queue) // capacity.max_batch * pace.in_a_lane / lanes
+        needed = wait + pace.to_answer * min(1, (len(queue) + 1) / pace.size)
+        if wait > self._max_wait:
+            raise self._refusal(wait, f"the limit is {self._max_wait:g} s (--max-wait)")
+        if needed > timeout * (_TAKEN_WITHIN if is_lasting else 1):
+            raise self._refusal(wait, f"this one's time-out is {timeout:.3g} s")
+        if needed > patience * _TAKEN_WITHIN:
+            self._patience_ends = now + patience + _LESSON_SECONDS
+            raise self._refusal(wait, "its clients have been giving up sooner")
+
+    def _patience_of(self, timeout: float) -> float:
+        is_presumed = timeout >= self._timeout and time.monotonic() < self._patience_ends
+        return self._patience if is_presumed else math.inf
+
+    def _refusal(self, wait: float, why: str) -> Overloaded:
+        return Overloaded(
+            f"{self._name} has about {wait:.3g} s of requests waiting, and {why}; try again soon"
+        )
+
+    def too_late(self, queue: JobQueue) -> Overloaded | None:
+        """For the one at its head, when others could use its turn."""
+        now, job = self._look_at(queue), queue.first
+        patience = self._patience_of(job.timeout)
+        is_lasting = now - self._queue_since > min(job.timeout, patience)
+        if job.is_suspect or not (pace := self._pace.likely if is_lasting else self._pace.hopeful):
+            return None
+        needed = now - job.queued_at + pace.to_answer_at_best * min(1, len(queue) / pace.size)
+        if needed > min(job.timeout * (_RUN_WITHIN if is_lasting else 1), patience):
+            return Overloaded(f"{self._name} is too busy to answer this request in time; try again soon")
+        return None

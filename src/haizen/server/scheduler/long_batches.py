@@ -1,0 +1,31 @@
+"""Which of a deployment's running batches are long, so that short requests should pass them."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+
+from haizen.server.scheduler.queue import Job
+
+# A batch that ends sooner is cheaper to wait for than to pass.
+_PASSED_AFTER_SECONDS = 0.05
+
+
+class LongBatches:
+    """A batch is known by its first job."""
+
+    def __init__(self, dispatch: Callable[[], None]) -> None:
+        self._dispatch = dispatch
+        self._timers: dict[Job, asyncio.TimerHandle] = {}
+        self.passable: set[Job] = set()
+
+    def add(self, jobs: Sequence[Job]) -> None:
+        loop = asyncio.get_running_loop()
+        self._timers[jobs[0]] = loop.call_later(_PASSED_AFTER_SECONDS, self._let_pass, jobs[0])
+
+    def _let_pass(self, first: Job) -> None:
+        self.passable.add(first)
+        self._dispatch()
+
+    def discard(self, jobs: Sequence[Job]) -> None:
+        if timer := self._timers.pop(jobs[0], None):
+            timer.cancel()
+            self.passable.discard(jobs[0])

@@ -1,0 +1,128 @@
+"""Jobs, and the bounded queue in which they wait."""
+
+import asyncio
+import itertools
+import math
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from haizen.core.errors import HaizenError, Overloaded
+from haizen.core.messages import Request, Result
+from haizen.core.settings import MB, Limits
+from haizen.server.scheduler.stream import Stream
+from haizen.server.telemetry.request_trace import Leg
+
+_MAX_BATCH_BYTES = 16 * MB
+
+
+@dataclass(slots=True, eq=False)
+class Job:
+    """A request on its way through a deployment. `result` gets exactly one Result or HaizenError."""
+
+    request: Request
+    result: "asyncio.Future[Result]"
+    queued_at: float
+    waited: float = 0.0  # Seconds until it left the queue.
+    lift_deadline: Callable[["Job"], object] | None = None  # To be called once.
+    # While a worker has the job: tells that worker to drop it.
+    recall: Callable[["Job"], None] | None = None
+    # It was in a worker that died, so it is retried with a worker to itself.
+    is_suspect: bool = False
+    is_long: bool = False  # A worker has handed it back, so it shares no batch with short ones.
+    is_background: bool = False  # It runs only on what clients' requests leave over.
+    # Once `result` holds a first piece: where the others go, and the outcome after them.
+    stream: Stream | None = None
+    leg: Leg | None = None  # If it is logged, traced or captured.
+    timeout: float = math.inf
+
+    @property
+    def is_over(self) -> bool:
+        return self.stream.has_ended if self.stream else self.result.done()
+
+    def finish(self, result: Result) -> None:
+        if lift := self.lift_deadline:
+            self.lift_deadline = None
+            lift(self)
+        if self.stream:
+            if result.body and not result.has_failed:
+                self.stream.put(result.body)
+            self.stream.end(result if result.has_failed else None)
+        elif not self.result.done():
+            self.result.set_result(result)
+        if self.leg and not result.rest:
+            self.leg.end(result, self.waited)
+
+    def fail(self, error: HaizenError) -> None:
+        if lift := self.lift_deadline:
+            self.lift_deadline = None
+            lift(self)
+        if self.stream:
+            self.stream.end(error)
+        elif not self.result.done():
+            self.result.set_exception(error)
+        if self.leg:
+            self.leg.end(error, self.waited)
+
+
+class JobQueue:
+    def __init__(self, name: str, limits: Limits) -> None:
+        self._name, self._limits = name, limits
+        self._jobs: deque[Job] = deque()
+        self.bytes = 0
+
+    def __len__(self) -> int:
+        return len(self._jobs)
+
+    @property
+    def first(self) -> Job:
+        return self._jobs[0]
+
+    def check_room(self, size: int, extra_room: Callable[[], int]) -> None:
+        excess = len(self._jobs) - self._limits.queue_requests
+        if excess >= 0 and excess >= extra_room():
+            raise Overloaded(f"{self._name} already has {len(self._jobs)} requests waiting; try again soon")
+        if self._jobs and self.bytes + size > self._limits.queue_bytes:
+            raise Overloaded(f"{self._name} already has {self.bytes // MB} MB waiting; try again soon")
+
+    def add(self, job: Job) -> None:
+        """A suspect goes first: it has waited its turn once."""
+        (self._jobs.appendleft if job.is_suspect else self._jobs.append)(job)
+        self.bytes += len(job.request.body)
+
+    def put_back(self, job: Job) -> None:
+        """Gives a job that was taken its old place in the order of arrival."""
+        ahead = itertools.takewhile(
+            lambda each: each.is_suspect or each.queued_at <= job.queued_at, self._jobs
+        )
+        self._jobs.insert(sum(1 for _ in ahead), job)
+        self.bytes += len(job.request.body)
+
+    def remove(self, job: Job) -> None:
+        self._jobs.remove(job)
+        self.bytes -= len(job.request.body)
+
+    def take(self, count: int, whatever_their_bytes: bool) -> list[Job]:
+        """Up to `count` jobs from the front, and fewer if they are large."""
+        taken: list[Job] = []
+        size, now = 0, time.monotonic()
+        while self._jobs and len(taken) < count and (size < _MAX_BATCH_BYTES or whatever_their_bytes):
+            if taken and self._jobs[0].is_long is not taken[0].is_long:
+                break
+            taken.append(job := self._jobs.popleft())
+            job.waited = now - job.queued_at
+            size += len(job.request.body)
+        self.bytes -= size
+        return taken
+
+    def take_short(self, count: int) -> list[Job]:
+        """Up to `count` of the first jobs that are not known to be long."""
+        taken = list(itertools.islice((job for job in self._jobs if not job.is_long), count))
+        for job in taken:
+            self.remove(job)
+            job.waited = time.monotonic() - job.queued_at
+        return taken
+
+    def waiting(self) -> list[Job]:
+        return list(self._jobs)

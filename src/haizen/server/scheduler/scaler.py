@@ -1,0 +1,51 @@
+"""Add workers while requests wait, and take away those that sit idle."""
+
+import asyncio
+import time
+from collections.abc import Callable
+
+from haizen.core.settings import Scaling
+from haizen.host.quiet import say
+from haizen.server.scheduler.pool import Pool
+from haizen.server.scheduler.queue import JobQueue
+from haizen.server.scheduler.replica import Replica
+
+_TICK_SECONDS = 0.1
+
+
+async def follow_the_load(
+    name: str,
+    pool: Pool,
+    queue: JobQueue,
+    background: JobQueue,
+    scaling: Scaling,
+    has_room: Callable[[], bool],
+) -> None:
+    """`has_room` says whether there is memory for one more worker."""
+    last_busy: dict[Replica, tuple[int, float]] = {}  # Its count of batches then, and the time.
+    was_short = False
+    while True:
+        await asyncio.sleep(_TICK_SECONDS)
+        now, count = time.monotonic(), len(pool.slots)
+        is_short = bool(queue) and len(pool.ready) == count and not any(r.free_lanes for r in pool.ready)
+        if is_short and was_short and count < scaling.max_workers:
+            # At most twice as many: workers that are loading compete with those that answer.
+            wanted = min(scaling.max_workers, count + max(1, min(count, len(queue))))
+            while len(pool.slots) < wanted and has_room():
+                pool.grow_to(len(pool.slots) + 1)
+            if len(pool.slots) > count:
+                say(f"{name}: requests are waiting; going to {len(pool.slots)} workers")
+        was_short = is_short
+
+        last_busy = {
+            replica: last_busy[replica]
+            if not replica.running() and last_busy.get(replica, (-1,))[0] == replica.batches_given
+            else (replica.batches_given, now)
+            for replica in pool.ready
+        }
+        for slot in pool.slots[::-1]:
+            is_idle = slot.replica in last_busy and now - last_busy[slot.replica][1] > scaling.idle_seconds
+            fewest = max(scaling.min_workers, bool(background))  # Only a new request would start one again.
+            if is_idle and not queue and len(pool.slots) > fewest:
+                pool.retire([slot])
+                say(f"{name}: a worker was idle for {scaling.idle_seconds:g} s; {len(pool.slots)} left")

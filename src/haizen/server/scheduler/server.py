@@ -1,0 +1,310 @@
+"""The endpoints of one front, whatever protocols reach them."""
+
+import asyncio
+import contextlib
+import contextvars
+import dataclasses
+import functools
+import shutil
+import sys
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
+from typing import Any, TypeVar
+from uuid import uuid4
+
+from haizen.artifacts.kinds import kind_for
+from haizen.core.errors import Forbidden, NotFound, SetupError
+from haizen.core.predictor import Launch
+from haizen.core.redaction import text_without_keys
+from haizen.core.settings import CompileOrder, Learning, Limits, Scaling
+from haizen.core.strict import hint
+from haizen.host import child, cpu
+from haizen.host.json_log import json_log
+from haizen.host.quiet import to_standard_error
+from haizen.host.scratch import Scratch
+from haizen.server.scheduler.channels import OnLine
+from haizen.server.scheduler.cores import CoreBudget
+from haizen.server.scheduler.deadlines import times_for
+from haizen.server.scheduler.deployment import Deployment
+from haizen.server.scheduler.endpoint import Endpoint
+from haizen.server.scheduler.eviction_group import Household
+from haizen.server.scheduler.gauges import watch_the_memory, watch_the_replicas, watch_the_versions
+from haizen.server.scheduler.idle_capacity import Slack
+from haizen.server.scheduler.load_shedding import Waits
+from haizen.server.scheduler.local_process import LocalProcess
+from haizen.server.scheduler.memory_budget import MemoryBudget
+from haizen.server.scheduler.placement import Cluster
+from haizen.server.scheduler.replica import Replica
+from haizen.server.scheduler.worker import Worker
+from haizen.server.state.keys import SCOPE
+from haizen.server.telemetry.logs import Logs
+from haizen.server.telemetry.metrics import Metrics
+
+T = TypeVar("T")
+STEP_MARK = "/"  # In the name of a pipeline's private deployment: ENDPOINT/STEP.
+OnReport = Callable[[Any], None]
+_UNPACKED = "HAIZEN_UNPACKED"  # In a launch's environment: a folder that ends with its deployment.
+# That of the model which this task is starting. The private deployments that it makes meanwhile join it.
+_HOUSEHOLD: contextvars.ContextVar[Household | None] = contextvars.ContextVar("household", default=None)
+
+
+def _print_a_line(name: str, line: str) -> None:
+    if not json_log():  # That has it already.
+        to_standard_error(f"[{name}] {line}")
+
+
+class Server:
+    def __init__(self, limits: Limits) -> None:
+        self.limits = limits
+        self.metrics = Metrics()
+        self.endpoints: dict[str, Endpoint] = {}
+        # Other names for endpoints, such as an archive's own for its model.
+        self.aliases: dict[str, str] = {}
+        self.stored: set[str] = set()  # The endpoints that follow a stored record, and nothing else.
+        self.names_versions = False  # In a header of each reply.
+        self.awaits_its_config = self.is_stopping = False
+        self.niceness = 0  # Of its workers.
+        self.cluster: Cluster | None = None  # Where its workers run, if not on this machine.
+        self.logs = Logs()
+        self.main: str | None = None  # The endpoint that needs no name, even beside others.
+        self.scratch = Scratch()
+        self.worker_environment: dict[str, str] = {}
+        self.learning = Learning()  # For a model that has no settings of its own.
+        # What a model's workers print, and what its predictor reports. Each takes the model's name first.
+        self.on_line: Callable[[str, str], None] = _print_a_line
+        self.on_report: Callable[[str, Any], None] = lambda name, content: None
+        self._budget = CoreBudget(cpu.cores())
+        self._user_budget = CoreBudget(sys.maxsize)  # It only counts, so that a batch knows if it is alone.
+        self._slack = Slack(cpu.cores())
+        self._memory = MemoryBudget(limits.memory_bytes) if limits.memory_bytes else None
+        self._owner: Household | None = None  # Of a private server that is part of another model.
+        if self._memory:
+            watch_the_memory(self.metrics, self._memory)
+        self._detached: set[Deployment] = set()  # Those that are warming or draining.
+        self._tasks: set[asyncio.Task[Any]] = set()
+        watch_the_replicas(self.metrics, lambda: [each for each in self.deployments() if not each.is_retired])
+
+    def count_versions(self) -> None:
+        """Names the version in each reply, and counts by version in the metrics."""
+        self.names_versions = True
+        watch_the_versions(self.metrics, self.endpoints)
+
+    def private(self, limits: Limits) -> "Server":
+        """Another set of endpoints on the same cores and memory, which clients cannot see."""
+        other = Server(dataclasses.replace(limits, sheds_load=False, memory_bytes=None))
+        other._memory, other._owner = self._memory, _HOUSEHOLD.get()
+        other._budget, other._slack, other.on_line = self._budget, self._slack, self.on_line
+        other.niceness, other.learning = self.niceness, self.learning
+        other.cluster = self.cluster and self.cluster.on(other)
+        return other
+
+    def is_ready(self) -> bool:
+        return not self.awaits_its_config and not any(
+            each.holds_up_readiness for each in self.endpoints.values()
+        )
+
+    def add(self, name: str) -> Endpoint:
+        """The endpoint answers 503 until it is started."""
+        if name in self.endpoints:
+            raise SetupError(f"two models are named {name!r}; name them yourself, as in NAME=SOURCE")
+        self.add_version(name, self.limits)
+        return self.endpoints[name]
+
+    def add_version(self, name: str, limits: Limits) -> Deployment:
+        self.attach(deployment := self.detached(name, limits))
+        return deployment
+
+    def detached(self, name: str, limits: Limits | None = None) -> Deployment:
+        """A deployment that no client sees. It must be attached or discarded."""
+        deployment = Deployment(name, limits or self.limits, self._budget, self._slack, self.metrics)
+        deployment.names_its_version = self.names_versions
+        if self.limits.sheds_load and STEP_MARK not in name:
+            deployment.waits = Waits(name, deployment.limits)
+        if self._memory:
+            joined = self._owner or (_HOUSEHOLD.get() if STEP_MARK in name else None)
+            deployment.household = joined or self._memory.new_household(name)
+            _HOUSEHOLD.set(deployment.household)
+        self._detached.add(deployment)
+        return deployment
+
+    def attach(self, deployment: Deployment) -> None:
+        self._detached.discard(deployment)
+        if endpoint := self.endpoints.get(deployment.name):
+            endpoint.deployments.append(deployment)
+        else:
+            self.endpoints[deployment.name] = Endpoint(deployment.name, deployment, self.metrics)
+
+    async def discard(self, deployment: Deployment) -> None:
+        await deployment.stop()
+        self._detached.discard(deployment)
+        if all(each.name != deployment.name for each in self.deployments()):
+            self.metrics.forget(deployment.name)
+
+    def remove(self, deployment: Deployment) -> Coroutine[Any, Any, None]:
+        """Clients lose sight of it at once. Await the result to end it; its requests are answered first."""
+        endpoint = self.endpoints[deployment.name]
+        endpoint.deployments.remove(deployment)
+        deployment.is_retired, deployment.watch = True, None
+        if not endpoint.deployments:
+            del self.endpoints[deployment.name]
+            self.metrics.forget(deployment.name)
+        elif endpoint.deployment is deployment:
+            endpoint.deployment = endpoint.deployments[0]
+        self._detached.add(deployment)
+        return self.drain(deployment)
+
+    def remove_endpoints(self, names: Iterable[str]) -> Awaitable[object]:
+        """As `remove`, for every version of those that exist."""
+        found = [self.endpoints[name] for name in names if name in self.endpoints]
+        return asyncio.gather(*[self.remove(each) for one in found for each in list(one.deployments)])
+
+    async def drain(self, deployment: Deployment) -> None:
+        """Ends one that no client sees, once its requests are answered."""
+        grace = max(self.limits.timeout, deployment.limits.hang_timeout)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(grace):
+                await deployment.scale(0)
+        await deployment.stop()
+        self._detached.discard(deployment)
+
+    def keep_only(self, deployments: Sequence[Deployment]) -> None:
+        """The first becomes its endpoint's default. The endpoint's others drain."""
+        endpoint = self.endpoints[deployments[0].name]
+        endpoint.deployment = deployments[0]
+        for other in [each for each in endpoint.deployments if each not in deployments]:
+            self.in_the_background(self.remove(other))
+
+    def in_the_background(self, work: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
+        """It is cancelled when the server stops."""
+        task = asyncio.create_task(work, context=contextvars.Context())  # Under no request's key.
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    def to_its_end(self, change: Coroutine[Any, Any, T]) -> Awaitable[T]:
+        """A caller that leaves does not leave it half done."""
+        return asyncio.shield(self.in_the_background(change))
+
+    async def prepare(self, order: CompileOrder) -> Launch:
+        kind = kind_for(order)
+        folder = str(self.scratch.new_path()) if kind.is_unpacked else ""
+        order = dataclasses.replace(order, output=folder or order.output)
+        try:
+            launch = await child.call_async(kind.prepare, order, Launch, order.run.env)
+        except BaseException:
+            if folder:
+                shutil.rmtree(folder, ignore_errors=True)
+            raise
+        environment = {**order.run.env, **launch.environment} | ({_UNPACKED: folder} if folder else {})
+        return dataclasses.replace(launch, environment=environment, learning=order.learning)
+
+    async def start_workers(
+        self,
+        deployment: Deployment,
+        launch: Launch,
+        scaling: Scaling | None,
+        on_report: OnReport | None = None,
+    ) -> None:
+        launch = self.fitted(deployment, launch)
+        if unpacked := launch.environment.get(_UNPACKED):
+            deployment.folders.append(unpacked)
+        scaling = scaling or Scaling(launch.workers, launch.workers, is_minimum_given=False)
+        if self._memory and deployment.household and not deployment.tenant:
+            is_private = bool(self._owner) or STEP_MARK in deployment.name
+            deployment.tenant = self._memory.new_tenant(
+                deployment, deployment.household, is_private, scaling.is_pinned
+            )
+        try:
+            await deployment.start(self.workers_for(deployment, launch, on_report), scaling)
+        except SetupError as error:
+            if STEP_MARK in deployment.name:  # Its pipeline names it.
+                raise
+            raise SetupError(f"{deployment.name} cannot start: {error}") from error
+
+    def fitted(self, deployment: Deployment, launch: Launch) -> Launch:
+        """The launch gets the server's variables, and the deployment gets the launch's limits."""
+        deployment.set_times(*times_for(launch, deployment.limits, deployment.own_timeout))
+        return dataclasses.replace(launch, environment=launch.environment | self.worker_environment)
+
+    def workers_for(
+        self, deployment: Deployment, launch: Launch, on_report: OnReport | None = None
+    ) -> Callable[[], Replica]:
+        deployment.take_version(launch.version)
+        deployment.budget = self._user_budget if launch.is_user_code else self._budget
+        on_line, launch = self.lines_of(deployment), self.with_its_learning(deployment, launch)
+        on_report = on_report or functools.partial(self.on_report, deployment.name)
+        return lambda: Worker(LocalProcess(launch, deployment.limits, self.niceness), on_line, on_report)
+
+    def lines_of(self, deployment: Deployment) -> OnLine:
+        """Where its workers' output goes."""
+        endpoint, _, step = deployment.name.partition(STEP_MARK)
+
+        def on_line(line: str, request_ids: list[str]) -> None:
+            line = text_without_keys(line)
+            if log := json_log():
+                log.from_a_worker(line, request_ids, endpoint, step, deployment.version)
+            self.logs.add(endpoint, f"[{step}] {line}" if step else line, deployment.version)
+            self.on_line(deployment.name, line)
+
+        return on_line
+
+    def with_its_learning(self, deployment: Deployment, launch: Launch) -> Launch:
+        learning = launch.learning.over(self.learning)
+        if learning.optimize:
+            deployment.live_samples = deployment.live_samples or self.scratch.path_for(
+                f"samples-{uuid4().hex}"
+            )
+        scratch = str(deployment.live_samples or "")
+        learning = dataclasses.replace(learning, name=deployment.name, scratch=scratch)
+        return dataclasses.replace(launch, learning=learning)
+
+    def deployments(self) -> list[Deployment]:
+        return [
+            *(each for endpoint in self.endpoints.values() for each in endpoint.deployments),
+            *self._detached,
+        ]
+
+    def grace(self) -> float:
+        """Seconds that requests in flight get when the server stops."""
+        return max([self.limits.timeout, *(each.limits.hang_timeout for each in self.deployments())])
+
+    async def stop(self) -> None:
+        self.is_stopping = True
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await asyncio.gather(*(each.stop() for each in self.deployments()))
+        if self.cluster:
+            await self.cluster.leave()
+        self.scratch.remove()
+
+    def visible(self) -> dict[str, Endpoint]:
+        """The endpoints that this request's key may call."""
+        scope = SCOPE.get()
+        return self.endpoints if scope is None else {n: e for n, e in self.endpoints.items() if n in scope}
+
+    def check_scope(self, name: str) -> None:
+        """The same whether or not there is such an endpoint, so that a key learns no other names."""
+        if (scope := SCOPE.get()) is not None and name not in scope:
+            raise Forbidden(f"this key may not call {name[:100]!r}; it is for: {', '.join(scope)}")
+
+    def endpoint(self, name: str | None) -> Endpoint:
+        """No name means the only endpoint."""
+        endpoints = self.visible()
+        if name is None and len(endpoints) == 1 and self.main in (None, *endpoints):
+            return next(iter(endpoints.values()))
+        if name in endpoints:
+            return endpoints[name]
+        if (other := self.main if name is None else self.aliases.get(name)) in endpoints:
+            return endpoints[other]
+        if named := name or self.main:
+            self.check_scope(named)
+        if name is not None:
+            advice = f"; {hint(name, endpoints, 'models')}" if endpoints else ""
+            raise NotFound(f"there is no model named {name[:100]!r}{advice}")
+        if not endpoints:
+            raise NotFound("no model is loaded")
+        if self.main and self.main not in self.endpoints:
+            raise NotFound(
+                f"{self.main} is not loaded; name another, as in /predict/NAME: {', '.join(endpoints)}"
+            )
+        raise NotFound(f"several models are served, so name one, as in /predict/NAME: {', '.join(endpoints)}")

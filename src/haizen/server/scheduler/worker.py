@@ -1,0 +1,237 @@
+"""The front's end of a worker, wherever its process runs."""
+
+import asyncio
+import functools
+import math
+import socket
+from collections.abc import Callable, Container, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import msgspec
+
+from haizen.core.drift import Drift
+from haizen.core.errors import SetupError
+from haizen.core.messages import Result
+from haizen.core.predictor import Description, Launch
+from haizen.core.settings import Limits
+from haizen.runtime import framing
+from haizen.server.scheduler.channels import Channel, OnLine, Output
+from haizen.server.scheduler.queue import Job
+from haizen.server.scheduler.replica import Receiver
+
+# A worker that neither reports nor uses the CPU for this long is stopped or deadlocked.
+_FROZEN_SECONDS = 3.0
+
+
+class Spawned(NamedTuple):
+    launch: Launch
+    limits: Limits
+    sockets: Sequence[socket.socket]  # As many as the launch says.
+
+
+class Process(Protocol):
+    """A worker's process. It is spawned once."""
+
+    pid: int | None  # None on another machine.
+
+    async def spawn(self, output: Output) -> Spawned:
+        """Whatever the process prints goes to `output`."""
+        ...
+
+    async def exited(self) -> str:
+        """How, as in "was ended by SIGKILL". Several may wait, and may give up."""
+        ...
+
+    def ticks_used(self) -> int | None: ...
+
+    def is_stopped(self) -> bool: ...
+
+    def kill(self) -> None: ...
+
+    async def close(self) -> None:
+        """After `kill`, whether or not it was spawned."""
+        ...
+
+
+class Worker:
+    def __init__(self, process: Process, on_line: OnLine, on_report: Callable[[Any], None]) -> None:
+        self._process, self._output, self._on_report = process, Output(on_line), on_report
+        self._channels: list[Channel] = []  # One for each lane, then the control channel.
+        self._lanes: list[Channel] = []  # Those that are in use.
+        self._idle: list[int] = []
+        self._running: dict[int, tuple[int, Sequence[Job]]] = {}  # By lane: the batch's number and jobs.
+        self._missed_heartbeats = 0
+        self._killed_because = ""
+        self.description: Description
+        self.free_lanes = self.batches_given = 0
+        self.drift: Drift = {}
+        self.hung: set[Job] = set()
+        self.has_a_free_express_lane = False
+
+    @property
+    def pid(self) -> int | None:
+        return self._process.pid
+
+    async def start(self, receiver: Receiver) -> None:
+        self._receiver = receiver
+        self._loaded: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
+        self._launch, self._limits, sockets = await self._process.spawn(self._output)
+        await self._listen(sockets)
+        launch = self._launch
+        learning, mark = vars(launch.learning), self._output.mark
+        self._channels[-1].send((launch.loader, launch.arguments, learning, launch.is_user_code, mark))
+        kind, content = await self._outcome_of_loading()
+        if kind == framing.FAILED:
+            raise SetupError(content)
+        self.description = msgspec.json.decode(content, type=Description)
+        self._idle = list(range(self._launch.lanes))[: self.description.lanes][::-1]
+        self.free_lanes = len(self._idle)
+        self.has_a_free_express_lane = launch.has_an_express_lane
+        self._lanes = [*self._channels[: self.free_lanes], *self._channels[launch.lanes : -1]]
+        for unused in self._channels[self.free_lanes : launch.lanes]:
+            unused.transport.abort()
+
+    async def _listen(self, sockets: Sequence[socket.socket]) -> None:
+        loop = asyncio.get_running_loop()
+        handlers: list[Callable[[Any], None]] = [
+            functools.partial(self._on_lane, lane) for lane in range(len(sockets) - 1)
+        ]
+        for handler, each in zip((*handlers, self._on_control), sockets, strict=True):
+            connect = loop.create_unix_connection if each.family == socket.AF_UNIX else loop.create_connection
+            _, channel = await connect(functools.partial(Channel, handler), sock=each)
+            self._channels.append(channel)
+
+    async def _outcome_of_loading(self) -> Any:
+        exited: asyncio.Future[Any] = asyncio.ensure_future(self._process.exited())
+        limit = self._limits.load_timeout
+        try:
+            await asyncio.wait(
+                [self._loaded, exited],
+                timeout=limit if limit < math.inf else None,
+                return_when=asyncio.FIRST_COMPLETED,
+            )
+            await asyncio.wait([self._loaded], timeout=0.1)  # Its last words may still be in the socket.
+            if self._loaded.done():
+                return self._loaded.result()
+            if not exited.done():
+                raise SetupError(f"its worker did not load within {limit:g} s")
+            raise SetupError(f"its worker {self._killed_because or exited.result()} while loading")
+        finally:
+            exited.cancel()
+
+    def run(self, jobs: Sequence[Job], alone: bool) -> None:
+        self.free_lanes -= 1
+        self._send(self._idle.pop(), jobs, alone)
+
+    def run_express(self, jobs: Sequence[Job]) -> None:
+        self.has_a_free_express_lane = False
+        self._send(self._launch.lanes, jobs, alone=False)
+
+    def _send(self, lane: int, jobs: Sequence[Job], alone: bool) -> None:
+        self.batches_given += 1
+        self._running[lane] = self.batches_given, jobs
+        recall, is_followed, requests, bodies = self._recall, False, [], []
+        for job in jobs:
+            body, headers, query, codec, compare_with = job.request
+            requests.append((len(body), headers, query, codec, compare_with))
+            bodies.append(body)
+            job.recall = recall
+            if job.leg:
+                is_followed = True
+        batch: tuple[Any, ...] = self.batches_given, alone, requests
+        if is_followed:
+            batch += ([job.leg and job.leg.note() for job in jobs],)
+        self._channels[lane].send(batch, bodies)
+
+    def running(self) -> list[Sequence[Job]]:
+        return [jobs for _, jobs in self._running.values()]
+
+    def _recall(self, job: Job) -> None:
+        for lane, (batch, jobs) in self._running.items():
+            if job in jobs:
+                self._channels[-1].send((lane, batch, jobs.index(job)))
+
+    def _on_lane(self, lane: int, message: Any) -> None:
+        if type(message) is tuple:
+            position, piece = message
+            job = self._running[lane][1][position]
+            self._receiver.on_piece(job, Result(*piece), self._channels[lane].hold)
+            return
+        if type(message) is dict:
+            for position, job in enumerate(self._running[lane][1]):
+                if job.leg and not job.is_over:
+                    job.leg.on_findings(message, position, self.description.build)
+            return
+        if message == framing.LONG:
+            self._receiver.on_long(self._running[lane][1])
+            return
+        _, jobs = self._running.pop(lane)
+        if lane == self._launch.lanes:
+            self.has_a_free_express_lane = True
+        else:
+            self._idle.append(lane)
+            self.free_lanes += 1
+        self._receiver.on_results(self, jobs, [result and Result(*result) for result in message])
+
+    def _on_control(self, message: tuple[str, Any]) -> None:
+        if message[0] == framing.REPORT:
+            self._on_report(message[1])
+        elif message[0] == framing.CHANGED:
+            self.description = msgspec.json.decode(message[1], type=Description)
+            self._receiver.on_described(self)
+        elif message[0] != framing.HEARTBEAT:
+            self._loaded.set_result(message)
+        else:
+            self._missed_heartbeats = 0
+            stalled, stage_seconds, self.drift = message[1]
+            self._receiver.on_stages(self, stage_seconds)
+            if hung := [batch for batch, seconds in stalled.items() if seconds > self._limits.hang_timeout]:
+                self._kill_as_hung("made no progress", hung)
+
+    async def ended(self) -> str:
+        watchdog = asyncio.create_task(self._watch())
+        try:
+            cause = await self._process.exited()
+        finally:
+            watchdog.cancel()
+        return self._killed_because or cause
+
+    async def _watch(self) -> None:
+        """Counts our own ticks, not the clock, so that a paused front or machine blames no worker."""
+        idle_ticks, used_before, had_lost_a_lane, last_suspect = 0, None, False, 0
+        while True:
+            await asyncio.sleep(framing.HEARTBEAT_SECONDS)
+            self._missed_heartbeats += 1
+            if self._missed_heartbeats <= 2:  # A later batch was given to a worker that was already silent.
+                last_suspect = self.batches_given
+            used = self._process.ticks_used() if self._missed_heartbeats > 1 else None
+            # Users' native code may well hold the interpreter's lock while it waits for a device.
+            is_idle = used is not None and used == used_before
+            idle_ticks = (
+                idle_ticks + 1
+                if is_idle and (not self._launch.is_user_code or self._process.is_stopped())
+                else 0
+            )
+            used_before = used
+            if had_lost_a_lane:  # And the process did not end with it, as when a firewall resets one.
+                self.kill("lost a connection")
+            had_lost_a_lane = any(lane.closed.is_set() for lane in self._lanes)
+            if idle_ticks * framing.HEARTBEAT_SECONDS >= _FROZEN_SECONDS:
+                self.kill("froze")
+            elif (self._missed_heartbeats - 2) * framing.HEARTBEAT_SECONDS > self._limits.hang_timeout:
+                self._kill_as_hung("did not respond", range(last_suspect + 1))
+
+    def _kill_as_hung(self, symptom: str, batches: Container[int]) -> None:
+        self.hung.update(job for batch, jobs in self._running.values() if batch in batches for job in jobs)
+        limits = self._limits
+        self.kill(f"{symptom} for {limits.hang_timeout:g} s ({limits.hang_setting or '--hang-timeout'})")
+
+    def kill(self, reason: str) -> None:
+        self._killed_because = self._killed_because or reason
+        self._process.kill()
+
+    async def stop(self) -> None:
+        self.kill("was stopped")
+        for channel in self._channels:
+            channel.transport.abort()
+        await self._process.close()

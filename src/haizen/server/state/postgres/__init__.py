@@ -1,0 +1,1 @@
+"""The state that several fronts share, in PostgreSQL. Start with store.py."""

@@ -1,0 +1,35 @@
+"""A shared state with no keys must not open a front that had some."""
+
+import contextlib
+
+from haizen.core.errors import SetupError
+from haizen.host.files import cache_key
+from haizen.server.state.base import State
+from haizen.server.state.keys import Keys, list_keys
+from haizen.server.state.postgres.store import SharedStore
+from haizen.server.state.sqlite import Store
+
+
+def keys_of(shared: State, guards_predictions: bool | None) -> Keys:
+    """A file in this machine's state remembers that the database has had keys."""
+    assert isinstance(shared, SharedStore)
+    name, own = shared.database.name, Store()
+    mark = own.folder / f"had-keys-{cache_key(name)}"
+    if guards_predictions is None and not list_keys(shared):
+        advice = "create one with `haizen keys create --state URL`, or pass --no-require-keys"
+        if list_keys(own):
+            raise SetupError(
+                f"{name} has no keys, and those in {own.path} do not count there, so anyone could predict; "
+                f"copy them with --import-state, {advice}"
+            )
+        if mark.exists():
+            raise SetupError(
+                f"{name} had keys and now has none, so anyone could predict; restore it, {advice}"
+            )
+
+    def remember() -> None:
+        with contextlib.suppress(OSError):
+            own.make_folder()
+            mark.touch()
+
+    return Keys(shared, guards_predictions, remember)

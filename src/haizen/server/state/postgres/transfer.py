@@ -1,0 +1,53 @@
+"""Carry a model's copy to and from the database, as a tar file in chunks."""
+
+import asyncio
+import tempfile
+from datetime import timedelta
+from pathlib import Path
+
+from haizen.artifacts.pack import pack, unpack_if_intact
+from haizen.core.errors import SetupError
+from haizen.host.files import sync_tree
+from haizen.server.state.postgres.connection import Database, Link
+
+HELD_FOR = timedelta(hours=1)  # A front that dies in a deploy leaves its copy for this long.
+_CHUNK_BYTES = 1 << 20
+_CHUNK_SECONDS = 15
+_BEGIN = """
+    INSERT INTO haizen_copies (id, held_until) VALUES (%s, now() + %s)
+    ON CONFLICT (id) DO UPDATE SET held_until = excluded.held_until RETURNING sha256
+"""
+_PUT = """
+    INSERT INTO haizen_chunks VALUES (%s, %s, %b)
+    ON CONFLICT (copy, number) DO UPDATE SET data = excluded.data
+"""
+
+
+async def upload(database: Database, folder: Path) -> None:
+    """Its id is the folder's name. It is safe from other fronts' sweeps from its first chunk on."""
+    with Link(database, _CHUNK_SECONDS) as link, tempfile.TemporaryFile(dir=folder.parent) as file:
+        if await link.rows(_BEGIN, folder.name, HELD_FOR) != [(None,)]:
+            return
+        digest, count = await asyncio.to_thread(pack, {".": folder}, file), 0
+        while chunk := await asyncio.to_thread(file.read, _CHUNK_BYTES):
+            await link.rows(_PUT, folder.name, count, chunk)
+            count += 1
+        statement = "UPDATE haizen_copies SET chunks = %s, sha256 = %s WHERE id = %s"
+        await link.rows(statement, count, digest, folder.name)
+
+
+async def download(database: Database, folder: Path, scratch: Path) -> None:
+    """`folder` appears whole or not at all. `scratch` is an empty one on the same disk."""
+    origin, archive = f"its copy in {database.name}", scratch / "copy.tar"
+    with Link(database, _CHUNK_SECONDS) as link, archive.open("wb") as file:
+        found = await link.rows("SELECT chunks, sha256 FROM haizen_copies WHERE id = %s", folder.name)
+        count, digest = found[0] if found else (None, None)
+        if not digest:
+            raise SetupError(f"{origin} is missing")
+        for number in range(count):
+            query = "SELECT data FROM haizen_chunks WHERE copy = %s AND number = %s"
+            for (chunk,) in await link.rows(query, folder.name, number):
+                await asyncio.to_thread(file.write, chunk)
+    await asyncio.to_thread(unpack_if_intact, archive, digest, scratch / "files", origin)
+    await asyncio.to_thread(sync_tree, scratch / "files")
+    (scratch / "files").rename(folder)

@@ -1,0 +1,140 @@
+"""OpenTelemetry spans, made in the front from times that were noted. Workers never import the SDK."""
+
+import logging
+import os
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+from opentelemetry import trace
+from opentelemetry.context import Context
+from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+from opentelemetry.sdk.resources import OTELResourceDetector, Resource
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import BatchSpanProcessor
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+from haizen import __version__
+from haizen.host.quiet import Seldom
+from haizen.runtime.framing import STEP_SPAN, Span
+from haizen.server.telemetry.request_trace import Leg, Trail
+
+_CONTEXT_HEADERS = (b"traceparent", b"tracestate")
+_LAST_EXPORT_SECONDS = 2.0
+# The SDK's own 2,048 would drop spans between two exports at a few hundred requests a second.
+_QUEUED_SPANS = 16384
+
+
+class Tracer:
+    def __init__(self, url: str | None) -> None:
+        """Without `url`, the OTEL_* variables name the collector. They set everything else either way."""
+        sdk_log = logging.getLogger("opentelemetry")
+        sdk_log.addHandler(_Warnings(logging.WARNING))
+        sdk_log.propagate = False
+        own = Resource.create({"service.name": "haizen", "service.version": __version__})
+        self._provider = TracerProvider(
+            resource=own.merge(OTELResourceDetector().detect()), shutdown_on_exit=False
+        )
+        queued = None if "OTEL_BSP_MAX_QUEUE_SIZE" in os.environ else _QUEUED_SPANS
+        self._provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter(url), max_queue_size=queued))
+        self._tracer = self._provider.get_tracer("haizen", __version__)
+        self._propagator = TraceContextTextMapPropagator()
+
+    def close(self) -> None:
+        """Sends what is left, unless the collector keeps it waiting."""
+        closing = threading.Thread(target=self._provider.shutdown, daemon=True)
+        closing.start()
+        closing.join(_LAST_EXPORT_SECONDS)
+
+    def begin(self, trail: Trail) -> trace.Span:
+        carrier: dict[str, list[str]] = {}
+        for key, value in trail.headers:
+            if key in _CONTEXT_HEADERS:
+                carrier.setdefault(key.decode(), []).append(value.decode("latin-1"))
+        caller = self._propagator.extract(carrier, Context())
+        name = trail.path.lstrip("/") if trail.protocol == "grpc" else trail.method
+        span = self._tracer.start_span(name, caller, trace.SpanKind.SERVER, start_time=_ns(trail.started))
+        trail.trace_id = trace.format_trace_id(span.get_span_context().trace_id)
+        return span
+
+    def end(self, trail: Trail, ended: float) -> None:
+        span: trace.Span = trail.span
+        if not span.is_recording():
+            return
+        attributes: dict[str, Any] = {
+            "haizen.request_id": trail.request_id,
+            "haizen.endpoint": trail.endpoint,
+            "client.address": trail.client,
+            "error.type": (trail.grpc_status or str(trail.status)) if trail.has_failed else None,
+        }
+        if trail.protocol == "grpc":
+            attributes["rpc.system.name"], attributes["rpc.method"] = "grpc", trail.path.lstrip("/")
+            attributes["rpc.response.status_code"] = trail.grpc_status
+        else:
+            attributes["http.request.method"], attributes["http.route"] = trail.method, trail.route
+            attributes["url.scheme"], attributes["url.path"] = trail.protocol, trail.path
+            attributes["http.response.status_code"] = trail.status
+            span.update_name(f"{trail.method} {trail.route}" if trail.route else trail.method)
+        span.set_attributes({name: value for name, value in attributes.items() if value is not None})
+        _close(span, ended, trail.has_failed)
+
+    def add(self, trail: Trail, leg: Leg) -> None:
+        self._add_leg(trail.span, leg, leg.ended)
+
+    def _add_leg(self, parent: trace.Span, leg: Leg, at_the_latest: float) -> None:
+        ended, has_failed = leg.ended or at_the_latest, leg.status >= 500
+        attributes: dict[str, Any] = {
+            "haizen.endpoint": leg.endpoint,
+            "haizen.version": leg.version,
+            "haizen.build": leg.build,
+            "haizen.batch_size": leg.batch_size,
+            "haizen.status": leg.status,
+            "error.type": has_failed and (leg.error_code or str(leg.status)),
+        }
+        span = self._open(parent, f"predict {leg.endpoint}", leg.started)
+        span.set_attributes({name: value for name, value in attributes.items() if value})
+        _close(self._open(span, "queue", leg.started), leg.started + leg.waited, False)
+        for step in self._add_spans(span, leg.spans, leg.steps):
+            self._add_leg(span, step, ended)  # Its pipeline's worker never told of the step.
+        _close(span, ended, has_failed)
+
+    def _add_spans(self, parent: trace.Span, spans: Sequence[Span], steps: list[Leg]) -> list[Leg]:
+        """Each of `steps` goes under the span of its pipeline's step. Returns those that found none."""
+        for name, started, ended, has_failed, inner in spans:
+            span = self._open(parent, name, started)
+            steps = self._add_spans(span, inner, steps)
+            own = [each for each in steps if _is_of(each, name) and each.started <= ended]
+            for step in own:
+                self._add_leg(span, step, ended)
+            steps = [each for each in steps if each not in own]
+            _close(span, ended, has_failed)
+        return steps
+
+    def _open(self, parent: trace.Span, name: str, started: float) -> trace.Span:
+        return self._tracer.start_span(name, trace.set_span_in_context(parent), start_time=_ns(started))
+
+
+def _is_of(step: Leg, span_name: str) -> bool:
+    return span_name.startswith(STEP_SPAN) and step.endpoint.endswith(f"/{span_name[len(STEP_SPAN) :]}")
+
+
+def _close(span: trace.Span, ended: float, has_failed: bool) -> None:
+    if has_failed:  # With no message, which may quote the input.
+        span.set_status(trace.StatusCode.ERROR)
+    span.end(_ns(ended))
+
+
+def _ns(seconds: float) -> int:
+    return int(seconds * 1e9)
+
+
+class _Warnings(logging.Handler):
+    """The SDK's, as the server's own."""
+
+    _seldom = Seldom()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.name.startswith(("opentelemetry.exporter.otlp", "opentelemetry.sdk")):
+            self._seldom.warn(f"traces: {record.getMessage()}")
+        elif not record.name.startswith("opentelemetry.trace"):  # Those are about callers' headers.
+            self._seldom.warn(f"traces: {record.msg}")  # Its arguments may be the collector's key.

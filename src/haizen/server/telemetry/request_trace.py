@@ -1,0 +1,149 @@
+"""What is noted of a request while traces, JSON logs or capture are on. With all off, none of it is made."""
+
+import contextvars
+import itertools
+import re
+import time
+import uuid
+import weakref
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from haizen.core.errors import HaizenError
+from haizen.core.messages import Headers, Request, Result, header
+from haizen.core.redaction import bytes_without_keys
+from haizen.core.settings import MB
+from haizen.runtime.framing import Note, Span
+
+REQUEST_ID = b"x-request-id"
+_SANE_ID = re.compile(rb"[A-Za-z0-9_.:=+/@-]{1,128}")
+_MAX_STREAMED_BYTES = 16 * MB
+
+_tickets = itertools.count(1)
+_by_ticket: "weakref.WeakValueDictionary[int, Leg]" = weakref.WeakValueDictionary()
+
+
+class Follower(Protocol):
+    def follow(self, request: Request, endpoint: str, version: str) -> "Leg | None":
+        """The request is about to join a deployment's queue."""
+        ...
+
+
+# Whose work the present task does.
+FOLLOWER: contextvars.ContextVar[Follower | None] = contextvars.ContextVar("follower", default=None)
+
+
+class Trail:
+    """One HTTP request or gRPC call."""
+
+    def __init__(
+        self,
+        protocol: str,
+        method: str,
+        path: str,
+        headers: Headers,
+        new_leg: Callable[["Trail", Request, str, str], "Leg | None"],
+    ) -> None:
+        self.protocol, self.method, self.path, self.headers = protocol, method, path, headers
+        self.started, self._new_leg = time.time(), new_leg
+        given = header(headers, REQUEST_ID)
+        self.has_its_callers_id = bool(_SANE_ID.fullmatch(given)) and bytes_without_keys(given) == given
+        self.request_id = given.decode() if self.has_its_callers_id else str(uuid.uuid4())
+        self.client: str | None = None
+        self.route: str | None = None  # Its path's pattern.
+        self.endpoint: str | None = None
+        self.version: str | None = None
+        self.status: int | None = None  # HTTP's.
+        self.grpc_status: str | None = None
+        self.has_failed = False  # By the server's fault.
+        self.span: Any = None
+        self.trace_id: str | None = None
+        # For a capture, from a protocol that rewrites its messages for the worker.
+        self.as_sent: Callable[[], Captured] | None = None
+        self.is_over = False  # Tasks that it started may live on, and they inherit `FOLLOWER`.
+
+    def follow(self, request: Request, endpoint: str, version: str) -> "Leg | None":
+        if self.is_over:
+            return None
+        self.endpoint, self.version = endpoint, version
+        return self._new_leg(self, request, endpoint, version)
+
+
+def current_trail() -> Trail | None:
+    follower = FOLLOWER.get()
+    return follower if isinstance(follower, Trail) and not follower.is_over else None
+
+
+def unique_request_id() -> bytes:
+    """The present request's own, unless its caller chose that, since two callers may choose the same."""
+    trail = current_trail()
+    return (trail.request_id if trail and not trail.has_its_callers_id else str(uuid.uuid4())).encode()
+
+
+@dataclass
+class Captured:
+    body: bytes
+    inputs: list[tuple[str, bytes]] | None = None  # Each instance, with its suffix if that is known.
+    reply: bytearray = field(default_factory=bytearray)
+    reply_type: bytes = b""
+    is_cut_short: bool = False
+
+
+class Leg:
+    """A request's way through one deployment. Times are Unix's."""
+
+    def __init__(self, request_id: str, endpoint: str, version: str, is_traced: bool) -> None:
+        self.request_id, self.endpoint, self.version = request_id, endpoint, version
+        self.is_traced, self.ticket = is_traced, next(_tickets)
+        self.started, self.ended, self.waited = time.time(), 0.0, 0.0
+        self.status, self.error_code = 0, ""
+        self.build, self.batch_size = "", 0
+        self.spans: list[Span] = []
+        self.steps: list[Leg] = []  # Through a pipeline's separate steps.
+        self.captured: Captured | None = None
+        self.on_end: Callable[[Leg], object] | None = None
+        _by_ticket[self.ticket] = self
+
+    @staticmethod
+    def with_ticket(ticket: int) -> "Leg | None":
+        return _by_ticket.get(ticket)
+
+    def follow(self, request: Request, endpoint: str, version: str) -> "Leg":
+        step = Leg(self.request_id, endpoint, version, self.is_traced)
+        if self.is_traced:
+            self.steps.append(step)
+        return step
+
+    def note(self) -> Note:
+        return (
+            self.request_id,
+            self.ticket,
+            self.is_traced,
+            bool(self.captured and self.captured.inputs is None),
+        )
+
+    def on_findings(self, findings: Mapping[str, Any], position: int, build: str) -> None:
+        self.build, self.batch_size, self.spans = build, findings["size"], findings["spans"]
+        if self.captured and position in findings["inputs"]:
+            self.captured.inputs = findings["inputs"][position]
+
+    def on_piece(self, piece: Result) -> None:
+        if (captured := self.captured) and not self.ended:
+            captured.reply_type = captured.reply_type or header(piece.headers, b"content-type")
+            captured.is_cut_short |= len(captured.reply) > _MAX_STREAMED_BYTES
+            if not captured.is_cut_short:
+                captured.reply += piece.body
+
+    def end(self, outcome: Result | HaizenError, waited: float) -> None:
+        """Only the first call counts."""
+        if self.ended:
+            return
+        if isinstance(outcome, Result):
+            self.on_piece(outcome)
+        else:
+            self.error_code = outcome.code
+        self.ended, self.status = time.time(), outcome.status
+        self.waited = waited or self.ended - self.started  # It never left the queue.
+        if self.on_end:
+            self.on_end(self)

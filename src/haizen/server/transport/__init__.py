@@ -1,0 +1,1 @@
+"""HTTP and gRPC listeners, routing, and the check of keys."""

@@ -1,0 +1,117 @@
+"""Read a request's body within limits, have a deployment answer it, and send the result."""
+
+import contextlib
+from collections.abc import Collection
+
+from haizen.core.errors import BadInput, Cancelled, HaizenError, Overloaded, TooLarge, UnsupportedMedia
+from haizen.core.messages import EVENT_STREAM, Headers, Rest, Result, error_result, header
+from haizen.core.settings import MB, STREAM_BUFFER_BYTES, Limits
+from haizen.server.scheduler.deployment import Deployment
+from haizen.server.scheduler.queue import Job
+from haizen.server.transport.connection_limiter import CROWD
+from haizen.server.transport.http.exchange import Turn
+
+NO_ROOM_FOR_A_BODY = "too many large bodies are arriving at once; try again soon"
+_ROOM_FOR_SMALL_BODIES = 64 * MB  # Beyond twice the budget.
+
+
+class BodyReader:
+    """Bounds each body, and all large bodies still arriving taken together."""
+
+    def __init__(self, limits: Limits, setting: str = "--max-body-mb") -> None:
+        self._limit, self._setting = limits.body_bytes, setting
+        self._budget = max(limits.queue_bytes, limits.body_bytes)
+
+    def check_size(self, size: int, at_least: bool = False) -> None:
+        if size > self._limit:
+            has = "is" if at_least else f"has {size:,} bytes, which is"
+            raise TooLarge(f"the body {has} over the limit of {self._limit / MB:g} MB ({self._setting})")
+
+    async def read(self, turn: Turn) -> bytes:
+        if not turn.is_whole:
+            await self._wait_for_the_rest(turn)
+        self.check_size(turn.size, at_least=True)
+        return turn.body()
+
+    async def _wait_for_the_rest(self, turn: Turn) -> None:
+        size = 0
+        try:
+            while not turn.is_whole:
+                CROWD.arriving_bytes += turn.size - size
+                self.check_size(size := turn.size, at_least=True)
+                if size and (excess := CROWD.arriving_bytes - self._budget) > 0:
+                    has_room = CROWD.free_uploads(excess)
+                    if not has_room and (size > MB or excess > self._budget + _ROOM_FOR_SMALL_BODIES):
+                        raise Overloaded(NO_ROOM_FOR_A_BODY)
+                await turn.more()
+        finally:
+            CROWD.arriving_bytes -= size
+
+
+def size_and_timeout(
+    headers: Headers, timeout: float, encodings: Collection[bytes] = ()
+) -> tuple[int, float]:
+    """What a request declares. `encodings` are the compressions that its route reads."""
+    size = 0
+    for name, value in headers:
+        if name == b"content-length":
+            size = int(value)
+        elif name == b"x-request-timeout":
+            timeout = min(timeout, _seconds(value))
+        elif name == b"content-encoding":
+            _check_the_encoding(b", ".join(each for key, each in headers if key == name), encodings)
+        elif name == b"transfer-encoding" and value.lower() != b"chunked":
+            raise BadInput(f"Transfer-Encoding must be chunked alone; got {value[:40].decode('latin-1')!r}")
+    return size, timeout
+
+
+def _check_the_encoding(value: bytes, encodings: Collection[bytes]) -> None:
+    if value.lower() not in (b"identity", *encodings):
+        raise UnsupportedMedia(f"the body is {value[:20].decode('latin-1')!r}-encoded; send it as it is")
+
+
+def _seconds(value: bytes) -> float:
+    with contextlib.suppress(ValueError):
+        if float(value) > 0:
+            return float(value)
+    raise BadInput(f"X-Request-Timeout must be seconds above 0; got {value[:20].decode('latin-1')!r}")
+
+
+async def result_of(job: Job, deployment: Deployment, turn: Turn) -> Result:
+    """The job is given up if the client leaves."""
+    try:
+        turn.watch(lambda: deployment.abandon(job, Cancelled("the client left")))
+        return await job.result
+    finally:
+        turn.unwatch()
+
+
+async def send_answer(turn: Turn, result: Result) -> int:
+    """Sends a result that may be streamed, and returns the status that it ended with."""
+    if result.rest is None:
+        turn.reply(result)
+        return result.status
+    try:
+        turn.watch(result.rest.close)
+        return await _send_stream(turn, result, result.rest)
+    finally:
+        turn.unwatch()
+        result.rest.close()
+
+
+async def _send_stream(turn: Turn, first: Result, rest: Rest) -> int:
+    turn.backlog = STREAM_BUFFER_BYTES
+    turn.start(first.status, first.headers)
+    await turn.write(first.body)
+    async for chunk in rest:
+        await turn.write(chunk)
+    if rest.failure is None:
+        turn.end()
+        return first.status
+    failure = error_result(rest.failure) if isinstance(rest.failure, HaizenError) else rest.failure
+    if header(first.headers, b"content-type").startswith(EVENT_STREAM):
+        await turn.write(b"event: error\ndata: %s\n\n" % failure.body.replace(b"\n", b""))
+        turn.end()
+    else:
+        turn.cut_off()
+    return failure.status

@@ -1,0 +1,87 @@
+"""Routes as plain functions from a call to a result, with errors in their protocol's own form."""
+
+import math
+import time
+from collections.abc import Awaitable, Callable, Collection
+from typing import TypeVar
+from urllib.parse import parse_qsl
+
+import msgspec
+
+from haizen.core.errors import BadInput, HaizenError, one_line
+from haizen.core.messages import Headers, Request, Result
+from haizen.formats.bounds import check_json
+from haizen.server.scheduler.deployment import Deployment
+from haizen.server.scheduler.endpoint import Endpoint
+from haizen.server.state.keys import Need
+from haizen.server.transport.bodies import BodyReader, result_of, send_answer, size_and_timeout
+from haizen.server.transport.http.exchange import Turn
+from haizen.server.transport.routing import Route
+
+T = TypeVar("T")
+
+
+class HttpCall:
+    def __init__(self, turn: Turn, bodies: BodyReader) -> None:
+        self._turn, self._bodies = turn, bodies
+        self.method = "GET" if turn.method == "HEAD" else turn.method
+        self.headers, self.path, self.query, self.parts = turn.headers, turn.path, turn.query, turn.parts
+        self.endpoint: Endpoint | None = None  # Whose metrics count it.
+
+    @property
+    def parameters(self) -> dict[str, str]:
+        return dict(parse_qsl(self.query.decode(errors="replace")))
+
+    async def ask(
+        self,
+        endpoint: Endpoint,
+        choose: Callable[[Headers], Deployment],
+        request: Callable[[bytes, Deployment], Request],
+        encodings: Collection[bytes] = (),
+    ) -> Result:
+        """`choose` is asked again if its version was retired while the body arrived."""
+        self.endpoint, deployment = endpoint, choose(self.headers)
+        size, patience = size_and_timeout(self.headers, math.inf, encodings)
+        self._bodies.check_size(size)
+        if not self._turn.is_whole:
+            deployment.check_room(size, min(patience, deployment.limits.timeout))
+        body = await self.body()
+        if deployment.is_retired:
+            deployment = choose(self.headers)
+        job = deployment.submit(request(body, deployment), min(patience, deployment.limits.timeout))
+        return await result_of(job, deployment, self._turn)
+
+    async def json(self, kind: type[T]) -> T:
+        """An empty body is an empty object."""
+        self._bodies.check_size(size_and_timeout(self.headers, 0)[0])
+        check_json(body := await self.body())
+        try:
+            return msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf") or b"{}", type=kind)
+        except (ValueError, RecursionError) as error:
+            raise BadInput(f"the body is not the JSON that this route takes: {one_line(error)}") from None
+
+    async def body(self) -> bytes:
+        return await self._bodies.read(self._turn)
+
+
+Answer = Callable[[HttpCall], Awaitable[Result]]
+
+
+class Routes:
+    def __init__(
+        self, bodies: BodyReader, form_of: Callable[[HaizenError], Result], need: Need = "predict"
+    ) -> None:
+        self._bodies, self._form_of, self._need = bodies, form_of, need
+
+    def __call__(self, method: str, path: str, answer: Answer, need: Need | None = None) -> Route:
+        async def handler(turn: Turn) -> None:
+            started, call = time.monotonic(), HttpCall(turn, self._bodies)
+            try:
+                result = await answer(call)
+            except HaizenError as error:
+                result = self._form_of(error.with_traceback(None))  # Its traceback would keep the body.
+            status = await send_answer(turn, result)
+            if call.endpoint:
+                call.endpoint.record(status, time.monotonic() - started)
+
+        return Route(method, path, handler, need or self._need, self._form_of)

@@ -1,0 +1,83 @@
+"""The front process's life: serve until a signal, drain, stop."""
+
+import asyncio
+import contextlib
+import signal
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from typing import Protocol
+
+from haizen.server.scheduler.server import Server
+from haizen.server.transport.connection_limiter import CROWD
+
+
+class Port(Protocol):
+    async def run(self) -> None:
+        """Returns after `close`, once the requests in flight are answered."""
+        ...
+
+    def close(self) -> None:
+        """A second call stops waiting for requests in flight."""
+        ...
+
+
+async def serve_until_signalled(
+    server: Server,
+    ports: Sequence[Port],
+    start: Awaitable[None],
+    before_stopping: Callable[[], None] = lambda: None,
+) -> None:
+    """`start` runs while the ports answer. If it fails, they close and its error is raised."""
+    CROWD.allow_many()
+    starting = asyncio.ensure_future(start)
+
+    is_closing = asyncio.Event()
+
+    def close() -> None:
+        starting.cancel()
+        is_closing.set()
+        for port in ports:
+            port.close()
+
+    async def give_up_at_last() -> None:
+        """Only a stream or a long queue outlasts the grace. Ending the workers gives each its error."""
+        await is_closing.wait()
+        await asyncio.sleep(server.grace() + 1)
+        await server.stop()
+        await asyncio.sleep(1)
+        close()
+
+    impatience = asyncio.create_task(give_up_at_last())
+    starting.add_done_callback(lambda task: close() if not task.cancelled() and task.exception() else None)
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, close)
+    try:
+        await asyncio.gather(*(port.run() for port in ports))
+    finally:
+        impatience.cancel()
+        starting.cancel()
+        await asyncio.wait([starting])
+        before_stopping()
+        await server.stop()
+    if not starting.cancelled():
+        starting.result()
+
+
+async def unless_signalled(work: Awaitable[None]) -> bool:
+    """For what comes before the ports open. Returns whether it ran to its end."""
+    CROWD.allow_many()
+    task = asyncio.ensure_future(work)
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, task.cancel)
+    await asyncio.wait([task])
+    if not task.cancelled():
+        task.result()
+    return not task.cancelled()
+
+
+@contextlib.asynccontextmanager
+async def stopping_on_failure(server: Server) -> AsyncIterator[None]:
+    try:
+        yield
+    except BaseException:
+        await server.stop()
+        raise

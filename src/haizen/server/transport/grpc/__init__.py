@@ -1,0 +1,1 @@
+"""gRPC ports, and what their services share."""

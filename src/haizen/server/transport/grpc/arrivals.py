@@ -1,0 +1,146 @@
+"""Count gRPC's messages that are still arriving against the same budget as HTTP's bodies.
+
+gRPC shows a message only once it is whole. So what a connection holds is what the kernel has received on it,
+less the messages that have been handed over. Only Linux tells the former.
+"""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import grpc
+
+from haizen.core.settings import MB, SLOW_CLIENT_BYTES
+from haizen.server.transport.bodies import NO_ROOM_FOR_A_BODY
+from haizen.server.transport.connection_limiter import CROWD
+from haizen.server.transport.idle_reaper import UNSEEN, address_of
+
+_LOOK_SECONDS = 0.05
+_IDLE_LOOK_SECONDS = 10.0  # While the budget is out of reach, a look only forgets closed connections.
+_MOST_TIME_LOOKING = 0.1  # As a share of the front's time.
+_OVERHEAD_BYTES, _OVERHEAD_SHARE = 512, 0.01  # For a message's headers, frames and TLS records.
+
+
+class _Peer:
+    """One connection. The crowd drops it as it would a slow upload over HTTP."""
+
+    def __init__(self, max_bytes: int) -> None:
+        self.max_bytes = max_bytes
+        self.reads: dict[asyncio.Timeout, float] = {}  # Those that wait for a message, with their starts.
+        self.handed_over = 0.0  # Since the last look.
+        self._received = self._held = 0
+        self._kept_up_until = 0.0
+
+    def note(self, received: int, now: float) -> None:
+        """`received` is the connection's total. A smaller one is a new connection from the same port."""
+        new = received - self._received if received >= self._received else received
+        self._held = max(0, min(int(self._held + new - self.handed_over), self.most_bytes))
+        self._received, self.handed_over = received, 0
+        started = next(iter(self.reads.values()), now)
+        self._kept_up_until = min(now, max(self._kept_up_until, started) + new / SLOW_CLIENT_BYTES)
+
+    @property
+    def most_bytes(self) -> int:
+        return len(self.reads) * self.max_bytes
+
+    def uploaded_bytes(self) -> int:
+        return max(0, min(int(self._held - self.handed_over), self.most_bytes))
+
+    def seconds_behind(self) -> float | None:
+        return time.monotonic() - self._kept_up_until
+
+    def unread_bytes(self) -> int:
+        return 0
+
+    def refuse_the_newest(self) -> None:
+        self.reads.popitem()[0].reschedule(0)
+
+    def drop(self) -> None:
+        while self.reads:
+            self.refuse_the_newest()
+
+
+class Arrivals:
+    """Those of one port."""
+
+    def __init__(self, max_bytes: int, budget: int) -> None:
+        self._max_bytes, self._budget = max_bytes, max(budget, max_bytes)
+        self._peers: dict[str, _Peer] = {}
+        self._reads = 0
+        self._counted: list[_Peer] = []
+        self._counted_bytes = 0
+
+    async def read(self, context: Any) -> Any:
+        """The call's next message as bytes, or EOF. The call is refused if there is no room for it."""
+        if (peer := self._peers.get(name := context.peer())) is None:
+            peer = self._peers[name] = _Peer(self._max_bytes)
+        self._reads += 1
+        try:
+            async with asyncio.timeout(None) as refusal:
+                peer.reads[refusal] = time.monotonic()
+                message = await context.read()
+        except TimeoutError:
+            message = None
+        finally:
+            self._reads -= 1
+            peer.reads.pop(refusal, None)
+        if message is None:
+            await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, NO_ROOM_FOR_A_BODY)
+        if message is not grpc.aio.EOF:
+            peer.handed_over += len(message) * (1 + _OVERHEAD_SHARE) + _OVERHEAD_BYTES
+        return message
+
+    @contextlib.contextmanager
+    def watching(self, port: int) -> Iterator[None]:
+        task = asyncio.create_task(self._watch(port))
+        try:
+            yield
+        finally:
+            task.cancel()
+            self._count([])
+
+    async def _watch(self, port: int) -> None:
+        looked_at = pause = 0.0
+        while True:
+            await asyncio.sleep(max(_LOOK_SECONDS, pause))
+            now, others = time.monotonic(), CROWD.arriving_bytes - self._counted_bytes
+            may_be_over = self._reads and others + self._reads * self._max_bytes > self._budget
+            is_due = self._peers and now - looked_at > _IDLE_LOOK_SECONDS
+            if self._counted_bytes or is_due or (may_be_over and self._has_a_lingering_read(now)):
+                with contextlib.suppress(OSError):  # There is no descriptor to look with.
+                    self._look(UNSEEN.bytes_received(port), now)
+                looked_at = now
+            pause = (time.monotonic() - now) / _MOST_TIME_LOOKING
+
+    def _has_a_lingering_read(self, now: float) -> bool:
+        starts = (next(iter(peer.reads.values())) for peer in self._peers.values() if peer.reads)
+        return now - min(starts, default=now) > _LOOK_SECONDS / 2
+
+    def _look(self, received: dict[tuple[str, int], int], now: float) -> None:
+        for name, peer in list(self._peers.items()):
+            if total := received.get(address_of(name)):
+                peer.note(total, now)
+            elif not peer.reads:
+                del self._peers[name]
+        holding = sorted(filter(_Peer.uploaded_bytes, self._peers.values()), key=_Peer.uploaded_bytes)
+        self._count(holding)
+        if (excess := CROWD.arriving_bytes - self._budget) <= 0 or CROWD.free_uploads(excess):
+            return
+        # As over HTTP, small messages get twice the budget. Those nearest to their end are kept.
+        excess = self._count(holding) - self._budget
+        for peer in sorted(holding, key=lambda each: each.uploaded_bytes() <= MB):
+            while (held := peer.uploaded_bytes()) and excess > (0 if held > MB else self._budget):
+                peer.refuse_the_newest()
+                excess -= held - peer.uploaded_bytes()
+        self._count(holding)
+
+    def _count(self, holding: list[_Peer]) -> int:
+        """Tells the crowd what these hold. Returns the bytes that are arriving on all ports."""
+        CROWD.grpc_uploads.difference_update(self._counted)
+        CROWD.grpc_uploads.update(holding)
+        before, self._counted_bytes = self._counted_bytes, sum(map(_Peer.uploaded_bytes, holding))
+        CROWD.arriving_bytes += self._counted_bytes - before
+        self._counted = holding
+        return CROWD.arriving_bytes

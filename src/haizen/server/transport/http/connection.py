@@ -1,0 +1,314 @@
+"""An HTTP/1.1 connection: its requests take turns, and its client may not stall."""
+
+import asyncio
+import contextlib
+import contextvars
+import socket
+import struct
+import traceback
+from collections import deque
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from typing import cast
+
+from haizen.core.errors import HaizenError, Overloaded, UploadStalled
+from haizen.core.messages import error_result
+from haizen.core.settings import UPLOAD_STALL_SECONDS
+from haizen.host.quiet import say
+from haizen.server.transport.connection_limiter import CROWD
+from haizen.server.transport.http.exchange import Turn
+from haizen.server.transport.http.progress import Progress
+from haizen.server.transport.http.reply_head import reply_head
+from haizen.server.transport.http.request_reader import RequestReader
+
+Handler = Callable[[Turn], Awaitable[None]]
+
+# Longer than common load balancers keep an idle connection, so that they are the ones to close it.
+_KEEP_ALIVE_SECONDS = 75
+_LINGER_SECONDS = 5.0
+_UNSENT_IN_THE_KERNEL = 128 * 1024  # Of a stream.
+_FIRST_PROBE_SECONDS, _LONGEST_PROBE_SECONDS = 0.002, 0.25
+_WORTH_A_COPY_BYTES = 16 * 1024
+
+
+@dataclass
+class Door:
+    """What the connections of one port share."""
+
+    handler: Handler
+    scheme: str
+    is_private: bool  # For the server's own workers, which are never dropped for another client.
+    is_closing: bool = False
+    connections: set["Connection"] = field(default_factory=set)
+    tasks: dict[Turn, "asyncio.Task[None]"] = field(default_factory=dict)
+    # Each request starts from a copy, so that none inherits another's key or trail.
+    context: contextvars.Context = field(default_factory=contextvars.copy_context)
+
+
+class Connection(asyncio.Protocol):
+    def __init__(self, door: Door) -> None:
+        self._door, self._loop, self.scheme = door, asyncio.get_running_loop(), door.scheme
+        self._reader = RequestReader(self, self._on_turn)
+        self._answering: Turn | None = None
+        self._waiting: deque[Turn] = deque()  # Sent before their client had read the last reply.
+        self._is_paused = self._is_dropped = self._is_lost = False
+        self._drained: asyncio.Event | None = None  # While the client is behind with reading.
+        self._idle_since: float | None = None
+        self._has_started_one_behind = False
+        self._has_sent_all = False  # Its client has closed at least its own half.
+        self._is_a_byte_ahead = False  # The first byte of the next reply has been sent.
+        self._refusal: HaizenError | None = (
+            None  # Of what followed the requests that are still to be answered.
+        )
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self._socket, peer = transport.get_extra_info("socket"), transport.get_extra_info("peername")
+        self._descriptor: int = self._socket.fileno() if self._socket else -1
+        self.client = (str(peer[0]), int(peer[1])) if isinstance(peer, tuple) else None
+        self._progress = Progress(self._descriptor)
+        self._door.connections.add(self)
+        self._check_for_a_stall()
+        if self._door.is_closing:  # It was in its TLS handshake when the others were told.
+            self.abort()
+        elif not self._door.is_private:
+            has_room = CROWD.has_room_for(self._descriptor)
+            CROWD.clients[self._descriptor] = self
+            if not has_room:
+                self._refuse(Overloaded("the server has no room for another connection; try again soon"))
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._door.connections.discard(self)
+        if CROWD.clients.get(self._descriptor) is self:
+            del CROWD.clients[self._descriptor]
+        self._stall_timer.cancel()
+        self._reader.close()
+        answering, self._answering, self._is_lost = self._answering, None, True
+        self._waiting.clear()
+        self.resume_writing()
+        if answering and not answering.is_over:
+            answering.on_lost()
+
+    def close_when_idle(self) -> None:
+        if last := self._waiting[-1] if self._waiting else self._answering:
+            last.closes = True
+        else:
+            self._transport.close()
+
+    def abort(self) -> None:
+        self._transport.abort()
+
+    def data_received(self, data: bytes) -> None:
+        if self._refusal:
+            return
+        reader, self._idle_since = self._reader, None
+        requests, body_bytes = reader.requests, reader.body_bytes
+        try:
+            reader.feed(data)
+        except HaizenError as error:
+            self._refuse_in_its_turn(error.with_traceback(None))
+        if reader.part:
+            if reader.requests != requests:
+                self._progress.restart()
+            elif reader.body_bytes != body_bytes:
+                self._progress.note(reader.body_bytes - body_bytes)
+
+    def eof_received(self) -> bool:
+        """Returns whether to stay open, for a client that may have closed only its own half.
+
+        One that has left looks the same until it is sent something, which it answers with a reset. Every
+        reply starts with the same letter, so that is sent ahead, or else the start of the next chunk.
+        """
+        turn = self._answering
+        if not turn or not turn.is_whole or self.scheme == "https":  # asyncio cannot half-close TLS.
+            return False
+        if not self._has_sent_all:
+            self._has_sent_all = True
+            if not turn.status:
+                self.write(b"H")
+                self._is_a_byte_ahead = True
+            else:
+                turn.start_the_next_chunk()
+            self._loop.call_later(_FIRST_PROBE_SECONDS, self._look_for_a_reset, _FIRST_PROBE_SECONDS)
+        return True
+
+    def _look_for_a_reset(self, waited: float) -> None:
+        """The loop no longer watches a socket that has nothing more to read."""
+        if self._transport.is_closing():
+            return
+        if self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
+            self.abort()
+        else:
+            pause = min(2 * waited, _LONGEST_PROBE_SECONDS)
+            self._loop.call_later(pause, self._look_for_a_reset, pause)
+
+    def pause_reading(self) -> None:
+        if not self._is_paused and not self._transport.is_closing():
+            self._is_paused = True
+            self._transport.pause_reading()
+
+    def resume_reading(self) -> None:
+        if self._is_paused and not self._waiting and not self._transport.is_closing():
+            self._is_paused = False
+            self._transport.resume_reading()
+
+    def _on_turn(self, turn: Turn) -> None:
+        self._waiting.append(turn)
+        self._start_the_next()
+        if self._waiting:
+            self.pause_reading()
+
+    def _start_the_next(self) -> None:
+        """A client may send one more request before it reads a large reply, so two replies can wait."""
+        if not self._waiting or self._answering or self._has_started_one_behind:
+            return
+        if not self._transport.is_closing():
+            turn, door = self._waiting.popleft(), self._door
+            self._answering, self._has_started_one_behind = turn, self._drained is not None
+            door.tasks[turn] = self._loop.create_task(self._answer(turn), context=door.context.copy())
+            self.resume_reading()
+
+    async def _answer(self, turn: Turn) -> None:
+        try:
+            if not (self._refusal and self._transport.is_closing()):
+                await self._door.handler(turn)
+        except Exception:
+            say(f"error: {turn.method} {turn.route} failed\n{traceback.format_exc()}")
+        finally:
+            del self._door.tasks[turn]
+            if turn.status and not turn.is_over:
+                turn.cut_off()
+            elif not turn.is_over:
+                turn.closes = True
+                turn.reply(error_result(HaizenError("the server failed on this request; its log says why")))
+
+    def write(self, data: bytes, more: bytes = b"") -> None:
+        if self._transport.is_closing():
+            return
+        if self._is_a_byte_ahead:
+            data, self._is_a_byte_ahead = data[1:], False
+        if len(more) < _WORTH_A_COPY_BYTES:
+            self._transport.write(data + more)
+        else:
+            self._transport.writelines((data, more))
+
+    def linger(self) -> None:
+        self._loop.call_later(_LINGER_SECONDS, self._transport.close)
+        self.resume_reading()
+
+    def on_over(self, turn: Turn) -> None:
+        self._answering = None
+        if self._drained:
+            self.pause_writing()  # What waits for the client has grown.
+        if turn.closes:
+            self._transport.close()
+        elif self._waiting:
+            self._start_the_next()
+        elif self._refusal:
+            self._refuse(self._refusal)
+        elif self._has_sent_all:
+            self._transport.close()
+        else:
+            self._idle_since = self._loop.time()
+            self.resume_reading()
+
+    def _refuse_in_its_turn(self, error: HaizenError) -> None:
+        """What starts no request may be the rest of a body whose length was wrong, and is blamed on that."""
+        self._refusal = error
+        is_the_last_ones = self._reader.arriving or not self._reader.has_a_new_url
+        if is_the_last_ones and not self._waiting:
+            self._refuse(error)
+            return
+        if is_the_last_ones:
+            self._waiting.pop()
+            self.resume_reading()  # Closing on unread data could lose the earlier replies.
+        if not (self._answering or self._waiting):
+            self._refuse(error)
+
+    def _refuse(self, error: HaizenError) -> None:
+        """For a request that never reaches a route."""
+        if not (self._answering and self._answering.status):
+            result = error_result(error)
+            self.write(reply_head(result.status, result.headers, len(result.body), closes=True), result.body)
+        self._transport.close()
+
+    async def drained(self) -> None:
+        if self._drained:
+            await self._drained.wait()
+
+    def pause_writing(self) -> None:
+        self._drained = self._drained or asyncio.Event()
+        if self._has_a_reply_to_read() and not self._door.is_private:
+            CROWD.note_unread(self, self.unread_bytes())
+
+    def resume_writing(self) -> None:
+        drained, self._drained, self._has_started_one_behind = self._drained, None, False
+        self._progress.note_unread(0)
+        CROWD.note_unread(self, 0)
+        if drained:
+            drained.set()
+            self._start_the_next()
+
+    def show_progress(self) -> None:
+        """Otherwise the kernel takes megabytes at once, and a steady reader looks like a stalled one."""
+        with contextlib.suppress(OSError, ValueError):  # Its client may have left.
+            self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_IN_THE_KERNEL)
+
+    def reset_on_close(self, resets: bool) -> None:
+        with contextlib.suppress(OSError, ValueError):
+            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", resets, 0))
+
+    def _check_for_a_stall(self) -> None:
+        """One slow timer for each connection, where a time-out would be one for each request."""
+        self._stall_timer = self._loop.call_later(UPLOAD_STALL_SECONDS / 6, self._check_for_a_stall)
+        now = self._loop.time()
+        if self._has_a_reply_to_read():
+            if not self._door.is_closing:
+                return  # The crowd drops it if another needs its memory or its descriptor.
+        elif self._idle_since is not None and now - self._idle_since > _KEEP_ALIVE_SECONDS:
+            self._transport.close()
+        elif self._is_waiting_for_us() or self._idle_since is not None:
+            self._progress.restart()
+        if self._progress.seconds_stalled() >= UPLOAD_STALL_SECONDS:
+            self._end("stopped arriving")
+
+    def _is_waiting_for_us(self) -> bool:
+        return bool((self._answering and self._answering.is_whole) or self._waiting or self._is_paused)
+
+    def _has_a_reply_to_read(self) -> bool:
+        """Notes how far it has read."""
+        self._progress.note_unread(unread := self._unsent_bytes())
+        return bool(unread)
+
+    def seconds_behind(self) -> float | None:
+        if self._is_dropped:
+            return None
+        if not self._has_a_reply_to_read():
+            if self._is_waiting_for_us():
+                return None
+            if self._idle_since is not None:
+                return self._loop.time() - self._idle_since
+        return self._progress.seconds_behind()
+
+    def uploaded_bytes(self) -> int:
+        turn = self._reader.arriving
+        return turn.size if turn and not turn.is_over else 0
+
+    def unread_bytes(self) -> int:
+        unsent = self._unsent_bytes()
+        return unsent + self._answering.backlog if unsent and self._answering else unsent
+
+    def _unsent_bytes(self) -> int:
+        return 0 if self._is_lost else self._transport.get_write_buffer_size()
+
+    def drop(self) -> None:
+        self._end("arrived too slowly for a server that is short of room")
+
+    def _end(self, what_happened: str) -> None:
+        has_ended_before, self._is_dropped = self._transport.is_closing(), True
+        if has_ended_before or self._unsent_bytes():
+            self.abort()  # Closing would wait for the client.
+        elif self._reader.part:
+            self._refuse(UploadStalled(f"the request's {self._reader.part} {what_happened}"))
+        else:
+            self._transport.close()

@@ -1,0 +1,202 @@
+"""One request on a connection, and its reply. It is all that a route sees of HTTP."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Protocol
+from urllib.parse import unquote
+
+import httptools
+
+from haizen.core.errors import Cancelled
+from haizen.core.messages import Headers, Result, header
+from haizen.server.telemetry.request_trace import REQUEST_ID
+from haizen.server.transport.http.reply_head import reply_head
+
+_PAUSE_AT_BYTES = 512 * 1024  # Of a body that no route has looked at.
+_SMALL_BYTES = 4096
+_WITHOUT_A_BODY = (204, 304)
+
+
+class Line(Protocol):
+    """What a turn needs of its connection."""
+
+    scheme: str
+    client: tuple[str, int] | None  # None on a Unix socket.
+
+    def write(self, data: bytes, more: bytes = b"") -> None: ...
+
+    async def drained(self) -> None:
+        """Waits while the client is behind with reading."""
+        ...
+
+    def pause_reading(self) -> None: ...
+
+    def resume_reading(self) -> None: ...
+
+    def show_progress(self) -> None: ...
+
+    def reset_on_close(self, resets: bool) -> None:
+        """While it is set, the connection can end only with a reset, even if this process is killed."""
+        ...
+
+    def abort(self) -> None: ...
+
+    def linger(self) -> None:
+        """Closing on unread data resets the connection, and a client still writing would never see why."""
+        ...
+
+    def on_over(self, turn: "Turn") -> None:
+        """It is answered, and has arrived whole."""
+        ...
+
+
+class Turn:
+    def __init__(
+        self, line: Line, method: str, url: bytes, version: str, headers: Headers, names: list[bytes]
+    ) -> None:
+        """`names` are the headers' own, in the client's case."""
+        self.line, self.method, self.version, self.headers, self.names = line, method, version, headers, names
+        target = httptools.parse_url(url)
+        self.raw_path: bytes = target.path or b"/"
+        self.query: bytes = target.query or b""
+        path = self.raw_path.decode("ascii")
+        self.path = unquote(path) if "%" in path else path
+        self.route: str | None = None  # The pattern that it took, and that pattern's parameters.
+        self.parts: dict[str, str] = {}
+
+        self.size = 0  # Of the body so far.
+        self.is_whole = False
+        self._chunks: list[bytes] = []
+        self._seen: int | None = None  # The size when a route last asked for more.
+        self._arrival: asyncio.Future[None] | None = None
+
+        self.request_id = b""  # If the reply is to carry one.
+        self.status = 0  # Once the reply has started.
+        self.backlog = 0  # The most of it that may wait elsewhere, while its client is behind.
+        self.closes = False  # Its connection ends with it.
+        self.is_over = False  # It is answered, or its client has left.
+        self._on_lost: Callable[[], None] | None = None
+        self._is_chunked = self._resets_if_cut_off = False
+
+    def on_body(self, chunk: bytes) -> None:
+        if self.is_over:
+            return
+        if self._chunks and len(self._chunks[-1]) < _SMALL_BYTES:
+            self._chunks[-1] += chunk  # Or a body in tiny chunks would take many times its size.
+        else:
+            self._chunks.append(chunk)
+        self.size += len(chunk)
+        if self.size - (self._seen or 0) > _PAUSE_AT_BYTES:
+            self.line.pause_reading()
+        if self._arrival:
+            self._wake()
+
+    def on_whole(self) -> None:
+        self.is_whole = True
+        if self._arrival:
+            self._wake()
+        elif self.is_over:  # It was refused, and its client has now stopped sending.
+            self.line.on_over(self)
+
+    def on_lost(self) -> None:
+        self.is_over = True
+        self._wake()
+        if self._on_lost:
+            self._on_lost()
+
+    def _wake(self) -> None:
+        arrival, self._arrival = self._arrival, None
+        if arrival and not arrival.done():
+            arrival.set_result(None)
+
+    async def more(self) -> None:
+        """Waits for more of a body that is not yet whole."""
+        is_the_first = self._seen is None and self.version != "1.0"  # HTTP/1.0 has no interim replies.
+        if is_the_first and header(self.headers, b"expect").lower() == b"100-continue":
+            self.line.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+        if not self.is_over:
+            self._seen, self._arrival = self.size, asyncio.get_running_loop().create_future()
+            self.line.resume_reading()
+            await self._arrival
+        if self.is_over:
+            raise Cancelled("the client left")
+
+    def body(self) -> bytes:
+        """Once it is whole."""
+        if len(self._chunks) != 1:
+            self._chunks = [b"".join(self._chunks)]
+        return self._chunks[0]
+
+    def watch(self, on_lost: Callable[[], None]) -> None:
+        """For work that is to be given up if the client leaves."""
+        self._on_lost = on_lost
+        if self.is_over:
+            on_lost()
+        elif self.size > _PAUSE_AT_BYTES:
+            self.line.resume_reading()  # A paused socket shows no close.
+
+    def unwatch(self) -> None:
+        self._on_lost = None
+
+    def reply(self, result: Result) -> None:
+        """For a result that is not streamed. It may come before the request is whole."""
+        status, body = result.status, result.body
+        if status in _WITHOUT_A_BODY:
+            body = b""
+        head = self._head(status, result.headers, len(body))
+        if not self.is_over:
+            self.line.write(head, b"" if self.method == "HEAD" else body)
+            self.end()
+
+    def start(self, status: int, headers: Headers, size: int | None = None) -> None:
+        """For a reply in pieces, which `write` sends until `end` or `cut_off`."""
+        size = 0 if status in _WITHOUT_A_BODY else size
+        self.line.show_progress()
+        self.line.write(self._head(status, headers, size))
+        if size is None and self.method != "HEAD":
+            self._is_chunked = self.version != "1.0"
+            if not self._is_chunked:
+                self._reset_if_cut_off()
+
+    def start_the_next_chunk(self) -> None:
+        """Sends a byte of a stream that has none to send yet: a chunk's size may start with a zero."""
+        if self._is_chunked:
+            self._reset_if_cut_off()
+            self.line.write(b"0")
+
+    def _reset_if_cut_off(self) -> None:
+        """For a reply in which a plain close would look like the end."""
+        self._resets_if_cut_off = True
+        self.line.reset_on_close(True)
+
+    def _head(self, status: int, headers: Headers, size: int | None) -> bytes:
+        if self.request_id:
+            headers = [*(pair for pair in headers if pair[0] != REQUEST_ID), (REQUEST_ID, self.request_id)]
+        self.closes = self.closes or not self.is_whole
+        head = reply_head(status, headers, size, self.closes, self.version != "1.0")
+        self.status = status
+        return head
+
+    async def write(self, piece: bytes) -> None:
+        await self.line.drained()
+        if piece and self.method != "HEAD" and self.status not in _WITHOUT_A_BODY:
+            self.line.write(b"%x\r\n%s\r\n" % (len(piece), piece) if self._is_chunked else piece)
+
+    def end(self) -> None:
+        if not self.is_over:
+            if self._is_chunked:
+                self.line.write(b"0\r\n\r\n")
+            if self._resets_if_cut_off:
+                self.line.reset_on_close(False)
+            self.is_over, self._chunks = True, []
+            if self.is_whole:
+                self.line.on_over(self)
+            else:
+                self.line.linger()
+
+    def cut_off(self) -> None:
+        """Close without the last chunk, which is how HTTP says that a reply is incomplete."""
+        if self._resets_if_cut_off:
+            self.line.abort()
+        self._is_chunked, self._resets_if_cut_off, self.closes = False, False, True
+        self.end()

@@ -1,0 +1,111 @@
+"""From a connection's bytes to its requests, through httptools."""
+
+from collections.abc import Callable
+from typing import Literal
+
+import httptools
+
+from haizen.core.errors import BadInput, HaizenError, HeadersTooLarge
+from haizen.core.messages import Headers
+from haizen.core.settings import MAX_HEADER_BYTES
+from haizen.server.transport.http.exchange import Line, Turn
+
+
+class RequestReader:
+    """Its `on_` methods are the parser's callbacks."""
+
+    def __init__(self, line: Line, on_turn: Callable[[Turn], None]) -> None:
+        """`on_turn` gets each request as soon as its headers are whole."""
+        self._line, self._on_turn = line, on_turn
+        self._new_parser()
+        self.part: Literal["headers", "body"] | None = None  # What the client has yet to finish sending.
+        self.arriving: Turn | None = None
+        self.requests = self.body_bytes = 0  # Begun, and read, in all.
+        self._url = b""
+        self._headers: Headers = []
+        self._names: list[bytes] = []
+        self._header_bytes = self._unparsed_bytes = 0
+
+    def _new_parser(self) -> None:
+        self._parser = httptools.HttpRequestParser(self)
+        self._parser.set_dangerous_leniencies(lenient_data_after_close=True)  # The last is still answered.
+
+    def close(self) -> None:
+        """Ends its cycles, which would keep a body until a collection."""
+        self.arriving = None
+        del self._parser, self._line, self._on_turn
+
+    def feed(self, data: bytes) -> None:
+        """Raises a HaizenError for what is not a request, after which nothing more can be read."""
+        # The parser holds a header until it ends, so an endless one must be counted from outside.
+        self._unparsed_bytes += len(data)
+        try:
+            self._parse(data)
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
+            if isinstance(error.__context__, HaizenError):
+                raise error.__context__ from None
+            raise BadInput(f"not valid HTTP/1.1: {error}") from None
+        if self.part and self._unparsed_bytes > MAX_HEADER_BYTES:
+            raise _too_many_header_bytes()
+
+    @property
+    def has_a_new_url(self) -> bool:
+        return bool(self.part and self._url)
+
+    def _parse(self, data: bytes | memoryview) -> None:
+        while True:
+            try:
+                return self._parser.feed_data(data)
+            except httptools.HttpParserUpgrade as upgrade:
+                data = memoryview(data)[upgrade.args[0] :]
+            self._start_again_without_upgrade()
+
+    def _start_again_without_upgrade(self) -> None:
+        """Java's client and `curl --http2` offer h2c with every request; the parser would drop their body."""
+        method, version = self._parser.get_method(), self._parser.get_http_version()
+        if method == b"CONNECT":
+            self.part = "headers"
+            raise BadInput("CONNECT is not supported")
+        start = b"%s %s HTTP/%s" % (method, self._url, version.encode())
+        sent = zip(self._names, self._headers, strict=True)
+        lines = [b"%s: %s" % (name, value) for name, (key, value) in sent if key != b"upgrade"]
+        self._new_parser()
+        self._parser.feed_data(b"\r\n".join([start, *lines, b"", b""]))
+
+    def on_message_begin(self) -> None:
+        self.part, self._url, self._headers, self._names, self._header_bytes = "headers", b"", [], [], 0
+        self.requests += 1
+
+    def on_url(self, piece: bytes) -> None:
+        self._url += piece
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if self.part == "headers":  # Trailers would come after the route has checked the headers.
+            self._header_bytes += len(name) + len(value)
+            self._names.append(name)
+            self._headers.append((name.lower(), value.rstrip(b" \t")))
+
+    def on_headers_complete(self) -> None:
+        parser, self.part, self._unparsed_bytes = self._parser, "body", 0
+        if len(self._url) + self._header_bytes > MAX_HEADER_BYTES:
+            raise _too_many_header_bytes()
+        if not parser.should_upgrade():
+            method, version = parser.get_method().decode(), parser.get_http_version()
+            self.arriving = turn = Turn(self._line, method, self._url, version, self._headers, self._names)
+            turn.closes = version == "1.0" or not parser.should_keep_alive()
+            self._on_turn(turn)
+
+    def on_body(self, chunk: bytes) -> None:
+        self._unparsed_bytes = 0
+        self.body_bytes += len(chunk)
+        if self.arriving:
+            self.arriving.on_body(chunk)
+
+    def on_message_complete(self) -> None:
+        turn, self.arriving, self.part, self._unparsed_bytes = self.arriving, None, None, 0
+        if turn:
+            turn.on_whole()
+
+
+def _too_many_header_bytes() -> HeadersTooLarge:
+    return HeadersTooLarge(f"the headers are over the limit of {MAX_HEADER_BYTES} bytes")

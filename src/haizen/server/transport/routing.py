@@ -1,0 +1,79 @@
+"""A listener's profile: a fixed table of routes, in which a duplicate fails start-up."""
+
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from starlette.routing import compile_path
+
+from haizen.core.errors import HaizenError, MethodNotAllowed, NotFound, SetupError
+from haizen.core.messages import Result, error_result
+from haizen.server.state.keys import Need
+from haizen.server.transport.admission import Admission
+from haizen.server.transport.host_guard import HostGuard
+from haizen.server.transport.http.connection import Handler
+from haizen.server.transport.http.exchange import Turn
+
+
+@dataclass(frozen=True)
+class Route:
+    method: str  # "*" takes those that no other route of its path does.
+    path: str  # Its {parameters} reach the handler in `Turn.parts`.
+    handler: Handler
+    need: Need = "predict"  # What a caller's key must allow.
+    form_of: Callable[[HaizenError], Result] = error_result  # For a refusal of that key.
+
+
+class Profile:
+    """A fixed path costs one dictionary look-up."""
+
+    def __init__(
+        self, routes: Iterable[Route], guard: HostGuard | None, admission: Admission | None = None
+    ) -> None:
+        self._guard, self._admission = guard, admission
+        self._fixed: dict[str, dict[str, Route]] = {}
+        self._patterns: dict[re.Pattern[str], dict[str, Route]] = {}
+        claimed = set()
+        for route in routes:
+            claim = (route.method, re.sub(r"\{.*?\}", "{}", route.path))
+            if claim in claimed:
+                raise SetupError(f"two routes claim {route.method} {route.path}")
+            claimed.add(claim)
+            if "{" in route.path:
+                self._patterns.setdefault(compile_path(route.path)[0], {})[route.method] = route
+            else:
+                self._fixed.setdefault(route.path, {})[route.method] = route
+
+    async def __call__(self, turn: Turn) -> None:
+        route = None
+        try:
+            if self._guard:
+                self._guard.check(turn.headers)
+            route = self._find(turn)
+            turn.route = route.path
+            if self._admission and self._admission.keys.must_show_one(route.need):
+                await self._admission.admit(turn, route.need)
+        except HaizenError as error:
+            result = (route.form_of if route else error_result)(error.with_traceback(None))
+            if isinstance(error, MethodNotAllowed):
+                result.headers.append((b"allow", ", ".join(self._handlers(turn)).encode()))
+            turn.reply(result)
+        else:
+            await route.handler(turn)
+
+    def _find(self, turn: Turn) -> Route:
+        handlers = self._handlers(turn)
+        handler = handlers.get("GET" if turn.method == "HEAD" else turn.method) or handlers.get("*")
+        if handler is None:
+            raise MethodNotAllowed(f"{turn.path[:200]} takes {' or '.join(handlers)}, not {turn.method}")
+        return handler
+
+    def _handlers(self, turn: Turn) -> dict[str, Route]:
+        path = turn.path.rstrip("/") or "/"
+        if handlers := self._fixed.get(path):
+            return handlers
+        for pattern, handlers in self._patterns.items():
+            if found := pattern.match(path):
+                turn.parts = found.groupdict()
+                return handlers
+        raise NotFound(f"there is no route {path[:200]!r}; /docs lists them")

@@ -1,1 +1,0 @@
-"""Endpoints, deployments, queues and replicas. Runs in the front process."""

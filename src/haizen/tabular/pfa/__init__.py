@@ -1,5 +1,0 @@
-"""The Portable Format for Analytics, version 0.8.1: a document is type-checked and compiled to closures."""
-
-from haizen.tabular.pfa.engine import Engine, load_pfa
-
-__all__ = ["Engine", "load_pfa"]
