@@ -15,7 +15,7 @@ from load import HERE, WORK, Workload, run_wrk
 from results import markdown
 
 FACES = HERE.parents[1] / "shared" / "data" / "faces"
-CROWD = Workload("crowd.jpg", 8, [FACES / "crowd.jpg"])
+CONNECTION_LIMITER = Workload("crowd.jpg", 8, [FACES / "crowd.jpg"])
 ENDPOINT, TARGET = "the face endpoint", 0.8
 
 Rate = Callable[[int], float]  # Takes seconds.
@@ -31,16 +31,16 @@ def compile_bundle() -> Path:
 
 
 def start_haizen(started: contextlib.ExitStack, bundle: Path) -> Rate:
-    server, photo = servers.haizen("haizen-faces", WORK, str(bundle)), CROWD.files[0]
+    server, photo = servers.haizen("haizen-faces", WORK, str(bundle)), CONNECTION_LIMITER.files[0]
     started.callback(server.stop)
-    server.start(photo, CROWD.content_type)
-    if (count := len(json.loads(server.post(photo, CROWD.content_type)))) != 51:
+    server.start(photo, CONNECTION_LIMITER.content_type)
+    if (count := len(json.loads(server.post(photo, CONNECTION_LIMITER.content_type)))) != 51:
         raise RuntimeError(f"the endpoint finds {count} faces, not 51")
-    return lambda seconds: run_wrk(server, CROWD, seconds)["per_second"]
+    return lambda seconds: run_wrk(server, CONNECTION_LIMITER, seconds)["per_second"]
 
 
 def start_bare(started: contextlib.ExitStack, engine: str, graph: Path) -> Rate:
-    command = [sys.executable, servers.PEERS / "bare_faces.py", engine, graph, CROWD.files[0]]
+    command = [sys.executable, servers.PEERS / "bare_faces.py", engine, graph, CONNECTION_LIMITER.files[0]]
     process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
     started.enter_context(process)
 

@@ -163,7 +163,7 @@ def main(arguments: list[str] | None = None) -> int:
     if options.part != "slow":
         print(f"{markdown(rows)}\n\nAt least {TARGET:.0%} of the peak: {'met' if has_passed else 'MISSED'}\n")
     if options.part != "overload":
-        has_passed &= overload_slow_clients.report(options.crowd, options.seconds / 4)
+        has_passed &= overload_slow_clients.report(options.limiter, options.seconds / 4)
     return 0 if has_passed else 1
 
 

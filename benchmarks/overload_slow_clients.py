@@ -40,7 +40,7 @@ KINDS = {
 }
 
 
-async def crowd(server: UnderTest, kind: str, count: int, held: list[socket.socket]) -> None:
+async def limiter(server: UnderTest, kind: str, count: int, held: list[socket.socket]) -> None:
     first, _, is_grpc, share = KINDS[kind]
     for number in range(int(count * share)):
         held.append(
@@ -78,7 +78,7 @@ async def is_answered(server: UnderTest, number: int, is_grpc: bool) -> bool:
 async def beside(server: UnderTest, kind: str, count: int, seconds: float) -> tuple[list[str], bool]:
     held: list[socket.socket] = []
     dripping = asyncio.create_task(drip(held, KINDS[kind][1]))
-    await crowd(server, kind, count, held)
+    await limiter(server, kind, count, held)
     times: dict[bool, list[float]] = {False: [], True: []}
     asked, until = 0, time.monotonic() + seconds
     while (start := time.monotonic()) < until:

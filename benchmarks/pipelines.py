@@ -90,7 +90,7 @@ def konduit_files() -> list[str]:
 def compare(rounds: int, seconds: int) -> str:
     shutil.rmtree(FOLDER, ignore_errors=True)
     FOLDER.mkdir(parents=True)
-    detector, photo = str(faces.compile_bundle()), faces.CROWD.files[0]
+    detector, photo = str(faces.compile_bundle()), faces.CONNECTION_LIMITER.files[0]
     models = {
         "faces": {"source": detector, "parameters": {"top_k": 3}},
         "crops": {

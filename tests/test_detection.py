@@ -27,7 +27,7 @@ from haizen.compiler.prepare import prepare
 from haizen.core.errors import SetupError
 from haizen.core.messages import AGREES
 from haizen.core.settings import CompileOptions, CompileOrder
-from haizen.runtime.worker.output_summary import gist_of
+from haizen.runtime.worker.output_summary import summary_of
 from haizen.tasks.detect_boxes import Boxes, suppress
 
 FACES = SHARED / "data" / "faces"
@@ -46,7 +46,7 @@ def spots_in(answer):
 
 
 @pytest.fixture(scope="module")
-def crowd():
+def limiter():
     need(FACES.is_dir(), "the face detector in ../shared/data is not here")
     return (FACES / "crowd.jpg").read_bytes()
 
@@ -60,7 +60,7 @@ def spots(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def server(tmp_path_factory, crowd, spots):
+def server(tmp_path_factory, limiter, spots):
     home = tmp_path_factory.mktemp("detectors")  # What is deployed is stored there.
     settings = ("--detection", ROOT / "examples/faces.yaml")
     with managed(home, f"faces={FACES / 'version-RFB-640.onnx'}", *settings, grpc=True) as running:
@@ -68,8 +68,8 @@ def server(tmp_path_factory, crowd, spots):
         yield running
 
 
-def test_the_crowd_has_51_faces_where_the_models_own_recipe_finds_them(server, crowd):
-    found = server.answer(crowd, "/predict/faces")
+def test_the_crowd_has_51_faces_where_the_models_own_recipe_finds_them(server, limiter):
+    found = server.answer(limiter, "/predict/faces")
     assert len(found) == 51
     assert {(*each, each["label"], each["index"]) for each in found} == {
         ("label", "index", "score", "box", "face", 1)
@@ -77,15 +77,15 @@ def test_the_crowd_has_51_faces_where_the_models_own_recipe_finds_them(server, c
     scores = [each["score"] for each in found]
     assert scores == sorted(scores, reverse=True)
 
-    pixels = np.asarray(Image.open(io.BytesIO(crowd)).resize((640, 480), Image.Resampling.BILINEAR))
+    pixels = np.asarray(Image.open(io.BytesIO(limiter)).resize((640, 480), Image.Resampling.BILINEAR))
     np.save(body := io.BytesIO(), ((np.float32(pixels) - 127) / 128).transpose(2, 0, 1)[None])
     raw = server.answer(body.getvalue(), "/predict/faces?signature=graph")["outputs"]
     candidates = np.array(raw["boxes"][0])[np.array(raw["scores"][0])[:, 1] > 0.69] * [720, 478, 720, 478]
     assert max(np.abs(candidates - each["box"]).max(axis=1).min() for each in found) < 0.1
 
     sure = [each for each in found if each["score"] > 0.999]
-    assert server.answer(crowd, "/predict/faces?threshold=0.999") == sure != found
-    assert server.answer(files={"file": crowd}, data={"top_k": 3}, path="/predict/faces") == found[:3]
+    assert server.answer(limiter, "/predict/faces?threshold=0.999") == sure != found
+    assert server.answer(files={"file": limiter}, data={"top_k": 3}, path="/predict/faces") == found[:3]
     assert server.answer(saved(Image.new("RGB", (1, 900))), "/predict/faces") == []
 
 
@@ -108,7 +108,7 @@ def test_a_request_can_lower_the_threshold_and_a_box_can_have_two_classes(server
     assert [(each["index"], round(each["score"], 2)) for each in found] == [(1, 0.4), (3, 0.4)]
 
 
-def test_the_boxes_can_be_drawn(server, crowd):
+def test_the_boxes_can_be_drawn(server, limiter):
     picture = as_png(spotted((320, 240), TWO_SPOTS[0]))
     reply = server.post(picture, "/predict/spots?draw=true")
     assert reply.headers["content-type"] == "image/png"
@@ -122,7 +122,7 @@ def test_the_boxes_can_be_drawn(server, crowd):
 
     for accept, kind in (("image/*", "JPEG"), ("image/webp, */*", "WEBP")):
         drawn = Image.open(
-            io.BytesIO(server.post(crowd, "/predict/faces", headers={"accept": accept}).content)
+            io.BytesIO(server.post(limiter, "/predict/faces", headers={"accept": accept}).content)
         )
         assert (drawn.format, drawn.size) == (kind, (720, 478))
     assert len(server.answer(picture, "/predict/spots", headers={"accept": "text/html,image/avif,*/*"})) == 1
@@ -173,12 +173,12 @@ def test_tensors_are_filled_up_to_the_longest_list(server):
     assert outputs(red, draw=True)("output")[0].startswith(b"\x89PNG")
 
 
-def test_openapi_describes_the_answer(server, crowd):
+def test_openapi_describes_the_answer(server, limiter):
     operation = server.get("/openapi.json").json()["paths"]["/predict/faces"]["post"]
     assert {"threshold", "top_k", "draw"} <= {each["name"] for each in operation["parameters"]}
     content = operation["responses"]["200"]["content"]
     assert "image/*" in content
-    found, schema = server.answer(crowd, "/predict/faces"), content["application/json"]["schema"]
+    found, schema = server.answer(limiter, "/predict/faces"), content["application/json"]["schema"]
     jsonschema.validate(found, schema)
     with pytest.raises(jsonschema.ValidationError):
         jsonschema.validate([found[0] | {"box": [1, 2]}], schema)
@@ -210,7 +210,7 @@ def test_applying_again_takes_up_an_edit_to_the_settings(server, spots, tmp_path
     server.api.undeploy("edited")
 
 
-def test_a_softmax_over_probabilities_is_refused(crowd):
+def test_a_softmax_over_probabilities_is_refused(limiter):
     settings = yaml.safe_load((ROOT / "examples/faces.yaml").read_text()) | {"activation": "softmax"}
     with pytest.raises(SetupError, match="activation"):
         haizen.load(FACES / "version-RFB-640.onnx", detection=settings)
@@ -218,7 +218,7 @@ def test_a_softmax_over_probabilities_is_refused(crowd):
 
 def test_a_shadow_may_differ_in_order_by_a_pixel_and_by_one_box_of_many():
     def verdict(found, live):
-        return gist_of([found], gist_of([live], b""))
+        return summary_of([found], summary_of([live], b""))
 
     def row(count, shift=0, label="a"):
         boxes = ([20.0 * n + shift, 0.0, 20.0 * n + 10 + shift, 10.0] for n in range(count))

@@ -15,7 +15,7 @@ from haizen.deploy.edge.broker import Broker
 from haizen.deploy.edge.connection import Connection
 from haizen.deploy.edge.group import Group
 from haizen.deploy.edge.link import Link
-from haizen.deploy.edge.outbox import Courier
+from haizen.deploy.edge.outbox import Outbox
 from haizen.deploy.edge.replies import Replies
 from haizen.deploy.edge.spool import Spool
 
@@ -32,20 +32,20 @@ async def linked(url, folder, **keys):
     group = Group(broker=url, name="device", **keys)
     broker, taken = Broker.of(group, folder), []
     with contextlib.closing(Spool(folder / "spool.db", 1_000_000)) as spool:
-        replies = Replies((courier := Courier(spool, broker.limits)).send, spool.has_room)
+        replies = Replies((outbox := Outbox(spool, broker.limits)).send, spool.has_room)
         link = Link(
             broker,
             group,
-            courier,
+            outbox,
             lambda _, payload, __, receipt: taken.append((payload, replies.reserve(0, "m", "out", receipt))),
         )
         link.taken, connected = taken, asyncio.Event()
         link.on_connected = connected.set
         await link.listen_to({"in"})
-        tasks = [asyncio.create_task(link.run()), asyncio.create_task(courier.watch())]
+        tasks = [asyncio.create_task(link.run()), asyncio.create_task(outbox.watch())]
         try:
             await until(connected.is_set)
-            yield link, courier
+            yield link, outbox
         finally:
             for task in tasks:
                 task.cancel()
@@ -60,26 +60,26 @@ def test_what_the_acl_refuses_is_kept_blocks_nothing_and_arrives_once_it_is_allo
     (acl := tmp_path / "acl").write_text("topic readwrite in\ntopic readwrite open\n")
 
     async def main(broker, client):
-        async with linked(broker.url, tmp_path) as (link, courier):
+        async with linked(broker.url, tmp_path) as (link, outbox):
             for payload in numbers(50):
-                courier.send("closed", payload), courier.send("open", payload)
-            await until(lambda: client.on("open") == numbers(50) and courier.waiting == 50)
-            assert courier.problems == ["the broker refuses messages to closed: Not authorized"]
+                outbox.send("closed", payload), outbox.send("open", payload)
+            await until(lambda: client.on("open") == numbers(50) and outbox.waiting == 50)
+            assert outbox.problems == ["the broker refuses messages to closed: Not authorized"]
             with pytest.raises(SetupError, match="refused a message to closed: Not authorized"):
                 await link.connection.deliver("closed", b"")
-            await courier.flush()
-        async with linked(broker.url, tmp_path) as (link, courier):
-            await until(lambda: courier.refused_topics)
-            await courier.flush()
+            await outbox.flush()
+        async with linked(broker.url, tmp_path) as (link, outbox):
+            await until(lambda: outbox.refused_topics)
+            await outbox.flush()
             publish, tries, started = link.connection.publish, [], time.monotonic()
             link.connection.publish = lambda *message: (tries.append(message), publish(*message))
             await until(lambda: tries)
-            assert (courier.waiting, courier.dropped) == (50, 0)
+            assert (outbox.waiting, outbox.dropped) == (50, 0)
             assert len(tries) <= 1 + time.monotonic() - started
             acl.write_text("topic readwrite #\n")
             broker.process.send_signal(signal.SIGHUP)
-            await until(lambda: not courier.waiting and len(client.on("closed")) >= 50)
-            assert (client.on("closed"), courier.problems) == (numbers(50), [])
+            await until(lambda: not outbox.waiting and len(client.on("closed")) >= 50)
+            assert (client.on("closed"), outbox.problems) == (numbers(50), [])
 
     with Mosquitto(tmp_path, f"acl_file {acl}") as broker, Listener(broker) as client:
         asyncio.run(main(broker, client))
@@ -116,8 +116,8 @@ def test_a_message_is_sent_again_until_its_reply_is_in_the_spool_and_is_run_once
 def test_a_notice_waits_in_the_spool_and_arrives_as_a_user_property(tmp_path):
     async def main(broker):
         with contextlib.closing(Spool(tmp_path / "spool.db", 1000)) as spool:
-            courier = Courier(spool, broker.limits)
-            Replies(courier.send, spool.has_room).publish(
+            outbox = Outbox(spool, broker.limits)
+            Replies(outbox.send, spool.has_room).publish(
                 "m", "out", Result(200, [(b"x-haizen-truncated", b"8 tokens")], b"1")
             )
         heard = []

@@ -208,10 +208,12 @@ def test_a_job_on_the_command_lines_model_can_run_again_once_its_copy_is_swept(c
 def test_a_front_leaves_a_job_whose_model_differs_there(tmp_path):
     from haizen.core.specs import BatchOptions, Spec
     from haizen.server.control.shared.jobs import _contents_of, _has_its_files
-    from haizen.server.state.records import JobRecord, Kept
+    from haizen.server.state.records import JobRecord, Snapshot
 
     spec = Spec(source=str(model(tmp_path, "1")))
-    job = JobRecord("id", "m", Kept("", spec, None, _contents_of(spec)), BatchOptions(input=str(tmp_path)))
+    job = JobRecord(
+        "id", "m", Snapshot("", spec, None, _contents_of(spec)), BatchOptions(input=str(tmp_path))
+    )
     assert _has_its_files(job)
     model(tmp_path, "2")
     assert not _has_its_files(job)

@@ -13,10 +13,6 @@ from haizen.artifacts.kinds import is_bundle
 from haizen.artifacts.unpack import unpack
 from haizen.compiler.neo import is_an_archive
 from haizen.core.errors import BadInput, HaizenError, SetupError, TooLarge
-from haizen.formats.bounds import check_as_lists, check_csv
-from haizen.formats.forms import form_fields
-from haizen.formats.synset import read_synset
-from haizen.formats.yaml_text import parse_yaml
 from haizen.modalities.tensor.numpy_files import read_numpy
 from haizen.platforms.sagemaker.worker import media
 from haizen.platforms.torchserve.archive import MANIFEST, open_archive, read_yaml
@@ -24,6 +20,10 @@ from haizen.platforms.torchserve.front.properties import read_properties
 from haizen.protocols.tfserving.front.config import read_config
 from haizen.runtime.bundles.archive import manifest_in
 from haizen.runtime.bundles.manifest import parse_manifest
+from haizen.serialization.bounds import check_as_lists, check_csv
+from haizen.serialization.forms import form_fields
+from haizen.serialization.synset import read_synset
+from haizen.serialization.yaml_text import parse_yaml
 
 # Each of the slow ones took from minutes to years.
 pytestmark = pytest.mark.timeout(30)

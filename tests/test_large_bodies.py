@@ -13,11 +13,11 @@ from request_bodies import CSV, JSON, MODELS, answered, decoded, graph, npy, rou
 
 from haizen.core.columns import Column
 from haizen.core.errors import BadInput, Cancelled
-from haizen.formats import json_arrays, json_bodies, json_writing
 from haizen.modalities.table import number_rows
 from haizen.modalities.tensor import instances
 from haizen.runtime.codec import codec_named, decode_call, encode_answers
 from haizen.runtime.python.predictor import FunctionPredictor
+from haizen.serialization import json_arrays, json_bodies, json_writing
 
 _random = np.random.default_rng(0)
 

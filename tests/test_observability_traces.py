@@ -50,9 +50,9 @@ def test_a_callers_trace_goes_on_through_every_stage(server, collector):
     assert root.attributes["http.response.status_code"] == 200
     assert root.attributes["haizen.request_id"] == reply.headers["x-request-id"]
 
-    leg = root["predict photos"]
-    assert leg.names == ["queue", "decode", "engine", "encode"]
-    assert server.metric("haizen_build_info", build=leg.attributes["haizen.build"], endpoint="photos") == 1
+    hop = root["predict photos"]
+    assert hop.names == ["queue", "decode", "engine", "encode"]
+    assert server.metric("haizen_build_info", build=hop.attributes["haizen.build"], endpoint="photos") == 1
     assert all(root.start <= each.start <= each.end <= root.end for each in root.family())
     assert not any(each.has_failed for each in root.family())
 
@@ -86,12 +86,12 @@ def test_grpc_continues_a_trace(server, collector, x, status):
 def test_each_step_of_a_pipeline_is_a_span(server, collector):
     trace, headers = new_trace()
     assert server.answer("3", "/predict/graph", headers=headers) == 12
-    leg = collector.tree(trace)["predict graph"]
+    hop = collector.tree(trace)["predict graph"]
     steps = {f"step {name}" for name in ("near", "far", "sum", "pair", "scores")}
-    assert set(leg.names) == {"queue", "decode", "encode", *steps}
-    assert leg["step sum"].start >= max(leg["step near"].end, leg["step far"].end)
-    assert "engine" in leg["step scores"].names
-    assert leg["step far"]["predict graph/far"].names == ["queue", "decode", "handler", "encode"]
+    assert set(hop.names) == {"queue", "decode", "encode", *steps}
+    assert hop["step sum"].start >= max(hop["step near"].end, hop["step far"].end)
+    assert "engine" in hop["step scores"].names
+    assert hop["step far"]["predict graph/far"].names == ["queue", "decode", "handler", "encode"]
 
 
 def test_a_failure_is_marked_where_it_happened_and_not_quoted(server, collector):
@@ -105,9 +105,9 @@ def test_a_failure_is_marked_where_it_happened_and_not_quoted(server, collector)
 def test_a_lost_worker_ends_its_trace(server, collector):
     trace, headers = new_trace()
     status = server.post("666", "/predict/twice", headers=headers).status_code
-    leg = collector.tree(trace)["predict twice"]
-    assert leg.has_failed
-    assert (leg.attributes["haizen.status"], leg.attributes["error.type"]) == (status, "worker_lost")
+    hop = collector.tree(trace)["predict twice"]
+    assert hop.has_failed
+    assert (hop.attributes["haizen.status"], hop.attributes["error.type"]) == (status, "worker_lost")
     wait_until(lambda: server.post("1", "/predict/twice").status_code == 200)
 
 

@@ -9,7 +9,7 @@ from managed import managed, model
 from models import doubler, save_graph
 from support import error_line, library, serve, succeed, wait_until
 
-from haizen.compiler.autotune.agreement_monitor import Watch
+from haizen.compiler.autotune.agreement_monitor import AgreementMonitor
 
 pytestmark = pytest.mark.slow
 
@@ -161,5 +161,5 @@ def test_a_flag_that_cannot_work_is_refused_or_named(tmp_path):
 
 @pytest.mark.parametrize(("share", "must_go"), [(0.01, False), (0.1, True), (0.5, True)])
 def test_the_watch_tells_a_shift_from_chance(share, must_go):
-    watch, verdicts = Watch(0.97, 0.02), np.random.default_rng(0).random(3000) >= share
+    watch, verdicts = AgreementMonitor(0.97, 0.02), np.random.default_rng(0).random(3000) >= share
     assert any(watch.record([bool(each)], 0) for each in verdicts) == must_go

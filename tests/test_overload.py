@@ -39,7 +39,7 @@ def stream(count: int):
     for _ in range(count):
         yield bytes(10_000)
 """
-DESCRIPTORS, CROWD = 1024, 1300
+DESCRIPTORS, CONNECTION_LIMITER = 1024, 1300
 STREAM_INFER = "/inference.GRPCInferenceService/ModelStreamInfer"
 HTTP2_PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + bytes([0, 0, 0, 4, 0, 0, 0, 0, 0])
 
@@ -190,7 +190,7 @@ def test_more_slow_clients_than_descriptors_keep_nobody_out(server, tmp_path, is
         wait_until(lambda: server.metric("haizen_queue_requests") == 0)
         patient_over_grpc = threads.submit(over_grpc, server, "nap", str(gate))
         wait_until(lambda: queued(server) == 1)
-        with connections(port, CROWD, sent):
+        with connections(port, CONNECTION_LIMITER, sent):
             assert httpx.post(f"{server.url}/predict/length", content="abc", timeout=30).text == "3\n"
             gate.touch()
             assert b"newcomer" in over_grpc(server, "nap", "newcomer")
@@ -200,7 +200,7 @@ def test_more_slow_clients_than_descriptors_keep_nobody_out(server, tmp_path, is
 
 
 def test_a_worker_can_be_replaced_while_clients_want_every_descriptor(server):
-    with connections(server.port, CROWD, b""):
+    with connections(server.port, CONNECTION_LIMITER, b""):
         server.children()[1].kill()
         for name in ("nap", "length"):
             assert httpx.post(f"{server.url}/predict/{name}", content="1", timeout=30).text.strip() == "1"
@@ -231,7 +231,10 @@ def test_silent_clients_of_a_tls_port_keep_nobody_out(file, limited, tmp_path):
                 httpx.post(f"https://127.0.0.1:{port}/predict", content="abc", verify=trusted).text == "3\n"
             )
 
-    with over_tls(limited, f"{file}:length", tmp_path) as (_, port, trusted), connections(port, CROWD, b""):
+    with (
+        over_tls(limited, f"{file}:length", tmp_path) as (_, port, trusted),
+        connections(port, CONNECTION_LIMITER, b""),
+    ):
         wait_until(is_answered, seconds=20)  # A handshake's own time-out is a minute.
 
 

@@ -38,11 +38,11 @@ from tritonclient.utils import deserialize_bytes_tensor, np_to_triton_dtype, ser
 from haizen.core.columns import Column
 from haizen.core.errors import TooLarge
 from haizen.core.tensors import ITEM_BYTES
-from haizen.formats.compression import inflated
-from haizen.formats.synset import as_synset, read_synset
 from haizen.modalities.tensor.nd4j import read_nd4j, write_nd4j
 from haizen.protocols.protos import inference, serving
 from haizen.protocols.tfserving.common import TYPES
+from haizen.serialization.compression import inflated
+from haizen.serialization.synset import as_synset, read_synset
 
 GOOD = good_requests()
 SHAPES = arrays.array_shapes(max_dims=4, max_side=3)

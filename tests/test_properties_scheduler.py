@@ -21,8 +21,8 @@ from haizen.core.predictor import Description, Signature
 from haizen.core.settings import MB, Limits, Scaling
 from haizen.server.scheduler.cores import CoreBudget
 from haizen.server.scheduler.deployment import Deployment
-from haizen.server.scheduler.idle_capacity import Slack
-from haizen.server.scheduler.load_shedding import Waits
+from haizen.server.scheduler.idle_capacity import IdleCapacity
+from haizen.server.scheduler.load_shedding import LoadShedder
 from haizen.server.scheduler.memory_budget import MemoryBudget
 from haizen.server.telemetry.metrics import Metrics
 
@@ -66,13 +66,15 @@ class World:
 
     def __init__(self, setup):
         self.setup, self.budget = setup, CoreBudget(setup.cores)
-        slack, metrics = Slack(setup.cores), Metrics()
-        self.deployments = [Deployment(name, LIMITS, self.budget, slack, metrics) for name in "ab"]
+        idle_capacity, metrics = IdleCapacity(setup.cores), Metrics()
+        self.deployments = [Deployment(name, LIMITS, self.budget, idle_capacity, metrics) for name in "ab"]
         memory = MemoryBudget(100 * MB)  # A worker of unknown size claims 64 MB.
         for each in self.deployments:
-            each.waits = Waits(each.name, LIMITS) if setup.sheds_load else None
+            each.waits = LoadShedder(each.name, LIMITS) if setup.sheds_load else None
             if setup.fits_one_worker:
-                each.tenant = memory.new_tenant(each, memory.new_household(each.name), False, False)
+                each.reservation = memory.new_reservation(
+                    each, memory.new_eviction_group(each.name), False, False
+                )
         self.replicas, self.tickets, self.changes = {}, {}, []
         self.stopped, self.emptied, self.could_not_start = set(), set(), set()
         self.failures_to_come = 0
@@ -186,13 +188,13 @@ class World:
 
     def scale(self, number):
         for deployment in self.in_service(number):
-            count = 0 if deployment.tenant else number % 4  # Under a budget, it is only drained.
+            count = 0 if deployment.reservation else number % 4  # Under a budget, it is only drained.
             (self.emptied.discard if count else self.emptied.add)(deployment)
             self.changes.append(deployment.scale(count))
 
     async def replace_the_replicas(self, number):
         for deployment in self.in_service(number):
-            if deployment not in self.emptied and not deployment.tenant:
+            if deployment not in self.emptied and not deployment.reservation:
                 self.changes.append(asyncio.create_task(self.starting(deployment)))
                 await asyncio.sleep(0)
 

@@ -19,17 +19,17 @@ from haizen.core.settings import Limits, Scaling
 from haizen.core.specs import Spec
 from haizen.server.scheduler.cores import CoreBudget
 from haizen.server.scheduler.deployment import Deployment
-from haizen.server.scheduler.idle_capacity import Slack
-from haizen.server.scheduler.load_shedding import Waits
+from haizen.server.scheduler.idle_capacity import IdleCapacity
+from haizen.server.scheduler.load_shedding import LoadShedder
 from haizen.server.scheduler.stream import Stream
 from haizen.server.telemetry.metrics import Metrics
-from haizen.server.transport.idle_reaper import UnseenClients
+from haizen.server.transport.idle_reaper import IdleReaper
 
 
 async def model(seconds, lanes=1, max_batch=1, workers=(1, 1)):
     """`seconds` gives a batch's time from its size."""
-    deployment = Deployment("m", Limits(), CoreBudget(sys.maxsize), Slack(1), Metrics())
-    deployment.waits = Waits("m", Limits())
+    deployment = Deployment("m", Limits(), CoreBudget(sys.maxsize), IdleCapacity(1), Metrics())
+    deployment.waits = LoadShedder("m", Limits())
     description = Description((Signature("m", "text", "stream"),), max_batch)
 
     def finish(replica, jobs):
@@ -174,7 +174,7 @@ def test_shedding_can_be_turned_off(capsys):
 
 
 def test_a_grpc_call_is_asked_for_its_peer_once():
-    unseen, asked = UnseenClients(), []
+    unseen, asked = IdleReaper(), []
     context = SimpleNamespace(peer=lambda: asked.append("peer"))
     for calls in (1, 2):
         with unseen.answering(context), unseen.answering(context):

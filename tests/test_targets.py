@@ -26,8 +26,8 @@ from haizen.compiler.importers.mxnet_params import read_params
 from haizen.compiler.preprocessing import read_preprocessing
 from haizen.core.errors import HaizenError
 from haizen.core.targets import TARGETS, target_named
-from haizen.formats.synset import as_synset, read_synset
 from haizen.platforms.greengrass.worker.dlr import DLRModel
+from haizen.serialization.synset import as_synset, read_synset
 
 SHAPES = '[{"name": "data", "shape": [1, 3, 64, 64]}, {"name": "softmax_label", "shape": [1]}]'
 

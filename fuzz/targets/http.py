@@ -10,8 +10,8 @@ from readers import Reader
 from haizen.core.errors import Cancelled, Unauthorized
 from haizen.core.messages import Result
 from haizen.server.transport.http import connection
-from haizen.server.transport.http.connection import Connection, Door
-from haizen.server.transport.http.exchange import Turn
+from haizen.server.transport.http.connection import Connection, ConnectionSettings
+from haizen.server.transport.http.exchange import Exchange
 from haizen.server.transport.sigv4 import Signature
 
 _LOOP = asyncio.new_event_loop()
@@ -44,18 +44,18 @@ class _Transport(asyncio.Transport):
         return self.is_closed
 
 
-async def _echo(turn: Turn) -> None:
+async def _echo(exchange: Exchange) -> None:
     with contextlib.suppress(Cancelled):
-        while not turn.is_whole:
-            await turn.more()
+        while not exchange.is_whole:
+            await exchange.more()
         with contextlib.suppress(Unauthorized):
-            Signature(turn).check(b"key", turn.body())
-        seen = turn.method, turn.path, turn.query, turn.headers, turn.body()
-        turn.reply(Result(200, [], ascii(seen).encode()))
+            Signature(exchange).check(b"key", exchange.body())
+        seen = exchange.method, exchange.path, exchange.query, exchange.headers, exchange.body()
+        exchange.reply(Result(200, [], ascii(seen).encode()))
 
 
 async def _replies_to(data: bytes, piece: int) -> bytes:
-    door, transport = Door(_echo, "http", is_private=True), _Transport()
+    door, transport = ConnectionSettings(_echo, "http", is_private=True), _Transport()
     (line := Connection(door)).connection_made(transport)
     for at in range(0, len(data), piece):
         if not transport.is_closed:

@@ -12,11 +12,11 @@ from haizen.artifacts.files import ModelFiles
 from haizen.compiler.importers.dl4j.formats import is_samediff
 from haizen.compiler.importers.dl4j.network import import_dl4j
 from haizen.compiler.importers.mxnet import import_mxnet
-from haizen.formats.synset import read_synset
 from haizen.modalities.tensor.nd4j import read_nd4j, write_nd4j
 from haizen.protocols.protos import serving
 from haizen.protocols.tfserving.front.warm_up import warm_up_requests
 from haizen.runtime.rows.pmml_file import PmmlFile
+from haizen.serialization.synset import read_synset
 
 _DENSE, _WINDOW = dl4j.dense(2, 2), dl4j.window((2, 2))
 _NETWORKS = [

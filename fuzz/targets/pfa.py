@@ -6,8 +6,8 @@ from pathlib import Path
 from readers import Reader, as_bytes, from_a_file
 from test_pfa import ANSWERS, AS_YAML, CELLS, FUNCTIONS, GOOD_ROW, ROW, as_json, document, echo
 
-from haizen.formats.text import parse_json
 from haizen.runtime.rows.pfa import load_pfa, scope
+from haizen.serialization.text import parse_json
 
 scope.MAX_STEPS = 2000  # An endless loop would otherwise take seconds.
 

@@ -12,7 +12,6 @@ from haizen.client.config import read_declarations
 from haizen.compiler.buckets import read_input_shapes
 from haizen.compiler.detection_settings import read_detection
 from haizen.deploy.edge.group_file import read_group
-from haizen.formats.yaml_text import parse_yaml
 from haizen.platforms.konduit.config import is_konduits
 from haizen.platforms.konduit.translation import read_konduit
 from haizen.platforms.torchserve.archive import MANIFEST, open_archive
@@ -20,6 +19,7 @@ from haizen.platforms.torchserve.front.configuration import Flags, configure
 from haizen.protocols.tfserving.front.config import read_config
 from haizen.runtime.pipelines.graph import in_order
 from haizen.runtime.pipelines.reading import read_definition
+from haizen.serialization.yaml_text import parse_yaml
 
 _ENDPOINTS = """\
 endpoints:

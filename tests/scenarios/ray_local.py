@@ -90,7 +90,7 @@ def a_compiled_model_answers_http_and_grpc(server):
     assert "raylet" in [each.name() for each in worker.parents()]
 
 
-def a_stranger_at_a_seat_gets_nothing(server):
+def a_stranger_at_a_actor_gets_nothing(server):
     (worker,) = workers_of(server)
     (port,) = {each.laddr.port for each in worker.net_connections()}
     with socket.create_connection(("127.0.0.1", port), timeout=30) as stranger:
@@ -186,7 +186,7 @@ with managed(work / "home", *flags, grpc=True) as server:
     try:
         an_archive_keeps_its_handler_and_its_flags(server)
         a_compiled_model_answers_http_and_grpc(server)
-        a_stranger_at_a_seat_gets_nothing(server)
+        a_stranger_at_a_actor_gets_nothing(server)
         a_stream_a_crash_and_a_freeze(server)
         a_pipeline_and_an_archive(server)
         splits_and_scaling_to_zero(server)

@@ -32,7 +32,7 @@ class Catalog:
         self._policies: dict[str, Policy] = {}
         self._watched: dict[str, tuple[Versions, asyncio.Task[None]]] = {}
         self._marks: dict[str, Marks] = {}  # Of each one's files, when it loaded.
-        self.turn = asyncio.Lock()
+        self.compile_lock = asyncio.Lock()
 
     def declare(self, order: CompileOrder, policy: Policy | None = None) -> None:
         """Its endpoint answers 503 until it is loaded."""
@@ -84,7 +84,7 @@ class Catalog:
         return self.orders[name].source if name in self.orders else ""
 
     async def running(self, name: str) -> tuple[CompileOrder, bool]:
-        async with self.turn:  # It may still be loading.
+        async with self.compile_lock:  # It may still be loading.
             if name not in self._marks or name in self._watched or name in self.archives.models:
                 raise Conflict(
                     f"{name} follows its source's own versions, so it cannot be changed here; "
@@ -101,7 +101,7 @@ class Catalog:
 
     async def _load(self, order: CompileOrder, policy: Policy | None, is_archive: bool) -> None:
         name, server = order.name, self.server
-        async with self.turn:
+        async with self.compile_lock:
             if name in server.stored:
                 raise SetupError(f"{name} is a deployed endpoint, which only `haizen deploy` changes")
             policy = policy or self._policies.get(name, Policy())
@@ -127,7 +127,7 @@ class Catalog:
                 self.archives.retire(name)
             self.orders[name], self._policies[name], self._marks[name] = order, policy, marks
             if versions:
-                self._watched[name] = versions, server.in_the_background(versions.watch(self.turn))
+                self._watched[name] = versions, server.in_the_background(versions.watch(self.compile_lock))
 
     async def _start(self, order: CompileOrder, policy: Policy, is_archive: bool) -> Versions | None:
         server = self.server
@@ -158,7 +158,7 @@ class Catalog:
         await Catalog(server, self.scaling)._versions(order, Policy(latest=None)).start(found)
 
     async def _unload(self, name: str) -> None:
-        async with self.turn:
+        async with self.compile_lock:
             self._stop_watching(name)
             ending = self.server.remove_endpoints([name, *self.archives.forget(name)])
         await ending

@@ -8,7 +8,6 @@ from haizen.artifacts.kinds import PIPELINE_FILE, split_python_source
 from haizen.artifacts.locate import locate
 from haizen.artifacts.relative import file_in
 from haizen.core.settings import CompileOrder
-from haizen.formats.yaml_text import parse_yaml
 from haizen.platforms.konduit.config import is_konduits
 from haizen.platforms.konduit.translation import read_konduit
 from haizen.platforms.torchserve.workflow import read_workflow
@@ -16,6 +15,7 @@ from haizen.runtime.pipelines.graph import Graph, naming
 from haizen.runtime.pipelines.planning import planned
 from haizen.runtime.pipelines.reading import definition_in_python, read_definition
 from haizen.runtime.python.prepare import note_unused_flags
+from haizen.serialization.yaml_text import parse_yaml
 from haizen.server.pipelines.step_snapshots import with_kept_steps
 
 

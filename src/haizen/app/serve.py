@@ -9,7 +9,7 @@ from haizen.app.catalog import Catalog
 from haizen.app.routes import all_routes, grpc_port
 from haizen.artifacts.kinds import PIPELINE, kind_for
 from haizen.core.errors import Conflict, SetupError
-from haizen.core.settings import CompileOptions, CompileOrder, Learning, Limits, Scaling
+from haizen.core.settings import Autotune, CompileOptions, CompileOrder, Limits, Scaling
 from haizen.core.specs import Declaration, Spec
 from haizen.host.local_servers import announced
 from haizen.host.memory import settle_after_loading
@@ -47,7 +47,7 @@ class Plan:
     vertex: VertexContainer | None = None
     declared: Mapping[str, Declaration] = field(default_factory=dict)  # By haizen.yaml.
     guards_predictions: bool | None = None  # None leaves it to whether there are keys.
-    learning: Learning = field(default_factory=Learning)
+    learning: Autotune = field(default_factory=Autotune)
     devices: Devices | None = None
     state: str | None = field(default=None, repr=False)  # The URL of one that other fronts share.
     imports_the_state: bool = False

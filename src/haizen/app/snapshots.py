@@ -15,20 +15,20 @@ from haizen.core.settings import MB, CompileOrder
 from haizen.host.files import sync_tree
 from haizen.platforms.sagemaker.front.detect import may_be_an_archive
 from haizen.runtime.pipelines.graph import check_nesting, naming
-from haizen.server.state.records import Copy, Kept
+from haizen.server.state.records import Snapshot, SnapshotPaths
 
 _LIMIT = "HAIZEN_MAX_COPY_MB"
 _MAX_MB = 4000
 _BUNDLE = "model.haizen"
 
 
-def write_private_copy(order: CompileOrder) -> Copy:
+def write_private_copy(order: CompileOrder) -> SnapshotPaths:
     """For the server's own state or cluster. Like the cache, it keeps the samples that check int8."""
     options = replace(order.options, keep_samples=order.options.keep_samples is not False)
     return write_copy(replace(order, options=options))
 
 
-def write_copy(order: CompileOrder) -> Copy:
+def write_copy(order: CompileOrder) -> SnapshotPaths:
     """Into the new folder `order.output`. What can be compiled is kept as its bundle."""
     folder, run = Path(order.output), order.run
     folder.mkdir(parents=True)
@@ -37,19 +37,19 @@ def write_copy(order: CompileOrder) -> Copy:
         _copy(run.artifacts, folder / (artifacts := "artifacts"), order)
     if not order.source:
         (folder / "files").mkdir()
-        copy = Copy("files", artifacts)
+        copy = SnapshotPaths("files", artifacts)
     elif kind_for(order) is PIPELINE:
-        copy = Copy(_copy_a_pipeline(order, folder))
+        copy = SnapshotPaths(_copy_a_pipeline(order, folder))
     elif kind_for(order) is MODEL and not may_be_an_archive(order.source, run.env):
         from haizen.compiler.prepare import write_bundle
 
         write_bundle(replace(order, output=str(folder / _BUNDLE)), is_whole=True)
-        copy = Copy(_BUNDLE, is_compiled=True)
+        copy = SnapshotPaths(_BUNDLE, is_compiled=True)
     elif python := split_python_source(order.source):
         name = _copy(python[0], folder / "files", order, with_its_neighbours="://" not in python[0])
-        copy = Copy(f"files/{name}{':' * bool(python[1])}{python[1]}", artifacts)
+        copy = SnapshotPaths(f"files/{name}{':' * bool(python[1])}{python[1]}", artifacts)
     else:
-        copy = Copy(str(Path("files", _copy(order.source, folder / "files", order))), artifacts)
+        copy = SnapshotPaths(str(Path("files", _copy(order.source, folder / "files", order))), artifacts)
     sync_tree(folder)
     return copy
 
@@ -70,8 +70,10 @@ def _copy_a_pipeline(order: CompileOrder, folder: Path) -> str:
             node.name: node.step
             for node in pipeline_files.read_graph(file, order, Path(scratch, "copy")).nodes
         }
-    copies: dict[str, Kept] = {}
-    by_folder: dict[Path, Kept] = {}  # Steps whose code shares a folder go on sharing it, and so a worker.
+    copies: dict[str, Snapshot] = {}
+    by_folder: dict[
+        Path, Snapshot
+    ] = {}  # Steps whose code shares a folder go on sharing it, and so a worker.
     for node in graph.nodes:
         step = copied[node.name]
         is_within = all(
@@ -83,12 +85,14 @@ def _copy_a_pipeline(order: CompileOrder, folder: Path) -> str:
         own, python = node.step.order(node.name), split_python_source(node.step.source)
         is_code = bool(python) and is_a_path(own.source) and kind_for(own) is PYTHON
         if is_code and (neighbour := by_folder.get(Path(own.source).parent)):
-            copies[node.name] = Kept(neighbour.id, node.step.alone(), Copy(f"files/{Path(own.source).name}"))
+            copies[node.name] = Snapshot(
+                neighbour.id, node.step.alone(), SnapshotPaths(f"files/{Path(own.source).name}")
+            )
             continue
         with naming(f"{original.name}: step {node.name!r}"):
             options = replace(own.options, keep_samples=_keeps_samples(own, order))
             copy = write_copy(replace(own, options=options, output=str(steps / str(len(copies)))))
-        copies[node.name] = Kept(str(len(copies)), node.step.alone(), copy)
+        copies[node.name] = Snapshot(str(len(copies)), node.step.alone(), copy)
         by_folder |= {Path(own.source).parent: copies[node.name]} if is_code else {}
     step_snapshots.write_index(file, copies, graph, original.parent)
     python = split_python_source(order.source)

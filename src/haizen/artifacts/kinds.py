@@ -10,7 +10,7 @@ from urllib.parse import unquote, urlsplit
 from haizen.core.errors import SetupError
 from haizen.core.registry import plug
 from haizen.core.settings import CompileOrder
-from haizen.formats.zips import names_in
+from haizen.serialization.zips import names_in
 
 _PYTHON = re.compile(r"(.+\.py)(?::([^:/]*))?")
 

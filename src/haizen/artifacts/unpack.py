@@ -13,7 +13,7 @@ from typing import IO, Literal
 
 from haizen.core.errors import SetupError, one_line
 from haizen.core.settings import MAX_BUNDLE_BYTES, MB
-from haizen.formats import zips
+from haizen.serialization import zips
 
 _SETTING = "HAIZEN_MAX_UNPACKED_MB"
 # Weights hardly compress, so only a bomb grows by this much.

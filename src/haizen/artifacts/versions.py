@@ -13,7 +13,7 @@ from haizen.artifacts.kinds import is_fetched
 from haizen.core.errors import BadInput, SetupError
 from haizen.core.registry import plug
 from haizen.core.reshapes import Reshape
-from haizen.formats.bounds import read_settings
+from haizen.serialization.bounds import read_settings
 
 CONFIG_FILE = "config.pbtxt"
 _NUMBER = re.compile(r"[0-9]{1,18}")

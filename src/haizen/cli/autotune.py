@@ -6,7 +6,7 @@ import typing
 from pathlib import Path
 
 from haizen.core.errors import SetupError
-from haizen.core.settings import AgreeOn, Learning
+from haizen.core.settings import AgreeOn, Autotune
 
 
 def add_learning_arguments(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
@@ -33,7 +33,7 @@ def add_learning_arguments(parser: argparse.ArgumentParser) -> argparse._Argumen
     return group
 
 
-def learning_for_a_server(arguments: argparse.Namespace) -> Learning:
+def learning_for_a_server(arguments: argparse.Namespace) -> Autotune:
     compiles = arguments.compile_handler
     if compiles is None:
         compiles = os.environ.get("HAIZEN_COMPILE_HANDLER", "").lower() not in ("0", "false", "no", "off")
@@ -45,6 +45,6 @@ def learning_for_a_server(arguments: argparse.Namespace) -> Learning:
     )
     if not optimize and (arguments.agree_on or arguments.keep_live_samples):
         raise SetupError("--agree-on and --keep-live-samples are settings of --optimize")
-    return Learning(
+    return Autotune(
         compiles, optimize, arguments.agree_on, arguments.keep_live_samples, arguments.min_agreement
     )

@@ -69,11 +69,11 @@ def devices_of(file: Path) -> "Devices":
     from haizen.deploy.edge.connection import require_the_extra
 
     require_the_extra()
-    from haizen.deploy.edge.fleet.device_monitor import Watch
+    from haizen.deploy.edge.fleet.device_monitor import DeviceMonitor
 
     _, broker, fleet = _read_fleet(file)
     os.environ.pop(PASSWORD_VARIABLE, None)  # Workers have no use for it.
-    return Watch(broker, fleet).devices
+    return DeviceMonitor(broker, fleet).devices
 
 
 def _read_fleet(file: Path) -> "tuple[Group, Broker, Fleet]":
@@ -117,13 +117,15 @@ async def _publish(publisher: "Publisher", group: "Group", arguments: argparse.N
         say(printable(f"{device}: {report.state}{': ' * bool(report.reason)}{report.reason}"))
 
     async with (
-        offered(arguments.file.parent, arguments.serve, arguments.url, secrets) as parcels,
+        offered(arguments.file.parent, arguments.serve, arguments.url, secrets) as artifacts,
         publisher.connected(arguments.device),
     ):
-        release = await asyncio.to_thread(publisher.draft, group, arguments.model, arguments.device, parcels)
+        release = await asyncio.to_thread(
+            publisher.draft, group, arguments.model, arguments.device, artifacts
+        )
         if release.files and not (arguments.serve or arguments.store):
             raise SetupError("the devices must fetch its files: give --serve HOST:PORT, or --store and --url")
-        for digest, path in parcels.held().items() if arguments.store else ():
+        for digest, path in artifacts.held().items() if arguments.store else ():
             await asyncio.to_thread(upload, path, f"{arguments.store.rstrip('/')}/{digest}")
         await publisher.publish(release, key)
         say(f"published release {release.version}")

@@ -16,7 +16,7 @@ from haizen.client.connection import Connection
 from haizen.core.errors import HaizenError, SetupError
 from haizen.core.messages import Request, Result, error_result, header
 from haizen.core.settings import Limits
-from haizen.formats.bodies import as_value
+from haizen.serialization.bodies import as_value
 from haizen.server.jobs.batch.answers import content_type_of
 
 Send = Callable[[Request], Awaitable[Result]]

@@ -7,7 +7,7 @@ from haizen.artifacts.relative import located
 from haizen.core import strict
 from haizen.core.errors import BadInput, SetupError, one_line
 from haizen.core.specs import Config, Declaration, checked_name
-from haizen.formats.yaml_text import parse_yaml
+from haizen.serialization.yaml_text import parse_yaml
 
 
 def read_declarations(file: str | os.PathLike[str]) -> dict[str, Declaration]:

@@ -8,7 +8,7 @@ from typing import Any
 from haizen.core.errors import BadInput, SetupError
 from haizen.core.predictor import Signature, Takes
 from haizen.core.tensors import Shapes, TensorSpec
-from haizen.formats.text import decode_text, parse_json
+from haizen.serialization.text import decode_text, parse_json
 
 _MAX_BUCKETS = 32
 _EXPECTED = (

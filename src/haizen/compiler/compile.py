@@ -11,7 +11,7 @@ from haizen.compiler.activation import fitted_to_the_graph
 from haizen.compiler.buckets import make_buckets
 from haizen.compiler.detection import detect_task
 from haizen.compiler.detection_settings import read_detection
-from haizen.compiler.evaluation import STORED_SAMPLES, Trial
+from haizen.compiler.evaluation import STORED_SAMPLES, Evaluation
 from haizen.compiler.importers.base import Imported, UnknownTask, as_bare_tensors
 from haizen.compiler.library_check import check_library
 from haizen.compiler.picture_sizes import picture_task
@@ -19,9 +19,9 @@ from haizen.compiler.preprocessing import NO_FAST_DECODING
 from haizen.compiler.profiling import profile_samples
 from haizen.compiler.reference import Reference
 from haizen.compiler.samples import MIN_CALIBRATION, Samples, load_samples, needed_to_judge
-from haizen.compiler.selection import choose, float32_builds, put_on_trial
+from haizen.compiler.selection import choose, evaluate, float32_builds
 from haizen.compiler.targeting import engines_for, notes_for
-from haizen.compiler.workspace import ALL_CHECKS_FILE, clear_after_the_trials, folder_of
+from haizen.compiler.workspace import ALL_CHECKS_FILE, clear_after_evaluation, folder_of
 from haizen.core.errors import SetupError, one_line
 from haizen.core.predictor import Signature
 from haizen.core.settings import DEFAULT_MIN_AGREEMENT, CompileOptions
@@ -30,7 +30,7 @@ from haizen.core.tensors import Shapes
 from haizen.host.quiet import say, silenced
 from haizen.runtime.bundles import manifest as bundle
 from haizen.runtime.bundles.checks import Check, write_checks
-from haizen.runtime.bundles.comparator import yardstick_for
+from haizen.runtime.bundles.comparator import comparator_for
 from haizen.runtime.bundles.manifest import Build, Candidate, Model
 from haizen.runtime.bundles.samples import note_on_samples
 from haizen.runtime.bundles.sealing import seal
@@ -72,21 +72,21 @@ class Compilation:
         all_checks = self._folder / ALL_CHECKS_FILE
         write_checks(all_checks, checks)
         builds = float32_builds(self._model, self._engines)
-        trial = Trial(
+        evaluation = Evaluation(
             str(self._folder), self._model, builds[0], str(all_checks), "agreement", self._min_agreement
         )
         if checks:
-            candidates = [put_on_trial(replace(trial, build=build)) for build in builds]
+            candidates = [evaluate(replace(evaluation, build=build)) for build in builds]
         else:
             reason = "no made-up input runs on this graph; give --input-shapes or --samples"
             candidates = [Candidate(build, "skipped", reason) for build in builds]
         if self._options.samples:
-            candidates += self._reduced_candidates(samples, trial, checks)
+            candidates += self._reduced_candidates(samples, evaluation, checks)
             self._notes.append(profile_samples(self._folder, self._model, checks, samples.calibration))
         else:
             self._notes.append("No --samples, so int8 and bfloat16 were not tried.")
-        decided = choose(candidates, trial)
-        clear_after_the_trials(self._folder, decided)
+        decided = choose(candidates, evaluation)
+        clear_after_evaluation(self._folder, decided)
         self._store(decided, checks)
 
     def _save_model(self, name: str, shapes: Sequence[Shapes]) -> tuple[Model, Task]:
@@ -185,11 +185,13 @@ class Compilation:
         )
         return self._ask_the_reference()
 
-    def _reduced_candidates(self, samples: Samples, trial: Trial, checks: Sequence[Check]) -> list[Candidate]:
+    def _reduced_candidates(
+        self, samples: Samples, evaluation: Evaluation, checks: Sequence[Check]
+    ) -> list[Candidate]:
         needed = needed_to_judge(self._min_agreement)
         held = len(samples.calibration) + len(samples.judged)
-        yardstick = yardstick_for(self._task)
-        answered = sum(yardstick.has_an_answer(check.truth) for check in checks if check.truth is not None)
+        comparator = comparator_for(self._task)
+        answered = sum(comparator.has_an_answer(check.truth) for check in checks if check.truth is not None)
         if samples.calibration:
             self._notes.append(f"{len(samples.calibration)} samples calibrated int8; the others judged.")
         candidates = []
@@ -207,15 +209,15 @@ class Compilation:
                     reason = f"too few samples to judge: {answered} hold an object, and it needs {needed}"
                     candidates.append(Candidate(build, "skipped", reason))
                     continue
-                on_trial = replace(trial, build=build)
+                on_trial = replace(evaluation, build=build)
                 candidates.append(
-                    self._int8(on_trial, samples) if precision == "int8" else put_on_trial(on_trial)
+                    self._int8(on_trial, samples) if precision == "int8" else evaluate(on_trial)
                 )
         if not any(each.outcome == "passed" and each.build.precision == "int8" for each in candidates):
-            return [self._second_try(each, trial, samples) for each in candidates]
+            return [self._second_try(each, evaluation, samples) for each in candidates]
         return candidates
 
-    def _second_try(self, first: Candidate, trial: Trial, samples: Samples) -> Candidate:
+    def _second_try(self, first: Candidate, evaluation: Evaluation, samples: Samples) -> Candidate:
         """A convolutional network's first layers are little of its time, and much of int8's error."""
         convolutions = sum(node.op_type == "Conv" for node in self._imported.graph.graph.node)
         has_disagreed = first.build.precision == "int8" and first.falls_short_of(self._min_agreement)
@@ -226,10 +228,10 @@ class Compilation:
             f"first {_SPARED_CONVOLUTIONS} convolutions in float32."
         )
         build = replace(first.build, graph=self._model.task_graph)
-        return self._int8(replace(trial, build=build), samples, _SPARED_CONVOLUTIONS)
+        return self._int8(replace(evaluation, build=build), samples, _SPARED_CONVOLUTIONS)
 
-    def _int8(self, trial: Trial, samples: Samples, spared: int = 0) -> Candidate:
-        build = trial.build
+    def _int8(self, evaluation: Evaluation, samples: Samples, spared: int = 0) -> Candidate:
+        build = evaluation.build
         say(f"{self._model.name}: calibrating {build.name} on {len(samples.calibration)} samples")
         folder, engine = folder_of(build, self._folder), self._engines[build.engine]
         if self._target and self._target.architecture == "x86_64":
@@ -243,12 +245,12 @@ class Compilation:
         except Exception as error:
             return Candidate(build, "failed", f"cannot quantise: {one_line(error, 160)}")
         quantized = replace(build, graph=path.relative_to(self._folder).as_posix())
-        return put_on_trial(replace(trial, build=quantized))
+        return evaluate(replace(evaluation, build=quantized))
 
     def _store(self, candidates: tuple[Candidate, ...], checks: list[Check]) -> None:
         stored = [check for check in checks if not check.is_sample]
-        yardstick = yardstick_for(self._task)
-        can_tell = any(check.expected is None or yardstick.can_differ(check.expected) for check in stored)
+        comparator = comparator_for(self._task)
+        can_tell = any(check.expected is None or comparator.can_differ(check.expected) for check in stored)
         needs_samples = not can_tell or any(c.build.error is not None for c in candidates)
         kept = [check for check in checks if check.is_sample][:STORED_SAMPLES] if needs_samples else []
         if kept:

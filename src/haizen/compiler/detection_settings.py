@@ -9,7 +9,7 @@ from haizen.compiler.settings_file import check_the_channels, settings_of
 from haizen.core import strict
 from haizen.core.detection import Detection
 from haizen.core.errors import BadInput, SetupError
-from haizen.formats.text import preview
+from haizen.serialization.text import preview
 from haizen.tasks.config import DetectConfig
 
 Settings = dict[str, Any]  # The keys of `Detection` that were given.

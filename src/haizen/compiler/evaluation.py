@@ -16,7 +16,7 @@ from haizen.core.tensors import Tensors
 from haizen.host import cpu
 from haizen.host.quiet import silenced
 from haizen.runtime.bundles.checks import Check, read_checks
-from haizen.runtime.bundles.comparator import Yardstick, yardstick_for
+from haizen.runtime.bundles.comparator import Comparator, comparator_for
 from haizen.runtime.bundles.compare import difference
 from haizen.runtime.bundles.loading import LoadedBuild, with_its_spares
 from haizen.runtime.bundles.manifest import Build, Candidate, Layout, Model
@@ -28,7 +28,7 @@ STORED_SAMPLES = 32
 _ALLOWED_ERROR_GROWTH = 1.25
 
 
-class Trial(Struct, frozen=True):
+class Evaluation(Struct, frozen=True):
     folder: str
     model: Model
     build: Build
@@ -44,29 +44,33 @@ class _Failed(Exception):
     pass
 
 
-def run_trial(trial: Trial) -> Candidate:
-    candidate = Candidate(trial.build, "passed")
+def run_evaluation(evaluation: Evaluation) -> Candidate:
+    candidate = Candidate(evaluation.build, "passed")
     try:
         with silenced():
-            folder, model, cores = Path(trial.folder), trial.model, cpu.cores()
+            folder, model, cores = Path(evaluation.folder), evaluation.model, cpu.cores()
             task = create_task(model.task, model.graph, folder)
-            checks = read_checks(Path(trial.checks))
-            trial = replace(trial, build=replace(trial.build, mixes_rows=_mixes_rows(trial, checks)))
-            candidate, layout = Candidate(trial.build, "passed"), Layout(cores, buckets=model.buckets)
-            build = with_its_spares(folder, model, trial.build, layout, cores, task)
+            checks = read_checks(Path(evaluation.checks))
+            evaluation = replace(
+                evaluation, build=replace(evaluation.build, mixes_rows=_mixes_rows(evaluation, checks))
+            )
+            candidate, layout = Candidate(evaluation.build, "passed"), Layout(cores, buckets=model.buckets)
+            build = with_its_spares(folder, model, evaluation.build, layout, cores, task)
             _check_that_it_loads(build, model)
             _check_refusals(build, checks)
             checks = [check for check in checks if check.expected is not None]
             # Taking turns puts both kinds of session under the check.
             numbers = [build.run([check.feeds], alone=n % 2 == 0)[0] for n, check in enumerate(checks)]
             candidate = _with_agreement(candidate, build, checks, numbers)
-            candidate = _judge(trial, candidate, checks, numbers, yardstick_for(task))
-            if trial.build.variant:  # Each of its sessions is another graph, so each must see every bucket.
+            candidate = _judge(evaluation, candidate, checks, numbers, comparator_for(task))
+            if (
+                evaluation.build.variant
+            ):  # Each of its sessions is another graph, so each must see every bucket.
                 probes = [(n, check) for n, check in enumerate(checks) if not check.is_sample]
                 others = [build.run([check.feeds], alone=n % 2 == 1)[0] for n, check in probes]
-                _check_the_numbers([check for _, check in probes], others, yardstick_for(task))
-            if trial.build.is_reduced:
-                errors = _check_errors(checks, numbers, yardstick_for(task))
+                _check_the_numbers([check for _, check in probes], others, comparator_for(task))
+            if evaluation.build.is_reduced:
+                errors = _check_errors(checks, numbers, comparator_for(task))
                 candidate = replace(candidate, build=replace(candidate.build, check_errors=errors))
             return _timed(candidate, build, model, checks, numbers)
     except (_Failed, Unsuited) as failure:
@@ -75,22 +79,22 @@ def run_trial(trial: Trial) -> Candidate:
         return replace(candidate, outcome="failed", reason=f"it does not run: {one_line(error, 160)}")
 
 
-def _mixes_rows(trial: Trial, checks: Sequence[Check]) -> bool:
+def _mixes_rows(evaluation: Evaluation, checks: Sequence[Check]) -> bool:
     """Whether quantising made a graph that does. OpenVINO's own format has only fixed scales."""
-    model, build = trial.model, trial.build
+    model, build = evaluation.model, evaluation.build
     is_another_graph = build.is_reduced and build.graph != model.task_graph and build.graph.endswith(".onnx")
-    if not (trial.traces_rows and model.rows_are_independent and is_another_graph):
+    if not (evaluation.traces_rows and model.rows_are_independent and is_another_graph):
         return build.mixes_rows
-    return why_rows_may_mix(Path(trial.folder), model, build, checks) is not None
+    return why_rows_may_mix(Path(evaluation.folder), model, build, checks) is not None
 
 
 def _check_errors(
-    checks: Sequence[Check], numbers: Sequence[Tensors], yardstick: Yardstick
+    checks: Sequence[Check], numbers: Sequence[Tensors], comparator: Comparator
 ) -> tuple[float | None, ...]:
     """Of those that a bundle may store: the made-up ones, which come first, and some samples."""
     count = sum(not check.is_sample for check in checks) + STORED_SAMPLES
     pairs = zip(checks[:count], numbers, strict=False)
-    errors = (yardstick.error([found], [check.expected or {}]) for check, found in pairs)
+    errors = (comparator.error([found], [check.expected or {}]) for check, found in pairs)
     return tuple(round(error, 4) if math.isfinite(error) else None for error in errors)
 
 
@@ -115,51 +119,51 @@ def _check_refusals(build: LoadedBuild, checks: Sequence[Check]) -> None:
 def _with_agreement(
     candidate: Candidate, build: LoadedBuild, checks: Sequence[Check], numbers: Sequence[Tensors]
 ) -> Candidate:
-    yardstick, verdicts = yardstick_for(build.task), []
+    comparator, verdicts = comparator_for(build.task), []
     for check, found in zip(checks, numbers, strict=True):
         if check.truth is None:
             continue
         # To find nothing where there is nothing earns no credit: a broken detector does that too.
-        if not (agrees := build.task.agrees(found, check.truth)) or yardstick.has_an_answer(check.truth):
+        if not (agrees := build.task.agrees(found, check.truth)) or comparator.has_an_answer(check.truth):
             verdicts.append(agrees)
     return replace(candidate, agreed=sum(verdicts), judged=len(verdicts))
 
 
-def _check_the_numbers(checks: Sequence[Check], numbers: Sequence[Tensors], yardstick: Yardstick) -> None:
+def _check_the_numbers(checks: Sequence[Check], numbers: Sequence[Tensors], comparator: Comparator) -> None:
     for check, found in zip(checks, numbers, strict=True):
-        if differs := yardstick.difference(found, check.expected or {}):
+        if differs := comparator.difference(found, check.expected or {}):
             raise _Failed(differs)
 
 
 def _judge(
-    trial: Trial,
+    evaluation: Evaluation,
     candidate: Candidate,
     checks: Sequence[Check],
     numbers: Sequence[Tensors],
-    yardstick: Yardstick,
+    comparator: Comparator,
 ) -> Candidate:
     pairs = [
         (found, check.expected or {}, check.is_sample) for check, found in zip(checks, numbers, strict=True)
     ]
-    if trial.build.precision == "float32":
-        _check_the_numbers(checks, numbers, yardstick)
-        if pairs and not any(yardstick.can_differ(expected) for _, expected, _ in pairs):
+    if evaluation.build.precision == "float32":
+        _check_the_numbers(checks, numbers, comparator)
+        if pairs and not any(comparator.can_differ(expected) for _, expected, _ in pairs):
             raise _Failed("no check holds a box to compare; give --samples with objects in them")
-    if not trial.build.is_reduced or trial.must_show == "nothing":
+    if not evaluation.build.is_reduced or evaluation.must_show == "nothing":
         return candidate
 
     stored = [pair for pair in pairs if pair[2]][:STORED_SAMPLES]
-    error = yardstick.error([found for found, _, _ in stored], [expected for _, expected, _ in stored])
-    if trial.must_show == "error":
-        before = trial.build.error or 0
+    error = comparator.error([found for found, _, _ in stored], [expected for _, expected, _ in stored])
+    if evaluation.must_show == "error":
+        before = evaluation.build.error or 0
         if not error <= before * _ALLOWED_ERROR_GROWTH + 1e-4:
             raise _Failed(f"its error on the stored samples is {error:.3g} on this CPU, and was {before:.3g}")
         return candidate
-    if candidate.falls_short_of(trial.min_agreement):
-        raise _Failed(f"its agreement is under {trial.min_agreement:.1%}")
+    if candidate.falls_short_of(evaluation.min_agreement):
+        raise _Failed(f"its agreement is under {evaluation.min_agreement:.1%}")
     if not error < float("inf"):
         raise _Failed("some of its numbers are not finite, or have another shape")
-    return replace(candidate, build=replace(trial.build, error=error))
+    return replace(candidate, build=replace(evaluation.build, error=error))
 
 
 def _timed(

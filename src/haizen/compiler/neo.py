@@ -11,9 +11,9 @@ from haizen.artifacts.unpack import inside_wrappers, unpack
 from haizen.compiler.buckets import read_input_shapes
 from haizen.core.errors import SetupError
 from haizen.core.tensors import Shapes
-from haizen.formats.zips import names_in
 from haizen.host.files import cache_folder, lock_for, new_folder, sha256_of
 from haizen.host.quiet import say
+from haizen.serialization.zips import names_in
 
 SHAPES_FILE, LABELS_FILE = "model-shapes.json", "synset.txt"
 _IN_A_ZIP = (".params", ".onnx", ".so", ".pb", ".pt", ".pth", ".tflite", ".keras", ".h5", ".haizen")

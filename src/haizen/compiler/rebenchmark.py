@@ -18,14 +18,14 @@ from haizen.runtime.bundles.manifest import Candidate, Model
 from haizen.tasks.base import create_task
 
 
-class Final(Struct, frozen=True):
+class Rebenchmark(Struct, frozen=True):
     folder: str
     model: Model
     checks: str
     candidates: tuple[Candidate, ...]
 
 
-def run_final(final: Final) -> list[Candidate]:
+def run_rebenchmark(final: Rebenchmark) -> list[Candidate]:
     with silenced():
         folder, model = Path(final.folder), final.model
         task = create_task(model.task, model.graph, folder)

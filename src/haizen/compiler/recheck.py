@@ -5,9 +5,9 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from haizen import __version__
-from haizen.compiler.evaluation import Trial
+from haizen.compiler.evaluation import Evaluation
 from haizen.compiler.independence.verdict import why_rows_may_mix
-from haizen.compiler.selection import choose, float32_builds, put_on_trial
+from haizen.compiler.selection import choose, evaluate, float32_builds
 from haizen.compiler.targeting import engines_on_the_device
 from haizen.runtime.bundles.checks import read_checks
 from haizen.runtime.bundles.manifest import CHECKS_FILE, Candidate, Machine, Manifest, Plan, passing_builds
@@ -30,7 +30,7 @@ def recheck(folder: Path, manifest: Manifest, min_agreement: float | None) -> Pl
     if model.reference:
         runnable = [build for build in passing_builds(manifest.plan) if build.engine in installed_engines()]
         builds = [model.reference, *runnable]
-    trial = Trial(
+    evaluation = Evaluation(
         str(folder),
         model,
         builds[0],
@@ -39,7 +39,7 @@ def recheck(folder: Path, manifest: Manifest, min_agreement: float | None) -> Pl
         traces_rows=traces_rows,
     )
 
-    candidates = [put_on_trial(replace(trial, build=build)) for build in builds] if checks else []
+    candidates = [evaluate(replace(evaluation, build=build)) for build in builds] if checks else []
     for before in manifest.plan.candidates:
         build, engine = before.build, installed_engines().get(before.build.engine)
         if not build.is_reduced or before.outcome not in ("chosen", "passed"):
@@ -55,7 +55,7 @@ def recheck(folder: Path, manifest: Manifest, min_agreement: float | None) -> Pl
             )
         else:
             # The stored samples are too few to judge by, so the figures stay those of the judging.
-            after = put_on_trial(replace(trial, build=build))
+            after = evaluate(replace(evaluation, build=build))
             candidates.append(replace(after, agreed=before.agreed, judged=before.judged))
 
     if stored:
@@ -64,4 +64,4 @@ def recheck(folder: Path, manifest: Manifest, min_agreement: float | None) -> Pl
             "The agreement of int8 and bfloat16 was judged when it was compiled; on another kind of CPU they "
             "pass only if their error on its samples has not grown.",
         ]
-    return Plan(here, choose(candidates, trial), tuple(notes))
+    return Plan(here, choose(candidates, evaluation), tuple(notes))

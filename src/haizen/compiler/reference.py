@@ -14,7 +14,7 @@ from haizen.core.errors import SetupError, one_line
 from haizen.core.tensors import Tensors
 from haizen.host import cpu
 from haizen.runtime.bundles.checks import Check
-from haizen.runtime.bundles.comparator import yardstick_for
+from haizen.runtime.bundles.comparator import comparator_for
 from haizen.runtime.bundles.compare import difference
 from haizen.runtime.bundles.loading import LoadedBuild
 from haizen.runtime.bundles.manifest import Layout, Model
@@ -117,7 +117,7 @@ class Reference:
                 cause = f" ({one_line(error, 160)})"
                 continue  # The original refuses this shape, so there is nothing to compare.
             numbers = self._task.read(check.feeds, dict(zip(names, outputs, strict=True)))
-            if found := yardstick_for(self._task).difference(check.expected, numbers):
+            if found := comparator_for(self._task).difference(check.expected, numbers):
                 raise SetupError(f"the ONNX export does not answer as {framework} does: {found}")
             compared += 1
         if not compared:

@@ -10,8 +10,8 @@ from typing import Any
 from haizen.core.errors import HaizenError, SetupError
 from haizen.core.predictor import Signature
 from haizen.core.tensors import Tensors
-from haizen.formats.text import decode_text, parse_json
 from haizen.modalities.conversions import convert
+from haizen.serialization.text import decode_text, parse_json
 from haizen.tasks.base import Task
 
 MIN_CALIBRATION, MAX_CALIBRATION = 16, 300

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from haizen.compiler.evaluation import Trial
-from haizen.compiler.rebenchmark import Final
+from haizen.compiler.evaluation import Evaluation
+from haizen.compiler.rebenchmark import Rebenchmark
 from haizen.compiler.timing import WORTHWHILE_GAIN
 from haizen.core.errors import SetupError
 from haizen.host import child, cpu
@@ -24,31 +24,31 @@ def float32_builds(model: Model, engines: Iterable[str]) -> list[Build]:
     return [Build(engine, "float32", model.task_graph) for engine in engines]
 
 
-def put_on_trial(trial: Trial) -> Candidate:
+def evaluate(evaluation: Evaluation) -> Candidate:
     """In its own process, an engine that crashes loses only its own place."""
-    say(f"{trial.model.name}: checking and timing {trial.build.name}")
+    say(f"{evaluation.model.name}: checking and timing {evaluation.build.name}")
     try:
-        return child.call("haizen.compiler.evaluation:run_trial", trial, Candidate)
+        return child.call("haizen.compiler.evaluation:run_evaluation", evaluation, Candidate)
     except SetupError as error:
-        return Candidate(trial.build, "failed", f"it crashed: {error}")
+        return Candidate(evaluation.build, "failed", f"it crashed: {error}")
 
 
-def choose(candidates: Sequence[Candidate], template: Trial) -> tuple[Candidate, ...]:
+def choose(candidates: Sequence[Candidate], template: Evaluation) -> tuple[Candidate, ...]:
     """Mark the winner, and say of each that passed why it lost."""
     if not any(c.outcome == "passed" and not c.build.is_reduced for c in candidates):
-        fallback = put_on_trial(replace(template, build=template.model.reference_build))
+        fallback = evaluate(replace(template, build=template.model.reference_build))
         if fallback.outcome != "passed":
             raise SetupError(f"no build of the model works: {fallback.reason}")
         candidates = [*candidates, fallback]
 
-    candidates = _after_a_final([*candidates, *_variants_on_trial(candidates, template)], template)
+    candidates = _after_a_rebenchmark([*candidates, *_evaluated_variants(candidates, template)], template)
     passed = [candidate for candidate in candidates if candidate.outcome == "passed"]
     level = [candidate for candidate in passed if _merit(candidate) >= _LEVEL * max(map(_merit, passed))]
     winner = min(level, key=lambda each: (each.build.is_reduced, each.build.variant, each.latency_ms or 0))
     return tuple(_with_verdict(candidate, winner, len(passed) > 1) for candidate in candidates)
 
 
-def _variants_on_trial(candidates: Sequence[Candidate], template: Trial) -> Iterator[Candidate]:
+def _evaluated_variants(candidates: Sequence[Candidate], template: Evaluation) -> Iterator[Candidate]:
     """They need a graph's sizes to be fixed, and could not catch a reduced build that is far ahead."""
     model = template.model
     plain = [each for each in candidates if each.outcome == "passed" and each.build.precision == "float32"]
@@ -56,7 +56,7 @@ def _variants_on_trial(candidates: Sequence[Candidate], template: Trial) -> Iter
     for each in plain if is_in_reach and model.buckets and not model.reference else ():
         for name, variant in variants_of(each.build.engine).items():
             if variant.suits(Path(template.folder, each.build.graph), model.buckets[0]):
-                yield put_on_trial(replace(template, build=replace(each.build, variant=name)))
+                yield evaluate(replace(template, build=replace(each.build, variant=name)))
 
 
 def _merit(candidate: Candidate) -> float:
@@ -66,7 +66,7 @@ def _merit(candidate: Candidate) -> float:
     return (candidate.per_second or 0) / handicap
 
 
-def _after_a_final(candidates: Sequence[Candidate], template: Trial) -> Sequence[Candidate]:
+def _after_a_rebenchmark(candidates: Sequence[Candidate], template: Evaluation) -> Sequence[Candidate]:
     best = max(map(_merit, candidates))
     leaders = tuple(
         each for each in candidates if each.outcome == "passed" and _merit(each) > _IN_REACH * best
@@ -75,10 +75,10 @@ def _after_a_final(candidates: Sequence[Candidate], template: Trial) -> Sequence
         return candidates
     say(f"{template.model.name}: timing the leading builds side by side")
     try:
-        final = Final(template.folder, template.model, template.checks, leaders)
+        final = Rebenchmark(template.folder, template.model, template.checks, leaders)
         retimed = {
             each.build: each
-            for each in child.call("haizen.compiler.rebenchmark:run_final", final, list[Candidate])
+            for each in child.call("haizen.compiler.rebenchmark:run_rebenchmark", final, list[Candidate])
         }
     except SetupError:
         return candidates  # They may not fit in memory together. Their trials' timings stand.

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from haizen.core.errors import BadInput, SetupError, one_line
-from haizen.formats.text import parse_json
-from haizen.formats.yaml_text import parse_yaml
+from haizen.serialization.text import parse_json
+from haizen.serialization.yaml_text import parse_yaml
 
 _LEAST_RISE = 5  # In levels of 255. Caffe's mean of ImageNet rises by 20.
 

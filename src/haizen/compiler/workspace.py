@@ -13,7 +13,7 @@ def folder_of(build: Build, folder: Path) -> Path:
     return folder / "builds" / f"{build.engine}-{build.precision}"
 
 
-def clear_after_the_trials(folder: Path, candidates: Iterable[Candidate]) -> None:
+def clear_after_evaluation(folder: Path, candidates: Iterable[Candidate]) -> None:
     (folder / ALL_CHECKS_FILE).unlink()
     for candidate in candidates:
         if candidate.outcome == "failed":

@@ -77,7 +77,7 @@ class Result(NamedTuple):
     headers: Headers
     body: bytes
     has_failed: bool = False  # It is a codec's form of an error, and not the model's answer.
-    gist: bytes = b""  # What `Request.compare_with` asked for: a gist, AGREES, or the difference.
+    summary: bytes = b""  # What `Request.compare_with` asked for: a gist, AGREES, or the difference.
     rest: Rest | None = None  # Only in the front.
 
     async def whole(self) -> "Result":

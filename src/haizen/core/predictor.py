@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
 from haizen.core.columns import Column
-from haizen.core.settings import Learning
+from haizen.core.settings import Autotune
 from haizen.core.tensors import TensorSpec
 
 # What one instance is: an image file's bytes, a string, named arrays, a Python function's arguments by
@@ -140,7 +140,7 @@ class Launch:
     # A limit that the model's own files set for one run, and that setting's name.
     hang_timeout: float | None = None
     hang_setting: str = ""
-    learning: Learning = field(default_factory=Learning)
+    learning: Autotune = field(default_factory=Autotune)
 
     @property
     def has_an_express_lane(self) -> bool:

@@ -91,7 +91,7 @@ class RunOptions:
     artifacts: str | None = None  # For a program or a Custom Prediction Routine: its AIP_STORAGE_URI.
     env: dict[str, str] = field(default_factory=dict)
     resources: dict[str, float] = field(default_factory=dict)  # What each worker reserves on a cluster.
-    # See `Learning`.
+    # See `Autotune`.
     compile_handler: bool | None = None
     optimize: bool | None = None
     agree_on: AgreeOn | None = None
@@ -111,15 +111,15 @@ class CompileOrder:
     reshapes: tuple[Reshape, ...] = ()  # Those that the config of the version's folder asks for.
 
     @property
-    def learning(self) -> "Learning":
+    def learning(self) -> "Autotune":
         run = self.run
-        return Learning(
+        return Autotune(
             run.compile_handler, run.optimize, run.agree_on, run.keep_live_samples, self.options.min_agreement
         )
 
 
 @dataclass(frozen=True)
-class Learning:
+class Autotune:
     """What a worker may make of its traffic. None leaves a setting to the server."""
 
     compile_handler: bool | None = None
@@ -131,5 +131,5 @@ class Learning:
     name: str = ""
     scratch: str = ""  # A folder for samples, which its workers share and which ends with them.
 
-    def over(self, default: "Learning") -> "Learning":
+    def over(self, default: "Autotune") -> "Autotune":
         return replace(default, **{name: value for name, value in vars(self).items() if value is not None})

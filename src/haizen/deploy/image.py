@@ -31,7 +31,7 @@ from haizen.deploy.private_files import (
 from haizen.host import child
 from haizen.host.quiet import say
 from haizen.host.wheel import write_wheel
-from haizen.server.state.records import Copy, Kept
+from haizen.server.state.records import Snapshot, SnapshotPaths
 
 _ROOT = Path("/opt/haizen")
 USER = 10001
@@ -94,7 +94,7 @@ def write_context(order: CompileOrder, extras: Sequence[str], base: str | None) 
         needed, requirements = set[str](), b""
         if order.source:
             copy = _copy_the_model(order, partial / "model")
-            kept = Kept("model", Spec.of(order), copy)
+            kept = Snapshot("model", Spec.of(order), copy)
             needed, requirements = _needs(kept.order(order.name, partial), copy)
             order = kept.order(order.name, _ROOT)
         (partial / "requirements.txt").write_bytes(requirements)
@@ -116,11 +116,11 @@ def write_context(order: CompileOrder, extras: Sequence[str], base: str | None) 
         say(f"the image holds no value of --env, and does not start without them, as in: docker run {flags}")
 
 
-def _copy_the_model(order: CompileOrder, model: Path) -> Copy:
+def _copy_the_model(order: CompileOrder, model: Path) -> SnapshotPaths:
     options = order.options
     if not options.keep_samples:
         check_the_steps_samples(order.source, "give --keep-samples")
-    copy = child.call("haizen.app.snapshots:write_copy", replace(order, output=str(model)), Copy)
+    copy = child.call("haizen.app.snapshots:write_copy", replace(order, output=str(model)), SnapshotPaths)
     for name in () if copy.is_compiled else _ONLY_FOR_A_BUNDLE:
         if getattr(options, name) != getattr(CompileOptions(), name):
             flag = f"--{name.replace('_', '-')}"
@@ -162,7 +162,7 @@ def _copies_of_the_samples(order: CompileOrder, model: Path) -> list[Path]:
     return copies
 
 
-def _needs(order: CompileOrder, copy: Copy) -> tuple[set[str], bytes]:
+def _needs(order: CompileOrder, copy: SnapshotPaths) -> tuple[set[str], bytes]:
     """The extras that the model's files call for, and its own requirements."""
     path = Path((split_python_source(order.source) or (order.source,))[0])
     if copy.is_compiled:

@@ -14,9 +14,9 @@ from haizen.artifacts.step_files import paths_of_steps
 from haizen.artifacts.unpack import unpack
 from haizen.core.errors import BadInput, SetupError
 from haizen.core.redaction import SECRET_VARIABLE, has_a_secret_url
-from haizen.formats.yaml_text import parse_yaml
 from haizen.host.files import home_folder
 from haizen.host.quiet import say
+from haizen.serialization.yaml_text import parse_yaml
 
 _ARCHIVES = (".tar.gz", ".tgz", ".tar", ".mar", ".war")
 _SECRET_NAME = re.compile(

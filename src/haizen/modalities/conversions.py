@@ -13,14 +13,14 @@ from haizen.core.messages import JSON_TYPE, Request
 from haizen.core.predictor import Signature, Takes
 from haizen.core.settings import MAX_INSTANCES, MAX_ROWS, MAX_TEXT_CHARACTERS
 from haizen.core.tensors import Tensors
-from haizen.formats.bounds import check_count
-from haizen.formats.instances import each_instance
-from haizen.formats.json_bodies import parse_body
-from haizen.formats.text import ascii_start, decode_base64, decode_text, preview
 from haizen.modalities.table.bodies import read_body
 from haizen.modalities.table.row_values import to_instance
 from haizen.modalities.tensor.arrays import to_tensors
 from haizen.modalities.tensor.numpy_files import NPY_MAGIC, ZIP_MAGIC, read_numpy
+from haizen.serialization.bounds import check_count
+from haizen.serialization.instances import each_instance
+from haizen.serialization.json_bodies import parse_body
+from haizen.serialization.text import ascii_start, decode_base64, decode_text, preview
 
 Form = Literal["blob", "value", "arrays"]
 

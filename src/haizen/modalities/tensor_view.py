@@ -10,13 +10,13 @@ from haizen.core.messages import Headers, Reply, Request
 from haizen.core.predictor import Call, Chunk, Description, Signature
 from haizen.core.tensor_view import OUTPUT, tensor_inputs, tensor_outputs
 from haizen.core.tensors import ITEM_BYTES, Array, Tensors, TensorSpec
-from haizen.formats.bounds import check_as_lists
-from haizen.formats.text import preview
 from haizen.modalities.conversions import check_instance_count, convert, convert_each
 from haizen.modalities.table.row_tensors import rows_in
 from haizen.modalities.tensor.arrays import by_name, strings_array
 from haizen.modalities.tensor.raw_tensors import as_bytes, dtype_of
 from haizen.modalities.values import as_array, as_file, to_json
+from haizen.serialization.bounds import check_as_lists
+from haizen.serialization.text import preview
 
 # They describe the message that carried the tensors, and not the bodies inside it.
 _OF_THE_CARRIER = (b"content-type", b"content-length", b"content-encoding", b"transfer-encoding")

@@ -11,8 +11,8 @@ import numpy as np
 
 from haizen.core.errors import ModelError, one_line
 from haizen.core.tensors import Array
-from haizen.formats.json_arrays import JsonArray
 from haizen.modalities.tensor.arrays import to_value
+from haizen.serialization.json_arrays import JsonArray
 
 _PLAIN_TYPES: dict[type, Any] = {Mapping: dict, str: str, float: float, int: int, range: list}
 

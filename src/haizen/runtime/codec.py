@@ -9,7 +9,7 @@ from haizen.core.errors import HaizenError
 from haizen.core.messages import NOTICE_PREFIX, Request, Result
 from haizen.core.predictor import Call, Description
 from haizen.core.registry import plug
-from haizen.formats.progress import IS_WANTED
+from haizen.serialization.progress import IS_WANTED
 
 _CODECS = {
     "native": "haizen.protocols.native.worker.codec:NativeCodec",

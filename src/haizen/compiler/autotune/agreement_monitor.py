@@ -12,7 +12,7 @@ _WINDOWS = (10, 30, 100, 300, 1000)
 _CHANCE = 1e-4
 
 
-class Watch:
+class AgreementMonitor:
     """A race between threads costs at most a comparison more or less."""
 
     def __init__(self, min_agreement: float, share_of_time: float) -> None:
@@ -43,6 +43,6 @@ class Watch:
         return None
 
 
-def _chance_of_at_least(count: int, trials: int, share: float) -> float:
-    fewer = (math.comb(trials, k) * share**k * (1 - share) ** (trials - k) for k in range(count))
+def _chance_of_at_least(count: int, evaluations: int, share: float) -> float:
+    fewer = (math.comb(evaluations, k) * share**k * (1 - share) ** (evaluations - k) for k in range(count))
     return 1 - math.fsum(fewer)

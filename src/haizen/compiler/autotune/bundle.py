@@ -10,9 +10,9 @@ import msgspec
 from haizen.compiler.autotune import build_cache
 from haizen.compiler.autotune.int8 import Base, Int8
 from haizen.compiler.autotune.rows import rows_of
-from haizen.compiler.autotune.status import Board
+from haizen.compiler.autotune.status import AutotuneStatus
 from haizen.core.predictor import Call
-from haizen.core.settings import Learning
+from haizen.core.settings import Autotune
 from haizen.host.files import cache_key
 from haizen.modalities.tensor.numpy_files import write_npz
 from haizen.modalities.values import to_json
@@ -33,9 +33,9 @@ def why_not(folder: Path, plan: Plan) -> str | None:
     return None
 
 
-class LearningBundle:
+class AutotunedBundle:
     def __init__(
-        self, given: BundlePredictor, folder: Path, plan: Plan, settings: Learning, board: Board
+        self, given: BundlePredictor, folder: Path, plan: Plan, settings: Autotune, status: AutotuneStatus
     ) -> None:
         manifest = read_manifest(folder)
         self._given, self._layout, model = given, plan.chosen.layout, manifest.model
@@ -47,7 +47,7 @@ class LearningBundle:
         )
         shapes = model.buckets if self._signature.takes != "image" else ()
         base = Base("", folder, plan, place, shapes, model.batch_sizes)
-        self._int8 = Int8(base, settings, board, self._load)
+        self._int8 = Int8(base, settings, status, self._load)
         if is_bare and settings.agree_on:
             self._int8.agree_on = {spec.name: settings.agree_on for spec in model.graph.outputs}
         self._int8.start()

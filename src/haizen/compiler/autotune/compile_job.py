@@ -20,7 +20,7 @@ NICENESS = 10
 _NOTE = "Timed beside live traffic, by the CPU time of one core; the rate is that times the cores."
 
 
-class Errand(Struct, frozen=True):
+class CompileJob(Struct, frozen=True):
     name: str
     source: str  # A bundle's folder, or an ONNX file.
     output: str  # The new bundle's folder.
@@ -29,9 +29,9 @@ class Errand(Struct, frozen=True):
     agree_on: dict[str, AgreeOn] | None = None
 
 
-def send(errand: Errand) -> None:
+def send(compile_job: CompileJob) -> None:
     """Blocks until the output is there or is refused, by this worker's doing or another's."""
-    child.call(f"{__name__}:run", errand, type(None), {cpu.IN_THE_BACKGROUND: "1"})
+    child.call(f"{__name__}:run", compile_job, type(None), {cpu.IN_THE_BACKGROUND: "1"})
 
 
 def in_a_thread(work: Callable[[], None]) -> None:
@@ -43,18 +43,18 @@ def lower_the_priority() -> None:
         os.nice(max(0, NICENESS - os.nice(0)))
 
 
-def run(errand: Errand) -> None:
+def run(compile_job: CompileJob) -> None:
     lower_the_priority()
     say_through(lambda message: None)
     from haizen.runtime.bundles.manifest import is_intact
 
-    output = Path(errand.output)
+    output = Path(compile_job.output)
     with build_cache.turn_to_compile(), lock_for(output):
         if not is_intact(output) and not build_cache.refusal_of(output):
-            _compile(errand, output)
+            _compile(compile_job, output)
 
 
-def _compile(errand: Errand, output: Path) -> None:
+def _compile(compile_job: CompileJob, output: Path) -> None:
     from dataclasses import replace
 
     import msgspec
@@ -66,16 +66,16 @@ def _compile(errand: Errand, output: Path) -> None:
     from haizen.runtime.bundles.manifest import read_manifest, write_manifest
     from haizen.tasks.config import TensorsConfig
 
-    source = Path(errand.source)
+    source = Path(compile_job.source)
     imported = (
         portable_part(source, read_manifest(source)) if source.is_dir() else Imported(onnx.load(source))
     )
-    if errand.agree_on is not None:
-        imported = replace(imported, task=TensorsConfig(errand.agree_on))
-    shapes = _of_those_inputs(errand.shapes, {each.name for each in imported.graph.graph.input})
+    if compile_job.agree_on is not None:
+        imported = replace(imported, task=TensorsConfig(compile_job.agree_on))
+    shapes = _of_those_inputs(compile_job.shapes, {each.name for each in imported.graph.graph.input})
     try:
         with new_folder(output) as partial:
-            Compilation(errand.name, imported, shapes, errand.options, partial).run()
+            Compilation(compile_job.name, imported, shapes, compile_job.options, partial).run()
             manifest = read_manifest(partial)
             notes = [note for note in manifest.plan.notes if "--samples" not in note]
             plan = msgspec.structs.replace(manifest.plan, notes=(*notes, _NOTE))

@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from haizen.compiler.autotune import build_cache
-from haizen.compiler.autotune.agreement_monitor import Watch
+from haizen.compiler.autotune.agreement_monitor import AgreementMonitor
 from haizen.compiler.autotune.handler import finder_of_this_worker
-from haizen.compiler.autotune.status import Board
+from haizen.compiler.autotune.status import AutotuneStatus
 from haizen.compiler.samples import needed_to_judge
-from haizen.core.settings import DEFAULT_MIN_AGREEMENT, Learning
+from haizen.core.settings import DEFAULT_MIN_AGREEMENT, Autotune
 
 if TYPE_CHECKING:
     from haizen.compiler.autotune.modules.site import Site
@@ -26,19 +26,19 @@ _SHARE_OF_TIME = 0.005
 def decoder_check_for(module: Any) -> "DecoderCheck | None":
     """None if this worker compiles nothing."""
     if (finder := finder_of_this_worker()) and (site := finder.site_of(module)):
-        return DecoderCheck(site, finder.board, finder.settings)
+        return DecoderCheck(site, finder.status, finder.settings)
     return None
 
 
 class DecoderCheck:
     """The reference is the exact decoder with float32, so that after --optimize the whole path is judged."""
 
-    def __init__(self, site: "Site", board: Board, settings: Learning) -> None:
-        self._site, self._board, self.may_reduce = site, board, bool(settings.optimize)
+    def __init__(self, site: "Site", status: AutotuneStatus, settings: Autotune) -> None:
+        self._site, self._status, self.may_reduce = site, status, bool(settings.optimize)
         share = settings.min_agreement or DEFAULT_MIN_AGREEMENT
         self._min_agreement, self._needed = share if self.may_reduce else 1, needed_to_judge(share)
         self._kept = "kept the top class" if self.may_reduce else "gave Pillow's pixels, to within rounding,"
-        self._watch = Watch(self._min_agreement, _SHARE_OF_TIME)
+        self._watch = AgreementMonitor(self._min_agreement, _SHARE_OF_TIME)
         self._seen: set[bytes] = set()
         self._verdicts: list[bool] = []
         self.is_fast = self._is_over = False
@@ -58,15 +58,15 @@ class DecoderCheck:
 
     def record(self, verdicts: Sequence[bool], seconds: float) -> None:
         if self.is_fast:
-            self._board.count(_SUBJECT, compared=len(verdicts), disagreed=verdicts.count(False))
+            self._status.count(_SUBJECT, compared=len(verdicts), disagreed=verdicts.count(False))
             if evidence := self._watch.record(verdicts, seconds):
-                self._board.count(_SUBJECT, fallbacks=1)
+                self._status.count(_SUBJECT, fallbacks=1)
                 self._end(evidence)
             return
         self._verdicts += verdicts
         agreed, judged = sum(self._verdicts), len(self._verdicts)
         if judged < self._needed:
-            self._board.post(_SUBJECT, state=f"has been compared on {judged} of {self._needed} photos")
+            self._status.post(_SUBJECT, state=f"has been compared on {judged} of {self._needed} photos")
         elif agreed >= self._min_agreement * judged - 1e-9:
             self._begin()
         else:
@@ -79,12 +79,12 @@ class DecoderCheck:
 
     def _begin(self) -> None:
         self.is_fast = True
-        self._board.announce(_SUBJECT, f"is in use, since it {self._kept} on live photos")
+        self._status.announce(_SUBJECT, f"is in use, since it {self._kept} on live photos")
         if proof := self._proof():
             build_cache.mark(proof, True)
 
     def _end(self, evidence: str) -> None:
         self.is_fast, self._is_over = False, True
-        self._board.announce(_SUBJECT, f"is not in use: {evidence}")
+        self._status.announce(_SUBJECT, f"is not in use: {evidence}")
         if proof := self._proof():
             build_cache.mark(proof, False)

@@ -5,25 +5,25 @@ import threading
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from haizen.compiler.autotune.status import Board
+from haizen.compiler.autotune.status import AutotuneStatus
 from haizen.core.predictor import Call, Predictor
-from haizen.core.settings import Learning
+from haizen.core.settings import Autotune
 from haizen.host.child import explain
 
 if TYPE_CHECKING:
     from haizen.compiler.autotune.modules.finder import Finder
 
-_running: "LearningHandler | None" = None
+_running: "AutotunedHandler | None" = None
 
 
 def finder_of_this_worker() -> "Finder | None":
     return _running.finder if _running else None
 
 
-class LearningHandler:
-    def __init__(self, predictor: Predictor, settings: Learning, board: Board) -> None:
+class AutotunedHandler:
+    def __init__(self, predictor: Predictor, settings: Autotune, status: AutotuneStatus) -> None:
         global _running
-        self._predictor, self._settings, self._board = predictor, settings, board
+        self._predictor, self._settings, self._status = predictor, settings, status
         self.description = predictor.description
         self.finder: Finder | None = None
         self._looking, self._is_broken = threading.Lock(), False
@@ -47,10 +47,10 @@ class LearningHandler:
         try:
             from haizen.compiler.autotune.modules.finder import Finder
 
-            self.finder = self.finder or Finder(self._settings, self._board, self.description.lanes)
+            self.finder = self.finder or Finder(self._settings, self._status, self.description.lanes)
             self.finder.look(is_loading)
         except Exception as error:  # Such as a PyTorch far older than the server's.
             self._is_broken = True
-            self._board.announce("PyTorch", f"modules are left alone: {explain(error)}")
+            self._status.announce("PyTorch", f"modules are left alone: {explain(error)}")
         finally:
             self._looking.release()

@@ -11,10 +11,10 @@ from typing import Any, Generic, TypeVar
 import msgspec
 
 from haizen.compiler.autotune import build_cache, compile_job
-from haizen.compiler.autotune.agreement_monitor import Watch
+from haizen.compiler.autotune.agreement_monitor import AgreementMonitor
 from haizen.compiler.autotune.sample import LiveSample
-from haizen.compiler.autotune.status import Board
-from haizen.core.settings import DEFAULT_MIN_AGREEMENT, AgreeOn, CompileOptions, Learning
+from haizen.compiler.autotune.status import AutotuneStatus
+from haizen.core.settings import DEFAULT_MIN_AGREEMENT, AgreeOn, Autotune, CompileOptions
 from haizen.core.tensors import Shapes
 from haizen.host.child import explain
 from haizen.host.files import cache_key
@@ -44,16 +44,18 @@ class Int8(Generic[T]):
     So workers that share a cache reach the same verdicts without talking to each other.
     """
 
-    def __init__(self, base: Base, settings: Learning, board: Board, load: Callable[[Path], T]) -> None:
-        self._base, self._settings, self._board, self._load = base, settings, board, load
+    def __init__(
+        self, base: Base, settings: Autotune, status: AutotuneStatus, load: Callable[[Path], T]
+    ) -> None:
+        self._base, self._settings, self._status, self._load = base, settings, status, load
         self._min_agreement = settings.min_agreement or DEFAULT_MIN_AGREEMENT
         self._lock = threading.Lock()
         self._fallbacks, self._is_closed = 0, False
         self.build: T | None = None
         self.agree_on: dict[str, AgreeOn] | None = None  # For bare tensors; set it before offering any.
-        self.watch = Watch(self._min_agreement, _SHARE_OF_TIME)
+        self.watch = AgreementMonitor(self._min_agreement, _SHARE_OF_TIME)
         self._sample: LiveSample | None = None
-        board.post(base.subject, min_agreement=self._min_agreement)
+        status.post(base.subject, min_agreement=self._min_agreement)
 
     def start(self) -> None:
         """Blocks while it loads a cached build."""
@@ -93,14 +95,14 @@ class Int8(Generic[T]):
         except OSError as error:
             if not self._is_decided():  # Otherwise another worker has just deleted the sample.
                 self.close()
-                self._board.announce(subject, f"stays in float32: no sample can be kept: {explain(error)}")
+                self._status.announce(subject, f"stays in float32: no sample can be kept: {explain(error)}")
                 return
         if sample.is_complete or self._is_decided():
             self._sample = None
-            self._board.post(subject, state="is being compiled for int8, at low priority")
+            self._status.post(subject, state="is being compiled for int8, at low priority")
             compile_job.in_a_thread(lambda: self._learn(sample))
         elif sample.held != held:
-            self._board.post(subject, state=f"has {sample.held} of {sample.wanted} distinct inputs for int8")
+            self._status.post(subject, state=f"has {sample.held} of {sample.wanted} distinct inputs for int8")
 
     def _is_decided(self) -> bool:
         return self._folder.exists() or bool(build_cache.refusal_of(self._folder, however_old=True))
@@ -120,13 +122,13 @@ class Int8(Generic[T]):
                 base.place.mkdir(parents=True, exist_ok=True)
                 name, source, shapes = self._settings.name, str(base.folder), list(base.shapes)
                 compile_job.send(
-                    compile_job.Errand(name, source, str(self._folder), shapes, options, self.agree_on)
+                    compile_job.CompileJob(name, source, str(self._folder), shapes, options, self.agree_on)
                 )
             finally:
                 sample.delete()
             self._conclude()
         except Exception as error:
-            self._board.announce(base.subject, f"stays in float32: {explain(error)}")
+            self._status.announce(base.subject, f"stays in float32: {explain(error)}")
 
     def _conclude(self) -> None:
         folder, subject = self._folder, self._base.subject
@@ -137,7 +139,7 @@ class Int8(Generic[T]):
             self._fall_back(refusal)
         elif refusal:
             fields: dict[str, Any] = {"plan": refusal.plan} if refusal.plan else {}
-            self._board.announce(subject, f"stays in float32: {refusal.state}", **fields)
+            self._status.announce(subject, f"stays in float32: {refusal.state}", **fields)
         else:
             self._promote(manifest)
 
@@ -145,9 +147,9 @@ class Int8(Generic[T]):
         chosen, build = manifest.plan.chosen, self._load(self._folder)
         if self._is_closed:
             return
-        self.watch, self.build = Watch(self._min_agreement, _SHARE_OF_TIME), build
+        self.watch, self.build = AgreementMonitor(self._min_agreement, _SHARE_OF_TIME), build
         build_cache.note_in_use(self._settings.name, self._base.subject, self._folder)
-        self._board.announce(
+        self._status.announce(
             self._base.subject,
             f"now runs on {chosen.build.name}, which agreed on {chosen.agreed} of {chosen.judged} "
             f"live inputs that it was not tuned on ({manifest.agreement})",
@@ -158,7 +160,7 @@ class Int8(Generic[T]):
 
     def record(self, build: T, verdicts: Sequence[bool], seconds: float) -> None:
         """What came of a comparison that `watch` asked for."""
-        self._board.count(self._base.subject, compared=len(verdicts), disagreed=verdicts.count(False))
+        self._status.count(self._base.subject, compared=len(verdicts), disagreed=verdicts.count(False))
         with self._lock:
             if build is not self.build:
                 return
@@ -174,9 +176,11 @@ class Int8(Generic[T]):
     def _fall_back(self, refusal: build_cache.Refusal) -> None:
         base, name = self._base, self._base.plan.chosen.build.name
         self._fallbacks += 1
-        self._board.count(base.subject, fallbacks=1)
+        self._status.count(base.subject, fallbacks=1)
         plan = msgspec.to_builtins(base.plan)
-        self._board.announce(base.subject, f"fell back from int8 to {name}: {refusal.state}", name, plan=plan)
+        self._status.announce(
+            base.subject, f"fell back from int8 to {name}: {refusal.state}", name, plan=plan
+        )
         build_cache.refuse(self._folder, refusal)
         build_cache.note_in_use(self._settings.name, base.subject, base.folder)
         if self._fallbacks < _MAX_FALLBACKS and not self._is_closed:

@@ -8,15 +8,15 @@ from typing import Any
 
 import msgspec
 
-from haizen.compiler.autotune.status import Board
+from haizen.compiler.autotune.status import AutotuneStatus
 from haizen.core.errors import SetupError
 from haizen.core.predictor import Call, Description, Predictor
-from haizen.core.settings import Learning
+from haizen.core.settings import Autotune
 from haizen.host.child import explain
 
 
 def learning_from_traffic(
-    predictor: Predictor, settings: Learning, tell: Callable[[Description], None]
+    predictor: Predictor, settings: Autotune, tell: Callable[[Description], None]
 ) -> Predictor:
     """`tell` hears of each change to the description, from the first request on."""
     bundles = sys.modules.get("haizen.runtime.bundles.predictor")
@@ -27,28 +27,28 @@ def learning_from_traffic(
     unused = _unused(settings, bool(learns))
     if not learns and not unused:
         return predictor
-    board = Board(predictor.description, tell)
+    status = AutotuneStatus(predictor.description, tell)
     if unused:
-        board.note(unused)
+        status.note(unused)
     if not learns:
-        return _WithItsBoard(predictor, board)
+        return _WithItsStatus(predictor, status)
     if settings.optimize and settings.keep_live_samples:
         _make(Path(settings.keep_live_samples))
     try:
         if is_a_bundle:
-            predictor = _for_a_bundle(predictor, settings, board)
+            predictor = _for_a_bundle(predictor, settings, status)
         elif has_a_report:
-            board.announce("", "is not one for which --optimize can learn int8")
+            status.announce("", "is not one for which --optimize can learn int8")
         else:
-            from haizen.compiler.autotune.handler import LearningHandler
+            from haizen.compiler.autotune.handler import AutotunedHandler
 
-            predictor = LearningHandler(predictor, settings, board)
+            predictor = AutotunedHandler(predictor, settings, status)
     except Exception as error:  # It can still answer as it is.
-        board.announce("", f"is served as it is: {explain(error)}")
-    return _WithItsBoard(predictor, board)
+        status.announce("", f"is served as it is: {explain(error)}")
+    return _WithItsStatus(predictor, status)
 
 
-def _unused(settings: Learning, learns: bool) -> str | None:
+def _unused(settings: Autotune, learns: bool) -> str | None:
     """A version's flags are only whole here, beside the server's."""
     if settings.optimize:
         return None if learns else "--optimize does nothing for a handler under --no-compile-handler"
@@ -64,23 +64,23 @@ def _make(folder: Path) -> None:
         raise SetupError(f"--keep-live-samples cannot write to {folder}: {error.strerror}") from None
 
 
-def _for_a_bundle(predictor: Any, settings: Learning, board: Board) -> Predictor:
-    from haizen.compiler.autotune.bundle import LearningBundle, why_not
+def _for_a_bundle(predictor: Any, settings: Autotune, status: AutotuneStatus) -> Predictor:
+    from haizen.compiler.autotune.bundle import AutotunedBundle, why_not
     from haizen.runtime.bundles.manifest import Plan
 
     folder, plan = Path(predictor.folder), msgspec.convert(predictor.description.reports[0].plan, Plan)
     if reason := why_not(folder, plan):
-        board.announce("", f"{reason}, so --optimize leaves it alone")
+        status.announce("", f"{reason}, so --optimize leaves it alone")
         return predictor  # type: ignore[no-any-return]
-    return LearningBundle(predictor, folder, plan, settings, board)
+    return AutotunedBundle(predictor, folder, plan, settings, status)
 
 
-class _WithItsBoard:
-    def __init__(self, predictor: Predictor, board: Board) -> None:
-        self._predictor, self._board = predictor, board
-        self.description = board.description
+class _WithItsStatus:
+    def __init__(self, predictor: Predictor, status: AutotuneStatus) -> None:
+        self._predictor, self._status = predictor, status
+        self.description = status.description
 
     def predict(self, calls: Sequence[Call], alone: bool) -> list[list[Any] | Exception]:
-        self._board.open()
+        self._status.open()
         self.predict = self._predictor.predict  # type: ignore[method-assign]
         return self._predictor.predict(calls, alone)

@@ -11,7 +11,7 @@ _GATHERING_SECONDS = 0.2
 _NEWS = 32
 
 
-class Board:
+class AutotuneStatus:
     """Thread-safe. Changes are gathered, and sent from another thread."""
 
     def __init__(self, loaded: Description, tell: Callable[[Description], None]) -> None:

@@ -11,7 +11,7 @@ import msgspec
 from haizen.artifacts.files import ModelFiles
 from haizen.core.errors import BadInput, MissingExtra, SetupError, one_line
 from haizen.core.tensors import Array, Shapes, Tensors
-from haizen.formats.text import parse_json, preview
+from haizen.serialization.text import parse_json, preview
 from haizen.tasks.config import Classes, TaskConfig, TensorsConfig
 
 if TYPE_CHECKING:

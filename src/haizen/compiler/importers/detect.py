@@ -22,8 +22,8 @@ from haizen.compiler.importers.dl4j import formats as dl4j
 from haizen.compiler.tensorflow import formats as tensorflow
 from haizen.core.errors import SetupError
 from haizen.core.tensors import Shapes
-from haizen.formats.zips import names_in
 from haizen.runtime.rows import formats as tabular
+from haizen.serialization.zips import names_in
 
 _SAFETENSORS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 _PICKLED = re.compile(r"pytorch_model(-\d+-of-\d+)?\.bin(\.index\.json)?")

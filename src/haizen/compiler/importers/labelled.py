@@ -11,7 +11,7 @@ from haizen.compiler.importers.base import Imported, UnknownTask, as_bare_tensor
 from haizen.compiler.preprocessing import CHOICES, NAMED, Preprocessing
 from haizen.core.errors import BadInput, SetupError
 from haizen.core.tensors import Shapes
-from haizen.formats.synset import read_synset
+from haizen.serialization.synset import read_synset
 from haizen.tasks.config import Classes, ClassifyImageConfig, ImageSettings, TensorsConfig
 
 # Pixels from 0 to 255 average about 115, and normalised ones about 0.

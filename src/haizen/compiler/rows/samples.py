@@ -7,12 +7,12 @@ import numpy as np
 
 from haizen.core.columns import Row
 from haizen.core.errors import HaizenError, SetupError
-from haizen.formats.text import decode_text
 from haizen.modalities.table.bodies import read_body
 from haizen.modalities.table.row_csv import read_rows
 from haizen.modalities.table.row_values import Columns, each_row, to_row
 from haizen.modalities.table.tables import read_json_values
 from haizen.modalities.tensor.numpy_files import read_numpy
+from haizen.serialization.text import decode_text
 
 _MAX_SAMPLES = 20_000
 

@@ -8,16 +8,16 @@ import numpy as np
 from msgspec.structs import replace
 
 from haizen.compiler.buckets import make_buckets
-from haizen.compiler.evaluation import STORED_SAMPLES, Trial, run_trial
+from haizen.compiler.evaluation import STORED_SAMPLES, Evaluation, run_evaluation
 from haizen.compiler.profiling import profile_samples
 from haizen.compiler.reference import Reference
 from haizen.compiler.samples import load_samples
-from haizen.compiler.selection import choose, put_on_trial
+from haizen.compiler.selection import choose, evaluate
 from haizen.compiler.tensorflow import analysis
 from haizen.compiler.tensorflow.cut import HEAVY, Cut, NothingToCut, cut
 from haizen.compiler.tensorflow.formats import TensorFlowSource
 from haizen.compiler.tensorflow.importing import store
-from haizen.compiler.workspace import ALL_CHECKS_FILE, clear_after_the_trials, folder_of
+from haizen.compiler.workspace import ALL_CHECKS_FILE, clear_after_evaluation, folder_of
 from haizen.core.errors import SetupError, one_line
 from haizen.core.settings import DEFAULT_MIN_AGREEMENT, CompileOptions
 from haizen.core.tensors import Shapes
@@ -76,13 +76,13 @@ class TensorFlowCompilation:
         # Even a warm-up would change what a stateful model answers.
         checks = [] if is_stateful or not self._model.graph.inputs else self._ask_the_reference()
         write_checks(all_checks := self._folder / ALL_CHECKS_FILE, checks)
-        trial = Trial(str(self._folder), self._model, self._stored.reference, str(all_checks))
-        reference = run_trial(trial)  # In this process, which has it loaded.
+        evaluation = Evaluation(str(self._folder), self._model, self._stored.reference, str(all_checks))
+        reference = run_evaluation(evaluation)  # In this process, which has it loaded.
         if checks:
             may_cut = (reference.latency_ms or 0) > _MIN_MS_TO_CUT and not self._operations[0].isdisjoint(
                 HEAVY
             )
-            candidates = [self._best_try(trial, name, may_cut) for name in installed_engines()]
+            candidates = [self._best_try(evaluation, name, may_cut) for name in installed_engines()]
         else:
             reason = (
                 "a signature changes the model's state, which a copy would not follow"
@@ -92,8 +92,8 @@ class TensorFlowCompilation:
             candidates = [
                 Candidate(Build(name, "float32", ""), "skipped", reason) for name in installed_engines()
             ]
-        decided = choose([reference, *candidates], trial)
-        clear_after_the_trials(self._folder, decided)
+        decided = choose([reference, *candidates], evaluation)
+        clear_after_evaluation(self._folder, decided)
         self._store(decided, checks)
 
     def _ask_the_reference(self) -> list[Check]:
@@ -124,7 +124,7 @@ class TensorFlowCompilation:
                     raise SetupError(f"the export does not answer as Keras does: {found}")
             self._notes.append(f"The exported graph matches Keras on {len(pairs)} inputs.")
 
-    def _best_try(self, trial: Trial, engine: str, may_cut: bool) -> Candidate:
+    def _best_try(self, evaluation: Evaluation, engine: str, may_cut: bool) -> Candidate:
         """The model as it is, where the engine reads it; failing that, its numeric middle."""
         reads_tensorflow = getattr(installed_engines()[engine], "reads_tensorflow", False)
         build = Build(engine, "float32", self._stored.reference.graph)
@@ -137,7 +137,7 @@ class TensorFlowCompilation:
             build = replace(build, wiring=Wiring(inputs, outputs))
             first = replace(first, reason="it does not read TFLite")
         if reads_tensorflow:
-            first = put_on_trial(replace(trial, build=build))
+            first = evaluate(replace(evaluation, build=build))
         if first.outcome == "passed" or not may_cut:
             return first
         try:
@@ -151,7 +151,7 @@ class TensorFlowCompilation:
                 if reads_tensorflow
                 else Candidate(build, "failed", f"cannot convert: {one_line(error, 160)}")
             )
-        second = put_on_trial(replace(trial, build=build))
+        second = evaluate(replace(evaluation, build=build))
         if second.outcome == "passed":
             why = " It failed on the model as a whole." if reads_tensorflow else ""
             self._notes.append(f"{build.name} runs the model's numeric middle, and TensorFlow the rest.{why}")

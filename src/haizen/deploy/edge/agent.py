@@ -11,20 +11,20 @@ from filelock import FileLock, Timeout
 from haizen.core.errors import SetupError
 from haizen.core.settings import MB
 from haizen.deploy.edge.broker import Broker
-from haizen.deploy.edge.fleet.release_store import Holdings
+from haizen.deploy.edge.fleet.release_store import ReleaseStore
 from haizen.deploy.edge.fleet.updater import Updater
 from haizen.deploy.edge.group import BROKER, Group, Workload
 from haizen.deploy.edge.group_file import on_this_device
 from haizen.deploy.edge.http import http_port
 from haizen.deploy.edge.inbox import Inbox
 from haizen.deploy.edge.link import Link
-from haizen.deploy.edge.outbox import Courier
+from haizen.deploy.edge.outbox import Outbox
 from haizen.deploy.edge.receipts import Receipt
 from haizen.deploy.edge.replies import Replies
 from haizen.deploy.edge.spool import Spool
 from haizen.deploy.edge.topics import without_overlaps
 from haizen.deploy.edge.unit import LIMITS
-from haizen.deploy.edge.workload import Crew, Site
+from haizen.deploy.edge.workload import RunningWorkload, Site
 from haizen.host.files import private_folder
 from haizen.host.memory import FRUGAL, settle_after_loading
 from haizen.host.quiet import say
@@ -41,50 +41,59 @@ class Agent:
         self._group, self._base = group, base
         self.server = Server(LIMITS)
         self.server.worker_environment = FRUGAL
-        self.courier = Courier(spool, broker.limits)
-        self.link = Link(broker, group, self.courier, self._on_message)
-        holdings, shadows = Holdings(folder), Shadows(folder / "shadows.json")
-        replies = Replies(self.courier.send, spool.has_room)
-        self._site = Site(group.name, self.server, replies, shadows, folder / "work", holdings.caching)
-        self._updater = Updater(self, group, broker.limits, holdings) if group.fleet else None
-        self._crew = Crew(Workload(), self._site)
-        self._inbox = Inbox(lambda *message: self._crew.router.route(BROKER, *message))
+        self.outbox = Outbox(spool, broker.limits)
+        self.link = Link(broker, group, self.outbox, self._on_message)
+        release_store, shadows = ReleaseStore(folder), Shadows(folder / "shadows.json")
+        replies = Replies(self.outbox.send, spool.has_room)
+        self._site = Site(group.name, self.server, replies, shadows, folder / "work", release_store.caching)
+        self._updater = Updater(self, group, broker.limits, release_store) if group.fleet else None
+        self._running_workload = RunningWorkload(Workload(), self._site)
+        self._inbox = Inbox(lambda *message: self._running_workload.router.route(BROKER, *message))
         self._is_closing = asyncio.Event()
 
     @property
     def problems(self) -> list[str]:
-        return [*self.link.problems.values(), *self.courier.problems, *self._crew.problems]
+        return [*self.link.problems.values(), *self.outbox.problems, *self._running_workload.problems]
 
     def _on_message(self, topic: str, payload: bytes, is_retained: bool, receipt: Receipt) -> None:
         if not (self._updater and self._updater.takes(topic, payload)):
             self._inbox.put(topic, payload, is_retained, receipt)
 
-    async def _listen_for(self, *crews: Crew) -> None:
+    async def _listen_for(self, *running_workloads: RunningWorkload) -> None:
         own = self._updater.patterns if self._updater else ()
         await self.link.listen_to(
-            without_overlaps([*own, *(each for crew in crews for each in crew.workload.patterns)])
+            without_overlaps(
+                [
+                    *own,
+                    *(
+                        each
+                        for running_workload in running_workloads
+                        for each in running_workload.workload.patterns
+                    ),
+                ]
+            )
         )
 
-    def _crew_for(self, workload: Workload) -> Crew:
-        return Crew(on_this_device(workload, self._group.name, self._base), self._site)
+    def _running_workload_for(self, workload: Workload) -> RunningWorkload:
+        return RunningWorkload(on_this_device(workload, self._group.name, self._base), self._site)
 
     async def begin(self, workload: Workload) -> None:
         """With nothing running. Messages wait for whatever they are bound for."""
-        crew = self._crew = self._crew_for(workload)
-        crew.show_models()
+        running_workload = self._running_workload = self._running_workload_for(workload)
+        running_workload.show_models()
         with contextlib.suppress(SetupError):  # The link goes on trying, and says what fails.
-            await self._listen_for(crew)
-        await crew.prepare()
-        await crew.start_the_rest(is_on_trial=False)
+            await self._listen_for(running_workload)
+        await running_workload.prepare()
+        await running_workload.start_the_rest(is_on_trial=False)
 
-    async def understudy(self, workload: Workload) -> Crew:
+    async def understudy(self, workload: Workload) -> RunningWorkload:
         """A crew that is ready to take over. Nothing that runs has been touched, so it may be cancelled."""
-        await (crew := self._crew_for(workload)).prepare()
-        return crew
+        await (running_workload := self._running_workload_for(workload)).prepare()
+        return running_workload
 
-    async def switch_to(self, new: Crew, commit: Callable[[], None]) -> None:
+    async def switch_to(self, new: RunningWorkload, commit: Callable[[], None]) -> None:
         """If it raises, the old crew is at work again. `commit` makes the change outlast a restart."""
-        old = self._crew
+        old = self._running_workload
         try:
             with self._inbox.holding():
                 await self._listen_for(old, new)
@@ -96,20 +105,20 @@ class Agent:
                     await new.stop_the_rest()
                     await old.restart_the_rest()
                     raise
-                self._crew = new
+                self._running_workload = new
                 new.show_models()
         except SetupError:
             await new.stop()
             raise
         finally:
             with contextlib.suppress(SetupError):
-                await self._listen_for(self._crew)
+                await self._listen_for(self._running_workload)
         await old.stop()
 
     async def start(self) -> None:
-        self.server.in_the_background(self.courier.watch())
+        self.server.in_the_background(self.outbox.watch())
         await (self._updater.begin() if self._updater else self.begin(self._group))
-        workload = self._crew.workload
+        workload = self._running_workload.workload
         parts: dict[str, Iterable[str]] = {
             "model": workload.models,
             "function": workload.functions,
@@ -126,10 +135,10 @@ class Agent:
         linked.add_done_callback(lambda _: self.close())
         await self._is_closing.wait()
         self.link.stop_taking()
-        await self._crew.stop()
+        await self._running_workload.stop()
         with contextlib.suppress(TimeoutError, SetupError):
             async with asyncio.timeout(_FLUSH_SECONDS):
-                await self.courier.flush()
+                await self.outbox.flush()
                 if self.link.connection and self.link.last_will:
                     await self.link.connection.deliver(*self.link.last_will, retain=True)
         linked.cancel()
@@ -156,5 +165,5 @@ async def run_agent(group: Group, broker: Broker, base: Path) -> None:
         agent = Agent(group, broker, base, folder, spool)
         ports: list[Port] = [agent]
         if group.http is not None:
-            ports.append(http_port(group.http, agent.server, agent.courier, agent.link))
+            ports.append(http_port(group.http, agent.server, agent.outbox, agent.link))
         await serve_until_signalled(agent.server, ports, agent.start())

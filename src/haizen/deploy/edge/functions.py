@@ -33,7 +33,7 @@ class FunctionUnit(Unit):
         function: Function,
         folder: Path,
         environment: Mapping[str, str],
-        turn: asyncio.Lock,
+        compile_lock: asyncio.Lock,
     ) -> None:
         """`folder` is new, and is the function's until it stops."""
         limits = dataclasses.replace(
@@ -44,7 +44,7 @@ class FunctionUnit(Unit):
             load_timeout=math.inf if function.pinned else function.start_timeout,
         )
         super().__init__(server, name, limits, self._start_workers)
-        self.function, self._folder, self._turn = function, folder, turn
+        self.function, self._folder, self._compile_lock = function, folder, compile_lock
         self.socket = server.scratch.new_path()
         self._environment = {**environment, **function.env, SOCKET_VARIABLE: str(self.socket)}
         self._prepared: Prepared | None = None
@@ -55,7 +55,7 @@ class FunctionUnit(Unit):
             wanted = Wanted(
                 function.code, function.handler, function.models, function.volumes, str(self._folder)
             )
-            async with self._turn:  # Compiling times each build.
+            async with self._compile_lock:  # Compiling times each build.
                 self._prepared = await child.call_async(
                     "haizen.platforms.greengrass.resources:prepare", wanted, Prepared, self._environment
                 )

@@ -12,7 +12,7 @@ from haizen.core.specs import checked_name
 from haizen.deploy.edge.broker import Broker
 from haizen.deploy.edge.group import Group, Workload, from_folder
 from haizen.deploy.edge.workload_rules import check_workload
-from haizen.formats.yaml_text import parse_yaml
+from haizen.serialization.yaml_text import parse_yaml
 
 
 def read_group(file: Path) -> tuple[Group, Broker]:

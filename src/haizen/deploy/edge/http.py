@@ -4,7 +4,7 @@ from urllib.parse import urlsplit
 
 from haizen.core.errors import SetupError
 from haizen.deploy.edge.link import Link
-from haizen.deploy.edge.outbox import Courier
+from haizen.deploy.edge.outbox import Outbox
 from haizen.host.quiet import say
 from haizen.protocols.native.front.routes import native_routes
 from haizen.server.scheduler.server import Server
@@ -26,12 +26,12 @@ def address_of(given: str | int, setting: str) -> Address:
     return Address(parts.hostname, parts.port, setting=setting)
 
 
-def http_port(given: str | int, server: Server, courier: Courier, link: Link) -> Listener:
+def http_port(given: str | int, server: Server, outbox: Outbox, link: Link) -> Listener:
     for name, meaning, read in (
         ("connected", "Whether the broker is connected", lambda: link.connection is not None),
-        ("spool_messages", "Messages that the broker has not acknowledged", lambda: courier.waiting),
-        ("refused_topics", "Topics whose messages the broker refuses", lambda: courier.refused_topics),
-        ("spool_dropped", "Messages dropped since the spool was made", lambda: courier.dropped),
+        ("spool_messages", "Messages that the broker has not acknowledged", lambda: outbox.waiting),
+        ("refused_topics", "Topics whose messages the broker refuses", lambda: outbox.refused_topics),
+        ("spool_dropped", "Messages dropped since the spool was made", lambda: outbox.dropped),
     ):
         server.metrics.watch(f"haizen_edge_{name}", meaning, read)
     admission = Admission(Keys(Store()), BodyReader(server.limits))

@@ -10,7 +10,7 @@ from haizen.deploy.edge.backoff import delays
 from haizen.deploy.edge.broker import Broker
 from haizen.deploy.edge.connection import Connection, Delivery, Refused
 from haizen.deploy.edge.group import Group
-from haizen.deploy.edge.outbox import Courier
+from haizen.deploy.edge.outbox import Outbox
 from haizen.deploy.edge.receipts import Receipt, Receipts
 from haizen.host.quiet import say
 
@@ -23,8 +23,8 @@ _MOST_HANG_UPS, _ASK_AGAIN_SECONDS = 3, 600
 
 
 class Link:
-    def __init__(self, broker: Broker, group: Group, courier: Courier, on_message: OnMessage) -> None:
-        self._broker, self._group, self._courier, self._on_message = broker, group, courier, on_message
+    def __init__(self, broker: Broker, group: Group, outbox: Outbox, on_message: OnMessage) -> None:
+        self._broker, self._group, self._outbox, self._on_message = broker, group, outbox, on_message
         self._wanted: set[str] = set()
         self._hang_ups: Counter[str] = Counter()  # By filter, in a row.
         self._is_taking, self._receipts = True, Receipts()
@@ -89,7 +89,7 @@ class Link:
         )
         say(f"connected to {self._broker} as {self._group.name}")
         self.on_connected()
-        with self._courier.using(connection):
+        with self._outbox.using(connection):
             while not (await asyncio.wait([connection.closed], timeout=_ASK_AGAIN_SECONDS))[0]:
                 await self._subscribe(connection, set(self.problems))
             return f"lost the broker {self._broker}: {connection.closed.result()}"

@@ -9,7 +9,7 @@ _QUIET_SECONDS = 10
 _REMEMBERED = 100
 
 
-class Complaints:
+class LogThrottle:
     def __init__(self) -> None:
         self._said_at: dict[str, float] = {}
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from haizen.deploy.edge.backoff import delays
 from haizen.deploy.edge.connection import Connection, Refusal, UserProperties
-from haizen.deploy.edge.log_throttle import Complaints
+from haizen.deploy.edge.log_throttle import LogThrottle
 from haizen.deploy.edge.spool import Message, Spool
 from haizen.deploy.edge.topics import BrokerLimits
 from haizen.host.quiet import say
@@ -30,7 +30,7 @@ class _Refused(NamedTuple):
     reason: str
 
 
-class Courier:
+class Outbox:
     """A message leaves the spool only when the broker has taken it, or when the spool is full."""
 
     def __init__(self, spool: Spool, limits: BrokerLimits) -> None:
@@ -47,7 +47,7 @@ class Courier:
         self._retries: list[str] = []  # The refused topics that are due one message each.
         self._retry_pauses, self._next_retry = delays(_LONGEST_RETRY_SECONDS), 0.0
         self._set_aside: set[int] = set()  # Messages that are not tried again until the agent restarts.
-        self._complaints = Complaints()
+        self._log_throttle = LogThrottle()
 
     @property
     def waiting(self) -> int:
@@ -75,7 +75,7 @@ class Courier:
         try:
             self._spool.add(topic, payload, user_properties)
         except sqlite3.Error as error:
-            self._complaints.say(
+            self._log_throttle.say(
                 "disk", f"the spool cannot be written ({error}); results are lost while offline"
             )
             self._unstored += 1
@@ -84,7 +84,7 @@ class Courier:
             else:
                 is_kept = False
         if self._spool.dropped > before:
-            self._complaints.say(
+            self._log_throttle.say(
                 "full", f"the spool is full, so the oldest are dropped: {self.dropped:,} so far"
             )
         self._pump()
@@ -176,7 +176,7 @@ class Courier:
         if refusal and refusal.code != _INVALID_PAYLOAD:
             self._refused[topic] = _Refused(min(id_, earlier.first) if earlier else id_, refusal.reason)
             if not earlier:
-                self._complaints.say("refused", f"{self._problem_with(topic)}; they stay in the spool")
+                self._log_throttle.say("refused", f"{self._problem_with(topic)}; they stay in the spool")
         elif earlier:
             self._last_sent = min(self._last_sent, earlier.first - 1)
         if not refusal:
@@ -184,7 +184,7 @@ class Courier:
                 self._spool.remove(id_)
         elif refusal.code == _INVALID_PAYLOAD:
             self._set_aside.add(id_)
-            self._complaints.say(
+            self._log_throttle.say(
                 "set aside",
                 f"the broker refused a message to {topic}: {refusal.reason}; "
                 "it stays in the spool until the next start",
@@ -203,7 +203,7 @@ class Courier:
         try:
             yield
         except sqlite3.Error as error:
-            self._complaints.say("disk", f"the spool cannot be used: {error}")
+            self._log_throttle.say("disk", f"the spool cannot be used: {error}")
 
     async def watch(self) -> None:
         while True:

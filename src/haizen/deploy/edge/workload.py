@@ -39,11 +39,11 @@ class Site:
     folder: Path  # For unpacked files.
     # The variables for the compiler of these sources, which say where it keeps its work.
     caching: Callable[[Iterable[str]], dict[str, str]]
-    turn: asyncio.Lock = field(default_factory=asyncio.Lock)
+    compile_lock: asyncio.Lock = field(default_factory=asyncio.Lock)
     numbers: "itertools.count[int]" = field(default_factory=itertools.count)
 
 
-class Crew:
+class RunningWorkload:
     def __init__(self, workload: Workload, site: Site) -> None:
         self.workload, self._site = workload, site
         self._models = [self._model_unit(name, spec) for name, spec in workload.models.items()]
@@ -75,7 +75,7 @@ class Crew:
                 site.folder / str(next(site.numbers)),
                 {"AWS_IOT_THING_NAME": site.device}
                 | site.caching([*function.models.values(), function.code]),
-                site.turn,
+                site.compile_lock,
             )
             for name, function in self.workload.functions.items()
         ]
@@ -90,7 +90,7 @@ class Crew:
         """Starts the models, and readies the functions' files. If it does not finish, nothing is left."""
         try:
             for unit in self._models:
-                async with self._site.turn:
+                async with self._site.compile_lock:
                     await _in_time(unit.name, unit.start())
             for function in self._functions:
                 await _in_time(function.name, function.prepare())

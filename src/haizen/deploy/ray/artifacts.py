@@ -16,27 +16,27 @@ from haizen.artifacts.pack import pack, unpack_if_intact
 from haizen.artifacts.relative import is_a_file_setting
 from haizen.core.settings import CompileOrder
 from haizen.core.specs import Spec
-from haizen.deploy.ray.messages import Parcel
+from haizen.deploy.ray.messages import Artifact
 from haizen.host import child
 from haizen.host.files import cache_folder, lock_for, new_folder
-from haizen.server.state.records import Kept
+from haizen.server.state.records import Snapshot
 
 _CHUNK_BYTES = 16 << 20
 _ID_LENGTH = 32
 _FILES_OF_FLAGS = ("samples", "input_shapes", "detection", "preprocess")
 
 
-async def packed(order: CompileOrder, folder: Path) -> Parcel:
+async def packed(order: CompileOrder, folder: Path) -> Artifact:
     """Into that new folder. What can be compiled travels as its bundle."""
     order = dataclasses.replace(order, output=str(folder))
     try:
-        return await child.call_async(f"{__name__}:_pack", order, Parcel, order.run.env)
+        return await child.call_async(f"{__name__}:_pack", order, Artifact, order.run.env)
     except BaseException:
         await asyncio.to_thread(shutil.rmtree, folder, True)
         raise
 
 
-def _pack(order: CompileOrder) -> Parcel:
+def _pack(order: CompileOrder) -> Artifact:
     from haizen.app.snapshots import write_private_copy
 
     files, file = Path(order.output, "files"), Path(order.output, "parcel.tar")
@@ -49,16 +49,16 @@ def _pack(order: CompileOrder) -> Parcel:
         digest = pack({".": files} | {names[key]: path for key, path in paths.items()}, opened)
     shutil.rmtree(files)
     spec = msgspec.structs.replace(Spec.of(order), source=".", **names)  # A URL may hold a password.
-    return Parcel(Kept(digest[:_ID_LENGTH], spec, copy), str(file))
+    return Artifact(Snapshot(digest[:_ID_LENGTH], spec, copy), str(file))
 
 
-def chunks_of(parcel: Parcel) -> Iterator[bytes]:
-    with Path(parcel.file).open("rb") as file:
+def chunks_of(artifact: Artifact) -> Iterator[bytes]:
+    with Path(artifact.file).open("rb") as file:
         while chunk := file.read(_CHUNK_BYTES):
             yield chunk
 
 
-def move_into(model: Kept, name: str) -> CompileOrder:
+def move_into(model: Snapshot, name: str) -> CompileOrder:
     """Its order on this node. The folder of its files becomes the working folder."""
     folder = cache_folder("parcels") / model.id
     order = model.order(name, folder.parent)

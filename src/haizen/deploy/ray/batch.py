@@ -42,12 +42,12 @@ async def answerer_on_ray(
         driver.ended.add_done_callback(
             lambda end: blocks.fail("it was stopped" if end.cancelled() else end.result())
         )
-        parcel = await packed(order, server.scratch.new_path())
+        artifact = await packed(order, server.scratch.new_path())
         with short_path(feed) as short:
             listener = await asyncio.get_running_loop().create_unix_server(blocks.new_feed, short)
         stack.callback(listener.close)
         stack.callback(blocks.close)
-        flow = messages.Flow(order.name, parcel, order.run.resources, workers, feed)
+        flow = messages.Flow(order.name, artifact, order.run.resources, workers, feed)
         driver.channel.send(msgspec.json.encode(flow))
         timeout = order.run.start_timeout or START_SECONDS
         try:

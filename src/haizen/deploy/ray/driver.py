@@ -16,15 +16,15 @@ from haizen.server.scheduler.channels import Channel
 _VACATE_SECONDS = 3
 
 
-class _Liaison:
+class _RayDriver:
     def __init__(self) -> None:
         import ray
 
-        from haizen.deploy.ray.replica_actor import SeatActor
+        from haizen.deploy.ray.replica_actor import ReplicaActor
 
         self._ray = ray
         # When an actor or its node dies, Ray starts it again wherever there is room, and repeats our calls.
-        self._new_actor = ray.remote(max_restarts=-1, max_task_retries=-1)(SeatActor)
+        self._new_actor = ray.remote(max_restarts=-1, max_task_retries=-1)(ReplicaActor)
         self._actors: dict[int, Any] = {}
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -36,8 +36,8 @@ class _Liaison:
 
     def _take(self, message: tuple[str, int, Any]) -> None:
         kind, number, content = message
-        if kind == messages.SEAT:
-            work = self._seat(number, msgspec.json.decode(content, type=messages.Wish))
+        if kind == messages.ACTOR:
+            work = self._place(number, msgspec.json.decode(content, type=messages.PlacementRequest))
         else:
             work = self._leave(number) if kind == messages.LEAVE else self._count(number)
         self._tasks.add(task := asyncio.create_task(work))
@@ -46,23 +46,23 @@ class _Liaison:
     async def _count(self, number: int) -> None:
         self._front.send((number, await asyncio.to_thread(nodes_that_work), ""))
 
-    async def _seat(self, number: int, wish: messages.Wish) -> None:
+    async def _place(self, number: int, wanted: messages.PlacementRequest) -> None:
         try:
-            actor = self._actors[number] = self._actors.get(number) or self._placed(wish)
-            while not (seat := await actor.seat_with.remote(wish.parcel.model.id)):
-                chunks = await asyncio.to_thread(lambda: list(map(self._ray.put, chunks_of(wish.parcel))))
-                await actor.take.remote(wish.parcel.model.id, chunks)
+            actor = self._actors[number] = self._actors.get(number) or self._placed(wanted)
+            while not (address := await actor.address_with.remote(wanted.artifact.model.id)):
+                chunks = await asyncio.to_thread(lambda: list(map(self._ray.put, chunks_of(wanted.artifact))))
+                await actor.take.remote(wanted.artifact.model.id, chunks)
         except Exception as error:
             self._front.send((number, None, in_words(error)))
         else:
-            self._front.send((number, seat, ""))
+            self._front.send((number, address, ""))
 
-    def _placed(self, wish: messages.Wish) -> Any:
-        options = actor_options(wish.resources)
-        if wish.rather_not:
-            options["label_selector"] = {"ray.io/node-id": f"!in({','.join(wish.rather_not)})"}
+    def _placed(self, wanted: messages.PlacementRequest) -> Any:
+        options = actor_options(wanted.resources)
+        if wanted.rather_not:
+            options["label_selector"] = {"ray.io/node-id": f"!in({','.join(wanted.rather_not)})"}
             options["fallback_strategy"] = [{"label_selector": {}}]
-        return self._new_actor.options(**options).remote(__version__, wish.resources)
+        return self._new_actor.options(**options).remote(__version__, wanted.resources)
 
     async def _leave(self, number: int) -> None:
         if actor := self._actors.pop(number, None):
@@ -73,4 +73,4 @@ class _Liaison:
 
 
 if __name__ == "__main__":
-    run_joined(lambda connection: asyncio.run(_Liaison().serve(connection)))
+    run_joined(lambda connection: asyncio.run(_RayDriver().serve(connection)))

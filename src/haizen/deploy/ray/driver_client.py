@@ -10,7 +10,7 @@ from haizen.deploy.ray import messages
 from haizen.host.lifetime import describe_exit, kill_group
 from haizen.host.quiet import debugging
 from haizen.server.scheduler.channels import Channel
-from haizen.server.scheduler.subprocesses import start_companion
+from haizen.server.scheduler.subprocesses import start_subprocess
 
 _LEAVING_SECONDS = 15
 
@@ -31,7 +31,7 @@ class Driver:
 
     async def start(self, module: str, address: str) -> None:
         is_quiet = not debugging()  # Ray has its own logs.
-        self._process, self.channel = await start_companion(module, self._take, [address], is_quiet)
+        self._process, self.channel = await start_subprocess(module, self._take, [address], is_quiet)
         self.ended = asyncio.create_task(self._end(self._process))
         try:
             await asyncio.wait([self._joined, self.ended], return_when=asyncio.FIRST_COMPLETED)  # type: ignore[type-var]

@@ -54,7 +54,7 @@ def _messages(flow: messages.Flow) -> Iterator[tuple[str, Any]]:
         label_selector=here,
         ray_remote_args={"max_retries": 0},
     )
-    chunks = list(map(ray.put, chunks_of(flow.parcel)))
+    chunks = list(map(ray.put, chunks_of(flow.artifact)))
     answered = blocks.map_batches(
         Answering,
         batch_format="pyarrow",

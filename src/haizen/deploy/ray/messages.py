@@ -23,10 +23,10 @@ from typing import Any, NamedTuple
 
 from msgspec import Struct
 
-from haizen.core.settings import Learning, Limits
-from haizen.server.state.records import Kept
+from haizen.core.settings import Autotune, Limits
+from haizen.server.state.records import Snapshot
 
-SEAT, COUNT, LEAVE, JOINED, FAILED = "seat", "count", "leave", "joined", "failed"
+ACTOR, COUNT, LEAVE, JOINED, FAILED = "actor", "count", "leave", "joined", "failed"
 PULSE, PRINTED, PREPARED, EXITED = "pulse", "printed", "prepared", "exited"
 ANSWERED = "answered"
 PULSE_SECONDS = 0.5
@@ -36,20 +36,20 @@ GREETING = struct.Struct("<32s16sH")
 THE_LINE = 0xFFFF
 
 
-class Parcel(Struct, frozen=True):
+class Artifact(Struct, frozen=True):
     """A model's files as one archive on the front's machine. Its id is the archive's checksum."""
 
-    model: Kept
+    model: Snapshot
     file: str
 
 
-class Wish(Struct, frozen=True):
-    parcel: Parcel
+class PlacementRequest(Struct, frozen=True):
+    artifact: Artifact
     resources: dict[str, float]
     rather_not: tuple[str, ...] = ()  # The ids of nodes that have a replica of it already.
 
 
-class Seat(Struct, frozen=True):
+class ActorAddress(Struct, frozen=True):
     """Where a Ray actor that has the model's files waits for its front."""
 
     host: str
@@ -58,18 +58,18 @@ class Seat(Struct, frozen=True):
     node: str
 
 
-class Lodging(Struct, frozen=True):
+class WorkerConfig(Struct, frozen=True):
     name: str
-    model: Kept
+    model: Snapshot
     limits: Limits
-    learning: Learning
+    learning: Autotune
     environment: dict[str, str]  # For the worker, over the model's own.
     niceness: int
 
 
 class Flow(Struct, frozen=True):
     name: str
-    parcel: Parcel
+    artifact: Artifact
     resources: dict[str, float]
     workers: int | None  # None is one for each node.
     feed: str  # The unix socket that gives the blocks.

@@ -24,16 +24,16 @@ _FRONT_IS_GONE_MS = 20_000
 class _Preparing(Server):
     """It starts all that a model needs, such as a pipeline's separate steps, but not its own worker."""
 
-    def __init__(self, lodging: messages.Lodging) -> None:
+    def __init__(self, worker_config: messages.WorkerConfig) -> None:
         # A budget of memory is for the front's machine.
-        super().__init__(dataclasses.replace(lodging.limits, memory_bytes=None))
-        self.niceness = lodging.niceness
-        self.learning, self.worker_environment = lodging.learning, lodging.environment
-        self._hosted = self.detached(lodging.name)
+        super().__init__(dataclasses.replace(worker_config.limits, memory_bytes=None))
+        self.niceness = worker_config.niceness
+        self.learning, self.worker_environment = worker_config.learning, worker_config.environment
+        self._hosted = self.detached(worker_config.name)
         self._launch: Launch
 
-    async def launch_of(self, lodging: messages.Lodging) -> tuple[Launch, Limits]:
-        await Catalog(self).start_one(move_into(lodging.model, lodging.name), self._hosted, None)
+    async def launch_of(self, worker_config: messages.WorkerConfig) -> tuple[Launch, Limits]:
+        await Catalog(self).start_one(move_into(worker_config.model, worker_config.name), self._hosted, None)
         return self._launch, self._hosted.limits
 
     async def start_workers(
@@ -60,8 +60,8 @@ class _Relay(Output):
         self._line.send((messages.PRINTED, data))
 
 
-class Lodger:
-    def __init__(self, name: bytes, connection: socket.socket, after: "Lodger | None") -> None:
+class NodeAgent:
+    def __init__(self, name: bytes, connection: socket.socket, after: "NodeAgent | None") -> None:
         self._name = name
         self._sockets: dict[int, socket.socket] = {}
         self._awaited, self._has_them_all = 0, asyncio.Event()
@@ -89,7 +89,7 @@ class Lodger:
         if self._line:
             self._line.send((kind, content))
 
-    async def _live(self, connection: socket.socket, earlier: "Lodger | None") -> None:
+    async def _live(self, connection: socket.socket, earlier: "NodeAgent | None") -> None:
         if hasattr(socket, "TCP_USER_TIMEOUT"):  # Pulses that nobody acknowledges then close the line.
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _FRONT_IS_GONE_MS)
         loop = asyncio.get_running_loop()
@@ -112,20 +112,20 @@ class Lodger:
             )
             await asyncio.sleep(messages.PULSE_SECONDS)
 
-    async def _host(self, asked: "asyncio.Future[bytes]", earlier: "Lodger | None") -> None:
+    async def _host(self, asked: "asyncio.Future[bytes]", earlier: "NodeAgent | None") -> None:
         if earlier:
             await asyncio.shield(earlier.leave())
             earlier = None  # Or each would keep all those before it.
-        lodging = msgspec.msgpack.decode(await asked, type=messages.Lodging)
-        server = _Preparing(lodging)
+        worker_config = msgspec.msgpack.decode(await asked, type=messages.WorkerConfig)
+        server = _Preparing(worker_config)
         server.on_line = lambda name, line: self.print(f"[{name.partition(STEP_MARK)[2] or name}] {line}")
         try:
             ending = (
                 messages.EXITED,
-                await self._run_the_worker(*await server.launch_of(lodging), lodging.niceness),
+                await self._run_the_worker(*await server.launch_of(worker_config), worker_config.niceness),
             )
         except Exception as error:
-            ending = messages.FAILED, server.scratch.renamed(explain(error), lodging.name)
+            ending = messages.FAILED, server.scratch.renamed(explain(error), worker_config.name)
         finally:
             for each in self._sockets.values():
                 each.close()

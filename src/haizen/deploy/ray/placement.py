@@ -12,7 +12,7 @@ from haizen.deploy.ray import messages
 from haizen.deploy.ray.artifacts import packed
 from haizen.deploy.ray.driver_client import require_ray
 from haizen.deploy.ray.remote_process import RemoteProcess
-from haizen.deploy.ray.replica_actors import Ray, Seats
+from haizen.deploy.ray.replica_actors import Ray, ReplicaActors
 from haizen.host.quiet import say
 from haizen.server.scheduler.cores import CoreBudget
 from haizen.server.scheduler.deployment import Deployment
@@ -39,13 +39,18 @@ class OnRay:
 
     async def start(self, order: CompileOrder, deployment: Deployment, scaling: Scaling | None) -> None:
         server, name, folder = self._server, deployment.name, self._server.scratch.new_path()
-        parcel = await packed(order, folder)
+        artifact = await packed(order, folder)
         deployment.after_stopping = functools.partial(asyncio.to_thread, shutil.rmtree, folder, True)
         deployment.budget = CoreBudget(sys.maxsize)  # The front's cores are not what it uses.
-        wish = messages.Wish(parcel, order.run.resources)
-        seats = Seats(self._ray, name, wish, order.run.start_timeout or START_SECONDS)
-        lodging = messages.Lodging(
-            name, parcel.model, deployment.limits, server.learning, server.worker_environment, server.niceness
+        wanted = messages.PlacementRequest(artifact, order.run.resources)
+        actors = ReplicaActors(self._ray, name, wanted, order.run.start_timeout or START_SECONDS)
+        worker_config = messages.WorkerConfig(
+            name,
+            artifact.model,
+            deployment.limits,
+            server.learning,
+            server.worker_environment,
+            server.niceness,
         )
         on_line, own_count = server.lines_of(deployment), 1
         report = server.metrics.count_steps if kind_for(order) is PIPELINE else server.on_report
@@ -58,11 +63,13 @@ class OnRay:
             say(f"{name}: a worker starts on {host}")
 
         def new_replica() -> Worker:
-            return Worker(RemoteProcess(seats, lodging, on_spawned), on_line, functools.partial(report, name))
+            return Worker(
+                RemoteProcess(actors, worker_config, on_spawned), on_line, functools.partial(report, name)
+            )
 
         try:
             # A compiled model's worker uses all of its node's cores, so more than one for each gains nothing.
-            if not scaling and parcel.model.copy and parcel.model.copy.is_compiled:
+            if not scaling and artifact.model.copy and artifact.model.copy.is_compiled:
                 scaling = Scaling(1, max(await self._ray.count_nodes(), 1))
             await deployment.start(new_replica, scaling or Scaling())
             if not scaling:

@@ -11,9 +11,9 @@ import msgspec
 
 from haizen.core.errors import SetupError
 from haizen.core.predictor import Launch
-from haizen.core.settings import Learning, Limits
+from haizen.core.settings import Autotune, Limits
 from haizen.deploy.ray import messages
-from haizen.deploy.ray.replica_actors import Seats
+from haizen.deploy.ray.replica_actors import ReplicaActors
 from haizen.server.scheduler.channels import Channel, Output
 from haizen.server.scheduler.worker import Spawned
 
@@ -26,10 +26,13 @@ class RemoteProcess:
     pid: int | None = None
 
     def __init__(
-        self, seats: Seats, lodging: messages.Lodging, on_spawned: Callable[[Spawned, str], None]
+        self,
+        actors: ReplicaActors,
+        worker_config: messages.WorkerConfig,
+        on_spawned: Callable[[Spawned, str], None],
     ) -> None:
         """`on_spawned` also gets the node's address."""
-        self._seats, self._lodging, self._on_spawned = seats, lodging, on_spawned
+        self._actors, self._worker_config, self._on_spawned = actors, worker_config, on_spawned
         loop, self._name = asyncio.get_running_loop(), secrets.token_bytes(16)
         self._prepared: asyncio.Future[Any] = loop.create_future()
         self._cause: asyncio.Future[str] = loop.create_future()  # Of its end.
@@ -42,27 +45,27 @@ class RemoteProcess:
 
     async def spawn(self, output: Output) -> Spawned:
         self._output = output
-        self._number, self._seat = await self._seats.take()
+        self._number, self._actor = await self._actors.take()
         with contextlib.ExitStack() as opened:
             loop, connection = asyncio.get_running_loop(), await self._connect(messages.THE_LINE, opened)
             _, self._line = await loop.create_connection(lambda: Channel(self._take), sock=connection)
             opened.pop_all()
-            self._line.send(msgspec.msgpack.encode(self._lodging))
+            self._line.send(msgspec.msgpack.encode(self._worker_config))
             self._watchdog = asyncio.create_task(self._watch(self._line))
             await asyncio.wait([self._prepared, self._cause], return_when=asyncio.FIRST_COMPLETED)
             if self._cause.done():
                 raise SetupError(f"its worker {self._cause.result()}")
             launch, limits = self._prepared.result()
-            launch = Launch(**launch | {"learning": Learning(**launch["learning"])})
+            launch = Launch(**launch | {"learning": Autotune(**launch["learning"])})
             sockets = [await self._connect(number, opened) for number in range(launch.sockets)]
             opened.pop_all()
-        self._on_spawned(spawned := Spawned(launch, Limits(**limits), sockets), self._seat.host)
+        self._on_spawned(spawned := Spawned(launch, Limits(**limits), sockets), self._actor.host)
         return spawned
 
     async def _connect(self, number: int, opened: contextlib.ExitStack) -> socket.socket:
-        seat, loop = self._seat, asyncio.get_running_loop()
+        actor, loop = self._actor, asyncio.get_running_loop()
         connection = opened.enter_context(
-            socket.socket(socket.AF_INET6 if ":" in seat.host else socket.AF_INET)
+            socket.socket(socket.AF_INET6 if ":" in actor.host else socket.AF_INET)
         )
         connection.setblocking(False)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -71,11 +74,11 @@ class RemoteProcess:
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _KEEP_ALIVE_SECONDS)
         try:
             async with asyncio.timeout(_CONNECT_SECONDS):
-                await loop.sock_connect(connection, (seat.host, seat.port))
-                await loop.sock_sendall(connection, messages.GREETING.pack(seat.secret, self._name, number))
+                await loop.sock_connect(connection, (actor.host, actor.port))
+                await loop.sock_sendall(connection, messages.GREETING.pack(actor.secret, self._name, number))
         except OSError as error:
             raise SetupError(
-                f"cannot reach port {seat.port} of the node {seat.host}: {error.strerror or 'no answer'}; "
+                f"cannot reach port {actor.port} of the node {actor.host}: {error.strerror or 'no answer'}; "
                 "a front must reach every port of the nodes"
             ) from None
         return connection
@@ -89,9 +92,9 @@ class RemoteProcess:
         elif kind == messages.PREPARED:
             self._prepared.set_result(content)
         elif kind == messages.FAILED:
-            self._end(f"failed on {self._seat.host}: {content}")
+            self._end(f"failed on {self._actor.host}: {content}")
         else:
-            self._end(f"{content} on {self._seat.host}")
+            self._end(f"{content} on {self._actor.host}")
 
     async def _watch(self, line: Channel) -> None:
         """Counts our own ticks, not the clock, so that a paused front blames no node."""
@@ -99,10 +102,10 @@ class RemoteProcess:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(messages.PULSE_SECONDS):
                     await line.closed.wait()
-                self._end(f"was lost with its Ray actor on {self._seat.host}")
+                self._end(f"was lost with its Ray actor on {self._actor.host}")
                 return
             self._missed_pulses += 1
-        self._end(f"was lost, since its node {self._seat.host} was silent for {_SILENT_SECONDS:g} s")
+        self._end(f"was lost, since its node {self._actor.host} was silent for {_SILENT_SECONDS:g} s")
 
     def _end(self, cause: str) -> None:
         if not self._cause.done():
@@ -129,4 +132,4 @@ class RemoteProcess:
             self._watchdog.cancel()
             self._output.connection_lost(None)
         if self._number is not None:
-            (self._seats.keep_vacant if self._is_replaced else self._seats.give_up)(self._number)
+            (self._actors.keep_vacant if self._is_replaced else self._actors.give_up)(self._number)

@@ -14,42 +14,42 @@ import ray
 from haizen.deploy.ray import messages
 from haizen.deploy.ray.actor_setup import ActorSetup
 from haizen.deploy.ray.artifacts import is_on_this_node, put_on_this_node
-from haizen.deploy.ray.node_agent import Lodger
+from haizen.deploy.ray.node_agent import NodeAgent
 
 _GREETING_SECONDS = 10
 _MAX_STRANGERS = 256  # Connections that have not yet shown the secret.
 
 
-class SeatActor:
+class ReplicaActor:
     def __init__(self, version: str, resources: Mapping[str, float]) -> None:
-        self._lodger: Lodger | None = None
+        self._node_agent: NodeAgent | None = None
         self._setup, self._secret = ActorSetup(version, resources, self._pass_on), secrets.token_bytes(32)
         host = self._setup.host
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         self._listener = socket.create_server((host, 0), family=family, backlog=_MAX_STRANGERS)
         self._listener.setblocking(False)
         node = ray.get_runtime_context().get_node_id()
-        self._seat = messages.Seat(host, self._listener.getsockname()[1], self._secret, node)
+        self._actor = messages.ActorAddress(host, self._listener.getsockname()[1], self._secret, node)
         self._strangers: dict[asyncio.Task[None], None] = {}  # An ordered set.
         self._setup.run(self._open())
 
-    def seat_with(self, parcel: str) -> bytes | None:
+    def address_with(self, artifact: str) -> bytes | None:
         """None until this node has those files."""
-        return msgspec.json.encode(self._seat) if is_on_this_node(parcel) else None
+        return msgspec.json.encode(self._actor) if is_on_this_node(artifact) else None
 
-    def take(self, parcel: str, chunks: Sequence[Any]) -> None:
-        put_on_this_node(parcel, map(ray.get, chunks))
+    def take(self, artifact: str, chunks: Sequence[Any]) -> None:
+        put_on_this_node(artifact, map(ray.get, chunks))
 
     def vacate(self) -> None:
-        if self._lodger:
-            self._setup.run(self._lodger.leave())
+        if self._node_agent:
+            self._setup.run(self._node_agent.leave())
 
     async def _open(self) -> None:
         self._accepting = asyncio.create_task(self._accept())
 
     def _pass_on(self, line: str) -> None:
-        if self._lodger:
-            self._lodger.print(line)
+        if self._node_agent:
+            self._node_agent.print(line)
 
     async def _accept(self) -> None:
         while True:
@@ -75,8 +75,8 @@ class SeatActor:
                 return
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             if number == messages.THE_LINE:
-                self._lodger = Lodger(name, connection, after=self._lodger)
-            elif not (self._lodger and self._lodger.takes(name, number, connection)):
+                self._node_agent = NodeAgent(name, connection, after=self._node_agent)
+            elif not (self._node_agent and self._node_agent.takes(name, number, connection)):
                 return
             refusal.pop_all()
 

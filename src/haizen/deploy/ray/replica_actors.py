@@ -22,34 +22,34 @@ class Ray:
 
     def __init__(self, address: str) -> None:
         self._address, self._joining = address, asyncio.Lock()
-        self._liaison: Driver | None = None
+        self._ray_driver: Driver | None = None
         self._asked: dict[int, asyncio.Future[Any]] = {}
 
     async def join(self) -> Driver:
         async with self._joining:
-            if not self._liaison or self._liaison.ended.done():
-                self._liaison, liaison = None, Driver(self._on_answer)
-                await liaison.start("haizen.deploy.ray.driver", self._address)
-                liaison.ended.add_done_callback(self._fail_every_question)
-                self._liaison = liaison
-            return self._liaison
+            if not self._ray_driver or self._ray_driver.ended.done():
+                self._ray_driver, ray_driver = None, Driver(self._on_answer)
+                await ray_driver.start("haizen.deploy.ray.driver", self._address)
+                ray_driver.ended.add_done_callback(self._fail_every_question)
+                self._ray_driver = ray_driver
+            return self._ray_driver
 
     async def leave(self) -> None:
-        if self._liaison:
-            await self._liaison.stop()
+        if self._ray_driver:
+            await self._ray_driver.stop()
 
     async def count_nodes(self) -> int:
         return int(await self._ask(messages.COUNT, next(_numbers), None))
 
-    async def seat(self, number: int, wish: messages.Wish) -> messages.Seat:
+    async def actor(self, number: int, wanted: messages.PlacementRequest) -> messages.ActorAddress:
         """Where that seat is now. A number that Ray does not know gets a new one."""
         return msgspec.json.decode(
-            await self._ask(messages.SEAT, number, msgspec.json.encode(wish)), type=messages.Seat
+            await self._ask(messages.ACTOR, number, msgspec.json.encode(wanted)), type=messages.ActorAddress
         )
 
     def give_up(self, number: int) -> None:
-        if self._liaison:
-            self._liaison.channel.send((messages.LEAVE, number, None))
+        if self._ray_driver:
+            self._ray_driver.channel.send((messages.LEAVE, number, None))
 
     async def _ask(self, kind: str, number: int, content: Any) -> Any:
         (await self.join()).channel.send((kind, number, content))
@@ -69,16 +69,16 @@ class Ray:
             self._on_answer((number, None, ended.result()))
 
 
-class Seats:
+class ReplicaActors:
     """Those of one deployment. A lost worker's seat is kept for its replacement."""
 
-    def __init__(self, ray: Ray, name: str, wish: messages.Wish, timeout: float) -> None:
-        self._ray, self._name, self._wish, self._timeout = ray, name, wish, timeout
+    def __init__(self, ray: Ray, name: str, wanted: messages.PlacementRequest, timeout: float) -> None:
+        self._ray, self._name, self._wanted, self._timeout = ray, name, wanted, timeout
         self._nodes: dict[int, str] = {}
         self._vacant: dict[int, asyncio.TimerHandle] = {}
         self._turn = asyncio.Lock()
 
-    async def take(self) -> tuple[int, messages.Seat]:
+    async def take(self) -> tuple[int, messages.ActorAddress]:
         if self._vacant:
             number, timer = self._vacant.popitem()
             timer.cancel()
@@ -102,18 +102,18 @@ class Seats:
 
     @property
     def _needs(self) -> str:
-        needs = ", ".join(f"{name}={amount:g}" for name, amount in self._wish.resources.items())
+        needs = ", ".join(f"{name}={amount:g}" for name, amount in self._wanted.resources.items())
         return needs and f" that reserves {needs}"
 
-    async def _find(self, number: int) -> messages.Seat:
+    async def _find(self, number: int) -> messages.ActorAddress:
         # With nothing reserved, two replicas on one node would share its cores and its fate. New ones take
         # turns, so that each knows where the others went.
-        is_choosy = not self._wish.resources and number not in self._nodes
+        is_choosy = not self._wanted.resources and number not in self._nodes
         async with self._turn if is_choosy else contextlib.nullcontext():
             taken = tuple(set(self._nodes.values())) if is_choosy else ()
-            seat = await self._ray.seat(number, msgspec.structs.replace(self._wish, rather_not=taken))
-            self._nodes[number] = seat.node
-        return seat
+            actor = await self._ray.actor(number, msgspec.structs.replace(self._wanted, rather_not=taken))
+            self._nodes[number] = actor.node
+        return actor
 
     def keep_vacant(self, number: int) -> None:
         self._vacant[number] = asyncio.get_running_loop().call_later(_VACANT_SECONDS, self.give_up, number)

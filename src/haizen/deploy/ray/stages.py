@@ -61,7 +61,7 @@ class Answering:
         try:
             wanted = msgspec.json.decode(flow, type=messages.Flow)
             self._setup = ActorSetup(version, wanted.resources, self._printed.append)
-            put_on_this_node(wanted.parcel.model.id, map(ray.get, chunks))
+            put_on_this_node(wanted.artifact.model.id, map(ray.get, chunks))
             self._setup.run(self._start(wanted))
         except Exception as error:  # Ray Data would go on starting actors that fail.
             self._problem = f"on {ray.util.get_node_ip_address()}: {explain(error)}"
@@ -70,7 +70,7 @@ class Answering:
         server = Server(Limits())
         server.on_line = lambda name, line: self._printed.append(line)
         deployment = server.detached(flow.name)
-        await Catalog(server).start_one(move_into(flow.parcel.model, flow.name), deployment, None)
+        await Catalog(server).start_one(move_into(flow.artifact.model, flow.name), deployment, None)
         self._answerer = answerer_of(deployment)
 
     def __call__(self, table: Any) -> Iterator[Any]:

@@ -14,8 +14,8 @@ from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 from haizen.core.errors import BadInput, HaizenError, TooLarge, UnsupportedMedia, one_line
 from haizen.core.settings import MAX_IMAGE_PIXELS
 from haizen.core.tensors import Array
-from haizen.formats.text import preview
 from haizen.modalities.image import jpeg
+from haizen.serialization.text import preview
 
 # Pillow reads many more, some through outside programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")

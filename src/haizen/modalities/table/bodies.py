@@ -10,12 +10,6 @@ import numpy as np
 from haizen.core.columns import Row
 from haizen.core.errors import BadInput
 from haizen.core.tensors import Array
-from haizen.formats.bodies import charset_of, check_instances, is_multipart, set_parameter, take_parameters
-from haizen.formats.forms import Fields, check_it_is_no_form, read_form
-from haizen.formats.json_arrays import JsonArray
-from haizen.formats.json_bodies import parse_body
-from haizen.formats.multipart import parse_multipart
-from haizen.formats.text import ascii_start, decode_text, preview
 from haizen.modalities.table.cells import read_cell
 from haizen.modalities.table.number_rows import take_only_numbers
 from haizen.modalities.table.row_csv import read_rows
@@ -30,6 +24,18 @@ from haizen.modalities.table.row_values import (
     to_row,
 )
 from haizen.modalities.tensor.numpy_files import NPY_MAGIC, ZIP_MAGIC, read_numpy
+from haizen.serialization.bodies import (
+    charset_of,
+    check_instances,
+    is_multipart,
+    set_parameter,
+    take_parameters,
+)
+from haizen.serialization.forms import Fields, check_it_is_no_form, read_form
+from haizen.serialization.json_arrays import JsonArray
+from haizen.serialization.json_bodies import parse_body
+from haizen.serialization.multipart import parse_multipart
+from haizen.serialization.text import ascii_start, decode_text, preview
 
 _SETTINGS = ("top_k", "header")
 _HEADER_PARAMETER = re.compile(rb';\s*header\s*=\s*"?([^";\s]*)')  # Of text/csv, in RFC 4180.

@@ -5,7 +5,7 @@ from typing import Any
 
 from haizen.core.columns import Column
 from haizen.core.errors import BadInput
-from haizen.formats.text import preview
+from haizen.serialization.text import preview
 
 _NUMBER = re.compile(
     r"[+-]?(\d+(\.\d*)?|\.\d+)([eE][+-]?\d+)?|[+-]?(inf|infinity|nan)", re.IGNORECASE | re.ASCII

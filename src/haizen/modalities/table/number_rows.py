@@ -14,7 +14,7 @@ import numpy as np
 
 from haizen.core.columns import Column, Row
 from haizen.core.tensors import Array
-from haizen.formats.progress import report_progress
+from haizen.serialization.progress import report_progress
 
 LINE_END = re.compile(r"\r\n|\r|\n")
 

@@ -10,8 +10,6 @@ from collections.abc import Iterable, Sequence
 from haizen.core.columns import Column, Row
 from haizen.core.errors import BadInput
 from haizen.core.settings import MAX_ROWS
-from haizen.formats.bounds import check_csv
-from haizen.formats.text import preview
 from haizen.modalities.table.cells import is_words
 from haizen.modalities.table.csv_lines import Line, Lines, first_filled_line, is_empty, without_empty_end
 from haizen.modalities.table.number_rows import (
@@ -22,6 +20,8 @@ from haizen.modalities.table.number_rows import (
 )
 from haizen.modalities.table.row_lines import RowReader, check_row_count, has_decimal_commas_in
 from haizen.modalities.table.row_values import Columns, Places, name_like, places_by_name, places_by_position
+from haizen.serialization.bounds import check_csv
+from haizen.serialization.text import preview
 
 _DELIMITERS = ",;\t|"
 _OTHER_DELIMITER = re.compile(f"[{_DELIMITERS[1:]}]")

@@ -9,9 +9,6 @@ from haizen.core.columns import Column, Row
 from haizen.core.errors import BadInput
 from haizen.core.settings import MAX_ROWS
 from haizen.core.tensors import Array, Tensors
-from haizen.formats.bounds import check_count
-from haizen.formats.json_bodies import parse_body
-from haizen.formats.text import decode_text
 from haizen.modalities.table.cells import read_cell
 from haizen.modalities.table.number_rows import NumberRows, number_rows
 from haizen.modalities.table.row_values import (
@@ -23,6 +20,9 @@ from haizen.modalities.table.row_values import (
     places_by_position,
     row_of,
 )
+from haizen.serialization.bounds import check_count
+from haizen.serialization.json_bodies import parse_body
+from haizen.serialization.text import decode_text
 
 _FEW_VALUES = 64  # Up to here, reading in bulk costs more than it saves.
 

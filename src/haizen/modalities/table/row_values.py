@@ -10,9 +10,9 @@ from haizen.core.columns import Column, Row
 from haizen.core.errors import BadInput
 from haizen.core.settings import MAX_ROWS
 from haizen.core.strict import hint
-from haizen.formats.bounds import check_as_lists, check_count, check_values
-from haizen.formats.instances import each_instance
-from haizen.formats.text import decode_text, preview
+from haizen.serialization.bounds import check_as_lists, check_count, check_values
+from haizen.serialization.instances import each_instance
+from haizen.serialization.text import decode_text, preview
 
 Columns = Sequence[Column]
 Places = Sequence[int | None]  # Where each of the model's columns is among a row's values.

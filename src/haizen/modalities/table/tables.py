@@ -8,12 +8,12 @@ import numpy as np
 
 from haizen.core.errors import BadInput
 from haizen.core.tensors import Array
-from haizen.formats.bounds import MAX_GRAPH_INSTANCES, check_count, check_csv, check_json
-from haizen.formats.json_bodies import without_repeats
-from haizen.formats.progress import report_progress
-from haizen.formats.text import preview, reading_json, with_whole_characters
 from haizen.modalities.table.csv_lines import Lines, is_empty, without_empty_end
 from haizen.modalities.table.number_rows import number_table
+from haizen.serialization.bounds import MAX_GRAPH_INSTANCES, check_count, check_csv, check_json
+from haizen.serialization.json_bodies import without_repeats
+from haizen.serialization.progress import report_progress
+from haizen.serialization.text import preview, reading_json, with_whole_characters
 
 _SPACE = re.compile(r"\s*")
 _FIRST_LINE = re.compile(r"\s*([^\r\n]*)")

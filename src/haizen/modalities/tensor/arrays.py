@@ -12,8 +12,8 @@ from haizen.core.errors import BadInput
 from haizen.core.predictor import Signature
 from haizen.core.settings import MAX_RANK
 from haizen.core.tensors import Array, Tensors, TensorSpec
-from haizen.formats.json_arrays import JsonArray
-from haizen.formats.text import decode_base64, preview
+from haizen.serialization.json_arrays import JsonArray
+from haizen.serialization.text import decode_base64, preview
 
 _NON_FINITE = {"NaN", "Infinity", "-Infinity"}
 _STRICT_KINDS: dict[str, set[type]] = {"f": {int, float}, "i": {int}, "u": {int}, "b": {bool}}

@@ -5,10 +5,10 @@ from typing import Any
 from haizen.core.errors import BadInput, HaizenError
 from haizen.core.predictor import Signature
 from haizen.core.tensors import Array, Tensors
-from haizen.formats.bounds import MAX_GRAPH_INSTANCES, check_count
-from haizen.formats.json_arrays import JsonArray
-from haizen.formats.json_writing import VALUES_AT_ONCE, Listed, Predictions
 from haizen.modalities.tensor.arrays import by_name, to_array
+from haizen.serialization.bounds import MAX_GRAPH_INSTANCES, check_count
+from haizen.serialization.json_arrays import JsonArray
+from haizen.serialization.json_writing import VALUES_AT_ONCE, Listed, Predictions
 
 
 def stacked(

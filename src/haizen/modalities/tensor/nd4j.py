@@ -8,7 +8,7 @@ import numpy as np
 from haizen.core.errors import BadInput
 from haizen.core.settings import MAX_RANK
 from haizen.core.tensors import Array
-from haizen.formats.bounds import check_if_empty
+from haizen.serialization.bounds import check_if_empty
 
 _NEWEST_MODE = "MIXED_DATA_TYPES"
 _COUNT_TYPES = {"DIRECT": ">i4", "HEAP": ">i4", "JAVACPP": ">i4", "LONG_SHAPE": ">i8", _NEWEST_MODE: ">i8"}

@@ -10,8 +10,8 @@ import numpy as np
 from haizen.core.errors import BadInput, TooLarge, one_line
 from haizen.core.settings import MAX_RANK, MB
 from haizen.core.tensors import Array, Tensors
-from haizen.formats.bounds import MAX_UNPACKED_BYTES, check_if_empty
-from haizen.formats.zips import read_member
+from haizen.serialization.bounds import MAX_UNPACKED_BYTES, check_if_empty
+from haizen.serialization.zips import read_member
 
 NPY_MAGIC = b"\x93NUMPY"
 ZIP_MAGIC = b"PK\x03\x04"

@@ -9,7 +9,7 @@ import numpy as np
 from haizen.core.errors import BadInput, TooLarge
 from haizen.core.settings import MAX_RANK, MB
 from haizen.core.tensors import ITEM_BYTES, Array
-from haizen.formats.bounds import check_if_empty
+from haizen.serialization.bounds import check_if_empty
 
 _MAX_SIZE = 2**31
 

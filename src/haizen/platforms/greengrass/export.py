@@ -9,8 +9,8 @@ from msgspec import Struct
 
 from haizen.core import strict
 from haizen.core.errors import BadInput, SetupError
-from haizen.formats.text import parse_json
 from haizen.platforms.greengrass.messages import function_name
+from haizen.serialization.text import parse_json
 
 Json = dict[str, Any]
 

@@ -12,9 +12,9 @@ from haizen.compiler.neo import LABELS_FILE, SHAPES_FILE
 from haizen.core.errors import SetupError
 from haizen.core.predictor import Launch
 from haizen.core.settings import CompileOptions, CompileOrder
-from haizen.formats.synset import as_synset
 from haizen.platforms.greengrass.messages import Prepared, Wanted
 from haizen.runtime.python.environment import packages_for
+from haizen.serialization.synset import as_synset
 
 _ARCHIVES = (".zip", ".tar.gz", ".tgz", ".tar")
 _USUAL_HANDLERS = ("handler", "function_handler", "lambda_handler")

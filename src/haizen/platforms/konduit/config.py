@@ -9,8 +9,8 @@ from msgspec import Meta, Struct
 from haizen.artifacts.kinds import YAML_SUFFIXES
 from haizen.core import strict
 from haizen.core.errors import BadInput, SetupError
-from haizen.formats.yaml_text import parse_yaml
 from haizen.platforms.konduit.common import DEFAULT, PREDICTION_TYPES
+from haizen.serialization.yaml_text import parse_yaml
 
 VariableType = Literal["STR", "INT", "FLOAT", "BOOL", "NDARRAY", "LIST", "DICT", "FILE"]
 _MODEL_TYPES = ("TENSORFLOW", "KERAS", "MULTI_LAYER_NETWORK", "COMPUTATION_GRAPH", "PMML", "ONNX")

@@ -9,9 +9,9 @@ from msgspec import Meta, Struct
 
 from haizen.artifacts.unpack import unpack
 from haizen.core.errors import BadInput, SetupError, one_line
-from haizen.formats.bounds import read_settings
-from haizen.formats.text import parse_json
-from haizen.formats.yaml_text import BoundedLoader
+from haizen.serialization.bounds import read_settings
+from haizen.serialization.text import parse_json
+from haizen.serialization.yaml_text import BoundedLoader
 
 MANIFEST = "MAR-INF/MANIFEST.json"
 _FILE_KEYS = ("serializedFile", "modelFile", "requirementsFile", "configFile")

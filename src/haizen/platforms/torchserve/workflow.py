@@ -14,8 +14,6 @@ from haizen.core import strict
 from haizen.core.errors import BadInput, SetupError
 from haizen.core.predictor import Launch
 from haizen.core.settings import CompileOrder
-from haizen.formats.bounds import read_settings
-from haizen.formats.text import parse_json
 from haizen.host.gpus import gpu_count
 from haizen.platforms.torchserve import store
 from haizen.platforms.torchserve.archive import Archive, open_archive, read_yaml
@@ -30,6 +28,8 @@ from haizen.platforms.torchserve.messages import (
 from haizen.runtime.pipelines.graph import Graph, Input, Node, Step, in_order, naming
 from haizen.runtime.pipelines.planning import planned
 from haizen.runtime.pipelines.references import quoted
+from haizen.serialization.bounds import read_settings
+from haizen.serialization.text import parse_json
 
 _MANIFEST = "WAR-INF/MANIFEST.json"
 _Count = Annotated[int, Meta(ge=1, le=1024)]

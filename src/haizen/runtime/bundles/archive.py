@@ -11,7 +11,6 @@ import msgspec
 
 from haizen.core.errors import SetupError, one_line
 from haizen.core.settings import MAX_BUNDLE_BYTES, MB
-from haizen.formats.zips import CORRUPTION, open_member, read_member
 from haizen.host.files import cache_folder, lock_for, new_file, new_folder, sha256_of
 from haizen.runtime.bundles.manifest import (
     CHECKS_FILE,
@@ -22,6 +21,7 @@ from haizen.runtime.bundles.manifest import (
     parse_manifest,
 )
 from haizen.runtime.bundles.samples import without_samples
+from haizen.serialization.zips import CORRUPTION, open_member, read_member
 
 _MAX_MANIFEST_BYTES = 50 * MB
 

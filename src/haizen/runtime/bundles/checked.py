@@ -13,7 +13,7 @@ from pathlib import Path
 from haizen.core.errors import one_line
 from haizen.core.tensors import Array, Shapes, Tensors
 from haizen.runtime.bundles.checks import Check, each_check
-from haizen.runtime.bundles.comparator import Yardstick, yardstick_for
+from haizen.runtime.bundles.comparator import Comparator, comparator_for
 from haizen.runtime.bundles.loading import LoadedBuild, with_its_spares
 from haizen.runtime.bundles.manifest import CHECKS_FILE, Build, Candidate, Layout, Model, Plan
 from haizen.runtime.engines.base import Session, Unsuited
@@ -110,7 +110,7 @@ class CheckedBuild:
         self, build: Build, max_batch: int, session: Session, bucket: Shapes | None, live: Tensors | None
     ) -> bool:
         """Whether the session was checked. `live` is the input that waits for it, if one does."""
-        yardstick = yardstick_for(self.task)
+        comparator = comparator_for(self.task)
         rows = next(iter(bucket.values()))[0] if bucket and max_batch > 1 else 1
         batcher = Batcher(_OneSession(session, bucket), rows, self.task.padding, build.mixes_rows)
         errors = itertools.chain(build.check_errors, itertools.repeat(None if build.is_reduced else 0))
@@ -118,7 +118,7 @@ class CheckedBuild:
             if (
                 error is None
                 or error > _LARGEST_TELLING_ERROR
-                or not yardstick.can_differ(check.expected or {})
+                or not comparator.can_differ(check.expected or {})
             ):
                 continue
             try:
@@ -129,7 +129,7 @@ class CheckedBuild:
             except Exception as cause:
                 raise _FailedCheck(one_line(cause, 160)) from cause
             for each in found:
-                _compare(build, yardstick, each, check.expected or {}, error)
+                _compare(build, comparator, each, check.expected or {}, error)
             return True
         if live is not None:
             self._check_on(live, build, session)
@@ -144,12 +144,12 @@ class CheckedBuild:
             expected = reference.runner.run(live)
         except Exception as error:
             raise Unsuited("the reference refuses this input") from error
-        found, yardstick, self._reference = session.run(live), Yardstick(), None
+        found, comparator, self._reference = session.run(live), Comparator(), None
         if self.task.signature.gives == "boxes":  # They come in any order.
             found, expected = self.task.read(live, found), self.task.read(live, expected)
-            yardstick = yardstick_for(self.task)
-        if yardstick.can_differ(expected):
-            _compare(build, yardstick, found, expected, _LARGEST_TELLING_ERROR)
+            comparator = comparator_for(self.task)
+        if comparator.can_differ(expected):
+            _compare(build, comparator, found, expected, _LARGEST_TELLING_ERROR)
 
 
 class _OneSession:
@@ -168,12 +168,12 @@ def _rows(array: Array) -> int:
     return max(len(array), 1) if array.ndim else 1
 
 
-def _compare(build: Build, yardstick: Yardstick, found: Tensors, expected: Tensors, usual: float) -> None:
+def _compare(build: Build, comparator: Comparator, found: Tensors, expected: Tensors, usual: float) -> None:
     """`usual` is the error of a sound session of a reduced build."""
     if not build.is_reduced:
-        if differs := yardstick.difference(found, expected):
+        if differs := comparator.difference(found, expected):
             raise _FailedCheck(differs)
         return
-    error, limit = yardstick.error([found], [expected]), _ERROR_GROWTH * usual + _ERROR_ALWAYS_ALLOWED
+    error, limit = comparator.error([found], [expected]), _ERROR_GROWTH * usual + _ERROR_ALWAYS_ALLOWED
     if not error <= limit:
         raise _FailedCheck(f"its relative error is {error:.3g}, and a sound session's is under {limit:.3g}")

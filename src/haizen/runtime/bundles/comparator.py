@@ -19,7 +19,7 @@ _MIN_OVERLAP = 0.99
 _SCORE_TOLERANCE, _SHARE_OF_A_LOW_SCORE, _SCORE_ROUNDING = 1e-3, 0.02, 1e-6
 
 
-class Yardstick:
+class Comparator:
     def difference(self, actual: Tensors, expected: Tensors) -> str | None:
         """How `actual` differs by more than rounding, or None if it does not."""
         return difference(actual, expected)
@@ -36,7 +36,7 @@ class Yardstick:
         return True
 
 
-class _BoxYardstick(Yardstick):
+class _BoxComparator(Comparator):
     def __init__(self, task: "Detect") -> None:
         self._task = task
 
@@ -75,5 +75,5 @@ class _BoxYardstick(Yardstick):
         return boxes.at(boxes.scores > _SCORE_ROUNDING)
 
 
-def yardstick_for(task: Task) -> Yardstick:
-    return _BoxYardstick(cast("Detect", task)) if task.signature.gives == "boxes" else Yardstick()
+def comparator_for(task: Task) -> Comparator:
+    return _BoxComparator(cast("Detect", task)) if task.signature.gives == "boxes" else Comparator()

@@ -10,7 +10,6 @@ from haizen.core import notices
 from haizen.core.errors import HaizenError, SetupError
 from haizen.core.predictor import Call, Description, Signature
 from haizen.core.settings import MAX_CONCURRENCY
-from haizen.formats.instances import each_instance
 from haizen.host.child import explain
 from haizen.modalities.values import Picture, with_images_encoded
 from haizen.runtime.pipelines import pictures
@@ -24,6 +23,7 @@ from haizen.runtime.python.arguments import Arguments
 from haizen.runtime.python.hints import Schema
 from haizen.runtime.python.reader import Reader, image_file_in
 from haizen.runtime.worker.lane import TIMING
+from haizen.serialization.instances import each_instance
 
 # For each separate step: its description, and how many requests keep its workers busy.
 Children = Mapping[str, tuple[dict[str, Any], int]]

@@ -11,11 +11,11 @@ import numpy as np
 from haizen.core.errors import BadInput, ModelError
 from haizen.core.messages import JSON_TYPE, Reply, Request, header
 from haizen.core.predictor import Signature
-from haizen.formats.bodies import as_value
 from haizen.modalities.conversions import convert
 from haizen.modalities.tensor_view import body_of
 from haizen.modalities.values import Picture, as_array, to_json
 from haizen.runtime.pipelines import pictures
+from haizen.serialization.bodies import as_value
 
 _OF_THE_BODY = re.compile(rb"content-|transfer-encoding|:", re.IGNORECASE)  # Or the server's own.
 _BYTES = b"content-type", b"application/octet-stream"

@@ -5,8 +5,8 @@ from typing import Any, Protocol
 
 from haizen.core.errors import BadInput, Cancelled, HaizenError
 from haizen.core.predictor import Call, Parameter
-from haizen.formats.text import preview
 from haizen.runtime.python.hints import Schema
+from haizen.serialization.text import preview
 
 
 class ArgumentReader(Protocol):

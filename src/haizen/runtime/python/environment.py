@@ -13,10 +13,10 @@ from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
 from haizen.core.errors import BadInput, SetupError
-from haizen.formats.text import decode_text
 from haizen.host.files import cache_folder, cache_key, lock_for, new_folder, sha256_of
 from haizen.host.lifetime import die_with
 from haizen.host.quiet import say
+from haizen.serialization.text import decode_text
 
 # uv reads none of pip's settings, and machines behind a mirror or a proxy have set those.
 _FROM_PIP = {

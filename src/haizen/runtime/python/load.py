@@ -12,11 +12,11 @@ from urllib.parse import unquote
 from haizen.core.errors import BadInput
 from haizen.core.predictor import Call, Launch, Predictor, Signature
 from haizen.core.settings import CompileOptions, CompileOrder
-from haizen.formats.instances import each_instance
 from haizen.host import child
 from haizen.host.quiet import disable_telemetry
 from haizen.modalities.conversions import convert
 from haizen.modalities.values import is_instance_of
+from haizen.serialization.instances import each_instance
 
 _WARNINGS = {
     "truncated": "the text was longer than the model reads, and was cut to {}",

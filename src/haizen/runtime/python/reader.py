@@ -13,9 +13,6 @@ import numpy as np
 from haizen.core.errors import BadInput, SetupError, one_line
 from haizen.core.predictor import Parameter, Signature
 from haizen.core.tensors import Array, TensorSpec
-from haizen.formats.json_arrays import JsonArray
-from haizen.formats.json_bodies import RepeatedKey, parse_body
-from haizen.formats.text import decode_base64, decode_text, preview
 from haizen.modalities.conversions import convert
 from haizen.modalities.tensor.arrays import to_array
 from haizen.modalities.tensor.numpy_files import NPY_MAGIC, read_numpy
@@ -29,6 +26,9 @@ from haizen.runtime.python.hints import (
     uses_pydantic,
     without_wrappers,
 )
+from haizen.serialization.json_arrays import JsonArray
+from haizen.serialization.json_bodies import RepeatedKey, parse_body
+from haizen.serialization.text import decode_base64, decode_text, preview
 
 _SUPPORTED = "str, bytes, PIL.Image.Image, numpy.ndarray, a dataclass, a pydantic model or JSON's own types"
 _AN_IMAGE = Signature("image", "image", "value")

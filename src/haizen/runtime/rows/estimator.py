@@ -16,12 +16,12 @@ from sklearn.utils.validation import check_is_fitted
 from haizen.core.columns import Answer, Column, Row
 from haizen.core.errors import BadInput, ModelError, SetupError, one_line
 from haizen.core.tensors import Array
-from haizen.formats.text import parse_json
 from haizen.modalities.values import to_json
 from haizen.runtime.rows.estimator_columns import ColumnSurvey
 from haizen.runtime.rows.original import Ranked
 from haizen.runtime.rows.probes import random_rows, with_value
 from haizen.runtime.rows.survey import try_scoring
+from haizen.serialization.text import parse_json
 
 _CLUSTERS = ("clusterer", "outlier_detector", "density_estimator")
 

@@ -11,11 +11,11 @@ import numpy as np
 from haizen.core.columns import Column
 from haizen.core.errors import SetupError, one_line
 from haizen.core.tensors import Array
-from haizen.formats.text import preview
 from haizen.runtime.rows.boosters import Booster
 from haizen.runtime.rows.estimator_columns import kind_of
 from haizen.runtime.rows.original import NotConvertible
 from haizen.runtime.rows.trees import LEAF, Ensemble, Link, Tree
+from haizen.serialization.text import preview
 
 _LINKS: dict[str, Link] = {
     "binary": "binary", "cross_entropy": "sigmoid", "multiclass": "softmax", "multiclassova": "sigmoid",

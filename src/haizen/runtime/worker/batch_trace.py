@@ -14,7 +14,7 @@ _MAX_SPANS = 100  # Under one parent. A model that generates text may claim a st
 _MAX_STEPS = 1000
 
 
-class Followed:
+class BatchTrace:
     def __init__(self, notes: Sequence[Note | None]) -> None:
         self._notes = notes
         known = [note for note in notes if note]
@@ -71,4 +71,4 @@ class Followed:
 
 
 # Coroutines inherit it from the lane that started them.
-FOLLOWED: contextvars.ContextVar[Followed | None] = contextvars.ContextVar("followed", default=None)
+FOLLOWED: contextvars.ContextVar[BatchTrace | None] = contextvars.ContextVar("followed", default=None)

@@ -17,7 +17,7 @@ import msgspec
 from haizen.compiler.autotune.start import learning_from_traffic
 from haizen.core.drift import latest_drift
 from haizen.core.predictor import Description, Predictor
-from haizen.core.settings import Learning
+from haizen.core.settings import Autotune
 from haizen.host.child import explain
 from haizen.host.memory import settle_after_loading
 from haizen.host.quiet import debugging, disable_telemetry
@@ -55,7 +55,7 @@ def _load_and_serve(messages: Iterator[Any], lane_sockets: Sequence[socket.socke
         if hasattr(predictor, "on_change"):
             predictor.on_change = _tell_of_a_change
         warm_up = getattr(predictor, "warm_up", lambda: None)
-        predictor = learning_from_traffic(predictor, Learning(**learning), _tell_of_a_change)
+        predictor = learning_from_traffic(predictor, Autotune(**learning), _tell_of_a_change)
         codec_named("native")
     except Exception as error:
         if debugging():
@@ -116,4 +116,6 @@ def _send_heartbeats(lanes: Sequence[Lane]) -> None:
     while True:
         time.sleep(framing.HEARTBEAT_SECONDS)
         stalled = dict(filter(None, map(Lane.stall, lanes)))
-        control.send(framing.HEARTBEAT, (stalled, totals_of(lane.ledger for lane in lanes), latest_drift()))
+        control.send(
+            framing.HEARTBEAT, (stalled, totals_of(lane.stage_timer for lane in lanes), latest_drift())
+        )

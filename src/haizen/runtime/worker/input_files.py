@@ -5,10 +5,10 @@ from typing import Any
 
 from haizen.core.messages import Request
 from haizen.core.predictor import Call
-from haizen.formats.bodies import is_multipart
-from haizen.formats.multipart import parse_multipart
 from haizen.modalities.tensor.numpy_files import write_npz
 from haizen.modalities.values import to_json
+from haizen.serialization.bodies import is_multipart
+from haizen.serialization.multipart import parse_multipart
 
 File = tuple[str, bytes]  # With no suffix, its first bytes decide.
 

@@ -15,9 +15,9 @@ from haizen.core.predictor import Call, Predictor
 from haizen.runtime import framing
 from haizen.runtime.codec import Codec, Encode, codec_named, decode_call, encode_answers
 from haizen.runtime.framing import Note
-from haizen.runtime.worker.batch_trace import FOLLOWED, Followed
+from haizen.runtime.worker.batch_trace import FOLLOWED, BatchTrace
 from haizen.runtime.worker.express import Express
-from haizen.runtime.worker.stage_timer import Ledger, Marks
+from haizen.runtime.worker.stage_timer import Marks, StageTimer
 
 TIMING = "server-timing"  # A notice that goes out under this very name, on every protocol.
 _Outcome = tuple[Any, ...]  # A result without its `rest`.
@@ -35,7 +35,7 @@ class Lane:
     ) -> None:
         self._express, self._is_express = express, is_express
         self._is_long = False  # Whether the batch that it runs is.
-        self.ledger = Ledger(is_user_code)
+        self.stage_timer = StageTimer(is_user_code)
         self._connection = connection
         self._predictor = predictor
         self._cancelled: set[tuple[int, int]] = set()
@@ -91,10 +91,10 @@ class Lane:
     ) -> Sequence[bytes]:
         if not notes:
             return framing.frame_parts(self._answer(batch, alone, requests, None)[0])
-        FOLLOWED.set(followed := Followed(notes))
+        FOLLOWED.set(followed := BatchTrace(notes))
         outcomes, marks = self._answer(batch, alone, requests, followed)
         FOLLOWED.set(None)
-        findings = followed.findings(marks, stages.collected(), self.ledger.unclaimed)
+        findings = followed.findings(marks, stages.collected(), self.stage_timer.unclaimed)
         return framing.frame(findings) if findings else b"", *framing.frame_parts(outcomes)
 
     def _hands_back(self, long: int, total: int) -> bool:
@@ -108,7 +108,7 @@ class Lane:
         return False
 
     def _decode(
-        self, batch: int, requests: Sequence[Request], followed: Followed | None
+        self, batch: int, requests: Sequence[Request], followed: BatchTrace | None
     ) -> tuple[list[_Decoded], dict[int, _Outcome | None]]:
         """The calls to run, and by position what became of the other requests. None hands one back."""
         results: dict[int, _Outcome | None] = {}
@@ -141,7 +141,7 @@ class Lane:
         return decoded, results
 
     def _answer(
-        self, batch: int, alone: bool, requests: Sequence[Request], followed: Followed | None
+        self, batch: int, alone: bool, requests: Sequence[Request], followed: BatchTrace | None
     ) -> tuple[list[_Outcome | None], Marks]:
         arrived, claims = time.perf_counter(), stages.collect()
         decoded, results = self._decode(batch, requests, followed)
@@ -158,15 +158,15 @@ class Lane:
                     result = result._replace(headers=[*result.headers, (TIMING.encode(), timing.encode())])
                 results[position] = result[:4]
                 if (other := requests[position].compare_with) is not None and id(call) not in self._streaming:
-                    from haizen.runtime.worker.output_summary import gist_of
+                    from haizen.runtime.worker.output_summary import summary_of
 
-                    results[position] = (*result[:4], gist_of(outcome, other))
+                    results[position] = (*result[:4], summary_of(outcome, other))
             except Exception as error:
                 results[position] = _failure(codec, error)
             call.send = _discard  # Ends a cycle, which would keep the body until a collection.
         marks = arrived, decoded_at, predicted_at, time.perf_counter()
         if not requests[0].compare_with:  # No client waits for a shadow's copy.
-            self.ledger.add(marks, claims, len(requests))
+            self.stage_timer.add(marks, claims, len(requests))
         return [results[position] for position in range(len(requests))], marks
 
     def _predict(self, calls: list[Call], alone: bool) -> list[list[Any] | Exception]:

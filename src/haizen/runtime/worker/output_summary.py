@@ -13,8 +13,8 @@ from haizen.core.errors import HaizenError
 from haizen.core.messages import AGREES, Reply
 from haizen.core.predictor import Chunk
 from haizen.core.tensors import Array
-from haizen.formats.text import decode_base64, preview
 from haizen.modalities.values import as_array, as_file, to_json
+from haizen.serialization.text import decode_base64, preview
 from haizen.tasks.detect_boxes import overlaps
 
 _TOLERANCE = 0.02
@@ -25,7 +25,7 @@ _MIN_OVERLAP, _UNMATCHED_SHARE = 0.5, 0.1
 _PICTURES = (b"\xff\xd8\xff", b"\x89PNG")
 
 
-def gist_of(answers: list[Any], compare_with: bytes) -> bytes:
+def summary_of(answers: list[Any], compare_with: bytes) -> bytes:
     """The gist itself if `compare_with` is empty, and otherwise the verdict. Empty if it cannot tell."""
     with contextlib.suppress(Exception):  # The client's own answer must not suffer from it.
         if isinstance(answers[0], Chunk):

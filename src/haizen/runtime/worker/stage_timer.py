@@ -9,7 +9,7 @@ from haizen.core.stages import Claim
 Marks = tuple[float, float, float, float]
 
 
-class Ledger:
+class StageTimer:
     def __init__(self, is_user_code: bool) -> None:
         self.unclaimed = "handler" if is_user_code else "engine"
         self.seconds: defaultdict[str, float] = defaultdict(float)
@@ -29,10 +29,10 @@ class Ledger:
         seconds[self.unclaimed] += predicting
 
 
-def totals_of(ledgers: Iterable[Ledger]) -> dict[str, float]:
+def totals_of(stage_timers: Iterable[StageTimer]) -> dict[str, float]:
     """Any thread may ask."""
     totals: dict[str, float] = {}
-    for ledger in ledgers:
-        for stage, seconds in ledger.seconds.copy().items():
+    for stage_timer in stage_timers:
+        for stage, seconds in stage_timer.seconds.copy().items():
             totals[stage] = totals.get(stage, 0) + seconds
     return totals

@@ -5,7 +5,7 @@ import hashlib
 from pathlib import Path
 
 from haizen.core.messages import Result, header
-from haizen.server.transport.http.exchange import Turn
+from haizen.server.transport.http.exchange import Exchange
 from haizen.server.transport.routing import Route
 
 _FOLDER = Path(__file__).with_name("static")
@@ -41,9 +41,9 @@ def _path_of(file: Path) -> str:
     return "/" if file.name == "index.html" else f"/console/{file.relative_to(_FOLDER).as_posix()}"
 
 
-async def _send(file: Path, turn: Turn) -> None:
+async def _send(file: Path, exchange: Exchange) -> None:
     body = file.read_bytes()
     tag = b'"%s"' % hashlib.sha256(body).hexdigest()[:20].encode()
     headers = [*_HEADERS, (b"content-type", _TYPES[file.suffix]), (b"etag", tag)]
-    is_known = tag in header(turn.headers, b"if-none-match")
-    turn.reply(Result(304, headers, b"") if is_known else Result(200, headers, body))
+    is_known = tag in header(exchange.headers, b"if-none-match")
+    exchange.reply(Result(304, headers, b"") if is_known else Result(200, headers, body))

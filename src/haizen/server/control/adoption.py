@@ -8,12 +8,12 @@ from msgspec.structs import replace
 
 from haizen.core.specs import Spec
 from haizen.server.control import changes
-from haizen.server.models.artifact_store import Shelf
+from haizen.server.models.artifact_store import ArtifactStore
 from haizen.server.models.declared import declared
 from haizen.server.models.loader import Models
 from haizen.server.scheduler.deployment import Deployment
 from haizen.server.scheduler.server import Server
-from haizen.server.state.records import EndpointRecord, Kept, Traffic
+from haizen.server.state.records import EndpointRecord, Snapshot, Traffic
 
 
 class Adopted(NamedTuple):
@@ -22,8 +22,8 @@ class Adopted(NamedTuple):
 
 
 class Adoptions:
-    def __init__(self, server: Server, shelf: Shelf, models: Models) -> None:
-        self._server, self._shelf, self._models = server, shelf, models
+    def __init__(self, server: Server, artifact_store: ArtifactStore, models: Models) -> None:
+        self._server, self._artifact_store, self._models = server, artifact_store, models
         self.pending: dict[str, Adopted] = {}
         self.shadowed: dict[str, EndpointRecord] = {}  # Stored, but the command line has taken the name.
 
@@ -43,15 +43,19 @@ class Adoptions:
         except KeyError:  # It has been handed over meanwhile.
             return
         spec, deployment = Spec.of(order, self._models.scaling), self._server.endpoint(name).deployment
-        now = await asyncio.to_thread(declared, Spec.of(order), [Spec.of(order)], self._shelf.is_shared)
+        now = await asyncio.to_thread(
+            declared, Spec.of(order), [Spec.of(order)], self._artifact_store.is_shared
+        )
         model = (
-            await self._shelf.keep(name, spec) if is_unchanged else Kept(f"lost {time.time()}", spec, None)
+            await self._artifact_store.keep(name, spec)
+            if is_unchanged
+            else Snapshot(f"lost {time.time()}", spec, None)
         )
         if self._needs_one(name):
             record = changes.with_version(self.shadowed.get(name, EndpointRecord(name)), model)
             record = changes.with_traffic(record, Traffic({record.last_number: 100}))
             self.pending[name] = Adopted(replace(record, declared=now), deployment)
-        self._shelf.release([model.id])
+        self._artifact_store.release([model.id])
 
     def complete(self, name: str) -> None:
         record, deployment = self.pending[name]

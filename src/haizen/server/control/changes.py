@@ -6,7 +6,15 @@ from msgspec.structs import replace
 
 from haizen.core.errors import BadInput, Conflict
 from haizen.core.specs import HEADER_NAME, TrafficChange, Version, checked_name
-from haizen.server.state.records import Canary, EndpointRecord, Kept, Labels, Shadow, Traffic, VersionRecord
+from haizen.server.state.records import (
+    Canary,
+    EndpointRecord,
+    Labels,
+    Shadow,
+    Snapshot,
+    Traffic,
+    VersionRecord,
+)
 
 _STOPPED_VERSIONS_KEPT = 10
 _SHADOW_FOR_A_CANARY = 10.0
@@ -19,7 +27,7 @@ def checked_alias(alias: str) -> str:
 
 
 def with_version(
-    record: EndpointRecord, model: Kept, alias: str = "", labels: Labels | None = None
+    record: EndpointRecord, model: Snapshot, alias: str = "", labels: Labels | None = None
 ) -> EndpointRecord:
     """It is the record's last, and has no traffic yet."""
     if alias:
@@ -162,7 +170,7 @@ def removed(record: EndpointRecord, name: str) -> EndpointRecord:
 
 
 def as_declared(
-    record: EndpointRecord, versions: Mapping[str, tuple[Kept, Version]], sticky: str
+    record: EndpointRecord, versions: Mapping[str, tuple[Snapshot, Version]], sticky: str
 ) -> EndpointRecord:
     """`versions` are by alias. A model that the record has under that alias keeps its number."""
     wishes: dict[int, Version] = {}

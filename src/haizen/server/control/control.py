@@ -8,12 +8,12 @@ from haizen.core.errors import BadInput
 from haizen.core.specs import BatchOptions, NewJob
 from haizen.server.control.rollouts import Rollouts
 from haizen.server.jobs.manager import Jobs
-from haizen.server.models.artifact_store import Shelf
+from haizen.server.models.artifact_store import ArtifactStore
 from haizen.server.models.loader import Models
 from haizen.server.scheduler.server import Server
-from haizen.server.state.base import CopyIsGone, State
+from haizen.server.state.base import SnapshotIsGone, State
 from haizen.server.state.keys import Keys
-from haizen.server.state.records import JobRecord, Kept, Labels
+from haizen.server.state.records import JobRecord, Labels, Snapshot
 
 Q = TypeVar("Q")
 T = TypeVar("T")
@@ -23,22 +23,22 @@ Lookup = Callable[[Q], Awaitable[T]]
 class Control:
     def __init__(self, server: Server, store: State, keys: Keys, models: Models) -> None:
         self.server, self.store, self.keys, self.models = server, store, keys, models
-        self._shelf, self.jobs = self._parts()
-        self.rollouts = Rollouts(server, store, self._shelf, models)
+        self._artifact_store, self.jobs = self._parts()
+        self.rollouts = Rollouts(server, store, self._artifact_store, models)
         # For a platform's changes that were accepted and are not finished. Each is called once the state is
         # ours, and again and again if other fronts share it.
         self.resumers: list[Callable[[], None]] = []
 
-    def _parts(self) -> tuple[Shelf, Jobs]:
-        shelf = Shelf(self.store, self.models)
-        return shelf, Jobs(self.server, self.store, shelf, self.models)
+    def _parts(self) -> tuple[ArtifactStore, Jobs]:
+        artifact_store = ArtifactStore(self.store, self.models)
+        return artifact_store, Jobs(self.server, self.store, artifact_store, self.models)
 
     def take_over(self) -> Awaitable[None]:
         """Takes the stored state at once. The result is done when its endpoints have started."""
         self.store.claim()
         names = self.rollouts.read()
         self.jobs.read()
-        self._shelf.release()
+        self._artifact_store.release()
 
         async def restore() -> None:
             for name in names:
@@ -88,11 +88,11 @@ class Control:
             return await self.jobs.create(name, wish.model, options, layout, labels, id_)
         try:
             return await self.jobs.create(*await self._model_of(wish), options, layout, labels, id_)
-        except CopyIsGone:  # That of a command line's model lasts only as long as some job needs it.
+        except SnapshotIsGone:  # That of a command line's model lasts only as long as some job needs it.
             self.rollouts.adoptions.pending.pop(wish.endpoint, None)
             return await self.jobs.create(*await self._model_of(wish), options, layout, labels, id_)
 
-    async def _model_of(self, wish: NewJob) -> tuple[str, Kept]:
+    async def _model_of(self, wish: NewJob) -> tuple[str, Snapshot]:
         await self.rollouts.adopt(wish.endpoint)
         record = self.rollouts.record(wish.endpoint)
         if not wish.version and not record.traffic.serving:

@@ -10,7 +10,7 @@ from haizen.server.control.control import Control
 T = TypeVar("T")
 
 
-class Duties(Generic[T]):
+class DurableTasks(Generic[T]):
     """`due` reads those that are unfinished, by name. `work` must be safe to repeat."""
 
     def __init__(

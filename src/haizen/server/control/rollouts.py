@@ -22,13 +22,13 @@ from haizen.server.control import changes
 from haizen.server.control.adoption import Adoptions
 from haizen.server.control.compatibility import Compare, another_kind
 from haizen.server.control.running import Deployments, Running
-from haizen.server.models.artifact_store import Shelf
+from haizen.server.models.artifact_store import ArtifactStore
 from haizen.server.models.declared import declared, has_followed, refreshed
 from haizen.server.models.loader import Models
 from haizen.server.scheduler.deployment import Deployment
 from haizen.server.scheduler.server import Server
-from haizen.server.state.base import CopyIsGone, State
-from haizen.server.state.records import EndpointRecord, Kept
+from haizen.server.state.base import SnapshotIsGone, State
+from haizen.server.state.records import EndpointRecord, Snapshot
 
 KIND = "endpoint"
 _RETRY_SECONDS = 5.0
@@ -38,18 +38,18 @@ Edit = Callable[[EndpointRecord], EndpointRecord]
 
 
 class Rollouts:
-    def __init__(self, server: Server, store: State, shelf: Shelf, models: Models) -> None:
-        self.server, self.store, self._shelf, self._models = server, store, shelf, models
+    def __init__(self, server: Server, store: State, artifact_store: ArtifactStore, models: Models) -> None:
+        self.server, self.store, self._artifact_store, self._models = server, store, artifact_store, models
         self.records: dict[str, EndpointRecord] = {}
-        self.running = Running(server, shelf, models, self._roll_back)
+        self.running = Running(server, artifact_store, models, self._roll_back)
         self.failures = self.running.failures
-        self.adoptions = Adoptions(server, shelf, models)
+        self.adoptions = Adoptions(server, artifact_store, models)
         self.adopt = self.adoptions.adopt
         self.awaits_every_one = True  # For readiness, even a stored endpoint that would not start.
         self._tickets = itertools.count()
         self._last_ticket: dict[str, int] = {}  # Of each endpoint's last deploy or undeploy to take effect.
         self._rolling_back: set[str] = set()
-        shelf.holders.append(self._kept_ids)
+        artifact_store.holders.append(self._kept_ids)
 
     def _kept_ids(self) -> list[str]:
         records = (*self.records.values(), *self.adoptions.records())
@@ -119,7 +119,7 @@ class Rollouts:
     async def deploy(
         self, name: str, wish: NewVersion, compare: Compare | None = another_kind
     ) -> EndpointRecord:
-        def edit(model: Kept, record: EndpointRecord) -> EndpointRecord:
+        def edit(model: Snapshot, record: EndpointRecord) -> EndpointRecord:
             record = changes.with_version(record, model, wish.alias)
             return changes.placed(record, record.last_number, wish, wish.sticky)
 
@@ -129,7 +129,7 @@ class Rollouts:
         self,
         name: str,
         spec: Spec,
-        edit: Callable[[Kept, EndpointRecord], EndpointRecord],
+        edit: Callable[[Snapshot, EndpointRecord], EndpointRecord],
         compare: Compare | None = another_kind,
     ) -> EndpointRecord:
         return await self._with_models(
@@ -149,7 +149,7 @@ class Rollouts:
             raise BadInput(f"{name} has versions, so each model's settings belong under its own version")
         wishes = declaration.versions or {"": Version(**msgspec.structs.asdict(declaration.alone()))}
         specs = {alias: wish.alone() for alias, wish in wishes.items()}
-        marks = {alias: await self._shelf.fingerprint(name, spec) for alias, spec in specs.items()}
+        marks = {alias: await self._artifact_store.fingerprint(name, spec) for alias, spec in specs.items()}
         now = await asyncio.to_thread(declared, declaration, specs.values(), self.store.is_shared)
         if only_if_changed and has_followed(self.records.get(name), now):
             self.say(name, "its declaration is unchanged, so it is served as it was last deployed")
@@ -164,7 +164,7 @@ class Rollouts:
             and not each.model.spec.refresh
         }
 
-        def edit(kept: Mapping[str, Kept], record: EndpointRecord) -> EndpointRecord:
+        def edit(kept: Mapping[str, Snapshot], record: EndpointRecord) -> EndpointRecord:
             if only_if_changed and has_followed(
                 record, now
             ):  # Another front has started with the same words.
@@ -178,8 +178,8 @@ class Rollouts:
         self,
         name: str,
         specs: Mapping[str, Spec],
-        edit: Callable[[Mapping[str, Kept], EndpointRecord], EndpointRecord],
-        already_kept: Mapping[str, Kept],
+        edit: Callable[[Mapping[str, Snapshot], EndpointRecord], EndpointRecord],
+        already_kept: Mapping[str, Snapshot],
         compare: Compare | None,
     ) -> EndpointRecord:
         ticket = next(self._tickets)
@@ -196,16 +196,16 @@ class Rollouts:
             for spec in specs.values():
                 spec.order(name), spec.scaling()
             # A mistake in the weights is told before a compile that may take minutes.
-            drafts = {alias: Kept(f"draft {alias}", spec, None) for alias, spec in specs.items()}
+            drafts = {alias: Snapshot(f"draft {alias}", spec, None) for alias, spec in specs.items()}
             edit(drafts, self._record_or_new(name))
             kept = dict(already_kept)
             for alias in [alias for alias in specs if alias not in kept]:
                 try:
-                    kept[alias] = await self._shelf.keep(name, specs[alias])
+                    kept[alias] = await self._artifact_store.keep(name, specs[alias])
                 except HaizenError as error:
                     self.say(name, f"a deploy failed: {error}")
                     raise
-                held.callback(self._shelf.release, [kept[alias].id])
+                held.callback(self._artifact_store.release, [kept[alias].id])
             return await self.change(name, edit_in_turn, ticket, compare)
 
     async def _swap(self, record: EndpointRecord) -> bool:
@@ -216,7 +216,7 @@ class Rollouts:
         try:
             if not await self.store.swap(KIND, name, record):
                 return False
-        except CopyIsGone:
+        except SnapshotIsGone:
             self.adoptions.pending.pop(name, None)  # The next try makes another.
             raise
         if adopted and self.adoptions.pending.get(name) is adopted and not adopted.deployment.is_retired:
@@ -303,7 +303,7 @@ class Rollouts:
             await self._models.undeploy(name)
             return
         await asyncio.gather(*ending)
-        self._shelf.release()
+        self._artifact_store.release()
 
     def drop(self, name: str) -> "list[asyncio.Task[None]]":
         """One that is no longer stored, and any deploy on its way to it. Returns the draining."""

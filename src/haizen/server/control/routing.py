@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 
-from haizen.server.scheduler.canary import Judge, Mirror, Watch
+from haizen.server.scheduler.canary import CanaryObserver, Judge, Mirror
 from haizen.server.scheduler.deployment import Deployment
 from haizen.server.scheduler.endpoint import Endpoint
 from haizen.server.scheduler.split import Split
@@ -41,4 +41,4 @@ def route(
     for deployment in endpoint.deployments:
         copies = mirror if mirror and mirror.candidate is not deployment else None
         judges = judge if judge and judge.deployment is deployment else None
-        deployment.watch = Watch(copies, judges) if copies or judges else None
+        deployment.watch = CanaryObserver(copies, judges) if copies or judges else None

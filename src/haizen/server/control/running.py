@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Collection
 
 from haizen.core.errors import SetupError
 from haizen.server.control.routing import route
-from haizen.server.models.artifact_store import Shelf
+from haizen.server.models.artifact_store import ArtifactStore
 from haizen.server.models.loader import Models
 from haizen.server.scheduler.deployment import Deployment
 from haizen.server.scheduler.server import Server
@@ -19,14 +19,25 @@ Deployments = dict[str, Deployment]
 
 class Running:
     def __init__(
-        self, server: Server, shelf: Shelf, models: Models, roll_back: Callable[[str, int, str], None]
+        self,
+        server: Server,
+        artifact_store: ArtifactStore,
+        models: Models,
+        roll_back: Callable[[str, int, str], None],
     ) -> None:
-        self._server, self._shelf, self._models, self._roll_back = server, shelf, models, roll_back
+        self._server, self._artifact_store, self._models, self._roll_back = (
+            server,
+            artifact_store,
+            models,
+            roll_back,
+        )
         self.failures: dict[str, str] = {}  # By a kept model's id: why it is passed over.
         self.followed: dict[str, EndpointRecord] = {}
         self._deployments: dict[str, Deployments] = {}  # By endpoint.
         self._ending: list[str] = []  # Kept models that are still draining.
-        shelf.holders.append(lambda: [*self._ending, *(i for ids in self._deployments.values() for i in ids)])
+        artifact_store.holders.append(
+            lambda: [*self._ending, *(i for ids in self._deployments.values() for i in ids)]
+        )
 
     def take(self, name: str, id_: str, deployment: Deployment) -> None:
         """One that already serves."""
@@ -57,8 +68,8 @@ class Running:
 
     async def start(self, name: str, version: VersionRecord) -> Deployment:
         server, model = self._server, version.model
-        order = model.order(name, self._shelf.folder)
-        await self._shelf.fetch(model)
+        order = model.order(name, self._artifact_store.folder)
+        await self._artifact_store.fetch(model)
         deployment = server.detached(name)
         deployment.pin_version(str(version.number))
         try:
@@ -112,4 +123,4 @@ class Running:
         finally:
             for each in ids:
                 self._ending.remove(each)
-        self._shelf.release()
+        self._artifact_store.release()

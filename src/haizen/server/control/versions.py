@@ -58,8 +58,8 @@ class Versions:
             raise SetupError(self._endpoint.ended[str(max(tried))])
         raise SetupError(f"{self._order.source} has none of the versions {sorted(policy.only or ())}")
 
-    async def watch(self, turn: asyncio.Lock) -> None:
-        """`turn` is held while anything changes."""
+    async def watch(self, compile_lock: asyncio.Lock) -> None:
+        """`compile_lock` is held while anything changes."""
         source, before, complaint = self._order.source, self._found, ""
         while True:
             await asyncio.sleep(_REMOTE_POLL_SECONDS if "://" in source else _POLL_SECONDS)
@@ -78,7 +78,7 @@ class Versions:
             before, complaint = now, ""
             if settled != self._found:
                 self._found = settled
-                async with turn:
+                async with compile_lock:
                     await self._apply()
 
     async def _apply(self) -> bool:

@@ -69,9 +69,9 @@ def _liveness(deployment: Deployment) -> View:
         "requests": deployment.requests,
         "errors": deployment.errors,
     }
-    if deployment.tenant:
-        household = deployment.tenant.household
-        view |= {"memory_mb": round(household.size / MB), "pinned": household.is_pinned}
+    if deployment.reservation:
+        eviction_group = deployment.reservation.eviction_group
+        view |= {"memory_mb": round(eviction_group.size / MB), "pinned": eviction_group.is_pinned}
     return view
 
 

@@ -21,11 +21,11 @@ from haizen.host.files import cache_key
 from haizen.host.quiet import say
 from haizen.server.jobs.batch.messages import EVERY_RECORD_FAILED, Order, Progress
 from haizen.server.jobs.run import answerer_of, run_job
-from haizen.server.models.artifact_store import Shelf
+from haizen.server.models.artifact_store import ArtifactStore
 from haizen.server.models.loader import Models
 from haizen.server.scheduler.server import Server
 from haizen.server.state.base import State, StateUnavailable
-from haizen.server.state.records import JobRecord, JobState, Kept, Labels
+from haizen.server.state.records import JobRecord, JobState, Labels, Snapshot
 
 KIND = "job"
 # A worker this nice gets about a tenth of a core that others want, and so may take ten times as long.
@@ -33,7 +33,7 @@ _NICENESS = _SLOWDOWN = 10
 _RETRY_SECONDS = 0.5
 
 
-def _identity(model: Kept) -> str:
+def _identity(model: Snapshot) -> str:
     """The same for two copies of one local model, so that asking for a job again resumes it."""
     if is_fetched(model.spec.source):
         return model.id
@@ -55,14 +55,16 @@ def _ended(job: JobRecord, state: JobState, error: str) -> JobRecord:
 
 
 class Jobs:
-    def __init__(self, server: Server, store: State, shelf: Shelf, models: Models) -> None:
-        self._server, self._store, self._shelf, self._models = server, store, shelf, models
+    def __init__(self, server: Server, store: State, artifact_store: ArtifactStore, models: Models) -> None:
+        self._server, self._store, self._artifact_store, self._models = server, store, artifact_store, models
         self.records: dict[str, JobRecord] = {}
         self._task: asyncio.Task[bool] | None = None
         self._running = ""  # The job that the task has marked as running.
         self._progress: Progress | None = None  # Its last.
         self._asked_here: set[str] = set()
-        shelf.holders.append(lambda: [j.model.id for j in self.records.values() if j.state != "succeeded"])
+        artifact_store.holders.append(
+            lambda: [j.model.id for j in self.records.values() if j.state != "succeeded"]
+        )
 
     def read(self) -> None:
         self.records = self._store.all(KIND, JobRecord)
@@ -75,7 +77,7 @@ class Jobs:
     async def create(
         self,
         name: str,
-        model: Kept | Spec,
+        model: Snapshot | Spec,
         options: BatchOptions,
         layout: str,
         labels: Labels | None,
@@ -85,7 +87,7 @@ class Jobs:
         options = _anchored(options)
         if isinstance(model, Spec):
             model = replace(model, **located({key: getattr(model, key) for key in PATH_KEYS}, Path.cwd()))
-        kept = model if isinstance(model, Kept) else await self._not_yet_kept(model)
+        kept = model if isinstance(model, Snapshot) else await self._not_yet_kept(model)
         job = JobRecord(id_ or secrets.token_hex(6), name, kept, options, layout, labels or {})
 
         def new() -> JobRecord:
@@ -95,8 +97,8 @@ class Jobs:
 
         return await self._queue(new)
 
-    async def _not_yet_kept(self, spec: Spec) -> Kept:
-        return Kept("", spec, None)
+    async def _not_yet_kept(self, spec: Spec) -> Snapshot:
+        return Snapshot("", spec, None)
 
     async def resume(self, id_: str) -> JobRecord:
         def again() -> JobRecord:
@@ -145,7 +147,7 @@ class Jobs:
             if await self._store.swap(KIND, id_, None):
                 del self.records[id_]
                 self._asked_here.discard(id_)
-                self._shelf.release()
+                self._artifact_store.release()
                 return
         raise Conflict(f"the job {id_} is {job.state}; cancel it first")
 
@@ -171,8 +173,8 @@ class Jobs:
         for job in [job for job in self.records.values() if not job.is_over]:
             run = functools.partial(self._run, job.id)
             # Two that were asked for at the same moment may name one output, and must not both write it.
-            duty = f"job {job.id if job.layout else cache_key(job.options.output)}"
-            if await self._is_for_this_front(job) and await self._store.alone(duty, run):
+            durable_task = f"job {job.id if job.layout else cache_key(job.options.output)}"
+            if await self._is_for_this_front(job) and await self._store.alone(durable_task, run):
                 return True
         return False
 
@@ -227,30 +229,33 @@ class Jobs:
                 self.records[id_] = job
                 say(f"warning: job {id_}: {problem}")
             else:
-                self._shelf.release()
+                self._artifact_store.release()
             return
 
     async def _work(self, id_: str) -> None:
         job, server = self.records[id_], self._server
         if not job.model.id:
-            kept = await self._shelf.keep(job.name, job.model.spec)
+            kept = await self._artifact_store.keep(job.name, job.model.spec)
             try:
                 job = await self._put(lambda: replace(self.record(id_), model=kept))
             finally:
-                self._shelf.release([kept.id])
+                self._artifact_store.release([kept.id])
 
         def on_progress(now: Progress) -> None:
             self._progress = now
             if id_ in self.records:
                 self.records[id_] = self._with_its_progress(id_)
 
-        await self._shelf.fetch(job.model)
+        await self._artifact_store.fetch(job.model)
         private = server.private(
             dataclasses.replace(server.limits, hang_timeout=server.limits.hang_timeout * _SLOWDOWN)
         )
         private.niceness = _NICENESS
         try:
-            order, deployment = job.model.order(job.name, self._shelf.folder), private.detached(job.name)
+            order, deployment = (
+                job.model.order(job.name, self._artifact_store.folder),
+                private.detached(job.name),
+            )
             scaling = job.model.spec.scaling()
             try:
                 await self._models.on(private).start_one(order, deployment, scaling and scaling.at_its_most())

@@ -17,7 +17,7 @@ from haizen.server.jobs.batch import messages
 from haizen.server.scheduler.channels import Channel
 from haizen.server.scheduler.deployment import Deployment
 from haizen.server.scheduler.server import Server
-from haizen.server.scheduler.subprocesses import start_companion
+from haizen.server.scheduler.subprocesses import start_subprocess
 
 # Takes a record's answer or error, or why the job cannot go on, which is no record's fault.
 OnAnswer = Callable[[Result | str], None]
@@ -38,7 +38,7 @@ async def run_job(
 ) -> None:
     """Cancelling it ends the job where it is, as a kill would."""
     run = _Run(answerer, on_progress)
-    process, run.channel = await start_companion("haizen.server.jobs.batch", run.on_message)
+    process, run.channel = await start_subprocess("haizen.server.jobs.batch", run.on_message)
     exited = asyncio.ensure_future(process.wait())
     try:
         be_nice(process.pid, niceness)

@@ -15,10 +15,10 @@ from haizen.host import child
 from haizen.server.models.declared import fingerprint
 from haizen.server.models.loader import Models
 from haizen.server.state.base import State
-from haizen.server.state.records import Copy, Kept
+from haizen.server.state.records import Snapshot, SnapshotPaths
 
 
-class Shelf:
+class ArtifactStore:
     def __init__(self, store: State, models: Models) -> None:
         self.folder, self._models = store.folder / "models", models
         self.is_shared = store.is_shared
@@ -26,22 +26,22 @@ class Shelf:
         self.holders: list[Callable[[], Iterable[str]]] = [lambda: self.unclaimed]
         self.unclaimed: set[str] = set()  # Those that no record names yet.
 
-    async def keep(self, name: str, spec: Spec) -> Kept:
+    async def keep(self, name: str, spec: Spec) -> Snapshot:
         """It stays until `release`, and from then on for as long as a holder names it."""
         order, id_ = spec.order(name), secrets.token_hex(8)
         self.unclaimed.add(id_)
         try:
             mark = await self.fingerprint(name, spec)
-            async with self._models.turn:  # Compiling times each build.
+            async with self._models.compile_lock:  # Compiling times each build.
                 order = replace(order, output=str(self.folder / id_))
-                copy = await child.call_async(self._models.copier, order, Copy, spec.env)
+                copy = await child.call_async(self._models.copier, order, SnapshotPaths, spec.env)
             await self._hand_on(id_)
         except BaseException as error:
             self.release([id_])
             if isinstance(error, SetupError) and os.strerror(errno.ENOSPC) in str(error):
                 raise StorageFull(f"the disk that holds {self.folder} is full; nothing was changed") from None
             raise
-        return Kept(id_, spec, copy, mark)
+        return Snapshot(id_, spec, copy, mark)
 
     async def fingerprint(self, name: str, spec: Spec) -> str:
         return await asyncio.to_thread(fingerprint, spec.order(name), True, self.is_shared)
@@ -49,7 +49,7 @@ class Shelf:
     async def _hand_on(self, id_: str) -> None:
         """Puts a new copy where other fronts can get it. Here there is none."""
 
-    async def fetch(self, model: Kept) -> None:
+    async def fetch(self, model: Snapshot) -> None:
         """After this, its files are in `folder`. Here they never left."""
 
     def needed(self) -> set[str]:

@@ -13,7 +13,7 @@ class Models(Protocol):
 
     copier: str  # "module:name" of the function that writes a CompileOrder's Copy, in another process.
     scaling: Scaling | None
-    turn: asyncio.Lock  # Held while compiling, which times each build.
+    compile_lock: asyncio.Lock  # Held while compiling, which times each build.
 
     def on(self, server: Server) -> "Models": ...
 

@@ -10,8 +10,8 @@ from haizen.core.messages import Request, error_result
 from haizen.host.sockets import short_path
 from haizen.server.scheduler.channels import Channel
 from haizen.server.scheduler.deployment import Deployment
-from haizen.server.scheduler.queue import Job
-from haizen.server.telemetry.request_trace import FOLLOWER, Leg
+from haizen.server.scheduler.queue import QueuedRequest
+from haizen.server.telemetry.request_trace import FOLLOWER, Hop
 
 _CODEC = "step"
 
@@ -34,11 +34,11 @@ class _Line(Channel):
     def __init__(self, children: Mapping[str, Child]) -> None:
         super().__init__(self._take)
         self._children = children
-        self._jobs: dict[Job, Deployment] = {}
+        self._jobs: dict[QueuedRequest, Deployment] = {}
 
     def _take(self, message: Any) -> None:
         child, bodies = self._children[message[0]], message[1]
-        FOLLOWER.set(Leg.with_ticket(message[2]))  # For the tasks that start next.
+        FOLLOWER.set(Hop.with_ticket(message[2]))  # For the tasks that start next.
         self._answering = asyncio.gather(*(self._answer(child, body) for body in bodies))
         self._answering.add_done_callback(lambda done: None if done.exception() else self.send(done.result()))
 

@@ -9,7 +9,7 @@ from msgspec.structs import asdict, replace
 from haizen.core.errors import SetupError
 from haizen.core.specs import Spec
 from haizen.runtime.pipelines.graph import Graph
-from haizen.server.state.records import Kept
+from haizen.server.state.records import Snapshot
 
 _FORMAT = 1
 SUFFIX = ".steps"
@@ -18,7 +18,7 @@ _INDEX = "index.json"
 
 class _Index(Struct):
     format: int
-    steps: dict[str, Kept]
+    steps: dict[str, Snapshot]
     import_paths: dict[str, list[str]]  # By step. Those within the pipeline's folder are relative.
 
 
@@ -26,7 +26,7 @@ def folder_of_steps(file: Path) -> Path:
     return file.with_name(f"{file.name}{SUFFIX}")
 
 
-def write_index(file: Path, steps: dict[str, Kept], graph: Graph, original_folder: Path) -> None:
+def write_index(file: Path, steps: dict[str, Snapshot], graph: Graph, original_folder: Path) -> None:
     def moved(path: Path) -> str:
         return str(path.relative_to(original_folder) if path.is_relative_to(original_folder) else path)
 

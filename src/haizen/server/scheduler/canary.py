@@ -12,7 +12,7 @@ from typing import Any
 from haizen.core.errors import HaizenError
 from haizen.core.messages import AGREES, Request, Result
 from haizen.server.scheduler.deployment import Deployment
-from haizen.server.scheduler.queue import Job
+from haizen.server.scheduler.queue import QueuedRequest
 from haizen.server.scheduler.split import EvenSpread
 from haizen.server.state.records import Canary
 
@@ -21,14 +21,14 @@ _TIMED = 1000
 _SMALLEST_WINDOW = 200
 
 
-def _outcome(job: Job) -> Result | HaizenError | None:
+def _outcome(job: QueuedRequest) -> Result | HaizenError | None:
     if job.result.cancelled():
         return None
     error = job.result.exception()
     return error if isinstance(error, HaizenError) else job.result.result()
 
 
-def _seconds_running(job: Job) -> float:
+def _seconds_running(job: QueuedRequest) -> float:
     """A copy waits longer on purpose, so the queue is left out."""
     return time.monotonic() - job.queued_at - job.waited
 
@@ -67,7 +67,7 @@ class Judge:
             job = other.submit_in_the_background(request._replace(compare_with=None), other.limits.timeout)
             job.result.add_done_callback(functools.partial(self._on_second_opinion, job))
 
-    def _on_second_opinion(self, job: Job, _: object) -> None:
+    def _on_second_opinion(self, job: QueuedRequest, _: object) -> None:
         if isinstance(outcome := _outcome(job), Result) and outcome.status < 400:
             if outcome.rest:
                 outcome.rest.close()
@@ -98,20 +98,20 @@ class Mirror:
     def wants_one(self) -> bool:
         return 100 * self._spread.next() < self.percent
 
-    def copy(self, job: Job, answer: Result) -> None:
+    def copy(self, job: QueuedRequest, answer: Result) -> None:
         candidate = self.candidate
-        if not answer.gist or len(candidate.background) >= _MAX_WAITING_COPIES:
+        if not answer.summary or len(candidate.background) >= _MAX_WAITING_COPIES:
             self.counts["skipped"] += 1
             return
         try:
-            request = job.request._replace(compare_with=answer.gist)
+            request = job.request._replace(compare_with=answer.summary)
             copy = candidate.submit_in_the_background(request, candidate.limits.timeout)
         except HaizenError as error:
             self._count("skipped" if error.status < 500 else "failed", str(error))
         else:
             copy.result.add_done_callback(functools.partial(self._compare, copy, _seconds_running(job)))
 
-    def _compare(self, copy: Job, live_seconds: float, _: object) -> None:
+    def _compare(self, copy: QueuedRequest, live_seconds: float, _: object) -> None:
         outcome = _outcome(copy)
         if isinstance(outcome, Result) and outcome.rest:
             outcome.rest.close()
@@ -122,11 +122,11 @@ class Mirror:
             self._count("failed", str(outcome))
         elif outcome.has_failed or outcome.status >= 400:
             self._count("failed", f"status {outcome.status}: {outcome.body[:200].decode(errors='replace')}")
-        elif not outcome.gist:
+        elif not outcome.summary:
             self._count("skipped")
         else:
             self._seconds.append((live_seconds, _seconds_running(copy)))
-            self._count("agreed" if outcome.gist == AGREES else "disagreed", outcome.gist.decode())
+            self._count("agreed" if outcome.summary == AGREES else "disagreed", outcome.summary.decode())
 
     def _count(self, verdict: str, difference: str = "") -> None:
         self.counts[verdict] += 1
@@ -152,7 +152,7 @@ class Mirror:
         }
 
 
-class Watch:
+class CanaryObserver:
     """One deployment's part in a trial: its answers are copied, or judged, or both."""
 
     def __init__(self, mirror: Mirror | None, judge: Judge | None) -> None:
@@ -161,7 +161,7 @@ class Watch:
     def marked(self, request: Request) -> Request:
         return request._replace(compare_with=b"") if self._mirror and self._mirror.wants_one() else request
 
-    def follow(self, job: Job) -> None:
+    def follow(self, job: QueuedRequest) -> None:
         if self._judge or job.request.compare_with is not None:
             job.result.add_done_callback(functools.partial(self._on_done, job))
 
@@ -169,7 +169,7 @@ class Watch:
         if self._judge:
             self._judge.note(has_failed=True)
 
-    def _on_done(self, job: Job, _: "asyncio.Future[Result]") -> None:
+    def _on_done(self, job: QueuedRequest, _: "asyncio.Future[Result]") -> None:
         if (outcome := _outcome(job)) is None:
             return
         if self._judge and not 400 <= outcome.status < 500:

@@ -9,7 +9,7 @@ from haizen.server.scheduler.replica import Replica
 from haizen.server.telemetry.metrics import Metrics
 
 
-class Tally:
+class Counters:
     """A replacement starts from nothing, so the counters take only each total's growth."""
 
     def __init__(self, name: str, metrics: Metrics) -> None:

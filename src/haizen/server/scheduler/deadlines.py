@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from haizen.core.predictor import Launch
 from haizen.core.settings import Limits
-from haizen.server.scheduler.queue import Job
+from haizen.server.scheduler.queue import QueuedRequest
 
 _TICK_SECONDS = 0.001  # The loop's timers are no finer.
 
@@ -31,12 +31,12 @@ def times_for(launch: Launch, limits: Limits, own_timeout: float | None) -> tupl
 class Deadlines:
     """Jobs with the usual time-out come due in the order of arrival, so one timer serves them all."""
 
-    def __init__(self, usual: float, expire: Callable[[Job], None]) -> None:
+    def __init__(self, usual: float, expire: Callable[[QueuedRequest], None]) -> None:
         self._usual, self._expire, self._loop = usual, expire, asyncio.get_running_loop()
-        self._in_order: dict[Job, None] = {}
+        self._in_order: dict[QueuedRequest, None] = {}
         self._timer: asyncio.TimerHandle | None = None
 
-    def watch(self, job: Job) -> None:
+    def watch(self, job: QueuedRequest) -> None:
         if job.timeout != self._usual:
             timer = self._loop.call_later(job.timeout, self._expire, job)
             job.lift_deadline = lambda _: timer.cancel()

@@ -19,65 +19,67 @@ from haizen.core.predictor import Description
 from haizen.core.settings import Limits, Scaling
 from haizen.host.quiet import say
 from haizen.server.scheduler.cores import CoreBudget
-from haizen.server.scheduler.counters import Tally
+from haizen.server.scheduler.counters import Counters
 from haizen.server.scheduler.deadlines import Deadlines
-from haizen.server.scheduler.eviction_group import Household, Tenant
-from haizen.server.scheduler.idle_capacity import Slack
-from haizen.server.scheduler.load_shedding import Capacity, Waits
+from haizen.server.scheduler.eviction_group import EvictionGroup, MemoryReservation
+from haizen.server.scheduler.idle_capacity import IdleCapacity
+from haizen.server.scheduler.load_shedding import Capacity, LoadShedder
 from haizen.server.scheduler.long_batches import LongBatches
 from haizen.server.scheduler.pool import POLL_SECONDS, Pool
-from haizen.server.scheduler.queue import Job, JobQueue
+from haizen.server.scheduler.queue import QueuedRequest, RequestQueue
 from haizen.server.scheduler.replica import Replica
 from haizen.server.scheduler.scaler import follow_the_load
 from haizen.server.scheduler.stream import Stream
 from haizen.server.telemetry.metrics import Metrics
 from haizen.server.telemetry.request_trace import FOLLOWER
 
-_SLACK_POLL_SECONDS = 0.005
+_IDLE_CAPACITY_POLL_SECONDS = 0.005
 # Even under a load that never lets up, work in the background gets a batch after a pause this long.
 _LONGEST_YIELD_SECONDS = 0.5
 
 
-class Watch(Protocol):
+class RequestObserver(Protocol):
     """Sees a deployment's requests from clients."""
 
     def marked(self, request: Request) -> Request: ...
 
-    def follow(self, job: Job) -> None: ...
+    def follow(self, job: QueuedRequest) -> None: ...
 
     def on_refusal(self) -> None: ...
 
 
 class Deployment:
-    def __init__(self, name: str, limits: Limits, budget: CoreBudget, slack: Slack, metrics: Metrics) -> None:
+    def __init__(
+        self, name: str, limits: Limits, budget: CoreBudget, idle_capacity: IdleCapacity, metrics: Metrics
+    ) -> None:
         self.name, self.limits, self.budget = name, limits, budget
         self.version, self._is_pinned = "1.0", False
         self.own_timeout: float | None = None  # Its version's, in place of the server's.
         self.names_its_version = False  # In a header of each reply.
         self.is_unbatched = False  # Its config.pbtxt has a max_batch_size of 0.
         self.is_retired = False  # Its endpoint no longer has it.
-        self.watch: Watch | None = None
+        self.watch: RequestObserver | None = None
         self.requests = self.errors = 0  # From clients. An error is a status of 500 or more.
         self.batches_running = self.in_the_background = 0
-        self.background = JobQueue(name, limits)
+        self.background = RequestQueue(name, limits)
         self.description: Description | None = None
-        self.queue = JobQueue(name, limits)
+        self.queue = RequestQueue(name, limits)
         self.pool = Pool(name, self)
-        self.waits: Waits | None = None  # If it sheds load.
+        self.waits: LoadShedder | None = None  # If it sheds load.
         # Under a memory budget. It becomes a tenant when it starts workers on this machine.
-        self.household: Household | None = None
-        self.tenant: Tenant | None = None
+        self.eviction_group: EvictionGroup | None = None
+        self.reservation: MemoryReservation | None = None
         self._is_held = False
         # Ends what only its replicas use, such as the private model behind a handler.
         self.after_stopping: Callable[[], Awaitable[None]] | None = None
-        self._tally = Tally(name, metrics)
+        self._counters = Counters(name, metrics)
         self._loop, self._deadlines = asyncio.get_running_loop(), Deadlines(limits.timeout, self._expire)
         self._reserved: set[Replica] = set()  # Each is running one suspect, and nothing else.
         self._long = LongBatches(self._dispatch)
-        self._express: Job | None = None  # The first of the batch that is on an express lane.
-        self._slack, self._yielded_at = slack, 0.0
-        self._slack_timer: asyncio.TimerHandle | None = None
-        slack.loads.add(self)
+        self._express: QueuedRequest | None = None  # The first of the batch that is on an express lane.
+        self._idle_capacity, self._yielded_at = idle_capacity, 0.0
+        self._idle_capacity_timer: asyncio.TimerHandle | None = None
+        idle_capacity.loads.add(self)
         self._refusal: str | None = "is still being prepared"
         self._wanted_workers = 0
         self._most_workers = self._lanes_of_a_worker = 1
@@ -119,7 +121,7 @@ class Deployment:
         )
         if is_another:
             self._deadlines = Deadlines(timeout, self._expire)
-            self.waits = self.waits and Waits(self.name, self.limits)
+            self.waits = self.waits and LoadShedder(self.name, self.limits)
 
     @property
     def state(self) -> str:
@@ -128,7 +130,7 @@ class Deployment:
         if self.description is None:
             return "preparing"
         is_waking = not self.pool.refusal and all(not slot.first_try.done() for slot in self.pool.slots)
-        return "idle" if (self._scaler or self.tenant) and is_waking else "restarting"
+        return "idle" if (self._scaler or self.reservation) and is_waking else "restarting"
 
     @property
     def can_answer(self) -> bool:
@@ -152,7 +154,7 @@ class Deployment:
         async with self._room_for(max(scaling.min_workers, 1)):
             self._refusal = None
             if scaling.min_workers != scaling.max_workers and not self._scaler:
-                has_room = self.tenant.may_add_a_worker if self.tenant else lambda: True
+                has_room = self.reservation.may_add_a_worker if self.reservation else lambda: True
                 following = follow_the_load(
                     self.name, self.pool, self.queue, self.background, scaling, has_room
                 )
@@ -160,7 +162,7 @@ class Deployment:
             await self.pool.resize(max(scaling.min_workers, len(self.pool.slots)))
 
     def _room_for(self, workers: int) -> contextlib.AbstractAsyncContextManager[None]:
-        return self.tenant.room_for(workers) if self.tenant else contextlib.nullcontext()
+        return self.reservation.room_for(workers) if self.reservation else contextlib.nullcontext()
 
     def hold(self, is_held: bool) -> None:
         """While it is held its requests wait, so that it can give its memory to another."""
@@ -185,8 +187,8 @@ class Deployment:
         self._refusal, self._wanted_workers = "is shutting down", -1
         if self._scaler:
             self._scaler.cancel()
-        if self.tenant:
-            self.tenant.leave()
+        if self.reservation:
+            self.reservation.leave()
         await self.pool.stop()
         for folder in filter(None, (self.live_samples, *self.folders)):
             await asyncio.to_thread(shutil.rmtree, str(folder), ignore_errors=True)
@@ -216,7 +218,7 @@ class Deployment:
         is_forming = replica and (replica.description.batch_delay or not self.queue)
         return replica.description.max_batch if replica and is_forming else 0
 
-    def submit(self, request: Request, timeout: float) -> Job:
+    def submit(self, request: Request, timeout: float) -> QueuedRequest:
         self.check_room(len(request.body), timeout)
         self.requests += 1
         if not (watch := self.watch):
@@ -224,28 +226,28 @@ class Deployment:
         watch.follow(job := self._enqueue(self.queue, watch.marked(request), timeout))
         return job
 
-    def submit_in_the_background(self, request: Request, timeout: float = math.inf) -> Job:
+    def submit_in_the_background(self, request: Request, timeout: float = math.inf) -> QueuedRequest:
         if self._refusal or self.pool.refusal:
             raise NotReady(f"{self.name} {self._refusal or self.pool.refusal}")
         self.background.check_room(len(request.body), lambda: 0)
         return self._enqueue(self.background, request, timeout)
 
-    def _enqueue(self, queue: JobQueue, request: Request, timeout: float) -> Job:
-        job = Job(
+    def _enqueue(self, queue: RequestQueue, request: Request, timeout: float) -> QueuedRequest:
+        job = QueuedRequest(
             request, self._loop.create_future(), time.monotonic(), is_background=queue is self.background
         )
         if (follower := FOLLOWER.get()) and not job.is_background:
-            job.leg = follower.follow(request, self.name, self.version)
+            job.hop = follower.follow(request, self.name, self.version)
         if timeout < math.inf:
             job.timeout = timeout
             self._deadlines.watch(job)
         queue.add(job)
         if not self.pool.slots:
-            self.tenant.on_request() if self.tenant else self.pool.grow_to(1)
+            self.reservation.on_request() if self.reservation else self.pool.grow_to(1)
         self._dispatch()
         return job
 
-    def abandon(self, job: Job, error: HaizenError) -> None:
+    def abandon(self, job: QueuedRequest, error: HaizenError) -> None:
         """Fail a job now, and spend no more work on it than can be helped."""
         if job.is_over:
             return
@@ -258,11 +260,11 @@ class Deployment:
         self._fail(job, error)
         self._dispatch()  # It may have been a suspect that held the queue back.
 
-    def _fail(self, job: Job, error: HaizenError) -> None:
+    def _fail(self, job: QueuedRequest, error: HaizenError) -> None:
         self.errors += error.status >= 500 and not job.is_background and not job.is_over
         job.fail(error)
 
-    def _expire(self, job: Job) -> None:
+    def _expire(self, job: QueuedRequest) -> None:
         where = "running" if job.recall else "waiting in the queue"
         late = DeadlineExceeded(f"no answer within {job.timeout:g} s; the request was still {where}")
         self.abandon(job, late)
@@ -293,11 +295,11 @@ class Deployment:
         if self.background:
             self._dispatch_the_background()
 
-    def _count(self, jobs: Sequence[Job]) -> None:
+    def _count(self, jobs: Sequence[QueuedRequest]) -> None:
         self._batch_size.observe(len(jobs))
         self._queue_seconds.observe(jobs[0].waited)
         for job in jobs:
-            self._tally.queue_seconds += job.waited
+            self._counters.queue_seconds += job.waited
 
     def _pass_the_long(self) -> None:
         """While only long batches run, one batch of short ones may run too, beyond the budget of cores."""
@@ -313,10 +315,10 @@ class Deployment:
             self.batches_running += 1
             self.budget.in_use += 1
 
-    def on_long(self, jobs: Sequence[Job]) -> None:
+    def on_long(self, jobs: Sequence[QueuedRequest]) -> None:
         self._long.add(jobs)
 
-    def _run(self, replica: Replica, jobs: Sequence[Job], is_the_last: bool) -> None:
+    def _run(self, replica: Replica, jobs: Sequence[QueuedRequest], is_the_last: bool) -> None:
         replica.run(jobs, is_the_last and not self.budget.in_use)
         if self.waits:
             self.waits.first_batches.on_run(replica, jobs[0])
@@ -330,17 +332,19 @@ class Deployment:
                 time.monotonic() - max(self._yielded_at, self.background.first.queued_at)
                 > _LONGEST_YIELD_SECONDS
             )
-            if not is_starved and not (self.budget.in_use < self.budget.cores and self._slack.has_room()):
+            if not is_starved and not (
+                self.budget.in_use < self.budget.cores and self._idle_capacity.has_room()
+            ):
                 # Asking again costs clients' requests nothing, which telling us would.
-                self._slack_timer = self._slack_timer or self._loop.call_later(
-                    _SLACK_POLL_SECONDS, self._look_for_slack
+                self._idle_capacity_timer = self._idle_capacity_timer or self._loop.call_later(
+                    _IDLE_CAPACITY_POLL_SECONDS, self._look_for_idle_capacity
                 )
                 return
             jobs = self.background.take(replica.description.max_batch, whatever_their_bytes=False)
             self._run(replica, jobs, not self.background)
 
-    def _look_for_slack(self) -> None:
-        self._slack_timer = None
+    def _look_for_idle_capacity(self) -> None:
+        self._idle_capacity_timer = None
         self._dispatch()
 
     def _wait_for_more(self, delay: float) -> bool:
@@ -361,7 +365,9 @@ class Deployment:
                 best = replica
         return best
 
-    def on_results(self, replica: Replica, jobs: Sequence[Job], results: Sequence[Result | None]) -> None:
+    def on_results(
+        self, replica: Replica, jobs: Sequence[QueuedRequest], results: Sequence[Result | None]
+    ) -> None:
         self._reserved.discard(replica)
         self._long.discard(jobs)
         if jobs[0] is self._express:  # It says nothing of the other lanes' pace.
@@ -372,8 +378,8 @@ class Deployment:
             self.waits.on_batch(jobs, self.queue)
         if None in results:
             self._take_back([job for job, result in zip(jobs, results, strict=True) if result is None])
-        if self.tenant:
-            self.tenant.household.on_use()
+        if self.reservation:
+            self.reservation.eviction_group.on_use()
         self.batches_running -= 1
         if jobs[0].is_background:
             self.in_the_background -= 1
@@ -389,15 +395,15 @@ class Deployment:
                 result.headers.append(self._version_header)
             job.finish(result)
 
-    def _take_back(self, jobs: Sequence[Job]) -> None:
+    def _take_back(self, jobs: Sequence[QueuedRequest]) -> None:
         for job in jobs:
             job.recall, job.is_long = None, True
             if not job.is_over:
                 (self.background if job.is_background else self.queue).put_back(job)
 
-    def on_piece(self, job: Job, piece: Result, hold: Callable[[bool], None]) -> None:
-        if job.leg:
-            job.leg.on_piece(piece)
+    def on_piece(self, job: QueuedRequest, piece: Result, hold: Callable[[bool], None]) -> None:
+        if job.hop:
+            job.hop.on_piece(piece)
         if job.stream:
             job.stream.put(piece.body)
         elif not job.is_over:
@@ -412,21 +418,21 @@ class Deployment:
 
     def on_ready(self, replica: Replica) -> None:
         self._lanes_of_a_worker = replica.free_lanes
-        if self.tenant:
-            self.tenant.on_loaded(replica)
+        if self.reservation:
+            self.reservation.on_loaded(replica)
         self.on_described(replica)
         self._dispatch()
 
     def on_described(self, replica: Replica) -> None:
         self.description = replica.description
-        self._tally.count_reports(replica)
+        self._counters.count_reports(replica)
         for line in replica.description.news:
             if line not in self._news:
                 self._news.add(line)
                 say(f"{self.name}: {line}")
 
     def on_stages(self, replica: Replica, totals: Mapping[str, float]) -> None:
-        self._tally.count_stages(replica, totals)
+        self._counters.count_stages(replica, totals)
 
     def builds(self) -> set[str]:
         """Those that its replicas run, or else the last one that ran."""
@@ -436,7 +442,7 @@ class Deployment:
     def on_lost(self, replica: Replica, cause: str, is_replaced: bool) -> None:
         """Any of its jobs may have crashed it, so each gets one more try, alone. None that hung it does."""
         self._restarts.inc(is_replaced)
-        self._tally.forget(replica)
+        self._counters.forget(replica)
         if self.waits:
             self.waits.first_batches.on_lost(replica)
         batches, retry = replica.running(), replica.description.retry

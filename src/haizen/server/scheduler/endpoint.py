@@ -7,7 +7,7 @@ from haizen.server.scheduler.canary import Judge, Mirror
 from haizen.server.scheduler.deployment import Deployment
 from haizen.server.scheduler.split import Split
 from haizen.server.telemetry.metrics import Metrics
-from haizen.server.telemetry.request_trace import current_trail
+from haizen.server.telemetry.request_trace import current_request_trace
 
 
 class Endpoint:
@@ -51,6 +51,6 @@ class Endpoint:
         counter.inc()
         self._seconds.observe(seconds)
         # It may have reached no queue, or failed mid-stream.
-        if status != 200 and (trail := current_trail()):
-            trail.endpoint = self.name
-            trail.status = None if trail.protocol == "grpc" else status
+        if status != 200 and (request_trace := current_request_trace()):
+            request_trace.endpoint = self.name
+            request_trace.status = None if request_trace.protocol == "grpc" else status

@@ -37,16 +37,16 @@ class Load(Protocol):
         ...
 
 
-class Landlord(Protocol):
+class Budget(Protocol):
     """The budget."""
 
     def review_soon(self) -> None: ...
 
-    def check(self, tenant: "Tenant", count: int) -> None:
+    def check(self, reservation: "MemoryReservation", count: int) -> None:
         """Raises SetupError unless that many of its workers can ever fit."""
         ...
 
-    def may_add_a_worker(self, tenant: "Tenant") -> bool: ...
+    def may_add_a_worker(self, reservation: "MemoryReservation") -> bool: ...
 
 
 @dataclass(slots=True)
@@ -55,11 +55,13 @@ class _Worker:
     peak_of_loading: int | None = None  # None while it loads.
 
 
-class Tenant:
+class MemoryReservation:
     """One deployment's workers. Sizes are bytes for each worker, and outlast the workers."""
 
-    def __init__(self, load: Load, household: "Household", is_private: bool, is_pinned: bool) -> None:
-        self.load, self.household, self.is_private = load, household, is_private
+    def __init__(
+        self, load: Load, eviction_group: "EvictionGroup", is_private: bool, is_pinned: bool
+    ) -> None:
+        self.load, self.eviction_group, self.is_private = load, eviction_group, is_private
         self._wants_a_pin = is_pinned
         self.count = 0  # The workers that it has whenever it is loaded.
         self.has_started = self.is_starting = self.has_left = False
@@ -121,16 +123,16 @@ class Tenant:
         self._workers[replica] = _Worker(now, peak)
         self.loading_bytes = peak
         self._note_serving(now)
-        self.household.on_use()
+        self.eviction_group.on_use()
 
     def on_request(self) -> None:
         """It has work and no worker."""
-        if self.household.is_loaded:
+        if self.eviction_group.is_loaded:
             self.load.pool.grow_to(self.count)
-        self.household.landlord.review_soon()
+        self.eviction_group.budget.review_soon()
 
     def may_add_a_worker(self) -> bool:
-        return self.household.landlord.may_add_a_worker(self)
+        return self.eviction_group.budget.may_add_a_worker(self)
 
     def end_workers(self) -> None:
         self.measure()
@@ -143,34 +145,34 @@ class Tenant:
     async def room_for(self, count: int) -> AsyncIterator[None]:
         """Waits until that many workers may start. Its household stays loaded until the block ends."""
         if self.has_started:
-            self.household.landlord.check(self, count)
+            self.eviction_group.budget.check(self, count)
         try:
-            if count == self.count and self.household.is_loaded:
+            if count == self.count and self.eviction_group.is_loaded:
                 self.is_starting = True
             else:
                 self.request = count, asyncio.get_running_loop().create_future()
-                self.household.landlord.review_soon()
+                self.eviction_group.budget.review_soon()
                 await self.request[1]
             yield
             self.has_started = True
         finally:
             self.request, self.is_starting = None, False
-            self.household.on_use()
+            self.eviction_group.on_use()
 
     def leave(self) -> None:
         """Its memory counts until its workers are gone."""
         self.count, self.has_left = 0, True
         if self.request and not self.request[1].done():
             self.request[1].set_exception(SetupError("it was stopped"))
-        self.household.landlord.review_soon()
+        self.eviction_group.budget.review_soon()
 
 
-class Household:
+class EvictionGroup:
     """A model and its private steps. They come and go as one, so no pipeline waits for room mid-request."""
 
-    def __init__(self, name: str, landlord: Landlord) -> None:
-        self.name, self.landlord = name, landlord
-        self.tenants: list[Tenant] = []
+    def __init__(self, name: str, budget: Budget) -> None:
+        self.name, self.budget = name, budget
+        self.reservations: list[MemoryReservation] = []
         self.is_loaded = False  # Or loading: room is set aside for it.
         self.used_at = self.admitted_at = self.measured_at = 0.0
         self.turn_ends = math.inf  # Until then it need not give way while it has work.
@@ -181,46 +183,46 @@ class Household:
 
     @property
     def is_pinned(self) -> bool:
-        return any(each.is_pinned for each in self.tenants)
+        return any(each.is_pinned for each in self.reservations)
 
     @property
     def is_starting(self) -> bool:
-        return any(each.is_starting for each in self.tenants)
+        return any(each.is_starting for each in self.reservations)
 
     @property
     def is_asked_for(self) -> bool:
         """By a client or by a start, and not only by work in the background."""
-        return any(each.load.queue or _is_waiting(each) for each in self.tenants)
+        return any(each.load.queue or _is_waiting(each) for each in self.reservations)
 
     @property
     def has_work(self) -> bool:
-        return self.is_asked_for or any(each.load.background for each in self.tenants)
+        return self.is_asked_for or any(each.load.background for each in self.reservations)
 
     @property
     def wants_room(self) -> bool:
-        return any(map(_is_waiting, self.tenants)) if self.is_loaded else self.has_work
+        return any(map(_is_waiting, self.reservations)) if self.is_loaded else self.has_work
 
     @property
     def is_in_flight(self) -> bool:
-        is_running = any(each.load.batches_running for each in self.tenants)
+        is_running = any(each.load.batches_running for each in self.reservations)
         is_waking = self.turn_ends == math.inf and self.has_work and bool(self.loading())
         return is_running or is_waking or self.is_starting
 
     @property
     def used(self) -> int:
-        return sum(each.used for each in self.tenants)
+        return sum(each.used for each in self.reservations)
 
     @property
     def size(self) -> int:
-        return sum(each.size * each.count for each in self.tenants)
+        return sum(each.size * each.count for each in self.reservations)
 
     @property
     def claim(self) -> int:
-        return sum(each.claim(each.count * self.is_loaded) for each in self.tenants)
+        return sum(each.claim(each.count * self.is_loaded) for each in self.reservations)
 
     @property
     def claim_if_admitted(self) -> int:
-        return sum(each.claim(each.request[0] if each.request else each.count) for each in self.tenants)
+        return sum(each.claim(each.request[0] if each.request else each.count) for each in self.reservations)
 
     @property
     def leaving(self) -> int:
@@ -229,17 +231,19 @@ class Household:
             return self.claim
         return sum(
             each.claim(0) - each.claim(0) * _staying(each) // count
-            for each in self.tenants
+            for each in self.reservations
             if (count := len(each.load.pool.replicas)) > _staying(each)
         )
 
     def loading(self) -> list[Replica]:
-        return [replica for each in self.tenants for replica in each.loading()]
+        return [replica for each in self.reservations for replica in each.loading()]
 
     def look(self, now: float) -> None:
         """Catches up with what its pools have done by themselves."""
-        self.tenants = [each for each in self.tenants if not each.has_left or each.load.pool.replicas]
-        pools = [each.load.pool for each in self.tenants]
+        self.reservations = [
+            each for each in self.reservations if not each.has_left or each.load.pool.replicas
+        ]
+        pools = [each.load.pool for each in self.reservations]
         if not self.is_starting and not any(pool.slots for pool in pools):
             self.is_loaded = False
         if self.is_loaded and self.turn_ends == math.inf and not self.is_starting and not self.loading():
@@ -248,12 +252,12 @@ class Household:
 
     def measure(self, now: float) -> None:
         self.measured_at = now
-        for each in self.tenants:
+        for each in self.reservations:
             each.measure()
 
     def admit(self, now: float) -> None:
         self.is_loaded, self.admitted_at, self.used_at, self.turn_ends = True, now, now, math.inf
-        for each in self.tenants:
+        for each in self.reservations:
             if each.request and _is_waiting(each):
                 (each.count, granted), each.is_starting = each.request, True
                 granted.set_result(None)
@@ -262,21 +266,21 @@ class Household:
 
     def evict(self) -> None:
         self.is_loaded = False
-        for each in self.tenants:
+        for each in self.reservations:
             each.end_workers()
 
     def hold(self, is_held: bool, now: float) -> None:
         """Its steps go on, since the requests in flight need them."""
         if is_held != (self.held_since is not None):
             self.held_since = now if is_held else None
-            for each in self.tenants:
+            for each in self.reservations:
                 if not each.is_private:
                     each.load.hold(is_held)
 
 
-def _is_waiting(tenant: Tenant) -> bool:
-    return bool(tenant.request and not tenant.request[1].done())
+def _is_waiting(reservation: MemoryReservation) -> bool:
+    return bool(reservation.request and not reservation.request[1].done())
 
 
-def _staying(tenant: Tenant) -> int:
-    return max(tenant.count, len(tenant.load.pool.slots))
+def _staying(reservation: MemoryReservation) -> int:
+    return max(reservation.count, len(reservation.load.pool.slots))

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from haizen.core.drift import INPUTS, PREDICTIONS
 from haizen.server.scheduler.deployment import Deployment
 from haizen.server.scheduler.endpoint import Endpoint
-from haizen.server.scheduler.eviction_group import Tenant
+from haizen.server.scheduler.eviction_group import MemoryReservation
 from haizen.server.scheduler.memory_budget import MemoryBudget
 from haizen.server.telemetry.metrics import Metrics
 
@@ -53,10 +53,14 @@ def watch_the_versions(metrics: Metrics, endpoints: Mapping[str, Endpoint]) -> N
 
 
 def watch_the_memory(metrics: Metrics, budget: MemoryBudget) -> None:
-    def by_name(read: Callable[[Tenant], int]) -> _Rows:
+    def by_name(read: Callable[[MemoryReservation], int]) -> _Rows:
         totals: Counter[tuple[str, ...]] = Counter()
-        for tenant in (tenant for household in budget.households for tenant in household.tenants):
-            totals[tenant.load.name,] += read(tenant)
+        for reservation in (
+            reservation
+            for eviction_group in budget.eviction_groups
+            for reservation in eviction_group.reservations
+        ):
+            totals[reservation.load.name,] += read(reservation)
         return totals.items()
 
     metrics.watch("haizen_memory_budget_bytes", "The budget for all workers", lambda: budget.size)

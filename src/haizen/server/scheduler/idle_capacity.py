@@ -13,7 +13,7 @@ class Load(Protocol):
     in_the_background: int  # How many of those batches.
 
 
-class Slack:
+class IdleCapacity:
     """It sees all of a front's deployments, private ones too."""
 
     def __init__(self, cores: int) -> None:

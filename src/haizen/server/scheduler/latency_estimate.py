@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from haizen.server.scheduler.queue import Job
+from haizen.server.scheduler.queue import QueuedRequest
 from haizen.server.scheduler.replica import Replica
 
 _BATCHES_KEPT, _FEWEST_BATCHES = 24, 4
@@ -21,14 +21,14 @@ class Estimate(NamedTuple):
     to_answer_at_best: float
 
 
-class Pace:
+class LatencyEstimate:
     def __init__(self) -> None:
         self._batches: deque[tuple[int, float, float]] = deque(maxlen=_BATCHES_KEPT)
         self._summarised_at = 0.0
         self.hopeful: Estimate | None = None  # It passes over the slow batches.
         self.likely: Estimate | None = None
 
-    def add(self, jobs: Sequence[Job], now: float) -> None:
+    def add(self, jobs: Sequence[QueuedRequest], now: float) -> None:
         first = jobs[0]
         seconds = now - first.queued_at - first.waited
         if self.likely and first.result.done() and not first.stream:  # It may have been cut short.
@@ -59,14 +59,14 @@ class FirstBatches:
 
     def __init__(self) -> None:
         self._unused_lanes: dict[Replica, int] = {}
-        self._running: dict[Job, Replica] = {}
+        self._running: dict[QueuedRequest, Replica] = {}
 
-    def on_run(self, replica: Replica, first: Job) -> None:
+    def on_run(self, replica: Replica, first: QueuedRequest) -> None:
         """A replica takes a new lane only when all that it has used are busy."""
         if replica.free_lanes < self._unused_lanes.get(replica, replica.free_lanes + 1):
             self._unused_lanes[replica], self._running[first] = replica.free_lanes, replica
 
-    def was_one(self, first: Job) -> bool:
+    def was_one(self, first: QueuedRequest) -> bool:
         """For each batch that ends."""
         return self._running.pop(first, None) is not None
 

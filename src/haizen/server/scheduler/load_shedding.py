@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from haizen.core.errors import Overloaded
 from haizen.core.settings import Limits
-from haizen.server.scheduler.latency_estimate import FirstBatches, Pace
-from haizen.server.scheduler.queue import Job, JobQueue
+from haizen.server.scheduler.latency_estimate import FirstBatches, LatencyEstimate
+from haizen.server.scheduler.queue import QueuedRequest, RequestQueue
 
 _FORGOTTEN_AFTER_SECONDS = 3.0  # Of an empty queue.
 # Shares of a time-out, under lasting overload. The gap between them absorbs the error of an estimate.
@@ -27,35 +27,35 @@ class Capacity(NamedTuple):
     most_lanes: int  # With the workers that may yet be added.
 
 
-class Waits:
+class LoadShedder:
     """A burst gets the benefit of every doubt. A queue that outlasts a request's time-out is overload."""
 
     def __init__(self, name: str, limits: Limits) -> None:
         self._name, self._timeout, self._max_wait = name, limits.timeout, limits.max_wait
-        self.first_batches, self._pace = FirstBatches(), Pace()
+        self.first_batches, self._latency = FirstBatches(), LatencyEstimate()
         self._queue_since = self._queue_seen_at = 0.0
         self._batch_count = 0
         self._wasted: deque[tuple[int, float]] = deque(maxlen=_WASTED_RUNS)  # Batch counts, and patiences.
         self._patience, self._patience_ends = math.inf, 0.0
 
-    def _look_at(self, queue: JobQueue) -> float:
+    def _look_at(self, queue: RequestQueue) -> float:
         """Returns the time. The queue was empty for as long as its head arrived after the last look."""
-        now, likely = time.monotonic(), self._pace.likely
+        now, likely = time.monotonic(), self._latency.likely
         if (empty_for := queue.first.queued_at - self._queue_seen_at) > 0:
             self._queue_since = queue.first.queued_at
             if empty_for > max(_FORGOTTEN_AFTER_SECONDS, likely.to_answer_at_best if likely else 0):
-                self._pace.forget()
+                self._latency.forget()
         self._queue_seen_at = now
         return now
 
-    def on_batch(self, jobs: Sequence[Job], queue: JobQueue) -> None:
+    def on_batch(self, jobs: Sequence[QueuedRequest], queue: RequestQueue) -> None:
         if self.first_batches.was_one(jobs[0]) or not queue or jobs[0].is_background:
             return
-        self._pace.add(jobs, now := self._look_at(queue))
+        self._latency.add(jobs, now := self._look_at(queue))
         self._batch_count += 1
         self._patience = math.inf if now > self._patience_ends else self._patience * _PATIENCE_GROWTH
 
-    def on_left_running(self, job: Job) -> None:
+    def on_left_running(self, job: QueuedRequest) -> None:
         """Under overload, the head of a queue is always the request whose client is about to give up."""
         now = time.monotonic()
         patience = now - job.queued_at
@@ -69,16 +69,16 @@ class Waits:
             self._patience = max(typical * _TAKEN_WITHIN, _SHORTEST_PATIENCE)
             self._patience_ends = now + self._patience + _LESSON_SECONDS
 
-    def check(self, queue: JobQueue, timeout: float, capacity: Capacity) -> None:
+    def check(self, queue: RequestQueue, timeout: float, capacity: Capacity) -> None:
         """For a request that would join a queue that is not empty."""
         now, patience = self._look_at(queue), self._patience_of(timeout)
         is_lasting = now - self._queue_since > min(timeout, patience, self._max_wait)
-        if not (pace := self._pace.likely if is_lasting else self._pace.hopeful):
+        if not (latency := self._latency.likely if is_lasting else self._latency.hopeful):
             return
         lanes = (is_lasting and capacity.lanes) or capacity.most_lanes
         # The requests that do not fill a batch will share this one's.
-        wait = len(queue) // capacity.max_batch * pace.in_a_lane / lanes
-        needed = wait + pace.to_answer * min(1, (len(queue) + 1) / pace.size)
+        wait = len(queue) // capacity.max_batch * latency.in_a_lane / lanes
+        needed = wait + latency.to_answer * min(1, (len(queue) + 1) / latency.size)
         if wait > self._max_wait:
             raise self._refusal(wait, f"the limit is {self._max_wait:g} s (--max-wait)")
         if needed > timeout * (_TAKEN_WITHIN if is_lasting else 1):
@@ -96,14 +96,14 @@ class Waits:
             f"{self._name} has about {wait:.3g} s of requests waiting, and {why}; try again soon"
         )
 
-    def too_late(self, queue: JobQueue) -> Overloaded | None:
+    def too_late(self, queue: RequestQueue) -> Overloaded | None:
         """For the one at its head, when others could use its turn."""
         now, job = self._look_at(queue), queue.first
         patience = self._patience_of(job.timeout)
         is_lasting = now - self._queue_since > min(job.timeout, patience)
-        if job.is_suspect or not (pace := self._pace.likely if is_lasting else self._pace.hopeful):
+        if job.is_suspect or not (latency := self._latency.likely if is_lasting else self._latency.hopeful):
             return None
-        needed = now - job.queued_at + pace.to_answer_at_best * min(1, len(queue) / pace.size)
+        needed = now - job.queued_at + latency.to_answer_at_best * min(1, len(queue) / latency.size)
         if needed > min(job.timeout * (_RUN_WITHIN if is_lasting else 1), patience):
             return Overloaded(f"{self._name} is too busy to answer this request in time; try again soon")
         return None

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable, Sequence
 
-from haizen.server.scheduler.queue import Job
+from haizen.server.scheduler.queue import QueuedRequest
 
 # A batch that ends sooner is cheaper to wait for than to pass.
 _PASSED_AFTER_SECONDS = 0.05
@@ -14,18 +14,18 @@ class LongBatches:
 
     def __init__(self, dispatch: Callable[[], None]) -> None:
         self._dispatch = dispatch
-        self._timers: dict[Job, asyncio.TimerHandle] = {}
-        self.passable: set[Job] = set()
+        self._timers: dict[QueuedRequest, asyncio.TimerHandle] = {}
+        self.passable: set[QueuedRequest] = set()
 
-    def add(self, jobs: Sequence[Job]) -> None:
+    def add(self, jobs: Sequence[QueuedRequest]) -> None:
         loop = asyncio.get_running_loop()
         self._timers[jobs[0]] = loop.call_later(_PASSED_AFTER_SECONDS, self._let_pass, jobs[0])
 
-    def _let_pass(self, first: Job) -> None:
+    def _let_pass(self, first: QueuedRequest) -> None:
         self.passable.add(first)
         self._dispatch()
 
-    def discard(self, jobs: Sequence[Job]) -> None:
+    def discard(self, jobs: Sequence[QueuedRequest]) -> None:
         if timer := self._timers.pop(jobs[0], None):
             timer.cancel()
             self.passable.discard(jobs[0])

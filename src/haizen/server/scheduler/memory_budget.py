@@ -9,7 +9,7 @@ from haizen.core.errors import SetupError
 from haizen.core.settings import MB
 from haizen.host import memory
 from haizen.host.quiet import say
-from haizen.server.scheduler.eviction_group import Household, Load, Tenant
+from haizen.server.scheduler.eviction_group import EvictionGroup, Load, MemoryReservation
 
 _URGENT_SECONDS, _CALM_SECONDS = 0.01, 0.2  # Between reviews.
 _IDLE_MEASURE_SECONDS = 3.0
@@ -25,31 +25,35 @@ class MemoryBudget:
     def __init__(self, size: int) -> None:
         self.size = size
         self._name = f"the memory budget of {size / MB:g} MB (--memory-budget-mb)"
-        self.households: list[Household] = []
-        self._waiting: dict[Household, float] = {}  # In their order, each with when it came.
-        self._to_hold: set[Household] = set()
+        self.eviction_groups: list[EvictionGroup] = []
+        self._waiting: dict[EvictionGroup, float] = {}  # In their order, each with when it came.
+        self._to_hold: set[EvictionGroup] = set()
         self._paused: set[int] = set()
         self._timer: asyncio.Handle | None = None
         self._is_due = self._has_warned = False
 
-    def new_household(self, name: str) -> Household:
-        return Household(name, self)
+    def new_eviction_group(self, name: str) -> EvictionGroup:
+        return EvictionGroup(name, self)
 
-    def new_tenant(self, load: Load, household: Household, is_private: bool, is_pinned: bool) -> Tenant:
-        household.tenants.append(tenant := Tenant(load, household, is_private, is_pinned))
-        if household not in self.households:
-            self.households.append(household)
-        return tenant
+    def new_reservation(
+        self, load: Load, eviction_group: EvictionGroup, is_private: bool, is_pinned: bool
+    ) -> MemoryReservation:
+        eviction_group.reservations.append(
+            reservation := MemoryReservation(load, eviction_group, is_private, is_pinned)
+        )
+        if eviction_group not in self.eviction_groups:
+            self.eviction_groups.append(eviction_group)
+        return reservation
 
     @property
     def used(self) -> int:
-        return sum(each.used for each in self.households)
+        return sum(each.used for each in self.eviction_groups)
 
-    def check(self, tenant: Tenant, count: int) -> None:
+    def check(self, reservation: MemoryReservation, count: int) -> None:
         """It must fit beside what is pinned, and as a pin it must leave room for any other."""
-        own = tenant.household
-        needed = own.size + tenant.size * (count - tenant.count)
-        others = [each for each in self.households if each is not own]
+        own = reservation.eviction_group
+        needed = own.size + reservation.size * (count - reservation.count)
+        others = [each for each in self.eviction_groups if each is not own]
         room = self.size - sum(each.size for each in others if each.is_pinned)
         if needed > room:
             raise SetupError(f"it needs {needed / MB:.0f} MB, which is over {self._room_for(own)}")
@@ -60,20 +64,22 @@ class MemoryBudget:
                     f"and leave too little for {other.name}, which needs {other.size / MB:.0f} MB"
                 )
 
-    def _room_for(self, own: Household) -> str:
-        pinned = [each for each in self.households if each is not own and each.is_pinned]
+    def _room_for(self, own: EvictionGroup) -> str:
+        pinned = [each for each in self.eviction_groups if each is not own and each.is_pinned]
         if not pinned:
             return self._name
         names = ", ".join(sorted({each.name for each in pinned})[:5]) + ", ..." * (len(pinned) > 5)
         kept = sum(each.size for each in pinned) / MB
         return f"{self._name}, less the {kept:.0f} MB that min_workers keeps for {names}"
 
-    def may_add_a_worker(self, tenant: Tenant) -> bool:
+    def may_add_a_worker(self, reservation: MemoryReservation) -> bool:
         """If not, there may be room when it asks again."""
-        if self._waiting or not tenant.household.is_loaded:
+        if self._waiting or not reservation.eviction_group.is_loaded:
             return False
         self.review_soon()
-        return self._make_room_at_no_cost(tenant.worker_claim, tenant.household, time.monotonic())
+        return self._make_room_at_no_cost(
+            reservation.worker_claim, reservation.eviction_group, time.monotonic()
+        )
 
     def review_soon(self) -> None:
         if not self._is_due:
@@ -91,45 +97,45 @@ class MemoryBudget:
     def _review(self) -> None:
         now, self._to_hold = time.monotonic(), set()
         self._look(now)
-        if not self.households:
+        if not self.eviction_groups:
             self._is_due = False
             return
         self._review_in(_CALM_SECONDS)
         is_within = self._get_within(now)
         self._admit_in_turn(now)
-        for each in self.households:
+        for each in self.eviction_groups:
             each.hold(each in self._to_hold and each.is_loaded, now)
-        loading = [each for each in self.households if each.loading()]
+        loading = [each for each in self.eviction_groups if each.loading()]
         self._watch_the_loading(loading, is_within)
         if (
             self._waiting
             or loading
             or not is_within
-            or any(each.admitted_at == now for each in self.households)
+            or any(each.admitted_at == now for each in self.eviction_groups)
         ):
             self._review_in(_URGENT_SECONDS)
 
     def _look(self, now: float) -> None:
-        for each in self.households:
+        for each in self.eviction_groups:
             each.look(now)
             since = now - each.measured_at
             is_active = each.used_at > each.measured_at or each.is_in_flight
             is_changing = each.loading() or (each.used and not each.is_loaded)
             if is_changing or since > (_CALM_SECONDS / 2 if is_active else _IDLE_MEASURE_SECONDS):
                 each.measure(now)
-        self.households = [each for each in self.households if each.tenants]
-        wanting = {each: self._waiting.get(each, now) for each in self.households if each.wants_room}
+        self.eviction_groups = [each for each in self.eviction_groups if each.reservations]
+        wanting = {each: self._waiting.get(each, now) for each in self.eviction_groups if each.wants_room}
         self._waiting = dict(sorted(wanting.items(), key=lambda pair: pair[1]))
 
     def _get_within(self, now: float) -> bool:
         """After a worker has grown. The newest model keeps its room, unless it alone is too large."""
         if self._short_of(0) <= 0:
             return True
-        movable = [each for each in self.households if each.is_loaded and not each.is_pinned]
+        movable = [each for each in self.eviction_groups if each.is_loaded and not each.is_pinned]
         newest = max(movable, key=lambda each: (each.is_starting, each.used_at), default=None)
         if not self._make_room(0, newest, now):
             return False
-        if self.used > self.size and not any(each.loading() for each in self.households):
+        if self.used > self.size and not any(each.loading() for each in self.eviction_groups):
             if not self._has_warned:
                 self._has_warned = True
                 say(f"warning: the workers have grown to {self.used / MB:.0f} MB, over {self._name}")
@@ -150,30 +156,30 @@ class MemoryBudget:
                 del self._waiting[each]
                 each.admit(now)
 
-    def _stuck_in_the_way(self, asker: Household, now: float) -> list[Household]:
+    def _stuck_in_the_way(self, asker: EvictionGroup, now: float) -> list[EvictionGroup]:
         """Those behind it in the line need not wait for these too."""
-        others = [each for each in self.households if each is not asker and each.is_loaded]
+        others = [each for each in self.eviction_groups if each is not asker and each.is_loaded]
         stuck = [each for each in others if not each.is_pinned and _is_stuck(each, now)]
         fixed = sum(each.claim for each in others if each.is_pinned or each in stuck)
         return stuck if fixed + asker.claim_if_admitted > self.size else []
 
     def _short_of(self, wanted: int) -> int:
-        return sum(each.claim for each in self.households) + wanted - self.size
+        return sum(each.claim for each in self.eviction_groups) + wanted - self.size
 
-    def _make_room_at_no_cost(self, wanted: int, asker: Household, now: float) -> bool:
+    def _make_room_at_no_cost(self, wanted: int, asker: EvictionGroup, now: float) -> bool:
         if (short := self._short_of(wanted)) <= 0:
             return True
-        short -= sum(each.leaving for each in self.households)
+        short -= sum(each.leaving for each in self.eviction_groups)
         idle = self._idle(asker, now - _LONG_IDLE_SECONDS)
         if sum(each.claim for each in idle) >= short:
             self._evict(idle, short, asker)
         return False
 
-    def _make_room(self, wanted: int, asker: Household | None, now: float) -> bool:
+    def _make_room(self, wanted: int, asker: EvictionGroup | None, now: float) -> bool:
         """Whether there is room now, or as much as there ever will be."""
         if (short := self._short_of(wanted)) <= 0:
             return True
-        leaving = sum(each.leaving for each in self.households)
+        leaving = sum(each.leaving for each in self.eviction_groups)
         others = self._movable(asker)
         short = self._evict(self._idle(asker, now - _IDLE_SECONDS), short - leaving, asker)
         spared = self._end_spare_workers(short)
@@ -188,17 +194,19 @@ class MemoryBudget:
                     self._evict([busy], 1, asker)
         return not (others or leaving or spared)
 
-    def _movable(self, asker: Household | None) -> list[Household]:
+    def _movable(self, asker: EvictionGroup | None) -> list[EvictionGroup]:
         return [
-            each for each in self.households if each.is_loaded and each is not asker and not each.is_pinned
+            each
+            for each in self.eviction_groups
+            if each.is_loaded and each is not asker and not each.is_pinned
         ]
 
-    def _idle(self, asker: Household | None, since: float) -> list[Household]:
+    def _idle(self, asker: EvictionGroup | None, since: float) -> list[EvictionGroup]:
         """The idlest first."""
         quiet = [each for each in self._movable(asker) if not each.has_work and not each.is_in_flight]
         return sorted((each for each in quiet if each.used_at < since), key=lambda each: each.used_at)
 
-    def _evict(self, candidates: list[Household], short: int, asker: Household | None) -> int:
+    def _evict(self, candidates: list[EvictionGroup], short: int, asker: EvictionGroup | None) -> int:
         """Returns what is still short."""
         for each in candidates:
             if short <= 0:
@@ -211,17 +219,19 @@ class MemoryBudget:
     def _end_spare_workers(self, short: int) -> int:
         """Those that were added for a load. They finish what they have. Returns the room that they leave."""
         spared = 0
-        for tenant in (tenant for each in self.households for tenant in each.tenants):
-            pool = tenant.load.pool
-            while spared < short and len(pool.slots) > max(tenant.count, 1):
+        for reservation in (
+            reservation for each in self.eviction_groups for reservation in each.reservations
+        ):
+            pool = reservation.load.pool
+            while spared < short and len(pool.slots) > max(reservation.count, 1):
                 pool.retire(pool.slots[-1:])
-                spared += tenant.worker_claim
+                spared += reservation.worker_claim
         return spared
 
-    def _watch_the_loading(self, loading: list[Household], is_within: bool) -> None:
+    def _watch_the_loading(self, loading: list[EvictionGroup], is_within: bool) -> None:
         """A first load, whose size nobody knows, is paused while others make room for it."""
         starting = [each for each in loading if each.is_starting]
-        can_give = any(each.leaving for each in self.households) or any(
+        can_give = any(each.leaving for each in self.eviction_groups) or any(
             not each.is_starting for each in self._movable(None)
         )
         paused = {
@@ -241,11 +251,11 @@ class MemoryBudget:
                 replica.kill(f"outgrew {self._room_for(last)}{beside}")
 
 
-def _order_of_giving_way(household: Household) -> tuple[bool, float]:
-    is_busy = household.has_work or household.is_in_flight
-    return is_busy, household.turn_ends if is_busy else household.used_at
+def _order_of_giving_way(eviction_group: EvictionGroup) -> tuple[bool, float]:
+    is_busy = eviction_group.has_work or eviction_group.is_in_flight
+    return is_busy, eviction_group.turn_ends if is_busy else eviction_group.used_at
 
 
-def _is_stuck(household: Household, now: float) -> bool:
-    since = household.admitted_at if household.turn_ends == math.inf else household.held_since
-    return since is not None and now - since > _STUCK_SECONDS and household.is_in_flight
+def _is_stuck(eviction_group: EvictionGroup, now: float) -> bool:
+    since = eviction_group.admitted_at if eviction_group.turn_ends == math.inf else eviction_group.held_since
+    return since is not None and now - since > _STUCK_SECONDS and eviction_group.is_in_flight

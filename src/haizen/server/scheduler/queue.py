@@ -12,29 +12,29 @@ from haizen.core.errors import HaizenError, Overloaded
 from haizen.core.messages import Request, Result
 from haizen.core.settings import MB, Limits
 from haizen.server.scheduler.stream import Stream
-from haizen.server.telemetry.request_trace import Leg
+from haizen.server.telemetry.request_trace import Hop
 
 _MAX_BATCH_BYTES = 16 * MB
 
 
 @dataclass(slots=True, eq=False)
-class Job:
+class QueuedRequest:
     """A request on its way through a deployment. `result` gets exactly one Result or HaizenError."""
 
     request: Request
     result: "asyncio.Future[Result]"
     queued_at: float
     waited: float = 0.0  # Seconds until it left the queue.
-    lift_deadline: Callable[["Job"], object] | None = None  # To be called once.
+    lift_deadline: Callable[["QueuedRequest"], object] | None = None  # To be called once.
     # While a worker has the job: tells that worker to drop it.
-    recall: Callable[["Job"], None] | None = None
+    recall: Callable[["QueuedRequest"], None] | None = None
     # It was in a worker that died, so it is retried with a worker to itself.
     is_suspect: bool = False
     is_long: bool = False  # A worker has handed it back, so it shares no batch with short ones.
     is_background: bool = False  # It runs only on what clients' requests leave over.
     # Once `result` holds a first piece: where the others go, and the outcome after them.
     stream: Stream | None = None
-    leg: Leg | None = None  # If it is logged, traced or captured.
+    hop: Hop | None = None  # If it is logged, traced or captured.
     timeout: float = math.inf
 
     @property
@@ -51,8 +51,8 @@ class Job:
             self.stream.end(result if result.has_failed else None)
         elif not self.result.done():
             self.result.set_result(result)
-        if self.leg and not result.rest:
-            self.leg.end(result, self.waited)
+        if self.hop and not result.rest:
+            self.hop.end(result, self.waited)
 
     def fail(self, error: HaizenError) -> None:
         if lift := self.lift_deadline:
@@ -62,21 +62,21 @@ class Job:
             self.stream.end(error)
         elif not self.result.done():
             self.result.set_exception(error)
-        if self.leg:
-            self.leg.end(error, self.waited)
+        if self.hop:
+            self.hop.end(error, self.waited)
 
 
-class JobQueue:
+class RequestQueue:
     def __init__(self, name: str, limits: Limits) -> None:
         self._name, self._limits = name, limits
-        self._jobs: deque[Job] = deque()
+        self._jobs: deque[QueuedRequest] = deque()
         self.bytes = 0
 
     def __len__(self) -> int:
         return len(self._jobs)
 
     @property
-    def first(self) -> Job:
+    def first(self) -> QueuedRequest:
         return self._jobs[0]
 
     def check_room(self, size: int, extra_room: Callable[[], int]) -> None:
@@ -86,12 +86,12 @@ class JobQueue:
         if self._jobs and self.bytes + size > self._limits.queue_bytes:
             raise Overloaded(f"{self._name} already has {self.bytes // MB} MB waiting; try again soon")
 
-    def add(self, job: Job) -> None:
+    def add(self, job: QueuedRequest) -> None:
         """A suspect goes first: it has waited its turn once."""
         (self._jobs.appendleft if job.is_suspect else self._jobs.append)(job)
         self.bytes += len(job.request.body)
 
-    def put_back(self, job: Job) -> None:
+    def put_back(self, job: QueuedRequest) -> None:
         """Gives a job that was taken its old place in the order of arrival."""
         ahead = itertools.takewhile(
             lambda each: each.is_suspect or each.queued_at <= job.queued_at, self._jobs
@@ -99,13 +99,13 @@ class JobQueue:
         self._jobs.insert(sum(1 for _ in ahead), job)
         self.bytes += len(job.request.body)
 
-    def remove(self, job: Job) -> None:
+    def remove(self, job: QueuedRequest) -> None:
         self._jobs.remove(job)
         self.bytes -= len(job.request.body)
 
-    def take(self, count: int, whatever_their_bytes: bool) -> list[Job]:
+    def take(self, count: int, whatever_their_bytes: bool) -> list[QueuedRequest]:
         """Up to `count` jobs from the front, and fewer if they are large."""
-        taken: list[Job] = []
+        taken: list[QueuedRequest] = []
         size, now = 0, time.monotonic()
         while self._jobs and len(taken) < count and (size < _MAX_BATCH_BYTES or whatever_their_bytes):
             if taken and self._jobs[0].is_long is not taken[0].is_long:
@@ -116,7 +116,7 @@ class JobQueue:
         self.bytes -= size
         return taken
 
-    def take_short(self, count: int) -> list[Job]:
+    def take_short(self, count: int) -> list[QueuedRequest]:
         """Up to `count` of the first jobs that are not known to be long."""
         taken = list(itertools.islice((job for job in self._jobs if not job.is_long), count))
         for job in taken:
@@ -124,5 +124,5 @@ class JobQueue:
             job.waited = time.monotonic() - job.queued_at
         return taken
 
-    def waiting(self) -> list[Job]:
+    def waiting(self) -> list[QueuedRequest]:
         return list(self._jobs)

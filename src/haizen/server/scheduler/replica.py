@@ -6,21 +6,23 @@ from typing import Protocol
 from haizen.core.drift import Drift
 from haizen.core.messages import Result
 from haizen.core.predictor import Description
-from haizen.server.scheduler.queue import Job
+from haizen.server.scheduler.queue import QueuedRequest
 
 
 class Receiver(Protocol):
     """Where a replica's replies go."""
 
-    def on_results(self, replica: "Replica", jobs: Sequence[Job], results: Sequence[Result | None]) -> None:
+    def on_results(
+        self, replica: "Replica", jobs: Sequence[QueuedRequest], results: Sequence[Result | None]
+    ) -> None:
         """None hands a job back unanswered, because it is long and would have held up a short one."""
         ...
 
-    def on_long(self, jobs: Sequence[Job]) -> None:
+    def on_long(self, jobs: Sequence[QueuedRequest]) -> None:
         """That running batch is one that short requests should pass."""
         ...
 
-    def on_piece(self, job: Job, piece: Result, hold: Callable[[bool], None]) -> None:
+    def on_piece(self, job: QueuedRequest, piece: Result, hold: Callable[[bool], None]) -> None:
         """`hold(True)` stops further pieces from that job's lane, and `hold(False)` lets them come."""
         ...
 
@@ -41,7 +43,9 @@ class Replica(Protocol):
     has_a_free_express_lane: bool
     batches_given: int
     drift: Drift
-    hung: set[Job]  # If it was ended for making no progress: the jobs of the batches that made none.
+    hung: set[
+        QueuedRequest
+    ]  # If it was ended for making no progress: the jobs of the batches that made none.
 
     @property
     def pid(self) -> int | None: ...
@@ -50,15 +54,15 @@ class Replica(Protocol):
         """Raises SetupError if the predictor cannot load."""
         ...
 
-    def run(self, jobs: Sequence[Job], alone: bool) -> None:
+    def run(self, jobs: Sequence[QueuedRequest], alone: bool) -> None:
         """Needs a free lane. The jobs come back through `on_results`, or stay in `running` if it ends."""
         ...
 
-    def run_express(self, jobs: Sequence[Job]) -> None:
+    def run_express(self, jobs: Sequence[QueuedRequest]) -> None:
         """As `run`, on the express lane, which hands back every job that is long."""
         ...
 
-    def running(self) -> list[Sequence[Job]]:
+    def running(self) -> list[Sequence[QueuedRequest]]:
         """The batches in its lanes."""
         ...
 

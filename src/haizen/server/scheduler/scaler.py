@@ -7,7 +7,7 @@ from collections.abc import Callable
 from haizen.core.settings import Scaling
 from haizen.host.quiet import say
 from haizen.server.scheduler.pool import Pool
-from haizen.server.scheduler.queue import JobQueue
+from haizen.server.scheduler.queue import RequestQueue
 from haizen.server.scheduler.replica import Replica
 
 _TICK_SECONDS = 0.1
@@ -16,8 +16,8 @@ _TICK_SECONDS = 0.1
 async def follow_the_load(
     name: str,
     pool: Pool,
-    queue: JobQueue,
-    background: JobQueue,
+    queue: RequestQueue,
+    background: RequestQueue,
     scaling: Scaling,
     has_room: Callable[[], bool],
 ) -> None:

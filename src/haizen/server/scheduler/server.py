@@ -15,7 +15,7 @@ from haizen.artifacts.kinds import kind_for
 from haizen.core.errors import Forbidden, NotFound, SetupError
 from haizen.core.predictor import Launch
 from haizen.core.redaction import text_without_keys
-from haizen.core.settings import CompileOrder, Learning, Limits, Scaling
+from haizen.core.settings import Autotune, CompileOrder, Limits, Scaling
 from haizen.core.strict import hint
 from haizen.host import child, cpu
 from haizen.host.json_log import json_log
@@ -26,10 +26,10 @@ from haizen.server.scheduler.cores import CoreBudget
 from haizen.server.scheduler.deadlines import times_for
 from haizen.server.scheduler.deployment import Deployment
 from haizen.server.scheduler.endpoint import Endpoint
-from haizen.server.scheduler.eviction_group import Household
+from haizen.server.scheduler.eviction_group import EvictionGroup
 from haizen.server.scheduler.gauges import watch_the_memory, watch_the_replicas, watch_the_versions
-from haizen.server.scheduler.idle_capacity import Slack
-from haizen.server.scheduler.load_shedding import Waits
+from haizen.server.scheduler.idle_capacity import IdleCapacity
+from haizen.server.scheduler.load_shedding import LoadShedder
 from haizen.server.scheduler.local_process import LocalProcess
 from haizen.server.scheduler.memory_budget import MemoryBudget
 from haizen.server.scheduler.placement import Cluster
@@ -44,7 +44,9 @@ STEP_MARK = "/"  # In the name of a pipeline's private deployment: ENDPOINT/STEP
 OnReport = Callable[[Any], None]
 _UNPACKED = "HAIZEN_UNPACKED"  # In a launch's environment: a folder that ends with its deployment.
 # That of the model which this task is starting. The private deployments that it makes meanwhile join it.
-_HOUSEHOLD: contextvars.ContextVar[Household | None] = contextvars.ContextVar("household", default=None)
+_EVICTION_GROUP: contextvars.ContextVar[EvictionGroup | None] = contextvars.ContextVar(
+    "household", default=None
+)
 
 
 def _print_a_line(name: str, line: str) -> None:
@@ -68,15 +70,15 @@ class Server:
         self.main: str | None = None  # The endpoint that needs no name, even beside others.
         self.scratch = Scratch()
         self.worker_environment: dict[str, str] = {}
-        self.learning = Learning()  # For a model that has no settings of its own.
+        self.learning = Autotune()  # For a model that has no settings of its own.
         # What a model's workers print, and what its predictor reports. Each takes the model's name first.
         self.on_line: Callable[[str, str], None] = _print_a_line
         self.on_report: Callable[[str, Any], None] = lambda name, content: None
         self._budget = CoreBudget(cpu.cores())
         self._user_budget = CoreBudget(sys.maxsize)  # It only counts, so that a batch knows if it is alone.
-        self._slack = Slack(cpu.cores())
+        self._idle_capacity = IdleCapacity(cpu.cores())
         self._memory = MemoryBudget(limits.memory_bytes) if limits.memory_bytes else None
-        self._owner: Household | None = None  # Of a private server that is part of another model.
+        self._owner: EvictionGroup | None = None  # Of a private server that is part of another model.
         if self._memory:
             watch_the_memory(self.metrics, self._memory)
         self._detached: set[Deployment] = set()  # Those that are warming or draining.
@@ -91,8 +93,8 @@ class Server:
     def private(self, limits: Limits) -> "Server":
         """Another set of endpoints on the same cores and memory, which clients cannot see."""
         other = Server(dataclasses.replace(limits, sheds_load=False, memory_bytes=None))
-        other._memory, other._owner = self._memory, _HOUSEHOLD.get()
-        other._budget, other._slack, other.on_line = self._budget, self._slack, self.on_line
+        other._memory, other._owner = self._memory, _EVICTION_GROUP.get()
+        other._budget, other._idle_capacity, other.on_line = self._budget, self._idle_capacity, self.on_line
         other.niceness, other.learning = self.niceness, self.learning
         other.cluster = self.cluster and self.cluster.on(other)
         return other
@@ -115,14 +117,14 @@ class Server:
 
     def detached(self, name: str, limits: Limits | None = None) -> Deployment:
         """A deployment that no client sees. It must be attached or discarded."""
-        deployment = Deployment(name, limits or self.limits, self._budget, self._slack, self.metrics)
+        deployment = Deployment(name, limits or self.limits, self._budget, self._idle_capacity, self.metrics)
         deployment.names_its_version = self.names_versions
         if self.limits.sheds_load and STEP_MARK not in name:
-            deployment.waits = Waits(name, deployment.limits)
+            deployment.waits = LoadShedder(name, deployment.limits)
         if self._memory:
-            joined = self._owner or (_HOUSEHOLD.get() if STEP_MARK in name else None)
-            deployment.household = joined or self._memory.new_household(name)
-            _HOUSEHOLD.set(deployment.household)
+            joined = self._owner or (_EVICTION_GROUP.get() if STEP_MARK in name else None)
+            deployment.eviction_group = joined or self._memory.new_eviction_group(name)
+            _EVICTION_GROUP.set(deployment.eviction_group)
         self._detached.add(deployment)
         return deployment
 
@@ -208,10 +210,10 @@ class Server:
         if unpacked := launch.environment.get(_UNPACKED):
             deployment.folders.append(unpacked)
         scaling = scaling or Scaling(launch.workers, launch.workers, is_minimum_given=False)
-        if self._memory and deployment.household and not deployment.tenant:
+        if self._memory and deployment.eviction_group and not deployment.reservation:
             is_private = bool(self._owner) or STEP_MARK in deployment.name
-            deployment.tenant = self._memory.new_tenant(
-                deployment, deployment.household, is_private, scaling.is_pinned
+            deployment.reservation = self._memory.new_reservation(
+                deployment, deployment.eviction_group, is_private, scaling.is_pinned
             )
         try:
             await deployment.start(self.workers_for(deployment, launch, on_report), scaling)

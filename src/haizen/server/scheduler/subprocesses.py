@@ -12,7 +12,7 @@ from haizen.server.scheduler.channels import Channel
 _SEND_BUFFER_BYTES = 4 << 20
 
 
-async def start_companion(
+async def start_subprocess(
     module: str, on_message: Callable[[Any], None], arguments: Sequence[str] = (), is_quiet: bool = False
 ) -> tuple[asyncio.subprocess.Process, Channel]:
     """The module gets the front's process id, its socket's descriptor, and then `arguments`."""

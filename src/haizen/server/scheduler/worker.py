@@ -16,7 +16,7 @@ from haizen.core.predictor import Description, Launch
 from haizen.core.settings import Limits
 from haizen.runtime import framing
 from haizen.server.scheduler.channels import Channel, OnLine, Output
-from haizen.server.scheduler.queue import Job
+from haizen.server.scheduler.queue import QueuedRequest
 from haizen.server.scheduler.replica import Receiver
 
 # A worker that neither reports nor uses the CPU for this long is stopped or deadlocked.
@@ -59,13 +59,15 @@ class Worker:
         self._channels: list[Channel] = []  # One for each lane, then the control channel.
         self._lanes: list[Channel] = []  # Those that are in use.
         self._idle: list[int] = []
-        self._running: dict[int, tuple[int, Sequence[Job]]] = {}  # By lane: the batch's number and jobs.
+        self._running: dict[
+            int, tuple[int, Sequence[QueuedRequest]]
+        ] = {}  # By lane: the batch's number and jobs.
         self._missed_heartbeats = 0
         self._killed_because = ""
         self.description: Description
         self.free_lanes = self.batches_given = 0
         self.drift: Drift = {}
-        self.hung: set[Job] = set()
+        self.hung: set[QueuedRequest] = set()
         self.has_a_free_express_lane = False
 
     @property
@@ -119,15 +121,15 @@ class Worker:
         finally:
             exited.cancel()
 
-    def run(self, jobs: Sequence[Job], alone: bool) -> None:
+    def run(self, jobs: Sequence[QueuedRequest], alone: bool) -> None:
         self.free_lanes -= 1
         self._send(self._idle.pop(), jobs, alone)
 
-    def run_express(self, jobs: Sequence[Job]) -> None:
+    def run_express(self, jobs: Sequence[QueuedRequest]) -> None:
         self.has_a_free_express_lane = False
         self._send(self._launch.lanes, jobs, alone=False)
 
-    def _send(self, lane: int, jobs: Sequence[Job], alone: bool) -> None:
+    def _send(self, lane: int, jobs: Sequence[QueuedRequest], alone: bool) -> None:
         self.batches_given += 1
         self._running[lane] = self.batches_given, jobs
         recall, is_followed, requests, bodies = self._recall, False, [], []
@@ -136,17 +138,17 @@ class Worker:
             requests.append((len(body), headers, query, codec, compare_with))
             bodies.append(body)
             job.recall = recall
-            if job.leg:
+            if job.hop:
                 is_followed = True
         batch: tuple[Any, ...] = self.batches_given, alone, requests
         if is_followed:
-            batch += ([job.leg and job.leg.note() for job in jobs],)
+            batch += ([job.hop and job.hop.note() for job in jobs],)
         self._channels[lane].send(batch, bodies)
 
-    def running(self) -> list[Sequence[Job]]:
+    def running(self) -> list[Sequence[QueuedRequest]]:
         return [jobs for _, jobs in self._running.values()]
 
-    def _recall(self, job: Job) -> None:
+    def _recall(self, job: QueuedRequest) -> None:
         for lane, (batch, jobs) in self._running.items():
             if job in jobs:
                 self._channels[-1].send((lane, batch, jobs.index(job)))
@@ -159,8 +161,8 @@ class Worker:
             return
         if type(message) is dict:
             for position, job in enumerate(self._running[lane][1]):
-                if job.leg and not job.is_over:
-                    job.leg.on_findings(message, position, self.description.build)
+                if job.hop and not job.is_over:
+                    job.hop.on_findings(message, position, self.description.build)
             return
         if message == framing.LONG:
             self._receiver.on_long(self._running[lane][1])

@@ -16,7 +16,7 @@ class StateUnavailable(NotReady):
     code = "state_unavailable"
 
 
-class CopyIsGone(Conflict):
+class SnapshotIsGone(Conflict):
     """A record would have named a kept model that the database no longer has."""
 
 
@@ -54,7 +54,7 @@ class State(ABC):
         """It gets the name of each record that another front changes, as soon as reads give the change."""
 
     @abstractmethod
-    async def alone(self, duty: str, work: Callable[[], Awaitable[None]]) -> bool:
+    async def alone(self, durable_task: str, work: Callable[[], Awaitable[None]]) -> bool:
         """Runs it unless another front has that duty, and returns whether it ran to its end.
 
         It is cancelled once another front could take the duty over. Another may just have finished it, so

@@ -15,7 +15,7 @@ from haizen.core.strict import hint
 Labels = dict[str, Any]  # What a platform's API must be able to say again. Each prefixes its keys.
 
 
-class Copy(Struct, frozen=True):
+class SnapshotPaths(Struct, frozen=True):
     """Where a model's files are within its own folder."""
 
     source: str
@@ -23,12 +23,12 @@ class Copy(Struct, frozen=True):
     is_compiled: bool = False
 
 
-class Kept(Struct, frozen=True):
+class Snapshot(Struct, frozen=True):
     """A model as it was when it was deployed, whatever has become of its source."""
 
     id: str  # The name of its folder.
     spec: Spec
-    copy: Copy | None  # None if its files had changed before they could be kept.
+    copy: SnapshotPaths | None  # None if its files had changed before they could be kept.
     fingerprint: str = ""
 
     def order(self, name: str, models: Path) -> CompileOrder:
@@ -48,7 +48,7 @@ class Kept(Struct, frozen=True):
 
 class VersionRecord(Struct, frozen=True):
     number: int
-    model: Kept
+    model: Snapshot
     alias: str = ""
     created: float = field(default_factory=time.time)
     labels: Labels = {}
@@ -125,7 +125,7 @@ JobState = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 class JobRecord(Struct, frozen=True):
     id: str
     name: str  # Of the endpoint or the model.
-    model: Kept
+    model: Snapshot
     options: BatchOptions
     layout: str = ""  # The platform whose input and output it follows, if any.
     labels: Labels = {}
@@ -143,7 +143,7 @@ class JobRecord(Struct, frozen=True):
         return self.state not in ("queued", "running")
 
 
-def copies_of(record: object) -> list[str]:
+def snapshots_of(record: object) -> list[str]:
     """The ids of the kept models that a record of any kind needs."""
     if isinstance(record, EndpointRecord):
         return [each.model.id for each in record.versions if each.model.copy]

@@ -176,7 +176,7 @@ class Store(State):
     def watch(self, kind: str, on_change: Callable[[str], None]) -> None:
         """There is no other front."""
 
-    async def alone(self, duty: str, work: Callable[[], Awaitable[None]]) -> bool:
+    async def alone(self, durable_task: str, work: Callable[[], Awaitable[None]]) -> bool:
         await work()
         return True
 

@@ -19,7 +19,7 @@ from haizen.core.messages import header
 from haizen.core.redaction import HIDDEN, bytes_without_keys
 from haizen.core.settings import MB
 from haizen.host.quiet import Seldom
-from haizen.server.telemetry.request_trace import Captured, Leg, Trail
+from haizen.server.telemetry.request_trace import Captured, Hop, RequestTrace
 
 FORMAT = 1
 _RECORDS, _INPUTS = "records", "inputs"
@@ -46,7 +46,7 @@ class Capture:
             raise SetupError(f"--capture {folder}: {cause}") from None
         if not os.access(folder, os.W_OK | os.X_OK):
             raise SetupError(f"--capture {folder}: this user may not write there")
-        self._waiting: queue.SimpleQueue[tuple[Trail, Leg, Captured] | None] = queue.SimpleQueue()
+        self._waiting: queue.SimpleQueue[tuple[RequestTrace, Hop, Captured] | None] = queue.SimpleQueue()
         self._bytes_given = self._bytes_done = 0  # Each has one thread that changes it.
         self._kept: deque[tuple[list[Path], int]] = deque()  # Each request's files and size, oldest first.
         self._bytes_kept = 0
@@ -56,7 +56,7 @@ class Capture:
     def wants_one(self) -> bool:
         return random.random() < self._share
 
-    def add(self, trail: Trail, leg: Leg, captured: Captured) -> None:
+    def add(self, request_trace: RequestTrace, hop: Hop, captured: Captured) -> None:
         if self._bytes_given - self._bytes_done > _MAX_WAITING_BYTES:
             self._seldom.warn("capture: the disk does not keep up, so some requests are left out")
             return
@@ -64,7 +64,7 @@ class Capture:
             self._writer = threading.Thread(target=self._write_them_all, daemon=True)
             self._writer.start()
         self._bytes_given += _weight_of(captured)
-        self._waiting.put((trail, leg, captured))
+        self._waiting.put((request_trace, hop, captured))
 
     def close(self) -> None:
         if self._writer:
@@ -136,45 +136,45 @@ def _write_privately(path: Path, data: bytes) -> None:
         raise
 
 
-def _files_of(trail: Trail, leg: Leg, captured: Captured) -> dict[Path, bytes]:
+def _files_of(request_trace: RequestTrace, hop: Hop, captured: Captured) -> dict[Path, bytes]:
     """The record comes last, so that it names no file that is not there yet."""
-    token = header(trail.headers, b"authorization").rpartition(b" ")[2]
+    token = header(request_trace.headers, b"authorization").rpartition(b" ")[2]
 
     def cleaned(data: bytes) -> bytes:
         return bytes_without_keys(
             data.replace(token, HIDDEN.encode()) if len(token) >= _SHORTEST_KEY else data
         )
 
-    when = datetime.fromtimestamp(leg.started, UTC)
+    when = datetime.fromtimestamp(hop.started, UTC)
     name = f"{when:%Y%m%dT%H%M%S%f}Z-{random.getrandbits(32):08x}"
-    was_answered = leg.status < 400  # So that the inputs hold nothing that the model refuses.
+    was_answered = hop.status < 400  # So that the inputs hold nothing that the model refuses.
     inputs = {
         f"{_INPUTS}/{name}-{number}{suffix or _suffix_of(data)}": cleaned(data)
         for number, (suffix, data) in enumerate(captured.inputs or () if was_answered else ())
     }
     body = cleaned(captured.body)
     file = next((path for path, data in inputs.items() if data == body), None)
-    request_type = header(trail.headers, b"content-type")
+    request_type = header(request_trace.headers, b"content-type")
     record = {
         "format": FORMAT,
         "time": when.isoformat(timespec="milliseconds").replace("+00:00", "Z"),
-        "request_id": trail.request_id,
-        "trace_id": trail.trace_id,
-        "endpoint": leg.endpoint,
-        "version": leg.version,
-        "build": leg.build,
-        "protocol": trail.protocol,
-        "path": trail.path,
-        "status": leg.status,
-        "error": leg.error_code or None,
-        "duration_ms": round((leg.ended - leg.started) * 1000, 3),
+        "request_id": request_trace.request_id,
+        "trace_id": request_trace.trace_id,
+        "endpoint": hop.endpoint,
+        "version": hop.version,
+        "build": hop.build,
+        "protocol": request_trace.protocol,
+        "path": request_trace.path,
+        "status": hop.status,
+        "error": hop.error_code or None,
+        "duration_ms": round((hop.ended - hop.started) * 1000, 3),
         "inputs": list(inputs),
         "request": _typed(request_type, _held(body, file)),
         "reply": _typed(captured.reply_type, _held(cleaned(bytes(captured.reply))))
         | ({"is_cut_short": True} if captured.is_cut_short else {}),
     }
     files = inputs | {f"{_RECORDS}/{name}.json": json.dumps(record).encode() + b"\n"}
-    folder = re.sub(r"^\.", "%2E", quote(leg.endpoint, safe=""))
+    folder = re.sub(r"^\.", "%2E", quote(hop.endpoint, safe=""))
     return {Path(folder, path): data for path, data in files.items()}
 
 

@@ -17,7 +17,7 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 from haizen import __version__
 from haizen.host.quiet import Seldom
 from haizen.runtime.framing import STEP_SPAN, Span
-from haizen.server.telemetry.request_trace import Leg, Trail
+from haizen.server.telemetry.request_trace import Hop, RequestTrace
 
 _CONTEXT_HEADERS = (b"traceparent", b"tracestate")
 _LAST_EXPORT_SECONDS = 2.0
@@ -46,66 +46,77 @@ class Tracer:
         closing.start()
         closing.join(_LAST_EXPORT_SECONDS)
 
-    def begin(self, trail: Trail) -> trace.Span:
+    def begin(self, request_trace: RequestTrace) -> trace.Span:
         carrier: dict[str, list[str]] = {}
-        for key, value in trail.headers:
+        for key, value in request_trace.headers:
             if key in _CONTEXT_HEADERS:
                 carrier.setdefault(key.decode(), []).append(value.decode("latin-1"))
         caller = self._propagator.extract(carrier, Context())
-        name = trail.path.lstrip("/") if trail.protocol == "grpc" else trail.method
-        span = self._tracer.start_span(name, caller, trace.SpanKind.SERVER, start_time=_ns(trail.started))
-        trail.trace_id = trace.format_trace_id(span.get_span_context().trace_id)
+        name = request_trace.path.lstrip("/") if request_trace.protocol == "grpc" else request_trace.method
+        span = self._tracer.start_span(
+            name, caller, trace.SpanKind.SERVER, start_time=_ns(request_trace.started)
+        )
+        request_trace.trace_id = trace.format_trace_id(span.get_span_context().trace_id)
         return span
 
-    def end(self, trail: Trail, ended: float) -> None:
-        span: trace.Span = trail.span
+    def end(self, request_trace: RequestTrace, ended: float) -> None:
+        span: trace.Span = request_trace.span
         if not span.is_recording():
             return
         attributes: dict[str, Any] = {
-            "haizen.request_id": trail.request_id,
-            "haizen.endpoint": trail.endpoint,
-            "client.address": trail.client,
-            "error.type": (trail.grpc_status or str(trail.status)) if trail.has_failed else None,
+            "haizen.request_id": request_trace.request_id,
+            "haizen.endpoint": request_trace.endpoint,
+            "client.address": request_trace.client,
+            "error.type": (request_trace.grpc_status or str(request_trace.status))
+            if request_trace.has_failed
+            else None,
         }
-        if trail.protocol == "grpc":
-            attributes["rpc.system.name"], attributes["rpc.method"] = "grpc", trail.path.lstrip("/")
-            attributes["rpc.response.status_code"] = trail.grpc_status
+        if request_trace.protocol == "grpc":
+            attributes["rpc.system.name"], attributes["rpc.method"] = "grpc", request_trace.path.lstrip("/")
+            attributes["rpc.response.status_code"] = request_trace.grpc_status
         else:
-            attributes["http.request.method"], attributes["http.route"] = trail.method, trail.route
-            attributes["url.scheme"], attributes["url.path"] = trail.protocol, trail.path
-            attributes["http.response.status_code"] = trail.status
-            span.update_name(f"{trail.method} {trail.route}" if trail.route else trail.method)
+            attributes["http.request.method"], attributes["http.route"] = (
+                request_trace.method,
+                request_trace.route,
+            )
+            attributes["url.scheme"], attributes["url.path"] = request_trace.protocol, request_trace.path
+            attributes["http.response.status_code"] = request_trace.status
+            span.update_name(
+                f"{request_trace.method} {request_trace.route}"
+                if request_trace.route
+                else request_trace.method
+            )
         span.set_attributes({name: value for name, value in attributes.items() if value is not None})
-        _close(span, ended, trail.has_failed)
+        _close(span, ended, request_trace.has_failed)
 
-    def add(self, trail: Trail, leg: Leg) -> None:
-        self._add_leg(trail.span, leg, leg.ended)
+    def add(self, request_trace: RequestTrace, hop: Hop) -> None:
+        self._add_hop(request_trace.span, hop, hop.ended)
 
-    def _add_leg(self, parent: trace.Span, leg: Leg, at_the_latest: float) -> None:
-        ended, has_failed = leg.ended or at_the_latest, leg.status >= 500
+    def _add_hop(self, parent: trace.Span, hop: Hop, at_the_latest: float) -> None:
+        ended, has_failed = hop.ended or at_the_latest, hop.status >= 500
         attributes: dict[str, Any] = {
-            "haizen.endpoint": leg.endpoint,
-            "haizen.version": leg.version,
-            "haizen.build": leg.build,
-            "haizen.batch_size": leg.batch_size,
-            "haizen.status": leg.status,
-            "error.type": has_failed and (leg.error_code or str(leg.status)),
+            "haizen.endpoint": hop.endpoint,
+            "haizen.version": hop.version,
+            "haizen.build": hop.build,
+            "haizen.batch_size": hop.batch_size,
+            "haizen.status": hop.status,
+            "error.type": has_failed and (hop.error_code or str(hop.status)),
         }
-        span = self._open(parent, f"predict {leg.endpoint}", leg.started)
+        span = self._open(parent, f"predict {hop.endpoint}", hop.started)
         span.set_attributes({name: value for name, value in attributes.items() if value})
-        _close(self._open(span, "queue", leg.started), leg.started + leg.waited, False)
-        for step in self._add_spans(span, leg.spans, leg.steps):
-            self._add_leg(span, step, ended)  # Its pipeline's worker never told of the step.
+        _close(self._open(span, "queue", hop.started), hop.started + hop.waited, False)
+        for step in self._add_spans(span, hop.spans, hop.steps):
+            self._add_hop(span, step, ended)  # Its pipeline's worker never told of the step.
         _close(span, ended, has_failed)
 
-    def _add_spans(self, parent: trace.Span, spans: Sequence[Span], steps: list[Leg]) -> list[Leg]:
+    def _add_spans(self, parent: trace.Span, spans: Sequence[Span], steps: list[Hop]) -> list[Hop]:
         """Each of `steps` goes under the span of its pipeline's step. Returns those that found none."""
         for name, started, ended, has_failed, inner in spans:
             span = self._open(parent, name, started)
             steps = self._add_spans(span, inner, steps)
             own = [each for each in steps if _is_of(each, name) and each.started <= ended]
             for step in own:
-                self._add_leg(span, step, ended)
+                self._add_hop(span, step, ended)
             steps = [each for each in steps if each not in own]
             _close(span, ended, has_failed)
         return steps
@@ -114,7 +125,7 @@ class Tracer:
         return self._tracer.start_span(name, trace.set_span_in_context(parent), start_time=_ns(started))
 
 
-def _is_of(step: Leg, span_name: str) -> bool:
+def _is_of(step: Hop, span_name: str) -> bool:
     return span_name.startswith(STEP_SPAN) and step.endpoint.endswith(f"/{span_name[len(STEP_SPAN) :]}")
 
 

@@ -21,11 +21,11 @@ _SANE_ID = re.compile(rb"[A-Za-z0-9_.:=+/@-]{1,128}")
 _MAX_STREAMED_BYTES = 16 * MB
 
 _tickets = itertools.count(1)
-_by_ticket: "weakref.WeakValueDictionary[int, Leg]" = weakref.WeakValueDictionary()
+_by_ticket: "weakref.WeakValueDictionary[int, Hop]" = weakref.WeakValueDictionary()
 
 
 class Follower(Protocol):
-    def follow(self, request: Request, endpoint: str, version: str) -> "Leg | None":
+    def follow(self, request: Request, endpoint: str, version: str) -> "Hop | None":
         """The request is about to join a deployment's queue."""
         ...
 
@@ -34,7 +34,7 @@ class Follower(Protocol):
 FOLLOWER: contextvars.ContextVar[Follower | None] = contextvars.ContextVar("follower", default=None)
 
 
-class Trail:
+class RequestTrace:
     """One HTTP request or gRPC call."""
 
     def __init__(
@@ -43,10 +43,10 @@ class Trail:
         method: str,
         path: str,
         headers: Headers,
-        new_leg: Callable[["Trail", Request, str, str], "Leg | None"],
+        new_hop: Callable[["RequestTrace", Request, str, str], "Hop | None"],
     ) -> None:
         self.protocol, self.method, self.path, self.headers = protocol, method, path, headers
-        self.started, self._new_leg = time.time(), new_leg
+        self.started, self._new_hop = time.time(), new_hop
         given = header(headers, REQUEST_ID)
         self.has_its_callers_id = bool(_SANE_ID.fullmatch(given)) and bytes_without_keys(given) == given
         self.request_id = given.decode() if self.has_its_callers_id else str(uuid.uuid4())
@@ -63,22 +63,26 @@ class Trail:
         self.as_sent: Callable[[], Captured] | None = None
         self.is_over = False  # Tasks that it started may live on, and they inherit `FOLLOWER`.
 
-    def follow(self, request: Request, endpoint: str, version: str) -> "Leg | None":
+    def follow(self, request: Request, endpoint: str, version: str) -> "Hop | None":
         if self.is_over:
             return None
         self.endpoint, self.version = endpoint, version
-        return self._new_leg(self, request, endpoint, version)
+        return self._new_hop(self, request, endpoint, version)
 
 
-def current_trail() -> Trail | None:
+def current_request_trace() -> RequestTrace | None:
     follower = FOLLOWER.get()
-    return follower if isinstance(follower, Trail) and not follower.is_over else None
+    return follower if isinstance(follower, RequestTrace) and not follower.is_over else None
 
 
 def unique_request_id() -> bytes:
     """The present request's own, unless its caller chose that, since two callers may choose the same."""
-    trail = current_trail()
-    return (trail.request_id if trail and not trail.has_its_callers_id else str(uuid.uuid4())).encode()
+    request_trace = current_request_trace()
+    return (
+        request_trace.request_id
+        if request_trace and not request_trace.has_its_callers_id
+        else str(uuid.uuid4())
+    ).encode()
 
 
 @dataclass
@@ -90,7 +94,7 @@ class Captured:
     is_cut_short: bool = False
 
 
-class Leg:
+class Hop:
     """A request's way through one deployment. Times are Unix's."""
 
     def __init__(self, request_id: str, endpoint: str, version: str, is_traced: bool) -> None:
@@ -100,17 +104,17 @@ class Leg:
         self.status, self.error_code = 0, ""
         self.build, self.batch_size = "", 0
         self.spans: list[Span] = []
-        self.steps: list[Leg] = []  # Through a pipeline's separate steps.
+        self.steps: list[Hop] = []  # Through a pipeline's separate steps.
         self.captured: Captured | None = None
-        self.on_end: Callable[[Leg], object] | None = None
+        self.on_end: Callable[[Hop], object] | None = None
         _by_ticket[self.ticket] = self
 
     @staticmethod
-    def with_ticket(ticket: int) -> "Leg | None":
+    def with_ticket(ticket: int) -> "Hop | None":
         return _by_ticket.get(ticket)
 
-    def follow(self, request: Request, endpoint: str, version: str) -> "Leg":
-        step = Leg(self.request_id, endpoint, version, self.is_traced)
+    def follow(self, request: Request, endpoint: str, version: str) -> "Hop":
+        step = Hop(self.request_id, endpoint, version, self.is_traced)
         if self.is_traced:
             self.steps.append(step)
         return step

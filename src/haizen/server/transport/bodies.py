@@ -7,9 +7,9 @@ from haizen.core.errors import BadInput, Cancelled, HaizenError, Overloaded, Too
 from haizen.core.messages import EVENT_STREAM, Headers, Rest, Result, error_result, header
 from haizen.core.settings import MB, STREAM_BUFFER_BYTES, Limits
 from haizen.server.scheduler.deployment import Deployment
-from haizen.server.scheduler.queue import Job
-from haizen.server.transport.connection_limiter import CROWD
-from haizen.server.transport.http.exchange import Turn
+from haizen.server.scheduler.queue import QueuedRequest
+from haizen.server.transport.connection_limiter import CONNECTION_LIMITER
+from haizen.server.transport.http.exchange import Exchange
 
 NO_ROOM_FOR_A_BODY = "too many large bodies are arriving at once; try again soon"
 _ROOM_FOR_SMALL_BODIES = 64 * MB  # Beyond twice the budget.
@@ -27,25 +27,25 @@ class BodyReader:
             has = "is" if at_least else f"has {size:,} bytes, which is"
             raise TooLarge(f"the body {has} over the limit of {self._limit / MB:g} MB ({self._setting})")
 
-    async def read(self, turn: Turn) -> bytes:
-        if not turn.is_whole:
-            await self._wait_for_the_rest(turn)
-        self.check_size(turn.size, at_least=True)
-        return turn.body()
+    async def read(self, exchange: Exchange) -> bytes:
+        if not exchange.is_whole:
+            await self._wait_for_the_rest(exchange)
+        self.check_size(exchange.size, at_least=True)
+        return exchange.body()
 
-    async def _wait_for_the_rest(self, turn: Turn) -> None:
+    async def _wait_for_the_rest(self, exchange: Exchange) -> None:
         size = 0
         try:
-            while not turn.is_whole:
-                CROWD.arriving_bytes += turn.size - size
-                self.check_size(size := turn.size, at_least=True)
-                if size and (excess := CROWD.arriving_bytes - self._budget) > 0:
-                    has_room = CROWD.free_uploads(excess)
+            while not exchange.is_whole:
+                CONNECTION_LIMITER.arriving_bytes += exchange.size - size
+                self.check_size(size := exchange.size, at_least=True)
+                if size and (excess := CONNECTION_LIMITER.arriving_bytes - self._budget) > 0:
+                    has_room = CONNECTION_LIMITER.free_uploads(excess)
                     if not has_room and (size > MB or excess > self._budget + _ROOM_FOR_SMALL_BODIES):
                         raise Overloaded(NO_ROOM_FOR_A_BODY)
-                await turn.more()
+                await exchange.more()
         finally:
-            CROWD.arriving_bytes -= size
+            CONNECTION_LIMITER.arriving_bytes -= size
 
 
 def size_and_timeout(
@@ -77,41 +77,41 @@ def _seconds(value: bytes) -> float:
     raise BadInput(f"X-Request-Timeout must be seconds above 0; got {value[:20].decode('latin-1')!r}")
 
 
-async def result_of(job: Job, deployment: Deployment, turn: Turn) -> Result:
+async def result_of(job: QueuedRequest, deployment: Deployment, exchange: Exchange) -> Result:
     """The job is given up if the client leaves."""
     try:
-        turn.watch(lambda: deployment.abandon(job, Cancelled("the client left")))
+        exchange.watch(lambda: deployment.abandon(job, Cancelled("the client left")))
         return await job.result
     finally:
-        turn.unwatch()
+        exchange.unwatch()
 
 
-async def send_answer(turn: Turn, result: Result) -> int:
+async def send_answer(exchange: Exchange, result: Result) -> int:
     """Sends a result that may be streamed, and returns the status that it ended with."""
     if result.rest is None:
-        turn.reply(result)
+        exchange.reply(result)
         return result.status
     try:
-        turn.watch(result.rest.close)
-        return await _send_stream(turn, result, result.rest)
+        exchange.watch(result.rest.close)
+        return await _send_stream(exchange, result, result.rest)
     finally:
-        turn.unwatch()
+        exchange.unwatch()
         result.rest.close()
 
 
-async def _send_stream(turn: Turn, first: Result, rest: Rest) -> int:
-    turn.backlog = STREAM_BUFFER_BYTES
-    turn.start(first.status, first.headers)
-    await turn.write(first.body)
+async def _send_stream(exchange: Exchange, first: Result, rest: Rest) -> int:
+    exchange.backlog = STREAM_BUFFER_BYTES
+    exchange.start(first.status, first.headers)
+    await exchange.write(first.body)
     async for chunk in rest:
-        await turn.write(chunk)
+        await exchange.write(chunk)
     if rest.failure is None:
-        turn.end()
+        exchange.end()
         return first.status
     failure = error_result(rest.failure) if isinstance(rest.failure, HaizenError) else rest.failure
     if header(first.headers, b"content-type").startswith(EVENT_STREAM):
-        await turn.write(b"event: error\ndata: %s\n\n" % failure.body.replace(b"\n", b""))
-        turn.end()
+        await exchange.write(b"event: error\ndata: %s\n\n" % failure.body.replace(b"\n", b""))
+        exchange.end()
     else:
-        turn.cut_off()
+        exchange.cut_off()
     return failure.status

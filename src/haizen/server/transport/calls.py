@@ -10,22 +10,27 @@ import msgspec
 
 from haizen.core.errors import BadInput, HaizenError, one_line
 from haizen.core.messages import Headers, Request, Result
-from haizen.formats.bounds import check_json
+from haizen.serialization.bounds import check_json
 from haizen.server.scheduler.deployment import Deployment
 from haizen.server.scheduler.endpoint import Endpoint
 from haizen.server.state.keys import Need
 from haizen.server.transport.bodies import BodyReader, result_of, send_answer, size_and_timeout
-from haizen.server.transport.http.exchange import Turn
+from haizen.server.transport.http.exchange import Exchange
 from haizen.server.transport.routing import Route
 
 T = TypeVar("T")
 
 
 class HttpCall:
-    def __init__(self, turn: Turn, bodies: BodyReader) -> None:
-        self._turn, self._bodies = turn, bodies
-        self.method = "GET" if turn.method == "HEAD" else turn.method
-        self.headers, self.path, self.query, self.parts = turn.headers, turn.path, turn.query, turn.parts
+    def __init__(self, exchange: Exchange, bodies: BodyReader) -> None:
+        self._exchange, self._bodies = exchange, bodies
+        self.method = "GET" if exchange.method == "HEAD" else exchange.method
+        self.headers, self.path, self.query, self.parts = (
+            exchange.headers,
+            exchange.path,
+            exchange.query,
+            exchange.parts,
+        )
         self.endpoint: Endpoint | None = None  # Whose metrics count it.
 
     @property
@@ -43,13 +48,13 @@ class HttpCall:
         self.endpoint, deployment = endpoint, choose(self.headers)
         size, patience = size_and_timeout(self.headers, math.inf, encodings)
         self._bodies.check_size(size)
-        if not self._turn.is_whole:
+        if not self._exchange.is_whole:
             deployment.check_room(size, min(patience, deployment.limits.timeout))
         body = await self.body()
         if deployment.is_retired:
             deployment = choose(self.headers)
         job = deployment.submit(request(body, deployment), min(patience, deployment.limits.timeout))
-        return await result_of(job, deployment, self._turn)
+        return await result_of(job, deployment, self._exchange)
 
     async def json(self, kind: type[T]) -> T:
         """An empty body is an empty object."""
@@ -61,7 +66,7 @@ class HttpCall:
             raise BadInput(f"the body is not the JSON that this route takes: {one_line(error)}") from None
 
     async def body(self) -> bytes:
-        return await self._bodies.read(self._turn)
+        return await self._bodies.read(self._exchange)
 
 
 Answer = Callable[[HttpCall], Awaitable[Result]]
@@ -74,13 +79,13 @@ class Routes:
         self._bodies, self._form_of, self._need = bodies, form_of, need
 
     def __call__(self, method: str, path: str, answer: Answer, need: Need | None = None) -> Route:
-        async def handler(turn: Turn) -> None:
-            started, call = time.monotonic(), HttpCall(turn, self._bodies)
+        async def handler(exchange: Exchange) -> None:
+            started, call = time.monotonic(), HttpCall(exchange, self._bodies)
             try:
                 result = await answer(call)
             except HaizenError as error:
                 result = self._form_of(error.with_traceback(None))  # Its traceback would keep the body.
-            status = await send_answer(turn, result)
+            status = await send_answer(exchange, result)
             if call.endpoint:
                 call.endpoint.record(status, time.monotonic() - started)
 

@@ -32,7 +32,7 @@ class Client(Protocol):
     def drop(self) -> None: ...
 
 
-class Crowd:
+class ConnectionLimiter:
     """All ports' clients, since they share this process."""
 
     def __init__(self) -> None:
@@ -135,4 +135,4 @@ def _drop_the_slow(clients: list[Client], wanted: int, size_of: Callable[[Client
     return wanted <= 0
 
 
-CROWD = Crowd()
+CONNECTION_LIMITER = ConnectionLimiter()

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from typing import Protocol
 
 from haizen.server.scheduler.server import Server
-from haizen.server.transport.connection_limiter import CROWD
+from haizen.server.transport.connection_limiter import CONNECTION_LIMITER
 
 
 class Port(Protocol):
@@ -27,7 +27,7 @@ async def serve_until_signalled(
     before_stopping: Callable[[], None] = lambda: None,
 ) -> None:
     """`start` runs while the ports answer. If it fails, they close and its error is raised."""
-    CROWD.allow_many()
+    CONNECTION_LIMITER.allow_many()
     starting = asyncio.ensure_future(start)
 
     is_closing = asyncio.Event()
@@ -64,7 +64,7 @@ async def serve_until_signalled(
 
 async def unless_signalled(work: Awaitable[None]) -> bool:
     """For what comes before the ports open. Returns whether it ran to its end."""
-    CROWD.allow_many()
+    CONNECTION_LIMITER.allow_many()
     task = asyncio.ensure_future(work)
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, task.cancel)

@@ -13,7 +13,7 @@ from contextvars import ContextVar
 from typing import Any
 from urllib.parse import unquote
 
-from haizen.server.transport.connection_limiter import CROWD
+from haizen.server.transport.connection_limiter import CONNECTION_LIMITER
 
 _LOOK_SECONDS = 0.05
 _SAMPLE, _DROPPED_SHARE = 1024, 1 / 4
@@ -25,7 +25,7 @@ _IS_COUNTED = ContextVar("is_counted", default=False)  # The gRPC call in progre
 _NOTHING_MORE = contextlib.nullcontext()
 
 
-class UnseenClients:
+class IdleReaper:
     def __init__(self) -> None:
         self.ports: Counter[int] = Counter()
         self._waiting: dict[str, int] = {}  # Calls that are being answered, by gRPC's name for their peer.
@@ -64,8 +64,8 @@ class UnseenClients:
             with socket.socket() as spare:  # Held, since there may be no other to take.
                 while True:
                     await asyncio.sleep(_LOOK_SECONDS)
-                    taken = _lowest_free(spare) / CROWD.high_descriptor
-                    if CROWD.is_large and (taken < 1 or CROWD.free_descriptors()):
+                    taken = _lowest_free(spare) / CONNECTION_LIMITER.high_descriptor
+                    if CONNECTION_LIMITER.is_large and (taken < 1 or CONNECTION_LIMITER.free_descriptors()):
                         continue
                     if taken >= _NEARLY:
                         self._drop_the_quietest(spare.fileno())
@@ -76,7 +76,10 @@ class UnseenClients:
         if sys.platform != "linux":
             return received
         with socket.socket() as spare:
-            for descriptor in set(map(int, os.listdir("/proc/self/fd"))) - {*CROWD.clients, spare.fileno()}:  # noqa: PTH208
+            for descriptor in set(map(int, os.listdir("/proc/self/fd"))) - {
+                *CONNECTION_LIMITER.clients,
+                spare.fileno(),
+            }:  # noqa: PTH208
                 with (
                     contextlib.suppress(OSError, struct.error),
                     _copy_of(descriptor, spare.fileno()) as found,
@@ -88,9 +91,11 @@ class UnseenClients:
         return received
 
     def _drop_the_quietest(self, spare: int) -> None:
-        limit = CROWD.descriptors
+        limit = CONNECTION_LIMITER.descriptors
         every = (*range(self._next, limit), *range(min(self._next, limit)))
-        sample = [each for each in every if each not in CROWD.clients and each != spare][:_SAMPLE]
+        sample = [each for each in every if each not in CONNECTION_LIMITER.clients and each != spare][
+            :_SAMPLE
+        ]
         self._next = sample[-1] + 1
         waiting = {address_of(peer) for peer in self._waiting}
         quiet = sorted((self._quiet_for(each, spare, waiting), each) for each in sample)
@@ -133,7 +138,7 @@ def _lowest_free(any_open: socket.socket) -> int:
     try:
         lowest_free = os.dup(any_open.fileno())
     except OSError:
-        return CROWD.descriptors
+        return CONNECTION_LIMITER.descriptors
     os.close(lowest_free)
     return lowest_free
 
@@ -143,4 +148,4 @@ def address_of(peer: str) -> tuple[str, int]:
     return host.strip("[]"), int(port) if port.isdigit() else 0
 
 
-UNSEEN = UnseenClients()
+UNSEEN = IdleReaper()

@@ -14,7 +14,7 @@ from haizen.core.errors import SetupError
 from haizen.server.telemetry.observer import observer
 from haizen.server.transport.admission import Admission
 from haizen.server.transport.host_guard import Access, HostGuard
-from haizen.server.transport.http.connection import Connection, Door
+from haizen.server.transport.http.connection import Connection, ConnectionSettings
 from haizen.server.transport.idle_reaper import UNSEEN
 from haizen.server.transport.observed import Observed
 from haizen.server.transport.routing import Profile, Route
@@ -64,7 +64,7 @@ class Listener:
                 guard = HostGuard(on_loopback, [*access.hosts, *own_name], access.origins, access.setting)
         profile, watching = Profile(routes, guard, admission), None if is_private else observer()
         handler = Observed(profile, watching) if watching else profile
-        self._door = Door(handler, "https" if where.tls else "http", is_private)
+        self._door = ConnectionSettings(handler, "https" if where.tls else "http", is_private)
         self._tls = _tls_context(*where.tls) if where.tls else None
         self._closed = asyncio.Event()
 

@@ -2,7 +2,7 @@
 
 from haizen.core.errors import Cancelled
 from haizen.server.telemetry.observer import Observer
-from haizen.server.transport.http.exchange import Turn
+from haizen.server.transport.http.exchange import Exchange
 from haizen.server.transport.routing import Profile
 
 
@@ -10,18 +10,20 @@ class Observed:
     def __init__(self, profile: Profile, observer: Observer) -> None:
         self._profile, self._observer = profile, observer
 
-    async def __call__(self, turn: Turn) -> None:
+    async def __call__(self, exchange: Exchange) -> None:
         # The query is left out, since some clients put a key there.
-        trail = self._observer.begin(turn.line.scheme, turn.method, turn.path, turn.headers)
-        trail.client = turn.line.client[0] if turn.line.client else None
-        turn.request_id = trail.request_id.encode()
+        request_trace = self._observer.begin(
+            exchange.line.scheme, exchange.method, exchange.path, exchange.headers
+        )
+        request_trace.client = exchange.line.client[0] if exchange.line.client else None
+        exchange.request_id = request_trace.request_id.encode()
         try:
-            await self._profile(turn)
+            await self._profile(exchange)
         except Exception:
-            trail.status = 500
+            request_trace.status = 500
             raise
         finally:
-            trail.status = trail.status or turn.status or Cancelled.status
-            trail.has_failed = trail.status >= 500
-            trail.route = turn.route
-            self._observer.end(trail)
+            request_trace.status = request_trace.status or exchange.status or Cancelled.status
+            request_trace.has_failed = request_trace.status >= 500
+            request_trace.route = exchange.route
+            self._observer.end(request_trace)

@@ -12,13 +12,13 @@ from haizen.server.state.keys import Need
 from haizen.server.transport.admission import Admission
 from haizen.server.transport.host_guard import HostGuard
 from haizen.server.transport.http.connection import Handler
-from haizen.server.transport.http.exchange import Turn
+from haizen.server.transport.http.exchange import Exchange
 
 
 @dataclass(frozen=True)
 class Route:
     method: str  # "*" takes those that no other route of its path does.
-    path: str  # Its {parameters} reach the handler in `Turn.parts`.
+    path: str  # Its {parameters} reach the handler in `Exchange.parts`.
     handler: Handler
     need: Need = "predict"  # What a caller's key must allow.
     form_of: Callable[[HaizenError], Result] = error_result  # For a refusal of that key.
@@ -44,36 +44,38 @@ class Profile:
             else:
                 self._fixed.setdefault(route.path, {})[route.method] = route
 
-    async def __call__(self, turn: Turn) -> None:
+    async def __call__(self, exchange: Exchange) -> None:
         route = None
         try:
             if self._guard:
-                self._guard.check(turn.headers)
-            route = self._find(turn)
-            turn.route = route.path
+                self._guard.check(exchange.headers)
+            route = self._find(exchange)
+            exchange.route = route.path
             if self._admission and self._admission.keys.must_show_one(route.need):
-                await self._admission.admit(turn, route.need)
+                await self._admission.admit(exchange, route.need)
         except HaizenError as error:
             result = (route.form_of if route else error_result)(error.with_traceback(None))
             if isinstance(error, MethodNotAllowed):
-                result.headers.append((b"allow", ", ".join(self._handlers(turn)).encode()))
-            turn.reply(result)
+                result.headers.append((b"allow", ", ".join(self._handlers(exchange)).encode()))
+            exchange.reply(result)
         else:
-            await route.handler(turn)
+            await route.handler(exchange)
 
-    def _find(self, turn: Turn) -> Route:
-        handlers = self._handlers(turn)
-        handler = handlers.get("GET" if turn.method == "HEAD" else turn.method) or handlers.get("*")
+    def _find(self, exchange: Exchange) -> Route:
+        handlers = self._handlers(exchange)
+        handler = handlers.get("GET" if exchange.method == "HEAD" else exchange.method) or handlers.get("*")
         if handler is None:
-            raise MethodNotAllowed(f"{turn.path[:200]} takes {' or '.join(handlers)}, not {turn.method}")
+            raise MethodNotAllowed(
+                f"{exchange.path[:200]} takes {' or '.join(handlers)}, not {exchange.method}"
+            )
         return handler
 
-    def _handlers(self, turn: Turn) -> dict[str, Route]:
-        path = turn.path.rstrip("/") or "/"
+    def _handlers(self, exchange: Exchange) -> dict[str, Route]:
+        path = exchange.path.rstrip("/") or "/"
         if handlers := self._fixed.get(path):
             return handlers
         for pattern, handlers in self._patterns.items():
             if found := pattern.match(path):
-                turn.parts = found.groupdict()
+                exchange.parts = found.groupdict()
                 return handlers
         raise NotFound(f"there is no route {path[:200]!r}; /docs lists them")

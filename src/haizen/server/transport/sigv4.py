@@ -9,7 +9,7 @@ from urllib.parse import quote, unquote_to_bytes
 
 from haizen.core.errors import Unauthorized
 from haizen.core.messages import header
-from haizen.server.transport.http.exchange import Turn
+from haizen.server.transport.http.exchange import Exchange
 
 SCHEME = b"AWS4-HMAC-SHA256"
 _FORM = re.compile(
@@ -20,9 +20,9 @@ _MAX_SKEW_SECONDS = 15 * 60
 
 
 class Signature:
-    def __init__(self, turn: Turn) -> None:
+    def __init__(self, exchange: Exchange) -> None:
         """Checks all that needs no body."""
-        self._turn, headers = turn, turn.headers
+        self._exchange, headers = exchange, exchange.headers
         if not (found := _FORM.fullmatch(header(headers, b"authorization"))):
             raise Unauthorized("the Authorization header is not a whole SigV4 signature")
         self.access_id, self._credential_scope, self._signed, self._signature = found.groups()
@@ -49,15 +49,15 @@ class Signature:
             raise Unauthorized("the signature does not match; the secret access key must be the haizen key")
 
     def _canonical(self, body: bytes) -> bytes:
-        turn = self._turn
-        pairs = (each.partition(b"=") for each in turn.query.split(b"&") if each)
+        exchange = self._exchange
+        pairs = (each.partition(b"=") for each in exchange.query.split(b"&") if each)
         query = sorted((_escaped(name), _escaped(value)) for name, _, value in pairs)
         headers = b"".join(
-            b"%s:%s\n" % (name, b",".join(b" ".join(v.split()) for n, v in turn.headers if n == name))
+            b"%s:%s\n" % (name, b",".join(b" ".join(v.split()) for n, v in exchange.headers if n == name))
             for name in self._signed.split(b";")
         )
-        path = quote(turn.raw_path).encode()  # Escaped twice, as for every service but S3.
-        start = turn.method.encode(), path, b"&".join(map(b"=".join, query))
+        path = quote(exchange.raw_path).encode()  # Escaped twice, as for every service but S3.
+        start = exchange.method.encode(), path, b"&".join(map(b"=".join, query))
         return b"\n".join((*start, headers, self._signed, _hashed(body)))
 
 

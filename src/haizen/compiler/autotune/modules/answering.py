@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from haizen.compiler.autotune.modules.calls import Arguments, Mould
+from haizen.compiler.autotune.modules.calls import Arguments, Structure
 from haizen.compiler.autotune.modules.gradients import with_gradients
 from haizen.compiler.autotune.modules.graph import Graph
 from haizen.compiler.autotune.modules.original import Original, this_thread
@@ -19,7 +19,7 @@ from haizen.modalities.tensor.numpy_files import write_npz
 
 def answer_from(
     graph: Graph,
-    mould: Mould,
+    structure: Structure,
     original: Original,
     call: Arguments,
     feeds: Tensors,
@@ -29,16 +29,18 @@ def answer_from(
     """`weights` are those that a gradient could be asked of."""
     try:
         found = _outputs(graph, feeds, alone)
-        arrays = laid_out(found.values(), mould.places)
+        arrays = laid_out(found.values(), structure.places)
     except Exception:  # Such as an index out of range, for which the handler expects PyTorch's own error.
         return original.run(call.args, call.kwargs)
     tensors: Any = list(map(torch.from_numpy, arrays))
-    if any(mould.needs_gradient):
+    if any(structure.needs_gradient):
         kept = call.copy()
-        tensors = with_gradients(tensors, mould.needs_gradient, weights, lambda: original.for_gradients(kept))
+        tensors = with_gradients(
+            tensors, structure.needs_gradient, weights, lambda: original.for_gradients(kept)
+        )
     if not this_thread.is_aside:
         _sample(graph, feeds, dict(zip(found, tensors, strict=True)))
-    return mould.filled(tensors)
+    return structure.filled(tensors)
 
 
 def _outputs(graph: Graph, feeds: Tensors, alone: bool) -> Tensors:

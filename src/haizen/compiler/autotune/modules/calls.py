@@ -110,7 +110,7 @@ def masking_in(feeds: Tensors) -> Hashable:
 
 
 @dataclass(frozen=True, slots=True)
-class Mould:
+class Structure:
     """An answer without its numbers."""
 
     structure: Any
@@ -131,7 +131,7 @@ def tensors_in(answer: Any) -> list[Any]:
     return [leaf for leaf in pytree.tree_leaves(answer) if leaf is not None]
 
 
-def taken_apart(answer: Any) -> tuple[Mould, list[Array]]:
+def taken_apart(answer: Any) -> tuple[Structure, list[Array]]:
     leaves, structure = pytree.tree_flatten(answer)
     tensors = [leaf for leaf in leaves if leaf is not None]
     for leaf in tensors:
@@ -142,4 +142,4 @@ def taken_apart(answer: Any) -> tuple[Mould, list[Array]]:
     if not tensors:
         raise LeftAlone("its answer holds no tensor")
     held, needs = tuple(leaf is not None for leaf in leaves), tuple(each.requires_grad for each in tensors)
-    return Mould(structure, held, needs, places_of(tensors)), [each.detach().numpy() for each in tensors]
+    return Structure(structure, held, needs, places_of(tensors)), [each.detach().numpy() for each in tensors]

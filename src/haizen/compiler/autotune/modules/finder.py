@@ -13,8 +13,8 @@ import torch
 from haizen.compiler.autotune.modules import ranking
 from haizen.compiler.autotune.modules.site import Site
 from haizen.compiler.autotune.modules.state import children_of
-from haizen.compiler.autotune.status import Board
-from haizen.core.settings import MAX_CONCURRENCY, Learning
+from haizen.compiler.autotune.status import AutotuneStatus
+from haizen.core.settings import MAX_CONCURRENCY, Autotune
 
 _MAX_SITES = 32
 # A module that is not called by then may be one whose parts are, as by `model.encode_image(...)`.
@@ -22,8 +22,8 @@ _DESCEND_AFTER = (4, 8, 16)
 
 
 class Finder:
-    def __init__(self, settings: Learning, board: Board, lanes: int | None) -> None:
-        self.settings, self.board, self._lanes = settings, board, lanes or MAX_CONCURRENCY
+    def __init__(self, settings: Autotune, status: AutotuneStatus, lanes: int | None) -> None:
+        self.settings, self.status, self._lanes = settings, status, lanes or MAX_CONCURRENCY
         self._sites: weakref.WeakSet[Site] = weakref.WeakSet()  # Each is kept alive by its module.
         self._known: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._names: Counter[str] = Counter()
@@ -72,7 +72,7 @@ class Finder:
             if has_weights and len(self._sites) < _MAX_SITES and not self.site_of(module):
                 self._names[name] += 1
                 label = name if self._names[name] == 1 else f"{name} {self._names[name]}"
-                self._sites.add(site := Site(module, label, self.settings, self.board, self._lanes))
+                self._sites.add(site := Site(module, label, self.settings, self.status, self._lanes))
                 if is_loading:
                     site.load_what_is_cached()
 

@@ -61,8 +61,8 @@ class Form:
         key = _key_of(call, feeds, len(weights))
         if key not in graph.checked or (graph.checked[key] and graph.watch.is_due()):
             return None if this_thread.is_aside else lambda: self._check(call, graph, key)
-        if mould := graph.checked.get(key):
-            return lambda: answer_from(graph, mould, site.original, call, feeds, weights, site.is_alone)
+        if structure := graph.checked.get(key):
+            return lambda: answer_from(graph, structure, site.original, call, feeds, weights, site.is_alone)
         return None
 
     @contextmanager
@@ -129,7 +129,7 @@ class Form:
         self.is_compiling, self._calls, self._seconds, self._examples = True, 0, 0.0, []
         self._compilations += 1
         if not site.graph:
-            site.board.post(site.label, state="is being compiled, at low priority")
+            site.status.post(site.label, state="is being compiled, at low priority")
         compile_job.in_a_thread(lambda: self._take_delivery(finish, calls))
 
     def _take_delivery(self, finish: Callable[[], Path], calls: list[Arguments]) -> None:
@@ -151,7 +151,7 @@ class Form:
                     self.graph.int8.close()
                 self.graph = graph
                 if not graph.is_proved and not self._is_closed:
-                    site.board.post(site.label, "", state="is being compared with PyTorch on live inputs")
+                    site.status.post(site.label, "", state="is being compared with PyTorch on live inputs")
         self.is_compiling = False
 
     def _check(self, call: Arguments, graph: Graph, key: Hashable) -> Any:
@@ -167,24 +167,24 @@ class Form:
             if self.graph is not graph or not self._is_pure(trace, key):
                 return answer
             if trace and not graph.was_made_under(self._state.reads):
-                site.board.announce(site.label, "reads other settings than its cached build did", "")
+                site.status.announce(site.label, "reads other settings than its cached build did", "")
                 self.graph = None
                 graph.close()
                 return answer
-            mould, expected = taken_apart(answer)
+            structure, expected = taken_apart(answer)
             self._check_for_effects(call, before, answer)
             if not all(np.isfinite(each).all() for each in expected):
                 return answer
             mismatch = graph.mismatch(found, expected) if found else "it fails"
             if key in graph.checked:
                 graph.watch.record([not mismatch], seconds)
-                site.board.count(site.label, compared=1, disagreed=bool(mismatch), fallbacks=bool(mismatch))
+                site.status.count(site.label, compared=1, disagreed=bool(mismatch), fallbacks=bool(mismatch))
             if mismatch and (key in graph.checked or not any(graph.checked.values())):
                 graph.disown(reason := f"its build answered a live input differently: {mismatch}")
                 raise LeftAlone(reason)
             if mismatch:
                 site.say_once("on some shapes its build answers differently")
-            graph.note_a_check(key, None if mismatch else mould, None if trace else seconds / taken)
+            graph.note_a_check(key, None if mismatch else structure, None if trace else seconds / taken)
             graph.examples = graph.examples or [before]
         return answer
 

@@ -9,12 +9,12 @@ import torch
 from msgspec.structs import replace
 
 from haizen.compiler.autotune import build_cache
-from haizen.compiler.autotune.agreement_monitor import Watch
+from haizen.compiler.autotune.agreement_monitor import AgreementMonitor
 from haizen.compiler.autotune.int8 import Base, Int8
-from haizen.compiler.autotune.modules.calls import Arguments, LeftAlone, Mould
+from haizen.compiler.autotune.modules.calls import Arguments, LeftAlone, Structure
 from haizen.compiler.autotune.modules.ranking import Uses
-from haizen.compiler.autotune.status import Board
-from haizen.core.settings import Learning
+from haizen.compiler.autotune.status import AutotuneStatus
+from haizen.core.settings import Autotune
 from haizen.core.tensors import Array, Tensors
 from haizen.host import cpu
 from haizen.runtime.bundles.checked import CheckedBuild
@@ -28,15 +28,17 @@ _SHARE_OF_TIME = 0.005
 
 
 class Graph:
-    def __init__(self, folder: Path, label: str, settings: Learning, board: Board, lanes: int) -> None:
+    def __init__(
+        self, folder: Path, label: str, settings: Autotune, status: AutotuneStatus, lanes: int
+    ) -> None:
         """Blocks while it loads."""
-        self.folder, self._label, self._settings, self._board = folder, label, settings, board
+        self.folder, self._label, self._settings, self._status = folder, label, settings, status
         self._threads, self._lanes = torch.get_num_threads(), min(lanes, cpu.cores())
         self._manifest = read_manifest(folder)
         self.signature = self._manifest.model.graph
         self.float32 = self._load(folder)
         # None for a shape on which it did not match.
-        self.checked: dict[Hashable, Mould | None] = {}
+        self.checked: dict[Hashable, Structure | None] = {}
         self._gains: list[float] = []
         self.examples: list[Arguments] = []  # So that a graph for new shapes takes the old ones too.
         self._reads = msgspec.json.decode(
@@ -44,7 +46,7 @@ class Graph:
         )
         self._proof = build_cache.beside(folder, "proved")
         self.is_proved = self._proof.exists()
-        self.watch = Watch(1, _SHARE_OF_TIME)
+        self.watch = AgreementMonitor(1, _SHARE_OF_TIME)
         self.int8: Int8[CheckedBuild] | None = None
         self.uses: Uses | None = None
 
@@ -60,7 +62,7 @@ class Graph:
         )
         task = create_task(model.task, model.graph, folder)
         build = CheckedBuild(
-            folder, model, plan, task, on_fallback=lambda _, news: self._board.note(f"{self._label}: {news}")
+            folder, model, plan, task, on_fallback=lambda _, news: self._status.note(f"{self._label}: {news}")
         )
         build.warm_up([True])
         return build
@@ -81,12 +83,12 @@ class Graph:
             return f"it has {len(found)} outputs, not {len(expected)}"
         return difference(found, dict(zip(found, expected, strict=True)))
 
-    def note_a_check(self, key: Hashable, mould: Mould | None, gain: float | None) -> None:
+    def note_a_check(self, key: Hashable, structure: Structure | None, gain: float | None) -> None:
         """`gain` is the original's time over the build's, if it was timed. Raises LeftAlone if it is none."""
         if self.is_proved:
             if len(self.checked) >= MAX_SHAPES:
                 del self.checked[next(iter(self.checked))]
-            self.checked[key] = mould
+            self.checked[key] = structure
             return
         if gain is None:
             return
@@ -94,7 +96,7 @@ class Graph:
         if len(self._gains) < _PROOFS:
             return
         if (gain := statistics.median(self._gains)) > 1:
-            self.is_proved, self.checked[key] = True, mould
+            self.is_proved, self.checked[key] = True, structure
             build_cache.mark(self._proof, True)
             self.begin()
         elif len(self._gains) >= 3 * _PROOFS:  # A busy machine makes a few timings say anything.
@@ -105,7 +107,7 @@ class Graph:
         plan, settings = self._manifest.plan, self._settings
         name = plan.chosen.build.name
         build_cache.note_in_use(settings.name, self._label, self.folder)
-        self._board.announce(
+        self._status.announce(
             self._label,
             f"now runs on {name}, which gave PyTorch's answers on live inputs",
             name,
@@ -114,7 +116,7 @@ class Graph:
         if settings.optimize:
             place = build_cache.beside(self.folder, "learnt")
             base = Base(self._label, self.folder, plan, place, self._manifest.model.buckets)
-            int8 = Int8(base, settings, self._board, self._load)
+            int8 = Int8(base, settings, self._status, self._load)
             if settings.agree_on:
                 int8.agree_on = {spec.name: settings.agree_on for spec in self.signature.outputs}
             int8.start()

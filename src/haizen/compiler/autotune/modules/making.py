@@ -91,6 +91,6 @@ def _compile(name: str, folder: Path, calls: Sequence[Arguments]) -> None:
     ((usual, _),) = Counter(call.shapes for call in calls).most_common(1)
     shapes = dict(zip(calls[0].feeds(), usual, strict=True))
     try:
-        compile_job.send(compile_job.Errand(name, str(_exported(folder) / _GRAPH), str(folder), [shapes]))
+        compile_job.send(compile_job.CompileJob(name, str(_exported(folder) / _GRAPH), str(folder), [shapes]))
     finally:
         shutil.rmtree(_exported(folder), ignore_errors=True)

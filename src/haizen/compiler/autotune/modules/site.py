@@ -17,8 +17,8 @@ from haizen.compiler.autotune.modules.original import Original, this_thread
 from haizen.compiler.autotune.modules.stand_in import put_in_front
 from haizen.compiler.autotune.modules.state import State, global_hooks
 from haizen.compiler.autotune.modules.tracing import has_a_foreign_mode
-from haizen.compiler.autotune.status import Board
-from haizen.core.settings import Learning
+from haizen.compiler.autotune.status import AutotuneStatus
+from haizen.core.settings import Autotune
 from haizen.core.stages import spent
 from haizen.host.child import explain
 
@@ -32,8 +32,10 @@ class Site:
     calls_of_all = 0
     _is_in_a_copy = False
 
-    def __init__(self, module: Any, label: str, settings: Learning, board: Board, lanes: int) -> None:
-        self.module, self.name, self.label, self.board = module, settings.name, label, board
+    def __init__(
+        self, module: Any, label: str, settings: Autotune, status: AutotuneStatus, lanes: int
+    ) -> None:
+        self.module, self.name, self.label, self.status = module, settings.name, label, status
         self._settings, self._lanes = settings, lanes
         self.calls = self._running = self._misses = self._changes = 0
         self._changed_at = time.monotonic()
@@ -74,7 +76,7 @@ class Site:
             self._state = None
 
     def load(self, folder: Path) -> Graph:
-        return Graph(folder, self.label, self._settings, self.board, self._lanes)
+        return Graph(folder, self.label, self._settings, self.status, self._lanes)
 
     def check_there_is_room(self) -> None:
         if sum(bool(form.graph or form.is_compiling) for form in list(self._forms.values())) >= _MAX_GRAPHS:
@@ -85,9 +87,9 @@ class Site:
         if reason not in self._said and len(self._said) < _MAX_REASONS:
             self._said.add(reason)
             if self.graph:
-                self.board.note(f"{self.label} is left on PyTorch for some calls: {reason}")
+                self.status.note(f"{self.label} is left on PyTorch for some calls: {reason}")
             else:
-                self.board.announce(self.label, f"is left on PyTorch: {reason}", "")
+                self.status.announce(self.label, f"is left on PyTorch: {reason}", "")
 
     def _answer(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if this_thread.is_inside or self._is_in_a_copy or torch.compiler.is_compiling():
@@ -162,7 +164,7 @@ class Site:
             self._changes = 0
         self._changes, self._changed_at, self._misses = self._changes + 1, time.monotonic(), 0
         if graph := self.graph:
-            self.board.announce(self.label, "has changed, so PyTorch answers until it is compiled again", "")
+            self.status.announce(self.label, "has changed, so PyTorch answers until it is compiled again", "")
             if self._changes > 1:  # These weights never were on disk, and would fill it.
                 shutil.rmtree(graph.folder.parent, ignore_errors=True)
         self._close()
@@ -181,4 +183,4 @@ class Site:
             if not self._is_left_alone:
                 self._is_left_alone = True
                 self._close()
-                self.board.announce(self.label, f"is left on PyTorch: {reason}", "")
+                self.status.announce(self.label, f"is left on PyTorch: {reason}", "")

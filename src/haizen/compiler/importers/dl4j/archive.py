@@ -8,9 +8,9 @@ from typing import Any
 from haizen.compiler.importers.dl4j.formats import COEFFICIENTS, CONFIGURATION
 from haizen.core.errors import BadInput, SetupError, one_line
 from haizen.core.tensors import Array
-from haizen.formats.text import parse_json
-from haizen.formats.zips import CORRUPTION, read_member
 from haizen.modalities.tensor.nd4j import read_nd4j
+from haizen.serialization.text import parse_json
+from haizen.serialization.zips import CORRUPTION, read_member
 
 NORMALIZER = "normalizer.bin"
 _MAX_BYTES = 2**31 - 2**24  # What one ONNX graph holds.

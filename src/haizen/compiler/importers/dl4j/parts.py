@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from haizen.core.errors import SetupError
-from haizen.formats.text import preview
+from haizen.serialization.text import preview
 
 Entry = TypeVar("Entry")
 

@@ -30,14 +30,14 @@ from haizen.deploy.private_files import (
 )
 from haizen.host.files import cache_folder, sha256_of
 from haizen.host.quiet import say
-from haizen.server.transport.http.exchange import Turn
+from haizen.server.transport.http.exchange import Exchange
 from haizen.server.transport.listener import Listener
 from haizen.server.transport.routing import Route
 
 _HAVE_NEIGHBOURS = (".py", ".onnx")
 
 
-class Parcels:
+class Artifacts:
     """They are kept in the cache, since a later release of one model still names the other files."""
 
     def __init__(self, base: Path, url: str, secrets: Iterable[str | Path]) -> None:
@@ -140,50 +140,55 @@ class Parcels:
         return {digest: path for digest, path in paths.items() if path.exists()}
 
     def route(self) -> Route:
-        async def send_one(turn: Turn) -> None:
-            if path := self.held().get(turn.parts["digest"]):
-                await _send_file(turn, path)
+        async def send_one(exchange: Exchange) -> None:
+            if path := self.held().get(exchange.parts["digest"]):
+                await _send_file(exchange, path)
             else:
-                turn.reply(Result(404, [], b""))
+                exchange.reply(Result(404, [], b""))
 
         return Route("GET", "/{digest}", send_one, "nothing")
 
 
-async def _send_file(turn: Turn, path: Path) -> None:
+async def _send_file(exchange: Exchange, path: Path) -> None:
     """Through Starlette, for the ranges that let a download resume."""
 
     async def send(message: Message) -> None:
-        if turn.is_over:
+        if exchange.is_over:
             raise Cancelled("the device left")
         if message["type"] == "http.response.start":
             size = header(message["headers"], b"content-length")
-            turn.start(message["status"], message["headers"], int(size) if size else None)
+            exchange.start(message["status"], message["headers"], int(size) if size else None)
         else:
-            await turn.write(message.get("body", b""))
+            await exchange.write(message.get("body", b""))
 
-    scope = {"type": "http", "asgi": {"spec_version": "2.4"}, "method": turn.method, "headers": turn.headers}
+    scope = {
+        "type": "http",
+        "asgi": {"spec_version": "2.4"},
+        "method": exchange.method,
+        "headers": exchange.headers,
+    }
     with contextlib.suppress(Cancelled):  # In that version of ASGI, Starlette reads nothing from the client.
         await FileResponse(path)(scope, asyncio.Future, send)
-    turn.end()
+    exchange.end()
 
 
 @contextlib.asynccontextmanager
 async def offered(
     base: Path, serve: str | None, url: str | None, secrets: Iterable[str | Path]
-) -> AsyncIterator[Parcels]:
-    parcels = Parcels(base, url or "", secrets)
+) -> AsyncIterator[Artifacts]:
+    artifacts = Artifacts(base, url or "", secrets)
     if not serve:
-        yield parcels
+        yield artifacts
         return
     address = address_of(serve, "--serve")
     if not url and address.host in ("0.0.0.0", "::"):
         raise SetupError("--serve needs an address that the devices can reach, or else --url")
-    listener = Listener(address, [parcels.route()], None)
+    listener = Listener(address, [artifacts.route()], None)
     if not url and serve.isdecimal():
         say(f"warning: only devices on this machine can reach {listener.url}; give --serve HOST:PORT")
-    parcels.url, running = url or listener.url, asyncio.create_task(listener.run())
+    artifacts.url, running = url or listener.url, asyncio.create_task(listener.run())
     try:
-        yield parcels
+        yield artifacts
     finally:
         listener.close()
         listener.close()  # No download is waited for.

@@ -13,7 +13,7 @@ from haizen.deploy.edge.group import Fleet
 _ROLL_CALL_EVERY_SECONDS = 30.0
 
 
-class Watch:
+class DeviceMonitor:
     def __init__(self, broker: Broker, fleet: Fleet) -> None:
         public_keys(fleet.keys)  # A mistake in the file is told at the start.
         self._broker, self._fleet = broker, fleet

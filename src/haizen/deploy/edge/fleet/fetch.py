@@ -14,16 +14,16 @@ from haizen.deploy.edge.fleet.release import File
 from haizen.host.files import sha256_of, sync_tree
 
 
-class Errand(Struct):
+class FetchOrder(Struct):
     files: tuple[File, ...]
     folder: str
 
 
-def fetch(errand: Errand) -> str:
+def fetch(fetch_order: FetchOrder) -> str:
     """Returns what stands in the way for now, if anything. What no waiting would mend is raised."""
     try:
-        for file in errand.files:
-            _fetch(file, Path(errand.folder) / file.place)
+        for file in fetch_order.files:
+            _fetch(file, Path(fetch_order.folder) / file.place)
     except DownloadFailed as error:
         return str(error)
     return ""

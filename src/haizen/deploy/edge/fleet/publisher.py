@@ -19,7 +19,7 @@ from haizen.core.errors import SetupError
 from haizen.deploy.edge.broker import Broker
 from haizen.deploy.edge.connection import Connection
 from haizen.deploy.edge.fleet import release as releases
-from haizen.deploy.edge.fleet.artifacts import Parcels
+from haizen.deploy.edge.fleet.artifacts import Artifacts
 from haizen.deploy.edge.fleet.release import Release, Report, Topics, Unverified
 from haizen.deploy.edge.group import Fleet, Workload
 
@@ -88,16 +88,16 @@ class Publisher:
                 self._published.append(releases.unsealed(payload, self._keys))
 
     def draft(
-        self, workload: Workload, only: Sequence[str], devices: Sequence[str], parcels: Parcels
+        self, workload: Workload, only: Sequence[str], devices: Sequence[str], artifacts: Artifacts
     ) -> Release:
         """With `only`, those models are laid over the last release."""
         bases = [self._last_for(device) for device in devices or [""]]
         if only and any(base != bases[0] for base in bases):
             raise SetupError("these devices have had different releases; publish a model to each by itself")
         base, models, whole = bases[0], {}, None
-        parcels.note_the_samples(workload)
+        artifacts.note_the_samples(workload)
         if only:
-            chosen = parcels.carry(Workload(models={name: workload.models[name] for name in only}))
+            chosen = artifacts.carry(Workload(models={name: workload.models[name] for name in only}))
             models = (base.models if base else {}) | strict.plain(chosen)["models"]
             if whole := base.workload if base else None:
                 whole = whole | {
@@ -105,14 +105,14 @@ class Publisher:
                 }
             for file in base.files if base else ():
                 if file.sha256 in json.dumps([whole, models]):
-                    parcels.keep(file)
+                    artifacts.keep(file)
         else:
-            whole = strict.plain(parcels.carry(workload))
+            whole = strict.plain(artifacts.carry(workload))
         # The time, so that it grows even where a broker has forgotten the last one.
         version = max(
             [int(time.strftime("%Y%m%d%H%M%S", time.gmtime()))] + [e.version + 1 for e in self._published]
         )
-        files = tuple(parcels.files.values())
+        files = tuple(artifacts.files.values())
         return Release(releases.FORMAT, self._topics.fleet, version, whole, models, files, tuple(devices))
 
     def _last_for(self, device: str) -> Release | None:

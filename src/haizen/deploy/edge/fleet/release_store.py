@@ -30,7 +30,7 @@ class _Versioned(Struct):
     format: int
 
 
-class Holdings:
+class ReleaseStore:
     def __init__(self, folder: Path) -> None:
         self._path, self.files = folder / "releases.json", folder / "files"
         self.record = Record()

@@ -14,14 +14,14 @@ from haizen.core import strict
 from haizen.core.errors import BadInput, HaizenError, SetupError
 from haizen.core.specs import Spec
 from haizen.deploy.edge.backoff import delays
-from haizen.deploy.edge.fleet.fetch import Errand
+from haizen.deploy.edge.fleet.fetch import FetchOrder
 from haizen.deploy.edge.fleet.release import Release, Report, Topics, Unverified, public_keys, unsealed
-from haizen.deploy.edge.fleet.release_store import Holdings
+from haizen.deploy.edge.fleet.release_store import ReleaseStore
 from haizen.deploy.edge.group import Group, Workload
 from haizen.deploy.edge.link import Link
-from haizen.deploy.edge.outbox import Courier
+from haizen.deploy.edge.outbox import Outbox
 from haizen.deploy.edge.topics import BrokerLimits
-from haizen.deploy.edge.workload import Crew
+from haizen.deploy.edge.workload import RunningWorkload
 from haizen.deploy.edge.workload_rules import check_workload
 from haizen.host import child
 from haizen.host.quiet import say
@@ -33,29 +33,31 @@ _REASON_CHARACTERS = 1000
 
 class Device(Protocol):
     link: Link
-    courier: Courier
+    outbox: Outbox
 
     @property
     def problems(self) -> list[str]: ...
 
     async def begin(self, workload: Workload) -> None: ...
 
-    async def understudy(self, workload: Workload) -> Crew: ...
+    async def understudy(self, workload: Workload) -> RunningWorkload: ...
 
-    async def switch_to(self, new: Crew, commit: Callable[[], None]) -> None: ...
+    async def switch_to(self, new: RunningWorkload, commit: Callable[[], None]) -> None: ...
 
 
 class Updater:
-    def __init__(self, device: Device, group: Group, limits: BrokerLimits, holdings: Holdings) -> None:
+    def __init__(
+        self, device: Device, group: Group, limits: BrokerLimits, release_store: ReleaseStore
+    ) -> None:
         assert group.fleet
-        self._device, self._group, self._limits, self._holdings = device, group, limits, holdings
+        self._device, self._group, self._limits, self._release_store = device, group, limits, release_store
         self._topics, self._keys = Topics(group.fleet.name), public_keys(group.fleet.keys)
         self.patterns = (self._topics.release(), self._topics.release(group.name), self._topics.roll_call)
         self._refusal = ""
         self._running: Release | None = None
         self._newest: Release | None = None
         self._has_news = asyncio.Event()
-        record = holdings.record
+        record = release_store.record
         state = {"state": "failed", "reason": record.failure} if record.failure else {}
         self._report = replace(
             Report(record.current.version if record.current else 0, record.decided), **state
@@ -72,8 +74,8 @@ class Updater:
                 problems=tuple(
                     each[:_REASON_CHARACTERS] for each in (self._refusal, *device.problems[:10]) if each
                 ),
-                waiting=device.courier.waiting,
-                dropped=device.courier.dropped,
+                waiting=device.outbox.waiting,
+                dropped=device.outbox.dropped,
                 time=time.time(),
                 haizen=__version__,
             )
@@ -90,7 +92,7 @@ class Updater:
         return topic.startswith(f"haizen/{self._topics.fleet}/")
 
     def _hear_of(self, message: bytes) -> None:
-        known = max(self._holdings.record.decided, self._newest.version if self._newest else 0)
+        known = max(self._release_store.record.decided, self._newest.version if self._newest else 0)
         try:
             release = unsealed(message, self._keys)
         except Unverified as error:
@@ -119,11 +121,11 @@ class Updater:
             check_workload(workload, self._group.name, self._limits)
         except BadInput as error:
             raise SetupError(f"its group does not fit this device: {error}") from None
-        return workload.with_files(self._holdings.path_of)
+        return workload.with_files(self._release_store.path_of)
 
     async def begin(self) -> None:
         """The newest version that starts. A release is never forgotten for failing once."""
-        record = self._holdings.record
+        record = self._release_store.record
         for release in filter(None, (record.current, record.previous)):
             try:
                 await self._device.begin(self._workload_of(release))
@@ -141,7 +143,11 @@ class Updater:
         pauses = delays(_LONGEST_RETRY_SECONDS)
         while True:
             # What failed at a start may only have been early, before the network or a mount.
-            fallen = self._holdings.record.current if self._holdings.record.current != self._running else None
+            fallen = (
+                self._release_store.record.current
+                if self._release_store.record.current != self._running
+                else None
+            )
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_FIRST_RETRY_SECONDS + next(pauses) if fallen else None):
                     await self._has_news.wait()
@@ -149,17 +155,19 @@ class Updater:
             self._has_news.clear()
             assert release
             try:
-                if crew := await self._unless_overtaken(self._make_ready(release)):
-                    await self._switch(release, crew)
+                if running_workload := await self._unless_overtaken(self._make_ready(release)):
+                    await self._switch(release, running_workload)
             except HaizenError as error:
                 say(f"warning: release {release.version} failed, so the old version stays: {error}")
                 with contextlib.suppress(SetupError):
                     self._decide(release, failure=str(error))
                 self._tell(state="failed", reason=str(error))
             if not self._has_news.is_set():  # A newer release may need the same files.
-                await asyncio.to_thread(self._holdings.tidy)
+                await asyncio.to_thread(self._release_store.tidy)
 
-    async def _unless_overtaken(self, making: Coroutine[None, None, Crew]) -> Crew | None:
+    async def _unless_overtaken(
+        self, making: Coroutine[None, None, RunningWorkload]
+    ) -> RunningWorkload | None:
         work, news = asyncio.create_task(making), asyncio.create_task(self._has_news.wait())
         try:
             await asyncio.wait([work, news], return_when=asyncio.FIRST_COMPLETED)
@@ -169,29 +177,32 @@ class Updater:
             await asyncio.wait([work, news])
         return None if work.cancelled() else work.result()
 
-    async def _make_ready(self, release: Release) -> Crew:
+    async def _make_ready(self, release: Release) -> RunningWorkload:
         self._tell(update=release.version, state="downloading", reason="")
         say(f"fetching release {release.version}")
         self._check_it_loses_nothing(release)
         workload = self._workload_of(release)
-        errand, pauses = Errand(release.files, str(self._holdings.files)), delays(_LONGEST_RETRY_SECONDS)
-        while obstacle := await child.call_async("haizen.deploy.edge.fleet.fetch:fetch", errand, str):
+        fetch_order, pauses = (
+            FetchOrder(release.files, str(self._release_store.files)),
+            delays(_LONGEST_RETRY_SECONDS),
+        )
+        while obstacle := await child.call_async("haizen.deploy.edge.fleet.fetch:fetch", fetch_order, str):
             if obstacle != self._report.reason:
                 say(f"warning: {obstacle}; trying again")
                 self._tell(reason=obstacle)
             await asyncio.sleep(next(pauses))
 
-        record = self._holdings.record
+        record = self._release_store.record
         attempts = record.attempts if record.trying == release.version else 0
         if attempts >= _MAX_ATTEMPTS:
             raise SetupError(f"the agent ended {attempts} times while trying it; is there enough memory?")
-        self._holdings.change(trying=release.version, attempts=attempts + 1)
+        self._release_store.change(trying=release.version, attempts=attempts + 1)
         self._tell(state="trying", reason="")
         return await self._device.understudy(workload)
 
     def _check_it_loses_nothing(self, release: Release) -> None:
         """A release of one model repeats the last release, which its publisher had from the broker."""
-        last = self._holdings.record.current
+        last = self._release_store.record.current
         if (
             last
             and release.workload is None
@@ -203,15 +214,16 @@ class Updater:
                 "publish the whole group"
             )
 
-    async def _switch(self, release: Release, crew: Crew) -> None:
+    async def _switch(self, release: Release, running_workload: RunningWorkload) -> None:
         await self._device.switch_to(
-            crew, lambda: self._decide(release, current=release, previous=self._running, failure="")
+            running_workload,
+            lambda: self._decide(release, current=release, previous=self._running, failure=""),
         )
         self._running = release
         say(f"running release {release.version}")
         self._tell(version=release.version, state="running")
 
     def _decide(self, release: Release, **outcome: object) -> None:
-        self._holdings.change(
-            decided=max(release.version, self._holdings.record.decided), attempts=0, **outcome
+        self._release_store.change(
+            decided=max(release.version, self._release_store.record.decided), attempts=0, **outcome
         )

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from haizen.core.errors import BadInput, Conflict, HaizenError, NotFound, SetupError, StorageFull, TooLarge
-from haizen.formats.text import parse_json
 from haizen.host.files import write_durably
+from haizen.serialization.text import parse_json
 
 Json = dict[str, Any]
 Messages = list[tuple[str, bytes]]

@@ -18,11 +18,11 @@ import msgspec
 from haizen.core.errors import BadInput, ModelError, SetupError
 from haizen.core.messages import Reply, Request, header
 from haizen.core.predictor import Call, Description, Signature
-from haizen.formats.text import parse_json
 from haizen.host.tracebacks import print_user_traceback, summary
 from haizen.platforms.greengrass.messages import CONTEXT_HEADER, Prepared
 from haizen.platforms.greengrass.worker.mounts import show_at_their_destinations
 from haizen.runtime.python.importing import blaming
+from haizen.serialization.text import parse_json
 
 _HERE = Path(__file__).parents[1]
 

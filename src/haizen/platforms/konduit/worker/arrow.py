@@ -5,7 +5,7 @@ from typing import Any
 
 from haizen.core.errors import BadInput, MissingExtra, ModelError, one_line
 from haizen.core.settings import MAX_INSTANCES
-from haizen.formats.bounds import check_count
+from haizen.serialization.bounds import check_count
 
 _FILE_MAGIC = b"ARROW1"
 

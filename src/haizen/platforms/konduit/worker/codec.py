@@ -11,12 +11,6 @@ from haizen.core.messages import Request, Result, header
 from haizen.core.predictor import Call, Description, Signature
 from haizen.core.settings import MAX_INSTANCES
 from haizen.core.tensors import Array
-from haizen.formats.bodies import check_instances, is_multipart
-from haizen.formats.bounds import check_count
-from haizen.formats.instances import each_instance
-from haizen.formats.json_bodies import parse_body
-from haizen.formats.multipart import parse_multipart
-from haizen.formats.text import preview
 from haizen.modalities.conversions import convert
 from haizen.modalities.tensor.nd4j import read_nd4j
 from haizen.modalities.tensor.numpy_files import read_numpy
@@ -24,6 +18,12 @@ from haizen.platforms.konduit import common
 from haizen.platforms.konduit.worker import arrow
 from haizen.platforms.konduit.worker.replies import Wanted, encode
 from haizen.runtime.codec import Encode, codec_named
+from haizen.serialization.bodies import check_instances, is_multipart
+from haizen.serialization.bounds import check_count
+from haizen.serialization.instances import each_instance
+from haizen.serialization.json_bodies import parse_body
+from haizen.serialization.multipart import parse_multipart
+from haizen.serialization.text import preview
 
 _NUMBERED = re.compile(r"(.*)\[([0-9]{1,9})\]")
 Row = dict[str, Any]

@@ -16,7 +16,7 @@ from haizen.host.quiet import say
 from haizen.platforms.sagemaker.front.aws import Invalid, NoSuchResource, ResourceInUse, arn
 from haizen.platforms.sagemaker.front.definitions import Json, name_in, page_of
 from haizen.server.control.control import Control
-from haizen.server.control.durable_tasks import Duties
+from haizen.server.control.durable_tasks import DurableTasks
 from haizen.server.state.base import StateUnavailable
 
 _KIND = "sagemaker-compilation"
@@ -77,7 +77,7 @@ class _Job(Struct, rename="pascal"):
 class Compilations:
     def __init__(self, control: Control) -> None:
         self._control, self._store = control, control.store
-        self._duties = Duties(control, "compilation job", self._unfinished, self._run)
+        self._durable_tasks = DurableTasks(control, "compilation job", self._unfinished, self._run)
         self._store.watch(_KIND, self._on_another_fronts_change)
 
     def _unfinished(self) -> dict[str, Json]:
@@ -85,14 +85,17 @@ class Compilations:
 
     def _on_another_fronts_change(self, name: str) -> None:
         if name not in self._unfinished():
-            self._duties.stop(name)
+            self._durable_tasks.stop(name)
 
     async def _run(self, name: str, job: Json) -> None:
         wish = strict.convert(job, _Job, ignores_others=True)
         seconds = (wish.stopping_condition or _Stopping()).max_runtime_in_seconds
         try:
             order = wish.order()
-            async with self._control.models.turn, asyncio.timeout(seconds):  # Compiling times each build.
+            async with (
+                self._control.models.compile_lock,
+                asyncio.timeout(seconds),
+            ):  # Compiling times each build.
                 digest = await child.call_async(
                     "haizen.platforms.sagemaker.compiling:write_artifact", order, str
                 )
@@ -130,7 +133,7 @@ class Compilations:
         job = given | times | {"CompilationJobArn": arn("compilation-job", name), _STATUS: _RUNNING}
         if not await self._store.add(_KIND, name, job):
             raise ResourceInUse(f"there is already a compilation job named {name}")
-        self._duties.start(name)
+        self._durable_tasks.start(name)
         return {"CompilationJobArn": job["CompilationJobArn"]}
 
     async def describe(self, given: Json) -> Json:
@@ -144,7 +147,7 @@ class Compilations:
         name, job = self._find(given)
         if job[_STATUS] == _RUNNING:
             await self._end(name, job, "STOPPED")
-            self._duties.stop(name)
+            self._durable_tasks.stop(name)
         return {}
 
     async def delete(self, given: Json) -> Json:

@@ -16,7 +16,7 @@ from haizen.platforms.sagemaker.front.definitions import Definitions, Json, name
 from haizen.platforms.sagemaker.messages import ONLY_VARIANT
 from haizen.server.control import changes
 from haizen.server.control.control import Control
-from haizen.server.control.durable_tasks import Duties
+from haizen.server.control.durable_tasks import DurableTasks
 from haizen.server.state.base import StateUnavailable
 from haizen.server.state.records import EndpointRecord
 
@@ -45,7 +45,7 @@ def _variant_name(record: EndpointRecord, number: int) -> str:
     return record.numbered(number).alias or (ONLY_VARIANT if is_alone else str(number))
 
 
-def _duty(record: EndpointRecord) -> str:
+def _durable_task(record: EndpointRecord) -> str:
     """An endpoint that is deleted and made again does not wait for the old one's update."""
     return f"{record.name} (made at {record.created})"
 
@@ -53,7 +53,7 @@ def _duty(record: EndpointRecord) -> str:
 class Endpoints:
     def __init__(self, control: Control, definitions: Definitions) -> None:
         self._control, self._rollouts, self._definitions = control, control.rollouts, definitions
-        self._duties = Duties(control, "update of", self._pending, self._apply)
+        self._durable_tasks = DurableTasks(control, "update of", self._pending, self._apply)
 
     def _existing(self, given: Json) -> str:
         if not self._rollouts.exists(name := name_in(given, "EndpointName")):
@@ -91,13 +91,15 @@ class Endpoints:
             }
             return _labelled(record, {_PENDING: pending, _FAILURE: None})
 
-        self._duties.start(_duty(await self._rollouts.relabel(name, edit)))
+        self._durable_tasks.start(_durable_task(await self._rollouts.relabel(name, edit)))
         return {"EndpointArn": arn("endpoint", name)}
 
     def _pending(self) -> dict[str, EndpointRecord]:
-        return {_duty(each): each for each in self._rollouts.records.values() if _PENDING in each.labels}
+        return {
+            _durable_task(each): each for each in self._rollouts.records.values() if _PENDING in each.labels
+        }
 
-    async def _apply(self, duty: str, accepted: EndpointRecord) -> None:
+    async def _apply(self, durable_task: str, accepted: EndpointRecord) -> None:
         name, pending = accepted.name, accepted.labels[_PENDING]
 
         def settle(record: EndpointRecord) -> EndpointRecord:

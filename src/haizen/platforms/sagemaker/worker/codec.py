@@ -10,10 +10,6 @@ from haizen.core.columns import OBJECTIVE_KEY
 from haizen.core.errors import BadInput, HaizenError, UnsupportedMedia
 from haizen.core.messages import Request, Result, Target, header, plain_error_result
 from haizen.core.predictor import Call, Description, Signature
-from haizen.formats.bodies import charset_of
-from haizen.formats.bounds import MAX_GRAPH_INSTANCES, check_count
-from haizen.formats.json_arrays import JsonArray
-from haizen.formats.text import decode_text
 from haizen.modalities.table.bodies import header_in
 from haizen.modalities.table.tables import as_numbers, read_csv, read_floats, read_json_values
 from haizen.modalities.tensor.numpy_files import NPY_MAGIC, ZIP_MAGIC
@@ -32,6 +28,10 @@ from haizen.protocols.native.worker.handlers import encode_reply
 from haizen.protocols.tfserving.common import find_signature
 from haizen.protocols.tfserving.worker.rest import decode_value, parse_request
 from haizen.runtime.codec import Encode, codec_named
+from haizen.serialization.bodies import charset_of
+from haizen.serialization.bounds import MAX_GRAPH_INSTANCES, check_count
+from haizen.serialization.json_arrays import JsonArray
+from haizen.serialization.text import decode_text
 
 _REQUEST_KEYS = {"instances", "inputs", "examples"}
 _LINES_OF_ARRAYS = re.compile(rb"\][ \t\r]*\n\s*\[")

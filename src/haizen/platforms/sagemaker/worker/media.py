@@ -10,16 +10,16 @@ import numpy as np
 from haizen.core.errors import BadInput, HaizenError, ModelError, TooLarge, UnsupportedMedia, one_line
 from haizen.core.settings import MB
 from haizen.core.tensors import TensorSpec
-from haizen.formats.bounds import MAX_UNPACKED_BYTES
-from haizen.formats.json_arrays import JsonArray
-from haizen.formats.json_bodies import parse_body
-from haizen.formats.json_writing import write_json
-from haizen.formats.text import decode_text, preview
 from haizen.modalities.table.csv_writing import csv_line
 from haizen.modalities.table.tables import as_numbers, read_csv, read_floats
 from haizen.modalities.tensor.arrays import to_array
 from haizen.modalities.tensor.numpy_files import NPY_MAGIC, read_numpy, without_objects
 from haizen.modalities.values import as_array, to_json
+from haizen.serialization.bounds import MAX_UNPACKED_BYTES
+from haizen.serialization.json_arrays import JsonArray
+from haizen.serialization.json_bodies import parse_body
+from haizen.serialization.json_writing import write_json
+from haizen.serialization.text import decode_text, preview
 
 JSON, CSV, NPY, NPZ = "application/json", "text/csv", "application/x-npy", "application/x-npz"
 JSON_LINES = ("application/jsonlines", "application/jsons", "application/jsonl", "application/x-ndjson")

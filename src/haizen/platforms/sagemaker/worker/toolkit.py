@@ -14,8 +14,6 @@ import msgspec
 from haizen.core.errors import BadInput, MissingExtra, SetupError, one_line
 from haizen.core.messages import Reply, Request
 from haizen.core.predictor import Call, Description, Signature
-from haizen.formats.bodies import charset_of
-from haizen.formats.text import decode_text
 from haizen.host import cpu
 from haizen.platforms.sagemaker.messages import PARAMETERS_KEY, Archive
 from haizen.platforms.sagemaker.worker import media
@@ -28,6 +26,8 @@ from haizen.platforms.sagemaker.worker.script import (
 from haizen.platforms.torchserve.worker.rows import RequestHeaders
 from haizen.platforms.whole_requests import answer_in_turn
 from haizen.runtime.python.importing import blaming
+from haizen.serialization.bodies import charset_of
+from haizen.serialization.text import decode_text
 
 _STEPS = ("input_fn", "predict_fn", "output_fn")
 _MISFITS = ("shape", "size", "dimension", "type", "channels", "index")

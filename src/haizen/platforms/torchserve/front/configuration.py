@@ -9,10 +9,10 @@ from typing import Any
 import msgspec
 
 from haizen.core.errors import BadInput, SetupError
-from haizen.formats.text import parse_json
 from haizen.platforms.torchserve.front import snapshots
 from haizen.platforms.torchserve.front.properties import expand, read_properties
 from haizen.platforms.torchserve.front.settings import ByNameAndVersion, ModelSettings, Settings
+from haizen.serialization.text import parse_json
 
 _FIELDS = {field.name: field for field in msgspec.structs.fields(Settings)}
 _JSON_KEYS = ("models", "model_snapshot")

@@ -12,7 +12,7 @@ from haizen.platforms.torchserve.front.tokens import Kind, Tokens
 from haizen.server.scheduler.endpoint import Endpoint
 from haizen.server.telemetry.request_trace import unique_request_id
 from haizen.server.transport.bodies import BodyReader, send_answer, size_and_timeout
-from haizen.server.transport.http.exchange import Turn
+from haizen.server.transport.http.exchange import Exchange
 from haizen.server.transport.routing import Route
 
 _NOT_CACHED = [
@@ -24,20 +24,20 @@ _NOT_CACHED = [
 
 @dataclass(slots=True)
 class Visit:
-    turn: Turn
+    exchange: Exchange
     request_id: bytes
     body: bytes = b""
     endpoint: Endpoint | None = None  # Set by a route that predicts, for the endpoint's metrics.
 
     @property
     def method(self) -> str:
-        return self.turn.method
+        return self.exchange.method
 
     def part(self, name: str) -> str:
-        return self.turn.parts.get(name, "")
+        return self.exchange.parts.get(name, "")
 
     def query(self) -> list[tuple[str, str]]:
-        return parse_qsl(self.turn.query.decode(errors="replace"), keep_blank_values=True)
+        return parse_qsl(self.exchange.query.decode(errors="replace"), keep_blank_values=True)
 
 
 Answer = Callable[[Visit], Awaitable[Result]]
@@ -61,17 +61,17 @@ class Gate:
     tokens: Tokens | None = None
     cors: Headers = field(default_factory=list)
     # Takes the request, the reply's status and the seconds that it took.
-    on_reply: Callable[[Turn, int, float], None] = lambda turn, status, seconds: None
+    on_reply: Callable[[Exchange, int, float], None] = lambda exchange, status, seconds: None
 
     def route(self, path: str, key: Kind | None, answer: Answer) -> Route:
         """It takes any method, since TorchServe's own errors answer the wrong ones."""
 
-        async def handler(turn: Turn) -> None:
+        async def handler(exchange: Exchange) -> None:
             started = time.monotonic()
-            visit = Visit(turn, unique_request_id())
+            visit = Visit(exchange, unique_request_id())
             try:
-                is_preflight = self._admit(turn, key)
-                visit.body = await self.bodies.read(turn)
+                is_preflight = self._admit(exchange, key)
+                visit.body = await self.bodies.read(exchange)
                 result = Result(200, [], b"") if is_preflight else await answer(visit)
             except HaizenError as error:
                 result = error_reply(error.with_traceback(None))
@@ -79,18 +79,18 @@ class Gate:
             if result.headers and (taken := {name for name, _ in result.headers}) != {b"content-type"}:
                 own = [pair for pair in own if pair[0] not in taken]
             result = result._replace(headers=result.headers + own)
-            status = await send_answer(turn, result)
-            self.on_reply(turn, status, time.monotonic() - started)
+            status = await send_answer(exchange, result)
+            self.on_reply(exchange, status, time.monotonic() - started)
             if visit.endpoint:
                 visit.endpoint.record(status, time.monotonic() - started)
 
         return Route("*", path, handler)
 
-    def _admit(self, turn: Turn, key: Kind | None) -> bool:
+    def _admit(self, exchange: Exchange, key: Kind | None) -> bool:
         """Returns whether it is a browser's preflight, which cannot carry a key."""
-        headers = turn.headers
+        headers = exchange.headers
         self.bodies.check_size(size_and_timeout(headers, 0)[0])
-        if self.cors and turn.method == "OPTIONS" and header(headers, b"access-control-request-method"):
+        if self.cors and exchange.method == "OPTIONS" and header(headers, b"access-control-request-method"):
             return True
         if self.tokens and key:
             self.tokens.check(key, header(headers, b"authorization"))

@@ -12,7 +12,6 @@ import grpc
 
 from haizen.core.errors import HaizenError
 from haizen.core.messages import Request, Result, header
-from haizen.formats.forms import once_each
 from haizen.platforms.torchserve.errors import Refusal, as_refusal, pretty
 from haizen.platforms.torchserve.front.grpc_messages import MESSAGES
 from haizen.platforms.torchserve.front.inference import health
@@ -22,7 +21,8 @@ from haizen.platforms.torchserve.front.predictions import Predictions, in_its_ow
 from haizen.platforms.torchserve.front.settings import MAX_WORKERS
 from haizen.platforms.torchserve.front.tokens import Kind, Tokens
 from haizen.platforms.torchserve.messages import CODEC, NAMED_INPUTS, RAISED_STATUS, REQUEST_ID, SEQUENCE_ID
-from haizen.server.telemetry.request_trace import Captured, current_trail
+from haizen.serialization.forms import once_each
+from haizen.server.telemetry.request_trace import Captured, current_request_trace
 from haizen.server.transport.grpc.calls import recorded, result_unless_cancelled
 
 _Code = grpc.StatusCode
@@ -127,8 +127,8 @@ class GrpcInference:
         headers += [(SEQUENCE_ID.encode(), asked.sequence_id.encode())] if asked.sequence_id else []
         inputs = once_each([(each.key, each.value) for each in asked.input])
         request = Request(marshal.dumps(inputs), headers, codec=CODEC)
-        if trail := current_trail():
-            trail.as_sent = functools.partial(_as_sent, asked)
+        if request_trace := current_request_trace():
+            request_trace.as_sent = functools.partial(_as_sent, asked)
         endpoint = self._predictions.server.endpoints.get(name)
         with recorded(endpoint) if endpoint else contextlib.nullcontext():
             try:

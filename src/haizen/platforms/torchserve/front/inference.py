@@ -88,7 +88,7 @@ class Inference:
             return await self._answer(visit, visit.part("name"), [], b"")
         deployment = self._find_workflow(visit.part("name"))
         job = deployment.submit(_request(visit, [], b""), deployment.limits.timeout)
-        result = await result_of(job, deployment, visit.turn)
+        result = await result_of(job, deployment, visit.exchange)
         # TorchServe calls every workflow's reply JSON.
         return result if result.has_failed else result._replace(headers=[*result.headers, JSON_TYPE])
 
@@ -103,26 +103,26 @@ class Inference:
         name = visit.part("name") or dict(visit.query()).get("model_name") or self._sole_model()
         if not name:
             raise Refusal(400, "BadRequest", "Parameter model_name is required.")
-        return await self._answer(visit, name, [], visit.turn.query)
+        return await self._answer(visit, name, [], visit.exchange.query)
 
     async def _answer(self, visit: Visit, name: str, added: Headers, query: bytes) -> Result:
-        turn, version, server = visit.turn, visit.part("version"), self._predictions.server
+        exchange, version, server = visit.exchange, visit.part("version"), self._predictions.server
         if visit.method == "OPTIONS":
             find_deployment(server, name, version)
             return reply(describe_inference(name))
-        deployment = find_deployment(server, name, version, turn.headers)
+        deployment = find_deployment(server, name, version, exchange.headers)
         description = deployment.description
         if description and description.signatures[0].takes != "request":
             if _EXPLAIN[True] in added:
                 raise no_such_route()  # Only a handler can explain.
-            query = turn.query
+            query = exchange.query
         visit.endpoint = server.endpoints[name]
-        wait = functools.partial(result_of, turn=turn)
+        wait = functools.partial(result_of, exchange=exchange)
         return await self._predictions.answer(deployment, version, _request(visit, added, query), wait)
 
 
 def _request(visit: Visit, added: Headers, query: bytes) -> Request:
-    sent = zip(visit.turn.names, visit.turn.headers, strict=True)
+    sent = zip(visit.exchange.names, visit.exchange.headers, strict=True)
     headers = [
         (as_sent, value) for as_sent, (key, value) in sent if not added or key not in _THE_SERVERS_TO_SET
     ]

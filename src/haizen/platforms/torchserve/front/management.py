@@ -13,7 +13,7 @@ from haizen.host.quiet import say
 from haizen.platforms.torchserve import store
 from haizen.platforms.torchserve.archive import Count
 from haizen.platforms.torchserve.errors import Refusal
-from haizen.platforms.torchserve.front.model import Model, Registration
+from haizen.platforms.torchserve.front.model import RegisteredModel, Registration
 from haizen.platforms.torchserve.front.registry import Registry
 from haizen.platforms.torchserve.front.settings import MAX_WORKERS, ModelSettings, Workers
 from haizen.platforms.torchserve.front.startup import Startup
@@ -142,7 +142,7 @@ class Management:
         return done
 
 
-async def _own_description(model: Model) -> dict[str, Any]:
+async def _own_description(model: RegisteredModel) -> dict[str, Any]:
     request = Request(marshal.dumps({}), [(b"describe", b"True"), (NAMED_INPUTS, b"")], codec=CODEC)
     try:
         result = await model.deployment.submit(request, model.settings.response_timeout).result

@@ -7,7 +7,6 @@ import msgspec
 
 from haizen.core.errors import BadInput
 from haizen.core.messages import Result, header
-from haizen.formats.text import parse_json
 from haizen.platforms.torchserve.errors import Refusal, reply
 from haizen.platforms.torchserve.front.api_description import (
     describe_management,
@@ -23,6 +22,7 @@ from haizen.platforms.torchserve.front.gate import (
 from haizen.platforms.torchserve.front.management import Management, RegisterCall, Status, page_of
 from haizen.platforms.torchserve.front.tokens import Tokens
 from haizen.platforms.torchserve.front.workflows import Workflows
+from haizen.serialization.text import parse_json
 
 
 class ManagementRoutes:
@@ -126,7 +126,7 @@ def _is_true(query: dict[str, str], key: str) -> bool:
 
 def _register_call(visit: Visit) -> RegisterCall:
     given: Any = dict(visit.query())
-    if visit.body and b"json" in header(visit.turn.headers, b"content-type").lower():
+    if visit.body and b"json" in header(visit.exchange.headers, b"content-type").lower():
         in_the_body = parse_json(visit.body)
         if not isinstance(in_the_body, dict):
             raise BadInput("the body must be a JSON object")

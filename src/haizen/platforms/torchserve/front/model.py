@@ -88,7 +88,7 @@ def limits_of(settings: ModelSettings, config: ModelConfig, server: Settings) ->
 
 
 @dataclass(eq=False)
-class Model:
+class RegisteredModel:
     deployment: Deployment
     order: Registration
     archive: Archive

@@ -8,11 +8,11 @@ from haizen.core.messages import Request, Result
 from haizen.platforms.torchserve.errors import Refusal
 from haizen.platforms.torchserve.front.metrics import Metrics
 from haizen.server.scheduler.deployment import Deployment
-from haizen.server.scheduler.queue import Job
+from haizen.server.scheduler.queue import QueuedRequest
 from haizen.server.scheduler.server import Server
 
 # Waits for a job's result, and gives the job up if its client leaves.
-Wait = Callable[[Job, Deployment], Awaitable[Result]]
+Wait = Callable[[QueuedRequest, Deployment], Awaitable[Result]]
 
 
 class Predictions:

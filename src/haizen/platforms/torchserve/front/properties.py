@@ -7,8 +7,8 @@ from pathlib import Path
 import javaproperties
 
 from haizen.core.errors import BadInput, SetupError
-from haizen.formats.bounds import read_settings
-from haizen.formats.text import decode_text
+from haizen.serialization.bounds import read_settings
+from haizen.serialization.text import decode_text
 
 _HALF_A_CHARACTER = re.compile(r"[\ud800-\udfff]")
 _VARIABLE = re.compile(r"\$\$([^$]+)\$\$")

@@ -19,7 +19,7 @@ from haizen.platforms.torchserve.errors import Refusal, workers_failed
 from haizen.platforms.torchserve.front.configuration import Configuration, split_list
 from haizen.platforms.torchserve.front.lookup import find_deployment
 from haizen.platforms.torchserve.front.metrics import Metrics
-from haizen.platforms.torchserve.front.model import Model, Registration, limits_of, settle
+from haizen.platforms.torchserve.front.model import RegisteredModel, Registration, limits_of, settle
 from haizen.platforms.torchserve.front.settings import ModelSettings
 from haizen.platforms.torchserve.launch import gpus_for, spec_for
 from haizen.platforms.torchserve.messages import HandlerSpec
@@ -38,22 +38,22 @@ class Registry:
     def __init__(self, server: Server, configuration: Configuration, gpus: int, metrics: Metrics) -> None:
         self._server, self._listed, self._settings = server, configuration.models, configuration.settings
         self._gpus, self._metrics = gpus, metrics
-        self._models: dict[Deployment, Model] = {}
+        self._models: dict[Deployment, RegisteredModel] = {}
         self._background: set[asyncio.Task[Any]] = set()
         self.on_change: Callable[[], None] = lambda: None
 
     @property
-    def models(self) -> list[Model]:
+    def models(self) -> list[RegisteredModel]:
         return list(self._models.values())
 
-    def find(self, name: str, version: str = "") -> Model:
+    def find(self, name: str, version: str = "") -> RegisteredModel:
         return self._models[find_deployment(self._server, name, version)]
 
-    def versions_of(self, name: str) -> list[Model]:
+    def versions_of(self, name: str) -> list[RegisteredModel]:
         self.find(name)
         return [self._models[each] for each in self._server.endpoints[name].deployments]
 
-    def defaults(self) -> list[Model]:
+    def defaults(self) -> list[RegisteredModel]:
         return [self.find(name) for name in sorted(self._server.endpoints)]
 
     async def fetch(self, order: Registration) -> tuple[store.Fetched, str]:
@@ -75,7 +75,7 @@ class Registry:
                 refusal=(500, "InternalServer", f"{store.shown(order.url)}: {error}", "")
             ), scratch
 
-    def add(self, order: Registration, fetched: store.Fetched, scratch: str) -> Model:
+    def add(self, order: Registration, fetched: store.Fetched, scratch: str) -> RegisteredModel:
         """It has no workers until it is scaled."""
         try:
             if fetched.refusal:
@@ -88,7 +88,9 @@ class Registry:
                 Path(fetched.saved).unlink(missing_ok=True)
             raise
 
-    def _add(self, order: Registration, archive: Archive, fetched: store.Fetched, scratch: str) -> Model:
+    def _add(
+        self, order: Registration, archive: Archive, fetched: store.Fetched, scratch: str
+    ) -> RegisteredModel:
         name, version = order.name or archive.field("modelName") or stem_of(order.url), archive.version
         for text in (name, version):
             if not text.strip(". ") or _UNUSABLE_IN_A_NAME.search(text):
@@ -107,7 +109,7 @@ class Registry:
 
         deployment = self._server.add_version(name, limits_of(settings, config, self._settings))
         deployment.version = version
-        model = self._models[deployment] = Model(
+        model = self._models[deployment] = RegisteredModel(
             deployment, order, archive, settings, gpus, scratch, fetched.saved
         )
         model.has_a_startup_name = any(each.order.is_at_startup for each in self.versions_of(name))
@@ -137,7 +139,7 @@ class Registry:
             metrics=self._metrics.of_handlers,
         )
 
-    def _other_warnings(self, model: Model) -> list[str]:
+    def _other_warnings(self, model: RegisteredModel) -> list[str]:
         warnings, origin = [], model.archive.origin
         if model.archive.field("requirementsFile") and not self._settings.install_py_dep_per_model:
             warnings.append(f"{origin} has requirements, which need install_py_dep_per_model=true")
@@ -147,13 +149,13 @@ class Registry:
             warnings.append(f"{origin} sets deviceType to gpu, and runs on the CPU because there is none")
         return warnings
 
-    def scale(self, model: Model, least: int, most: int) -> "asyncio.Task[Refusal | None]":
+    def scale(self, model: RegisteredModel, least: int, most: int) -> "asyncio.Task[Refusal | None]":
         """The task ends when the change is complete, with why it failed, if it did."""
         model.settings = msgspec.structs.replace(model.settings, min_workers=least, max_workers=most)
         self.on_change()
         return self.in_the_background(self._report(model, model.deployment.scale(model.workers_wanted)))
 
-    async def _report(self, model: Model, scaling: "asyncio.Task[None]") -> Refusal | None:
+    async def _report(self, model: RegisteredModel, scaling: "asyncio.Task[None]") -> Refusal | None:
         try:
             await scaling
         except SetupError as error:
@@ -172,11 +174,11 @@ class Registry:
         task.add_done_callback(self._background.discard)
         return task
 
-    def set_default(self, model: Model) -> None:
+    def set_default(self, model: RegisteredModel) -> None:
         self._server.endpoints[model.name].deployment = model.deployment
         self.on_change()
 
-    async def remove(self, model: Model) -> None:
+    async def remove(self, model: RegisteredModel) -> None:
         """Returns once the requests that it had taken are answered."""
         if not self._models.pop(model.deployment, None):
             return

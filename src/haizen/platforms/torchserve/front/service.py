@@ -2,7 +2,7 @@
 
 import functools
 
-from haizen.core.settings import Learning, Limits
+from haizen.core.settings import Autotune, Limits
 from haizen.host.gpus import gpu_count
 from haizen.host.memory import settle_after_loading
 from haizen.host.quiet import say, say_through
@@ -21,10 +21,10 @@ from haizen.platforms.torchserve.front.workflows import Workflows
 from haizen.server.scheduler.server import Server
 from haizen.server.transport.bodies import BodyReader
 from haizen.server.transport.front import serve_until_signalled
-from haizen.server.transport.http.exchange import Turn
+from haizen.server.transport.http.exchange import Exchange
 
 
-async def run_service(configuration: Configuration, starter: Starter | None, learning: Learning) -> None:
+async def run_service(configuration: Configuration, starter: Starter | None, learning: Autotune) -> None:
     settings, logs = configuration.settings, Logs(in_the_foreground=starter is None)
     say_through(logs.message)
     for line in configuration.problems:
@@ -73,8 +73,8 @@ async def run_service(configuration: Configuration, starter: Starter | None, lea
             tokens.remove()
 
 
-def _note_reply(logs: Logs, metrics: Metrics, turn: Turn, status: int, seconds: float) -> None:
-    target = turn.raw_path + (b"?" + turn.query if turn.query else b"")
-    line = f"{turn.method} {target.decode('latin-1')} HTTP/{turn.version}".replace('"', "%22")
-    logs.access(":".join(map(str, turn.line.client or ("unix",))), line, status, seconds)
+def _note_reply(logs: Logs, metrics: Metrics, exchange: Exchange, status: int, seconds: float) -> None:
+    target = exchange.raw_path + (b"?" + exchange.query if exchange.query else b"")
+    line = f"{exchange.method} {target.decode('latin-1')} HTTP/{exchange.version}".replace('"', "%22")
+    logs.access(":".join(map(str, exchange.line.client or ("unix",))), line, status, seconds)
     metrics.on_reply(status)

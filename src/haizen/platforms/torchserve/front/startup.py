@@ -12,7 +12,7 @@ from haizen.platforms.torchserve import store
 from haizen.platforms.torchserve.errors import Refusal
 from haizen.platforms.torchserve.front import snapshots
 from haizen.platforms.torchserve.front.configuration import Configuration
-from haizen.platforms.torchserve.front.model import Model, Registration
+from haizen.platforms.torchserve.front.model import RegisteredModel, Registration
 from haizen.platforms.torchserve.front.registry import Registry, stem_of
 from haizen.platforms.torchserve.front.settings import ByNameAndVersion
 from haizen.platforms.torchserve.front.startup_models import startup_models
@@ -94,7 +94,7 @@ class Startup:
                 return f"{model.name} {model.version} {model.deployment.pool.refusal or 'has no live worker'}"
         return None
 
-    def _must_answer(self, model: Model) -> bool:
+    def _must_answer(self, model: RegisteredModel) -> bool:
         if model.order.is_at_startup and model.workers_wanted:
             return True
         since = model.deployment.pool.failing_since
@@ -122,5 +122,5 @@ class Startup:
         snapshots.write(occasion, self._configuration.remembered, models)
 
 
-def _mar_name(model: Model) -> str:
+def _mar_name(model: RegisteredModel) -> str:
     return Path(model.saved).name if model.saved else model.order.url

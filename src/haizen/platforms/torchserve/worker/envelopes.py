@@ -5,11 +5,11 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from haizen.core.errors import BadInput
-from haizen.formats.bounds import check_if_empty
-from haizen.formats.json_bodies import parse_body
-from haizen.formats.text import decode_base64
 from haizen.platforms.torchserve.messages import Envelope, HandlerSpec
 from haizen.platforms.torchserve.worker.rows import Input
+from haizen.serialization.bounds import check_if_empty
+from haizen.serialization.json_bodies import parse_body
+from haizen.serialization.text import decode_base64
 
 _DATATYPES = {"b": "BOOL", "i": "INT", "u": "UINT", "f": "FP"}
 

@@ -9,12 +9,12 @@ from typing import Any
 
 from haizen.core.errors import BadInput
 from haizen.core.messages import Request
-from haizen.formats.bounds import check_json
-from haizen.formats.forms import form_fields
-from haizen.formats.json_bodies import check_keys
-from haizen.formats.multipart import parse_multipart
-from haizen.formats.text import preview
 from haizen.platforms.torchserve.messages import NAMED_INPUTS, REQUEST_ID
+from haizen.serialization.bounds import check_json
+from haizen.serialization.forms import form_fields
+from haizen.serialization.json_bodies import check_keys
+from haizen.serialization.multipart import parse_multipart
+from haizen.serialization.text import preview
 
 _OPENS_LIKE_A_FORM = re.compile(rb"(?!\[)[\w%.~+&\[\]\x80-\xf4-]{1,200}=")
 

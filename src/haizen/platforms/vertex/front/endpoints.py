@@ -23,7 +23,7 @@ from haizen.platforms.vertex.front.resources import (
 from haizen.server.control import changes
 from haizen.server.control.control import Control
 from haizen.server.control.rollouts import Rollouts
-from haizen.server.state.records import EndpointRecord, Kept, Traffic, VersionRecord
+from haizen.server.state.records import EndpointRecord, Snapshot, Traffic, VersionRecord
 from haizen.server.transport.calls import HttpCall
 
 _ENDPOINT, _DEPLOYED, _OPERATION = "vertex.endpoint", "vertex.deployed_model", "vertex.operation"
@@ -178,7 +178,9 @@ class Endpoints:
         labels = {MODEL_LABEL: id_, _MODEL_NAME: model["displayName"], _DEPLOYED: given.deployed_model}
         request = {"parent": parent, "name": name, "split": given.traffic_split, "labels": labels}
         spec = spec_of(model)
-        _with_model(request, "", Kept("", spec, None), self._rollouts.record(name))  # A bad split fails now.
+        _with_model(
+            request, "", Snapshot("", spec, None), self._rollouts.record(name)
+        )  # A bad split fails now.
         resource = f"{parent}/endpoints/{name}"
         return await self._operations.start(resource, "deploy", request | {"spec": spec})
 
@@ -190,7 +192,7 @@ class Endpoints:
                 (e for e in rollouts.record(name).versions if e.labels.get(_OPERATION) == operation), None
             )
 
-        def edit(model: Kept, record: EndpointRecord) -> EndpointRecord:
+        def edit(model: Snapshot, record: EndpointRecord) -> EndpointRecord:
             # Meanwhile it may have been deleted, or done by a front that had the operation before.
             return record if made() else _with_model(request, operation, model, record)
 
@@ -210,7 +212,7 @@ class Endpoints:
         return Operations.finished(f"{parent_of(call)}/endpoints/{name}", typed("UndeployModelResponse", {}))
 
 
-def _with_model(request: Json, operation: str, model: Kept, record: EndpointRecord) -> EndpointRecord:
+def _with_model(request: Json, operation: str, model: Snapshot, record: EndpointRecord) -> EndpointRecord:
     record = changes.with_version(record, model, labels=request["labels"] | {_OPERATION: operation})
     split = {str(record.last_number) if key == _NEW_MODEL else key: n for key, n in request["split"].items()}
     return _split(record, split, [*deployed_on(record), record.last_number])

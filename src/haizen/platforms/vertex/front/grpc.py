@@ -5,11 +5,11 @@ from typing import Any
 from google.protobuf import json_format
 
 from haizen.core.messages import Request, header
-from haizen.formats.protobuf import parsed
 from haizen.platforms.vertex.common import GRPC_CODEC
 from haizen.platforms.vertex.front.endpoints import answered_by
 from haizen.platforms.vertex.front.rest import endpoint_named, raw_request, refusal_in
 from haizen.protocols.protos import google_api, vertex
+from haizen.serialization.protobuf import parsed
 from haizen.server.control.control import Control
 from haizen.server.transport.grpc.calls import ask, headers_of, service
 

@@ -9,7 +9,7 @@ from haizen.core.errors import BadInput, HaizenError, NotFound, SetupError
 from haizen.host.quiet import say
 from haizen.platforms.vertex.common import rpc_status
 from haizen.server.control.control import Control
-from haizen.server.control.durable_tasks import Duties
+from haizen.server.control.durable_tasks import DurableTasks
 from haizen.server.state.base import StateUnavailable
 from haizen.server.transport.calls import HttpCall
 
@@ -53,7 +53,7 @@ class Operations:
         # By kind. Each takes the operation's id and its request, and must be safe to repeat.
         self.workers: dict[str, Callable[[str, Json], Awaitable[Json]]] = {}
         self._unsaved: dict[str, Json] = {}
-        self._duties = Duties(control, "operation", self._unfinished, self._run)
+        self._durable_tasks = DurableTasks(control, "operation", self._unfinished, self._run)
 
     @staticmethod
     def finished(resource: str, response: Json) -> Json:
@@ -64,7 +64,7 @@ class Operations:
         id_ = new_id()
         operation = {"name": f"{resource}/operations/{id_}", "done": False}
         await self._store.add(_OPERATION, id_, operation | {"kind": kind, "request": request})
-        self._duties.start(id_)
+        self._durable_tasks.start(id_)
         return operation
 
     async def get(self, call: HttpCall) -> Json:

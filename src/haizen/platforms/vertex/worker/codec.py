@@ -7,15 +7,15 @@ from typing import Any
 from haizen.core.errors import BadInput, HaizenError, ModelError
 from haizen.core.messages import JSON_TYPE, Request, Result, Target, bare_error_result
 from haizen.core.predictor import Call, Description
-from haizen.formats.bodies import check_instances, is_json
-from haizen.formats.json_arrays import JsonArray
-from haizen.formats.json_bodies import parse_body
-from haizen.formats.protobuf import parsed
-from haizen.formats.text import preview
 from haizen.modalities.table.number_rows import take_only_numbers
 from haizen.modalities.tensor_view import body_of, headers_for_bodies
 from haizen.platforms.vertex.common import IN_A_CONTAINER, google_error, with_integers
 from haizen.runtime.codec import Encode, codec_named
+from haizen.serialization.bodies import check_instances, is_json
+from haizen.serialization.json_arrays import JsonArray
+from haizen.serialization.json_bodies import parse_body
+from haizen.serialization.protobuf import parsed
+from haizen.serialization.text import preview
 
 
 class RestCodec:

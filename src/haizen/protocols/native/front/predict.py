@@ -7,7 +7,7 @@ from haizen.core.errors import HaizenError
 from haizen.core.messages import Request, error_result
 from haizen.server.scheduler.server import Server
 from haizen.server.transport.bodies import BodyReader, result_of, send_answer, size_and_timeout
-from haizen.server.transport.http.exchange import Turn
+from haizen.server.transport.http.exchange import Exchange
 
 
 class Predict:
@@ -15,24 +15,24 @@ class Predict:
         self._server = server
         self._bodies = BodyReader(server.limits)
 
-    async def __call__(self, turn: Turn) -> None:
-        started, headers = time.monotonic(), turn.headers
+    async def __call__(self, exchange: Exchange) -> None:
+        started, headers = time.monotonic(), exchange.headers
         endpoint = None
         try:
-            endpoint = self._server.endpoint(turn.parts.get("name"))
+            endpoint = self._server.endpoint(exchange.parts.get("name"))
             size, patience = size_and_timeout(headers, math.inf)
             self._bodies.check_size(size)
             deployment = endpoint.choose(headers)
-            if not turn.is_whole:
+            if not exchange.is_whole:
                 deployment.check_room(size, min(patience, deployment.limits.timeout))
-            request = Request(await self._bodies.read(turn), headers, turn.query)
+            request = Request(await self._bodies.read(exchange), headers, exchange.query)
             if deployment.is_retired:
                 deployment = endpoint.choose(headers)
             job = deployment.submit(request, min(patience, deployment.limits.timeout))
-            result = await result_of(job, deployment, turn)
+            result = await result_of(job, deployment, exchange)
         except HaizenError as error:
             # The error's traceback holds this frame, and so the body: a cycle that only a collection frees.
             result = error_result(error.with_traceback(None))
-        status = await send_answer(turn, result)
+        status = await send_answer(exchange, result)
         if endpoint:
             endpoint.record(status, time.monotonic() - started)

@@ -13,7 +13,7 @@ from haizen.server.control.control import Control
 from haizen.server.scheduler.server import Server
 from haizen.server.state.keys import SCOPE, Need
 from haizen.server.telemetry import metrics
-from haizen.server.transport.http.exchange import Turn
+from haizen.server.transport.http.exchange import Exchange
 from haizen.server.transport.routing import Route
 
 
@@ -34,8 +34,8 @@ def native_routes(server: Server, control: Control | None = None) -> list[Route]
 
 
 def _get(path: str, answer: Callable[[], Result], need: Need = "predict") -> Route:
-    async def handler(turn: Turn) -> None:
-        turn.reply(answer())
+    async def handler(exchange: Exchange) -> None:
+        exchange.reply(answer())
 
     return Route("GET", path, handler, need)
 

@@ -12,20 +12,6 @@ from haizen.core.errors import BadInput, HaizenError
 from haizen.core.messages import JSON_TYPE, Request, Result, error_result, header
 from haizen.core.predictor import Call, Description, Signature
 from haizen.core.tensors import Tensors
-from haizen.formats.bodies import (
-    charset_of,
-    check_instances,
-    is_json,
-    is_multipart,
-    set_parameter,
-    take_parameters,
-)
-from haizen.formats.forms import Fields, check_it_is_no_form, read_form
-from haizen.formats.json_arrays import JsonArray
-from haizen.formats.json_bodies import parse_body
-from haizen.formats.json_writing import write_json
-from haizen.formats.multipart import Part, parse_multipart
-from haizen.formats.text import ascii_start, decode_text, preview
 from haizen.modalities.conversions import IMAGE_KEYS, TEXT_KEYS, Form, convert, convert_each, image_in_a_form
 from haizen.modalities.table.bodies import read_body
 from haizen.modalities.tensor.arrays import to_tensors, to_value
@@ -36,6 +22,20 @@ from haizen.modalities.values import Picture, to_json
 from haizen.protocols.native.worker.functions import decode_for_function
 from haizen.protocols.native.worker.handlers import decode_for_handler
 from haizen.runtime.codec import Encode
+from haizen.serialization.bodies import (
+    charset_of,
+    check_instances,
+    is_json,
+    is_multipart,
+    set_parameter,
+    take_parameters,
+)
+from haizen.serialization.forms import Fields, check_it_is_no_form, read_form
+from haizen.serialization.json_arrays import JsonArray
+from haizen.serialization.json_bodies import parse_body
+from haizen.serialization.json_writing import write_json
+from haizen.serialization.multipart import Part, parse_multipart
+from haizen.serialization.text import ascii_start, decode_text, preview
 
 NPZ_TYPE = b"application/x-npz"
 # Other parameters are ignored, so they may be repeated.

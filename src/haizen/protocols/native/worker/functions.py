@@ -11,21 +11,21 @@ from typing import Any
 from haizen.core.errors import BadInput
 from haizen.core.messages import EVENT_STREAM, JSON_TYPE, Request, Result, header
 from haizen.core.predictor import END_OF_STREAM, Call, Chunk, Signature
-from haizen.formats.bodies import (
+from haizen.modalities.conversions import convert, convert_each, image_in_a_form
+from haizen.modalities.values import as_file, to_json
+from haizen.runtime.codec import Encode
+from haizen.serialization.bodies import (
     charset_of,
     check_instances,
     is_json,
     is_multipart,
     take_parameters,
 )
-from haizen.formats.forms import check_it_is_no_form, form_fields, once_each, read_form
-from haizen.formats.json_bodies import parse_body
-from haizen.formats.json_writing import write_json
-from haizen.formats.multipart import parse_multipart
-from haizen.formats.text import decode_text
-from haizen.modalities.conversions import convert, convert_each, image_in_a_form
-from haizen.modalities.values import as_file, to_json
-from haizen.runtime.codec import Encode
+from haizen.serialization.forms import check_it_is_no_form, form_fields, once_each, read_form
+from haizen.serialization.json_bodies import parse_body
+from haizen.serialization.json_writing import write_json
+from haizen.serialization.multipart import parse_multipart
+from haizen.serialization.text import decode_text
 
 _TEXT = b"text/plain; charset=utf-8"
 # The second keeps nginx from holding chunks back.

@@ -6,10 +6,10 @@ from typing import Any
 from haizen.core.errors import BadInput
 from haizen.core.messages import JSON_TYPE, Reply, Request, Result, header
 from haizen.core.predictor import Call, Signature
-from haizen.formats.bodies import as_value, check_instances, is_json, is_multipart
-from haizen.formats.json_bodies import parse_body
 from haizen.modalities.conversions import convert, convert_each
 from haizen.runtime.codec import Encode
+from haizen.serialization.bodies import as_value, check_instances, is_json, is_multipart
+from haizen.serialization.json_bodies import parse_body
 
 # What clients send when they were told no type.
 _UNDECLARED = (b"", b"application/x-www-form-urlencoded")

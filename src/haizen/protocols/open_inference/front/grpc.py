@@ -5,11 +5,11 @@ from typing import Any
 
 from haizen.core.errors import HaizenError, NotFound
 from haizen.core.messages import Request, Result
-from haizen.formats.protobuf import parsed, plain_parameters
 from haizen.protocols.open_inference.common import GRPC_CODEC, GRPC_STREAM
-from haizen.protocols.open_inference.front.models import SERVER_METADATA, Model
+from haizen.protocols.open_inference.front.models import SERVER_METADATA, AddressedModel
 from haizen.protocols.open_inference.front.repository import Repository
 from haizen.protocols.protos import inference
+from haizen.serialization.protobuf import parsed, plain_parameters
 from haizen.server.scheduler.server import Server
 from haizen.server.transport.grpc.calls import Failed, ask, headers_of, service
 
@@ -37,10 +37,10 @@ class Service:
         }
         return service(SERVICE, unary, {"ModelStreamInfer": self._stream})
 
-    def _model(self, body: bytes) -> Model:
+    def _model(self, body: bytes) -> AddressedModel:
         """All requests about a model start alike. Read as the smallest, one's tensors stay unparsed."""
         head = parsed(inference.ModelReadyRequest, body)
-        return Model(self._server, head.name, head.version)
+        return AddressedModel(self._server, head.name, head.version)
 
     async def _live(self, body: bytes, context: Any) -> Any:
         return inference.ServerLiveResponse(live=True)

@@ -12,10 +12,10 @@ from google.protobuf.text_format import ParseError
 from haizen.artifacts.versions import FolderConfig
 from haizen.core.errors import BadInput, one_line
 from haizen.core.reshapes import Reshape
-from haizen.formats.bounds import check_settings
-from haizen.formats.text import decode_text, parse_json, preview
 from haizen.protocols.open_inference.front import text_format
 from haizen.protocols.open_inference.front.text_format import Message
+from haizen.serialization.bounds import check_settings
+from haizen.serialization.text import decode_text, parse_json, preview
 
 # These say where and how fast a model runs.
 _HARMLESS = {

@@ -20,7 +20,7 @@ SERVER_METADATA = {
 }
 
 
-class Model:
+class AddressedModel:
     """`name` is NAME or NAME:SIGNATURE."""
 
     def __init__(self, server: Server, name: str, version: str) -> None:

@@ -12,8 +12,8 @@ from haizen.artifacts.versions import CONFIG_FILE, config_of, is_version
 from haizen.core.errors import BadInput, NotFound, SetupError
 from haizen.core.settings import CompileOrder
 from haizen.core.specs import checked_name
-from haizen.formats.text import decode_base64, preview
 from haizen.protocols.open_inference.front import model_config
+from haizen.serialization.text import decode_base64, preview
 
 
 class Repository:

@@ -7,10 +7,10 @@ from msgspec import Struct
 
 from haizen.core.errors import MethodNotAllowed, NotFound
 from haizen.core.messages import Request, Result, json_result, plain_error_result
-from haizen.formats.compression import ENCODINGS
 from haizen.protocols.open_inference.common import REST_CODEC
-from haizen.protocols.open_inference.front.models import SERVER_METADATA, Model
+from haizen.protocols.open_inference.front.models import SERVER_METADATA, AddressedModel
 from haizen.protocols.open_inference.front.repository import Repository
+from haizen.serialization.compression import ENCODINGS
 from haizen.server.scheduler.deployment import Deployment
 from haizen.server.scheduler.server import Server
 from haizen.server.transport.bodies import BodyReader
@@ -65,7 +65,7 @@ class Rest:
         action = found["action"]
         if call.method != (method := "POST" if action == "infer" else "GET"):
             raise MethodNotAllowed(f"{call.path[:200]} takes {method}, not {call.method}")
-        model = Model(self._server, found["name"], found["version"] or "")
+        model = AddressedModel(self._server, found["name"], found["version"] or "")
 
         def request(body: bytes, deployment: Deployment) -> Request:
             return Request(body, call.headers, model.target(deployment), REST_CODEC)

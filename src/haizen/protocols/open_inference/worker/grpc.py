@@ -7,13 +7,13 @@ from haizen.core.errors import BadInput, HaizenError
 from haizen.core.messages import Request, Result, Target, bare_error_result
 from haizen.core.predictor import END_OF_STREAM, Call, Description
 from haizen.core.tensors import Array
-from haizen.formats.protobuf import parsed, plain_parameters
 from haizen.modalities.tensor import raw_tensors
 from haizen.modalities.tensor.arrays import strings_array
 from haizen.protocols.open_inference.common import DATATYPES, GRPC_STREAM
 from haizen.protocols.open_inference.worker import tensors
 from haizen.protocols.protos import inference
 from haizen.runtime.codec import Encode
+from haizen.serialization.protobuf import parsed, plain_parameters
 
 _CONTENTS = {
     "bool": "bool", "int8": "int", "int16": "int", "int32": "int", "int64": "int64", "uint8": "uint",

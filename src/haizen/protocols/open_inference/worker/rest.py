@@ -10,15 +10,15 @@ from haizen.core.errors import BadInput, HaizenError, one_line
 from haizen.core.messages import JSON_TYPE, Headers, Request, Result, Target, header, plain_error_result
 from haizen.core.predictor import Call, Description
 from haizen.core.tensors import Array, TensorSpec
-from haizen.formats.compression import compressed, inflated
-from haizen.formats.json_bodies import parse_body
-from haizen.formats.json_writing import with_bare_nans, write_json
-from haizen.formats.text import preview
 from haizen.modalities.tensor import raw_tensors
 from haizen.modalities.tensor.arrays import spelled_strings, to_array
 from haizen.protocols.open_inference.common import DATATYPES, HEADER_LENGTH
 from haizen.protocols.open_inference.worker import tensors
 from haizen.runtime.codec import Encode
+from haizen.serialization.compression import compressed, inflated
+from haizen.serialization.json_bodies import parse_body
+from haizen.serialization.json_writing import with_bare_nans, write_json
+from haizen.serialization.text import preview
 
 _IS_DATA = {("inputs", "data")}.__contains__
 _BINARY_TYPE = (b"content-type", b"application/octet-stream")

@@ -10,12 +10,12 @@ from haizen.core.errors import BadInput
 from haizen.core.messages import Headers, Target
 from haizen.core.predictor import Call, Description
 from haizen.core.tensors import Array, Tensors
-from haizen.formats.text import preview
 from haizen.modalities.tensor import raw_tensors
 from haizen.modalities.tensor.arrays import strings_array
 from haizen.modalities.tensor.signatures import default_signature
 from haizen.modalities.tensor_view import call_with, check_wanted, outputs_of, signature_taking
 from haizen.protocols.open_inference.common import DATATYPES, find_signature
+from haizen.serialization.text import preview
 
 Parameters = Mapping[str, Any]
 Wanted = Sequence[tuple[str, Parameters]]  # The outputs that a request names.

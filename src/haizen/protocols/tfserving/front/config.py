@@ -7,8 +7,8 @@ from typing import Any
 
 from haizen.artifacts.kinds import is_fetched
 from haizen.core.errors import BadInput, SetupError, one_line
-from haizen.formats.bounds import read_settings
-from haizen.formats.text import decode_text
+from haizen.serialization.bounds import read_settings
+from haizen.serialization.text import decode_text
 from haizen.server.control.versions import Policy
 
 _NAME = re.compile(r"[^/:\s]{1,200}")

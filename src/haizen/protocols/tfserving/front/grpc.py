@@ -8,10 +8,10 @@ from google.protobuf import json_format
 
 from haizen.core.errors import BadInput, Forbidden
 from haizen.core.messages import Request, Target
-from haizen.formats.protobuf import parsed
 from haizen.protocols.protos import serving
 from haizen.protocols.tfserving.common import GRPC_CODEC, METHOD_PREFIX
 from haizen.protocols.tfserving.front.lookup import ModelSpec, signature_defs
+from haizen.serialization.protobuf import parsed
 from haizen.server.scheduler.server import Server
 from haizen.server.transport.grpc.calls import ask, headers_of, service
 

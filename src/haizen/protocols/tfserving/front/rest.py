@@ -4,9 +4,9 @@ import re
 
 from haizen.core.errors import BadInput
 from haizen.core.messages import Request, Result, Target, json_result, plain_error_result
-from haizen.formats.compression import ENCODINGS
 from haizen.protocols.tfserving.common import REST_CODEC
 from haizen.protocols.tfserving.front.lookup import ModelSpec, signature_defs
+from haizen.serialization.compression import ENCODINGS
 from haizen.server.scheduler.deployment import Deployment
 from haizen.server.scheduler.server import Server
 from haizen.server.transport.bodies import BodyReader

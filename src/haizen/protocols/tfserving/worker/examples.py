@@ -9,14 +9,14 @@ from haizen.core.errors import BadInput, TooLarge
 from haizen.core.predictor import Call, Signature
 from haizen.core.settings import MB
 from haizen.core.tensors import Array, Tensors
-from haizen.formats.bounds import MAX_GRAPH_INSTANCES, check_count
-from haizen.formats.text import decode_base64, preview
 from haizen.modalities.conversions import convert_each
 from haizen.modalities.tensor.arrays import is_base64, strings_array, to_tensors
 from haizen.modalities.tensor.instances import stacked
 from haizen.modalities.tensor.raw_tensors import as_bytes
 from haizen.modalities.tensor_view import outputs_of
 from haizen.protocols.protos import tensorflow
+from haizen.serialization.bounds import MAX_GRAPH_INSTANCES, check_count
+from haizen.serialization.text import decode_base64, preview
 
 _MAX_REPEATED_BYTES = 100 * MB
 _LISTS = {float: "float_list", int: "int64_list", bool: "int64_list", bytes: "bytes_list"}

@@ -8,13 +8,13 @@ from haizen.core.errors import BadInput, HaizenError
 from haizen.core.messages import Request, Result, Target, bare_error_result
 from haizen.core.predictor import DEFAULT_SIGNATURE, Call, Description, Signature
 from haizen.core.tensors import Tensors
-from haizen.formats.protobuf import parsed
 from haizen.modalities.tensor_view import call_with, outputs_of, signature_taking
 from haizen.protocols.protos import serving, tensorflow
 from haizen.protocols.tfserving.common import find_signature
 from haizen.protocols.tfserving.worker.examples import call_with_examples, classes_of, values_of
 from haizen.protocols.tfserving.worker.tensors import read_tensors, write_tensor
 from haizen.runtime.codec import Encode
+from haizen.serialization.protobuf import parsed
 
 
 class GrpcCodec:

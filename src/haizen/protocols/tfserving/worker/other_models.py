@@ -7,14 +7,14 @@ from haizen.core.errors import BadInput
 from haizen.core.messages import JSON_TYPE, Headers, Request, Result, header
 from haizen.core.predictor import Call, Signature
 from haizen.core.tensor_view import tensor_inputs
-from haizen.formats.bodies import as_value, check_instances
-from haizen.formats.forms import once_each
-from haizen.formats.text import preview
 from haizen.modalities.conversions import check_instance_count, convert_each
 from haizen.modalities.table.row_values import is_table, name_like
 from haizen.modalities.tensor_view import body_of, headers_for_bodies
 from haizen.modalities.values import as_file, to_json
 from haizen.runtime.codec import Encode
+from haizen.serialization.bodies import as_value, check_instances
+from haizen.serialization.forms import once_each
+from haizen.serialization.text import preview
 
 
 def decode_instances(value: dict[str, Any], signature: Signature, headers: Headers) -> tuple[Call, Encode]:

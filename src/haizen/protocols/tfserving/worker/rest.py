@@ -8,13 +8,6 @@ from haizen.core.errors import BadInput, HaizenError
 from haizen.core.messages import JSON_TYPE, Headers, Request, Result, Target, plain_error_result
 from haizen.core.predictor import Call, Description, Signature
 from haizen.core.tensors import Array, Tensors
-from haizen.formats.bounds import MAX_GRAPH_INSTANCES, check_count
-from haizen.formats.compression import inflated
-from haizen.formats.json_arrays import JsonArray
-from haizen.formats.json_bodies import parse_body
-from haizen.formats.json_writing import with_bare_nans, write_json
-from haizen.formats.progress import report_progress
-from haizen.formats.text import preview
 from haizen.modalities.tensor.arrays import WrongType, spelled_strings, to_tensors
 from haizen.modalities.tensor.instances import as_rows, stacked
 from haizen.modalities.tensor.signatures import default_signature
@@ -23,6 +16,13 @@ from haizen.protocols.tfserving.common import find_signature
 from haizen.protocols.tfserving.worker import examples
 from haizen.protocols.tfserving.worker.other_models import decode_instances
 from haizen.runtime.codec import Encode
+from haizen.serialization.bounds import MAX_GRAPH_INSTANCES, check_count
+from haizen.serialization.compression import inflated
+from haizen.serialization.json_arrays import JsonArray
+from haizen.serialization.json_bodies import parse_body
+from haizen.serialization.json_writing import with_bare_nans, write_json
+from haizen.serialization.progress import report_progress
+from haizen.serialization.text import preview
 
 _JSON_TYPES = {str: "String", dict: "Object", int: "Number", float: "Number", bool: "Bool"}
 _TYPE_NAMES = {"float32": "float", "float64": "double", "float16": "half"}

@@ -5,7 +5,6 @@ import re
 from typing import Any
 
 from haizen.core.errors import BadInput
-from haizen.formats.text import preview
 from haizen.runtime.rows.pfa.types import (
     BOOLEAN,
     BYTES,
@@ -25,6 +24,7 @@ from haizen.runtime.rows.pfa.types import (
     Union,
 )
 from haizen.runtime.rows.pfa.values import RANGES, branch_and_value, into_union, to_single
+from haizen.serialization.text import preview
 
 # What JSON cannot spell as a number, and what YAML 1.1 takes for text.
 _NUMBER_AS_TEXT = re.compile(r"[-+]?(inf|infinity|nan|\d+(\.\d*)?e[-+]?\d+)", re.IGNORECASE | re.ASCII)

@@ -4,8 +4,8 @@ from pathlib import Path
 from typing import Any
 
 from haizen.core.errors import BadInput, SetupError
-from haizen.formats.text import ascii_start, parse_json, preview
-from haizen.formats.yaml_text import parse_yaml
+from haizen.serialization.text import ascii_start, parse_json, preview
+from haizen.serialization.yaml_text import parse_yaml
 
 _LOCATOR = "@"  # A mark that a generator may put in any object.
 

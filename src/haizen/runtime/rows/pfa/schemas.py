@@ -3,8 +3,8 @@
 from typing import Any
 
 from haizen.core.errors import SetupError
-from haizen.formats.text import preview
 from haizen.runtime.rows.pfa.types import PRIMITIVES, ArrayOf, Enum, Fixed, MapOf, Record, Type, Union
+from haizen.serialization.text import preview
 
 _NAMED_KINDS = ("record", "enum", "fixed")
 _ORDERS = ("ascending", "descending", "ignore")

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from haizen.core.errors import ModelError, SetupError
-from haizen.formats.text import preview
 from haizen.runtime.rows.pfa.schemas import Schemas
 from haizen.runtime.rows.pfa.types import Function, Type, accepts
 from haizen.runtime.rows.pfa.values import converter, unchanged
+from haizen.serialization.text import preview
 
 MAX_STEPS = 2_000_000
 _SYMBOL = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")

@@ -10,13 +10,13 @@ from pathlib import Path
 from haizen.core.errors import SetupError
 from haizen.host.files import claim_folder, make_private_folder
 from haizen.host.quiet import Seldom
-from haizen.server.models.artifact_store import Shelf
+from haizen.server.models.artifact_store import ArtifactStore
 from haizen.server.models.loader import Models
 from haizen.server.state.base import StateUnavailable
 from haizen.server.state.postgres import transfer
 from haizen.server.state.postgres.connection import Link
 from haizen.server.state.postgres.store import SharedStore
-from haizen.server.state.records import Kept
+from haizen.server.state.records import Snapshot
 
 _LOOK_SECONDS = 1
 _SWEEP_SECONDS = 600  # At the latest, which renews this front's holds.
@@ -38,7 +38,7 @@ def _folder_of_its_own(parent: Path) -> Path:
     return folder
 
 
-class SharedShelf(Shelf):
+class SharedArtifactStore(ArtifactStore):
     def __init__(self, store: SharedStore, models: Models) -> None:
         super().__init__(store, models)
         self.folder, self._shared = _folder_of_its_own(store.folder / "fronts"), store
@@ -54,7 +54,7 @@ class SharedShelf(Shelf):
         except OSError as error:
             raise SetupError(f"cannot pack a copy in {self.folder}: {error.strerror}") from None
 
-    async def fetch(self, model: Kept) -> None:
+    async def fetch(self, model: Snapshot) -> None:
         if not model.id.isalnum():
             raise SetupError(f"{model.id[:40]!r} cannot name a copy")
         while other := self._fetching.get(model.id):

@@ -9,7 +9,7 @@ from haizen.core.errors import HaizenError
 from haizen.host.quiet import Seldom
 from haizen.server.control import rollouts
 from haizen.server.control.control import Control, Lookup
-from haizen.server.control.shared.artifact_store import SharedShelf
+from haizen.server.control.shared.artifact_store import SharedArtifactStore
 from haizen.server.control.shared.follower import Follower
 from haizen.server.control.shared.jobs import SharedJobs
 from haizen.server.state.postgres.store import SharedStore
@@ -22,17 +22,17 @@ _SECONDS_BETWEEN_LOOKS = 0.05, 0.15, 0.4
 
 
 class SharedControl(Control):
-    def _parts(self) -> tuple[SharedShelf, SharedJobs]:
+    def _parts(self) -> tuple[SharedArtifactStore, SharedJobs]:
         assert isinstance(self.store, SharedStore)
-        self._shared_shelf = shelf = SharedShelf(self.store, self.models)
-        return shelf, SharedJobs(self.server, self.store, shelf, self.models)
+        self._shared_artifact_store = artifact_store = SharedArtifactStore(self.store, self.models)
+        return artifact_store, SharedJobs(self.server, self.store, artifact_store, self.models)
 
     def take_over(self) -> Awaitable[None]:
         restored = super().take_over()
         self._follower = Follower(self.rollouts, self.models)
         self._follower.restoring = set(self.rollouts.records)
         self.store.watch(rollouts.KIND, self._follower.on_change)
-        self.server.in_the_background(self._shared_shelf.keep_swept())
+        self.server.in_the_background(self._shared_artifact_store.keep_swept())
         self.server.in_the_background(self._tick(asyncio.ensure_future(restored)))
         return restored
 

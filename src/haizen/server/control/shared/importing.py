@@ -10,7 +10,7 @@ from haizen.server.state.base import State
 from haizen.server.state.postgres import tables, transfer
 from haizen.server.state.postgres.connection import Connection, Link
 from haizen.server.state.postgres.store import SWAP, SharedStore, new_stamp
-from haizen.server.state.records import EndpointRecord, JobRecord, copies_of
+from haizen.server.state.records import EndpointRecord, JobRecord, snapshots_of
 from haizen.server.state.sqlite import MOVED, Store
 
 _SECONDS = 120
@@ -30,7 +30,7 @@ async def import_into(shared: State) -> None:
             raise SetupError(f"there is no state to import at {own.path}")
         with own.claimed_for_a_while():
             rows = [
-                (kind, name, body, copies_of(msgspec.json.decode(body, type=_FORMS.get(kind, object))))
+                (kind, name, body, snapshots_of(msgspec.json.decode(body, type=_FORMS.get(kind, object))))
                 for kind, name, body in own.rows()
             ]
             for id_ in {id_ for *_, ids in rows for id_ in ids}:

@@ -11,7 +11,7 @@ from haizen.core.specs import Spec
 from haizen.server.jobs.manager import KIND, Jobs
 from haizen.server.models.declared import fingerprint
 from haizen.server.state.base import StateUnavailable
-from haizen.server.state.records import JobRecord, Kept
+from haizen.server.state.records import JobRecord, Snapshot
 
 _PROGRESS_SECONDS = 1
 
@@ -42,8 +42,8 @@ class SharedJobs(Jobs):
         if not job or job.state != "running":
             self._stop(id_)
 
-    async def _not_yet_kept(self, spec: Spec) -> Kept:
-        return Kept("", spec, None, await asyncio.to_thread(_contents_of, spec))
+    async def _not_yet_kept(self, spec: Spec) -> Snapshot:
+        return Snapshot("", spec, None, await asyncio.to_thread(_contents_of, spec))
 
     async def _is_for_this_front(self, job: JobRecord) -> bool:
         """The front that was asked runs it in any case, so that a missing file gets its error."""

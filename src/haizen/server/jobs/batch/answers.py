@@ -12,8 +12,8 @@ from haizen.core.errors import HaizenError, ModelError
 from haizen.core.messages import JSON_TYPE, Request, Result, header
 from haizen.core.predictor import Signature
 from haizen.core.queries import as_query
-from haizen.formats.bodies import as_value
-from haizen.formats.text import decode_base64
+from haizen.serialization.bodies import as_value
+from haizen.serialization.text import decode_base64
 
 _TYPES = {".json": b"application/json", ".txt": b"text/plain"}
 _PICTURES = {b"\xff\xd8\xff": ".jpg", b"\x89PNG": ".png", b"RIFF": ".webp", b"GIF8": ".gif"}

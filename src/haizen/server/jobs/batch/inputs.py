@@ -16,7 +16,7 @@ from haizen.artifacts.buckets import Changed
 from haizen.artifacts.objects import Entry, is_as_listed, is_remote, local_copy, read_entry
 from haizen.core.errors import BadInput, HaizenError, SetupError, one_line
 from haizen.core.messages import Request
-from haizen.formats.text import encoding_of
+from haizen.serialization.text import encoding_of
 from haizen.server.jobs.batch.answers import Asker
 from haizen.server.jobs.batch.layout import Record
 from haizen.server.jobs.batch.messages import Start

@@ -9,10 +9,10 @@ from typing import IO, Any
 
 from haizen.core.errors import BadInput, SetupError, one_line
 from haizen.core.strict import hint
-from haizen.formats.text import preview
 from haizen.modalities.table.cells import has_decimal_comma, is_number, is_words
 from haizen.modalities.table.row_csv import is_a_header, may_be_names, skips_spaces
 from haizen.modalities.table.row_values import name_like
+from haizen.serialization.text import preview
 from haizen.server.jobs.batch.instances import Instances, names_taken_by
 from haizen.server.jobs.batch.messages import Start
 

@@ -25,7 +25,7 @@ _RENEW = "UPDATE haizen_leases SET expires = now() + %s WHERE duty = %s AND hold
 _GIVE_BACK = "DELETE FROM haizen_leases WHERE duty = %s AND holder = %s"
 
 
-async def under_a_lease(query: Query, duty: str, work: Callable[[], Awaitable[None]]) -> bool:
+async def under_a_lease(query: Query, durable_task: str, work: Callable[[], Awaitable[None]]) -> bool:
     """As `State.alone`."""
     clock, holder = asyncio.get_running_loop().time, secrets.token_hex(8)
     limit = asyncio.timeout_at(clock() + _TRUSTED_SECONDS)
@@ -35,11 +35,11 @@ async def under_a_lease(query: Query, duty: str, work: Callable[[], Awaitable[No
             await asyncio.sleep(_RENEWAL_SECONDS)
             with contextlib.suppress(StateUnavailable):
                 asked = clock()
-                if await query(_RENEW, _LEASE, duty, holder) and not limit.expired():
+                if await query(_RENEW, _LEASE, durable_task, holder) and not limit.expired():
                     limit.reschedule(asked + _TRUSTED_SECONDS)
 
     try:
-        if not await query(_TAKE, duty, holder, _LEASE):
+        if not await query(_TAKE, durable_task, holder, _LEASE):
             return False
     except StateUnavailable:
         return False
@@ -48,15 +48,15 @@ async def under_a_lease(query: Query, duty: str, work: Callable[[], Awaitable[No
         async with limit:
             await work()
     except StateUnavailable as error:
-        say(f"warning: {duty} is interrupted, and will go on: {error}")
+        say(f"warning: {durable_task} is interrupted, and will go on: {error}")
     except TimeoutError:
         if not limit.expired():
             raise
-        say(f"warning: {duty} is interrupted, and will go on: this front could not renew its lease")
+        say(f"warning: {durable_task} is interrupted, and will go on: this front could not renew its lease")
     else:
         return True
     finally:
         renewing.cancel()
         with contextlib.suppress(StateUnavailable):
-            await query(_GIVE_BACK, duty, holder)
+            await query(_GIVE_BACK, durable_task, holder)
     return False

@@ -14,11 +14,11 @@ import msgspec
 from haizen.core.errors import HaizenError, SetupError, one_line
 from haizen.host.files import home_folder
 from haizen.host.quiet import say
-from haizen.server.state.base import CopyIsGone, State, StateUnavailable
+from haizen.server.state.base import SnapshotIsGone, State, StateUnavailable
 from haizen.server.state.postgres import tables
 from haizen.server.state.postgres.connection import Connection, Database, Link
 from haizen.server.state.postgres.leases import under_a_lease
-from haizen.server.state.records import copies_of
+from haizen.server.state.records import snapshots_of
 
 T = TypeVar("T")
 
@@ -112,11 +112,19 @@ class SharedStore(State):
         if record is not None:
             self.get(kind, name, type(record))  # One that cannot be read must not be overwritten.
             body = msgspec.json.encode(record).decode()
-        values = len(tables.MIGRATIONS), kind, name, before and before.stamp, stamp, body, copies_of(record)
+        values = (
+            len(tables.MIGRATIONS),
+            kind,
+            name,
+            before and before.stamp,
+            stamp,
+            body,
+            snapshots_of(record),
+        )
         async with self._in_turn("; the change may have been stored, or not"):
             ((outcome,),) = await self._link.rows(SWAP, *values)
         if outcome == "no copy":
-            raise CopyIsGone(f"a model of {name} was deleted meanwhile; try again")
+            raise SnapshotIsGone(f"a model of {name} was deleted meanwhile; try again")
         if outcome == "stale":
             self._stamp = None
             await self.refresh()
@@ -132,7 +140,7 @@ class SharedStore(State):
         async with self._in_turn("; nothing was changed"):
             await self._read()
 
-    async def alone(self, duty: str, work: Callable[[], Awaitable[None]]) -> bool:
+    async def alone(self, durable_task: str, work: Callable[[], Awaitable[None]]) -> bool:
         async def query(statement: str, *values: object) -> list[tuple[Any, ...]]:
             async with self._in_turn(""):
                 return await self._link.rows(statement, *values)
@@ -141,7 +149,7 @@ class SharedStore(State):
             await self.refresh()
             await work()
 
-        return await under_a_lease(query, duty, with_the_newest_records)
+        return await under_a_lease(query, durable_task, with_the_newest_records)
 
     @contextlib.asynccontextmanager
     async def _in_turn(self, on_failure: str) -> AsyncIterator[None]:

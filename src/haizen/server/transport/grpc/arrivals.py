@@ -14,7 +14,7 @@ import grpc
 
 from haizen.core.settings import MB, SLOW_CLIENT_BYTES
 from haizen.server.transport.bodies import NO_ROOM_FOR_A_BODY
-from haizen.server.transport.connection_limiter import CROWD
+from haizen.server.transport.connection_limiter import CONNECTION_LIMITER
 from haizen.server.transport.idle_reaper import UNSEEN, address_of
 
 _LOOK_SECONDS = 0.05
@@ -105,7 +105,7 @@ class Arrivals:
         looked_at = pause = 0.0
         while True:
             await asyncio.sleep(max(_LOOK_SECONDS, pause))
-            now, others = time.monotonic(), CROWD.arriving_bytes - self._counted_bytes
+            now, others = time.monotonic(), CONNECTION_LIMITER.arriving_bytes - self._counted_bytes
             may_be_over = self._reads and others + self._reads * self._max_bytes > self._budget
             is_due = self._peers and now - looked_at > _IDLE_LOOK_SECONDS
             if self._counted_bytes or is_due or (may_be_over and self._has_a_lingering_read(now)):
@@ -126,7 +126,9 @@ class Arrivals:
                 del self._peers[name]
         holding = sorted(filter(_Peer.uploaded_bytes, self._peers.values()), key=_Peer.uploaded_bytes)
         self._count(holding)
-        if (excess := CROWD.arriving_bytes - self._budget) <= 0 or CROWD.free_uploads(excess):
+        if (
+            excess := CONNECTION_LIMITER.arriving_bytes - self._budget
+        ) <= 0 or CONNECTION_LIMITER.free_uploads(excess):
             return
         # As over HTTP, small messages get twice the budget. Those nearest to their end are kept.
         excess = self._count(holding) - self._budget
@@ -138,9 +140,9 @@ class Arrivals:
 
     def _count(self, holding: list[_Peer]) -> int:
         """Tells the crowd what these hold. Returns the bytes that are arriving on all ports."""
-        CROWD.grpc_uploads.difference_update(self._counted)
-        CROWD.grpc_uploads.update(holding)
+        CONNECTION_LIMITER.grpc_uploads.difference_update(self._counted)
+        CONNECTION_LIMITER.grpc_uploads.update(holding)
         before, self._counted_bytes = self._counted_bytes, sum(map(_Peer.uploaded_bytes, holding))
-        CROWD.arriving_bytes += self._counted_bytes - before
+        CONNECTION_LIMITER.arriving_bytes += self._counted_bytes - before
         self._counted = holding
-        return CROWD.arriving_bytes
+        return CONNECTION_LIMITER.arriving_bytes

@@ -13,7 +13,7 @@ from haizen.core.errors import Cancelled, HaizenError
 from haizen.core.messages import VERSION_HEADER, Headers, Request, Result, notices_in
 from haizen.server.scheduler.deployment import Deployment
 from haizen.server.scheduler.endpoint import Endpoint
-from haizen.server.scheduler.queue import Job
+from haizen.server.scheduler.queue import QueuedRequest
 from haizen.server.transport.idle_reaper import UNSEEN
 
 _Code = grpc.StatusCode
@@ -80,7 +80,7 @@ def set_trailer(context: Any, name: str, value: str) -> None:
     context.set_trailing_metadata([*others, (name, value)])
 
 
-async def result_unless_cancelled(job: Job, deployment: Deployment) -> Result:
+async def result_unless_cancelled(job: QueuedRequest, deployment: Deployment) -> Result:
     """gRPC cancels the call's task when its client leaves or its deadline passes."""
     try:
         return await asyncio.shield(job.result)

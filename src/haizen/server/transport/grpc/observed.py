@@ -47,10 +47,12 @@ class GrpcObserved(WrappedService):
 
     @contextlib.contextmanager
     def _following(self, method: str, context: Any) -> Iterator[None]:
-        trail = self._observer.begin("grpc", "POST", method, headers_of(context))
-        trail.client = unquote(context.peer()).partition(":")[2].rpartition(":")[0].strip("[]") or None
+        request_trace = self._observer.begin("grpc", "POST", method, headers_of(context))
+        request_trace.client = (
+            unquote(context.peer()).partition(":")[2].rpartition(":")[0].strip("[]") or None
+        )
         # A trailer, since a client retries no call whose headers it has had.
-        set_trailer(context, REQUEST_ID.decode(), trail.request_id)
+        set_trailer(context, REQUEST_ID.decode(), request_trace.request_id)
         otherwise = _Code.UNKNOWN
         try:
             yield
@@ -61,5 +63,5 @@ class GrpcObserved(WrappedService):
         finally:
             code = _BY_NUMBER.get(context.code(), context.code())
             code = otherwise if code in (None, _Code.OK) else code
-            trail.grpc_status, trail.has_failed = code.name, code in _THE_SERVERS_FAULT
-            self._observer.end(trail)
+            request_trace.grpc_status, request_trace.has_failed = code.name, code in _THE_SERVERS_FAULT
+            self._observer.end(request_trace)

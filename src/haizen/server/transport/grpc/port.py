@@ -12,7 +12,7 @@ import grpc
 from haizen.core.errors import SetupError
 from haizen.core.settings import UPLOAD_STALL_SECONDS, Limits
 from haizen.server.telemetry.observer import observer
-from haizen.server.transport.connection_limiter import CROWD
+from haizen.server.transport.connection_limiter import CONNECTION_LIMITER
 from haizen.server.transport.grpc.arrivals import Arrivals
 from haizen.server.transport.grpc.observed import GrpcObserved
 from haizen.server.transport.grpc.wrapping import WrappedService
@@ -83,14 +83,14 @@ class GrpcPort:
             services = [GrpcObserved(each, watching) for each in services]
         services = services if is_private else [_Counted(each, self._arrivals) for each in services]
         self._closing, self._is_private = closing or asyncio.Event(), is_private
-        CROWD.allow_many()
+        CONNECTION_LIMITER.allow_many()
         options = [
             ("grpc.max_receive_message_length", max_bytes),
             ("grpc.so_reuseport", 0),
             # gRPC otherwise cancels calls at random once 1,000 wait to be taken. Its hard limit is this.
             ("grpc.server.max_pending_requests", 3000),
             ("grpc.server_handshake_timeout_ms", int(UPLOAD_STALL_SECONDS * 1000)),
-            ("grpc.max_allowed_incoming_connections", CROWD.high_descriptor),
+            ("grpc.max_allowed_incoming_connections", CONNECTION_LIMITER.high_descriptor),
         ]
         self._server = grpc.aio.server(handlers=services, options=options)
         bind(where).close()  # gRPC does not say why it cannot listen.

@@ -15,13 +15,13 @@ from haizen.core.errors import HaizenError, Overloaded, UploadStalled
 from haizen.core.messages import error_result
 from haizen.core.settings import UPLOAD_STALL_SECONDS
 from haizen.host.quiet import say
-from haizen.server.transport.connection_limiter import CROWD
-from haizen.server.transport.http.exchange import Turn
+from haizen.server.transport.connection_limiter import CONNECTION_LIMITER
+from haizen.server.transport.http.exchange import Exchange
 from haizen.server.transport.http.progress import Progress
 from haizen.server.transport.http.reply_head import reply_head
 from haizen.server.transport.http.request_reader import RequestReader
 
-Handler = Callable[[Turn], Awaitable[None]]
+Handler = Callable[[Exchange], Awaitable[None]]
 
 # Longer than common load balancers keep an idle connection, so that they are the ones to close it.
 _KEEP_ALIVE_SECONDS = 75
@@ -32,7 +32,7 @@ _WORTH_A_COPY_BYTES = 16 * 1024
 
 
 @dataclass
-class Door:
+class ConnectionSettings:
     """What the connections of one port share."""
 
     handler: Handler
@@ -40,17 +40,17 @@ class Door:
     is_private: bool  # For the server's own workers, which are never dropped for another client.
     is_closing: bool = False
     connections: set["Connection"] = field(default_factory=set)
-    tasks: dict[Turn, "asyncio.Task[None]"] = field(default_factory=dict)
+    tasks: dict[Exchange, "asyncio.Task[None]"] = field(default_factory=dict)
     # Each request starts from a copy, so that none inherits another's key or trail.
     context: contextvars.Context = field(default_factory=contextvars.copy_context)
 
 
 class Connection(asyncio.Protocol):
-    def __init__(self, door: Door) -> None:
+    def __init__(self, door: ConnectionSettings) -> None:
         self._door, self._loop, self.scheme = door, asyncio.get_running_loop(), door.scheme
-        self._reader = RequestReader(self, self._on_turn)
-        self._answering: Turn | None = None
-        self._waiting: deque[Turn] = deque()  # Sent before their client had read the last reply.
+        self._reader = RequestReader(self, self._on_exchange)
+        self._answering: Exchange | None = None
+        self._waiting: deque[Exchange] = deque()  # Sent before their client had read the last reply.
         self._is_paused = self._is_dropped = self._is_lost = False
         self._drained: asyncio.Event | None = None  # While the client is behind with reading.
         self._idle_since: float | None = None
@@ -72,15 +72,15 @@ class Connection(asyncio.Protocol):
         if self._door.is_closing:  # It was in its TLS handshake when the others were told.
             self.abort()
         elif not self._door.is_private:
-            has_room = CROWD.has_room_for(self._descriptor)
-            CROWD.clients[self._descriptor] = self
+            has_room = CONNECTION_LIMITER.has_room_for(self._descriptor)
+            CONNECTION_LIMITER.clients[self._descriptor] = self
             if not has_room:
                 self._refuse(Overloaded("the server has no room for another connection; try again soon"))
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._door.connections.discard(self)
-        if CROWD.clients.get(self._descriptor) is self:
-            del CROWD.clients[self._descriptor]
+        if CONNECTION_LIMITER.clients.get(self._descriptor) is self:
+            del CONNECTION_LIMITER.clients[self._descriptor]
         self._stall_timer.cancel()
         self._reader.close()
         answering, self._answering, self._is_lost = self._answering, None, True
@@ -119,16 +119,16 @@ class Connection(asyncio.Protocol):
         One that has left looks the same until it is sent something, which it answers with a reset. Every
         reply starts with the same letter, so that is sent ahead, or else the start of the next chunk.
         """
-        turn = self._answering
-        if not turn or not turn.is_whole or self.scheme == "https":  # asyncio cannot half-close TLS.
+        exchange = self._answering
+        if not exchange or not exchange.is_whole or self.scheme == "https":  # asyncio cannot half-close TLS.
             return False
         if not self._has_sent_all:
             self._has_sent_all = True
-            if not turn.status:
+            if not exchange.status:
                 self.write(b"H")
                 self._is_a_byte_ahead = True
             else:
-                turn.start_the_next_chunk()
+                exchange.start_the_next_chunk()
             self._loop.call_later(_FIRST_PROBE_SECONDS, self._look_for_a_reset, _FIRST_PROBE_SECONDS)
         return True
 
@@ -152,8 +152,8 @@ class Connection(asyncio.Protocol):
             self._is_paused = False
             self._transport.resume_reading()
 
-    def _on_turn(self, turn: Turn) -> None:
-        self._waiting.append(turn)
+    def _on_exchange(self, exchange: Exchange) -> None:
+        self._waiting.append(exchange)
         self._start_the_next()
         if self._waiting:
             self.pause_reading()
@@ -163,24 +163,26 @@ class Connection(asyncio.Protocol):
         if not self._waiting or self._answering or self._has_started_one_behind:
             return
         if not self._transport.is_closing():
-            turn, door = self._waiting.popleft(), self._door
-            self._answering, self._has_started_one_behind = turn, self._drained is not None
-            door.tasks[turn] = self._loop.create_task(self._answer(turn), context=door.context.copy())
+            exchange, door = self._waiting.popleft(), self._door
+            self._answering, self._has_started_one_behind = exchange, self._drained is not None
+            door.tasks[exchange] = self._loop.create_task(self._answer(exchange), context=door.context.copy())
             self.resume_reading()
 
-    async def _answer(self, turn: Turn) -> None:
+    async def _answer(self, exchange: Exchange) -> None:
         try:
             if not (self._refusal and self._transport.is_closing()):
-                await self._door.handler(turn)
+                await self._door.handler(exchange)
         except Exception:
-            say(f"error: {turn.method} {turn.route} failed\n{traceback.format_exc()}")
+            say(f"error: {exchange.method} {exchange.route} failed\n{traceback.format_exc()}")
         finally:
-            del self._door.tasks[turn]
-            if turn.status and not turn.is_over:
-                turn.cut_off()
-            elif not turn.is_over:
-                turn.closes = True
-                turn.reply(error_result(HaizenError("the server failed on this request; its log says why")))
+            del self._door.tasks[exchange]
+            if exchange.status and not exchange.is_over:
+                exchange.cut_off()
+            elif not exchange.is_over:
+                exchange.closes = True
+                exchange.reply(
+                    error_result(HaizenError("the server failed on this request; its log says why"))
+                )
 
     def write(self, data: bytes, more: bytes = b"") -> None:
         if self._transport.is_closing():
@@ -196,11 +198,11 @@ class Connection(asyncio.Protocol):
         self._loop.call_later(_LINGER_SECONDS, self._transport.close)
         self.resume_reading()
 
-    def on_over(self, turn: Turn) -> None:
+    def on_over(self, exchange: Exchange) -> None:
         self._answering = None
         if self._drained:
             self.pause_writing()  # What waits for the client has grown.
-        if turn.closes:
+        if exchange.closes:
             self._transport.close()
         elif self._waiting:
             self._start_the_next()
@@ -239,12 +241,12 @@ class Connection(asyncio.Protocol):
     def pause_writing(self) -> None:
         self._drained = self._drained or asyncio.Event()
         if self._has_a_reply_to_read() and not self._door.is_private:
-            CROWD.note_unread(self, self.unread_bytes())
+            CONNECTION_LIMITER.note_unread(self, self.unread_bytes())
 
     def resume_writing(self) -> None:
         drained, self._drained, self._has_started_one_behind = self._drained, None, False
         self._progress.note_unread(0)
-        CROWD.note_unread(self, 0)
+        CONNECTION_LIMITER.note_unread(self, 0)
         if drained:
             drained.set()
             self._start_the_next()
@@ -291,8 +293,8 @@ class Connection(asyncio.Protocol):
         return self._progress.seconds_behind()
 
     def uploaded_bytes(self) -> int:
-        turn = self._reader.arriving
-        return turn.size if turn and not turn.is_over else 0
+        exchange = self._reader.arriving
+        return exchange.size if exchange and not exchange.is_over else 0
 
     def unread_bytes(self) -> int:
         unsent = self._unsent_bytes()

@@ -17,7 +17,7 @@ _SMALL_BYTES = 4096
 _WITHOUT_A_BODY = (204, 304)
 
 
-class Line(Protocol):
+class Wire(Protocol):
     """What a turn needs of its connection."""
 
     scheme: str
@@ -45,14 +45,14 @@ class Line(Protocol):
         """Closing on unread data resets the connection, and a client still writing would never see why."""
         ...
 
-    def on_over(self, turn: "Turn") -> None:
+    def on_over(self, exchange: "Exchange") -> None:
         """It is answered, and has arrived whole."""
         ...
 
 
-class Turn:
+class Exchange:
     def __init__(
-        self, line: Line, method: str, url: bytes, version: str, headers: Headers, names: list[bytes]
+        self, line: Wire, method: str, url: bytes, version: str, headers: Headers, names: list[bytes]
     ) -> None:
         """`names` are the headers' own, in the client's case."""
         self.line, self.method, self.version, self.headers, self.names = line, method, version, headers, names

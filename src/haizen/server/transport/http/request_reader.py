@@ -8,18 +8,18 @@ import httptools
 from haizen.core.errors import BadInput, HaizenError, HeadersTooLarge
 from haizen.core.messages import Headers
 from haizen.core.settings import MAX_HEADER_BYTES
-from haizen.server.transport.http.exchange import Line, Turn
+from haizen.server.transport.http.exchange import Exchange, Wire
 
 
 class RequestReader:
     """Its `on_` methods are the parser's callbacks."""
 
-    def __init__(self, line: Line, on_turn: Callable[[Turn], None]) -> None:
-        """`on_turn` gets each request as soon as its headers are whole."""
-        self._line, self._on_turn = line, on_turn
+    def __init__(self, line: Wire, on_exchange: Callable[[Exchange], None]) -> None:
+        """`on_exchange` gets each request as soon as its headers are whole."""
+        self._line, self._on_exchange = line, on_exchange
         self._new_parser()
         self.part: Literal["headers", "body"] | None = None  # What the client has yet to finish sending.
-        self.arriving: Turn | None = None
+        self.arriving: Exchange | None = None
         self.requests = self.body_bytes = 0  # Begun, and read, in all.
         self._url = b""
         self._headers: Headers = []
@@ -33,7 +33,7 @@ class RequestReader:
     def close(self) -> None:
         """Ends its cycles, which would keep a body until a collection."""
         self.arriving = None
-        del self._parser, self._line, self._on_turn
+        del self._parser, self._line, self._on_exchange
 
     def feed(self, data: bytes) -> None:
         """Raises a HaizenError for what is not a request, after which nothing more can be read."""
@@ -91,9 +91,11 @@ class RequestReader:
             raise _too_many_header_bytes()
         if not parser.should_upgrade():
             method, version = parser.get_method().decode(), parser.get_http_version()
-            self.arriving = turn = Turn(self._line, method, self._url, version, self._headers, self._names)
-            turn.closes = version == "1.0" or not parser.should_keep_alive()
-            self._on_turn(turn)
+            self.arriving = exchange = Exchange(
+                self._line, method, self._url, version, self._headers, self._names
+            )
+            exchange.closes = version == "1.0" or not parser.should_keep_alive()
+            self._on_exchange(exchange)
 
     def on_body(self, chunk: bytes) -> None:
         self._unparsed_bytes = 0
@@ -102,9 +104,9 @@ class RequestReader:
             self.arriving.on_body(chunk)
 
     def on_message_complete(self) -> None:
-        turn, self.arriving, self.part, self._unparsed_bytes = self.arriving, None, None, 0
-        if turn:
-            turn.on_whole()
+        exchange, self.arriving, self.part, self._unparsed_bytes = self.arriving, None, None, 0
+        if exchange:
+            exchange.on_whole()
 
 
 def _too_many_header_bytes() -> HeadersTooLarge:

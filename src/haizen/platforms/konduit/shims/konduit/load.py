@@ -4,8 +4,8 @@ import os
 from pathlib import Path
 from typing import Any
 
-from haizen.formats.yaml_text import parse_yaml
 from haizen.platforms.konduit.config import serving_in
+from haizen.serialization.yaml_text import parse_yaml
 
 from .client import Client
 from .inference import ServingConfig

@@ -3,9 +3,9 @@
 from typing import Any
 
 from haizen.core.errors import SetupError
-from haizen.formats.text import preview
 from haizen.runtime.rows.pfa.forms import branches, calls, data, loops, paths
 from haizen.runtime.rows.pfa.scope import Expression, Scope
+from haizen.serialization.text import preview
 
 _FORMS = [
     ({key for key in keys.split() if key[-1] != "?"}, set(keys.replace("?", "").split()), compile_form)

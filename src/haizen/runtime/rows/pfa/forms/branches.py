@@ -3,7 +3,6 @@
 from typing import Any
 
 from haizen.core.errors import SetupError
-from haizen.formats.text import preview
 from haizen.runtime.rows.pfa.schemas import member
 from haizen.runtime.rows.pfa.scope import Expression, Forms, Frame, Run, Scope, constant
 from haizen.runtime.rows.pfa.types import (
@@ -18,6 +17,7 @@ from haizen.runtime.rows.pfa.types import (
     without_null,
 )
 from haizen.runtime.rows.pfa.values import Convert, Failure, branch_and_value, converter
+from haizen.serialization.text import preview
 
 
 def condition(node: Any, scope: Scope) -> Run:

@@ -3,7 +3,6 @@
 from typing import Any
 
 from haizen.core.errors import SetupError
-from haizen.formats.text import decode_base64, preview
 from haizen.runtime.rows.pfa.avro_json import decode
 from haizen.runtime.rows.pfa.schemas import member
 from haizen.runtime.rows.pfa.scope import Expression, Forms, Frame, Run, Scope, constant
@@ -21,6 +20,7 @@ from haizen.runtime.rows.pfa.types import (
     Record,
 )
 from haizen.runtime.rows.pfa.values import RANGES
+from haizen.serialization.text import decode_base64, preview
 
 
 def bare_literal(node: Any) -> Expression:

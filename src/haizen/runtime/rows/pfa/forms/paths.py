@@ -3,11 +3,11 @@
 from typing import Any
 
 from haizen.core.errors import SetupError
-from haizen.formats.text import preview
 from haizen.runtime.rows.pfa.schemas import member
 from haizen.runtime.rows.pfa.scope import Expression, Forms, Frame, Run, Scope
 from haizen.runtime.rows.pfa.types import LONG, STRING, ArrayOf, Function, MapOf, Record, Type
 from haizen.runtime.rows.pfa.values import Failure
+from haizen.serialization.text import preview
 
 
 def dotted(text: str, scope: Scope) -> Expression:

@@ -4,7 +4,6 @@ import operator
 from collections.abc import Callable
 from typing import Any, cast
 
-from haizen.formats.text import preview
 from haizen.runtime.rows.pfa.library.core import MAYBE
 from haizen.runtime.rows.pfa.library.signatures import (
     AnyEnum,
@@ -34,6 +33,7 @@ from haizen.runtime.rows.pfa.types import (
     without_null,
 )
 from haizen.runtime.rows.pfa.values import Failure, branch_and_value, converter
+from haizen.serialization.text import preview
 
 _COMPARISONS: dict[str, Callable[[Any, Any], bool]] = {
     "<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge, "==": operator.eq,

@@ -9,9 +9,9 @@ from torchvision import transforms
 
 from haizen.compiler.autotune.decoder import decoder_check_for
 from haizen.core.errors import BadInput
-from haizen.formats.text import decode_base64
 from haizen.modalities.image.decode import ImageFile
 from haizen.platforms.torchserve.worker import photos
+from haizen.serialization.text import decode_base64
 
 from ..handler_utils.timer import timed
 from .base_handler import BaseHandler

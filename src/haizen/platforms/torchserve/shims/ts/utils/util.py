@@ -5,9 +5,9 @@ from types import ModuleType
 from typing import Any
 
 from haizen.core.errors import BadInput, SetupError
-from haizen.formats.text import parse_json
 from haizen.platforms.torchserve.archive import read_yaml
 from haizen.platforms.torchserve.worker.failures import PredictionException
+from haizen.serialization.text import parse_json
 
 __all__ = [
     "PredictionException", "get_yaml_config", "list_classes_from_module", "load_label_mapping",

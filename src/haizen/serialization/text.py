@@ -12,7 +12,7 @@ import msgspec
 import pybase64
 
 from haizen.core.errors import BadInput, one_line
-from haizen.formats.bounds import check_json
+from haizen.serialization.bounds import check_json
 
 _BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),

@@ -9,8 +9,8 @@ import numpy as np
 from haizen.core.errors import BadInput
 from haizen.core.settings import MAX_RANK
 from haizen.core.tensors import Array
-from haizen.formats.progress import report_progress
-from haizen.formats.text import parse_json
+from haizen.serialization.progress import report_progress
+from haizen.serialization.text import parse_json
 
 _PIECE_BYTES = 1 << 18
 _LEAST_BYTES = 128  # A shorter array is no larger as a list.

@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 
 from haizen.core.tensors import Array, Tensors
-from haizen.formats.progress import report_progress
+from haizen.serialization.progress import report_progress
 
 VALUES_AT_ONCE = 1 << 16
 

@@ -8,8 +8,8 @@ from typing import Any
 import yaml
 
 from haizen.core.errors import BadInput, one_line
-from haizen.formats.bounds import check_settings
-from haizen.formats.text import decode_text
+from haizen.serialization.bounds import check_settings
+from haizen.serialization.text import decode_text
 
 _MAX_ALIASED_VALUES = 200_000
 _CHARACTERS_IN_A_VALUE = 100  # A longer text counts as several.

@@ -8,7 +8,7 @@ from typing import Any
 import pybase64
 
 from haizen.core.errors import BadInput
-from haizen.formats.text import ascii_start, preview
+from haizen.serialization.text import ascii_start, preview
 
 _CHARSET = re.compile(rb'charset\s*=\s*"?([\w.-]{1,40})')
 _OPENS_LIKE_JSON = re.compile(rb'\s*(\{\s*"[^"]{1,40}"\s*:|\[\s*["{])')

@@ -6,10 +6,10 @@ from collections.abc import Callable
 from typing import Any
 
 from haizen.core.errors import BadInput
-from haizen.formats.bounds import check_json
-from haizen.formats.json_arrays import JsonArray, find_arrays
-from haizen.formats.progress import report_progress
-from haizen.formats.text import json_text, parse_json, reading_json
+from haizen.serialization.bounds import check_json
+from haizen.serialization.json_arrays import JsonArray, find_arrays
+from haizen.serialization.progress import report_progress
+from haizen.serialization.text import json_text, parse_json, reading_json
 
 # Below this, lists take a few tens of MB at most, and are quicker.
 _MANY_VALUES = 500_000

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from haizen.core.errors import BadInput, one_line
-from haizen.formats.text import decode_text
+from haizen.serialization.text import decode_text
 
 _WORDNET_ID = re.compile(r"n\d{8}\s+")
 _MAX_BYTES = 20_000_000

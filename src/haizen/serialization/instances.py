@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from haizen.core.errors import HaizenError
-from haizen.formats.progress import report_progress
+from haizen.serialization.progress import report_progress
 
 T = TypeVar("T")
 

@@ -7,8 +7,8 @@ from urllib.parse import parse_qsl
 
 from haizen.core.errors import BadInput
 from haizen.core.settings import MAX_ROWS
-from haizen.formats.bounds import check_count
-from haizen.formats.text import preview
+from haizen.serialization.bounds import check_count
+from haizen.serialization.text import preview
 
 T = TypeVar("T")
 Fields = list[tuple[str, bytes]]
