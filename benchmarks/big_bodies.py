@@ -23,7 +23,7 @@ import psutil
 import xgboost
 from PIL import Image
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests/helpers"))
 from models import save_graph
 from support import serve
 

@@ -14,7 +14,7 @@ from load import HERE, MODELS, WORK, Workload, run_wrk
 from results import markdown
 
 TARGET = 0.75
-_TESTS = HERE.parent / "tests"
+_TESTS = HERE.parent / "tests/helpers"
 
 
 def in_a_namespace(*arguments: object) -> str:

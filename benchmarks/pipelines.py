@@ -75,7 +75,7 @@ def row(name: str, times: list, target: float | None = None) -> list[str]:
 
 def konduit_files() -> list[str]:
     """The script of the tests, which loads the detector, as it is and with the mark after that."""
-    shutil.copytree(HERE.parent / "tests" / "konduit_files", FOLDER, dirs_exist_ok=True)
+    shutil.copytree(HERE.parent / "tests/files/konduit", FOLDER, dirs_exist_ok=True)
     (models := FOLDER / "Ultra-Light-Fast-Generic-Face-Detector-1MB" / "models" / "onnx").mkdir(parents=True)
     shutil.copy(faces.FACES / "version-RFB-640.onnx", models)
     script = (FOLDER / "detect_image.py").read_text()

@@ -147,7 +147,7 @@ def start_all(started: contextlib.ExitStack) -> dict[str, Rate]:
 
 def compare(rounds: int, seconds: int) -> str:
     if not SAVED_MODEL.exists():
-        builder = HERE.parent / "tests" / "tensorflow_models.py"
+        builder = HERE.parent / "tests/helpers/tensorflow_models.py"
         subprocess.run([sys.executable, builder, "resnet50", SAVED_MODEL], check=True)
     with contextlib.ExitStack() as started:
         contenders = start_all(started)

@@ -2,23 +2,10 @@ import importlib.util
 import os
 from collections import Counter
 
+import environment  # noqa: F401
 import pytest
 from models import tiny_resnet
 from support import SHARED, need, serve
-
-from haizen.host.quiet import disable_telemetry
-
-disable_telemetry()
-os.environ |= {
-    "AWS_ACCESS_KEY_ID": "test",
-    "AWS_SECRET_ACCESS_KEY": "test",
-    "AWS_DEFAULT_REGION": "us-east-1",
-    "AWS_EC2_METADATA_DISABLED": "true",
-    "NO_GCE_CHECK": "true",
-    "HAIZEN_QUICK_TIMING": "1",  # Answers are checked the same. A test that is about timing sets FULL_TIMING.
-    # Several test files run at once. PyTorch's threads then spin on each other, six times slower than one.
-    "OMP_NUM_THREADS": "1",
-}
 
 
 def pytest_collection_modifyitems(items):

@@ -9,7 +9,7 @@ PLATFORMS = re.compile(
     r"torch_?serve|sagemaker|vertex_?ai|konduit|greengrass|triton|kserve|tf_?serving|rbln|open_?inference",
     re.I,
 )
-MAY_KNOW_THEM = {"platforms", "cluster", "edge", "client", "cli"}
+MAY_KNOW_THEM = {"protocols", "platforms", "app", "deploy", "client", "cli"}
 
 
 def names_in(node):
@@ -32,4 +32,4 @@ def test_the_core_names_no_platform():
         for name in names_in(node)
         if PLATFORMS.search(name) or name.startswith("haizen.platforms.")
     }
-    assert found == {("plugs.py", "haizen.app.registry")}
+    assert not found

@@ -13,12 +13,12 @@ from typing import NamedTuple
 import bombs
 import grpc
 import pytest
+from bad_photos import BAD_BODIES, JPEG
 from bombs import npy_header, zip_declaring, zipped
 from managed import managed, model
 from models import doubler
 from request_bodies import CSV, FORM, MULTIPART, form
 from support import HAIZEN, ROOT, error_line
-from test_bad_input import BAD_BODIES, JPEG
 
 from haizen.core.settings import MB
 from haizen.protocols.protos import serving, vertex
@@ -360,4 +360,4 @@ def test_every_limit_of_requests_and_files_is_exceeded_by_a_test():
     assert [row for row in rows if not row.startswith(tuple(tested))] == []
     assert [start for start in tested if not any(row.startswith(start) for row in rows)] == []
     for file, test in (each.split("::") for each in ELSEWHERE.values()):
-        assert f"def {test}(" in (ROOT / "tests" / file).read_text()
+        assert f"def {test}(" in next((ROOT / "tests").rglob(file)).read_text()

@@ -15,14 +15,14 @@ from google.oauth2.credentials import Credentials
 from google_support import gcs_server
 from managed import managed
 from PIL import Image
-from support import ROOT, succeed
+from support import FILES, succeed
 from vertex_files.generator import Generator
 
 folder, photo = map(Path, sys.argv[1:])
 generator = Generator().eval()
 torch.jit.trace(generator, torch.zeros(1, 3, 64, 64)).save(folder / "generator.pt")
 succeed("compile", folder / "generator.pt", "--task", "image-to-image", "-o", folder / "anime.haizen")
-shutil.copy(ROOT / "tests/vertex_files/app.py", folder)
+shutil.copy(FILES / "vertex/app.py", folder)
 
 
 def check(prediction, data):

@@ -66,7 +66,8 @@ class Observer:
             self._log.write(
                 "error" if request_trace.has_failed and not is_not_ready_yet else "info",
                 "access",
-                f"{request_trace.method} {request_trace.path} {request_trace.grpc_status or request_trace.status}",
+                f"{request_trace.method} {request_trace.path} "
+                f"{request_trace.grpc_status or request_trace.status}",
                 request_id=request_trace.request_id,
                 trace_id=request_trace.trace_id,
                 protocol=request_trace.protocol,

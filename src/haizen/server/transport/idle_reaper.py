@@ -76,10 +76,8 @@ class IdleReaper:
         if sys.platform != "linux":
             return received
         with socket.socket() as spare:
-            for descriptor in set(map(int, os.listdir("/proc/self/fd"))) - {
-                *CONNECTION_LIMITER.clients,
-                spare.fileno(),
-            }:  # noqa: PTH208
+            descriptors = set(map(int, os.listdir("/proc/self/fd")))  # noqa: PTH208
+            for descriptor in descriptors - {*CONNECTION_LIMITER.clients, spare.fileno()}:
                 with (
                     contextlib.suppress(OSError, struct.error),
                     _copy_of(descriptor, spare.fileno()) as found,

@@ -11,7 +11,7 @@ from detectors import spotter
 from models import save_graph, tiny_text_classifier
 from onnx import helper
 from PIL import Image
-from support import ROOT
+from support import FILES
 
 import haizen
 from haizen.compiler.activation import fitted_to_the_graph
@@ -107,7 +107,7 @@ def test_a_text_classifier_that_ends_in_a_sigmoid(tmp_path):
 
 def test_a_bundle_that_was_written_with_two_softmaxes_answers_with_one():
     """haizen 0.1.0 wrote it, and answered 0.571. Its graph is the softmax of 5 times each channel's mean."""
-    bundle = ROOT / "tests/bundle_files/softmax_twice.haizen"
+    bundle = FILES / "bundles/softmax_twice.haizen"
     with zipfile.ZipFile(bundle) as files:
         assert json.loads(files.read("manifest.json"))["model"]["task"]["classes"]["activation"] == "softmax"
     best = haizen.load(bundle)(Image.new("RGB", (20, 20), "red"))[0]

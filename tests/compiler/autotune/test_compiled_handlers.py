@@ -3,19 +3,18 @@
 import io
 import tarfile
 import textwrap
-from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from managed import model, under_load
 from PIL import ExifTags, Image, ImageOps
-from support import error_line, library, predictions, serve, succeed, wait_until
+from support import ROOT, error_line, library, predictions, serve, succeed, wait_until
 from torchserve_support import TorchServe, archive
 
 pytestmark = pytest.mark.slow
 
-FILES = Path(__file__).parent / "learning_files"
+FILES = ROOT / "tests/files/autotune"
 MODULES = FILES / "modules.py"
 NOW_RUNS = "which gave PyTorch's answers on live inputs"
 COMPILING_SECONDS = 400

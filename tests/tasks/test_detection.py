@@ -20,7 +20,18 @@ from managed import managed
 from models import doubler, inverter
 from pictures import saved
 from PIL import ExifTags, Image
-from support import ROOT, SHARED, compile_report, error_line, library, message_of, need, succeed, wait_until
+from support import (
+    HELPERS,
+    ROOT,
+    SHARED,
+    compile_report,
+    error_line,
+    library,
+    message_of,
+    need,
+    succeed,
+    wait_until,
+)
 
 import haizen
 from haizen.compiler.prepare import prepare
@@ -324,7 +335,7 @@ def test_builds_are_judged_by_their_boxes(spots, tmp_path):
         "-o",
         tmp_path / "m.haizen",
     )
-    rows, _ = compile_report(*arguments, env={"PYTHONPATH": f"{tmp_path}:{ROOT / 'tests'}"})
+    rows, _ = compile_report(*arguments, env={"PYTHONPATH": f"{tmp_path}:{HELPERS}"})
     assert "it lacks the reference's box of" in rows["blind float32"]["reason"]
     verdicts = {
         name: (row["outcome"] != "failed", row["agreed"], row["judged"]) for name, row in rows.items()

@@ -18,7 +18,19 @@ from managed import managed, need_namespaces
 from models import doubler, save_graph
 from pictures import picture, saved
 from PIL import Image
-from support import HAIZEN, ROOT, SHARED, error_line, free_port, haizen, library, need, serve, wait_until
+from support import (
+    FILES,
+    HAIZEN,
+    ROOT,
+    SHARED,
+    error_line,
+    free_port,
+    haizen,
+    library,
+    need,
+    serve,
+    wait_until,
+)
 
 from haizen.modalities.tensor.nd4j import read_nd4j, write_nd4j
 
@@ -50,7 +62,7 @@ def test_the_tutorials_client_prints_51(tmp_path):
     faces, tutorial = SHARED / "data" / "faces", SHARED / "tutorials" / "konduit.ja.txt"
     need(faces.is_dir() and tutorial.exists(), "the tutorial and its detector in ../shared are not here")
     need_namespaces()  # Its port is fixed.
-    work = shutil.copytree(ROOT / "tests" / "konduit_files", tmp_path / "work")
+    work = shutil.copytree(FILES / "konduit", tmp_path / "work")
     for name, place in (
         ("crowd.jpg", "imgs/1.jpg"),
         ("version-RFB-640.onnx", "models/onnx/version-RFB-640.onnx"),

@@ -6,7 +6,7 @@ import json
 
 import pytest
 import uvloop
-from support import ROOT
+from support import HELPERS
 
 from haizen.core.errors import Cancelled
 from haizen.core.messages import JSON_TYPE, Request
@@ -18,7 +18,7 @@ from haizen.server.scheduler.server import Server
 
 @pytest.fixture(autouse=True)
 def two_cores(monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"))
+    monkeypatch.setenv("PYTHONPATH", str(HELPERS))
     monkeypatch.setattr(cpu, "cores", lambda: 2)
 
 

@@ -10,7 +10,6 @@ import math
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 from types import SimpleNamespace
 
 import grpc
@@ -19,7 +18,17 @@ import pytest
 from aws_support import pack
 from every_protocol import PROTOCOLS, Case
 from models import doubler, tiny_text_classifier
-from support import ROOT, compile_report, error_line, library, plain_message_of, predictions, serve, succeed
+from support import (
+    HELPERS,
+    ROOT,
+    compile_report,
+    error_line,
+    library,
+    plain_message_of,
+    predictions,
+    serve,
+    succeed,
+)
 from torchserve_support import archive
 
 pytestmark = pytest.mark.slow
@@ -47,7 +56,7 @@ def output_handler(response, context):
 @pytest.fixture(scope="module")
 def made(tmp_path_factory, saved_models):
     folder = tmp_path_factory.mktemp("tensorflow")
-    builder = Path(__file__).with_name("tensorflow_models.py")
+    builder = HELPERS / "tensorflow_models.py"
     subprocess.run([sys.executable, builder, "small", folder], check=True, capture_output=True)
     return SimpleNamespace(folder=folder, **json.loads((folder / "expected.json").read_text()))
 

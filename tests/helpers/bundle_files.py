@@ -5,7 +5,7 @@ import zipfile
 from pathlib import Path
 
 import msgspec
-from support import ROOT
+from support import HELPERS
 
 from haizen.runtime.bundles.manifest import Build
 
@@ -17,7 +17,7 @@ def with_engines(folder, *names):
     (metadata / "METADATA").write_text("Name: odd\nVersion: 1\n")
     points = "".join(f"{name.lower()} = odd_engines:{name}\n" for name in names)
     (metadata / "entry_points.txt").write_text(f"[haizen.runtime.engines]\n{points}")
-    return {"PYTHONPATH": f"{folder}:{ROOT / 'tests'}"}
+    return {"PYTHONPATH": f"{folder}:{HELPERS}"}
 
 
 def manifest_of(bundle):

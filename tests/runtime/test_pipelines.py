@@ -19,6 +19,7 @@ from pictures import picture, saved
 from PIL import Image
 from support import (
     HAIZEN,
+    HELPERS,
     ROOT,
     SHARED,
     error_line,
@@ -39,7 +40,7 @@ from haizen.core.settings import CompileOrder
 
 def write(folder, name, text):
     folder.mkdir(parents=True, exist_ok=True)
-    shutil.copy(ROOT / "tests" / "pipeline_steps.py", folder / "steps.py")
+    shutil.copy(HELPERS / "pipeline_steps.py", folder / "steps.py")
     (folder / name).write_text(textwrap.dedent(text))
     return folder / name
 

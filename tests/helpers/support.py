@@ -19,7 +19,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from haizen.runtime.bundles.manifest import Build
 
-ROOT = Path(__file__).resolve().parents[1]
+ROOT = Path(__file__).resolve().parents[2]
+HELPERS, FILES = ROOT / "tests/helpers", ROOT / "tests/files"
 SHARED = ROOT.parent / "shared"
 HAIZEN = str(Path(sys.executable).with_name("haizen"))
 FULL_TIMING = {"HAIZEN_QUICK_TIMING": "0"}

@@ -7,16 +7,13 @@ import importlib.util
 import subprocess
 import sys
 import zipfile
-from pathlib import Path
 
 import pytest
 from aws_support import pack
 from managed import with_only_loopback
-from support import need, serve
+from support import FILES, HELPERS, need, serve
 
 pytestmark = pytest.mark.slow
-
-HERE = Path(__file__).parent
 
 
 @pytest.fixture(scope="module")
@@ -35,9 +32,9 @@ def protos_of_2020(tmp_path_factory, saved_models):
 
 def test_the_tutorial(tmp_path, photos, protos_of_2020):
     model = tmp_path / "imagenet-resnet50"
-    subprocess.run([sys.executable, HERE / "tensorflow_models.py", "resnet50", model / "1"], check=True)
+    subprocess.run([sys.executable, HELPERS / "tensorflow_models.py", "resnet50", model / "1"], check=True)
     code = {
-        "code/inference.py": HERE / "sagemaker_files/inference.py",
+        "code/inference.py": FILES / "sagemaker/inference.py",
         "code/requirements.txt": "numpy\nPillow\n",
     }
     archive = pack(tmp_path / "model.tar.gz", {model.name: model, **code, **protos_of_2020})

@@ -15,7 +15,7 @@ import tomllib
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
-import conftest  # noqa: F401  Sets the dummy credentials, and turns telemetry off.
+import environment  # noqa: F401
 import numpy as np
 from models import LABELS, doubler, inverter, tiny_resnet
 from PIL import Image

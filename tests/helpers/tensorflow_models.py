@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import tensorflow as tf
 
-LABELS = Path(__file__).parents[1] / "src/haizen/compiler/importers/imagenet1k.txt"
+LABELS = Path(__file__).parents[2] / "src/haizen/compiler/importers/imagenet1k.txt"
 IMAGES = tf.TensorSpec([None, None, None, 3], tf.uint8, "images")
 TYPES = ("bool", "uint8", "int16", "int64", "uint64", "float16", "float32", "float64", "string")
 random = np.random.default_rng(0)

@@ -7,7 +7,7 @@ import random
 
 import pytest
 import uvloop
-from support import ROOT
+from support import HELPERS
 
 from haizen.core.errors import Cancelled, HaizenError, WorkerLost
 from haizen.core.messages import Request
@@ -19,7 +19,7 @@ from haizen.server.scheduler.server import Server
 
 @pytest.fixture(autouse=True)
 def importable_predictor(monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"))
+    monkeypatch.setenv("PYTHONPATH", str(HELPERS))
     monkeypatch.setattr(cpu, "cores", lambda: 4)
 
 

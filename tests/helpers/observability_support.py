@@ -15,7 +15,7 @@ import numpy as np
 import yaml
 from managed import model
 from models import save_graph
-from support import ROOT, free_port, library, need, wait_until
+from support import HELPERS, ROOT, free_port, library, need, wait_until
 
 from haizen.protocols.protos import inference
 
@@ -40,7 +40,7 @@ HANDLER = """
 def pipeline(folder):
     """Two branches, one of them in another worker, and a compiled model."""
     model(folder, HANDLER, "handler.py")
-    shutil.copy(ROOT / "tests" / "pipeline_steps.py", folder / "steps.py")
+    shutil.copy(HELPERS / "pipeline_steps.py", folder / "steps.py")
     scorer(folder / "scorer.onnx", width=2)
     steps = {
         "near": {"source": "steps.py:double", "inputs": "input"},

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from managed import managed, model
 from stores import store_server
-from support import error_line, haizen, message_of, succeed
+from support import ROOT, error_line, haizen, message_of, succeed
 
 from haizen.artifacts.objects import find_entries
 from haizen.core.columns import Column
@@ -199,7 +199,7 @@ def test_notices_are_on_their_lines_and_are_counted_across_a_resume(tmp_path):
 
 
 def test_a_released_checkpoint_resumes_and_a_replaced_remote_model_is_refused(store, tmp_path):
-    shutil.copytree(Path(__file__).with_name("formats") / "0.1.0/batch", folder := tmp_path / "job")
+    shutil.copytree(ROOT / "tests/formats/0.1.0/batch", folder := tmp_path / "job")
     os.utime(folder / "in.jsonl", (10**9, 10**9))  # As when the sample was written.
     (folder / "go").touch()
     store.objects["model.py"] = (folder / "model.py").read_bytes()

@@ -15,9 +15,9 @@ from pathlib import Path
 import grpc
 import httpx
 import psutil
-from support import HAIZEN, free_port, is_gone, wait_until
+from support import HAIZEN, ROOT, free_port, is_gone, wait_until
 
-FILES = Path(__file__).parent / "torchserve_files"
+FILES = ROOT / "tests/files/torchserve"
 PROBE = FILES / "probe.py"
 
 

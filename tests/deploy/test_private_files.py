@@ -6,12 +6,11 @@ import shutil
 import stat
 import subprocess
 import tarfile
-from pathlib import Path
 
 import pytest
 from aws_support import pack
 from managed import model
-from support import succeed
+from support import ROOT, succeed
 
 from haizen.core.errors import SetupError
 from haizen.core.settings import CompileOptions, CompileOrder
@@ -109,7 +108,7 @@ def test_a_bundle_beside_the_code_loses_its_samples(source, tmp_path):
     def has_samples(bundle):
         return any(each.is_sample for each in read_checks(unpack_archive(bundle, "it") / CHECKS_FILE))
 
-    released = Path(__file__).with_name("formats") / "0.1.0/bundles/tensors.haizen"
+    released = ROOT / "tests/formats/0.1.0/bundles/tensors.haizen"
     folder = shutil.copytree(unpack_archive(released, "it"), tmp_path / "unpacked")
     checks = read_checks(folder / CHECKS_FILE)
     write_checks(
@@ -131,7 +130,7 @@ def test_a_bundle_beside_the_code_loses_its_samples(source, tmp_path):
 
 
 def test_a_context_with_a_bundle_can_be_written_again(source, tmp_path):
-    shutil.copy(Path(__file__).with_name("formats") / "0.1.0/bundles/tensors.haizen", source.parent)
+    shutil.copy(ROOT / "tests/formats/0.1.0/bundles/tensors.haizen", source.parent)
     for _ in range(2):
         write_context(CompileOrder("m", str(source), output=str(tmp_path / "out")), (), None)
     assert list((tmp_path / "out").rglob("*.haizen")) == [tmp_path / "out/model/files/tensors.haizen"]

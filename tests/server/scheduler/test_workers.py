@@ -4,6 +4,8 @@ import asyncio
 import socket
 from unittest.mock import Mock
 
+from support import HELPERS
+
 from haizen.core.predictor import Launch
 from haizen.core.settings import Limits
 from haizen.server.scheduler.local_process import LocalProcess
@@ -20,8 +22,8 @@ class BehindAFirewall(LocalProcess):
         return spawned._replace(sockets=[lane, *others])
 
 
-def test_a_worker_whose_lane_is_reset_is_ended(monkeypatch, request):
-    monkeypatch.setenv("PYTHONPATH", str(request.path.parent))
+def test_a_worker_whose_lane_is_reset_is_ended(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(HELPERS))
 
     async def cause():
         process = BehindAFirewall(Launch("scripted:Scripted", {"max_batch": 1}), Limits())
