@@ -12,7 +12,7 @@ from haizen.host.quiet import disable_telemetry
 from haizen.runtime.bundles.predictor import BundlePredictor
 
 disable_telemetry()
-launch = child.call("haizen.compiler.prepare:prepare", CompileOrder("bare", sys.argv[1]), Launch)
+launch = child.call("prepare-model", CompileOrder("bare", sys.argv[1]), Launch)
 predictor = BundlePredictor(**launch.arguments)
 signature, size = predictor.description.signatures[0], predictor.description.max_batch
 photos = [path.read_bytes() for path in sorted(Path(sys.argv[2]).iterdir())]

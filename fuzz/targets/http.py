@@ -9,14 +9,14 @@ from readers import Reader
 
 from haizen.core.errors import Cancelled, Unauthorized
 from haizen.core.messages import Result
-from haizen.server.transport.http import connection
+from haizen.host.log import replace_output
 from haizen.server.transport.http.connection import Connection, ConnectionSettings
 from haizen.server.transport.http.exchange import Exchange
 from haizen.server.transport.sigv4 import Signature
 
 _LOOP = asyncio.new_event_loop()
 _logged: list[str] = []
-connection.say = _logged.append
+replace_output(lambda record: _logged.append(record.getMessage()))
 _LOOP.set_exception_handler(lambda _, context: _logged.append(str(context)))
 
 

@@ -6,15 +6,15 @@ The public Python API is what `__all__` names. Everything else is internal.
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from haizen.app import registry as _registry  # noqa: F401  It fills the tables in which every layer looks up its parts.
 from haizen.core.errors import BadInput, HaizenError
+from haizen.core.version import __version__
 
 if TYPE_CHECKING:
     from haizen.client.client import Client
     from haizen.runtime.pipelines.builder import Pipeline
     from haizen.runtime.python.load import Model, load
     from haizen.runtime.python.options import options
-
-__version__ = "0.2.0"
 
 __all__ = ["BadInput", "Client", "HaizenError", "Model", "Pipeline", "__version__", "load", "options"]
 

@@ -8,7 +8,7 @@ from support import haizen
 
 from haizen.core.errors import SetupError, one_line
 from haizen.core.redaction import text_without_url_secrets
-from haizen.host.quiet import say
+from haizen.host.log import log
 
 
 @pytest.mark.parametrize(
@@ -28,7 +28,7 @@ from haizen.host.quiet import say
     ],
 )
 def test_any_error_or_message_hides_them(text, shown, capsys):
-    say(text)
+    log.info(text)
     assert capsys.readouterr().err == f"haizen: {shown}\n"
     assert text_without_url_secrets(shown) == shown
     assert str(SetupError(text)) == one_line(ValueError(text)) == shown

@@ -23,7 +23,7 @@ from haizen.server.scheduler.server import Server
 class Catalog:
     """Changes take turns, since compiling times each build. One that fails changes nothing."""
 
-    copier = "haizen.app.snapshots:write_private_copy"
+    copier = "write-private-snapshot"
 
     def __init__(self, server: Server, scaling: Scaling | None = None) -> None:
         self.server, self.scaling = server, scaling

@@ -1,28 +1,83 @@
-"""What the platforms add to the layers below them. Workers import this, so it imports nothing."""
+"""Where every part that plugs in is found. Each process imports this, so it imports none of them."""
 
-# Each is a `runtime.codec.Codec`. A route gives its name in each request.
-CODECS = {
-    "konduit": "haizen.platforms.konduit.worker.codec:KonduitCodec",
-    "torchserve": "haizen.platforms.torchserve.worker.codec:TorchServeCodec",
-    "tfserving-rest": "haizen.protocols.tfserving.worker.rest:RestCodec",
-    "tfserving-grpc": "haizen.protocols.tfserving.worker.grpc:GrpcCodec",
+from haizen.core.registry import BUILT_IN
+
+BUILT_IN["engines"] = {
+    "cuda": "haizen.runtime.engines.onnxruntime:OnnxRuntimeCuda",
+    "onnxruntime": "haizen.runtime.engines.onnxruntime:OnnxRuntime",
+    "openvino": "haizen.runtime.engines.openvino:OpenVino",
+}
+
+# A route gives its codec's name with each request.
+BUILT_IN["codecs"] = {
+    "native": "haizen.protocols.native.worker.codec:NativeCodec",
+    "verbatim": "haizen.protocols.native.worker.verbatim:VerbatimCodec",
+    "step": "haizen.runtime.pipelines.packing:StepCodec",
     "open-inference-rest": "haizen.protocols.open_inference.worker.rest:RestCodec",
     "open-inference-grpc": "haizen.protocols.open_inference.worker.grpc:GrpcCodec",
+    "tfserving-rest": "haizen.protocols.tfserving.worker.rest:RestCodec",
+    "tfserving-grpc": "haizen.protocols.tfserving.worker.grpc:GrpcCodec",
+    "konduit": "haizen.platforms.konduit.worker.codec:KonduitCodec",
     "sagemaker": "haizen.platforms.sagemaker.worker.codec:SageMakerCodec",
+    "torchserve": "haizen.platforms.torchserve.worker.codec:TorchServeCodec",
     "vertex-rest": "haizen.platforms.vertex.worker.codec:RestCodec",
     "vertex-grpc": "haizen.platforms.vertex.worker.codec:GrpcCodec",
 }
-# Each is a `server.jobs.batch.layout.Layout`. Stored jobs hold these names.
-LAYOUTS = {
-    "vertex": "haizen.platforms.vertex.worker.batch:VertexLayout",
+
+# A `Launch` names the predictor that its workers load.
+BUILT_IN["predictors"] = {
+    "bundle": "haizen.runtime.bundles.predictor:BundlePredictor",
+    "rows": "haizen.runtime.rows.predictor:RowsPredictor",
+    "function": "haizen.runtime.python.predictor:FunctionPredictor",
+    "pipeline": "haizen.runtime.pipelines.predictor:PipelinePredictor",
+    "step-function": "haizen.runtime.pipelines.functions:StepFunction",
+    "step-script": "haizen.runtime.pipelines.scripts:ScriptPredictor",
+    "camera": "haizen.deploy.edge.camera_worker:CameraPredictor",
+    "greengrass-function": "haizen.platforms.greengrass.worker.function:FunctionPredictor",
+    "konduit-script": "haizen.platforms.konduit.worker.script:KonduitScript",
+    "sagemaker-tensorflow": "haizen.platforms.sagemaker.worker.tensorflow:HandlerPredictor",
+    "sagemaker-toolkit": "haizen.platforms.sagemaker.worker.toolkit:ToolkitPredictor",
+    "torchserve-handler": "haizen.platforms.torchserve.worker.predictor:HandlerPredictor",
+    "torchserve-workflow": "haizen.platforms.torchserve.worker.workflow:WorkflowPredictor",
+    "vertex-program": "haizen.platforms.vertex.worker.program:ProgramPredictor",
+    "vertex-routine": "haizen.platforms.vertex.worker.routine:RoutinePredictor",
+}
+
+# A worker puts these around its predictor.
+BUILT_IN["predictor_wrappers"] = {"autotune": "haizen.compiler.autotune.start:autotuned"}
+
+# Each runs in a process that exits, for a caller that must not import what it needs.
+BUILT_IN["child_functions"] = {
+    "prepare-model": "haizen.compiler.prepare:prepare",
+    "prepare-python": "haizen.runtime.python.prepare:prepare",
+    "prepare-torchserve": "haizen.platforms.torchserve.launch:prepare",
+    "prepare-program": "haizen.platforms.vertex.launch:prepare_program",
+    "prepare-routine": "haizen.platforms.vertex.launch:prepare_routine",
+    "prepare-greengrass": "haizen.platforms.greengrass.resources:prepare",
+    "plan-pipeline": "haizen.app.pipeline_files:plan",
+    "plan-workflow": "haizen.platforms.torchserve.workflow:plan_workflow",
+    "write-bundle": "haizen.compiler.prepare:write_bundle",
+    "write-snapshot": "haizen.app.snapshots:write_copy",
+    "write-private-snapshot": "haizen.app.snapshots:write_private_copy",
+    "open-sagemaker-archive": "haizen.platforms.sagemaker.archive:open_archive",
+    "compile-for-dlr": "haizen.platforms.greengrass.resources:compile_for_dlr",
+    "compile-for-neo": "haizen.platforms.sagemaker.compiling:write_artifact",
+}
+
+# A pipeline's `Node` names the function that makes its `Launch`.
+BUILT_IN["step_preparers"] = {
+    "script": "haizen.runtime.pipelines.planning:prepare_script",
+    "konduit-script": "haizen.platforms.konduit.translation:prepare_script",
+    "torchserve-function": "haizen.platforms.torchserve.workflow:prepare_function",
+    "torchserve-model": "haizen.platforms.torchserve.workflow:prepare_model",
+}
+
+# The forms of a batch job's input and output. Stored jobs hold these names.
+BUILT_IN["job_layouts"] = {
+    "native": "haizen.server.jobs.batch.native:NativeLayout",
     "sagemaker": "haizen.platforms.sagemaker.worker.transform:TransformLayout",
+    "vertex": "haizen.platforms.vertex.worker.batch:VertexLayout",
 }
-# For each `artifacts.kinds.Kind` that is a platform's.
-PREPARERS = {
-    "archive": "haizen.platforms.torchserve.launch:prepare",  # SageMaker's never get this far.
-    "program": "haizen.platforms.vertex.launch:prepare_program",
-    "routine": "haizen.platforms.vertex.launch:prepare_routine",
-    "pipeline": "haizen.app.pipeline_files:plan",
-}
-# Each reads a file beside numbered versions into a `artifacts.versions.FolderConfig`.
-FOLDER_CONFIGS = {"config.pbtxt": "haizen.protocols.open_inference.front.model_config:read"}
+
+# Each reads the file of that name beside a folder's numbered versions.
+BUILT_IN["folder_configs"] = {"config.pbtxt": "haizen.protocols.open_inference.front.model_config:read"}

@@ -12,8 +12,8 @@ from haizen.core.errors import Conflict, SetupError
 from haizen.core.settings import Autotune, CompileOptions, CompileOrder, Limits, Scaling
 from haizen.core.specs import Declaration, Spec
 from haizen.host.local_servers import announced
+from haizen.host.log import CallingHandler, log
 from haizen.host.memory import settle_after_loading
-from haizen.host.quiet import say, say_through, to_standard_error
 from haizen.platforms.sagemaker.front.container import Container
 from haizen.platforms.vertex.front.container import VertexContainer
 from haizen.protocols.native.front.management import Devices
@@ -75,7 +75,7 @@ async def _serve(plan: Plan, store: State, address: Address, access: Access, grp
     server = Server(plan.limits)
     server.count_versions()
     server.learning = plan.learning
-    say_through(functools.partial(_say_and_log, server))
+    log.addHandler(CallingHandler(server.logs.add_record))
     if plan.reload:
         server.worker_environment = NO_BYTECODE
     catalog = Catalog(server, plan.scaling)
@@ -132,7 +132,7 @@ async def _serve(plan: Plan, store: State, address: Address, access: Access, grp
         endpoint = server.endpoints.get(name)
         if endpoint and endpoint.deployment.description:
             path = "/predict" if len(server.endpoints) == 1 or server.main == name else f"/predict/{name}"
-            say(f"{name} ({endpoint.deployment.description.build}) is ready at {listener.url}{path}")
+            log.info(f"{name} ({endpoint.deployment.description.build}) is ready at {listener.url}{path}")
 
     async def load(order: CompileOrder) -> None:
         if order not in pipelines:
@@ -149,7 +149,7 @@ async def _serve(plan: Plan, store: State, address: Address, access: Access, grp
         for name in list(control.rollouts.records):
             announce(name)
         if not server.endpoints and not plan.container:
-            say(f"ready at {listener.url}, with no endpoint yet; `haizen deploy` adds one")
+            log.info(f"ready at {listener.url}, with no endpoint yet; `haizen deploy` adds one")
         for order in listed if plan.reload else orders + listed:
             await load(order)
         if configs:
@@ -178,7 +178,7 @@ def _claim(plan: Plan, store: State) -> bool:
     except Conflict as error:
         if not has_sources:
             raise
-        say(f"warning: {error}")
+        log.warning(error)
     return store.is_claimed
 
 
@@ -188,7 +188,7 @@ def _has_moved_on(order: CompileOrder, store: State) -> bool:
     record = store.get(rollouts.KIND, order.name, EndpointRecord)
     if not record or not has_followed(record, declared(spec, [spec], store.is_shared)):
         return False
-    say(f"{order.name} is served as it was last deployed; `haizen undeploy {order.name}` forgets that")
+    log.info(f"{order.name} is served as it was last deployed; `haizen undeploy {order.name}` forgets that")
     return True
 
 
@@ -198,11 +198,3 @@ def _has_a_new_pipeline(name: str, declaration: Declaration, store: State) -> bo
         return False
     now = declared(declaration, specs, store.is_shared)
     return not has_followed(store.get(rollouts.KIND, name, EndpointRecord), now)
-
-
-def _say_and_log(server: Server, message: str) -> None:
-    """A message about an endpoint starts with its name."""
-    to_standard_error(f"haizen: {message}")
-    name, separator, rest = message.removeprefix("warning: ").partition(": ")
-    if separator and (name in server.endpoints or name in server.logs):
-        server.logs.add(name, rest)

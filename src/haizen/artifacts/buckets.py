@@ -14,7 +14,7 @@ from haizen.artifacts.files import ModelFiles
 from haizen.core.errors import SetupError
 from haizen.core.settings import MB
 from haizen.host.files import cache_folder, cache_key, lock_for, new_file, new_folder
-from haizen.host.quiet import say
+from haizen.host.log import log
 
 SCHEMES = ("s3://", "gs://")
 _MAX_OBJECTS = 100_000
@@ -141,7 +141,7 @@ def bucket_files(source: str, refresh: bool) -> ModelFiles:
         except Unreachable as error:
             if refresh or not copies:
                 raise
-            say(f"warning: {error}; using the copy that was downloaded before")
+            log.warning(f"{error}; using the copy that was downloaded before")
             folder = copies[-1]
         for old in set(copies) - {folder}:
             shutil.rmtree(old, ignore_errors=True)
@@ -156,7 +156,7 @@ def _fetch(source: str, home: Path, refresh: bool) -> Path:
     if folder.exists() and not refresh:
         return folder
     home.mkdir(exist_ok=True)
-    say(f"downloading {source}: {sum(each.size for each in objects.values()) / MB:,.0f} MB")
+    log.info(f"downloading {source}: {sum(each.size for each in objects.values()) / MB:,.0f} MB")
     with new_folder(folder) as partial:
         for name, stored in objects.items():
             path = partial / (name or PurePosixPath(stored.key).name.lstrip(".") or "model")

@@ -11,13 +11,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from haizen import __version__
 from haizen.artifacts.rate_limits import RetryBudget, seconds_asked
 from haizen.core.errors import SetupError, one_line
 from haizen.core.redaction import without_secrets
 from haizen.core.settings import MB
+from haizen.core.version import __version__
 from haizen.host.files import lock_for, publish, sha256_of
-from haizen.host.quiet import say
+from haizen.host.log import log
 
 _ATTEMPTS_WITHOUT_PROGRESS = 3
 _SILENCE_SECONDS = 120
@@ -176,6 +176,6 @@ def _progress(name: str, done: int, total: int | None) -> Iterator[Callable[[int
             nonlocal next_line_at
             if time.monotonic() >= next_line_at or done == total:
                 next_line_at = time.monotonic() + 5
-                say(f"downloading {name}: {done / MB:.0f}{f' of {total / MB:.0f}' if total else ''} MB")
+                log.info(f"downloading {name}: {done / MB:.0f}{f' of {total / MB:.0f}' if total else ''} MB")
 
         yield show

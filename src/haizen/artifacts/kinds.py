@@ -8,7 +8,6 @@ from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 from haizen.core.errors import SetupError
-from haizen.core.registry import plug
 from haizen.core.settings import CompileOrder
 from haizen.serialization.zips import names_in
 
@@ -18,17 +17,17 @@ _PYTHON = re.compile(r"(.+\.py)(?::([^:/]*))?")
 @dataclass(frozen=True)
 class Kind:
     noun: str
-    prepare: str  # "module:function", from a CompileOrder to a Launch. It runs in a process that exits.
+    prepare: str  # The registered child function that makes a Launch of a CompileOrder.
     is_unpacked: bool = False  # It needs the order's `output`, for as long as it is served.
 
 
-MODEL = Kind("a model", "haizen.compiler.prepare:prepare")
-PYTHON = Kind("Python code", "haizen.runtime.python.prepare:prepare")
-ARCHIVE = Kind("a TorchServe or SageMaker archive", plug("PREPARERS", "archive"), is_unpacked=True)
-PROGRAM = Kind("an HTTP program", plug("PREPARERS", "program"))
-ROUTINE = Kind("a Custom Prediction Routine", plug("PREPARERS", "routine"), is_unpacked=True)
+MODEL = Kind("a model", "prepare-model")
+PYTHON = Kind("Python code", "prepare-python")
+ARCHIVE = Kind("a TorchServe or SageMaker archive", "prepare-torchserve", is_unpacked=True)
+PROGRAM = Kind("an HTTP program", "prepare-program")
+ROUTINE = Kind("a Custom Prediction Routine", "prepare-routine", is_unpacked=True)
 # Its `prepare` gives a plan of steps, and not a Launch.
-PIPELINE = Kind("a pipeline", plug("PREPARERS", "pipeline"), is_unpacked=True)
+PIPELINE = Kind("a pipeline", "plan-pipeline", is_unpacked=True)
 
 YAML_SUFFIXES = (".yaml", ".yml")
 PIPELINE_FILE = "pipeline.yaml"  # What makes a folder a pipeline.

@@ -6,7 +6,7 @@ import time
 from email.utils import parsedate_to_datetime
 from typing import Protocol
 
-from haizen.host.quiet import say
+from haizen.host.log import log
 
 MAX_WAIT_SECONDS = 330  # In all, for one request. The hub counts requests in windows of five minutes.
 _MAX_WAITS = 8
@@ -40,6 +40,6 @@ class RetryBudget:
         self._count, self._seconds = self._count + 1, self._seconds + seconds
         if self._count > _MAX_WAITS or self._seconds > MAX_WAIT_SECONDS:
             return False
-        say(f"{self._name}: the server is busy, and asks to wait {seconds:,.0f} s")
+        log.info(f"{self._name}: the server is busy, and asks to wait {seconds:,.0f} s")
         time.sleep(seconds)
         return True

@@ -2,16 +2,15 @@
 
 import contextlib
 import os
-import pkgutil
 import re
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from haizen.artifacts import buckets
 from haizen.artifacts.kinds import is_fetched
 from haizen.core.errors import BadInput, SetupError
-from haizen.core.registry import plug
+from haizen.core.registry import Registry
 from haizen.core.reshapes import Reshape
 from haizen.serialization.bounds import read_settings
 
@@ -30,6 +29,9 @@ class FolderConfig:
     usual_file: str = ""  # The model's if it is there, and no `file` is named.
     reshapes: tuple[Reshape, ...] = ()
     is_unbatched: bool | None = None  # Whether no tensor's first axis is a batch, if it says.
+
+
+FOLDER_CONFIGS = Registry[Callable[[bytes], FolderConfig]]("folder_configs")
 
 
 @dataclass(frozen=True)
@@ -94,7 +96,7 @@ def _config_among(source: str, names: Container[str]) -> FolderConfig:
     is_remote = source.startswith(buckets.SCHEMES)
     path = buckets.bucket_files(address, False).path(CONFIG_FILE) if is_remote else Path(address).expanduser()
     try:
-        config: FolderConfig = pkgutil.resolve_name(plug("FOLDER_CONFIGS", CONFIG_FILE))(read_settings(path))
+        config = FOLDER_CONFIGS[CONFIG_FILE](read_settings(path))
     except OSError as error:
         raise SetupError(f"{address}: {error.strerror}") from None
     except BadInput as error:

@@ -71,7 +71,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     import uvloop
 
-    from haizen.host.quiet import say
+    from haizen.host.log import (
+        log,
+    )
     from haizen.server.jobs.batch.messages import EVERY_RECORD_FAILED
 
     if len(arguments.input) > 1:
@@ -92,7 +94,7 @@ def run(arguments: argparse.Namespace) -> int:
     else:
         job = uvloop.run(_here(compile_orders([arguments.source], arguments)[0], arguments, options))
     notices = "".join(f", {kind}: {count:,}" for kind, count in job.get("notices", {}).items())
-    say(f"wrote {arguments.output}; records: {job['done']:,}, bad: {job['failed']:,}{notices}")
+    log.info(f"wrote {arguments.output}; records: {job['done']:,}, bad: {job['failed']:,}{notices}")
     if arguments.json:
         print(json.dumps(job, indent=2))
     if job["failed"] == job["done"]:
@@ -152,7 +154,9 @@ async def _here(
 
 def _on_a_server(arguments: argparse.Namespace, options: dict[str, Any]) -> dict[str, Any]:
     from haizen.cli.progress import job_progress
-    from haizen.host.quiet import say
+    from haizen.host.log import (
+        log,
+    )
 
     client, (name, _, version) = client_for(arguments), arguments.source.partition("@")
     places = arguments.input[0], arguments.output
@@ -164,14 +168,14 @@ def _on_a_server(arguments: argparse.Namespace, options: dict[str, Any]) -> dict
                 "or give its source in its place"
             )
         if arguments.workers:
-            say(f"warning: {name} runs as it was deployed, so --workers does nothing")
+            log.warning(f"{name} runs as it was deployed, so --workers does nothing")
         job = client.start_job(name, *places, version=version or None, **options)
     else:
         settings = settings_of(compile_orders([arguments.source], arguments)[0], arguments)
         job = client.start_job(settings | {"min_workers": arguments.workers}, *places, **options)
     if arguments.detach:
         return job
-    say(f"job {job['id']} goes on even if you leave; `haizen jobs` shows it")
+    log.info(f"job {job['id']} goes on even if you leave; `haizen jobs` shows it")
     with job_progress() as bar:
         job = client.wait_for_job(job["id"], lambda now: bar(now["done"], now["failed"], now["total"]))
         bar(job["done"], job["failed"], job["total"])

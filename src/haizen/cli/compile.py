@@ -23,14 +23,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from haizen.host import child
-    from haizen.host.quiet import say
+    from haizen.host.log import (
+        log,
+    )
 
     (order,) = compile_orders([arguments.source], arguments)
     output = bundle_to_write(arguments.output, order.name)
     order = dataclasses.replace(order, output=str(output), target=arguments.target)
-    report = child.call("haizen.compiler.prepare:write_bundle", order, dict[str, str])
+    report = child.call("write-bundle", order, dict[str, str])
     print(report["json" if arguments.json else "text"], flush=True)
-    say(f"wrote {output} ({output.stat().st_size / 1e6:.1f} MB)")
+    log.info(f"wrote {output} ({output.stat().st_size / 1e6:.1f} MB)")
     return 0
 
 

@@ -53,7 +53,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from haizen.core.specs import checked_name
-    from haizen.host.quiet import say
+    from haizen.host.log import (
+        log,
+    )
 
     given = arguments.source
     if bool(given) == bool(arguments.config) or len(given) > 2:
@@ -66,6 +68,6 @@ def run(arguments: argparse.Namespace) -> int:
         return show(arguments, endpoints, lambda: endpoints_table(endpoints))
     (order,) = compile_orders([f"{checked_name(given[0])}={given[1]}" if given[1:] else given[0]], arguments)
     client = client_for(arguments)
-    say(f"preparing {order.name} on {client.url}")
+    log.info(f"preparing {order.name} on {client.url}")
     endpoint = client.deploy(order.name, force=arguments.force, **settings_of(order, arguments), **placing)
     return show(arguments, endpoint, lambda: endpoints_table([endpoint]))

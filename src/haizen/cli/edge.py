@@ -50,7 +50,9 @@ def _import(export: Path, file: Path) -> int:
     import yaml
 
     from haizen.cli.remote import printable
-    from haizen.host.quiet import say
+    from haizen.host.log import (
+        log,
+    )
     from haizen.platforms.greengrass.export import read_export
 
     if file.exists():
@@ -59,6 +61,6 @@ def _import(export: Path, file: Path) -> int:
     comments = "".join(f"# {printable(note)}\n" for note in notes)
     file.write_text(comments + yaml.safe_dump(group, sort_keys=False, allow_unicode=True), "utf-8")
     for note in notes:
-        say(printable(note))
-    say(f"wrote {file}")
+        log.info(printable(note))
+    log.info(f"wrote {file}")
     return 0

@@ -20,7 +20,9 @@ def run(arguments: argparse.Namespace) -> int:
     from haizen.compiler.report import render_report
     from haizen.core.strict import hint
     from haizen.host.files import home_folder
-    from haizen.host.quiet import say
+    from haizen.host.log import (
+        log,
+    )
     from haizen.runtime.bundles.archive import write_archive
     from haizen.runtime.bundles.manifest import is_intact, read_manifest
 
@@ -35,5 +37,5 @@ def run(arguments: argparse.Namespace) -> int:
     folder = builds[next(iter(builds)) if module is None else module]
     output, manifest = bundle_to_write(arguments.output, name.replace("/", "-")), read_manifest(folder)
     print(render_report(write_archive(folder, manifest, output, arguments.keep_samples)), flush=True)
-    say(f"wrote {output} ({output.stat().st_size / 1e6:.1f} MB)")
+    log.info(f"wrote {output} ({output.stat().st_size / 1e6:.1f} MB)")
     return 0

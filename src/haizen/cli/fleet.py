@@ -105,7 +105,9 @@ async def _publish(publisher: "Publisher", group: "Group", arguments: argparse.N
     from haizen.artifacts.objects import upload
     from haizen.deploy.edge.fleet.artifacts import offered
     from haizen.deploy.edge.fleet.publisher import signing_key
-    from haizen.host.quiet import say
+    from haizen.host.log import (
+        log,
+    )
 
     key = signing_key(arguments.key)
     _check(group, key, arguments)
@@ -114,7 +116,7 @@ async def _publish(publisher: "Publisher", group: "Group", arguments: argparse.N
     secrets += [arguments.file.parent / group.tls.key] if group.tls and group.tls.key else []
 
     def on_change(device: str, report: "Report") -> None:
-        say(printable(f"{device}: {report.state}{': ' * bool(report.reason)}{report.reason}"))
+        log.info(printable(f"{device}: {report.state}{': ' * bool(report.reason)}{report.reason}"))
 
     async with (
         offered(arguments.file.parent, arguments.serve, arguments.url, secrets) as artifacts,
@@ -128,17 +130,17 @@ async def _publish(publisher: "Publisher", group: "Group", arguments: argparse.N
         for digest, path in artifacts.held().items() if arguments.store else ():
             await asyncio.to_thread(upload, path, f"{arguments.store.rstrip('/')}/{digest}")
         await publisher.publish(release, key)
-        say(f"published release {release.version}")
+        log.info(f"published release {release.version}")
         await publisher.follow(release, arguments.wait, on_change)
     running = {name for name, report in publisher.reports.items() if report.version == release.version}
     devices = set(release.devices or publisher.reports)
-    say(f"{len(running)} of {len(devices)} devices run it")
+    log.info(f"{len(running)} of {len(devices)} devices run it")
     if (
         arguments.serve
         and release.files
         and not all(publisher.is_done_with(release, each) for each in devices)
     ):
-        say("warning: the files are no longer served; publish again for the others, or use --store")
+        log.warning("the files are no longer served; publish again for the others, or use --store")
     return not arguments.wait or bool(running and running >= devices)
 
 

@@ -29,7 +29,9 @@ def run(arguments: argparse.Namespace) -> int:
     import shlex
 
     from haizen.deploy.image import write_context
-    from haizen.host.quiet import say
+    from haizen.host.log import (
+        log,
+    )
 
     (order,) = compile_orders(["haizen=." if arguments.source is None else arguments.source], arguments)
     if arguments.source is None:
@@ -38,5 +40,7 @@ def run(arguments: argparse.Namespace) -> int:
         order = dataclasses.replace(order, source="")
     folder = Path(arguments.output or f"{order.name}-image").expanduser()
     write_context(dataclasses.replace(order, output=str(folder)), arguments.extra, arguments.base)
-    say(f"wrote {folder}; build it with: docker build -t {order.name.lower()} {shlex.quote(str(folder))}")
+    log.info(
+        f"wrote {folder}; build it with: docker build -t {order.name.lower()} {shlex.quote(str(folder))}"
+    )
     return 0

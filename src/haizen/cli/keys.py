@@ -91,7 +91,9 @@ class _InTheState:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from haizen.host.quiet import say
+    from haizen.host.log import (
+        log,
+    )
 
     if arguments.server and arguments.state:
         raise SetupError("give --server or --state, and not both")
@@ -115,8 +117,8 @@ def run(arguments: argparse.Namespace) -> int:
         expires_in=arguments.expires,
         rate=arguments.rate,
     )
-    say("this key is shown only once; from now on, predictions need a key too")
-    say(f"AWS clients use it as the secret, with AWS_ACCESS_KEY_ID={key['aws_access_key_id']}")
+    log.info("this key is shown only once; from now on, predictions need a key too")
+    log.info(f"AWS clients use it as the secret, with AWS_ACCESS_KEY_ID={key['aws_access_key_id']}")
     return show(arguments, key, lambda: str(key["key"]))
 
 

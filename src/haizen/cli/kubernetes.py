@@ -70,7 +70,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from haizen.deploy.kubernetes.writing import as_yaml, secret_keys_in
     from haizen.host.files import new_file
-    from haizen.host.quiet import say
+    from haizen.host.log import (
+        log,
+    )
 
     workload = _workload(arguments)
     manifests = importlib.import_module(f"haizen.deploy.kubernetes.{arguments.kind}").manifests(workload)
@@ -84,11 +86,11 @@ def run(arguments: argparse.Namespace) -> int:
             raise SetupError(
                 f"cannot write {arguments.output}: {getattr(error, 'strerror', error)}"
             ) from None
-        say(f"wrote {arguments.output}")
+        log.info(f"wrote {arguments.output}")
     if keys := sorted(set(secret_keys_in(manifests))):
-        say(f"the pods need the Secret {workload.secret}, with {', '.join(keys)}")
+        log.info(f"the pods need the Secret {workload.secret}, with {', '.join(keys)}")
     if workload.serving.needs_keys and not workload.shares_state:
-        say("clients need that key, which also manages; --shared-state allows keys that only predict")
+        log.info("clients need that key, which also manages; --shared-state allows keys that only predict")
     return 0
 
 

@@ -6,7 +6,7 @@ import math
 from haizen.cli.options import add_worker_arguments, number
 from haizen.core.errors import SetupError
 from haizen.core.settings import MB, Limits, Scaling
-from haizen.host.quiet import say
+from haizen.host.log import log
 
 
 def add_limit_arguments(parser: argparse.ArgumentParser) -> None:
@@ -62,7 +62,7 @@ def _memory_budget(arguments: argparse.Namespace) -> int | None:
 
 def limits_of(arguments: argparse.Namespace) -> Limits:
     if arguments.memory_budget_mb and arguments.ray:
-        say("warning: --memory-budget-mb is for this machine's workers, so it does nothing with --ray")
+        log.warning("--memory-budget-mb is for this machine's workers, so it does nothing with --ray")
     return Limits(
         body_bytes=int(arguments.max_body_mb * MB),
         queue_requests=arguments.max_queue,

@@ -7,9 +7,9 @@ import re
 import sys
 from typing import Any, NoReturn
 
-from haizen import __version__
 from haizen.core.errors import HaizenError
 from haizen.core.redaction import text_without_url_secrets
+from haizen.core.version import __version__
 
 _COMMANDS = (
     "serve", "compile", "predict", "batch", "bench", "deploy", "list", "logs", "traffic", "rollback",

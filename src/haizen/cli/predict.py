@@ -27,7 +27,9 @@ async def _predict(arguments: argparse.Namespace) -> int:
     from haizen.client.connection import failure_message
     from haizen.core.errors import SetupError
     from haizen.core.messages import header, json_result
-    from haizen.host.quiet import say
+    from haizen.host.log import (
+        log,
+    )
 
     for file in arguments.files:  # Before a compile that may take minutes.
         if file != "-" and (not Path(file).exists() or Path(file).is_dir()):
@@ -39,13 +41,13 @@ async def _predict(arguments: argparse.Namespace) -> int:
             result = await send(read_request(file, query))
             if result.status != 200:
                 failed = True
-                say(f"error: {file}: {failure_message(result)}")
+                log.error(f"{file}: {failure_message(result)}")
                 if len(arguments.files) == 1:
                     break
                 # A line all the same, so that the lines still match the files.
                 result = json_result({"error": {"message": failure_message(result)}})
             elif limit := header(result.headers, b"x-haizen-truncated"):
-                say(f"{file}: the text was cut to {limit.decode()}")
+                log.info(f"{file}: the text was cut to {limit.decode()}")
             sys.stdout.buffer.write(as_json_line(result))
             sys.stdout.flush()
     return int(failed)

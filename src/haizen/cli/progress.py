@@ -5,7 +5,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 
-from haizen.host.quiet import say
+from haizen.host.log import log
 
 _LINE_SECONDS = 5
 
@@ -23,7 +23,7 @@ def job_progress() -> Iterator[Show]:
             nonlocal next_line_at
             if time.monotonic() >= next_line_at:
                 next_line_at = time.monotonic() + _LINE_SECONDS
-                say(f"{done:,}{f' of {total:,}' if total else ''} records, {failed:,} bad")
+                log.info(f"{done:,}{f' of {total:,}' if total else ''} records, {failed:,} bad")
 
         yield show
         return

@@ -34,8 +34,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from haizen import __version__
-    from haizen.host.quiet import say
+    from haizen.core.version import __version__
+    from haizen.host.log import (
+        log,
+    )
     from haizen.platforms.torchserve.front import daemon
     from haizen.platforms.torchserve.messages import VERSION
 
@@ -50,7 +52,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     for name in ("log_config", "cpp_log_config", "plugins_path"):
         if getattr(arguments, name):
-            say(f"warning: haizen does not act on --{name.replace('_', '-')}")
+            log.warning(f"haizen does not act on --{name.replace('_', '-')}")
     given = {
         "model_store": arguments.model_store,
         "workflow_store": arguments.workflow_store,

@@ -27,7 +27,8 @@ from haizen.core.predictor import Signature
 from haizen.core.settings import DEFAULT_MIN_AGREEMENT, CompileOptions
 from haizen.core.targets import Target
 from haizen.core.tensors import Shapes
-from haizen.host.quiet import say, silenced
+from haizen.host.log import log
+from haizen.host.quiet import silenced
 from haizen.runtime.bundles import manifest as bundle
 from haizen.runtime.bundles.checks import Check, write_checks
 from haizen.runtime.bundles.comparator import comparator_for
@@ -134,7 +135,7 @@ class Compilation:
         if self._options.samples:
             samples = load_samples(self._options.samples, self._task, self._min_agreement)
             self._notes += samples.notes
-        say(f"{self._model.name}: getting the reference's answers")
+        log.info(f"{self._model.name}: getting the reference's answers")
         reference = Reference(self._folder, self._model, self._task)
         checks = reference.probe_checks(graphs.inputs_used_as_integers(self._imported.graph.graph))
         checks += map(reference.sample_check, samples.judged)
@@ -232,7 +233,7 @@ class Compilation:
 
     def _int8(self, evaluation: Evaluation, samples: Samples, spared: int = 0) -> Candidate:
         build = evaluation.build
-        say(f"{self._model.name}: calibrating {build.name} on {len(samples.calibration)} samples")
+        log.info(f"{self._model.name}: calibrating {build.name} on {len(samples.calibration)} samples")
         folder, engine = folder_of(build, self._folder), self._engines[build.engine]
         if self._target and self._target.architecture == "x86_64":
             spared = max(spared, 1)  # It may have no VNNI; see `cpu.int8_sums_saturate`.

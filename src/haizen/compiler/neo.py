@@ -12,7 +12,7 @@ from haizen.compiler.buckets import read_input_shapes
 from haizen.core.errors import SetupError
 from haizen.core.tensors import Shapes
 from haizen.host.files import cache_folder, lock_for, new_folder, sha256_of
-from haizen.host.quiet import say
+from haizen.host.log import log
 from haizen.serialization.zips import names_in
 
 SHAPES_FILE, LABELS_FILE = "model-shapes.json", "synset.txt"
@@ -65,7 +65,7 @@ def _code_in(root: Path) -> Path | None:
 
 def warn_of_code(files: ModelFiles) -> None:
     if files.is_folder and (code := _code_in(files.root)):
-        say(f"warning: the bundle holds the model of {files.source}, and not {code.relative_to(files.root)}")
+        log.warning(f"the bundle holds the model of {files.source}, and not {code.relative_to(files.root)}")
 
 
 def without_training_labels(shapes: Sequence[Shapes]) -> Sequence[Shapes]:

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import msgspec
 
-from haizen import __version__
 from haizen.artifacts.files import ModelFiles
 from haizen.artifacts.kinds import MODEL, is_tar, kind_for
 from haizen.artifacts.locate import locate
@@ -30,9 +29,11 @@ from haizen.core.predictor import Launch
 from haizen.core.settings import CompileOptions, CompileOrder
 from haizen.core.targets import Target, target_named
 from haizen.core.tensors import Shapes
+from haizen.core.version import __version__
 from haizen.host import cpu
 from haizen.host.files import cache_folder, cache_key, lock_for, new_file, new_folder, sha256_of
-from haizen.host.quiet import say, silenced
+from haizen.host.log import log
+from haizen.host.quiet import silenced
 from haizen.runtime.bundles import manifest as bundle
 from haizen.runtime.bundles.archive import unpack_archive, write_archive
 from haizen.runtime.bundles.manifest import Machine, Manifest, Plan
@@ -53,11 +54,11 @@ def prepare(order: CompileOrder, is_for_tensors: bool = False) -> Launch:
     folder, manifest, is_new = _compiled(order, is_for_tensors)
     plan = manifest.plan
     if is_new:
-        say(render_report(manifest))
+        log.info(render_report(manifest))
     if isinstance(manifest.model.task, RowsConfig):
-        return Launch("haizen.runtime.rows.predictor:RowsPredictor", {"folder": str(folder)})
+        return Launch("rows", {"folder": str(folder)})
     arguments = {"folder": str(folder), "plan": msgspec.to_builtins(plan)}
-    return Launch("haizen.runtime.bundles.predictor:BundlePredictor", arguments, plan.chosen.layout.lanes)
+    return Launch("bundle", arguments, plan.chosen.layout.lanes)
 
 
 def write_bundle(order: CompileOrder, is_whole: bool = False, is_for_tensors: bool = False) -> dict[str, str]:

@@ -4,11 +4,11 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from haizen import __version__
 from haizen.compiler.evaluation import Evaluation
 from haizen.compiler.independence.verdict import why_rows_may_mix
 from haizen.compiler.selection import choose, evaluate, float32_builds
 from haizen.compiler.targeting import engines_on_the_device
+from haizen.core.version import __version__
 from haizen.runtime.bundles.checks import read_checks
 from haizen.runtime.bundles.manifest import CHECKS_FILE, Candidate, Machine, Manifest, Plan, passing_builds
 from haizen.runtime.bundles.samples import note_on_samples

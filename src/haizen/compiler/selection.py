@@ -5,12 +5,12 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from haizen.compiler.evaluation import Evaluation
-from haizen.compiler.rebenchmark import Rebenchmark
+from haizen.compiler.evaluation import Evaluation, run_evaluation
+from haizen.compiler.rebenchmark import Rebenchmark, run_rebenchmark
 from haizen.compiler.timing import WORTHWHILE_GAIN
 from haizen.core.errors import SetupError
 from haizen.host import child, cpu
-from haizen.host.quiet import say
+from haizen.host.log import log
 from haizen.runtime.bundles.manifest import Build, Candidate, Model
 from haizen.runtime.engines.base import variants_of
 
@@ -26,9 +26,9 @@ def float32_builds(model: Model, engines: Iterable[str]) -> list[Build]:
 
 def evaluate(evaluation: Evaluation) -> Candidate:
     """In its own process, an engine that crashes loses only its own place."""
-    say(f"{evaluation.model.name}: checking and timing {evaluation.build.name}")
+    log.info(f"{evaluation.model.name}: checking and timing {evaluation.build.name}")
     try:
-        return child.call("haizen.compiler.evaluation:run_evaluation", evaluation, Candidate)
+        return child.call(run_evaluation, evaluation, Candidate)
     except SetupError as error:
         return Candidate(evaluation.build, "failed", f"it crashed: {error}")
 
@@ -73,13 +73,10 @@ def _after_a_rebenchmark(candidates: Sequence[Candidate], template: Evaluation) 
     )
     if len(leaders) < 2 or cpu.is_timing_quick():
         return candidates
-    say(f"{template.model.name}: timing the leading builds side by side")
+    log.info(f"{template.model.name}: timing the leading builds side by side")
     try:
         final = Rebenchmark(template.folder, template.model, template.checks, leaders)
-        retimed = {
-            each.build: each
-            for each in child.call("haizen.compiler.rebenchmark:run_rebenchmark", final, list[Candidate])
-        }
+        retimed = {each.build: each for each in child.call(run_rebenchmark, final, list[Candidate])}
     except SetupError:
         return candidates  # They may not fit in memory together. Their trials' timings stand.
     return [retimed.get(candidate.build, candidate) for candidate in candidates]

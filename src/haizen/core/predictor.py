@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
 from haizen.core.columns import Column
+from haizen.core.registry import Registry
 from haizen.core.settings import Autotune
 from haizen.core.tensors import TensorSpec
 
@@ -124,11 +125,14 @@ class Predictor(Protocol):
         ...
 
 
+PREDICTORS = Registry[Callable[..., Predictor]]("predictors")
+
+
 @dataclass(frozen=True)
 class Launch:
     """How to start a deployment's workers."""
 
-    loader: str  # "module:function". It takes `arguments` and returns a Predictor.
+    predictor: str  # Its name in `PREDICTORS`. It is made from `arguments`.
     arguments: dict[str, Any]
     lanes: int = 1  # Batches that one worker runs at once. Users' code has more only if it is thread-safe.
     workers: int = 1

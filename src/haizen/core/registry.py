@@ -1,12 +1,46 @@
-"""How the lower layers find what a platform adds, without naming any."""
+"""Tables of the parts that plug in, such as codecs, engines and predictors.
+
+A lower layer declares a typed `Registry` beside the interface that its parts implement, and looks them up
+by name. It never knows where they are: `app.registry` says that, and an installed package may add more under
+the entry point group `haizen.TABLE`. A part is imported only by the process that asks for it.
+"""
 
 import pkgutil
-from typing import Literal
+from collections.abc import Mapping
+from typing import ClassVar, Generic, TypeVar
 
-_TABLE = "haizen.app.registry"
+from haizen.core.errors import SetupError
+
+T = TypeVar("T")
+
+BUILT_IN: dict[str, Mapping[str, str]] = {}  # For each table, each part's "module:name".
 
 
-def plug(table: Literal["CODECS", "LAYOUTS", "PREPARERS", "FOLDER_CONFIGS"], name: str) -> str:
-    """Its "module:name", which only the process that needs it imports."""
-    found: str = pkgutil.resolve_name(f"{_TABLE}:{table}")[name]
-    return found
+class Registry(Generic[T]):
+    declared: ClassVar[set[str]] = set()
+
+    def __init__(self, table: str) -> None:
+        self.table = table
+        self._installed: dict[str, str] | None = None
+        self.declared.add(table)
+
+    def __getitem__(self, name: str) -> T:
+        part: T = pkgutil.resolve_name(self.reference(name))
+        return part
+
+    def names(self) -> list[str]:
+        return list({**BUILT_IN[self.table], **self._from_other_packages()})
+
+    def reference(self, name: str) -> str:
+        """The part's "module:name", for another process to import."""
+        if found := BUILT_IN[self.table].get(name) or self._from_other_packages().get(name):
+            return found
+        raise SetupError(f"{name!r} is not among the installed {self.table}: {', '.join(self.names())}")
+
+    def _from_other_packages(self) -> dict[str, str]:
+        if self._installed is None:
+            from importlib import metadata  # It reads every package's metadata, which few processes need.
+
+            points = metadata.entry_points(group=f"haizen.{self.table}")
+            self._installed = {point.name: point.value for point in points}
+        return self._installed

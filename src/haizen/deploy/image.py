@@ -29,7 +29,7 @@ from haizen.deploy.private_files import (
     tell_of,
 )
 from haizen.host import child
-from haizen.host.quiet import say
+from haizen.host.log import log
 from haizen.host.wheel import write_wheel
 from haizen.server.state.records import Snapshot, SnapshotPaths
 
@@ -113,14 +113,16 @@ def write_context(order: CompileOrder, extras: Sequence[str], base: str | None) 
             shutil.move(path, folder)
     if order.run.env:
         flags = " ".join(f"-e {name}=..." for name in order.run.env)
-        say(f"the image holds no value of --env, and does not start without them, as in: docker run {flags}")
+        log.info(
+            f"the image holds no value of --env, and does not start without them, as in: docker run {flags}"
+        )
 
 
 def _copy_the_model(order: CompileOrder, model: Path) -> SnapshotPaths:
     options = order.options
     if not options.keep_samples:
         check_the_steps_samples(order.source, "give --keep-samples")
-    copy = child.call("haizen.app.snapshots:write_copy", replace(order, output=str(model)), SnapshotPaths)
+    copy = child.call("write-snapshot", replace(order, output=str(model)), SnapshotPaths)
     for name in () if copy.is_compiled else _ONLY_FOR_A_BUNDLE:
         if getattr(options, name) != getattr(CompileOptions(), name):
             flag = f"--{name.replace('_', '-')}"

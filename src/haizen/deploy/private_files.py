@@ -15,7 +15,7 @@ from haizen.artifacts.unpack import unpack
 from haizen.core.errors import BadInput, SetupError
 from haizen.core.redaction import SECRET_VARIABLE, has_a_secret_url
 from haizen.host.files import home_folder
-from haizen.host.quiet import say
+from haizen.host.log import log
 from haizen.serialization.yaml_text import parse_yaml
 
 _ARCHIVES = (".tar.gz", ".tgz", ".tar", ".mar", ".war")
@@ -78,9 +78,9 @@ class PrivateFiles:
 def tell_of(left_out: LeftOut, place: str) -> None:
     for reason, names in left_out.items():
         for name in names[:_FILES_NAMED]:
-            say(f"{name} is left out of {place}, since {reason}")
+            log.info(f"{name} is left out of {place}, since {reason}")
         if len(names) > _FILES_NAMED:
-            say(f"so are {len(names) - _FILES_NAMED:,} more")
+            log.info(f"so are {len(names) - _FILES_NAMED:,} more")
 
 
 def _is_captured(path: Path) -> bool:

@@ -8,23 +8,30 @@ import subprocess
 import sys
 import traceback
 import typing
-from collections.abc import Mapping
-from typing import TypeVar
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
 import msgspec
 
 from haizen.core.errors import HaizenError, SetupError, one_line
 from haizen.core.redaction import text_without_url_secrets
+from haizen.core.registry import Registry
 from haizen.host.lifetime import describe_exit, die_with, kill_group, python_command
 from haizen.host.quiet import debugging, disable_telemetry
 
 T = TypeVar("T")
+Function = Callable[[Any], object]
+
+CHILD_FUNCTIONS = Registry[Function]("child_functions")
 
 
-def call(function: str, argument: object, returns: type[T], env: Mapping[str, str] = {}) -> T:
-    """`function` is "module:name". It takes one argument, decoded to the type that it is annotated with."""
+def call(function: Function | str, argument: object, returns: type[T], env: Mapping[str, str] = {}) -> T:
+    """`function` takes one argument, which is decoded to the type that it is annotated with.
+
+    A caller that must not import the function gives its name in `CHILD_FUNCTIONS`.
+    """
     finished = subprocess.run(
-        python_command(__name__, function),
+        _command(function),
         input=msgspec.json.encode(argument),
         stdout=subprocess.PIPE,
         env={**os.environ, **env},
@@ -33,10 +40,12 @@ def call(function: str, argument: object, returns: type[T], env: Mapping[str, st
     return _read_reply(finished.stdout, finished.returncode, returns)
 
 
-async def call_async(function: str, argument: object, returns: type[T], env: Mapping[str, str] = {}) -> T:
+async def call_async(
+    function: Function | str, argument: object, returns: type[T], env: Mapping[str, str] = {}
+) -> T:
     """Like `call`. Cancelling it ends the process."""
     process = await asyncio.create_subprocess_exec(
-        *python_command(__name__, function),
+        *_command(function),
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         env={**os.environ, **env},
@@ -49,6 +58,12 @@ async def call_async(function: str, argument: object, returns: type[T], env: Map
             kill_group(process.pid)
         code = await process.wait()
     return _read_reply(output, code, returns)
+
+
+def _command(function: Function | str) -> list[str]:
+    if isinstance(function, str):
+        return python_command(__name__, CHILD_FUNCTIONS.reference(function))
+    return python_command(__name__, f"{function.__module__}:{function.__name__}")
 
 
 def _read_reply(output: bytes, code: int, returns: type[T]) -> T:

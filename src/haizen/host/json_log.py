@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import io
+import logging
 import os
 import re
 import sys
@@ -14,6 +15,7 @@ from pathlib import Path
 import msgspec
 
 from haizen.core.redaction import text_without_keys
+from haizen.host.log import endpoint_of, message_of, replace_output
 
 _LEVEL = re.compile(r"(?:haizen: )?(?:(warning|error): +)?", re.IGNORECASE)
 _MAX_LINE_BYTES = 64 * 1024
@@ -42,8 +44,12 @@ class JsonLog:
                 self._terminal.write(line + b"\n")
                 self._terminal.flush()
 
-    def say(self, text: str) -> None:
-        """For the server's own messages, which start with their level if they have one."""
+    def from_the_server(self, record: logging.LogRecord) -> None:
+        message = ": ".join(filter(None, (endpoint_of(record), message_of(record)))).rstrip()
+        self.write(record.levelname.lower(), "server", message, endpoint=endpoint_of(record) or None)
+
+    def from_text(self, text: str) -> None:
+        """For what libraries and child processes print, which starts with its level if it has one."""
         start = _LEVEL.match(text)
         assert start
         if message := text[start.end() :].rstrip():
@@ -72,7 +78,7 @@ class JsonLog:
     def _read(self, descriptor: int) -> None:
         with os.fdopen(descriptor, "rb") as pipe:
             while line := pipe.readline(_MAX_LINE_BYTES):
-                self.say(line.decode(errors="backslashreplace"))
+                self.from_text(line.decode(errors="backslashreplace"))
 
     def finish(self) -> None:
         with Path(os.devnull).open("wb") as nothing:
@@ -91,7 +97,7 @@ class _Messages(io.TextIOBase):
         self._thread.text = getattr(self._thread, "text", "") + text
         if text.endswith("\n"):
             message, self._thread.text = self._thread.text, ""
-            self._log.say(message)
+            self._log.from_text(message)
         return len(text)
 
     def fileno(self) -> int:
@@ -110,6 +116,7 @@ def log_json_from_now_on() -> None:
     global _log
     sys.stdout.flush()
     _log = JsonLog()
+    replace_output(_log.from_the_server)
     sys.stderr = _Messages(_log)
     _log.catch_other_output()
     atexit.register(_log.finish)

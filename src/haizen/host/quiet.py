@@ -1,13 +1,9 @@
 """Keep dependencies from calling out, and from talking over our own messages."""
 
-import math
 import os
 import sys
-import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-
-from haizen.core.redaction import text_without_url_secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 
 def disable_telemetry() -> None:
@@ -20,39 +16,6 @@ def disable_telemetry() -> None:
 
 def debugging() -> bool:
     return bool(os.environ.get("HAIZEN_DEBUG"))
-
-
-def to_standard_error(line: str) -> None:
-    """Progress goes there, which leaves standard output for answers."""
-    with suppress(OSError):  # A log that is full or closed is no reason to fail a request.
-        print(text_without_url_secrets(line), file=sys.stderr, flush=True)
-
-
-_write_message: Callable[[str], None] = lambda message: to_standard_error(f"haizen: {message}")  # noqa: E731
-
-
-def say(message: str) -> None:
-    _write_message(text_without_url_secrets(message))
-
-
-def say_through(write: Callable[[str], None]) -> None:
-    """For a command that keeps a log of its own."""
-    global _write_message
-    _write_message = write
-
-
-class Seldom:
-    """For a fault that may recur with every request."""
-
-    _QUIET_SECONDS = 60
-
-    def __init__(self) -> None:
-        self._said_at = -math.inf
-
-    def warn(self, message: str) -> None:
-        if time.monotonic() - self._said_at > self._QUIET_SECONDS:
-            self._said_at = time.monotonic()
-            say(f"warning: {message}")
 
 
 @contextmanager

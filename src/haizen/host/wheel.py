@@ -6,7 +6,7 @@ import zipfile
 from importlib import metadata
 from pathlib import Path
 
-from haizen import __version__
+from haizen.core.version import __version__
 
 _WHEEL = b"Wheel-Version: 1.0\nGenerator: haizen\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
 

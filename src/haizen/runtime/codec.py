@@ -1,21 +1,14 @@
 """What a codec is, and where the worker finds one by name."""
 
 import functools
-import pkgutil
 from collections.abc import Callable
 from typing import Any, Protocol
 
 from haizen.core.errors import HaizenError
 from haizen.core.messages import NOTICE_PREFIX, Request, Result
 from haizen.core.predictor import Call, Description
-from haizen.core.registry import plug
+from haizen.core.registry import Registry
 from haizen.serialization.progress import IS_WANTED
-
-_CODECS = {
-    "native": "haizen.protocols.native.worker.codec:NativeCodec",
-    "verbatim": "haizen.protocols.native.worker.verbatim:VerbatimCodec",
-    "step": "haizen.runtime.pipelines.packing:StepCodec",
-}
 
 # Takes a call's answers, or a list of one streamed piece.
 Encode = Callable[[Call, list[Any]], Result]
@@ -31,10 +24,12 @@ class Codec(Protocol):
     def encode_error(self, error: HaizenError) -> Result: ...
 
 
+CODECS = Registry[Callable[[], Codec]]("codecs")
+
+
 @functools.cache
 def codec_named(name: str) -> Codec:
-    codec: Codec = pkgutil.resolve_name(_CODECS.get(name) or plug("CODECS", name))()
-    return codec
+    return CODECS[name]()
 
 
 def decode_call(

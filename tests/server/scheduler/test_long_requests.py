@@ -32,7 +32,7 @@ async def deployed(lanes, is_user_code=False):
         return deployment.submit(Request(body, [JSON_TYPE]), 30)
 
     try:
-        launch = Launch("scripted:Scripted", {"max_batch": 4}, lanes, is_user_code=is_user_code)
+        launch = Launch("scripted", {"max_batch": 4}, lanes, is_user_code=is_user_code)
         await server.start_workers(deployment, launch, None)
         yield deployment, submit
         assert deployment.batches_running == deployment.budget.in_use == 0

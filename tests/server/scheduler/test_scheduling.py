@@ -33,7 +33,7 @@ async def deployed(max_batch=4, lanes=1, workers=1, **limits):
     server = Server(Limits(**limits))
     deployment = server.add("m").deployment
     try:
-        launch = Launch("scripted:Scripted", {"max_batch": max_batch}, lanes, workers)
+        launch = Launch("scripted", {"max_batch": max_batch}, lanes, workers)
         await server.start_workers(deployment, launch, None)
         yield deployment, lambda text: deployment.submit(Request(text.encode(), []), 60)
     finally:

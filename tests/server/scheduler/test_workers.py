@@ -26,7 +26,7 @@ def test_a_worker_whose_lane_is_reset_is_ended(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(HELPERS))
 
     async def cause():
-        process = BehindAFirewall(Launch("scripted:Scripted", {"max_batch": 1}), Limits())
+        process = BehindAFirewall(Launch("scripted", {"max_batch": 1}), Limits())
         worker = Worker(process, lambda *_: None, lambda _: None)
         await worker.start(Mock())
         process.firewall.close()

@@ -14,7 +14,7 @@ from haizen.core.settings import AgreeOn, CompileOptions
 from haizen.core.tensors import Shapes
 from haizen.host import child, cpu
 from haizen.host.files import lock_for, new_folder
-from haizen.host.quiet import say_through
+from haizen.host.log import log
 
 NICENESS = 10
 _NOTE = "Timed beside live traffic, by the CPU time of one core; the rate is that times the cores."
@@ -31,7 +31,7 @@ class CompileJob(Struct, frozen=True):
 
 def send(compile_job: CompileJob) -> None:
     """Blocks until the output is there or is refused, by this worker's doing or another's."""
-    child.call(f"{__name__}:run", compile_job, type(None), {cpu.IN_THE_BACKGROUND: "1"})
+    child.call(run, compile_job, type(None), {cpu.IN_THE_BACKGROUND: "1"})
 
 
 def in_a_thread(work: Callable[[], None]) -> None:
@@ -45,7 +45,7 @@ def lower_the_priority() -> None:
 
 def run(compile_job: CompileJob) -> None:
     lower_the_priority()
-    say_through(lambda message: None)
+    log.disabled = True
     from haizen.runtime.bundles.manifest import is_intact
 
     output = Path(compile_job.output)

@@ -15,9 +15,7 @@ from haizen.core.settings import Autotune
 from haizen.host.child import explain
 
 
-def learning_from_traffic(
-    predictor: Predictor, settings: Autotune, tell: Callable[[Description], None]
-) -> Predictor:
+def autotuned(predictor: Predictor, settings: Autotune, tell: Callable[[Description], None]) -> Predictor:
     """`tell` hears of each change to the description, from the first request on."""
     bundles = sys.modules.get("haizen.runtime.bundles.predictor")
     is_a_bundle = bundles is not None and isinstance(predictor, bundles.BundlePredictor)

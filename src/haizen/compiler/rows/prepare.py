@@ -5,13 +5,14 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from haizen import __version__
 from haizen.artifacts.files import ModelFiles
 from haizen.core.errors import HaizenError, MissingExtra, SetupError
 from haizen.core.settings import CompileOrder
 from haizen.core.targets import target_named
+from haizen.core.version import __version__
 from haizen.host.files import cache_folder, cache_key, lock_for, new_folder, sha256_of
-from haizen.host.quiet import say, silenced
+from haizen.host.log import log
+from haizen.host.quiet import silenced
 from haizen.runtime.bundles import manifest as bundle
 from haizen.runtime.bundles.manifest import Machine, Manifest
 from haizen.runtime.rows.formats import PFA, Format, library_versions
@@ -25,7 +26,7 @@ def compiled_rows(
     source = found.source
     _check_flags(order, source)
     if code := [name for name in found.names if name.endswith(".py")]:
-        say(f"warning: {source} is served as {path.name} alone, without {code[0]}")
+        log.warning(f"{source} is served as {path.name} alone, without {code[0]}")
     files = [(each.suffix, sha256_of(each)) for each in (path, *samples)]
     folder = cache_folder("builds") / cache_key(__version__, Machine.here(), files, library_versions())
     with lock_for(folder):
@@ -72,7 +73,9 @@ def _check_flags(order: CompileOrder, source: str) -> None:
     if options.task:
         raise SetupError(f"{source} takes rows, so it cannot do the task {options.task}")
     if options.batch_sizes or options.input_shapes or options.min_agreement:
-        say(f"{order.name} takes rows, so batch sizes, input shapes and a least agreement do not apply to it")
+        log.info(
+            f"{order.name} takes rows, so batch sizes, input shapes and a least agreement do not apply to it"
+        )
 
 
 def _for_its_target(order: CompileOrder, manifest: Manifest) -> Manifest:

@@ -21,7 +21,8 @@ from haizen.compiler.workspace import ALL_CHECKS_FILE, clear_after_evaluation, f
 from haizen.core.errors import SetupError, one_line
 from haizen.core.settings import DEFAULT_MIN_AGREEMENT, CompileOptions
 from haizen.core.tensors import Shapes
-from haizen.host.quiet import say, silenced
+from haizen.host.log import log
+from haizen.host.quiet import silenced
 from haizen.runtime.bundles import manifest as bundle
 from haizen.runtime.bundles.checks import Check, write_checks
 from haizen.runtime.bundles.compare import difference
@@ -49,7 +50,7 @@ class TensorFlowCompilation:
         folder: Path,
     ) -> None:
         self._options, self._folder = options, folder
-        say(f"{name}: loading the {source.format}")
+        log.info(f"{name}: loading the {source.format}")
         with silenced():
             self._stored = stored = store(source, folder)
         self._notes, default = stored.notes, stored.signatures[0]
@@ -103,7 +104,7 @@ class TensorFlowCompilation:
             loaded = load_samples(options.samples, self._task, options.min_agreement or DEFAULT_MIN_AGREEMENT)
             samples = [*loaded.calibration, *loaded.judged]
             self._notes += loaded.notes
-        say(f"{model.name}: getting the reference's answers")
+        log.info(f"{model.name}: getting the reference's answers")
         with silenced():
             reference = Reference(self._folder, model, self._task)
             checks = reference.probe_checks(

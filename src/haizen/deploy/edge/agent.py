@@ -26,8 +26,8 @@ from haizen.deploy.edge.topics import without_overlaps
 from haizen.deploy.edge.unit import LIMITS
 from haizen.deploy.edge.workload import RunningWorkload, Site
 from haizen.host.files import private_folder
+from haizen.host.log import log
 from haizen.host.memory import FRUGAL, settle_after_loading
-from haizen.host.quiet import say
 from haizen.platforms.greengrass.front.shadows import Shadows
 from haizen.server.scheduler.server import Server
 from haizen.server.transport.front import Port, serve_until_signalled
@@ -125,7 +125,7 @@ class Agent:
             "camera": workload.cameras,
         }
         listed = ", ".join(f"the {kind} {name}" for kind, names in parts.items() for name in names)
-        say(f"{self._group.name} is ready, with {listed or 'nothing to run yet'}")
+        log.info(f"{self._group.name} is ready, with {listed or 'nothing to run yet'}")
         settle_after_loading()
         if self._updater:
             await self._updater.run()
@@ -161,7 +161,7 @@ async def run_agent(group: Group, broker: Broker, base: Path) -> None:
     with lock, contextlib.closing(Spool(folder / "spool.db", int(group.spool_mb * MB))) as spool:
         shutil.rmtree(folder / "work", ignore_errors=True)
         if spool.waiting or spool.dropped:
-            say(f"the spool holds {spool.waiting:,} messages, and has dropped {spool.dropped:,} in all")
+            log.info(f"the spool holds {spool.waiting:,} messages, and has dropped {spool.dropped:,} in all")
         agent = Agent(group, broker, base, folder, spool)
         ports: list[Port] = [agent]
         if group.http is not None:

@@ -16,9 +16,7 @@ _CALLERS_AT_ONCE = 8
 
 def camera_unit(server: Server, name: str, camera: Camera) -> Unit:
     arguments = {"camera": strict.plain(camera)}
-    launch = Launch(
-        "haizen.deploy.edge.camera_worker:CameraPredictor", arguments, _CALLERS_AT_ONCE, is_user_code=True
-    )
+    launch = Launch("camera", arguments, _CALLERS_AT_ONCE, is_user_code=True)
     limits = dataclasses.replace(LIMITS, load_timeout=60, timeout=30)
     return Unit(server, name, limits, lambda deployment: server.start_workers(deployment, launch, None))
 

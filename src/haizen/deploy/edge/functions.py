@@ -57,7 +57,7 @@ class FunctionUnit(Unit):
             )
             async with self._compile_lock:  # Compiling times each build.
                 self._prepared = await child.call_async(
-                    "haizen.platforms.greengrass.resources:prepare", wanted, Prepared, self._environment
+                    "prepare-greengrass", wanted, Prepared, self._environment
                 )
         return self._prepared
 
@@ -65,7 +65,7 @@ class FunctionUnit(Unit):
         function, prepared = self.function, await self.prepare()
         arguments = {"name": self.name, "prepared": strict.plain(prepared), "timeout": function.timeout}
         launch = Launch(
-            "haizen.platforms.greengrass.worker.function:FunctionPredictor",
+            "greengrass-function",
             arguments | {"is_binary": function.encoding == "binary", "memory_mb": function.memory_mb},
             is_user_code=True,
             packages=prepared.packages,

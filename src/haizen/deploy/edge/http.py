@@ -5,7 +5,7 @@ from urllib.parse import urlsplit
 from haizen.core.errors import SetupError
 from haizen.deploy.edge.link import Link
 from haizen.deploy.edge.outbox import Outbox
-from haizen.host.quiet import say
+from haizen.host.log import log
 from haizen.protocols.native.front.routes import native_routes
 from haizen.server.scheduler.server import Server
 from haizen.server.state.keys import Keys
@@ -36,5 +36,5 @@ def http_port(given: str | int, server: Server, outbox: Outbox, link: Link) -> L
         server.metrics.watch(f"haizen_edge_{name}", meaning, read)
     admission = Admission(Keys(Store()), BodyReader(server.limits))
     listener = Listener(address_of(given, "`http`"), native_routes(server), Access(), admission)
-    say(f"answering HTTP at {listener.url}/predict")
+    log.info(f"answering HTTP at {listener.url}/predict")
     return listener

@@ -12,7 +12,7 @@ from haizen.deploy.edge.connection import Connection, Delivery, Refused
 from haizen.deploy.edge.group import Group
 from haizen.deploy.edge.outbox import Outbox
 from haizen.deploy.edge.receipts import Receipt, Receipts
-from haizen.host.quiet import say
+from haizen.host.log import log
 
 # The topic, the payload, whether it was retained, and the receipt that work on it must hold.
 OnMessage = Callable[[str, bytes, bool, Receipt], None]
@@ -75,19 +75,19 @@ class Link:
                 self.connection = None
                 connection.close()
             if problem != last_problem:
-                say(f"warning: {problem}; trying again, while results go to the spool")
+                log.warning(f"{problem}; trying again, while results go to the spool")
             last_problem = problem
             await asyncio.sleep(next(pauses))
 
     async def _use(self, connection: Connection) -> str:
         await connection.open(self.last_will, has_spoken_5=bool(self._speaks_5))
         if not connection.speaks_5 and self._speaks_5 is not False:
-            say(f"warning: {self._broker} speaks only MQTT 3.1.1, which cannot say that it refused a result")
+            log.warning(f"{self._broker} speaks only MQTT 3.1.1, which cannot say that it refused a result")
         self.connection, self._speaks_5 = connection, connection.speaks_5
         await self._subscribe(
             connection, {each for each in self._wanted if self._hang_ups[each] < _MOST_HANG_UPS}
         )
-        say(f"connected to {self._broker} as {self._group.name}")
+        log.info(f"connected to {self._broker} as {self._group.name}")
         self.on_connected()
         with self._outbox.using(connection):
             while not (await asyncio.wait([connection.closed], timeout=_ASK_AGAIN_SECONDS))[0]:
@@ -101,7 +101,7 @@ class Link:
                 await connection.subscribe([pattern])
             except Refused as error:
                 if pattern not in self.problems:
-                    say(f"warning: {error}")
+                    log.warning(error)
                 self.problems[pattern] = str(error)
             except SetupError as error:
                 self._hang_ups[pattern] += 1

@@ -10,10 +10,9 @@ from typing import NamedTuple
 
 from haizen.deploy.edge.backoff import delays
 from haizen.deploy.edge.connection import Connection, Refusal, UserProperties
-from haizen.deploy.edge.log_throttle import LogThrottle
 from haizen.deploy.edge.spool import Message, Spool
 from haizen.deploy.edge.topics import BrokerLimits
-from haizen.host.quiet import say
+from haizen.host.log import LogThrottle, log
 
 _WINDOW = 20  # Unacknowledged at once. AWS IoT Core allows 100.
 _OTHERS_IN_FLIGHT = 3  # A fleet's status messages do not pass through the spool.
@@ -47,7 +46,7 @@ class Outbox:
         self._retries: list[str] = []  # The refused topics that are due one message each.
         self._retry_pauses, self._next_retry = delays(_LONGEST_RETRY_SECONDS), 0.0
         self._set_aside: set[int] = set()  # Messages that are not tried again until the agent restarts.
-        self._log_throttle = LogThrottle()
+        self._log_throttle = LogThrottle(quiet_seconds=10)
 
     @property
     def waiting(self) -> int:
@@ -75,8 +74,8 @@ class Outbox:
         try:
             self._spool.add(topic, payload, user_properties)
         except sqlite3.Error as error:
-            self._log_throttle.say(
-                "disk", f"the spool cannot be written ({error}); results are lost while offline"
+            self._log_throttle.warn(
+                f"the spool cannot be written ({error}); results are lost while offline", "disk"
             )
             self._unstored += 1
             if self._connection and self._is_drained():  # It overtakes nothing.
@@ -84,8 +83,8 @@ class Outbox:
             else:
                 is_kept = False
         if self._spool.dropped > before:
-            self._log_throttle.say(
-                "full", f"the spool is full, so the oldest are dropped: {self.dropped:,} so far"
+            self._log_throttle.warn(
+                f"the spool is full, so the oldest are dropped: {self.dropped:,} so far", "full"
             )
         self._pump()
         return is_kept
@@ -116,8 +115,8 @@ class Outbox:
         self._hang_ups = id_, count if time.monotonic() - sent_at < _HANG_UP_SECONDS else 0
         if self._hang_ups[1] == _HANG_UPS_TO_GIVE_UP:
             self._set_aside.add(id_)
-            say(
-                f"warning: the broker hung up {count} times on one message to {topic}, so it stays in the "
+            log.warning(
+                f"the broker hung up {count} times on one message to {topic}, so it stays in the "
                 "spool until the next start; is it too large, or the topic not allowed?"
             )
 
@@ -176,7 +175,7 @@ class Outbox:
         if refusal and refusal.code != _INVALID_PAYLOAD:
             self._refused[topic] = _Refused(min(id_, earlier.first) if earlier else id_, refusal.reason)
             if not earlier:
-                self._log_throttle.say("refused", f"{self._problem_with(topic)}; they stay in the spool")
+                self._log_throttle.warn(f"{self._problem_with(topic)}; they stay in the spool", "refused")
         elif earlier:
             self._last_sent = min(self._last_sent, earlier.first - 1)
         if not refusal:
@@ -184,10 +183,10 @@ class Outbox:
                 self._spool.remove(id_)
         elif refusal.code == _INVALID_PAYLOAD:
             self._set_aside.add(id_)
-            self._log_throttle.say(
-                "set aside",
+            self._log_throttle.warn(
                 f"the broker refused a message to {topic}: {refusal.reason}; "
                 "it stays in the spool until the next start",
+                "set aside",
             )
         self._pump()
 
@@ -203,7 +202,7 @@ class Outbox:
         try:
             yield
         except sqlite3.Error as error:
-            self._log_throttle.say("disk", f"the spool cannot be used: {error}")
+            self._log_throttle.warn(f"the spool cannot be used: {error}", "disk")
 
     async def watch(self) -> None:
         while True:

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from haizen.core.errors import HaizenError
 from haizen.core.messages import Result, error_result, notices_in
 from haizen.deploy.edge.connection import MOST_UNACKNOWLEDGED, UserProperties
-from haizen.deploy.edge.log_throttle import LogThrottle
 from haizen.deploy.edge.receipts import Receipt, Release
+from haizen.host.log import LogThrottle
 
 Send = Callable[[str, bytes, UserProperties], bool]  # It returns False if the message is lost.
 
@@ -27,7 +27,7 @@ class _Place:
 
 class Replies:
     def __init__(self, send: Send, has_room: Callable[[str, bytes], bool]) -> None:
-        self.send, self.has_room, self.log_throttle = send, has_room, LogThrottle()
+        self.send, self.has_room, self.log_throttle = send, has_room, LogThrottle(quiet_seconds=10)
         self._lines: defaultdict[Hashable, deque[_Place]] = defaultdict(deque)
 
     def reserve(
@@ -38,8 +38,8 @@ class Replies:
             release = receipt.hold()
             return lambda result: release(self.publish(name, None, result))
         if len(line := self._lines[key]) >= MOST_WAITING:
-            self.log_throttle.say(
-                name, f"{name}: {MOST_WAITING:,} replies wait for one, so messages are ignored"
+            self.log_throttle.warn(
+                f"{name}: {MOST_WAITING:,} replies wait for one, so messages are ignored", name
             )
             return None
         line.append(place := _Place(name, topic, receipt.hold()))
@@ -55,20 +55,20 @@ class Replies:
     def publish(self, name: str, topic: str | None, result: Result) -> bool:
         """Returns False if the disk has lost it."""
         if result.status >= 500 or (result.status >= 400 and not topic):
-            self.log_throttle.say(cause := f"{name}: {message_of(result)}", cause)
+            self.log_throttle.warn(cause := f"{name}: {message_of(result)}", cause)
         if not topic or not result.body:
             return True
         notices = [
             (key.decode(), value.decode(errors="replace")) for key, value in notices_in(result.headers)
         ]
         for key, value in notices:  # A subscriber that speaks MQTT 3.1.1 sees no properties.
-            self.log_throttle.say(
-                f"{name} {key}", f"{name}: an answer to {topic} has the notice {key}: {value}"
+            self.log_throttle.warn(
+                f"{name}: an answer to {topic} has the notice {key}: {value}", f"{name} {key}"
             )
         try:
             return self.send(topic, result.body, notices)
         except HaizenError as error:
-            self.log_throttle.say(name, f"{name}: cannot publish an answer: {error}")
+            self.log_throttle.warn(f"{name}: cannot publish an answer: {error}", name)
             with contextlib.suppress(HaizenError):
                 return self.send(topic, error_result(error).body, ())
         return True

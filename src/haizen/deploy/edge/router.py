@@ -84,7 +84,7 @@ class Router:
             try:
                 self.route(SHADOW, topic, payload)
             except HaizenError as error:
-                self._replies.log_throttle.say(SHADOW, f"cannot publish a shadow's change: {error}")
+                self._replies.log_throttle.warn(f"cannot publish a shadow's change: {error}", SHADOW)
 
     def _request(self, to: str, topic: str, payload: bytes) -> Request:
         return invocation(payload, topic) if to in self._workload.functions else Request(payload, [])

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from haizen.core.errors import SetupError, TooLarge
-from haizen.host.quiet import say
+from haizen.host.log import log
 
 FORMAT = 1
 _SCHEMA = f"""
@@ -94,7 +94,7 @@ class Spool:
         for suffix in ("", "-wal"):
             if (part := Path(f"{self._path}{suffix}")).exists():
                 part.rename(aside + suffix)
-        say(f"warning: the spool is corrupt; it is kept as {aside}, and a new one is started")
+        log.warning(f"the spool is corrupt; it is kept as {aside}, and a new one is started")
 
     def has_room(self, topic: str, payload: bytes) -> bool:
         return bool(self._bytes + _size_of(topic, payload) <= self._limit)

@@ -9,7 +9,7 @@ from haizen.core.settings import MB, Limits
 from haizen.deploy.edge.backoff import delays
 from haizen.deploy.edge.replies import message_of
 from haizen.host.child import explain
-from haizen.host.quiet import say
+from haizen.host.log import log
 from haizen.server.scheduler.deployment import Deployment
 from haizen.server.scheduler.server import Server
 
@@ -55,7 +55,7 @@ class Unit:
                 return
             except SetupError as error:
                 if self._failure != before:
-                    say(f"warning: {error}; trying again")
+                    log.warning(f"{error}; trying again")
             await asyncio.sleep(delay)
 
     async def ask(self, request: Request) -> Result:

@@ -12,8 +12,8 @@ from typing import Any, TypeVar
 import ray
 import uvloop
 
-from haizen import __version__
 from haizen.core.errors import SetupError
+from haizen.core.version import __version__
 from haizen.host import cpu
 from haizen.server.scheduler.channels import Output
 

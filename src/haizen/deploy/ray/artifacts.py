@@ -30,7 +30,7 @@ async def packed(order: CompileOrder, folder: Path) -> Artifact:
     """Into that new folder. What can be compiled travels as its bundle."""
     order = dataclasses.replace(order, output=str(folder))
     try:
-        return await child.call_async(f"{__name__}:_pack", order, Artifact, order.run.env)
+        return await child.call_async(_pack, order, Artifact, order.run.env)
     except BaseException:
         await asyncio.to_thread(shutil.rmtree, folder, True)
         raise

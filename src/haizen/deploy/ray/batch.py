@@ -16,7 +16,7 @@ from haizen.core.settings import START_SECONDS, CompileOrder
 from haizen.deploy.ray import messages
 from haizen.deploy.ray.artifacts import packed
 from haizen.deploy.ray.driver_client import Driver, require_ray
-from haizen.host.quiet import say, to_standard_error
+from haizen.host.log import EndpointLog, to_standard_error
 from haizen.host.sockets import short_path
 from haizen.server.jobs.run import Answerer, OnAnswer
 from haizen.server.scheduler.channels import Channel
@@ -99,7 +99,7 @@ class _Blocks:
     def on_message(self, message: tuple[str, Any]) -> None:
         kind, content = message
         if kind == messages.COUNT:
-            say(f"{self._name}: Ray Data starts {content} worker{'s' * (content > 1)}")
+            EndpointLog(self._name).info(f"Ray Data starts {content} worker{'s' * (content > 1)}")
             self.most_out = content * _BLOCKS_FOR_A_WORKER
         elif kind == messages.FAILED:
             self.fail(content)

@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from haizen import __version__
+from haizen.core.version import __version__
 from haizen.deploy.ray import messages
 from haizen.deploy.ray.artifacts import chunks_of
 from haizen.deploy.ray.joining import actor_options, in_words, nodes_that_work, run_joined

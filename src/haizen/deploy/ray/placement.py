@@ -13,7 +13,7 @@ from haizen.deploy.ray.artifacts import packed
 from haizen.deploy.ray.driver_client import require_ray
 from haizen.deploy.ray.remote_process import RemoteProcess
 from haizen.deploy.ray.replica_actors import Ray, ReplicaActors
-from haizen.host.quiet import say
+from haizen.host.log import EndpointLog
 from haizen.server.scheduler.cores import CoreBudget
 from haizen.server.scheduler.deployment import Deployment
 from haizen.server.scheduler.server import Server
@@ -60,7 +60,7 @@ class OnRay:
             own_count, own = spawned.launch.workers, spawned.limits
             deployment.set_times(own.timeout, own.hang_timeout, own.hang_setting)
             deployment.take_version(spawned.launch.version)
-            say(f"{name}: a worker starts on {host}")
+            EndpointLog(name).info(f"a worker starts on {host}")
 
         def new_replica() -> Worker:
             return Worker(

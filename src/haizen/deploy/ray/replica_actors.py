@@ -10,7 +10,7 @@ import msgspec
 from haizen.core.errors import SetupError
 from haizen.deploy.ray import messages
 from haizen.deploy.ray.driver_client import Driver
-from haizen.host.quiet import say
+from haizen.host.log import EndpointLog
 
 _PATIENCE_SECONDS = 10  # Until the log says that a worker is waiting.
 _VACANT_SECONDS = 5
@@ -88,7 +88,7 @@ class ReplicaActors:
         try:
             await asyncio.wait([finding], timeout=min(_PATIENCE_SECONDS, self._timeout))
             if not finding.done():
-                say(f"{self._name}: waiting for Ray to place a worker{self._needs}")
+                EndpointLog(self._name).info(f"waiting for Ray to place a worker{self._needs}")
             async with asyncio.timeout(max(self._timeout - _PATIENCE_SECONDS, 0)):
                 return number, await finding
         except BaseException as error:

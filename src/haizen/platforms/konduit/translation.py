@@ -104,9 +104,7 @@ def _script(name: str, step: PythonStep, columns: Columns, folder: Path) -> Node
     source = _found(step.python_code_path, folder) if step.python_code_path else ""
     wired = Step(source=source, inputs=_matched(list(step.python_inputs), columns))
     paths = tuple(_found(each, folder) for each in step.python_path.split(os.pathsep) if each)
-    return Node(
-        name=name, step=wired, prepare=f"{__name__}:prepare_script", settings=settings, import_paths=paths
-    )
+    return Node(name=name, step=wired, prepare="konduit-script", settings=settings, import_paths=paths)
 
 
 def prepare_script(node: Node, scratch: Path) -> Launch:
@@ -114,8 +112,7 @@ def prepare_script(node: Node, scratch: Path) -> Launch:
     arguments["python_path"] = list(node.import_paths)
     file, code = Path(arguments["file"]), arguments["code"]
     compile_script(code.encode() if code else file.read_bytes(), str(file))
-    loader = "haizen.platforms.konduit.worker.script:KonduitScript"
-    return Launch(loader, arguments, is_user_code=True, packages=packages_beside(file))
+    return Launch("konduit-script", arguments, is_user_code=True, packages=packages_beside(file))
 
 
 def _model(name: str, step: ModelStep, columns: Columns, variables: tuple[str, ...], folder: Path) -> Node:

@@ -10,7 +10,8 @@ from typing import Any
 from haizen.core.errors import SetupError
 from haizen.core.settings import CompileOptions
 from haizen.core.tensors import Shapes
-from haizen.host.quiet import disable_telemetry, say, silenced
+from haizen.host.log import log
+from haizen.host.quiet import disable_telemetry, silenced
 from haizen.platforms.rbln.runtime import RBLNCompiledModel
 
 _EXPECTED = 'input_info must be like [("x", [1, 3, 224, 224], "float32")], or a list of such lists'
@@ -34,7 +35,7 @@ def compile_from_torch(
     from haizen.compiler.importers.torch_modules import import_module
 
     for name in options:
-        say(f"warning: rebel.compile_from_torch does not act on {name}")
+        log.warning(f"rebel.compile_from_torch does not act on {name}")
     if input_info is None and example_inputs is not None:
         input_info = [(f"input_{n}", each.shape, each.dtype) for n, each in enumerate(example_inputs)]
     buckets, dtypes = _read(input_info)
@@ -51,7 +52,7 @@ def compile_from_torch(
     except BaseException:
         shutil.rmtree(holder)
         raise
-    say(render_report(manifest))
+    log.info(render_report(manifest))
     compiled = RBLNCompiledModel(holder / f"{name}.rbln")
     weakref.finalize(compiled, shutil.rmtree, holder, ignore_errors=True)
     return compiled

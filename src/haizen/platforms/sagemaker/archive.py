@@ -10,7 +10,7 @@ from haizen.artifacts.unpack import inside_wrappers, unpack
 from haizen.artifacts.versions import is_version
 from haizen.core.errors import SetupError
 from haizen.core.settings import CompileOrder
-from haizen.host.quiet import say
+from haizen.host.log import log
 from haizen.platforms.sagemaker import handlers
 from haizen.platforms.sagemaker.messages import Archive
 from haizen.platforms.sagemaker.settings import base_folder, is_multi_model
@@ -83,7 +83,7 @@ def _script_in(root: Path, found: list[Path], origin: str) -> Path | None:
         return root / "code" / program
     named = [path for path in found if path.name == Path(program).name]
     if len(named) == 1:
-        say(f"warning: {origin}: using {named[0].relative_to(root)}; SageMaker looks only for code/{program}")
+        log.warning(f"{origin}: using {named[0].relative_to(root)}; SageMaker looks only for code/{program}")
         return named[0]
     if named:
         listed = ", ".join(str(path.relative_to(root)) for path in named[:5])
@@ -124,6 +124,6 @@ def _packages(code: Path, origin: str) -> str | None:
     if not requirements.is_file():
         return None
     if (code / "lib").is_dir():
-        say(f"warning: {origin} has code/lib, so code/requirements.txt is not installed, as on SageMaker")
+        log.warning(f"{origin} has code/lib, so code/requirements.txt is not installed, as on SageMaker")
         return None
     return packages_for(requirements, f"{origin}: code/requirements.txt")

@@ -9,7 +9,7 @@ from haizen.core.errors import SetupError
 from haizen.core.predictor import Launch
 from haizen.core.settings import CompileOrder
 from haizen.host.gpus import gpu_count
-from haizen.host.quiet import say
+from haizen.host.log import log
 from haizen.platforms.torchserve.archive import MANIFEST, Archive, ModelConfig, open_archive
 from haizen.platforms.torchserve.messages import HandlerSpec
 
@@ -33,7 +33,7 @@ def prepare(order: CompileOrder) -> Launch:
     archive = open_archive(path, Path(order.output), files.source)
     note_unused_flags(order)
     for warning in archive.warnings(_SET_BY_FLAGS):
-        say(f"warning: {warning}")
+        log.warning(warning)
     config = archive.config_or_defaults
     workers = 1 if config.sequence_batching or not config.workers else config.workers[0]
     spec = spec_for(archive, order.name, archive.field("handler"))
@@ -85,7 +85,7 @@ def gpus_for(config: ModelConfig, count: int) -> list[int]:
 
 def launch_of(spec: HandlerSpec, version: str, packages: str | None) -> Launch:
     return Launch(
-        "haizen.platforms.torchserve.worker.predictor:HandlerPredictor",
+        "torchserve-handler",
         {"settings": msgspec.to_builtins(spec)},
         version=version,
         is_user_code=True,

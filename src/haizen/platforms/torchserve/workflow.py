@@ -71,9 +71,7 @@ def read_workflow(file: Path, folder: Path, source_of: Callable[[str], str]) -> 
             else:
                 settings = {"folder": str(folder), "handler": f"{Path(named['handler']).name}:{name}"}
                 function = Node(name=name, step=Step(inputs=inputs), settings=settings, keeps_bytes=True)
-                nodes.append(
-                    replace(function, prepare=f"{__name__}:prepare_function", code_folder=str(folder))
-                )
+                nodes.append(replace(function, prepare="torchserve-function", code_folder=str(folder)))
     leaves = {node.name: quoted(node.name) for node in nodes if not edges.get(node.name)}
     drawn = ", ".join(f"{node}=[{', '.join(children)}]" for node, children in edges.items())
     about = {
@@ -86,7 +84,7 @@ def read_workflow(file: Path, folder: Path, source_of: Callable[[str], str]) -> 
         inputs={WORKFLOW_REQUEST: Input()},
         nodes=tuple(nodes),
         outputs=leaves,
-        loader="haizen.platforms.torchserve.worker.workflow:WorkflowPredictor",
+        predictor="torchserve-workflow",
         about={WORKFLOW_KEY: about},
     )
 
@@ -118,9 +116,7 @@ def _model(name: str, inputs: Any, given: _Settings, source_of: Callable[[str], 
         timeout=given.timeout_ms / 1000,
     )
     settings = {"batch_size": given.batch_size, "batch_delay": given.max_batch_delay / 1000}
-    node = Node(
-        name=name, step=step, prepare=f"{__name__}:prepare_model", settings=settings, keeps_bytes=True
-    )
+    node = Node(name=name, step=step, prepare="torchserve-model", settings=settings, keeps_bytes=True)
     return replace(node, attempts=max(given.retry_attempts, 1))
 
 

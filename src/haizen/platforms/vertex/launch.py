@@ -15,7 +15,6 @@ from haizen.host.variables import whole_number
 from haizen.runtime.python.environment import packages_for
 from haizen.runtime.python.prepare import note_unused_flags
 
-_WORKER = "haizen.platforms.vertex.worker"
 _CONCURRENCY = 8
 
 
@@ -29,14 +28,14 @@ def prepare_program(order: CompileOrder) -> Launch:
         "predict_route": run.predict_route,
         "start_timeout": run.start_timeout or START_SECONDS,
     }
-    return _launch(order, "program:ProgramPredictor", arguments, folder, run.concurrency or _CONCURRENCY)
+    return _launch(order, "vertex-program", arguments, folder, run.concurrency or _CONCURRENCY)
 
 
 def prepare_routine(order: CompileOrder) -> Launch:
     folder, file = _files(order)
     attribute = (split_python_source(order.source) or ("", ""))[1]
     arguments = {"folder": str(folder), "file": file, "attribute": attribute, "work": order.output}
-    launch = _launch(order, "routine:RoutinePredictor", arguments, folder, order.run.concurrency or 1)
+    launch = _launch(order, "vertex-routine", arguments, folder, order.run.concurrency or 1)
     if not launch.packages and not _has_googles_library():
         raise MissingExtra(f"{order.source}, a Custom Prediction Routine,", "vertex")
     return dataclasses.replace(launch, workers=whole_number("VERTEX_CPR_WEB_CONCURRENCY", 1024) or 1)
@@ -56,13 +55,15 @@ def _files(order: CompileOrder) -> tuple[Path, str]:
     return files.root, "" if files.is_folder else files.names[0]
 
 
-def _launch(order: CompileOrder, loader: str, arguments: dict[str, Any], folder: Path, lanes: int) -> Launch:
+def _launch(
+    order: CompileOrder, predictor: str, arguments: dict[str, Any], folder: Path, lanes: int
+) -> Launch:
     note_unused_flags(order)
     artifacts, requirements = order.run.artifacts or str(folder), folder / "requirements.txt"
     if not artifacts.startswith("gs://"):
         artifacts = str(locate(artifacts).root)
     return Launch(
-        f"{_WORKER}.{loader}",
+        predictor,
         arguments,
         lanes,
         is_user_code=True,

@@ -63,7 +63,7 @@ class CheckedBuild:
         build = self._current
         try:
             for alone in modes:
-                # A lone request is seldom more than one row, and each session holds a copy of the weights.
+                # A lone request is throttle more than one row, and each session holds a copy of the weights.
                 for bucket, shapes in enumerate(build.runner.buckets):
                     if not alone or next(iter(shapes.values()))[:1] == (1,):
                         build.runner.checked_session(bucket, alone)

@@ -87,7 +87,7 @@ def _of_tokens(ids: Array) -> Features:
 
 
 def _of_tensors(tensors: Tensors, specs: Sequence[TensorSpec], with_the_largest: bool) -> Features:
-    """Only a batch's first row counts, since the rows of one request are seldom independent."""
+    """Only a batch's first row counts, since the rows of one request are throttle independent."""
     batched = {spec.name for spec in specs if spec.shape and len(spec.shape) > 1 and spec.shape[0] is None}
     features: Features = {}
     for name, array in tensors.items():

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from haizen import __version__
+from haizen.core.version import __version__
 from haizen.runtime.bundles.manifest import (
     Candidate,
     Machine,

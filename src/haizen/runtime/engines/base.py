@@ -1,11 +1,12 @@
 """What an engine is. Importing an engine's module must be cheap: its library loads on first use."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from importlib import metadata
 from pathlib import Path
 from typing import Literal, Protocol
 
+from haizen.core.registry import Registry
 from haizen.core.tensors import Shapes, Tensors
 from haizen.host.quiet import disable_telemetry
 
@@ -66,11 +67,13 @@ class Engine(Loader, Protocol):
         ...
 
 
+ENGINES = Registry[Callable[[], Engine]]("engines")
+
+
 @functools.cache
 def installed_engines() -> dict[str, Engine]:
     disable_telemetry()
-    points = sorted(metadata.entry_points(group="haizen.engines"), key=lambda point: point.name)
-    engines: dict[str, Engine] = {point.name: point.load()() for point in points}
+    engines = {name: ENGINES[name]() for name in sorted(ENGINES.names())}
     return {name: engine for name, engine in engines.items() if engine.version()}
 
 

@@ -52,7 +52,7 @@ class Definition(Struct, frozen=True):
 class Node(Struct, frozen=True, kw_only=True):
     name: str
     step: Step  # Its paths are absolute, and a script is its `source`.
-    # "module:function", from this node and a new folder to its Launch. Without one, it is any other source.
+    # The step preparer: from this node and a new folder to its Launch. With none, it is any other source.
     prepare: str = ""
     settings: dict[str, Any] = {}  # For `prepare`.
     launch: Launch | None = None
@@ -70,7 +70,7 @@ class Graph(Struct, frozen=True, kw_only=True):
     inputs: dict[str, Input]
     nodes: tuple[Node, ...]
     outputs: Wires
-    loader: str = "haizen.runtime.pipelines.predictor:PipelinePredictor"
+    predictor: str = "pipeline"
     about: dict[str, Any] = {}  # What a platform's routes say of it.
 
 

@@ -1,7 +1,7 @@
 """Check a graph's names and files, and say how each step of Python code is launched. Nothing is loaded."""
 
 import os
-import pkgutil
+from collections.abc import Callable
 from dataclasses import replace as with_fields
 from pathlib import Path
 
@@ -12,13 +12,15 @@ from haizen.artifacts.kinds import PIPELINE_FILE, PYTHON, kind_for
 from haizen.artifacts.relative import files_named
 from haizen.core.errors import SetupError
 from haizen.core.predictor import Launch
+from haizen.core.registry import Registry
 from haizen.core.settings import CompileOrder
 from haizen.runtime.pipelines.functions import module_name_within
 from haizen.runtime.pipelines.graph import Graph, Node, in_order, naming
 from haizen.runtime.pipelines.scripts import compile_script
 from haizen.runtime.python import prepare as python
 
-_FUNCTION = "haizen.runtime.pipelines.functions:StepFunction"
+_FUNCTION = "step-function"
+STEP_PREPARERS = Registry[Callable[[Node, Path], Launch]]("step_preparers")
 
 
 def planned(graph: Graph, order: CompileOrder) -> Graph:
@@ -38,14 +40,14 @@ def planned(graph: Graph, order: CompileOrder) -> Graph:
 
 def _launched(node: Node, root: str, order: CompileOrder, scratch: Path) -> Node:
     if node.prepare:
-        launch: Launch = pkgutil.resolve_name(node.prepare)(node, scratch)
+        launch = STEP_PREPARERS[node.prepare](node, scratch)
     elif kind_for(own := node.step.order(node.name)) is PYTHON:
         launch = python.prepare(own)
-        launch = with_fields(launch, loader=_FUNCTION, arguments=launch.arguments | {"root": root})
+        launch = with_fields(launch, predictor=_FUNCTION, arguments=launch.arguments | {"root": root})
     else:
         return node
     if file := launch.arguments.get("file"):  # A function's or a script's.
-        is_of_a_package = launch.loader == _FUNCTION and module_name_within(root, Path(file))
+        is_of_a_package = launch.predictor == _FUNCTION and module_name_within(root, Path(file))
         node = replace(node, code_folder=root if is_of_a_package else str(Path(file).parent))
         if root and Path(file).is_relative_to(root) and not Path(file).with_name("requirements.txt").exists():
             launch = with_fields(launch, packages=python.packages_beside(Path(root, PIPELINE_FILE)))
@@ -67,7 +69,7 @@ def prepare_script(node: Node, scratch: Path) -> Launch:
         "outputs": step.outputs if isinstance(step.outputs, dict) else dict.fromkeys(step.outputs, "any"),
     }
     return Launch(
-        "haizen.runtime.pipelines.scripts:ScriptPredictor",
+        "step-script",
         msgspec.to_builtins(arguments),
         is_user_code=True,
         packages=python.packages_beside(path),

@@ -1,6 +1,5 @@
 """The predictor that serves a pipeline: it loads the fused steps, checks the graph, and reads the inputs."""
 
-import pkgutil
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,7 +7,7 @@ import msgspec
 
 from haizen.core import notices
 from haizen.core.errors import HaizenError, SetupError
-from haizen.core.predictor import Call, Description, Signature
+from haizen.core.predictor import PREDICTORS, Call, Description, Signature
 from haizen.core.settings import MAX_CONCURRENCY
 from haizen.host.child import explain
 from haizen.modalities.values import Picture, with_images_encoded
@@ -97,7 +96,7 @@ def _runner(node: Node, children: Children, link: str) -> Runner:
         return Separate(node, msgspec.convert(description, Description), width, link)
     assert node.launch
     try:
-        predictor = pkgutil.resolve_name(node.launch.loader)(**node.launch.arguments)
+        predictor = PREDICTORS[node.launch.predictor](**node.launch.arguments)
     except Exception as error:
         raise SetupError(f"step {node.name!r}: {explain(error)}") from None
     return Fused(node, predictor, node.launch.lanes)

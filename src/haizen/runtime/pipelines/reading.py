@@ -16,8 +16,6 @@ from haizen.runtime.pipelines.graph import Definition, Graph, graph_of
 from haizen.runtime.python.importing import blaming, import_file
 from haizen.runtime.python.prepare import packages_beside
 
-_SCRIPT = "haizen.runtime.pipelines.planning:prepare_script"
-
 
 def read_definition(value: Any, path: Path) -> Graph:
     """Its paths start from the folder of `path`."""
@@ -30,7 +28,7 @@ def read_definition(value: Any, path: Path) -> Graph:
         keys = strict.plain(node.step) | {"source": node.step.script or node.step.source, "script": ""}
         step = msgspec.convert(located(keys, path.parent, must_exist=False), type(node.step))
         if node.step.script:  # Its set-up sees its constants too, so it gets them as it loads.
-            node = msgspec.structs.replace(node, prepare=_SCRIPT, settings=step.parameters)
+            node = msgspec.structs.replace(node, prepare="script", settings=step.parameters)
             step = msgspec.structs.replace(step, parameters={})
         nodes.append(msgspec.structs.replace(node, step=step))
     return msgspec.structs.replace(graph, nodes=tuple(nodes))
@@ -40,7 +38,7 @@ def definition_in_python(path: Path, name: str) -> Any:
     """The file is imported in a process of its own, among its own packages."""
     overlay = os.pathsep.join(filter(None, (packages_beside(path), os.environ.get("PYTHONPATH"))))
     env = {"PYTHONPATH": overlay} if overlay else {}
-    return child.call(f"{__name__}:_imported", (str(path), name), dict[str, Any], env)
+    return child.call(_imported, (str(path), name), dict[str, Any], env)
 
 
 def _imported(place: tuple[str, str]) -> Any:

@@ -15,7 +15,7 @@ from packaging.version import InvalidVersion, Version
 from haizen.core.errors import BadInput, SetupError
 from haizen.host.files import cache_folder, cache_key, lock_for, new_folder, sha256_of
 from haizen.host.lifetime import die_with
-from haizen.host.quiet import say
+from haizen.host.log import log
 from haizen.serialization.text import decode_text
 
 # uv reads none of pip's settings, and machines behind a mirror or a proxy have set those.
@@ -39,7 +39,7 @@ def packages_for(requirements: Path, origin: str) -> str | None:
     folder = cache_folder("environments") / key
     with lock_for(folder):
         if not folder.is_dir():
-            say(f"installing what {origin} asks for")
+            log.info(f"installing what {origin} asks for")
             with new_folder(folder) as partial:
                 _install(requirements, origin, installed, partial)
     return str(folder)

@@ -122,9 +122,9 @@ def load(
 
 
 def load_predictor(order: CompileOrder) -> Predictor:
-    launch = child.call("haizen.compiler.prepare:prepare", order, Launch)
+    launch = child.call("prepare-model", order, Launch)
     disable_telemetry()
-    if launch.loader.startswith("haizen.runtime.rows."):
+    if launch.predictor == "rows":
         from haizen.runtime.rows.predictor import RowsPredictor
 
         return RowsPredictor(**launch.arguments)

@@ -7,7 +7,7 @@ from haizen.artifacts.locate import locate
 from haizen.core.errors import SetupError
 from haizen.core.predictor import Launch
 from haizen.core.settings import MAX_CONCURRENCY, CompileOptions, CompileOrder
-from haizen.host.quiet import say
+from haizen.host.log import log
 from haizen.runtime.python.environment import packages_for
 
 
@@ -19,7 +19,7 @@ def prepare(order: CompileOrder) -> Launch:
     note_unused_flags(order)
     path = files.path(files.names[0])
     return Launch(
-        "haizen.runtime.python.predictor:FunctionPredictor",
+        "function",
         {"file": str(path), "attribute": attribute, "name": order.name},
         lanes=MAX_CONCURRENCY,  # How many it can use is known only once it is imported.
         is_user_code=True,
@@ -38,4 +38,4 @@ def note_unused_flags(order: CompileOrder) -> None:
         flag = "--exact-decoding" if given.exact_decoding else "--preprocess"
         raise SetupError(f"{order.name} prepares its own inputs, so {flag} does not apply to it")
     if given != CompileOptions(min_agreement=given.min_agreement, refresh=given.refresh):
-        say(f"{order.name} is served as it is, so the compiling flags do not apply to it")
+        log.info(f"{order.name} is served as it is, so the compiling flags do not apply to it")

@@ -2,7 +2,6 @@
 
 import io
 import os
-import pkgutil
 import socket
 import sys
 import threading
@@ -14,9 +13,9 @@ from typing import Any, NoReturn
 
 import msgspec
 
-from haizen.compiler.autotune.start import learning_from_traffic
 from haizen.core.drift import latest_drift
-from haizen.core.predictor import Description, Predictor
+from haizen.core.predictor import PREDICTORS, Description, Predictor
+from haizen.core.registry import Registry
 from haizen.core.settings import Autotune
 from haizen.host.child import explain
 from haizen.host.memory import settle_after_loading
@@ -28,6 +27,10 @@ from haizen.runtime.worker.express import Express
 from haizen.runtime.worker.lane import Lane
 from haizen.runtime.worker.marked_output import mark_the_output
 from haizen.runtime.worker.stage_timer import totals_of
+
+# A wrapper gets the predictor, its settings, and a function to call when its description changes.
+Wrapper = Callable[[Predictor, Autotune, Callable[[Description], None]], Predictor]
+WRAPPERS = Registry[Wrapper]("predictor_wrappers")
 
 
 def run_worker(control_socket: socket.socket, lane_sockets: Sequence[socket.socket]) -> NoReturn:
@@ -47,15 +50,15 @@ def run_worker(control_socket: socket.socket, lane_sockets: Sequence[socket.sock
 def _load_and_serve(messages: Iterator[Any], lane_sockets: Sequence[socket.socket]) -> None:
     if (launch := next(messages, None)) is None:  # The front was killed.
         return
-    loader, arguments, learning, is_user_code, mark = launch
+    name, arguments, autotune, is_user_code, mark = launch
     if mark:
         mark_the_output(mark)
     try:
-        predictor: Predictor = pkgutil.resolve_name(loader)(**arguments)
+        predictor = PREDICTORS[name](**arguments)
         if hasattr(predictor, "on_change"):
             predictor.on_change = _tell_of_a_change
         warm_up = getattr(predictor, "warm_up", lambda: None)
-        predictor = learning_from_traffic(predictor, Autotune(**learning), _tell_of_a_change)
+        predictor = WRAPPERS["autotune"](predictor, Autotune(**autotune), _tell_of_a_change)
         codec_named("native")
     except Exception as error:
         if debugging():

@@ -5,10 +5,10 @@ from typing import Any
 
 import msgspec
 
-from haizen import __version__
 from haizen.core.errors import NotFound
 from haizen.core.messages import JSON_TYPE, Result, error_result
 from haizen.core.predictor import Report
+from haizen.core.version import __version__
 from haizen.server.control.control import Control
 from haizen.server.control.views import View, public_view
 from haizen.server.scheduler.server import Server

@@ -7,7 +7,7 @@ from pathlib import Path
 from haizen.artifacts.changes import marks_of
 from haizen.core.errors import SetupError
 from haizen.core.settings import CompileOrder
-from haizen.host.quiet import say
+from haizen.host.log import EndpointLog, log
 
 _POLL_SECONDS = 0.3
 # A cached module is trusted if its source has the same size and the same time to the second.
@@ -23,11 +23,11 @@ async def serve_and_reload(order: CompileOrder, load: Callable[[], Awaitable[Non
         except SetupError as error:
             if not seen:
                 raise  # There is nothing to edit.
-            say(f"{error}; waiting for an edit")
+            log.info(f"{error}; waiting for an edit")
         if Path(order.source).is_dir():  # A handler may write there as it loads.
             seen = await asyncio.to_thread(marks_of, order.source)
         seen = await _next_change(order.source, seen)
-        say(f"{order.name}: its files changed; reloading")
+        EndpointLog(order.name).info("its files changed; reloading")
 
 
 async def _next_change(source: str, seen: dict[Path, tuple[int, int]]) -> dict[Path, tuple[int, int]]:

@@ -17,7 +17,7 @@ from msgspec.structs import replace
 from haizen.core.errors import BadInput, Conflict, HaizenError, NotFound
 from haizen.core.specs import Declaration, NewVersion, Spec, Version, checked_name
 from haizen.core.strict import hint
-from haizen.host.quiet import say
+from haizen.host.log import EndpointLog, log
 from haizen.server.control import changes
 from haizen.server.control.adoption import Adoptions
 from haizen.server.control.compatibility import Compare, another_kind
@@ -60,7 +60,7 @@ class Rollouts:
         for name, record in self.store.all(KIND, EndpointRecord).items():
             if name in self.server.endpoints:
                 self.adoptions.shadowed[name] = record
-                say(f"warning: the stored endpoint {name} is not served, since the command line has its name")
+                log.warning(f"the stored endpoint {name} is not served, since the command line has its name")
             else:
                 self.take_on(record, is_awaited=True)
         return list(self.records)
@@ -83,7 +83,7 @@ class Rollouts:
                     warm[version.model.id] = await self.running.start(name, version)
                 except HaizenError as error:
                     self.failures[version.model.id] = str(error)
-                    self.say(name, f"warning: version {version.number} is passed over: {error}")
+                    EndpointLog(name).warning(f"version {version.number} is passed over: {error}")
             if record:
                 self.running.follow(record, warm)
                 if self.running.is_stuck(record) and (endpoint := self.server.endpoints.get(name)):
@@ -152,7 +152,7 @@ class Rollouts:
         marks = {alias: await self._artifact_store.fingerprint(name, spec) for alias, spec in specs.items()}
         now = await asyncio.to_thread(declared, declaration, specs.values(), self.store.is_shared)
         if only_if_changed and has_followed(self.records.get(name), now):
-            self.say(name, "its declaration is unchanged, so it is served as it was last deployed")
+            EndpointLog(name).info("its declaration is unchanged, so it is served as it was last deployed")
             return self.records[name]
         await self.adopt(name)
         before = self._record_or_new(name)
@@ -203,7 +203,7 @@ class Rollouts:
                 try:
                     kept[alias] = await self._artifact_store.keep(name, specs[alias])
                 except HaizenError as error:
-                    self.say(name, f"a deploy failed: {error}")
+                    EndpointLog(name).info(f"a deploy failed: {error}")
                     raise
                 held.callback(self._artifact_store.release, [kept[alias].id])
             return await self.change(name, edit_in_turn, ticket, compare)
@@ -248,7 +248,7 @@ class Rollouts:
                     try:
                         warm[missing[0].model.id] = await self.running.start(name, missing[0])
                     except HaizenError as error:
-                        self.say(name, f"nothing was changed: {error}")
+                        EndpointLog(name).info(f"nothing was changed: {error}")
                         raise
                     continue
                 if compare:
@@ -260,7 +260,7 @@ class Rollouts:
                 self._last_ticket[name] = ticket
             self.running.follow(after, warm)
         if after.traffic != before.traffic:
-            self.say_the_traffic(after)
+            self.log_traffic(after)
         return after
 
     def _check_that_clients_fit(
@@ -282,7 +282,7 @@ class Rollouts:
                     f"version {number} of {name} {conflict}, so requests that work now would fail; "
                     "deploy it under another name, or insist with --force (in the API, `force`)"
                 )
-                self.say(name, f"nothing was changed: {error}")
+                EndpointLog(name).info(f"nothing was changed: {error}")
                 raise error
 
     async def relabel(self, name: str, edit: Edit) -> EndpointRecord:
@@ -312,7 +312,7 @@ class Rollouts:
             return []
         ending = self.running.end(name)
         self.server.stored.discard(name)
-        self.say(name, "undeployed")
+        EndpointLog(name).info("undeployed")
         return ending
 
     def _roll_back(self, name: str, number: int, why: str) -> None:
@@ -328,11 +328,11 @@ class Rollouts:
 
         async def roll_back() -> None:
             try:
-                self.say(name, f"version {number} is rolling itself back: {why}")
+                EndpointLog(name).info(f"version {number} is rolling itself back: {why}")
                 await self.change(name, edit, compare=None)
             except HaizenError as error:
                 note = f"version {number} could not roll itself back: {error}"
-                self.say(name, f"warning: {note}")
+                EndpointLog(name).warning(note)
                 if name in self.records:
                     self.records[name] = replace(self.records[name], note=note)
                 await asyncio.sleep(_RETRY_SECONDS)
@@ -343,13 +343,9 @@ class Rollouts:
             self._rolling_back.add(name)
             self.server.in_the_background(roll_back())
 
-    def say(self, name: str, message: str) -> None:
-        self.server.logs.open(name)  # The endpoint itself may not exist.
-        say(f"warning: {name}: {message[9:]}" if message.startswith("warning: ") else f"{name}: {message}")
-
-    def say_the_traffic(self, record: EndpointRecord) -> None:
+    def log_traffic(self, record: EndpointRecord) -> None:
         traffic = record.traffic
         parts = [f"{weight:g}% to version {number}" for number, weight in traffic.weights.items()]
         if traffic.shadow:
             parts.append(f"a copy of {traffic.shadow.percent:g}% to version {traffic.shadow.version}")
-        self.say(record.name, f"traffic: {', '.join(parts) or 'none'}")
+        EndpointLog(record.name).info(f"traffic: {', '.join(parts) or 'none'}")

@@ -9,7 +9,7 @@ from haizen.artifacts.versions import Version, list_versions
 from haizen.core.errors import HaizenError, SetupError
 from haizen.core.messages import Request
 from haizen.core.settings import CompileOrder
-from haizen.host.quiet import say
+from haizen.host.log import EndpointLog, log
 from haizen.server.scheduler.deployment import Deployment
 from haizen.server.scheduler.server import Server
 
@@ -67,7 +67,7 @@ class Versions:
                 now = await asyncio.to_thread(list_versions, source)
             except SetupError as error:
                 if complaint != (complaint := str(error)):
-                    say(f"warning: {error}")
+                    log.warning(error)
                 continue
             # One that is still being copied or deleted counts as it last was.
             moving = {
@@ -99,7 +99,7 @@ class Versions:
         endpoint.ended |= {str(number): "" for number in self._live if number not in wanted}
         self._live = {number: self._live[number] for number in wanted}
         if endpoint.deployment.description and endpoint.deployment is not self._live[wanted[0]][1]:
-            say(f"{endpoint.name}: version {wanted[0]} now answers")
+            EndpointLog(endpoint.name).info(f"version {wanted[0]} now answers")
         self._server.keep_only([deployment for _, deployment in self._live.values()])
         self._move_labels()
         return True
@@ -113,7 +113,7 @@ class Versions:
             if number in self._live:
                 labels[label] = str(number)
             else:
-                say(f"warning: {endpoint.name}: {label!r} needs version {number}, which is not served")
+                EndpointLog(endpoint.name).warning(f"{label!r} needs version {number}, which is not served")
         endpoint.labels = labels
 
     async def _load(self, number: int, version: Version) -> None:
@@ -135,7 +135,7 @@ class Versions:
             self._broken[number], self._endpoint.ended[str(number)] = version, str(error)
             await server.remove(deployment)
             if len(self._found) > 1 or self._live:
-                say(f"warning: {name}: version {number} is passed over until its files change: {error}")
+                EndpointLog(name).warning(f"version {number} is passed over until its files change: {error}")
         else:
             self._live[number] = version, deployment
             self._endpoint.ended.pop(str(number), None)

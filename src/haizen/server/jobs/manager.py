@@ -18,7 +18,7 @@ from haizen.core.errors import BadInput, Conflict, HaizenError, NotFound, SetupE
 from haizen.core.redaction import text_without_url_secrets
 from haizen.core.specs import PATH_KEYS, BatchOptions, Spec
 from haizen.host.files import cache_key
-from haizen.host.quiet import say
+from haizen.host.log import log
 from haizen.server.jobs.batch.messages import EVERY_RECORD_FAILED, Order, Progress
 from haizen.server.jobs.run import answerer_of, run_job
 from haizen.server.models.artifact_store import ArtifactStore
@@ -218,7 +218,7 @@ class Jobs:
         if id_ not in self.records:  # Another front has deleted it.
             return
         job = ended()
-        say(f"job {id_} {state}: {error or f'{job.done:,} done, {job.failed:,} bad'}")
+        log.info(f"job {id_} {state}: {error or f'{job.done:,} done, {job.failed:,} bad'}")
         while True:
             try:
                 await self._put(ended)
@@ -227,7 +227,7 @@ class Jobs:
                 continue
             except HaizenError as problem:
                 self.records[id_] = job
-                say(f"warning: job {id_}: {problem}")
+                log.warning(f"job {id_}: {problem}")
             else:
                 self._artifact_store.release()
             return

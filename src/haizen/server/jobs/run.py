@@ -12,7 +12,7 @@ from haizen.core.errors import HaizenError, NotReady, SetupError
 from haizen.core.messages import Request, Result, error_result
 from haizen.core.predictor import Signature
 from haizen.host.lifetime import be_nice, describe_exit, kill_group
-from haizen.host.quiet import say
+from haizen.host.log import log
 from haizen.server.jobs.batch import messages
 from haizen.server.scheduler.channels import Channel
 from haizen.server.scheduler.deployment import Deployment
@@ -71,7 +71,9 @@ class _Run:
         elif kind == messages.PROGRESS:
             self._on_progress(messages.Progress(*content))
         elif kind == messages.NOTE:
-            say(content[0])
+            log.info(content[0])
+        elif kind == messages.WARNING:
+            log.warning(content[0])
         else:
             self._end(content[0])
 

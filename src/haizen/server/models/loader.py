@@ -11,7 +11,7 @@ from haizen.server.scheduler.server import Server
 class Models(Protocol):
     """What knows every kind of source, and runs the endpoints that the command line names."""
 
-    copier: str  # "module:name" of the function that writes a CompileOrder's Copy, in another process.
+    copier: str  # The registered child function that writes a snapshot of a CompileOrder.
     scaling: Scaling | None
     compile_lock: asyncio.Lock  # Held while compiling, which times each build.
 

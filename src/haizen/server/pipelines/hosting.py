@@ -17,7 +17,7 @@ from haizen.artifacts.kinds import PIPELINE
 from haizen.core.predictor import Launch
 from haizen.core.settings import MAX_CONCURRENCY, CompileOrder, Scaling
 from haizen.host import child
-from haizen.host.quiet import say
+from haizen.host.log import EndpointLog
 from haizen.runtime.pipelines.graph import Graph, Node, check_nesting, naming
 from haizen.server.pipelines.link import Child, open_link
 from haizen.server.scheduler.deployment import Deployment
@@ -73,7 +73,9 @@ class PipelineStart:
                 await self._start_children([node for node in nodes if node not in fused])
             if self._children:
                 self._owned.callback((await open_link(self._scratch / "link", self._children)).close)
-                say(f"{deployment.name}: steps with workers of their own: {', '.join(self._children)}")
+                EndpointLog(deployment.name).info(
+                    f"steps with workers of their own: {', '.join(self._children)}"
+                )
             launch = self._launch(replace(graph, nodes=tuple(nodes)), fused)
             on_report = functools.partial(self._server.metrics.count_steps, deployment.name)
             await self._server.start_workers(deployment, launch, scaling, on_report)
@@ -130,7 +132,7 @@ class PipelineStart:
         }
         arguments = {"name": self._order.name, "graph": msgspec.to_builtins(graph), "children": children}
         return Launch(
-            graph.loader,
+            graph.predictor,
             arguments | {"link": str(self._scratch / "link")},
             lanes=MAX_CONCURRENCY,
             is_user_code=bool(code or children),

@@ -17,7 +17,7 @@ from haizen.core.errors import Cancelled, DeadlineExceeded, HaizenError, NotRead
 from haizen.core.messages import VERSION_HEADER, Request, Result
 from haizen.core.predictor import Description
 from haizen.core.settings import Limits, Scaling
-from haizen.host.quiet import say
+from haizen.host.log import EndpointLog
 from haizen.server.scheduler.cores import CoreBudget
 from haizen.server.scheduler.counters import Counters
 from haizen.server.scheduler.deadlines import Deadlines
@@ -429,7 +429,7 @@ class Deployment:
         for line in replica.description.news:
             if line not in self._news:
                 self._news.add(line)
-                say(f"{self.name}: {line}")
+                EndpointLog(self.name).info(line)
 
     def on_stages(self, replica: Replica, totals: Mapping[str, float]) -> None:
         self._counters.count_stages(replica, totals)

@@ -8,7 +8,7 @@ import time
 from haizen.core.errors import SetupError
 from haizen.core.settings import MB
 from haizen.host import memory
-from haizen.host.quiet import say
+from haizen.host.log import EndpointLog, log
 from haizen.server.scheduler.eviction_group import EvictionGroup, Load, MemoryReservation
 
 _URGENT_SECONDS, _CALM_SECONDS = 0.01, 0.2  # Between reviews.
@@ -138,7 +138,7 @@ class MemoryBudget:
         if self.used > self.size and not any(each.loading() for each in self.eviction_groups):
             if not self._has_warned:
                 self._has_warned = True
-                say(f"warning: the workers have grown to {self.used / MB:.0f} MB, over {self._name}")
+                log.warning(f"the workers have grown to {self.used / MB:.0f} MB, over {self._name}")
             return self._make_room(0, None, now)
         return True
 
@@ -213,7 +213,7 @@ class MemoryBudget:
                 break
             short -= each.claim
             each.evict()
-            say(f"{each.name}: unloaded to make room{f' for {asker.name}' if asker else ''}")
+            EndpointLog(each.name).info(f"unloaded to make room{f' for {asker.name}' if asker else ''}")
         return short
 
     def _end_spare_workers(self, short: int) -> int:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from haizen.core.errors import SetupError
-from haizen.host.quiet import say
+from haizen.host.log import EndpointLog
 from haizen.server.scheduler.replica import Receiver, Replica
 
 POLL_SECONDS = 0.02
@@ -150,7 +150,7 @@ class Pool:
     def _note_failure(self, slot: Slot, cause: str, failures: int, delay: float) -> None:
         slot.failure = cause
         if slot.first_try.done():
-            say(f"{self._name}: cannot start a worker, trying again in {delay:g} s: {cause}")
+            EndpointLog(self._name).info(f"cannot start a worker, trying again in {delay:g} s: {cause}")
         else:
             slot.first_try.set_result(cause)  # Whoever asked for the slot says so.
         if failures > 1 and not self.ready:
@@ -169,7 +169,7 @@ class Pool:
                 slot.first_try.set_result(None)
             cause = await replica.ended()
             if is_replaced := not slot.is_retired:
-                say(f"{self._name}: a worker {cause}; starting another")
+                EndpointLog(self._name).info(f"a worker {cause}; starting another")
         finally:
             self.ready = [each for each in self.ready if each is not replica]
             try:

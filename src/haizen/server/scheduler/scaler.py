@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 
 from haizen.core.settings import Scaling
-from haizen.host.quiet import say
+from haizen.host.log import EndpointLog
 from haizen.server.scheduler.pool import Pool
 from haizen.server.scheduler.queue import RequestQueue
 from haizen.server.scheduler.replica import Replica
@@ -34,7 +34,7 @@ async def follow_the_load(
             while len(pool.slots) < wanted and has_room():
                 pool.grow_to(len(pool.slots) + 1)
             if len(pool.slots) > count:
-                say(f"{name}: requests are waiting; going to {len(pool.slots)} workers")
+                EndpointLog(name).info(f"requests are waiting; going to {len(pool.slots)} workers")
         was_short = is_short
 
         last_busy = {
@@ -48,4 +48,6 @@ async def follow_the_load(
             fewest = max(scaling.min_workers, bool(background))  # Only a new request would start one again.
             if is_idle and not queue and len(pool.slots) > fewest:
                 pool.retire([slot])
-                say(f"{name}: a worker was idle for {scaling.idle_seconds:g} s; {len(pool.slots)} left")
+                EndpointLog(name).info(
+                    f"a worker was idle for {scaling.idle_seconds:g} s; {len(pool.slots)} left"
+                )

@@ -19,7 +19,7 @@ from haizen.core.settings import Autotune, CompileOrder, Limits, Scaling
 from haizen.core.strict import hint
 from haizen.host import child, cpu
 from haizen.host.json_log import json_log
-from haizen.host.quiet import to_standard_error
+from haizen.host.log import to_standard_error
 from haizen.host.scratch import Scratch
 from haizen.server.scheduler.channels import OnLine
 from haizen.server.scheduler.cores import CoreBudget
@@ -242,8 +242,8 @@ class Server:
 
         def on_line(line: str, request_ids: list[str]) -> None:
             line = text_without_keys(line)
-            if log := json_log():
-                log.from_a_worker(line, request_ids, endpoint, step, deployment.version)
+            if as_json := json_log():
+                as_json.from_a_worker(line, request_ids, endpoint, step, deployment.version)
             self.logs.add(endpoint, f"[{step}] {line}" if step else line, deployment.version)
             self.on_line(deployment.name, line)
 

@@ -81,7 +81,7 @@ class Worker:
         await self._listen(sockets)
         launch = self._launch
         learning, mark = vars(launch.learning), self._output.mark
-        self._channels[-1].send((launch.loader, launch.arguments, learning, launch.is_user_code, mark))
+        self._channels[-1].send((launch.predictor, launch.arguments, learning, launch.is_user_code, mark))
         kind, content = await self._outcome_of_loading()
         if kind == framing.FAILED:
             raise SetupError(content)

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from haizen.core.errors import BadInput, Conflict, Forbidden, HaizenError, NotFound, OverItsRate, Unauthorized
 from haizen.core.specs import NewKey, checked_name
 from haizen.core.strict import hint
-from haizen.host.quiet import say
+from haizen.host.log import log
 from haizen.server.state.base import State, StateUnavailable
 
 VARIABLE = "HAIZEN_API_KEY"
@@ -148,7 +148,7 @@ class Keys:
             except HaizenError as error:
                 if self._failure != str(error):
                     self._failure = str(error)
-                    say(f"warning: {error}; meanwhile, requests that may need a key get a 503")
+                    log.warning(f"{error}; meanwhile, requests that may need a key get a 503")
         are_needed = self.are_needed
         if self._failure:  # A key may have been created or revoked meanwhile.
             are_needed = self._guards_predictions is not False

@@ -18,7 +18,7 @@ from haizen.core.errors import SetupError
 from haizen.core.messages import header
 from haizen.core.redaction import HIDDEN, bytes_without_keys
 from haizen.core.settings import MB
-from haizen.host.quiet import Seldom
+from haizen.host.log import LogThrottle
 from haizen.server.telemetry.request_trace import Captured, Hop, RequestTrace
 
 FORMAT = 1
@@ -51,14 +51,14 @@ class Capture:
         self._kept: deque[tuple[list[Path], int]] = deque()  # Each request's files and size, oldest first.
         self._bytes_kept = 0
         self._writer: threading.Thread | None = None  # Not before any fork.
-        self._seldom = Seldom()
+        self._throttle = LogThrottle()
 
     def wants_one(self) -> bool:
         return random.random() < self._share
 
     def add(self, request_trace: RequestTrace, hop: Hop, captured: Captured) -> None:
         if self._bytes_given - self._bytes_done > _MAX_WAITING_BYTES:
-            self._seldom.warn("capture: the disk does not keep up, so some requests are left out")
+            self._throttle.warn("capture: the disk does not keep up, so some requests are left out")
             return
         if not self._writer:
             self._writer = threading.Thread(target=self._write_them_all, daemon=True)
@@ -77,7 +77,7 @@ class Capture:
             try:
                 self._write(_files_of(*entry))
             except OSError as error:
-                self._seldom.warn(f"capture: cannot write in {self._folder}: {error.strerror}")
+                self._throttle.warn(f"capture: cannot write in {self._folder}: {error.strerror}")
             self._bytes_done += _weight_of(entry[2])
             del entry
 
@@ -99,7 +99,7 @@ class Capture:
     def _write(self, files: dict[Path, bytes]) -> None:
         size = sum(_on_disk(len(data)) for data in files.values())
         if size > self._max_bytes:
-            self._seldom.warn("capture: a request that alone is over --capture-max-mb is left out")
+            self._throttle.warn("capture: a request that alone is over --capture-max-mb is left out")
             return
         while self._bytes_kept + size > self._max_bytes:
             oldest, freed = self._kept.popleft()

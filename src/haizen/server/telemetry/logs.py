@@ -1,9 +1,12 @@
 """Each endpoint's latest lines, for `haizen logs`."""
 
 import itertools
+import logging
 import time
 from collections import deque
 from typing import Any
+
+from haizen.host.log import endpoint_of, message_of
 
 _LINES = 2000
 _LINE_CHARACTERS = 2000
@@ -28,6 +31,10 @@ class Logs:
         """A line with no version is the server's own."""
         self.open(name)
         self._lines[name].append((next(self._numbers), time.time(), version, text[:_LINE_CHARACTERS]))
+
+    def add_record(self, record: logging.LogRecord) -> None:
+        if name := endpoint_of(record):
+            self.add(name, message_of(record))
 
     def read(self, name: str, after: int, count: int) -> list[dict[str, Any]]:
         lines = [line for line in self._lines.get(name, ()) if line[0] > after]

@@ -14,8 +14,8 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from haizen import __version__
-from haizen.host.quiet import Seldom
+from haizen.core.version import __version__
+from haizen.host.log import LogThrottle
 from haizen.runtime.framing import STEP_SPAN, Span
 from haizen.server.telemetry.request_trace import Hop, RequestTrace
 
@@ -142,10 +142,10 @@ def _ns(seconds: float) -> int:
 class _Warnings(logging.Handler):
     """The SDK's, as the server's own."""
 
-    _seldom = Seldom()
+    _throttle = LogThrottle()
 
     def emit(self, record: logging.LogRecord) -> None:
         if record.name.startswith(("opentelemetry.exporter.otlp", "opentelemetry.sdk")):
-            self._seldom.warn(f"traces: {record.getMessage()}")
+            self._throttle.warn(f"traces: {record.getMessage()}")
         elif not record.name.startswith("opentelemetry.trace"):  # Those are about callers' headers.
-            self._seldom.warn(f"traces: {record.msg}")  # Its arguments may be the collector's key.
+            self._throttle.warn(f"traces: {record.msg}")  # Its arguments may be the collector's key.

@@ -7,8 +7,9 @@ import types
 from collections.abc import Iterable
 from pathlib import Path
 
-import haizen
 from haizen.host.files import cache_folder, sha256_of
+
+_OUR_FOLDER = Path(__file__).parents[3]
 
 
 @functools.cache
@@ -16,7 +17,7 @@ def _libraries() -> tuple[str, ...]:
     """Packages that were installed beside a handler count as its own code."""
     installed = [entry for entry in sys.path if entry.endswith(("site-packages", "dist-packages"))]
     installed.append(str(cache_folder("environments")))
-    return tuple(f"{each}/" for each in (*installed, sysconfig.get_path("stdlib"), *haizen.__path__))
+    return tuple(f"{each}/" for each in (*installed, sysconfig.get_path("stdlib"), _OUR_FOLDER))
 
 
 def _file_of(name: str | None) -> str:

@@ -36,7 +36,7 @@ class Finder:
         return next((site for site in self._sites if site.module is module), None)
 
     def is_due(self) -> bool:
-        """Ask after each batch. It looks ever more seldom, and anew when the known modules fall silent."""
+        """Ask after each batch. It looks ever more throttle, and anew when the known modules fall silent."""
         self._batches += 1
         self._quiet_batches = 0 if Site.calls_of_all != self._calls_seen else self._quiet_batches + 1
         self._calls_seen = Site.calls_of_all

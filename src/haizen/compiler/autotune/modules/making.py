@@ -9,13 +9,13 @@ from typing import Any
 import msgspec
 import torch
 
-from haizen import __version__
 from haizen.compiler.autotune import build_cache, compile_job
 from haizen.compiler.autotune.modules.calls import Arguments, LeftAlone
 from haizen.compiler.autotune.modules.code import hashes_of
 from haizen.compiler.autotune.modules.forking import fork
 from haizen.compiler.autotune.modules.state import State
 from haizen.core.errors import SetupError
+from haizen.core.version import __version__
 from haizen.host import cpu
 from haizen.host.files import cache_key, new_file, new_folder
 from haizen.runtime.bundles.manifest import MANIFEST_FILE, Machine, is_intact

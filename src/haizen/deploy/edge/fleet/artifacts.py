@@ -29,7 +29,7 @@ from haizen.deploy.private_files import (
     tell_of,
 )
 from haizen.host.files import cache_folder, sha256_of
-from haizen.host.quiet import say
+from haizen.host.log import log
 from haizen.server.transport.http.exchange import Exchange
 from haizen.server.transport.listener import Listener
 from haizen.server.transport.routing import Route
@@ -87,7 +87,7 @@ class Artifacts:
         names_files = len(list(paths_of_steps(str(path)))) > 1
         if (path.suffix in _HAVE_NEIGHBOURS or names_files) and path.is_file():
             if self._base.resolve().is_relative_to(path.parent.resolve()):
-                say(f"{given} travels alone; if it needs files beside it, give it a folder of its own")
+                log.info(f"{given} travels alone; if it needs files beside it, give it a folder of its own")
             else:
                 return f"{self._add(str(path.parent))}/{path.name}"
         try:
@@ -185,7 +185,7 @@ async def offered(
         raise SetupError("--serve needs an address that the devices can reach, or else --url")
     listener = Listener(address, [artifacts.route()], None)
     if not url and serve.isdecimal():
-        say(f"warning: only devices on this machine can reach {listener.url}; give --serve HOST:PORT")
+        log.warning(f"only devices on this machine can reach {listener.url}; give --serve HOST:PORT")
     artifacts.url, running = url or listener.url, asyncio.create_task(listener.run())
     try:
         yield artifacts

@@ -11,7 +11,7 @@ from msgspec import Struct
 from haizen.core.errors import SetupError
 from haizen.deploy.edge.fleet.release import CARRIED, Release
 from haizen.host.files import write_durably
-from haizen.host.quiet import say
+from haizen.host.log import log
 
 FORMAT = 1
 
@@ -44,7 +44,7 @@ class ReleaseStore:
         except FileNotFoundError:
             pass
         except (ValueError, msgspec.DecodeError) as error:
-            say(f"warning: {self._path} is corrupt ({error}), so the device starts from its own group file")
+            log.warning(f"{self._path} is corrupt ({error}), so the device starts from its own group file")
 
     def change(self, **fields: object) -> None:
         record = msgspec.structs.replace(self.record, **fields)

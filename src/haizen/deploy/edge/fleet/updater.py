@@ -9,12 +9,12 @@ from typing import Protocol
 import msgspec
 from msgspec.structs import replace
 
-from haizen import __version__
 from haizen.core import strict
 from haizen.core.errors import BadInput, HaizenError, SetupError
 from haizen.core.specs import Spec
+from haizen.core.version import __version__
 from haizen.deploy.edge.backoff import delays
-from haizen.deploy.edge.fleet.fetch import FetchOrder
+from haizen.deploy.edge.fleet.fetch import FetchOrder, fetch
 from haizen.deploy.edge.fleet.release import Release, Report, Topics, Unverified, public_keys, unsealed
 from haizen.deploy.edge.fleet.release_store import ReleaseStore
 from haizen.deploy.edge.group import Group, Workload
@@ -24,7 +24,7 @@ from haizen.deploy.edge.topics import BrokerLimits
 from haizen.deploy.edge.workload import RunningWorkload
 from haizen.deploy.edge.workload_rules import check_workload
 from haizen.host import child
-from haizen.host.quiet import say
+from haizen.host.log import log
 
 _MAX_ATTEMPTS = 3
 _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 5, 300
@@ -99,7 +99,7 @@ class Updater:
             # Anyone may have sent it, so it is neither stored nor allowed to disturb an update.
             if not 0 < error.version <= known:
                 self._refusal = f"a release is refused: {error}"
-                say(f"warning: {self._refusal}")
+                log.warning(f"{self._refusal}")
                 self._tell(refused=error.version)
             return
         is_ours = release.fleet == self._topics.fleet and self._group.name in (
@@ -130,10 +130,10 @@ class Updater:
             try:
                 await self._device.begin(self._workload_of(release))
             except SetupError as error:
-                say(f"warning: release {release.version} no longer starts: {error}")
+                log.warning(f"release {release.version} no longer starts: {error}")
                 self._tell(update=release.version, state="failed", reason=f"it no longer starts: {error}")
             else:
-                say(f"running release {release.version}")
+                log.info(f"running release {release.version}")
                 self._running = release
                 return self._tell(version=release.version)
         await self._device.begin(self._group)
@@ -158,7 +158,7 @@ class Updater:
                 if running_workload := await self._unless_overtaken(self._make_ready(release)):
                     await self._switch(release, running_workload)
             except HaizenError as error:
-                say(f"warning: release {release.version} failed, so the old version stays: {error}")
+                log.warning(f"release {release.version} failed, so the old version stays: {error}")
                 with contextlib.suppress(SetupError):
                     self._decide(release, failure=str(error))
                 self._tell(state="failed", reason=str(error))
@@ -179,16 +179,16 @@ class Updater:
 
     async def _make_ready(self, release: Release) -> RunningWorkload:
         self._tell(update=release.version, state="downloading", reason="")
-        say(f"fetching release {release.version}")
+        log.info(f"fetching release {release.version}")
         self._check_it_loses_nothing(release)
         workload = self._workload_of(release)
         fetch_order, pauses = (
             FetchOrder(release.files, str(self._release_store.files)),
             delays(_LONGEST_RETRY_SECONDS),
         )
-        while obstacle := await child.call_async("haizen.deploy.edge.fleet.fetch:fetch", fetch_order, str):
+        while obstacle := await child.call_async(fetch, fetch_order, str):
             if obstacle != self._report.reason:
-                say(f"warning: {obstacle}; trying again")
+                log.warning(f"{obstacle}; trying again")
                 self._tell(reason=obstacle)
             await asyncio.sleep(next(pauses))
 
@@ -220,7 +220,7 @@ class Updater:
             lambda: self._decide(release, current=release, previous=self._running, failure=""),
         )
         self._running = release
-        say(f"running release {release.version}")
+        log.info(f"running release {release.version}")
         self._tell(version=release.version, state="running")
 
     def _decide(self, release: Release, **outcome: object) -> None:

@@ -54,7 +54,7 @@ class DLRModel:
 
     def _load(self, path: str, shapes: Mapping[str, tuple[int, ...]], for_the_compiler: str | None) -> None:
         order = order_for(Path(path), for_the_compiler)
-        launch = child.call("haizen.platforms.greengrass.resources:compile_for_dlr", order, Launch)
+        launch = child.call("compile-for-dlr", order, Launch)
         stored = read_manifest(Path(launch.arguments["folder"])).model
         self._graph, self._inputs = stored.graph, {spec.name: spec for spec in stored.graph.inputs}
         self._shapes = {
@@ -86,7 +86,7 @@ class DLRModel:
         self._model = Model(BundlePredictor(**launch.arguments, is_lazy=True))
 
     def _by_our_names(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        """A lone input may have any name, since a model that was exported again seldom keeps it."""
+        """A lone input may have any name, since a model that was exported again throttle keeps it."""
         if len(given) == len(self._inputs) == 1:
             return dict(zip(self._inputs, given.values(), strict=True))
         if given.keys() != self._inputs.keys():

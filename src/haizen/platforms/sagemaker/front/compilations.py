@@ -12,7 +12,7 @@ from haizen.core.errors import HaizenError, SetupError
 from haizen.core.settings import CompileOptions, CompileOrder
 from haizen.core.targets import target_named
 from haizen.host import child
-from haizen.host.quiet import say
+from haizen.host.log import log
 from haizen.platforms.sagemaker.front.aws import Invalid, NoSuchResource, ResourceInUse, arn
 from haizen.platforms.sagemaker.front.definitions import Json, name_in, page_of
 from haizen.server.control.control import Control
@@ -96,9 +96,7 @@ class Compilations:
                 self._control.models.compile_lock,
                 asyncio.timeout(seconds),
             ):  # Compiling times each build.
-                digest = await child.call_async(
-                    "haizen.platforms.sagemaker.compiling:write_artifact", order, str
-                )
+                digest = await child.call_async("compile-for-neo", order, str)
         except TimeoutError:
             await self._end(name, job, "STOPPED", FailureReason=f"it ran past MaxRuntimeInSeconds, {seconds}")
         except HaizenError as error:
@@ -115,7 +113,7 @@ class Compilations:
         except StateUnavailable:
             raise
         except HaizenError as error:
-            say(f"warning: the compilation job {name} will run again at the next start: {error}")
+            log.warning(f"the compilation job {name} will run again at the next start: {error}")
 
     def _find(self, given: Json) -> tuple[str, Json]:
         job = self._store.get(_KIND, name := name_in(given, "CompilationJobName"), Json)

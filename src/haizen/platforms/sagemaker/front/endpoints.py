@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from haizen.core import strict
 from haizen.core.errors import HaizenError
 from haizen.core.specs import Declaration
-from haizen.host.quiet import say
+from haizen.host.log import log
 from haizen.platforms.sagemaker.front.aws import Invalid, arn
 from haizen.platforms.sagemaker.front.definitions import Definitions, Json, name_in, page_of
 from haizen.platforms.sagemaker.messages import ONLY_VARIANT
@@ -139,7 +139,7 @@ class Endpoints:
             raise
         except HaizenError as error:  # The client must still stop waiting.
             self._rollouts.records[accepted.name] = failed(self._rollouts.record(accepted.name))
-            say(f"warning: {error}")
+            log.warning(error)
 
     async def describe(self, given: Json) -> Json:
         name = self._existing(given)

@@ -15,7 +15,7 @@ from haizen.core.errors import MissingExtra
 from haizen.core.predictor import Launch
 from haizen.core.settings import MAX_CONCURRENCY, MB, CompileOrder, Limits, Scaling
 from haizen.host import child
-from haizen.host.quiet import say
+from haizen.host.log import EndpointLog
 from haizen.platforms.sagemaker import settings
 from haizen.platforms.sagemaker.messages import Archive, ModelServer
 from haizen.protocols.tfserving.front.rest import rest_routes
@@ -26,7 +26,6 @@ from haizen.server.transport.grpc.extra import require_grpc
 from haizen.server.transport.host_guard import Access
 from haizen.server.transport.listener import Address, Listener
 
-_WORKER = "haizen.platforms.sagemaker.worker"
 # A handler turns a small request into raw pixels, so the client's limit is no guide.
 _PRIVATE_BODY_BYTES = 2000 * MB
 
@@ -69,16 +68,16 @@ class Hosting:
             return replace(order, source=archive.folder or order.source)
         name, versions = next(iter(archive.models.items()))
         if len(archive.models) > 1 or len(versions) > 1:
-            say(f"warning: {order.name}: of the archive's models, only {name} version {max(versions)} is run")
+            EndpointLog(order.name).warning(
+                f"of the archive's models, only {name} version {max(versions)} is run"
+            )
         return replace(order, source=versions[max(versions)])
 
     async def _open(self, order: CompileOrder, owned: contextlib.AsyncExitStack) -> Archive:
         scratch = self._server.scratch.new_path()
         owned.push_async_callback(asyncio.to_thread, shutil.rmtree, scratch, True)
         opening = replace(order, output=str(scratch))
-        return await child.call_async(
-            "haizen.platforms.sagemaker.archive:open_archive", opening, Archive, order.run.env
-        )
+        return await child.call_async("open-sagemaker-archive", opening, Archive, order.run.env)
 
     def forget(self, name: str) -> list[str]:
         """Returns the endpoints that came with it."""
@@ -132,13 +131,13 @@ class Hosting:
         threads = 1 if is_toolkit else settings.count("GUNICORN_THREADS", MAX_CONCURRENCY, env) or 1
         arguments = {"archive": msgspec.to_builtins(archive), "name": order.name}
         if is_toolkit:
-            loader, arguments["workers"] = f"{_WORKER}.toolkit:ToolkitPredictor", workers
+            predictor, arguments["workers"] = "sagemaker-toolkit", workers
         else:
-            loader = f"{_WORKER}.tensorflow:HandlerPredictor"
+            predictor = "sagemaker-tensorflow"
             model_server = await self._model_server(order, archive, owned, deployment.limits)
             arguments["model_server"] = msgspec.to_builtins(model_server)
         launch = Launch(
-            loader,
+            predictor,
             arguments,
             threads,
             workers,

@@ -3,6 +3,7 @@
 import os
 import re
 from dataclasses import dataclass
+from logging import ERROR, INFO, WARNING
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,8 @@ _FIELDS = {field.name: field for field in msgspec.structs.fields(Settings)}
 _JSON_KEYS = ("models", "model_snapshot")
 # What TorchServe notes in a snapshot about itself.
 _RECORDED = ("python", "version", "tsConfigFile", "model_server_home", "NUM_WORKERS", snapshots.FORMAT_KEY)
+
+Problem = tuple[int, str]  # A level and a message.
 _NEVER_REMEMBERED = ("disable_token_authorization", "enable_model_api")
 
 
@@ -36,11 +39,11 @@ class Configuration:
     snapshot: ByNameAndVersion  # The models to restore.
     startup_models: str  # Those to load beside them, as --models writes them.
     remembered: dict[str, str] | None  # What each new snapshot carries over; None if there are to be none.
-    problems: list[str]  # Lines for the log, once there is one.
+    problems: list[Problem]  # Lines for the log, once there is one.
 
 
 def configure(flags: Flags) -> Configuration:
-    problems: list[str] = []
+    problems: list[Problem] = []
     path, is_a_snapshot = _choose_file(flags, problems)
     origin = str(path or "the default settings")
     stored = read_properties(path) if path else {}
@@ -54,7 +57,7 @@ def configure(flags: Flags) -> Configuration:
         if key in _FIELDS and value:
             values[key] = _value_of(key, value, where, problems)
         elif value and key not in (*_JSON_KEYS, *_RECORDED):
-            problems.append(f"warning: {where} is set, and haizen does not act on it")
+            problems.append((WARNING, f"{where} is set, and haizen does not act on it"))
     settings = Settings(**values)
     _check(settings)
 
@@ -67,7 +70,7 @@ def configure(flags: Flags) -> Configuration:
         key: value for key, value in flags.properties.items() if key not in _NEVER_REMEMBERED
     }
     if is_a_snapshot:
-        problems.append(f"restoring {origin}; --ncs starts without it")
+        problems.append((INFO, f"restoring {origin}; --ncs starts without it"))
     return Configuration(
         settings,
         origin,
@@ -79,23 +82,23 @@ def configure(flags: Flags) -> Configuration:
     )
 
 
-def _choose_file(flags: Flags, problems: list[str]) -> tuple[Path | None, bool]:
+def _choose_file(flags: Flags, problems: list[Problem]) -> tuple[Path | None, bool]:
     """And whether it is the newest snapshot."""
     if named := os.environ.get("TS_CONFIG_FILE") or flags.config_file:
         if flags.config_file and named != flags.config_file:
-            problems.append(f"warning: TS_CONFIG_FILE names {named}, so --ts-config is not read")
+            problems.append((WARNING, f"TS_CONFIG_FILE names {named}, so --ts-config is not read"))
         return Path(named), False
     usual = Path("config.properties")
     if flags.uses_snapshots and (snapshot := snapshots.newest()):
         if usual.is_file() and usual.stat().st_mtime > snapshot.stat().st_mtime:
             problems.append(
-                f"warning: {usual} is newer than the snapshot, but is read only with --ts-config or --ncs"
+                (WARNING, f"{usual} is newer than the snapshot, but is read only with --ts-config or --ncs")
             )
         return snapshot, True
     return (usual if usual.is_file() else None), False
 
 
-def _from_the_environment(so_far: dict[str, str], problems: list[str]) -> dict[str, tuple[str, str]]:
+def _from_the_environment(so_far: dict[str, str], problems: list[Problem]) -> dict[str, tuple[str, str]]:
     def is_on(key: str) -> bool:
         return so_far.get(key, "").lower() == "true"
 
@@ -113,16 +116,16 @@ def _from_the_environment(so_far: dict[str, str], problems: list[str]) -> dict[s
             found[key] = value.strip(), name
         elif key in _FIELDS:
             problems.append(
-                f"warning: {name} counts only with {' and '.join(f'{each}=true' for each in needed)}"
+                (WARNING, f"{name} counts only with {' and '.join(f'{each}=true' for each in needed)}")
             )
     return found
 
 
-def _value_of(key: str, text: str, where: str, problems: list[str]) -> Any:
+def _value_of(key: str, text: str, where: str, problems: list[Problem]) -> Any:
     kind = _FIELDS[key].type
     if kind is bool:
         if text.lower() not in ("true", "false"):
-            problems.append(f"warning: {where} is {text!r}, and anything but true is false")
+            problems.append((WARNING, f"{where} is {text!r}, and anything but true is false"))
         return text.lower() == "true"
     try:
         return msgspec.convert(text if kind is str else text.lower(), kind, strict=False)
@@ -150,27 +153,27 @@ def split_list(text: str) -> list[str]:
     return [each.strip() for each in text.split(",") if each.strip()]
 
 
-def _models_in(key: str, text: str, where: str, problems: list[str]) -> ByNameAndVersion | None:
+def _models_in(key: str, text: str, where: str, problems: list[Problem]) -> ByNameAndVersion | None:
     """An entry that cannot be read is reported, and leaves the others."""
     if not text:
         return None
     try:
         value = parse_json(text.encode(errors="replace"))
     except BadInput as error:
-        problems.append(f"error: {where} is {error}; starting without it")
+        problems.append((ERROR, f"{where} is {error}; starting without it"))
         return None
     by_name = value.get("models", {}) if key == "model_snapshot" and isinstance(value, dict) else value
     if not isinstance(by_name, dict):
-        problems.append(f"error: {where} must be like {{NAME: {{VERSION: {{...}}}}}}; starting without it")
+        problems.append((ERROR, f"{where} must be like {{NAME: {{VERSION: {{...}}}}}}; starting without it"))
         return None
     models: ByNameAndVersion = {}
     for name, versions in by_name.items():
         try:
             models |= msgspec.convert({name: versions}, ByNameAndVersion, strict=False)
         except msgspec.ValidationError as error:
-            problems.append(f"error: {where}: the entry for {name!r} is not used: {error}")
+            problems.append((ERROR, f"{where}: the entry for {name!r} is not used: {error}"))
             continue
         known = {field.encode_name for field in msgspec.structs.fields(ModelSettings)} | {"runtimeType"}
         for unknown in sorted({each for entry in versions.values() for each in entry} - known):
-            problems.append(f"warning: {where} sets {unknown} for {name!r}, and haizen does not act on it")
+            problems.append((WARNING, f"{where} sets {unknown} for {name!r}, and haizen does not act on it"))
     return models

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import logging
 import os
 import sys
 import time
@@ -10,7 +11,10 @@ from pathlib import Path
 from haizen.core.errors import SetupError
 from haizen.core.redaction import text_without_url_secrets
 from haizen.host.json_log import json_log
-from haizen.host.quiet import to_standard_error
+from haizen.host.log import (
+    line_of,
+    to_standard_error,
+)
 
 _MAX_BYTES = 100 << 20
 _OLD_FILES = 5
@@ -72,12 +76,8 @@ class Logs:
             self._second, self._its_text = second, time.strftime("%Y-%m-%dT%H:%M:%S", time.localtime(second))
         return f"{self._its_text},{milliseconds:03}"
 
-    def message(self, text: str) -> None:
-        text = text_without_url_secrets(text)
-        if self._json:
-            self._json.say(text)
-            return
-        level = {"error": "ERROR", "warning": "WARN "}.get(text.partition(": ")[0], "INFO ")
+    def message(self, record: logging.LogRecord) -> None:
+        text, level = line_of(record), {"ERROR": "ERROR", "WARNING": "WARN "}.get(record.levelname, "INFO ")
         self.server.write(f"{self.now()} [{level}] haizen - {text}")
         if self.has_a_terminal:
             to_standard_error(f"haizen: {text}")

@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from haizen.core.errors import HaizenError
 from haizen.core.messages import Request
-from haizen.host.quiet import say
+from haizen.host.log import log
 from haizen.platforms.torchserve import store
 from haizen.platforms.torchserve.archive import Count
 from haizen.platforms.torchserve.errors import Refusal
@@ -73,7 +73,7 @@ class Management:
         if call.runtime.lower() not in ("", "python", "python3"):
             raise Refusal(400, "BadRequest", f"Invalid RuntimeType value: {call.runtime}")
         if call.s3_sse_kms:
-            say("warning: a registration sets s3_sse_kms, and haizen does not act on it")
+            log.warning("a registration sets s3_sse_kms, and haizen does not act on it")
         outcome = await asyncio.shield(self._registry.in_the_background(self._register(call)))
         if isinstance(outcome, Refusal):
             raise outcome
@@ -93,7 +93,7 @@ class Management:
             model = self._registry.add(order, *await self._registry.fetch(order))
         except Refusal as error:
             shown = store.shown(call.url)
-            say(f"error: {shown!r} cannot be registered: {str(error).replace(call.url, shown)}")
+            log.error(f"{shown!r} cannot be registered: {str(error).replace(call.url, shown)}")
             return error
         count = model.settings.min_workers or 0
         scaling = self._registry.scale(model, count, model.settings.max_workers or 0)

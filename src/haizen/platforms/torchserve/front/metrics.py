@@ -12,7 +12,7 @@ import msgspec
 import psutil
 
 from haizen.core.errors import SetupError
-from haizen.host.quiet import say
+from haizen.host.log import EndpointLog
 from haizen.platforms.torchserve.archive import read_yaml
 from haizen.platforms.torchserve.front.logs import Logs
 from haizen.platforms.torchserve.front.prometheus import Family, render
@@ -135,7 +135,7 @@ class Metrics:
             except ValueError as error:
                 if each.name not in self._complained_of and len(self._complained_of) < _MAX_FAMILIES:
                     self._complained_of.add(each.name)
-                    say(f"warning: {model}: the metric {each.name!r} is left out: {error}")
+                    EndpointLog(model).warning(f"the metric {each.name!r} is left out: {error}")
 
     def _update(self, reading: Reading) -> None:
         if reading.name not in self._handlers:

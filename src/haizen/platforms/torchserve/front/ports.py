@@ -5,7 +5,7 @@ from urllib.parse import urlsplit
 
 from haizen.core.errors import MissingExtra, SetupError
 from haizen.core.messages import Headers, Result
-from haizen.host.quiet import say
+from haizen.host.log import log
 from haizen.platforms.torchserve.front.configuration import split_list
 from haizen.platforms.torchserve.front.gate import Gate, Visit
 from haizen.platforms.torchserve.front.inference import Inference
@@ -82,7 +82,7 @@ def open_http_ports(apis: Apis) -> list[Port]:
     for name, (routes, key) in tables.items():
         guard = None if gate.tokens and key else access
         listener = Listener(_address(settings, name), [*routes, gate.the_rest(key)], guard)
-        say(f"the {name} API is at {listener.url}")
+        log.info(f"the {name} API is at {listener.url}")
         ports.append(listener)
     return ports
 
@@ -91,7 +91,7 @@ def open_grpc_ports(apis: Apis) -> list[Port]:
     try:
         require_grpc("gRPC")
     except MissingExtra as error:
-        say(f"warning: the gRPC ports stay closed: {error}")
+        log.warning(f"the gRPC ports stay closed: {error}")
         return []
     from haizen.platforms.torchserve.front.grpc_api import GrpcInference, GrpcManagement
     from haizen.server.transport.grpc.port import GrpcPort

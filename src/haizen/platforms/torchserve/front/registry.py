@@ -12,7 +12,7 @@ import msgspec
 
 from haizen.core.errors import SetupError
 from haizen.host import child
-from haizen.host.quiet import say
+from haizen.host.log import log
 from haizen.platforms.torchserve import store
 from haizen.platforms.torchserve.archive import Archive
 from haizen.platforms.torchserve.errors import Refusal, workers_failed
@@ -69,7 +69,7 @@ class Registry:
             order.is_at_startup,
         )
         try:
-            return await child.call_async(f"{store.__name__}:fetch", asked, store.Fetched), scratch
+            return await child.call_async(store.fetch, asked, store.Fetched), scratch
         except SetupError as error:
             return store.Fetched(
                 refusal=(500, "InternalServer", f"{store.shown(order.url)}: {error}", "")
@@ -116,7 +116,7 @@ class Registry:
         hidden = self._settings.blacklist_env_vars
         deployment.pool.new_replica = model.replicas(self._server, spec, fetched.packages, hidden)
         for warning in archive.warnings() + self._other_warnings(model):
-            say(f"warning: {warning}")
+            log.warning(warning)
         return model
 
     def _spec(self, archive: Archive, name: str, settings: ModelSettings) -> HandlerSpec:
@@ -160,12 +160,12 @@ class Registry:
             await scaling
         except SetupError as error:
             if model.deployment in self._models:
-                say(f"error: {model.name} cannot start: {error}")
+                log.error(f"{model.name} cannot start: {error}")
             return workers_failed(model.name, model.version, str(error))
         for slot in model.deployment.pool.slots:
             if slot.load_seconds:
                 self._metrics.on_worker_loaded(model.worker_name(slot), slot.load_seconds)
-        say(f"{model.name} {model.version} has {len(model.deployment.pool.ready)} worker(s)")
+        log.info(f"{model.name} {model.version} has {len(model.deployment.pool.ready)} worker(s)")
         return None
 
     def in_the_background(self, work: Coroutine[Any, Any, Any]) -> "asyncio.Task[Any]":

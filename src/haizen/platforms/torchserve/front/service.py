@@ -4,8 +4,9 @@ import functools
 
 from haizen.core.settings import Autotune, Limits
 from haizen.host.gpus import gpu_count
+from haizen.host.json_log import json_log
+from haizen.host.log import log, replace_output
 from haizen.host.memory import settle_after_loading
-from haizen.host.quiet import say, say_through
 from haizen.platforms.torchserve.front.configuration import Configuration
 from haizen.platforms.torchserve.front.daemon import Starter
 from haizen.platforms.torchserve.front.gate import Gate
@@ -26,9 +27,10 @@ from haizen.server.transport.http.exchange import Exchange
 
 async def run_service(configuration: Configuration, starter: Starter | None, learning: Autotune) -> None:
     settings, logs = configuration.settings, Logs(in_the_foreground=starter is None)
-    say_through(logs.message)
-    for line in configuration.problems:
-        say(line)
+    if not json_log():
+        replace_output(logs.message)
+    for level, message in configuration.problems:
+        log.log(level, message)
     metrics = Metrics(settings, logs)
     server = Server(Limits(body_bytes=settings.max_request_size, timeout=settings.unregister_model_timeout))
     server.learning = learning
@@ -53,7 +55,7 @@ async def run_service(configuration: Configuration, starter: Starter | None, lea
     async def start() -> None:
         await startup.load()
         if starter:
-            say(f"running in the background; the log is {logs.server.path}")
+            log.info(f"running in the background; the log is {logs.server.path}")
             logs.has_a_terminal = False
             starter.release(logs.server.path)
         settle_after_loading()
@@ -67,7 +69,7 @@ async def run_service(configuration: Configuration, starter: Starter | None, lea
         if tokens:
             tokens.write()
         await serve_until_signalled(server, ports, start(), before_stopping)
-        say("stopped")
+        log.info("stopped")
     finally:
         if tokens:
             tokens.remove()

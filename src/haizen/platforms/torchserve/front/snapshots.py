@@ -9,7 +9,7 @@ import msgspec
 
 from haizen.core.errors import SetupError
 from haizen.host.files import new_file
-from haizen.host.quiet import say
+from haizen.host.log import log
 from haizen.platforms.torchserve.front.logs import log_folder
 from haizen.platforms.torchserve.front.properties import format_properties
 from haizen.platforms.torchserve.front.settings import ByNameAndVersion
@@ -49,4 +49,4 @@ def write(occasion: str, properties: dict[str, str], models: ByNameAndVersion) -
             extra = {"model_snapshot": json.dumps(snapshot), FORMAT_KEY: str(_FORMAT)}
             partial.write_text(format_properties(properties | extra))
     except (OSError, ValueError) as error:
-        say(f"error: cannot write a snapshot: {error}")
+        log.error(f"cannot write a snapshot: {error}")

@@ -7,7 +7,7 @@ from pathlib import Path
 import msgspec
 
 from haizen.host import cpu
-from haizen.host.quiet import say
+from haizen.host.log import log
 from haizen.platforms.torchserve import store
 from haizen.platforms.torchserve.errors import Refusal
 from haizen.platforms.torchserve.front import snapshots
@@ -54,7 +54,7 @@ class Startup:
             )
             cause = str(error).replace(order.url, store.shown(order.url))
             way_out = "; it is in the snapshot until it is unregistered, or see --ncs" * order.is_restored
-            say(f"error: {name} cannot be loaded from {store.shown(order.url)}: {cause}{way_out}")
+            log.error(f"{name} cannot be loaded from {store.shown(order.url)}: {cause}{way_out}")
             if error.status != 409:  # Then the model is there all the same.
                 self._failed[name, version] = order, cause
             return
@@ -80,7 +80,7 @@ class Startup:
     def is_healthy(self) -> bool:
         trouble = self._trouble()
         if trouble != self._last_trouble:
-            say(f"warning: /ping is unhealthy: {trouble}" if trouble else "/ping is healthy")
+            log.warning(f"/ping is unhealthy: {trouble}" if trouble else "/ping is healthy")
             self._last_trouble = trouble
         return not trouble
 

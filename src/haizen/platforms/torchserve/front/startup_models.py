@@ -5,7 +5,7 @@ from pathlib import Path
 
 import msgspec
 
-from haizen.host.quiet import say
+from haizen.host.log import log
 from haizen.platforms.torchserve.front.configuration import Configuration
 from haizen.platforms.torchserve.front.model import Registration
 from haizen.platforms.torchserve.front.registry import stem_of
@@ -23,7 +23,7 @@ def startup_models(configuration: Configuration) -> list[tuple[Registration, str
         for version, entry in versions.items():
             url = entry.mar_name or f"{name}.mar"
             if is_all and "/" not in url and not Path(settings.model_store, url).exists():
-                say(f"{url} has left the store, so {name} is not restored")
+                log.info(f"{url} has left the store, so {name} is not restored")
                 continue
             others = [order for order in named if not _names(order, name, url)]
             if len(others) < len(named) and not entry.min_workers:  # The flag asks for it to be served.
@@ -51,7 +51,7 @@ def _in_the_store(settings: Settings) -> list[Registration]:
     orders = []
     for path in sorted(Path(settings.model_store).glob("[!.]*")):
         if path.is_dir() and not _holds_a_model(path, settings):
-            say(f"warning: {path} has no MAR-INF, so --models all passes over it")
+            log.warning(f"{path} has no MAR-INF, so --models all passes over it")
         elif path.is_dir() or stem_of(path.name) != path.name:
             orders.append(Registration(path.name, is_at_startup=True))
     return orders

@@ -97,9 +97,7 @@ class Workflows:
                 "has_gpus": settings.number_of_gpu != 0,
             },
         )
-        planned = await child.call_async(
-            "haizen.platforms.torchserve.workflow:plan_workflow", order, PlannedWorkflow
-        )
+        planned = await child.call_async("plan-workflow", order, PlannedWorkflow)
         if planned.refusal:
             raise Refusal(*planned.refusal)
         return planned

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from haizen.core.errors import BadInput, HaizenError, NotFound, SetupError
-from haizen.host.quiet import say
+from haizen.host.log import log
 from haizen.platforms.vertex.common import rpc_status
 from haizen.server.control.control import Control
 from haizen.server.control.durable_tasks import DurableTasks
@@ -95,4 +95,4 @@ class Operations:
             raise
         except HaizenError as error:
             self._unsaved[id_] = done
-            say(f"warning: {error}")
+            log.warning(error)

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from haizen import __version__
 from haizen.core.columns import Column
 from haizen.core.predictor import Description, Signature
 from haizen.core.tensors import TensorSpec
+from haizen.core.version import __version__
 from haizen.server.scheduler.server import Server
 
 Schema = dict[str, Any]

@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from haizen import __version__
 from haizen.artifacts.versions import is_version
 from haizen.core.errors import NotFound
 from haizen.core.messages import Headers, Target
 from haizen.core.predictor import Signature
 from haizen.core.tensor_view import tensor_inputs, tensor_outputs
 from haizen.core.tensors import TensorSpec
+from haizen.core.version import __version__
 from haizen.protocols.open_inference.common import DATATYPES, find_signature
 from haizen.server.scheduler.deployment import Deployment
 from haizen.server.scheduler.server import Server

@@ -7,7 +7,7 @@ from dataclasses import replace
 from haizen.app.catalog import Catalog
 from haizen.core.errors import SetupError
 from haizen.core.settings import CompileOptions, CompileOrder
-from haizen.host.quiet import say
+from haizen.host.log import log
 from haizen.protocols.tfserving.front.config import ConfiguredModel, read_config
 
 _POLL_SECONDS = 1.0
@@ -66,7 +66,7 @@ class Configured:
                     if now[1]:
                         raise SetupError(now[1])
                     await self.replace_with(now[0])
-                    say(f"{source} has changed, and is applied")
+                    log.info(f"{source} has changed, and is applied")
                 except SetupError as error:
-                    say(f"warning: {source} has changed, and is not applied in full: {error}")
+                    log.warning(f"{source} has changed, and is not applied in full: {error}")
             before = now

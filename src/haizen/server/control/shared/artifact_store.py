@@ -9,7 +9,7 @@ from pathlib import Path
 
 from haizen.core.errors import SetupError
 from haizen.host.files import claim_folder, make_private_folder
-from haizen.host.quiet import Seldom
+from haizen.host.log import LogThrottle
 from haizen.server.models.artifact_store import ArtifactStore
 from haizen.server.models.loader import Models
 from haizen.server.state.base import StateUnavailable
@@ -82,7 +82,7 @@ class SharedArtifactStore(ArtifactStore):
 
     async def keep_swept(self) -> None:
         """Every front sweeps, whenever the copies that it needs have changed."""
-        swept, due, complaints = set[str](), 0.0, Seldom()
+        swept, due, complaints = set[str](), 0.0, LogThrottle()
         while True:
             await asyncio.sleep(_LOOK_SECONDS)
             needed = self.needed()

@@ -6,7 +6,7 @@ from collections.abc import Awaitable
 from typing import TypeVar
 
 from haizen.core.errors import HaizenError
-from haizen.host.quiet import Seldom
+from haizen.host.log import LogThrottle
 from haizen.server.control import rollouts
 from haizen.server.control.control import Control, Lookup
 from haizen.server.control.shared.artifact_store import SharedArtifactStore
@@ -54,7 +54,7 @@ class SharedControl(Control):
 
     async def _tick(self, restored: "asyncio.Future[None]") -> None:
         """Tries again what would not start, and takes over what other fronts have left."""
-        complaints = Seldom()
+        complaints = LogThrottle()
         while True:
             await asyncio.sleep(_TICK_SECONDS)
             try:

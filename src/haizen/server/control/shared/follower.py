@@ -9,6 +9,7 @@ import time
 from dataclasses import dataclass, field
 
 from haizen.core.errors import Conflict, HaizenError
+from haizen.host.log import EndpointLog
 from haizen.server.control.rollouts import KIND, Rollouts
 from haizen.server.control.running import Deployments
 from haizen.server.models.loader import Models
@@ -90,9 +91,9 @@ class Follower:
         is_news = bool(warm) or not before or before.traffic != record.traffic
         self._running.follow(record, warm)
         if is_news and self._running.is_stuck(record):
-            self._rollouts.say(record.name, "warning: this front goes on with what it had")
+            EndpointLog(record.name).warning("this front goes on with what it had")
         elif is_news:
-            self._rollouts.say_the_traffic(record)
+            self._rollouts.log_traffic(record)
 
     async def _start(self, name: str, version: VersionRecord) -> None:
         progress, id_, failures = self._progress[name], version.model.id, self._running.failures
@@ -100,7 +101,7 @@ class Follower:
             progress.warm[id_] = await self._running.start(name, version)
         except HaizenError as error:
             if failures.get(id_) != str(error):
-                self._rollouts.say(name, f"warning: version {version.number} is passed over here: {error}")
+                EndpointLog(name).warning(f"version {version.number} is passed over here: {error}")
             failures[id_], progress.retry_at[id_] = str(error), time.monotonic() + progress.patience
             if not isinstance(error, StateUnavailable):
                 progress.patience = min(2 * progress.patience, _LAST_RETRY_SECONDS)
@@ -119,7 +120,7 @@ class Follower:
         except Conflict:
             if self._outdated.get(name) is False:
                 self._outdated[name] = True
-                self._rollouts.say(name, "warning: another front changed it; here the command line's goes on")
+                EndpointLog(name).warning("another front changed it; here the command line's goes on")
             return
         finally:
             self._asking.discard(name)

@@ -3,7 +3,7 @@
 import msgspec
 
 from haizen.core.errors import SetupError
-from haizen.host.quiet import say
+from haizen.host.log import log
 from haizen.server.control import rollouts
 from haizen.server.jobs import manager
 from haizen.server.state.base import State
@@ -24,7 +24,7 @@ async def import_into(shared: State) -> None:
     own, database = Store(), shared.database
     with Link(database, _SECONDS) as link:
         if not await link.rows(_WAS_NEVER_WRITTEN):
-            say(f"nothing is imported, since {database.name} already has a state")
+            log.info(f"nothing is imported, since {database.name} already has a state")
             return
         if not own.path.exists():
             raise SetupError(f"there is no state to import at {own.path}")
@@ -48,4 +48,4 @@ async def import_into(shared: State) -> None:
         await link.call(write)
     (own.folder / MOVED).write_text(database.name)
     await shared.refresh()
-    say(f"{len(rows):,} records are imported from {own.path}, which is no longer used")
+    log.info(f"{len(rows):,} records are imported from {own.path}, which is no longer used")

@@ -96,7 +96,7 @@ class _Driver:
             self._layout.publish(checkpoint.journal, checkpoint.work)
         checkpoint.finish()
         for warning in warnings_for(mark.notices, mark.unseen_columns):
-            self._send(messages.NOTE, warning)
+            self._send(messages.WARNING, warning)
         self._send(messages.PROGRESS, mark.done, mark.failed, mark.done, mark.notices)
 
     def _answer_all(self, journal: BinaryIO) -> None:

@@ -1,6 +1,5 @@
 """The seam between a job's driver, which keeps order and resumes, and the form of its input and output."""
 
-import pkgutil
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,10 +7,8 @@ from typing import Any, Protocol
 
 from haizen.core.errors import HaizenError
 from haizen.core.messages import Request, Result
-from haizen.core.registry import plug
+from haizen.core.registry import Registry
 from haizen.server.jobs.batch.messages import Start
-
-_NATIVE = "haizen.server.jobs.batch.native:NativeLayout"
 
 
 @dataclass(slots=True)
@@ -52,7 +49,8 @@ class Layout(Protocol):
         ...
 
 
+LAYOUTS = Registry[Callable[[Start, Callable[[str], None]], Layout]]("job_layouts")
+
+
 def layout_for(start: Start, note: Callable[[str], None]) -> Layout:
-    name = start.order.layout
-    layout: Layout = pkgutil.resolve_name(plug("LAYOUTS", name) if name else _NATIVE)(start, note)
-    return layout
+    return LAYOUTS[start.order.layout or "native"](start, note)

@@ -1,7 +1,8 @@
 """What a job's process and the front say to each other, in the frames of `runtime.framing`.
 
 front -> job   a Start as JSON, then (number, (status, headers, body, whether it failed)) for each request
-job -> front   (ASK, number, request), (PROGRESS, *progress), (NOTE, text), and last (END, problem)
+job -> front   (ASK, number, request), (PROGRESS, *progress), (NOTE, text), (WARNING, text),
+               and last (END, problem)
 """
 
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ from msgspec import Struct
 from haizen.core.predictor import Signature
 from haizen.core.specs import BatchOptions
 
-ASK, PROGRESS, NOTE, END = "ask", "progress", "note", "end"
+ASK, PROGRESS, NOTE, WARNING, END = "ask", "progress", "note", "warning", "end"
 EVERY_RECORD_FAILED = "every record failed; the output says why"
 
 

@@ -35,6 +35,6 @@ def warnings_for(counts: Mapping[str, int], columns: Mapping[str, int]) -> Itera
     for kind, count in counts.items():
         if kind == _UNSEEN:
             listed = ", ".join(f"{name} ({count:,})" for name, count in columns.items())
-            yield f"warning: records have categories that the model has not seen: {listed}"
+            yield f"records have categories that the model has not seen: {listed}"
         else:
-            yield f"warning: {count:,} record{' has' if count == 1 else 's have'} {_MEANINGS[kind]}"
+            yield f"{count:,} record{' has' if count == 1 else 's have'} {_MEANINGS[kind]}"

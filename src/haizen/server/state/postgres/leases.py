@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 from datetime import timedelta
 from typing import Any
 
-from haizen.host.quiet import say
+from haizen.host.log import log
 from haizen.server.state.base import StateUnavailable
 
 Query = Callable[..., Awaitable[list[tuple[Any, ...]]]]
@@ -48,11 +48,11 @@ async def under_a_lease(query: Query, durable_task: str, work: Callable[[], Awai
         async with limit:
             await work()
     except StateUnavailable as error:
-        say(f"warning: {durable_task} is interrupted, and will go on: {error}")
+        log.warning(f"{durable_task} is interrupted, and will go on: {error}")
     except TimeoutError:
         if not limit.expired():
             raise
-        say(f"warning: {durable_task} is interrupted, and will go on: this front could not renew its lease")
+        log.warning(f"{durable_task} is interrupted, and will go on: this front could not renew its lease")
     else:
         return True
     finally:

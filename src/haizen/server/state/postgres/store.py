@@ -13,7 +13,7 @@ import msgspec
 
 from haizen.core.errors import HaizenError, SetupError, one_line
 from haizen.host.files import home_folder
-from haizen.host.quiet import say
+from haizen.host.log import log
 from haizen.server.state.base import SnapshotIsGone, State, StateUnavailable
 from haizen.server.state.postgres import tables
 from haizen.server.state.postgres.connection import Connection, Database, Link
@@ -169,7 +169,7 @@ class SharedStore(State):
 
     def _note(self, error: HaizenError) -> None:
         if self._is_claimed and not self.outage:
-            say(f"warning: {error}; this front goes on with the endpoints and keys that it knows")
+            log.warning(f"{error}; this front goes on with the endpoints and keys that it knows")
         self.outage = str(error)
 
     async def _read(self) -> None:
@@ -198,7 +198,7 @@ class SharedStore(State):
                     try:
                         on_change(name)
                     except Exception as error:  # One record must not keep this front from all the others.
-                        say(f"warning: {name}: {one_line(error)}")
+                        log.warning(f"{name}: {one_line(error)}")
 
     async def keep_up(self) -> None:
         while True:
@@ -213,7 +213,7 @@ class SharedStore(State):
                     self._note(error)
                     continue
                 if self.outage and self._is_claimed:
-                    say(f"{self.database.name} answers again, and this front has caught up")
+                    log.info(f"{self.database.name} answers again, and this front has caught up")
                 self.outage = ""
 
     async def listen(self, link: Link) -> None:

@@ -14,7 +14,7 @@ from typing import cast
 from haizen.core.errors import HaizenError, Overloaded, UploadStalled
 from haizen.core.messages import error_result
 from haizen.core.settings import UPLOAD_STALL_SECONDS
-from haizen.host.quiet import say
+from haizen.host.log import log
 from haizen.server.transport.connection_limiter import CONNECTION_LIMITER
 from haizen.server.transport.http.exchange import Exchange
 from haizen.server.transport.http.progress import Progress
@@ -173,7 +173,7 @@ class Connection(asyncio.Protocol):
             if not (self._refusal and self._transport.is_closing()):
                 await self._door.handler(exchange)
         except Exception:
-            say(f"error: {exchange.method} {exchange.route} failed\n{traceback.format_exc()}")
+            log.error(f"{exchange.method} {exchange.route} failed\n{traceback.format_exc()}")
         finally:
             del self._door.tasks[exchange]
             if exchange.status and not exchange.is_over:

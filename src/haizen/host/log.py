@@ -1,0 +1,79 @@
+"""haizen's own messages, through the `logging` module. By default they go to standard error."""
+
+import logging
+import math
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from haizen.core.redaction import text_without_url_secrets
+
+log = logging.getLogger("haizen")
+log.setLevel(logging.INFO)
+log.propagate = False  # Users' code sets up the root logger as it likes, in workers and around `haizen.load`.
+
+
+class EndpointLog(logging.LoggerAdapter[logging.Logger]):
+    """Messages about one endpoint. They start with its name, and `haizen logs NAME` shows them too."""
+
+    def __init__(self, endpoint: str) -> None:
+        super().__init__(log, {"endpoint": endpoint})
+
+
+def endpoint_of(record: logging.LogRecord) -> str:
+    return getattr(record, "endpoint", "")
+
+
+def message_of(record: logging.LogRecord) -> str:
+    return text_without_url_secrets(record.getMessage())
+
+
+def line_of(record: logging.LogRecord) -> str:
+    """As in "warning: NAME: the message". Plain news has no level."""
+    level = record.levelname.lower() if record.levelno > logging.INFO else ""
+    return ": ".join(filter(None, (level, endpoint_of(record), message_of(record))))
+
+
+def to_standard_error(line: str) -> None:
+    """Progress goes there, which leaves standard output for answers."""
+    with suppress(OSError):  # A log that is full or closed is no reason to fail a request.
+        print(text_without_url_secrets(line), file=sys.stderr, flush=True)
+
+
+class CallingHandler(logging.Handler):
+    def __init__(self, write: Callable[[logging.LogRecord], None]) -> None:
+        super().__init__()
+        self._write = write
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._write(record)
+
+
+_output = CallingHandler(lambda record: to_standard_error(f"haizen: {line_of(record)}"))
+log.addHandler(_output)
+
+
+def replace_output(write: Callable[[logging.LogRecord], None]) -> None:
+    """Sends the messages to `write`, in place of wherever they were printed so far."""
+    global _output
+    log.removeHandler(_output)
+    log.addHandler(_output := CallingHandler(write))
+
+
+class LogThrottle:
+    """For a fault that may recur with every request, and whose warnings would fill a disk."""
+
+    _REMEMBERED = 100
+
+    def __init__(self, quiet_seconds: float = 60) -> None:
+        self._quiet_seconds = quiet_seconds
+        self._warned_at: dict[str, float] = {}
+
+    def warn(self, message: str, subject: str = "") -> None:
+        """Each `subject` is warned of at most once in the quiet time."""
+        now = time.monotonic()
+        if now - self._warned_at.get(subject, -math.inf) >= self._quiet_seconds:
+            recent = list(self._warned_at.items())[-self._REMEMBERED :]
+            self._warned_at = {**dict(recent), subject: now}
+            log.warning(message)
