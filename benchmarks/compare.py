@@ -1,4 +1,4 @@
-"""Run haizen beside its peers under wrk, on loopback. docs/benchmarks.md explains the method."""
+"""Run haizen beside its peers under wrk, on loopback. docs/reference/benchmarks.md explains the method."""
 
 import argparse
 import contextlib

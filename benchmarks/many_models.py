@@ -1,4 +1,4 @@
-"""100 models under a memory budget that holds about a tenth of them. See docs/reliability.md."""
+"""100 models under a memory budget that holds about a tenth of them. See docs/operate/reliability.md."""
 
 import argparse
 import asyncio

@@ -1,4 +1,4 @@
-"""Ten times a model's capacity in an open loop, then crowds of slow clients. See docs/reliability.md."""
+"""An open loop at ten times capacity, then many slow clients. See docs/operate/reliability.md."""
 
 import argparse
 import asyncio

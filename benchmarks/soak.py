@@ -1,4 +1,4 @@
-"""Five models on every protocol, with bad input, kills and swaps. See docs/reliability.md."""
+"""Five models on every protocol, with bad input, kills and swaps. See docs/operate/reliability.md."""
 
 import argparse
 import asyncio

@@ -1,4 +1,4 @@
-"""Fuzz our parsers with atheris, and our HTTP API with schemathesis. docs/testing.md describes it."""
+"""Fuzz our parsers with atheris, and our HTTP API with schemathesis. See docs/internals/testing.md."""
 
 import argparse
 import os

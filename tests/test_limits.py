@@ -1,4 +1,4 @@
-"""Each limit in docs/limits.md is exceeded while memory is capped. Its refusal comes, and then a good answer.
+"""Exceeds each limit in docs/reference/limits.md under a memory cap, then asks for a good answer.
 
 The cap is on each process. Most of these inputs would take many times the cap if they were read first.
 """
@@ -353,7 +353,7 @@ ELSEWHERE = {
 
 def test_every_limit_of_requests_and_files_is_exceeded_by_a_test():
     section, rows = "", []
-    for first in re.findall(r"^\| (.+?) \|", (ROOT / "docs/limits.md").read_text(), re.MULTILINE):
+    for first in re.findall(r"^\| (.+?) \|", (ROOT / "docs/reference/limits.md").read_text(), re.MULTILINE):
         section = first if first.startswith("**") else section
         rows += [first] * (section in ("**A request**", "**Files and settings**") and first != section)
     tested = {case.row for case in (*REQUESTS, *CALLS, *SETTINGS, *FILES)} | ELSEWHERE.keys()

@@ -1,4 +1,4 @@
-"""A detector's settings, as people write them. docs/detection.md describes each key."""
+"""A detector's settings, as people write them. docs/models/detection.md describes each key."""
 
 from typing import Annotated, Literal
 

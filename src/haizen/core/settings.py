@@ -1,4 +1,4 @@
-"""Limits and options, with their defaults. docs/limits.md lists the same values."""
+"""Limits and options, with their defaults. docs/reference/limits.md lists the same values."""
 
 import math
 import re

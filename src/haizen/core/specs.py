@@ -1,4 +1,4 @@
-"""What a user asks for, in haizen.yaml and over /api/v1. docs/endpoints.md describes each key."""
+"""What a user asks for, in haizen.yaml and over /api/v1. docs/deploy/endpoints.md describes each key."""
 
 import dataclasses
 import re

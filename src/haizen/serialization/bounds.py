@@ -1,6 +1,6 @@
 """Bounds on what input may grow to in memory, each checked before that memory is taken.
 
-docs/limits.md lists the same values.
+docs/reference/limits.md lists the same values.
 """
 
 import itertools

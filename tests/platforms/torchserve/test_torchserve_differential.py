@@ -23,7 +23,7 @@ from torchserve_support import PROBE, TorchServe, archive, vision_archives, work
 
 pytestmark = pytest.mark.slow
 
-PAGE = ROOT / "docs" / "torchserve.md"
+PAGE = ROOT / "docs/migrate/torchserve.md"
 # For each call whose reply differs: words of the row that says so.
 OWN_DOCUMENTS, NAMES_THE_FAULT = "haizen's own documents", "The message names the file and the fault"
 NAMES_THE_STEP = "The message names the node and the cause"

@@ -358,7 +358,7 @@ def test_a_document_is_refused_at_load(cause):
 
 def test_the_manual_lists_every_function():
     rows = re.findall(
-        r"^\| (?:`([a-z.]+)`|Core) \| (`.*) \|$", (ROOT / "docs/pfa.md").read_text(), re.MULTILINE
+        r"^\| (?:`([a-z.]+)`|Core) \| (`.*) \|$", (ROOT / "docs/models/pfa.md").read_text(), re.MULTILINE
     )
     listed = {
         prefix + name.replace("\\", "") for prefix, names in rows for name in re.findall("`(.+?)`", names)

@@ -165,5 +165,5 @@ def test_alerts_fire_in_time(tmp_path):
 def test_the_manual_names_every_metric_and_alert(watched):
     wait_until(lambda: watched.query("haizen_input_drift"))  # The last to appear.
     metrics = re.findall(r"# TYPE (haizen_\w+)", watched.server.get("/metrics").text)
-    manual = (ROOT / "docs" / "observability.md").read_text()
+    manual = (ROOT / "docs/operate/observability.md").read_text()
     assert [name for name in (*metrics, *RULES) if f"`{name}" not in manual] == []

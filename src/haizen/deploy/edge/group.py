@@ -1,4 +1,4 @@
-"""The keys of a group file. docs/edge.md describes each."""
+"""The keys of a group file. docs/deploy/edge.md describes each."""
 
 import os
 from collections.abc import Callable

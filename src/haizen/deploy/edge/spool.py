@@ -1,4 +1,4 @@
-"""Messages that the broker has not acknowledged, in SQLite. docs/edge.md describes the format.
+"""Messages that the broker has not acknowledged, in SQLite. docs/deploy/edge.md describes the format.
 
 Every later release must read what this one writes: raise FORMAT, with a migration, for any change that an
 earlier release could not work with.

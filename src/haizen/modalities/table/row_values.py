@@ -1,4 +1,4 @@
-"""Rows from JSON values and from arrays. docs/tables.md describes each form."""
+"""Rows from JSON values and from arrays. docs/models/tables.md describes each form."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence

@@ -1,1 +1,1 @@
-"""TorchServe 0.12: its archives, handlers, configuration and APIs. docs/torchserve.md is the manual."""
+"""TorchServe 0.12: its archives, handlers, configuration and APIs. See docs/migrate/torchserve.md."""

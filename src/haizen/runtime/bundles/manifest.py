@@ -1,4 +1,4 @@
-"""A bundle's manifest.json. docs/compiling.md describes the format.
+"""A bundle's manifest.json. docs/optimise/compiling.md describes the format.
 
 Every later release must read what this one writes: add fields with defaults, and raise FORMAT for a
 change that an older release would misread.

@@ -1,7 +1,7 @@
 """A bundle's statistics of its samples, and how far other observations are from them.
 
 A feature's figure is the Kolmogorov-Smirnov distance between the two, less the most that chance would
-give two draws of their sizes from one distribution. docs/observability.md explains it for users.
+give two draws of their sizes from one distribution. docs/operate/observability.md explains it for users.
 """
 
 import contextlib

@@ -1,4 +1,4 @@
-"""A pipeline as users write it, and as the front and the workers get it. docs/pipelines.md has each key."""
+"""A pipeline as users write it, and as the front and the workers get it. See docs/models/pipelines.md."""
 
 import graphlib
 import re

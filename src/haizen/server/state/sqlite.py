@@ -1,4 +1,4 @@
-"""The state database: JSON records by kind and name, in SQLite. docs/endpoints.md describes the format.
+"""The state database: JSON records by kind and name, in SQLite. See docs/deploy/endpoints.md.
 
 Every later release must read what this one writes: give a record's new fields defaults, and add a
 migration for anything else.

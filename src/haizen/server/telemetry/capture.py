@@ -1,4 +1,4 @@
-"""--capture: a share of requests and their replies, as files. docs/observability.md has the format."""
+"""--capture: a share of requests and their replies, as files. See docs/operate/observability.md."""
 
 import base64
 import itertools

@@ -1,4 +1,4 @@
-"""Prometheus metrics. docs/observability.md lists them."""
+"""Prometheus metrics. docs/operate/observability.md lists them."""
 
 import bisect
 import itertools

@@ -1,4 +1,4 @@
-"""What a publisher and its devices say to each other. docs/fleet.md describes the format.
+"""What a publisher and its devices say to each other. docs/deploy/fleet.md describes the format.
 
 Devices run older versions than their publisher, and store releases: add fields only with defaults.
 """

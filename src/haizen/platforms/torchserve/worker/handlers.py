@@ -24,7 +24,7 @@ def load_handler(handler: str, folder: Path, context: Context, settle: Callable[
         module = _import(module_name, folder)
     except ModuleNotFoundError as error:
         if str(error.name).startswith("ts."):
-            error.msg += "; haizen has only the parts of ts that docs/torchserve.md lists"
+            error.msg += "; haizen has only the parts of ts that docs/migrate/torchserve.md lists"
         raise
     target = getattr(module, attribute or "handle", None)
     if target is None and attribute:

@@ -1,4 +1,4 @@
-"""/api/v1: endpoints, keys, jobs and devices. docs/endpoints.md lists the routes."""
+"""/api/v1: endpoints, keys, jobs and devices. docs/deploy/endpoints.md lists the routes."""
 
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar

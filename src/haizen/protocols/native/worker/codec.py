@@ -1,4 +1,4 @@
-"""The bodies of POST /predict. docs/http-api.md describes each form."""
+"""The bodies of POST /predict. docs/reference/http-api.md describes each form."""
 
 import functools
 import re

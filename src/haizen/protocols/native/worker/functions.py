@@ -1,4 +1,4 @@
-"""POST /predict for a Python function. docs/python.md describes each form.
+"""POST /predict for a Python function. docs/models/python.md describes each form.
 
 Arguments leave here by name, as JSON values or as the bytes of a body, a form field or a query parameter.
 The predictor, which knows their types, reads them.

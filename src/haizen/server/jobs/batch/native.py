@@ -1,4 +1,4 @@
-"""The layout of `haizen batch`: JSON Lines, a folder of pictures, or a video. See docs/batch.md."""
+"""The layout of `haizen batch`: JSON Lines, a folder of pictures, or a video. See docs/deploy/batch.md."""
 
 import functools
 import json
