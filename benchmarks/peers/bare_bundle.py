@@ -5,14 +5,14 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from haizen.core.model_spec import CompileOrder, ModelSpec
 from haizen.core.predictor import Call, Launch
-from haizen.core.settings import CompileOrder
 from haizen.host import child
 from haizen.host.quiet import disable_telemetry
 from haizen.runtime.bundles.predictor import BundlePredictor
 
 disable_telemetry()
-launch = child.call("prepare-model", CompileOrder("bare", sys.argv[1]), Launch)
+launch = child.call("prepare-model", CompileOrder("bare", ModelSpec(source=sys.argv[1])), Launch)
 predictor = BundlePredictor(**launch.arguments)
 signature, size = predictor.description.signatures[0], predictor.description.max_batch
 photos = [path.read_bytes() for path in sorted(Path(sys.argv[2]).iterdir())]

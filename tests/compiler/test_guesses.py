@@ -24,7 +24,7 @@ from haizen.compiler.importers.detect import find_recipe
 from haizen.compiler.picture_sizes import picture_task
 from haizen.compiler.preprocessing import read_preprocessing
 from haizen.core.errors import SetupError
-from haizen.core.settings import CompileOptions, CompileOrder
+from haizen.core.model_spec import CompileOrder, ModelSpec
 from haizen.tasks.config import TensorsConfig
 
 WHITE = Image.new("RGB", (30, 20), "white")
@@ -46,7 +46,7 @@ def brightness_model(folder):
 
 def refusal(source, **options):
     with pytest.raises(SetupError) as raised:
-        prepare.prepare(CompileOrder("m", str(source), CompileOptions(**options)))
+        prepare.prepare(CompileOrder("m", ModelSpec(source=str(source), **options)))
     return str(raised.value)
 
 
@@ -68,8 +68,8 @@ def test_a_model_with_only_labels_is_refused_until_its_preprocessing_is_given(tm
     settings.write_text("mean: [100, 0, 0]\nstd: 1\nchannels: bgr\nresize: stretch\n")
     blue = Image.new("RGB", (30, 20), (0, 0, 250))
     bundle = tmp_path / "m.haizen"
-    options = CompileOptions(preprocess=str(settings))
-    prepare.write_bundle(CompileOrder("m", str(folder), options, str(bundle)))
+    options = ModelSpec(source=str(folder), preprocess=str(settings))
+    prepare.write_bundle(CompileOrder("m", options, str(bundle)))
     assert score_of(haizen.load(bundle), blue) == bright(150)
     # The cache goes by what the file holds, and a bundle can be told anew.
     settings.write_text("mean: 0\nstd: 2\nchannels: bgr\n")
@@ -149,7 +149,7 @@ def test_a_flag_that_would_change_nothing_is_refused(classifier, tmp_path):
 
 def test_exact_decoding_gives_a_classifier_pillows_own_pixels(classifier, tmp_path):
     photo, bundle, exact = saved(picture(900, 700)), tmp_path / "m.haizen", tmp_path / "exact.haizen"
-    prepare.write_bundle(CompileOrder("m", str(classifier), output=str(bundle)))
+    prepare.write_bundle(CompileOrder("m", ModelSpec(source=str(classifier)), output=str(bundle)))
     fast = haizen.load(bundle)
     resized = Image.open(io.BytesIO(photo)).resize((91, 71), Image.Resampling.BICUBIC)
     pixels = (np.asarray(resized)[4:68, 14:78] / 255 - (0.485, 0.456, 0.406)) / (0.229, 0.224, 0.225)
@@ -158,7 +158,7 @@ def test_exact_decoding_gives_a_classifier_pillows_own_pixels(classifier, tmp_pa
     assert fast(photo)[0]["score"] != expected
     for source in (classifier, bundle):
         assert haizen.load(source, exact_decoding=True)(photo)[0]["score"] == expected
-    prepare.write_bundle(CompileOrder("m", str(bundle), CompileOptions(exact_decoding=True), str(exact)))
+    prepare.write_bundle(CompileOrder("m", ModelSpec(source=str(bundle), exact_decoding=True), str(exact)))
     anew = "{mean: [123.675, 116.28, 103.53], std: [58.395, 57.12, 57.375], crop_pct: 0.9, resample: bicubic}"
     assert haizen.load(exact, preprocess=anew)(photo)[0]["score"] == expected
 
@@ -210,7 +210,7 @@ def test_a_pixel_range_comes_from_the_graph_or_is_asked_for(tmp_path, body, expe
         return
     (folder := tmp_path / "build").mkdir()
     graph = save_model(model := onnx.load(path), folder)
-    assert picture_task(model, graph, folder, CompileOptions())[0].pixel_range == expected
+    assert picture_task(model, graph, folder, ModelSpec())[0].pixel_range == expected
 
 
 def test_a_folders_handler_is_not_left_out(tmp_path):

@@ -21,7 +21,7 @@ from haizen.compiler.importers.text_config import text_task
 from haizen.compiler.importers.tokenizer_config import read_tokenizer
 from haizen.compiler.reference import Reference
 from haizen.core.errors import SetupError
-from haizen.core.settings import CompileOptions
+from haizen.core.model_spec import ModelSpec
 from haizen.tasks.image_fit import fit_image
 
 TEXT = "The GOOD café 東京 was [MASK] bad"
@@ -54,7 +54,7 @@ def bert_tokenizer(folder, settings):
 def checked(folder, build):
     """The compiler's first steps, up to its trials: the task, and the reference with its checks."""
     build.mkdir()
-    compilation = Compilation("m", find_recipe(locate(str(folder))).convert([]), [], CompileOptions(), build)
+    compilation = Compilation("m", find_recipe(locate(str(folder))).convert([]), [], ModelSpec(), build)
     compilation._ask_the_reference()
     return compilation
 

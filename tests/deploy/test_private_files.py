@@ -13,8 +13,7 @@ from managed import model
 from support import ROOT, succeed
 
 from haizen.core.errors import SetupError
-from haizen.core.settings import CompileOptions, CompileOrder
-from haizen.core.specs import Spec
+from haizen.core.model_spec import CompileOrder, ModelSpec
 from haizen.deploy.edge.fleet.artifacts import Parcels
 from haizen.deploy.edge.group import Workload
 from haizen.deploy.image import write_context
@@ -89,19 +88,21 @@ def test_an_image_holds_nothing_private_and_takes_its_variables_at_the_start(sou
 
 def test_a_release_holds_nothing_private(source, tmp_path):
     parcels = Parcels(tmp_path, "http://store", ())
-    other = Spec(source="other.onnx", samples="m/texts")
+    other = ModelSpec(source="other.onnx", samples="m/texts")
     parcels.note_the_samples(Workload(models={"other": other}))
-    parcels.carry(Workload(models={"m": Spec(source="m/model.py")}))
+    parcels.carry(Workload(models={"m": ModelSpec(source="m/model.py")}))
     with tarfile.open(*parcels.held().values()) as archive:
         assert {each.name for each in archive if each.isfile()} == {*PUBLIC, "model.py"}
     with pytest.raises(SetupError, match="m has samples, which every device would get"):
-        carried(tmp_path, m=Spec(source="m/model.py", samples="m/texts"))
-    assert len(carried(tmp_path, m=Spec(source="m/model.py", samples="m/texts", keep_samples=True))) == 2
-    _, samples = carried(tmp_path, m=Spec(source="m/model.py", samples="m/seen/m/inputs", keep_samples=True))
+        carried(tmp_path, m=ModelSpec(source="m/model.py", samples="m/texts"))
+    assert len(carried(tmp_path, m=ModelSpec(source="m/model.py", samples="m/texts", keep_samples=True))) == 2
+    _, samples = carried(
+        tmp_path, m=ModelSpec(source="m/model.py", samples="m/seen/m/inputs", keep_samples=True)
+    )
     with tarfile.open(samples) as archive:
         assert sum(each.isfile() for each in archive) == 1
     with pytest.raises(SetupError, match="m has HF_TOKEN in its env"):
-        carried(tmp_path, m=Spec(source="m/model.py", env={"HF_TOKEN": "x"}))
+        carried(tmp_path, m=ModelSpec(source="m/model.py", env={"HF_TOKEN": "x"}))
 
 
 def test_a_bundle_beside_the_code_loses_its_samples(source, tmp_path):
@@ -118,28 +119,30 @@ def test_a_bundle_beside_the_code_loses_its_samples(source, tmp_path):
     manifest.files[CHECKS_FILE] = sha256_of(folder / CHECKS_FILE)
     write_archive(folder, manifest, bundle := source.with_name("mood.haizen"), keep_samples=True)
     assert has_samples(bundle)
-    write_context(CompileOrder("m", str(source), output=str(tmp_path / "out")), (), None)
-    with tarfile.open(*carried(tmp_path, m=Spec(source="m/model.py"))) as archive:
+    write_context(CompileOrder("m", ModelSpec(source=str(source)), output=str(tmp_path / "out")), (), None)
+    with tarfile.open(*carried(tmp_path, m=ModelSpec(source="m/model.py"))) as archive:
         archive.extractall(tmp_path / "release", filter="data")
     copies = [tmp_path / "out/model/files/mood.haizen", tmp_path / "release/mood.haizen"]
-    copies += carried(tmp_path, m=Spec(source="m/mood.haizen"))
+    copies += carried(tmp_path, m=ModelSpec(source="m/mood.haizen"))
     assert list(map(has_samples, copies)) == [False] * 3
-    assert has_samples(*carried(tmp_path, m=Spec(source="m/mood.haizen", keep_samples=True)))
+    assert has_samples(*carried(tmp_path, m=ModelSpec(source="m/mood.haizen", keep_samples=True)))
     with pytest.raises(SetupError, match=r"has mood\.haizen, and it holds samples"):
-        carried(tmp_path, m=Spec(source=str(pack(tmp_path / "model.tar.gz", {"mood.haizen": bundle}))))
+        carried(tmp_path, m=ModelSpec(source=str(pack(tmp_path / "model.tar.gz", {"mood.haizen": bundle}))))
 
 
 def test_a_context_with_a_bundle_can_be_written_again(source, tmp_path):
     shutil.copy(ROOT / "tests/formats/0.1.0/bundles/tensors.haizen", source.parent)
     for _ in range(2):
-        write_context(CompileOrder("m", str(source), output=str(tmp_path / "out")), (), None)
+        write_context(
+            CompileOrder("m", ModelSpec(source=str(source)), output=str(tmp_path / "out")), (), None
+        )
     assert list((tmp_path / "out").rglob("*.haizen")) == [tmp_path / "out/model/files/tensors.haizen"]
 
 
 def test_what_cannot_be_left_out_is_refused(source, tmp_path):
     def image(source, **options):
         write_context(
-            CompileOrder("m", str(source), CompileOptions(**options), str(tmp_path / "out")), (), None
+            CompileOrder("m", ModelSpec(source=str(source), **options), str(tmp_path / "out")), (), None
         )
 
     archive = pack(tmp_path / "model.tar.gz", {"code/inference.py": "", "code/key.pem": PRIVATE["key.pem"]})
@@ -151,12 +154,12 @@ def test_what_cannot_be_left_out_is_refused(source, tmp_path):
         with pytest.raises(SetupError, match=message):
             image(given)
         with pytest.raises(SetupError, match=message):
-            carried(tmp_path, m=Spec(source=str(given)))
+            carried(tmp_path, m=ModelSpec(source=str(given)))
     with pytest.raises(SetupError, match="--preprocess would not reach the container"):
         image(archive, preprocess="0-1")
     source.with_name("requirements.txt").write_text("flask\n--extra-index-url https://me:pw@index/simple\n")
     with pytest.raises(SetupError, match="line 2 has a URL with a password"):
         image(source)
     with pytest.raises(SetupError, match="line 2 has a URL with a password"):
-        carried(tmp_path, m=Spec(source="m/model.py"))
+        carried(tmp_path, m=ModelSpec(source="m/model.py"))
     assert not (tmp_path / "out").exists()

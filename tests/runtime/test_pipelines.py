@@ -35,7 +35,7 @@ from torchserve_support import TorchServe, archive, workflow_archives
 
 import haizen
 from haizen.artifacts.changes import fingerprint_of, marks_of
-from haizen.core.settings import CompileOrder
+from haizen.core.model_spec import CompileOrder, ModelSpec
 
 
 def write(folder, name, text):
@@ -455,7 +455,7 @@ def test_an_edit_to_a_step_in_another_folder_is_seen(tmp_path, source):
     write(tmp_path / "app", "pipeline.yaml", "steps: {a: {source: inner.yaml}}")
     write(tmp_path / "app", "graph.py", "import haizen\np = haizen.Pipeline().step('a', 'inner.yaml')")
     write(tmp_path / "app", "inner.yaml", "steps: {a: {source: ../library/steps.py:double}}")
-    order, seen = CompileOrder("p", str(tmp_path / source)), set()
+    order, seen = CompileOrder("p", ModelSpec(source=str(tmp_path / source))), set()
     for text in ("", "imported = True"):
         write(tmp_path / "library", "helper.py", text)
         seen |= {fingerprint_of(order), repr(marks_of(order.source))}

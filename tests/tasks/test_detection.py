@@ -37,7 +37,7 @@ import haizen
 from haizen.compiler.prepare import prepare
 from haizen.core.errors import SetupError
 from haizen.core.messages import AGREES
-from haizen.core.settings import CompileOptions, CompileOrder
+from haizen.core.model_spec import CompileOrder, ModelSpec
 from haizen.runtime.worker.output_summary import summary_of
 from haizen.tasks.detect_boxes import Boxes, suppress
 
@@ -381,7 +381,7 @@ def test_settings_that_do_not_fit_are_refused(tmp_path, layout, change, message)
     given = {key: value for key, value in (SPOTS | {"layout": layout} | change).items() if value is not None}
     graph = str(spotter(tmp_path / "m.onnx", layout))
     with pytest.raises(SetupError) as refusal:
-        prepare(CompileOrder("m", graph, CompileOptions(detection=json.dumps(given))))
+        prepare(CompileOrder("m", ModelSpec(source=graph, detection=json.dumps(given))))
     assert message in str(refusal.value)
 
 
@@ -398,7 +398,7 @@ def test_a_command_that_cannot_work_says_why(tmp_path):
         (picture, {"detection": "{}", "task": "image-to-image"}, "the settings of --task detect"),
     ):
         with pytest.raises(SetupError, match=message):
-            prepare(CompileOrder("m", str(source), CompileOptions(**options)))
+            prepare(CompileOrder("m", ModelSpec(source=str(source), **options)))
 
 
 @pytest.mark.parametrize("per_class", [True, False])

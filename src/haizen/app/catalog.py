@@ -9,8 +9,9 @@ from haizen.artifacts.changes import Marks, model_marks
 from haizen.artifacts.kinds import MODEL, PIPELINE, PROGRAM, ROUTINE, kind_for
 from haizen.artifacts.versions import Version, list_versions
 from haizen.core.errors import Conflict, SetupError
+from haizen.core.model_spec import CompileOrder
 from haizen.core.redaction import without_secrets
-from haizen.core.settings import CompileOrder, Scaling
+from haizen.core.settings import Scaling
 from haizen.platforms.sagemaker.front.detect import may_be_an_archive
 from haizen.platforms.sagemaker.front.hosting import Hosting
 from haizen.protocols.tfserving.front.warm_up import warm_up_requests
@@ -54,8 +55,8 @@ class Catalog:
 
     async def start_one(self, order: CompileOrder, deployment: Deployment, scaling: Scaling | None) -> None:
         """Any kind of source, as one deployment that the caller routes."""
-        if order.run.timeout:
-            deployment.take_timeout(order.run.timeout)
+        if order.spec.timeout:
+            deployment.take_timeout(order.spec.timeout)
         # On a cluster, each node comes back here by itself.
         if not self.server.cluster and await _may_be_an_archive(order):
             if (other := await self.archives.start_one(order, deployment, scaling)) is None:
@@ -170,7 +171,7 @@ class Catalog:
 
 async def _may_be_an_archive(order: CompileOrder) -> bool:
     return kind_for(order) not in (PROGRAM, ROUTINE, PIPELINE) and await asyncio.to_thread(
-        may_be_an_archive, order.source, order.run.env
+        may_be_an_archive, order.source, order.spec.env
     )
 
 

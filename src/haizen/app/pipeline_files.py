@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from haizen.artifacts.kinds import PIPELINE_FILE, split_python_source
 from haizen.artifacts.locate import locate
 from haizen.artifacts.relative import file_in
-from haizen.core.settings import CompileOrder
+from haizen.core.model_spec import CompileOrder
 from haizen.platforms.konduit.config import is_konduits
 from haizen.platforms.konduit.translation import read_konduit
 from haizen.platforms.torchserve.workflow import read_workflow
@@ -28,7 +28,7 @@ def plan(order: CompileOrder) -> Graph:
 
 
 def file_of(order: CompileOrder) -> Path:
-    files = locate(file_in(order.source), order.options.refresh)
+    files = locate(file_in(order.source), order.spec.refresh)
     return files.path(PIPELINE_FILE if files.is_folder else files.names[0])
 
 

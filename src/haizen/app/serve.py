@@ -9,8 +9,9 @@ from haizen.app.catalog import Catalog
 from haizen.app.routes import all_routes, grpc_port
 from haizen.artifacts.kinds import PIPELINE, kind_for
 from haizen.core.errors import Conflict, SetupError
-from haizen.core.settings import Autotune, CompileOptions, CompileOrder, Limits, Scaling
-from haizen.core.specs import Declaration, Spec
+from haizen.core.model_spec import COMPILING_KEYS, Autotune, CompileOrder, ModelSpec
+from haizen.core.settings import Limits, Scaling
+from haizen.core.specs import Declaration
 from haizen.host.local_servers import announced
 from haizen.host.log import CallingHandler, log
 from haizen.host.memory import settle_after_loading
@@ -93,7 +94,7 @@ async def _serve(plan: Plan, store: State, address: Address, access: Access, grp
     control.rollouts.awaits_every_one = not plan.orders
     for order in orders:
         catalog.declare(order)
-    configured = Configured(catalog, configs[0].options if configs else CompileOptions())
+    configured = Configured(catalog, configs[0].spec.only(COMPILING_KEYS) if configs else ModelSpec())
     listed = configured.declare(read_config(configs[0].source)) if configs else []
     if twice := plan.declared.keys() & {order.name for order in (*plan.orders, *listed)}:
         raise SetupError(f"{min(twice)!r} is named both by --config and by the command line")
@@ -184,7 +185,7 @@ def _claim(plan: Plan, store: State) -> bool:
 
 def _has_moved_on(order: CompileOrder, store: State) -> bool:
     """Whether a server with this same source was then changed, which a restart must not undo."""
-    spec = Spec.of(order)
+    spec = order.spec
     record = store.get(rollouts.KIND, order.name, EndpointRecord)
     if not record or not has_followed(record, declared(spec, [spec], store.is_shared)):
         return False

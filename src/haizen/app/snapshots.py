@@ -11,7 +11,8 @@ from haizen.artifacts.kinds import MODEL, PIPELINE, PYTHON, is_a_path, kind_for,
 from haizen.artifacts.locate import locate
 from haizen.artifacts.relative import files_named
 from haizen.core.errors import SetupError
-from haizen.core.settings import MB, CompileOrder
+from haizen.core.model_spec import CompileOrder
+from haizen.core.settings import MB
 from haizen.host.files import sync_tree
 from haizen.platforms.sagemaker.front.detect import may_be_an_archive
 from haizen.runtime.pipelines.graph import check_nesting, naming
@@ -24,23 +25,22 @@ _BUNDLE = "model.haizen"
 
 def write_private_copy(order: CompileOrder) -> SnapshotPaths:
     """For the server's own state or cluster. Like the cache, it keeps the samples that check int8."""
-    options = replace(order.options, keep_samples=order.options.keep_samples is not False)
-    return write_copy(replace(order, options=options))
+    return write_copy(order.changed(keep_samples=order.spec.keep_samples is not False))
 
 
 def write_copy(order: CompileOrder) -> SnapshotPaths:
     """Into the new folder `order.output`. What can be compiled is kept as its bundle."""
-    folder, run = Path(order.output), order.run
+    folder, spec = Path(order.output), order.spec
     folder.mkdir(parents=True)
     artifacts = None
-    if run.artifacts and not run.artifacts.startswith("gs://"):
-        _copy(run.artifacts, folder / (artifacts := "artifacts"), order)
+    if spec.artifacts and not spec.artifacts.startswith("gs://"):
+        _copy(spec.artifacts, folder / (artifacts := "artifacts"), order)
     if not order.source:
         (folder / "files").mkdir()
         copy = SnapshotPaths("files", artifacts)
     elif kind_for(order) is PIPELINE:
         copy = SnapshotPaths(_copy_a_pipeline(order, folder))
-    elif kind_for(order) is MODEL and not may_be_an_archive(order.source, run.env):
+    elif kind_for(order) is MODEL and not may_be_an_archive(order.source, spec.env):
         from haizen.compiler.prepare import write_bundle
 
         write_bundle(replace(order, output=str(folder / _BUNDLE)), is_whole=True)
@@ -90,8 +90,8 @@ def _copy_a_pipeline(order: CompileOrder, folder: Path) -> str:
             )
             continue
         with naming(f"{original.name}: step {node.name!r}"):
-            options = replace(own.options, keep_samples=_keeps_samples(own, order))
-            copy = write_copy(replace(own, options=options, output=str(steps / str(len(copies)))))
+            own = own.changed(keep_samples=_keeps_samples(own, order))
+            copy = write_copy(replace(own, output=str(steps / str(len(copies)))))
         copies[node.name] = Snapshot(str(len(copies)), node.step.alone(), copy)
         by_folder |= {Path(own.source).parent: copies[node.name]} if is_code else {}
     step_snapshots.write_index(file, copies, graph, original.parent)
@@ -100,13 +100,13 @@ def _copy_a_pipeline(order: CompileOrder, folder: Path) -> str:
 
 
 def _keeps_samples(step: CompileOrder, pipeline: CompileOrder) -> bool | None:
-    own = step.options.keep_samples
-    return pipeline.options.keep_samples if own is None else own
+    own = step.spec.keep_samples
+    return pipeline.spec.keep_samples if own is None else own
 
 
 def _copy(source: str, destination: Path, order: CompileOrder, with_its_neighbours: bool = False) -> str:
     """Returns the name of a lone file, and nothing for a folder."""
-    files = locate(source, order.options.refresh)
+    files = locate(source, order.spec.refresh)
     name = "" if files.is_folder else files.names[0]
     for each in files.names:
         files.fetch(each)

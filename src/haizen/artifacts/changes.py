@@ -9,7 +9,7 @@ from pathlib import Path
 from haizen.artifacts.kinds import YAML_SUFFIXES, split_python_source
 from haizen.artifacts.relative import file_in, is_a_file_setting
 from haizen.artifacts.step_files import paths_of_steps
-from haizen.core.settings import CompileOrder
+from haizen.core.model_spec import CompileOrder
 from haizen.host.files import cache_key, home_folder
 
 CONTEXT_MARK = ".haizen-image"  # In a folder that `haizen image` wrote, perhaps beside the model.
@@ -30,10 +30,10 @@ def fingerprint_of(order: CompileOrder, of_every_file: bool = False) -> str:
 
 def model_marks(order: CompileOrder, of_every_file: bool = False) -> Marks:
     """Beside code there may be logs and outputs, so only code and weights count unless all are asked for."""
-    settings = {"detection": order.options.detection, "preprocess": order.options.preprocess}
+    settings = {"detection": order.spec.detection_text, "preprocess": order.spec.preprocess}
     paths = [Path(each or "") for key, each in settings.items() if is_a_file_setting(key, each)]
     found = marks_of_files(path.expanduser().absolute() for path in paths)
-    for source in filter(None, (order.source, order.run.artifacts)):
+    for source in filter(None, (order.source, order.spec.artifacts)):
         python = split_python_source(source)
         path = Path(file_in(source)).expanduser().absolute()
         if not os.path.lexists(path):
@@ -42,7 +42,7 @@ def model_marks(order: CompileOrder, of_every_file: bool = False) -> Marks:
         folder = path.parent if python or is_a_graph else path
         found |= marks_of_files(_files_of_steps(source))
         files = itertools.islice(files_under(folder), MAX_FILES) if folder.is_dir() else iter([path])
-        is_code = bool(python or is_a_graph or order.run.command) and not of_every_file
+        is_code = bool(python or is_a_graph or order.spec.command) and not of_every_file
         found |= marks_of_files(
             each for each in files if not is_code or each.name.endswith(_CODE_AND_WEIGHTS)
         )

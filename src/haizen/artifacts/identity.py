@@ -10,7 +10,7 @@ from haizen.artifacts.kinds import is_fetched
 from haizen.artifacts.locate import locate
 from haizen.artifacts.relative import file_in
 from haizen.core.errors import SetupError
-from haizen.core.settings import CompileOrder
+from haizen.core.model_spec import CompileOrder
 from haizen.host.files import cache_key, sha256_of
 
 _LOGS = (".log", ".out", ".err", ".ipynb")  # An open notebook saves itself.
@@ -19,7 +19,7 @@ _LOGS = (".log", ".out", ".err", ".ipynb")  # An open notebook saves itself.
 def remote_fingerprint(order: CompileOrder) -> str:
     """Of what was fetched for it, so ask once it has loaded. Empty for a local model. It may block."""
     found = [_contents_of(file_in(order.source))] if is_fetched(order.source) else []
-    if (artifacts := order.run.artifacts) and is_fetched(artifacts):
+    if (artifacts := order.spec.artifacts) and is_fetched(artifacts):
         with contextlib.suppress(SetupError):  # A program may read them with a client and rights of its own.
             found.append(_contents_of(artifacts))
     return cache_key(found) if found else ""

@@ -8,7 +8,7 @@ from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 from haizen.core.errors import SetupError
-from haizen.core.settings import CompileOrder
+from haizen.core.model_spec import CompileOrder
 from haizen.serialization.zips import names_in
 
 _PYTHON = re.compile(r"(.+\.py)(?::([^:/]*))?")
@@ -42,9 +42,9 @@ _IMPORTS_A_ROUTINES_BASE = re.compile(
 
 def kind_for(order: CompileOrder) -> Kind:
     """How it is to be run counts for more than what its source looks like."""
-    if order.run.command:
+    if order.spec.command:
         return PROGRAM
-    if any(map(order.run.env.get, ROUTINE_VARIABLES)):
+    if any(map(order.spec.env.get, ROUTINE_VARIABLES)):
         return ROUTINE
     if python := split_python_source(order.source):
         with contextlib.suppress(OSError):

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from haizen.artifacts.kinds import is_a_path, split_python_source
+from haizen.core.model_spec import PATH_KEYS, ModelSpec
 from haizen.core.settings import NAMED_PREPROCESSING
-from haizen.core.specs import PATH_KEYS, Spec
 
 
 def file_in(source: str) -> str:
@@ -36,7 +36,7 @@ def located(settings: dict[str, Any], base: Path, must_exist: bool = True) -> di
     return found
 
 
-def files_named(spec: Spec) -> list[str]:
+def files_named(spec: ModelSpec) -> list[str]:
     """Those on this machine."""
     given = {name: getattr(spec, name) for name in PATH_KEYS}
     return [file_in(each) for name, each in given.items() if is_a_file_setting(name, each)]

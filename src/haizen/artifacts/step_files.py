@@ -9,7 +9,7 @@ from pathlib import Path
 from haizen.artifacts.kinds import PIPELINE, PIPELINE_FILE, kind_of
 from haizen.artifacts.relative import file_in, is_a_file_setting
 from haizen.core.errors import BadInput
-from haizen.core.specs import PATH_KEYS
+from haizen.core.model_spec import PATH_KEYS
 from haizen.serialization.yaml_text import parse_yaml
 
 _KEYS = (*PATH_KEYS, "script", "python_code_path", "model_loading_path")

@@ -6,7 +6,8 @@ import typing
 from pathlib import Path
 
 from haizen.core.errors import SetupError
-from haizen.core.settings import AgreeOn, Autotune
+from haizen.core.model_spec import Autotune
+from haizen.core.settings import AgreeOn
 
 
 def add_learning_arguments(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
@@ -46,5 +47,9 @@ def learning_for_a_server(arguments: argparse.Namespace) -> Autotune:
     if not optimize and (arguments.agree_on or arguments.keep_live_samples):
         raise SetupError("--agree-on and --keep-live-samples are settings of --optimize")
     return Autotune(
-        compiles, optimize, arguments.agree_on, arguments.keep_live_samples, arguments.min_agreement
+        compile_handler=compiles,
+        optimize=optimize,
+        agree_on=arguments.agree_on,
+        keep_live_samples=arguments.keep_live_samples,
+        min_agreement=arguments.min_agreement,
     )

@@ -22,7 +22,8 @@ from haizen.cli.options import (
 )
 from haizen.cli.remote import add_server_arguments, client_for, show
 from haizen.core.errors import SetupError
-from haizen.core.settings import MODEL_NAME, CompileOrder, Limits, Scaling
+from haizen.core.model_spec import CompileOrder
+from haizen.core.settings import MODEL_NAME, Limits, Scaling
 
 
 def _parameter(text: str) -> tuple[str, Any]:
@@ -113,7 +114,7 @@ async def _here(
     from haizen.artifacts.objects import find_entries, is_remote
     from haizen.cli.progress import job_progress
     from haizen.core import strict
-    from haizen.core.specs import BatchOptions, Spec
+    from haizen.core.specs import BatchOptions
     from haizen.deploy.ray.batch import answerer_on_ray
     from haizen.host.files import cache_key
     from haizen.server.jobs.batch.messages import Order, Progress
@@ -125,7 +126,7 @@ async def _here(
     if not is_remote(wish.input) and not os.path.exists(wish.input):  # noqa: PTH110 (it never raises)
         find_entries(wish.input)  # Before a compile that may take minutes.
     # So that it resumes on any machines, and with a longer time-out.
-    anywhere = msgspec.structs.replace(Spec.of(order), resources={}, timeout=None)
+    anywhere = order.spec.without(("resources", "timeout"))
     fingerprint, beside = fingerprint_of(order), files_beside_the_code(order, wish.output)
     model = cache_key(msgspec.json.encode(anywhere), fingerprint)
     server, last = Server(Limits()), Progress(0, 0, None, {})

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from haizen.cli.options import SOURCE_HELP, add_compile_arguments, add_run_arguments, compile_orders
 from haizen.core.errors import SetupError
-from haizen.core.settings import CompileOptions
+from haizen.core.model_spec import COMPILING_KEYS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,9 +35,9 @@ def run(arguments: argparse.Namespace) -> int:
 
     (order,) = compile_orders(["haizen=." if arguments.source is None else arguments.source], arguments)
     if arguments.source is None:
-        if order.options != CompileOptions() or order.run.command:
+        if order.spec.given(COMPILING_KEYS) or order.spec.command:
             raise SetupError("--command and the flags for compiling need a SOURCE")
-        order = dataclasses.replace(order, source="")
+        order = order.changed(source="")
     folder = Path(arguments.output or f"{order.name}-image").expanduser()
     write_context(dataclasses.replace(order, output=str(folder)), arguments.extra, arguments.base)
     log.info(

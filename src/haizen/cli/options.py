@@ -1,7 +1,6 @@
 """Arguments that several commands share."""
 
 import argparse
-import dataclasses
 import math
 import os
 import re
@@ -12,15 +11,16 @@ from typing import Any
 from haizen.artifacts.kinds import default_name
 from haizen.cli.autotune import add_learning_arguments
 from haizen.core.errors import SetupError
-from haizen.core.settings import (
-    DEFAULT_MIN_AGREEMENT,
-    MAX_CONCURRENCY,
-    MODEL_NAME,
-    CompileOptions,
+from haizen.core.model_spec import (
+    AUTOTUNE,
+    BUNDLE_KEYS,
+    COMPILING_KEYS,
+    PROGRAM,
+    SETTINGS,
     CompileOrder,
-    Limits,
-    RunOptions,
+    ModelSpec,
 )
+from haizen.core.settings import DEFAULT_MIN_AGREEMENT, MAX_CONCURRENCY, MODEL_NAME, Limits
 
 SOURCE_HELP = "a path, hf:owner/name, or an https://, s3:// or gs:// URL"
 
@@ -203,28 +203,31 @@ def add_worker_arguments(parser: argparse.ArgumentParser) -> argparse._ArgumentG
     return group
 
 
-def _run_options(arguments: argparse.Namespace) -> RunOptions:
-    if "command" not in arguments:
-        return RunOptions()
+def _spec_of(arguments: argparse.Namespace) -> ModelSpec:
+    """Returns the settings that all the sources share. Worker counts are the server's, so are left out."""
     from haizen.core import strict
-    from haizen.core.specs import Spec
 
-    flags = vars(arguments) | {"timeout": arguments.own_timeout}
-    given = {field.name: flags[field.name] for field in dataclasses.fields(RunOptions)}
-    given |= {"source": ".", "command": arguments.command or (), "env": dict(arguments.env)}
-    given["resources"] = dict(arguments.resources)
-    if not arguments.command and (arguments.health_route or arguments.predict_route):
-        raise SetupError("the routes are those of your own program, so they need --command")
-    return strict.convert(given, Spec).order("model").run
+    given = {key: getattr(arguments, key) for key in COMPILING_KEYS if key != "samples"}
+    if "command" in arguments:
+        if not arguments.command and (arguments.health_route or arguments.predict_route):
+            raise SetupError("the routes are those of your own program, so they need --command")
+        given |= {
+            key: getattr(arguments, key)
+            for key, each in SETTINGS.items()
+            if each.group in (PROGRAM, AUTOTUNE)
+        }
+        given |= {"command": arguments.command or (), "timeout": arguments.own_timeout}
+        given |= {"env": dict(arguments.env), "resources": dict(arguments.resources)}
+    spec = strict.convert(given, ModelSpec)
+    return spec.changed(command=spec.command_words)
 
 
 def settings_of(order: CompileOrder, arguments: argparse.Namespace) -> dict[str, Any]:
     """As haizen.yaml would have them."""
     from haizen.core import strict
-    from haizen.core.specs import Spec
 
     workers = {name: getattr(arguments, name, None) for name in ("min_workers", "max_workers")}
-    given = strict.plain(Spec.of(order)) | workers
+    given = strict.plain(order.spec) | workers
     return {name: value for name, value in given.items() if value not in (None, [], {})}
 
 
@@ -236,26 +239,9 @@ def compile_orders(sources: list[str], arguments: argparse.Namespace) -> list[Co
         raise SetupError("--samples is given twice for one model; put the samples in one folder")
     if unknown := samples.keys() - {None, *(name for name, _ in named)}:
         raise SetupError(f"--samples names the model {unknown.pop()!r}, which is not among the sources")
+    spec = _spec_of(arguments)
     return [
-        CompileOrder(
-            name,
-            source,
-            CompileOptions(
-                samples=samples.get(name, samples.get(None)),
-                min_agreement=arguments.min_agreement,
-                batch_sizes=arguments.batch_sizes,
-                input_shapes=arguments.input_shapes,
-                keep_samples=arguments.keep_samples,
-                refresh=arguments.refresh,
-                task=arguments.task,
-                pixel_range=arguments.pixel_range,
-                max_megapixels=arguments.max_megapixels,
-                detection=arguments.detection,
-                preprocess=arguments.preprocess,
-                exact_decoding=arguments.exact_decoding,
-            ),
-            run=_run_options(arguments),
-        )
+        CompileOrder(name, spec.changed(source=source, samples=samples.get(name, samples.get(None))))
         for name, source in named
     ]
 
@@ -274,6 +260,5 @@ def _split_name(text: str) -> tuple[str | None, str]:
 
 def has_compiling_flags(arguments: argparse.Namespace) -> bool:
     """Those that could change an answer."""
-    given = compile_orders(["model=."], arguments)[0].options
-    harmless = CompileOptions(refresh=given.refresh, keep_samples=given.keep_samples)
-    return bool(arguments.samples) or given != harmless
+    given = _spec_of(arguments).given(BUNDLE_KEYS)
+    return bool(arguments.samples or given.keys() - {"keep_samples"})

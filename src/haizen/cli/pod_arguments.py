@@ -11,9 +11,8 @@ from haizen.cli.autotune import learning_for_a_server
 from haizen.cli.limits import scaling_of
 from haizen.cli.options import compile_orders
 from haizen.core.errors import SetupError
+from haizen.core.model_spec import PATH_KEYS, CompileOrder
 from haizen.core.redaction import SECRET_VARIABLE
-from haizen.core.settings import CompileOrder
-from haizen.core.specs import PATH_KEYS, Spec
 from haizen.deploy.kubernetes.workload import Serving
 
 _NOT_IN_A_POD = {
@@ -73,10 +72,10 @@ def _check_word(word: str) -> None:
 
 
 def _check_order(order: CompileOrder) -> None:
-    for name in filter(SECRET_VARIABLE.fullmatch, order.run.env):
+    for name in filter(SECRET_VARIABLE.fullmatch, order.spec.env):
         raise SetupError(f"--env {name} would stand in the manifest; put it in a Secret, for --env-from")
     for key in PATH_KEYS:
-        if is_a_file_setting(key, given := getattr(Spec.of(order), key)):
+        if is_a_file_setting(key, given := getattr(order.spec, key)):
             _check_path(given)
 
 

@@ -20,6 +20,7 @@ from haizen.cli.options import (
 )
 from haizen.cli.state import add_state_argument, check_that_it_has_not_moved, state_of
 from haizen.core.errors import SetupError
+from haizen.core.model_spec import COMPILING_KEYS, CompileOrder
 
 if TYPE_CHECKING:
     from haizen.app.serve import Plan
@@ -122,18 +123,19 @@ def _in_a_container(plan: "Plan", arguments: argparse.Namespace) -> "Plan":
         )
     (template,) = compile_orders(["model=."], arguments)
     if plan.vertex:
-        source, run_options = model_in_the_environment()
-        if not source:
+        spec = model_in_the_environment()
+        if not spec.source:
             raise SetupError("give a SOURCE; the AIP_ variables are set, and AIP_STORAGE_URI names no model")
-        run_options = run_options if run_options.env else template.run
-        return dataclasses.replace(
-            plan, orders=[dataclasses.replace(template, source=source, run=run_options)]
-        )
+        # A routine runs as its variables say, and not as the flags do.
+        flags = template.spec.only(COMPILING_KEYS) if spec.env else template.spec
+        return dataclasses.replace(plan, orders=[CompileOrder(template.name, flags.changed(**spec.given()))])
     if not (container := find_container()):
         if arguments.container:
             raise SetupError("give a SOURCE; there is neither /opt/ml/model nor AIP_STORAGE_URI")
         return plan
-    orders = [dataclasses.replace(template, source=str(container.model))] if container.model else []
+    orders = [template.changed(source=str(container.model))] if container.model else []
     return dataclasses.replace(
-        plan, orders=orders, container=dataclasses.replace(container, options=template.options)
+        plan,
+        orders=orders,
+        container=dataclasses.replace(container, options=template.spec.only(COMPILING_KEYS)),
     )

@@ -23,8 +23,9 @@ from haizen.compiler.selection import choose, evaluate, float32_builds
 from haizen.compiler.targeting import engines_for, notes_for
 from haizen.compiler.workspace import ALL_CHECKS_FILE, clear_after_evaluation, folder_of
 from haizen.core.errors import SetupError, one_line
+from haizen.core.model_spec import ModelSpec
 from haizen.core.predictor import Signature
-from haizen.core.settings import DEFAULT_MIN_AGREEMENT, CompileOptions
+from haizen.core.settings import DEFAULT_MIN_AGREEMENT
 from haizen.core.targets import Target
 from haizen.core.tensors import Shapes
 from haizen.host.log import log
@@ -58,7 +59,7 @@ class Compilation:
         name: str,
         imported: Imported,
         shapes: Sequence[Shapes],
-        options: CompileOptions,
+        options: ModelSpec,
         folder: Path,
         target: Target | None = None,
     ) -> None:
@@ -124,7 +125,7 @@ class Compilation:
         """It runs each picture alone, since outputs may have no batch axis, and inputs no common size."""
         imported, folder = self._imported, self._folder
         known = imported.task if isinstance(imported.task, DetectConfig) else None
-        config, note = detect_task(graph, folder, read_detection(self._options.detection), known)
+        config, note = detect_task(graph, folder, read_detection(self._options.detection_text), known)
         config = replace(config, fast=config.fast and not self._options.exact_decoding)
         self._notes = [note] + ["A detector runs each picture alone."] * bool(self._options.batch_sizes)
         graphs.save_image_graph(imported.graph, config, folder)

@@ -9,8 +9,8 @@ from msgspec.structs import replace
 
 from haizen.compiler.pixel_range import pixel_range_of
 from haizen.core.errors import SetupError
+from haizen.core.model_spec import ModelSpec
 from haizen.core.predictor import Signature
-from haizen.core.settings import CompileOptions
 from haizen.core.tensors import Array, Shapes
 from haizen.host import cpu
 from haizen.host.quiet import silenced
@@ -25,7 +25,7 @@ _POWERS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
 
 
 def picture_task(
-    model: onnx.ModelProto, graph: Signature, folder: Path, options: CompileOptions
+    model: onnx.ModelProto, graph: Signature, folder: Path, options: ModelSpec
 ) -> tuple[ImageToImageConfig, str]:
     """And a note for the report."""
     low, high = options.pixel_range or (0, 1)  # The sizes are found first, with any range.

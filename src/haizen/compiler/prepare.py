@@ -25,8 +25,8 @@ from haizen.compiler.rows.prepare import compiled_rows, stored_rows, without_the
 from haizen.compiler.samples import sample_files
 from haizen.compiler.tensorflow.formats import TensorFlowSource
 from haizen.core.errors import HaizenError, SetupError
+from haizen.core.model_spec import BUNDLE_KEYS, CompileOrder, ModelSpec
 from haizen.core.predictor import Launch
-from haizen.core.settings import CompileOptions, CompileOrder
 from haizen.core.targets import Target, target_named
 from haizen.core.tensors import Shapes
 from haizen.core.version import __version__
@@ -68,7 +68,7 @@ def write_bundle(order: CompileOrder, is_whole: bool = False, is_for_tensors: bo
     """
     folder, manifest, _ = _compiled(order, is_for_tensors)
     manifest = manifest if is_whole else without_the_original(manifest)
-    written = write_archive(folder, manifest, Path(order.output), bool(order.options.keep_samples))
+    written = write_archive(folder, manifest, Path(order.output), bool(order.spec.keep_samples))
     return {"text": render_report(written), "json": msgspec.json.encode(written.plan).decode()}
 
 
@@ -80,7 +80,7 @@ def labels_file(order: CompileOrder) -> Path | None:
 def _compiled(order: CompileOrder, is_for_tensors: bool) -> tuple[Path, Manifest, bool]:
     """The bundle's folder, its manifest with the plan for this machine, and whether that plan is new."""
     order, detection = _with_its_detection(_at_its_highest_version(order))
-    options, target = order.options, target_named(order.target) if order.target else None
+    options, target = order.spec, target_named(order.target) if order.target else None
     samples = sample_files(options.samples) if options.samples else []
     shapes: Sequence[Shapes] = read_input_shapes(options.input_shapes)
     files, is_as_for_neo = _files_of(order)
@@ -102,8 +102,8 @@ def _compiled(order: CompileOrder, is_for_tensors: bool) -> tuple[Path, Manifest
         is_the_same_detector = options.task == "detect" and isinstance(stored.model.task, DetectConfig)
         has_a_new_task = bool(options.task or preprocessing) and not is_the_same_detector
         if options.task == "image-to-image" and isinstance(stored.model.task, ImageToImageConfig):
-            options = replace(options, pixel_range=options.pixel_range or stored.model.task.pixel_range)
-            order = replace(order, options=options)
+            options = options.changed(pixel_range=options.pixel_range or stored.model.task.pixel_range)
+            order = replace(order, spec=options)
         is_for_it = order.target.lower() in ("", stored.target)
         if is_for_it and not (
             samples or options.input_shapes or options.batch_sizes or has_a_new_task or detection
@@ -117,8 +117,8 @@ def _compiled(order: CompileOrder, is_for_tensors: bool) -> tuple[Path, Manifest
             return unpacked, msgspec.structs.replace(stored, plan=plan), is_new
         if preprocessing and isinstance(task := stored.model.task, ClassifyImageConfig):
             shapes = shapes or [{stored.model.graph.inputs[0].name: (1, 3, *task.image.crop)}]
-            options = replace(options, exact_decoding=options.exact_decoding or not task.image.fast)
-            order = replace(order, options=options)
+            options = options.changed(exact_decoding=options.exact_decoding or not task.image.fast)
+            order = replace(order, spec=options)
         recipe = Recipe([archive], lambda shapes: portable_part(unpacked, stored, has_a_new_task))
         target = target or (target_named(stored.target) if stored.target else None)
         if stored.model.reference:
@@ -146,14 +146,10 @@ def _compiled(order: CompileOrder, is_for_tensors: bool) -> tuple[Path, Manifest
         shapes,
         *recipe.depends_on,
         *["quick"] * cpu.is_timing_quick(),
-        replace(
-            options,
-            samples=None,
-            input_shapes=None,
-            preprocess=None,
-            refresh=False,
-            keep_samples=options.keep_samples is not False,
-        ),
+        # What these three files hold is in the key already, wherever they lie.
+        options.changed(
+            samples=None, input_shapes=None, preprocess=None, keep_samples=options.keep_samples is not False
+        ).given(BUNDLE_KEYS),
     )
     folder = cache_folder("builds") / key
     with lock_for(folder):
@@ -169,21 +165,20 @@ def _at_its_highest_version(order: CompileOrder) -> CompileOrder:
     if kind_for(order) is not MODEL or not (versions := list_versions(order.source)):
         return order
     highest = versions[max(versions)]
-    return replace(order, source=highest.source, reshapes=highest.reshapes)
+    return replace(order.changed(source=highest.source), reshapes=highest.reshapes)
 
 
 def _with_its_detection(order: CompileOrder) -> tuple[CompileOrder, Settings]:
     """The file is read once, so that what is compiled is what the cache's key says."""
-    if order.options.detection is None:
+    if order.spec.detection is None:
         return order, {}
-    if order.options.task not in (None, "detect"):
-        raise SetupError(f"--detection holds the settings of --task detect, not of {order.options.task}")
-    settings = read_detection(order.options.detection)
-    options = replace(order.options, task="detect", detection=json.dumps(settings))
-    return replace(order, options=options), settings
+    if order.spec.task not in (None, "detect"):
+        raise SetupError(f"--detection holds the settings of --task detect, not of {order.spec.task}")
+    settings = read_detection(order.spec.detection_text)
+    return order.changed(task="detect", detection=json.dumps(settings)), settings
 
 
-def _preprocessing_of(options: CompileOptions, has_labels: bool) -> Preprocessing | None:
+def _preprocessing_of(options: ModelSpec, has_labels: bool) -> Preprocessing | None:
     if options.task != "image-to-image" and (
         options.max_megapixels or (options.pixel_range and not has_labels)
     ):
@@ -193,7 +188,7 @@ def _preprocessing_of(options: CompileOptions, has_labels: bool) -> Preprocessin
     return None if options.task else read_preprocessing(options.preprocess, options.pixel_range)
 
 
-def _refuse_picture_flags(options: CompileOptions, source: str) -> None:
+def _refuse_picture_flags(options: ModelSpec, source: str) -> None:
     """For a model that is known to be no image classifier."""
     if options.preprocess is not None:
         raise SetupError(f"{source}: --preprocess is for an image classifier, and this is not served as one")
@@ -205,7 +200,7 @@ def _files_of(order: CompileOrder) -> tuple[ModelFiles, bool]:
     """Also whether the files that Neo reads beside a model count."""
     if (kind := kind_for(order)) is not MODEL and not is_tar(order.source):
         raise SetupError(f"{order.source} is {kind.noun}, which can be served but not compiled")
-    files = locate(order.source, order.options.refresh)
+    files = locate(order.source, order.spec.refresh)
     if not files.is_folder and neo.is_an_archive(files.path(files.names[0])):
         return neo.opened(files, may_drop_code=bool(order.target)), True
     return files, bool(order.target) or _is_mxnet(files)
@@ -252,27 +247,27 @@ def _compile(
 ) -> None:
     from haizen.compiler.picture_sizes import EXAMPLE_SHAPES
 
-    examples = EXAMPLE_SHAPES if order.options.task else []
-    if {"width", "height"} <= (detection := read_detection(order.options.detection)).keys():
+    examples = EXAMPLE_SHAPES if order.spec.task else []
+    if {"width", "height"} <= (detection := read_detection(order.spec.detection_text)).keys():
         examples = [{"image": (1, 3, detection["height"], detection["width"])}]
     with silenced():
         imported = recipe.convert(shapes or examples)
     if isinstance(imported, TensorFlowSource):
-        _refuse_picture_flags(order.options, source)
-    if order.options.task and isinstance(imported, TensorFlowSource):
+        _refuse_picture_flags(order.spec, source)
+    if order.spec.task and isinstance(imported, TensorFlowSource):
         raise SetupError(
-            f"{source}: {order.options.task} needs ONNX or PyTorch; tf2onnx converts a TensorFlow model"
+            f"{source}: {order.spec.task} needs ONNX or PyTorch; tf2onnx converts a TensorFlow model"
         )
     try:
         with new_folder(folder) as partial:
             if isinstance(imported, TensorFlowSource):
                 from haizen.compiler.tensorflow.compile import TensorFlowCompilation
 
-                TensorFlowCompilation(order.name, imported, shapes, order.options, partial).run()
+                TensorFlowCompilation(order.name, imported, shapes, order.spec, partial).run()
             else:
                 from haizen.compiler.compile import Compilation
 
-                Compilation(order.name, imported, shapes, order.options, partial, target).run()
+                Compilation(order.name, imported, shapes, order.spec, partial, target).run()
     except HaizenError as error:
         raise SetupError(f"{source}: {error}") from error
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
 from haizen.core.columns import Column
+from haizen.core.model_spec import Autotune
 from haizen.core.registry import Registry
-from haizen.core.settings import Autotune
 from haizen.core.tensors import TensorSpec
 
 # What one instance is: an image file's bytes, a string, named arrays, a Python function's arguments by

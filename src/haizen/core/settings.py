@@ -1,11 +1,9 @@
-"""Limits and options, with their defaults. docs/reference/limits.md lists the same values."""
+"""Limits, with their defaults. docs/reference/limits.md lists the same values."""
 
 import math
 import re
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from typing import Literal
-
-from haizen.core.reshapes import Reshape
 
 MB = 1_000_000
 
@@ -59,77 +57,3 @@ class Scaling:
 
     def at_its_most(self) -> "Scaling":
         return Scaling(self.max_workers, self.max_workers, is_minimum_given=self.is_pinned)
-
-
-@dataclass(frozen=True)
-class CompileOptions:
-    samples: str | None = None
-    min_agreement: float | None = None  # None is DEFAULT_MIN_AGREEMENT, or what a bundle was compiled with.
-    batch_sizes: tuple[int, ...] = ()
-    input_shapes: str | None = None  # A file's path, or JSON.
-    # None keeps them in the private cache, and out of any bundle that is written elsewhere.
-    keep_samples: bool | None = None
-    refresh: bool = False
-    task: Literal["image-to-image", "detect"] | None = None  # For a graph whose files name none.
-    pixel_range: tuple[float, float] | None = None
-    max_megapixels: float | None = None
-    detection: str | None = None  # A file's path, or JSON. It implies the task.
-    preprocess: str | None = None  # One of NAMED_PREPROCESSING, or a file's path.
-    exact_decoding: bool = False  # Give the model its own library's pixels, and not the fast decoder's.
-
-
-@dataclass(frozen=True)
-class RunOptions:
-    """With a command, the model is the user's own HTTP program, and the source is its folder."""
-
-    command: tuple[str, ...] = ()
-    health_route: str | None = None
-    predict_route: str | None = None
-    concurrency: int | None = None
-    start_timeout: float | None = None
-    timeout: float | None = None  # For its requests, in place of the server's.
-    artifacts: str | None = None  # For a program or a Custom Prediction Routine: its AIP_STORAGE_URI.
-    env: dict[str, str] = field(default_factory=dict)
-    resources: dict[str, float] = field(default_factory=dict)  # What each worker reserves on a cluster.
-    # See `Autotune`.
-    compile_handler: bool | None = None
-    optimize: bool | None = None
-    agree_on: AgreeOn | None = None
-    keep_live_samples: str | None = None
-
-
-@dataclass(frozen=True)
-class CompileOrder:
-    """What the front, or the command line, asks of the compiler's process."""
-
-    name: str
-    source: str
-    options: CompileOptions = CompileOptions()
-    output: str = ""  # The bundle to write, or a new folder that an archive may be unpacked to.
-    run: RunOptions = field(default_factory=RunOptions)
-    target: str = ""  # The machine that the bundle is for, if not this one.
-    reshapes: tuple[Reshape, ...] = ()  # Those that the config of the version's folder asks for.
-
-    @property
-    def learning(self) -> "Autotune":
-        run = self.run
-        return Autotune(
-            run.compile_handler, run.optimize, run.agree_on, run.keep_live_samples, self.options.min_agreement
-        )
-
-
-@dataclass(frozen=True)
-class Autotune:
-    """What a worker may make of its traffic. None leaves a setting to the server."""
-
-    compile_handler: bool | None = None
-    optimize: bool | None = None
-    agree_on: AgreeOn | None = None
-    keep_live_samples: str | None = None
-    min_agreement: float | None = None
-    # The server fills these in.
-    name: str = ""
-    scratch: str = ""  # A folder for samples, which its workers share and which ends with them.
-
-    def over(self, default: "Autotune") -> "Autotune":
-        return replace(default, **{name: value for name, value in vars(self).items() if value is not None})

@@ -18,8 +18,7 @@ from haizen.artifacts.kinds import PIPELINE, ROUTINE, is_a_path, kind_for, split
 from haizen.artifacts.relative import file_in
 from haizen.artifacts.unpack import unpack
 from haizen.core.errors import SetupError
-from haizen.core.settings import CompileOptions, CompileOrder
-from haizen.core.specs import Spec
+from haizen.core.model_spec import CompileOrder
 from haizen.core.strict import hint
 from haizen.deploy.private_files import (
     LeftOut,
@@ -85,7 +84,7 @@ def write_context(order: CompileOrder, extras: Sequence[str], base: str | None) 
     base = base or "python:{}.{}-slim".format(*sys.version_info)
     if not re.fullmatch(r"[\w][\w./:@-]*", base):
         raise SetupError(f"{base!r} is not an image's name")
-    for name in (each for each in order.run.env if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", each)):
+    for name in (each for each in order.spec.env if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", each)):
         raise SetupError(f"--env {name[:100]} cannot be a container's variable; use letters, digits and '_'")
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".haizen-", dir=folder.parent) as temporary:
@@ -94,7 +93,7 @@ def write_context(order: CompileOrder, extras: Sequence[str], base: str | None) 
         needed, requirements = set[str](), b""
         if order.source:
             copy = _copy_the_model(order, partial / "model")
-            kept = Snapshot("model", Spec.of(order), copy)
+            kept = Snapshot("model", order.spec, copy)
             needed, requirements = _needs(kept.order(order.name, partial), copy)
             order = kept.order(order.name, _ROOT)
         (partial / "requirements.txt").write_bytes(requirements)
@@ -111,20 +110,20 @@ def write_context(order: CompileOrder, extras: Sequence[str], base: str | None) 
             shutil.rmtree(old) if old.is_dir() else old.unlink()
         for path in partial.iterdir():
             shutil.move(path, folder)
-    if order.run.env:
-        flags = " ".join(f"-e {name}=..." for name in order.run.env)
+    if order.spec.env:
+        flags = " ".join(f"-e {name}=..." for name in order.spec.env)
         log.info(
             f"the image holds no value of --env, and does not start without them, as in: docker run {flags}"
         )
 
 
 def _copy_the_model(order: CompileOrder, model: Path) -> SnapshotPaths:
-    options = order.options
+    options = order.spec
     if not options.keep_samples:
         check_the_steps_samples(order.source, "give --keep-samples")
     copy = child.call("write-snapshot", replace(order, output=str(model)), SnapshotPaths)
     for name in () if copy.is_compiled else _ONLY_FOR_A_BUNDLE:
-        if getattr(options, name) != getattr(CompileOptions(), name):
+        if options.given([name]):
             flag = f"--{name.replace('_', '-')}"
             raise SetupError(
                 f"{flag} would not reach the container; give it there, or compile a bundle first"
@@ -142,24 +141,22 @@ def _leave_out_what_is_private(order: CompileOrder, model: Path) -> None:
         if reason := private.reason_to_leave_out(path, model):
             left_out.setdefault(reason, []).append(path.name)
             path.unlink()
-        elif (fit := fit_to_travel(path, model.parent, bool(order.options.keep_samples))) != path:
+        elif (fit := fit_to_travel(path, model.parent, bool(order.spec.keep_samples))) != path:
             fit.replace(path)
     tell_of(left_out, "the image")
 
 
 def _copies_of_the_samples(order: CompileOrder, model: Path) -> list[Path]:
     """They may lie within a folder that was copied whole."""
-    if not order.options.samples or order.options.keep_samples:
+    if not order.spec.samples or order.spec.keep_samples:
         return []
-    samples, copies = Path(order.options.samples).expanduser().resolve(), []
-    for source, name in ((order.source, "files"), (order.run.artifacts, "artifacts")):
+    samples, copies = Path(order.spec.samples).expanduser().resolve(), []
+    for source, name in ((order.source, "files"), (order.spec.artifacts, "artifacts")):
         if source and is_a_path(source):
             path = Path(file_in(source)).expanduser()
             folder = (path if path.is_dir() else path.parent).resolve()
             if folder == samples and (model / name).is_dir():
-                raise SetupError(
-                    f"--samples {order.options.samples} is the model's own folder, which is copied"
-                )
+                raise SetupError(f"--samples {order.spec.samples} is the model's own folder, which is copied")
             copies += [model / name / samples.relative_to(folder)] if samples.is_relative_to(folder) else []
     return copies
 
@@ -205,7 +202,7 @@ def _pins(requirements: bytes) -> list[str]:
 
 
 def _entry_point(order: CompileOrder) -> str:
-    run = order.run
+    run = order.spec
     if run.keep_live_samples:
         raise SetupError("--keep-live-samples would name a folder of this machine; give it to the container")
     if run.agree_on and not run.optimize:
@@ -213,7 +210,7 @@ def _entry_point(order: CompileOrder) -> str:
     words = [f"{_ROOT}/venv/bin/haizen", "serve"]
     words += ["--container", f"{order.name}={order.source}"] if order.source else ["--host=0.0.0.0"]
     settings = {
-        "command": shlex.join(run.command),
+        "command": shlex.join(run.command_words),
         **{
             name: getattr(run, name)
             for name in (
@@ -226,7 +223,7 @@ def _entry_point(order: CompileOrder) -> str:
             )
         },
         "artifacts": run.artifacts,
-        "min_agreement": run.optimize and order.options.min_agreement,
+        "min_agreement": run.optimize and order.spec.min_agreement,
     }
     words += ["--optimize"] * bool(run.optimize) + ["--no-compile-handler"] * (run.compile_handler is False)
     words += [f"--{name.replace('_', '-')}={value}" for name, value in settings.items() if value]

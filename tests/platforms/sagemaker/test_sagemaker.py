@@ -17,7 +17,8 @@ from support import error_line, library, plain_message_of, serve, wait_until
 
 from haizen import BadInput
 from haizen.app.catalog import Catalog
-from haizen.core.settings import CompileOrder, Limits
+from haizen.core.model_spec import CompileOrder, ModelSpec
+from haizen.core.settings import Limits
 from haizen.platforms.sagemaker.front.detect import may_be_an_archive
 from haizen.platforms.sagemaker.front.hosting import Hosting
 from haizen.platforms.sagemaker.worker.media import decode
@@ -251,7 +252,7 @@ def test_a_reloaded_archive_keeps_no_model_that_it_has_lost(tmp_path):
         catalog, seen = Catalog(server := Server(Limits())), []
         catalog.archives = Hosting(server, None, start_nothing)
         for source in sources:
-            await catalog.load(CompileOrder("m", str(source)))
+            await catalog.load(CompileOrder("m", ModelSpec(source=str(source))))
             seen.append((set(server.endpoints), dict(server.aliases)))
         await server.stop()
         return seen

@@ -206,11 +206,14 @@ def test_a_job_on_the_command_lines_model_can_run_again_once_its_copy_is_swept(c
 
 
 def test_a_front_leaves_a_job_whose_model_differs_there(tmp_path):
-    from haizen.core.specs import BatchOptions, Spec
+    from haizen.core.model_spec import (
+        ModelSpec,
+    )
+    from haizen.core.specs import BatchOptions
     from haizen.server.control.shared.jobs import _contents_of, _has_its_files
     from haizen.server.state.records import JobRecord, Snapshot
 
-    spec = Spec(source=str(model(tmp_path, "1")))
+    spec = ModelSpec(source=str(model(tmp_path, "1")))
     job = JobRecord(
         "id", "m", Snapshot("", spec, None, _contents_of(spec)), BatchOptions(input=str(tmp_path))
     )

@@ -10,8 +10,9 @@ from support import message_of
 
 from haizen.core.errors import WorkerLost
 from haizen.core.messages import JSON_TYPE, Request
+from haizen.core.model_spec import CompileOrder, ModelSpec
 from haizen.core.predictor import Launch
-from haizen.core.settings import CompileOrder, Limits
+from haizen.core.settings import Limits
 from haizen.server.scheduler.deadlines import times_for
 from haizen.server.scheduler.server import Server
 
@@ -57,7 +58,9 @@ def with_a_sleeper(tmp_path, limits, test):
         server = Server(limits)
         deployment = server.add("m").deployment
         try:
-            await server.start_workers(deployment, await server.prepare(CompileOrder("m", str(file))), None)
+            await server.start_workers(
+                deployment, await server.prepare(CompileOrder("m", ModelSpec(source=str(file)))), None
+            )
             await test(lambda seconds: deployment.submit(Request(b"%r" % seconds, [JSON_TYPE]), 60).result)
         finally:
             await server.stop()

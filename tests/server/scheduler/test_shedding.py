@@ -14,9 +14,9 @@ from simulation import FakeReplica, run_in_simulated_time
 from haizen.cli.limits import add_limit_arguments, limits_of
 from haizen.core.errors import Cancelled, DeadlineExceeded, Overloaded
 from haizen.core.messages import Request, Result
+from haizen.core.model_spec import ModelSpec
 from haizen.core.predictor import Description, Signature
 from haizen.core.settings import Limits, Scaling
-from haizen.core.specs import Spec
 from haizen.server.scheduler.cores import CoreBudget
 from haizen.server.scheduler.deployment import Deployment
 from haizen.server.scheduler.idle_capacity import IdleCapacity
@@ -182,5 +182,5 @@ def test_a_grpc_call_is_asked_for_its_peer_once():
 
 
 def test_a_maximum_alone_pins_no_model():
-    assert not Spec(max_workers=2).scaling().is_pinned
-    assert Spec(min_workers=1, max_workers=2).scaling().is_pinned
+    assert not ModelSpec(max_workers=2).scaling().is_pinned
+    assert ModelSpec(min_workers=1, max_workers=2).scaling().is_pinned

@@ -149,9 +149,11 @@ def test_a_corrupt_database_keeps_the_server_from_starting_without_its_keys(tmp_
 
 
 def test_a_kept_bundle_is_still_held_to_its_own_agreement(tmp_path):
-    from haizen.core.specs import Spec
+    from haizen.core.model_spec import (
+        ModelSpec,
+    )
     from haizen.server.state.records import Snapshot, SnapshotPaths
 
-    spec = Spec(source="gone.onnx", samples="gone", min_agreement=0.999, optimize=True)
+    spec = ModelSpec(source="gone.onnx", samples="gone", min_agreement=0.999, optimize=True)
     order = Snapshot("id", spec, SnapshotPaths("model.haizen", is_compiled=True)).order("name", tmp_path)
-    assert (order.learning.min_agreement, order.options.samples) == (0.999, None)
+    assert (order.learning.min_agreement, order.spec.samples) == (0.999, None)

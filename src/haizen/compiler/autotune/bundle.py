@@ -11,8 +11,8 @@ from haizen.compiler.autotune import build_cache
 from haizen.compiler.autotune.int8 import Base, Int8
 from haizen.compiler.autotune.rows import rows_of
 from haizen.compiler.autotune.status import AutotuneStatus
+from haizen.core.model_spec import Autotune
 from haizen.core.predictor import Call
-from haizen.core.settings import Autotune
 from haizen.host.files import cache_key
 from haizen.modalities.tensor.numpy_files import write_npz
 from haizen.modalities.values import to_json

@@ -10,7 +10,8 @@ from pathlib import Path
 from msgspec import Struct
 
 from haizen.compiler.autotune import build_cache
-from haizen.core.settings import AgreeOn, CompileOptions
+from haizen.core.model_spec import ModelSpec
+from haizen.core.settings import AgreeOn
 from haizen.core.tensors import Shapes
 from haizen.host import child, cpu
 from haizen.host.files import lock_for, new_folder
@@ -25,7 +26,7 @@ class CompileJob(Struct, frozen=True):
     source: str  # A bundle's folder, or an ONNX file.
     output: str  # The new bundle's folder.
     shapes: list[Shapes] = []
-    options: CompileOptions = CompileOptions()
+    options: ModelSpec = ModelSpec()
     agree_on: dict[str, AgreeOn] | None = None
 
 

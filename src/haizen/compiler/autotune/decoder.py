@@ -14,7 +14,8 @@ from haizen.compiler.autotune.agreement_monitor import AgreementMonitor
 from haizen.compiler.autotune.handler import finder_of_this_worker
 from haizen.compiler.autotune.status import AutotuneStatus
 from haizen.compiler.samples import needed_to_judge
-from haizen.core.settings import DEFAULT_MIN_AGREEMENT, Autotune
+from haizen.core.model_spec import Autotune
+from haizen.core.settings import DEFAULT_MIN_AGREEMENT
 
 if TYPE_CHECKING:
     from haizen.compiler.autotune.modules.site import Site

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from haizen.compiler.autotune.status import AutotuneStatus
+from haizen.core.model_spec import Autotune
 from haizen.core.predictor import Call, Predictor
-from haizen.core.settings import Autotune
 from haizen.host.child import explain
 
 if TYPE_CHECKING:

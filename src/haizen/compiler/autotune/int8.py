@@ -14,7 +14,8 @@ from haizen.compiler.autotune import build_cache, compile_job
 from haizen.compiler.autotune.agreement_monitor import AgreementMonitor
 from haizen.compiler.autotune.sample import LiveSample
 from haizen.compiler.autotune.status import AutotuneStatus
-from haizen.core.settings import DEFAULT_MIN_AGREEMENT, AgreeOn, Autotune, CompileOptions
+from haizen.core.model_spec import Autotune, ModelSpec
+from haizen.core.settings import DEFAULT_MIN_AGREEMENT, AgreeOn
 from haizen.core.tensors import Shapes
 from haizen.host.child import explain
 from haizen.host.files import cache_key
@@ -109,8 +110,11 @@ class Int8(Generic[T]):
 
     def _learn(self, sample: LiveSample) -> None:
         base, kept = self._base, self._settings.keep_live_samples
-        options = CompileOptions(
-            str(sample.folder), self._min_agreement, base.batch_sizes, keep_samples=bool(kept)
+        options = ModelSpec(
+            samples=str(sample.folder),
+            min_agreement=self._min_agreement,
+            batch_sizes=base.batch_sizes,
+            keep_samples=bool(kept),
         )
         try:
             try:

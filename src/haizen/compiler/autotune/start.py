@@ -10,8 +10,8 @@ import msgspec
 
 from haizen.compiler.autotune.status import AutotuneStatus
 from haizen.core.errors import SetupError
+from haizen.core.model_spec import Autotune
 from haizen.core.predictor import Call, Description, Predictor
-from haizen.core.settings import Autotune
 from haizen.host.child import explain
 
 

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from haizen.artifacts.files import ModelFiles
 from haizen.core.errors import HaizenError, MissingExtra, SetupError
-from haizen.core.settings import CompileOrder
+from haizen.core.model_spec import CompileOrder
 from haizen.core.targets import target_named
 from haizen.core.version import __version__
 from haizen.host.files import cache_folder, cache_key, lock_for, new_folder, sha256_of
@@ -51,7 +51,7 @@ def compiled_rows(
 def stored_rows(order: CompileOrder, source: str, manifest: Manifest) -> Manifest:
     """A bundle of rows has one build, which checks itself whenever it is loaded."""
     _check_flags(order, source)
-    if order.options.samples:
+    if order.spec.samples:
         raise SetupError(f"{source} is compiled already; give --samples with the model that it was made from")
     return _for_its_target(order, manifest)
 
@@ -69,7 +69,7 @@ def without_the_original(manifest: Manifest) -> Manifest:
 
 
 def _check_flags(order: CompileOrder, source: str) -> None:
-    options = order.options
+    options = order.spec
     if options.task:
         raise SetupError(f"{source} takes rows, so it cannot do the task {options.task}")
     if options.batch_sizes or options.input_shapes or options.min_agreement:

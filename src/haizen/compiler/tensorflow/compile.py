@@ -19,7 +19,8 @@ from haizen.compiler.tensorflow.formats import TensorFlowSource
 from haizen.compiler.tensorflow.importing import store
 from haizen.compiler.workspace import ALL_CHECKS_FILE, clear_after_evaluation, folder_of
 from haizen.core.errors import SetupError, one_line
-from haizen.core.settings import DEFAULT_MIN_AGREEMENT, CompileOptions
+from haizen.core.model_spec import ModelSpec
+from haizen.core.settings import DEFAULT_MIN_AGREEMENT
 from haizen.core.tensors import Shapes
 from haizen.host.log import log
 from haizen.host.quiet import silenced
@@ -46,7 +47,7 @@ class TensorFlowCompilation:
         name: str,
         source: TensorFlowSource,
         shapes: Sequence[Shapes],
-        options: CompileOptions,
+        options: ModelSpec,
         folder: Path,
     ) -> None:
         self._options, self._folder = options, folder

@@ -10,7 +10,11 @@ from msgspec.structs import replace
 
 from haizen.artifacts.kinds import is_a_path, split_python_source
 from haizen.artifacts.relative import is_a_file_setting
-from haizen.core.specs import PATH_KEYS, Spec, Text
+from haizen.core.model_spec import (
+    PATH_KEYS,
+    ModelSpec,
+    Text,
+)
 from haizen.deploy.edge.topics import filled
 
 BROKER, SHADOW = "broker", "shadow"  # The ends of a subscription that every group has.
@@ -61,7 +65,7 @@ class Subscription(_Keys, frozen=True, kw_only=True):
 class Workload(_Keys, frozen=True, kw_only=True):
     """What a device runs, and what a release may change."""
 
-    models: dict[str, Spec] = {}
+    models: dict[str, ModelSpec] = {}
     functions: dict[str, Function] = {}
     cameras: dict[str, Camera] = {}
     subscriptions: tuple[Subscription, ...] = ()
@@ -82,7 +86,7 @@ class Workload(_Keys, frozen=True, kw_only=True):
             path, name = split_python_source(given) or (given, "")
             return change(path) + f":{name}" * bool(name) if is_a_path(given) else given
 
-        def model(spec: Spec) -> Spec:
+        def model(spec: ModelSpec) -> ModelSpec:
             given = {key: getattr(spec, key) for key in PATH_KEYS}
             return replace(
                 spec, **{key: moved(each) for key, each in given.items() if is_a_file_setting(key, each)}

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from haizen.app.catalog import Catalog
 from haizen.core.errors import SetupError
-from haizen.core.specs import Spec
+from haizen.core.model_spec import ModelSpec
 from haizen.deploy.edge.cameras import camera_unit
 from haizen.deploy.edge.functions import FunctionUnit
 from haizen.deploy.edge.group import Workload
@@ -57,10 +57,10 @@ class RunningWorkload:
     def problems(self) -> list[str]:
         return [problem for unit in self._units.values() if (problem := unit.problem or unit.last_error)]
 
-    def _model_unit(self, name: str, spec: Spec) -> Unit:
+    def _model_unit(self, name: str, spec: ModelSpec) -> Unit:
         server, order = self._site.server, spec.order(name)
-        env = self._site.caching([spec.source]) | order.run.env
-        order = dataclasses.replace(order, run=dataclasses.replace(order.run, env=env))
+        env = self._site.caching([spec.source]) | order.spec.env
+        order = order.changed(env=env)
         limits = dataclasses.replace(LIMITS, load_timeout=spec.start_timeout or _LOADING_SECONDS)
         return Unit(server, name, limits, lambda new: Catalog(server).start_one(order, new, spec.scaling()))
 

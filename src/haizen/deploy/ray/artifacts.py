@@ -10,12 +10,9 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-import msgspec
-
 from haizen.artifacts.pack import pack, unpack_if_intact
 from haizen.artifacts.relative import is_a_file_setting
-from haizen.core.settings import CompileOrder
-from haizen.core.specs import Spec
+from haizen.core.model_spec import CompileOrder
 from haizen.deploy.ray.messages import Artifact
 from haizen.host import child
 from haizen.host.files import cache_folder, lock_for, new_folder
@@ -30,7 +27,7 @@ async def packed(order: CompileOrder, folder: Path) -> Artifact:
     """Into that new folder. What can be compiled travels as its bundle."""
     order = dataclasses.replace(order, output=str(folder))
     try:
-        return await child.call_async(_pack, order, Artifact, order.run.env)
+        return await child.call_async(_pack, order, Artifact, order.spec.env)
     except BaseException:
         await asyncio.to_thread(shutil.rmtree, folder, True)
         raise
@@ -42,13 +39,13 @@ def _pack(order: CompileOrder) -> Artifact:
     files, file = Path(order.output, "files"), Path(order.output, "parcel.tar")
     copy = write_private_copy(dataclasses.replace(order, output=str(files)))
     # A node compiles what an archive holds, and needs the files that the flags name.
-    given = {key: getattr(order.options, key) for key in _FILES_OF_FLAGS if not copy.is_compiled}
+    given = {key: getattr(order.spec, key) for key in _FILES_OF_FLAGS if not copy.is_compiled}
     paths = {key: Path(each).expanduser() for key, each in given.items() if is_a_file_setting(key, each)}
     names = {key: f"{key}/{path.absolute().name}" for key, path in paths.items()}
     with file.open("w+b") as opened:
         digest = pack({".": files} | {names[key]: path for key, path in paths.items()}, opened)
     shutil.rmtree(files)
-    spec = msgspec.structs.replace(Spec.of(order), source=".", **names)  # A URL may hold a password.
+    spec = order.spec.changed(source=".", **names)  # A URL may hold a password.
     return Artifact(Snapshot(digest[:_ID_LENGTH], spec, copy), str(file))
 
 
@@ -63,11 +60,11 @@ def move_into(model: Snapshot, name: str) -> CompileOrder:
     folder = cache_folder("parcels") / model.id
     order = model.order(name, folder.parent)
     os.chdir(folder / "files" if (folder / "files").is_dir() else folder)
-    given = {key: getattr(order.options, key) for key in _FILES_OF_FLAGS}
+    given = {key: getattr(order.spec, key) for key in _FILES_OF_FLAGS}
     paths: dict[str, Any] = {
         key: str(folder / each) for key, each in given.items() if is_a_file_setting(key, each)
     }
-    return dataclasses.replace(order, options=dataclasses.replace(order.options, **paths))
+    return order.changed(**paths)
 
 
 def is_on_this_node(id_: str) -> bool:

@@ -11,8 +11,9 @@ import msgspec
 
 from haizen.core.errors import SetupError
 from haizen.core.messages import Request, Result
+from haizen.core.model_spec import CompileOrder
 from haizen.core.predictor import Signature
-from haizen.core.settings import START_SECONDS, CompileOrder
+from haizen.core.settings import START_SECONDS
 from haizen.deploy.ray import messages
 from haizen.deploy.ray.artifacts import packed
 from haizen.deploy.ray.driver_client import Driver, require_ray
@@ -47,9 +48,9 @@ async def answerer_on_ray(
             listener = await asyncio.get_running_loop().create_unix_server(blocks.new_feed, short)
         stack.callback(listener.close)
         stack.callback(blocks.close)
-        flow = messages.Flow(order.name, artifact, order.run.resources, workers, feed)
+        flow = messages.Flow(order.name, artifact, order.spec.resources, workers, feed)
         driver.channel.send(msgspec.json.encode(flow))
-        timeout = order.run.start_timeout or START_SECONDS
+        timeout = order.spec.start_timeout or START_SECONDS
         try:
             async with asyncio.timeout(timeout):
                 signature = await blocks.signature

@@ -23,7 +23,8 @@ from typing import Any, NamedTuple
 
 from msgspec import Struct
 
-from haizen.core.settings import Autotune, Limits
+from haizen.core.model_spec import Autotune
+from haizen.core.settings import Limits
 from haizen.server.state.records import Snapshot
 
 ACTOR, COUNT, LEAVE, JOINED, FAILED = "actor", "count", "leave", "joined", "failed"

@@ -135,7 +135,13 @@ class NodeAgent:
     async def _run_the_worker(self, launch: Launch, limits: Limits, niceness: int) -> str:
         assert self._line
         self._awaited = launch.sockets
-        self._send(messages.PREPARED, (dataclasses.asdict(launch), dataclasses.asdict(limits)))
+        self._send(
+            messages.PREPARED,
+            (
+                vars(launch) | {"learning": msgspec.structs.asdict(launch.learning)},
+                dataclasses.asdict(limits),
+            ),
+        )
         await self._has_them_all.wait()
         sockets = [self._sockets[number] for number in range(self._awaited)]
         for each in sockets:

@@ -7,7 +7,8 @@ import sys
 
 from haizen.artifacts.kinds import PIPELINE, kind_for
 from haizen.core.errors import SetupError
-from haizen.core.settings import START_SECONDS, CompileOrder, Scaling
+from haizen.core.model_spec import CompileOrder
+from haizen.core.settings import START_SECONDS, Scaling
 from haizen.deploy.ray import messages
 from haizen.deploy.ray.artifacts import packed
 from haizen.deploy.ray.driver_client import require_ray
@@ -42,8 +43,8 @@ class OnRay:
         artifact = await packed(order, folder)
         deployment.after_stopping = functools.partial(asyncio.to_thread, shutil.rmtree, folder, True)
         deployment.budget = CoreBudget(sys.maxsize)  # The front's cores are not what it uses.
-        wanted = messages.PlacementRequest(artifact, order.run.resources)
-        actors = ReplicaActors(self._ray, name, wanted, order.run.start_timeout or START_SECONDS)
+        wanted = messages.PlacementRequest(artifact, order.spec.resources)
+        actors = ReplicaActors(self._ray, name, wanted, order.spec.start_timeout or START_SECONDS)
         worker_config = messages.WorkerConfig(
             name,
             artifact.model,

@@ -10,8 +10,9 @@ from typing import Any
 import msgspec
 
 from haizen.core.errors import SetupError
+from haizen.core.model_spec import Autotune
 from haizen.core.predictor import Launch
-from haizen.core.settings import Autotune, Limits
+from haizen.core.settings import Limits
 from haizen.deploy.ray import messages
 from haizen.deploy.ray.replica_actors import ReplicaActors
 from haizen.server.scheduler.channels import Channel, Output

@@ -10,8 +10,8 @@ from haizen.artifacts.locate import locate
 from haizen.artifacts.unpack import inside_wrappers, unpack
 from haizen.compiler.neo import LABELS_FILE, SHAPES_FILE
 from haizen.core.errors import SetupError
+from haizen.core.model_spec import CompileOrder, ModelSpec
 from haizen.core.predictor import Launch
-from haizen.core.settings import CompileOptions, CompileOrder
 from haizen.platforms.greengrass.messages import Prepared, Wanted
 from haizen.runtime.python.environment import packages_for
 from haizen.serialization.synset import as_synset
@@ -100,7 +100,7 @@ def order_for(path: Path, shapes: str | None = None) -> CompileOrder:
     """For `dlr`. A bundle has had its model-shapes.json."""
     if not shapes and (listed := path / SHAPES_FILE).is_file() and not any(path.glob("*.haizen")):
         shapes = str(listed)
-    return CompileOrder("model", str(path), CompileOptions(input_shapes=shapes))
+    return CompileOrder("model", ModelSpec(source=str(path), input_shapes=shapes))
 
 
 def compile_for_dlr(order: CompileOrder) -> Launch:

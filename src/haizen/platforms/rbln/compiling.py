@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from haizen.core.errors import SetupError
-from haizen.core.settings import CompileOptions
+from haizen.core.model_spec import ModelSpec
 from haizen.core.tensors import Shapes
 from haizen.host.log import log
 from haizen.host.quiet import disable_telemetry, silenced
@@ -46,7 +46,7 @@ def compile_from_torch(
     holder = Path(tempfile.mkdtemp(prefix="haizen-rbln-"))
     try:
         with tempfile.TemporaryDirectory() as folder:
-            Compilation(name, imported, buckets, CompileOptions(), Path(folder)).run()
+            Compilation(name, imported, buckets, ModelSpec(), Path(folder)).run()
             manifest = read_manifest(Path(folder))
             write_archive(Path(folder), manifest, holder / f"{name}.rbln")
     except BaseException:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from haizen.artifacts.kinds import is_bundle, refusal_of_a_vendors_file
 from haizen.core.errors import SetupError
-from haizen.core.settings import CompileOrder
+from haizen.core.model_spec import CompileOrder, ModelSpec
 from haizen.host.files import new_file
 
 if TYPE_CHECKING:
@@ -46,7 +46,7 @@ class RBLNCompiledModel:
         """All of its runtimes share one."""
         from haizen.runtime.python.load import Model, load_predictor
 
-        return Model(load_predictor(CompileOrder(self._path.stem, str(self._path))))
+        return Model(load_predictor(CompileOrder(self._path.stem, ModelSpec(source=str(self._path)))))
 
 
 class Runtime:

@@ -9,7 +9,7 @@ from haizen.artifacts.locate import locate
 from haizen.artifacts.unpack import inside_wrappers, unpack
 from haizen.artifacts.versions import is_version
 from haizen.core.errors import SetupError
-from haizen.core.settings import CompileOrder
+from haizen.core.model_spec import CompileOrder
 from haizen.host.log import log
 from haizen.platforms.sagemaker import handlers
 from haizen.platforms.sagemaker.messages import Archive
@@ -21,7 +21,7 @@ _LAYOUT = "a handler belongs at code/inference.py, at the top of the archive"
 
 
 def open_archive(order: CompileOrder) -> Archive:
-    files, scratch = locate(order.source, order.options.refresh), Path(order.output)
+    files, scratch = locate(order.source, order.spec.refresh), Path(order.output)
     top, origin = files.root, files.source
     if not files.is_folder:
         unpack(files.path(files.names[0]), top := scratch, origin)

@@ -9,7 +9,7 @@ from pathlib import Path
 from haizen.artifacts.objects import upload
 from haizen.compiler.neo import LABELS_FILE
 from haizen.compiler.prepare import labels_file, write_bundle
-from haizen.core.settings import CompileOrder
+from haizen.core.model_spec import CompileOrder
 from haizen.host.files import sha256_of
 from haizen.runtime.bundles.archive import manifest_in
 from haizen.serialization.synset import as_synset

@@ -6,8 +6,8 @@ from pathlib import Path
 import msgspec
 
 from haizen.core.errors import SetupError
+from haizen.core.model_spec import CompileOrder
 from haizen.core.predictor import Launch
-from haizen.core.settings import CompileOrder
 from haizen.host.gpus import gpu_count
 from haizen.host.log import log
 from haizen.platforms.torchserve.archive import MANIFEST, Archive, ModelConfig, open_archive
@@ -28,7 +28,7 @@ def prepare(order: CompileOrder) -> Launch:
     from haizen.artifacts.locate import locate
     from haizen.runtime.python.prepare import note_unused_flags
 
-    files = locate(order.source, order.options.refresh)
+    files = locate(order.source, order.spec.refresh)
     path = files.root if files.is_folder else files.path(files.names[0])
     archive = open_archive(path, Path(order.output), files.source)
     note_unused_flags(order)

@@ -12,8 +12,8 @@ from haizen.artifacts.locate import locate
 from haizen.artifacts.unpack import unpack
 from haizen.core import strict
 from haizen.core.errors import BadInput, SetupError
+from haizen.core.model_spec import CompileOrder, ModelSpec
 from haizen.core.predictor import Launch
-from haizen.core.settings import CompileOrder
 from haizen.host.gpus import gpu_count
 from haizen.platforms.torchserve import store
 from haizen.platforms.torchserve.archive import Archive, open_archive, read_yaml
@@ -174,7 +174,10 @@ def plan_workflow(order: WorkflowOrder) -> PlannedWorkflow:
                     node.step, source=url and str(fetched(url, order.model_store, number).absolute())
                 )
             nodes.append(replace(node, step=step, settings=node.settings | order.settings))
-        graph = planned(replace(graph, nodes=tuple(nodes)), CompileOrder("", str(file), output=str(scratch)))
+        graph = planned(
+            replace(graph, nodes=tuple(nodes)),
+            CompileOrder("", ModelSpec(source=str(file)), output=str(scratch)),
+        )
     except SetupError as error:
         return PlannedWorkflow(msgspec.to_builtins(graph), failure=str(error))
     return PlannedWorkflow(msgspec.to_builtins(graph))

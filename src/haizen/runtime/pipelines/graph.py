@@ -11,8 +11,11 @@ from msgspec import UNSET, Struct, field
 from msgspec.structs import replace
 
 from haizen.core.errors import HaizenError, SetupError
+from haizen.core.model_spec import (
+    ModelSpec,
+    Text,
+)
 from haizen.core.predictor import Launch
-from haizen.core.specs import Spec, Text
 from haizen.core.strict import hint
 from haizen.runtime.pipelines.references import ITEM, Condition, Path, Reference, quoted
 
@@ -29,7 +32,7 @@ class Input(Struct, frozen=True, omit_defaults=True):
     default: Any = UNSET
 
 
-class Step(Spec, frozen=True, kw_only=True):
+class Step(ModelSpec, frozen=True, kw_only=True):
     script: Text = ""
     inputs: Wires | None = None  # None is the step before it.
     outputs: dict[str, TypeName] | tuple[str, ...] = ()  # A script's variables.

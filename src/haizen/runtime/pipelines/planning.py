@@ -11,9 +11,9 @@ from msgspec.structs import replace
 from haizen.artifacts.kinds import PIPELINE_FILE, PYTHON, kind_for
 from haizen.artifacts.relative import files_named
 from haizen.core.errors import SetupError
+from haizen.core.model_spec import CompileOrder
 from haizen.core.predictor import Launch
 from haizen.core.registry import Registry
-from haizen.core.settings import CompileOrder
 from haizen.runtime.pipelines.functions import module_name_within
 from haizen.runtime.pipelines.graph import Graph, Node, in_order, naming
 from haizen.runtime.pipelines.scripts import compile_script
@@ -51,7 +51,7 @@ def _launched(node: Node, root: str, order: CompileOrder, scratch: Path) -> Node
         node = replace(node, code_folder=root if is_of_a_package else str(Path(file).parent))
         if root and Path(file).is_relative_to(root) and not Path(file).with_name("requirements.txt").exists():
             launch = with_fields(launch, packages=python.packages_beside(Path(root, PIPELINE_FILE)))
-    environment = {**order.run.env, **node.step.env, **launch.environment}
+    environment = {**order.spec.env, **node.step.env, **launch.environment}
     return replace(node, launch=with_fields(launch, environment=environment))
 
 

@@ -10,8 +10,8 @@ from typing import Any, Literal
 from urllib.parse import unquote
 
 from haizen.core.errors import BadInput
+from haizen.core.model_spec import CompileOrder, ModelSpec
 from haizen.core.predictor import Call, Launch, Predictor, Signature
-from haizen.core.settings import CompileOptions, CompileOrder
 from haizen.host import child
 from haizen.host.quiet import disable_telemetry
 from haizen.modalities.conversions import convert
@@ -107,7 +107,8 @@ def load(
         raise ValueError(f"task must be 'image-to-image' or 'detect'; got {task!r}")
     if isinstance(detection, Mapping):
         detection = json.dumps(dict(detection))
-    options = CompileOptions(
+    spec = ModelSpec(
+        source=os.fspath(source),
         samples=None if samples is None else os.fspath(samples),
         min_agreement=min_agreement,
         batch_sizes=tuple(batch_sizes),
@@ -118,7 +119,7 @@ def load(
         preprocess=None if preprocess is None else os.fspath(preprocess),
         exact_decoding=exact_decoding,
     )
-    return Model(load_predictor(CompileOrder(Path(source).name, os.fspath(source), options)))
+    return Model(load_predictor(CompileOrder(Path(source).name, spec)))
 
 
 def load_predictor(order: CompileOrder) -> Predictor:

@@ -5,15 +5,16 @@ from pathlib import Path
 from haizen.artifacts.kinds import split_python_source
 from haizen.artifacts.locate import locate
 from haizen.core.errors import SetupError
+from haizen.core.model_spec import BUNDLE_KEYS, CompileOrder
 from haizen.core.predictor import Launch
-from haizen.core.settings import MAX_CONCURRENCY, CompileOptions, CompileOrder
+from haizen.core.settings import MAX_CONCURRENCY
 from haizen.host.log import log
 from haizen.runtime.python.environment import packages_for
 
 
 def prepare(order: CompileOrder) -> Launch:
     source, attribute = split_python_source(order.source) or (order.source, "")
-    files = locate(source, order.options.refresh)
+    files = locate(source, order.spec.refresh)
     if files.is_folder:
         raise SetupError(f"{source} is a folder, not a Python file")
     note_unused_flags(order)
@@ -33,9 +34,9 @@ def packages_beside(file: Path) -> str | None:
 
 
 def note_unused_flags(order: CompileOrder) -> None:
-    given = order.options  # Its agreement still holds for what is learnt from traffic.
-    if given.preprocess is not None or given.exact_decoding:
-        flag = "--exact-decoding" if given.exact_decoding else "--preprocess"
+    spec = order.spec  # Its agreement still holds for what is learnt from traffic.
+    if spec.preprocess is not None or spec.exact_decoding:
+        flag = "--exact-decoding" if spec.exact_decoding else "--preprocess"
         raise SetupError(f"{order.name} prepares its own inputs, so {flag} does not apply to it")
-    if given != CompileOptions(min_agreement=given.min_agreement, refresh=given.refresh):
+    if spec.given(BUNDLE_KEYS).keys() - {"min_agreement"}:
         log.info(f"{order.name} is served as it is, so the compiling flags do not apply to it")

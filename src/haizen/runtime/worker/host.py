@@ -14,9 +14,9 @@ from typing import Any, NoReturn
 import msgspec
 
 from haizen.core.drift import latest_drift
+from haizen.core.model_spec import Autotune
 from haizen.core.predictor import PREDICTORS, Description, Predictor
 from haizen.core.registry import Registry
-from haizen.core.settings import Autotune
 from haizen.host.child import explain
 from haizen.host.memory import settle_after_loading
 from haizen.host.quiet import debugging, disable_telemetry

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from haizen.core.specs import Spec
 from haizen.server.control import changes
 from haizen.server.models.artifact_store import ArtifactStore
 from haizen.server.models.declared import declared
@@ -42,10 +41,11 @@ class Adoptions:
             order, is_unchanged = await self._models.running(name)
         except KeyError:  # It has been handed over meanwhile.
             return
-        spec, deployment = Spec.of(order, self._models.scaling), self._server.endpoint(name).deployment
-        now = await asyncio.to_thread(
-            declared, Spec.of(order), [Spec.of(order)], self._artifact_store.is_shared
+        spec, deployment = (
+            order.spec.with_scaling(self._models.scaling),
+            self._server.endpoint(name).deployment,
         )
+        now = await asyncio.to_thread(declared, order.spec, [order.spec], self._artifact_store.is_shared)
         model = (
             await self._artifact_store.keep(name, spec)
             if is_unchanged

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from haizen.artifacts.changes import marks_of
 from haizen.core.errors import SetupError
-from haizen.core.settings import CompileOrder
+from haizen.core.model_spec import CompileOrder
 from haizen.host.log import EndpointLog, log
 
 _POLL_SECONDS = 0.3

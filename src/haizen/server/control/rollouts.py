@@ -15,7 +15,8 @@ import msgspec
 from msgspec.structs import replace
 
 from haizen.core.errors import BadInput, Conflict, HaizenError, NotFound
-from haizen.core.specs import Declaration, NewVersion, Spec, Version, checked_name
+from haizen.core.model_spec import ModelSpec
+from haizen.core.specs import Declaration, NewVersion, Version, checked_name
 from haizen.core.strict import hint
 from haizen.host.log import EndpointLog, log
 from haizen.server.control import changes
@@ -128,7 +129,7 @@ class Rollouts:
     async def add_model(
         self,
         name: str,
-        spec: Spec,
+        spec: ModelSpec,
         edit: Callable[[Snapshot, EndpointRecord], EndpointRecord],
         compare: Compare | None = another_kind,
     ) -> EndpointRecord:
@@ -145,7 +146,7 @@ class Rollouts:
         compare: Compare | None = another_kind,
     ) -> EndpointRecord:
         """A version whose settings and local files are as they were stays as it is."""
-        if declaration.versions and declaration.alone() != Spec():
+        if declaration.versions and declaration.alone() != ModelSpec():
             raise BadInput(f"{name} has versions, so each model's settings belong under its own version")
         wishes = declaration.versions or {"": Version(**msgspec.structs.asdict(declaration.alone()))}
         specs = {alias: wish.alone() for alias, wish in wishes.items()}
@@ -177,7 +178,7 @@ class Rollouts:
     async def _with_models(
         self,
         name: str,
-        specs: Mapping[str, Spec],
+        specs: Mapping[str, ModelSpec],
         edit: Callable[[Mapping[str, Snapshot], EndpointRecord], EndpointRecord],
         already_kept: Mapping[str, Snapshot],
         compare: Compare | None,

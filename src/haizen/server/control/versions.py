@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from haizen.artifacts.versions import Version, list_versions
 from haizen.core.errors import HaizenError, SetupError
 from haizen.core.messages import Request
-from haizen.core.settings import CompileOrder
+from haizen.core.model_spec import CompileOrder
 from haizen.host.log import EndpointLog, log
 from haizen.server.scheduler.deployment import Deployment
 from haizen.server.scheduler.server import Server
@@ -123,7 +123,7 @@ class Versions:
         deployment.is_unbatched = version.is_unbatched
         try:
             requests = await asyncio.to_thread(self._warm_up_requests, version.source)
-            order = dataclasses.replace(self._order, source=version.source, reshapes=version.reshapes)
+            order = dataclasses.replace(self._order.changed(source=version.source), reshapes=version.reshapes)
             await self._start(order, deployment)
             for request in requests:
                 result = await deployment.submit(request, server.limits.timeout).result

@@ -15,8 +15,9 @@ from haizen.artifacts.kinds import is_fetched
 from haizen.artifacts.objects import anchored, is_remote
 from haizen.artifacts.relative import located
 from haizen.core.errors import BadInput, Conflict, HaizenError, NotFound, SetupError
+from haizen.core.model_spec import PATH_KEYS, ModelSpec
 from haizen.core.redaction import text_without_url_secrets
-from haizen.core.specs import PATH_KEYS, BatchOptions, Spec
+from haizen.core.specs import BatchOptions
 from haizen.host.files import cache_key
 from haizen.host.log import log
 from haizen.server.jobs.batch.messages import EVERY_RECORD_FAILED, Order, Progress
@@ -77,15 +78,15 @@ class Jobs:
     async def create(
         self,
         name: str,
-        model: Snapshot | Spec,
+        model: Snapshot | ModelSpec,
         options: BatchOptions,
         layout: str,
         labels: Labels | None,
         id_: str,
     ) -> JobRecord:
-        """A Spec is kept, and compiled, when the job's turn comes."""
+        """A ModelSpec is kept, and compiled, when the job's turn comes."""
         options = _anchored(options)
-        if isinstance(model, Spec):
+        if isinstance(model, ModelSpec):
             model = replace(model, **located({key: getattr(model, key) for key in PATH_KEYS}, Path.cwd()))
         kept = model if isinstance(model, Snapshot) else await self._not_yet_kept(model)
         job = JobRecord(id_ or secrets.token_hex(6), name, kept, options, layout, labels or {})
@@ -97,7 +98,7 @@ class Jobs:
 
         return await self._queue(new)
 
-    async def _not_yet_kept(self, spec: Spec) -> Snapshot:
+    async def _not_yet_kept(self, spec: ModelSpec) -> Snapshot:
         return Snapshot("", spec, None)
 
     async def resume(self, id_: str) -> JobRecord:

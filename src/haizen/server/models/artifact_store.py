@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from haizen.core.errors import SetupError, StorageFull
-from haizen.core.specs import Spec
+from haizen.core.model_spec import ModelSpec
 from haizen.host import child
 from haizen.server.models.declared import fingerprint
 from haizen.server.models.loader import Models
@@ -26,7 +26,7 @@ class ArtifactStore:
         self.holders: list[Callable[[], Iterable[str]]] = [lambda: self.unclaimed]
         self.unclaimed: set[str] = set()  # Those that no record names yet.
 
-    async def keep(self, name: str, spec: Spec) -> Snapshot:
+    async def keep(self, name: str, spec: ModelSpec) -> Snapshot:
         """It stays until `release`, and from then on for as long as a holder names it."""
         order, id_ = spec.order(name), secrets.token_hex(8)
         self.unclaimed.add(id_)
@@ -43,7 +43,7 @@ class ArtifactStore:
             raise
         return Snapshot(id_, spec, copy, mark)
 
-    async def fingerprint(self, name: str, spec: Spec) -> str:
+    async def fingerprint(self, name: str, spec: ModelSpec) -> str:
         return await asyncio.to_thread(fingerprint, spec.order(name), True, self.is_shared)
 
     async def _hand_on(self, id_: str) -> None:

@@ -11,8 +11,7 @@ import msgspec
 from msgspec.structs import replace
 
 from haizen.artifacts.changes import fingerprint_of, model_marks
-from haizen.core.settings import CompileOrder
-from haizen.core.specs import Spec
+from haizen.core.model_spec import CompileOrder, ModelSpec
 from haizen.host.files import cache_key, sha256_of
 from haizen.server.state.records import Declared, EndpointRecord
 
@@ -28,7 +27,7 @@ def fingerprint(order: CompileOrder, of_every_file: bool, by_contents: bool) -> 
     return cache_key(digests)
 
 
-def declared(words: object, specs: Iterable[Spec], by_contents: bool = False) -> Declared:
+def declared(words: object, specs: Iterable[ModelSpec], by_contents: bool = False) -> Declared:
     return refreshed(Declared(cache_key(msgspec.json.encode(words)), tuple(specs)), by_contents)
 
 

@@ -3,7 +3,8 @@
 import asyncio
 from typing import Protocol
 
-from haizen.core.settings import CompileOrder, Scaling
+from haizen.core.model_spec import CompileOrder
+from haizen.core.settings import Scaling
 from haizen.server.scheduler.deployment import Deployment
 from haizen.server.scheduler.server import Server
 

@@ -14,8 +14,9 @@ import msgspec
 from msgspec.structs import replace
 
 from haizen.artifacts.kinds import PIPELINE
+from haizen.core.model_spec import CompileOrder
 from haizen.core.predictor import Launch
-from haizen.core.settings import MAX_CONCURRENCY, CompileOrder, Scaling
+from haizen.core.settings import MAX_CONCURRENCY, Scaling
 from haizen.host import child
 from haizen.host.log import EndpointLog
 from haizen.runtime.pipelines.graph import Graph, Node, check_nesting, naming
@@ -66,7 +67,7 @@ class PipelineStart:
         async with self._owned:
             self._scratch.mkdir()
             planning = dataclasses.replace(order, output=str(self._scratch))
-            graph = graph or await child.call_async(PIPELINE.prepare, planning, Graph, order.run.env)
+            graph = graph or await child.call_async(PIPELINE.prepare, planning, Graph, order.spec.env)
             with naming(graph.origin):
                 nodes = [await self._prepared(node) for node in graph.nodes]
                 fused = _sharing_a_worker(nodes)
@@ -85,9 +86,7 @@ class PipelineStart:
 
     def _order_of(self, node: Node) -> CompileOrder:
         own, whole = node.step.order(node.name), self._order
-        options = dataclasses.replace(own.options, refresh=own.options.refresh or whole.options.refresh)
-        run = dataclasses.replace(own.run, env=whole.run.env | own.run.env)
-        return dataclasses.replace(own, options=options, run=run)
+        return own.changed(refresh=own.spec.refresh or whole.spec.refresh, env=whole.spec.env | own.spec.env)
 
     async def _prepared(self, node: Node) -> Node:
         """One at a time, since compiling times each build."""
@@ -137,7 +136,7 @@ class PipelineStart:
             lanes=MAX_CONCURRENCY,
             is_user_code=bool(code or children),
             packages=code[0].packages if code else None,
-            environment={**self._order.run.env, **self._hidden},
+            environment={**self._order.spec.env, **self._hidden},
             learning=self._order.learning,
         )
 

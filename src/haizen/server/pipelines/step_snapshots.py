@@ -7,7 +7,6 @@ from msgspec import Struct
 from msgspec.structs import asdict, replace
 
 from haizen.core.errors import SetupError
-from haizen.core.specs import Spec
 from haizen.runtime.pipelines.graph import Graph
 from haizen.server.state.records import Snapshot
 
@@ -45,7 +44,7 @@ def with_kept_steps(graph: Graph, file: Path) -> Graph:
     index, nodes = msgspec.convert(stored, _Index), []
     for node in graph.nodes:
         if kept := index.steps.get(node.name):
-            spec = Spec.of(kept.order(node.name, folder))
+            spec = kept.order(node.name, folder).spec
             workers = {"min_workers": node.step.min_workers, "max_workers": node.step.max_workers}
             node = replace(node, step=replace(node.step, **asdict(spec) | workers))
         paths = tuple(str(file.parent / each) for each in index.import_paths.get(node.name, ()))

@@ -2,7 +2,8 @@
 
 from typing import TYPE_CHECKING, Protocol
 
-from haizen.core.settings import CompileOrder, Scaling
+from haizen.core.model_spec import CompileOrder
+from haizen.core.settings import Scaling
 from haizen.server.scheduler.deployment import Deployment
 
 if TYPE_CHECKING:

@@ -13,9 +13,10 @@ from uuid import uuid4
 
 from haizen.artifacts.kinds import kind_for
 from haizen.core.errors import Forbidden, NotFound, SetupError
+from haizen.core.model_spec import Autotune, CompileOrder
 from haizen.core.predictor import Launch
 from haizen.core.redaction import text_without_keys
-from haizen.core.settings import Autotune, CompileOrder, Limits, Scaling
+from haizen.core.settings import Limits, Scaling
 from haizen.core.strict import hint
 from haizen.host import child, cpu
 from haizen.host.json_log import json_log
@@ -191,12 +192,12 @@ class Server:
         folder = str(self.scratch.new_path()) if kind.is_unpacked else ""
         order = dataclasses.replace(order, output=folder or order.output)
         try:
-            launch = await child.call_async(kind.prepare, order, Launch, order.run.env)
+            launch = await child.call_async(kind.prepare, order, Launch, order.spec.env)
         except BaseException:
             if folder:
                 shutil.rmtree(folder, ignore_errors=True)
             raise
-        environment = {**order.run.env, **launch.environment} | ({_UNPACKED: folder} if folder else {})
+        environment = {**order.spec.env, **launch.environment} | ({_UNPACKED: folder} if folder else {})
         return dataclasses.replace(launch, environment=environment, learning=order.learning)
 
     async def start_workers(
@@ -256,7 +257,7 @@ class Server:
                 f"samples-{uuid4().hex}"
             )
         scratch = str(deployment.live_samples or "")
-        learning = dataclasses.replace(learning, name=deployment.name, scratch=scratch)
+        learning = learning.changed(name=deployment.name, scratch=scratch)
         return dataclasses.replace(launch, learning=learning)
 
     def deployments(self) -> list[Deployment]:

@@ -80,7 +80,7 @@ class Worker:
         self._launch, self._limits, sockets = await self._process.spawn(self._output)
         await self._listen(sockets)
         launch = self._launch
-        learning, mark = vars(launch.learning), self._output.mark
+        learning, mark = msgspec.structs.asdict(launch.learning), self._output.mark
         self._channels[-1].send((launch.predictor, launch.arguments, learning, launch.is_user_code, mark))
         kind, content = await self._outcome_of_loading()
         if kind == framing.FAILED:

@@ -1,6 +1,5 @@
 """Endpoints and jobs as they are stored. A new field needs a default that keeps old records right."""
 
-import dataclasses
 import time
 from pathlib import Path
 from typing import Any, Literal
@@ -8,8 +7,8 @@ from typing import Any, Literal
 from msgspec import Struct, field
 
 from haizen.core.errors import BadInput
-from haizen.core.settings import CompileOptions, CompileOrder
-from haizen.core.specs import BatchOptions, Spec
+from haizen.core.model_spec import BUNDLE_KEYS, CompileOrder, ModelSpec
+from haizen.core.specs import BatchOptions
 from haizen.core.strict import hint
 
 Labels = dict[str, Any]  # What a platform's API must be able to say again. Each prefixes its keys.
@@ -27,7 +26,7 @@ class Snapshot(Struct, frozen=True):
     """A model as it was when it was deployed, whatever has become of its source."""
 
     id: str  # The name of its folder.
-    spec: Spec
+    spec: ModelSpec
     copy: SnapshotPaths | None  # None if its files had changed before they could be kept.
     fingerprint: str = ""
 
@@ -37,13 +36,12 @@ class Snapshot(Struct, frozen=True):
                 f"that version of {name} cannot start again: {self.spec.source} changed before it was kept"
             )
         order, folder, copy = self.spec.order(name), models / self.id, self.copy
-        run = order.run
+        spec = order.spec.changed(source=str(folder / copy.source), refresh=False)
         if copy.artifacts is not None:
-            run = dataclasses.replace(run, artifacts=str(folder / copy.artifacts))
-        options = dataclasses.replace(order.options, refresh=False)
+            spec = spec.changed(artifacts=str(folder / copy.artifacts))
         if copy.is_compiled:  # Its agreement still holds for what is learnt from traffic.
-            options = CompileOptions(min_agreement=options.min_agreement)
-        return CompileOrder(name, str(folder / copy.source), options, run=run)
+            spec = spec.without(set(BUNDLE_KEYS) - {"min_agreement"})
+        return CompileOrder(name, spec)
 
 
 class VersionRecord(Struct, frozen=True):
@@ -87,7 +85,7 @@ class Declared(Struct, frozen=True):
     """The command line or config file that an endpoint last followed."""
 
     words: str  # A digest.
-    specs: tuple[Spec, ...]
+    specs: tuple[ModelSpec, ...]
     files: str = ""  # A digest of their files, as they were at the endpoint's last change.
 
 

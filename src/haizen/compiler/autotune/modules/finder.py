@@ -14,7 +14,8 @@ from haizen.compiler.autotune.modules import ranking
 from haizen.compiler.autotune.modules.site import Site
 from haizen.compiler.autotune.modules.state import children_of
 from haizen.compiler.autotune.status import AutotuneStatus
-from haizen.core.settings import MAX_CONCURRENCY, Autotune
+from haizen.core.model_spec import Autotune
+from haizen.core.settings import MAX_CONCURRENCY
 
 _MAX_SITES = 32
 # A module that is not called by then may be one whose parts are, as by `model.encode_image(...)`.

@@ -14,7 +14,7 @@ from haizen.compiler.autotune.int8 import Base, Int8
 from haizen.compiler.autotune.modules.calls import Arguments, LeftAlone, Structure
 from haizen.compiler.autotune.modules.ranking import Uses
 from haizen.compiler.autotune.status import AutotuneStatus
-from haizen.core.settings import Autotune
+from haizen.core.model_spec import Autotune
 from haizen.core.tensors import Array, Tensors
 from haizen.host import cpu
 from haizen.runtime.bundles.checked import CheckedBuild

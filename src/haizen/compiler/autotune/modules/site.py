@@ -18,7 +18,7 @@ from haizen.compiler.autotune.modules.stand_in import put_in_front
 from haizen.compiler.autotune.modules.state import State, global_hooks
 from haizen.compiler.autotune.modules.tracing import has_a_foreign_mode
 from haizen.compiler.autotune.status import AutotuneStatus
-from haizen.core.settings import Autotune
+from haizen.core.model_spec import Autotune
 from haizen.core.stages import spent
 from haizen.host.child import explain
 

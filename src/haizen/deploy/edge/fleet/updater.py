@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from haizen.core import strict
 from haizen.core.errors import BadInput, HaizenError, SetupError
-from haizen.core.specs import Spec
+from haizen.core.model_spec import ModelSpec
 from haizen.core.version import __version__
 from haizen.deploy.edge.backoff import delays
 from haizen.deploy.edge.fleet.fetch import FetchOrder, fetch
@@ -116,7 +116,7 @@ class Updater:
                 if release.workload is None
                 else strict.convert(release.workload, Workload)
             )
-            models = {name: strict.convert(spec, Spec) for name, spec in release.models.items()}
+            models = {name: strict.convert(spec, ModelSpec) for name, spec in release.models.items()}
             workload = replace(workload, models=workload.models | models)
             check_workload(workload, self._group.name, self._limits)
         except BadInput as error:

@@ -9,7 +9,7 @@ from haizen.artifacts.kinds import default_name
 from haizen.artifacts.objects import is_remote
 from haizen.core import strict
 from haizen.core.errors import HaizenError, SetupError
-from haizen.core.settings import CompileOptions, CompileOrder
+from haizen.core.model_spec import CompileOrder, ModelSpec
 from haizen.core.targets import target_named
 from haizen.host import child
 from haizen.host.log import log
@@ -70,8 +70,8 @@ class _Job(Struct, rename="pascal"):
             target = f"linux-{platform.arch}" if platform.os == "LINUX" else platform.os
         name = default_name(given.s3_uri)
         output = f"{self.output_config.s3_output_location.rstrip('/')}/{name}-{suffix}.tar.gz"
-        options = CompileOptions(input_shapes=given.data_input_config or None, refresh=True)
-        return CompileOrder(name, given.s3_uri, options, output, target=target_named(target).name)
+        spec = ModelSpec(source=given.s3_uri, input_shapes=given.data_input_config or None, refresh=True)
+        return CompileOrder(name, spec, output, target=target_named(target).name)
 
 
 class Compilations:

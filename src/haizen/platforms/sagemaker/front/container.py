@@ -8,7 +8,7 @@ from msgspec import Struct
 from haizen.app.catalog import Catalog
 from haizen.core.errors import BadInput, Conflict, Forbidden, HaizenError, NotFound, SetupError
 from haizen.core.messages import Result, json_result
-from haizen.core.settings import CompileOptions, CompileOrder
+from haizen.core.model_spec import CompileOrder, ModelSpec
 from haizen.platforms.sagemaker import settings
 from haizen.platforms.sagemaker.front.invocations import Invocations
 from haizen.server.transport.calls import HttpCall
@@ -22,7 +22,7 @@ _SIGNS_OF_NO_MEMORY = ("SIGKILL", "MemoryError", "bad_alloc", "ResourceExhausted
 class Container:
     model: Path | None  # None in a multi-model container.
     port: int
-    options: CompileOptions = CompileOptions()  # noqa: RUF009 (frozen)
+    options: ModelSpec = ModelSpec()  # noqa: RUF009 (frozen)
     names_the_model: bool = True  # False in an image that has a model of its own.
 
 
@@ -73,7 +73,7 @@ def container_routes(container: Container, catalog: Catalog, invocations: Invoca
 class _Models:
     """These load code without a key, so they reach only the folder that SageMaker fills."""
 
-    def __init__(self, catalog: Catalog, invocations: Invocations, options: CompileOptions) -> None:
+    def __init__(self, catalog: Catalog, invocations: Invocations, options: ModelSpec) -> None:
         self._catalog, self._invocations, self._options = catalog, invocations, options
         self._urls: dict[str, str] = {}
         self._changing: set[str] = set()
@@ -91,7 +91,9 @@ class _Models:
             raise NotFound(f"there is no folder {given.url[:200]!r}")
         self._changing.add(name)
         try:
-            await self._catalog.load(CompileOrder(name, str(folder), self._options), is_archive=True)
+            await self._catalog.load(
+                CompileOrder(name, self._options.changed(source=str(folder))), is_archive=True
+            )
         except SetupError as error:
             is_memory = any(sign in str(error) for sign in _SIGNS_OF_NO_MEMORY)
             raise (_OutOfMemory if is_memory else SetupError)(str(error)) from None

@@ -6,8 +6,9 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct
 
 from haizen.core import strict
+from haizen.core.model_spec import ModelSpec
 from haizen.core.redaction import text_without_url_secrets
-from haizen.core.specs import Declaration, Spec, checked_name
+from haizen.core.specs import Declaration, checked_name
 from haizen.platforms.sagemaker.front.aws import Invalid, arn
 from haizen.server.control.changes import checked_alias
 from haizen.server.state.base import State
@@ -119,7 +120,7 @@ class Definitions:
     async def list(self, kind: str, given: Json) -> Json:
         return page_of(given, kind, f"{kind}s", [*self._store.all(f"sagemaker.{kind}", Json).values()])
 
-    def spec(self, model: str) -> Spec:
+    def spec(self, model: str) -> ModelSpec:
         return _spec_of(self.find("Model", {"ModelName": model}))
 
     def declaration_of(self, given: Json) -> tuple[Declaration, float]:
@@ -146,7 +147,7 @@ class Definitions:
         return strict.convert({"versions": versions}, Declaration), total
 
 
-def _spec_of(given: Json) -> Spec:
+def _spec_of(given: Json) -> ModelSpec:
     """The image is not run: the archive's own layout says how to serve it."""
     model = strict.convert(given, _Model, ignores_others=True)
     containers = [model.primary_container] if model.primary_container else model.containers
@@ -157,4 +158,4 @@ def _spec_of(given: Json) -> Spec:
     if not source:
         raise Invalid("haizen runs no container image, so the model needs a ModelDataUrl")
     # People overwrite an archive and then update the endpoint, so each update fetches it again.
-    return strict.convert({"source": source, "env": container.environment, "refresh": True}, Spec)
+    return strict.convert({"source": source, "env": container.environment, "refresh": True}, ModelSpec)

@@ -12,8 +12,9 @@ import msgspec
 
 from haizen.artifacts.versions import Version
 from haizen.core.errors import MissingExtra
+from haizen.core.model_spec import CompileOrder
 from haizen.core.predictor import Launch
-from haizen.core.settings import MAX_CONCURRENCY, MB, CompileOrder, Limits, Scaling
+from haizen.core.settings import MAX_CONCURRENCY, MB, Limits, Scaling
 from haizen.host import child
 from haizen.host.log import EndpointLog
 from haizen.platforms.sagemaker import settings
@@ -45,7 +46,7 @@ class Hosting:
             archive = await self._open(order, owned)
             if archive.kind == "other":
                 owned.pop_all()
-                return replace(order, source=archive.folder or order.source)
+                return order.changed(source=archive.folder or order.source)
             if archive.kind == "tensorflow" and not archive.script:
                 await self._start_without_a_handler(order, archive)
                 return None
@@ -65,19 +66,19 @@ class Hosting:
                 return None
             deployment.after_stopping = owned.pop_all().aclose
         if archive.kind == "other":
-            return replace(order, source=archive.folder or order.source)
+            return order.changed(source=archive.folder or order.source)
         name, versions = next(iter(archive.models.items()))
         if len(archive.models) > 1 or len(versions) > 1:
             EndpointLog(order.name).warning(
                 f"of the archive's models, only {name} version {max(versions)} is run"
             )
-        return replace(order, source=versions[max(versions)])
+        return order.changed(source=versions[max(versions)])
 
     async def _open(self, order: CompileOrder, owned: contextlib.AsyncExitStack) -> Archive:
         scratch = self._server.scratch.new_path()
         owned.push_async_callback(asyncio.to_thread, shutil.rmtree, scratch, True)
         opening = replace(order, output=str(scratch))
-        return await child.call_async("open-sagemaker-archive", opening, Archive, order.run.env)
+        return await child.call_async("open-sagemaker-archive", opening, Archive, order.spec.env)
 
     def forget(self, name: str) -> list[str]:
         """Returns the endpoints that came with it."""
@@ -102,7 +103,9 @@ class Hosting:
             if name not in server.endpoints:
                 server.add(name)
             found = {number: Version(folder) for number, folder in archive.models[own].items()}
-            await self._start_versions(server, replace(order, name=name, source=archive.origin), found)
+            await self._start_versions(
+                server, replace(order.changed(source=archive.origin), name=name), found
+            )
 
     async def _start_without_a_handler(self, order: CompileOrder, archive: Archive) -> None:
         server = self._server
@@ -126,7 +129,7 @@ class Hosting:
         deployment: Deployment,
         scaling: Scaling | None,
     ) -> None:
-        server, is_toolkit, env = self._server, archive.kind == "toolkit", order.run.env
+        server, is_toolkit, env = self._server, archive.kind == "toolkit", order.spec.env
         workers = settings.count("MODEL_SERVER_WORKERS" if is_toolkit else "GUNICORN_WORKERS", 1024, env) or 1
         threads = 1 if is_toolkit else settings.count("GUNICORN_THREADS", MAX_CONCURRENCY, env) or 1
         arguments = {"archive": msgspec.to_builtins(archive), "name": order.name}

@@ -3,7 +3,8 @@
 from msgspec.structs import replace
 
 from haizen.core import strict
-from haizen.core.specs import NewJob, Spec
+from haizen.core.model_spec import ModelSpec
+from haizen.core.specs import NewJob
 from haizen.platforms.sagemaker.front.aws import Invalid, NoSuchResource, arn
 from haizen.platforms.sagemaker.front.definitions import Definitions, Json, name_in, page_of
 from haizen.platforms.sagemaker.messages import TRANSFORM_LABEL, Transform
@@ -34,7 +35,7 @@ class Transforms:
         spec = self._definitions.spec(job.model_name)
         spec = replace(spec, env={**spec.env, **job.environment, "SAGEMAKER_BATCH": "true"})
         wish = NewJob(
-            model=strict.convert(strict.plain(spec), Spec),
+            model=strict.convert(strict.plain(spec), ModelSpec),
             input=job.transform_input.data_source.s3_data_source.s3_uri,
             output=job.transform_output.s3_output_path,
         )

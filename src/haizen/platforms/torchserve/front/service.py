@@ -2,7 +2,8 @@
 
 import functools
 
-from haizen.core.settings import Autotune, Limits
+from haizen.core.model_spec import Autotune
+from haizen.core.settings import Limits
 from haizen.host.gpus import gpu_count
 from haizen.host.json_log import json_log
 from haizen.host.log import log, replace_output

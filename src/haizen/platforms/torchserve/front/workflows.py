@@ -9,7 +9,8 @@ import msgspec
 
 from haizen.app.catalog import Catalog
 from haizen.core.errors import SetupError
-from haizen.core.settings import MODEL_NAME, CompileOrder
+from haizen.core.model_spec import CompileOrder, ModelSpec
+from haizen.core.settings import MODEL_NAME
 from haizen.host import child
 from haizen.platforms.torchserve import store
 from haizen.platforms.torchserve.errors import Refusal
@@ -125,7 +126,11 @@ class Workflows:
         deployment = server.detached(name, limits)
         try:
             start = PipelineStart(
-                server, Catalog(server), CompileOrder(name, graph.origin), deployment, hidden
+                server,
+                Catalog(server),
+                CompileOrder(name, ModelSpec(source=graph.origin)),
+                deployment,
+                hidden,
             )
             await start.run(None, graph)
         except SetupError as error:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from haizen.artifacts.kinds import ROUTINE_VARIABLES
 from haizen.core.errors import SetupError
 from haizen.core.messages import Request, Result, Target, json_result
-from haizen.core.settings import RunOptions
+from haizen.core.model_spec import ModelSpec
 from haizen.host.variables import whole_number
 from haizen.platforms.vertex.common import IN_A_CONTAINER, REST_CODEC, google_error
 from haizen.server.scheduler.deployment import Deployment
@@ -38,13 +38,13 @@ def find_vertex_container() -> VertexContainer | None:
     return VertexContainer(port, health, given.get("AIP_PREDICT_ROUTE", f"{default}:predict"))
 
 
-def model_in_the_environment() -> tuple[str, RunOptions]:
-    """Its source, which is empty if the environment names none. A routine's code is in the working folder."""
+def model_in_the_environment() -> ModelSpec:
+    """The source is empty if the environment names none. A routine's code is in the working folder."""
     storage = os.environ.get("AIP_STORAGE_URI", "")
     if any(map(os.environ.get, ROUTINE_VARIABLES)):
         chosen = {name: os.environ[name] for name in ROUTINE_VARIABLES if os.environ.get(name)}
-        return ".", RunOptions(artifacts=storage or None, env=chosen)
-    return storage, RunOptions()
+        return ModelSpec(source=".", artifacts=storage or None, env=chosen)
+    return ModelSpec(source=storage)
 
 
 def vertex_container_routes(container: VertexContainer, server: Server) -> list[Route]:

@@ -8,7 +8,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from haizen.core.errors import BadInput, Conflict, NotFound
-from haizen.core.specs import Percent, Spec
+from haizen.core.model_spec import ModelSpec
+from haizen.core.specs import Percent
 from haizen.platforms.vertex.front.lists import listed
 from haizen.platforms.vertex.front.models import MODEL_LABEL, STOPPED_LABEL, Models, deployed_on, spec_of
 from haizen.platforms.vertex.front.resources import (
@@ -197,7 +198,7 @@ class Endpoints:
             return record if made() else _with_model(request, operation, model, record)
 
         if not made():
-            await rollouts.add_model(name, msgspec.convert(request["spec"], Spec), edit)
+            await rollouts.add_model(name, msgspec.convert(request["spec"], ModelSpec), edit)
         version = made()
         assert version
         return typed(

@@ -7,8 +7,9 @@ from msgspec import Struct
 
 from haizen.core import strict
 from haizen.core.errors import BadInput, Conflict, NotFound
+from haizen.core.model_spec import ModelSpec
 from haizen.core.redaction import text_without_url_secrets
-from haizen.core.specs import Spec, checked_name
+from haizen.core.specs import checked_name
 from haizen.platforms.vertex.front.lists import listed
 from haizen.platforms.vertex.front.resources import (
     FailedPrecondition,
@@ -55,7 +56,7 @@ class _Upload(Struct, rename="camel"):
     parent_model: str = ""
 
 
-def spec_of(model: Json) -> Spec:
+def spec_of(model: Json) -> ModelSpec:
     given = strict.convert(model, _Model, ignores_others=True)
     container = given.container_spec or _Container()
     if not container.command and not given.artifact_uri:
@@ -72,7 +73,7 @@ def spec_of(model: Json) -> Spec:
             "health_route": container.health_route or None,
             "predict_route": container.predict_route or None,
         }
-    return strict.convert(fields, Spec)
+    return strict.convert(fields, ModelSpec)
 
 
 def deployed_on(record: EndpointRecord) -> list[int]:

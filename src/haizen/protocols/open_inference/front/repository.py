@@ -10,7 +10,7 @@ from typing import Any
 from haizen.app.catalog import Catalog
 from haizen.artifacts.versions import CONFIG_FILE, config_of, is_version
 from haizen.core.errors import BadInput, NotFound, SetupError
-from haizen.core.settings import CompileOrder
+from haizen.core.model_spec import CompileOrder, ModelSpec
 from haizen.core.specs import checked_name
 from haizen.protocols.open_inference.front import model_config
 from haizen.serialization.text import decode_base64, preview
@@ -67,7 +67,7 @@ class Repository:
             await asyncio.to_thread(_write, folder, files)
             if config:
                 await asyncio.to_thread((folder / CONFIG_FILE).write_bytes, config)
-            await self._catalog.load(CompileOrder(name, str(folder)))
+            await self._catalog.load(CompileOrder(name, ModelSpec(source=str(folder))))
         except (SetupError, BadInput):
             shutil.rmtree(folder, ignore_errors=True)
             raise

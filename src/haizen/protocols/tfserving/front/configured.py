@@ -2,11 +2,10 @@
 
 import asyncio
 from collections.abc import Sequence
-from dataclasses import replace
 
 from haizen.app.catalog import Catalog
 from haizen.core.errors import SetupError
-from haizen.core.settings import CompileOptions, CompileOrder
+from haizen.core.model_spec import CompileOrder, ModelSpec
 from haizen.host.log import log
 from haizen.protocols.tfserving.front.config import ConfiguredModel, read_config
 
@@ -16,7 +15,7 @@ _POLL_SECONDS = 1.0
 class Configured:
     """It owns the models that a list has named, and leaves the server's others alone."""
 
-    def __init__(self, catalog: Catalog, options: CompileOptions) -> None:
+    def __init__(self, catalog: Catalog, options: ModelSpec) -> None:
         self._catalog, self._options = catalog, options
         self._models: dict[str, ConfiguredModel] = {}
         self._changing = asyncio.Lock()
@@ -30,9 +29,9 @@ class Configured:
     def _order(self, model: ConfiguredModel) -> CompileOrder:
         known = self._catalog.orders.get(model.name)
         return (
-            replace(known, source=model.source)
+            known.changed(source=model.source)
             if known
-            else CompileOrder(model.name, model.source, self._options)
+            else CompileOrder(model.name, self._options.changed(source=model.source))
         )
 
     async def replace_with(self, models: Sequence[ConfiguredModel]) -> None:

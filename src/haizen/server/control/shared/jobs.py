@@ -7,7 +7,7 @@ import os
 
 from haizen.artifacts.kinds import is_a_path
 from haizen.artifacts.relative import file_in
-from haizen.core.specs import Spec
+from haizen.core.model_spec import ModelSpec
 from haizen.server.jobs.manager import KIND, Jobs
 from haizen.server.models.declared import fingerprint
 from haizen.server.state.base import StateUnavailable
@@ -24,7 +24,7 @@ def _has_its_files(job: JobRecord) -> bool:
     return bool(job.model.id) or _contents_of(job.model.spec) == job.model.fingerprint
 
 
-def _contents_of(spec: Spec) -> str:
+def _contents_of(spec: ModelSpec) -> str:
     """Another front may have another model at the same path."""
     return fingerprint(spec.order("model"), of_every_file=False, by_contents=True)
 
@@ -42,7 +42,7 @@ class SharedJobs(Jobs):
         if not job or job.state != "running":
             self._stop(id_)
 
-    async def _not_yet_kept(self, spec: Spec) -> Snapshot:
+    async def _not_yet_kept(self, spec: ModelSpec) -> Snapshot:
         return Snapshot("", spec, None, await asyncio.to_thread(_contents_of, spec))
 
     async def _is_for_this_front(self, job: JobRecord) -> bool:

@@ -1,0 +1,52 @@
+"""Declare a setting once. Its flag, its place in the JSON Schema and its reference entry follow from that."""
+
+import typing
+from typing import Any, NamedTuple
+
+from msgspec import Meta, Struct, structs
+
+
+class Setting(NamedTuple):
+    key: str
+    type: Any  # It carries the bounds.
+    default: Any
+    help: str
+    group: str
+    flag: str
+    metavar: str | None
+    default_text: str  # What applies when the setting is left out, if `default` does not say it.
+    affects_bundle: bool
+    names_a_file: bool
+
+
+def setting(
+    help: str,
+    group: str = "",
+    metavar: str | None = None,
+    *,
+    default_text: str = "",
+    flag: str = "",
+    affects_bundle: bool = False,
+    names_a_file: bool = False,
+) -> Meta:
+    """This goes last in the `Annotated` type of a Struct's field.
+
+    `group` is the heading in --help and in the reference; a setting with none has no flag. The flag is the
+    key with hyphens unless it is given. A setting that `affects_bundle` is part of the build cache's key.
+    """
+    description = f"{help} (default: {default_text})" if default_text else help
+    details = (help, group, flag, metavar, default_text, affects_bundle, names_a_file)
+    return Meta(description=description, extra={"setting": details})
+
+
+def settings_in(kind: type[Struct]) -> dict[str, Setting]:
+    """Returns the fields that are declared with `setting`, by key."""
+    found = {}
+    for field in structs.fields(kind):
+        last = (typing.get_args(field.type) or (None,))[-1]
+        if isinstance(last, Meta) and last.extra:
+            help, group, flag, *rest = last.extra["setting"]
+            default = field.default_factory() if callable(field.default_factory) else field.default
+            flag = flag or (group and f"--{field.name.replace('_', '-')}")
+            found[field.name] = Setting(field.name, field.type, default, help, group, flag, *rest)
+    return found
