@@ -2,54 +2,31 @@
 
 import argparse
 import os
-import typing
 from pathlib import Path
 
+from haizen.cli.flags import add_flag, group_named
 from haizen.core.errors import SetupError
-from haizen.core.model_spec import Autotune
-from haizen.core.settings import AgreeOn
+from haizen.core.model_spec import AUTOTUNE, AUTOTUNE_KEYS, SETTINGS, Autotune, keys_in
 
 
-def add_learning_arguments(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
-    group = parser.add_argument_group("learning from traffic")
-    group.add_argument(
-        "--compile-handler",
-        action=argparse.BooleanOptionalAction,
-        help="compile the PyTorch modules that a handler holds, in float32 (default: on, in a server)",
-    )
-    group.add_argument(
-        "--optimize", action="store_const", const=True, help="also learn int8 from a sample of live inputs"
-    )
-    group.add_argument(
-        "--agree-on",
-        choices=typing.get_args(AgreeOn),
-        help="what int8 must keep of a module's outputs (default: top-1 if the handler ranks them)",
-    )
-    group.add_argument(
-        "--keep-live-samples",
-        type=lambda text: str(Path(text).expanduser().absolute()),
-        metavar="FOLDER",
-        help="copy that sample here (default: delete it)",
-    )
-    return group
+def _absolute(text: str) -> str:
+    return str(Path(text).expanduser().absolute())
+
+
+def add_learning_arguments(parser: argparse.ArgumentParser, with_min_agreement: bool = False) -> None:
+    """`with_min_agreement` is for a command that has no compiling flags."""
+    for key in AUTOTUNE_KEYS if with_min_agreement else keys_in(AUTOTUNE):
+        overrides = {"type": _absolute} if key == "keep_live_samples" else {}
+        add_flag(group_named(parser, AUTOTUNE), SETTINGS[key], **overrides)
 
 
 def learning_for_a_server(arguments: argparse.Namespace) -> Autotune:
-    compiles = arguments.compile_handler
-    if compiles is None:
-        compiles = os.environ.get("HAIZEN_COMPILE_HANDLER", "").lower() not in ("0", "false", "no", "off")
-    optimize = arguments.optimize or os.environ.get("HAIZEN_OPTIMIZE", "").lower() in (
-        "1",
-        "true",
-        "yes",
-        "on",
-    )
-    if not optimize and (arguments.agree_on or arguments.keep_live_samples):
+    given = {key: getattr(arguments, key) for key in AUTOTUNE_KEYS}
+    if arguments.compile_handler is None:
+        variable = os.environ.get("HAIZEN_COMPILE_HANDLER", "")
+        given["compile_handler"] = variable.lower() not in ("0", "false", "no", "off")
+    if arguments.optimize is None:
+        given["optimize"] = os.environ.get("HAIZEN_OPTIMIZE", "").lower() in ("1", "true", "yes", "on")
+    if not given["optimize"] and (arguments.agree_on or arguments.keep_live_samples):
         raise SetupError("--agree-on and --keep-live-samples are settings of --optimize")
-    return Autotune(
-        compile_handler=compiles,
-        optimize=optimize,
-        agree_on=arguments.agree_on,
-        keep_live_samples=arguments.keep_live_samples,
-        min_agreement=arguments.min_agreement,
-    )
+    return Autotune(**given)

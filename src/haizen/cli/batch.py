@@ -1,4 +1,4 @@
-"""answer every record of a folder, a glob, JSON Lines, CSV or a video"""
+"""The command `haizen batch`."""
 
 import argparse
 import contextlib
@@ -7,6 +7,7 @@ import os
 import time
 from typing import Any
 
+from haizen.cli.flags import number, pair
 from haizen.cli.options import (
     SOURCE_HELP,
     add_answer_arguments,
@@ -16,8 +17,6 @@ from haizen.cli.options import (
     answer_parameters,
     compile_orders,
     has_compiling_flags,
-    number,
-    pair,
     settings_of,
 )
 from haizen.cli.remote import add_server_arguments, client_for, show
@@ -72,9 +71,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     import uvloop
 
-    from haizen.host.log import (
-        log,
-    )
+    from haizen.host.log import log
     from haizen.server.jobs.batch.messages import EVERY_RECORD_FAILED
 
     if len(arguments.input) > 1:
@@ -155,9 +152,7 @@ async def _here(
 
 def _on_a_server(arguments: argparse.Namespace, options: dict[str, Any]) -> dict[str, Any]:
     from haizen.cli.progress import job_progress
-    from haizen.host.log import (
-        log,
-    )
+    from haizen.host.log import log
 
     client, (name, _, version) = client_for(arguments), arguments.source.partition("@")
     places = arguments.input[0], arguments.output

@@ -1,9 +1,10 @@
-"""measure a model's latency and throughput"""
+"""The command `haizen bench`."""
 
 import argparse
 import math
 
-from haizen.cli.options import SOURCE_HELP, add_compile_arguments, number
+from haizen.cli.flags import number
+from haizen.cli.options import SOURCE_HELP, add_compile_arguments
 
 _IN_WORDS = {"stdev": "standard deviation", "p25": "first quartile", "p50": "median", "p75": "third quartile"}
 _BINS, _BAR = 10, 40

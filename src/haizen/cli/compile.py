@@ -1,4 +1,4 @@
-"""build a bundle and print the report"""
+"""The command `haizen compile`."""
 
 import argparse
 import dataclasses
@@ -23,9 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from haizen.host import child
-    from haizen.host.log import (
-        log,
-    )
+    from haizen.host.log import log
 
     (order,) = compile_orders([arguments.source], arguments)
     output = bundle_to_write(arguments.output, order.name)

@@ -1,7 +1,8 @@
-"""add a version to an endpoint of a running server"""
+"""The command `haizen deploy`."""
 
 import argparse
 
+from haizen.cli.flags import add_flags
 from haizen.cli.options import (
     SOURCE_HELP,
     add_compile_arguments,
@@ -9,22 +10,14 @@ from haizen.cli.options import (
     add_run_arguments,
     add_worker_arguments,
     compile_orders,
-    number,
-    percent,
     settings_of,
 )
 from haizen.cli.remote import add_server_arguments, client_for, endpoints_table, show
 from haizen.core.errors import SetupError
+from haizen.core.setting_fields import settings_in
+from haizen.core.specs import TRAFFIC, NewVersion, checked_name
 
-_PLACING = (
-    "weight",
-    "shadow",
-    "sticky",
-    "alias",
-    "rollback_on_errors",
-    "rollback_on_disagreement",
-    "judge_after",
-)
+_PLACING = {key: each for key, each in settings_in(NewVersion).items() if each.group == TRAFFIC}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,33 +27,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add_force_argument(parser)
     add_server_arguments(parser)
-    group = parser.add_argument_group("its traffic, in percent")
-    group.add_argument("--weight", "--traffic", type=percent, metavar="N", help="its share (default: 100)")
-    group.add_argument(
-        "--shadow", type=percent, metavar="N", help="send it a copy of this share, and compare"
-    )
-    group.add_argument("--sticky", metavar="HEADER", help="keep each value of this header on one version")
-    group.add_argument("--alias", metavar="NAME", help="a name for this version")
-    group.add_argument("--rollback-on-errors", type=percent, metavar="N", help="if more than this share fail")
-    group.add_argument("--rollback-on-disagreement", type=percent, metavar="N", help="or disagree")
-    group.add_argument(
-        "--judge-after", type=number(int, 1), metavar="N", help="requests seen first (default: 20)"
-    )
+    add_flags(parser, _PLACING.values())
     add_compile_arguments(parser)
     add_run_arguments(parser)
     add_worker_arguments(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from haizen.core.specs import checked_name
-    from haizen.host.log import (
-        log,
-    )
+    from haizen.host.log import log
 
     given = arguments.source
     if bool(given) == bool(arguments.config) or len(given) > 2:
         raise SetupError("give one [NAME=]SOURCE, or --config")
-    placing = {name: getattr(arguments, name) for name in _PLACING if getattr(arguments, name) is not None}
+    placing = {
+        key: value for key, each in _PLACING.items() if (value := getattr(arguments, key)) != each.default
+    }
     if arguments.config:
         if placing or settings_of(compile_orders(["model=."], arguments)[0], arguments).keys() != {"source"}:
             raise SetupError("with --config, each model's settings belong in that file")

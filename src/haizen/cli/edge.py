@@ -1,4 +1,4 @@
-"""run models and functions on a device, over MQTT"""
+"""The command `haizen edge`."""
 
 import argparse
 from pathlib import Path
@@ -7,7 +7,12 @@ from haizen.core.errors import SetupError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("group", type=Path, metavar="GROUP.yaml")
+    parser.add_argument(
+        "group",
+        type=Path,
+        metavar="GROUP.yaml",
+        help="the device's broker, models, functions and subscriptions",
+    )
     instead = parser.add_argument_group("instead of running it").add_mutually_exclusive_group()
     instead.add_argument("--check", action="store_true", help="read the file, and connect to the broker once")
     instead.add_argument("--systemd", action="store_true", help="print a systemd unit that runs it")
@@ -50,9 +55,7 @@ def _import(export: Path, file: Path) -> int:
     import yaml
 
     from haizen.cli.remote import printable
-    from haizen.host.log import (
-        log,
-    )
+    from haizen.host.log import log
     from haizen.platforms.greengrass.export import read_export
 
     if file.exists():

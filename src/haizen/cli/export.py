@@ -1,4 +1,4 @@
-"""write a build that a server on this machine learnt from its traffic as a bundle"""
+"""The command `haizen export`."""
 
 import argparse
 
@@ -20,9 +20,7 @@ def run(arguments: argparse.Namespace) -> int:
     from haizen.compiler.report import render_report
     from haizen.core.strict import hint
     from haizen.host.files import home_folder
-    from haizen.host.log import (
-        log,
-    )
+    from haizen.host.log import log
     from haizen.runtime.bundles.archive import write_archive
     from haizen.runtime.bundles.manifest import is_intact, read_manifest
 

@@ -1,4 +1,4 @@
-"""publish a group or a model to many devices, and show their state"""
+"""The command `haizen fleet`."""
 
 import argparse
 import json
@@ -6,7 +6,8 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from haizen.cli.options import number
+from haizen.cli.flags import number
+from haizen.cli.parser import opening
 from haizen.cli.remote import moment, printable, table
 from haizen.core.errors import SetupError
 
@@ -19,11 +20,21 @@ if TYPE_CHECKING:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    actions = parser.add_subparsers(dest="action", required=True, metavar="ACTION")
-    key = actions.add_parser("key", help="make a signing key if there is none, and print its public half")
-    key.add_argument("file", type=Path, metavar="FILE")
-    status = actions.add_parser("status", help="show each device")
-    publish = actions.add_parser("publish", help="sign a release, send it, and follow the devices")
+    actions = parser.add_subparsers(dest="action", required=True, metavar="ACTION", title="actions")
+
+    def action(name: str, summary: str, example: str) -> argparse.ArgumentParser:
+        return actions.add_parser(
+            name, help=summary, opening=opening(summary, [f"haizen fleet {name} {example}"])
+        )
+
+    key = action("key", "make a signing key if there is none, and print its public half", "fleet.key")
+    key.add_argument("file", type=Path, metavar="FILE", help="where the key is kept")
+    status = action("status", "show each device", "group.yaml")
+    publish = action(
+        "publish",
+        "sign a release, send it, and follow the devices",
+        "group.yaml --key fleet.key --serve 192.168.1.5:8000",
+    )
     for each in (status, publish):
         each.add_argument("file", type=Path, metavar="GROUP.yaml", help="it names the broker and the fleet")
         each.add_argument("--client-id", help="for the broker (default: haizen-fleet- and a random part)")
@@ -105,9 +116,7 @@ async def _publish(publisher: "Publisher", group: "Group", arguments: argparse.N
     from haizen.artifacts.objects import upload
     from haizen.deploy.edge.fleet.artifacts import offered
     from haizen.deploy.edge.fleet.publisher import signing_key
-    from haizen.host.log import (
-        log,
-    )
+    from haizen.host.log import log
 
     key = signing_key(arguments.key)
     _check(group, key, arguments)

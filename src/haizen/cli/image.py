@@ -1,4 +1,4 @@
-"""write the build context of a container image for Kubernetes, SageMaker and Vertex AI"""
+"""The command `haizen image`."""
 
 import argparse
 import dataclasses
@@ -29,9 +29,7 @@ def run(arguments: argparse.Namespace) -> int:
     import shlex
 
     from haizen.deploy.image import write_context
-    from haizen.host.log import (
-        log,
-    )
+    from haizen.host.log import log
 
     (order,) = compile_orders(["haizen=." if arguments.source is None else arguments.source], arguments)
     if arguments.source is None:

@@ -1,4 +1,4 @@
-"""list, cancel, resume or delete a server's batch jobs"""
+"""The command `haizen jobs`."""
 
 import argparse
 
@@ -7,8 +7,14 @@ from haizen.core.errors import SetupError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("action", choices=("list", "cancel", "resume", "delete"), nargs="?", default="list")
-    parser.add_argument("id", nargs="?", metavar="ID")
+    parser.add_argument(
+        "action",
+        choices=("list", "cancel", "resume", "delete"),
+        nargs="?",
+        default="list",
+        help="(default: list)",
+    )
+    parser.add_argument("id", nargs="?", metavar="ID", help="the job, as the list shows it")
     add_server_arguments(parser)
 
 

@@ -1,4 +1,4 @@
-"""create, list and revoke keys"""
+"""The command `haizen keys`."""
 
 import argparse
 import os
@@ -7,7 +7,7 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from haizen.cli.options import number
+from haizen.cli.flags import number
 from haizen.cli.remote import Json, client_for, moment, show, table
 from haizen.cli.state import add_state_argument, check_that_it_has_not_moved, state_of
 from haizen.core.errors import SetupError
@@ -26,7 +26,9 @@ def _seconds(text: str) -> float:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("action", choices=("create", "list", "revoke"), nargs="?", default="list")
+    parser.add_argument(
+        "action", choices=("create", "list", "revoke"), nargs="?", default="list", help="(default: list)"
+    )
     parser.add_argument("name", nargs="?", metavar="NAME", help="the key's own name")
     parser.add_argument("--server", metavar="URL", help="(default: HAIZEN_SERVER, or this machine's state)")
     add_state_argument(parser, "the state is in")
@@ -91,9 +93,7 @@ class _InTheState:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from haizen.host.log import (
-        log,
-    )
+    from haizen.host.log import log
 
     if arguments.server and arguments.state:
         raise SetupError("give --server or --state, and not both")

@@ -1,4 +1,4 @@
-"""write Kubernetes manifests: a Deployment, a KServe runtime or a KubeRay cluster"""
+"""The command `haizen kubernetes`."""
 
 import argparse
 import importlib
@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from haizen.cli.options import number
+from haizen.cli.flags import number
 from haizen.core.errors import SetupError
 
 if TYPE_CHECKING:
@@ -70,9 +70,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from haizen.deploy.kubernetes.writing import as_yaml, secret_keys_in
     from haizen.host.files import new_file
-    from haizen.host.log import (
-        log,
-    )
+    from haizen.host.log import log
 
     workload = _workload(arguments)
     manifests = importlib.import_module(f"haizen.deploy.kubernetes.{arguments.kind}").manifests(workload)

@@ -2,58 +2,73 @@
 
 import argparse
 import math
+from typing import Annotated
 
-from haizen.cli.options import add_worker_arguments, number
+from msgspec import Meta, Struct
+
+from haizen.cli.flags import add_flag, group_named
+from haizen.cli.options import add_worker_arguments
 from haizen.core.errors import SetupError
+from haizen.core.model_spec import WORKERS
+from haizen.core.setting_fields import setting, settings_in
 from haizen.core.settings import MB, Limits, Scaling
 from haizen.host.log import log
 
+_LIMITS = "limits"
+_Seconds = Annotated[float, Meta(ge=0.001, le=1e6)]
+
+
+def _limit(help: str, default_text: str = "") -> Meta:
+    return setting(help, _LIMITS, "N", default_text=default_text)
+
+
+class _LimitFlags(Struct):
+    """The limits in the units that people give. Their defaults are those of `Limits`."""
+
+    idle_timeout: Annotated[
+        float, Meta(ge=0.1), setting("seconds until an idle worker above the minimum is ended", WORKERS, "N")
+    ] = Scaling.idle_seconds
+    max_body_mb: Annotated[float, Meta(ge=0.001, le=2000), _limit("the largest request body")] = (
+        Limits.body_bytes / MB
+    )
+    max_queue: Annotated[int, Meta(ge=1), _limit("requests that may wait, for each model")] = (
+        Limits.queue_requests
+    )
+    max_queue_mb: Annotated[float, Meta(ge=0.001), _limit("the total size of their bodies")] = (
+        Limits.queue_bytes / MB
+    )
+    timeout: Annotated[_Seconds, _limit("seconds until a request gets a 504")] = Limits.timeout
+    hang_timeout: Annotated[
+        float,
+        Meta(ge=0.1),
+        _limit(
+            "seconds until a stuck worker is replaced",
+            f"{Limits.hang_timeout:g}, or --timeout for your own code if that is longer",
+        ),
+    ] = 0
+    no_load_shedding: Annotated[
+        bool, _limit("queue a request even if it is not expected to be answered in time")
+    ] = False
+    max_wait: Annotated[
+        _Seconds | None,
+        _limit("refuse a request that would wait more seconds in its queue", "its own time-out"),
+    ] = None
+    memory_budget_mb: Annotated[
+        Annotated[float, Meta(ge=1, le=1e9)] | None,
+        _limit("for all models' workers together; models load on demand, and the idlest are unloaded"),
+    ] = None
+
+
+LIMIT_SETTINGS = settings_in(_LimitFlags)
+
 
 def add_limit_arguments(parser: argparse.ArgumentParser) -> None:
-    workers = add_worker_arguments(parser)
-    workers.add_argument(
-        "--idle-timeout",
-        type=number(float, 0.1),
-        default=Scaling.idle_seconds,
-        metavar="N",
-        help="seconds until an idle worker above the minimum is ended (default: %(default)g)",
-    )
-    limits, defaults = parser.add_argument_group("limits"), Limits()
-    for flag, kind, default, meaning in (
-        ("--max-body-mb", number(float, 0.001, 2000), defaults.body_bytes // MB, "largest request body"),
-        ("--max-queue", number(int, 1), defaults.queue_requests, "requests that may wait, for each model"),
-        ("--max-queue-mb", number(float, 0.001), defaults.queue_bytes // MB, "their bodies' total size"),
-        ("--timeout", number(float, 0.001, 1e6), defaults.timeout, "seconds until a request gets a 504"),
-    ):
-        limits.add_argument(
-            flag, type=kind, default=default, metavar="N", help=f"{meaning} (default: {default:g})"
+    add_worker_arguments(parser)
+    shedding = group_named(parser, _LIMITS).add_mutually_exclusive_group()
+    for key, each in LIMIT_SETTINGS.items():
+        add_flag(
+            shedding if key in ("no_load_shedding", "max_wait") else group_named(parser, each.group), each
         )
-    limits.add_argument(
-        "--hang-timeout",
-        type=number(float, 0.1),
-        default=0,
-        metavar="N",
-        help=f"seconds until a stuck worker is replaced (default: {defaults.hang_timeout:g}, "
-        "or --timeout for your own code if that is longer)",
-    )
-    shedding = limits.add_mutually_exclusive_group()
-    shedding.add_argument(
-        "--no-load-shedding",
-        action="store_true",
-        help="queue a request even if it is not expected to be answered in time",
-    )
-    shedding.add_argument(
-        "--max-wait",
-        type=number(float, 0.001, 1e6),
-        metavar="N",
-        help="refuse a request that would wait more seconds in its queue (default: its own time-out)",
-    )
-    limits.add_argument(
-        "--memory-budget-mb",
-        type=number(float, 1, 1e9),
-        metavar="N",
-        help="for all models' workers together; models load on demand, and the idlest are unloaded",
-    )
 
 
 def _memory_budget(arguments: argparse.Namespace) -> int | None:

@@ -1,4 +1,4 @@
-"""show a running server's endpoints, or all versions of one"""
+"""The command `haizen list`."""
 
 import argparse
 
@@ -6,7 +6,7 @@ from haizen.cli.remote import add_server_arguments, client_for, endpoints_table,
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("name", nargs="?", metavar="NAME")
+    parser.add_argument("name", nargs="?", metavar="NAME", help="an endpoint (default: all)")
     add_server_arguments(parser)
 
 

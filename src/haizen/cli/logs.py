@@ -1,10 +1,10 @@
-"""print an endpoint's latest log lines"""
+"""The command `haizen logs`."""
 
 import argparse
 import json
 import time
 
-from haizen.cli.options import number
+from haizen.cli.flags import number
 from haizen.cli.remote import add_server_arguments, client_for, moment, printable
 
 _POLL_SECONDS = 0.5
@@ -12,7 +12,7 @@ _ALL = 1_000_000
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("name", metavar="NAME")
+    parser.add_argument("name", metavar="NAME", help="the endpoint")
     parser.add_argument("-n", "--lines", type=number(int, 0, _ALL), default=100, help="(default: 100)")
     parser.add_argument("-f", "--follow", action="store_true", help="go on printing new lines")
     add_server_arguments(parser)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
-from haizen.cli.options import number, percent
+from haizen.cli.flags import number, percent
 from haizen.core.errors import MissingExtra, SetupError
 from haizen.core.settings import MB
 

@@ -1,4 +1,4 @@
-"""print a model's answer for each file, one JSON line each"""
+"""The command `haizen predict`."""
 
 import argparse
 import sys
@@ -27,9 +27,7 @@ async def _predict(arguments: argparse.Namespace) -> int:
     from haizen.client.connection import failure_message
     from haizen.core.errors import SetupError
     from haizen.core.messages import header, json_result
-    from haizen.host.log import (
-        log,
-    )
+    from haizen.host.log import log
 
     for file in arguments.files:  # Before a compile that may take minutes.
         if file != "-" and (not Path(file).exists() or Path(file).is_dir()):

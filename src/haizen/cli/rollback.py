@@ -1,4 +1,4 @@
-"""give an endpoint's traffic back to an earlier version"""
+"""The command `haizen rollback`."""
 
 import argparse
 
@@ -6,7 +6,7 @@ from haizen.cli.remote import add_server_arguments, client_for, endpoints_table,
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("name", metavar="NAME")
+    parser.add_argument("name", metavar="NAME", help="the endpoint")
     parser.add_argument("--to", metavar="VERSION", help="(default: the last one that had all the traffic)")
     add_server_arguments(parser)
 

@@ -1,10 +1,10 @@
-"""run a script with the shims (ts, rebel, dlr, konduit) importable"""
+"""The command `haizen run`."""
 
 import argparse
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("script", metavar="SCRIPT.py")
+    parser.add_argument("script", metavar="SCRIPT.py", help="the script to run")
     parser.add_argument("arguments", nargs=argparse.REMAINDER, metavar="...", help="passed to the script")
 
 

@@ -1,4 +1,4 @@
-"""serve models over HTTP and gRPC"""
+"""The command `haizen serve`."""
 
 import argparse
 import dataclasses
@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from haizen.cli.autotune import learning_for_a_server
+from haizen.cli.flags import number
 from haizen.cli.fleet import devices_of
 from haizen.cli.limits import add_limit_arguments, limits_of, scaling_of
 from haizen.cli.observing import add_observing_arguments, start_observing
@@ -16,7 +17,6 @@ from haizen.cli.options import (
     add_ray_argument,
     add_run_arguments,
     compile_orders,
-    number,
 )
 from haizen.cli.state import add_state_argument, check_that_it_has_not_moved, state_of
 from haizen.core.errors import SetupError
@@ -33,31 +33,39 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="[NAME=]SOURCE",
         help=f"FILE.py[:NAME], {SOURCE_HELP} (default: the stored endpoints, or a container's model)",
     )
-    parser.add_argument("--host", help="address to listen on (default: 127.0.0.1)")
-    parser.add_argument("--port", type=number(int, 0, 65535), help="(default: 8080)")
-    parser.add_argument("--grpc-port", type=number(int, 1, 65535), metavar="PORT", help="also answer gRPC")
-    parser.add_argument(
-        "--allow-host", action="append", default=[], metavar="NAME", help="a host name that clients may use"
-    )
-    parser.add_argument("--reload", action="store_true", help="start a model again when its files change")
-    parser.add_argument("--config", metavar="haizen.yaml", help="endpoints to declare")
-    add_state_argument(parser, "share endpoints, keys and jobs with other fronts, in")
-    parser.add_argument(
-        "--import-state", action="store_true", help="first copy this machine's state there, if that is empty"
-    )
-    parser.add_argument("--fleet", type=Path, metavar="GROUP.yaml", help="show its devices in the console")
-    parser.add_argument("--container", action="store_true", help="meet SageMaker's and Vertex AI's contracts")
-    parser.add_argument("--tls-cert", metavar="FILE", help="answer TLS on every port, with this certificate")
-    parser.add_argument("--tls-key", metavar="FILE", help="and this private key, both in PEM")
-    parser.add_argument(
+    add = parser.add_argument_group("what to serve").add_argument
+    add("--config", metavar="haizen.yaml", help="a file that declares endpoints")
+    add("--reload", action="store_true", help="start a model again when its files change")
+    add("--container", action="store_true", help="meet SageMaker's and Vertex AI's contracts")
+
+    add = parser.add_argument_group("listening").add_argument
+    add("--host", help="the address to listen on (default: 127.0.0.1)")
+    add("--port", type=number(int, 0, 65535), help="the port for HTTP (default: 8080)")
+    add("--grpc-port", type=number(int, 1, 65535), metavar="PORT", help="also answer gRPC, on this port")
+
+    add = parser.add_argument_group("access").add_argument
+    add("--allow-host", action="append", default=[], metavar="NAME", help="a host name that clients may use")
+    add("--tls-cert", metavar="FILE", help="answer TLS on every port, with this certificate in PEM")
+    add("--tls-key", metavar="FILE", help="the certificate's private key, in PEM")
+    add(
         "--require-keys",
         action=argparse.BooleanOptionalAction,
         help="whether predictions need a key (default: once one has been created)",
     )
+
+    group = parser.add_argument_group("several machines")
+    add_state_argument(group, "share endpoints, keys and jobs with other fronts, in")
+    group.add_argument(
+        "--import-state", action="store_true", help="first copy this machine's state there, if that is empty"
+    )
+    add_ray_argument(group, "run the workers on")
+    group.add_argument(
+        "--fleet", type=Path, metavar="GROUP.yaml", help="show this fleet's devices in the console"
+    )
+
     add_compile_arguments(parser)
     add_run_arguments(parser, with_a_timeout=False)
     add_observing_arguments(parser)
-    add_ray_argument(parser, "run the workers on")
     add_limit_arguments(parser)
 
 

@@ -15,8 +15,7 @@ def state_in_the_environment() -> str | None:
     return os.environ.pop(_VARIABLE, "").strip() or None
 
 
-def add_state_argument(parser: argparse.ArgumentParser, purpose: str) -> None:
-    state_in_the_environment()  # Every command's flags are added, whichever is run.
+def add_state_argument(parser: argparse._ActionsContainer, purpose: str) -> None:
     parser.add_argument(
         "--state", metavar="URL", help=f"{purpose} a postgresql:// database (default: {_VARIABLE})"
     )

@@ -1,10 +1,9 @@
-"""stand in for the torchserve command, with its flags, ports and files"""
+"""The command `haizen torchserve`."""
 
 import argparse
 
 from haizen.cli.autotune import add_learning_arguments, learning_for_a_server
 from haizen.cli.observing import add_observing_arguments, start_observing
-from haizen.cli.options import add_min_agreement
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,15 +28,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         ["--plugins-path", "--ppath"],
     ):
         add(*flags, metavar="PATH", help="accepted, and not acted on")
-    add_min_agreement(add_learning_arguments(parser))
+    add_learning_arguments(parser, with_min_agreement=True)
     add_observing_arguments(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
     from haizen.core.version import __version__
-    from haizen.host.log import (
-        log,
-    )
+    from haizen.host.log import log
     from haizen.platforms.torchserve.front import daemon
     from haizen.platforms.torchserve.messages import VERSION
 

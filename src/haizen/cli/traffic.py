@@ -1,8 +1,9 @@
-"""split an endpoint's traffic between its versions"""
+"""The command `haizen traffic`."""
 
 import argparse
 
-from haizen.cli.options import add_force_argument, pair, percent
+from haizen.cli.flags import pair, percent
+from haizen.cli.options import add_force_argument
 from haizen.cli.remote import add_server_arguments, client_for, endpoints_table, show
 from haizen.core.errors import SetupError
 
@@ -13,17 +14,21 @@ def _share(text: str) -> tuple[str, float]:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("name", metavar="NAME")
+    parser.add_argument("name", metavar="NAME", help="the endpoint")
     parser.add_argument(
         "weights", nargs="*", type=_share, metavar="VERSION=PERCENT", help="a version that is left out stops"
     )
     sticky, shadow = parser.add_mutually_exclusive_group(), parser.add_mutually_exclusive_group()
     sticky.add_argument("--sticky", metavar="HEADER", help="keep each value of this header on one version")
-    sticky.add_argument("--no-sticky", dest="sticky", action="store_const", const="")
+    sticky.add_argument(
+        "--no-sticky", dest="sticky", action="store_const", const="", help="turn --sticky off"
+    )
     shadow.add_argument(
         "--shadow", type=_share, metavar="VERSION=PERCENT", help="send it copies, and compare"
     )
-    shadow.add_argument("--no-shadow", dest="shadow", action="store_const", const=())
+    shadow.add_argument(
+        "--no-shadow", dest="shadow", action="store_const", const=(), help="turn --shadow off"
+    )
     add_force_argument(parser)
     add_server_arguments(parser)
 

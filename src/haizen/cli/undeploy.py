@@ -1,4 +1,4 @@
-"""remove an endpoint, or one version that has no traffic"""
+"""The command `haizen undeploy`."""
 
 import argparse
 
@@ -6,8 +6,8 @@ from haizen.cli.remote import add_server_arguments, client_for, endpoints_table,
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("name", metavar="NAME")
-    parser.add_argument("--version", metavar="VERSION")
+    parser.add_argument("name", metavar="NAME", help="the endpoint")
+    parser.add_argument("--version", metavar="VERSION", help="remove only this version")
     add_server_arguments(parser)
 
 

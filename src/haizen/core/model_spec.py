@@ -138,7 +138,7 @@ class ModelSpec(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_un
     resources: Annotated[
         dict[Annotated[str, Meta(pattern=r"^[!-~]+$")], Annotated[float, Meta(ge=1e-4, le=1e15)]],
         setting(
-            "what each worker reserves on a Ray node: CPU, GPU, memory or a name of your own",
+            "what each worker reserves on a Ray node, as in GPU=1: CPU, GPU, memory or a name of your own",
             RUNNING,
             "NAME=AMOUNT",
             flag="--resource",
@@ -233,8 +233,14 @@ class ModelSpec(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_un
 SETTINGS = settings_in(ModelSpec)
 PATH_KEYS = tuple(key for key, each in SETTINGS.items() if each.names_a_file)
 BUNDLE_KEYS = tuple(key for key, each in SETTINGS.items() if each.affects_bundle)
-COMPILING_KEYS = tuple(key for key, each in SETTINGS.items() if each.group == COMPILING)
-AUTOTUNE_KEYS = ("min_agreement", *(key for key, each in SETTINGS.items() if each.group == AUTOTUNE))
+
+
+def keys_in(group: str) -> tuple[str, ...]:
+    return tuple(key for key, each in SETTINGS.items() if each.group == group)
+
+
+COMPILING_KEYS = keys_in(COMPILING)
+AUTOTUNE_KEYS = ("min_agreement", *keys_in(AUTOTUNE))
 
 
 class Autotune(ModelSpec, frozen=True, kw_only=True):

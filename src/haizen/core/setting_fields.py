@@ -12,11 +12,19 @@ class Setting(NamedTuple):
     default: Any
     help: str
     group: str
-    flag: str
+    flag: str  # Its other spellings follow, after spaces.
     metavar: str | None
-    default_text: str  # What applies when the setting is left out, if `default` does not say it.
+    default_text: str  # What applies when the setting is left out.
     affects_bundle: bool
     names_a_file: bool
+
+    @property
+    def description(self) -> str:
+        return _described(self.help, self.default_text)
+
+
+def _described(help: str, default_text: str) -> str:
+    return f"{help} (default: {default_text})" if default_text else help
 
 
 def setting(
@@ -34,9 +42,8 @@ def setting(
     `group` is the heading in --help and in the reference; a setting with none has no flag. The flag is the
     key with hyphens unless it is given. A setting that `affects_bundle` is part of the build cache's key.
     """
-    description = f"{help} (default: {default_text})" if default_text else help
     details = (help, group, flag, metavar, default_text, affects_bundle, names_a_file)
-    return Meta(description=description, extra={"setting": details})
+    return Meta(description=_described(help, default_text), extra={"setting": details})
 
 
 def settings_in(kind: type[Struct]) -> dict[str, Setting]:
@@ -45,8 +52,12 @@ def settings_in(kind: type[Struct]) -> dict[str, Setting]:
     for field in structs.fields(kind):
         last = (typing.get_args(field.type) or (None,))[-1]
         if isinstance(last, Meta) and last.extra:
-            help, group, flag, *rest = last.extra["setting"]
+            help, group, flag, metavar, default_text, *rest = last.extra["setting"]
             default = field.default_factory() if callable(field.default_factory) else field.default
+            if not default_text and type(default) in (int, float):
+                default_text = f"{default:g}"
             flag = flag or (group and f"--{field.name.replace('_', '-')}")
-            found[field.name] = Setting(field.name, field.type, default, help, group, flag, *rest)
+            found[field.name] = Setting(
+                field.name, field.type, default, help, group, flag, metavar, default_text, *rest
+            )
     return found

@@ -7,9 +7,13 @@ from msgspec import Meta, Struct, field
 
 from haizen.core.errors import BadInput
 from haizen.core.model_spec import ModelSpec, Text
+from haizen.core.setting_fields import setting
 from haizen.core.settings import MODEL_NAME
 
 Percent = Annotated[float, Meta(ge=0, le=100)]
+_Tolerance = Annotated[float, Meta(ge=0, lt=100)]
+TRAFFIC = "its traffic"
+_STICKY = setting("keep each value of this header on one version", TRAFFIC, "HEADER")
 HEADER_NAME = re.compile(r"[A-Za-z0-9_.-]{1,100}")
 
 
@@ -22,23 +26,47 @@ def checked_name(name: str, noun: str = "an endpoint") -> str:
 class Version(ModelSpec, frozen=True, kw_only=True):
     """A model, and its place in an endpoint. Shares are percentages."""
 
-    weight: Percent | None = None
-    shadow: Annotated[float, Meta(gt=0, le=100)] | None = None
-    rollback_on_errors: Annotated[float, Meta(ge=0, lt=100)] | None = None
-    rollback_on_disagreement: Annotated[float, Meta(ge=0, lt=100)] | None = None
-    judge_after: Annotated[int, Meta(ge=1, le=100_000)] = 20
+    weight: Annotated[
+        Percent | None,
+        setting(
+            "its share of the requests",
+            TRAFFIC,
+            "PERCENT",
+            default_text="100, or in a file the rest",
+            flag="--weight --traffic",
+        ),
+    ] = None
+    shadow: Annotated[
+        Annotated[float, Meta(gt=0, le=100)] | None,
+        setting("send it a copy of this share of the requests, and compare its answers", TRAFFIC, "PERCENT"),
+    ] = None
+    rollback_on_errors: Annotated[
+        _Tolerance | None,
+        setting("roll it back if more than this share of its requests fail", TRAFFIC, "PERCENT"),
+    ] = None
+    rollback_on_disagreement: Annotated[
+        _Tolerance | None,
+        setting("roll it back if more than this share of its answers disagree", TRAFFIC, "PERCENT"),
+    ] = None
+    judge_after: Annotated[
+        int,
+        Meta(ge=1, le=100_000),
+        setting("requests that it answers before it can be rolled back", TRAFFIC, "N"),
+    ] = 20
 
 
 class NewVersion(Version, frozen=True, kw_only=True):
-    alias: str = ""
-    sticky: str | None = None
+    alias: Annotated[str, setting("a name for this version", TRAFFIC, "NAME")] = ""
+    sticky: Annotated[str | None, _STICKY] = None
 
 
 class Declaration(ModelSpec, frozen=True, kw_only=True):
     """A whole endpoint: one model, or several `versions` by name."""
 
-    versions: dict[str, Version] = field(default_factory=dict)
-    sticky: str = ""
+    versions: Annotated[dict[str, Version], setting("its versions by name, in place of one model")] = field(
+        default_factory=dict
+    )
+    sticky: Annotated[str, _STICKY] = ""
 
 
 class Config(Struct, frozen=True, forbid_unknown_fields=True):

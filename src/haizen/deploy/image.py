@@ -225,7 +225,8 @@ def _entry_point(order: CompileOrder) -> str:
         "artifacts": run.artifacts,
         "min_agreement": run.optimize and order.spec.min_agreement,
     }
-    words += ["--optimize"] * bool(run.optimize) + ["--no-compile-handler"] * (run.compile_handler is False)
+    words += ["--optimize"] * bool(run.optimize) + ["--no-optimize"] * (run.optimize is False)
+    words += ["--no-compile-handler"] * (run.compile_handler is False)
     words += [f"--{name.replace('_', '-')}={value}" for name, value in settings.items() if value]
     words += [f"--resource={name}={amount}" for name, amount in run.resources.items()]
     return f"""#!/bin/sh
