@@ -14,7 +14,7 @@ from support import ROOT, succeed
 
 from haizen.core.errors import SetupError
 from haizen.core.model_spec import CompileOrder, ModelSpec
-from haizen.deploy.edge.fleet.artifacts import Parcels
+from haizen.deploy.edge.fleet.artifacts import Artifacts
 from haizen.deploy.edge.group import Workload
 from haizen.deploy.image import write_context
 from haizen.host.files import sha256_of
@@ -56,10 +56,10 @@ def source(tmp_path):
 
 def carried(base, **models):
     """The release's files."""
-    parcels, workload = Parcels(base, "http://store", ()), Workload(models=models)
-    parcels.note_the_samples(workload)
-    parcels.carry(workload)
-    return list(parcels.held().values())
+    artifacts, workload = Artifacts(base, "http://store", ()), Workload(models=models)
+    artifacts.note_the_samples(workload)
+    artifacts.carry(workload)
+    return list(artifacts.held().values())
 
 
 def test_an_image_holds_nothing_private_and_takes_its_variables_at_the_start(source, tmp_path):
@@ -87,11 +87,11 @@ def test_an_image_holds_nothing_private_and_takes_its_variables_at_the_start(sou
 
 
 def test_a_release_holds_nothing_private(source, tmp_path):
-    parcels = Parcels(tmp_path, "http://store", ())
+    artifacts = Artifacts(tmp_path, "http://store", ())
     other = ModelSpec(source="other.onnx", samples="m/texts")
-    parcels.note_the_samples(Workload(models={"other": other}))
-    parcels.carry(Workload(models={"m": ModelSpec(source="m/model.py")}))
-    with tarfile.open(*parcels.held().values()) as archive:
+    artifacts.note_the_samples(Workload(models={"other": other}))
+    artifacts.carry(Workload(models={"m": ModelSpec(source="m/model.py")}))
+    with tarfile.open(*artifacts.held().values()) as archive:
         assert {each.name for each in archive if each.isfile()} == {*PUBLIC, "model.py"}
     with pytest.raises(SetupError, match="m has samples, which every device would get"):
         carried(tmp_path, m=ModelSpec(source="m/model.py", samples="m/texts"))

@@ -1,69 +1,91 @@
-"""Copy a model, so that it outlives its source. It runs in a process that exits."""
+"""Take a snapshot of any kind of model. Each function runs in a process that exits."""
 
-import os
 import shutil
 import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from haizen.artifacts.changes import MAX_FILES, files_under
+from haizen.artifacts.changes import model_marks
 from haizen.artifacts.kinds import MODEL, PIPELINE, PYTHON, is_a_path, kind_for, kind_of, split_python_source
-from haizen.artifacts.locate import locate
 from haizen.artifacts.relative import files_named
+from haizen.artifacts.snapshots.blobs import link_blob
+from haizen.artifacts.snapshots.take import Depth, SnapshotWriter, new_snapshot, snapshot_files
 from haizen.core.errors import SetupError
 from haizen.core.model_spec import CompileOrder
-from haizen.core.settings import MB
-from haizen.host.files import sync_tree
+from haizen.core.predictor import Launch
+from haizen.core.version import __version__
 from haizen.platforms.sagemaker.front.detect import may_be_an_archive
 from haizen.runtime.pipelines.graph import check_nesting, naming
 from haizen.server.state.records import Snapshot, SnapshotPaths
 
-_LIMIT = "HAIZEN_MAX_COPY_MB"
-_MAX_MB = 4000
 _BUNDLE = "model.haizen"
 
 
-def write_private_copy(order: CompileOrder) -> SnapshotPaths:
-    """For the server's own state or cluster. Like the cache, it keeps the samples that check int8."""
-    return write_copy(order.changed(keep_samples=order.spec.keep_samples is not False))
+def write_exported(order: CompileOrder) -> SnapshotPaths:
+    """Each of these writes the new folder `order.output`. What can be compiled is kept as its bundle."""
+    return _write(order, "exported")[0]
 
 
-def write_copy(order: CompileOrder) -> SnapshotPaths:
-    """Into the new folder `order.output`. What can be compiled is kept as its bundle."""
-    folder, spec = Path(order.output), order.spec
-    folder.mkdir(parents=True)
-    artifacts = None
-    if spec.artifacts and not spec.artifacts.startswith("gs://"):
-        _copy(spec.artifacts, folder / (artifacts := "artifacts"), order)
-    if not order.source:
-        (folder / "files").mkdir()
-        copy = SnapshotPaths("files", artifacts)
-    elif kind_for(order) is PIPELINE:
-        copy = SnapshotPaths(_copy_a_pipeline(order, folder))
-    elif kind_for(order) is MODEL and not may_be_an_archive(order.source, spec.env):
-        from haizen.compiler.prepare import write_bundle
-
-        write_bundle(replace(order, output=str(folder / _BUNDLE)), is_whole=True)
-        copy = SnapshotPaths(_BUNDLE, is_compiled=True)
-    elif python := split_python_source(order.source):
-        name = _copy(python[0], folder / "files", order, with_its_neighbours="://" not in python[0])
-        copy = SnapshotPaths(f"files/{name}{':' * bool(python[1])}{python[1]}", artifacts)
-    else:
-        copy = SnapshotPaths(str(Path("files", _copy(order.source, folder / "files", order))), artifacts)
-    sync_tree(folder)
-    return copy
+def write_whole(order: CompileOrder) -> SnapshotPaths:
+    return _write(with_its_samples(order), "whole")[0]
 
 
-def _copy_a_pipeline(order: CompileOrder, folder: Path) -> str:
-    """Its folder, and each step that has a file anywhere else."""
+def write_light(order: CompileOrder) -> tuple[SnapshotPaths, Launch | None]:
+    """A model that compiles also gets its Launch, which saves its first start a second process."""
+    return _write(with_its_samples(order), "light")
+
+
+def with_its_samples(order: CompileOrder) -> CompileOrder:
+    """Like the cache, the server's own state and cluster keep the samples that check int8."""
+    return order.changed(keep_samples=order.spec.keep_samples is not False)
+
+
+def _write(order: CompileOrder, depth: Depth) -> tuple[SnapshotPaths, Launch | None]:
+    folder, kind = Path(order.output), kind_for(order) if order.source else None
+    if kind is PIPELINE:
+        with new_snapshot(folder, depth) as snapshot:
+            return SnapshotPaths(_add_a_pipeline(order, snapshot)), None
+    if kind is MODEL and not may_be_an_archive(order.source, order.spec.env):
+        with new_snapshot(folder, depth):
+            return SnapshotPaths(_BUNDLE, is_compiled=True), _add_a_bundle(order, folder / _BUNDLE, depth)
+    return SnapshotPaths(*snapshot_files(order, folder, depth)), None
+
+
+def _add_a_bundle(order: CompileOrder, target: Path, depth: Depth) -> Launch | None:
+    from haizen.compiler.prepare import prepare, write_bundle
+
+    if depth != "light":
+        write_bundle(replace(order, output=str(target)), is_whole=True)
+        return None
+    marks, launch = model_marks(order), prepare(order)
+
+    def write(path: Path) -> None:
+        write_bundle(replace(order.changed(refresh=False), output=str(path)), is_whole=True)
+        if not marks.items() <= model_marks(order).items():
+            raise SetupError(
+                f"{order.source} changed while it was being compiled; try again once it is written"
+            )
+
+    build = Path(launch.arguments["folder"])
+    version = __version__, launch.arguments, order.spec.keep_samples
+    link_blob((order.name, build.name), version, write, target)
+    return launch
+
+
+def _add_a_pipeline(order: CompileOrder, snapshot: SnapshotWriter) -> str:
+    """Adds its folder, and each step that has a file anywhere else."""
     from haizen.app import pipeline_files
     from haizen.server.pipelines import step_snapshots
 
     check_nesting(order.output.count(step_snapshots.SUFFIX))
-    original, files = pipeline_files.file_of(order), folder / "files"
+    original = pipeline_files.file_of(order)
     is_alone = original.suffix.lower() == ".war" or not is_a_path(order.source)
-    file = files / _copy(str(original), files, order, with_its_neighbours=not is_alone)
-    shutil.rmtree(steps := step_snapshots.folder_of_steps(file), ignore_errors=True)
+    place = Path(*snapshot.add(str(original), "files", refresh=False, with_neighbours=not is_alone))
+    file = snapshot.folder / place
+    files, steps = file.parent.resolve(), step_snapshots.folder_of_steps(file)
+    if steps.is_symlink():
+        steps.unlink()
+    shutil.rmtree(steps, ignore_errors=True)
     with tempfile.TemporaryDirectory() as scratch:
         graph = pipeline_files.read_graph(original, order, Path(scratch, "original"))
         copied = {
@@ -71,13 +93,12 @@ def _copy_a_pipeline(order: CompileOrder, folder: Path) -> str:
             for node in pipeline_files.read_graph(file, order, Path(scratch, "copy")).nodes
         }
     copies: dict[str, Snapshot] = {}
-    by_folder: dict[
-        Path, Snapshot
-    ] = {}  # Steps whose code shares a folder go on sharing it, and so a worker.
+    # Steps whose code shares a folder go on sharing it, and so a worker.
+    by_folder: dict[Path, tuple[str, Path]] = {}
     for node in graph.nodes:
         step = copied[node.name]
         is_within = all(
-            Path(each).is_relative_to(files) and Path(each).exists() for each in files_named(step)
+            Path(each).resolve().is_relative_to(files) and Path(each).exists() for each in files_named(step)
         )
         # A pipeline within it may have steps that lie elsewhere.
         if not step.source or (is_within and is_a_path(step.source) and kind_of(step.source) is not PIPELINE):
@@ -85,48 +106,21 @@ def _copy_a_pipeline(order: CompileOrder, folder: Path) -> str:
         own, python = node.step.order(node.name), split_python_source(node.step.source)
         is_code = bool(python) and is_a_path(own.source) and kind_for(own) is PYTHON
         if is_code and (neighbour := by_folder.get(Path(own.source).parent)):
+            id_, folder = neighbour
             copies[node.name] = Snapshot(
-                neighbour.id, node.step.alone(), SnapshotPaths(f"files/{Path(own.source).name}")
+                id_, node.step.alone(), SnapshotPaths(str(folder / Path(own.source).name))
             )
             continue
         with naming(f"{original.name}: step {node.name!r}"):
-            own = own.changed(keep_samples=_keeps_samples(own, order))
-            copy = write_copy(replace(own, output=str(steps / str(len(copies)))))
-        copies[node.name] = Snapshot(str(len(copies)), node.step.alone(), copy)
-        by_folder |= {Path(own.source).parent: copies[node.name]} if is_code else {}
+            own, id_ = own.changed(keep_samples=_keeps_samples(own, order)), str(len(copies))
+            copy = _write(replace(own, output=str(steps / id_)), snapshot.depth)[0]
+        copies[node.name] = Snapshot(id_, node.step.alone(), copy)
+        by_folder |= {Path(own.source).parent: (id_, Path(copy.source).parent)} if is_code else {}
     step_snapshots.write_index(file, copies, graph, original.parent)
     python = split_python_source(order.source)
-    return f"files/{file.name}{f':{python[1]}' if python and python[1] else ''}"
+    return f"{place}{f':{python[1]}' if python and python[1] else ''}"
 
 
 def _keeps_samples(step: CompileOrder, pipeline: CompileOrder) -> bool | None:
     own = step.spec.keep_samples
     return pipeline.spec.keep_samples if own is None else own
-
-
-def _copy(source: str, destination: Path, order: CompileOrder, with_its_neighbours: bool = False) -> str:
-    """Returns the name of a lone file, and nothing for a folder."""
-    files = locate(source, order.spec.refresh)
-    name = "" if files.is_folder else files.names[0]
-    for each in files.names:
-        files.fetch(each)
-    found = [files.root / name] if name and not with_its_neighbours else _within_limits(files.root, name)
-    destination.mkdir()
-    for path in found:
-        target = destination / path.relative_to(files.root)
-        target.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy(path, target)
-    return name
-
-
-def _within_limits(root: Path, name: str) -> list[Path]:
-    found, size, limit = [], 0, float(os.environ.get(_LIMIT) or _MAX_MB)
-    for path in files_under(root):
-        found.append(path)
-        size += path.stat().st_size
-        if size > limit * MB or len(found) > MAX_FILES:
-            raise SetupError(
-                f"a copy is kept of {root}{f', which has {name},' if name else ''} and it holds "
-                f"over {limit:,g} MB ({_LIMIT}) or {MAX_FILES:,} files; give the model a folder of its own"
-            )
-    return found

@@ -15,7 +15,8 @@ from haizen.host.files import cache_key, home_folder
 CONTEXT_MARK = ".haizen-image"  # In a folder that `haizen image` wrote, perhaps beside the model.
 MAX_FILES = 20_000
 _DEPTH_WITHOUT_CODE = 2
-_CODE_AND_WEIGHTS = (
+LOGS = (".log", ".out", ".err", ".ipynb")  # An open notebook saves itself.
+CODE_AND_WEIGHTS = (
     ".py", "requirements.txt", ".haizen", ".onnx", ".pt", ".pt2", ".pth", ".safetensors", ".bin", ".pkl",
     ".joblib", ".npy", ".npz", ".pb", ".h5", ".keras", ".tflite",
 )  # fmt: skip
@@ -43,9 +44,7 @@ def model_marks(order: CompileOrder, of_every_file: bool = False) -> Marks:
         found |= marks_of_files(_files_of_steps(source))
         files = itertools.islice(files_under(folder), MAX_FILES) if folder.is_dir() else iter([path])
         is_code = bool(python or is_a_graph or order.spec.command) and not of_every_file
-        found |= marks_of_files(
-            each for each in files if not is_code or each.name.endswith(_CODE_AND_WEIGHTS)
-        )
+        found |= marks_of_files(each for each in files if not is_code or each.name.endswith(CODE_AND_WEIGHTS))
     return found
 
 

@@ -5,15 +5,13 @@ import os
 from pathlib import Path
 
 from haizen.artifacts import buckets
-from haizen.artifacts.changes import model_marks
+from haizen.artifacts.changes import LOGS, model_marks
 from haizen.artifacts.kinds import is_fetched
 from haizen.artifacts.locate import locate
 from haizen.artifacts.relative import file_in
 from haizen.core.errors import SetupError
 from haizen.core.model_spec import CompileOrder
 from haizen.host.files import cache_key, sha256_of
-
-_LOGS = (".log", ".out", ".err", ".ipynb")  # An open notebook saves itself.
 
 
 def remote_fingerprint(order: CompileOrder) -> str:
@@ -39,7 +37,7 @@ def files_beside_the_code(order: CompileOrder, output: str) -> dict[str, tuple[i
 
     def counts(path: Path) -> bool:
         is_hidden = path.name.startswith(".") and not path.name.startswith(".env")
-        is_written = path.suffix in _LOGS or path.is_relative_to(written)
+        is_written = path.suffix in LOGS or path.is_relative_to(written)
         return not is_hidden and not is_written and os.fsdecode(path).isprintable()
 
     counted = model_marks(order)

@@ -17,6 +17,7 @@ from haizen.core.errors import HaizenError, SetupError, one_line
 from haizen.core.redaction import text_without_url_secrets
 from haizen.core.registry import Registry
 from haizen.host.lifetime import describe_exit, die_with, kill_group, python_command
+from haizen.host.progress import Progress, listening, report
 from haizen.host.quiet import debugging, disable_telemetry
 
 T = TypeVar("T")
@@ -37,22 +38,29 @@ def call(function: Function | str, argument: object, returns: type[T], env: Mapp
         env={**os.environ, **env},
         process_group=0,
     )
-    return _read_reply(finished.stdout, finished.returncode, returns)
+    return _read_reply(finished.stdout.rpartition(b"\n")[2], finished.returncode, returns)
 
 
 async def call_async(
     function: Function | str, argument: object, returns: type[T], env: Mapping[str, str] = {}
 ) -> T:
-    """Like `call`. Cancelling it ends the process."""
+    """Like `call`. Cancelling it ends the process. The progress that it reports is reported here."""
     process = await asyncio.create_subprocess_exec(
         *_command(function),
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         env={**os.environ, **env},
         start_new_session=True,
+        limit=sys.maxsize,
     )
+    assert process.stdin
+    assert process.stdout
     try:
-        output, _ = await process.communicate(msgspec.json.encode(argument))
+        process.stdin.write(msgspec.json.encode(argument))
+        process.stdin.close()
+        while (output := await process.stdout.readline()).endswith(b"\n"):  # The reply has no line end.
+            report(msgspec.json.decode(output, type=Progress))
+        await process.wait()
     finally:
         if process.returncode is None:
             kill_group(process.pid)
@@ -80,10 +88,16 @@ def _main() -> None:
     disable_telemetry()
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # What libraries print must not mix with the reply.
+
+    def tell(progress: Progress) -> None:
+        with contextlib.suppress(BrokenPipeError):
+            os.write(replies.fileno(), msgspec.json.encode(progress) + b"\n")
+
     try:
         function = pkgutil.resolve_name(sys.argv[2])
         argument_type = next(iter(typing.get_type_hints(function).values()))
-        reply = {"value": function(msgspec.json.decode(sys.stdin.buffer.read(), type=argument_type))}
+        with listening(tell):
+            reply = {"value": function(msgspec.json.decode(sys.stdin.buffer.read(), type=argument_type))}
     except Exception as error:
         if debugging():
             traceback.print_exc()

@@ -94,7 +94,8 @@ def publish(finished: Path, destination: Path) -> None:
 def sync_tree(folder: Path) -> None:
     """Its files and their names, so that a record which names them survives a loss of power."""
     for path in (*folder.rglob("*"), folder, folder.parent):
-        _sync(path)
+        if not path.is_symlink():  # A link is synced with its folder.
+            _sync(path)
 
 
 def _sync(path: Path) -> None:

@@ -1,21 +1,21 @@
 """A model's files on their way to a node, through Ray's object store."""
 
 import asyncio
-import contextlib
 import dataclasses
 import os
 import shutil
-import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from haizen.artifacts.pack import pack, unpack_if_intact
+from haizen.artifacts.changes import files_under
 from haizen.artifacts.relative import is_a_file_setting
+from haizen.artifacts.snapshots.pack import pack
+from haizen.artifacts.snapshots.store import SnapshotStore
 from haizen.core.model_spec import CompileOrder
 from haizen.deploy.ray.messages import Artifact
 from haizen.host import child
-from haizen.host.files import cache_folder, lock_for, new_folder
+from haizen.host.files import cache_folder, lock_for
 from haizen.server.state.records import Snapshot
 
 _CHUNK_BYTES = 16 << 20
@@ -34,16 +34,19 @@ async def packed(order: CompileOrder, folder: Path) -> Artifact:
 
 
 def _pack(order: CompileOrder) -> Artifact:
-    from haizen.app.snapshots import write_private_copy
+    from haizen.app.snapshots import with_its_samples, write_exported
 
     files, file = Path(order.output, "files"), Path(order.output, "parcel.tar")
-    copy = write_private_copy(dataclasses.replace(order, output=str(files)))
+    copy = write_exported(dataclasses.replace(with_its_samples(order), output=str(files)))
     # A node compiles what an archive holds, and needs the files that the flags name.
     given = {key: getattr(order.spec, key) for key in _FILES_OF_FLAGS if not copy.is_compiled}
     paths = {key: Path(each).expanduser() for key, each in given.items() if is_a_file_setting(key, each)}
     names = {key: f"{key}/{path.absolute().name}" for key, path in paths.items()}
+    members = {path.relative_to(files).as_posix(): path for path in (files, *sorted(files.rglob("*")))}
+    for key, path in paths.items():
+        members |= {str(names[key] / each.relative_to(path)): each for each in (path, *files_under(path))}
     with file.open("w+b") as opened:
-        digest = pack({".": files} | {names[key]: path for key, path in paths.items()}, opened)
+        digest = pack(members.items(), opened)
     shutil.rmtree(files)
     spec = order.spec.changed(source=".", **names)  # A URL may hold a password.
     return Artifact(Snapshot(digest[:_ID_LENGTH], spec, copy), str(file))
@@ -68,17 +71,15 @@ def move_into(model: Snapshot, name: str) -> CompileOrder:
 
 
 def is_on_this_node(id_: str) -> bool:
-    return (cache_folder("parcels") / id_).is_dir()
+    return SnapshotStore(cache_folder("parcels")).has(id_)
 
 
 def put_on_this_node(id_: str, chunks: Iterable[bytes]) -> None:
-    folder = cache_folder("parcels") / id_
-    with lock_for(folder), contextlib.ExitStack() as stack:
-        if folder.is_dir():
+    store = SnapshotStore(cache_folder("parcels"))
+    with lock_for(store.folder / id_):
+        if store.has(id_):
             return
-        file = stack.enter_context(tempfile.NamedTemporaryFile(dir=folder.parent))
-        file.writelines(chunks)
-        file.flush()
-        partial = stack.enter_context(new_folder(folder))
-        partial.rmdir()
-        unpack_if_intact(Path(file.name), id_, partial, "the model's copy on this node")
+        with store.receiving(id_) as archive:
+            with archive.open("wb") as file:
+                file.writelines(chunks)
+            store.add(id_, archive, id_, "the model's copy on this node")

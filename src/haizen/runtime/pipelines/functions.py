@@ -11,6 +11,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from haizen.artifacts.snapshots.guard import guard_snapshot
 from haizen.core.errors import one_line
 from haizen.core.predictor import Parameter
 from haizen.modalities.values import Picture, as_array
@@ -33,6 +34,7 @@ class StepFunction(FunctionPredictor):
         self.description = replace(self.description, schemas={TYPES_KEY: msgspec.to_builtins(ports)})
 
     def _import(self, path: Path) -> ModuleType:
+        guard_snapshot(path)
         if self._root and self._root not in sys.path:
             sys.path.insert(0, self._root)
         dotted = module_name_within(self._root, path)

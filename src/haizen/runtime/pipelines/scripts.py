@@ -17,6 +17,7 @@ import msgspec
 import numpy as np
 from PIL import Image
 
+from haizen.artifacts.snapshots.guard import guard_snapshot
 from haizen.core.errors import Cancelled, HaizenError, ModelError, SetupError
 from haizen.core.predictor import Call, Description, Signature
 from haizen.host.tracebacks import print_user_traceback, summary
@@ -80,6 +81,7 @@ class ScriptPredictor:
         self._inputs = {name: ObjectReader(name, HINTS[kind]) for name, kind in inputs.items()}
         self._outputs = {name: ObjectReader(name, HINTS[kind]) for name, kind in outputs.items()}
         if code is None:
+            guard_snapshot(Path(file))
             sys.path.insert(0, str(Path(file).parent))
         sys.argv = [file]
         # One dict for good, so that the functions of the set-up see each request's variables.

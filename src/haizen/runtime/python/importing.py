@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
 
+from haizen.artifacts.snapshots.guard import guard_snapshot
 from haizen.core.errors import SetupError, one_line
 from haizen.host.tracebacks import print_user_traceback, summary
 
@@ -16,6 +17,7 @@ def import_file(path: Path) -> ModuleType:
     for known in (path.stem, f"haizen_user_{path.stem}"):  # Several steps of a pipeline may share it.
         if getattr(sys.modules.get(known), "__file__", None) == str(path):
             return sys.modules[known]
+    guard_snapshot(path)
     name = path.stem if path.stem not in sys.modules else f"haizen_user_{path.stem}"
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec

@@ -4,11 +4,10 @@ import asyncio
 import errno
 import os
 import secrets
-import shutil
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from pathlib import Path
 
+from haizen.artifacts.snapshots.store import SnapshotStore, delete_snapshots
 from haizen.core.errors import SetupError, StorageFull
 from haizen.core.model_spec import ModelSpec
 from haizen.host import child
@@ -58,9 +57,5 @@ class ArtifactStore:
     def release(self, ids: Iterable[str] = ()) -> None:
         """Also removes what a killed server left behind."""
         self.unclaimed -= set(ids)
-        needed = self.needed()
-        for folder in [each for each in self.folder.glob("*") if each.name not in needed]:
-            self._remove(folder)
-
-    def _remove(self, folder: Path) -> None:
-        asyncio.get_running_loop().run_in_executor(None, shutil.rmtree, folder, True)
+        if unneeded := SnapshotStore(self.folder).set_aside(self.needed()):
+            asyncio.get_running_loop().run_in_executor(None, delete_snapshots, unneeded)

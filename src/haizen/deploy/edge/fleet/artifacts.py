@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import os
 import shutil
-import tarfile
 import tempfile
 from collections.abc import AsyncIterator, Iterable, Iterator
 from pathlib import Path
@@ -14,6 +13,7 @@ from starlette.types import Message
 
 from haizen.artifacts.kinds import YAML_SUFFIXES
 from haizen.artifacts.relative import file_in
+from haizen.artifacts.snapshots.pack import pack
 from haizen.artifacts.step_files import paths_of_steps
 from haizen.core.errors import Cancelled, SetupError
 from haizen.core.messages import Result, header
@@ -116,10 +116,12 @@ class Artifacts:
     def _pack(self, folder: Path, destination: Path, scratch: Path) -> None:
         """The same files give the same bytes, so a device does not fetch them again."""
         left_out: LeftOut = {}
-        with tarfile.open(destination, "w", dereference=True) as archive:
-            for path in self._travelling(folder, folder, left_out):
-                fit = self._fit(path, scratch) if path.is_file() else path
-                archive.add(fit, path.relative_to(folder).as_posix(), recursive=False, filter=_plain)
+        members = (
+            (path.relative_to(folder).as_posix(), self._fit(path, scratch) if path.is_file() else path)
+            for path in self._travelling(folder, folder, left_out)
+        )
+        with destination.open("w+b") as file:
+            pack(members, file)
         tell_of(left_out, folder.name)
 
     def _travelling(self, path: Path, root: Path, left_out: LeftOut) -> Iterator[Path]:
@@ -193,10 +195,3 @@ async def offered(
         listener.close()
         listener.close()  # No download is waited for.
         await running
-
-
-def _plain(member: tarfile.TarInfo) -> tarfile.TarInfo:
-    member.mode = 0o755 if member.mode & 0o100 else 0o644
-    member.mtime = member.uid = member.gid = 0
-    member.uname = member.gname = ""
-    return member

@@ -9,6 +9,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from haizen.artifacts.snapshots.guard import guard_snapshot
 from haizen.core.errors import Cancelled, HaizenError, ModelError, SetupError, one_line
 from haizen.core.messages import Reply, Request
 from haizen.core.predictor import Call
@@ -21,6 +22,7 @@ from haizen.runtime.python.importing import import_file
 
 def import_script(archive: Archive) -> ModuleType:
     logging.basicConfig(stream=sys.stdout, format="%(message)s", level=logging.WARNING)
+    guard_snapshot(Path(archive.folder))
     os.chdir(archive.folder)
     if not archive.script:
         return ModuleType("inference")

@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 
 from haizen.artifacts.kinds import is_bundle
+from haizen.artifacts.snapshots.guard import guard_snapshot
 from haizen.core.errors import Cancelled, HaizenError
 from haizen.core.predictor import Call, Description, Signature
 from haizen.host import cpu
@@ -33,6 +34,7 @@ class HandlerPredictor:
         folder, model = Path(spec.folder), spec.manifest["model"]
         if home := os.environ.get("HAIZEN_HOME"):  # It may be relative to the folder that we leave.
             os.environ["HAIZEN_HOME"] = str(Path(home).expanduser().absolute())
+        guard_snapshot(folder)
         os.chdir(folder)
         sys.path.insert(0, spec.folder)
         install_shims(has_a_bundle=is_bundle(folder / (model.get("serializedFile") or "")))

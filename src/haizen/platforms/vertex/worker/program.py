@@ -13,6 +13,7 @@ from pathlib import Path
 
 import psutil
 
+from haizen.artifacts.snapshots.guard import check_snapshot
 from haizen.core.errors import ModelError, NotReady, SetupError, one_line
 from haizen.core.messages import Reply, Request
 from haizen.core.predictor import Call, Description, Signature
@@ -45,6 +46,7 @@ class ProgramPredictor:
         predict_route: str | None,
         start_timeout: float,
     ) -> None:
+        check_snapshot(Path(folder))
         default = f"/v1/endpoints/{name}/deployedModels/1"
         self._health_route, self._predict_route = (
             health_route or default,

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from haizen.artifacts.snapshots.guard import guard_snapshot
 from haizen.core.errors import HaizenError, ModelError, SetupError
 from haizen.core.messages import JSON_TYPE, Reply, Request, header
 from haizen.core.predictor import Call, Description, Signature
@@ -29,6 +30,7 @@ class RoutinePredictor:
     )
 
     def __init__(self, folder: str, file: str, attribute: str, work: str) -> None:
+        guard_snapshot(Path(folder))
         sys.path.insert(0, folder)
         # Predictors copy their artifacts into the working folder, which must therefore be another.
         Path(work).mkdir(parents=True, exist_ok=True)

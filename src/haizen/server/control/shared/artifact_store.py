@@ -1,12 +1,11 @@
 """The copies of models, in the database. Each front also has on its disk those that it has run."""
 
 import asyncio
-import contextlib
 import itertools
-import secrets
 import time
 from pathlib import Path
 
+from haizen.artifacts.snapshots.store import SnapshotStore
 from haizen.core.errors import SetupError
 from haizen.host.files import claim_folder, make_private_folder
 from haizen.host.log import LogThrottle
@@ -44,8 +43,7 @@ class SharedArtifactStore(ArtifactStore):
         self.folder, self._shared = _folder_of_its_own(store.folder / "fronts"), store
         self._uploaded: set[str] = set()  # The database keeps these, named by a record or not, until a sweep.
         self._fetching: dict[str, asyncio.Event] = {}
-        self._scratch: set[str] = set()
-        self.holders.append(lambda: self._scratch)
+        self.holders.append(lambda: self._fetching)
 
     async def _hand_on(self, id_: str) -> None:
         self._uploaded.add(id_)
@@ -55,30 +53,18 @@ class SharedArtifactStore(ArtifactStore):
             raise SetupError(f"cannot pack a copy in {self.folder}: {error.strerror}") from None
 
     async def fetch(self, model: Snapshot) -> None:
-        if not model.id.isalnum():
-            raise SetupError(f"{model.id[:40]!r} cannot name a copy")
         while other := self._fetching.get(model.id):
             await other.wait()
-        if (self.folder / model.id).is_dir():
+        if (store := SnapshotStore(self.folder)).has(model.id):
             return
         self._fetching[model.id] = asyncio.Event()
-        self._scratch.add(name := f"partial-{secrets.token_hex(8)}")
         try:
-            (self.folder / name).mkdir()
-            await transfer.download(self._shared.database, self.folder / model.id, self.folder / name)
+            await transfer.download(self._shared.database, store, model.id)
         except OSError as error:
             raise SetupError(f"cannot put its copy in {self.folder}: {error.strerror}") from None
         finally:
             self._fetching.pop(model.id).set()
-            self._scratch.discard(name)
             self.release()
-
-    def _remove(self, folder: Path) -> None:
-        """Its name goes first, since a copy that is needed again must be either whole or absent."""
-        if folder.name.isalnum():
-            with contextlib.suppress(OSError):
-                folder = folder.rename(folder.with_name(f"unneeded-{secrets.token_hex(8)}"))
-        super()._remove(folder)
 
     async def keep_swept(self) -> None:
         """Every front sweeps, whenever the copies that it needs have changed."""

@@ -1,13 +1,13 @@
-"""Carry a model's copy to and from the database, as a tar file in chunks."""
+"""Carry a snapshot to and from the database, as a tar file in chunks."""
 
 import asyncio
 import tempfile
 from datetime import timedelta
 from pathlib import Path
 
-from haizen.artifacts.pack import pack, unpack_if_intact
+from haizen.artifacts.snapshots.pack import pack_snapshot
+from haizen.artifacts.snapshots.store import SnapshotStore
 from haizen.core.errors import SetupError
-from haizen.host.files import sync_tree
 from haizen.server.state.postgres.connection import Database, Link
 
 HELD_FOR = timedelta(hours=1)  # A front that dies in a deploy leaves its copy for this long.
@@ -28,7 +28,7 @@ async def upload(database: Database, folder: Path) -> None:
     with Link(database, _CHUNK_SECONDS) as link, tempfile.TemporaryFile(dir=folder.parent) as file:
         if await link.rows(_BEGIN, folder.name, HELD_FOR) != [(None,)]:
             return
-        digest, count = await asyncio.to_thread(pack, {".": folder}, file), 0
+        digest, count = await asyncio.to_thread(pack_snapshot, folder, file), 0
         while chunk := await asyncio.to_thread(file.read, _CHUNK_BYTES):
             await link.rows(_PUT, folder.name, count, chunk)
             count += 1
@@ -36,18 +36,16 @@ async def upload(database: Database, folder: Path) -> None:
         await link.rows(statement, count, digest, folder.name)
 
 
-async def download(database: Database, folder: Path, scratch: Path) -> None:
-    """`folder` appears whole or not at all. `scratch` is an empty one on the same disk."""
-    origin, archive = f"its copy in {database.name}", scratch / "copy.tar"
-    with Link(database, _CHUNK_SECONDS) as link, archive.open("wb") as file:
-        found = await link.rows("SELECT chunks, sha256 FROM haizen_copies WHERE id = %s", folder.name)
-        count, digest = found[0] if found else (None, None)
-        if not digest:
-            raise SetupError(f"{origin} is missing")
-        for number in range(count):
-            query = "SELECT data FROM haizen_chunks WHERE copy = %s AND number = %s"
-            for (chunk,) in await link.rows(query, folder.name, number):
-                await asyncio.to_thread(file.write, chunk)
-    await asyncio.to_thread(unpack_if_intact, archive, digest, scratch / "files", origin)
-    await asyncio.to_thread(sync_tree, scratch / "files")
-    (scratch / "files").rename(folder)
+async def download(database: Database, store: SnapshotStore, id_: str) -> None:
+    origin = f"its copy in {database.name}"
+    with store.receiving(id_) as archive:
+        with Link(database, _CHUNK_SECONDS) as link, archive.open("wb") as file:
+            found = await link.rows("SELECT chunks, sha256 FROM haizen_copies WHERE id = %s", id_)
+            count, digest = found[0] if found else (None, None)
+            if not digest:
+                raise SetupError(f"{origin} is missing")
+            for number in range(count):
+                query = "SELECT data FROM haizen_chunks WHERE copy = %s AND number = %s"
+                for (chunk,) in await link.rows(query, id_, number):
+                    await asyncio.to_thread(file.write, chunk)
+        await asyncio.to_thread(store.add, id_, archive, digest, origin)

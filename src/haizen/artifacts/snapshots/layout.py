@@ -1,0 +1,86 @@
+"""The folders of a light snapshot. The walk is bounded, since a model may lie in a home folder."""
+
+import contextlib
+import heapq
+import itertools
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+from haizen.artifacts.changes import CONTEXT_MARK
+from haizen.host.files import home_folder
+
+MAX_ENTRIES = 2000
+_MAX_ENTRIES_OF_A_FOLDER = 500  # With more, a folder that is no package is taken for a data set.
+_PARENTS = 2
+
+
+class Layout(NamedTuple):
+    files: list[tuple[int, Path, Path]]  # The size, the original and the target of each.
+    linked_folders: list[Path]
+
+
+def lay_out(root: Path, destination: Path, snapshot: Path) -> Layout:
+    """Makes the folders of `root` under `destination`, or links to them. The files are left to the caller."""
+    layout, left, seen = Layout([], []), MAX_ENTRIES, {root}
+    ours = (home_folder().resolve(), snapshot.resolve())
+    queue = [(False, 0, root, destination)]  # Packages come first, and then the shallowest.
+    while queue:
+        is_data, level, folder, place = heapq.heappop(queue)
+        most = min(left, _MAX_ENTRIES_OF_A_FOLDER) if is_data else left
+        if (entries := _entries_of(folder, max(most, 0) if level else None)) is None:
+            place.symlink_to(folder)
+            layout.linked_folders.append(place)
+            continue
+        place.mkdir(exist_ok=True)
+        left -= len(entries) if level else 0
+        for path in entries:
+            target = place / path.name
+            with contextlib.suppress(OSError):
+                if path.is_file():
+                    layout.files.append((path.stat().st_size, path, target))
+                    continue
+            if path.name == "__pycache__" or (real := Path(os.path.realpath(path))) in ours:
+                continue
+            if real in seen or not _may_be_the_models(path):
+                target.symlink_to(path)
+            else:
+                seen.add(real)
+                heapq.heappush(queue, (not _has(path, "__init__.py"), level + 1, path, target))
+    return layout
+
+
+def with_parents(root: Path, place: Path) -> Path:
+    """Where `root` goes under `place`, among links to what lies near it, so that `../weights` is found."""
+    for child in reversed([root, *root.parents][:-1][:_PARENTS]):
+        for sibling in _entries_of(child.parent, _MAX_ENTRIES_OF_A_FOLDER) or ():
+            if sibling != child:
+                (place / sibling.name).symlink_to(sibling)
+        (place := place / child.name).mkdir()
+    return place
+
+
+def _entries_of(folder: Path, most: int | None) -> list[Path] | None:
+    """None if it has more than `most`, or if there is a bound and it cannot be listed."""
+    try:
+        with os.scandir(folder) as entries:
+            names = [each.name for each in itertools.islice(entries, None if most is None else most + 1)]
+    except OSError:
+        if most is None:
+            raise
+        return None
+    return None if most is not None and len(names) > most else [folder / name for name in sorted(names)]
+
+
+def _may_be_the_models(path: Path) -> bool:
+    """Whether it is a folder that `files_under` would enter."""
+    return (
+        _has(path, ".")
+        and path.name[0] != "."
+        and not _has(path, "pyvenv.cfg")
+        and not _has(path, CONTEXT_MARK)
+    )
+
+
+def _has(folder: Path, name: str) -> bool:
+    return os.path.exists(f"{folder}/{name}")  # noqa: PTH110 (it never raises)

@@ -1,0 +1,44 @@
+"""The parts of a snapshot that are not its own copies. A snapshot with no manifest has none."""
+
+import json
+import os
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from haizen.core.errors import SetupError
+
+MANIFEST = ".haizen-snapshot.json"
+_FORMAT = 1
+
+
+class Manifest(Struct):
+    """Names are relative to the snapshot. They need not be UTF-8, which only `json` can write."""
+
+    format: int = _FORMAT
+    taken_ns: int = 0
+    is_light: bool = False
+    shared: list[str] = []  # Hard links to blobs.
+    files: dict[str, tuple[str, int, int]] = {}  # Links to originals, with the path, mtime and size of each.
+    folders: list[str] = []  # Links to original folders, of which nothing may be newer than `taken_ns`.
+
+    def write(self, snapshot: Path) -> None:
+        (snapshot / MANIFEST).write_text(json.dumps(msgspec.to_builtins(self)))
+
+
+def read_manifest(snapshot: Path) -> Manifest:
+    try:
+        manifest = msgspec.convert(json.loads((snapshot / MANIFEST).read_bytes()), Manifest)
+    except FileNotFoundError:
+        return Manifest()
+    except ValueError as error:
+        raise SetupError(f"{snapshot / MANIFEST} is corrupt: {error}") from None
+    if manifest.format > _FORMAT:
+        raise SetupError(f"the snapshot in {snapshot} was taken by a newer haizen")
+    return manifest
+
+
+def snapshot_around(path: Path) -> Path | None:
+    """The nearest folder with a manifest that holds `path`, if there is one."""
+    return next((each for each in (path, *path.parents) if os.path.exists(each / MANIFEST)), None)  # noqa: PTH110 (it never raises)

@@ -1,0 +1,98 @@
+"""A folder of snapshots, each under its id. A snapshot there is either complete or absent."""
+
+import contextlib
+import os
+import secrets
+import shutil
+import stat
+import tempfile
+import time
+from collections.abc import Container, Iterable, Iterator
+from pathlib import Path
+
+from haizen.artifacts.snapshots.blobs import prune_blobs
+from haizen.artifacts.snapshots.manifest import MANIFEST, read_manifest
+from haizen.artifacts.unpack import unpack
+from haizen.core.errors import SetupError
+from haizen.host.files import claim_folder, make_private_folder, sha256_of, sync_tree
+from haizen.host.log import log
+
+_UNNEEDED = "unneeded-"
+
+
+class SnapshotStore:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def has(self, id_: str) -> bool:
+        if not id_.isalnum():
+            raise SetupError(f"{id_[:40]!r} cannot name a copy")
+        return (self.folder / id_).is_dir()
+
+    @contextlib.contextmanager
+    def receiving(self, id_: str) -> Iterator[Path]:
+        """A path to write a packed snapshot to, for `add`. Only one caller at a time may receive an id."""
+        for left_behind in self.folder.glob(f"{id_}.*.partial"):
+            shutil.rmtree(left_behind, ignore_errors=True)
+        with tempfile.TemporaryDirectory(".partial", f"{id_}.", self.folder, True) as scratch:
+            yield Path(scratch, "snapshot.tar")
+
+    def add(self, id_: str, archive: Path, digest: str, origin: str) -> None:
+        """`digest` may be only the start of what `pack` returned. `origin` names the archive in errors."""
+        if not sha256_of(archive).startswith(digest):
+            raise SetupError(f"{origin} is corrupt: its checksum differs")
+        unpack(archive, unpacked := archive.with_name("unpacked"), origin)
+        sync_tree(unpacked)
+        unpacked.rename(self.folder / id_)
+
+    def set_aside(self, needed: Container[str]) -> list[Path]:
+        """Frees the ids of all the others at once, and returns their folders for `delete_snapshots`."""
+        aside = []
+        for folder in list(self.folder.glob("*")):
+            if folder.name.startswith(_UNNEEDED):  # A killed server may have left it.
+                aside.append(folder)
+            elif folder.name.partition(".")[0] not in needed:
+                with contextlib.suppress(OSError):
+                    aside.append(folder.rename(self.folder / f"{_UNNEEDED}{secrets.token_hex(8)}"))
+        return aside
+
+
+def delete_snapshots(folders: Iterable[Path]) -> None:
+    """It blocks. A folder that another call is deleting is left to that one."""
+    for folder in folders:
+        with contextlib.suppress(OSError):
+            if (claim := claim_folder(folder)) is None:
+                continue
+            try:
+                _keep_what_was_written(folder)
+                shutil.rmtree(folder, ignore_errors=True)
+            finally:
+                os.close(claim)
+    prune_blobs()
+
+
+def _keep_what_was_written(snapshot: Path) -> None:
+    """Code that writes beside itself means the user's folder, so what it wrote in a light snapshot stays."""
+    try:
+        if not read_manifest(snapshot).is_light:
+            return
+    except SetupError:
+        return
+    finished, written = (snapshot / MANIFEST).stat().st_mtime_ns, []
+    for folder, folders, names in os.walk(snapshot):
+        folders[:] = [each for each in folders if each != "__pycache__"]
+        for path in (Path(folder, name) for name in names):
+            if stat.S_ISREG((status := path.lstat()).st_mode) and status.st_mtime_ns > finished:
+                written.append(path.relative_to(snapshot))
+    if not written:
+        return
+    kept = Path(
+        tempfile.mkdtemp("", time.strftime("%Y%m%dT%H%M%S-"), make_private_folder("state", "written"))
+    )
+    for name in written:
+        (kept / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.move(snapshot / name, kept / name)
+    log.warning(
+        f"a model wrote {written[0].name}{f' and {len(written) - 1:,} more' * (len(written) > 1)} beside its "
+        f"code, which ran from a snapshot; what it wrote is now in {kept}. A full path writes elsewhere"
+    )
