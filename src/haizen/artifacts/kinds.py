@@ -9,6 +9,7 @@ from urllib.parse import unquote, urlsplit
 
 from haizen.core.errors import SetupError
 from haizen.core.model_spec import CompileOrder
+from haizen.serialization.text import searchable_text
 from haizen.serialization.zips import names_in
 
 _PYTHON = re.compile(r"(.+\.py)(?::([^:/]*))?")
@@ -68,9 +69,9 @@ def kind_of(source: str) -> Kind:
 def _holds_a_pipeline(folder: str) -> bool:
     """A model's folder may have a file of that name for another purpose."""
     with contextlib.suppress(OSError, ValueError, RuntimeError):
-        text = Path(folder, PIPELINE_FILE).expanduser().read_bytes().replace(b"\0", b"")
-        has_steps = re.search(rb"\bsteps\W?\s*:", text) and re.search(
-            rb"\b(source|script|python_code\w*)\W?\s*:", text
+        text = searchable_text(Path(folder, PIPELINE_FILE).expanduser().read_bytes())
+        has_steps = re.search(r"\bsteps\W?\s*:", text) and re.search(
+            r"\b(source|script|python_code\w*)\W?\s*:", text
         )
         return bool(has_steps) and not Path(folder, "MAR-INF").expanduser().exists()
     return False

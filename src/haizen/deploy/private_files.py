@@ -16,6 +16,7 @@ from haizen.core.errors import BadInput, SetupError
 from haizen.core.redaction import SECRET_VARIABLE, has_a_secret_url
 from haizen.host.files import home_folder
 from haizen.host.log import log
+from haizen.serialization.text import searchable_text
 from haizen.serialization.yaml_text import parse_yaml
 
 _ARCHIVES = (".tar.gz", ".tgz", ".tar", ".mar", ".war")
@@ -89,10 +90,6 @@ def _is_captured(path: Path) -> bool:
     return path.parent.name in ("records", "inputs") and bool(_CAPTURED.match(path.name))
 
 
-def _ascii_in(path: Path) -> str:
-    return path.read_bytes().replace(b"\0", b"").decode("ascii", "ignore")  # So UTF-16 is searched too.
-
-
 def _reason_in_the_file(path: Path) -> str | None:
     if not path.is_file():
         return None
@@ -100,7 +97,8 @@ def _reason_in_the_file(path: Path) -> str | None:
         return _CAPTURED_REASON
     text = ""
     if path.suffix not in _CODE and path.stat().st_size <= _LARGEST_SECRET_BYTES:
-        text = _ascii_in(path)
+        # A binary file may open as UTF-16 does, and still hold a key in ASCII.
+        text = f"{searchable_text(data := path.read_bytes())}\n{data.decode('ascii', 'ignore')}"
     has_a_variable = any(map(SECRET_VARIABLE.fullmatch, _VARIABLE.findall(text)))
     has_a_setting = path.suffix in _SETTINGS and _SECRET_SETTING.search(text)
     is_named = _SECRET_NAME.fullmatch(path.name) or (
@@ -126,7 +124,7 @@ def fit_to_travel(path: Path, scratch: Path, keeps_samples: bool) -> Path:
 
 def _check_requirements(path: Path) -> None:
     """pip fills in ${NAME} by itself."""
-    for number, line in enumerate(_ascii_in(path).splitlines(), 1):
+    for number, line in enumerate(searchable_text(path.read_bytes()).splitlines(), 1):
         if "${" not in line and has_a_secret_url(line):
             raise SetupError(
                 f"requirements.txt line {number} has a URL with a password or a signature; write ${{NAME}} "

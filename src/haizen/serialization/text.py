@@ -5,6 +5,7 @@ import codecs
 import contextlib
 import json
 import re
+import string
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,33 +15,29 @@ import pybase64
 from haizen.core.errors import BadInput, one_line
 from haizen.serialization.bounds import check_json
 
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-)
 # Python has these beside real charsets. Two take quadratic time, and the others can spell half a character.
 _NOT_CHARSETS = ("punycode", "idna", "unicode-escape", "raw-unicode-escape", "utf-7")
 _ESCAPES = re.compile(r"\\(?:\\|ud[89ab]..\\ud[c-f]..|(ud[89a-f]..))", re.IGNORECASE)
 _DATA_URL = re.compile(rb"\s*data:[^,]{0,200};base64,")
-_LEAD_IN = re.compile(rb"[\s\0\xef\xbb\xbf\xff\xfe]*")
+_START_BYTES = 512
 _TO_STANDARD_ALPHABET = bytes.maketrans(b"-_", b"+/")
 _parse_strict_json = msgspec.json.Decoder().decode
 
 
 def encoding_of(start: bytes, charset: str = "") -> str:
-    return next((name for mark, name in _BYTE_ORDER_MARKS if start.startswith(mark)), charset or "utf-8")
+    """What a byte-order mark names, or else `charset`, or else UTF-8."""
+    found = json.detect_encoding(start)
+    # Its other answers come from where NUL bytes stand, which is certain only for JSON.
+    return found if found in ("utf-8-sig", "utf-16", "utf-32") else charset or "utf-8"
 
 
-def decode_text(data: bytes, charset: str = "") -> str:
+def decode_text(data: bytes, charset: str = "", errors: str = "strict") -> str:
     """A byte-order mark wins over `charset`; with neither, the text must be UTF-8."""
     encoding = encoding_of(data, charset)
     try:
         if charset and codecs.lookup(encoding).name in _NOT_CHARSETS:
             raise LookupError
-        text = data.decode(encoding)
+        text = data.decode(encoding, errors)
     except LookupError:
         raise BadInput(f"the charset {charset!r} is unknown; use UTF-8") from None
     except UnicodeError as error:
@@ -48,6 +45,11 @@ def decode_text(data: bytes, charset: str = "") -> str:
     if "\0" in text:
         raise BadInput("expected text, but it holds NUL bytes: is it a binary file, or UTF-16 with no BOM?")
     return text
+
+
+def searchable_text(data: bytes) -> str:
+    """For finding out what a file is, which may be no text at all. Never give the result to a model."""
+    return data.decode(json.detect_encoding(data), "replace")
 
 
 def parse_json(data: bytes) -> Any:
@@ -81,9 +83,11 @@ def reading_json() -> Iterator[None]:
 
 
 def ascii_start(data: bytes) -> bytes:
-    """Enough to recognise JSON in any Unicode encoding: no byte-order mark, padding or leading space."""
-    start = _LEAD_IN.match(data).end()  # type: ignore[union-attr]
-    return data[start : start + 256].replace(b"\0", b"")
+    """Enough to recognise JSON in any Unicode encoding: no byte-order mark or leading space."""
+    start = searchable_text(data[:_START_BYTES]).lstrip(string.whitespace)
+    if len(start) < _START_BYTES // 8 and len(data) > _START_BYTES:  # It opens with many spaces.
+        start = searchable_text(data).lstrip(string.whitespace)[:_START_BYTES]
+    return start.encode("ascii", "replace")
 
 
 def decode_base64(text: str | bytes) -> bytes:

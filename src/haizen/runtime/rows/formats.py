@@ -10,6 +10,7 @@ from pathlib import Path
 from haizen.artifacts.files import ModelFiles
 from haizen.core.errors import MissingExtra, SetupError
 from haizen.runtime.rows.original import Original
+from haizen.serialization.text import searchable_text
 
 
 @dataclass(frozen=True)
@@ -42,9 +43,10 @@ _PICKLE_NAME = re.compile(r".*\.(joblib|pkl|pickle|sav)(\.(gz|z|bz2|xz|lzma|lz4)
 _IN_A_FOLDER = re.compile(r"[^/]*\.(pmml|pfa|ubj|bst)|(model\.(json|txt|xml))|xgboost-model", re.IGNORECASE)
 _TORCH_SAVE = re.compile(rb"PK|\x80[\x02-\x05](\x95.{8})?\x8a\x0al\xfc\x9cF", re.DOTALL)
 _PICKLED_MODEL = re.compile(rb"\x80[\x02-\x05].*?(sklearn|xgboost|lightgbm)\.", re.DOTALL)
-_XGBOOST = re.compile(rb'(\xef\xbb\xbf)?\s*\{\s*"learner"\s*:|\{L\x00{7}\x07learner')
-_LIGHTGBM = re.compile(rb"(\xef\xbb\xbf)?tree\r?\nversion=")
-_PMML = re.compile(rb"[\s\xef\xbb\xbf\xff\xfe]*(<.*?)?<(\w+:)?PMML[\s>]", re.DOTALL)
+_XGBOOST = re.compile(r'\s*\{\s*"learner"\s*:')
+_XGBOOST_UBJSON = b"{L\0\0\0\0\0\0\0\x07learner"
+_LIGHTGBM = re.compile(r"tree\r?\nversion=")
+_PMML = re.compile(r"\s*(<.*?)?<(\w+:)?PMML[\s>]", re.DOTALL)
 _VERSIONED = ("scikit-learn", "skl2onnx", "pandas", "xgboost", "xgboost-cpu", "lightgbm", "pypmml")
 
 
@@ -53,11 +55,12 @@ def format_of(path: Path) -> Format | None:
         head = file.read(_HEAD_BYTES)
     if not head or head.startswith(b"version https://git-lfs") or _TORCH_SAVE.match(head):
         return None
-    if _XGBOOST.match(head):
+    text = searchable_text(head)
+    if head.startswith(_XGBOOST_UBJSON) or _XGBOOST.match(text):
         return XGBOOST
-    if _LIGHTGBM.match(head):
+    if _LIGHTGBM.match(text):
         return LIGHTGBM
-    if path.suffix.lower() == ".pmml" or _PMML.match(head.replace(b"\0", b"")):
+    if path.suffix.lower() == ".pmml" or _PMML.match(text):
         return PMML
     if path.suffix.lower() == ".pfa":
         return PFA

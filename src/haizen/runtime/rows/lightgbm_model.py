@@ -15,7 +15,7 @@ from haizen.runtime.rows.boosters import Booster
 from haizen.runtime.rows.estimator_columns import kind_of
 from haizen.runtime.rows.original import NotConvertible
 from haizen.runtime.rows.trees import LEAF, Ensemble, Link, Tree
-from haizen.serialization.text import preview
+from haizen.serialization.text import encoding_of, preview
 
 _LINKS: dict[str, Link] = {
     "binary": "binary", "cross_entropy": "sigmoid", "multiclass": "softmax", "multiclassova": "sigmoid",
@@ -25,7 +25,8 @@ _ZERO = float(np.float32(1e-35))  # It reads anything this small as 0.
 
 
 def open_file(path: Path) -> "LightgbmModel":
-    text = path.read_text("utf-8-sig", errors="replace")  # Its reader crashes on CRLF, or on half a file.
+    # LightGBM's own reader crashes on CRLF, or on half a file.
+    text = (data := path.read_bytes()).decode(encoding_of(data), "replace").replace("\r\n", "\n")
     if "\nend of trees" not in text:
         raise SetupError("it is a LightGBM model that is cut short")
     try:

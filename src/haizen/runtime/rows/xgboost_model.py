@@ -16,6 +16,7 @@ from haizen.runtime.rows.boosters import Booster
 from haizen.runtime.rows.estimator_columns import kind_of
 from haizen.runtime.rows.original import NotConvertible
 from haizen.runtime.rows.trees import Ensemble, Link, Tree
+from haizen.serialization.text import ascii_start, encoding_of
 
 _LINKS: dict[str, Link] = {
     "binary:logistic": "binary", "reg:logistic": "sigmoid", "multi:softprob": "softmax",
@@ -26,10 +27,11 @@ _STOPS_AT_THE_BEST = "haizen_stops_at_the_best"  # An attribute, so that the con
 
 
 def open_file(path: Path) -> "XgboostModel":
+    data = path.read_bytes()
     try:
-        booster = xgboost.Booster(
-            model_file=bytearray(path.read_bytes().removeprefix(b"\xef\xbb\xbf").lstrip())
-        )
+        is_json = ascii_start(data).startswith(b"{") and not data.startswith(b"{L")  # That is UBJSON.
+        saved = data.decode(encoding_of(data)).lstrip().encode() if is_json else data
+        booster = xgboost.Booster(model_file=bytearray(saved))
     except (xgboost.core.XGBoostError, UnicodeError) as error:
         raise SetupError(f"XGBoost cannot read it: {_reason(error)}") from None
     # SageMaker's container gives the file this name, and stops where XGBoost 1 recorded the best round.

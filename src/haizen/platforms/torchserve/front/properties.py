@@ -21,12 +21,11 @@ def read_properties(path: Path) -> dict[str, str]:
         raise SetupError(f"{path}: {error.strerror}") from None
     except BadInput as error:
         raise SetupError(f"{path}: {error}") from None
+    # Java reads these files as Latin-1 and people save them as UTF-8, so only comments may be either.
     try:
-        text = decode_text(data)
+        text = decode_text(data, errors="surrogateescape")
     except BadInput as error:
-        if b"\0" in data:
-            raise SetupError(f"{path}: {error}") from None
-        text = data.decode("latin-1")  # As Java reads it.
+        raise SetupError(f"{path}: {error}") from None
     try:
         # Blanks after a backslash cannot be seen, and would end a value that is meant to go on.
         properties = javaproperties.loads(re.sub(r"\\[ \t]+(?=[\r\n])", r"\\", text))
@@ -34,7 +33,9 @@ def read_properties(path: Path) -> dict[str, str]:
         raise SetupError(f"{path}: {error}") from None
     for key, value in properties.items():
         if _HALF_A_CHARACTER.search(key + value):
-            raise SetupError(f"{path}: {key[:60]!a} has half of a surrogate pair")
+            raise SetupError(
+                f"{path}: {key[:60]!a} has half of a surrogate pair, or is not UTF-8; save the file as UTF-8"
+            )
     return {key: value.strip() for key, value in properties.items()}
 
 

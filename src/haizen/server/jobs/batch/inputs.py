@@ -128,14 +128,14 @@ def text_opener(entry: Entry) -> Callable[[], IO[str]]:
 
 def lines_of(opener: Callable[[], IO[str]]) -> Iterator[str]:
     with opener() as file:
-        # Files that were joined keep each one's byte-order mark.
-        yield from filter(None, (line.strip().lstrip("\ufeff") for line in file))
+        yield from filter(None, map(str.strip, file))
 
 
 def json_lines(opener: Callable[[], IO[str]]) -> Iterator[tuple[Any, Any]]:
     for line in lines_of(opener):
         try:
-            value = json.loads(line.encode())
+            # As bytes it may open with a byte-order mark, which files keep when they are joined.
+            value = json.loads(data := line.encode())
         except UnicodeEncodeError:
             yield line.encode(errors="replace").decode(), BadInput("the line is not valid UTF-8")
         except (ValueError, RecursionError) as error:
@@ -143,5 +143,5 @@ def json_lines(opener: Callable[[], IO[str]]) -> Iterator[tuple[Any, Any]]:
         else:
             shown = value
             with contextlib.suppress(ValueError):
-                shown = json.loads(line, parse_constant=str) if "NaN" in line or "Infinity" in line else value
+                shown = json.loads(data, parse_constant=str) if "NaN" in line or "Infinity" in line else value
             yield shown, value
