@@ -44,7 +44,7 @@ from haizen.compiler.rows.compile import compile_rows
 from haizen.compiler.rows.prepare import without_the_original
 from haizen.core.columns import Column
 from haizen.core.errors import BadInput, SetupError
-from haizen.modalities.table.row_csv import read_rows
+from haizen.modalities.table.csv_records import read_rows
 from haizen.modalities.table.row_tensors import rows_in
 from haizen.modalities.table.row_values import to_instance
 from haizen.runtime.bundles.manifest import read_manifest, write_manifest
@@ -370,7 +370,7 @@ TEXT, UNNAMED = [Column("text", "text")], [Column("")] * 3
     ("text", "columns", "message"),
     [
         ('id,review\n1,good\n2,"bad, very"', TEXT, "has 2 columns, and the model takes one text"),
-        ("review\ngood\nbad", TEXT, "'review' may be a header or a text"),
+        ("review\ngood\nbad", TEXT, "'review' may be a header or a record"),
         ("?,?,?\n1,2,3", UNNAMED, "line 1: column 1 takes a number"),
     ],
 )

@@ -169,10 +169,9 @@ def test_a_text_model_reads_csv_as_a_text_for_each_line():
 
 
 def test_a_graph_of_strings_is_not_given_its_header():
-    with pytest.raises(BadInput, match="row 1 is the input's name"):
-        instances(MODELS["bytes"], route("sagemaker", CSV), "x\na")
-    (batch,) = instances(MODELS["bytes"], route("sagemaker", f"{CSV}; header=present"), "x\na")
-    assert batch["x"].tolist() == [b"a"]
+    for kind, body in ((CSV, "x\na"), (f"{CSV}; header=present", "y\na"), (f"{CSV}; header=absent", "a")):
+        (batch,) = instances(MODELS["bytes"], route("sagemaker", kind), body)
+        assert batch["x"].tolist() == [b"a"]
 
 
 def test_konduits_replies_keep_a_column_that_the_first_row_lacks():

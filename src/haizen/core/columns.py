@@ -13,6 +13,8 @@ Answer = Literal["classes", "number", "integer", "numbers", "value"]
 # In a description's schemas: a bare XGBoost booster's objective.
 # It is empty for other models, and None if unknown.
 OBJECTIVE_KEY = "objective"
+# There too: whether the booster's file has the name that SageMaker's built-in XGBoost gives it.
+BUILT_IN_XGBOOST_KEY = "is_built_in_xgboost"
 
 # One value for each column, in the model's order. None is a missing value.
 Row = tuple[Any, ...]

@@ -108,6 +108,7 @@ ROWS = [
     (b"[[1, 1], [2, 0]]", "application/json"),
     (b"\xef\xbb\xbf[[1, 1], [2, 0]]\r\n", "Application/JSON; charset=UTF-8"),
     (b"1,1\n2,0", "text/csv"),
+    (b"a;b\n1;1\n2;0", "text/csv"),
     (b'\xef\xbb\xbf1, "1"\r\n2.0,0e0\r\n\r\n', "text/csv; charset=utf-8"),
     ("1,1\n2,0\n".encode("utf-16"), "text/csv"),
 ]
@@ -116,7 +117,7 @@ ROWS = [
 @pytest.mark.parametrize(
     ("body", "kind"),
     [*ROWS, (npy([[1, 1], [2, 0]]), "application/x-npy"), (sparse([[1, 1], [2, 0]]), "application/x-npz")],
-    ids=range(7),
+    ids=range(8),
 )
 def test_the_default_input(server, body, kind):
     response = invoke(server, "linear", body, kind)
@@ -135,7 +136,7 @@ def test_the_default_input(server, body, kind):
         (b'{"x": [1, 1]}{"x": [2, 0]}', "application/jsons"),
         (b'{"instances": [[1, 1], [2, 0]]}', "application/json"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_a_graph_with_no_handler_reads_rows(server, body, kind):
     assert json.load(invoke(server, "graph", body, kind)["Body"]) == {"predictions": [[2, 2], [4, 0]]}
@@ -156,11 +157,11 @@ def test_the_default_output(server):
     [
         (npy(np.array([{}]), allow_pickle=True), "application/x-npy", 400, "pickled objects"),
         (npy(np.ones((2, 2)))[:-1], "application/x-npy", 400, "needs 32 bytes; 31 arrived"),
-        (b"1,1\n2", "text/csv", 400, "row 2 has 1 columns"),
-        (b"1,1\n\n2,2", "text/csv", 400, "row 2 has 0 columns"),
-        (b"a,b\n1,1", "text/csv", 400, "send no title row"),
-        (b"1,1\n,\n2,2", "text/csv", 400, "row 2 has nothing but commas"),
-        (b"1;1", "text/csv", 400, "separated by commas"),
+        (b"1,1\n2", "text/csv", 400, "line 2: it has 1 cells"),
+        (b"1,1\n\n2,2", "text/csv", 400, "line 2: it is empty"),
+        (b"1,1\na,b", "text/csv", 400, "line 2: expected a number"),
+        (b"1,1\n,\n2,2", "text/csv", 400, "line 2: it is empty"),
+        (b"1 1", "text/csv", 400, "expected a number; got '1 1'"),
         (b"[[1, 1, 1]]", "application/json", 400, "[1, 3]"),
         (b"[[1, 1", "application/json", 400, "not valid JSON"),
         (b"x", "image/png", 415, "Unsupported Media Type: image/png"),

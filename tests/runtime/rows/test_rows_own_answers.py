@@ -59,7 +59,7 @@ def test_a_csv_line_is_what_the_booster_predicts(tmp_path, objective):
         )
 
 
-def test_a_booster_answers_csv_with_csv_unless_told_otherwise(tmp_path, monkeypatch):
+def test_the_built_in_booster_answers_csv_with_csv_unless_told_otherwise(tmp_path, monkeypatch):
     booster, folder = booster_in(tmp_path, "binary:logistic")
     predictor, expected = RowsPredictor(str(folder)), booster.predict(xgboost.DMatrix([[0.5, 1]]))[0]
 
@@ -73,6 +73,11 @@ def test_a_booster_answers_csv_with_csv_unless_told_otherwise(tmp_path, monkeypa
     assert answer(CSV, b"0.5,1", accept=JSON) == as_json
     monkeypatch.setenv("SAGEMAKER_DEFAULT_INVOCATIONS_ACCEPT", JSON)
     assert answer(CSV, b"0.5,1") == as_json
+    monkeypatch.delenv("SAGEMAKER_DEFAULT_INVOCATIONS_ACCEPT")
+    (tmp_path / "bare").mkdir()
+    booster.save_model(path := tmp_path / "bare" / "model.json")
+    predictor = RowsPredictor(str(compiled(path)))
+    assert answer(CSV, b"0.5,1", accept="*/*") == as_json  # It is no model of SageMaker's.
 
 
 def test_the_built_in_algorithm_stops_at_its_best_round(tmp_path):

@@ -200,7 +200,7 @@ def test_a_whole_table_as_csv_or_npy(server, made):
         ("forest", HEADER, "a header and no row"),
         ("forest", "0,5;100.000;3;0,25;007;10;1", "may mean thousands"),
         ("xgb", ROW | {"city": "Olso"}, "column 'city' has no category 'Olso'; did you mean 'Oslo'?"),
-        ("line", "0,1,2,3\n.5,1,1,1", "line 1: it may be pandas' numbers for the columns"),
+        ("line", "0,1,2,3\n.5,1,1,1", "line 1: '0, 1, 2, 3' may be a header or a record"),
         ("line", {"a": 1}, "columns have no names"),
         ("line", [1, None, 3, 4], "column 2 has no value"),
         ("iris", [[1.4], [70]], "instance 1: column 'petal_length' has 70.0, which the model's DataField"),

@@ -307,4 +307,5 @@ def test_an_unfamiliar_header_is_never_a_record(tmp_path, header, rows, signatur
     with pytest.raises(SetupError, match="--header or --no-header"):
         instances_of(tmp_path, f"{header}\n{rows}", signature)
     assert instances_of(tmp_path, f"{header}\n{rows}", signature, header=True) == expected
-    assert instances_of(tmp_path, rows, signature) == expected
+    # Nothing in a list of free texts shows that its first line is one of them.
+    assert instances_of(tmp_path, rows, signature, header=False if signature is TEXT else None) == expected

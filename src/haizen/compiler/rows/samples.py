@@ -8,10 +8,10 @@ import numpy as np
 from haizen.core.columns import Row
 from haizen.core.errors import HaizenError, SetupError
 from haizen.modalities.table.bodies import read_body
-from haizen.modalities.table.row_csv import read_rows
+from haizen.modalities.table.csv_records import read_rows
 from haizen.modalities.table.row_values import Columns, each_row, to_row
-from haizen.modalities.table.tables import read_json_values
 from haizen.modalities.tensor.numpy_files import read_numpy
+from haizen.serialization.json_lines import read_json_values
 from haizen.serialization.text import decode_text
 
 _MAX_SAMPLES = 20_000

@@ -11,8 +11,8 @@ from haizen.core.columns import Row
 from haizen.core.errors import BadInput
 from haizen.core.tensors import Array
 from haizen.modalities.table.cells import read_cell
+from haizen.modalities.table.csv_records import read_rows
 from haizen.modalities.table.number_rows import take_only_numbers
-from haizen.modalities.table.row_csv import read_rows
 from haizen.modalities.table.row_tensors import rows_in
 from haizen.modalities.table.row_values import (
     Columns,

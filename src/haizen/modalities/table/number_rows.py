@@ -84,23 +84,24 @@ def plain_numbers(cells: str, count: int) -> list[float | None] | None:
     return numbers if len(numbers) == count else None
 
 
-def pieces_of(text: str, start: int = 0) -> Iterator[str]:
+def pieces_of(text: str, start: int = 0, stop: int | None = None) -> Iterator[str]:
     """Whole lines, with their ends."""
-    while start < len(text):
-        found = LINE_END.search(text, start + _PIECE_CHARACTERS)
-        end = found.end() if found else len(text)
+    stop = len(text) if stop is None else stop
+    while start < stop:
+        found = LINE_END.search(text, start + _PIECE_CHARACTERS, stop)
+        end = found.end() if found else stop
         yield text[start:end]
-        if (start := end) < len(text):
+        if (start := end) < stop:
             report_progress()
 
 
-def number_table(text: str, start: int, delimiter: str, width: int) -> Array | None:
-    """The CSV lines from `start` on, as float64 with NaN for what is missing."""
+def number_table(text: str, start: int, stop: int, delimiter: str, width: int) -> Array | None:
+    """The CSV lines from `start` to `stop`, as float64 with NaN for what is missing."""
     if delimiter != "," and text.find(",", start) >= 0:
         return None
     # A cell takes a character at least. The rows that are never filled take no memory.
     table, count = np.empty((len(text) // width + 1, width)), 0
-    for piece in pieces_of(text, start):
+    for piece in pieces_of(text, start, stop):
         piece = piece if delimiter == "," else piece.replace(delimiter, ",")
         piece = piece.replace("\r\n", "\n").replace("\r", "\n") if "\r" in piece else piece
         lines = piece.removesuffix("\n").split("\n")

@@ -15,7 +15,7 @@ from urllib.parse import quote
 import msgspec
 import numpy as np
 
-from haizen.core.columns import OBJECTIVE_KEY, Row
+from haizen.core.columns import BUILT_IN_XGBOOST_KEY, OBJECTIVE_KEY, Row
 from haizen.core.errors import BadInput, Cancelled, HaizenError, ModelError, SetupError
 from haizen.core.predictor import Call, Description, Report
 from haizen.core.settings import MAX_ROWS
@@ -71,7 +71,10 @@ class RowsPredictor:
             (manifest.model.graph,),
             max_batch,
             chosen.build.name,
-            schemas={OBJECTIVE_KEY: self._objective(manifest)},
+            schemas={
+                OBJECTIVE_KEY: self._objective(manifest),
+                BUILT_IN_XGBOOST_KEY: Path(config.original).name == "xgboost-model",
+            },
             reports=(report,),
         )
 

@@ -6,12 +6,14 @@ import os
 import re
 from typing import Any
 
-from haizen.core.columns import OBJECTIVE_KEY
+from haizen.core.columns import BUILT_IN_XGBOOST_KEY
 from haizen.core.errors import BadInput, HaizenError, UnsupportedMedia
 from haizen.core.messages import Request, Result, Target, header, plain_error_result
 from haizen.core.predictor import Call, Description, Signature
 from haizen.modalities.table.bodies import header_in
-from haizen.modalities.table.tables import as_numbers, read_csv, read_floats, read_json_values
+from haizen.modalities.table.csv_layout import Expected
+from haizen.modalities.table.csv_reader import CsvText
+from haizen.modalities.table.csv_records import read_cells
 from haizen.modalities.tensor.numpy_files import NPY_MAGIC, ZIP_MAGIC
 from haizen.platforms.sagemaker.worker.csv_replies import csv_encoder
 from haizen.platforms.sagemaker.worker.media import (
@@ -31,6 +33,7 @@ from haizen.runtime.codec import Encode, codec_named
 from haizen.serialization.bodies import charset_of
 from haizen.serialization.bounds import MAX_GRAPH_INSTANCES, check_count
 from haizen.serialization.json_arrays import JsonArray
+from haizen.serialization.json_lines import read_json_values
 from haizen.serialization.text import decode_text
 
 _REQUEST_KEYS = {"instances", "inputs", "examples"}
@@ -82,9 +85,9 @@ def _first_accepted(request: Request) -> str:
 
 
 def _reply_type(request: Request, description: Description) -> str:
-    """For a model of rows. boto3 sends no Accept header, and the XGBoost container then answers CSV."""
+    """For a model of rows. To a client that accepts anything, the XGBoost container answers CSV."""
     accepted = _first_accepted(request)
-    if accepted not in ("", "*/*") or not description.schemas.get(OBJECTIVE_KEY):
+    if accepted not in ("", "*/*") or not description.schemas.get(BUILT_IN_XGBOOST_KEY):
         return accepted
     sent = media_type(header(request.headers, b"content-type").decode("latin-1"))
     return media_type(os.environ.get(DEFAULT_ACCEPT, "")) or sent
@@ -125,22 +128,15 @@ def _is_lines_of_arrays(body: bytes) -> bool:
 
 
 def _csv_instances(text: str, has_header: bool | None, signature: Signature) -> Any:
-    """The input's own type decides between strings and numbers, so that 007 stays a name."""
+    """SageMaker's CSV has no header, so a first row that could be either is a record."""
     if len(signature.inputs) != 1:
         raise BadInput(f"CSV fills one input, but the model takes {', '.join(map(str, signature.inputs))}")
     (spec,) = signature.inputs
     keeps_its_column = spec.shape is not None and len(spec.shape) == 2 and not signature.has_loose_shapes
-    if spec.dtype.startswith("float") and not has_header and (table := read_floats(text)) is not None:
-        return table[:, 0] if table.shape[1] == 1 and not keeps_its_column else table
-    rows: list[list[Any]] = read_csv(text)
-    if has_header is None and len(rows) > 1 and rows[0] == [spec.name]:
-        raise BadInput(
-            "CSV row 1 is the input's name; say header=present or header=absent in the content type"
-        )
-    if has_header and not (rows := rows[1:]):
-        raise BadInput("the CSV body has a header and no row")
-    rows = rows if spec.dtype == "object" else as_numbers(rows)
-    return [row[0] for row in rows] if len(rows[0]) == 1 and not keeps_its_column else rows
+    rows = read_cells(CsvText(text, Expected.of(signature), has_header, if_unclear=False), spec.dtype)
+    if len(rows[0]) > 1 or keeps_its_column:
+        return rows
+    return [row[0] for row in rows] if isinstance(rows, list) else rows[:, 0]
 
 
 def _as_accepted(encode: Encode, first: str, call: Call, answers: list[Any]) -> Result:

@@ -7,11 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from haizen.core.columns import Column
 from haizen.core.errors import BadInput, HaizenError, ModelError, TooLarge, UnsupportedMedia, one_line
 from haizen.core.settings import MB
 from haizen.core.tensors import TensorSpec
+from haizen.modalities.table.csv_layout import Expected
+from haizen.modalities.table.csv_reader import CsvText
+from haizen.modalities.table.csv_records import read_cells
 from haizen.modalities.table.csv_writing import csv_line
-from haizen.modalities.table.tables import as_numbers, read_csv, read_floats
 from haizen.modalities.tensor.arrays import to_array
 from haizen.modalities.tensor.numpy_files import NPY_MAGIC, read_numpy, without_objects
 from haizen.modalities.values import as_array, to_json
@@ -47,26 +50,22 @@ def decode(body: str | bytes, content_type: str, dtype: str | None = None) -> An
         return _sparse(data) if isinstance(found, dict) else found.copy()
     if kind not in (JSON, CSV):
         raise UnsupportedMedia(f"Unsupported Media Type: {kind[:100]}; send {JSON}, {CSV}, {NPY} or {NPZ}")
-    if (
-        kind == CSV
-        and dtype
-        and dtype.startswith("float")
-        and (table := read_floats(decode_text(data))) is not None
-    ):
-        return to_array(table, TensorSpec("body", dtype, None))
+    if kind == CSV and dtype:
+        table = CsvText(decode_text(data), Expected([Column("")]), if_unclear=False)
+        return to_array(read_cells(table, dtype), TensorSpec("body", dtype, None))
     if kind == JSON:
         value = parse_body(data, lambda keys: bool(dtype) and keys in ((), ("instances",), ("inputs",)))
-    else:
-        value = read_csv(decode_text(data))
+    else:  # A handler that asks for the cells as they are gets every line, as it does from the toolkit.
+        table = CsvText(decode_text(data), Expected([Column("", "value")]), has_header=False, delimiter=",")
+        value = read_cells(table, "object")
+        with contextlib.suppress(BadInput):
+            value = read_cells(table, "int64")
     if isinstance(value, dict) and len(value) == 1:
         value = value.get("instances", value.get("inputs", value))
     if not isinstance(value, list | JsonArray | int | float) and dtype:
         raise BadInput(f"expected a list of numbers; got {preview(value)}")
     if dtype:
-        return to_array(as_numbers(value) if kind == CSV else value, TensorSpec("body", dtype, None))
-    if kind == CSV:
-        with contextlib.suppress(BadInput):
-            value = as_numbers(value)
+        return to_array(value, TensorSpec("body", dtype, None))
     try:
         if b'"' in data or (kind == CSV and isinstance(value[0][0], str)):
             _check_widened(np.array(value, object).ravel())
