@@ -4,10 +4,11 @@ import shlex
 
 import pytest
 import reference
+from managed import managed, model
 
 from haizen.cli.commands import COMMANDS, GROUPS
 from haizen.cli.options import compile_orders, settings_of
-from haizen.cli.parser import parse
+from haizen.cli.parser import examples_of, parse
 from haizen.core.model_spec import SETTINGS
 
 
@@ -107,3 +108,35 @@ def test_a_flag_keeps_to_the_bounds_of_its_setting(printed, words, cause):
 def test_the_reference_is_up_to_date():
     for path, text in reference.pages().items():
         assert path.read_text() == text, f"{path.name} is out of date; run scripts/reference"
+
+
+def test_the_examples_run_on_a_server(tmp_path, monkeypatch, capsys):
+    """These are the ones that need no download, broker or traffic to learn from, in a sensible order."""
+    model(tmp_path, "def predict(text: str) -> str:\n    return text\n")
+    (tmp_path / "texts.jsonl").write_text('"A warm film"\n')
+    (tmp_path / "haizen.yaml").write_text("endpoints:\n  other:\n    source: model.py\n")
+    with managed(tmp_path / "home", f"mood={tmp_path / 'model.py'}") as server:
+        monkeypatch.chdir(tmp_path)
+        monkeypatch.setenv("HAIZEN_HOME", str(server.home))
+
+        def run(command, position=0):
+            arguments = parse(shlex.split(examples_of(command)[position])[1:])
+            assert arguments.run(arguments) == 0
+            return capsys.readouterr().out
+
+        assert "10%" in run("deploy")
+        assert "other" in run("deploy", 1)
+        assert "90%" in run("traffic")
+        assert "100%" in run("rollback", 1)
+        run("batch", 1)
+        assert "succeeded" in run("jobs")
+        assert "stopped" in run("list", 1)
+        assert "[haizen]" in run("logs")
+        assert "mood" in run("undeploy")
+        assert run("keys").startswith("hz_")
+        assert "revoked" in run("keys", 1)
+        assert "mood is removed" in run("undeploy", 1)
+        assert "mood" not in run("list")
+        run("kubernetes")
+    assert "A warm film" in (tmp_path / "moods.jsonl").read_text()
+    assert "registry.example.com/mood:1" in (tmp_path / "mood.yaml").read_text()

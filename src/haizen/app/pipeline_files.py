@@ -4,7 +4,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from haizen.artifacts.kinds import PIPELINE_FILE, split_python_source
+from haizen.artifacts.kinds import PIPELINE_FILE, YAML_SUFFIXES, split_python_source
 from haizen.artifacts.locate import locate
 from haizen.artifacts.relative import file_in
 from haizen.core.model_spec import CompileOrder
@@ -15,7 +15,7 @@ from haizen.runtime.pipelines.graph import Graph, naming
 from haizen.runtime.pipelines.planning import planned
 from haizen.runtime.pipelines.reading import definition_in_python, read_definition
 from haizen.runtime.python.prepare import note_unused_flags
-from haizen.serialization.yaml_text import parse_yaml
+from haizen.serialization.yaml_text import naming_lines, parse_yaml
 from haizen.server.pipelines.step_snapshots import with_kept_steps
 
 
@@ -23,7 +23,7 @@ def plan(order: CompileOrder) -> Graph:
     file = file_of(order)
     note_unused_flags(order)
     graph = read_graph(file, order, Path(order.output, "unpacked"))
-    with naming(file.name):
+    with naming(file.name), naming_lines(file.read_bytes() if file.suffix.lower() in YAML_SUFFIXES else b""):
         return planned(graph, order)
 
 
@@ -39,6 +39,7 @@ def read_graph(file: Path, order: CompileOrder, scratch: Path) -> Graph:
         elif python := split_python_source(order.source):
             graph = read_definition(definition_in_python(file, python[1]), file)
         else:
-            value = parse_yaml(file.read_bytes(), file.name)
-            graph = read_konduit(value, file) if is_konduits(value) else read_definition(value, file)
+            value = parse_yaml(data := file.read_bytes(), file.name)
+            with naming_lines(data):
+                graph = read_konduit(value, file) if is_konduits(value) else read_definition(value, file)
         return with_kept_steps(replace(graph, folder=str(file.parent)), file)

@@ -16,7 +16,8 @@ from haizen.core import strict
 from haizen.core.errors import BadInput, HaizenError
 from haizen.core.messages import JSON_TYPE, Headers, Result, header, notices_in
 from haizen.core.queries import as_query
-from haizen.core.specs import checked_name
+from haizen.core.setting_fields import with_keywords_of
+from haizen.core.specs import NewVersion, checked_name
 
 Json = dict[str, Any]
 StrPath = str | os.PathLike[str]
@@ -87,6 +88,9 @@ class Client:
         """
         wish = located({"source": source, **settings}, Path.cwd())
         return self._on("POST", name, "/versions", wish | {"force": force or None})
+
+    # So that help() and a notebook's completion list the settings.
+    deploy.__signature__ = with_keywords_of(deploy, NewVersion)  # type: ignore[attr-defined]
 
     def apply(self, config: StrPath, *, force: bool = False) -> list[Json]:
         """Makes each endpoint of a haizen.yaml as that file declares it."""

@@ -5,26 +5,42 @@ from pathlib import Path
 
 from haizen.artifacts.relative import located
 from haizen.core import strict
-from haizen.core.errors import BadInput, SetupError, one_line
+from haizen.core.errors import BadInput, SetupError, one_line, under_key
 from haizen.core.specs import Config, Declaration, checked_name
-from haizen.serialization.yaml_text import parse_yaml
+from haizen.serialization.yaml_text import naming_lines, parse_yaml
 
 
 def read_declarations(file: str | os.PathLike[str]) -> dict[str, Declaration]:
     """Its paths start from its own folder."""
     path = Path(file).expanduser()
     try:
-        value = parse_yaml(path.read_bytes(), path.name)
+        value = parse_yaml(data := path.read_bytes(), path.name)
         if not isinstance(value, dict):
             raise BadInput("expected `endpoints:`, with each endpoint's name under it")
         declarations = {}
-        for name, declaration in strict.convert(value, Config).endpoints.items():
-            given = located(strict.plain(declaration), path.parent, must_exist=False)
-            versions = given.get("versions", {})
-            given["versions"] = {k: located(v, path.parent, must_exist=False) for k, v in versions.items()}
-            declarations[checked_name(name)] = strict.convert(given, Declaration)
+        with naming_lines(data):
+            for name, declaration in strict.convert(value, Config).endpoints.items():
+                with under_key("endpoints", name):
+                    _check(checked_name(name), declaration)
+                    declarations[name] = _located(declaration, path.parent)
         return declarations
     except OSError as error:
         raise SetupError(f"{file}: {error.strerror}") from None
     except (BadInput, RecursionError, ValueError) as error:
         raise SetupError(f"{file}: {one_line(error)}") from None
+
+
+def _check(name: str, declaration: Declaration) -> None:
+    """The server refuses these too, but it cannot name their lines."""
+    for alias, version in declaration.versions.items():
+        with under_key("versions", alias):
+            version.order(name), version.scaling()
+    if not declaration.versions:
+        declaration.order(name), declaration.scaling()
+
+
+def _located(declaration: Declaration, folder: Path) -> Declaration:
+    given = located(strict.plain(declaration), folder, must_exist=False)
+    versions = given.get("versions", {})
+    given["versions"] = {alias: located(each, folder, must_exist=False) for alias, each in versions.items()}
+    return strict.convert(given, Declaration)

@@ -75,7 +75,7 @@ def _check_choices(given: Settings) -> None:
         if choices and given.get(field.name, choices[0]) not in choices:
             raise BadInput(
                 f"`{field.name}` is {preview(given[field.name])}; expected one of: {', '.join(choices)}"
-            )
+            ).at_key(field.name)
 
 
 def completed(given: Settings, known: DetectConfig | None, takes_bytes: bool) -> DetectConfig:

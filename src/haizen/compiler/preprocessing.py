@@ -63,14 +63,14 @@ def read_preprocessing(given: str | None, pixel_range: tuple[float, float] | Non
     with settings_of("--preprocess", given, "mean: 127.5") as settings:
         preprocessing = strict.convert(settings, Preprocessing)
         if preprocessing.resize == "stretch" and preprocessing.crop_pct:
-            raise BadInput("`crop_pct` does not apply to `resize: stretch`")
+            raise BadInput("`crop_pct` does not apply to `resize: stretch`").at_key("crop_pct")
         std = _for_each_channel(preprocessing.std)
         if not all(map(math.isfinite, (*_for_each_channel(preprocessing.mean), *std))):
             raise BadInput("`mean` and `std` must be finite numbers")
         if min(std) < 1:
             raise BadInput(
                 f"`mean` and `std` are on the scale of 0 to 255, so `std` is 1 or more; it has {min(std):g}"
-            )
+            ).at_key("std")
         check_the_channels(settings)
         return preprocessing
 

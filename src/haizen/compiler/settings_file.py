@@ -7,7 +7,7 @@ from typing import Any
 
 from haizen.core.errors import BadInput, SetupError, one_line
 from haizen.serialization.text import parse_json
-from haizen.serialization.yaml_text import parse_yaml
+from haizen.serialization.yaml_text import naming_lines, parse_yaml
 
 _LEAST_RISE = 5  # In levels of 255. Caffe's mean of ImageNet rises by 20.
 
@@ -18,10 +18,11 @@ def settings_of(flag: str, given: str, example: str) -> Iterator[dict[str, Any]]
     is_inline = given.lstrip().startswith(("{", "["))
     where, path = flag if is_inline else f"{flag} {given}", Path(given).expanduser()
     try:
-        value = _parse(given.encode(errors="replace") if is_inline else path.read_bytes(), where)
+        value = _parse(data := given.encode(errors="replace") if is_inline else path.read_bytes(), where)
         if not isinstance(value, dict):
             raise BadInput(f"expected settings such as `{example}`, one on each line")
-        yield value
+        with naming_lines(b"" if is_inline else data.replace(b"\t", b" ")):
+            yield value
     except OSError as error:
         raise SetupError(f"{where}: {error.strerror}") from None
     except BadInput as error:
@@ -34,7 +35,7 @@ def check_the_channels(settings: dict[str, Any]) -> None:
         case [first, _, last] if last - first > _LEAST_RISE and "channels" not in settings:
             raise BadInput(
                 "`mean` rises as a BGR model's does, so say which it is: `channels: bgr` or `channels: rgb`"
-            )
+            ).at_key("mean")
 
 
 def _parse(data: bytes, where: str) -> Any:

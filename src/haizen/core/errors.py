@@ -1,8 +1,12 @@
 """Errors that users see. Each class knows its status, so nothing below the API imports HTTP."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Self
 
 from haizen.core.redaction import text_without_url_secrets
+
+KeyPath = tuple[str | int, ...]  # The keys and list positions that lead to a setting.
 
 
 class HaizenError(Exception):
@@ -10,6 +14,7 @@ class HaizenError(Exception):
 
     status = 500
     code = "internal_error"
+    key_path: KeyPath = ()  # The setting at fault, from which the reader of its file finds the line.
 
     def __str__(self) -> str:
         """Messages name sources, and a source may be a signed URL or hold a password."""
@@ -20,6 +25,21 @@ class HaizenError(Exception):
         if count > 1:
             self.args = (f"instance {position}: {self}",)
         return self
+
+    def at_key(self, *keys: str | int) -> Self:
+        """Say that the setting at fault lies under these keys."""
+        self.key_path = (*keys, *self.key_path)
+        return self
+
+
+@contextmanager
+def under_key(*keys: str | int) -> Iterator[None]:
+    """The block checks the part of a file that lies under these keys."""
+    try:
+        yield
+    except HaizenError as error:
+        error.at_key(*keys)
+        raise
 
 
 class SetupError(HaizenError):

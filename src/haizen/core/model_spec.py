@@ -188,7 +188,7 @@ class ModelSpec(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_un
         try:
             return tuple(shlex.split(self.command)) if isinstance(self.command, str) else self.command
         except ValueError as error:
-            raise BadInput(f"the command cannot be split into words: {error}") from None
+            raise BadInput(f"the command cannot be split into words: {error}").at_key("command") from None
 
     def changed(self, **settings: Any) -> Self:
         return structs.replace(self, **settings)
@@ -218,7 +218,9 @@ class ModelSpec(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_un
             return otherwise
         least = 1 if self.min_workers is None else self.min_workers
         if self.max_workers is not None and self.max_workers < least:
-            raise BadInput(f"max_workers, {self.max_workers}, is under min_workers, {least}")
+            raise BadInput(f"max_workers, {self.max_workers}, is under min_workers, {least}").at_key(
+                "max_workers"
+            )
         most, idle_seconds = self.max_workers or max(least, 1), (otherwise or Scaling()).idle_seconds
         return Scaling(least, most, idle_seconds, is_minimum_given=self.min_workers is not None)
 

@@ -1,6 +1,8 @@
 """Declare a setting once. Its flag, its place in the JSON Schema and its reference entry follow from that."""
 
+import inspect
 import typing
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from msgspec import Meta, Struct, structs
@@ -61,3 +63,15 @@ def settings_in(kind: type[Struct]) -> dict[str, Setting]:
                 field.name, field.type, default, help, group, flag, metavar, default_text, *rest
             )
     return found
+
+
+def with_keywords_of(function: Callable[..., object], kind: type[Struct]) -> inspect.Signature:
+    """Returns the function's signature, with each setting of `kind` in place of its `**settings`."""
+    signature = inspect.signature(function)
+    *own, _ = signature.parameters.values()
+    keywords = [
+        inspect.Parameter(key, inspect.Parameter.KEYWORD_ONLY, default=each.default)
+        for key, each in settings_in(kind).items()
+        if key not in signature.parameters
+    ]
+    return signature.replace(parameters=own + keywords)

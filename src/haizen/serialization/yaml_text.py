@@ -1,5 +1,6 @@
 """YAML as people write it."""
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Iterator
@@ -7,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from haizen.core.errors import BadInput, one_line
+from haizen.core.errors import BadInput, HaizenError, KeyPath, one_line
 from haizen.serialization.bounds import check_settings
 from haizen.serialization.text import decode_text
 
@@ -81,3 +82,34 @@ def parse_yaml(data: bytes, file_name: str, is_a_model: bool = False) -> Any:
         return yaml.load(decode_text(data if is_a_model else check_settings(data)), _Loader)
     except yaml.YAMLError as error:
         raise BadInput(one_line(error).replace("<unicode string>", file_name)) from None
+
+
+@contextlib.contextmanager
+def naming_lines(data: bytes) -> Iterator[None]:
+    """The block checks the settings in this YAML. An error that has a `key_path` gets that key's line."""
+    try:
+        yield
+    except HaizenError as error:
+        if error.key_path and (line := line_of(data, error.key_path)):
+            error.args, error.key_path = (f"line {line}: {error}",), ()
+        raise
+
+
+def line_of(data: bytes, path: KeyPath) -> int | None:
+    """Returns the line of the last key on that path that the file has."""
+    line = None
+    with contextlib.suppress(yaml.YAMLError, BadInput, RecursionError):
+        loader = _Loader(decode_text(data))
+        node = loader.get_single_node()
+        for key in path:
+            entries: dict[str, tuple[yaml.Node, yaml.Node]] = {}
+            if isinstance(node, yaml.MappingNode):
+                loader.flatten_mapping(node)  # A key may have come through `<<`.
+                entries = {str(name.value): (name, value) for name, value in node.value}
+            elif isinstance(node, yaml.SequenceNode):
+                entries = {str(position): (item, item) for position, item in enumerate(node.value)}
+            if str(key) not in entries:
+                break
+            start, node = entries[str(key)]
+            line = start.start_mark.line + 1
+    return line

@@ -34,12 +34,14 @@ class Broker:
             if not host or url.scheme not in _PORTS or url.path.strip("/") or url.query or url.fragment:
                 raise ValueError
         except (ValueError, KeyError):
-            raise BadInput("broker must be mqtt://HOST[:PORT], or mqtts://HOST[:PORT] for TLS") from None
+            raise BadInput("broker must be mqtt://HOST[:PORT], or mqtts://HOST[:PORT] for TLS").at_key(
+                "broker"
+            ) from None
         if group.tls and url.scheme == "mqtt":
-            raise BadInput("`tls` is given, so broker must start with mqtts://")
+            raise BadInput("`tls` is given, so broker must start with mqtts://").at_key("broker")
         given = group.tls or Tls()
         if given.key and not given.cert:
-            raise BadInput("tls.key needs tls.cert")
+            raise BadInput("tls.key needs tls.cert").at_key("tls", "key")
         ca, cert, key = (path and from_folder(folder, path) for path in (given.ca, given.cert, given.key))
         is_aws = bool(_AWS_HOST.search(host)) if group.aws_iot is None else group.aws_iot
         return cls(

@@ -3,38 +3,46 @@
 import re
 import socket
 from pathlib import Path
+from typing import Any
 
 from msgspec.structs import replace
 
 from haizen.core import strict
-from haizen.core.errors import BadInput, SetupError
+from haizen.core.errors import BadInput, SetupError, under_key
 from haizen.core.specs import checked_name
 from haizen.deploy.edge.broker import Broker
 from haizen.deploy.edge.group import Group, Workload, from_folder
 from haizen.deploy.edge.workload_rules import check_workload
-from haizen.serialization.yaml_text import parse_yaml
+from haizen.serialization.yaml_text import naming_lines, parse_yaml
 
 
 def read_group(file: Path) -> tuple[Group, Broker]:
     """Its paths are as they were written, and start from its own folder."""
     try:
-        value = parse_yaml(file.read_bytes(), file.name)
-        if not isinstance(value, dict):
-            raise BadInput("expected the keys broker, models and subscriptions")
-        group = strict.convert({key: item for key, item in value.items() if item is not None}, Group)
-        usual = re.sub(r"[^A-Za-z0-9_.-]+", "-", f"{socket.gethostname()}-{file.stem}").lstrip("_.-")[:100]
-        group = replace(group, name=checked_name(group.name or usual, "a device"))
-        if group.fleet:
-            checked_name(group.fleet.name, "a fleet")
-        elif not (group.models or group.functions or group.subscriptions):
-            raise BadInput("it has no model, function or subscription, and no fleet that could send one")
-        broker = Broker.of(group, file.parent)
-        check_workload(group, group.name, broker.limits)
-        return group, broker
+        value = parse_yaml(data := file.read_bytes(), file.name)
+        with naming_lines(data):
+            return _group_in(value, file)
     except OSError as error:
         raise SetupError(f"{file}: {error.strerror}") from None
     except BadInput as error:
         raise SetupError(f"{file}: {error}") from None
+
+
+def _group_in(value: Any, file: Path) -> tuple[Group, Broker]:
+    if not isinstance(value, dict):
+        raise BadInput("expected the keys broker, models and subscriptions")
+    group = strict.convert({key: item for key, item in value.items() if item is not None}, Group)
+    usual = re.sub(r"[^A-Za-z0-9_.-]+", "-", f"{socket.gethostname()}-{file.stem}").lstrip("_.-")[:100]
+    with under_key("name"):
+        group = replace(group, name=checked_name(group.name or usual, "a device"))
+    if group.fleet:
+        with under_key("fleet", "name"):
+            checked_name(group.fleet.name, "a fleet")
+    elif not (group.models or group.functions or group.subscriptions):
+        raise BadInput("it has no model, function or subscription, and no fleet that could send one")
+    broker = Broker.of(group, file.parent)
+    check_workload(group, group.name, broker.limits)
+    return group, broker
 
 
 def on_this_device(workload: Workload, name: str, folder: Path) -> Workload:

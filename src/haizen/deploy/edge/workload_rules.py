@@ -4,7 +4,7 @@ import re
 from pathlib import PurePosixPath
 
 from haizen.core import strict
-from haizen.core.errors import BadInput
+from haizen.core.errors import BadInput, under_key
 from haizen.core.specs import checked_name
 from haizen.deploy.edge import topics
 from haizen.deploy.edge.group import BROKER, SHADOW, Subscription, Workload
@@ -13,21 +13,28 @@ from haizen.deploy.edge.topics import BrokerLimits
 
 def check_workload(workload: Workload, device: str, limits: BrokerLimits) -> None:
     names = [BROKER, SHADOW, *workload.models, *workload.functions, *workload.cameras]
-    for name in names:
-        if names.count(checked_name(name, "a model, function or camera")) > 1:
-            raise BadInput(f"the name {name!r} is taken; each model, function and camera needs its own")
+    for section in ("models", "functions", "cameras"):
+        for name in getattr(workload, section):
+            with under_key(section, name):
+                if names.count(checked_name(name, "a model, function or camera")) > 1:
+                    raise BadInput(
+                        f"the name {name!r} is taken; each model, function and camera needs its own"
+                    )
     for name, spec in workload.models.items():
-        spec.order(name)
-        spec.scaling()
+        with under_key("models", name):
+            spec.order(name)
+            spec.scaling()
     for name, function in workload.functions.items():
         if function.camera is not None and function.camera not in workload.cameras:
             advice = strict.hint(function.camera, workload.cameras, "cameras")
-            raise BadInput(f"functions.{name}: there is no camera {function.camera[:60]!r}; {advice}")
+            raise BadInput(f"functions.{name}: there is no camera {function.camera[:60]!r}; {advice}").at_key(
+                "functions", name, "camera"
+            )
         for place in map(PurePosixPath, (*function.models, *function.volumes)):
             if not place.is_absolute() or not place.name or ".." in place.parts:
                 raise BadInput(
                     f"functions.{name}: {str(place)!r} must be an absolute path, such as /ml_model"
-                )
+                ).at_key("functions", name)
     subscriptions = [each.on(device) for each in workload.subscriptions]
     for number, subscription in enumerate(subscriptions, 1):
         try:
@@ -35,7 +42,9 @@ def check_workload(workload: Workload, device: str, limits: BrokerLimits) -> Non
             _check_topics(subscription, subscription.source in workload.cameras, limits)
             _check_it_ends(subscription, subscriptions)
         except BadInput as error:
-            raise BadInput(f"subscription {number}: {error}") from None
+            raise BadInput(f"subscription {number}: {error}").at_key(
+                "subscriptions", number - 1, *error.key_path
+            ) from None
     if (count := len({each.topic for each in subscriptions if each.source == BROKER})) > limits.subscriptions:
         raise BadInput(
             f"it subscribes to {count} topics, and {limits.owner} leaves room for {limits.subscriptions}"
@@ -49,7 +58,9 @@ def _check_ends(subscription: Subscription, workload: Workload) -> None:
         ("to", to, [*workload.models, *workload.functions, BROKER, SHADOW]),
     ):
         if given not in known:
-            raise BadInput(f"`{key}` cannot be {given[:60]!r}; {strict.hint(given, known, 'choices')}")
+            raise BadInput(
+                f"`{key}` cannot be {given[:60]!r}; {strict.hint(given, known, 'choices')}"
+            ).at_key(key)
     if source == to and to in (BROKER, SHADOW):
         raise BadInput(f"it goes from {to} to {to}")
     if to in (BROKER, SHADOW) and (subscription.reply or source in workload.cameras):

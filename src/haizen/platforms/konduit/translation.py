@@ -28,21 +28,23 @@ def read_konduit(value: dict[str, Any], file: Path) -> Graph:
     if "pipeline" in value:
         raise SetupError("this is the configuration of Konduit 0.1 or later; haizen reads the YAML of 2019")
     for key in value.keys() - set(_SECTIONS):
-        raise SetupError(f"there is no key {str(key)[:60]!r}; {strict.hint(str(key), _SECTIONS, 'keys')}")
-    with naming("serving"):
+        raise SetupError(
+            f"there is no key {str(key)[:60]!r}; {strict.hint(str(key), _SECTIONS, 'keys')}"
+        ).at_key(key)
+    with naming("serving", "serving"):
         serving = serving_in(value)
     if not isinstance(value.get("steps"), dict) or not value["steps"]:
         raise SetupError("it needs `steps:`, with each step's name under it")
     steps: dict[str, PythonStep | ModelStep] = {}
     for name, given in value["steps"].items():
-        with naming(f"step {name!r}"):
+        with naming(f"step {name!r}", "steps", name):
             steps[name.replace('"', "'")] = step_in(given)
 
     inputs = _inputs_of(next(iter(steps.values())))
     columns, nodes = {name: quoted(name) for name in inputs}, []
     for (name, step), following in zip(steps.items(), [*list(steps.values())[1:], None], strict=True):
         name = f"{name}-step" if name in inputs else name
-        with naming(f"step {name!r}"):
+        with naming(f"step {name!r}", "steps", name):
             if isinstance(step, PythonStep):
                 nodes.append(_script(name, step, columns, file.parent))
                 columns = {each: quoted(name, each) for each in step.python_outputs}

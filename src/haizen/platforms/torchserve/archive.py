@@ -11,7 +11,7 @@ from haizen.artifacts.unpack import unpack
 from haizen.core.errors import BadInput, SetupError, one_line
 from haizen.serialization.bounds import read_settings
 from haizen.serialization.text import parse_json
-from haizen.serialization.yaml_text import BoundedLoader
+from haizen.serialization.yaml_text import BoundedLoader, line_of
 
 MANIFEST = "MAR-INF/MANIFEST.json"
 _FILE_KEYS = ("serializedFile", "modelFile", "requirementsFile", "configFile")
@@ -106,9 +106,8 @@ def open_archive(path: Path, unpack_to: Path, origin: str) -> Archive:
                 msgspec.convert({key: value}, ModelConfig, strict=False)
                 usable[key] = value
         except msgspec.ValidationError as error:  # TorchServe also loads such a model.
-            faults.append(
-                f"{key} cannot be {value!r:.60}, and is not used: {str(error).partition(' - at')[0]}"
-            )
+            cause, line = str(error).partition(" - at")[0], line_of(read_settings(folder / name), (key,))
+            faults.append(f"{key} cannot be {value!r:.60}, and is not used: {cause} (line {line})")
     config = msgspec.convert(usable, ModelConfig, strict=False)
     return Archive(origin, str(folder), manifest, config, tuple(filter(usable.get, usable)), tuple(faults))
 

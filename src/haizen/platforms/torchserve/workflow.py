@@ -11,7 +11,7 @@ from msgspec.structs import asdict, replace
 from haizen.artifacts.locate import locate
 from haizen.artifacts.unpack import unpack
 from haizen.core import strict
-from haizen.core.errors import BadInput, SetupError
+from haizen.core.errors import BadInput, SetupError, under_key
 from haizen.core.model_spec import CompileOrder, ModelSpec
 from haizen.core.predictor import Launch
 from haizen.host.gpus import gpu_count
@@ -30,6 +30,7 @@ from haizen.runtime.pipelines.planning import planned
 from haizen.runtime.pipelines.references import quoted
 from haizen.serialization.bounds import read_settings
 from haizen.serialization.text import parse_json
+from haizen.serialization.yaml_text import naming_lines
 
 _MANIFEST = "WAR-INF/MANIFEST.json"
 _Count = Annotated[int, Meta(ge=1, le=1024)]
@@ -49,14 +50,16 @@ def read_workflow(file: Path, folder: Path, source_of: Callable[[str], str]) -> 
     """It is unpacked to `folder`. `source_of` finds a model's archive by its `url`."""
     unpack(file, folder, "it")
     named = _manifest(folder)
-    spec = read_yaml(folder / Path(named["specFile"]).name, named["specFile"])
+    spec = read_yaml(spec_file := folder / Path(named["specFile"]).name, named["specFile"])
     models, dag = spec.get("models") or {}, spec.get("dag")
     is_a_dag = isinstance(dag, dict) and dag and all(isinstance(each, list) for each in dag.values())
     if not isinstance(models, dict) or not is_a_dag:
         raise SetupError(f"{named['specFile']} needs `models`, and a `dag` of lines like `node: [child]`")
     edges = {str(node): [str(each) for each in children] for node, children in spec["dag"].items()}
     shared = {key: value for key, value in models.items() if not isinstance(value, dict)}
-    usual, nodes = strict.convert(shared, _Settings), []
+    data, nodes = read_settings(spec_file), []
+    with naming_lines(data), under_key("models"):
+        usual = strict.convert(shared, _Settings)
     for name in dict.fromkeys(each for node, children in edges.items() for each in (node, *children)):
         parents = [node for node, children in edges.items() if name in children]
         fields = {"body" if len(parents) == 1 else each: quoted(each) for each in parents}
@@ -65,9 +68,9 @@ def read_workflow(file: Path, folder: Path, source_of: Callable[[str], str]) -> 
         )
         with naming(f"step {name!r}"):
             if isinstance(models.get(name), dict):
-                nodes.append(
-                    _model(name, inputs, strict.convert(shared | models[name], _Settings), source_of)
-                )
+                with naming_lines(data), under_key("models", name):
+                    own = strict.convert(shared | models[name], _Settings)
+                nodes.append(_model(name, inputs, own, source_of))
             else:
                 settings = {"folder": str(folder), "handler": f"{Path(named['handler']).name}:{name}"}
                 function = Node(name=name, step=Step(inputs=inputs), settings=settings, keeps_bytes=True)

@@ -112,11 +112,12 @@ def references_in(wires: Wires) -> Reference | dict[str, Reference]:
 
 
 @contextmanager
-def naming(what: str) -> Iterator[None]:
+def naming(what: str, *keys: str) -> Iterator[None]:
+    """An error in the block starts with `what`. `keys` lead to that part of the pipeline's file."""
     try:
         yield
     except HaizenError as error:
-        raise SetupError(f"{what}: {error}") from None
+        raise SetupError(f"{what}: {error}").at_key(*keys, *error.key_path) from None
 
 
 def check_nesting(depth: int) -> None:
@@ -135,15 +136,15 @@ def graph_of(definition: Definition, origin: str) -> Graph:
             raise SetupError(
                 f"{name[:110]!r} cannot name a step or an input; start with a letter, go on with letters, "
                 f"digits, '_' and '-', and avoid {ITEM}, or and not"
-            )
+            ).at_key("steps" if name in definition.steps else "inputs", name)
     nodes, before = [], quoted(next(iter(inputs)))
     for name, step in definition.steps.items():
         if bool(step.script) == bool(step.source or step.command):
-            raise SetupError(f"step {name!r} needs either a source or a script")
+            raise SetupError(f"step {name!r} needs either a source or a script").at_key("steps", name)
         if bool(step.script) != bool(step.outputs):
             raise SetupError(
                 f"step {name!r}: a script needs `outputs`, which name its variables; no other step has them"
-            )
+            ).at_key("steps", name)
         if step.inputs is None:
             step = replace(step, inputs=ITEM if step.each else before)
         nodes.append(Node(name=name, step=step))
@@ -171,12 +172,12 @@ def in_order(graph: Graph) -> Graph:
 
     sorter: graphlib.TopologicalSorter[str] = graphlib.TopologicalSorter(dict.fromkeys(nodes, ()))
     for name, node in nodes.items():
-        with naming(f"step {name!r}"):
+        with naming(f"step {name!r}", "steps", name):
             wiring = Wiring.of(node.step)
             sorter.add(
                 name, *sorted(known(wiring.needs | (Wiring(wiring.each).needs if wiring.each else set())))
             )
-    with naming("outputs"):
+    with naming("outputs", "outputs"):
         known(Wiring(references_in(graph.outputs)).needs)
     try:
         return replace(graph, nodes=tuple(nodes[name] for name in sorter.static_order()))

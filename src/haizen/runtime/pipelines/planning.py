@@ -27,7 +27,7 @@ def planned(graph: Graph, order: CompileOrder) -> Graph:
     """`order` is the pipeline's own, whose variables every step gets."""
     graph, nodes = in_order(graph), []
     for node in graph.nodes:
-        with naming(f"step {node.name!r}"):
+        with naming(f"step {node.name!r}", "steps", node.name):
             node.step.scaling()
             for file in files_named(node.step):
                 if not os.path.exists(file):  # noqa: PTH110 (it never raises)

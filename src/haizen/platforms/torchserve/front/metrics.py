@@ -11,13 +11,16 @@ from typing import Any
 import msgspec
 import psutil
 
-from haizen.core.errors import SetupError
+from haizen.core import strict
+from haizen.core.errors import BadInput, SetupError
 from haizen.host.log import EndpointLog
 from haizen.platforms.torchserve.archive import read_yaml
 from haizen.platforms.torchserve.front.logs import Logs
 from haizen.platforms.torchserve.front.prometheus import Family, render
 from haizen.platforms.torchserve.front.settings import Settings
 from haizen.platforms.torchserve.messages import MetricSpec, MetricType, Reading
+from haizen.serialization.bounds import read_settings
+from haizen.serialization.yaml_text import naming_lines
 
 _HOST, _MODEL = ("Level", "Hostname"), ("ModelName", "Level")
 _INFERENCE = ("model_name", "model_version", "hostname")
@@ -50,9 +53,11 @@ class _MetricsConfig(msgspec.Struct):
 
 
 def _handlers_metrics(path: str) -> tuple[MetricSpec, ...]:
+    given = read_yaml(Path(path), path) if path else {}
     try:
-        config = msgspec.convert(read_yaml(Path(path), path) if path else {}, _MetricsConfig)
-    except msgspec.ValidationError as error:
+        with naming_lines(read_settings(Path(path)) if path else b""):
+            config = strict.convert(given, _MetricsConfig, ignores_others=True)
+    except BadInput as error:
         raise SetupError(f"{path}: {error}") from None
     listed = [
         MetricSpec(entry.name, kind, entry.unit, entry.dimensions)
