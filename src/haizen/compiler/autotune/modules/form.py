@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -15,16 +15,14 @@ from haizen.compiler.autotune.modules import making
 from haizen.compiler.autotune.modules.answering import answer_from
 from haizen.compiler.autotune.modules.calls import Arguments, LeftAlone, masking_in, taken_apart, tensors_in
 from haizen.compiler.autotune.modules.graph import MAX_SHAPES, Graph
-from haizen.compiler.autotune.modules.original import this_thread
+from haizen.compiler.autotune.modules.original import Original, this_thread
 from haizen.compiler.autotune.modules.places import storages_of
 from haizen.compiler.autotune.modules.scripts import is_scripted
 from haizen.compiler.autotune.modules.state import State
 from haizen.compiler.autotune.modules.tracing import Trace
+from haizen.compiler.autotune.status import AutotuneStatus
 from haizen.core.tensors import Tensors
 from haizen.host.child import explain
-
-if TYPE_CHECKING:
-    from haizen.compiler.autotune.modules.site import Site
 
 # Compiling takes half a minute, so a form must have cost something first. Its first calls are always slow.
 WARM_UP_CALLS, _MIN_CALLS, _MIN_SECONDS = 2, 4, 0.1
@@ -34,8 +32,25 @@ _MAX_COMPILATIONS = 4  # As new shapes arrive.
 _MAX_OBJECTIONS = 3
 
 
+class CallSite(Protocol):
+    """What a form needs of the site that holds it and the module's other forms."""
+
+    name: str
+    label: str
+    status: AutotuneStatus
+    original: Original
+
+    @property
+    def graph(self) -> Graph | None: ...
+    @property
+    def is_alone(self) -> bool: ...
+    def load(self, folder: Path) -> Graph: ...
+    def check_there_is_room(self) -> None: ...
+    def say_once(self, reason: str) -> None: ...
+
+
 class Form:
-    def __init__(self, site: "Site", state: State, graph: Graph | None) -> None:
+    def __init__(self, site: CallSite, state: State, graph: Graph | None) -> None:
         self._site, self._state, self.graph = site, state, graph
         self._lock = threading.RLock()
         self._examples: list[Arguments] = []
