@@ -16,7 +16,7 @@ def with_engines(folder, *names):
     metadata.mkdir()
     (metadata / "METADATA").write_text("Name: odd\nVersion: 1\n")
     points = "".join(f"{name.lower()} = odd_engines:{name}\n" for name in names)
-    (metadata / "entry_points.txt").write_text(f"[haizen.runtime.engines]\n{points}")
+    (metadata / "entry_points.txt").write_text(f"[haizen.engines]\n{points}")
     return {"PYTHONPATH": f"{folder}:{HELPERS}"}
 
 

@@ -111,6 +111,9 @@ def test_no_header_can_become_two(pair):
 def test_only_the_server_says_how_long_a_reply_is():
     given = [(b"Content-Length", b"1"), (b"Transfer-Encoding", b"chunked"), (b"Connection", b"close")]
     given.append((b"X-Own", b"a"))
-    assert (
-        reply_head(200, given, 5, closes=False) == b"HTTP/1.1 200 OK\r\nx-own: a\r\ncontent-length: 5\r\n\r\n"
+    status, date, rest = reply_head(200, given, 5, closes=False).split(b"\r\n", 2)
+    assert (status, date[:6], rest) == (
+        b"HTTP/1.1 200 OK",
+        b"date: ",
+        b"x-own: a\r\ncontent-length: 5\r\n\r\n",
     )

@@ -145,7 +145,7 @@ def splits_and_scaling_to_zero(server):
     with ThreadPoolExecutor(30) as clients:
         assert set(clients.map(lambda _: ask(server, "sum"), range(30))) == {(1, 2), (2, 3)}
     wait_until(lambda: len(workers_of(server)) == 1)
-    wait_until(lambda: sum(name_of(each).startswith("ray::Seat") for each in server.children()) == 1)
+    wait_until(lambda: sum(name_of(each).startswith("ray::ReplicaActor") for each in server.children()) == 1)
     assert ask(server, "sum", 5) in ((1, 6), (2, 7))
 
 

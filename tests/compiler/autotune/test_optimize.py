@@ -98,7 +98,6 @@ def test_int8_is_learnt_inside_a_handler_and_falls_back_there(tmp_path):
     library("onnxscript")
     np.savez(tmp_path / "weights.npz", *weights())
     handler = """
-        import time
         from pathlib import Path
         import numpy as np
         import torch
@@ -109,7 +108,7 @@ def test_int8_is_learnt_inside_a_handler_and_falls_back_there(tmp_path):
                 self.w, self.v = (torch.nn.Parameter(torch.from_numpy(each)) for each in (w, v))
 
             def forward(self, x):
-                time.sleep(0.05)
+                sum(range(1_500_000))
                 return (x @ self.w).relu() @ self.v
 
         net = Quarters(*np.load(Path(__file__).with_name("weights.npz")).values())
