@@ -9,6 +9,7 @@ import signal
 from pathlib import Path
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_PYTHONS_THRESHOLD, _OBJECTS_BETWEEN_COLLECTIONS = gc.get_threshold()[0], 50_000
 
 # For a worker's environment: weights on huge pages take fewer TLB misses.
 HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
@@ -65,12 +66,22 @@ def is_frugal() -> bool:
     return "HAIZEN_FRUGAL" in os.environ
 
 
+def collect_garbage_rarely() -> None:
+    """Call before loading, which makes millions of objects and frees few.
+
+    Python looks for cycles after every 700, which is a quarter of the time that importing PyTorch takes.
+    """
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+
+
 def settle_after_loading(has_large_buffers: bool = False) -> None:
     """Give back what loading used, and from now on reuse the buffers of one request for the next.
 
     By default glibc returns a photo's buffers to the kernel, and each request faults them in again. A
     framework such as PyTorch allocates every activation anew, so its buffers need wider bounds.
     """
+    if gc.get_threshold()[0] == _OBJECTS_BETWEEN_COLLECTIONS:  # A model's own setting stands.
+        gc.set_threshold(_PYTHONS_THRESHOLD)
     gc.collect()
     gc.freeze()  # What is alive now lives on, so later collections need not walk it.
     libc = ctypes.CDLL(None)

@@ -20,6 +20,7 @@ from haizen.compiler.autotune.compile_job import lower_the_priority
 from haizen.core.errors import SetupError
 from haizen.host.child import explain
 from haizen.host.lifetime import describe_exit
+from haizen.host.memory import collect_garbage_rarely
 from haizen.host.quiet import debugging
 
 _STUCK_SECONDS = 120
@@ -52,6 +53,7 @@ def fork(work: Callable[[], str]) -> Callable[[], str]:
 def _as_the_copy(work: Callable[[], str], reply: int, parent: int) -> NoReturn:
     try:
         lower_the_priority()
+        collect_garbage_rarely()
         _let_go_of_descriptors(but={reply, *((1, 2) if debugging() else ())})
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
         # A new thread has none of the caller's modes, nor its pool of OpenMP threads, which were not copied.
