@@ -1,25 +1,51 @@
 import importlib.util
 import os
-from collections import Counter
 
 import environment  # noqa: F401
 import pytest
+from durations import Durations
+from filelock import FileLock
 from models import tiny_resnet
-from support import SHARED, need, serve
+from support import ROOT, SHARED, need, serve, uv
 
 
-def pytest_collection_modifyitems(items):
-    """The slowest files go first, so that the test processes end together."""
-    quick = Counter(item.path for item in items if not item.get_closest_marker("slow"))
-    total = Counter(item.path for item in items)
-    items.sort(key=lambda item: quick[item.path] / total[item.path])
+def pytest_addoption(parser):
+    parser.addoption(
+        "--quick", action="store_true", help="leave out the slowest tests, to end in five minutes"
+    )
+    parser.addoption("--record-durations", action="store_true", help="update tests/durations.json")
+
+
+def pytest_configure(config):
+    config.pluginmanager.register(Durations())
+
+
+@pytest.fixture(scope="session")
+def shared_folder(request, tmp_path_factory):
+    """One folder for all the processes of a test run."""
+    base = tmp_path_factory.getbasetemp()
+    return base.parent if hasattr(request.config, "workerinput") else base
 
 
 @pytest.fixture(scope="session", autouse=True)
-def home(tmp_path_factory):
+def home(tmp_path_factory, shared_folder):
+    """Each test process has its own state, and they all share the models that they compile."""
     folder = tmp_path_factory.mktemp("home")
+    for each in (folder / "cache", shared_folder / "builds"):
+        each.mkdir(0o700, exist_ok=True)
+    (folder / "cache/builds").symlink_to(shared_folder / "builds")
     os.environ["HAIZEN_HOME"] = str(folder)
     return folder
+
+
+@pytest.fixture(scope="session")
+def wheel(shared_folder):
+    """The working tree's wheel, which is built once in a run."""
+    folder = shared_folder / "wheel"
+    with FileLock(shared_folder / "wheel.lock"):
+        if not any(folder.glob("*.whl")):
+            uv("build", "--wheel", "--out-dir", folder, ROOT)
+    return next(folder.glob("*.whl"))
 
 
 @pytest.fixture(scope="session")

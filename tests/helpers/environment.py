@@ -14,4 +14,5 @@ os.environ |= {
     "HAIZEN_QUICK_TIMING": "1",  # Answers are checked the same. A test that is about timing sets FULL_TIMING.
     # Several test files run at once. PyTorch's threads then spin on each other, six times slower than one.
     "OMP_NUM_THREADS": "1",
+    "PIP_COMPILE": "false",  # Compiling is most of an install's time, and a test uses few of the files.
 }

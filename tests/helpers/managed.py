@@ -10,7 +10,7 @@ from collections import Counter
 
 import httpx
 import pytest
-from support import ROOT, error_line, need, serve, succeed
+from support import ROOT, TRUSTING_NOBODY, error_line, need, serve, succeed
 
 import haizen
 
@@ -55,7 +55,7 @@ def under_load(url, clients=3):
     total = Counter()
 
     def client(counts):
-        with httpx.Client(timeout=60) as connection:
+        with httpx.Client(timeout=60, verify=TRUSTING_NOBODY) as connection:
             while not is_over.wait(0.002):
                 try:
                     reply = connection.post(url, json=1)

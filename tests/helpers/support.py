@@ -5,6 +5,7 @@ import importlib.util
 import json
 import os
 import socket
+import ssl
 import subprocess
 import sys
 import tempfile
@@ -15,6 +16,7 @@ import httpx
 import msgspec
 import psutil
 import pytest
+from every_process_coverage import IS_MEASURING, SAVE_SECONDS
 from prometheus_client.parser import text_string_to_metric_families
 
 from haizen.runtime.bundles.manifest import Build
@@ -24,6 +26,8 @@ HELPERS, FILES = ROOT / "tests/helpers", ROOT / "tests/files"
 SHARED = ROOT.parent / "shared"
 HAIZEN = str(Path(sys.executable).with_name("haizen"))
 FULL_TIMING = {"HAIZEN_QUICK_TIMING": "0"}
+# Without this, each client of a plain HTTP server would first read all the system's certificates.
+TRUSTING_NOBODY = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 
 
 def need(condition, reason):
@@ -34,6 +38,14 @@ def need(condition, reason):
 def library(name):
     need(importlib.util.find_spec(name), f"{name} is not installed")
     return importlib.import_module(name)
+
+
+def uv(*arguments):
+    """uv reads none of pip's settings, so it is told of a mirror. Its cache spares most of an install."""
+    index = {"UV_INDEX_URL": url} if (url := os.environ.get("PIP_INDEX_URL")) else {}
+    command = [sys.executable, "-m", "uv", *map(str, arguments)]
+    finished = subprocess.run(command, capture_output=True, text=True, env=index | dict(os.environ))
+    assert finished.returncode == 0, finished.stderr
 
 
 def haizen(*arguments, env=None, program=HAIZEN, **options):
@@ -96,7 +108,8 @@ class RunningServer:
     def __init__(self, process, port, log):
         self.process, self.port, self._log = process, port, log
         self.url = f"http://127.0.0.1:{port}"
-        self.client = httpx.Client(base_url=self.url, timeout=120, limits=httpx.Limits(max_connections=None))
+        limits = httpx.Limits(max_connections=None)
+        self.client = httpx.Client(base_url=self.url, timeout=120, limits=limits, verify=TRUSTING_NOBODY)
         self.get = self.client.get
 
     def post(self, body=None, path="/predict", **options):
@@ -152,6 +165,7 @@ def serve(*arguments, until="/health/ready", env=None, program=HAIZEN, cwd=None,
             assert server.expects_tracebacks or "Traceback" not in server.log, server.log
         finally:
             server.client.close()
+            time.sleep(2 * SAVE_SECONDS if IS_MEASURING else 0)
             process.kill()
             process.wait()
 

@@ -15,7 +15,7 @@ from pathlib import Path
 import grpc
 import httpx
 import psutil
-from support import HAIZEN, ROOT, free_port, is_gone, wait_until
+from support import HAIZEN, ROOT, TRUSTING_NOBODY, free_port, is_gone, wait_until
 
 FILES = ROOT / "tests/files/torchserve"
 PROBE = FILES / "probe.py"
@@ -61,7 +61,7 @@ class TorchServe:
         self.config = folder / "config.properties"
         self.config.write_text(f"{self.addresses}default_workers_per_model=1\n{properties}\n")
         self.inference, self.management, self.metrics = (
-            httpx.Client(base_url=f"http://127.0.0.1:{self.ports[name]}", timeout=180)
+            httpx.Client(base_url=f"http://127.0.0.1:{self.ports[name]}", timeout=180, verify=TRUSTING_NOBODY)
             for name in ("inference", "management", "metrics")
         )
 
