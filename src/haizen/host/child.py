@@ -17,6 +17,7 @@ from haizen.core.errors import HaizenError, SetupError, one_line
 from haizen.core.redaction import text_without_url_secrets
 from haizen.core.registry import Registry
 from haizen.host.lifetime import describe_exit, die_with, kill_group, python_command
+from haizen.host.memory import collect_garbage_rarely
 from haizen.host.progress import Progress, listening, report
 from haizen.host.quiet import debugging, disable_telemetry
 
@@ -85,6 +86,7 @@ def _read_reply(output: bytes, code: int, returns: type[T]) -> T:
 
 def _main() -> None:
     die_with(int(sys.argv[1]))
+    collect_garbage_rarely()
     disable_telemetry()
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # What libraries print must not mix with the reply.
