@@ -1,0 +1,2 @@
+def predict(x: float):
+    return x + 1

@@ -1,0 +1,2 @@
+def predict(x: int):
+    return x * 3

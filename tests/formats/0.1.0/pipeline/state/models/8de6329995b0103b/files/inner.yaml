@@ -1,0 +1,1 @@
+steps: {a: {source: ../library/scale.py}}

@@ -1,0 +1,2 @@
+def negate(x: float):
+    return -x

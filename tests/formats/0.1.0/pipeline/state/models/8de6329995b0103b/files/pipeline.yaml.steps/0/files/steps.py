@@ -1,0 +1,2 @@
+def add(x: float):
+    return x + 100

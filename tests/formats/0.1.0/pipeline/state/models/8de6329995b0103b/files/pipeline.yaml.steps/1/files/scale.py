@@ -1,0 +1,2 @@
+def scale(x: float):
+    return x * 2
