@@ -6,7 +6,6 @@ import itertools
 import random
 import sys
 import time
-from types import SimpleNamespace
 
 import pytest
 from simulation import FakeReplica, run_in_simulated_time
@@ -23,7 +22,6 @@ from haizen.server.scheduler.idle_capacity import IdleCapacity
 from haizen.server.scheduler.load_shedding import LoadShedder
 from haizen.server.scheduler.stream import Stream
 from haizen.server.telemetry.metrics import Metrics
-from haizen.server.transport.idle_reaper import IdleReaper
 
 
 async def model(seconds, lanes=1, max_batch=1, workers=(1, 1)):
@@ -171,14 +169,6 @@ def test_shedding_can_be_turned_off(capsys):
     with pytest.raises(SystemExit):
         parser.parse_args(["--no-load-shedding", "--max-wait", "1"])
     assert "not allowed with" in capsys.readouterr().err
-
-
-def test_a_grpc_call_is_asked_for_its_peer_once():
-    unseen, asked = IdleReaper(), []
-    context = SimpleNamespace(peer=lambda: asked.append("peer"))
-    for calls in (1, 2):
-        with unseen.answering(context), unseen.answering(context):
-            assert len(asked) == calls
 
 
 def test_a_maximum_alone_pins_no_model():

@@ -39,7 +39,7 @@ def stream(count: int):
     for _ in range(count):
         yield bytes(10_000)
 """
-DESCRIPTORS, CONNECTION_LIMITER = 1024, 1300
+DESCRIPTORS, CROWD = 1024, 1300
 STREAM_INFER = "/inference.GRPCInferenceService/ModelStreamInfer"
 HTTP2_PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + bytes([0, 0, 0, 4, 0, 0, 0, 0, 0])
 
@@ -190,7 +190,7 @@ def test_more_slow_clients_than_descriptors_keep_nobody_out(server, tmp_path, is
         wait_until(lambda: server.metric("haizen_queue_requests") == 0)
         patient_over_grpc = threads.submit(over_grpc, server, "nap", str(gate))
         wait_until(lambda: queued(server) == 1)
-        with connections(port, CONNECTION_LIMITER, sent):
+        with connections(port, CROWD, sent):
             assert httpx.post(f"{server.url}/predict/length", content="abc", timeout=30).text == "3\n"
             gate.touch()
             assert b"newcomer" in over_grpc(server, "nap", "newcomer")
@@ -199,8 +199,25 @@ def test_more_slow_clients_than_descriptors_keep_nobody_out(server, tmp_path, is
     wait_until(lambda: psutil.Process(server.process.pid).num_fds() < 200)
 
 
+@pytest.mark.parametrize("method", [STREAM_INFER, "/grpc.health.v1.Health/Watch"])
+def test_grpc_calls_that_stay_silent_keep_nobody_out(server, method):
+    """The port takes 234 connections, and gRPC closes none that has a call open."""
+    ends, calls = threading.Event(), []
+    with contextlib.ExitStack() as stack:
+        for _ in range(130):
+            channel = grpc.insecure_channel(server.grpc_address, [("grpc.use_local_subchannel_pool", 1)])
+            sent = iter(ends.wait, True) if method == STREAM_INFER else iter([b""])
+            calls.append(stack.enter_context(channel).stream_stream(method)(sent, wait_for_ready=True))
+            if method != STREAM_INFER:
+                next(calls[-1])  # The client shows a call's end only once its replies are read.
+        stack.callback(ends.set)
+        wait_until(lambda: sum(not each.done() for each in calls) <= 117)
+        assert {each.code() for each in calls if each.done()} == {grpc.StatusCode.RESOURCE_EXHAUSTED}
+        assert b"newcomer" in over_grpc(server, "nap", "newcomer")
+
+
 def test_a_worker_can_be_replaced_while_clients_want_every_descriptor(server):
-    with connections(server.port, CONNECTION_LIMITER, b""):
+    with connections(server.port, CROWD, b""):
         server.children()[1].kill()
         for name in ("nap", "length"):
             assert httpx.post(f"{server.url}/predict/{name}", content="1", timeout=30).text.strip() == "1"
@@ -233,9 +250,9 @@ def test_silent_clients_of_a_tls_port_keep_nobody_out(file, limited, tmp_path):
 
     with (
         over_tls(limited, f"{file}:length", tmp_path) as (_, port, trusted),
-        connections(port, CONNECTION_LIMITER, b""),
+        connections(port, CROWD, b""),
     ):
-        wait_until(is_answered, seconds=20)  # A handshake's own time-out is a minute.
+        wait_until(is_answered, seconds=20)  # A handshake's own time-out is 30 s.
 
 
 def test_tls_handshakes_that_are_unfinished_at_sigterm_do_not_keep_the_server_up(file, tmp_path):

@@ -1,11 +1,10 @@
 """One HTTP port, or Unix socket."""
 
 import asyncio
-import contextlib
 import errno
+import functools
 import ipaddress
 import socket
-import ssl
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,9 +14,9 @@ from haizen.server.telemetry.observer import observer
 from haizen.server.transport.admission import Admission
 from haizen.server.transport.host_guard import Access, HostGuard
 from haizen.server.transport.http.connection import Connection, ConnectionSettings
-from haizen.server.transport.idle_reaper import UNSEEN
 from haizen.server.transport.observed import Observed
 from haizen.server.transport.routing import Profile, Route
+from haizen.server.transport.tls import TlsServer, tls_context
 
 _BACKLOG = 4096
 _POLL_SECONDS = 0.05
@@ -65,25 +64,27 @@ class Listener:
         profile, watching = Profile(routes, guard, admission), None if is_private else observer()
         handler = Observed(profile, watching) if watching else profile
         self._door = ConnectionSettings(handler, "https" if where.tls else "http", is_private)
-        self._tls = _tls_context(*where.tls) if where.tls else None
+        self._tls = tls_context(*where.tls) if where.tls else None
         self._closed = asyncio.Event()
 
     async def run(self) -> None:
         """Returns after `close`, once the requests in flight are answered."""
         door, loop = self._door, asyncio.get_running_loop()
-        with UNSEEN.watching(self.port) if self._tls else contextlib.nullcontext():
-            server = await loop.create_server(
-                lambda: Connection(door), sock=self._socket, ssl=self._tls, backlog=_BACKLOG
-            )
-            try:
-                await self._closed.wait()
-            finally:
-                server.close()
-            door.is_closing = True
-            for connection in list(door.connections):
-                connection.close_when_idle()
-            while door.connections or door.tasks:
-                await asyncio.sleep(_POLL_SECONDS)
+        connect = functools.partial(Connection, door)
+        server: TlsServer | asyncio.Server
+        if self._tls:
+            server = TlsServer(connect, self._socket, self._tls)
+        else:
+            server = await loop.create_server(connect, sock=self._socket, backlog=_BACKLOG)
+        try:
+            await self._closed.wait()
+        finally:
+            server.close()
+        door.is_closing = True
+        for connection in list(door.connections):
+            connection.close_when_idle()
+        while door.connections or door.tasks:
+            await asyncio.sleep(_POLL_SECONDS)
         if self._where.port is None:
             Path(self._where.host).unlink(missing_ok=True)
 
@@ -93,15 +94,6 @@ class Listener:
             for connection in list(self._door.connections):
                 connection.abort()
         self._closed.set()
-
-
-def _tls_context(certificate: str, key: str) -> ssl.SSLContext:
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    try:
-        context.load_cert_chain(certificate, key)
-    except OSError as error:
-        raise SetupError(f"cannot use the certificate {certificate} and the key {key}: {error}") from error
-    return context
 
 
 def bind(where: Address) -> socket.socket:

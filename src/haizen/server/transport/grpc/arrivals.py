@@ -7,7 +7,8 @@ less the messages that have been handed over. Only Linux tells the former.
 import asyncio
 import contextlib
 import time
-from collections.abc import Iterator
+from collections import OrderedDict
+from collections.abc import Awaitable, Iterator
 from typing import Any
 
 import grpc
@@ -15,8 +16,10 @@ import grpc
 from haizen.core.settings import MB, SLOW_CLIENT_BYTES
 from haizen.server.transport.bodies import NO_ROOM_FOR_A_BODY
 from haizen.server.transport.connection_limiter import CONNECTION_LIMITER
-from haizen.server.transport.idle_reaper import UNSEEN, address_of
+from haizen.server.transport.grpc.received_bytes import address_of, bytes_received
 
+_REFUSED = object()
+_TOO_MANY_SILENT = "too many connections hold a silent call open, and this one was silent the longest"
 _LOOK_SECONDS = 0.05
 _IDLE_LOOK_SECONDS = 10.0  # While the budget is out of reach, a look only forgets closed connections.
 _MOST_TIME_LOOKING = 0.1  # As a share of the front's time.
@@ -24,11 +27,12 @@ _OVERHEAD_BYTES, _OVERHEAD_SHARE = 512, 0.01  # For a message's headers, frames 
 
 
 class _Peer:
-    """One connection. The crowd drops it as it would a slow upload over HTTP."""
+    """One connection. The connection limiter drops it as it would a slow upload over HTTP."""
 
     def __init__(self, max_bytes: int) -> None:
         self.max_bytes = max_bytes
         self.reads: dict[asyncio.Timeout, float] = {}  # Those that wait for a message, with their starts.
+        self.refusal = NO_ROOM_FOR_A_BODY  # What a call is told if it is refused.
         self.handed_over = 0.0  # Since the last look.
         self._received = self._held = 0
         self._kept_up_until = 0.0
@@ -63,32 +67,45 @@ class _Peer:
 
 
 class Arrivals:
-    """Those of one port."""
+    """The messages that are arriving at one port."""
 
-    def __init__(self, max_bytes: int, budget: int) -> None:
+    def __init__(self, max_bytes: int, budget: int, max_waiting: int) -> None:
+        """gRPC never closes a connection that has a call open, so only `max_waiting` may have silent ones."""
+        self._max_waiting = max_waiting
+        self._waiting: OrderedDict[_Peer, None] = (
+            OrderedDict()
+        )  # The one that has been silent longest is first.
         self._max_bytes, self._budget = max_bytes, max(budget, max_bytes)
         self._peers: dict[str, _Peer] = {}
         self._reads = 0
         self._counted: list[_Peer] = []
         self._counted_bytes = 0
 
-    async def read(self, context: Any) -> Any:
-        """The call's next message as bytes, or EOF. The call is refused if there is no room for it."""
+    async def wait_for(self, client: Awaitable[Any], context: Any, is_a_read: bool = True) -> Any:
+        """Awaits the call's next message, or its client's leaving. It may be refused to make room."""
         if (peer := self._peers.get(name := context.peer())) is None:
             peer = self._peers[name] = _Peer(self._max_bytes)
-        self._reads += 1
+        self._waiting[peer], peer.refusal = None, NO_ROOM_FOR_A_BODY
+        self._waiting.move_to_end(peer)
+        if len(self._waiting) > self._max_waiting:
+            quietest, _ = self._waiting.popitem(last=False)
+            quietest.refusal = _TOO_MANY_SILENT
+            quietest.drop()
+        self._reads += is_a_read
         try:
             async with asyncio.timeout(None) as refusal:
                 peer.reads[refusal] = time.monotonic()
-                message = await context.read()
+                message = await client
         except TimeoutError:
-            message = None
+            message = _REFUSED
         finally:
-            self._reads -= 1
+            self._reads -= is_a_read
             peer.reads.pop(refusal, None)
-        if message is None:
-            await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, NO_ROOM_FOR_A_BODY)
-        if message is not grpc.aio.EOF:
+            if not peer.reads:
+                self._waiting.pop(peer, None)
+        if message is _REFUSED:
+            await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, peer.refusal)
+        if isinstance(message, bytes):
             peer.handed_over += len(message) * (1 + _OVERHEAD_SHARE) + _OVERHEAD_BYTES
         return message
 
@@ -110,7 +127,7 @@ class Arrivals:
             is_due = self._peers and now - looked_at > _IDLE_LOOK_SECONDS
             if self._counted_bytes or is_due or (may_be_over and self._has_a_lingering_read(now)):
                 with contextlib.suppress(OSError):  # There is no descriptor to look with.
-                    self._look(UNSEEN.bytes_received(port), now)
+                    self._look(bytes_received(port), now)
                 looked_at = now
             pause = (time.monotonic() - now) / _MOST_TIME_LOOKING
 
@@ -139,7 +156,7 @@ class Arrivals:
         self._count(holding)
 
     def _count(self, holding: list[_Peer]) -> int:
-        """Tells the crowd what these hold. Returns the bytes that are arriving on all ports."""
+        """Tells the connection limiter what these hold. Returns the bytes that are arriving on all ports."""
         CONNECTION_LIMITER.grpc_uploads.difference_update(self._counted)
         CONNECTION_LIMITER.grpc_uploads.update(holding)
         before, self._counted_bytes = self._counted_bytes, sum(map(_Peer.uploaded_bytes, holding))

@@ -14,7 +14,6 @@ from haizen.core.messages import VERSION_HEADER, Headers, Request, Result, notic
 from haizen.server.scheduler.deployment import Deployment
 from haizen.server.scheduler.endpoint import Endpoint
 from haizen.server.scheduler.queue import QueuedRequest
-from haizen.server.transport.idle_reaper import UNSEEN
 
 _Code = grpc.StatusCode
 _CODES = {
@@ -97,8 +96,7 @@ async def ask(endpoint: Endpoint, deployment: Deployment, request: Request, cont
         job = deployment.submit(
             request, min(deployment.limits.timeout, float("inf") if left is None else left)
         )
-        with UNSEEN.answering(context):  # It may be one of a stream's requests.
-            result = await result_unless_cancelled(job, deployment)
+        result = await result_unless_cancelled(job, deployment)
         if deployment.names_its_version:
             set_trailer(context, VERSION_HEADER.decode(), quote(deployment.version))
         if result.has_failed:

@@ -10,20 +10,25 @@ from typing import Any
 import grpc
 
 from haizen.core.errors import SetupError
-from haizen.core.settings import UPLOAD_STALL_SECONDS, Limits
+from haizen.core.settings import Limits
 from haizen.server.telemetry.observer import observer
 from haizen.server.transport.connection_limiter import CONNECTION_LIMITER
 from haizen.server.transport.grpc.arrivals import Arrivals
 from haizen.server.transport.grpc.observed import GrpcObserved
 from haizen.server.transport.grpc.wrapping import WrappedService
-from haizen.server.transport.idle_reaper import UNSEEN
 from haizen.server.transport.listener import Address, bind
 
+_WATCH = "/grpc.health.v1.Health/Watch"
 _UNTIL_CLOSED_AGAIN = 1e8  # Seconds.
+# gRPC turns newcomers away from a full port, so where few connections fit, an idle one must leave soon.
+# Its client reconnects by itself for the next call.
+_HANDSHAKE_MS, _IDLE_MS, _IDLE_MS_IF_FEW, _FEW_CONNECTIONS = 5_000, 75_000, 10_000, 10_000
+_PING_MS = 60_000  # This ends the calls of a client that has vanished.
+_SHARE_OF_DESCRIPTORS = 1 / 3  # TorchServe has two gRPC ports, and HTTP needs its share too.
 
 
 class _Counted(WrappedService):
-    """Reads each message within the budget, and tells the connections that wait for an answer from idle ones.
+    """Reads each message within the budget.
 
     Every method becomes one that takes a stream, since gRPC reads any other's message before it calls us.
     """
@@ -33,21 +38,19 @@ class _Counted(WrappedService):
         self._arrivals = arrivals
 
     def _wrapped(self, handler: Any, method: str) -> Any:
-        read, parse = self._arrivals.read, handler.request_deserializer or bytes
+        wait_for, parse = self._arrivals.wait_for, handler.request_deserializer or bytes
 
         async def the_request(context: Any) -> Any:
-            if (message := await read(context)) is grpc.aio.EOF:
+            if (message := await wait_for(context.read(), context)) is grpc.aio.EOF:
                 await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "the call has no message")
             return parse(message)
 
         async def requests(context: Any) -> AsyncIterator[Any]:
-            while (message := await read(context)) is not grpc.aio.EOF:
+            while (message := await wait_for(context.read(), context)) is not grpc.aio.EOF:
                 yield parse(message)
 
         async def reply(_: object, context: Any) -> Any:
-            request = await the_request(context)
-            with UNSEEN.answering(context):
-                return await handler.unary_unary(request, context)
+            return await handler.unary_unary(await the_request(context), context)
 
         async def replies(_: object, context: Any) -> None:
             given = requests(context) if handler.request_streaming else await the_request(context)
@@ -59,9 +62,15 @@ class _Counted(WrappedService):
                 async for each in answering:
                     await context.write(each)
 
+        async def watch(_: object, context: Any) -> None:
+            """A watch of the server's health lasts until its client leaves."""
+            await wait_for(replies(_, context), context, is_a_read=False)
+
         if handler.unary_unary:
             return grpc.stream_unary_rpc_method_handler(reply, None, handler.response_serializer)
-        return grpc.stream_stream_rpc_method_handler(replies, None, handler.response_serializer)
+        return grpc.stream_stream_rpc_method_handler(
+            watch if method == _WATCH else replies, None, handler.response_serializer
+        )
 
 
 class GrpcPort:
@@ -78,20 +87,29 @@ class GrpcPort:
 
         `budget` is for all the messages and HTTP bodies that are still arriving.
         """
-        self._arrivals = Arrivals(max_bytes, budget)
+        CONNECTION_LIMITER.allow_many()
+        max_connections = int(CONNECTION_LIMITER.high_descriptor * _SHARE_OF_DESCRIPTORS)
+        self._arrivals = Arrivals(max_bytes, budget, max_waiting=max_connections // 2)
         if not is_private and (watching := observer()):
             services = [GrpcObserved(each, watching) for each in services]
         services = services if is_private else [_Counted(each, self._arrivals) for each in services]
         self._closing, self._is_private = closing or asyncio.Event(), is_private
-        CONNECTION_LIMITER.allow_many()
         options = [
             ("grpc.max_receive_message_length", max_bytes),
             ("grpc.so_reuseport", 0),
             # gRPC otherwise cancels calls at random once 1,000 wait to be taken. Its hard limit is this.
             ("grpc.server.max_pending_requests", 3000),
-            ("grpc.server_handshake_timeout_ms", int(UPLOAD_STALL_SECONDS * 1000)),
-            ("grpc.max_allowed_incoming_connections", CONNECTION_LIMITER.high_descriptor),
         ]
+        if not is_private:
+            options += [
+                ("grpc.max_allowed_incoming_connections", max_connections),
+                ("grpc.server_handshake_timeout_ms", _HANDSHAKE_MS),
+                (
+                    "grpc.max_connection_idle_ms",
+                    _IDLE_MS_IF_FEW if max_connections < _FEW_CONNECTIONS else _IDLE_MS,
+                ),
+                ("grpc.keepalive_time_ms", _PING_MS),
+            ]
         self._server = grpc.aio.server(handlers=services, options=options)
         bind(where).close()  # gRPC does not say why it cannot listen.
         target = f"[{where.host}]:{where.port}" if ":" in where.host else f"{where.host}:{where.port}"
@@ -108,10 +126,7 @@ class GrpcPort:
 
     async def run(self) -> None:
         await self._server.start()
-        with contextlib.ExitStack() as watches:
-            if not self._is_private:
-                watches.enter_context(UNSEEN.watching(self.port))
-                watches.enter_context(self._arrivals.watching(self.port))
+        with contextlib.nullcontext() if self._is_private else self._arrivals.watching(self.port):
             await self._closing.wait()
         await self._server.stop(_UNTIL_CLOSED_AGAIN)
 
