@@ -1,5 +1,6 @@
 """Downloads, from a real HTTPS server on loopback that can also play the hub."""
 
+import asyncio
 import hashlib
 import json
 import os
@@ -11,11 +12,15 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from models import doubler
 from pictures import picture, saved
-from support import error_line, predictions
+from support import error_line, free_port, predictions
 
 from haizen.artifacts.locate import locate
 from haizen.core.errors import SetupError
+from haizen.core.model_spec import ModelSpec
+from haizen.core.predictor import Launch
 from haizen.core.redaction import without_secrets
+from haizen.host import child
+from haizen.host.progress import Progress, listening
 
 CONTENT = os.urandom(3_000_000)
 
@@ -100,6 +105,36 @@ def test_a_later_run_resumes_unless_the_file_has_changed(site, later):
     site.cut_at, site.files["/m.bin"], site.requests = lambda start: None, later, []
     assert fetched(f"{site.url}/m.bin") == later
     assert ranges(site) == ["bytes=1000000-"]
+
+
+def test_a_child_process_tells_its_caller_how_far_a_download_has_come(site):
+    site.files["/m.py"], heard = b"#" * 3_000_000, []
+    with listening(heard.append):
+        asyncio.run(
+            child.call_async("prepare-python", ModelSpec(source=f"{site.url}/m.py").order("m"), Launch)
+        )
+    assert [heard[0], heard[-1]] == [
+        Progress("downloading", "m.py", done, 3_000_000) for done in (0, 3_000_000)
+    ]
+
+
+def test_loopback_is_never_reached_through_a_proxy_and_no_url_is_logged(site, monkeypatch, caplog):
+    for name, value in {
+        "https_proxy": f"http://127.0.0.1:{free_port()}",
+        "no_proxy": "",
+        "NO_PROXY": "",
+    }.items():
+        monkeypatch.setenv(name, value)
+    site.redirects["/moved"] = "m.bin"
+    with caplog.at_level("INFO"):
+        assert fetched(f"{site.url}/moved?signature=SECRET") == CONTENT
+    assert "SECRET" not in caplog.text
+
+
+def test_a_circle_of_redirects_ends(site):
+    site.redirects["/again"] = "/again"
+    with pytest.raises(SetupError, match="the server answered 302"):
+        fetched(f"{site.url}/again")
 
 
 def test_refresh(site):

@@ -15,6 +15,7 @@ from haizen.core.errors import SetupError
 from haizen.core.settings import MB
 from haizen.host.files import cache_folder, cache_key, lock_for, new_file, new_folder
 from haizen.host.log import log
+from haizen.host.progress import Progress, report
 
 SCHEMES = ("s3://", "gs://")
 _MAX_OBJECTS = 100_000
@@ -156,12 +157,15 @@ def _fetch(source: str, home: Path, refresh: bool) -> Path:
     if folder.exists() and not refresh:
         return folder
     home.mkdir(exist_ok=True)
-    log.info(f"downloading {source}: {sum(each.size for each in objects.values()) / MB:,.0f} MB")
+    done, total = 0, sum(each.size for each in objects.values())
+    log.info(f"downloading {source}: {total / MB:,.0f} MB")
+    report(Progress("downloading", source, done, total))
     with new_folder(folder) as partial:
         for name, stored in objects.items():
             path = partial / (name or PurePosixPath(stored.key).name.lstrip(".") or "model")
             path.parent.mkdir(parents=True, exist_ok=True)
             service_of(source).download(address_of(stored.key, source), path)
+            report(Progress("downloading", source, done := done + stored.size, total))
         if live_listing(source) != objects:
             raise SetupError(f"{source} changed during the download; try again")
     return folder

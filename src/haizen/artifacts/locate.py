@@ -12,8 +12,7 @@ from haizen.artifacts.snapshots.guard import check_snapshot
 from haizen.core.errors import SetupError
 from haizen.core.redaction import USER_AND_PASSWORD, without_secrets
 from haizen.host.files import cache_folder, cache_key
-
-_LOOPBACK = ("localhost", "127.0.0.1", "::1")
+from haizen.host.http import is_loopback
 
 
 def locate(source: str, refresh: bool = False) -> ModelFiles:
@@ -56,7 +55,7 @@ def _url_file(source: str, refresh: bool) -> ModelFiles:
     if fragment and not pinned:
         raise SetupError(f"{shown}: what follows # must be sha256= and 64 hexadecimal digits")
     parts = urlsplit(url)
-    if parts.scheme == "http" and parts.hostname not in _LOOPBACK and not pinned:
+    if parts.scheme == "http" and not is_loopback(parts.hostname) and not pinned:
         raise SetupError(
             f"{shown}: plain http can be altered on the way; use https://, or add #sha256=DIGEST"
         )

@@ -1,6 +1,5 @@
 """Reach a server: its address, its certificate, and the key to show it."""
 
-import http.client
 import json
 import os
 import ssl
@@ -8,16 +7,16 @@ import string
 import threading
 from urllib.parse import quote, urlsplit
 
-from haizen.core.errors import SetupError, one_line
+from haizen.core.errors import SetupError
 from haizen.core.messages import Headers, Result
+from haizen.host.http import exchange, transport_to
 from haizen.host.local_servers import LocalServer, local_servers
 
 _DEFAULT = "http://127.0.0.1:8080"
-_CONNECT_SECONDS = 10
 
 
 class Connection:
-    """Each thread keeps its own socket."""
+    """Each thread keeps its own socket. No proxy is used."""
 
     def __init__(self, url: str | None = None, key: str | None = None, ca_file: str | None = None) -> None:
         url = url or os.environ.get("HAIZEN_SERVER") or _the_only_local_url()
@@ -45,37 +44,22 @@ class Connection:
         self._this_thread = threading.local()
 
     def send(self, method: str, target: str, body: bytes, headers: Headers, timeout: float | None) -> Result:
-        sent = {name.decode(): value.decode() for name, value in headers}
-        sent |= {"authorization": f"Bearer {self._key}"} if self._key else {}
+        sent = [*headers, *[(b"authorization", f"Bearer {self._key}".encode())] * bool(self._key)]
+        if not hasattr(self._this_thread, "transport"):
+            self._this_thread.transport = transport_to(self.url, self._tls)
         try:
-            connection = self._open()
-            connection.sock.settimeout(timeout)
-            connection.request(method, target, body, sent)
-            response = connection.getresponse()
-            received: Headers = [(k.lower().encode(), v.encode()) for k, v in response.getheaders()]
-            return Result(response.status, received, response.read())
-        except (OSError, http.client.HTTPException) as error:
-            self.close()
-            hint = "; HAIZEN_CA_FILE names a certificate to trust" * isinstance(
-                error, ssl.SSLCertVerificationError
-            )
-            raise SetupError(f"cannot reach {self.url}: {one_line(error)}{hint}") from error
-
-    def _open(self) -> http.client.HTTPConnection:
-        connection: http.client.HTTPConnection | None = getattr(self._this_thread, "connection", None)
-        if not (connection and connection.sock):
-            place = self._parts.netloc
-            if self._tls:
-                connection = http.client.HTTPSConnection(place, timeout=_CONNECT_SECONDS, context=self._tls)
-            else:
-                connection = http.client.HTTPConnection(place, timeout=_CONNECT_SECONDS)
-            connection.connect()
-            self._this_thread.connection = connection
-        return connection
+            with exchange(
+                self._this_thread.transport, method, self.url + target, timeout, headers=sent, content=body
+            ) as response:
+                received = [(name.lower(), value) for name, value in response.headers.raw]
+                return Result(response.status_code, received, response.read())
+        except ConnectionError as error:
+            hint = "; HAIZEN_CA_FILE names a certificate to trust" * ("CERTIFICATE_VERIFY" in str(error))
+            raise SetupError(f"cannot reach {self.url}: {error}{hint}") from error
 
     def close(self) -> None:
-        if connection := self._this_thread.__dict__.pop("connection", None):
-            connection.close()
+        if transport := self._this_thread.__dict__.pop("transport", None):
+            transport.close()
 
 
 def failure_message(result: Result) -> str:

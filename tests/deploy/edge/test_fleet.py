@@ -94,9 +94,13 @@ def test_a_corrupt_update_rolls_back_on_one_of_three_and_lands_on_the_others(fle
         store, bad_proxy = (
             running.enter_context(Store(tmp_path / ".store", *how)) for how in ((), (flipped,))
         )
-        through_it = {"http_proxy": bad_proxy.url, "no_proxy": "", "NO_PROXY": ""}
+        proxies = {"a": store.url, "b": bad_proxy.url, "c": store.url}
+        store.url = "http://releases.invalid"  # No proxy is used for loopback.
         agents = [
-            running.enter_context(Agent(fleet.group(n, 1), through_it if n == "b" else {})) for n in "abc"
+            running.enter_context(
+                Agent(fleet.group(name, 1), {"http_proxy": url, "no_proxy": "", "NO_PROXY": ""})
+            )
+            for name, url in proxies.items()
         ]
         for agent in agents:
             agent.ready()

@@ -3,17 +3,15 @@
 import io
 import json
 import os
-import secrets
 import sys
 import zipfile
 from collections.abc import Mapping
 from typing import Any
-from urllib.error import HTTPError
-from urllib.request import ProxyHandler, Request, build_opener
 
 import numpy as np
 
 from haizen.core.errors import HaizenError
+from haizen.host.http import exchange, transport_to
 from haizen.modalities.tensor.nd4j import read_nd4j, write_nd4j
 from haizen.modalities.values import to_json
 
@@ -44,31 +42,31 @@ class Client:
         """As in Konduit, a failure gives None. Its cause goes to standard error."""
         inputs = data_input if isinstance(data_input, Mapping | list) else {"default": data_input}
         inputs = {} if data_input is None else inputs
-        body, kind = (to_json(inputs), "application/json") if self._sends == "json" else self._form(inputs)
-        request = Request(f"{self.url}/{self._asks_for}/{self._sends}", body, {"Content-Type": kind})
-        if key := os.environ.get("HAIZEN_API_KEY"):
-            request.add_unredirected_header("Authorization", f"Bearer {key}")
+        key = os.environ.get("HAIZEN_API_KEY")
+        parts: dict[str, Any] = {"headers": {"Authorization": f"Bearer {key}"} if key else {}}
+        if self._sends == "json":
+            parts["content"], parts["headers"]["Content-Type"] = to_json(inputs), "application/json"
+        else:
+            parts["files"] = self._form(inputs)
+        url = f"{self.url}/{self._asks_for}/{self._sends}"
+        with (
+            transport_to(url) as transport,
+            exchange(transport, "POST", url, self.timeout, **parts) as response,
+        ):
+            data = response.read()
         try:
-            with build_opener(ProxyHandler({})).open(request, timeout=self.timeout) as response:
-                data = response.read()
+            if not response.is_success:
+                raise ValueError(f"{response.status_code} {data.decode(errors='replace').strip()}")
             if not data.startswith(b"PK") or self._returns == "raw":
                 return self._read(data)
             with zipfile.ZipFile(io.BytesIO(data)) as archive:
                 return {name: self._read(archive.read(name)) for name in archive.namelist()}
-        except HTTPError as error:
-            cause = f"{error.code} {error.read().decode(errors='replace').strip()}"
         except (ValueError, HaizenError) as error:
-            cause = str(error)
-        print(f"konduit: no prediction: {cause}", file=sys.stderr)
-        return None
+            print(f"konduit: no prediction: {error}", file=sys.stderr)
+            return None
 
-    def _form(self, inputs: Any) -> tuple[bytes, str]:
-        boundary, parts = secrets.token_hex(16), []
-        for name, value in inputs.items():
-            field = json.dumps(name, ensure_ascii=False)
-            head = f"--{boundary}\r\nContent-Disposition: form-data; name={field}; filename={field}\r\n\r\n"
-            parts += [head.encode(), self._file(value), b"\r\n"]
-        return b"".join([*parts, f"--{boundary}--\r\n".encode()]), f"multipart/form-data; boundary={boundary}"
+    def _form(self, inputs: Any) -> dict[str, tuple[str, bytes, str]]:
+        return {name: (name, self._file(value), "application/octet-stream") for name, value in inputs.items()}
 
     def _file(self, value: Any) -> bytes:
         if hasattr(value, "read") or isinstance(value, bytes | bytearray):

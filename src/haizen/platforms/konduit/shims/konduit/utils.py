@@ -3,8 +3,8 @@
 import os
 import socket
 import sys
-from http.client import HTTPException
-from urllib.request import ProxyHandler, build_opener
+
+from haizen.host.http import exchange, transport_to
 
 
 def default_python_path(work_dir: str = ".") -> str:
@@ -18,7 +18,7 @@ def is_port_in_use(port: int) -> bool:
 
 def validate_server(url: str) -> bool:
     try:
-        with build_opener(ProxyHandler({})).open(f"{url}/healthcheck", timeout=5) as response:
-            return bool(response.status == 204)
-    except (OSError, HTTPException):
+        with transport_to(url) as transport, exchange(transport, "GET", f"{url}/healthcheck", 5) as response:
+            return response.status_code == 204
+    except ConnectionError:
         return False

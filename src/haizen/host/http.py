@@ -1,0 +1,73 @@
+"""Outgoing HTTP, through httpx, which is imported only once a request is made.
+
+This uses httpx's transports and not its `Client`, which logs each URL with its signature, keeps cookies,
+trusts certifi's authorities in place of the system's, and sends loopback requests to a proxy.
+"""
+
+import contextlib
+import ipaddress
+import ssl
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+from urllib.parse import urlsplit
+
+from haizen.core.errors import one_line
+from haizen.core.version import __version__
+
+if TYPE_CHECKING:
+    import httpx
+
+_CONNECT_SECONDS = 10
+
+
+def transport_to(
+    url: str, tls: ssl.SSLContext | None = None, may_use_a_proxy: bool = False
+) -> "httpx.HTTPTransport":
+    """It keeps its connections until it is closed. By default it trusts the system and SSL_CERT_FILE."""
+    import httpx
+
+    proxy = _proxy_for(url) if may_use_a_proxy else None
+    is_plain = urlsplit(url).scheme == "http"  # Loading the authorities takes longer than most requests.
+    tls = tls or (ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT) if is_plain else ssl.create_default_context())
+    try:
+        return httpx.HTTPTransport(verify=tls, proxy=proxy)
+    except (ValueError, ImportError, httpx.InvalidURL):  # The message would show the proxy's password.
+        raise ConnectionError("the proxy's address in the environment is not an HTTP proxy's") from None
+
+
+@contextlib.contextmanager
+def exchange(
+    transport: "httpx.HTTPTransport", method: str, url: str, timeout: float | None, **parts: Any
+) -> Iterator["httpx.Response"]:
+    """One request, with no redirect followed. `parts` are those of an `httpx.Request`.
+
+    `timeout` is the longest silence. A failure, while the body is read too, is a ConnectionError.
+    """
+    import httpx
+
+    timeouts = httpx.Timeout(timeout, connect=timeout or _CONNECT_SECONDS).as_dict()
+    try:
+        request = httpx.Request(method, url, extensions={"timeout": timeouts}, **parts)
+        request.headers.setdefault("user-agent", f"haizen/{__version__}")
+        request.headers.setdefault("accept-encoding", "identity")
+        with contextlib.closing(transport.handle_request(request)) as response:
+            response.request = request
+            yield response
+    except (httpx.HTTPError, httpx.InvalidURL) as error:
+        raise ConnectionError(one_line(error)) from error
+
+
+def is_loopback(host: str | None) -> bool:
+    with contextlib.suppress(ValueError):
+        return host == "localhost" or ipaddress.ip_address(host or "").is_loopback
+    return False
+
+
+def _proxy_for(url: str) -> str | None:
+    from urllib.request import getproxies, proxy_bypass
+
+    parts = urlsplit(url)
+    proxy = getproxies().get(parts.scheme)
+    if not proxy or is_loopback(parts.hostname) or proxy_bypass(parts.netloc):
+        return None
+    return proxy if "://" in proxy else f"http://{proxy}"
