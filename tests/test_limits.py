@@ -342,9 +342,7 @@ ELSEWHERE = {
     "A key's rate": "test_keys.py::test_a_key_expires_and_keeps_to_its_rate",
     "Sending the headers": "test_bad_input.py::test_a_request_that_stops_arriving_gets_408",
     "A PFA document": "test_pfa.py::test_a_failure_names_its_cause",
-    "Pipelines within": (
-        "test_pipelines.py::test_a_fault_is_reported_before_the_port_opens_and_leaves_no_process"
-    ),
+    "Pipelines within": ("test_pipelines.py::test_a_fault_ends_the_server_and_leaves_no_process"),
     "Objects of a model": "test_fuzz_findings.py::test_a_prefix_with_too_many_objects",
     "A list of labels": "test_fuzz_findings.py::test_too_long_a_list_of_labels",
     "SageMaker's default": "test_fuzz_findings.py::test_one_long_string_does_not_widen_all_the_others",

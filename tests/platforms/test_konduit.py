@@ -1,9 +1,9 @@
 """Konduit's SDK, YAML files and routes of 2019."""
 
+import contextlib
 import io
 import re
 import shutil
-import socket
 import subprocess
 import sys
 import textwrap
@@ -306,16 +306,16 @@ def test_a_file_names_its_port_and_a_pmml_step_takes_the_columns_before_it(tmp_p
     port = free_port()
     with subprocess.Popen([HAIZEN, "serve", config(tmp_path, steps, http_port=port)]) as server:
         try:
-            wait_until(lambda: server.poll() is not None or is_listening(port), 120, lasts=True)
+            wait_until(lambda: server.poll() is not None or is_ready(port), 120, lasts=True)
             rows = httpx.post(f"http://127.0.0.1:{port}/raw/json", json=[{"mm": 14}, {"mm": 60}]).json()
         finally:
             server.kill()
     assert [row["default"][0]["label"] for row in rows] == ["Iris-setosa", "Iris-virginica"]
 
 
-def is_listening(port):
-    with socket.socket() as probe:
-        return not probe.connect_ex(("127.0.0.1", port))
+def is_ready(port):
+    with contextlib.suppress(httpx.TransportError):
+        return httpx.get(f"http://127.0.0.1:{port}/healthcheck").is_success
 
 
 def test_a_server_that_cannot_start_says_why(tmp_path):

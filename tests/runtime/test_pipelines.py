@@ -1,13 +1,14 @@
 """Graphs of steps, served as one model."""
 
+import contextlib
 import io
 import json
 import shutil
-import socket
 import subprocess
 import textwrap
 from concurrent.futures import ThreadPoolExecutor
 
+import httpx
 import numpy as np
 import psutil
 import pytest
@@ -385,7 +386,7 @@ def step(source, **keys):
         ({"a": step("bad.yaml")}, "does one hold itself?"),
     ],
 )
-def test_a_fault_is_reported_before_the_port_opens_and_leaves_no_process(tmp_path, steps, message):
+def test_a_fault_ends_the_server_and_leaves_no_process(tmp_path, steps, message):
     file = write(tmp_path, "bad.yaml", yaml.safe_dump({"steps": steps}, sort_keys=False))
     write(tmp_path, "broken.py", "y = 1\ny = = 2\n")
     doubler(tmp_path / "double.onnx")
@@ -396,8 +397,8 @@ def test_a_fault_is_reported_before_the_port_opens_and_leaves_no_process(tmp_pat
         front = psutil.Process(run.pid)
 
         def has_ended():
-            with socket.socket() as probe:
-                assert probe.connect_ex(("127.0.0.1", port))
+            with contextlib.suppress(httpx.TransportError):
+                assert httpx.get(f"http://127.0.0.1:{port}/health/ready").status_code == 503
             family.update(front.children(recursive=True))
             return is_gone(front)
 
@@ -409,18 +410,10 @@ def test_a_fault_is_reported_before_the_port_opens_and_leaves_no_process(tmp_pat
     assert all(map(is_gone, family))
 
 
-def test_a_declared_pipeline_is_checked_before_the_port_opens_too(tmp_path):
+def test_a_fault_in_a_declared_pipeline_ends_the_server_too(tmp_path):
     write(tmp_path, "p.yaml", "steps: {a: {source: steps.py:shout}, b: {source: steps.py:double}}")
     config = write(tmp_path, "haizen.yaml", "endpoints: {p: {source: p.yaml}}")
-    with socket.create_server(("127.0.0.1", 0)) as taken:  # It would be the error, if it were tried first.
-        line = error_line(
-            "serve",
-            "--config",
-            config,
-            "--port",
-            taken.getsockname()[1],
-            env={"HAIZEN_HOME": str(tmp_path / "h")},
-        )
+    line = error_line("serve", "--config", config, "--port", 0, env={"HAIZEN_HOME": str(tmp_path / "h")})
     assert "'x' takes a number, but a is text" in line
 
 

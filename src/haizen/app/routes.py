@@ -4,7 +4,6 @@ import asyncio
 from pathlib import Path
 from typing import Any
 
-from haizen.app.catalog import Catalog
 from haizen.core.errors import BadInput, SetupError
 from haizen.platforms.konduit.front.routes import konduit_routes
 from haizen.platforms.sagemaker.front.container import Container, container_routes
@@ -21,7 +20,9 @@ from haizen.protocols.open_inference.front.rest import Rest
 from haizen.protocols.tfserving.front.config import models_in
 from haizen.protocols.tfserving.front.configured import Configured
 from haizen.protocols.tfserving.front.rest import rest_routes
+from haizen.server.console.data import Managed
 from haizen.server.control.control import Control
+from haizen.server.control.sources.sources import Sources
 from haizen.server.state.keys import Need
 from haizen.server.transport.front import Port
 from haizen.server.transport.grpc.extra import require_grpc
@@ -30,18 +31,18 @@ from haizen.server.transport.routing import Route
 
 
 def all_routes(
-    catalog: Catalog,
+    sources: Sources,
     control: Control,
     sagemaker: Container | None,
     vertex: VertexContainer | None,
     devices: Devices | None,
 ) -> list[Route]:
-    server = catalog.server
-    invocations, open_inference = Invocations(catalog), Rest(server, Repository(catalog))
-    own = container_routes(sagemaker, catalog, invocations) if sagemaker else []
+    server = sources.server
+    invocations, open_inference = Invocations(server), Rest(server, Repository(sources))
+    own = container_routes(sagemaker, sources, invocations) if sagemaker else []
     # TorchServe's come late, because /NAME/predict would match other platforms' paths.
     routes = [
-        *native_routes(server, control),
+        *native_routes(server, Managed(control.records, lambda: control.keys.are_needed)),
         *own,
         *invocations.routes(),
         *runtime_routes(invocations),
@@ -59,7 +60,7 @@ def all_routes(
     return named + [route for route in routes if (route.method, route.path) not in taken]
 
 
-def grpc_port(where: Address, catalog: Catalog, control: Control, configured: Configured) -> Port:
+def grpc_port(where: Address, sources: Sources, control: Control, configured: Configured) -> Port:
     require_grpc("--grpc-port", "grpc_health", "grpc_reflection")
     from haizen.platforms.vertex.front import grpc as vertex
     from haizen.protocols.open_inference.front import grpc as open_inference
@@ -75,11 +76,11 @@ def grpc_port(where: Address, catalog: Catalog, control: Control, configured: Co
         except SetupError as error:
             raise BadInput(str(error)) from None
 
-    server, closing = catalog.server, asyncio.Event()
+    server, closing = sources.server, asyncio.Event()
     names = [*tfserving.SERVICES, open_inference.SERVICE, vertex.SERVICE]
     services = [
         *tfserving.Services(server, reload).handlers(),
-        open_inference.Service(server, Repository(catalog)).handler(),
+        open_inference.Service(server, Repository(sources)).handler(),
         vertex.vertex_service(control),
         standard.Health(server, names, closing).service(),
         *standard.reflection_services(names, POOL),

@@ -22,7 +22,7 @@ from haizen.cli.options import (
 from haizen.cli.remote import add_server_arguments, client_for, show
 from haizen.core.errors import SetupError
 from haizen.core.model_spec import CompileOrder
-from haizen.core.settings import MODEL_NAME, Limits, Scaling
+from haizen.core.settings import MODEL_NAME, Scaling
 
 
 def _parameter(text: str) -> tuple[str, Any]:
@@ -105,7 +105,7 @@ async def _here(
 ) -> dict[str, Any]:
     import msgspec
 
-    from haizen.app.catalog import Catalog
+    from haizen.app.build import build_server
     from haizen.artifacts.changes import fingerprint_of
     from haizen.artifacts.identity import files_beside_the_code, remote_fingerprint
     from haizen.artifacts.objects import find_entries, is_remote
@@ -115,8 +115,9 @@ async def _here(
     from haizen.deploy.ray.batch import answerer_on_ray
     from haizen.host.files import cache_key
     from haizen.server.jobs.batch.messages import Order, Progress
-    from haizen.server.jobs.run import of_one_model, run_job
-    from haizen.server.scheduler.server import Server
+    from haizen.server.jobs.run import answerer_of, run_job
+    from haizen.server.models.snapshots import start_from_a_snapshot
+    from haizen.server.scheduler.config import ServerConfig
 
     given, output = map(os.path.expanduser, (arguments.input[0], arguments.output))  # The shell may not have.
     wish = strict.convert({"input": given, "output": output, **options}, BatchOptions)
@@ -126,17 +127,15 @@ async def _here(
     anywhere = order.spec.without(("resources", "timeout"))
     fingerprint, beside = fingerprint_of(order), files_beside_the_code(order, wish.output)
     model = cache_key(msgspec.json.encode(anywhere), fingerprint)
-    server, last = Server(Limits()), Progress(0, 0, None, {})
+    server, last = build_server(ServerConfig()), Progress(0, 0, None, {})
     async with contextlib.AsyncExitStack() as stack:
         stack.push_async_callback(server.stop)
         if arguments.ray:
             on_ray = answerer_on_ray(arguments.ray, order, arguments.workers, server)
             answerer = await stack.enter_async_context(on_ray)
         else:
-            deployment = server.detached(order.name)
             scaling = arguments.workers and Scaling(arguments.workers, arguments.workers)
-            await Catalog(server).start_one(order, deployment, scaling)
-            answerer = of_one_model(server, deployment, lambda: fingerprint_of(order) == fingerprint, beside)
+            answerer = answerer_of(await start_from_a_snapshot(server, order, scaling))
         job = Order(wish, model, remote_model=remote_fingerprint(order), model_files=beside)
         started = time.monotonic()
         with job_progress() as bar:

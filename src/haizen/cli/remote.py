@@ -6,6 +6,8 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
+from haizen.core.settings import MB
+
 if TYPE_CHECKING:
     from haizen.client.client import Client
 
@@ -52,7 +54,7 @@ def endpoints_table(endpoints: Sequence[Json], with_stopped: bool = False) -> st
     for endpoint in endpoints:
         versions = [each for each in endpoint["versions"] if with_stopped or each["state"] != "stopped"]
         rows += [_row(endpoint, each) for each in versions] or [
-            (endpoint["name"], "-", "-", "empty", *"----")
+            (endpoint["name"], "-", "-", endpoint["state"], *"----")
         ]
     titles = "ENDPOINT", "VERSION", "TRAFFIC", "STATE", "BUILD", "REQUESTS", "ERRORS", "SOURCE"
     notes = [printable(f"{each['name']}: {note}") for each in endpoints for note in _notes(each)]
@@ -70,8 +72,19 @@ def _row(endpoint: Json, version: Json) -> Sequence[object]:
     return endpoint["name"], name, share, *rest
 
 
+def _deploy_note(deploy: Json) -> str:
+    if deploy["error"]:
+        return f"the deploy of {deploy['source']} failed: {deploy['error']}"
+    done, total = deploy["done"] / MB, (deploy["total"] or 0) / MB
+    amount = (
+        f", {done:,.0f}{f' of {total:,.0f}' if total else ''} MB" if deploy["step"] == "downloading" else ""
+    )
+    return f"deploying {deploy['source']}: {deploy['step']} {deploy['subject']}".rstrip() + amount
+
+
 def _notes(endpoint: Json) -> list[str]:
-    notes = [
+    notes = list(map(_deploy_note, endpoint.get("deploys", ())))  # A server of an earlier release has none.
+    notes += [
         f"version {each['version']} failed: {each['error']}"
         for each in endpoint["versions"]
         if "error" in each

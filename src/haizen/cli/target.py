@@ -15,7 +15,6 @@ from haizen.cli.options import compile_orders, has_compiling_flags
 from haizen.client.connection import Connection
 from haizen.core.errors import HaizenError, SetupError
 from haizen.core.messages import Request, Result, error_result, header
-from haizen.core.settings import Limits
 from haizen.serialization.bodies import as_value
 from haizen.server.jobs.batch.answers import content_type_of
 
@@ -41,23 +40,22 @@ async def connect(arguments: argparse.Namespace, clients: int = 1) -> AsyncItera
             yield lambda request: asyncio.get_running_loop().run_in_executor(pool, post, request)
         return
 
-    from haizen.app.catalog import Catalog
-    from haizen.server.scheduler.server import Server
+    from haizen.app.build import build_server
+    from haizen.server.models.snapshots import start_from_a_snapshot
+    from haizen.server.scheduler.config import ServerConfig
 
     (order,) = compile_orders([target], arguments)
-    server = Server(Limits())
+    server = build_server(ServerConfig())
 
     async def send(request: Request) -> Result:
         try:
-            result = (
-                await server.endpoint(order.name).deployment.submit(request, server.limits.timeout).result
-            )
+            result = await deployment.submit(request, deployment.limits.timeout).result
             return await result.whole()
         except HaizenError as error:
             return error_result(error)
 
     try:
-        await Catalog(server).load(order)
+        deployment = await start_from_a_snapshot(server, order, None)
         yield send
     finally:
         await server.stop()

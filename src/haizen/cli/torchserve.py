@@ -67,7 +67,7 @@ def run(arguments: argparse.Namespace) -> int:
 
         import uvloop
 
-        from haizen.platforms.torchserve.front.service import run_service
+        from haizen.app.torchserve import run_service
 
         uvloop.run(run_service(configuration, starter, learning))
     return 0

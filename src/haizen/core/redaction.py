@@ -31,6 +31,11 @@ def without_secrets(url: str) -> str:
     return re.split(r"[?#]", _without_the_user(url), maxsplit=1)[0]
 
 
+def shown_source(source: str) -> str:
+    """A model's source, fit for a reply or a log."""
+    return without_secrets(source) if _is_web(source) else text_without_url_secrets(source)
+
+
 def _without_the_user(url: str) -> str:
     found = [
         match for each in (USER_AND_PASSWORD, _WITH_A_SLASH, _TOKEN_AS_USER) if (match := each.match(url))

@@ -1,6 +1,8 @@
 """SageMaker's scikit-learn and PyTorch archives, its container contract, and boto3."""
 
 import asyncio
+import dataclasses
+import functools
 import io
 import json
 import pickle
@@ -16,13 +18,18 @@ from sklearn.linear_model import LinearRegression
 from support import error_line, library, plain_message_of, serve, wait_until
 
 from haizen import BadInput
-from haizen.app.catalog import Catalog
+from haizen.app.build import build_server
+from haizen.app.contents import contents_of
+from haizen.artifacts.versions import Version
 from haizen.core.model_spec import CompileOrder, ModelSpec
-from haizen.core.settings import Limits
 from haizen.platforms.sagemaker.front.detect import may_be_an_archive
-from haizen.platforms.sagemaker.front.hosting import Hosting
 from haizen.platforms.sagemaker.worker.media import decode
-from haizen.server.scheduler.server import Server
+from haizen.server.control.reconciler import Reconciler
+from haizen.server.control.records import Records
+from haizen.server.control.rollouts import Rollouts
+from haizen.server.control.sources.sources import Sources
+from haizen.server.models.snapshots import Snapshots
+from haizen.server.scheduler.config import ServerConfig
 
 WEIGHTS = pickle.dumps(LinearRegression().fit([[0, 0], [1, 0], [0, 1]], [1, 3, 4]))
 MODEL_FN = """
@@ -243,17 +250,22 @@ def test_a_misplaced_or_wrong_handler_is_never_ignored(tmp_path, members, says):
 
 
 def test_a_reloaded_archive_keeps_no_model_that_it_has_lost(tmp_path):
-    async def start_nothing(*_):
-        """TensorFlow has no part in this."""
+    # TensorFlow has no part in this, so one small graph stands in for every SavedModel.
+    graph = Version(str(doubler(tmp_path / "graph.onnx")))
+
+    async def inspect(server, order, is_archive):
+        found = await contents_of(server, order, is_archive)
+        return dataclasses.replace(found, models={name: {1: graph} for name in found.models})
 
     def archive_of(names):
         return pack(tmp_path / f"{names}.tar.gz", {f"{name}/1/saved_model.pb": "" for name in names})
 
     async def load_in_turn(*sources):
-        catalog, seen = Catalog(server := Server(Limits())), []
-        catalog.archives = Hosting(server, None, start_nothing)
+        snapshots, seen = Snapshots(server := build_server(ServerConfig())), []
+        records = Records(server, snapshots, Reconciler(server, snapshots))
+        loaded = Sources(Rollouts(records), functools.partial(inspect, server))
         for source in sources:
-            await catalog.load(CompileOrder("m", ModelSpec(source=str(source))))
+            await loaded.load(CompileOrder("m", ModelSpec(source=str(source))))
             seen.append((set(server.endpoints), dict(server.aliases)))
         await server.stop()
         return seen

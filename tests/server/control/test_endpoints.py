@@ -256,7 +256,13 @@ def test_a_refused_change_leaves_all_as_it_was(server, pair, tmp_path):
             change()
         assert refused.value.status in (400, 404)
     assert "cannot name a model" in server.refusal("deploy", f"../up={broken}")
-    assert api.endpoint(pair) == before
+    (failed,) = api.endpoint(pair)["deploys"]  # The last deploy that got as far as its files.
+    assert (failed["state"], failed["source"]) == ("failed", str(tmp_path / "absent.py"))
+    assert "absent.py: no such file" in failed["error"]
+    assert api.endpoint(pair) == before | {"deploys": [failed]}
+    assert (api.endpoint("fresh")["state"], api.endpoint("fresh")["versions"]) == ("failed", [])
+    assert server.post("1", "/predict/fresh").status_code == 404
+    api.undeploy("fresh")
     assert [each["name"] for each in api.endpoints()] == names
     assert len(server.children()) <= processes
     kept = sum(len(each["versions"]) for each in api.endpoints())

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from managed import managed, model
 from stores import store_server
-from support import ROOT, error_line, haizen, message_of, succeed
+from support import ROOT, error_line, message_of, succeed
 
 from haizen.artifacts.objects import find_entries
 from haizen.core.columns import Column
@@ -213,49 +213,32 @@ def test_a_released_checkpoint_resumes_and_a_replaced_remote_model_is_refused(st
 def test_a_model_that_is_edited_is_never_mixed_into_a_job(tmp_path):
     text = """
         import os, pathlib, time
-        HERE = pathlib.Path(__file__)
-        FACTOR = int(HERE.with_name("factor.txt").read_text())
+        FACTOR = int(pathlib.Path(__file__).with_name("factor.txt").read_text())
+        SIGN = 1
 
         def predict(x: int):
-            time.sleep(1.5 * (x == 1))  # So that the first answer is saved.
-            if x == 1 and not (before := HERE.read_text()).endswith("#"):
-                HERE.write_text(before + "#")
+            time.sleep(1.5 * (x == 10))  # So that an answer is saved before the edit.
+            if x == 20:  # The user edits the model, and then its worker dies.
+                original = pathlib.Path(os.environ["ORIGINAL"])
+                original.with_name("factor.txt").write_text("30")
+                if os.environ["EDITS_CODE"]:
+                    original.write_text(original.read_text().replace("SIGN = " + "1", "SIGN = -1"))
                 os._exit(1)
-            return x * FACTOR
+            return SIGN * x * FACTOR
     """
-    source, given = model(tmp_path / "m", text), numbers(tmp_path / "in.jsonl", 3)
-    (factor := source.with_name("factor.txt")).write_text("2")
-    code, status = source.read_text(), source.stat()
-    command = "batch", source, given, "-o", "~/out.jsonl"
-    finished = haizen(*command, env=(env := {"HOME": str(tmp_path)}))
-    assert finished.returncode == 1
-    assert "the model's files have changed" in finished.stderr
-    assert [line["input"] for line in lines_in(tmp_path / "out.jsonl")] == [0]
-    source.write_text(code)
-    os.utime(source, ns=(status.st_atime_ns, status.st_mtime_ns))
-    factor.write_text("30")
-    assert "factor.txt lies beside the model's code, and has changed" in error_line(*command, env=env)
-
-
-def test_a_worker_that_starts_again_with_other_settings_fails_the_job(tmp_path):
-    text = """
-        import os, pathlib
-        FACTOR = int((SETTING := pathlib.Path(__file__).with_name("factor.txt")).read_text())
-
-        def predict(x: int):
-            SETTING.with_name("last.txt").write_text(str(x))
-            if x == 20 and FACTOR == 2:
-                if os.environ["NEXT"]:
-                    SETTING.write_text(os.environ["NEXT"])
-                os._exit(1)
-            return x * FACTOR
-    """
-    source, given = model(tmp_path / "m", text), numbers(tmp_path / "in.jsonl", 22)
-    source.with_name("factor.txt").write_text("2"), source.with_name("last.txt").write_text("none")
-    command = "batch", source, given, "-o", source.with_name("out.jsonl"), "--overwrite"
-    assert "records: 22, bad: 1" in succeed(*command, "--env", "NEXT=").stderr
-    assert "the model's files have changed" in haizen(*command, "--env", "NEXT=30").stderr
-    assert all(line["prediction"] == 2 * line["input"] for line in lines_in(source.with_name("out.jsonl")))
+    source, given = model(tmp_path / "m", text), numbers(tmp_path / "in.jsonl", 25)
+    command = "batch", source, given, "-o", "~/out.jsonl", "--env", f"ORIGINAL={source}", "--env"
+    for edits_code, refusal in (
+        ("", "factor.txt lies beside the model's code"),
+        ("yes", "from another model"),
+    ):
+        source.with_name("factor.txt").write_text("2")
+        flag, env = f"EDITS_CODE={edits_code}", {"HOME": str(tmp_path)}
+        assert "records: 25, bad: 1" in succeed(*command, flag, "--overwrite", env=env).stderr
+        answers = [line.get("prediction") for line in lines_in(tmp_path / "out.jsonl")]
+        assert answers == [None if x == 20 else 2 * x for x in range(25)]
+        source.with_name("factor.txt").write_text("40")
+        assert refusal in error_line(*command, flag, env=env)
 
 
 def test_a_servers_job_has_fixed_places_and_fails_if_every_record_does(tmp_path):

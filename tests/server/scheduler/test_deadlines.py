@@ -8,13 +8,14 @@ import uvloop
 from managed import managed, model
 from support import message_of
 
+from haizen.app.build import build_server
 from haizen.core.errors import WorkerLost
 from haizen.core.messages import JSON_TYPE, Request
 from haizen.core.model_spec import CompileOrder, ModelSpec
 from haizen.core.predictor import Launch
 from haizen.core.settings import Limits
+from haizen.server.scheduler.config import ServerConfig
 from haizen.server.scheduler.deadlines import times_for
-from haizen.server.scheduler.server import Server
 
 SLEEPER = """
     import re, time, haizen
@@ -55,7 +56,7 @@ def with_a_sleeper(tmp_path, limits, test):
     file = model(tmp_path, SLEEPER.format(log=str(tmp_path / "calls")))
 
     async def main():
-        server = Server(limits)
+        server = build_server(ServerConfig(limits))
         deployment = server.add("m").deployment
         try:
             await server.start_workers(

@@ -8,12 +8,13 @@ import pytest
 import uvloop
 from support import HELPERS
 
+from haizen.app.build import build_server
 from haizen.core.errors import Cancelled
 from haizen.core.messages import JSON_TYPE, Request
 from haizen.core.predictor import Launch
 from haizen.core.settings import MB, Limits
 from haizen.host import cpu
-from haizen.server.scheduler.server import Server
+from haizen.server.scheduler.config import ServerConfig
 
 
 @pytest.fixture(autouse=True)
@@ -24,7 +25,7 @@ def two_cores(monkeypatch):
 
 @contextlib.asynccontextmanager
 async def deployed(lanes, is_user_code=False):
-    server = Server(Limits())
+    server = build_server(ServerConfig(Limits()))
     deployment = server.add("m").deployment
 
     def submit(text, count=1, padding=0):

@@ -9,12 +9,13 @@ import pytest
 import uvloop
 from support import HELPERS
 
+from haizen.app.build import build_server
 from haizen.core.errors import Cancelled, HaizenError, WorkerLost
 from haizen.core.messages import Request
 from haizen.core.predictor import Launch
 from haizen.core.settings import Limits
 from haizen.host import cpu
-from haizen.server.scheduler.server import Server
+from haizen.server.scheduler.config import ServerConfig
 
 
 @pytest.fixture(autouse=True)
@@ -30,7 +31,7 @@ def gate(tmp_path):
 
 @contextlib.asynccontextmanager
 async def deployed(max_batch=4, lanes=1, workers=1, **limits):
-    server = Server(Limits(**limits))
+    server = build_server(ServerConfig(Limits(**limits)))
     deployment = server.add("m").deployment
     try:
         launch = Launch("scripted", {"max_batch": max_batch}, lanes, workers)

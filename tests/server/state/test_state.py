@@ -65,14 +65,14 @@ def test_a_source_from_the_command_line_can_be_replaced_and_rolled_back_to(tmp_p
         assert server.answer("0") == 333
         server.api.deploy("m", model(tmp_path / "m", "4444"))
         assert server.answer("0") == 4444
-        server.api.rollback("m")  # Its file is gone, so it was kept warm.
+        server.api.rollback("m")  # Its file is gone, and its snapshot is not.
         assert server.answer("0") == 333
         server.api.deploy("m", model(tmp_path / "m", "55555"))
         server.api.rollback("m", to=4)
     with managed(home, f"m={first}") as server:
         assert ask(server, "m") == (4, 4444)
-        with pytest.raises(haizen.BadInput, match="changed before it was kept"):
-            server.api.rollback("m", to=3)
+        server.api.rollback("m", to=3)
+        assert ask(server, "m") == (3, 333)
 
 
 def test_a_refused_change_leaves_a_model_of_the_command_line_reloading(tmp_path):

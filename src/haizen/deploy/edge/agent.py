@@ -8,6 +8,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from haizen.app.build import build_server
 from haizen.core.errors import SetupError
 from haizen.core.settings import MB
 from haizen.deploy.edge.broker import Broker
@@ -29,7 +30,7 @@ from haizen.host.files import private_folder
 from haizen.host.log import log
 from haizen.host.memory import FRUGAL, settle_after_loading
 from haizen.platforms.greengrass.front.shadows import Shadows
-from haizen.server.scheduler.server import Server
+from haizen.server.scheduler.config import ServerConfig
 from haizen.server.transport.front import Port, serve_until_signalled
 
 _FLUSH_SECONDS = 3
@@ -39,8 +40,7 @@ class Agent:
     def __init__(self, group: Group, broker: Broker, base: Path, folder: Path, spool: Spool) -> None:
         """`base` is where the group's paths start, and `folder` holds the device's state."""
         self._group, self._base = group, base
-        self.server = Server(LIMITS)
-        self.server.worker_environment = FRUGAL
+        self.server = build_server(ServerConfig(LIMITS, worker_environment=FRUGAL))
         self.outbox = Outbox(spool, broker.limits)
         self.link = Link(broker, group, self.outbox, self._on_message)
         release_store, shadows = ReleaseStore(folder), Shadows(folder / "shadows.json")

@@ -8,7 +8,6 @@ from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from haizen.app.catalog import Catalog
 from haizen.core.errors import SetupError
 from haizen.core.model_spec import ModelSpec
 from haizen.deploy.edge.cameras import camera_unit
@@ -62,7 +61,7 @@ class RunningWorkload:
         env = self._site.caching([spec.source]) | order.spec.env
         order = order.changed(env=env)
         limits = dataclasses.replace(LIMITS, load_timeout=spec.start_timeout or _LOADING_SECONDS)
-        return Unit(server, name, limits, lambda new: Catalog(server).start_one(order, new, spec.scaling()))
+        return Unit(server, name, limits, lambda new: server.start(order, new, spec.scaling()))
 
     def _make_the_rest(self) -> None:
         site = self._site

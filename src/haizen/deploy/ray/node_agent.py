@@ -3,17 +3,19 @@
 import asyncio
 import dataclasses
 import socket
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
 
-from haizen.app.catalog import Catalog
+from haizen.app.build import LocalPlacement
 from haizen.core.predictor import Launch
 from haizen.core.settings import Limits, Scaling
 from haizen.deploy.ray import messages
 from haizen.deploy.ray.artifacts import move_into
 from haizen.host.child import explain
 from haizen.server.scheduler.channels import Channel, Output
+from haizen.server.scheduler.config import ServerConfig
 from haizen.server.scheduler.deployment import Deployment
 from haizen.server.scheduler.local_process import LocalProcess
 from haizen.server.scheduler.server import STEP_MARK, OnReport, Server
@@ -24,16 +26,15 @@ _FRONT_IS_GONE_MS = 20_000
 class _Preparing(Server):
     """It starts all that a model needs, such as a pipeline's separate steps, but not its own worker."""
 
-    def __init__(self, worker_config: messages.WorkerConfig) -> None:
-        # A budget of memory is for the front's machine.
-        super().__init__(dataclasses.replace(worker_config.limits, memory_bytes=None))
-        self.niceness = worker_config.niceness
-        self.learning, self.worker_environment = worker_config.learning, worker_config.environment
-        self._hosted = self.detached(worker_config.name)
+    def __init__(self, wanted: messages.WorkerConfig, on_line: Callable[[str, str], None]) -> None:
+        limits = dataclasses.replace(wanted.limits, memory_bytes=None)  # That is for the front's machine.
+        config = ServerConfig(limits, wanted.learning, wanted.environment, wanted.niceness, on_line=on_line)
+        super().__init__(config, LocalPlacement())
+        self._hosted = self.detached(wanted.name)
         self._launch: Launch
 
     async def launch_of(self, worker_config: messages.WorkerConfig) -> tuple[Launch, Limits]:
-        await Catalog(self).start_one(move_into(worker_config.model, worker_config.name), self._hosted, None)
+        await self.start(move_into(worker_config.model, worker_config.name), self._hosted, None)
         return self._launch, self._hosted.limits
 
     async def start_workers(
@@ -117,8 +118,9 @@ class NodeAgent:
             await asyncio.shield(earlier.leave())
             earlier = None  # Or each would keep all those before it.
         worker_config = msgspec.msgpack.decode(await asked, type=messages.WorkerConfig)
-        server = _Preparing(worker_config)
-        server.on_line = lambda name, line: self.print(f"[{name.partition(STEP_MARK)[2] or name}] {line}")
+        server = _Preparing(
+            worker_config, lambda name, line: self.print(f"[{name.partition(STEP_MARK)[2] or name}] {line}")
+        )
         try:
             ending = (
                 messages.EXITED,

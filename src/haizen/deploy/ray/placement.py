@@ -21,25 +21,25 @@ from haizen.server.scheduler.server import Server
 from haizen.server.scheduler.worker import Spawned, Worker
 
 
-async def join_ray(address: str, server: Server) -> "OnRay":
+async def join_ray(address: str) -> "RayPlacement":
     require_ray()
     await (ray := Ray(address)).join()
-    return OnRay(ray, server)
+    return RayPlacement(ray)
 
 
-class OnRay:
-    def __init__(self, ray: Ray, server: Server, is_private: bool = False) -> None:
-        self._ray, self._server, self._is_private = ray, server, is_private
+class RayPlacement:
+    is_local = False
 
-    def on(self, server: Server) -> "OnRay":
-        return OnRay(self._ray, server, is_private=True)
+    def __init__(self, ray: Ray) -> None:
+        self._ray = ray
 
-    async def leave(self) -> None:
-        if not self._is_private:
-            await self._ray.leave()
+    async def close(self) -> None:
+        await self._ray.leave()
 
-    async def start(self, order: CompileOrder, deployment: Deployment, scaling: Scaling | None) -> None:
-        server, name, folder = self._server, deployment.name, self._server.scratch.new_path()
+    async def start(
+        self, server: Server, order: CompileOrder, deployment: Deployment, scaling: Scaling | None
+    ) -> None:
+        name, folder = deployment.name, server.scratch.new_path()
         artifact = await packed(order, folder)
         deployment.after_stopping = functools.partial(asyncio.to_thread, shutil.rmtree, folder, True)
         deployment.budget = CoreBudget(sys.maxsize)  # The front's cores are not what it uses.
@@ -49,12 +49,12 @@ class OnRay:
             name,
             artifact.model,
             deployment.limits,
-            server.learning,
-            server.worker_environment,
-            server.niceness,
+            server.config.autotune,
+            dict(server.config.worker_environment),
+            server.config.niceness,
         )
         on_line, own_count = server.lines_of(deployment), 1
-        report = server.metrics.count_steps if kind_for(order) is PIPELINE else server.on_report
+        report = server.metrics.count_steps if kind_for(order) is PIPELINE else server.config.on_report
 
         def on_spawned(spawned: Spawned, host: str) -> None:
             nonlocal own_count

@@ -13,9 +13,8 @@ import pyarrow
 import ray
 from ray.data.block import BlockMetadata
 
-from haizen.app.catalog import Catalog
+from haizen.app.build import build_server
 from haizen.core.messages import Request, Result
-from haizen.core.settings import Limits
 from haizen.deploy.ray import messages
 from haizen.deploy.ray.actor_setup import ActorSetup
 from haizen.deploy.ray.artifacts import move_into, put_on_this_node
@@ -23,7 +22,7 @@ from haizen.host.child import explain
 from haizen.host.sockets import short_path
 from haizen.runtime import framing
 from haizen.server.jobs.run import answerer_of
-from haizen.server.scheduler.server import Server
+from haizen.server.scheduler.config import ServerConfig
 
 _MAX_LINES = 1000  # Of output, with one block's answers.
 
@@ -67,10 +66,9 @@ class Answering:
             self._problem = f"on {ray.util.get_node_ip_address()}: {explain(error)}"
 
     async def _start(self, flow: messages.Flow) -> None:
-        server = Server(Limits())
-        server.on_line = lambda name, line: self._printed.append(line)
+        server = build_server(ServerConfig(on_line=lambda name, line: self._printed.append(line)))
         deployment = server.detached(flow.name)
-        await Catalog(server).start_one(move_into(flow.artifact.model, flow.name), deployment, None)
+        await server.start(move_into(flow.artifact.model, flow.name), deployment, None)
         self._answerer = answerer_of(deployment)
 
     def __call__(self, table: Any) -> Iterator[Any]:

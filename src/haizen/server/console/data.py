@@ -1,6 +1,8 @@
 """What the page shows to whoever may predict. These routes serve the page alone, and may change with it."""
 
 import re
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import msgspec
@@ -9,7 +11,7 @@ from haizen.core.errors import NotFound
 from haizen.core.messages import JSON_TYPE, Result, error_result
 from haizen.core.predictor import Report
 from haizen.core.version import __version__
-from haizen.server.control.control import Control
+from haizen.server.control.records import Records
 from haizen.server.control.views import View, public_view
 from haizen.server.scheduler.server import Server
 from haizen.server.state.keys import SCOPE
@@ -22,16 +24,27 @@ _SCHEMAS = "parameters", "required", "components", "documentation"
 _MEASURES = "outcome", "agreed", "judged", "latency_ms", "per_second", "layout"
 
 
-def data_routes(server: Server, control: Control | None) -> list[Route]:
+@dataclass(frozen=True)
+class Managed:
+    """What a server with a management API tells the page."""
+
+    records: Records
+    needs_key: Callable[[], bool]  # For predictions.
+    has_jobs: bool = True  # And devices.
+    manages_without_a_key: bool = False
+
+
+def data_routes(server: Server, managed: Managed | None) -> list[Route]:
     async def state(call: HttpCall) -> Result:
-        records = control.rollouts.records if control else {}
-        visible = sorted(server.visible().items())
+        records = managed.records if managed else None
         return _reply(
             haizen=__version__,
-            has_management=control is not None,
-            needs_key=control.keys.are_needed if control else None,
+            has_management=managed is not None,
+            has_jobs=bool(managed and managed.has_jobs),
+            manages_without_a_key=bool(managed and managed.manages_without_a_key),
+            needs_key=managed.needs_key() if managed else None,
             has_metrics=SCOPE.get() is None,
-            endpoints=[public_view(endpoint, records.get(name)) for name, endpoint in visible],
+            endpoints=[public_view(endpoint, records) for _, endpoint in sorted(server.visible().items())],
         )
 
     async def model(call: HttpCall) -> Result:

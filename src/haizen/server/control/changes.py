@@ -1,6 +1,6 @@
 """What each change does to an endpoint's record. Nothing here starts, stores or routes anything."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
@@ -27,12 +27,24 @@ def checked_alias(alias: str) -> str:
 
 
 def with_version(
-    record: EndpointRecord, model: Snapshot, alias: str = "", labels: Labels | None = None
+    record: EndpointRecord,
+    model: Snapshot,
+    alias: str = "",
+    labels: Labels | None = None,
+    has_its_own_name: bool = False,
+    stays_warm: bool = False,
 ) -> EndpointRecord:
     """It is the record's last, and has no traffic yet."""
     if alias:
         checked_alias(alias)
-    version = VersionRecord(record.last_number + 1, model, alias, labels=labels or {})
+    version = VersionRecord(
+        record.last_number + 1,
+        model,
+        alias,
+        labels=labels or {},
+        has_its_own_name=has_its_own_name,
+        stays_warm=stays_warm,
+    )
     return replace(record, versions=(*record.versions, version), last_number=version.number)
 
 
@@ -48,6 +60,8 @@ def with_traffic(record: EndpointRecord, traffic: Traffic) -> EndpointRecord:
     aliases = [alias for number in traffic.running if (alias := record.numbered(number).alias)]
     if len(set(aliases)) < len(aliases):
         raise BadInput(f"two running versions would have the alias {max(aliases, key=aliases.count)!r}")
+    warm = {each.number: 0.0 for each in record.versions if each.stays_warm}
+    traffic = replace(traffic, weights=warm | traffic.weights)
     traffic = replace(traffic, canary=_still_judged(traffic))
     history = record.history
     if len(traffic.serving) == 1:
@@ -90,8 +104,6 @@ def placed(record: EndpointRecord, number: int, wish: Version, sticky: str | Non
         raise BadInput(f"{record.name} has no other version yet, so its first takes all the traffic")
     weights = as_percentages(before.weights, 100 - weight) if weight < 100 else {}
     weights |= {number: weight} if weight or not wish.shadow else {}
-    # One that could not be kept cannot start again, so it stays warm for a rollback.
-    weights = {each: 0.0 for each in before.serving if not record.numbered(each).model.copy} | weights
     canary = before.canary
     if canary and weight < 100 and before.serving != [canary.version] and _is_a_trial(wish):
         raise Conflict(f"version {canary.version} is still a canary; give it all the traffic, or roll back")
@@ -139,10 +151,13 @@ def retrafficked(record: EndpointRecord, change: TrafficChange) -> EndpointRecor
 
 
 def rolled_back(record: EndpointRecord, to: str = "") -> EndpointRecord:
-    """It ends a split or a trial. With neither, it goes to the version that had all the traffic before."""
+    """It ends a split or a trial. With neither, it goes to the version that had all the traffic before.
+
+    Such a step back forgets the version that it leaves, so that the next goes further back. A switch `to` a
+    named version forgets none, so that a rollback undoes it.
+    """
     traffic, history = record.traffic, record.history
-    is_settled = len(traffic.serving) == 1 and not traffic.shadow
-    if is_settled:
+    if not to and len(traffic.serving) == 1 and not traffic.shadow:
         history = history[:-1]
     if not to and not history:
         raise Conflict(f"{record.name} has no earlier version to go back to; name one")
@@ -166,7 +181,52 @@ def removed(record: EndpointRecord, name: str) -> EndpointRecord:
     number = record.version(name).number
     if weight := record.traffic.weights.get(number):
         raise Conflict(f"version {number} has {weight:g}% of {record.name}'s traffic; move that first")
+    versions = tuple(replace(e, stays_warm=False) if e.number == number else e for e in record.versions)
+    record = replace(record, versions=versions)
     return without_versions(withdrawn(record, number) if record.traffic.serving else record, [number])
+
+
+def with_numbered_versions(
+    record: EndpointRecord, chosen: Sequence[VersionRecord], labels: Mapping[str, int], mark: str
+) -> EndpointRecord:
+    """They alone run, under their own numbers, and the first has the traffic.
+
+    Each replaces a version of its number that has the label `mark`. Any other moves to a new number.
+    """
+    ids, numbers = {each.model.id for each in chosen}, {each.number for each in chosen}
+    kept = [
+        e for e in record.versions if e.model.id not in ids and not (e.number in numbers and mark in e.labels)
+    ]
+    # A label whose version does not run yet stays where it was.
+    named = {label: n for label, n in record.traffic.labels.items() if label in labels and n in numbers}
+    named |= {label: number for label, number in labels.items() if number in numbers}
+    weights = dict.fromkeys(sorted(numbers), 0.0) | {chosen[0].number: 100}
+    record = _beside(replace(record, versions=tuple(kept)), chosen)
+    return with_traffic(record, Traffic(weights, record.traffic.sticky, labels=named))
+
+
+def merged(running: EndpointRecord, stored: EndpointRecord) -> EndpointRecord:
+    """A record that was made without sight of the stored one gains that one's versions, all stopped."""
+    both = _beside(stored, running.versions)
+    history = (*(each for each in both.history if each not in running.history), *running.history)
+    labels = stored.labels | running.labels
+    return replace(
+        running, versions=both.versions, last_number=both.last_number, history=history, labels=labels
+    )
+
+
+def _beside(record: EndpointRecord, others: Sequence[VersionRecord]) -> EndpointRecord:
+    """The record's own versions give way where a number is taken. The caller must set its traffic."""
+    taken = {each.number for each in others}
+    last = max([record.last_number, *taken])
+    moved = {n: last + i for i, n in enumerate((e.number for e in record.versions if e.number in taken), 1)}
+    own = [replace(each, number=moved.get(each.number, each.number)) for each in record.versions]
+    return replace(
+        record,
+        versions=tuple(sorted([*own, *others], key=lambda each: each.number)),
+        history=tuple(moved.get(each, each) for each in record.history),
+        last_number=last + len(moved),
+    )
 
 
 def as_declared(

@@ -1,17 +1,19 @@
 """All that a server stores and manages, for haizen's own API and for the platforms'."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Container
 from typing import TypeVar
 
 from haizen.artifacts.kinds import default_name
 from haizen.core.errors import BadInput
+from haizen.core.settings import Scaling
 from haizen.core.specs import BatchOptions, NewJob
-from haizen.server.control.rollouts import Rollouts
+from haizen.server.control.reconciler import Reconciler
+from haizen.server.control.records import Records
+from haizen.server.control.rollouts import StoredRollouts
 from haizen.server.jobs.manager import Jobs
 from haizen.server.models.artifact_store import ArtifactStore
-from haizen.server.models.loader import Models
 from haizen.server.scheduler.server import Server
-from haizen.server.state.base import SnapshotIsGone, State
+from haizen.server.state.base import State
 from haizen.server.state.keys import Keys
 from haizen.server.state.records import JobRecord, Labels, Snapshot
 
@@ -21,34 +23,37 @@ Lookup = Callable[[Q], Awaitable[T]]
 
 
 class Control:
-    def __init__(self, server: Server, store: State, keys: Keys, models: Models) -> None:
-        self.server, self.store, self.keys, self.models = server, store, keys, models
+    def __init__(self, server: Server, store: State, keys: Keys, scaling: Scaling | None) -> None:
+        """`scaling` is for the models that have none of their own."""
+        self.server, self.store, self.keys = server, store, keys
         self._artifact_store, self.jobs = self._parts()
-        self.rollouts = Rollouts(server, store, self._artifact_store, models)
+        reconciler = Reconciler(server, self._artifact_store, scaling)
+        self.records = Records(server, self._artifact_store, reconciler, store)
+        self.rollouts = StoredRollouts(self.records, self._artifact_store)
         # For a platform's changes that were accepted and are not finished. Each is called once the state is
         # ours, and again and again if other fronts share it.
         self.resumers: list[Callable[[], None]] = []
 
     def _parts(self) -> tuple[ArtifactStore, Jobs]:
-        artifact_store = ArtifactStore(self.store, self.models)
-        return artifact_store, Jobs(self.server, self.store, artifact_store, self.models)
+        artifact_store = ArtifactStore(self.server, self.store)
+        return artifact_store, Jobs(self.server, self.store, artifact_store)
 
-    def take_over(self) -> Awaitable[None]:
-        """Takes the stored state at once. The result is done when its endpoints have started."""
+    def take_over(self, essential: Container[str] | None = ()) -> Awaitable[None]:
+        """Takes the stored state at once. The result is done when its endpoints have started.
+
+        See `Records.restore` for `essential`.
+        """
         self.store.claim()
-        names = self.rollouts.read()
         self.jobs.read()
+        names = self.records.read()
         self._artifact_store.release()
 
         async def restore() -> None:
             for name in names:
-                await self._restore(name)
+                await self.records.restore(name, essential)
             self._resume()
 
         return self.server.in_the_background(restore())
-
-    async def _restore(self, name: str) -> None:
-        await self.rollouts.restore(name)
 
     def _resume(self) -> None:
         self.jobs.go_on()
@@ -86,15 +91,11 @@ class Control:
             wish.model.order("the job"), wish.model.scaling()
             name = default_name(wish.model.source)
             return await self.jobs.create(name, wish.model, options, layout, labels, id_)
-        try:
-            return await self.jobs.create(*await self._model_of(wish), options, layout, labels, id_)
-        except SnapshotIsGone:  # That of a command line's model lasts only as long as some job needs it.
-            self.rollouts.adoptions.pending.pop(wish.endpoint, None)
-            return await self.jobs.create(*await self._model_of(wish), options, layout, labels, id_)
+        return await self.jobs.create(*await self._model_of(wish), options, layout, labels, id_)
 
     async def _model_of(self, wish: NewJob) -> tuple[str, Snapshot]:
-        await self.rollouts.adopt(wish.endpoint)
-        record = self.rollouts.record(wish.endpoint)
+        await self.rollouts.wait_for_its_source(wish.endpoint)
+        record = self.records.get(wish.endpoint)
         if not wish.version and not record.traffic.serving:
             raise BadInput(f"{record.name} has no version that serves")
         weights = record.traffic.weights

@@ -21,6 +21,7 @@ def route(
     endpoint.deployment = max(weights, key=weights.__getitem__)
     endpoint.split = Split(weights, traffic.sticky) if len(weights) > 1 else None
     endpoint.labels = {v.alias: str(v.number) for v in record.versions if v.alias and v.number in running}
+    endpoint.labels |= {label: str(number) for label, number in traffic.labels.items() if number in running}
 
     mirror, judge, shadow, canary = endpoint.mirror, endpoint.judge, traffic.shadow, traffic.canary
     if not shadow or shadow.version not in running:

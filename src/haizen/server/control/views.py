@@ -4,9 +4,10 @@ from typing import Any
 
 import msgspec
 
-from haizen.core.redaction import text_without_url_secrets, without_secrets
+from haizen.core.redaction import shown_source, text_without_url_secrets
 from haizen.core.settings import MB
-from haizen.server.control.rollouts import Rollouts
+from haizen.server.control.deploys import Deploy
+from haizen.server.control.records import Records
 from haizen.server.scheduler.deployment import Deployment
 from haizen.server.scheduler.endpoint import Endpoint
 from haizen.server.state.records import EndpointRecord, JobRecord, VersionRecord
@@ -15,26 +16,27 @@ View = dict[str, Any]
 _PUBLIC = "state", "build", "workers"
 
 
-def shown(source: str) -> str:
-    is_a_url = source.startswith(("http://", "https://"))
-    return without_secrets(source) if is_a_url else text_without_url_secrets(source)
+def endpoint_names(records: Records) -> list[str]:
+    """With those that have only a deploy under way, or one that failed."""
+    return sorted({*records.names(), *records.reconciler.deploys.names()})
 
 
-def endpoint_view(rollouts: Rollouts, name: str, source: str = "") -> View:
-    """`source` is for an endpoint that has no record, since the command line names it."""
-    live = rollouts.server.endpoints.get(name)
-    view: View = {"name": name, "state": live.deployment.state if live else "empty"}
-    if live and name not in rollouts.records:
-        versions = [
-            {"version": each.number, "alias": "", "source": shown(source), "created": None}
-            | {"weight": 100 * (each is live.deployment), **_liveness(each)}
-            for each in live.deployments
-        ]
-        return view | {"versions": versions, "sticky": "", "shadow": None, "canary": None, "note": ""}
-    record = rollouts.record(name)
+def endpoint_view(records: Records, name: str) -> View:
+    live, deploys = records.server.endpoints.get(name), records.reconciler.deploys.of(name)
+    if not deploys and not records.exists(name):
+        raise records.unknown(name)
+    record = records.current.get(name) or EndpointRecord(name)
     traffic, report = record.traffic, live.mirror.report() if live and live.mirror else {}
-    return view | {
-        "versions": [_version_view(rollouts, record, each) for each in record.versions],
+    idle = "empty" if not deploys else "failed" if all(each.error for each in deploys) else "preparing"
+    return {
+        "name": name,
+        "state": live.deployment.state if live else idle,
+        "versions": [_version_view(records, record, each) for each in record.versions],
+        "deploys": [
+            {"source": shown_source(each.source), "error": text_without_url_secrets(each.error)}
+            | _steps(each)
+            for each in deploys
+        ],
         "sticky": traffic.sticky,
         "shadow": traffic.shadow and msgspec.to_builtins(traffic.shadow) | report,
         "canary": msgspec.to_builtins(traffic.canary),
@@ -42,17 +44,33 @@ def endpoint_view(rollouts: Rollouts, name: str, source: str = "") -> View:
     }
 
 
-def _version_view(rollouts: Rollouts, record: EndpointRecord, version: VersionRecord) -> View:
+def _steps(deploy: Deploy) -> View:
+    """A failed deploy keeps the step at which it failed."""
+    progress = deploy.progress
+    return {
+        "state": "failed" if deploy.error else "preparing",
+        "started": deploy.started,
+        "step": progress.step,
+        "subject": text_without_url_secrets(progress.subject),
+        "done": progress.done,
+        "total": progress.total,
+    }
+
+
+def _version_view(records: Records, record: EndpointRecord, version: VersionRecord) -> View:
     view = {
         "version": version.number,
         "alias": version.alias,
-        "source": shown(version.model.spec.source),
+        "source": shown_source(version.model.spec.source),
         "created": version.created,
         "weight": record.traffic.weights.get(version.number, 0),
     }
-    if deployment := rollouts.deployment(record.name, version.number):
+    if deployment := records.reconciler.deployment(record.name, version):
         return view | _liveness(deployment)
-    is_due, failure = version.number in record.traffic.running, rollouts.failures.get(version.model.id)
+    is_due, failure = (
+        version.number in record.traffic.running,
+        records.reconciler.failures.get(version.model.id),
+    )
     state = ("failed" if failure else "preparing") if is_due else "stopped"
     return (
         view
@@ -75,8 +93,13 @@ def _liveness(deployment: Deployment) -> View:
     return view
 
 
-def public_view(endpoint: Endpoint, record: EndpointRecord | None) -> View:
-    """For whoever may call it: what runs, with no source and no count."""
+def public_view(endpoint: Endpoint, records: Records | None) -> View:
+    """For whoever may call it: what runs, with no source, file, error or count."""
+    record = records.current.get(endpoint.name) if records else None
+    numbers = {each: each.number for each in endpoint.deployments}
+    for version in record.versions if records and record else ():
+        if records and (deployment := records.reconciler.deployment(endpoint.name, version)):
+            numbers[deployment] = version.number
     description = endpoint.deployment.description
     signature = description.signatures[0] if description else None
     weights = record.traffic.weights if record else {}
@@ -86,15 +109,19 @@ def public_view(endpoint: Endpoint, record: EndpointRecord | None) -> View:
         "version": endpoint.deployment.version,
         "takes": signature and signature.takes,
         "gives": signature and signature.gives,
+        "deploys": [
+            _steps(each) | ({} if each.progress.step == "compiling" else {"subject": ""})
+            for each in (records.reconciler.deploys.of(endpoint.name) if records else ())
+        ],
         "versions": [
             {
                 "version": each.version,
-                "number": each.number,
-                "weight": weights.get(each.number, 0) if record else 100 * (each is endpoint.deployment),
+                "number": numbers[each],
+                "weight": weights.get(numbers[each], 0) if record else 100 * (each is endpoint.deployment),
                 "is_shadow": bool(endpoint.mirror and endpoint.mirror.candidate is each),
                 **{name: value for name, value in _liveness(each).items() if name in _PUBLIC},
             }
-            for each in sorted(endpoint.deployments, key=lambda each: each.number)
+            for each in sorted(endpoint.deployments, key=numbers.__getitem__)
         ],
     }
 

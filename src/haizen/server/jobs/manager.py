@@ -23,7 +23,6 @@ from haizen.host.log import log
 from haizen.server.jobs.batch.messages import EVERY_RECORD_FAILED, Order, Progress
 from haizen.server.jobs.run import answerer_of, run_job
 from haizen.server.models.artifact_store import ArtifactStore
-from haizen.server.models.loader import Models
 from haizen.server.scheduler.server import Server
 from haizen.server.state.base import State, StateUnavailable
 from haizen.server.state.records import JobRecord, JobState, Labels, Snapshot
@@ -56,8 +55,8 @@ def _ended(job: JobRecord, state: JobState, error: str) -> JobRecord:
 
 
 class Jobs:
-    def __init__(self, server: Server, store: State, artifact_store: ArtifactStore, models: Models) -> None:
-        self._server, self._store, self._artifact_store, self._models = server, store, artifact_store, models
+    def __init__(self, server: Server, store: State, artifact_store: ArtifactStore) -> None:
+        self._server, self._store, self._artifact_store = server, store, artifact_store
         self.records: dict[str, JobRecord] = {}
         self._task: asyncio.Task[bool] | None = None
         self._running = ""  # The job that the task has marked as running.
@@ -96,7 +95,9 @@ class Jobs:
                 raise Conflict(f"there is already a job {job.id!r}")
             return job
 
-        return await self._queue(new)
+        with self._artifact_store.holding(kept):
+            await self._artifact_store.make_durable(kept)
+            return await self._queue(new)
 
     async def _not_yet_kept(self, spec: ModelSpec) -> Snapshot:
         return Snapshot("", spec, None)
@@ -247,21 +248,13 @@ class Jobs:
             if id_ in self.records:
                 self.records[id_] = self._with_its_progress(id_)
 
-        await self._artifact_store.fetch(job.model)
-        private = server.private(
-            dataclasses.replace(server.limits, hang_timeout=server.limits.hang_timeout * _SLOWDOWN)
-        )
-        private.niceness = _NICENESS
+        limits = dataclasses.replace(server.limits, hang_timeout=server.limits.hang_timeout * _SLOWDOWN)
+        private = server.private(limits, _NICENESS)
         try:
-            order, deployment = (
-                job.model.order(job.name, self._artifact_store.folder),
-                private.detached(job.name),
+            deployment, scaling = private.detached(job.name), job.model.spec.scaling()
+            await self._artifact_store.start(
+                private, job.model, deployment, scaling and scaling.at_its_most()
             )
-            scaling = job.model.spec.scaling()
-            try:
-                await self._models.on(private).start_one(order, deployment, scaling and scaling.at_its_most())
-            except OSError as error:
-                raise SetupError(str(error)) from None
             await run_job(
                 Order(job.options, _identity(job.model), job.layout, job.labels, job.id),
                 answerer_of(deployment),

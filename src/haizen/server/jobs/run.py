@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from haizen.artifacts.changes import changed_among, not_written_to
 from haizen.core.errors import HaizenError, NotReady, SetupError
 from haizen.core.messages import Request, Result, error_result
 from haizen.core.predictor import Signature
@@ -16,7 +15,6 @@ from haizen.host.log import log
 from haizen.server.jobs.batch import messages
 from haizen.server.scheduler.channels import Channel
 from haizen.server.scheduler.deployment import Deployment
-from haizen.server.scheduler.server import Server
 from haizen.server.scheduler.subprocesses import start_subprocess
 
 # Takes a record's answer or error, or why the job cannot go on, which is no record's fault.
@@ -118,34 +116,3 @@ def answerer_of(deployment: Deployment) -> Answerer:
     # Enough that a lane never waits for the next record, even behind a slow one that holds up the order.
     window = min(4 * max(lanes, 1) * description.max_batch + 4, limits.queue_requests)
     return Answerer(description.signatures[0], window, limits.body_bytes, ask)
-
-
-def of_one_model(
-    server: Server,
-    deployment: Deployment,
-    is_unchanged: Callable[[], bool],
-    beside: dict[str, tuple[int, int]],
-) -> Answerer:
-    """For a model that runs from the user's own files, which a worker reads again when it starts anew.
-
-    `beside` are the files that `is_unchanged` leaves out.
-    The server runs nothing else, so its other deployments are the separate steps of this one.
-    """
-    pools = [each.pool for each in server.deployments()]
-
-    def workers() -> set[object]:
-        return {replica for pool in pools for replica in pool.ready}
-
-    answerer, known, is_mixed = answerer_of(deployment), workers(), False
-    read_files = functools.cache(lambda: not_written_to(beside))
-
-    def check(on_answer: OnAnswer, answer: Result | str) -> None:
-        nonlocal known, is_mixed
-        files = read_files()  # As of the first answer.
-        if not is_mixed and not known >= (now := workers()):
-            known, is_mixed = now, not is_unchanged() or bool(changed_among(files))
-        on_answer(
-            "the model's files have changed, and a worker has loaded them again" if is_mixed else answer
-        )
-
-    return answerer._replace(ask=lambda request, then: answerer.ask(request, functools.partial(check, then)))

@@ -1,61 +1,108 @@
-"""The copies of models that endpoints and jobs run from."""
+"""The snapshots that stored endpoints and jobs run from, which outlive the server."""
 
 import asyncio
+import contextlib
 import errno
 import os
 import secrets
-from collections.abc import Callable, Iterable
+import shutil
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from pathlib import Path
 
-from haizen.artifacts.snapshots.store import SnapshotStore, delete_snapshots
 from haizen.core.errors import SetupError, StorageFull
-from haizen.core.model_spec import ModelSpec
+from haizen.core.model_spec import CompileOrder, ModelSpec
 from haizen.host import child
-from haizen.server.models.declared import fingerprint
-from haizen.server.models.loader import Models
+from haizen.host.files import sync_tree
+from haizen.host.progress import Progress, report
+from haizen.server.models.fingerprint import fingerprint
+from haizen.server.models.snapshots import Snapshots
+from haizen.server.scheduler.server import Server
 from haizen.server.state.base import State
 from haizen.server.state.records import Snapshot, SnapshotPaths
 
 
-class ArtifactStore:
-    def __init__(self, store: State, models: Models) -> None:
-        self.folder, self._models = store.folder / "models", models
-        self.is_shared = store.is_shared
-        # Each gives the ids that it still needs.
-        self.holders: list[Callable[[], Iterable[str]]] = [lambda: self.unclaimed]
-        self.unclaimed: set[str] = set()  # Those that no record names yet.
+class ArtifactStore(Snapshots):
+    def __init__(self, server: Server, store: State) -> None:
+        super().__init__(server)
+        self.folder, self._store = store.folder / "models", store
+        self._copying = asyncio.Lock()
 
     async def keep(self, name: str, spec: ModelSpec) -> Snapshot:
-        """It stays until `release`, and from then on for as long as a holder names it."""
+        """As `take`, for a snapshot that a stored record may name."""
         order, id_ = spec.order(name), secrets.token_hex(8)
-        self.unclaimed.add(id_)
+        self._unclaimed.add(id_)
         try:
-            mark = await self.fingerprint(name, spec)
-            async with self._models.compile_lock:  # Compiling times each build.
-                order = replace(order, output=str(self.folder / id_))
-                copy = await child.call_async(self._models.copier, order, SnapshotPaths, spec.env)
-            await self._hand_on(id_)
-        except BaseException as error:
+            with self._explaining_a_full_disk():
+                async with self._server.compile_lock:
+                    report(Progress("reading"))
+                    mark = await self.fingerprint(name, spec)
+                    order = replace(order, output=str(self.folder / id_))
+                    copy = await child.call_async("write-private-snapshot", order, SnapshotPaths, spec.env)
+                await self._share(id_)
+        except BaseException:
             self.release([id_])
-            if isinstance(error, SetupError) and os.strerror(errno.ENOSPC) in str(error):
-                raise StorageFull(f"the disk that holds {self.folder} is full; nothing was changed") from None
             raise
         return Snapshot(id_, spec, copy, mark)
 
+    async def make_durable(self, model: Snapshot) -> None:
+        """Lets a stored record name a snapshot that is held. It compiles nothing, and is safe to repeat."""
+        if not self.is_temporary(model):
+            return
+        async with self._copying:
+            with self._explaining_a_full_disk():
+                if not (self.folder / model.id).is_dir():
+                    await asyncio.to_thread(_link_tree, self._temporary_folder / model.id, self.folder)
+                await self._share(model.id)
+
+    @contextlib.contextmanager
+    def _explaining_a_full_disk(self) -> Iterator[None]:
+        try:
+            yield
+        except (SetupError, OSError) as error:
+            if os.strerror(errno.ENOSPC) in str(error):
+                raise StorageFull(f"the disk that holds {self.folder} is full; nothing was changed") from None
+            if isinstance(error, OSError):
+                raise SetupError(f"cannot keep a copy in {self.folder}: {child.explain(error)}") from None
+            raise
+
     async def fingerprint(self, name: str, spec: ModelSpec) -> str:
-        return await asyncio.to_thread(fingerprint, spec.order(name), True, self.is_shared)
+        return await asyncio.to_thread(fingerprint, spec.order(name), True, self._store.is_shared)
 
-    async def _hand_on(self, id_: str) -> None:
-        """Puts a new copy where other fronts can get it. Here there is none."""
+    async def order_of(self, name: str, model: Snapshot) -> CompileOrder:
+        if self.is_temporary(model):
+            return await super().order_of(name, model)
+        order = model.order(name, self.folder)
+        await self._fetch(model.id)
+        return order
 
-    async def fetch(self, model: Snapshot) -> None:
-        """After this, its files are in `folder`. Here they never left."""
+    async def _share(self, id_: str) -> None:
+        """Puts a snapshot where other fronts can get it. Here there are none."""
 
-    def needed(self) -> set[str]:
-        return {each for holder in self.holders for each in holder()}
+    async def _fetch(self, id_: str) -> None:
+        """Brings a snapshot's files into `folder`. Here they never left."""
 
     def release(self, ids: Iterable[str] = ()) -> None:
         """Also removes what a killed server left behind."""
-        self.unclaimed -= set(ids)
-        if unneeded := SnapshotStore(self.folder).set_aside(self.needed()):
-            asyncio.get_running_loop().run_in_executor(None, delete_snapshots, unneeded)
+        super().release(ids)
+        if self._store.is_claimed:  # Otherwise the folder is another server's.
+            self._drop_from(self.folder)
+
+
+def _link_tree(snapshot: Path, store: Path) -> None:
+    """The snapshot stays where it is too, since workers are running from it."""
+
+    def link(file: str, target: str) -> None:
+        try:
+            os.link(file, target)
+        except OSError:  # The cache may be on another disk.
+            shutil.copy2(file, target)
+
+    shutil.rmtree(partial := store / f"{snapshot.name}.partial", ignore_errors=True)
+    try:
+        shutil.copytree(snapshot, partial, True, shutil.ignore_patterns("__pycache__"), link)
+        sync_tree(partial.rename(store / snapshot.name))
+    except OSError:
+        for each in (partial, store / snapshot.name):
+            shutil.rmtree(each, ignore_errors=True)
+        raise

@@ -7,8 +7,7 @@ import functools
 import os
 import shutil
 import sys
-from collections.abc import Sequence
-from typing import Protocol
+from collections.abc import Awaitable, Callable, Sequence
 
 import msgspec
 from msgspec.structs import replace
@@ -29,32 +28,24 @@ _LEAST_WIDTH = (
 )
 
 
-class Sources(Protocol):
-    """What knows every kind of source."""
-
-    async def is_plain(self, order: CompileOrder) -> bool:
-        """Whether its Launch is all that it needs."""
-        ...
-
-    async def start_one(
-        self, order: CompileOrder, deployment: Deployment, scaling: Scaling | None
-    ) -> None: ...
-
-
 class PipelineStart:
     """The children are versioned with their parent, and stop once it has drained."""
 
     def __init__(
         self,
         server: Server,
-        sources: Sources,
         order: CompileOrder,
         deployment: Deployment,
+        needs_only_a_launch: Callable[[CompileOrder], Awaitable[bool]] | None = None,
         hidden: Sequence[str] = (),
     ) -> None:
-        """No worker sees the variables that `hidden` names."""
+        """A step for which `needs_only_a_launch` holds may share the pipeline's worker.
+
+        No worker sees the variables that `hidden` names.
+        """
         self._hidden: dict[str, str | None] = dict.fromkeys(hidden)
-        self._server, self._sources, self._order, self._deployment = server, sources, order, deployment
+        self._server, self._order, self._deployment = server, order, deployment
+        self._needs_only_a_launch = needs_only_a_launch
         self._owned = contextlib.AsyncExitStack()
         self._scratch = server.scratch.new_path()
         self._owned.push_async_callback(asyncio.to_thread, shutil.rmtree, self._scratch, True)
@@ -94,9 +85,9 @@ class PipelineStart:
             return node
         with naming(f"step {node.name!r}"):
             order = self._order_of(node)
-            if await self._sources.is_plain(order):
+            if self._needs_only_a_launch and await self._needs_only_a_launch(order):
                 return replace(node, launch=await self._server.prepare(order))
-            await self._sources.start_one(order, self._new_child(node), node.step.scaling())
+            await self._server.start(order, self._new_child(node), node.step.scaling())
             return node
 
     async def _start_children(self, nodes: list[Node]) -> None:

@@ -20,6 +20,7 @@ class Endpoint:
         self.judge: Judge | None = None
         self.labels: dict[str, str] = {}  # Other names for versions, such as "stable".
         self.ended: dict[str, str] = {}  # Versions that are gone, each with its error if it had one.
+        self.loading: set[int] = set()  # Versions of a folder that are on their way.
         self.is_awaited = True  # The server is not ready until it has first loaded.
         self._requests = metrics.requests
         self._seconds = metrics.request_seconds.of[name]

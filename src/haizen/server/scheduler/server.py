@@ -7,22 +7,22 @@ import dataclasses
 import functools
 import shutil
 import sys
-from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from typing import Any, Protocol, TypeVar
 from uuid import uuid4
 
 from haizen.artifacts.kinds import kind_for
 from haizen.core.errors import Forbidden, NotFound, SetupError
-from haizen.core.model_spec import Autotune, CompileOrder
+from haizen.core.model_spec import CompileOrder
 from haizen.core.predictor import Launch
 from haizen.core.redaction import text_without_keys
 from haizen.core.settings import Limits, Scaling
 from haizen.core.strict import hint
 from haizen.host import child, cpu
 from haizen.host.json_log import json_log
-from haizen.host.log import to_standard_error
 from haizen.host.scratch import Scratch
 from haizen.server.scheduler.channels import OnLine
+from haizen.server.scheduler.config import ServerConfig
 from haizen.server.scheduler.cores import CoreBudget
 from haizen.server.scheduler.deadlines import times_for
 from haizen.server.scheduler.deployment import Deployment
@@ -33,7 +33,6 @@ from haizen.server.scheduler.idle_capacity import IdleCapacity
 from haizen.server.scheduler.load_shedding import LoadShedder
 from haizen.server.scheduler.local_process import LocalProcess
 from haizen.server.scheduler.memory_budget import MemoryBudget
-from haizen.server.scheduler.placement import Cluster
 from haizen.server.scheduler.replica import Replica
 from haizen.server.scheduler.worker import Worker
 from haizen.server.state.keys import SCOPE
@@ -44,37 +43,56 @@ T = TypeVar("T")
 STEP_MARK = "/"  # In the name of a pipeline's private deployment: ENDPOINT/STEP.
 OnReport = Callable[[Any], None]
 _UNPACKED = "HAIZEN_UNPACKED"  # In a launch's environment: a folder that ends with its deployment.
-# That of the model which this task is starting. The private deployments that it makes meanwhile join it.
+# The eviction group of the model that this task is starting, which its private deployments join.
 _EVICTION_GROUP: contextvars.ContextVar[EvictionGroup | None] = contextvars.ContextVar(
-    "household", default=None
+    "eviction group", default=None
 )
 
 
-def _print_a_line(name: str, line: str) -> None:
-    if not json_log():  # That has it already.
-        to_standard_error(f"[{name}] {line}")
+class Placement(Protocol):
+    """Where a server's workers run: on this machine, or on a cluster."""
+
+    is_local: bool
+
+    async def start(
+        self, server: "Server", order: CompileOrder, deployment: Deployment, scaling: Scaling | None
+    ) -> None:
+        """Starts any kind of source as that one deployment. Returns once a replica answers.
+
+        It raises SetupError if none can, and the caller must then stop the deployment. The order's files are
+        read again by each new worker, so they must not change.
+        """
+        ...
+
+    async def close(self) -> None:
+        """Called after every deployment has stopped."""
+        ...
+
+
+def with_its_settings(launch: Launch, order: CompileOrder) -> Launch:
+    return dataclasses.replace(
+        launch, environment={**order.spec.env, **launch.environment}, learning=order.learning
+    )
 
 
 class Server:
-    def __init__(self, limits: Limits) -> None:
-        self.limits = limits
+    def __init__(self, config: ServerConfig, placement: Placement) -> None:
+        """`app.build.build_server` makes one."""
+        self.config, self.placement = config, placement
+        self.limits = limits = config.limits
+        self.main = config.main
         self.metrics = Metrics()
         self.endpoints: dict[str, Endpoint] = {}
         # Other names for endpoints, such as an archive's own for its model.
         self.aliases: dict[str, str] = {}
-        self.stored: set[str] = set()  # The endpoints that follow a stored record, and nothing else.
-        self.names_versions = False  # In a header of each reply.
+        # For an archive of several models: the endpoint of each, by the archive's name for it.
+        self.archive_models: dict[str, Mapping[str, str]] = {}
         self.awaits_its_config = self.is_stopping = False
-        self.niceness = 0  # Of its workers.
-        self.cluster: Cluster | None = None  # Where its workers run, if not on this machine.
+        self.compile_lock = asyncio.Lock()  # Held while compiling, which times each build.
+        self.at_stop = contextlib.AsyncExitStack()  # It is closed once every worker has ended.
+        self.at_stop.push_async_callback(placement.close)
         self.logs = Logs()
-        self.main: str | None = None  # The endpoint that needs no name, even beside others.
         self.scratch = Scratch()
-        self.worker_environment: dict[str, str] = {}
-        self.learning = Autotune()  # For a model that has no settings of its own.
-        # What a model's workers print, and what its predictor reports. Each takes the model's name first.
-        self.on_line: Callable[[str, str], None] = _print_a_line
-        self.on_report: Callable[[str, Any], None] = lambda name, content: None
         self._budget = CoreBudget(cpu.cores())
         self._user_budget = CoreBudget(sys.maxsize)  # It only counts, so that a batch knows if it is alone.
         self._idle_capacity = IdleCapacity(cpu.cores())
@@ -85,19 +103,21 @@ class Server:
         self._detached: set[Deployment] = set()  # Those that are warming or draining.
         self._tasks: set[asyncio.Task[Any]] = set()
         watch_the_replicas(self.metrics, lambda: [each for each in self.deployments() if not each.is_retired])
+        if config.names_versions:
+            watch_the_versions(self.metrics, self.endpoints)
 
-    def count_versions(self) -> None:
-        """Names the version in each reply, and counts by version in the metrics."""
-        self.names_versions = True
-        watch_the_versions(self.metrics, self.endpoints)
-
-    def private(self, limits: Limits) -> "Server":
-        """Another set of endpoints on the same cores and memory, which clients cannot see."""
-        other = Server(dataclasses.replace(limits, sheds_load=False, memory_bytes=None))
+    def private(self, limits: Limits, niceness: int = 0) -> "Server":
+        """Another set of endpoints on the same cores, memory and placement, which clients cannot see."""
+        config = ServerConfig(
+            dataclasses.replace(limits, sheds_load=False, memory_bytes=None),
+            self.config.autotune,
+            niceness=niceness or self.config.niceness,
+            on_line=self.config.on_line,
+        )
+        other = Server(config, self.placement)
+        other.at_stop.pop_all()  # The placement is still this server's.
         other._memory, other._owner = self._memory, _EVICTION_GROUP.get()
-        other._budget, other._idle_capacity, other.on_line = self._budget, self._idle_capacity, self.on_line
-        other.niceness, other.learning = self.niceness, self.learning
-        other.cluster = self.cluster and self.cluster.on(other)
+        other._budget, other._idle_capacity = self._budget, self._idle_capacity
         return other
 
     def is_ready(self) -> bool:
@@ -109,17 +129,13 @@ class Server:
         """The endpoint answers 503 until it is started."""
         if name in self.endpoints:
             raise SetupError(f"two models are named {name!r}; name them yourself, as in NAME=SOURCE")
-        self.add_version(name, self.limits)
+        self.attach(self.detached(name))
         return self.endpoints[name]
-
-    def add_version(self, name: str, limits: Limits) -> Deployment:
-        self.attach(deployment := self.detached(name, limits))
-        return deployment
 
     def detached(self, name: str, limits: Limits | None = None) -> Deployment:
         """A deployment that no client sees. It must be attached or discarded."""
         deployment = Deployment(name, limits or self.limits, self._budget, self._idle_capacity, self.metrics)
-        deployment.names_its_version = self.names_versions
+        deployment.names_its_version = self.config.names_versions
         if self.limits.sheds_load and STEP_MARK not in name:
             deployment.waits = LoadShedder(name, deployment.limits)
         if self._memory:
@@ -155,11 +171,6 @@ class Server:
         self._detached.add(deployment)
         return self.drain(deployment)
 
-    def remove_endpoints(self, names: Iterable[str]) -> Awaitable[object]:
-        """As `remove`, for every version of those that exist."""
-        found = [self.endpoints[name] for name in names if name in self.endpoints]
-        return asyncio.gather(*[self.remove(each) for one in found for each in list(one.deployments)])
-
     async def drain(self, deployment: Deployment) -> None:
         """Ends one that no client sees, once its requests are answered."""
         grace = max(self.limits.timeout, deployment.limits.hang_timeout)
@@ -168,13 +179,6 @@ class Server:
                 await deployment.scale(0)
         await deployment.stop()
         self._detached.discard(deployment)
-
-    def keep_only(self, deployments: Sequence[Deployment]) -> None:
-        """The first becomes its endpoint's default. The endpoint's others drain."""
-        endpoint = self.endpoints[deployments[0].name]
-        endpoint.deployment = deployments[0]
-        for other in [each for each in endpoint.deployments if each not in deployments]:
-            self.in_the_background(self.remove(other))
 
     def in_the_background(self, work: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
         """It is cancelled when the server stops."""
@@ -187,6 +191,12 @@ class Server:
         """A caller that leaves does not leave it half done."""
         return asyncio.shield(self.in_the_background(change))
 
+    async def start(self, order: CompileOrder, deployment: Deployment, scaling: Scaling | None) -> None:
+        """See `Placement.start`."""
+        if order.spec.timeout:
+            deployment.take_timeout(order.spec.timeout)
+        await self.placement.start(self, order, deployment, scaling)
+
     async def prepare(self, order: CompileOrder) -> Launch:
         kind = kind_for(order)
         folder = str(self.scratch.new_path()) if kind.is_unpacked else ""
@@ -197,8 +207,9 @@ class Server:
             if folder:
                 shutil.rmtree(folder, ignore_errors=True)
             raise
-        environment = {**order.spec.env, **launch.environment} | ({_UNPACKED: folder} if folder else {})
-        return dataclasses.replace(launch, environment=environment, learning=order.learning)
+        if folder:
+            launch = dataclasses.replace(launch, environment=launch.environment | {_UNPACKED: folder})
+        return with_its_settings(launch, order)
 
     async def start_workers(
         self,
@@ -226,7 +237,9 @@ class Server:
     def fitted(self, deployment: Deployment, launch: Launch) -> Launch:
         """The launch gets the server's variables, and the deployment gets the launch's limits."""
         deployment.set_times(*times_for(launch, deployment.limits, deployment.own_timeout))
-        return dataclasses.replace(launch, environment=launch.environment | self.worker_environment)
+        return dataclasses.replace(
+            launch, environment={**launch.environment, **self.config.worker_environment}
+        )
 
     def workers_for(
         self, deployment: Deployment, launch: Launch, on_report: OnReport | None = None
@@ -234,8 +247,10 @@ class Server:
         deployment.take_version(launch.version)
         deployment.budget = self._user_budget if launch.is_user_code else self._budget
         on_line, launch = self.lines_of(deployment), self.with_its_learning(deployment, launch)
-        on_report = on_report or functools.partial(self.on_report, deployment.name)
-        return lambda: Worker(LocalProcess(launch, deployment.limits, self.niceness), on_line, on_report)
+        on_report = on_report or functools.partial(self.config.on_report, deployment.name)
+        return lambda: Worker(
+            LocalProcess(launch, deployment.limits, self.config.niceness), on_line, on_report
+        )
 
     def lines_of(self, deployment: Deployment) -> OnLine:
         """Where its workers' output goes."""
@@ -246,12 +261,12 @@ class Server:
             if as_json := json_log():
                 as_json.from_a_worker(line, request_ids, endpoint, step, deployment.version)
             self.logs.add(endpoint, f"[{step}] {line}" if step else line, deployment.version)
-            self.on_line(deployment.name, line)
+            self.config.on_line(deployment.name, line)
 
         return on_line
 
     def with_its_learning(self, deployment: Deployment, launch: Launch) -> Launch:
-        learning = launch.learning.over(self.learning)
+        learning = launch.learning.over(self.config.autotune)
         if learning.optimize:
             deployment.live_samples = deployment.live_samples or self.scratch.path_for(
                 f"samples-{uuid4().hex}"
@@ -276,8 +291,7 @@ class Server:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
         await asyncio.gather(*(each.stop() for each in self.deployments()))
-        if self.cluster:
-            await self.cluster.leave()
+        await self.at_stop.aclose()
         self.scratch.remove()
 
     def visible(self) -> dict[str, Endpoint]:

@@ -27,7 +27,7 @@ class Snapshot(Struct, frozen=True):
 
     id: str  # The name of its folder.
     spec: ModelSpec
-    copy: SnapshotPaths | None  # None if its files had changed before they could be kept.
+    copy: SnapshotPaths | None  # None if there are no files to start it from again.
     fingerprint: str = ""
 
     def order(self, name: str, models: Path) -> CompileOrder:
@@ -50,6 +50,10 @@ class VersionRecord(Struct, frozen=True):
     alias: str = ""
     created: float = field(default_factory=time.time)
     labels: Labels = {}
+    is_unbatched: bool = False  # Its config.pbtxt has a max_batch_size of 0.
+    # These two are set only in records that are held in memory.
+    has_its_own_name: bool = False  # Replies name it as its files do, as in "1.0", and not by its number.
+    stays_warm: bool = False  # It runs even with no traffic, for as long as the record has it.
 
 
 class Shadow(Struct, frozen=True):
@@ -71,6 +75,7 @@ class Traffic(Struct, frozen=True):
     sticky: str = ""
     shadow: Shadow | None = None
     canary: Canary | None = None
+    labels: dict[str, int] = {}  # Other names for versions, from a models.config.
 
     @property
     def running(self) -> list[int]:
@@ -87,6 +92,7 @@ class Declared(Struct, frozen=True):
     words: str  # A digest.
     specs: tuple[ModelSpec, ...]
     files: str = ""  # A digest of their files, as they were at the endpoint's last change.
+    each_file: dict[str, str] = {}  # For code, a digest of each of those files, by a digest of its path.
 
 
 class EndpointRecord(Struct, frozen=True):

@@ -62,18 +62,6 @@ async def serve_until_signalled(
         starting.result()
 
 
-async def unless_signalled(work: Awaitable[None]) -> bool:
-    """For what comes before the ports open. Returns whether it ran to its end."""
-    CONNECTION_LIMITER.allow_many()
-    task = asyncio.ensure_future(work)
-    for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, task.cancel)
-    await asyncio.wait([task])
-    if not task.cancelled():
-        task.result()
-    return not task.cancelled()
-
-
 @contextlib.asynccontextmanager
 async def stopping_on_failure(server: Server) -> AsyncIterator[None]:
     try:

@@ -93,7 +93,7 @@ class Compilations:
         try:
             order = wish.order()
             async with (
-                self._control.models.compile_lock,
+                self._control.server.compile_lock,
                 asyncio.timeout(seconds),
             ):  # Compiling times each build.
                 digest = await child.call_async("compile-for-neo", order, str)

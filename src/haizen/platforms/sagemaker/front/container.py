@@ -5,12 +5,12 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from haizen.app.catalog import Catalog
 from haizen.core.errors import BadInput, Conflict, Forbidden, HaizenError, NotFound, SetupError
 from haizen.core.messages import Result, json_result
 from haizen.core.model_spec import CompileOrder, ModelSpec
 from haizen.platforms.sagemaker import settings
 from haizen.platforms.sagemaker.front.invocations import Invocations
+from haizen.server.control.sources.sources import Sources
 from haizen.server.transport.calls import HttpCall
 from haizen.server.transport.routing import Route
 
@@ -50,16 +50,16 @@ class _Load(Struct):
     url: str
 
 
-def container_routes(container: Container, catalog: Catalog, invocations: Invocations) -> list[Route]:
+def container_routes(container: Container, sources: Sources, invocations: Invocations) -> list[Route]:
     route = invocations.route
 
     async def ping(call: HttpCall) -> Result:
         # One model that is loading must not get a container of many replaced.
-        return Result(200 if not container.model or catalog.server.is_ready() else 503, [], b"")
+        return Result(200 if not container.model or sources.server.is_ready() else 503, [], b"")
 
     if container.model:
         return [route("*", "/ping", ping, "nothing")]
-    models = _Models(catalog, invocations, container.options)
+    models = _Models(sources, invocations, container.options)
     return [
         route("*", "/ping", ping, "nothing"),
         route("GET", "/models", models.list, "operate"),
@@ -73,8 +73,8 @@ def container_routes(container: Container, catalog: Catalog, invocations: Invoca
 class _Models:
     """These load code without a key, so they reach only the folder that SageMaker fills."""
 
-    def __init__(self, catalog: Catalog, invocations: Invocations, options: ModelSpec) -> None:
-        self._catalog, self._invocations, self._options = catalog, invocations, options
+    def __init__(self, sources: Sources, invocations: Invocations, options: ModelSpec) -> None:
+        self._sources, self._invocations, self._options = sources, invocations, options
         self._urls: dict[str, str] = {}
         self._changing: set[str] = set()
 
@@ -85,13 +85,13 @@ class _Models:
             raise BadInput(f"model_name must be 1 to 1024 characters, with no '/'; got {name[:100]!r}")
         if root not in (folder := Path(given.url[:4096]).resolve()).parents:
             raise Forbidden(f"a model must lie inside {root}; got {given.url[:200]!r}")
-        if name in self._changing or name in self._catalog.server.endpoints:
+        if name in self._changing or name in self._sources.server.endpoints:
             raise Conflict(f"the model {name!r} is already loaded")
         if not folder.exists():
             raise NotFound(f"there is no folder {given.url[:200]!r}")
         self._changing.add(name)
         try:
-            await self._catalog.load(
+            await self._sources.load(
                 CompileOrder(name, self._options.changed(source=str(folder))), is_archive=True
             )
         except SetupError as error:
@@ -103,13 +103,13 @@ class _Models:
         return json_result(self._entry(name))
 
     def _entry(self, name: str) -> dict[str, str]:
-        if name not in self._urls or name not in self._catalog.server.endpoints:
+        if name not in self._urls or name not in self._sources.server.endpoints:
             raise NotFound(f"the model {name[:100]!r} is not loaded")
         return {"modelName": name, "modelUrl": self._urls[name]}
 
     async def list(self, call: HttpCall) -> Result:
         after = call.parameters.get("next_page_token", "")
-        names = sorted(name for name in self._urls if name > after and name in self._catalog.server.endpoints)
+        names = sorted(name for name in self._urls if name > after and name in self._sources.server.endpoints)
         more = {"nextPageToken": names[_PAGE - 1]} if len(names) > _PAGE else {}
         return json_result({"models": list(map(self._entry, names[:_PAGE])), **more})
 
@@ -119,11 +119,11 @@ class _Models:
     async def unload(self, call: HttpCall) -> Result:
         entry = self._entry(name := call.parts["name"])
         del self._urls[name]
-        await self._catalog.unload(name)
-        self._catalog.orders.pop(name, None)
+        await self._sources.unload(name)
+        self._sources.orders.pop(name, None)
         return json_result(entry)
 
     async def invoke(self, call: HttpCall) -> Result:
-        self._catalog.server.check_scope(call.parts["name"])
-        endpoint = self._catalog.server.endpoints[self._entry(call.parts["name"])["modelName"]]
+        self._sources.server.check_scope(call.parts["name"])
+        endpoint = self._sources.server.endpoints[self._entry(call.parts["name"])["modelName"]]
         return await self._invocations.answer(call, endpoint, call.headers)

@@ -53,10 +53,11 @@ def _durable_task(record: EndpointRecord) -> str:
 class Endpoints:
     def __init__(self, control: Control, definitions: Definitions) -> None:
         self._control, self._rollouts, self._definitions = control, control.rollouts, definitions
+        self._records = control.records
         self._durable_tasks = DurableTasks(control, "update of", self._pending, self._apply)
 
     def _existing(self, given: Json) -> str:
-        if not self._rollouts.exists(name := name_in(given, "EndpointName")):
+        if not self._records.exists(name := name_in(given, "EndpointName")):
             raise Invalid(f'Could not find endpoint "{name}".')
         return name
 
@@ -64,14 +65,14 @@ class Endpoints:
         name = name_in(given, "EndpointName")
 
         def check() -> None:
-            if self._rollouts.exists(name):
+            if self._records.exists(name):
                 raise Invalid(f'Cannot create already existing endpoint "{arn("endpoint", name)}".')
 
         return await self._accept(name, given, check)
 
     async def update(self, given: Json) -> Json:
-        await self._rollouts.adopt(name := self._existing(given))
-        return await self._accept(name, given, lambda: self._check_it_is_settled(self._rollouts.record(name)))
+        await self._rollouts.wait_for_its_source(name := self._existing(given))
+        return await self._accept(name, given, lambda: self._check_it_is_settled(self._records.get(name)))
 
     def _check_it_is_settled(self, record: EndpointRecord) -> None:
         if _PENDING in record.labels:
@@ -96,7 +97,7 @@ class Endpoints:
 
     def _pending(self) -> dict[str, EndpointRecord]:
         return {
-            _durable_task(each): each for each in self._rollouts.records.values() if _PENDING in each.labels
+            _durable_task(each): each for each in self._records.current.values() if _PENDING in each.labels
         }
 
     async def _apply(self, durable_task: str, accepted: EndpointRecord) -> None:
@@ -138,12 +139,12 @@ class Endpoints:
         except StateUnavailable:
             raise
         except HaizenError as error:  # The client must still stop waiting.
-            self._rollouts.records[accepted.name] = failed(self._rollouts.record(accepted.name))
+            self._records.annotate(failed(self._records.get(accepted.name)))
             log.warning(error)
 
     async def describe(self, given: Json) -> Json:
         name = self._existing(given)
-        record, live = self._rollouts.records.get(name), self._control.server.endpoints.get(name)
+        record, live = self._records.current.get(name), self._control.server.endpoints.get(name)
         labels, total = (record.labels, record.labels.get(_TOTAL, 1)) if record else ({}, 1)
         weights = (
             {_variant_name(record, n): w for n, w in record.traffic.weights.items()}
@@ -175,7 +176,7 @@ class Endpoints:
         return described | ({"FailureReason": labels[_FAILURE]} if _FAILURE in labels else {})
 
     async def list(self, given: Json) -> Json:
-        names = {*self._rollouts.records, *self._control.server.endpoints}
+        names = self._records.names()
         described = [await self.describe({"EndpointName": name}) for name in sorted(names)]
         return page_of(given, "Endpoint", "Endpoints", described)
 

@@ -5,13 +5,13 @@ import contextlib
 import importlib.util
 import os
 import shutil
-from collections.abc import Awaitable, Callable, Collection, Mapping
 from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 
-from haizen.artifacts.versions import Version
-from haizen.core.errors import MissingExtra
+from haizen.core.errors import HaizenError, MissingExtra, SetupError
 from haizen.core.model_spec import CompileOrder
 from haizen.core.predictor import Launch
 from haizen.core.settings import MAX_CONCURRENCY, MB, Limits, Scaling
@@ -20,6 +20,8 @@ from haizen.host.log import EndpointLog
 from haizen.platforms.sagemaker import settings
 from haizen.platforms.sagemaker.messages import Archive, ModelServer
 from haizen.protocols.tfserving.front.rest import rest_routes
+from haizen.protocols.tfserving.front.warm_up import warm_up_requests
+from haizen.server.control.sources.folder import warm_up
 from haizen.server.scheduler.deployment import Deployment
 from haizen.server.scheduler.server import Server
 from haizen.server.transport.front import Port
@@ -30,152 +32,122 @@ from haizen.server.transport.listener import Address, Listener
 # A handler turns a small request into raw pixels, so the client's limit is no guide.
 _PRIVATE_BODY_BYTES = 2000 * MB
 
-StartVersions = Callable[[Server, CompileOrder, Mapping[int, Version]], Awaitable[None]]
 
+class OpenArchive(NamedTuple):
+    archive: Archive
+    scratch: Path  # What was unpacked. Whoever opened the archive must have it deleted.
 
-class Hosting:
-    def __init__(self, server: Server, scaling: Scaling | None, start_versions: StartVersions) -> None:
-        self._server, self._scaling, self._start_versions = server, scaling, start_versions
-        # For an archive with no handler: the endpoint of each of its models, by the archive's name for it.
-        self.models: dict[str, dict[str, str]] = {}
-
-    async def start(self, order: CompileOrder) -> CompileOrder | None:
-        """If it turns out to need nothing of SageMaker's, returns the order to serve in its place."""
-        server = self._server
-        async with contextlib.AsyncExitStack() as owned:
-            archive = await self._open(order, owned)
-            if archive.kind == "other":
-                owned.pop_all()
-                return order.changed(source=archive.folder or order.source)
-            if archive.kind == "tensorflow" and not archive.script:
-                await self._start_without_a_handler(order, archive)
-                return None
-            deployment = server.add_version(order.name, server.limits)
-            await self._start_handler(order, archive, owned, deployment, self._scaling)
-            server.keep_only([deployment])
-        return None
-
-    async def start_one(
-        self, order: CompileOrder, deployment: Deployment, scaling: Scaling | None
-    ) -> CompileOrder | None:
-        """As `start`, for one deployment. With no handler, that is the default model's highest version."""
-        async with contextlib.AsyncExitStack() as owned:
-            archive = await self._open(order, owned)
-            if archive.script or archive.kind == "toolkit":
-                await self._start_handler(order, archive, owned, deployment, scaling)
-                return None
-            deployment.after_stopping = owned.pop_all().aclose
-        if archive.kind == "other":
-            return order.changed(source=archive.folder or order.source)
-        name, versions = next(iter(archive.models.items()))
-        if len(archive.models) > 1 or len(versions) > 1:
-            EndpointLog(order.name).warning(
-                f"of the archive's models, only {name} version {max(versions)} is run"
-            )
-        return order.changed(source=versions[max(versions)])
-
-    async def _open(self, order: CompileOrder, owned: contextlib.AsyncExitStack) -> Archive:
-        scratch = self._server.scratch.new_path()
-        owned.push_async_callback(asyncio.to_thread, shutil.rmtree, scratch, True)
+    @classmethod
+    async def of(cls, server: Server, order: CompileOrder) -> "OpenArchive":
+        scratch = server.scratch.new_path()
         opening = replace(order, output=str(scratch))
-        return await child.call_async("open-sagemaker-archive", opening, Archive, order.spec.env)
-
-    def forget(self, name: str) -> list[str]:
-        """Returns the endpoints that came with it."""
-        endpoints = list(self.models.pop(name, {}).values())
-        self._server.aliases = {
-            alias: to for alias, to in self._server.aliases.items() if to not in endpoints
-        }
-        return [each for each in endpoints if each != name]
-
-    def retire(self, name: str, but: Collection[str] = ()) -> None:
-        """The endpoints that came with it drain, since something else has been loaded in its place."""
-        server = self._server
-        gone = [each for each in self.forget(name) if each in server.endpoints and each not in but]
-        for deployment in [each for one in gone for each in server.endpoints[one].deployments]:
-            server.in_the_background(server.remove(deployment))
-
-    async def _start_models(
-        self, server: Server, order: CompileOrder, archive: Archive, names: Mapping[str, str]
-    ) -> None:
-        # The default comes last, so that the server is not ready before the others are.
-        for own, name in reversed(list(names.items())):
-            if name not in server.endpoints:
-                server.add(name)
-            found = {number: Version(folder) for number, folder in archive.models[own].items()}
-            await self._start_versions(
-                server, replace(order.changed(source=archive.origin), name=name), found
-            )
-
-    async def _start_without_a_handler(self, order: CompileOrder, archive: Archive) -> None:
-        server = self._server
-        default, *others = archive.models
-        names = {default: order.name} | {own: f"{order.name}.{own}" for own in others}
-        added = [name for name in names.values() if name not in server.endpoints]
         try:
-            await self._start_models(server, order, archive, names)
-        except Exception:
-            await server.remove_endpoints(added)
+            return cls(
+                await child.call_async("open-sagemaker-archive", opening, Archive, order.spec.env), scratch
+            )
+        except BaseException:
+            await asyncio.to_thread(shutil.rmtree, scratch, True)
             raise
-        self.retire(order.name, but=names.values())
-        self.models[order.name] = names
-        server.aliases = names | server.aliases
 
-    async def _start_handler(
-        self,
-        order: CompileOrder,
-        archive: Archive,
-        owned: contextlib.AsyncExitStack,
-        deployment: Deployment,
-        scaling: Scaling | None,
-    ) -> None:
-        server, is_toolkit, env = self._server, archive.kind == "toolkit", order.spec.env
-        workers = settings.count("MODEL_SERVER_WORKERS" if is_toolkit else "GUNICORN_WORKERS", 1024, env) or 1
-        threads = 1 if is_toolkit else settings.count("GUNICORN_THREADS", MAX_CONCURRENCY, env) or 1
-        arguments = {"archive": msgspec.to_builtins(archive), "name": order.name}
-        if is_toolkit:
-            predictor, arguments["workers"] = "sagemaker-toolkit", workers
-        else:
-            predictor = "sagemaker-tensorflow"
-            model_server = await self._model_server(order, archive, owned, deployment.limits)
-            arguments["model_server"] = msgspec.to_builtins(model_server)
-        launch = Launch(
-            predictor,
-            arguments,
-            threads,
-            workers,
-            is_user_code=True,
-            packages=archive.packages,
-            environment={**env, **_environment(archive)},
-            learning=order.learning,
+
+def _owned_by(deployment: Deployment, scratch: Path) -> contextlib.AsyncExitStack:
+    owned = contextlib.AsyncExitStack()
+    owned.push_async_callback(asyncio.to_thread, shutil.rmtree, scratch, True)
+    deployment.after_stopping = owned.aclose
+    return owned
+
+
+async def start_archive(
+    server: Server, order: CompileOrder, deployment: Deployment, scaling: Scaling | None
+) -> CompileOrder | None:
+    """If it has no handler, returns the order to start in its place: the default model's highest version."""
+    archive, scratch = opened = await OpenArchive.of(server, order)
+    if archive.script or archive.kind == "toolkit":
+        await start_handler(server, order, opened, deployment, scaling)
+        return None
+    _owned_by(deployment, scratch)
+    if archive.kind == "other":
+        return order.changed(source=archive.folder or order.source)
+    name, versions = next(iter(archive.models.items()))
+    if len(archive.models) > 1 or len(versions) > 1:
+        EndpointLog(order.name).warning(
+            f"of the archive's models, only {name} version {max(versions)} is run"
         )
-        variable = "MODEL_SERVER_TIMEOUT" if is_toolkit else "GUNICORN_TIMEOUT_SECONDS"
-        if seconds := settings.count(variable, 1_000_000, env):
-            launch = replace(launch, hang_timeout=seconds, hang_setting=f"SAGEMAKER_{variable}")
-        deployment.after_stopping = owned.pop_all().aclose
-        await server.start_workers(deployment, launch, scaling)
+    return order.changed(source=versions[max(versions)])
 
-    async def _model_server(
-        self, order: CompileOrder, archive: Archive, owned: contextlib.AsyncExitStack, limits: Limits
-    ) -> ModelServer:
-        if not all(map(importlib.util.find_spec, ("grpc", "requests"))):
-            raise MissingExtra(f"{archive.origin}, a TensorFlow archive with a handler,", "sagemaker")
-        require_grpc(archive.origin)
-        from haizen.protocols.tfserving.front.grpc import Services
-        from haizen.server.transport.grpc.port import GrpcPort
 
-        limits = replace(limits, body_bytes=_PRIVATE_BODY_BYTES)
-        private, loopback = self._server.private(limits), Address("127.0.0.1", 0)
-        owned.push_async_callback(private.stop)
-        await self._start_models(private, order, archive, {own: own for own in archive.models})
-        default = next(iter(archive.models))
-        private.aliases[order.name] = default
-        rest = Listener(loopback, rest_routes(private), Access(), is_private=True)
-        grpc = GrpcPort(loopback, Services(private).handlers(), limits.body_bytes, is_private=True)
-        for port in (rest, grpc):
-            owned.push_async_callback(_close, port, asyncio.create_task(port.run()))
-        is_multi_model = settings.is_multi_model()
-        return ModelServer(rest.port, grpc.port, order.name if is_multi_model else default, is_multi_model)
+async def _start_models(private: Server, order: CompileOrder, archive: Archive) -> None:
+    """They are parts of the handler's version, so they have no records. A broken one is passed over."""
+    for name, versions in archive.models.items():
+        failures = []
+        for number, folder in sorted(versions.items(), reverse=True):
+            deployment = private.detached(name)
+            deployment.pin_version(str(number))
+            try:
+                launch = await private.prepare(replace(order.changed(source=folder), name=name))
+                await private.start_workers(deployment, launch, None)
+                await warm_up(deployment, await asyncio.to_thread(warm_up_requests, folder))
+            except HaizenError as error:
+                await private.discard(deployment)
+                failures.append(error)
+                if len(failures) == len(versions):
+                    raise SetupError(str(failures[0])) from None
+                EndpointLog(order.name).warning(f"version {number} of {name} is passed over: {error}")
+            else:
+                private.attach(deployment)
+
+
+async def start_handler(
+    server: Server, order: CompileOrder, opened: OpenArchive, deployment: Deployment, scaling: Scaling | None
+) -> None:
+    archive, owned = opened.archive, _owned_by(deployment, opened.scratch)
+    is_toolkit, env = archive.kind == "toolkit", order.spec.env
+    workers = settings.count("MODEL_SERVER_WORKERS" if is_toolkit else "GUNICORN_WORKERS", 1024, env) or 1
+    threads = 1 if is_toolkit else settings.count("GUNICORN_THREADS", MAX_CONCURRENCY, env) or 1
+    arguments = {"archive": msgspec.to_builtins(archive), "name": order.name}
+    if is_toolkit:
+        predictor, arguments["workers"] = "sagemaker-toolkit", workers
+    else:
+        predictor = "sagemaker-tensorflow"
+        model_server = await _model_server(server, order, archive, owned, deployment.limits)
+        arguments["model_server"] = msgspec.to_builtins(model_server)
+    launch = Launch(
+        predictor,
+        arguments,
+        threads,
+        workers,
+        is_user_code=True,
+        packages=archive.packages,
+        environment={**env, **_environment(archive)},
+        learning=order.learning,
+    )
+    variable = "MODEL_SERVER_TIMEOUT" if is_toolkit else "GUNICORN_TIMEOUT_SECONDS"
+    if seconds := settings.count(variable, 1_000_000, env):
+        launch = replace(launch, hang_timeout=seconds, hang_setting=f"SAGEMAKER_{variable}")
+    await server.start_workers(deployment, launch, scaling)
+
+
+async def _model_server(
+    server: Server, order: CompileOrder, archive: Archive, owned: contextlib.AsyncExitStack, limits: Limits
+) -> ModelServer:
+    if not all(map(importlib.util.find_spec, ("grpc", "requests"))):
+        raise MissingExtra(f"{archive.origin}, a TensorFlow archive with a handler,", "sagemaker")
+    require_grpc(archive.origin)
+    from haizen.protocols.tfserving.front.grpc import Services
+    from haizen.server.transport.grpc.port import GrpcPort
+
+    limits = replace(limits, body_bytes=_PRIVATE_BODY_BYTES)
+    private, loopback = server.private(limits), Address("127.0.0.1", 0)
+    owned.push_async_callback(private.stop)
+    await _start_models(private, order, archive)
+    default = next(iter(archive.models))
+    private.aliases[order.name] = default
+    rest = Listener(loopback, rest_routes(private), Access(), is_private=True)
+    grpc = GrpcPort(loopback, Services(private).handlers(), limits.body_bytes, is_private=True)
+    for port in (rest, grpc):
+        owned.push_async_callback(_close, port, asyncio.create_task(port.run()))
+    is_multi_model = settings.is_multi_model()
+    return ModelServer(rest.port, grpc.port, order.name if is_multi_model else default, is_multi_model)
 
 
 async def _close(port: Port, running: "asyncio.Task[None]") -> None:

@@ -1,6 +1,5 @@
 """POST /invocations, whichever route it arrives by."""
 
-from haizen.app.catalog import Catalog
 from haizen.artifacts.versions import is_version
 from haizen.core.errors import BadInput, NotFound
 from haizen.core.messages import Headers, Request, Result, Target, header, json_result, plain_error_result
@@ -14,6 +13,7 @@ from haizen.platforms.sagemaker.messages import (
 from haizen.protocols.tfserving.front.lookup import ModelSpec
 from haizen.server.scheduler.deployment import Deployment
 from haizen.server.scheduler.endpoint import Endpoint
+from haizen.server.scheduler.server import Server
 from haizen.server.transport.bodies import BodyReader
 from haizen.server.transport.calls import HttpCall, Routes
 from haizen.server.transport.routing import Route
@@ -23,8 +23,8 @@ _BATCH_PAYLOAD_MB = 6
 
 
 class Invocations:
-    def __init__(self, catalog: Catalog) -> None:
-        self.server, self._archives = catalog.server, catalog.archives
+    def __init__(self, server: Server) -> None:
+        self.server = server
         self.route = Routes(BodyReader(self.server.limits), plain_error_result)
 
     def routes(self) -> list[Route]:
@@ -67,7 +67,7 @@ class Invocations:
         return await call.ask(endpoint, spec.choose, request)
 
     def _spec(self, endpoint: Endpoint, model: str | None, version: str | None) -> ModelSpec:
-        models = {endpoint.name: endpoint.name} | self._archives.models.get(endpoint.name, {})
+        models = {endpoint.name: endpoint.name} | dict(self.server.archive_models.get(endpoint.name, {}))
         if model and model not in models:
             raise NotFound(
                 f"Servable not found for request: Latest({model[:100]}); there is: {', '.join(models)}"

@@ -52,16 +52,14 @@ def page_of(key: str, every: list[Any], limit: int, first: int) -> dict[str, Any
 
 class Management:
     def __init__(self, registry: Registry, startup: Startup) -> None:
-        self._registry, self._startup = registry, startup
+        self.registry, self._startup = registry, startup
 
     def list_models(self, limit: int, first: int) -> dict[str, Any]:
-        every = [{"modelName": each.name, "modelUrl": each.order.url} for each in self._registry.defaults()]
+        every = [{"modelName": each.name, "modelUrl": each.order.url} for each in self.registry.defaults()]
         return page_of("models", every, limit, first)
 
     async def describe(self, name: str, version: str, is_customized: bool) -> list[dict[str, Any]]:
-        models = (
-            self._registry.versions_of(name) if version == "all" else [self._registry.find(name, version)]
-        )
+        models = self.registry.versions_of(name) if version == "all" else [self.registry.find(name, version)]
         return [
             model.describe() | (await _own_description(model) if is_customized else {}) for model in models
         ]
@@ -74,12 +72,14 @@ class Management:
             raise Refusal(400, "BadRequest", f"Invalid RuntimeType value: {call.runtime}")
         if call.s3_sse_kms:
             log.warning("a registration sets s3_sse_kms, and haizen does not act on it")
-        outcome = await asyncio.shield(self._registry.in_the_background(self._register(call)))
-        if isinstance(outcome, Refusal):
-            raise outcome
-        return outcome  # type: ignore[no-any-return]
+        model = await self.registry.server.to_its_end(self.registered(call))
+        count = model.settings.min_workers or 0
+        done = f'Model "{model.name}" Version: {model.version} registered with {count} initial workers'
+        if not count:
+            return Status(f"{done}. Use scale workers API to add workers for the model.")
+        return Status(done) if call.synchronous else _IN_PROGRESS
 
-    async def _register(self, call: RegisterCall) -> Status | Refusal:
+    async def registered(self, call: RegisterCall) -> RegisteredModel:
         asked = ModelSettings(
             min_workers=call.initial_workers,
             batch_size=call.batch_size,
@@ -90,29 +90,26 @@ class Management:
         )
         order = Registration(call.url, call.model_name, asked)
         try:
-            model = self._registry.add(order, *await self._registry.fetch(order))
+            model = self.registry.add(order, await self.registry.fetch(order))
         except Refusal as error:
             shown = store.shown(call.url)
             log.error(f"{shown!r} cannot be registered: {str(error).replace(call.url, shown)}")
-            return error
-        count = model.settings.min_workers or 0
-        scaling = self._registry.scale(model, count, model.settings.max_workers or 0)
+            raise
+        scaling = self.registry.scale(model, model.settings.min_workers or 0, model.settings.max_workers or 0)
         if call.synchronous and (failure := await scaling):
-            await self._registry.remove(model)
-            return failure
+            await self.registry.remove(model)
+            self.registry.note_failure(model.name, call.url, "starting", failure)
+            raise failure
         self._startup.forget_failure(model.name, model.version)
-        done = f'Model "{model.name}" Version: {model.version} registered with {count} initial workers'
-        if not count:
-            return Status(f"{done}. Use scale workers API to add workers for the model.")
-        return Status(done) if call.synchronous else _IN_PROGRESS
+        return model
 
     async def scale(self, name: str, version: str, least: int, most: int, is_synchronous: bool) -> Status:
         if most < least:
             raise Refusal(400, "BadRequest", "max_worker cannot be less than min_worker.")
-        model = self._registry.find(name, version)
+        model = self.registry.find(name, version)
         if not 0 <= least <= MAX_WORKERS:
             raise Refusal(400, "BadRequest", f"min_worker must be from 0 to {MAX_WORKERS}.")
-        scaling = self._registry.scale(model, least, most)
+        scaling = self.registry.scale(model, least, most)
         if not is_synchronous:
             return _IN_PROGRESS
         if failure := await asyncio.shield(scaling):
@@ -120,25 +117,25 @@ class Management:
         return Status(f"Workers scaled to {least} for model: {name}" + (version and f", version: {version}"))
 
     def set_default(self, name: str, version: str) -> Status:
-        model = next((each for each in self._registry.versions_of(name) if each.version == version), None)
+        model = next((each for each in self.registry.versions_of(name) if each.version == version), None)
         if model is None:
             raise Refusal(
                 404, "ModelVersionNotFound", f"Model version {version} does not exist for model {name}"
             )
-        self._registry.set_default(model)
+        self.registry.set_default(model)
         return Status(f'Default version successfully updated for model "{name}" to "{version}"')
 
     async def unregister(self, name: str, version: str) -> Status:
         done = Status(f'Model "{name}" unregistered')
         try:
-            model = self._registry.find(name, version)
+            model = self.registry.find(name, version)
         except Refusal:
             if self._startup.forget_failure(name, version):
                 return done
             raise
-        if model is self._registry.find(name) and len(self._registry.versions_of(name)) > 1:
+        if model is self.registry.find(name) and len(self.registry.versions_of(name)) > 1:
             raise Refusal(403, "InvalidModelVersion", f"Cannot remove default version for model {name}")
-        await asyncio.shield(self._registry.in_the_background(self._registry.remove(model)))
+        await self.registry.server.to_its_end(self.registry.remove(model))
         return done
 
 

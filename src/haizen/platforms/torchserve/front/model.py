@@ -90,11 +90,11 @@ def limits_of(settings: ModelSettings, config: ModelConfig, server: Settings) ->
 @dataclass(eq=False)
 class RegisteredModel:
     deployment: Deployment
+    number: int  # Of its version in the endpoint's record.
     order: Registration
     archive: Archive
     settings: ModelSettings
     gpus: list[int]
-    scratch: str
     saved: str | None  # Its copy in the store, if it came from a URL.
     has_a_startup_name: bool = False  # It, or another version, was loaded at the start.
 

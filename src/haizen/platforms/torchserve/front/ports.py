@@ -7,6 +7,7 @@ from haizen.core.errors import MissingExtra, SetupError
 from haizen.core.messages import Headers, Result
 from haizen.host.log import log
 from haizen.platforms.torchserve.front.configuration import split_list
+from haizen.platforms.torchserve.front.console import with_the_console
 from haizen.platforms.torchserve.front.gate import Gate, Visit
 from haizen.platforms.torchserve.front.inference import Inference
 from haizen.platforms.torchserve.front.management import Management
@@ -17,6 +18,7 @@ from haizen.platforms.torchserve.front.settings import Settings
 from haizen.platforms.torchserve.front.startup import Startup
 from haizen.platforms.torchserve.front.tokens import Kind
 from haizen.platforms.torchserve.front.workflows import Workflows
+from haizen.server.control.rollouts import Rollouts
 from haizen.server.telemetry.metrics import CONTENT_TYPE
 from haizen.server.transport.front import Port
 from haizen.server.transport.grpc.extra import require_grpc
@@ -34,6 +36,7 @@ class Apis:
     startup: Startup
     metrics: Metrics
     workflows: Workflows
+    rollouts: Rollouts
 
 
 def cors_headers(settings: Settings) -> Headers:
@@ -72,6 +75,7 @@ def open_http_ports(apis: Apis) -> list[Port]:
         tables["inference"] = (firm + own + loose, "inference")
     else:
         tables["management"] = (managing, "management")
+    managed_at = "management" if "management" in tables else "inference"
     if settings.enable_metrics_api:
         scrapes = {"/metrics": scrape, "/metrics/haizen": scrape_our_own}
         tables["metrics"] = ([gate.route(path, None, answer) for path, answer in scrapes.items()], None)
@@ -80,6 +84,10 @@ def open_http_ports(apis: Apis) -> list[Port]:
     access = Access(hosts, origins, "haizen_allowed_hosts")
     ports: list[Port] = []
     for name, (routes, key) in tables.items():
+        if name == managed_at:
+            routes = with_the_console(
+                routes, apis.rollouts, apis.management, gate.tokens, settings.enable_model_api
+            )
         guard = None if gate.tokens and key else access
         listener = Listener(_address(settings, name), [*routes, gate.the_rest(key)], guard)
         log.info(f"the {name} API is at {listener.url}")

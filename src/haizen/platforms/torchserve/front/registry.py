@@ -1,18 +1,24 @@
-"""The registered models: add one, scale it, choose the default version, take it away."""
+"""TorchServe's view of the endpoints. Registering, choosing a default and unregistering edit their records.
+
+What is particular to TorchServe stays here: an archive's settings, and its number of workers.
+"""
 
 import asyncio
 import contextlib
 import re
+import secrets
 import shutil
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-import msgspec
+from msgspec.structs import replace
 
 from haizen.core.errors import SetupError
+from haizen.core.model_spec import CompileOrder, ModelSpec
 from haizen.host import child
 from haizen.host.log import log
+from haizen.host.progress import Progress
 from haizen.platforms.torchserve import store
 from haizen.platforms.torchserve.archive import Archive
 from haizen.platforms.torchserve.errors import Refusal, workers_failed
@@ -23,8 +29,11 @@ from haizen.platforms.torchserve.front.model import RegisteredModel, Registratio
 from haizen.platforms.torchserve.front.settings import ModelSettings
 from haizen.platforms.torchserve.launch import gpus_for, spec_for
 from haizen.platforms.torchserve.messages import HandlerSpec
+from haizen.server.control import changes
+from haizen.server.control.deploys import Deploy
+from haizen.server.control.records import Records
 from haizen.server.scheduler.deployment import Deployment
-from haizen.server.scheduler.server import Server
+from haizen.server.state.records import Snapshot, Traffic
 
 _ARCHIVE_SUFFIX = re.compile(r"\.(mar|model|zip|tar\.gz)$")
 _UNUSABLE_IN_A_NAME = re.compile(r"[/\x00-\x1f\x7f\ud800-\udfff]")
@@ -34,31 +43,50 @@ def stem_of(url: str) -> str:
     return _ARCHIVE_SUFFIX.sub("", Path(store.shown(url)).name)
 
 
+def name_of(order: Registration, archive: Archive | None = None) -> str:
+    return order.name or (archive and archive.field("modelName")) or stem_of(order.url)
+
+
+class Files(NamedTuple):
+    fetched: store.Fetched
+    scratch: str  # It holds what was unpacked.
+    model: Snapshot  # What the record names. That of an unpacked archive has no files of its own.
+
+
 class Registry:
-    def __init__(self, server: Server, configuration: Configuration, gpus: int, metrics: Metrics) -> None:
-        self._server, self._listed, self._settings = server, configuration.models, configuration.settings
+    def __init__(self, records: Records, configuration: Configuration, gpus: int, metrics: Metrics) -> None:
+        self._records, self.server = records, records.server
+        self._listed, self._settings = configuration.models, configuration.settings
         self._gpus, self._metrics = gpus, metrics
         self._models: dict[Deployment, RegisteredModel] = {}
-        self._background: set[asyncio.Task[Any]] = set()
         self.on_change: Callable[[], None] = lambda: None
+        records.listeners.append(self._on_record_change)
+
+    def _on_record_change(self, name: str) -> None:
+        """The change may have come through any API."""
+        for model in [each for each in self.models if each.deployment.is_retired]:
+            del self._models[model.deployment]
+            if model.saved:
+                with contextlib.suppress(OSError):
+                    Path(model.saved).unlink()
+        self.on_change()
 
     @property
     def models(self) -> list[RegisteredModel]:
         return list(self._models.values())
 
     def find(self, name: str, version: str = "") -> RegisteredModel:
-        return self._models[find_deployment(self._server, name, version)]
+        return self._models[find_deployment(self.server, name, version)]
 
     def versions_of(self, name: str) -> list[RegisteredModel]:
         self.find(name)
-        return [self._models[each] for each in self._server.endpoints[name].deployments]
+        return [self._models[each] for each in self.server.endpoints[name].deployments]
 
     def defaults(self) -> list[RegisteredModel]:
-        return [self.find(name) for name in sorted(self._server.endpoints)]
+        return [self.find(name) for name in sorted(self.server.endpoints)]
 
-    async def fetch(self, order: Registration) -> tuple[store.Fetched, str]:
-        """The archive, and the folder that holds what was unpacked."""
-        settings, scratch = self._settings, str(self._server.scratch.new_path())
+    async def fetch(self, order: Registration) -> Files:
+        settings, scratch = self._settings, str(self.server.scratch.new_path())
         allowed = tuple(split_list(settings.allowed_urls)) or None
         asked = store.Order(
             order.url,
@@ -69,35 +97,50 @@ class Registry:
             order.is_at_startup,
         )
         try:
-            return await child.call_async(store.fetch, asked, store.Fetched), scratch
+            with self._records.reconciler.deploys.tracking(name_of(order), order.url):
+                fetched = await child.call_async(store.fetch, asked, store.Fetched)
+                if fetched.archive and not Path(fetched.archive.folder).is_relative_to(scratch):
+                    return await self._in_a_snapshot(fetched, fetched.archive, scratch)
         except SetupError as error:
-            return store.Fetched(
-                refusal=(500, "InternalServer", f"{store.shown(order.url)}: {error}", "")
-            ), scratch
+            fetched = store.Fetched(refusal=(500, "InternalServer", f"{store.shown(order.url)}: {error}", ""))
+        return Files(fetched, scratch, Snapshot(secrets.token_hex(8), ModelSpec(source=order.url), None))
 
-    def add(self, order: Registration, fetched: store.Fetched, scratch: str) -> RegisteredModel:
-        """It has no workers until it is scaled."""
+    async def _in_a_snapshot(self, fetched: store.Fetched, archive: Archive, scratch: str) -> Files:
+        """A model that is a folder would otherwise be read again by each new worker."""
+        snapshots, name = self._records.snapshots, archive.field("modelName")
+        order = CompileOrder(name, ModelSpec(source=archive.folder))
+        model = await snapshots.take(order, ModelSpec(source=archive.origin), is_code=True)
+        archive = replace(archive, folder=(await snapshots.order_of(name, model)).source)
+        return Files(replace(fetched, archive=archive), scratch, model)
+
+    def add(self, order: Registration, files: Files) -> RegisteredModel:
+        """It has no workers until it is scaled. The first version of a name is its default."""
+        fetched = files.fetched
         try:
             if fetched.refusal:
                 raise Refusal(*fetched.refusal)
             assert fetched.archive
-            return self._add(order, fetched.archive, fetched, scratch)
-        except Refusal:
-            shutil.rmtree(scratch, ignore_errors=True)
+            return self._add(order, fetched.archive, files)
+        except Refusal as error:
+            shutil.rmtree(files.scratch, ignore_errors=True)
             if fetched.saved:
                 Path(fetched.saved).unlink(missing_ok=True)
+            self.note_failure(name_of(order, fetched.archive), order.url, "reading", error)
             raise
+        finally:
+            self._records.snapshots.release([files.model.id])
 
-    def _add(
-        self, order: Registration, archive: Archive, fetched: store.Fetched, scratch: str
-    ) -> RegisteredModel:
-        name, version = order.name or archive.field("modelName") or stem_of(order.url), archive.version
+    def note_failure(self, name: str, url: str, step: str, error: Refusal) -> None:
+        self._records.reconciler.deploys.fail(Deploy(name, url, Progress(step)), error)
+
+    def _add(self, order: Registration, archive: Archive, files: Files) -> RegisteredModel:
+        name, version = name_of(order, archive), archive.version
         for text in (name, version):
             if not text.strip(". ") or _UNUSABLE_IN_A_NAME.search(text):
                 raise Refusal(
                     400, "InvalidModel", f"{archive.origin}: {text!r} cannot be part of a URL's path"
                 )
-        if name in self._server.endpoints and self._server.endpoints[name].version(version):
+        if name in self.server.endpoints and self.server.endpoints[name].version(version):
             raise Refusal(
                 409, "ConflictStatus", f"Model version {version} is already registered for model {name}"
             )
@@ -107,14 +150,21 @@ class Registry:
         settings = settle(order, archive, listed, self._settings, len(gpus))
         spec = self._spec(archive, name, settings)
 
-        deployment = self._server.add_version(name, limits_of(settings, config, self._settings))
-        deployment.version = version
-        model = self._models[deployment] = RegisteredModel(
-            deployment, order, archive, settings, gpus, scratch, fetched.saved
+        deployment = self.server.detached(name, limits_of(settings, config, self._settings))
+        deployment.pin_version(version)
+        deployment.folders.append(files.scratch)
+        record = changes.with_version(
+            self._records.get_or_new(name), files.model, has_its_own_name=True, stays_warm=True
         )
-        model.has_a_startup_name = any(each.order.is_at_startup for each in self.versions_of(name))
+        model = self._models[deployment] = RegisteredModel(
+            deployment, record.last_number, order, archive, settings, gpus, files.fetched.saved
+        )
+        model.has_a_startup_name = any(e.order.is_at_startup for e in self.models if e.name == name)
         hidden = self._settings.blacklist_env_vars
-        deployment.pool.new_replica = model.replicas(self._server, spec, fetched.packages, hidden)
+        deployment.pool.new_replica = model.replicas(self.server, spec, files.fetched.packages, hidden)
+        traffic = record.traffic if record.traffic.serving else Traffic({model.number: 100})
+        self._records.reconciler.deploys.failed.pop(name, None)
+        self._records.put(changes.with_traffic(record, traffic), {files.model.id: deployment})
         for warning in archive.warnings() + self._other_warnings(model):
             log.warning(warning)
         return model
@@ -128,7 +178,7 @@ class Registry:
             if not handler:
                 raise Refusal(400, "InvalidModel", "Model handler is not defined.", str(error)) from None
             raise workers_failed(name, archive.version, str(error)) from None
-        return msgspec.structs.replace(
+        return replace(
             spec,
             batch_size=settings.batch_size,
             batch_delay=settings.max_batch_delay / 1000,
@@ -151,9 +201,11 @@ class Registry:
 
     def scale(self, model: RegisteredModel, least: int, most: int) -> "asyncio.Task[Refusal | None]":
         """The task ends when the change is complete, with why it failed, if it did."""
-        model.settings = msgspec.structs.replace(model.settings, min_workers=least, max_workers=most)
+        model.settings = replace(model.settings, min_workers=least, max_workers=most)
         self.on_change()
-        return self.in_the_background(self._report(model, model.deployment.scale(model.workers_wanted)))
+        return self.server.in_the_background(
+            self._report(model, model.deployment.scale(model.workers_wanted))
+        )
 
     async def _report(self, model: RegisteredModel, scaling: "asyncio.Task[None]") -> Refusal | None:
         try:
@@ -168,27 +220,20 @@ class Registry:
         log.info(f"{model.name} {model.version} has {len(model.deployment.pool.ready)} worker(s)")
         return None
 
-    def in_the_background(self, work: Coroutine[Any, Any, Any]) -> "asyncio.Task[Any]":
-        task = asyncio.create_task(work)
-        self._background.add(task)
-        task.add_done_callback(self._background.discard)
-        return task
-
     def set_default(self, model: RegisteredModel) -> None:
-        self._server.endpoints[model.name].deployment = model.deployment
-        self.on_change()
+        self._records.put(changes.rolled_back(self._records.get(model.name), str(model.number)), {})
 
     async def remove(self, model: RegisteredModel) -> None:
         """Returns once the requests that it had taken are answered."""
-        if not self._models.pop(model.deployment, None):
+        if model.deployment not in self._models:
             return
-        draining = self._server.remove(model.deployment)
-        if model.saved:
-            with contextlib.suppress(OSError):
-                Path(model.saved).unlink()
-        self.on_change()
-        await draining
-        await asyncio.to_thread(shutil.rmtree, model.scratch, ignore_errors=True)
+        record = self._records.get(model.name)
+        others = [each.number for each in record.versions if each.number != model.number]
+        if others and record.traffic.serving == [model.number]:
+            record = changes.rolled_back(record, str(others[0]))
+        if others:
+            record = changes.removed(changes.withdrawn(record, model.number), str(model.number))
+        await asyncio.gather(*(self._records.put(record, {}) if others else self._records.drop(model.name)))
 
     def close(self) -> None:
         self.on_change = lambda: None

@@ -13,7 +13,7 @@ from haizen.platforms.torchserve.errors import Refusal
 from haizen.platforms.torchserve.front import snapshots
 from haizen.platforms.torchserve.front.configuration import Configuration
 from haizen.platforms.torchserve.front.model import RegisteredModel, Registration
-from haizen.platforms.torchserve.front.registry import Registry, stem_of
+from haizen.platforms.torchserve.front.registry import Files, Registry, name_of
 from haizen.platforms.torchserve.front.settings import ByNameAndVersion
 from haizen.platforms.torchserve.front.startup_models import startup_models
 
@@ -31,7 +31,7 @@ class Startup:
         """Returns once each is registered or has failed. Their workers go on loading."""
         turns = asyncio.Semaphore(cpu.cores())
 
-        async def fetch(order: Registration) -> tuple[store.Fetched, str]:
+        async def fetch(order: Registration) -> Files:
             async with turns:
                 return await self._registry.fetch(order)
 
@@ -40,18 +40,16 @@ class Startup:
                 (*each, group.create_task(fetch(each[0]))) for each in startup_models(self._configuration)
             ]
             for order, version, fetched in fetches:  # In order, since the first version is the default.
-                self._add(order, version, *await fetched)
+                self._add(order, version, await fetched)
         self._is_done = True
         self._registry.on_change = self._on_change
         self.write_snapshot("startup")
 
-    def _add(self, order: Registration, version: str, fetched: store.Fetched, scratch: str) -> None:
+    def _add(self, order: Registration, version: str, files: Files) -> None:
         try:
-            model = self._registry.add(order, fetched, scratch)
+            model = self._registry.add(order, files)
         except Refusal as error:
-            name = (
-                order.name or (fetched.archive and fetched.archive.field("modelName")) or stem_of(order.url)
-            )
+            name = name_of(order, files.fetched.archive)
             cause = str(error).replace(order.url, store.shown(order.url))
             way_out = "; it is in the snapshot until it is unregistered, or see --ncs" * order.is_restored
             log.error(f"{name} cannot be loaded from {store.shown(order.url)}: {cause}{way_out}")

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from haizen.app.catalog import Catalog
 from haizen.core.errors import SetupError
 from haizen.core.model_spec import CompileOrder, ModelSpec
 from haizen.core.settings import MODEL_NAME
@@ -127,10 +126,9 @@ class Workflows:
         try:
             start = PipelineStart(
                 server,
-                Catalog(server),
                 CompileOrder(name, ModelSpec(source=graph.origin)),
                 deployment,
-                hidden,
+                hidden=hidden,
             )
             await start.run(None, graph)
         except SetupError as error:

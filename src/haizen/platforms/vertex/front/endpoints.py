@@ -23,7 +23,7 @@ from haizen.platforms.vertex.front.resources import (
 )
 from haizen.server.control import changes
 from haizen.server.control.control import Control
-from haizen.server.control.rollouts import Rollouts
+from haizen.server.control.records import Records
 from haizen.server.state.records import EndpointRecord, Snapshot, Traffic, VersionRecord
 from haizen.server.transport.calls import HttpCall
 
@@ -50,9 +50,9 @@ class _Endpoint(Struct, rename="camel"):
     traffic_split: dict[str, Percent] = {}
 
 
-def answered_by(rollouts: Rollouts, parent: str, name: str, number: int) -> Json:
+def answered_by(records: Records, parent: str, name: str, number: int) -> Json:
     """What a prediction says of the model behind it."""
-    record = rollouts.records.get(name)
+    record = records.current.get(name)
     labels = next((each.labels for each in record.versions if each.number == number), {}) if record else {}
     return {
         "deployedModelId": str(number),
@@ -95,11 +95,12 @@ def _split(record: EndpointRecord, split: dict[str, float], deployed: list[int])
 class Endpoints:
     def __init__(self, control: Control, models: Models, operations: Operations) -> None:
         self._control, self._rollouts = control, control.rollouts
+        self._records = control.records
         self._models, self._operations = models, operations
         operations.workers["deploy"] = self._deploy
 
     def _deployed_model(self, parent: str, name: str, version: VersionRecord) -> Json:
-        model = answered_by(self._rollouts, parent, name, version.number)["model"]
+        model = answered_by(self._records, parent, name, version.number)["model"]
         own = {"id": str(version.number), "model": model, "createTime": timestamp(version.created)}
         return {
             "displayName": version.alias,
@@ -110,10 +111,10 @@ class Endpoints:
 
     def _view(self, parent: str, name: str) -> Json:
         view: Json = {"name": f"{parent}/endpoints/{name}", "displayName": name}
-        if name not in self._rollouts.records and (live := self._control.server.endpoints.get(name)):
+        if name not in self._records.current and (live := self._control.server.endpoints.get(name)):
             id_ = str(live.deployment.number)
             return view | {"deployedModels": [{"id": id_}], "trafficSplit": {id_: 100}}
-        record = self._rollouts.record(name)
+        record = self._records.get(name)
         running = map(record.numbered, deployed_on(record))
         return view | {
             **record.labels.get(_ENDPOINT, {}),
@@ -128,7 +129,7 @@ class Endpoints:
         echoed = {key: value for key, value in msgspec.to_builtins(given).items() if key in _ECHOED}
 
         def new(record: EndpointRecord) -> EndpointRecord:
-            if self._rollouts.exists(name):
+            if self._records.exists(name):
                 raise Conflict(f"there is already an endpoint {name!r}")
             return replace(record, labels={_ENDPOINT: echoed})
 
@@ -141,7 +142,7 @@ class Endpoints:
         return self._view(parent_of(call), call.parts["id"])
 
     async def list(self, call: HttpCall) -> Json:
-        names = dict.fromkeys([*self._rollouts.records, *self._control.server.endpoints])
+        names = self._records.names()
         return listed(call.parameters, "endpoints", [self._view(parent_of(call), name) for name in names])
 
     async def update(self, call: HttpCall) -> Json:
@@ -174,14 +175,12 @@ class Endpoints:
 
     async def deploy(self, call: HttpCall) -> Json:
         given, parent, name = await call.json(_Deploy), parent_of(call), call.parts["id"]
-        await self._control.change(lambda: self._rollouts.adopt(name))
+        await self._control.change(lambda: self._rollouts.wait_for_its_source(name))
         id_, model = self._models.stored(str(given.deployed_model.get("model", "")))
         labels = {MODEL_LABEL: id_, _MODEL_NAME: model["displayName"], _DEPLOYED: given.deployed_model}
         request = {"parent": parent, "name": name, "split": given.traffic_split, "labels": labels}
         spec = spec_of(model)
-        _with_model(
-            request, "", Snapshot("", spec, None), self._rollouts.record(name)
-        )  # A bad split fails now.
+        _with_model(request, "", Snapshot("", spec, None), self._records.get(name))  # A bad split fails now.
         resource = f"{parent}/endpoints/{name}"
         return await self._operations.start(resource, "deploy", request | {"spec": spec})
 
@@ -190,7 +189,7 @@ class Endpoints:
 
         def made() -> VersionRecord | None:
             return next(
-                (e for e in rollouts.record(name).versions if e.labels.get(_OPERATION) == operation), None
+                (e for e in self._records.get(name).versions if e.labels.get(_OPERATION) == operation), None
             )
 
         def edit(model: Snapshot, record: EndpointRecord) -> EndpointRecord:

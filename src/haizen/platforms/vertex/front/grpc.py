@@ -22,7 +22,7 @@ def vertex_service(control: Control) -> Any:
         endpoint, headers = endpoint_named(control, name), headers_of(context)
         deployment = endpoint.choose(headers)
         result = await ask(endpoint, deployment, Request(body, headers, codec=GRPC_CODEC), context)
-        model = answered_by(control.rollouts, parent, endpoint.name, deployment.number)
+        model = answered_by(control.records, parent, endpoint.name, deployment.number)
         # Two messages in a row read as one with the fields of both.
         return result.body + bytes(json_format.ParseDict(model, vertex.PredictResponse()).SerializeToString())
 

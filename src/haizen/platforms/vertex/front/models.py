@@ -95,7 +95,7 @@ class Models:
     def _deployed(self, id_: str) -> list[tuple[str, int]]:
         return [
             (name, number)
-            for name, record in self._control.rollouts.records.items()
+            for name, record in self._control.records.current.items()
             for number in deployed_on(record)
             if record.numbered(number).labels.get(MODEL_LABEL) == id_
         ]

@@ -45,7 +45,7 @@ class _Wrapped(msgspec.Struct, rename="camel"):
 
 def endpoint_named(control: Control, name: str) -> Endpoint:
     control.server.check_scope(name)
-    if name in control.rollouts.records and name not in control.server.endpoints:
+    if name in control.records.current and name not in control.server.endpoints:
         raise FailedPrecondition(f"the endpoint {name} has no deployed model that takes traffic")
     return control.server.endpoint(name)
 
@@ -125,7 +125,7 @@ class _Predictions:
             return request(body, deployment)
 
         result = await call.ask(endpoint, endpoint.choose, noting_the_version)
-        return result, answered_by(self._control.rollouts, parent_of(call), endpoint.name, number)
+        return result, answered_by(self._control.records, parent_of(call), endpoint.name, number)
 
     async def predict(self, call: HttpCall) -> Result:
         def request(body: bytes, deployment: Deployment) -> Request:

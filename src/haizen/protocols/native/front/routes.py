@@ -7,9 +7,8 @@ from haizen.core.messages import Result, error_result, json_result
 from haizen.protocols.native.front.docs_page import docs_page
 from haizen.protocols.native.front.openapi import openapi
 from haizen.protocols.native.front.predict import Predict
-from haizen.server.console.data import data_routes
+from haizen.server.console.data import Managed, data_routes
 from haizen.server.console.files import file_routes
-from haizen.server.control.control import Control
 from haizen.server.scheduler.server import Server
 from haizen.server.state.keys import SCOPE, Need
 from haizen.server.telemetry import metrics
@@ -17,8 +16,8 @@ from haizen.server.transport.http.exchange import Exchange
 from haizen.server.transport.routing import Route
 
 
-def native_routes(server: Server, control: Control | None = None) -> list[Route]:
-    """With no `control`, as at the edge, the console offers no management."""
+def native_routes(server: Server, managed: Managed | None = None) -> list[Route]:
+    """With no `managed`, as at the edge, the console offers no management."""
     predict = Predict(server)
     return [
         Route("POST", "/predict", predict),
@@ -29,7 +28,7 @@ def native_routes(server: Server, control: Control | None = None) -> list[Route]
         _get("/openapi.json", lambda: json_result(openapi(server))),
         _get("/docs", lambda: docs_page(openapi(server))),
         *file_routes(),
-        *data_routes(server, control),
+        *data_routes(server, managed),
     ]
 
 

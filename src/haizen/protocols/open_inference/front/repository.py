@@ -7,29 +7,30 @@ from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from haizen.app.catalog import Catalog
 from haizen.artifacts.versions import CONFIG_FILE, config_of, is_version
 from haizen.core.errors import BadInput, NotFound, SetupError
 from haizen.core.model_spec import CompileOrder, ModelSpec
 from haizen.core.specs import checked_name
 from haizen.protocols.open_inference.front import model_config
 from haizen.serialization.text import decode_base64, preview
+from haizen.server.control.sources.sources import Sources
 
 
 class Repository:
-    def __init__(self, catalog: Catalog) -> None:
-        self._catalog = catalog
+    def __init__(self, sources: Sources) -> None:
+        self._sources = sources
         self._uploads: dict[str, Path] = {}
 
     def index(self, only_ready: bool) -> list[dict[str, str]]:
-        endpoints = self._catalog.server.endpoints
+        endpoints = self._sources.server.endpoints
         rows = [
             (name, str(each.number), "READY" if each.can_answer else "LOADING", "")
             for name, endpoint in endpoints.items()
             for each in endpoint.deployments
         ]
+        rows += [(name, str(n), "LOADING", "") for name, each in endpoints.items() for n in each.loading]
         rows += [
-            (name, "", "UNAVAILABLE", "unloaded") for name in self._catalog.orders if name not in endpoints
+            (name, "", "UNAVAILABLE", "unloaded") for name in self._sources.orders if name not in endpoints
         ]
         keys = ("name", "version", "state", "reason")
         return [dict(zip(keys, row, strict=True)) for row in rows if row[2] == "READY" or not only_ready]
@@ -38,7 +39,7 @@ class Repository:
         files = {
             key.removeprefix("file:"): data for key, data in parameters.items() if key.startswith("file:")
         }
-        if not files and name not in self._catalog.orders:
+        if not files and name not in self._sources.orders:
             raise self._unknown(name)
         config = _checked_config(parameters["config"]) if "config" in parameters else None
         try:
@@ -47,7 +48,7 @@ class Repository:
             raise BadInput(f"failed to load {name!r}: {error}") from None
 
     async def _reload(self, name: str, config: bytes | None) -> None:
-        order = self._catalog.orders[name]
+        order = self._sources.orders[name]
         if config is not None:
             given, own = model_config.read(config), await asyncio.to_thread(config_of, order.source)
             is_batched_alike = given.is_unbatched in (None, bool(own.is_unbatched))
@@ -58,16 +59,16 @@ class Repository:
                     "or whether max_batch_size is 0; "
                     f"write that into its {CONFIG_FILE}, or send its files too"
                 )
-        await self._catalog.load(order)
+        await self._sources.load(order)
 
     async def _upload(self, name: str, files: Mapping[str, Any], config: bytes | None) -> None:
         checked_name(name, "a model")
-        folder = self._catalog.server.scratch.new_path()
+        folder = self._sources.server.scratch.new_path()
         try:
             await asyncio.to_thread(_write, folder, files)
             if config:
                 await asyncio.to_thread((folder / CONFIG_FILE).write_bytes, config)
-            await self._catalog.load(CompileOrder(name, ModelSpec(source=str(folder))))
+            await self._sources.load(CompileOrder(name, ModelSpec(source=str(folder))))
         except (SetupError, BadInput):
             shutil.rmtree(folder, ignore_errors=True)
             raise
@@ -76,13 +77,13 @@ class Repository:
         self._uploads[name] = folder
 
     async def unload(self, name: str) -> None:
-        if name not in self._catalog.orders:
+        if name not in self._sources.orders:
             raise self._unknown(name)
-        await self._catalog.unload(name)
+        await self._sources.unload(name)
 
     def _unknown(self, name: str) -> NotFound:
         return NotFound(
-            f"there is no model named {name[:100]!r}; the repository has: {', '.join(self._catalog.orders)}"
+            f"there is no model named {name[:100]!r}; the repository has: {', '.join(self._sources.orders)}"
         )
 
 

@@ -9,7 +9,7 @@ from haizen.artifacts.kinds import is_fetched
 from haizen.core.errors import BadInput, SetupError, one_line
 from haizen.serialization.bounds import read_settings
 from haizen.serialization.text import decode_text
-from haizen.server.control.versions import Policy
+from haizen.server.control.sources.contents import Policy
 
 _NAME = re.compile(r"[^/:\s]{1,200}")
 

@@ -3,11 +3,11 @@
 import asyncio
 from collections.abc import Sequence
 
-from haizen.app.catalog import Catalog
-from haizen.core.errors import SetupError
+from haizen.core.errors import HaizenError, SetupError
 from haizen.core.model_spec import CompileOrder, ModelSpec
 from haizen.host.log import log
 from haizen.protocols.tfserving.front.config import ConfiguredModel, read_config
+from haizen.server.control.sources.sources import Sources
 
 _POLL_SECONDS = 1.0
 
@@ -15,19 +15,19 @@ _POLL_SECONDS = 1.0
 class Configured:
     """It owns the models that a list has named, and leaves the server's others alone."""
 
-    def __init__(self, catalog: Catalog, options: ModelSpec) -> None:
-        self._catalog, self._options = catalog, options
+    def __init__(self, sources: Sources, options: ModelSpec) -> None:
+        self._sources, self._options = sources, options
         self._models: dict[str, ConfiguredModel] = {}
         self._changing = asyncio.Lock()
 
-    def declare(self, models: Sequence[ConfiguredModel]) -> list[CompileOrder]:
+    def declare(self, models: Sequence[ConfiguredModel], may_resume: bool) -> list[CompileOrder]:
         for model in models:
-            self._catalog.declare(self._order(model), model.policy)
+            self._sources.declare(self._order(model), model.policy, may_resume)
             self._models[model.name] = model
         return list(map(self._order, models))
 
     def _order(self, model: ConfiguredModel) -> CompileOrder:
-        known = self._catalog.orders.get(model.name)
+        known = self._sources.orders.get(model.name)
         return (
             known.changed(source=model.source)
             if known
@@ -38,17 +38,17 @@ class Configured:
         """Nothing is unloaded unless all of the new list has loaded."""
         async with self._changing:
             if taken := {model.name for model in models} & (
-                self._catalog.orders.keys() - self._models.keys()
+                self._sources.orders.keys() - self._models.keys()
             ):
                 raise SetupError(f"{min(taken)!r} is the name of a model that came from elsewhere")
             for model in models:
-                if self._models.get(model.name) != model or model.name not in self._catalog.server.endpoints:
-                    await self._catalog.load(self._order(model), model.policy)
+                if self._models.get(model.name) != model or model.name not in self._sources.server.endpoints:
+                    await self._sources.load(self._order(model), model.policy)
                     self._models[model.name] = model
             for name in self._models.keys() - {model.name for model in models}:
                 del self._models[name]
-                await self._catalog.unload(name)
-                del self._catalog.orders[name]
+                await self._sources.unload(name)
+                del self._sources.orders[name]
 
     async def watch(self, source: str) -> None:
         """A reading counts once the next one agrees, since a file that is half written may still parse."""
@@ -66,6 +66,6 @@ class Configured:
                         raise SetupError(now[1])
                     await self.replace_with(now[0])
                     log.info(f"{source} has changed, and is applied")
-                except SetupError as error:
+                except HaizenError as error:
                     log.warning(f"{source} has changed, and is not applied in full: {error}")
             before = now

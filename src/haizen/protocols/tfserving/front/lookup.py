@@ -61,6 +61,7 @@ class ModelSpec:
         except NotFound:
             raise NotFound(f"Could not find any versions of model {self.name[:100]}") from None
         states = {int(version): ("END", error) for version, error in endpoint.ended.items()}
+        states |= dict.fromkeys(endpoint.loading, ("LOADING", ""))
         states |= {
             d.number: ("AVAILABLE" if d.can_answer else "LOADING", "") for d in endpoint.deployments[::-1]
         }

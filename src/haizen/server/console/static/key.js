@@ -29,6 +29,7 @@ const howToGetOne = () =>
     command("haizen keys create console --manage"),
     h("p", "Or start the server with a key of your own, which leaves predictions as they are."),
     command("export HAIZEN_API_KEY=$(openssl rand -hex 32)\necho $HAIZEN_API_KEY && haizen serve"),
+    h("p", "Under haizen torchserve, use the management key in key_file.json."),
   );
 
 /** In place of a view that needs more than the present key allows. */

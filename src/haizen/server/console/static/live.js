@@ -19,7 +19,8 @@ let keyThatOnlyPredicts = null;
 
 async function readManaged(state) {
   const secret = key.get();
-  if (!secret || secret === keyThatOnlyPredicts || !state.has_management) return null;
+  const mayManage = state.manages_without_a_key || (secret && secret !== keyThatOnlyPredicts);
+  if (!mayManage || !state.has_management) return null;
   try {
     return (await get("api/v1/endpoints")).endpoints;
   } catch (refusal) {

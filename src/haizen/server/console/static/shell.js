@@ -37,7 +37,7 @@ export function drawShell({ place, name }) {
     const dot = h("span.dot", { class: toneOf(each.state), role: "img", "aria-label": each.state });
     return item(link(each.name), place === "endpoints" && each.name === name, dot, h("span.name", each.name));
   };
-  const managing = ["Deploy", "Jobs", "Devices"].map((title) =>
+  const managing = ["Deploy", ...(live.state?.has_jobs === false ? [] : ["Jobs", "Devices"])].map((title) =>
     item(`#/${title.toLowerCase()}`, place === title.toLowerCase(), title),
   );
   patch(

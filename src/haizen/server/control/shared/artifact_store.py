@@ -1,69 +1,51 @@
 """The copies of models, in the database. Each front also has on its disk those that it has run."""
 
 import asyncio
-import itertools
 import time
-from pathlib import Path
 
 from haizen.artifacts.snapshots.store import SnapshotStore
 from haizen.core.errors import SetupError
-from haizen.host.files import claim_folder, make_private_folder
 from haizen.host.log import LogThrottle
 from haizen.server.models.artifact_store import ArtifactStore
-from haizen.server.models.loader import Models
+from haizen.server.models.snapshots import folder_of_its_own
+from haizen.server.scheduler.server import Server
 from haizen.server.state.base import StateUnavailable
 from haizen.server.state.postgres import transfer
 from haizen.server.state.postgres.connection import Link
 from haizen.server.state.postgres.store import SharedStore
-from haizen.server.state.records import Snapshot
 
 _LOOK_SECONDS = 1
 _SWEEP_SECONDS = 600  # At the latest, which renews this front's holds.
 _DELETION_SECONDS = 300
 
 
-def _folder_of_its_own(parent: Path) -> Path:
-    """Fronts may share a home. The lock ends with the process, and the next to start reuses the files."""
-    try:
-        for number in itertools.count(1):
-            make_private_folder("state")
-            (folder := parent / str(number)).mkdir(parents=True, exist_ok=True)
-            if claim_folder(folder) is not None:
-                break
-    except OSError as error:
-        raise SetupError(
-            f"cannot use {parent}: {error.strerror}; set HAIZEN_HOME to a writable folder"
-        ) from None
-    return folder
-
-
 class SharedArtifactStore(ArtifactStore):
-    def __init__(self, store: SharedStore, models: Models) -> None:
-        super().__init__(store, models)
-        self.folder, self._shared = _folder_of_its_own(store.folder / "fronts"), store
+    def __init__(self, server: Server, store: SharedStore) -> None:
+        super().__init__(server, store)
+        self.folder, self._shared = folder_of_its_own("state", "fronts"), store
         self._uploaded: set[str] = set()  # The database keeps these, named by a record or not, until a sweep.
         self._fetching: dict[str, asyncio.Event] = {}
         self.holders.append(lambda: self._fetching)
 
-    async def _hand_on(self, id_: str) -> None:
+    async def _share(self, id_: str) -> None:
         self._uploaded.add(id_)
         try:
             await transfer.upload(self._shared.database, self.folder / id_)
         except OSError as error:
             raise SetupError(f"cannot pack a copy in {self.folder}: {error.strerror}") from None
 
-    async def fetch(self, model: Snapshot) -> None:
-        while other := self._fetching.get(model.id):
+    async def _fetch(self, id_: str) -> None:
+        while other := self._fetching.get(id_):
             await other.wait()
-        if (store := SnapshotStore(self.folder)).has(model.id):
+        if (store := SnapshotStore(self.folder)).has(id_):
             return
-        self._fetching[model.id] = asyncio.Event()
+        self._fetching[id_] = asyncio.Event()
         try:
-            await transfer.download(self._shared.database, store, model.id)
+            await transfer.download(self._shared.database, store, id_)
         except OSError as error:
             raise SetupError(f"cannot put its copy in {self.folder}: {error.strerror}") from None
         finally:
-            self._fetching.pop(model.id).set()
+            self._fetching.pop(id_).set()
             self.release()
 
     async def keep_swept(self) -> None:

@@ -2,15 +2,14 @@
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Container
 from typing import TypeVar
 
 from haizen.core.errors import HaizenError
 from haizen.host.log import LogThrottle
-from haizen.server.control import rollouts
 from haizen.server.control.control import Control, Lookup
+from haizen.server.control.records import KIND
 from haizen.server.control.shared.artifact_store import SharedArtifactStore
-from haizen.server.control.shared.follower import Follower
 from haizen.server.control.shared.jobs import SharedJobs
 from haizen.server.state.postgres.store import SharedStore
 
@@ -24,14 +23,12 @@ _SECONDS_BETWEEN_LOOKS = 0.05, 0.15, 0.4
 class SharedControl(Control):
     def _parts(self) -> tuple[SharedArtifactStore, SharedJobs]:
         assert isinstance(self.store, SharedStore)
-        self._shared_artifact_store = artifact_store = SharedArtifactStore(self.store, self.models)
-        return artifact_store, SharedJobs(self.server, self.store, artifact_store, self.models)
+        self._shared_artifact_store = artifact_store = SharedArtifactStore(self.server, self.store)
+        return artifact_store, SharedJobs(self.server, self.store, artifact_store)
 
-    def take_over(self) -> Awaitable[None]:
-        restored = super().take_over()
-        self._follower = Follower(self.rollouts, self.models)
-        self._follower.restoring = set(self.rollouts.records)
-        self.store.watch(rollouts.KIND, self._follower.on_change)
+    def take_over(self, essential: Container[str] | None = ()) -> Awaitable[None]:
+        restored = super().take_over(essential)
+        self.store.watch(KIND, self.records.on_change_elsewhere)
         self.server.in_the_background(self._shared_artifact_store.keep_swept())
         self.server.in_the_background(self._tick(asyncio.ensure_future(restored)))
         return restored
@@ -48,17 +45,12 @@ class SharedControl(Control):
 
         return patiently
 
-    async def _restore(self, name: str) -> None:
-        await super()._restore(name)
-        self._follower.restoring.discard(name)
-
     async def _tick(self, restored: "asyncio.Future[None]") -> None:
-        """Tries again what would not start, and takes over what other fronts have left."""
+        """Takes over the work that other fronts have left."""
         complaints = LogThrottle()
         while True:
             await asyncio.sleep(_TICK_SECONDS)
             try:
-                self._follower.go_on()
                 if restored.done():
                     self._resume()
             except HaizenError as error:

@@ -4,7 +4,7 @@ import msgspec
 
 from haizen.core.errors import SetupError
 from haizen.host.log import log
-from haizen.server.control import rollouts
+from haizen.server.control import records
 from haizen.server.jobs import manager
 from haizen.server.state.base import State
 from haizen.server.state.postgres import tables, transfer
@@ -14,7 +14,7 @@ from haizen.server.state.records import EndpointRecord, JobRecord, snapshots_of
 from haizen.server.state.sqlite import MOVED, Store
 
 _SECONDS = 120
-_FORMS: dict[str, type] = {rollouts.KIND: EndpointRecord, manager.KIND: JobRecord}
+_FORMS: dict[str, type] = {records.KIND: EndpointRecord, manager.KIND: JobRecord}
 _WAS_NEVER_WRITTEN = "SELECT 1 FROM haizen_state WHERE stamp = 0 FOR UPDATE"
 
 

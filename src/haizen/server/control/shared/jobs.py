@@ -9,7 +9,7 @@ from haizen.artifacts.kinds import is_a_path
 from haizen.artifacts.relative import file_in
 from haizen.core.model_spec import ModelSpec
 from haizen.server.jobs.manager import KIND, Jobs
-from haizen.server.models.declared import fingerprint
+from haizen.server.models.fingerprint import fingerprint
 from haizen.server.state.base import StateUnavailable
 from haizen.server.state.records import JobRecord, Snapshot
 

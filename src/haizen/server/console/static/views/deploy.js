@@ -5,6 +5,7 @@ import { fill, h } from "../dom.js";
 import { isJson } from "../format.js";
 import { changed, endpoints } from "../live.js";
 import { choice, field, form, input, link, numberInput, submit, toast } from "../parts.js";
+import { deployNotice, deploysOf } from "./deploys.js";
 import { followedLog } from "./logs.js";
 
 const NUMBERS = [
@@ -26,14 +27,14 @@ const PLACINGS = {
 };
 
 export function deployView(name) {
-  const [placing, progress] = [h("div", PLACINGS["All traffic"]()), h("div")];
-  let log = null;
+  const [placing, steps, progress] = [h("div", PLACINGS["All traffic"]()), h("div"), h("div")];
+  let [log, deploying] = [null, null];
 
   async function deploy(values) {
     const [name, settings] = [values.name.trim(), settingsIn(values)];
     const lines = followedLog(name);
     await lines.skipWhatIsThere();
-    log = lines;
+    [log, deploying] = [lines, name];
     fill(progress, log.node);
     try {
       const { deployed } = await changed("POST", `${endpointPath(name)}/versions`, settings);
@@ -42,7 +43,8 @@ export function deployView(name) {
     } finally {
       await log.update();
       if (!log.node.childElementCount) fill(progress);
-      log = null;
+      [log, deploying] = [null, null];
+      fill(steps);
     }
   }
 
@@ -72,8 +74,12 @@ export function deployView(name) {
     h("details", h("summary", "More settings"), moreSettings()),
     h("div.actions", submit("Deploy")),
   );
-  const node = h("section.card.narrow", entry, progress);
-  return { node, update: () => log?.update() };
+  const node = h("section.card.narrow", entry, steps, progress);
+  function update() {
+    if (deploying) fill(steps, deploysOf(deploying).filter((each) => !each.error).map(deployNotice));
+    log?.update();
+  }
+  return { node, update };
 }
 
 const moreSettings = () =>

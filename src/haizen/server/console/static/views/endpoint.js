@@ -6,6 +6,7 @@ import { locked } from "../key.js";
 import { endpoint, live } from "../live.js";
 import { badge, link, pageHead } from "../parts.js";
 import { playgroundView } from "../playground/playground.js";
+import { deployNotice, deploysOf } from "./deploys.js";
 import { logsView } from "./logs.js";
 import { overviewView } from "./overview.js";
 import { reportView } from "./report.js";
@@ -23,12 +24,15 @@ export function endpointView(name, path) {
   const tabs = TABS.filter((each) => !each.manages || live.state.has_management);
   const tab = tabs.find((each) => each.path === path) ?? tabs[0];
   const inner = tab.manages && !live.managed ? locked("This needs a key that manages", true) : tab.build(name);
-  const facts = h("div.facts");
+  const [facts, deploys] = [h("div.facts"), h("div.stack")];
   const item = (each) => h("a", { href: link(name, each.path), "aria-current": each === tab && "page" }, each.title);
+  const nav = h("nav.tabs", { "aria-label": name }, tabs.map(item));
   return {
-    node: h("div.stack", pageHead(name, facts), h("nav.tabs", { "aria-label": name }, tabs.map(item)), inner.node),
+    node: h("div.stack", pageHead(name, facts), deploys, nav, inner.node),
     update() {
       patch(facts, badge(endpoint(name).state), task(endpoint(name)));
+      deploys.hidden = !deploysOf(name).length;
+      patch(deploys, deploysOf(name).map(deployNotice));
       inner.update?.();
     },
     close: inner.close,

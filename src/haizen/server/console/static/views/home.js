@@ -7,6 +7,7 @@ import { counted, duration, NOTHING, number, percent, task } from "../format.js"
 import { endpoints, live } from "../live.js";
 import { ALL } from "../metrics.js";
 import { badge, column, command, empty, link, pageHead, remark, table } from "../parts.js";
+import { deploysOf, stepOf } from "./deploys.js";
 
 export function homeView() {
   const [charts, list, facts] = [vitals(ALL), h("section.card"), h("div.facts")];
@@ -41,7 +42,7 @@ function columns() {
   ];
   return [
     column("Endpoint", (each) => [h("a", { href: link(each.name) }, each.name), remark(task(each))], "lead"),
-    column("State", (each) => badge(each.state)),
+    column("State", (each) => [badge(each.state), deploysOf(each.name).map((deploy) => remark(stepOf(deploy)))]),
     column("Build", (each) => each.versions.find(({ version }) => version === each.version)?.build || NOTHING),
     column("Versions", split),
     ...(live.state.has_metrics ? measured : []),

@@ -1,12 +1,13 @@
-"""The life of `haizen torchserve`."""
+"""What `haizen torchserve` runs."""
 
 import functools
 
+from haizen.app.build import build_server
 from haizen.core.model_spec import Autotune
 from haizen.core.settings import Limits
 from haizen.host.gpus import gpu_count
 from haizen.host.json_log import json_log
-from haizen.host.log import log, replace_output
+from haizen.host.log import CallingHandler, log, replace_output
 from haizen.host.memory import settle_after_loading
 from haizen.platforms.torchserve.front.configuration import Configuration
 from haizen.platforms.torchserve.front.daemon import Starter
@@ -20,7 +21,11 @@ from haizen.platforms.torchserve.front.registry import Registry
 from haizen.platforms.torchserve.front.startup import Startup
 from haizen.platforms.torchserve.front.tokens import Tokens
 from haizen.platforms.torchserve.front.workflows import Workflows
-from haizen.server.scheduler.server import Server
+from haizen.server.control.reconciler import Reconciler
+from haizen.server.control.records import Records
+from haizen.server.control.rollouts import Rollouts
+from haizen.server.models.snapshots import Snapshots
+from haizen.server.scheduler.config import ServerConfig
 from haizen.server.transport.bodies import BodyReader
 from haizen.server.transport.front import serve_until_signalled
 from haizen.server.transport.http.exchange import Exchange
@@ -33,11 +38,15 @@ async def run_service(configuration: Configuration, starter: Starter | None, lea
     for level, message in configuration.problems:
         log.log(level, message)
     metrics = Metrics(settings, logs)
-    server = Server(Limits(body_bytes=settings.max_request_size, timeout=settings.unregister_model_timeout))
-    server.learning = learning
-    server.on_line, server.on_report = logs.model_line, metrics.on_readings
+    limits = Limits(body_bytes=settings.max_request_size, timeout=settings.unregister_model_timeout)
+    server = build_server(
+        ServerConfig(limits, learning, on_line=logs.model_line, on_report=metrics.on_readings)
+    )
+    log.addHandler(CallingHandler(server.logs.add_record))
+    snapshots = Snapshots(server)
+    records = Records(server, snapshots, Reconciler(server, snapshots))  # TorchServe's snapshots store them.
     gpus = 0 if settings.number_of_gpu == 0 else gpu_count()
-    registry = Registry(server, configuration, min(gpus, settings.number_of_gpu or gpus), metrics)
+    registry = Registry(records, configuration, min(gpus, settings.number_of_gpu or gpus), metrics)
     startup = Startup(registry, configuration)
     tokens = None if settings.disable_token_authorization else Tokens(settings.token_expiration_min)
     bodies = BodyReader(server.limits, "max_request_size")
@@ -50,6 +59,7 @@ async def run_service(configuration: Configuration, starter: Starter | None, lea
         startup,
         metrics,
         Workflows(server, settings),
+        Rollouts(records),
     )
     ports = open_http_ports(apis) + open_grpc_ports(apis)
 

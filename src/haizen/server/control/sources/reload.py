@@ -1,17 +1,15 @@
-"""--reload: start a model again when its files change."""
+"""--reload: add a version when a model's files change."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 
 from haizen.artifacts.changes import marks_of
-from haizen.core.errors import SetupError
+from haizen.core.errors import Conflict, SetupError
 from haizen.core.model_spec import CompileOrder
 from haizen.host.log import EndpointLog, log
 
 _POLL_SECONDS = 0.3
-# A cached module is trusted if its source has the same size and the same time to the second.
-NO_BYTECODE = {"PYTHONDONTWRITEBYTECODE": "1"}
 
 
 async def serve_and_reload(order: CompileOrder, load: Callable[[], Awaitable[None]]) -> None:
@@ -20,7 +18,7 @@ async def serve_and_reload(order: CompileOrder, load: Callable[[], Awaitable[Non
     while True:
         try:
             await load()
-        except SetupError as error:
+        except (SetupError, Conflict) as error:
             if not seen:
                 raise  # There is nothing to edit.
             log.info(f"{error}; waiting for an edit")

@@ -1,0 +1,172 @@
+"""Take the snapshots that versions run from, start them, and drop those that nothing needs.
+
+The snapshots here are temporary: they end with the process. `ArtifactStore` adds those that outlive it.
+"""
+
+import asyncio
+import contextlib
+import dataclasses
+import functools
+import itertools
+import os
+import secrets
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from haizen.artifacts.changes import fingerprint_of
+from haizen.artifacts.kinds import MODEL, PIPELINE, is_fetched, kind_for
+from haizen.artifacts.relative import file_in
+from haizen.artifacts.snapshots.store import SnapshotStore, delete_snapshots
+from haizen.artifacts.snapshots.take import snapshot_files
+from haizen.core.errors import SetupError
+from haizen.core.model_spec import CompileOrder, ModelSpec
+from haizen.core.predictor import Launch
+from haizen.core.redaction import shown_source
+from haizen.core.settings import Scaling
+from haizen.host import child
+from haizen.host.files import claim_folder, home_folder, private_folder
+from haizen.host.progress import Progress, report
+from haizen.server.scheduler.deployment import Deployment
+from haizen.server.scheduler.server import Server, with_its_settings
+from haizen.server.state.records import Snapshot, SnapshotPaths
+
+Start = Callable[[Server, CompileOrder, Deployment, Scaling | None], Awaitable[None]]
+_Taken: Any = tuple[SnapshotPaths, Launch | None]
+
+
+def folder_of_its_own(*parts: str) -> Path:
+    """Servers may share a home. The claim ends with the process, and the next to start reuses the folder."""
+    folders = (private_folder(*parts, str(number)) for number in itertools.count(1))
+    return next(each for each in folders if claim_folder(each) is not None)
+
+
+def _left_by_killed_servers() -> list[Path]:
+    left = []
+    for folder in home_folder().glob("cache/snapshots/*"):
+        with contextlib.suppress(OSError):
+            if (claim := claim_folder(folder)) is not None:
+                left += SnapshotStore(folder).set_aside(())
+                os.close(claim)
+    return left
+
+
+class Snapshots:
+    def __init__(self, server: Server) -> None:
+        self._server = server
+        self._unclaimed: set[str] = set()
+        # Each gives the ids that it still needs.
+        self.holders: list[Callable[[], Iterable[str]]] = [lambda: self._unclaimed]
+        self._temporary: set[str] = set()
+        self._first_starts: dict[str, Start] = {}  # They reuse what was prepared while a snapshot was taken.
+        _delete_later(_left_by_killed_servers())
+
+    @functools.cached_property
+    def _temporary_folder(self) -> Path:
+        folder = folder_of_its_own("cache", "snapshots")
+        _delete_later(SnapshotStore(folder).set_aside(()))
+        self._server.at_stop.push_async_callback(
+            lambda: asyncio.to_thread(delete_snapshots, SnapshotStore(folder).set_aside(()))
+        )
+        return folder
+
+    async def take(
+        self,
+        order: CompileOrder,
+        spec: ModelSpec | None = None,
+        first_start: Start | None = None,
+        is_code: bool = False,
+    ) -> Snapshot:
+        """Takes the source as it is now. The snapshot stays until `release`, and then while it is held.
+
+        `spec` is what to record, if that is not the order's. A source that `is_code`, or has a
+        `first_start` of its own, is only copied. In a server, the caller holds `compile_lock`.
+        """
+        self._unclaimed.add(id_ := secrets.token_hex(8))
+        self._temporary.add(id_)
+        order = dataclasses.replace(order, output=str(self._temporary_folder / id_))
+        try:
+            report(Progress("reading"))
+            mark = await asyncio.to_thread(fingerprint_of, order, True)
+            is_only_copied = is_code or first_start or kind_for(order) not in (MODEL, PIPELINE)
+            # A download belongs in a process, which can be ended at once.
+            if is_only_copied and not any(map(is_fetched, (order.source, order.spec.artifacts or ""))):
+                found = await asyncio.to_thread(snapshot_files, order, Path(order.output), "light")
+                paths, launch = SnapshotPaths(*found), None
+            else:
+                paths, launch = await child.call_async("write-light-snapshot", order, _Taken, order.spec.env)
+        except BaseException as error:
+            self.release([id_])
+            if isinstance(error, OSError):
+                raise SetupError(child.explain(error)) from None
+            raise
+        if launch and self._server.placement.is_local:
+            first_start = functools.partial(_start_compiled, launch)
+        if first_start:
+            self._first_starts[id_] = first_start
+        return Snapshot(id_, spec or order.spec, paths, mark)
+
+    def is_temporary(self, model: Snapshot) -> bool:
+        return model.id in self._temporary
+
+    async def order_of(self, name: str, model: Snapshot) -> CompileOrder:
+        """The order that runs it from files on this machine."""
+        return model.order(name, self._temporary_folder)
+
+    async def start(
+        self, server: Server, model: Snapshot, deployment: Deployment, scaling: Scaling | None
+    ) -> None:
+        """Returns once a worker answers. Its errors name the user's files, and not the snapshot's."""
+        order = await self.order_of(deployment.name, model)
+        start: Start = self._first_starts.pop(model.id, Server.start)
+        if order.spec.timeout:
+            deployment.take_timeout(order.spec.timeout)
+        report(Progress("starting"))
+        try:
+            await start(server, order, deployment, scaling)
+        except (SetupError, OSError) as error:
+            shown = shown_source(model.spec.source) or "its folder"
+            text = server.scratch.renamed(str(error), order.source).replace(order.source, shown)
+            if not is_fetched(shown) and (file := Path(file_in(order.source))).is_file():
+                text = text.replace(f"{file.parent}/", f"{Path(file_in(shown)).parent}/")
+            raise SetupError(text) from None
+
+    @contextlib.contextmanager
+    def holding(self, model: Snapshot) -> Iterator[None]:
+        self.holders.append(holder := lambda: [model.id])
+        try:
+            yield
+        finally:
+            self.holders.remove(holder)
+
+    def needed(self) -> set[str]:
+        return {each for holder in self.holders for each in holder()}
+
+    def release(self, ids: Iterable[str] = ()) -> None:
+        """Gives up the claim on `ids`, and drops every snapshot that is not held."""
+        self._unclaimed -= set(ids)
+        if unneeded := self._temporary - self.needed():
+            self._temporary -= unneeded
+            self._first_starts = {id_: s for id_, s in self._first_starts.items() if id_ not in unneeded}
+            self._drop_from(self._temporary_folder)
+
+    def _drop_from(self, folder: Path) -> None:
+        _delete_later(SnapshotStore(folder).set_aside(self.needed()))
+
+
+async def start_from_a_snapshot(server: Server, order: CompileOrder, scaling: Scaling | None) -> Deployment:
+    """For a command that runs one model, and has no endpoint. Both end with the server."""
+    snapshots, deployment = Snapshots(server), server.detached(order.name)
+    await snapshots.start(server, await snapshots.take(order), deployment, scaling)
+    return deployment
+
+
+def _delete_later(folders: list[Path]) -> None:
+    if folders:
+        asyncio.get_running_loop().run_in_executor(None, delete_snapshots, folders)
+
+
+async def _start_compiled(
+    launch: Launch, server: Server, order: CompileOrder, deployment: Deployment, scaling: Scaling | None
+) -> None:
+    await server.start_workers(deployment, with_its_settings(launch, order), scaling)
