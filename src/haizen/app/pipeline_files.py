@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from haizen.artifacts.kinds import PIPELINE_FILE, YAML_SUFFIXES, split_python_source
 from haizen.artifacts.locate import locate
 from haizen.artifacts.relative import file_in
+from haizen.artifacts.snapshots.guard import check_snapshot
 from haizen.core.model_spec import CompileOrder
 from haizen.platforms.konduit.config import is_konduits
 from haizen.platforms.konduit.translation import read_konduit
@@ -21,6 +22,7 @@ from haizen.server.pipelines.step_snapshots import with_kept_steps
 
 def plan(order: CompileOrder) -> Graph:
     file = file_of(order)
+    check_snapshot(file)
     note_unused_flags(order)
     graph = read_graph(file, order, Path(order.output, "unpacked"))
     with naming(file.name), naming_lines(file.read_bytes() if file.suffix.lower() in YAML_SUFFIXES else b""):

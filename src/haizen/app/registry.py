@@ -82,3 +82,6 @@ BUILT_IN["job_layouts"] = {
 
 # Each reads the file of that name beside a folder's numbered versions.
 BUILT_IN["folder_configs"] = {"config.pbtxt": "haizen.protocols.open_inference.front.model_config:read"}
+
+# By an address's scheme. Each is a module.
+BUILT_IN["bucket_services"] = {"gs": "haizen.artifacts.gcs", "s3": "haizen.artifacts.s3"}

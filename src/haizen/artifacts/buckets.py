@@ -4,14 +4,14 @@ import contextlib
 import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
-from importlib import import_module
 from pathlib import Path, PurePosixPath
-from typing import Protocol, cast
+from typing import Protocol
 
 import msgspec
 
 from haizen.artifacts.files import ModelFiles
 from haizen.core.errors import SetupError
+from haizen.core.registry import Registry
 from haizen.core.settings import MB
 from haizen.host.files import cache_folder, cache_key, lock_for, new_file, new_folder
 from haizen.host.log import log
@@ -68,8 +68,11 @@ class Service(Protocol):
     def delete(self, address: str) -> None: ...
 
 
+SERVICES = Registry[Service]("bucket_services")
+
+
 def service_of(address: str) -> Service:
-    return cast(Service, import_module(f"haizen.artifacts.{'s3' if address.startswith('s3://') else 'gcs'}"))
+    return SERVICES[address.partition("://")[0]]
 
 
 def split(address: str) -> tuple[str, str]:

@@ -8,7 +8,6 @@ from haizen.artifacts.buckets import SCHEMES, bucket_files
 from haizen.artifacts.download import download
 from haizen.artifacts.files import ModelFiles
 from haizen.artifacts.hub import hub_files
-from haizen.artifacts.snapshots.guard import check_snapshot
 from haizen.core.errors import SetupError
 from haizen.core.redaction import USER_AND_PASSWORD, without_secrets
 from haizen.host.files import cache_folder, cache_key
@@ -32,7 +31,6 @@ def locate(source: str, refresh: bool = False) -> ModelFiles:
 
 def _local_files(source: str) -> ModelFiles:
     path = Path(source).expanduser().absolute()
-    check_snapshot(path)
     if path.is_file():
         return ModelFiles(source, path.parent, (path.name,), is_folder=False)
     if not path.is_dir():

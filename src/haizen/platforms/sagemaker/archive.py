@@ -6,6 +6,7 @@ from pathlib import Path
 
 from haizen.artifacts.kinds import MODEL, kind_of
 from haizen.artifacts.locate import locate
+from haizen.artifacts.snapshots.guard import check_snapshot
 from haizen.artifacts.unpack import inside_wrappers, unpack
 from haizen.artifacts.versions import is_version
 from haizen.core.errors import SetupError
@@ -23,6 +24,7 @@ _LAYOUT = "a handler belongs at code/inference.py, at the top of the archive"
 def open_archive(order: CompileOrder) -> Archive:
     files, scratch = locate(order.source, order.spec.refresh), Path(order.output)
     top, origin = files.root, files.source
+    check_snapshot(top)
     if not files.is_folder:
         unpack(files.path(files.names[0]), top := scratch, origin)
     root = inside_wrappers(top)
