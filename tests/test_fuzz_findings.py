@@ -11,7 +11,7 @@ from request_bodies import CSV, JSON, MODELS, decoded, npy, npz, route
 from haizen.artifacts import buckets
 from haizen.artifacts.kinds import is_bundle
 from haizen.artifacts.unpack import unpack
-from haizen.compiler.neo import is_an_archive
+from haizen.compiler.importers.neo import is_an_archive
 from haizen.core.errors import BadInput, HaizenError, SetupError, TooLarge
 from haizen.modalities.tensor.numpy_files import read_numpy
 from haizen.platforms.sagemaker.worker import media

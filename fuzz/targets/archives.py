@@ -15,7 +15,7 @@ from support import succeed
 
 from haizen.artifacts.kinds import is_bundle
 from haizen.compiler.importers.dl4j.archive import read_archive
-from haizen.compiler.neo import is_an_archive
+from haizen.compiler.importers.neo import is_an_archive
 from haizen.platforms.torchserve.archive import open_archive
 from haizen.runtime.bundles.archive import manifest_in, unpack_archive
 from haizen.runtime.bundles.manifest import parse_manifest

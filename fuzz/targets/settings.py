@@ -9,8 +9,7 @@ from readers import Reader, as_bytes, from_a_file
 from support import ROOT
 
 from haizen.client.config import read_declarations
-from haizen.compiler.buckets import read_input_shapes
-from haizen.compiler.detection_settings import read_detection
+from haizen.compiler.selection.buckets import read_input_shapes
 from haizen.deploy.edge.group_file import read_group
 from haizen.platforms.konduit.config import is_konduits
 from haizen.platforms.konduit.translation import read_konduit
@@ -20,6 +19,7 @@ from haizen.protocols.tfserving.front.config import read_config
 from haizen.runtime.pipelines.graph import in_order
 from haizen.runtime.pipelines.reading import read_definition
 from haizen.serialization.yaml_text import parse_yaml
+from haizen.tasks.detect.settings import read_detection
 
 _ENDPOINTS = """\
 endpoints:

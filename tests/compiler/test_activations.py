@@ -14,13 +14,12 @@ from PIL import Image
 from support import FILES
 
 import haizen
-from haizen.compiler.activation import fitted_to_the_graph
 from haizen.core.errors import SetupError
 from haizen.core.predictor import Signature
 from haizen.core.tensors import TensorSpec
-from haizen.runtime.bundles.checks import Check
-from haizen.tasks.classify import Classifier
-from haizen.tasks.config import Classes
+from haizen.tasks.common.classes.activation import fitted_to_the_graph
+from haizen.tasks.common.classes.classifier import Classifier
+from haizen.tasks.common.classes.config import Classes
 
 LOGITS = np.array([[4.0, -1.1, -6.0], [0.2, 0.1, 0.7]], np.float32)
 SOFTMAX, SIGMOID = np.exp(LOGITS[0]) / np.exp(LOGITS[0]).sum(), 1 / (1 + np.exp(-LOGITS[0]))
@@ -32,10 +31,10 @@ def served_scores(tmp_path, body, activation, rows=LOGITS):
     text = f"(float[1, 3] x) => (float[1, 3] y) {{ {body} }}"
     path = save_graph(tmp_path / "m.onnx", text, axes=np.array([1]), shape=np.array([1, 3]), **constants)
     session = onnxruntime.InferenceSession(path)
-    checks = [Check({}, {"logits": session.run(None, {"x": row[None]})[0][0]}) for row in rows]
-    classes = fitted_to_the_graph(Classes((), activation), onnx.load(path), checks)
+    answers = [{"logits": session.run(None, {"x": row[None]})[0][0]} for row in rows]
+    classes = fitted_to_the_graph(Classes((), activation), onnx.load(path), answers)
     graph = Signature("graph", "tensors", "tensors", (), (TensorSpec("y", "float32", (1, 3)),))
-    answer = Classifier(classes, graph).present(checks[0].expected, {})
+    answer = Classifier(classes, graph).present(answers[0], {}, None)
     return [each["score"] for each in sorted(answer, key=lambda each: each["index"])]
 
 

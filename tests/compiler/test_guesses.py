@@ -17,15 +17,15 @@ import haizen
 from haizen.artifacts.locate import locate
 from haizen.artifacts.relative import located
 from haizen.compiler import prepare
-from haizen.compiler.detection_settings import read_detection
-from haizen.compiler.graph import save_graph as save_model
-from haizen.compiler.importers.class_config import timm_classes
 from haizen.compiler.importers.detect import find_recipe
-from haizen.compiler.picture_sizes import picture_task
-from haizen.compiler.preprocessing import read_preprocessing
+from haizen.compiler.onnx.graph import save_graph as save_model
 from haizen.core.errors import SetupError
 from haizen.core.model_spec import CompileOrder, ModelSpec
-from haizen.tasks.config import TensorsConfig
+from haizen.tasks.classify_image.preprocessing import read_preprocessing
+from haizen.tasks.common.classes.recognition import timm_classes
+from haizen.tasks.detect.settings import read_detection
+from haizen.tasks.image_to_image.sizes import picture_task
+from haizen.tasks.tensors.config import TensorsConfig
 
 WHITE = Image.new("RGB", (30, 20), "white")
 
@@ -209,8 +209,7 @@ def test_a_pixel_range_comes_from_the_graph_or_is_asked_for(tmp_path, body, expe
         assert "give them, as in --pixel-range 0,1" in refusal(path, task="image-to-image")
         return
     (folder := tmp_path / "build").mkdir()
-    graph = save_model(model := onnx.load(path), folder)
-    assert picture_task(model, graph, folder, ModelSpec())[0].pixel_range == expected
+    assert picture_task(save_model(onnx.load(path), folder), ModelSpec())[0].pixel_range == expected
 
 
 def test_a_folders_handler_is_not_left_out(tmp_path):

@@ -13,16 +13,16 @@ from support import library
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors
 
 from haizen.artifacts.locate import locate
-from haizen.compiler.compile import Compilation
-from haizen.compiler.importers import image_config
-from haizen.compiler.importers.base import UnknownTask
+from haizen.compiler.checking.reference import Reference
 from haizen.compiler.importers.detect import find_recipe
-from haizen.compiler.importers.text_config import text_task
-from haizen.compiler.importers.tokenizer_config import read_tokenizer
-from haizen.compiler.reference import Reference
+from haizen.compiler.onnx.strategy import OnnxStrategy
 from haizen.core.errors import SetupError
 from haizen.core.model_spec import ModelSpec
-from haizen.tasks.image_fit import fit_image
+from haizen.tasks.common.images import image_config
+from haizen.tasks.common.images.image_fit import fit_image
+from haizen.tasks.common.text.tokenizer_config import read_tokenizer
+from haizen.tasks.config_files import UnknownTask
+from haizen.tasks.recognition import recognise
 
 TEXT = "The GOOD café 東京 was [MASK] bad"
 MODULES = [
@@ -54,15 +54,16 @@ def bert_tokenizer(folder, settings):
 def checked(folder, build):
     """The compiler's first steps, up to its trials: the task, and the reference with its checks."""
     build.mkdir()
-    compilation = Compilation("m", find_recipe(locate(str(folder))).convert([]), [], ModelSpec(), build)
-    compilation._ask_the_reference()
+    compilation = OnnxStrategy("m", find_recipe(locate(str(folder))).convert([]), [], ModelSpec(), build)
+    compilation.ask_the_reference()
     return compilation
 
 
 def answer_of(compilation, instance):
-    task = compilation._task
-    reference = Reference(compilation._folder, compilation._model, task)
-    return task.present(reference.answer(task.prepare(instance, {})), {})
+    task = compilation.task
+    reference = Reference(compilation.folder, compilation.model, task)
+    feeds, context = task.prepare(instance, {})
+    return task.present(reference.answer(feeds), {}, context)
 
 
 @pytest.mark.parametrize(
@@ -91,9 +92,9 @@ def answer_of(compilation, instance):
 )
 def test_a_text_setting_that_is_not_reproduced_is_refused(tmp_path, files, cause):
     plain = {"modules.json": MODULES, "1_Pooling/config.json": {"pooling_mode": "mean"}}
-    assert text_task(write(tmp_path, plain)).pooling == ("mean",)
+    assert recognise(write(tmp_path, plain), "text").pooling == ("mean",)
     with pytest.raises(UnknownTask, match=cause):
-        text_task(write(tmp_path, files))
+        recognise(write(tmp_path, files), "text")
 
 
 @pytest.mark.parametrize(
@@ -164,11 +165,11 @@ def test_a_timm_model_that_transformers_saved_is_a_classifier(tmp_path):
         "problem_type": "single_label_classification",
         "transformers_version": "5.27.1",
     }
-    task = image_config.image_task(write(tmp_path, {"config.json": config}))
+    task = recognise(write(tmp_path, {"config.json": config}), "image")
     assert (task.classes.labels, task.image.crop) == (("cat", "dog"), (64, 64))
     config["problem_type"] = "multi_label_classification"
     with pytest.raises(UnknownTask, match=r"multi_label_classification, is not supported for a timm model$"):
-        image_config.image_task(write(tmp_path, {"config.json": config}))
+        recognise(write(tmp_path, {"config.json": config}), "image")
 
 
 def test_timms_settings_are_honoured_or_refused():
@@ -214,7 +215,7 @@ def test_an_onnx_text_model_is_checked_against_transformers_tokenizer(tmp_path):
     onnx.save(model, folder / "model.onnx")
     bert_tokenizer(folder, {"do_lower_case": True})
     compilation = checked(folder, tmp_path / "build")
-    assert "The graph's inputs match those of transformers on 4 texts." in compilation._notes
+    assert "The graph's inputs match those of transformers on 4 texts." in compilation.notes
     assert answer_of(compilation, "GOOD GOOD bad")[0]["label"] == "glad"
 
 
@@ -249,7 +250,7 @@ def test_a_path_that_differs_from_the_librarys_is_refused(tmp_path, monkeypatch)
     save_graph(folder / "model.onnx", f"(float[N, 3, 224, 224] x) => (float[N, 3] y) {{ {body} }}")
     config = {"architectures": ["ViTForImageClassification"], "model_type": "vit", "num_labels": 3}
     write(folder, {"config.json": config, "preprocessor_config.json": {"do_resize": True}})
-    assert "match those of transformers on 2 photos" in " ".join(checked(folder, tmp_path / "right")._notes)
+    assert "match those of transformers on 2 photos" in " ".join(checked(folder, tmp_path / "right").notes)
     # As if a new version of transformers had changed a default.
     monkeypatch.setitem(image_config.PROCESSORS, "ViT", {"resample": 3})
     with pytest.raises(SetupError, match=r"does not answer as transformers does: .* pixels differ"):
@@ -273,7 +274,7 @@ def test_an_embedding_follows_truncate_dim_and_an_older_file_of_settings(tmp_pat
     }
     write(folder, files)
     compilation = checked(folder, tmp_path / "build")
-    assert "inputs and answers match those of sentence-transformers" in " ".join(compilation._notes)
+    assert "inputs and answers match those of sentence-transformers" in " ".join(compilation.notes)
     expected = sentence_transformers.SentenceTransformer(str(folder), device="cpu").encode(TEXT * 2)
     assert len(expected) == 5
     np.testing.assert_allclose(answer_of(compilation, TEXT * 2), expected, atol=1e-5)

@@ -16,7 +16,7 @@ from haizen.compiler.independence.onnx_graph import OnnxGraph
 from haizen.compiler.independence.rules import MayMixRows, check_rows_stay_apart
 from haizen.runtime.bundles.loading import LoadedBuild
 from haizen.runtime.bundles.manifest import Layout, read_manifest
-from haizen.tasks.tensors import BareTensors
+from haizen.tasks.tensors.task import bare_task
 
 CONSTANTS = {
     "w": np.eye(4, dtype=np.float32),
@@ -145,7 +145,7 @@ def test_int8_with_one_scale_for_a_run_gets_one_row_at_a_time(tmp_path):
     manifest = read_manifest(folder)
     (int8,) = [each for each in manifest.plan.candidates if each.build.name == "onnxruntime int8"]
     assert (int8.build.mixes_rows, int8.layout.max_batch) == (True, 1)
-    build = LoadedBuild(folder, int8.build, Layout(), 1, BareTensors(manifest.model.graph))
+    build = LoadedBuild(folder, int8.build, Layout(), 1, bare_task(manifest.model.graph))
     (alone,), (beside,) = (
         build.run([{"x": x}]) for x in (rows[0], np.concatenate([rows[0], 1000 * rows[1]]))
     )

@@ -3,12 +3,14 @@
 import pytest
 from models import tiny_text_classifier
 
-from haizen.compiler.samples import load_samples, needed_to_judge
+from haizen.compiler.checking.samples import load_samples, needed_to_judge
 from haizen.core.errors import SetupError
 from haizen.core.predictor import Signature
 from haizen.core.tensors import TensorSpec
 from haizen.tasks.base import create_task
-from haizen.tasks.config import Classes, ClassifyTextConfig, TextSettings
+from haizen.tasks.classify_text.config import ClassifyTextConfig
+from haizen.tasks.common.classes.config import Classes
+from haizen.tasks.common.text.config import TextSettings
 
 TEXTS = ["good café", "bad film", "the film"]
 

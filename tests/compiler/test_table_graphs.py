@@ -39,9 +39,11 @@ from table_models import (
     scores,
 )
 
+from haizen.compiler.driver import compile_with
+from haizen.compiler.importers.base import RowsSource
 from haizen.compiler.rows import to_onnx
-from haizen.compiler.rows.compile import compile_rows
-from haizen.compiler.rows.prepare import without_the_original
+from haizen.compiler.rows.bundles import without_the_original
+from haizen.compiler.rows.strategy import RowsStrategy
 from haizen.core.columns import Column
 from haizen.core.errors import BadInput, SetupError
 from haizen.modalities.table.csv_records import read_rows
@@ -63,7 +65,7 @@ def compiled(folder, model, name="model.joblib", samples=()):
     if model is not None:
         joblib.dump(model, folder / name)
     (built := folder / f"{name}.built").mkdir()
-    compile_rows("m", folder / name, format_of(folder / name), samples, built)
+    compile_with(RowsStrategy("m", RowsSource(folder / name, format_of(folder / name)), samples, built))
     return Model(RowsPredictor(str(built))), read_manifest(built).plan
 
 

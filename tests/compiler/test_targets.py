@@ -23,11 +23,11 @@ from haizen.artifacts.locate import locate
 from haizen.compiler.importers.detect import find_recipe
 from haizen.compiler.importers.labelled import with_labels
 from haizen.compiler.importers.mxnet_params import read_params
-from haizen.compiler.preprocessing import read_preprocessing
 from haizen.core.errors import HaizenError
 from haizen.core.targets import TARGETS, target_named
 from haizen.platforms.greengrass.worker.dlr import DLRModel
 from haizen.serialization.synset import as_synset, read_synset
+from haizen.tasks.classify_image.preprocessing import read_preprocessing
 
 SHAPES = '[{"name": "data", "shape": [1, 3, 64, 64]}, {"name": "softmax_label", "shape": [1]}]'
 

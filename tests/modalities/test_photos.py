@@ -12,8 +12,8 @@ from pictures import FORMS, picture, saved, turned
 from PIL import Image
 from support import library
 
-from haizen.tasks import image_fit
-from haizen.tasks.config import ImageSettings
+from haizen.tasks.common.images import image_fit
+from haizen.tasks.common.images.config import ImageSettings
 
 SETTINGS = ImageSettings(235, (224, 224), "bicubic", (0, 0, 0), (1, 1, 1))
 EXACT = msgspec.structs.replace(SETTINGS, fast=False)

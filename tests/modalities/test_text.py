@@ -13,8 +13,8 @@ import haizen
 from haizen.core import notices
 from haizen.core.predictor import Signature
 from haizen.core.tensors import TensorSpec
-from haizen.tasks.config import TextSettings
-from haizen.tasks.text import TextEncoder
+from haizen.tasks.common.text.config import TextSettings
+from haizen.tasks.common.text.encoder import TextEncoder
 
 TEXT = "The café was good good bad"
 

@@ -39,7 +39,7 @@ from haizen.core.errors import SetupError
 from haizen.core.messages import AGREES
 from haizen.core.model_spec import CompileOrder, ModelSpec
 from haizen.runtime.worker.output_summary import summary_of
-from haizen.tasks.detect_boxes import Boxes, suppress
+from haizen.tasks.detect.boxes import Boxes, suppress
 
 FACES = SHARED / "data" / "faces"
 SPOTS = {"layout": "ssd", "resize": "stretch", "mean": 0, "std": 255, "labels": COLOURS}
@@ -270,7 +270,7 @@ def test_a_group_at_the_edge_takes_its_settings_from_a_file(spots, tmp_path):
 
 
 def test_a_bundle_has_its_own_format_and_takes_decoded_pictures(spots):
-    assert json.loads(zipfile.ZipFile(spots).read("manifest.json"))["format"] == 4
+    assert json.loads(zipfile.ZipFile(spots).read("manifest.json"))["format"] == 6
     model = haizen.load(spots)
     larger = np.zeros((300, 400, 3), np.uint8)
     (view := larger[30:270, 50:370])[:] = spotted((320, 240), *TWO_SPOTS)

@@ -8,6 +8,38 @@ BUILT_IN["engines"] = {
     "openvino": "haizen.runtime.engines.openvino:OpenVino",
 }
 
+# Bundles hold these names.
+BUILT_IN["tasks"] = {
+    "classify-image": "haizen.tasks.classify_image.task:ClassifyImage",
+    "classify-text": "haizen.tasks.classify_text.task:ClassifyText",
+    "detect": "haizen.tasks.detect.task:Detect",
+    "embed": "haizen.tasks.embed.task:Embed",
+    "image-to-image": "haizen.tasks.image_to_image.task:ImageToImage",
+    "rows": "haizen.tasks.rows.task:Rows",
+    "tensors": "haizen.tasks.tensors.task:BareTensors",
+}
+
+# Each turns a model's files into an ONNX graph. `compiler.importers.detect` chooses one.
+BUILT_IN["importers"] = {
+    "dl4j": "haizen.compiler.importers.dl4j.network:import_dl4j",
+    "mxnet": "haizen.compiler.importers.mxnet:import_mxnet",
+    "onnx": "haizen.compiler.importers.onnx_file:import_onnx",
+    "resnet": "haizen.compiler.importers.resnet:import_resnet",
+    "timm": "haizen.compiler.importers.torch_libraries:import_timm",
+    "torch-export": "haizen.compiler.importers.torch_files:import_exported",
+    "torchscript": "haizen.compiler.importers.torch_files:import_torchscript",
+    "transformers": "haizen.compiler.importers.torch_libraries:import_transformers",
+}
+
+# Each opens a model of rows with its own library. Bundles hold these names.
+BUILT_IN["row_formats"] = {
+    "lightgbm": "haizen.runtime.rows.lightgbm_model:open_file",
+    "pfa": "haizen.runtime.rows.pfa_model:PfaModel",
+    "pickle": "haizen.runtime.rows.pickles:open_pickle",
+    "pmml": "haizen.runtime.rows.pmml:Pmml",
+    "xgboost": "haizen.runtime.rows.xgboost_model:open_file",
+}
+
 # A route gives its codec's name with each request.
 BUILT_IN["codecs"] = {
     "native": "haizen.protocols.native.worker.codec:NativeCodec",

@@ -10,7 +10,7 @@ _WORDS = {"chosen": "CHOSEN", "passed": "lost", "failed": "FAILED", "skipped": "
 
 def render_report(manifest: Manifest) -> str:
     plan = manifest.plan
-    machine, task = plan.machine, manifest.model.task.__struct_config__.tag
+    machine, task = plan.machine, manifest.model.task.task_name
     rows = [_HEADINGS, *map(_row, plan.candidates)]
     widths = [max(len(row[column]) for row in rows) for column in range(len(_HEADINGS))]
     table = ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]

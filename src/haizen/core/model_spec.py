@@ -3,7 +3,7 @@
 import dataclasses
 import shlex
 from collections.abc import Iterable
-from typing import Annotated, Any, Literal, Self, cast
+from typing import Annotated, Any, Self, cast
 
 from msgspec import Meta, Struct, json, structs
 
@@ -74,7 +74,8 @@ class ModelSpec(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_un
     ] = None
     refresh: Annotated[bool, setting("look for a newer version of a remote source", COMPILING)] = False
     task: Annotated[
-        Literal["image-to-image", "detect"] | None, _compiling("the task of a graph whose files name none")
+        Text | None,
+        _compiling("the task of a graph whose files name none, such as image-to-image or detect", "NAME"),
     ] = None
     pixel_range: Annotated[
         tuple[float, float] | None,

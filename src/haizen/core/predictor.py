@@ -7,12 +7,8 @@ from typing import Any, Literal, Protocol
 from haizen.core.columns import Column
 from haizen.core.model_spec import Autotune
 from haizen.core.registry import Registry
+from haizen.core.task_schema import TaskSchema
 from haizen.core.tensors import TensorSpec
-
-# What one instance is: an image file's bytes, a string, named arrays, a Python function's arguments by
-# name (each bytes, an array or a JSON value), or, for a handler that reads bodies itself, a whole Request.
-# One of "rows" is a Row, or a list of them, whose answer is a list too.
-Takes = Literal["image", "text", "tensors", "arguments", "request", "rows"]
 
 DEFAULT_SIGNATURE = "serving_default"
 
@@ -30,8 +26,10 @@ class Signature:
     """One way to call a predictor."""
 
     name: str
-    takes: Takes
-    gives: Literal["classes", "boxes", "vector", "tensors", "image", "value", "stream", "reply"]
+    takes: str  # A name in `core.modality.MODALITIES`, which says what one instance is.
+    # An answer is named arrays ("tensors"), a handler's `Reply` ("reply"), a function's `Chunk`s ("stream").
+    # Any other is a value that `schema` describes, and this is only a word for it, such as "classes".
+    gives: str
     inputs: tuple[TensorSpec, ...] = ()
     outputs: tuple[TensorSpec, ...] = ()
     parameters: tuple[Parameter, ...] = ()
@@ -43,6 +41,7 @@ class Signature:
     # It is made of models that have these, so a client would expect them to work.
     refused_settings: tuple[str, ...] = ()
     columns: tuple[Column, ...] = ()  # Of "rows". With none, a row is one value of any kind.
+    schema: TaskSchema = field(default_factory=TaskSchema, compare=False)
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from typing import Any, Literal
 from haizen.core.columns import Row
 from haizen.core.errors import BadInput, TooLarge, UnsupportedMedia
 from haizen.core.messages import JSON_TYPE, Request
-from haizen.core.predictor import Signature, Takes
+from haizen.core.predictor import Signature
 from haizen.core.settings import MAX_INSTANCES, MAX_ROWS, MAX_TEXT_CHARACTERS
 from haizen.core.tensors import Tensors
 from haizen.modalities.table.bodies import read_body
@@ -134,7 +134,7 @@ def _rows_from_value(value: Any, signature: Signature) -> Row | list[Row]:
     return to_instance(value, signature.columns)
 
 
-CONVERSIONS: dict[tuple[Form, Takes], Callable[[Any, Signature], Any]] = {
+CONVERSIONS: dict[tuple[Form, str], Callable[[Any, Signature], Any]] = {
     ("blob", "image"): _image_from_blob,
     ("value", "image"): _image_from_value,
     ("blob", "text"): _text_from_blob,

@@ -1,1 +1,1 @@
-"""What surrounds a graph: instances in, answers out."""
+"""What surrounds a graph: one folder for each task. `base` and `compiling` say what a task provides."""

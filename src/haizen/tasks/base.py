@@ -1,75 +1,91 @@
-"""What a task is."""
+"""What a task provides to a worker. `tasks.compiling` has what it provides to the compiler."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
-from haizen.core.errors import SetupError
+import msgspec
+
 from haizen.core.predictor import Signature
+from haizen.core.registry import Registry
 from haizen.core.tensors import Tensors
-from haizen.tasks.config import (
-    ClassifyImageConfig,
-    ClassifyTextConfig,
-    DetectConfig,
-    EmbedConfig,
-    ImageToImageConfig,
-    RowsConfig,
-    TaskConfig,
-)
+from haizen.tasks.common.features import Features, of_tensors
+from haizen.tasks.comparator import Comparator
+from haizen.tasks.compiling import TaskCompiler
+from haizen.tasks.config import TaskConfig
+
+Config = TypeVar("Config", bound=TaskConfig)
 
 
-class Task(Protocol):
-    """Turns an instance into a graph's inputs, and its outputs into an answer. Thread-safe."""
+class Prepared(NamedTuple):
+    feeds: Tensors
+    # Whatever else `present` needs, such as offsets, windows or a picture's size. It never leaves the
+    # process, and builds are checked without it.
+    context: Any = None
 
-    signature: Signature
-    # Each input's filler, if the second axis is a sequence that may be padded.
-    padding: Mapping[str, int] | None
-    # What `agrees` asks for, in a few words for the report.
-    agreement: str
 
-    def prepare(self, instance: Any, notices: dict[str, str]) -> Tensors:
-        """Raises a HaizenError for a bad instance."""
-        ...
+class Task(ABC, Generic[Config]):
+    """Turns an instance into a graph's inputs, and its outputs into an answer. It must be thread-safe."""
 
+    config_type: ClassVar[type[TaskConfig]]
+    signature: Signature  # Its `schema` is all that protocols, OpenAPI and pipelines know of the task.
+    agreement: str  # What `agrees` asks for, in a few words for the report.
+    comparator = Comparator()
+    # Each input's filler, if the second axis is a sequence that may be padded. `read` must cut the padding.
+    padding: Mapping[str, int] | None = None
+    # Whether `prepare` may give several rows along the first axis, each of which is a whole input for the
+    # graph. They run in batches that suit the build, and `read` gets all their outputs, in order.
+    has_several_rows = False
+    # Whether `prepare` takes so long, as decoding a photo does, that every core should have a lane.
+    is_slow_to_prepare = False
+
+    def __init__(self, config: Config, graph: Signature, folder: Path) -> None:
+        """`graph` describes the model's own graph, and `folder` holds the bundle's files."""
+        self.config, self.graph = config, graph
+
+    @staticmethod
+    @abstractmethod
+    def compiler() -> TaskCompiler[Any]:
+        """Import it inside this method, so that a worker does not load what only compiling needs."""
+
+    @abstractmethod
+    def prepare(self, instance: Any, notices: dict[str, str]) -> Prepared:
+        """Raises a HaizenError for a bad instance. The client is told of what it adds to `notices`."""
+
+    @abstractmethod
     def read(self, feeds: Tensors, outputs: Tensors) -> Tensors:
-        """The numbers that the answer rests on, free of padding. Builds are compared on these."""
-        ...
+        """Returns the numbers that the answer rests on, free of padding. Builds are compared on these."""
 
-    def present(self, numbers: Tensors, parameters: Mapping[str, Any]) -> Any:
-        """The answer: a JSON-like value, or named arrays for a task that gives tensors."""
-        ...
+    @abstractmethod
+    def present(self, numbers: Tensors, parameters: Mapping[str, Any], context: Any) -> Any:
+        """Returns the answer: a JSON-like value, a `Picture`, or named arrays if the task gives tensors."""
 
+    @abstractmethod
     def agrees(self, numbers: Tensors, reference: Tensors) -> bool:
-        """Whether a user would take the two for the same answer."""
-        ...
+        """Whether a user would take the two for the same answer. A build of int8 is judged by this."""
+
+    def input_features(self, feeds: Tensors) -> Features:
+        """Returns what the drift figure compares of an input."""
+        return of_tensors(feeds, self.graph.inputs, with_the_largest=False)
+
+    def prediction_features(self, numbers: Tensors) -> Features:
+        return of_tensors(numbers, self.graph.outputs, with_the_largest=True)
 
 
-def create_task(config: TaskConfig, graph: Signature, folder: Path) -> Task:
-    """Imports are local so that a worker loads only its own task's libraries."""
-    if isinstance(config, ClassifyImageConfig):
-        from haizen.tasks.classify_image import ClassifyImage
+TASKS = Registry[type[Task[Any]]]("tasks")
 
-        return ClassifyImage(config, graph)
-    if isinstance(config, ClassifyTextConfig):
-        from haizen.tasks.classify_text import ClassifyText
 
-        return ClassifyText(config, graph, folder)
-    if isinstance(config, DetectConfig):
-        from haizen.tasks.detect import Detect
+def create_task(config: TaskConfig, graph: Signature, folder: Path) -> Task[Any]:
+    return TASKS[config.task_name](config, graph, folder)
 
-        return Detect(config)
-    if isinstance(config, EmbedConfig):
-        from haizen.tasks.embed import Embed
 
-        return Embed(config, graph, folder)
-    if isinstance(config, ImageToImageConfig):
-        from haizen.tasks.image_to_image import ImageToImage
+def compiler_of(config: TaskConfig) -> TaskCompiler[Any]:
+    return TASKS[config.task_name].compiler()
 
-        return ImageToImage(config, graph)
-    if isinstance(config, RowsConfig):
-        raise SetupError(
-            "this model takes rows, and has no bare graph to run; use haizen serve or haizen.load"
-        )
-    from haizen.tasks.tensors import BareTensors
 
-    return BareTensors(graph, config.agree_on)
+def stored_config(stored: Any) -> TaskConfig:
+    """Reads a config that has been through JSON. Raises a SetupError if its task is not installed."""
+    if not isinstance(stored, dict) or not isinstance(stored.get("type"), str):
+        raise ValueError("the task has no `type`")
+    return msgspec.convert(stored, TASKS[stored["type"]].config_type)

@@ -8,12 +8,12 @@ import pytest
 from pictures import picture, saved
 from support import error_line, library, predictions, succeed
 
-from haizen.compiler.importers import image_config
-from haizen.compiler.importers.base import UnknownTask
-from haizen.compiler.importers.class_config import timm_classes
 from haizen.compiler.importers.resnet import build_resnet
 from haizen.compiler.importers.resnet_family import is_member
-from haizen.tasks.image_fit import fit_image
+from haizen.tasks.common.classes.recognition import timm_classes
+from haizen.tasks.common.images import image_config
+from haizen.tasks.common.images.image_fit import fit_image
+from haizen.tasks.config_files import UnknownTask
 
 pytestmark = pytest.mark.slow
 

@@ -14,8 +14,8 @@ from haizen.core.tensors import TensorSpec
 from haizen.runtime.bundles.loading import with_its_spares
 from haizen.runtime.bundles.manifest import Build, Layout, Model
 from haizen.runtime.engines.base import Unsuited, installed_engines
-from haizen.tasks.config import TensorsConfig
-from haizen.tasks.tensors import BareTensors
+from haizen.tasks.tensors.config import TensorsConfig
+from haizen.tasks.tensors.task import bare_task
 
 CONSTANTS = {
     "epoch": np.int64(1_700_000_000_000),
@@ -47,7 +47,7 @@ def on_openvino(folder, kind, steps, result):
         Model("m", TensorsConfig(), signature, graph.name),
         Build("openvino", "float32", graph.name),
     )
-    return with_its_spares(folder, model, build, Layout(), 1, BareTensors(signature))
+    return with_its_spares(folder, model, build, Layout(), 1, bare_task(signature))
 
 
 @pytest.mark.parametrize(

@@ -13,8 +13,8 @@ from haizen.core.tensors import TensorSpec
 from haizen.runtime.bundles.loading import with_its_spares
 from haizen.runtime.bundles.manifest import Build, Layout, Model
 from haizen.runtime.engines.base import installed_engines, variants_of
-from haizen.tasks.config import TensorsConfig
-from haizen.tasks.tensors import BareTensors
+from haizen.tasks.tensors.config import TensorsConfig
+from haizen.tasks.tensors.task import bare_task
 
 PADDED = "<pads = [1, 1, 1, 1]>"
 
@@ -85,7 +85,7 @@ def test_a_mark_of_missing_data_does_not_drown_its_neighbours(winograd, tmp_path
         Build("openvino", "float32", graph.name, variant="winograd"),
     )
     loaded = with_its_spares(
-        tmp_path, model, build, Layout(buckets=({"x": x.shape},)), 1, BareTensors(signature)
+        tmp_path, model, build, Layout(buckets=({"x": x.shape},)), 1, bare_task(signature)
     )
     found = loaded.run([{"x": x}])[0]["y"]
     np.testing.assert_allclose(found, expected(graph, x), rtol=1e-4, atol=1e-6)

@@ -14,7 +14,9 @@ from sklearn.neighbors import KNeighborsRegressor
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer
 
-from haizen.compiler.rows.compile import compile_rows
+from haizen.compiler.driver import compile_with
+from haizen.compiler.importers.base import RowsSource
+from haizen.compiler.rows.strategy import RowsStrategy
 from haizen.core.errors import HaizenError
 from haizen.core.predictor import Call
 from haizen.runtime.rows.formats import format_of
@@ -27,7 +29,7 @@ CLASSES = np.digitize(ROWS[:, 0], [-1, -0.6, -0.2, 0.2, 0.6, 1])  # More than th
 
 def compiled(path):
     (folder := path.with_name("bundle")).mkdir()
-    compile_rows("m", path, format_of(path), [], folder)
+    compile_with(RowsStrategy("m", RowsSource(path, format_of(path)), [], folder))
     return folder
 
 

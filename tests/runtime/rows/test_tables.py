@@ -359,7 +359,7 @@ def test_a_bundle_needs_no_library_and_holds_no_pickle(made, tmp_path):
     assert "thresholds; 400 samples" in report["notes"][0]
     with zipfile.ZipFile(bundle) as archive:
         assert set(archive.namelist()) == {"manifest.json", "graph.onnx", "checks.npz", "profile.json"}
-        assert json.loads(archive.read("manifest.json"))["format"] == 5
+        assert json.loads(archive.read("manifest.json"))["format"] == 6
 
     output, bare = tmp_path / "out.jsonl", without(tmp_path, "sklearn", "joblib", "pandas")
     samples.write_text(samples.read_text() + "1,2,3,4,Olso,5,True,low\n1,2,many,4,Oslo,5,True,low\n")

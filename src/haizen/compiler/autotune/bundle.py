@@ -17,10 +17,9 @@ from haizen.host.files import cache_key
 from haizen.modalities.tensor.numpy_files import write_npz
 from haizen.modalities.values import to_json
 from haizen.runtime.bundles.checked import CheckedBuild
-from haizen.runtime.bundles.manifest import Candidate, Layout, Machine, Plan, read_manifest
+from haizen.runtime.bundles.manifest import GRAPH_FILE, Candidate, Layout, Machine, Plan, read_manifest
 from haizen.runtime.bundles.predictor import BundlePredictor
 from haizen.tasks.base import create_task
-from haizen.tasks.config import TensorsConfig, with_exact_decoding
 
 _SUFFIXES = {"image": ".image", "text": ".jsonl", "tensors": ".npz"}
 
@@ -40,12 +39,12 @@ class AutotunedBundle:
         manifest = read_manifest(folder)
         self._given, self._layout, model = given, plan.chosen.layout, manifest.model
         self._signature = given.description.signatures[0]
-        self._exact_task = create_task(with_exact_decoding(model.task), model.graph, folder)
-        is_bare = isinstance(model.task, TensorsConfig)
+        self._exact_task = create_task(model.task.with_exact_decoding(), model.graph, folder)
+        is_bare = self._signature.takes == "tensors"
         place = build_cache.learnt_folder() / cache_key(
             manifest.haizen, manifest.files, model.task, Machine.here()
         )
-        shapes = model.buckets if self._signature.takes != "image" else ()
+        shapes = model.buckets if model.task_graph == GRAPH_FILE else ()  # Others are not the graph's own.
         base = Base("", folder, plan, place, shapes, model.batch_sizes)
         self._int8 = Int8(base, settings, status, self._load)
         if is_bare and settings.agree_on:
@@ -105,8 +104,8 @@ class AutotunedBundle:
 
     def _compare(self, learnt: CheckedBuild, instance: Any, alone: bool) -> list[bool]:
         """The whole path: the reference has the exact pre-processing."""
-        (found,) = learnt.run([learnt.task.prepare(instance, {})], alone)
-        (expected,) = self._given.task_build.run([self._exact_task.prepare(instance, {})], alone)
+        (found,) = learnt.run([learnt.task.prepare(instance, {}).feeds], alone)
+        (expected,) = self._given.task_build.run([self._exact_task.prepare(instance, {}).feeds], alone)
         if self._signature.takes != "tensors":
             return [learnt.task.agrees(found, expected)]
         outputs = self._signature.outputs

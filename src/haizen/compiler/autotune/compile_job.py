@@ -61,11 +61,12 @@ def _compile(compile_job: CompileJob, output: Path) -> None:
     import msgspec
     import onnx
 
-    from haizen.compiler.compile import Compilation
+    from haizen.compiler.driver import compile_with
     from haizen.compiler.importers.base import Imported
-    from haizen.compiler.prepare import portable_part
+    from haizen.compiler.importers.bundle import portable_part
+    from haizen.compiler.onnx.strategy import OnnxStrategy
     from haizen.runtime.bundles.manifest import read_manifest, write_manifest
-    from haizen.tasks.config import TensorsConfig
+    from haizen.tasks.tensors.config import TensorsConfig
 
     source = Path(compile_job.source)
     imported = (
@@ -76,8 +77,9 @@ def _compile(compile_job: CompileJob, output: Path) -> None:
     shapes = _of_those_inputs(compile_job.shapes, {each.name for each in imported.graph.graph.input})
     try:
         with new_folder(output) as partial:
-            Compilation(compile_job.name, imported, shapes, compile_job.options, partial).run()
-            manifest = read_manifest(partial)
+            manifest = compile_with(
+                OnnxStrategy(compile_job.name, imported, shapes, compile_job.options, partial)
+            )
             notes = [note for note in manifest.plan.notes if "--samples" not in note]
             plan = msgspec.structs.replace(manifest.plan, notes=(*notes, _NOTE))
             write_manifest(partial, msgspec.structs.replace(manifest, plan=plan))

@@ -13,7 +13,7 @@ from haizen.compiler.autotune import build_cache
 from haizen.compiler.autotune.agreement_monitor import AgreementMonitor
 from haizen.compiler.autotune.handler import finder_of_this_worker
 from haizen.compiler.autotune.status import AutotuneStatus
-from haizen.compiler.samples import needed_to_judge
+from haizen.compiler.checking.samples import needed_to_judge
 from haizen.core.model_spec import Autotune
 from haizen.core.settings import DEFAULT_MIN_AGREEMENT
 

@@ -7,7 +7,7 @@ import shutil
 import threading
 from pathlib import Path
 
-from haizen.compiler.samples import MIN_CALIBRATION, needed_to_judge
+from haizen.compiler.checking.samples import MIN_CALIBRATION, needed_to_judge
 from haizen.core.settings import MB
 
 MAX_BYTES = 1000 * MB

@@ -1,35 +1,30 @@
 """Recognise a model's format from its contents, and choose its importer."""
 
 import functools
-import pkgutil
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from haizen.artifacts.files import ModelFiles
 from haizen.artifacts.kinds import is_bundle, refusal_of_a_vendors_file
 from haizen.compiler.importers import resnet_family
-from haizen.compiler.importers.base import (
-    Imported,
-    Recipe,
-    has_torch,
-    is_installed,
-    read_config,
-    require_torch,
-)
+from haizen.compiler.importers.base import Imported, Recipe, has_torch, require_torch
 from haizen.compiler.importers.dl4j import formats as dl4j
 from haizen.compiler.tensorflow import formats as tensorflow
 from haizen.core.errors import SetupError
-from haizen.core.tensors import Shapes
+from haizen.core.registry import Registry
 from haizen.runtime.rows import formats as tabular
 from haizen.serialization.zips import names_in
+from haizen.tasks.config_files import is_installed, read_config
+
+IMPORTERS = Registry[Callable[..., Imported]]("importers")
 
 _SAFETENSORS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 _PICKLED = re.compile(r"pytorch_model(-\d+-of-\d+)?\.bin(\.index\.json)?")
 _SETTINGS = re.compile(
     r"([^/]+/)?config\.json|(modules|tokenizer|vocab|added_tokens|special_tokens_map)\.json"
-    r"|((pre)?processor|tokenizer|adapter|sentence_[\w-]+)_config\.json|config_sentence_transformers\.json"
+    r"|[\w-]+_config\.json|config_sentence_transformers\.json"
     r"|(vocab|merges)\.txt|[\w.]+\.model"
 )
 _MODEL_SUFFIXES = (".haizen", ".onnx", ".pt", ".pt2", ".safetensors", ".bin")
@@ -62,11 +57,7 @@ def find_recipe(files: ModelFiles) -> Recipe:
 
 
 def _recipe(importer: str, paths: Sequence[Path], *arguments: object) -> Recipe:
-    def convert(shapes: Sequence[Shapes]) -> Imported:
-        imported: Imported = pkgutil.resolve_name(f"{__package__}.{importer}")(*arguments, shapes)
-        return imported
-
-    return Recipe(paths, convert)
+    return Recipe(paths, lambda shapes: IMPORTERS[importer](*arguments, shapes))
 
 
 def _file_recipe(files: ModelFiles, name: str) -> Recipe:
@@ -75,15 +66,15 @@ def _file_recipe(files: ModelFiles, name: str) -> Recipe:
         start = file.read(64)
     members = {member.partition("/")[2] or member for member in names_in(path) or ()}
     if dl4j.is_dl4j(members):
-        return _recipe("dl4j.network:import_dl4j", [path], path, files.source)
+        return _recipe("dl4j", [path], path, files.source)
     if dl4j.is_samediff(path, members):
         raise dl4j.refusal_of_samediff(files.source)
     if "constants.pkl" in members:
         require_torch(f"{files.source}, a TorchScript model,")
-        return _recipe("torch_files:import_torchscript", [path], path, files.source)
+        return _recipe("torchscript", [path], path, files.source)
     if members & {"archive_format", "serialized_exported_program.json"}:
         require_torch(f"{files.source}, a torch.export program,")
-        return _recipe("torch_files:import_exported", [path], path, files.source)
+        return _recipe("torch-export", [path], path, files.source)
     if recipe := tensorflow.file_recipe(files, name, start, members):
         return recipe
     if not start:
@@ -126,12 +117,12 @@ def _folder_recipe(files: ModelFiles) -> Recipe:
             "save the model after merge_and_unload()"
         )
     if weights == ["model.safetensors"] and resnet_family.is_member(config):
-        return _recipe("resnet:import_resnet", [files.path(name) for name in settings + weights], files)
+        return _recipe("resnet", [files.path(name) for name in settings + weights], files)
     library = "timm" if "architecture" in config else "transformers"
     if weights and (has_torch(library) or len(graphs) != 1):
         require_torch(f"{files.source}, a {library} model outside the ResNet family,", library)
         paths = [files.path(name) for name in settings + weights]
-        return _recipe(f"torch_libraries:import_{library}", paths, files)
+        return _recipe(library, paths, files)
     if len(graphs) == 1:
         return _onnx_recipe(files, graphs[0], settings)
     models = graphs or [name for name in files.names if name.endswith((".pt", ".pt2"))]
@@ -169,7 +160,7 @@ def _recipe_for_neos_files(files: ModelFiles) -> Recipe | None:
     symbols, weights = ending(MXNET_SYMBOL), ending(".params")
     if len(symbols) == len(weights) == 1:
         paths = [files.path(name) for name in symbols + weights]
-        return _recipe("mxnet:import_mxnet", paths, files, symbols[0], weights[0])
+        return _recipe("mxnet", paths, files, symbols[0], weights[0])
     if symbols or weights:
         found = ", ".join((symbols + weights)[:8])
         raise SetupError(
@@ -195,4 +186,4 @@ def _onnx_recipe(files: ModelFiles, name: str, settings: list[str]) -> Recipe:
     paths = [files.path(each) for each in (name, *settings)] + external_files(files, name)
     # With transformers, the tokenizer is the one that it builds.
     library = ("transformers",) * (bool(settings) and is_installed("transformers"))
-    return replace(_recipe("onnx_file:import_onnx", paths, files, name), depends_on=library)
+    return replace(_recipe("onnx", paths, files, name), depends_on=library)

@@ -7,12 +7,16 @@ from pathlib import Path
 import onnx
 from onnx import numpy_helper
 
-from haizen.compiler.importers.base import Imported, UnknownTask, as_bare_tensors
-from haizen.compiler.preprocessing import CHOICES, NAMED, Preprocessing
+from haizen.compiler.importers.base import Imported, as_bare_tensors
 from haizen.core.errors import BadInput, SetupError
 from haizen.core.tensors import Shapes
 from haizen.serialization.synset import read_synset
-from haizen.tasks.config import Classes, ClassifyImageConfig, ImageSettings, TensorsConfig
+from haizen.tasks.classify_image.config import ClassifyImageConfig
+from haizen.tasks.classify_image.preprocessing import CHOICES, NAMED, Preprocessing
+from haizen.tasks.common.classes.config import Classes
+from haizen.tasks.common.images.config import ImageSettings
+from haizen.tasks.config_files import UnknownTask
+from haizen.tasks.tensors.config import TensorsConfig
 
 # Pixels from 0 to 255 average about 115, and normalised ones about 0.
 _LEAST_MEAN_OF_RAW_PIXELS = 20

@@ -8,11 +8,12 @@ import onnx
 from onnx import helper, numpy_helper
 
 from haizen.artifacts.files import ModelFiles
-from haizen.compiler.importers.base import Imported, guess_note, read_config, varying_axes
+from haizen.compiler.importers.base import Imported, guess_note, varying_axes
 from haizen.compiler.importers.mxnet_operators import OPERATORS, TAKE_A_LABEL, Builder, Layer, Unsupported
 from haizen.compiler.importers.mxnet_params import read_params
 from haizen.core.errors import SetupError, one_line
 from haizen.core.tensors import Shapes, Tensors
+from haizen.tasks.config_files import read_config
 
 _USUAL_SHAPE = (1, 3, 224, 224)
 

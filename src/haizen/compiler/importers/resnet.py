@@ -11,11 +11,13 @@ from safetensors import SafetensorError
 from safetensors.numpy import load_file
 
 from haizen.artifacts.files import ModelFiles
-from haizen.compiler.importers.base import Imported, UnknownTask, read_config, without_a_task
-from haizen.compiler.importers.image_config import image_task
-from haizen.compiler.importers.libraries import image_library
+from haizen.compiler.importers.base import Imported, without_a_task
 from haizen.core.errors import SetupError, one_line
 from haizen.core.tensors import Array, Shapes, Tensors
+from haizen.tasks.base import compiler_of
+from haizen.tasks.compiling import Loaded
+from haizen.tasks.config_files import UnknownTask, read_config
+from haizen.tasks.recognition import recognise
 
 _BATCH_NORM_EPSILON = 1e-5
 
@@ -32,9 +34,10 @@ def import_resnet(files: ModelFiles, shapes: Sequence[Shapes]) -> Imported:
         problem = f"{error} is missing" if isinstance(error, KeyError) else one_line(error)
         raise SetupError(f"{files.source}: the weights do not fit its config.json: {problem}") from error
     try:
-        return Imported(graph, image_task(files), library=image_library(files, has_weights=True))
+        task = recognise(files, "image")
     except UnknownTask as reason:
         return without_a_task(Imported(graph), reason)
+    return Imported(graph, task, library=compiler_of(task).library(task, files, Loaded(has_weights=True)))
 
 
 def build_resnet(weights: Tensors, config: dict[str, Any]) -> onnx.ModelProto:

@@ -1,6 +1,5 @@
 """timm and transformers models, through their own libraries. Code in a model's repository is never run."""
 
-import functools
 import inspect
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,22 +8,20 @@ from typing import Any
 import torch
 
 from haizen.artifacts.files import ModelFiles
-from haizen.compiler.importers.base import Imported, UnknownTask, read_config, without_a_task
-from haizen.compiler.importers.image_config import describes_images, image_task
-from haizen.compiler.importers.libraries import image_library, load_timm, load_tokenizer, text_library
-from haizen.compiler.importers.text_config import text_task
+from haizen.compiler.importers.base import Imported, without_a_task
 from haizen.compiler.importers.torch_export import answers_of, export
 from haizen.core.errors import SetupError, one_line
 from haizen.core.tensors import Shapes
-from haizen.tasks.config import (
-    ClassifyImageConfig,
-    ClassifyTextConfig,
-    DetectConfig,
-    EmbedConfig,
-    TaskConfig,
-    TensorsConfig,
-)
-from haizen.tasks.text import TOKEN_INPUTS
+from haizen.tasks.base import compiler_of
+from haizen.tasks.common.images.image_config import describes_images
+from haizen.tasks.common.images.library import load_timm
+from haizen.tasks.common.text.config import TOKEN_INPUTS
+from haizen.tasks.common.text.library import load_tokenizer
+from haizen.tasks.compiling import Loaded
+from haizen.tasks.config import TaskConfig
+from haizen.tasks.config_files import UnknownTask, read_config
+from haizen.tasks.recognition import recognise
+from haizen.tasks.tensors.config import TensorsConfig
 
 _FREE = torch.export.Dim.AUTO
 _EXAMPLE_PICTURE = (200, 328)
@@ -44,31 +41,28 @@ def import_timm(files: ModelFiles, shapes: Sequence[Shapes]) -> Imported:
         output_names=["logits"],
         dynamic_shapes=({0: _FREE},),
     )
-    imported = Imported(graph, task, original=answers_of(model))
-    return (
-        without_a_task(imported, reason) if reason else replace(imported, library=image_library(files, model))
-    )
+    library = compiler_of(task).library(task, files, Loaded(model))
+    imported = Imported(graph, task, original=answers_of(model), library=library)
+    return without_a_task(imported, reason) if reason else imported
 
 
 def import_transformers(files: ModelFiles, shapes: Sequence[Shapes]) -> Imported:
     task, reason = _task(
         files, describes_images(files) or "num_channels" in read_config(files, "config.json")
     )
-    model = _load_transformers(files, encoder_only=isinstance(task, EmbedConfig))
-    tokenizer, library = None, None
+    compiler = compiler_of(task)
+    model = _load_transformers(files, encoder_only=not compiler.exports_the_head)
+    loaded, tokenizer = None, None
     if model.main_input_name == "pixel_values":
         side = getattr(model.config, "image_size", 224)
         size = next(iter(shapes[0].values()))[-2:] if shapes else (side, side)
-        size = task.image.crop if isinstance(task, ClassifyImageConfig) else size
+        size = task.input_shape[-2:] if task.input_shape else size
         batch, free = 2, {0: _FREE}
-        if isinstance(task, DetectConfig):  # Its size may follow each picture's, or --detection.
+        if not compiler.joins_requests:  # Its size may follow each picture's, or a flag.
             batch, size, free = 1, _EXAMPLE_PICTURE, {2: _FREE, 3: _FREE}
         examples = {"pixel_values": torch.zeros(batch, getattr(model.config, "num_channels", 3), *size)}
-        library = image_library(files, None if isinstance(task, DetectConfig) else model)
     elif model.main_input_name == "input_ids":
         loaded, tokenizer = load_tokenizer(files)
-        if isinstance(task, ClassifyTextConfig | EmbedConfig):
-            library = functools.partial(text_library, files, task, loaded, model)
         accepted = inspect.signature(model.forward).parameters
         names = [name for name in TOKEN_INPUTS if name in loaded.model_input_names and name in accepted]
         examples = {name: torch.full((2, 9), int(name != "token_type_ids")) for name in names}
@@ -78,8 +72,7 @@ def import_transformers(files: ModelFiles, shapes: Sequence[Shapes]) -> Imported
             f"{files.source} takes {model.main_input_name}; only images and text can be imported"
         )
 
-    count = None if isinstance(task, TensorsConfig) else 2 if isinstance(task, DetectConfig) else 1
-    module = _TensorsInTensorsOut(model, list(examples), count)
+    module = _TensorsInTensorsOut(model, list(examples), compiler.exported_outputs)
     with torch.no_grad():
         output_names = list(module.named_outputs(*examples.values()))
     graph = export(
@@ -94,12 +87,13 @@ def import_transformers(files: ModelFiles, shapes: Sequence[Shapes]) -> Imported
     imported = Imported(
         graph, task, tokenizer, answers_of(module), is_shape_guessed=is_guessed and reason is not None
     )
+    library = compiler.library(task, files, Loaded(model, loaded))
     return without_a_task(imported, reason) if reason else replace(imported, library=library)
 
 
 def _task(files: ModelFiles, takes_images: bool) -> tuple[TaskConfig, UnknownTask | None]:
     try:
-        return image_task(files) if takes_images else text_task(files), None
+        return recognise(files, "image" if takes_images else "text"), None
     except UnknownTask as reason:
         return TensorsConfig(), reason
 

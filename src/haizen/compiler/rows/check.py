@@ -17,7 +17,7 @@ from haizen.runtime.rows.graph_scorer import GraphScorer, agreeing, numbers_of
 from haizen.runtime.rows.matrix import INPUT, OUTPUT, to_matrix
 from haizen.runtime.rows.original import NotConvertible, Ranked
 from haizen.runtime.rows.probes import random_rows, unseen_value, with_each_changed
-from haizen.tasks.config import Coverage
+from haizen.tasks.rows.config import Coverage
 
 _TOLERANCE, _FLOAT32_TOLERANCE = 1e-8, 1e-5
 _RANDOM_ROWS, _STORED_ROWS, _AT_ONCE = 1000, 200, 4096

@@ -1,27 +1,16 @@
 """Recognise TensorFlow's formats. Nothing here imports TensorFlow."""
 
 import importlib.util
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
 from haizen.artifacts.files import ModelFiles
-from haizen.compiler.importers.base import Recipe
+from haizen.compiler.importers.base import Recipe, TensorFlowFormat, TensorFlowSource
 from haizen.core.errors import MissingExtra, SetupError
 from haizen.runtime.engines.base import distribution_version
 
 GRAPH_FILES = ("saved_model.pb", "saved_model.pbtxt")
 FILE_SUFFIXES = (".keras", ".h5", ".hdf5", ".tflite", ".pb")
 _PARTS = ("variables", "assets")
-
-Format = Literal["SavedModel", "frozen graph", "Keras model", "TFLite model"]
-
-
-@dataclass(frozen=True)
-class TensorFlowSource:
-    format: Format
-    root: Path
-    names: tuple[str, ...]  # The first holds the graph.
 
 
 def saved_model_recipe(files: ModelFiles, graph: str) -> Recipe:
@@ -37,7 +26,7 @@ def saved_model_recipe(files: ModelFiles, graph: str) -> Recipe:
 
 def file_recipe(files: ModelFiles, name: str, start: bytes, zip_members: set[str]) -> Recipe | None:
     path = files.path(name)
-    found: Format
+    found: TensorFlowFormat
     if path.name in GRAPH_FILES:
         return saved_model_recipe(files, name)
     if start[4:8] == b"TFL3":

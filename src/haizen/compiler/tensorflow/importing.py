@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from haizen.compiler.tensorflow.formats import TensorFlowSource
+from haizen.compiler.importers.base import TensorFlowSource
 from haizen.core.errors import HaizenError, SetupError, one_line
 from haizen.core.predictor import DEFAULT_SIGNATURE, Signature
 from haizen.core.tensors import ITEM_BYTES, Tensors, TensorSpec

@@ -10,8 +10,7 @@ from typing import Any
 import onnx
 from onnx import helper
 
-from haizen.compiler.importers.base import Imported
-from haizen.compiler.tensorflow.formats import TensorFlowSource
+from haizen.compiler.importers.base import Imported, TensorFlowSource
 from haizen.compiler.tensorflow.importing import store
 from haizen.core.channels import TO_CHANNELS_LAST, fits_only_channels_last
 from haizen.core.errors import SetupError

@@ -8,7 +8,7 @@ from pathlib import Path
 from haizen.artifacts.kinds import is_bundle
 from haizen.artifacts.locate import locate
 from haizen.artifacts.unpack import inside_wrappers, unpack
-from haizen.compiler.neo import LABELS_FILE, SHAPES_FILE
+from haizen.compiler.importers.neo import LABELS_FILE, SHAPES_FILE
 from haizen.core.errors import SetupError
 from haizen.core.model_spec import CompileOrder, ModelSpec
 from haizen.core.predictor import Launch

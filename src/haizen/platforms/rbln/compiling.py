@@ -25,11 +25,11 @@ def compile_from_torch(
 ) -> RBLNCompiledModel:
     """Each list in `input_info` is one bucket."""
     disable_telemetry()
-    from haizen.compiler.compile import Compilation
+    from haizen.compiler.driver import compile_with
     from haizen.compiler.importers.base import require_torch
+    from haizen.compiler.onnx.strategy import OnnxStrategy
     from haizen.compiler.report import render_report
     from haizen.runtime.bundles.archive import write_archive
-    from haizen.runtime.bundles.manifest import read_manifest
 
     require_torch("rebel.compile_from_torch")
     from haizen.compiler.importers.torch_modules import import_module
@@ -46,8 +46,7 @@ def compile_from_torch(
     holder = Path(tempfile.mkdtemp(prefix="haizen-rbln-"))
     try:
         with tempfile.TemporaryDirectory() as folder:
-            Compilation(name, imported, buckets, ModelSpec(), Path(folder)).run()
-            manifest = read_manifest(Path(folder))
+            manifest = compile_with(OnnxStrategy(name, imported, buckets, ModelSpec(), Path(folder)))
             write_archive(Path(folder), manifest, holder / f"{name}.rbln")
     except BaseException:
         shutil.rmtree(holder)

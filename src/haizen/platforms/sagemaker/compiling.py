@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 
 from haizen.artifacts.objects import upload
-from haizen.compiler.neo import LABELS_FILE
+from haizen.compiler.importers.neo import LABELS_FILE
 from haizen.compiler.prepare import labels_file, write_bundle
 from haizen.core.model_spec import CompileOrder
 from haizen.host.files import sha256_of

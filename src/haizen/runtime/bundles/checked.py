@@ -9,16 +9,17 @@ import itertools
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from haizen.core.errors import one_line
 from haizen.core.tensors import Array, Shapes, Tensors
 from haizen.runtime.bundles.checks import Check, each_check
-from haizen.runtime.bundles.comparator import Comparator, comparator_for
 from haizen.runtime.bundles.loading import LoadedBuild, with_its_spares
 from haizen.runtime.bundles.manifest import CHECKS_FILE, Build, Candidate, Layout, Model, Plan
 from haizen.runtime.engines.base import Session, Unsuited
 from haizen.runtime.engines.batching import Batcher
 from haizen.tasks.base import Task
+from haizen.tasks.comparator import Comparator
 
 # Sessions of a reduced build round differently from each other, and wrong weights give an error near 1.
 _ERROR_GROWTH, _ERROR_ALWAYS_ALLOWED = 2, 0.15
@@ -38,7 +39,7 @@ class CheckedBuild:
         folder: Path,
         model: Model,
         plan: Plan,
-        task: Task,
+        task: Task[Any],
         has_checks: bool = True,
         on_fallback: Callable[[Build, str], None] = lambda build, news: None,
     ) -> None:
@@ -63,7 +64,7 @@ class CheckedBuild:
         build = self._current
         try:
             for alone in modes:
-                # A lone request is throttle more than one row, and each session holds a copy of the weights.
+                # A lone request is seldom more than one row, and each session holds a copy of the weights.
                 for bucket, shapes in enumerate(build.runner.buckets):
                     if not alone or next(iter(shapes.values()))[:1] == (1,):
                         build.runner.checked_session(bucket, alone)
@@ -110,9 +111,15 @@ class CheckedBuild:
         self, build: Build, max_batch: int, session: Session, bucket: Shapes | None, live: Tensors | None
     ) -> bool:
         """Whether the session was checked. `live` is the input that waits for it, if one does."""
-        comparator = comparator_for(self.task)
+        comparator = self.task.comparator
         rows = next(iter(bucket.values()))[0] if bucket and max_batch > 1 else 1
-        batcher = Batcher(_OneSession(session, bucket), rows, self.task.padding, build.mixes_rows)
+        batcher = Batcher(
+            _OneSession(session, bucket),
+            rows,
+            self.task.padding,
+            build.mixes_rows,
+            self.task.has_several_rows,
+        )
         errors = itertools.chain(build.check_errors, itertools.repeat(None if build.is_reduced else 0))
         for check, error in zip(self._stored(), errors, strict=False):
             if (
@@ -145,9 +152,9 @@ class CheckedBuild:
         except Exception as error:
             raise Unsuited("the reference refuses this input") from error
         found, comparator, self._reference = session.run(live), Comparator(), None
-        if self.task.signature.gives == "boxes":  # They come in any order.
+        if not self.task.comparator.outputs_are_ordered:
             found, expected = self.task.read(live, found), self.task.read(live, expected)
-            comparator = comparator_for(self.task)
+            comparator = self.task.comparator
         if comparator.can_differ(expected):
             _compare(build, comparator, found, expected, _LARGEST_TELLING_ERROR)
 

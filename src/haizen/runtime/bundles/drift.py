@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 
 from haizen.core.drift import INPUTS, PREDICTIONS, Drift, report_drift_of
-from haizen.runtime.bundles.features import Features
 from haizen.runtime.bundles.profile import Profile, read_profile
+from haizen.tasks.common.features import Features
 
 _WINDOW, _MIN_OBSERVED = 500, 50
 _SECONDS_APART = 0.1  # On average. After a quiet time, a whole window may be taken at once.

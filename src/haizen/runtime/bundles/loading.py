@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -38,7 +39,7 @@ class LoadedBuild:
         build: Build,
         layout: Layout,
         cores: int,
-        task: Task,
+        task: Task[Any],
         spare: "LoadedBuild | None" = None,
         check: SessionCheck | None = None,
     ) -> None:
@@ -53,12 +54,16 @@ class LoadedBuild:
             buckets=layout.buckets,
             check=check,
         )
-        self.batcher = Batcher(self.runner, layout.max_batch, task.padding, build.mixes_rows)
+        self.batcher = Batcher(
+            self.runner, layout.max_batch, task.padding, build.mixes_rows, task.has_several_rows
+        )
 
     def with_max_batch(self, max_batch: int) -> "LoadedBuild":
         """The same sessions, batched another way."""
         other = copy.copy(self)
-        other.batcher = Batcher(self.runner, max_batch, self.task.padding, self._mixes_rows)
+        other.batcher = Batcher(
+            self.runner, max_batch, self.task.padding, self._mixes_rows, self.task.has_several_rows
+        )
         return other
 
     def run(self, group: Sequence[Tensors], alone: bool = True) -> list[Tensors]:
@@ -88,7 +93,7 @@ def with_its_spares(
     build: Build,
     layout: Layout,
     cores: int,
-    task: Task,
+    task: Task[Any],
     check: SessionCheck | None = None,
 ) -> LoadedBuild:
     """What a variant is unsuited for goes to its plain build, and from any build to the reference."""

@@ -5,7 +5,7 @@ change that an older release would misread.
 """
 
 from pathlib import Path, PurePosixPath
-from typing import Literal
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 import msgspec
 from msgspec import Struct
@@ -17,17 +17,22 @@ from haizen.host import cpu
 from haizen.host.files import sha256_of
 from haizen.runtime.engines.base import Precision, installed_engines
 from haizen.runtime.engines.wired import Wiring
-from haizen.tasks.config import RowsConfig, TaskConfig
+from haizen.tasks.base import stored_config
+from haizen.tasks.config import TaskConfig
+from haizen.tasks.rows.config import RowsConfig
 
-FORMAT = 6
-# A bundle has the lowest format that can hold it, so that older releases read all that they can.
-ONNX_FORMAT, TENSORFLOW_FORMAT, IMAGE_TO_IMAGE_FORMAT, DETECT_FORMAT, ROWS_FORMAT = 1, 2, 3, 4, 5
-SHORTENED_EMBEDDING_FORMAT = 6
+FORMAT = 6  # Every new bundle has it. In 1 to 5 the number also said what the bundle held.
 MANIFEST_FILE = "manifest.json"
 GRAPH_FILE = "graph.onnx"
 WEIGHTS_FILE = "weights.bin"
 CHECKS_FILE = "checks.npz"
 SOURCE_FOLDER = "model"  # Holds a model that is kept in its own library's format.
+
+
+if TYPE_CHECKING:
+    StoredTask: TypeAlias = TaskConfig
+else:
+    StoredTask = Any  # Which type it has depends on the installed tasks, so `Model` converts it.
 
 
 class Machine(Struct, frozen=True):
@@ -108,7 +113,7 @@ class Model(Struct, frozen=True):
     """What holds on every machine."""
 
     name: str
-    task: TaskConfig
+    task: StoredTask
     graph: Signature  # Of GRAPH_FILE, the model's own graph.
     task_graph: str = GRAPH_FILE  # The graph with the task's pre-processing folded in.
     buckets: tuple[Shapes, ...] = ()
@@ -117,6 +122,10 @@ class Model(Struct, frozen=True):
     # For a model in TensorFlow's format, which has no GRAPH_FILE: the build that runs it as it is.
     reference: Build | None = None
     other_signatures: tuple[Signature, ...] = ()
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.task, TaskConfig):
+            msgspec.structs.force_setattr(self, "task", stored_config(self.task))
 
     @property
     def reference_build(self) -> Build:

@@ -20,7 +20,6 @@ from haizen.core.stages import spent
 from haizen.core.tensors import Tensors
 from haizen.runtime.bundles.checked import CheckedBuild
 from haizen.runtime.bundles.drift import DriftWatch
-from haizen.runtime.bundles.features import Features, of_a_prediction, of_an_input
 from haizen.runtime.bundles.loading import LoadedBuild
 from haizen.runtime.bundles.manifest import (
     GRAPH_FILE,
@@ -32,7 +31,8 @@ from haizen.runtime.bundles.manifest import (
     read_manifest,
 )
 from haizen.tasks.base import create_task
-from haizen.tasks.tensors import BareTensors
+from haizen.tasks.common.features import Features
+from haizen.tasks.tensors.task import bare_task
 
 _Build = CheckedBuild | LoadedBuild
 # How engines word a failure that the input caused, such as an index out of range or sizes that clash.
@@ -51,6 +51,7 @@ class _Work:
     number: int  # The call's position in the batch.
     position: int  # The instance's position in the call.
     feeds: Tensors
+    context: Any  # From the task's `prepare`, for its `present`.
     numbers: Tensors | None = None  # Once it has run.
 
 
@@ -62,7 +63,7 @@ class BundlePredictor:
         path, tuned = Path(folder), msgspec.convert(plan, Plan)
         manifest = read_manifest(path)
         self.folder = path
-        self._model = model = manifest.model
+        model = manifest.model
         self._drift = DriftWatch.of(path)
         chosen, task = tuned.chosen, create_task(model.task, model.graph, path)
         self.on_change: Callable[[Description], None] = lambda description: None
@@ -70,11 +71,11 @@ class BundlePredictor:
         self._builds: list[_Build] = [self.task_build]
         bare = msgspec.structs.replace(model, task_graph=GRAPH_FILE)
         if task.signature != model.graph:
-            graph, its_plan = BareTensors(model.graph), _plan_for_the_bare_graph(bare, tuned)
+            graph, its_plan = bare_task(model.graph), _plan_for_the_bare_graph(bare, tuned)
             self._builds.append(CheckedBuild(path, bare, its_plan, graph, False, self._tell))
         # Optimised kernels may turn NaN into a plausible number, so such inputs go to the reference.
         self._reference, *others = (
-            LoadedBuild(path, bare.reference_build, Layout(), tuned.machine.cores, BareTensors(signature))
+            LoadedBuild(path, bare.reference_build, Layout(), tuned.machine.cores, bare_task(signature))
             for signature in (model.graph, *model.other_signatures)
         )
         self._builds += others
@@ -114,8 +115,8 @@ class BundlePredictor:
         return results
 
     def _features_of(self, feeds: Tensors, numbers: Tensors) -> tuple[Features, Features]:
-        task, graph = self._model.task, self._model.graph
-        return of_an_input(task, graph, feeds), of_a_prediction(task, graph, numbers)
+        task = self.task_build.task
+        return task.input_features(feeds), task.prediction_features(numbers)
 
     def _run(
         self, build: _Build, work: list[_Work], alone: bool, results: list[list[Any] | Exception]
@@ -188,7 +189,7 @@ def _prepared(
             started = perf_counter()
             try:
                 work.append(
-                    _Work(call, number, position, build.task.prepare(call.instances[position], noted[-1]))
+                    _Work(call, number, position, *build.task.prepare(call.instances[position], noted[-1]))
                 )
                 size += sum([array.nbytes for array in work[-1].feeds.values()])
             except HaizenError as error:
@@ -230,7 +231,7 @@ def _answer(
         answers, work.numbers = results[work.number], each
         try:
             if isinstance(answers, list):
-                answers[work.position] = build.task.present(each, work.call.parameters)
+                answers[work.position] = build.task.present(each, work.call.parameters, work.context)
         except HaizenError as error:
             results[work.number] = error
     spent("encode", ran, perf_counter())
@@ -242,7 +243,7 @@ def _explained(error: Exception, work: _Work) -> Exception:
         return error
     if work.call.signature.takes == "tensors" and _INPUT_FAULT.search(str(error)):
         return BadInput(f"the model refused this input: {one_line(error)}")
-    if work.call.signature.takes == "text" and _BEYOND_A_TABLE.search(str(error)):
+    if "input_ids" in work.feeds and _BEYOND_A_TABLE.search(str(error)):
         cause = "the tokenizer gave a token or a position for which the model has no embedding"
         return ModelError(f"{cause}: {one_line(error)}").at_instance(work.position, len(work.call.instances))
     return error

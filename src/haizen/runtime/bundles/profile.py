@@ -15,7 +15,7 @@ import numpy as np
 from msgspec import Struct
 
 from haizen.core.tensors import Array
-from haizen.runtime.bundles.features import Features
+from haizen.tasks.common.features import Features
 
 PROFILE_FILE = "profile.json"
 MIN_SAMPLES = 20

@@ -22,7 +22,8 @@ class Batcher:
     """`max_batch` may exceed 1 only for a graph whose rows cannot affect each other.
 
     `padding` gives each input's filler, for a task whose second axis may be padded. `row_by_row` is for a
-    build that mixes the rows which its model keeps apart: even one instance's rows then run singly.
+    build that mixes the rows which its model keeps apart: even one instance's rows then run singly. With
+    `splits`, an instance that has more rows than `max_batch` takes several runs.
     """
 
     def __init__(
@@ -31,8 +32,9 @@ class Batcher:
         max_batch: int = 1,
         padding: Mapping[str, int] | None = None,
         row_by_row: bool = False,
+        splits: bool = False,
     ) -> None:
-        self._row_by_row = row_by_row
+        self._most_rows = 1 if row_by_row else max_batch if splits else None
         self._runner = runner
         self._max_batch = max_batch
         self._padding = padding
@@ -65,10 +67,8 @@ class Batcher:
 
     def run(self, group: Sequence[Tensors], alone: bool) -> list[Tensors]:
         """Each instance's outputs. Any padding of the second axis is left for the task to cut."""
-        if self._row_by_row and (count := _rows(group[0])) > 1:
-            singles = ({name: array[n : n + 1] for name, array in group[0].items()} for n in range(count))
-            parts = [self._runner.run(feeds, alone) for feeds in singles]
-            return [{name: np.concatenate([part[name] for part in parts]) for name in parts[0]}]
+        if self._most_rows and _rows(group[0]) > self._most_rows:
+            return [self._run_in_parts(group[0], self._most_rows, alone)]
         if len(group) == 1 and self._max_batch == 1 and not self._padding:
             return [self._runner.run(group[0], alone)]
         rows = [_rows(feeds) for feeds in group]
@@ -87,6 +87,11 @@ class Batcher:
             split.append({name: array[start : start + count] for name, array in outputs.items()})
             start += count
         return split
+
+    def _run_in_parts(self, feeds: Tensors, size: int, alone: bool) -> Tensors:
+        starts = range(0, _rows(feeds), size)
+        parts = [self.run([{name: a[n : n + size] for name, a in feeds.items()}], alone)[0] for n in starts]
+        return {name: _concatenated([part[name] for part in parts], bool(self._padding)) for name in parts[0]}
 
     def _padded_size(self, group: Sequence[Tensors], rows: int) -> tuple[int, int | None]:
         """The rows and sequence length of the smallest bucket that fits, or else of the group itself."""
@@ -110,6 +115,13 @@ class Batcher:
         # Copies of a real row are valid input for any graph, which zeros are not.
         arrays += [arrays[0][:1]] * spare_rows
         return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
+
+
+def _concatenated(arrays: list[Array], is_padded: bool) -> Array:
+    if is_padded and arrays[0].ndim > 1:  # The parts may have been padded to buckets of different lengths.
+        length = min(array.shape[1] for array in arrays)
+        arrays = [array[:, :length] for array in arrays]
+    return np.concatenate(arrays)
 
 
 def _first(feeds: Tensors) -> Array:

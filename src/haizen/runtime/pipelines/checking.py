@@ -12,7 +12,7 @@ from haizen.runtime.pipelines import types
 from haizen.runtime.pipelines.graph import Graph, Node, Wiring, naming, references_in
 from haizen.runtime.pipelines.references import ITEM, Condition, Path, Reference
 from haizen.runtime.pipelines.types import ANY, Ports, Type
-from haizen.tasks import parameters
+from haizen.tasks.common import parameters
 
 _TYPES_OF_CONSTANTS = {str: ("text",), bool: ("boolean",), int: ("number", "integer", "array")}
 _TYPES_OF_CONSTANTS[float] = _TYPES_OF_CONSTANTS[int]

@@ -6,17 +6,18 @@ import os
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 from urllib.parse import unquote
 
 from haizen.core.errors import BadInput
 from haizen.core.model_spec import CompileOrder, ModelSpec
-from haizen.core.predictor import Call, Launch, Predictor, Signature
+from haizen.core.predictor import PREDICTORS, Call, Launch, Predictor, Signature
 from haizen.host import child
 from haizen.host.quiet import disable_telemetry
 from haizen.modalities.conversions import convert
 from haizen.modalities.values import is_instance_of
 from haizen.serialization.instances import each_instance
+from haizen.tasks.base import TASKS
 
 _WARNINGS = {
     "truncated": "the text was longer than the model reads, and was cut to {}",
@@ -94,7 +95,7 @@ def load(
     min_agreement: float | None = None,
     batch_sizes: Sequence[int] = (),
     input_shapes: Mapping[str, Sequence[int]] | Sequence[Mapping[str, Sequence[int]]] | None = None,
-    task: Literal["image-to-image", "detect"] | None = None,
+    task: str | None = None,
     detection: str | os.PathLike[str] | Mapping[str, Any] | None = None,
     pixel_range: tuple[float, float] | None = None,
     preprocess: str | os.PathLike[str] | None = None,
@@ -103,8 +104,8 @@ def load(
     """Compile a model for this machine, or take it from the cache, as `haizen serve` would."""
     if min_agreement is not None and not 0.01 <= min_agreement <= 1:
         raise ValueError(f"min_agreement must be from 0.01 to 1; got {min_agreement!r}")
-    if task not in (None, "image-to-image", "detect"):
-        raise ValueError(f"task must be 'image-to-image' or 'detect'; got {task!r}")
+    if task is not None and task not in TASKS.names():
+        raise ValueError(f"task must be one of {', '.join(TASKS.names())}; got {task!r}")
     if isinstance(detection, Mapping):
         detection = json.dumps(dict(detection))
     spec = ModelSpec(
@@ -125,13 +126,7 @@ def load(
 def load_predictor(order: CompileOrder) -> Predictor:
     launch = child.call("prepare-model", order, Launch)
     disable_telemetry()
-    if launch.predictor == "rows":
-        from haizen.runtime.rows.predictor import RowsPredictor
-
-        return RowsPredictor(**launch.arguments)
-    from haizen.runtime.bundles.predictor import BundlePredictor
-
-    return BundlePredictor(**launch.arguments, is_always_alone=True)
+    return PREDICTORS[launch.predictor](**launch.arguments, is_always_alone=True)
 
 
 def _instance(given: Any, signature: Signature) -> Any:

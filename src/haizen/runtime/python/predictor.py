@@ -44,7 +44,7 @@ class FunctionPredictor:
         options, gives = entry.options, "stream" if entry.streams else "value"
         parameters = tuple(reader.parameter for reader in self._readers.values())
         self.description = Description(
-            (Signature(entry.label, "arguments", gives, parameters=parameters),),  # type: ignore[arg-type]
+            (Signature(entry.label, "arguments", gives, parameters=parameters),),
             max_batch=options.batch_size or 1,
             build="python",
             batch_delay=options.batch_delay,

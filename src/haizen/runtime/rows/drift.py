@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from haizen.core.columns import Column, Row
-from haizen.runtime.bundles.features import MAX_FEATURES, Features, of_scores
 from haizen.runtime.bundles.profile import write_profile
 from haizen.runtime.rows.original import Ranked
+from haizen.tasks.common.features import MAX_FEATURES, Features, of_scores
 
 _LEAST_PROBABILITY = 1e-12
 

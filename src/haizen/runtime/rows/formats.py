@@ -1,41 +1,40 @@
 """Recognise a model of rows by its first bytes. Nothing is unpickled here."""
 
 import importlib.util
-import pkgutil
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 
 from haizen.artifacts.files import ModelFiles
 from haizen.core.errors import MissingExtra, SetupError
+from haizen.core.registry import Registry
 from haizen.runtime.rows.original import Original
 from haizen.serialization.text import searchable_text
+
+OPENERS = Registry[Callable[[Path], Original]]("row_formats")
 
 
 @dataclass(frozen=True)
 class Format:
     name: str
     noun: str
-    opener: str  # "module:function", from a path to an Original.
     extra: str = ""
     modules: tuple[str, ...] = ()  # What the extra brings.
 
     def open(self, path: Path) -> Original:
         if not all(map(importlib.util.find_spec, self.modules)):
             raise MissingExtra(self.noun, self.extra)
-        original: Original = pkgutil.resolve_name(f"{__package__}.{self.opener}")(path)
-        return original
+        return OPENERS[self.name](path)
 
 
 _SKLEARN = ("sklearn", "joblib", "pandas", "skl2onnx")
-PICKLE = Format("pickle", "a pickled model", "pickles:open_pickle", "sklearn", _SKLEARN)
-XGBOOST = Format("xgboost", "an XGBoost model", "xgboost_model:open_file", "xgboost", ("xgboost", *_SKLEARN))
-LIGHTGBM = Format(
-    "lightgbm", "a LightGBM model", "lightgbm_model:open_file", "lightgbm", ("lightgbm", *_SKLEARN)
-)
-PMML = Format("pmml", "a PMML model", "pmml:Pmml", "pmml", ("pypmml", "jpype"))
-PFA = Format("pfa", "a PFA model", "pfa_model:PfaModel")
+PICKLE = Format("pickle", "a pickled model", "sklearn", _SKLEARN)
+XGBOOST = Format("xgboost", "an XGBoost model", "xgboost", ("xgboost", *_SKLEARN))
+LIGHTGBM = Format("lightgbm", "a LightGBM model", "lightgbm", ("lightgbm", *_SKLEARN))
+PMML = Format("pmml", "a PMML model", "pmml", ("pypmml", "jpype"))
+PFA = Format("pfa", "a PFA model")
 FORMATS = {each.name: each for each in (PICKLE, XGBOOST, LIGHTGBM, PMML, PFA)}
 
 _HEAD_BYTES = 1 << 16

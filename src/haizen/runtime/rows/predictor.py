@@ -7,6 +7,7 @@ import math
 import random
 import threading
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from time import perf_counter
 from typing import Any
@@ -31,9 +32,9 @@ from haizen.runtime.rows.graph_scorer import GraphScorer, agreeing
 from haizen.runtime.rows.matrix import INPUT, OUTPUT, to_matrix
 from haizen.runtime.rows.original import Original, Ranked
 from haizen.runtime.rows.row_wise import part_that_may_mix_rows
-from haizen.tasks.classify import DEFAULT_TOP_K
-from haizen.tasks.config import RowsConfig
-from haizen.tasks.parameters import top_k
+from haizen.tasks.common.classes.config import DEFAULT_TOP_K, RANKED
+from haizen.tasks.common.parameters import top_k
+from haizen.tasks.rows.config import RowsConfig
 
 _ROWS_AT_ONCE = 512
 _PRESENTED_AT_ONCE = 4096
@@ -42,7 +43,8 @@ _PRESENTED_AT_ONCE = 4096
 class RowsPredictor:
     """An instance is a row, or a list of rows, whose answer is a list too."""
 
-    def __init__(self, folder: str) -> None:
+    def __init__(self, folder: str, is_always_alone: bool = False) -> None:
+        """Every bundle's predictor takes `is_always_alone`. This one has only one session to load anyway."""
         self._folder = Path(folder)
         manifest = read_manifest(self._folder)
         config, chosen = manifest.model.task, manifest.plan.chosen
@@ -66,9 +68,10 @@ class RowsPredictor:
             for place, each in enumerate(self._columns)
             if each.categories and each.takes_unseen and each.kind != "value"
         ]
+        graph = manifest.model.graph
         report = Report(agreement=manifest.agreement, plan=msgspec.to_builtins(manifest.plan))
         self.description = Description(
-            (manifest.model.graph,),
+            (replace(graph, schema=RANKED) if graph.gives == "classes" else graph,),
             max_batch,
             chosen.build.name,
             schemas={

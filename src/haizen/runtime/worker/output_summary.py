@@ -15,7 +15,7 @@ from haizen.core.predictor import Chunk
 from haizen.core.tensors import Array
 from haizen.modalities.values import as_array, as_file, to_json
 from haizen.serialization.text import decode_base64, preview
-from haizen.tasks.detect_boxes import overlaps
+from haizen.tasks.detect.boxes import overlaps
 
 _TOLERANCE = 0.02
 _RANKED_CLASS = ({"label", "score"}, {"label", "index", "score"})

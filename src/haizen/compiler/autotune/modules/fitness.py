@@ -10,7 +10,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from haizen.compiler.autotune.modules.calls import LeftAlone, taken_apart
-from haizen.runtime.bundles.compare import difference
+from haizen.tasks.comparator import difference
 
 DEPENDS_ON_DATA = "its control flow depends on its data"
 _DIVISIONS = ("div", "floor_divide", "remainder", "fmod")

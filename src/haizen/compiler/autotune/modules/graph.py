@@ -18,9 +18,9 @@ from haizen.core.model_spec import Autotune
 from haizen.core.tensors import Array, Tensors
 from haizen.host import cpu
 from haizen.runtime.bundles.checked import CheckedBuild
-from haizen.runtime.bundles.compare import difference
 from haizen.runtime.bundles.manifest import Layout, read_manifest
 from haizen.tasks.base import create_task
+from haizen.tasks.comparator import difference
 
 _PROOFS = 5  # Live calls on which a new build must match the original, and be faster.
 MAX_SHAPES = 4096

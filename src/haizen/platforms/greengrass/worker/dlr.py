@@ -18,7 +18,6 @@ from haizen.host.quiet import disable_telemetry
 from haizen.platforms.greengrass.resources import order_for
 from haizen.runtime.bundles.manifest import read_manifest
 from haizen.runtime.python.load import Model
-from haizen.tasks.config import ClassifyImageConfig
 
 VERSION = "1.10.0"
 _DEVICES = ("cpu", "gpu", "opencl")
@@ -62,8 +61,8 @@ class DLRModel:
             for name, spec in self._inputs.items()
             if spec.shape is not None and None not in spec.shape[1:]
         }
-        if isinstance(stored.task, ClassifyImageConfig):
-            self._shapes = dict.fromkeys(self._inputs, (1, 3, *stored.task.image.crop))
+        if stored.task.input_shape:
+            self._shapes = dict.fromkeys(self._inputs, stored.task.input_shape)
         elif stored.buckets:
             self._shapes = dict(stored.buckets[0])
         # Neo's Keras models take [N, C, H, W], and so code written for them sends that.
@@ -86,7 +85,7 @@ class DLRModel:
         self._model = Model(BundlePredictor(**launch.arguments, is_lazy=True))
 
     def _by_our_names(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        """A lone input may have any name, since a model that was exported again throttle keeps it."""
+        """A lone input may have any name, since a model that was exported again seldom keeps it."""
         if len(given) == len(self._inputs) == 1:
             return dict(zip(self._inputs, given.values(), strict=True))
         if given.keys() != self._inputs.keys():

@@ -11,8 +11,8 @@ import torch
 from haizen.compiler.autotune.decoder import DecoderCheck
 from haizen.core.tensors import Array
 from haizen.modalities.image.decode import ImageFile
-from haizen.tasks.config import ImageSettings
-from haizen.tasks.image_fit import fit_image
+from haizen.tasks.common.images.config import ImageSettings
+from haizen.tasks.common.images.image_fit import fit_image
 
 IMAGENET = ImageSettings(256, (224, 224), "bilinear", (0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
 _SCALE = (1 / (255 * np.array(IMAGENET.std))).astype(np.float32).reshape(3, 1, 1)

@@ -1,0 +1,60 @@
+"""Keep what the compiler makes, so that the next start reuses it."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import msgspec
+
+from haizen.compiler.importers.base import Recipe
+from haizen.core.model_spec import BUNDLE_KEYS, ModelSpec
+from haizen.core.tensors import Shapes
+from haizen.core.version import __version__
+from haizen.host import cpu
+from haizen.host.files import cache_folder, cache_key, lock_for, new_file, new_folder, sha256_of
+from haizen.runtime.bundles import manifest as bundle
+from haizen.runtime.bundles.manifest import Machine, Manifest, Plan
+from haizen.tasks.base import TASKS
+
+
+def cached_bundle(kind: str, key: str, make: Callable[[Path], object]) -> tuple[Path, bool]:
+    """Returns a bundle's folder, and whether it is new. Of several processes, only one calls `make`."""
+    folder = cache_folder(kind) / key
+    with lock_for(folder):
+        if is_new := not bundle.is_intact(folder):
+            with new_folder(folder) as partial:
+                make(partial)
+    return folder, is_new
+
+
+def key_of_a_build(recipe: Recipe, spec: ModelSpec, shapes: Sequence[Shapes], samples: Sequence[Path]) -> str:
+    return cache_key(
+        __version__,
+        Machine.here(),
+        [TASKS.reference(name) for name in TASKS.names()],  # Another package's task may recognise the files.
+        [(path.suffix, sha256_of(path)) for path in (*recipe.files, *samples)],
+        shapes,
+        *recipe.depends_on,
+        *["quick"] * cpu.is_timing_quick(),
+        # What these three files hold is in the key already, wherever they lie.
+        spec.changed(
+            samples=None, input_shapes=None, preprocess=None, keep_samples=spec.keep_samples is not False
+        ).given(BUNDLE_KEYS),
+    )
+
+
+def plan_for_here(folder: Path, manifest: Manifest, min_agreement: float | None) -> tuple[Plan, bool]:
+    """Returns the plan on which a stored bundle runs on this machine, and whether it is new."""
+    chosen = manifest.plan.chosen
+    too_loose = chosen.build.is_reduced and chosen.falls_short_of(min_agreement)
+    if (manifest.haizen, manifest.plan.machine) == (__version__, Machine.here()) and not too_loose:
+        return manifest.plan, False
+    key = cache_key(__version__, folder.name, Machine.here(), min_agreement, cpu.is_timing_quick())
+    path = cache_folder("plans") / f"{key}.json"
+    with lock_for(path):
+        is_new = not path.exists()
+        if is_new:
+            from haizen.compiler.selection.recheck import recheck
+
+            with new_file(path) as partial:
+                partial.write_bytes(msgspec.json.encode(recheck(folder, manifest, min_agreement)))
+    return msgspec.json.decode(path.read_bytes(), type=Plan), is_new

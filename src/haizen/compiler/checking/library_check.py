@@ -1,0 +1,37 @@
+"""Check a task against the model's own library, from an instance to its answer."""
+
+from collections.abc import Callable
+from typing import Any
+
+from haizen.compiler.checking.reference import Reference
+from haizen.core.errors import SetupError, one_line
+from haizen.tasks.base import Task
+from haizen.tasks.library import Library
+
+_EVERY_LABEL = {"top_k": 999_999_999}
+
+
+def check_library(load: Callable[[], Library], reference: Reference, task: Task[Any]) -> str:
+    """Raises a SetupError if the two differ, and otherwise returns a note for the report."""
+    try:
+        library = load()
+    except Exception as error:
+        # Every setting in the files is honoured or refused already, and this is only a second check.
+        return f"The model's library cannot load it, so nothing was compared with it: {one_line(error, 160)}"
+    for instance, is_answered in library.cases:
+        feeds, context = reference.prepare_exactly(instance)
+        try:
+            inputs = library.inputs(instance)
+            answer = library.answer(instance) if library.answer and is_answered else None
+        except Exception as error:
+            return f"{library.name} cannot run it, so the comparison was cut short: {one_line(error, 160)}"
+        found = library.inputs_differ(reference.graph_feeds(feeds), inputs)
+        if not found and answer is not None:
+            found = library.answers_differ(
+                task.present(reference.answer(feeds), _EVERY_LABEL, context), answer
+            )
+        if found:
+            what = f"the text {instance[:40]!r}" if isinstance(instance, str) else f"a made-up {library.noun}"
+            raise SetupError(f"haizen does not answer as {library.name} does: for {what}, {found}")
+    compared = "inputs and answers" if library.answer else "inputs"
+    return f"The graph's {compared} match those of {library.name} on {len(library.cases)} {library.noun}s."

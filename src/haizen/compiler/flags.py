@@ -1,0 +1,40 @@
+"""Which of the flags that describe a task go together. They are checked before anything is compiled."""
+
+import json
+
+from haizen.core.errors import SetupError
+from haizen.core.model_spec import CompileOrder, ModelSpec
+from haizen.tasks.base import TASKS
+from haizen.tasks.classify_image.preprocessing import Preprocessing, read_preprocessing
+from haizen.tasks.detect.settings import read_detection
+
+NO_FAST_DECODING = "--exact-decoding applies only to an image classifier or a detector, and this is neither"
+TASK_SETTINGS = ("detection", "pixel_range", "max_megapixels")  # With one, a bundle's task is fitted again.
+
+
+def with_the_implied_task(order: CompileOrder) -> CompileOrder:
+    """--detection implies its task. Its file is read once, so that the cache's key says what is compiled."""
+    spec = order.spec
+    if spec.task is not None:
+        TASKS.reference(spec.task)  # It refuses a name that is not installed.
+    if spec.detection is None:
+        return order
+    if spec.task not in (None, "detect"):
+        raise SetupError(f"--detection holds the settings of --task detect, not of {spec.task}")
+    return order.changed(task="detect", detection=json.dumps(read_detection(spec.detection_text)))
+
+
+def preprocessing_of(spec: ModelSpec, has_labels: bool) -> Preprocessing | None:
+    if spec.task != "image-to-image" and (spec.max_megapixels or (spec.pixel_range and not has_labels)):
+        raise SetupError("a pixel range and a largest size are settings of --task image-to-image")
+    if spec.task and spec.preprocess is not None:
+        raise SetupError(f"--preprocess is for an image classifier, and not for --task {spec.task}")
+    return None if spec.task else read_preprocessing(spec.preprocess, spec.pixel_range)
+
+
+def refuse_picture_flags(spec: ModelSpec, source: str) -> None:
+    """For a model that is known to be no image classifier."""
+    if spec.preprocess is not None:
+        raise SetupError(f"{source}: --preprocess is for an image classifier, and this is not served as one")
+    if spec.exact_decoding:
+        raise SetupError(f"{source}: {NO_FAST_DECODING}")

@@ -1,0 +1,1 @@
+"""Compile an ONNX graph."""

@@ -1,0 +1,87 @@
+"""Make and judge the builds of lower precision, int8 and bfloat16."""
+
+import shutil
+from pathlib import Path
+
+import onnx
+from msgspec.structs import replace
+
+from haizen.compiler.checking.samples import MIN_CALIBRATION, Samples, needed_to_judge
+from haizen.compiler.selection.choice import evaluate
+from haizen.compiler.selection.evaluation import Evaluation
+from haizen.compiler.selection.targeting import engines_for
+from haizen.compiler.selection.workspace import folder_of
+from haizen.core.errors import one_line
+from haizen.core.targets import Target
+from haizen.host.log import log
+from haizen.host.quiet import silenced
+from haizen.runtime.bundles.manifest import Build, Candidate
+
+_SPARED_CONVOLUTIONS = 5  # A ResNet's stem and first block.
+
+
+class ReducedBuilds:
+    def __init__(
+        self, graph: onnx.ModelProto, samples: Samples, trial: Evaluation, target: Target | None
+    ) -> None:
+        self._graph, self._samples, self._trial, self._target = graph, samples, trial, target
+        self._model, self._folder, self._engines = trial.model, Path(trial.folder), engines_for(target)
+        self.notes: list[str] = []
+
+    def candidates(self, answered: int) -> list[Candidate]:
+        """`answered` counts the judged samples on which to agree says something about a build."""
+        samples, needed = self._samples, needed_to_judge(self._trial.min_agreement)
+        held = len(samples.calibration) + len(samples.judged)
+        if samples.calibration:
+            self.notes.append(f"{len(samples.calibration)} samples calibrated int8; the others judged.")
+        candidates = []
+        for name, engine in self._engines.items():
+            for precision in engine.precisions():
+                build = Build(name, precision, self._model.task_graph)
+                least = needed + (MIN_CALIBRATION if precision == "int8" else 0)
+                if not build.is_reduced:
+                    continue
+                if held < least:
+                    reason = f"too few samples to judge: {held} distinct, and it needs {least}"
+                    candidates.append(Candidate(build, "skipped", reason))
+                    continue
+                if answered < needed:
+                    reason = f"too few samples to judge: {answered} hold an object, and it needs {needed}"
+                    candidates.append(Candidate(build, "skipped", reason))
+                    continue
+                candidates.append(
+                    self._int8(build) if precision == "int8" else evaluate(replace(self._trial, build=build))
+                )
+        if not any(each.outcome == "passed" and each.build.precision == "int8" for each in candidates):
+            return [self._second_try(each) for each in candidates]
+        return candidates
+
+    def _second_try(self, first: Candidate) -> Candidate:
+        """A convolutional network's first layers are little of its time, and much of int8's error."""
+        convolutions = sum(node.op_type == "Conv" for node in self._graph.graph.node)
+        has_disagreed = first.build.precision == "int8" and first.falls_short_of(self._trial.min_agreement)
+        if not has_disagreed or convolutions < 3 * _SPARED_CONVOLUTIONS:
+            return first
+        self.notes.append(
+            f"{first.build.name} agreed on {first.agreed} of {first.judged}, so it was made again with its "
+            f"first {_SPARED_CONVOLUTIONS} convolutions in float32."
+        )
+        build = replace(first.build, graph=self._model.task_graph)
+        return self._int8(build, _SPARED_CONVOLUTIONS)
+
+    def _int8(self, build: Build, spared: int = 0) -> Candidate:
+        samples = self._samples
+        log.info(f"{self._model.name}: calibrating {build.name} on {len(samples.calibration)} samples")
+        folder, engine = folder_of(build, self._folder), self._engines[build.engine]
+        if self._target and self._target.architecture == "x86_64":
+            spared = max(spared, 1)  # It may have no VNNI; see `cpu.int8_sums_saturate`.
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir(parents=True)
+        calibration = [sample.feeds for sample in samples.calibration]
+        try:
+            with silenced():
+                path = engine.quantize(self._folder / build.graph, calibration, folder, spared)
+        except Exception as error:
+            return Candidate(build, "failed", f"cannot quantise: {one_line(error, 160)}")
+        quantized = replace(build, graph=path.relative_to(self._folder).as_posix())
+        return evaluate(replace(self._trial, build=quantized))

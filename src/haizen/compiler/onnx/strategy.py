@@ -1,0 +1,153 @@
+"""Compile an ONNX graph with its task."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from haizen.compiler.checking.library_check import check_library
+from haizen.compiler.checking.profiling import profile_samples
+from haizen.compiler.checking.reference import Reference
+from haizen.compiler.checking.samples import Samples, load_samples
+from haizen.compiler.driver import Strategy
+from haizen.compiler.flags import NO_FAST_DECODING
+from haizen.compiler.importers.base import Imported, as_bare_tensors
+from haizen.compiler.onnx import graph as graphs
+from haizen.compiler.onnx.reduced import ReducedBuilds
+from haizen.compiler.selection.buckets import make_buckets
+from haizen.compiler.selection.choice import NO_INPUT_RUNS, evaluate, float32_builds
+from haizen.compiler.selection.evaluation import Evaluation
+from haizen.compiler.selection.targeting import engines_for
+from haizen.core.errors import SetupError
+from haizen.core.model_spec import ModelSpec
+from haizen.core.targets import Target
+from haizen.core.tensors import Shapes
+from haizen.host.log import log
+from haizen.host.quiet import silenced
+from haizen.runtime.bundles.checks import Check
+from haizen.runtime.bundles.manifest import Candidate, Model
+from haizen.tasks.base import TASKS, compiler_of, create_task
+from haizen.tasks.common.text.config import TOKENIZER_FILE
+from haizen.tasks.compiling import SavedGraph
+from haizen.tasks.config import TaskConfig
+from haizen.tasks.config_files import UnknownTask
+from haizen.tasks.tensors.config import TensorsConfig
+
+_CHECKED_AGAINST_ORIGINAL = 16
+
+
+class OnnxStrategy(Strategy):
+    def __init__(
+        self,
+        name: str,
+        imported: Imported,
+        shapes: Sequence[Shapes],
+        spec: ModelSpec,
+        folder: Path,
+        target: Target | None = None,
+    ) -> None:
+        super().__init__(spec, folder, target)
+        self._imported, self._samples, self.notes = imported, Samples(), list(imported.notes)
+        saved = graphs.save_graph(imported.graph, folder)
+        config, graph = self._fitted_config(saved), saved.signature
+        self._compiler = compiler = compiler_of(config)
+        self.model, task_inputs = Model(name, config, graph), graph.inputs
+        if compiler.fold_preprocessing(config, saved):
+            task_inputs = graphs.save_task_graph(imported.graph, folder)
+            self.model = replace(self.model, task_graph=graphs.TASK_GRAPH_FILE)
+        if imported.tokenizer and compiler.family == "text":
+            (folder / TOKENIZER_FILE).write_text(imported.tokenizer, encoding="utf-8")
+        if compiler.joins_requests:
+            sizes = tuple(sorted(set(spec.batch_sizes)))
+            buckets = make_buckets(shapes, sizes, graph, task_inputs, compiler)
+            self.model = replace(self.model, buckets=buckets, batch_sizes=sizes)
+        self._use(config)
+
+    def _fitted_config(self, saved: SavedGraph) -> TaskConfig:
+        config: TaskConfig = self._imported.task
+        asked = self.spec.task
+        try:
+            compiler_of(config).check_fits(config, saved.signature)
+        except UnknownTask as reason:
+            if not asked:
+                config = TensorsConfig()
+                self.notes += as_bare_tensors(reason)
+        name = asked or config.task_name
+        try:
+            config, notes = (
+                TASKS[name].compiler().fitted(config if config.task_name == name else None, saved, self.spec)
+            )
+        except UnknownTask as reason:
+            raise SetupError(f"it cannot do the task {name}, because {reason}") from None
+        self.notes = notes or self.notes
+        if self.spec.exact_decoding and not config.has_a_fast_decoder:
+            raise SetupError(NO_FAST_DECODING)
+        fitted: TaskConfig = config.with_exact_decoding() if self.spec.exact_decoding else config
+        return fitted
+
+    def _use(self, config: TaskConfig) -> None:
+        self.model = replace(self.model, task=config)
+        self.task = create_task(config, self.model.graph, self.folder)
+        self.agreement, self.comparator = self.task.agreement, self.task.comparator
+
+    def ask_the_reference(self) -> list[Check]:
+        """It falls back to exact decoding if the fast decoder alone changes too many answers."""
+        checks = self._checks()
+        pairs = [(check.expected, check.truth) for check in checks if check.expected and check.truth]
+        kept = sum(self.task.agrees(fast, exact) for fast, exact in pairs)
+        if not self.model.task.has_a_fast_decoder or kept >= self.min_agreement * len(pairs):
+            return checks
+        self._use(self.model.task.with_exact_decoding())
+        self.notes.append(
+            f"Fast decoding kept {kept} of {len(pairs)} answers, so photos are decoded exactly."
+        )
+        return self._checks()
+
+    def _checks(self) -> list[Check]:
+        imported = self._imported
+        if self.spec.samples:
+            self._samples = load_samples(self.spec.samples, self.task, self.min_agreement)
+            self.notes += self._samples.notes
+        log.info(f"{self.model.name}: getting the reference's answers")
+        reference = Reference(self.folder, self.model, self.task)
+        checks = reference.probe_checks(graphs.inputs_used_as_integers(imported.graph.graph))
+        checks += map(reference.sample_check, self._samples.judged)
+        answers = [check.expected for check in checks if check.expected]
+        config, notes = self._compiler.with_answers(self.model.task, imported.graph, answers)
+        self.notes += notes
+        if config != self.model.task:
+            self._use(config)
+
+        if imported.original:
+            with silenced():
+                count = reference.check_export(
+                    imported.original, imported.framework, checks[:_CHECKED_AGAINST_ORIGINAL]
+                )
+            self.notes.append(f"The exported graph matches {imported.framework} on {count} inputs.")
+        # The library answers as the model's files say, unless a flag or the graph has overruled them.
+        if imported.library and not self.spec.task and config.task_name == imported.task.task_name:
+            with silenced():
+                self.notes.append(check_library(imported.library, reference, self.task))
+        if self._compiler.joins_requests:
+            reason = reference.why_rows_are_not_joined(checks)
+            self.notes += [f"Requests are never joined: {reason}."] if reason else []
+            self.model = replace(self.model, rows_are_independent=not reason)
+        return checks
+
+    def try_builds(self, checks: Sequence[Check], trial: Evaluation) -> list[Candidate]:
+        builds = float32_builds(self.model, engines_for(self.target))
+        if checks:
+            candidates = [evaluate(replace(trial, build=build)) for build in builds]
+        else:
+            candidates = [Candidate(build, "skipped", NO_INPUT_RUNS) for build in builds]
+        if not self.spec.samples:
+            self.notes.append("No --samples, so int8 and bfloat16 were not tried.")
+            return candidates
+        answered = sum(self.comparator.has_an_answer(each.truth) for each in checks if each.truth is not None)
+        reduced = ReducedBuilds(self._imported.graph, self._samples, trial, self.target)
+        candidates += reduced.candidates(answered)
+        self.notes += [
+            *reduced.notes,
+            profile_samples(self.folder, self.task, checks, self._samples.calibration),
+        ]
+        return candidates

@@ -1,0 +1,1 @@
+"""Decide which builds to try, check and time each, and choose one."""

@@ -1,0 +1,100 @@
+"""Put builds on trial, one at a time, and choose among those that pass."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from haizen.compiler.selection.evaluation import Evaluation, run_evaluation
+from haizen.compiler.selection.rebenchmark import Rebenchmark, run_rebenchmark
+from haizen.compiler.selection.timing import WORTHWHILE_GAIN
+from haizen.core.errors import SetupError
+from haizen.host import child, cpu
+from haizen.host.log import log
+from haizen.runtime.bundles.manifest import Build, Candidate, Model
+from haizen.runtime.engines.base import variants_of
+
+NO_INPUT_RUNS = "no made-up input runs on this graph; give --input-shapes or --samples"
+# Shares of the best rate: above the first, a build is timed again; above the second, latency decides.
+_IN_REACH = 0.55
+_LEVEL = 0.97
+_WORTH_THE_MEMORY = 1.03  # Beyond being level.
+
+
+def float32_builds(model: Model, engines: Iterable[str]) -> list[Build]:
+    return [Build(engine, "float32", model.task_graph) for engine in engines]
+
+
+def evaluate(evaluation: Evaluation) -> Candidate:
+    """In its own process, an engine that crashes loses only its own place."""
+    log.info(f"{evaluation.model.name}: checking and timing {evaluation.build.name}")
+    try:
+        return child.call(run_evaluation, evaluation, Candidate)
+    except SetupError as error:
+        return Candidate(evaluation.build, "failed", f"it crashed: {error}")
+
+
+def choose(candidates: Sequence[Candidate], template: Evaluation) -> tuple[Candidate, ...]:
+    """Mark the winner, and say of each that passed why it lost."""
+    if not any(c.outcome == "passed" and not c.build.is_reduced for c in candidates):
+        fallback = evaluate(replace(template, build=template.model.reference_build))
+        if fallback.outcome != "passed":
+            raise SetupError(f"no build of the model works: {fallback.reason}")
+        candidates = [*candidates, fallback]
+
+    candidates = _after_a_rebenchmark([*candidates, *_evaluated_variants(candidates, template)], template)
+    passed = [candidate for candidate in candidates if candidate.outcome == "passed"]
+    level = [candidate for candidate in passed if _merit(candidate) >= _LEVEL * max(map(_merit, passed))]
+    winner = min(level, key=lambda each: (each.build.is_reduced, each.build.variant, each.latency_ms or 0))
+    return tuple(_with_verdict(candidate, winner, len(passed) > 1) for candidate in candidates)
+
+
+def _evaluated_variants(candidates: Sequence[Candidate], template: Evaluation) -> Iterator[Candidate]:
+    """They need a graph's sizes to be fixed, and could not catch a reduced build that is far ahead."""
+    model = template.model
+    plain = [each for each in candidates if each.outcome == "passed" and each.build.precision == "float32"]
+    is_in_reach = max(map(_merit, plain), default=0) > _IN_REACH * max(map(_merit, candidates))
+    for each in plain if is_in_reach and model.buckets and not model.reference else ():
+        for name, variant in variants_of(each.build.engine).items():
+            if variant.suits(Path(template.folder, each.build.graph), model.buckets[0]):
+                yield evaluate(replace(template, build=replace(each.build, variant=name)))
+
+
+def _merit(candidate: Candidate) -> float:
+    # Reduced precision changes some answers, so it has to be clearly faster.
+    build = candidate.build
+    handicap = WORTHWHILE_GAIN if build.is_reduced else _WORTH_THE_MEMORY if build.variant else 1
+    return (candidate.per_second or 0) / handicap
+
+
+def _after_a_rebenchmark(candidates: Sequence[Candidate], template: Evaluation) -> Sequence[Candidate]:
+    best = max(map(_merit, candidates))
+    leaders = tuple(
+        each for each in candidates if each.outcome == "passed" and _merit(each) > _IN_REACH * best
+    )
+    if len(leaders) < 2 or cpu.is_timing_quick():
+        return candidates
+    log.info(f"{template.model.name}: timing the leading builds side by side")
+    try:
+        final = Rebenchmark(template.folder, template.model, template.checks, leaders)
+        retimed = {each.build: each for each in child.call(run_rebenchmark, final, list[Candidate])}
+    except SetupError:
+        return candidates  # They may not fit in memory together. Their trials' timings stand.
+    return [retimed.get(candidate.build, candidate) for candidate in candidates]
+
+
+def _with_verdict(candidate: Candidate, winner: Candidate, had_rivals: bool) -> Candidate:
+    if candidate.outcome != "passed":
+        return candidate
+    if candidate is winner:
+        unoptimised = winner.build.precision == "reference" and not had_rivals
+        reason = "no optimised build was shown to match it" if unoptimised else "the fastest that holds"
+        return replace(candidate, outcome="chosen", reason=reason)
+    share = (candidate.per_second or 0) / (winner.per_second or 1)
+    if share >= 1 and candidate.build.is_reduced and not winner.build.is_reduced:
+        return replace(candidate, reason="too little faster to be worth any changed answer")
+    if share >= 1 and candidate.build.variant:
+        return replace(candidate, reason="too little faster to be worth its memory")
+    if share >= 1:
+        return replace(candidate, reason="level under load, and slower for a lone request")
+    return replace(candidate, reason=f"slower: {share:.2f}x the chosen build")

@@ -1,0 +1,207 @@
+"""Check one build against the reference and, if it holds, time it. Runs in a process of its own."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Literal
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from haizen.compiler.independence.verdict import why_rows_may_mix
+from haizen.compiler.selection import timing
+from haizen.core.errors import one_line
+from haizen.core.tensors import Tensors
+from haizen.host import cpu
+from haizen.host.quiet import silenced
+from haizen.runtime.bundles.checks import Check, read_checks
+from haizen.runtime.bundles.loading import LoadedBuild, with_its_spares
+from haizen.runtime.bundles.manifest import Build, Candidate, Layout, Model
+from haizen.runtime.engines.base import Unsuited
+from haizen.tasks.base import create_task
+from haizen.tasks.comparator import Comparator, difference
+
+STORED_SAMPLES = 32
+# Disagreement grows in step with the error, so this keeps a build near the agreement that it showed.
+_ALLOWED_ERROR_GROWTH = 1.25
+
+
+class Evaluation(Struct, frozen=True):
+    folder: str
+    model: Model
+    build: Build
+    checks: str
+    # What a build of reduced precision must show: its agreement on many samples, or, on a new kind of
+    # CPU, no more error on the stored samples than it had where it was judged. "nothing" only times it.
+    must_show: Literal["agreement", "error", "nothing"] = "agreement"
+    min_agreement: float = 1.0
+    traces_rows: bool = True  # Otherwise the build already says whether it mixes them.
+
+
+class _Failed(Exception):
+    pass
+
+
+def run_evaluation(evaluation: Evaluation) -> Candidate:
+    candidate = Candidate(evaluation.build, "passed")
+    try:
+        with silenced():
+            folder, model, cores = Path(evaluation.folder), evaluation.model, cpu.cores()
+            task = create_task(model.task, model.graph, folder)
+            checks = read_checks(Path(evaluation.checks))
+            evaluation = replace(
+                evaluation, build=replace(evaluation.build, mixes_rows=_mixes_rows(evaluation, checks))
+            )
+            candidate, layout = Candidate(evaluation.build, "passed"), Layout(cores, buckets=model.buckets)
+            build = with_its_spares(folder, model, evaluation.build, layout, cores, task)
+            _check_that_it_loads(build, model)
+            _check_refusals(build, checks)
+            checks = [check for check in checks if check.expected is not None]
+            # Taking turns puts both kinds of session under the check.
+            numbers = [build.run([check.feeds], alone=n % 2 == 0)[0] for n, check in enumerate(checks)]
+            candidate = _with_agreement(candidate, build, checks, numbers)
+            candidate = _judge(evaluation, candidate, checks, numbers, task.comparator)
+            if (
+                evaluation.build.variant
+            ):  # Each of its sessions is another graph, so each must see every bucket.
+                probes = [(n, check) for n, check in enumerate(checks) if not check.is_sample]
+                others = [build.run([check.feeds], alone=n % 2 == 1)[0] for n, check in probes]
+                _check_the_numbers([check for _, check in probes], others, task.comparator)
+            if evaluation.build.is_reduced:
+                errors = _check_errors(checks, numbers, task.comparator)
+                candidate = replace(candidate, build=replace(candidate.build, check_errors=errors))
+            return _timed(candidate, build, model, checks, numbers)
+    except (_Failed, Unsuited) as failure:
+        return replace(candidate, outcome="failed", reason=str(failure))
+    except Exception as error:
+        return replace(candidate, outcome="failed", reason=f"it does not run: {one_line(error, 160)}")
+
+
+def _mixes_rows(evaluation: Evaluation, checks: Sequence[Check]) -> bool:
+    """Whether quantising made a graph that does. OpenVINO's own format has only fixed scales."""
+    model, build = evaluation.model, evaluation.build
+    is_another_graph = build.is_reduced and build.graph != model.task_graph and build.graph.endswith(".onnx")
+    if not (evaluation.traces_rows and model.rows_are_independent and is_another_graph):
+        return build.mixes_rows
+    return why_rows_may_mix(Path(evaluation.folder), model, build, checks) is not None
+
+
+def _check_errors(
+    checks: Sequence[Check], numbers: Sequence[Tensors], comparator: Comparator
+) -> tuple[float | None, ...]:
+    """Of those that a bundle may store: the made-up ones, which come first, and some samples."""
+    count = sum(not check.is_sample for check in checks) + STORED_SAMPLES
+    pairs = zip(checks[:count], numbers, strict=False)
+    errors = (comparator.error([found], [check.expected or {}]) for check, found in pairs)
+    return tuple(round(error, 4) if math.isfinite(error) else None for error in errors)
+
+
+def _check_that_it_loads(build: LoadedBuild, model: Model) -> None:
+    """An engine that reads another framework's file may fold an input into a constant."""
+    found = getattr(build.runner.session(0 if build.runner.buckets else None, alone=True), "inputs", None)
+    for spec in model.graph.inputs if model.reference else ():
+        if found is not None and spec.name not in found:
+            raise _Failed(f"its signature differs: it has no input {spec.name!r}")
+
+
+def _check_refusals(build: LoadedBuild, checks: Sequence[Check]) -> None:
+    for check in checks:
+        if check.expected is None:
+            try:
+                build.run([check.feeds])
+            except Exception:
+                continue
+            raise _Failed("it answers an out-of-range input that the reference refuses")
+
+
+def _with_agreement(
+    candidate: Candidate, build: LoadedBuild, checks: Sequence[Check], numbers: Sequence[Tensors]
+) -> Candidate:
+    comparator, verdicts = build.task.comparator, []
+    for check, found in zip(checks, numbers, strict=True):
+        if check.truth is None:
+            continue
+        # To find nothing where there is nothing earns no credit: a broken detector does that too.
+        if not (agrees := build.task.agrees(found, check.truth)) or comparator.has_an_answer(check.truth):
+            verdicts.append(agrees)
+    return replace(candidate, agreed=sum(verdicts), judged=len(verdicts))
+
+
+def _check_the_numbers(checks: Sequence[Check], numbers: Sequence[Tensors], comparator: Comparator) -> None:
+    for check, found in zip(checks, numbers, strict=True):
+        if differs := comparator.difference(found, check.expected or {}):
+            raise _Failed(differs)
+
+
+def _judge(
+    evaluation: Evaluation,
+    candidate: Candidate,
+    checks: Sequence[Check],
+    numbers: Sequence[Tensors],
+    comparator: Comparator,
+) -> Candidate:
+    pairs = [
+        (found, check.expected or {}, check.is_sample) for check, found in zip(checks, numbers, strict=True)
+    ]
+    if evaluation.build.precision == "float32":
+        _check_the_numbers(checks, numbers, comparator)
+        if pairs and not any(comparator.can_differ(expected) for _, expected, _ in pairs):
+            raise _Failed("no check holds a box to compare; give --samples with objects in them")
+    if not evaluation.build.is_reduced or evaluation.must_show == "nothing":
+        return candidate
+
+    stored = [pair for pair in pairs if pair[2]][:STORED_SAMPLES]
+    error = comparator.error([found for found, _, _ in stored], [expected for _, expected, _ in stored])
+    if evaluation.must_show == "error":
+        before = evaluation.build.error or 0
+        if not error <= before * _ALLOWED_ERROR_GROWTH + 1e-4:
+            raise _Failed(f"its error on the stored samples is {error:.3g} on this CPU, and was {before:.3g}")
+        return candidate
+    if candidate.falls_short_of(evaluation.min_agreement):
+        raise _Failed(f"its agreement is under {evaluation.min_agreement:.1%}")
+    if not error < float("inf"):
+        raise _Failed("some of its numbers are not finite, or have another shape")
+    return replace(candidate, build=replace(evaluation.build, error=error))
+
+
+def _timed(
+    candidate: Candidate,
+    build: LoadedBuild,
+    model: Model,
+    checks: Sequence[Check],
+    numbers: Sequence[Tensors],
+) -> Candidate:
+    if not checks:
+        return candidate
+    inputs = timing.typical_inputs(checks)
+    wanted = [size for size in model.batch_sizes or timing.SEARCHED_BATCH_SIZES if size > 1]
+    sizes = wanted if model.rows_are_independent and not candidate.build.mixes_rows else []
+    speed = timing.measure(build, inputs, cpu.cores(), sizes)
+    tried = [size for size in sizes if size <= speed.max_batch]
+    if not all(_batches_alike(build.with_max_batch(size), size, checks, numbers) for size in tried):
+        speed = timing.measure(build, inputs, cpu.cores(), ())
+    # Only a client that sends tensors can fill a bucket above the largest batch that the server forms.
+    buckets = [
+        shapes
+        for shapes in model.buckets
+        if build.task.signature.takes == "tensors" or next(iter(shapes.values()))[0] <= speed.max_batch
+    ]
+    return replace(
+        candidate,
+        latency_ms=speed.latency * 1000,
+        per_second=speed.per_second,
+        layout=Layout(speed.lanes, speed.wide, speed.max_batch, tuple(buckets)),
+    )
+
+
+def _batches_alike(
+    build: LoadedBuild, size: int, checks: Sequence[Check], numbers: Sequence[Tensors]
+) -> bool:
+    """An answer must not depend on its neighbours, as it does where int8 ranges come from the batch."""
+    pairs = list(itertools.islice(itertools.cycle(zip(checks, numbers, strict=True)), 2 * size + 3))
+    for some, alone in ((pairs, False), (pairs[:size], True)):
+        batched = build.run_all([check.feeds for check, _ in some], alone)
+        if any(difference(found, single) for found, (_, single) in zip(batched, some, strict=True)):
+            return False
+    return True

@@ -1,0 +1,40 @@
+"""Time the leading builds again, side by side. Runs in a process of its own.
+
+Trials are minutes apart, and a shared machine's speed drifts by more than close builds differ.
+"""
+
+import math
+from pathlib import Path
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from haizen.compiler.selection import timing
+from haizen.host import cpu
+from haizen.host.quiet import silenced
+from haizen.runtime.bundles.checks import read_checks
+from haizen.runtime.bundles.loading import with_its_spares
+from haizen.runtime.bundles.manifest import Candidate, Model
+from haizen.tasks.base import create_task
+
+
+class Rebenchmark(Struct, frozen=True):
+    folder: str
+    model: Model
+    checks: str
+    candidates: tuple[Candidate, ...]
+
+
+def run_rebenchmark(final: Rebenchmark) -> list[Candidate]:
+    with silenced():
+        folder, model = Path(final.folder), final.model
+        task = create_task(model.task, model.graph, folder)
+        rivals = [
+            (with_its_spares(folder, model, each.build, each.layout, cpu.cores(), task), each.layout)
+            for each in final.candidates
+        ]
+        speeds = timing.side_by_side(rivals, timing.typical_inputs(read_checks(Path(final.checks))))
+    return [
+        replace(candidate, latency_ms=min(1000 * latency, candidate.latency_ms or math.inf), per_second=rate)
+        for candidate, (latency, rate) in zip(final.candidates, speeds, strict=True)
+    ]

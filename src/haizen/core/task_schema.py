@@ -1,0 +1,55 @@
+"""What a task tells clients. It travels in the model's description, so the front imports no task."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from haizen.core.tensors import TensorSpec
+
+Schema = dict[str, Any]  # A JSON Schema.
+
+STRING: Schema = {"type": "string"}
+NUMBER: Schema = {"type": "number"}
+INTEGER: Schema = {"type": "integer"}
+BINARY: Schema = {"type": "string", "format": "binary"}
+
+
+def object_of(**properties: Schema) -> Schema:
+    return {"type": "object", "properties": properties, "required": list(properties)}
+
+
+def array_of(items: Schema) -> Schema:
+    return {"type": "array", "items": items}
+
+
+ENCODED_FILE = object_of(b64={"type": "string", "contentEncoding": "base64"})
+VECTOR = array_of(NUMBER)
+COUNT_OUTPUT = TensorSpec("count", "int64", (None,))
+
+
+@dataclass(frozen=True)
+class RequestParameter:
+    name: str
+    meaning: str
+    schema: Schema
+
+
+@dataclass(frozen=True)
+class TaskSchema:
+    answer: Schema = field(default_factory=dict)  # Of one instance's answer.
+    # The answers as tensors, whose first axis counts instances. Where an answer is an object or a list of
+    # objects, each tensor holds the field of its name. If such lists differ in length, add `COUNT_OUTPUT`,
+    # and they are filled up to the longest. With no outputs, each answer goes out as a string of JSON.
+    outputs: tuple[TensorSpec, ...] = ()
+    parameters: tuple[RequestParameter, ...] = ()  # Those that `present` reads.
+    # When an answer is a `Picture`. A request asks for one with the parameter `draw`.
+    picture: Literal["never", "always", "on request"] = "never"
+    instance: Schema = field(default_factory=dict)  # Of one instance, for a task that takes an "object".
+
+
+def strings(name: str, rank: int = 1) -> TensorSpec:
+    return TensorSpec(name, "object", (None,) * rank, holds_bytes=True)
+
+
+PICTURE_FORMAT = RequestParameter(
+    "format", "The format of a picture in the answer: jpeg, png or webp", STRING
+)

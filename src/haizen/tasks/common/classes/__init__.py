@@ -1,0 +1,1 @@
+"""What classifiers share: labels, activation and ranking."""

@@ -1,0 +1,179 @@
+"""Resize and crop an image to a model's input, with the geometry of the model's own library.
+
+The fast path decodes a large JPEG at reduced scale and resamples only what the crop keeps. The exact
+path does what the library does, step by step, and is the compiler's reference.
+"""
+
+import functools
+import threading
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from haizen.core.tensors import Array
+from haizen.modalities.image.decode import ImageData, ImageFile
+from haizen.tasks.common.images.config import ImageSettings, Resample
+
+try:
+    import cykooz_resizer as simd
+except ImportError:  # It has no wheels for Arm.
+    simd = None
+
+# Reducing all the way to the target moves pixels by 3.5/255 on average; stopping at twice it, by 0.24/255.
+_MIN_OVERSAMPLING = 2
+# The exact path would blow a very thin image up to gigabytes before cropping it.
+_MAX_EXACT_PIXELS = 20_000_000
+_SIMD_FILTERS = {"bilinear": "bilinear", "bicubic": "catmull_rom", "lanczos": "lanczos3"}
+
+
+class _Orientation(NamedTuple):
+    """To stand upright, a stored image is transposed, then mirrored, then flipped."""
+
+    transposed: bool
+    mirrored: bool
+    flipped: bool
+
+    def apply(self, pixels: Array) -> Array:
+        if not any(self):
+            return pixels
+        upright = pixels.swapaxes(0, 1) if self.transposed else pixels
+        return np.ascontiguousarray(upright[:: -1 if self.flipped else 1, :: -1 if self.mirrored else 1])
+
+
+_ORIENTATIONS = {
+    1: _Orientation(False, False, False),
+    2: _Orientation(False, True, False),
+    3: _Orientation(False, True, True),
+    4: _Orientation(False, False, True),
+    5: _Orientation(True, False, False),
+    6: _Orientation(True, True, False),
+    7: _Orientation(True, True, True),
+    8: _Orientation(True, False, True),
+}
+
+
+class _Axis(NamedTuple):
+    """Along one axis: `source` pixels are resized to `resized`, and `kept` are kept from `offset`."""
+
+    source: int
+    resized: int
+    offset: int
+    kept: int
+
+    def reversed(self) -> "_Axis":
+        return self._replace(offset=self.resized - self.offset - self.kept)
+
+    def span(self, reduction: int, limit: int) -> tuple[float, float]:
+        """What the crop keeps, in the coordinates of the decoded image."""
+        scale = self.source / self.resized / reduction
+        return self.offset * scale, min((self.offset + self.kept) * scale, limit)
+
+
+def fit_image(data: ImageData, settings: ImageSettings) -> Array:
+    """An image file as upright uint8 pixels of shape (height, width, 3)."""
+    file = ImageFile(data)
+    return _fit(file, *_geometry(*upright_size(file), settings), settings.resample, settings.fast)
+
+
+def upright_size(file: ImageFile) -> tuple[int, int]:
+    return (
+        (file.height, file.width) if _ORIENTATIONS[file.orientation].transposed else (file.width, file.height)
+    )
+
+
+def resize_image(
+    file: ImageFile, size: tuple[int, int], resample: Resample, fast: bool, antialias: bool
+) -> Array:
+    """All of it, upright, at that width and height. Without `antialias`, it is OpenCV's bilinear."""
+    if antialias:
+        x, y = (_Axis(side, new, 0, new) for side, new in zip(upright_size(file), size, strict=True))
+        return _fit(file, x, y, resample, fast)
+    rows = _interpolated(_ORIENTATIONS[file.orientation].apply(file.decode().rgb), size[1], axis=0)
+    return _interpolated(rows, size[0], axis=1).astype(np.uint8)
+
+
+def _interpolated(pixels: Array, size: int, axis: int) -> Array:
+    """Each from its two nearest, however far the picture shrinks. Weights are in 256ths."""
+    last = pixels.shape[axis] - 1
+    centres = ((np.arange(size) + 0.5) * (last + 1) / size - 0.5).clip(0, last)
+    before = centres.astype(np.intp)
+    weights = np.rint((centres - before) * 256).astype(np.uint16)
+    weights = weights[:, None].repeat(3, axis=1) if axis else weights[:, None, None]
+    mixed: Array = pixels.take(before, axis) * (256 - weights)
+    mixed += pixels.take(np.minimum(before + 1, last), axis) * weights
+    mixed += 128
+    mixed >>= 8
+    return mixed
+
+
+def _fit(file: ImageFile, x: _Axis, y: _Axis, resample: Resample, fast: bool) -> Array:
+    orientation = _ORIENTATIONS[file.orientation]
+    exact = not fast or resample == "nearest"
+    if exact and x.resized * y.resized <= _MAX_EXACT_PIXELS:
+        upright = Image.fromarray(orientation.apply(file.decode().rgb))
+        resized = upright.resize((x.resized, y.resized), Image.Resampling[resample.upper()])
+        return np.asarray(resized.crop((x.offset, y.offset, x.offset + x.kept, y.offset + y.kept)))
+
+    # Turning the small result costs nothing, so find the crop in the image as it is stored.
+    x, y = x.reversed() if orientation.mirrored else x, y.reversed() if orientation.flipped else y
+    if orientation.transposed:
+        x, y = y, x
+    room = min(x.source / x.resized, y.source / y.resized) / _MIN_OVERSAMPLING
+    pixels = file.decode(next((factor for factor in (8, 4, 2) if factor <= room), 1))
+    left, right = x.span(pixels.reduction, pixels.rgb.shape[1])
+    top, bottom = y.span(pixels.reduction, pixels.rgb.shape[0])
+    resize = _resize_with_simd if simd and resample in _SIMD_FILTERS else _resize_with_pillow
+    return orientation.apply(resize(pixels.rgb, (left, top, right, bottom), x.kept, y.kept, resample))
+
+
+def _geometry(width: int, height: int, settings: ImageSettings) -> tuple[_Axis, _Axis]:
+    if not isinstance(settings.resize, int):
+        resized_height, resized_width = settings.resize
+    elif width <= height:
+        resized_height, resized_width = int(settings.resize * height / width), settings.resize
+    else:
+        resized_height, resized_width = settings.resize, int(settings.resize * width / height)
+    rounded: Callable[[float], int] = round if settings.crop_rounding == "even" else int
+    kept_height, kept_width = settings.crop
+    return (
+        _Axis(width, resized_width, rounded((resized_width - kept_width) / 2), kept_width),
+        _Axis(height, resized_height, rounded((resized_height - kept_height) / 2), kept_height),
+    )
+
+
+Box = tuple[float, float, float, float]
+
+
+def _resize_with_pillow(rgb: Array, box: Box, width: int, height: int, resample: Resample) -> Array:
+    return np.asarray(Image.fromarray(rgb).resize((width, height), Image.Resampling[resample.upper()], box))
+
+
+class _SimdResizer(threading.local):
+    """Each thread keeps its own resizer, options and target, which are slow to make."""
+
+    def __init__(self, width: int, height: int, resample: Resample) -> None:
+        self._resizer = simd.Resizer()
+        self._options = simd.ResizeOptions(
+            simd.ResizeAlg.convolution(simd.FilterType[_SIMD_FILTERS[resample]])
+        )
+        self._target = simd.ImageData(width, height, simd.PixelType.U8x3)
+        self._shape = (height, width, 3)
+
+    def resize(self, rgb: Array, box: Box) -> Array:
+        left, top, right, bottom = box
+        # A hair inside the box: the resizer refuses one that rounding has pushed past the image's edge.
+        self._options.crop_box = simd.CropBox(
+            left, top, (right - left) * (1 - 1e-12), (bottom - top) * (1 - 1e-12)
+        )
+        source = simd.ImageData(rgb.shape[1], rgb.shape[0], simd.PixelType.U8x3, rgb.tobytes())
+        self._resizer.resize(source, self._target, self._options)
+        return np.frombuffer(self._target.get_buffer(), np.uint8).reshape(self._shape)
+
+
+_simd_resizer = functools.lru_cache(16)(_SimdResizer)  # A detector's size may follow each picture's.
+
+
+def _resize_with_simd(rgb: Array, box: Box, width: int, height: int, resample: Resample) -> Array:
+    return _simd_resizer(width, height, resample).resize(rgb, box)

@@ -1,0 +1,111 @@
+"""An image model's own library, from a file onwards. Each is imported only when it is loaded."""
+
+import functools
+import io
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from haizen.artifacts.files import ModelFiles
+from haizen.core.errors import SetupError, one_line
+from haizen.core.tensors import Array, Tensors
+from haizen.tasks.common.images.image_config import timm_preprocessing
+from haizen.tasks.config_files import is_installed, read_config
+from haizen.tasks.library import Library
+
+_SIZES = ((331, 250), (187, 402))  # Wide and tall, with odd margins around a crop.
+_LEVELS = 1.5  # Of 255.
+_LOCAL: dict[str, Any] = {"local_files_only": True, "trust_remote_code": False}
+
+
+def image_library(
+    files: ModelFiles, std: Sequence[float], model: Any = None, has_weights: bool = False
+) -> Callable[[], Library] | None:
+    """None if it is not installed, or if the config was written by hand and so belongs to no library."""
+    config = read_config(files, "config.json")
+    if "architecture" in config:
+        is_its_own = "first_conv" in config.get("pretrained_cfg", config) or model is not None
+        load, is_here = _timm_library, is_installed("timm")
+    else:
+        is_its_own = "model_type" in config
+        load, is_here = _transformers_library, is_installed("transformers")
+    has_weights = has_weights and is_installed("torch")
+    return functools.partial(load, files, std, model, has_weights) if is_its_own and is_here else None
+
+
+def load_timm(files: ModelFiles) -> Any:
+    import timm
+
+    try:
+        return timm.create_model(f"local-dir:{files.root}", pretrained=True, exportable=True).eval()
+    except Exception as error:
+        raise SetupError(f"timm cannot load {files.source}: {one_line(error)}") from error
+
+
+def _timm_library(files: ModelFiles, std: Sequence[float], model: Any, has_weights: bool) -> Library:
+    import timm
+    import torch
+
+    model = load_timm(files) if model is None and has_weights else model
+    config = read_config(files, "config.json")
+    given = model.pretrained_cfg if model is not None else timm_preprocessing(config)
+    transform = timm.data.create_transform(**timm.data.resolve_data_config(pretrained_cfg=given))
+
+    def answer(data: bytes) -> Array:
+        with torch.no_grad():
+            logits = model(transform(_opened(data))[None])[0]
+        return np.sort((logits.softmax(0) if len(logits) > 1 else logits.sigmoid()).numpy())[::-1]
+
+    def inputs(data: bytes) -> Tensors:
+        return {"pixel_values": transform(_opened(data))[None].numpy()}
+
+    return _library("timm", std, inputs, None if model is None else answer)
+
+
+def _transformers_library(files: ModelFiles, std: Sequence[float], model: Any, has_weights: bool) -> Library:
+    import transformers
+
+    # Pillow's pixels, which are haizen's exact ones. torchvision's differ by a level here and there.
+    processor = transformers.AutoImageProcessor.from_pretrained(files.root, backend="pil", **_LOCAL)
+
+    def inputs(data: bytes) -> Tensors:
+        return {"pixel_values": processor(_opened(data), return_tensors="np")["pixel_values"]}
+
+    if model is None and has_weights:
+        model = transformers.AutoModelForImageClassification.from_pretrained(files.root, **_LOCAL).float()
+    if model is None:
+        return _library("transformers", std, inputs, None)
+    pipeline = transformers.pipeline("image-classification", model, image_processor=processor, device="cpu")
+
+    def answer(data: bytes) -> Array:
+        return np.array([each["score"] for each in pipeline(_opened(data), top_k=model.config.num_labels)])
+
+    return _library("transformers", std, inputs, answer)
+
+
+def _library(
+    name: str,
+    std: Sequence[float],
+    inputs: Callable[[bytes], Tensors],
+    answer: Callable[[bytes], Array] | None,
+) -> Library:
+    random, cases = np.random.default_rng(0), []
+    for size in _SIZES:
+        noise = Image.fromarray(random.integers(0, 256, (48, 48, 3), np.uint8))
+        noise.resize(size).save(stream := io.BytesIO(), "PNG")
+        cases.append((stream.getvalue(), True))
+    return Library(name, "photo", cases, inputs, functools.partial(_pixels_differ, min(std)), answer)
+
+
+def _pixels_differ(std: float, ours: Tensors, theirs: Tensors) -> str | None:
+    (found,), (wanted,) = ours.values(), theirs.values()
+    if found.shape != wanted.shape:
+        return f"its pixels are {list(found.shape)}, not {list(wanted.shape)}"
+    levels = np.abs(found - wanted).max() * std
+    return None if levels <= _LEVELS else f"its pixels differ by up to {levels:.0f} levels of 255"
+
+
+def _opened(data: bytes) -> Image.Image:
+    return Image.open(io.BytesIO(data)).convert("RGB")

@@ -1,0 +1,58 @@
+"""What transformers' and sentence-transformers' config files say of any text model."""
+
+from typing import Any
+
+from haizen.artifacts.files import ModelFiles
+from haizen.tasks.common.text.config import TextSettings
+from haizen.tasks.common.text.tokenizer_config import tokenizer_settings
+from haizen.tasks.config_files import UnknownTask, read_config
+
+# These models' positions start after the padding index, so two of them hold no token.
+_OFFSET_POSITIONS = ("roberta", "xlm-roberta", "camembert", "mpnet")
+_TOKENS_IF_UNLIMITED = 512  # For a model whose files set no limit. A text that is cut is reported.
+_NO_LIMIT = 10**9  # transformers writes a number above this for a tokenizer that has none.
+SENTENCE_MODEL_FILE = "config_sentence_transformers.json"
+# sentence-transformers takes the first of these that holds anything.
+_ENCODER_FILES = tuple(
+    f"sentence_{name}_config.json"
+    for name in ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
+)
+
+
+def is_a_sequence_classifier(files: ModelFiles) -> bool:
+    names = read_config(files, "config.json").get("architectures") or ()
+    return any(name.endswith("ForSequenceClassification") for name in names)
+
+
+def refuse_a_cross_encoder(files: ModelFiles) -> None:
+    config = read_config(files, "config.json")
+    is_marked = any(
+        config.get(key) for key in ("sbert_ce_default_activation_function", "sentence_transformers")
+    )
+    if (is_marked and is_a_sequence_classifier(files)) or read_config(files, SENTENCE_MODEL_FILE).get(
+        "model_type"
+    ) == "CrossEncoder":
+        raise UnknownTask("it is a cross-encoder, which scores a pair of texts and not one")
+
+
+def text_settings(files: ModelFiles) -> TextSettings:
+    config = read_config(files, "config.json")
+    return TextSettings(_max_tokens(config, tokenizer_settings(files)), config.get("pad_token_id") or 0)
+
+
+def wants_lowercase(files: ModelFiles) -> bool:
+    """Whether sentence-transformers adds lowercasing to the model's own tokenizer."""
+    return "modules.json" in files.names and bool(encoder_file(files)[1].get("do_lower_case"))
+
+
+def _max_tokens(config: dict[str, Any], tokenizer: dict[str, Any]) -> int:
+    positions = config.get("max_position_embeddings") or config.get("n_positions") or 0
+    positions -= 2 * (config.get("model_type") in _OFFSET_POSITIONS)
+    limits = (positions, tokenizer.get("model_max_length") or tokenizer.get("max_len") or 0)
+    return int(min((each for each in limits if 0 < each < _NO_LIMIT), default=_TOKENS_IF_UNLIMITED))
+
+
+def encoder_file(files: ModelFiles) -> tuple[str, dict[str, Any]]:
+    """Its name and its settings."""
+    found = ((name, read_config(files, name)) for name in _ENCODER_FILES)
+    return next(((name, settings) for name, settings in found if settings), ("", {}))

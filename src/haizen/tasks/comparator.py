@@ -1,0 +1,73 @@
+"""Compare the numbers of two builds."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from haizen.core.tensors import Array, Tensors
+
+# Far above the rounding that a different order of operations causes; far below a narrower type's.
+_TOLERANCES = {"float16": 2e-2, "float32": 1e-3, "float64": 1e-9}
+
+
+def difference(actual: Tensors, expected: Tensors) -> str | None:
+    """How `actual` differs by more than rounding, or None if it does not."""
+    for name, wanted in expected.items():
+        if (found := actual.get(name)) is None:
+            return f"it has no output {name!r}"
+        if (found.shape, found.dtype) != (wanted.shape, wanted.dtype):
+            return f"{name!r} is {found.dtype} {list(found.shape)}, not {wanted.dtype} {list(wanted.shape)}"
+        wrong = np.flatnonzero(~_close(found, wanted))
+        if wrong.size:
+            return f"{name!r} has {found.flat[wrong[0]]} where the reference has {wanted.flat[wrong[0]]}"
+    return None
+
+
+def _close(found: Array, wanted: Array) -> Array:
+    if wanted.dtype.kind != "f":
+        return np.asarray(found == wanted)
+    tolerance = _TOLERANCES[wanted.dtype.name]
+    sizes = np.abs(wanted[np.isfinite(wanted)].astype(np.float64))
+    # Values near zero carry the rounding of typical ones. The largest is no guide: it may be a mask's -1e9.
+    typical = np.quantile(sizes, 0.9) + 0.01 * min(sizes.max(), 1) if sizes.size else 0
+    return np.asarray(
+        np.isclose(found.astype(np.float64), wanted, rtol=tolerance, atol=tolerance * typical, equal_nan=True)
+    )
+
+
+def relative_error(actual: Sequence[Tensors], expected: Sequence[Tensors]) -> float:
+    """The root mean square of the differences, over that of the expected values."""
+    error = size = 0.0
+    for found, wanted in zip(actual, expected, strict=True):
+        for name, array in wanted.items():
+            if found[name].shape != array.shape:
+                return float("inf")
+            if array.dtype.kind != "O":
+                finite = np.isfinite(array)
+                values = array[finite].astype(np.float64)
+                error += float(np.square(found[name][finite] - values).sum())
+                size += float(np.square(values).sum())
+    return math.sqrt(error / (size or 1))
+
+
+class Comparator:
+    """Compares value with value. A task whose numbers need another measure has a subclass."""
+
+    # Whether a graph's raw outputs come in a fixed order, so that they can be compared without `Task.read`.
+    outputs_are_ordered = True
+
+    def difference(self, actual: Tensors, expected: Tensors) -> str | None:
+        """How `actual` differs by more than rounding, or None if it does not."""
+        return difference(actual, expected)
+
+    def error(self, actual: Sequence[Tensors], expected: Sequence[Tensors]) -> float:
+        return relative_error(actual, expected)
+
+    def can_differ(self, expected: Tensors) -> bool:
+        """Whether `difference` has anything to go by, so that a broken build would show."""
+        return True
+
+    def has_an_answer(self, expected: Tensors) -> bool:
+        """Whether to agree with it says anything about a build."""
+        return True

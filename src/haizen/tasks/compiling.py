@@ -1,0 +1,118 @@
+"""What a task provides to the compiler. Only `examples`, and `recognise` or `fitted`, are needed."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
+
+from haizen.artifacts.files import ModelFiles
+from haizen.core.errors import SetupError
+from haizen.core.model_spec import ModelSpec
+from haizen.core.predictor import Signature
+from haizen.core.tensors import Shapes, Tensors, TensorSpec
+from haizen.tasks.config import TaskConfig
+from haizen.tasks.library import Library
+
+if TYPE_CHECKING:
+    import onnx
+
+Config = TypeVar("Config", bound=TaskConfig)
+
+
+@dataclass(frozen=True)
+class SavedGraph:
+    """The model's own graph."""
+
+    model: "onnx.ModelProto"  # Its large weights are in a file of their own.
+    signature: Signature
+    run: Callable[[Tensors], Tensors]  # It runs unoptimised.
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """What an importer has loaded through the model's own library."""
+
+    model: Any = None
+    tokenizer: Any = None
+    has_weights: bool = False  # Whether the library could load the model, if the importer has not.
+
+
+class TaskCompiler(Generic[Config]):
+    """The compiler calls these in the order in which they stand."""
+
+    # `recognise` is asked only about a model whose files describe pictures, or hold a tokenizer. With
+    # "text", the bundle gets that tokenizer. With None, it is asked about every model.
+    family: Literal["image", "text"] | None = None
+    # How a transformers model is exported: with its head or without, and with how many of its outputs.
+    exports_the_head = True
+    exported_outputs: int | None = 1
+    # Without it each instance runs alone, at its own size, and no build is specialised for a shape.
+    joins_requests = True
+    # Tried if the user names neither shapes nor batch sizes, and the graph takes them.
+    usual_batch_sizes: tuple[int, ...] = ()
+    # The inputs for which a build must refuse an index out of range. None is all that are integers.
+    index_inputs: tuple[str, ...] | None = None
+
+    def recognise(self, files: ModelFiles, graph: "onnx.GraphProto | None") -> Config | None:
+        """Returns None if the files describe another task. `graph` is None until the model is exported.
+
+        Raises UnknownTask if they describe this task with a setting that is not reproduced. Read only
+        config.json and files named NAME_config.json, since the cache's key covers those and few others.
+        """
+        return None
+
+    def library(self, config: Config, files: ModelFiles, loaded: Loaded) -> Callable[[], Library] | None:
+        """Returns what loads the model's own library, which the whole task is then checked against."""
+        return None
+
+    def example_shapes(self, spec: ModelSpec) -> list[Shapes]:
+        """Returns shapes at which to export a model that records none, when --task names this task."""
+        return []
+
+    def check_fits(self, config: Config, graph: Signature) -> None:
+        """Raises UnknownTask if the graph does not take what the config prepares."""
+
+    def fitted(self, known: Config | None, graph: SavedGraph, spec: ModelSpec) -> tuple[Config, list[str]]:
+        """Returns the config under the user's settings, and any notes, which replace the importer's.
+
+        `known` is from `recognise` or from a bundle. It is None if only --task names this task.
+        """
+        if known is None:
+            raise SetupError(f"its files do not describe the task {spec.task}, and no flag can")
+        self.check_fits(known, graph.signature)
+        return known, []
+
+    def fold_preprocessing(self, config: Config, graph: SavedGraph) -> bool:
+        """May put pre-processing into `graph.model`. If so it returns True, and `graph_feeds` must match."""
+        return False
+
+    def graph_feeds(self, config: Config, graph: Signature, feeds: Tensors) -> Tensors:
+        """Returns what the model's own graph gets for the task's feeds."""
+        return feeds
+
+    def bucket(self, shapes: Shapes, graph: Signature, task_inputs: Sequence[TensorSpec]) -> Shapes:
+        """Turns an entry of --input-shapes, which is for the model's own graph, into the task's shapes."""
+        specs = {spec.name: spec for spec in graph.inputs}
+        if shapes.keys() != specs.keys():
+            listed = ", ".join(map(str, graph.inputs))
+            raise SetupError(
+                f"--input-shapes names {', '.join(map(repr, shapes))}, but the model takes {listed}"
+            )
+        for name, shape in shapes.items():
+            if not specs[name].accepts(shape):
+                raise SetupError(f"--input-shapes gives {list(shape)} for the input {specs[name]}")
+        return {name: shapes[name] for name in specs}
+
+    def examples(self, config: Config, buckets: Sequence[Shapes]) -> Sequence[Any]:
+        """Returns made-up instances to check builds on. Their answers must differ; typical ones go first."""
+        raise NotImplementedError
+
+    def probes(
+        self, config: Config, buckets: Sequence[Shapes], prepare: Callable[[Any], Tensors]
+    ) -> list[Tensors]:
+        return list(map(prepare, self.examples(config, buckets)))
+
+    def with_answers(
+        self, config: Config, model: "onnx.ModelProto", answers: Sequence[Tensors]
+    ) -> tuple[Config, list[str]]:
+        """Returns the config in the light of the reference's numbers, and a note if its answers change."""
+        return config, []

@@ -1,0 +1,70 @@
+"""A graph as it is: named arrays in, named arrays out."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from haizen.core.predictor import Signature
+from haizen.core.settings import AgreeOn
+from haizen.core.tensors import Array, Tensors
+from haizen.tasks.base import Prepared, Task
+from haizen.tasks.compiling import TaskCompiler
+from haizen.tasks.tensors.config import TensorsConfig
+
+MIN_COSINE = 0.99
+_TOLERANCE = 0.02
+_WORDS = {
+    "numbers": f"outputs within {_TOLERANCE:.0%}",
+    "top-1": "same top-1 class",
+    "cosine": f"cosine similarity of {MIN_COSINE} or more",
+}
+
+
+class BareTensors(Task[TensorsConfig]):
+    config_type = TensorsConfig
+
+    def __init__(self, config: TensorsConfig, graph: Signature, folder: Path) -> None:
+        super().__init__(config, graph, folder)
+        self.signature, agree_on = graph, config.agree_on
+        kinds = dict.fromkeys(agree_on.get(spec.name, "numbers") for spec in graph.outputs)
+        self.agreement = ", and ".join(_WORDS[kind] for kind in kinds or ["numbers"])
+
+    @staticmethod
+    def compiler() -> TaskCompiler[Any]:
+        from haizen.tasks.tensors.compiling import TensorsCompiler
+
+        return TensorsCompiler()
+
+    def prepare(self, instance: Tensors, notices: dict[str, str]) -> Prepared:
+        return Prepared(instance)
+
+    def read(self, feeds: Tensors, outputs: Tensors) -> Tensors:
+        return {spec.name: outputs[spec.name] for spec in self.signature.outputs}
+
+    def present(self, numbers: Tensors, parameters: Mapping[str, Any], context: Any) -> Tensors:
+        return numbers
+
+    def agrees(self, numbers: Tensors, reference: Tensors) -> bool:
+        return all(
+            _near(numbers[name], expected, self.config.agree_on.get(name, "numbers"))
+            for name, expected in reference.items()
+        )
+
+
+def bare_task(graph: Signature) -> BareTensors:
+    return BareTensors(TensorsConfig(), graph, Path())
+
+
+def _near(actual: Array, expected: Array, kind: AgreeOn) -> bool:
+    if actual.shape != expected.shape or expected.dtype.kind != "f":
+        return np.array_equal(actual, expected)
+    wide = expected.astype(np.float64)
+    has_choices = wide.size and wide.shape[-1:] > (1,)
+    if kind == "top-1" and has_choices:
+        return not np.isnan(actual).any() and np.array_equal(actual.argmax(-1), wide.argmax(-1))
+    if kind == "cosine" and has_choices:
+        lengths = np.linalg.norm(actual, axis=-1) * np.linalg.norm(wide, axis=-1)
+        return bool(((actual * wide).sum(-1) > MIN_COSINE * lengths).all())
+    return bool(np.linalg.norm(actual - wide) <= _TOLERANCE * np.linalg.norm(wide))
