@@ -7,12 +7,12 @@ import pytest
 import haizen
 from haizen.app.pipeline_files import plan
 from haizen.client.config import read_declarations
-from haizen.compiler.detection_settings import read_detection
 from haizen.core import strict
 from haizen.core.errors import BadInput, SetupError
 from haizen.core.model_spec import SETTINGS, CompileOrder, ModelSpec
 from haizen.core.specs import Config
 from haizen.deploy.edge.group_file import read_group
+from haizen.tasks.detect.settings import read_detection
 
 
 def read_pipeline(file):

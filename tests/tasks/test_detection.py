@@ -318,7 +318,7 @@ def test_builds_are_judged_by_their_boxes(spots, tmp_path):
     (metadata := tmp_path / "odd-1.dist-info").mkdir()
     (metadata / "METADATA").write_text("Name: odd\nVersion: 1\n")
     (metadata / "entry_points.txt").write_text(
-        "[haizen.runtime.engines]\nblind = detectors:Blind\nshuffling = detectors:Shuffling\n"
+        "[haizen.engines]\nblind = detectors:Blind\nshuffling = detectors:Shuffling\n"
     )
     (samples := tmp_path / "samples").mkdir()
     # Too few for int8, which is slow to make. Some hold nothing, and a blind build is right about those.
