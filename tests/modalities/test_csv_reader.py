@@ -73,6 +73,7 @@ def saved(tmp_path):
         ("", "1.5,2\n3,-4\n", ""),
         ("\n\n", "1.5, 2\r\n3, -4\r\n", "\r\n,\r\n , \r\n,"),
         (",\na,b\r", '"1.5","2"\r+3,-4e0\r', ""),
+        ('"a","b"\n', '"1.5","2"\n"3","-4"\n', ""),
         ("A,B,\n", "1.5,2,\n3,-4,\n", ",,\n"),
         ("", "1.5,2,\n3,-4,\n", ""),
         (",a,b\n", "0,1.5,2\n1,3,-4\n", ""),
@@ -139,6 +140,11 @@ def test_texts_keep_their_commas_spaces_and_line_ends_everywhere(saved):
     path = saved('Text\r\ngood, very\r\n"two\r\n\r\nlines"\r\n a; b\r\n12\r\n\r\n')
     for name, read in readers_of(TEXT, path).items():
         assert read() == ["good, very", "two\r\n\r\nlines", " a; b", "12"], name
+
+
+def test_a_text_that_spells_the_inputs_name_makes_no_titles_of_those_above_it():
+    call, _ = decoded(MODELS["bytes"], ROUTES["sagemaker"], b"a,b\nc,x\nd,e\n")
+    assert call.instances[0]["x"].tolist() == [[b"a", b"b"], [b"c", b"x"], [b"d", b"e"]]
 
 
 def test_a_quoted_empty_cell_is_a_record_everywhere(saved):

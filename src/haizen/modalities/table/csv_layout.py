@@ -147,13 +147,13 @@ def usual_width(rows: Rows, expected: Expected) -> int:
 
 def count_titles(rows: Rows, expected: Expected, has_header: bool | None) -> int:
     """A title stands above a header. Anywhere else it might be a faulty record, and is not skipped."""
-    wordy = list(itertools.takewhile(_may_be_names, rows[:-1][: _MAX_TITLES + 1]))
-    if len(wordy) < 2 or has_header is False:
+    if has_header is False or len(rows) < 3 or not (_may_be_names(rows[1]) and _may_be_names(rows[0])):
         return 0
-    if expected.is_one_text and not has_header and len(rows[-1]) == 1:
-        return 0  # In a list of texts, "text" may be one of them.
+    wordy = list(itertools.takewhile(_may_be_names, rows[:-1][: _MAX_TITLES + 1]))
     known = [expected.names_in(row) for row in wordy]
-    if max(known) > (len(expected.names) > 1):
+    # Among free texts, one of the model's names may be just another text.
+    is_one_enough = len(expected.names) == 1 and (has_header or not expected.kinds <= {"text", "value"})
+    if max(known) >= (1 if is_one_enough else 2):
         return known.index(max(known))
     if expected.kinds == {"number"} and not known[0] and not _LIKE_A_NUMBER.match(wordy[0][0]):
         count = len(wordy) - 1
@@ -167,7 +167,7 @@ def is_a_header(rows: Rows, expected: Expected) -> bool | None:
     """Of the first row. None means that it could be a header or a record."""
     first, rest = list(map(str.strip, rows[0])), rows[1:]
     del first[max(filled_width(first), expected.width or 1) :]
-    if expected.names_in(first) or set(first) == set(expected.names):
+    if set(first) == set(expected.names) or expected.names_in(first):
         return True
     # pandas writes its index under an empty name.
     names = first[1:] if not first[0] and len(first) > (expected.width or 1) else first

@@ -11,18 +11,18 @@ from haizen.modalities.table.number_rows import take_only_numbers
 from haizen.modalities.tensor_view import body_of, headers_for_bodies
 from haizen.platforms.vertex.common import IN_A_CONTAINER, google_error, with_integers
 from haizen.runtime.codec import Encode, codec_named
-from haizen.serialization.bodies import check_instances, is_json
+from haizen.serialization.bodies import check_instances
 from haizen.serialization.json_arrays import JsonArray
 from haizen.serialization.json_bodies import parse_body
 from haizen.serialization.protobuf import parsed
-from haizen.serialization.text import preview
+from haizen.serialization.text import ascii_start, preview
 
 
 class RestCodec:
     def decode(self, request: Request, description: Description) -> tuple[Call, Encode]:
         is_raw_too, request = Target.of(request).method == IN_A_CONTAINER, request._replace(query=b"")
         if is_raw_too and (
-            description.signatures[0].reads_instances or not is_json(request.body, b"", False)
+            description.signatures[0].reads_instances or not ascii_start(request.body).startswith(b"{")
         ):
             return codec_named("native").decode(request, description)
         signature = description.signatures[0]
