@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 from request_bodies import CSV, JSON, MODELS, decoded, npy, npz, route
 
-from haizen.artifacts import buckets
 from haizen.artifacts.kinds import is_bundle
+from haizen.artifacts.remote import buckets
 from haizen.artifacts.unpack import unpack
 from haizen.compiler.importers.neo import is_an_archive
 from haizen.core.errors import BadInput, HaizenError, SetupError, TooLarge

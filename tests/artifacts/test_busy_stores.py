@@ -10,9 +10,9 @@ import pytest
 from huggingface_hub import constants
 from stores import store_server
 
-from haizen.artifacts import gcs, s3
 from haizen.artifacts.locate import locate
-from haizen.artifacts.rate_limits import seconds_asked
+from haizen.artifacts.remote import gcs, s3
+from haizen.artifacts.remote.rate_limits import seconds_asked
 from haizen.artifacts.versions import list_versions
 from haizen.core.errors import SetupError
 from haizen.platforms.sagemaker.front.detect import may_be_an_archive

@@ -116,4 +116,4 @@ BUILT_IN["job_layouts"] = {
 BUILT_IN["folder_configs"] = {"config.pbtxt": "haizen.protocols.open_inference.front.model_config:read"}
 
 # By an address's scheme. Each is a module.
-BUILT_IN["bucket_services"] = {"gs": "haizen.artifacts.gcs", "s3": "haizen.artifacts.s3"}
+BUILT_IN["bucket_services"] = {"gs": "haizen.artifacts.remote.gcs", "s3": "haizen.artifacts.remote.s3"}

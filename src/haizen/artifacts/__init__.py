@@ -1,1 +1,1 @@
-"""Find a model's files, downloading and caching them where needed."""
+"""A model's files: what kind a source is, where it lies, whether it changed, and its snapshots."""

@@ -4,11 +4,11 @@ import contextlib
 import os
 from pathlib import Path
 
-from haizen.artifacts import buckets
 from haizen.artifacts.changes import LOGS, model_marks
 from haizen.artifacts.kinds import is_fetched
 from haizen.artifacts.locate import locate
 from haizen.artifacts.relative import file_in
+from haizen.artifacts.remote import buckets
 from haizen.core.errors import SetupError
 from haizen.core.model_spec import CompileOrder
 from haizen.host.files import cache_key, sha256_of

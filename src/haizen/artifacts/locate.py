@@ -4,10 +4,10 @@ import re
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
-from haizen.artifacts.buckets import SCHEMES, bucket_files
-from haizen.artifacts.download import download
 from haizen.artifacts.files import ModelFiles
-from haizen.artifacts.hub import hub_files
+from haizen.artifacts.remote.buckets import SCHEMES, bucket_files
+from haizen.artifacts.remote.download import download
+from haizen.artifacts.remote.hub import hub_files
 from haizen.core.errors import SetupError
 from haizen.core.redaction import USER_AND_PASSWORD, without_secrets
 from haizen.host.files import cache_folder, cache_key

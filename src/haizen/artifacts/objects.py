@@ -10,8 +10,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from haizen.artifacts import buckets
-from haizen.artifacts.buckets import Changed, Missing
+from haizen.artifacts.remote import buckets
+from haizen.artifacts.remote.buckets import Changed, Missing
 from haizen.core.errors import BadInput, SetupError, TooLarge
 from haizen.core.settings import MB
 from haizen.host.files import new_file

@@ -7,8 +7,8 @@ from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from haizen.artifacts import buckets
 from haizen.artifacts.kinds import is_fetched
+from haizen.artifacts.remote import buckets
 from haizen.core.errors import BadInput, SetupError
 from haizen.core.registry import Registry
 from haizen.core.reshapes import Reshape

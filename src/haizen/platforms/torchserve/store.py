@@ -9,7 +9,7 @@ from urllib.parse import unquote, urlsplit
 
 from msgspec import Struct
 
-from haizen.artifacts.download import download
+from haizen.artifacts.remote.download import download
 from haizen.core.errors import SetupError
 from haizen.core.redaction import without_secrets
 from haizen.platforms.torchserve.archive import Archive, open_archive

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from haizen.artifacts.download import DownloadFailed, download
+from haizen.artifacts.remote.download import DownloadFailed, download
 from haizen.artifacts.unpack import unpack
 from haizen.core.errors import SetupError
 from haizen.core.settings import MB

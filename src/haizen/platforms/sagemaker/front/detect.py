@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from haizen.artifacts import buckets
 from haizen.artifacts.kinds import MODEL, PIPELINE_FILE, kind_of
+from haizen.artifacts.remote import buckets
 from haizen.artifacts.unpack import inside_wrappers
 from haizen.platforms.sagemaker.handlers import hooks_in, program
 

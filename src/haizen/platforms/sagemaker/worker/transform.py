@@ -14,8 +14,8 @@ from typing import Any
 
 import msgspec
 
-from haizen.artifacts import buckets
 from haizen.artifacts.objects import Entry, check_unchanged, upload
+from haizen.artifacts.remote import buckets
 from haizen.core.errors import BadInput, HaizenError, SetupError, TooLarge, one_line
 from haizen.core.messages import Request, Result, Target
 from haizen.core.settings import MAX_INSTANCES

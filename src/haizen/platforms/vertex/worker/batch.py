@@ -9,8 +9,8 @@ from typing import Any
 
 import msgspec
 
-from haizen.artifacts.buckets import Missing
 from haizen.artifacts.objects import find_entries, is_remote, read_entry, upload
+from haizen.artifacts.remote.buckets import Missing
 from haizen.core.errors import BadInput, HaizenError, SetupError
 from haizen.core.messages import Request, Result
 from haizen.platforms.vertex.common import rpc_status

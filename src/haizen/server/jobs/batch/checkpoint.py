@@ -10,9 +10,9 @@ from typing import BinaryIO
 import msgspec
 from msgspec import Struct
 
-from haizen.artifacts.buckets import digest_of, live_listing
 from haizen.artifacts.changes import changed_among, not_written_to
 from haizen.artifacts.objects import exists, is_remote
+from haizen.artifacts.remote.buckets import digest_of, live_listing
 from haizen.core.errors import SetupError
 from haizen.host.files import cache_key, claim_folder, new_file, private_folder
 from haizen.server.jobs.batch.layout import Layout

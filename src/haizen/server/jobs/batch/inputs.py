@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
-from haizen.artifacts.buckets import Changed
 from haizen.artifacts.objects import Entry, is_as_listed, is_remote, local_copy, read_entry
+from haizen.artifacts.remote.buckets import Changed
 from haizen.core.errors import BadInput, HaizenError, SetupError, one_line
 from haizen.core.messages import Request
 from haizen.serialization.text import encoding_of

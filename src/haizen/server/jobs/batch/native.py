@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from haizen.artifacts import buckets
 from haizen.artifacts.objects import Entry, exists, find_entries, is_remote, local_copy, upload
+from haizen.artifacts.remote import buckets
 from haizen.core.errors import HaizenError, ModelError, SetupError
 from haizen.core.messages import Result
 from haizen.host.files import new_file

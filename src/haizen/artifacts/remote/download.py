@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from haizen.artifacts.meter import metered
-from haizen.artifacts.rate_limits import RetryBudget, seconds_asked
+from haizen.artifacts.remote.meter import metered
+from haizen.artifacts.remote.rate_limits import RetryBudget, seconds_asked
 from haizen.core.errors import SetupError, one_line
 from haizen.core.redaction import without_secrets
 from haizen.host.files import lock_for, publish, sha256_of

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from haizen.artifacts.buckets import Changed, Stored, Unreachable, may_pass, split
+from haizen.artifacts.remote.buckets import Changed, Stored, Unreachable, may_pass, split
 from haizen.core.errors import MissingExtra, SetupError, one_line
 
 _METADATA_OFF = "AWS_EC2_METADATA_DISABLED"

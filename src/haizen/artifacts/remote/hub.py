@@ -7,9 +7,9 @@ from urllib.parse import quote
 
 import msgspec
 
-from haizen.artifacts.download import download
 from haizen.artifacts.files import ModelFiles
-from haizen.artifacts.rate_limits import RetryBudget, seconds_asked
+from haizen.artifacts.remote.download import download
+from haizen.artifacts.remote.rate_limits import RetryBudget, seconds_asked
 from haizen.core.errors import SetupError, one_line
 from haizen.host.files import cache_folder, new_file
 from haizen.host.quiet import disable_telemetry
