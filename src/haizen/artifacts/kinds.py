@@ -33,7 +33,7 @@ PIPELINE = Kind("a pipeline", "plan-pipeline", is_unpacked=True)
 YAML_SUFFIXES = (".yaml", ".yml")
 PIPELINE_FILE = "pipeline.yaml"  # What makes a folder a pipeline.
 _MAKES_A_PIPELINE = re.compile(
-    rb"^[^#\n]*\bhaizen\.Pipeline\(|^from haizen import (\([^)]*|[^#\n]*)\bPipeline\b", re.MULTILINE
+    r"^[^#\n]*\bhaizen\.Pipeline\(|^from haizen import (\([^)]*|[^#\n]*)\bPipeline\b", re.MULTILINE
 )
 ROUTINE_VARIABLES = ("PREDICTOR_MODULE", "HANDLER_MODULE")
 _IMPORTS_A_ROUTINES_BASE = re.compile(
@@ -80,8 +80,8 @@ def _holds_a_pipeline(folder: str) -> bool:
 def _names_a_pipeline(file: str, name: str) -> bool:
     """A file that makes one also holds its functions, which can still be served by name."""
     with contextlib.suppress(OSError):
-        code = Path(file).expanduser().read_bytes().removeprefix(b"\xef\xbb\xbf")
-        assignment = rb"^%s\s*(:[^=\n]*)?=[\s(]*(haizen\.)?Pipeline\(" % re.escape(name.encode())
+        code = searchable_text(Path(file).expanduser().read_bytes())
+        assignment = rf"^{re.escape(name)}\s*(:[^=\n]*)?=[\s(]*(haizen\.)?Pipeline\("
         is_assigned = not name or re.search(assignment, code, re.MULTILINE)
         return bool(is_assigned and _MAKES_A_PIPELINE.search(code))
     return False

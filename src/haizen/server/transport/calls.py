@@ -11,6 +11,7 @@ import msgspec
 from haizen.core.errors import BadInput, HaizenError, one_line
 from haizen.core.messages import Headers, Request, Result
 from haizen.serialization.bounds import check_json
+from haizen.serialization.text import encoding_of
 from haizen.server.scheduler.deployment import Deployment
 from haizen.server.scheduler.endpoint import Endpoint
 from haizen.server.state.keys import Need
@@ -61,7 +62,7 @@ class HttpCall:
         self._bodies.check_size(size_and_timeout(self.headers, 0)[0])
         check_json(body := await self.body())
         try:
-            return msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf") or b"{}", type=kind)
+            return msgspec.json.decode(body.decode(encoding_of(body)) or "{}", type=kind)
         except (ValueError, RecursionError) as error:
             raise BadInput(f"the body is not the JSON that this route takes: {one_line(error)}") from None
 
