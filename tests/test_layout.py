@@ -1,8 +1,10 @@
 """What import-linter cannot see: names, and modules that are named in strings."""
 
 import ast
+import graphlib
 import re
 
+import grimp
 from support import ROOT
 
 PLATFORMS = re.compile(
@@ -33,3 +35,33 @@ def test_the_core_names_no_platform():
         if PLATFORMS.search(name) or name.startswith("haizen.platforms.")
     }
     assert not found
+
+
+def siblings_of(importer, imported):
+    """Returns the two children of the nearest package that holds both, or that package and its child."""
+    one, other = importer.split("."), imported.split(".")
+    depth = 1
+    while one[:depth] == other[:depth]:
+        depth += 1
+    return ".".join(one[:depth]), ".".join(other[:depth])
+
+
+def a_cycle_in(imports):
+    sorter = graphlib.TopologicalSorter()
+    for importer, imported in imports:
+        sorter.add(imported, importer)
+    try:
+        sorter.prepare()
+    except graphlib.CycleError as error:
+        return " -> ".join(error.args[1])
+    return None
+
+
+def test_no_import_cycle():
+    """Imports inside functions and under TYPE_CHECKING count too."""
+    graph = grimp.build_graph("haizen", cache_dir=None)
+    imports = [(a, b) for a in graph.modules for b in graph.find_modules_directly_imported_by(a) - {a}]
+    assert ("haizen", "haizen.client.client") in imports  # That one stands under TYPE_CHECKING.
+    assert a_cycle_in([*imports, ("haizen.core.errors", "haizen.core.strict")])
+    assert a_cycle_in(imports) is None
+    assert a_cycle_in(siblings_of(*each) for each in imports) is None

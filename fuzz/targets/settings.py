@@ -9,7 +9,7 @@ from readers import Reader, as_bytes, from_a_file
 from support import ROOT
 
 from haizen.client.config import read_declarations
-from haizen.compiler.selection.buckets import read_input_shapes
+from haizen.compiler.importers.input_shapes import read_input_shapes
 from haizen.deploy.edge.group_file import read_group
 from haizen.platforms.konduit.config import is_konduits
 from haizen.platforms.konduit.translation import read_konduit

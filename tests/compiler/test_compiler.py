@@ -13,7 +13,7 @@ from pictures import picture, saved
 from support import FULL_TIMING, compile_report, error_line, haizen, need, predictions, serve, succeed
 
 from haizen.compiler.checking.probes import tensor_probes
-from haizen.compiler.selection.buckets import read_input_shapes
+from haizen.compiler.importers.input_shapes import read_input_shapes
 from haizen.core.tensors import TensorSpec
 from haizen.runtime.bundles.checks import read_checks
 from haizen.runtime.engines.base import installed_engines

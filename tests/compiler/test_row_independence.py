@@ -155,7 +155,7 @@ def test_int8_with_one_scale_for_a_run_gets_one_row_at_a_time(tmp_path):
 @pytest.mark.slow
 def test_a_saved_models_graph_is_judged_alike(tmp_path):
     tf = library("tensorflow")
-    from haizen.compiler.tensorflow.independence import SignatureGraph
+    from haizen.compiler.independence.tensorflow_graph import SignatureGraph
     from haizen.core.predictor import Signature
     from haizen.core.tensors import TensorSpec
     from haizen.runtime.engines.tensorflow import saved_model

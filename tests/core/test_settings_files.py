@@ -1,6 +1,7 @@
 """A bad setting is named by its key and its line, in each kind of file that people write."""
 
 import inspect
+import math
 
 import pytest
 
@@ -88,3 +89,9 @@ def test_the_python_api_takes_the_settings_by_their_keys():
     assert {each.name: each.default for each in keywords} == {
         each.name: SETTINGS[each.name].default for each in keywords
     }
+
+
+@pytest.mark.parametrize("given", [{"min_agreement": 97}, {"min_agreement": math.nan}, {"batch_sizes": [0]}])
+def test_load_keeps_to_the_declared_bounds(given):
+    with pytest.raises(ValueError, match=f"at `{next(iter(given))}"):
+        haizen.load("nowhere.onnx", **given)

@@ -29,8 +29,8 @@ from haizen.server.scheduler.config import ServerConfig
 from haizen.server.scheduler.server import Placement
 from haizen.server.state.base import State
 from haizen.server.state.keys import Keys
+from haizen.server.state.opening import opened_state
 from haizen.server.state.records import EndpointRecord, JobRecord
-from haizen.server.state.sqlite import opened_state
 from haizen.server.transport.admission import Admission
 from haizen.server.transport.bodies import BodyReader
 from haizen.server.transport.front import Port, serve_until_signalled, stopping_on_failure

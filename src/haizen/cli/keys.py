@@ -72,7 +72,7 @@ class _InTheState:
     def _on_the_state(self, work: Callable[["State"], Awaitable[T]]) -> T:
         import asyncio
 
-        from haizen.server.state.sqlite import opened_state
+        from haizen.server.state.opening import opened_state
 
         async def run() -> T:
             async with opened_state(self._url) as store:

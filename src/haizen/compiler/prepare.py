@@ -11,18 +11,19 @@ from haizen.artifacts.files import ModelFiles
 from haizen.artifacts.kinds import MODEL, is_tar, kind_for
 from haizen.artifacts.locate import locate
 from haizen.artifacts.versions import list_versions
+from haizen.compiler.amending import amended
 from haizen.compiler.cache import plan_for_here
 from haizen.compiler.checking.samples import sample_files
 from haizen.compiler.compilation import Compilation
 from haizen.compiler.flags import NO_FAST_DECODING, TASK_SETTINGS, preprocessing_of, with_the_implied_task
 from haizen.compiler.importers import neo
 from haizen.compiler.importers.base import Imported, Recipe, RowsSource, Source, TensorFlowSource
-from haizen.compiler.importers.bundle import amended, portable_part
+from haizen.compiler.importers.bundle import portable_part
 from haizen.compiler.importers.detect import MXNET_SYMBOL, bundle_in, find_recipe, rows_model_in
+from haizen.compiler.importers.input_shapes import read_input_shapes
 from haizen.compiler.report import render_report
 from haizen.compiler.rewrites.reshapes import with_reshapes
 from haizen.compiler.rows.bundles import for_its_target, rows_recipe, stored_rows, without_the_original
-from haizen.compiler.selection.buckets import read_input_shapes
 from haizen.core.errors import SetupError
 from haizen.core.model_spec import CompileOrder, ModelSpec
 from haizen.core.predictor import Launch

@@ -18,7 +18,7 @@ from postgres import PASSWORD, Cable, Postgres
 from support import error_line, message_of, serve, succeed, wait_until
 
 import haizen
-from haizen.server.state.sqlite import opened_state
+from haizen.server.state.opening import opened_state
 
 KEY = "sesame"
 MANAGER = {"authorization": f"Bearer {KEY}"}

@@ -9,9 +9,9 @@ from pathlib import Path
 from haizen.artifacts.files import ModelFiles
 from haizen.artifacts.kinds import is_bundle, refusal_of_a_vendors_file
 from haizen.compiler.importers import resnet_family
+from haizen.compiler.importers import tensorflow_formats as tensorflow
 from haizen.compiler.importers.base import Imported, Recipe, has_torch, require_torch
 from haizen.compiler.importers.dl4j import formats as dl4j
-from haizen.compiler.tensorflow import formats as tensorflow
 from haizen.core.errors import SetupError
 from haizen.core.registry import Registry
 from haizen.runtime.rows import formats as tabular

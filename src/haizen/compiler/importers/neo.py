@@ -8,7 +8,7 @@ from pathlib import Path
 from haizen.artifacts.files import ModelFiles
 from haizen.artifacts.locate import locate
 from haizen.artifacts.unpack import inside_wrappers, unpack
-from haizen.compiler.selection.buckets import read_input_shapes
+from haizen.compiler.importers.input_shapes import read_input_shapes
 from haizen.core.errors import SetupError
 from haizen.core.tensors import Shapes
 from haizen.host.files import cache_folder, lock_for, new_folder, sha256_of

@@ -28,7 +28,7 @@ def _onnx_graph(path: Path) -> Graph:
 
 
 def _signature_graph(path: Path, model: Model) -> Graph:
-    from haizen.compiler.tensorflow.independence import SignatureGraph
+    from haizen.compiler.independence.tensorflow_graph import SignatureGraph
     from haizen.runtime.engines.tensorflow import saved_model
 
     return SignatureGraph(saved_model(path.parent), model.graph)

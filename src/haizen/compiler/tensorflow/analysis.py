@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from haizen.compiler.rewrites.tensorflow_inlining import node_name
 from haizen.core.predictor import Signature
 
 _CHANGES_STATE = re.compile(
@@ -34,10 +35,6 @@ def operations_of(meta_graph: Any, signature: Signature) -> set[str]:
 def _functions_named(attributes: Iterable[Any]) -> Iterator[str]:
     for each in attributes:
         yield from (function.name for function in (each.func, *each.list.func))
-
-
-def node_name(reference: str) -> str:
-    return reference.removeprefix("^").partition(":")[0]
 
 
 def changes_state(operations: set[str]) -> bool:

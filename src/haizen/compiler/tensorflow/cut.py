@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from haizen.compiler.tensorflow.analysis import node_name
+from haizen.compiler.rewrites.tensorflow_inlining import with_functions_inlined
 from haizen.core.predictor import Signature
 from haizen.runtime.engines.tensorflow import SavedModel, library
 from haizen.runtime.engines.wired import Pairs
@@ -85,24 +85,6 @@ def _cast_first_input(graph_def: Any, node: Any, dtype: int) -> None:
     cast = graph_def.node.add(name=f"{node.name}/cast", op="Cast", input=node.input[:1])
     cast.attr["SrcT"].type, cast.attr["DstT"].type = node.attr["T"].type, dtype
     node.input[0], node.attr["T"].type = cast.name, dtype
-
-
-def with_functions_inlined(meta_graph: Any, signature: Signature) -> Any:
-    from tensorflow.python.grappler import tf_optimizer
-
-    tf = library()
-    given = tf.compat.v1.MetaGraphDef(graph_def=meta_graph.graph_def)
-    kept = [spec.node for spec in (*signature.inputs, *signature.outputs)]
-    given.collection_def["train_op"].node_list.value.extend(kept)  # How Grappler is told what is fetched.
-    config = tf.compat.v1.ConfigProto()
-    options = config.graph_options.rewrite_options
-    options.optimizers.append("function")
-    options.min_graph_nodes, options.function_optimization = -1, options.AGGRESSIVE
-    inlined = tf_optimizer.OptimizeGraph(config, given)
-    for node in inlined.node:
-        node.device = ""
-        node.attr.pop("_class", None)  # It may name a node that is about to be cut away.
-    return tf.compat.v1.graph_util.extract_sub_graph(inlined, list(map(node_name, kept)))
 
 
 def _middle_of(live: set[Any], ends: set[Any]) -> set[Any]:

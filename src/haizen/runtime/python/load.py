@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
+from haizen.core import strict
 from haizen.core.errors import BadInput
 from haizen.core.model_spec import CompileOrder, ModelSpec
 from haizen.core.predictor import PREDICTORS, Call, Launch, Predictor, Signature
@@ -102,8 +103,6 @@ def load(
     exact_decoding: bool = False,
 ) -> Model:
     """Compile a model for this machine, or take it from the cache, as `haizen serve` would."""
-    if min_agreement is not None and not 0.01 <= min_agreement <= 1:
-        raise ValueError(f"min_agreement must be from 0.01 to 1; got {min_agreement!r}")
     if task is not None and task not in TASKS.names():
         raise ValueError(f"task must be one of {', '.join(TASKS.names())}; got {task!r}")
     if isinstance(detection, Mapping):
@@ -120,6 +119,10 @@ def load(
         preprocess=None if preprocess is None else os.fspath(preprocess),
         exact_decoding=exact_decoding,
     )
+    try:
+        spec = strict.convert(spec.given(), ModelSpec)
+    except BadInput as error:
+        raise ValueError(str(error)) from None
     return Model(load_predictor(CompileOrder(Path(source).name, spec)))
 
 

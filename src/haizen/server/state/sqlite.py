@@ -6,16 +6,15 @@ migration for anything else.
 
 import contextlib
 import errno
-import importlib.util
 import os
 import sqlite3
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
 import msgspec
 
-from haizen.core.errors import Conflict, MissingExtra, SetupError, StorageFull
+from haizen.core.errors import Conflict, SetupError, StorageFull
 from haizen.host.files import claim_folder, home_folder, lock_for, make_private_folder, new_file
 from haizen.server.state import keys
 from haizen.server.state.base import State
@@ -28,20 +27,6 @@ MIGRATIONS: list[tuple[str, ...]] = [
 ]
 _BUSY_SECONDS = 5
 MOVED = "moved"  # A file beside the database, which names the shared one that it was imported into.
-
-
-@contextlib.asynccontextmanager
-async def opened_state(url: str | None) -> AsyncIterator[State]:
-    """The shared one at that URL, or else this machine's."""
-    if url is None:
-        yield Store()
-        return
-    if not importlib.util.find_spec("psycopg"):
-        raise MissingExtra("a shared state", "postgres")
-    from haizen.server.state.postgres.store import connected
-
-    async with connected(url) as store:
-        yield store
 
 
 class Store(State):

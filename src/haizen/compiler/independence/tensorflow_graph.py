@@ -12,7 +12,7 @@ from haizen.compiler.independence.rules import (
     einsum_keeps_rows,
     rows_first,
 )
-from haizen.compiler.tensorflow.cut import with_functions_inlined
+from haizen.compiler.rewrites.tensorflow_inlining import with_functions_inlined
 from haizen.core.predictor import Signature
 from haizen.core.tensors import Array, Tensors
 from haizen.runtime.engines.tensorflow import SavedModel, library
