@@ -11,6 +11,7 @@ from haizen.core.tensors import Shapes
 from haizen.core.version import __version__
 from haizen.host import cpu
 from haizen.host.files import cache_folder, cache_key, lock_for, new_file, new_folder, sha256_of
+from haizen.host.progress import Progress, report
 from haizen.runtime.bundles import manifest as bundle
 from haizen.runtime.bundles.manifest import Machine, Manifest, Plan
 from haizen.tasks.base import TASKS
@@ -21,6 +22,7 @@ def cached_bundle(kind: str, key: str, make: Callable[[Path], object]) -> tuple[
     folder = cache_folder(kind) / key
     with lock_for(folder):
         if is_new := not bundle.is_intact(folder):
+            report(Progress("compiling"))
             with new_folder(folder) as partial:
                 make(partial)
     return folder, is_new

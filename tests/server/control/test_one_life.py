@@ -141,7 +141,7 @@ def test_a_folder_of_versions_and_a_models_config_are_endpoints_like_any_other(t
 
 @contextlib.contextmanager
 def held_download(body):
-    """Its URL, and the event that lets it past its first half."""
+    """Its URL, and the event that ends its dripping."""
     go = threading.Event()
 
     class Handler(http.server.BaseHTTPRequestHandler):
@@ -149,9 +149,10 @@ def held_download(body):
             self.send_response(200)
             self.send_header("content-length", str(len(body)))
             self.end_headers()
-            self.wfile.write(body[: len(body) // 2])
-            go.wait(120)
-            self.wfile.write(body[len(body) // 2 :])
+            sent = 0
+            while sent < len(body) - 1 and not go.wait(0.05):
+                sent += self.wfile.write(body[sent : sent + 1])
+            self.wfile.write(body[sent:])
 
         def log_message(self, *_):
             pass
@@ -172,7 +173,7 @@ def test_the_port_opens_at_once_and_each_step_of_a_deploy_is_shown(tmp_path):
     )
     model(tmp_path / "p", waits)
     (pipeline := tmp_path / "p/pipeline.yaml").write_text("steps:\n  only: {source: model.py}\n")
-    body = b"def predict(x): return 1\n" + b"#" * 6_000_000
+    body = b"def predict(x): return 1\n" + b"#" * 10_000
     with (
         managed(tmp_path / "home", f"p={pipeline}", until="/health/live") as server,
         ThreadPoolExecutor() as pool,
@@ -203,5 +204,16 @@ def test_the_port_opens_at_once_and_each_step_of_a_deploy_is_shown(tmp_path):
         with pytest.raises(haizen.HaizenError):
             server.api.deploy("far", model(tmp_path / "bad", "import absent_module\ndef predict(x): ..."))
         assert "failed: far cannot start: model.py" in server.run("list")
-        server.api.deploy("far", doubler(tmp_path / "double.onnx"), force=True)
+        deploying = pool.submit(server.api.deploy, "far", doubler(tmp_path / "double.onnx"), force=True)
+        wait_until(lambda: (now := deploy_of("far")).get("step") == "compiling" and now["subject"], 120)
+        deploying.result()
         assert deploy_of("far") == {}
+
+
+def test_code_is_served_from_a_snapshot_though_the_cache_cannot_be_written(tmp_path):
+    (home := tmp_path / "home").mkdir()
+    (home / "cache").touch()
+    with managed(home, file := model(tmp_path / "m", DIES.format(1))) as server:
+        file.unlink()
+        assert server.post("-1").status_code >= 500
+        wait_until(lambda: server.post("0").text.strip() == "1")

@@ -66,6 +66,7 @@ def test_a_broken_newest_version_is_passed_over_at_the_start(tmp_path):
     with serve(tmp_path / "m") as server:
         assert factor(server) == 1
         assert "version 2 is passed over" in server.log
+        assert server.get("/console/state").json()["endpoints"][0]["deploys"][0]["state"] == "failed"
     shutil.rmtree(tmp_path / "m/1")
     assert "m/2 is corrupt" in error_line("serve", tmp_path / "m", "--port", 0)
 

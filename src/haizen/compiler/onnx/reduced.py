@@ -14,6 +14,7 @@ from haizen.compiler.selection.workspace import folder_of
 from haizen.core.errors import one_line
 from haizen.core.targets import Target
 from haizen.host.log import log
+from haizen.host.progress import Progress, report
 from haizen.host.quiet import silenced
 from haizen.runtime.bundles.manifest import Build, Candidate
 
@@ -71,6 +72,7 @@ class ReducedBuilds:
 
     def _int8(self, build: Build, spared: int = 0) -> Candidate:
         samples = self._samples
+        report(Progress("compiling", build.name))
         log.info(f"{self._model.name}: calibrating {build.name} on {len(samples.calibration)} samples")
         folder, engine = folder_of(build, self._folder), self._engines[build.engine]
         if self._target and self._target.architecture == "x86_64":

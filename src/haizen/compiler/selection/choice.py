@@ -11,6 +11,7 @@ from haizen.compiler.selection.timing import WORTHWHILE_GAIN
 from haizen.core.errors import SetupError
 from haizen.host import child, cpu
 from haizen.host.log import log
+from haizen.host.progress import Progress, report
 from haizen.runtime.bundles.manifest import Build, Candidate, Model
 from haizen.runtime.engines.base import variants_of
 
@@ -27,6 +28,7 @@ def float32_builds(model: Model, engines: Iterable[str]) -> list[Build]:
 
 def evaluate(evaluation: Evaluation) -> Candidate:
     """In its own process, an engine that crashes loses only its own place."""
+    report(Progress("compiling", evaluation.build.name))
     log.info(f"{evaluation.model.name}: checking and timing {evaluation.build.name}")
     try:
         return child.call(run_evaluation, evaluation, Candidate)

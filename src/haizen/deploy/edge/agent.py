@@ -45,7 +45,15 @@ class Agent:
         self.link = Link(broker, group, self.outbox, self._on_message)
         release_store, shadows = ReleaseStore(folder), Shadows(folder / "shadows.json")
         replies = Replies(self.outbox.send, spool.has_room)
-        self._site = Site(group.name, self.server, replies, shadows, folder / "work", release_store.caching)
+        self._site = Site(
+            group.name,
+            self.server,
+            replies,
+            shadows,
+            folder / "work",
+            release_store.caching,
+            bool(group.fleet),
+        )
         self._updater = Updater(self, group, broker.limits, release_store) if group.fleet else None
         self._running_workload = RunningWorkload(Workload(), self._site)
         self._inbox = Inbox(lambda *message: self._running_workload.router.route(BROKER, *message))

@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from haizen.artifacts.kinds import MODEL, kind_for
 from haizen.core.errors import SetupError
 from haizen.core.model_spec import ModelSpec
 from haizen.deploy.edge.cameras import camera_unit
@@ -18,6 +19,8 @@ from haizen.deploy.edge.router import Router
 from haizen.deploy.edge.services import Services
 from haizen.deploy.edge.unit import LIMITS, Unit
 from haizen.platforms.greengrass.front.shadows import Shadows
+from haizen.server.models.snapshots import Snapshots
+from haizen.server.scheduler.deployment import Deployment
 from haizen.server.scheduler.server import Server
 
 _DRAIN_SECONDS = 10
@@ -38,6 +41,7 @@ class Site:
     folder: Path  # For unpacked files.
     # The variables for the compiler of these sources, which say where it keeps its work.
     caching: Callable[[Iterable[str]], dict[str, str]]
+    has_releases: bool  # A release's files never change, unlike those that a group file names.
     compile_lock: asyncio.Lock = field(default_factory=asyncio.Lock)
     numbers: "itertools.count[int]" = field(default_factory=itertools.count)
 
@@ -61,7 +65,15 @@ class RunningWorkload:
         env = self._site.caching([spec.source]) | order.spec.env
         order = order.changed(env=env)
         limits = dataclasses.replace(LIMITS, load_timeout=spec.start_timeout or _LOADING_SECONDS)
-        return Unit(server, name, limits, lambda new: server.start(order, new, spec.scaling()))
+
+        async def start(deployment: Deployment) -> None:
+            if self._site.has_releases or kind_for(order) is MODEL:  # That runs from its build in the cache.
+                await server.start(order, deployment, spec.scaling())
+            else:
+                snapshots = Snapshots(server)
+                await snapshots.start(server, await snapshots.take(order), deployment, spec.scaling())
+
+        return Unit(server, name, limits, start)
 
     def _make_the_rest(self) -> None:
         site = self._site

@@ -5,7 +5,6 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from haizen.core.errors import HaizenError
 from haizen.host.progress import Progress, listening
 
 _FAILURES_KEPT = 100
@@ -42,7 +41,7 @@ class Deploys:
         finally:
             self.under_way.remove(deploy)
 
-    def fail(self, deploy: Deploy, error: HaizenError) -> None:
+    def fail(self, deploy: Deploy, error: Exception) -> None:
         """The failure is shown until the endpoint's next deploy, or until it is undeployed."""
         deploy.error = str(error)
         self.failed.pop(deploy.endpoint, None)

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from haizen.core.errors import Conflict, HaizenError
 from haizen.server.control.compatibility import Compare, another_kind
+from haizen.server.control.deploys import Deploy
 from haizen.server.control.reconciler import Deployments
 from haizen.server.control.records import Records
 from haizen.server.control.restarts import with_files_as_they_are
@@ -42,7 +43,7 @@ async def drafting(records: Records, name: str, source: str | None = None) -> As
             yield draft
             return
         deploys.failed.pop(name, None)
-        deploy = stack.enter_context(deploys.tracking(name, source))
+        deploy = draft.deploy = stack.enter_context(deploys.tracking(name, source))
         try:
             yield draft
         except HaizenError as error:
@@ -54,6 +55,7 @@ async def drafting(records: Records, name: str, source: str | None = None) -> As
 class Draft:
     def __init__(self, records: Records, name: str) -> None:
         self._records, self._reconciler, self.name = records, records.reconciler, name
+        self.deploy = Deploy(name, "")
         self.began = time.monotonic_ns()
         self._warm: Deployments = {}
         self._claimed: list[str] = []

@@ -63,7 +63,10 @@ class Snapshots:
 
     @functools.cached_property
     def _temporary_folder(self) -> Path:
-        folder = folder_of_its_own("cache", "snapshots")
+        try:  # There, large files can be shared with other snapshots.
+            folder = folder_of_its_own("cache", "snapshots")
+        except SetupError:  # Python code needs no cache, so a container may have a home that is read-only.
+            (folder := self._server.scratch.path_for("snapshots")).mkdir(exist_ok=True)
         _delete_later(SnapshotStore(folder).set_aside(()))
         self._server.at_stop.push_async_callback(
             lambda: asyncio.to_thread(delete_snapshots, SnapshotStore(folder).set_aside(()))

@@ -91,6 +91,8 @@ class Folder:
         except (HaizenError, OSError) as error:
             self._broken[number], endpoint.ended[str(number)] = (found, str(error)), str(error)
             if has_others or record.traffic.serving:
+                failed = dataclasses.replace(draft.deploy, source=found.source)
+                records.reconciler.deploys.fail(failed, error)
                 EndpointLog(name).warning(f"version {number} is passed over until its files change: {error}")
             return running
         finally:
