@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import batch_job
+import earlier_release
 import edge
 import faces
 import forest
@@ -93,6 +94,7 @@ def main() -> None:
             *RELIABILITY,
         ),
     )
+    parser.add_argument("--against", metavar="COMMIT", help="race that commit of haizen, and no peer")
     parser.add_argument("--archive", action="append", choices=same_archive.ARCHIVES, help="only this .mar")
     parser.add_argument("--keep-builds", action="store_true", help="do not compile haizen's models anew")
     parser.add_argument(
@@ -117,6 +119,10 @@ def main() -> None:
         shutil.rmtree(WORK / "home" / "cache" / "builds", ignore_errors=True)
 
     cores = cpu.cores()
+    if options.against:
+        table = earlier_release.compare(options.against, photos, cores, options.rounds, options.seconds)
+        print(f"{cpu.name()}\n\n{table}")
+        return
     counts = sorted({1, max(1, cores // 2), cores})
     results = Results(cpu.name(), cpu.features(), cores)
     if options.only in (None, "resnet"):

@@ -60,7 +60,7 @@ def _entries(archive: str, counts: list[int], cores: int) -> list[Entry]:
     return entries + [Entry(TORCHSERVE, server) for server in peers]
 
 
-def _learn(entry: Entry, archive: str, lessons: Workload) -> None:
+def learn(entry: Entry, archive: str, lessons: Workload) -> None:
     """From an empty cache, under one client that never rests."""
     server, started = entry.server, time.monotonic()
     server.start(lessons.files[0], lessons.content_type)
@@ -92,7 +92,7 @@ def _race(archive: str, inputs: Workload, entries: list[Entry], rounds: int, sec
             print(f"starting {entry.server.name}, {entry.server.workers} worker(s)", file=sys.stderr)
             started.callback(entry.server.stop)
             if entry.name != TORCHSERVE:
-                _learn(entry, archive, lessons)
+                learn(entry, archive, lessons)
             _warm_up(entry, unseen, seconds)
         for turn in range(rounds):
             for entry in entries[:: -1 if turn % 2 else 1]:
