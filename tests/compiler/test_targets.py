@@ -55,7 +55,7 @@ def test_a_bundle_for_a_pi_holds_only_onnx_runtime_and_is_checked_again_there(ar
     for seed in range(110):
         (samples / f"{seed}.jpg").write_bytes(saved(picture(96, 80, seed)))
     bundle, flags = tmp_path / "r.haizen", ("--samples", samples, "--min-agreement", 0.8)
-    flags += ("--preprocess", "imagenet")
+    flags += ("--preprocess", "imagenet", "--keep-samples")
     builds, report = compile_report(archive, "--target", "rasp3b", "-o", bundle, *flags)
     assert builds.keys() == {"onnxruntime float32", "onnxruntime int8"}
     assert builds["onnxruntime int8"]["outcome"] in ("chosen", "passed")

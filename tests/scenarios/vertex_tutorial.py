@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+import runpy
 import shutil
 import sys
 from collections import Counter
@@ -16,10 +17,9 @@ from google_support import gcs_server
 from managed import managed
 from PIL import Image
 from support import FILES, succeed
-from vertex_files.generator import Generator
 
 folder, photo = map(Path, sys.argv[1:])
-generator = Generator().eval()
+generator = runpy.run_path(FILES / "vertex/generator.py", run_name="generator")["Generator"]().eval()
 torch.jit.trace(generator, torch.zeros(1, 3, 64, 64)).save(folder / "generator.pt")
 succeed("compile", folder / "generator.pt", "--task", "image-to-image", "-o", folder / "anime.haizen")
 shutil.copy(FILES / "vertex/app.py", folder)
