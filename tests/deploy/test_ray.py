@@ -7,24 +7,39 @@ import shutil
 import pytest
 from managed import model, with_only_loopback
 from postgres import postgres
+from scenario_steps import failures_in, steps_of
 from support import error_line, free_port, need
 
 pytestmark = pytest.mark.slow
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture(scope="module", autouse=True)
 def _ray_and_iproute2():
     need(importlib.util.find_spec("ray"), "ray is not installed")
     need(shutil.which("ip", path=f"{os.environ['PATH']}:/usr/sbin:/sbin"), "iproute2 is not installed")
 
 
-def test_a_cluster_places_models_runs_jobs_and_loses_a_front_and_nodes(tmp_path):
+@pytest.fixture(scope="module")
+def cluster_failures(tmp_path_factory):
     with postgres(unix_socket_only=True) as database:
-        with_only_loopback("ray_cluster.py", tmp_path, database)
+        with_only_loopback("ray_cluster.py", folder := tmp_path_factory.mktemp("cluster"), database)
+    return failures_in(folder)
 
 
-def test_ray_on_this_machine_serves_as_the_server_alone_does(tmp_path):
-    with_only_loopback("ray_local.py", tmp_path)
+@pytest.fixture(scope="module")
+def local_failures(tmp_path_factory):
+    with_only_loopback("ray_local.py", folder := tmp_path_factory.mktemp("local"))
+    return failures_in(folder)
+
+
+@pytest.mark.parametrize("step", steps_of("ray_cluster.py"))
+def test_on_a_cluster(cluster_failures, step):
+    assert not cluster_failures[step], cluster_failures[step]
+
+
+@pytest.mark.parametrize("step", steps_of("ray_local.py"))
+def test_ray_on_this_machine_serves_as_the_server_alone_does(local_failures, step):
+    assert not local_failures[step], local_failures[step]
 
 
 @pytest.mark.parametrize(

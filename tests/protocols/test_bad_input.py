@@ -81,18 +81,25 @@ def test_a_request_that_stops_arriving_gets_408(photo_server):
         connection.close()
 
 
-def test_damaged_files_get_an_answer_or_a_4xx(photo_server):
-    chance = random.Random(0)
-    for format in ("JPEG", "PNG", "GIF", "BMP", "TIFF", "WEBP", "AVIF"):
-        whole = saved(picture(64, 48), format)
-        for _ in range(40):
-            damaged = bytearray(whole)
-            for _ in range(3):
-                damaged[chance.randrange(min(len(whole), chance.choice((40, 200, 9999))))] = chance.randrange(
-                    256
-                )
-            response = photo_server.post(bytes(damaged))
-            assert response.status_code in (200, 400, 413, 415), response.text
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "GIF", "BMP", "TIFF", "WEBP", "AVIF"])
+def test_damaged_files_get_an_answer_or_a_4xx(photo_server, format):
+    chance, whole, answered = random.Random(0), saved(picture(64, 48), format), 0
+    expected = photo_server.answer(whole)
+    for _ in range(40):
+        damaged = bytearray(whole)
+        for _ in range(3):
+            place = chance.randrange(min(len(whole), chance.choice((40, 200, 9999))))
+            damaged[place] = chance.randrange(256)
+        response = photo_server.post(bytes(damaged))
+        if response.status_code == 200:
+            assert len(response.json()) == len(expected)
+            answered += 1
+        else:
+            assert response.status_code in (400, 413, 415), response.text
+            assert message_of(response, response.status_code)
+    assert answered < 40
+    assert answered or format == "PNG"  # Its checksums show any damage.
+    assert photo_server.answer(whole)[0] == pytest.approx(expected[0], abs=1e-5)
 
 
 def test_bad_neighbours_change_no_answer(photo_server):

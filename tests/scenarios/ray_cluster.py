@@ -12,6 +12,7 @@ from checked_load import MODEL, checked_load, nodes_among
 from managed import managed, model
 from models import doubler
 from ray_nodes import ADDRESS, Cluster
+from scenario_steps import step
 from support import HAIZEN, is_gone, wait_until
 
 work, database = Path(sys.argv[1]), sys.argv[2]
@@ -39,6 +40,7 @@ RECORDS = """
 """
 
 
+@step
 def each_node_checks_the_build_for_its_own_cpu(server, nodes):
     server.api.deploy("graph", doubler(work / "graph.onnx"), min_workers=3)
     assert [len(node.workers()) for node in nodes] == [1, 1, 1]
@@ -50,6 +52,7 @@ def each_node_checks_the_build_for_its_own_cpu(server, nodes):
     server.api.undeploy("graph")
 
 
+@step
 def resources_choose_the_node_and_packages_follow(server, nodes):
     file = model(work / "where", WHERE)
     with zipfile.ZipFile(file.with_name("pinned-1.0-py3-none-any.whl"), "w") as wheel:
@@ -66,6 +69,7 @@ def resources_choose_the_node_and_packages_follow(server, nodes):
     wait_until(lambda: not any(node.workers() for node in nodes))
 
 
+@step
 def a_job_keeps_its_order_and_resumes():
     (work / "in.jsonl").write_text("".join(f"{x}\n" for x in range(500)))
     command = [HAIZEN, "batch", model(work / "records", RECORDS), work / "in.jsonl", "-o", work / "out.jsonl"]
@@ -104,6 +108,7 @@ def front(name):
             raise
 
 
+@step
 def a_front_outlives_another(first, second, nodes):
     wait_until(lambda: on(nodes) == 4)
     started = first.children()
@@ -113,6 +118,7 @@ def a_front_outlives_another(first, second, nodes):
     assert all(each.is_right for each in exchanges)
 
 
+@step
 def requests_outlive_a_node_that_is_killed_and_one_that_is_cut_off(server, nodes):
     with checked_load(f"{server.url}/predict/twice") as exchanges:
         wait_until(

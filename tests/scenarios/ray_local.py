@@ -15,6 +15,7 @@ from aws_support import pack
 from managed import ask, managed, model
 from models import doubler
 from ray_nodes import check_there_is_no_way_out, ip
+from scenario_steps import step
 from support import is_gone, message_of, wait_until
 from torchserve_support import archive
 
@@ -70,6 +71,7 @@ def workers_of(server):
     ]
 
 
+@step
 def ray_stays_on_loopback(server):
     listening = {each.laddr.ip for each in psutil.net_connections() if each.status == psutil.CONN_LISTEN}
     assert listening <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}, listening
@@ -78,6 +80,7 @@ def ray_stays_on_loopback(server):
     assert not any("_raylet" in each.path for each in psutil.Process(server.process.pid).memory_maps())
 
 
+@step
 def a_compiled_model_answers_http_and_grpc(server):
     assert server.answer(json={"instances": [[1, 2]]}, path="/v1/models/graph:predict") == {
         "predictions": [[2, 4]]
@@ -90,7 +93,8 @@ def a_compiled_model_answers_http_and_grpc(server):
     assert "raylet" in [each.name() for each in worker.parents()]
 
 
-def a_stranger_at_a_actor_gets_nothing(server):
+@step
+def a_stranger_at_an_actor_gets_nothing(server):
     (worker,) = workers_of(server)
     (port,) = {each.laddr.port for each in worker.net_connections()}
     with socket.create_connection(("127.0.0.1", port), timeout=30) as stranger:
@@ -102,6 +106,7 @@ def a_stranger_at_a_actor_gets_nothing(server):
     assert workers_of(server) == [worker]
 
 
+@step
 def a_stream_a_crash_and_a_freeze(server):
     server.api.deploy("moody", model(work / "moody", MOODY))
     assert server.post("speak", "/predict/moody").text == "one two"
@@ -114,6 +119,7 @@ def a_stream_a_crash_and_a_freeze(server):
     server.api.undeploy("moody")
 
 
+@step
 def a_pipeline_and_an_archive(server):
     model(work / "pipeline", STEPS, "steps.py").with_name("pipeline.yaml").write_text(PIPELINE)
     server.api.deploy("steps", work / "pipeline")
@@ -127,6 +133,7 @@ def a_pipeline_and_an_archive(server):
     wait_until(lambda: len(workers_of(server)) == 1)
 
 
+@step
 def an_archive_keeps_its_handler_and_its_flags(server):
     assert server.post("x", "/endpoints/folder/invocations").text == "handled"
     (work / "shapes.json").write_text('{"x": [3, 2]}')
@@ -139,6 +146,7 @@ def an_archive_keeps_its_handler_and_its_flags(server):
     wait_until(lambda: len(workers_of(server)) == 1)
 
 
+@step
 def splits_and_scaling_to_zero(server):
     server.api.deploy("sum", model(work / "one", "x + 1"), min_workers=0)
     server.api.deploy("sum", model(work / "two", "x + 2"), min_workers=0, weight=50)
@@ -149,6 +157,7 @@ def splits_and_scaling_to_zero(server):
     assert ask(server, "sum", 5) in ((1, 6), (2, 7))
 
 
+@step
 def what_cannot_start_says_why(server):
     assert "Traceback" not in server.log
     server.expects_tracebacks = True
@@ -158,11 +167,20 @@ def what_cannot_start_says_why(server):
     assert "Ray placed no worker that reserves GPU=2 within 1 s" in greedy
 
 
+@step
 def keys_hold(server):
     key = server.api.create_key("app")["key"]
     body = {"json": {"instances": [[1, 2]]}, "path": "/v1/models/graph:predict"}
     assert server.post(**body).status_code == 401
     assert server.answer(**body, headers={"Authorization": f"Bearer {key}"}) == {"predictions": [[2, 4]]}
+
+
+@step
+def a_stop_leaves_no_process(server):
+    started = server.children()
+    server.process.terminate()
+    assert server.process.wait(60) == 0
+    wait_until(lambda: all(map(is_gone, started)))
 
 
 (work / "haizen.yaml").write_text(
@@ -183,20 +201,13 @@ flags = (
     2,
 )
 with managed(work / "home", *flags, grpc=True) as server:
-    try:
-        an_archive_keeps_its_handler_and_its_flags(server)
-        a_compiled_model_answers_http_and_grpc(server)
-        a_stranger_at_a_actor_gets_nothing(server)
-        a_stream_a_crash_and_a_freeze(server)
-        a_pipeline_and_an_archive(server)
-        splits_and_scaling_to_zero(server)
-        what_cannot_start_says_why(server)
-        keys_hold(server)
-        ray_stays_on_loopback(server)
-    except BaseException:
-        print(server.log)
-        raise
-    started = server.children()
-    server.process.terminate()
-    assert server.process.wait(60) == 0
-    wait_until(lambda: all(map(is_gone, started)))
+    an_archive_keeps_its_handler_and_its_flags(server)
+    a_compiled_model_answers_http_and_grpc(server)
+    a_stranger_at_an_actor_gets_nothing(server)
+    a_stream_a_crash_and_a_freeze(server)
+    a_pipeline_and_an_archive(server)
+    splits_and_scaling_to_zero(server)
+    what_cannot_start_says_why(server)
+    keys_hold(server)
+    ray_stays_on_loopback(server)
+    a_stop_leaves_no_process(server)

@@ -76,6 +76,8 @@ BAD = {
     ),
     "classless.mar": (zipped({"probe.py": "x = 1"}), "probe.py must define a function `handle`"),
 }
+# TorchServe accepts these, and finds the fault when it starts their workers.
+WHOSE_WORKERS_FAIL = {"missing.mar", "unknown.mar", "classless.mar"}
 
 
 @pytest.fixture(scope="module")
@@ -113,7 +115,7 @@ def test_a_bad_archive_is_named_with_its_cause_and_the_others_go_on(server, file
     (server.store / file).write_bytes(content)
     refused = server.register(file, initial_workers=1)
     said = refused.json().get("cause") or refused.json()["message"]
-    assert refused.status_code in (400, 500)
+    assert refused.status_code == (500 if file in WHOSE_WORKERS_FAIL else 400)
     assert said.startswith(file)
     assert cause in said
     assert (server.names(), server.do("").status_code) == (["probe"], 200)
