@@ -7,11 +7,11 @@ import sys
 import zipfile
 
 import pytest
-from support import ROOT, error_line, library, need, predictions, serve, succeed
+from support import ROOT, error_line, library, need, predictions, serve, succeed, uv
 
 pytestmark = pytest.mark.slow
 
-RESNET = "hf:timm/resnet50.a1_in1k"
+RESNET = "hf:timm/resnet18.a1_in1k"
 
 
 def run(*command, **options):
@@ -35,14 +35,14 @@ def repository(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def environment(tmp_path_factory, repository):
+def environment(tmp_path_factory, wheel):
+    """uv installs it here, and pip does in the test of `haizen image`."""
     folder = tmp_path_factory.mktemp("base")
-    run(sys.executable, "-m", "venv", folder / "venv")
-    pip = folder / "venv" / "bin" / "pip"
-    run(pip, "wheel", "--no-deps", "--wheel-dir", folder, repository)
-    run(pip, "install", next(folder.glob("haizen-*.whl")))
-    assert "torch" not in run(pip, "list")
-    yield folder / "venv" / "bin"
+    run(sys.executable, "-m", "venv", "--without-pip", folder)
+    uv("pip", "install", "--python", folder, wheel)
+    installed = {each.name.partition("-")[0] for each in folder.glob("lib/*/site-packages/*.dist-info")}
+    assert ("onnxruntime" in installed, "torch" in installed) == (True, False)
+    yield folder / "bin"
     shutil.rmtree(folder)
 
 
@@ -62,15 +62,16 @@ def test_the_main_job_from_a_wheel_and_then_offline_from_git(environment, reposi
         assert {server.get(path).status_code for path in ("/", "/console/views/home.js")} == {200}
     assert (answer[0]["label"], answer[0]["index"]) == ("Persian cat", 283)
 
-    run(environment / "pip", "install", "--force-reinstall", "--no-deps", f"git+file://{repository}")
+    pip = sys.executable, "-m", "pip", "--python", environment / "python"
+    run(*pip, "install", "--force-reinstall", "--no-deps", f"git+file://{repository}")
     assert predictions(RESNET, cat, env=env | {"HF_ENDPOINT": "http://127.0.0.1:9"}, **base) == [answer]
 
 
-def test_the_wheel_holds_every_file_of_the_package(environment, repository):
+def test_the_wheel_holds_every_file_of_the_package(wheel, repository):
     source = repository / "src"
     wanted = {path.relative_to(source).as_posix() for path in source.rglob("*") if path.is_file()}
-    with zipfile.ZipFile(next(environment.parents[1].glob("haizen-*.whl"))) as wheel:
-        assert {name for name in wheel.namelist() if ".dist-info/" not in name} == wanted
+    with zipfile.ZipFile(wheel) as archive:
+        assert {name for name in archive.namelist() if ".dist-info/" not in name} == wanted
     assert {name.rpartition(".")[2] for name in wanted} >= {"js", "css", "html", "binpb", "txt", "typed"}
 
 

@@ -27,12 +27,18 @@ TEXTS = [
 
 
 @pytest.fixture(scope="module")
-def timms_answers(photos):
+def unseen(photos):
+    """Every third photo is kept for the samples."""
+    return [photo for number, photo in enumerate(photos) if number % 3]
+
+
+@pytest.fixture(scope="module")
+def timms_answers(unseen):
     timm, torch = library("timm"), library("torch")
     model = timm.create_model(f"hf_hub:{RESNET}", pretrained=True).eval()
     transform = timm.data.create_transform(**timm.data.resolve_data_config(model=model))
     with torch.inference_mode():
-        return {p: model(transform(Image.open(p).convert("RGB"))[None])[0].softmax(0).numpy() for p in photos}
+        return {p: model(transform(Image.open(p).convert("RGB"))[None])[0].softmax(0).numpy() for p in unseen}
 
 
 @pytest.fixture(scope="module")
@@ -46,13 +52,13 @@ def best_classes(server, photos):
         return list(pool.map(lambda photo: server.answer(photo.read_bytes())[0], photos))
 
 
-def test_resnet_in_float32_agrees_with_timm(resnet, photos, timms_answers):
-    pairs = list(zip(best_classes(resnet, photos), timms_answers.values(), strict=True))
+def test_resnet_in_float32_agrees_with_timm(resnet, unseen, timms_answers):
+    pairs = list(zip(best_classes(resnet, unseen), timms_answers.values(), strict=True))
     assert np.mean([best["index"] == expected.argmax() for best, expected in pairs]) >= 0.995
     assert np.mean([abs(best["score"] - expected[best["index"]]) for best, expected in pairs]) < 0.005
 
 
-def test_resnet_in_int8_agrees_with_timm_on_photos_that_it_never_saw(photos, timms_answers, tmp_path):
+def test_resnet_in_int8_agrees_with_timm_on_photos_that_it_never_saw(photos, unseen, timms_answers, tmp_path):
     (tmp_path / "samples").mkdir()
     for photo in photos[::3]:
         shutil.copy(photo, tmp_path / "samples")
@@ -60,7 +66,6 @@ def test_resnet_in_int8_agrees_with_timm_on_photos_that_it_never_saw(photos, tim
     candidates, _ = compile_report(f"hf:{RESNET}", "--samples", tmp_path / "samples", "-o", bundle)
     assert {each["judged"] for each in candidates.values()} == {75}
     assert any(each["outcome"] != "failed" for name, each in candidates.items() if name.endswith("int8"))
-    unseen = [photo for photo in photos if photo not in photos[::3]]
     with serve(bundle) as server:
         pairs = zip(best_classes(server, unseen), unseen, strict=True)
     assert np.mean([best["index"] == timms_answers[photo].argmax() for best, photo in pairs]) >= 0.97
@@ -107,6 +112,8 @@ def test_embeddings():
 
 def test_embeddings_compiled_with_samples_and_saved_by_todays_library(tmp_path):
     model = library("sentence_transformers").SentenceTransformer(EMBEDDER, device="cpu")
+    bert = model[0].auto_model  # Two of its six layers are enough here, and the test above has all of them.
+    bert.encoder.layer, bert.config.num_hidden_layers = bert.encoder.layer[:2], 2
     model.save(str(tmp_path / "model"))
     parts = (
         ("The cook", "My neighbour", "A tired pilot", "Every child", "The committee"),

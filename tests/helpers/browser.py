@@ -67,7 +67,7 @@ class Page:
                 return condition()
 
         try:
-            return wait_until(holds, seconds)
+            return wait_until(holds, seconds, pause=0.1)  # Each look takes the CPU of three processes.
         except AssertionError:
             raise AssertionError(f"waited in vain, at:\n{self.text('body')}\n{self.errors()}") from None
 

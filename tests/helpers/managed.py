@@ -1,16 +1,17 @@
 """A server with a state of its own, and small models to deploy on it."""
 
 import contextlib
+import http.client
 import json
 import subprocess
 import sys
 import textwrap
 import threading
 from collections import Counter
+from urllib.parse import urlsplit
 
-import httpx
 import pytest
-from support import ROOT, TRUSTING_NOBODY, error_line, need, serve, succeed
+from support import ROOT, error_line, need, serve, succeed
 
 import haizen
 
@@ -52,16 +53,20 @@ def ask(server, name, x=1, **headers):
 def under_load(url, clients=3):
     """Counts each (status, version, body) until the block ends."""
     seen, is_over = [Counter() for _ in range(clients)], threading.Event()
-    total = Counter()
+    total, address = Counter(), urlsplit(url)
 
     def client(counts):
-        with httpx.Client(timeout=60, verify=TRUSTING_NOBODY) as connection:
-            while not is_over.wait(0.002):
+        # httpx would spend more on each request than the server does.
+        with contextlib.closing(http.client.HTTPConnection(address.netloc, timeout=60)) as connection:
+            while not is_over.wait(0.004):
                 try:
-                    reply = connection.post(url, json=1)
-                    counts[reply.status_code, reply.headers.get("x-haizen-version"), reply.text.strip()] += 1
-                except httpx.TransportError as error:
+                    connection.request("POST", address.path, b"1", {"Content-Type": "application/json"})
+                    reply = connection.getresponse()
+                    body = reply.read().decode().strip()
+                    counts[reply.status, reply.getheader("x-haizen-version"), body] += 1
+                except (OSError, http.client.HTTPException) as error:
                     counts[0, None, repr(error)] += 1
+                    connection.close()
 
     threads = [threading.Thread(target=client, args=(each,)) for each in seen]
     for thread in threads:

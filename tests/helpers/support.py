@@ -85,13 +85,13 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def wait_until(condition, seconds=30, lasts=False):
+def wait_until(condition, seconds=30, lasts=False, pause=0.02):
     """A condition that `lasts` cannot be missed, so it is asked ever less often, which spares the CPU."""
     start = time.monotonic()
     while not (result := condition()):
         waited = time.monotonic() - start
         assert waited < seconds, "waited in vain"
-        time.sleep(0.02 + min(lasts * waited / 20, 1))
+        time.sleep(pause + min(lasts * waited / 20, 1))
     return result
 
 

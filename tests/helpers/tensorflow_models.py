@@ -1,4 +1,4 @@
-"""Builds TensorFlow models for the tests and benchmarks: python tensorflow_models.py small|resnet50 FOLDER"""
+"""Builds models for the tests and benchmarks: python tensorflow_models.py small|resnet18|resnet50 FOLDER"""
 
 import json
 import sys
@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import tensorflow as tf
 
-LABELS = Path(__file__).parents[2] / "src/haizen/compiler/importers/imagenet1k.txt"
+LABELS = Path(__file__).parents[2] / "src/haizen/tasks/common/classes/imagenet1k.txt"
 IMAGES = tf.TensorSpec([None, None, None, 3], tf.uint8, "images")
 TYPES = ("bool", "uint8", "int16", "int64", "uint64", "float16", "float32", "float64", "string")
 random = np.random.default_rng(0)
@@ -39,17 +39,19 @@ def top_five(logits, labels):
     }
 
 
-def resnet50(folder):
+def resnet(folder, name):
     from huggingface_hub import hf_hub_download
     from safetensors.numpy import load_file
 
-    stored = load_file(hf_hub_download("timm/resnet50.a1_in1k", "model.safetensors"))
+    stored = load_file(hf_hub_download(f"timm/{name}.a1_in1k", "model.safetensors"))
     module = tf.Module()
     module.held = held = {
         name: tf.Variable(array.transpose(2, 3, 1, 0) if array.ndim == 4 else array, trainable=False)
         for name, array in stored.items()
         if array.ndim
     }
+
+    blocks = sorted({".".join(key.split(".")[:2]) for key in held if key.startswith("layer")})
 
     def layer(x, conv, norm, stride=1):
         kernel = held[f"{conv}.weight"]
@@ -63,14 +65,15 @@ def resnet50(folder):
         x = (x / 255 - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]
         x = tf.nn.relu(layer(x, "conv1", "bn1", 2))
         x = tf.nn.max_pool2d(tf.pad(x, [[0, 0], [1, 1], [1, 1], [0, 0]]), 3, 2, "VALID")
-        for stage, count in enumerate((3, 4, 6, 3), 1):
-            for number in range(count):
-                at, stride = f"layer{stage}.{number}", 2 if stage > 1 and not number else 1
-                y = tf.nn.relu(layer(x, f"{at}.conv1", f"{at}.bn1"))
-                y = tf.nn.relu(layer(y, f"{at}.conv2", f"{at}.bn2", stride))
-                y = layer(y, f"{at}.conv3", f"{at}.bn3")
-                shortcut = x if number else layer(x, f"{at}.downsample.0", f"{at}.downsample.1", stride)
-                x = tf.nn.relu(y + shortcut)
+        for at in blocks:
+            stride = 2 if at.endswith(".0") and at != "layer1.0" else 1
+            y, depth = x, 3 if f"{at}.conv3.weight" in held else 2
+            for n in range(1, depth + 1):
+                y = layer(y, f"{at}.conv{n}", f"{at}.bn{n}", stride if n == depth - 1 else 1)
+                y = tf.nn.relu(y) if n < depth else y
+            if f"{at}.downsample.0.weight" in held:
+                x = layer(x, f"{at}.downsample.0", f"{at}.downsample.1", stride)
+            x = tf.nn.relu(y + x)
         logits = tf.matmul(tf.reduce_mean(x, (1, 2)), held["fc.weight"], transpose_b=True) + held["fc.bias"]
         return top_five(logits, [line.partition(",")[0] for line in LABELS.read_text().splitlines()])
 
@@ -157,4 +160,5 @@ def small(folder):
 
 
 if __name__ == "__main__":
-    {"small": small, "resnet50": resnet50}[sys.argv[1]](Path(sys.argv[2]))
+    kind, folder = sys.argv[1], Path(sys.argv[2])
+    small(folder) if kind == "small" else resnet(folder, kind)

@@ -69,8 +69,9 @@ def test_the_tutorial(broker, client, photos, tmp_path):
         tmp_path / "a/function.zip",
         {"inference.py": code, "utils.py": UTILS, "greengrasssdk/__init__.py": sdk},
     )
-    labels = (ROOT / "src/haizen/compiler/importers/imagenet1k.txt").read_text().splitlines()
-    weights = load_file(locate("hf:timm/resnet50.a1_in1k").path("model.safetensors"))
+    labels = (ROOT / "src/haizen/tasks/common/classes/imagenet1k.txt").read_text().splitlines()
+    # The tutorial's network is a ResNet-50. A ResNet-18 takes the same steps in a third of the time.
+    weights = load_file(locate("hf:timm/resnet18.a1_in1k").path("model.safetensors"))
     zipped(
         tmp_path / "a/resnet50.zip", resnet(weights).files() | {"synset.txt": repr(dict(enumerate(labels)))}
     )

@@ -1,5 +1,6 @@
 """PyTorch modules inside unchanged handlers: when a build answers for them, and when it must not."""
 
+import glob
 import io
 import tarfile
 import textwrap
@@ -52,6 +53,8 @@ def is_mostly_compiled(server, arguments="torch.randn(1, 8)"):
 @pytest.fixture(scope="module")
 def running(home):
     with serve(MODULES) as server:
+        # Otherwise each of a dozen exports imports these anew, in its copy of the worker.
+        run(server, "import onnxscript.optimizer, torch._dynamo, torch.onnx._internal.exporter._compat\n0")
         yield server
 
 
@@ -192,7 +195,7 @@ def test_a_module_that_no_graph_can_stand_for_is_left_alone_and_the_log_says_why
         assert run(running, "odd(torch.rand(1, 8)).scores")[1]
         return line in running.log
 
-    wait_until(call, COMPILING_SECONDS)
+    wait_until(call, COMPILING_SECONDS, lasts=True)
     assert all(call() for _ in range(12))
     assert running.log.count(line) == 1
     run(running, "del odd\n0")
@@ -257,7 +260,16 @@ class Doubler(torch.nn.Module):
 
 def test_two_workers_switch_over_under_load_and_lose_no_request(tmp_path):
     code = "net = Doubler()\ndef predict(x: float):\n    return net(torch.tensor([x])).item()\n"
-    with serve(model(tmp_path, SLOW_DOUBLER + code), "--min-workers", "2") as server:
+    env = {"HAIZEN_HOME": str(tmp_path / "home")}
+    with serve(model(tmp_path / "model", SLOW_DOUBLER + code), "--min-workers", "2", env=env) as server:
+
+        def is_about_to_switch():
+            assert server.answer(json=1) == 2
+            return glob.glob(f"{tmp_path}/home/cache/**/graph.onnx", recursive=True)  # noqa: PTH207
+
+        # Until then a load would only starve the export, which has a low priority.
+        wait_until(is_about_to_switch, COMPILING_SECONDS, lasts=True)
+        assert NOW_RUNS not in server.log
         with under_load(f"{server.url}/predict") as seen:
             wait_until(lambda: server.metric("haizen_build_comparisons_total"), COMPILING_SECONDS, lasts=True)
         assert {(status, body) for status, _, body in seen} == {(200, "2.0")}

@@ -4,13 +4,12 @@ import json
 import os
 import shutil
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 from edge_support import Agent, Listener, Mosquitto, write_group
 from pictures import picture, saved
-from support import ROOT, compile_report, need, predictions
+from support import ROOT, compile_report, need, predictions, uv
 
 pytestmark = pytest.mark.slow
 
@@ -35,6 +34,7 @@ def unpack_debians_python(folder):
     (folder / "status").touch()
     settings = {"APT::Architecture": "arm64", "APT::Architectures": "arm64", "APT::Sandbox::User": "root"}
     settings |= {"Dir::State": folder, "Dir::State::status": folder / "status", "Dir::Cache": folder}
+    settings |= {"Acquire::Languages": "none"}
     apt = ["apt-get", "-qy", *(f"-o{key}={value}" for key, value in settings.items())]
     run(*apt, "update")
     run(*apt, "install", "--download-only", "--no-install-recommends", "python3", "libstdc++6")
@@ -49,17 +49,14 @@ def unpack_debians_python(folder):
 
 
 @pytest.fixture(scope="module")
-def on_arm(tmp_path_factory):
+def on_arm(tmp_path_factory, wheel):
     """A `haizen` command, and the names of the packages that it has."""
     need(shutil.which("qemu-aarch64") and shutil.which("apt-get"), "this needs Debian, with qemu-user")
     folder = tmp_path_factory.mktemp("arm")
     python, packages = unpack_debians_python(folder / "apt"), folder / "packages"
-    run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", folder, ROOT)
-    index = {"UV_INDEX_URL": url} if (url := os.environ.get("PIP_INDEX_URL")) else {}
     platform = ("--python-platform", "aarch64-manylinux_2_31", "--python-version", python.name[6:])
-    wanted = f"{next(folder.glob('*.whl'))}[edge]"
     install = ("install", "--target", packages, "--only-binary", ":all:", "-c", ROOT / "constraints.txt")
-    run(sys.executable, "-m", "uv", "pip", *install, *platform, wanted, env=index | dict(os.environ))
+    uv("pip", *install, *platform, f"{wheel}[edge]")
     names = {each.name.partition("-")[0] for each in packages.glob("*.dist-info")}
     shutil.rmtree(packages / "onnx")  # Only compiling needs it.
 

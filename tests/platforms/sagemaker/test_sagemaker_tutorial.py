@@ -1,6 +1,7 @@
-"""The SageMaker tutorial: a ResNet-50 SavedModel behind a gRPC handler, deployed by the SDK.
+"""The SageMaker tutorial: a ResNet's SavedModel behind a gRPC handler, deployed by the SDK.
 
-The tutorial's handler has lost its indentation, so sagemaker_files/inference.py makes the same calls.
+The tutorial's handler has lost its indentation, so files/sagemaker/inference.py makes the same calls.
+Its network is a ResNet-50. A ResNet-18 takes the same steps in a third of the time.
 """
 
 import importlib.util
@@ -32,7 +33,7 @@ def protos_of_2020(tmp_path_factory, saved_models):
 
 def test_the_tutorial(tmp_path, photos, protos_of_2020):
     model = tmp_path / "imagenet-resnet50"
-    subprocess.run([sys.executable, HELPERS / "tensorflow_models.py", "resnet50", model / "1"], check=True)
+    subprocess.run([sys.executable, HELPERS / "tensorflow_models.py", "resnet18", model / "1"], check=True)
     code = {
         "code/inference.py": FILES / "sagemaker/inference.py",
         "code/requirements.txt": "numpy\nPillow\n",

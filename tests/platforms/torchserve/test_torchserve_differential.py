@@ -24,6 +24,9 @@ from torchserve_support import PROBE, TorchServe, archive, vision_archives, work
 pytestmark = pytest.mark.slow
 
 PAGE = ROOT / "docs/migrate/torchserve.md"
+SHORT_LIVED_JVM = (
+    "vmargs=-XX:TieredStopAtLevel=1 -XX:+UseSerialGC\n"  # Its optimising compiler never pays here.
+)
 # For each call whose reply differs: words of the row that says so.
 OWN_DOCUMENTS, NAMES_THE_FAULT = "haizen's own documents", "The message names the file and the fault"
 NAMES_THE_STEP = "The message names the node and the cause"
@@ -131,8 +134,8 @@ def steady(body):
 
 def compare(tmp_path, original, store, calls, properties="", *flags, **options):
     transcripts = []
-    for name, how in (("original", original), ("haizen", {})):
-        server = TorchServe(tmp_path / name, f"disable_system_metrics=true\n{properties}", **how)
+    for name, how, own in (("original", original, SHORT_LIVED_JVM), ("haizen", {}, "")):
+        server = TorchServe(tmp_path / name, f"{own}disable_system_metrics=true\n{properties}", **how)
         shutil.copytree(store, server.store, dirs_exist_ok=True)
         with server.started(*flags, **options):
             transcripts.append(Transcript(server))
