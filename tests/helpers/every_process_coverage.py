@@ -6,6 +6,7 @@ A thread saves it as they go.
 
 import atexit
 import os
+import sys
 import threading
 import time
 from pathlib import Path
@@ -20,7 +21,8 @@ def keep_saving(measurement):
         measurement.save()
 
 
-if __name__ == "__main__":
+# Python reads the .pth files of a virtual environment twice.
+if __name__ == "__main__" and "coverage" not in sys.modules:
     import coverage
 
     measurement = coverage.Coverage(config_file=Path(__file__).parents[2] / "pyproject.toml")
