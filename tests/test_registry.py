@@ -20,6 +20,8 @@ METHODS = {
     "codecs": ("decode", "encode_error"),
     "engines": ("version", "load"),
     "job_layouts": ("records", "publish"),
+    "modalities": ("conversions", "bodies"),
+    "tasks": ("compiler", "prepare", "read", "present", "agrees"),
     "predictors": ("predict",),
 }
 

@@ -24,6 +24,8 @@ from haizen.protocols.protos import inference, serving, vertex
 from haizen.runtime.codec import codec_named
 from haizen.runtime.python.arguments import Arguments
 from haizen.runtime.python.reader import Reader
+from haizen.tasks.common.classes.config import RANKED
+from haizen.tasks.embed.task import EMBEDDING
 
 JSON, CSV, FORM = "application/json", "text/csv", "application/x-www-form-urlencoded"
 MULTIPART = "multipart/form-data; boundary=B"
@@ -61,8 +63,8 @@ MODELS = {
     "any shape": graph(x=("uint8", None)),
     "two inputs": graph(x=("int64", (None, None)), text=("object", (None,))),
     "bytes": graph(x=("object", None, True)),
-    "image": Description((Signature("classify", "image", "classes"),)),
-    "text": Description((Signature("embed", "text", "vector"),)),
+    "image": Description((Signature("classify", "image", "classes", schema=RANKED),)),
+    "text": Description((Signature("embed", "text", "vector", schema=EMBEDDING),)),
     "handler": Description((Signature("handle", "request", "reply"),)),
     "named rows": table(Column("x"), Column("text", "text", ("a", "b"), takes_unseen=False)),
     "unnamed rows": table(Column("", "integer"), Column("", "number", (0.5, 2.0))),

@@ -19,6 +19,17 @@ BUILT_IN["tasks"] = {
     "tensors": "haizen.tasks.tensors.task:BareTensors",
 }
 
+# A signature names the one that it takes.
+BUILT_IN["modalities"] = {
+    "arguments": "haizen.modalities.calls.modality:Arguments",
+    "image": "haizen.modalities.image.modality:Images",
+    "object": "haizen.modalities.json_object.modality:JsonObjects",
+    "request": "haizen.modalities.calls.modality:Requests",
+    "rows": "haizen.modalities.table.modality:TableRows",
+    "tensors": "haizen.modalities.tensor.modality:NamedTensors",
+    "text": "haizen.modalities.text.modality:Texts",
+}
+
 # Each turns a model's files into an ONNX graph. `compiler.importers.detect` chooses one.
 BUILT_IN["importers"] = {
     "dl4j": "haizen.compiler.importers.dl4j.network:import_dl4j",

@@ -8,19 +8,19 @@ import numpy as np
 from haizen.core.errors import BadInput, ModelError
 from haizen.core.messages import Headers, Reply, Request
 from haizen.core.predictor import Call, Chunk, Description, Signature
+from haizen.core.task_schema import COUNT_OUTPUT, TaskSchema
 from haizen.core.tensor_view import OUTPUT, tensor_inputs, tensor_outputs
 from haizen.core.tensors import ITEM_BYTES, Array, Tensors, TensorSpec
 from haizen.modalities.conversions import check_instance_count, convert, convert_each
 from haizen.modalities.table.row_tensors import rows_in
 from haizen.modalities.tensor.arrays import by_name, strings_array
 from haizen.modalities.tensor.raw_tensors import as_bytes, dtype_of
-from haizen.modalities.values import as_array, as_file, to_json
+from haizen.modalities.values import Picture, as_array, as_file, to_json
 from haizen.serialization.bounds import check_as_lists
 from haizen.serialization.text import preview
 
 # They describe the message that carried the tensors, and not the bodies inside it.
 _OF_THE_CARRIER = (b"content-type", b"content-length", b"content-encoding", b"transfer-encoding")
-_NO_BOX = {"label": "", "index": -1, "score": 0, "box": (0, 0, 0, 0)}
 
 
 def signature_taking(description: Description, default: Signature, names: Collection[str]) -> Signature:
@@ -108,31 +108,37 @@ def outputs_of(call: Call, answers: list[Any]) -> Tensors:
     if gives == "tensors":
         return answers[0]  # type: ignore[no-any-return]
     specs = tensor_outputs(call.signature)
-    if gives == "classes":
-        return {
-            s.name: np.array([[best[s.name] for best in each] for each in answers], s.dtype) for s in specs
-        }
-    if gives == "boxes" and isinstance(answers[0], list):  # And not drawn.
-        return _outputs_of_a_detector(specs, answers)
-    if call.signature.takes == "rows" and call.signature.outputs:
+    if call.signature.schema.outputs and not isinstance(answers[0], Picture):
+        return _outputs_of_a_task(call.signature.schema, answers)
+    if call.signature.outputs:
         return {specs[0].name: np.array(answers, specs[0].dtype)}
-    if gives == "vector":
-        return {specs[0].name: np.array(answers, np.float32)}
     if gives == "reply":
         return {specs[0].name: strings_array([body_of(reply) for reply in answers])}
     return _outputs_of_a_function([each.value if isinstance(each, Chunk) else each for each in answers])
 
 
-def _outputs_of_a_detector(specs: Sequence[TensorSpec], answers: list[Any]) -> Tensors:
-    most = max(map(len, answers))
-    rows = [each + [_NO_BOX] * (most - len(each)) for each in answers]
-    outputs = {
-        spec.name: np.array([[box[spec.name] for box in row] for row in rows], spec.dtype)
-        for spec in specs
-        if spec.name in _NO_BOX
-    }
-    outputs["box"] = outputs["box"].reshape(len(rows), most, 4)
-    return outputs | {"count": np.array([len(each) for each in answers], np.int64)}
+def _outputs_of_a_task(schema: TaskSchema, answers: list[Any]) -> Tensors:
+    specs = schema.outputs
+    if schema.answer.get("type") == "object":
+        return {s.name: np.array([each[s.name] for each in answers], s.dtype) for s in specs}
+    if schema.answer.get("items", {}).get("type") != "object":
+        return {specs[0].name: np.array(answers, specs[0].dtype)}
+    if COUNT_OUTPUT not in specs:
+        return {
+            s.name: np.array([[item[s.name] for item in each] for each in answers], s.dtype) for s in specs
+        }
+    counts = np.array([len(each) for each in answers], np.int64)
+    return {s.name: counts if s == COUNT_OUTPUT else _filled_up(s, answers, counts.max()) for s in specs}
+
+
+def _filled_up(spec: TensorSpec, answers: list[Any], length: int) -> Array:
+    filler = "" if spec.dtype == "object" else -1 if spec.dtype.startswith("int") else 0
+    sizes = [size or 0 for size in (spec.shape or ())[2:]]
+    array = np.full((len(answers), length, *sizes), filler, spec.dtype)
+    for row, items in zip(array, answers, strict=True):
+        if items:
+            row[: len(items)] = [item[spec.name] for item in items]
+    return array
 
 
 def body_of(reply: Reply) -> bytes:

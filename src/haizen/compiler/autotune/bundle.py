@@ -11,6 +11,7 @@ from haizen.compiler.autotune import build_cache
 from haizen.compiler.autotune.int8 import Base, Int8
 from haizen.compiler.autotune.rows import rows_of
 from haizen.compiler.autotune.status import AutotuneStatus
+from haizen.core.modality import modality_named
 from haizen.core.model_spec import Autotune
 from haizen.core.predictor import Call
 from haizen.host.files import cache_key
@@ -20,8 +21,6 @@ from haizen.runtime.bundles.checked import CheckedBuild
 from haizen.runtime.bundles.manifest import GRAPH_FILE, Candidate, Layout, Machine, Plan, read_manifest
 from haizen.runtime.bundles.predictor import BundlePredictor
 from haizen.tasks.base import create_task
-
-_SUFFIXES = {"image": ".image", "text": ".jsonl", "tensors": ".npz"}
 
 
 def why_not(folder: Path, plan: Plan) -> str | None:
@@ -41,6 +40,8 @@ class AutotunedBundle:
         self._signature = given.description.signatures[0]
         self._exact_task = create_task(model.task.with_exact_decoding(), model.graph, folder)
         is_bare = self._signature.takes == "tensors"
+        takes = self._signature.takes
+        self._suffix = ".npz" if is_bare else f".{takes}" if modality_named(takes).is_a_file else ".jsonl"
         place = build_cache.learnt_folder() / cache_key(
             manifest.haizen, manifest.files, model.task, Machine.here()
         )
@@ -71,7 +72,7 @@ class AutotunedBundle:
             results = self._given.predict(calls, alone)
             if int8.wants_samples:
                 inputs = self._files_of(self._answered(calls, results))
-                int8.offer(inputs, _SUFFIXES[self._signature.takes])
+                int8.offer(inputs, self._suffix)
             return results
         for call in calls:
             call.signature = learnt.description.signatures[0]
@@ -97,7 +98,7 @@ class AutotunedBundle:
         for instance in instances:
             if isinstance(instance, bytes):
                 yield instance
-            elif isinstance(instance, str):
+            elif self._suffix == ".jsonl":
                 yield to_json(instance)
             elif isinstance(instance, dict):
                 yield from map(write_npz, rows_of(instance, self._signature.inputs))
@@ -107,6 +108,6 @@ class AutotunedBundle:
         (found,) = learnt.run([learnt.task.prepare(instance, {}).feeds], alone)
         (expected,) = self._given.task_build.run([self._exact_task.prepare(instance, {}).feeds], alone)
         if self._signature.takes != "tensors":
-            return [learnt.task.agrees(found, expected)]
+            return [bool(learnt.task.agrees(found, expected))]
         outputs = self._signature.outputs
         return list(map(learnt.task.agrees, rows_of(found, outputs), rows_of(expected, outputs)))

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from haizen.core.errors import HaizenError, SetupError
+from haizen.core.modality import modality_named
 from haizen.core.predictor import Signature
 from haizen.core.tensors import Tensors
 from haizen.modalities.conversions import convert
@@ -86,15 +87,16 @@ def load_samples(given: str, task: Task[Any], min_agreement: float) -> Samples:
 
 def _entries(files: list[Path], signature: Signature) -> Iterator[tuple[str, bytes, bool]]:
     """Where each sample is, its bytes, and whether they are JSON."""
+    modality = modality_named(signature.takes)
     for path in files:
         suffix = path.suffix.lower()
-        if suffix in _TABLES and signature.takes != "image":
+        if suffix in _TABLES and not modality.is_a_file:
             raise SetupError(f"--samples: {path.name} is a table; give one sample a line, as .txt or .jsonl")
         data = path.read_bytes()
         is_json_lines = suffix in (".jsonl", ".ndjson")
-        if signature.takes == "text" and suffix == ".json":
+        if modality.is_text and suffix == ".json":
             raise SetupError(f"--samples: give the texts in {path.name} one a line, as .txt or .jsonl")
-        if not is_json_lines and (signature.takes != "text" or len(files) > 1):
+        if not is_json_lines and (not modality.is_text or len(files) > 1):
             yield path.name, data, False
             continue
         try:

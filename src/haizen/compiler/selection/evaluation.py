@@ -124,7 +124,7 @@ def _with_agreement(
             continue
         # To find nothing where there is nothing earns no credit: a broken detector does that too.
         if not (agrees := build.task.agrees(found, check.truth)) or comparator.has_an_answer(check.truth):
-            verdicts.append(agrees)
+            verdicts.append(bool(agrees))  # A task may well give NumPy's, which JSON cannot hold.
     return replace(candidate, agreed=sum(verdicts), judged=len(verdicts))
 
 

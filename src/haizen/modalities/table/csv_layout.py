@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from haizen.core.columns import Column, ColumnKind
+from haizen.core.modality import modality_named
 from haizen.core.predictor import Signature
 from haizen.modalities.table.cells import is_number, is_words
 from haizen.modalities.table.row_values import Columns, name_like
@@ -42,11 +43,12 @@ class Expected(NamedTuple):
 
     @classmethod
     def of(cls, signature: Signature) -> "Expected":
-        if signature.takes in ("rows", "text"):
-            return cls.of_columns(
-                [Column("text", "text")] if signature.takes == "text" else signature.columns
-            )
+        if signature.takes == "rows":
+            return cls.of_columns(signature.columns)
+        if modality_named(signature.takes).is_text:
+            return cls.of_columns([Column("text", "text")])
         names = [each.name for each in signature.inputs] + [each.name for each in signature.parameters]
+        names += signature.schema.instance.get("properties", ())
         if signature.takes != "tensors":
             return cls([Column("", "value")], names)
         kinds: list[ColumnKind] = [

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from haizen.core.errors import SetupError
+from haizen.core.modality import modality_named
 from haizen.core.predictor import Description
 from haizen.core.strict import hint
 from haizen.modalities.table.row_values import places_by_name
@@ -16,7 +17,6 @@ from haizen.tasks.common import parameters
 
 _TYPES_OF_CONSTANTS = {str: ("text",), bool: ("boolean",), int: ("number", "integer", "array")}
 _TYPES_OF_CONSTANTS[float] = _TYPES_OF_CONSTANTS[int]
-_PARAMETERS = {"classes": ("top_k",), "boxes": ("top_k", "threshold", "draw", "format"), "image": ("format",)}
 
 
 @dataclass(frozen=True)
@@ -43,9 +43,10 @@ class Checker:
     def _check(self, node: Node, description: Description) -> Checked:
         wiring, ports = Wiring.of(node.step), types.ports_of(description)
         signature, needs, settings = description.signatures[0], wiring.paths, {}
-        if signature.takes in ("image", "text") and isinstance(wiring.inputs, dict):
+        known = tuple(each.name for each in signature.schema.parameters)
+        if modality_named(signature.takes).is_one_value and isinstance(wiring.inputs, dict):
             settings = {k: v for k, v in wiring.inputs.items() if k in ("top_k", "threshold")}
-            _check_parameters(dict.fromkeys(settings, 1), _PARAMETERS.get(signature.gives, ()))
+            _check_parameters(dict.fromkeys(settings, 1), known)
             wiring = replace(wiring, inputs={k: v for k, v in wiring.inputs.items() if k not in settings})
             for name, reference in settings.items():
                 if any(path.root == ITEM for path in reference.paths):
@@ -72,7 +73,7 @@ class Checker:
         if signature.takes == "rows" and isinstance(wiring.inputs, Reference):
             gives = ANY  # It may be given a table, and answer a list.
         if signature.takes != "arguments":
-            _check_parameters(node.step.parameters, _PARAMETERS.get(signature.gives, ()))
+            _check_parameters(node.step.parameters, known)
             gives = Type("image") if parameters.is_on(node.step.parameters, "draw") else gives
         outputs = _outputs_named(node, gives) if signature.gives == "tensors" else {}
         if outputs and gives.fields:

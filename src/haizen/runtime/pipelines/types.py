@@ -12,6 +12,7 @@ from msgspec import Struct
 from haizen.core.errors import SetupError
 from haizen.core.predictor import Description
 from haizen.core.strict import hint
+from haizen.core.task_schema import VECTOR, Schema
 from haizen.core.tensors import TensorSpec
 from haizen.runtime.pipelines.graph import TypeName
 from haizen.runtime.pipelines.references import EVERY, is_a_position
@@ -53,7 +54,7 @@ class Type(Struct, frozen=True, omit_defaults=True):
         return (self.fields[field] if self.fields else ANY).within(rest)
 
 
-ANY, _NUMBER, _TEXT = Type(), Type("number"), Type("text")
+ANY, _TEXT = Type(), Type("text")
 
 
 def list_of(item: Type) -> Type:
@@ -66,13 +67,6 @@ class Ports(Struct, frozen=True):
     gives: Type
 
 
-_CLASS = {"label": ANY, "index": Type("integer"), "score": _NUMBER}
-_GIVES = {
-    "classes": list_of(Type("object", fields=_CLASS)),
-    "boxes": list_of(Type("object", fields=_CLASS | {"label": _TEXT, "box": list_of(_NUMBER)})),
-    "vector": Type("array"),
-    "image": Type("image"),
-}
 _TAKES: dict[str, TypeName] = {"image": "image", "text": "text", "bytes": "bytes", "array": "array"}
 # What is converted on the way, beside what is of the same kind.
 _CONVERTED = {
@@ -105,7 +99,23 @@ def answer_of(description: Description) -> Type:
     signature = description.signatures[0]
     if signature.gives == "tensors":
         return Type("object", fields={spec.name: _array(spec) for spec in signature.outputs})
-    return _GIVES.get(signature.gives, ANY)
+    if signature.gives == "classes":  # A label may spell a number, so a step may take it as one.
+        return list_of(
+            Type("object", fields={"label": ANY, "index": Type("integer"), "score": Type("number")})
+        )
+    if signature.schema.picture == "always":
+        return Type("image")
+    return Type("array") if signature.schema.answer == VECTOR else _type_of_a_schema(signature.schema.answer)
+
+
+def _type_of_a_schema(schema: Schema) -> Type:
+    kind = schema.get("type")
+    if kind == "array":
+        return list_of(_type_of_a_schema(schema.get("items", {})))
+    if kind == "object":
+        fields = {name: _type_of_a_schema(each) for name, each in schema.get("properties", {}).items()}
+        return Type("object", fields=fields or None)
+    return _TEXT if kind == "string" else Type(kind) if kind in ("number", "integer", "boolean") else ANY
 
 
 def _array(spec: TensorSpec, has_any_shape: bool = False) -> Type:

@@ -10,7 +10,9 @@ import numpy as np
 
 from haizen.core.errors import BadInput, ModelError
 from haizen.core.messages import JSON_TYPE, Reply, Request, header
+from haizen.core.modality import modality_named
 from haizen.core.predictor import Signature
+from haizen.core.task_schema import VECTOR
 from haizen.modalities.conversions import convert
 from haizen.modalities.tensor_view import body_of
 from haizen.modalities.values import Picture, as_array, to_json
@@ -45,8 +47,8 @@ def instance_of(given: Any, signature: Signature) -> Any:
         return pictures.for_a_model(given)
     if takes == "text" and not isinstance(given, str):
         raise Unfit(f"it takes text; got {kind_of(given)}")
-    if takes == "text":
-        return convert(given, "value", signature)
+    if modality_named(takes).is_one_value:
+        return convert(given, "blob" if isinstance(given, bytes) else "value", signature)
     arrays = (
         {name: _array(each) for name, each in given.items()} if isinstance(given, Mapping) else _array(given)
     )
@@ -102,7 +104,7 @@ def _form(fields: Mapping[str, Any]) -> Request:
 
 
 def value_of(answer: Any, signature: Signature, keeps_bytes: bool) -> Any:
-    if signature.gives == "vector":
+    if signature.schema.answer == VECTOR:
         return np.asarray(answer, np.float32)
     if not isinstance(answer, Reply):
         return answer

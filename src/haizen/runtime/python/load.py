@@ -1,6 +1,5 @@
 """`haizen.load`: a compiled model, in the caller's own process."""
 
-import io
 import json
 import os
 import warnings
@@ -16,7 +15,6 @@ from haizen.core.predictor import PREDICTORS, Call, Launch, Predictor, Signature
 from haizen.host import child
 from haizen.host.quiet import disable_telemetry
 from haizen.modalities.conversions import convert
-from haizen.modalities.values import is_instance_of
 from haizen.serialization.instances import each_instance
 from haizen.tasks.base import TASKS
 
@@ -133,46 +131,6 @@ def load_predictor(order: CompileOrder) -> Predictor:
 
 
 def _instance(given: Any, signature: Signature) -> Any:
-    if signature.takes == "tensors":
-        named = isinstance(given, Mapping)
-        return convert(
-            {k: _array(v) for k, v in given.items()} if named else _array(given), "value", signature
-        )
-    if isinstance(given, Path):
-        given = given.read_bytes()
-    if isinstance(given, bytes | bytearray):
-        return convert(bytes(given), "blob", signature)
-    if signature.takes == "rows":
-        return convert(_array(given), "value", signature)
-    if signature.takes == "image":
-        is_rgb = getattr(given, "dtype", None) == "uint8" and given.shape[2:] == (3,)
-        return given if is_rgb else _as_image_file(given)
-    if not isinstance(given, str):
-        raise BadInput(f"this model takes a string; got a {type(given).__name__}")
-    return convert(given, "value", signature)
-
-
-def _array(value: Any) -> Any:
-    return value.detach().cpu().numpy() if is_instance_of(value, "torch", "Tensor") else value
-
-
-def _as_image_file(given: Any) -> bytes:
-    """Uncompressed, so that it takes the same path as a request's photo and loses nothing."""
-    from PIL import Image, ImageOps
-
-    if getattr(given, "dtype", None) == "uint8":
-        if given.ndim < 2 or given.shape[2:] not in ((), (2,), (3,), (4,)):
-            raise BadInput(
-                f"an image's array is [height, width] or [height, width, channels]; got {list(given.shape)}"
-                + "; use transpose(1, 2, 0)" * (given.ndim == 3 and given.shape[0] in (3, 4))
-            )
-        given = Image.fromarray(given)
-    if not isinstance(given, Image.Image):
-        raise BadInput(
-            "this model takes an image file's bytes, a pathlib.Path, a PIL image or a uint8 array; "
-            f"got a {type(given).__name__}"
-        )
-    stream = io.BytesIO()
-    upright = ImageOps.exif_transpose(given)
-    upright.save(stream, "TIFF" if upright.mode in ("RGB", "CMYK", "F") else "PNG", compression="raw")
-    return stream.getvalue()
+    if isinstance(given, Path | bytes | bytearray) and signature.takes != "tensors":
+        return convert(given.read_bytes() if isinstance(given, Path) else bytes(given), "blob", signature)
+    return convert(given, "python", signature)

@@ -8,12 +8,9 @@ thread-safe.
 import threading
 import time
 
+from haizen.core.modality import modality_named
 from haizen.core.predictor import Call, Description
-from haizen.core.settings import MB
 
-# A body above this size is long even before it is decoded. One photo or one tensor is usually below it.
-_LONG_BYTES = {"image": 16 * MB, "rows": 64_000}
-_OTHER_LONG_BYTES = 1 * MB
 _MOST_SHORT_INSTANCES = 4  # Or one batch, if that is more.
 _LONGEST_PAUSE_SECONDS = 0.1
 
@@ -22,7 +19,7 @@ class Express:
     """What a worker's lanes share."""
 
     def __init__(self, description: Description) -> None:
-        self.long_bytes = _LONG_BYTES.get(description.signatures[0].takes, _OTHER_LONG_BYTES)
+        self.long_bytes = modality_named(description.signatures[0].takes).long_bytes
         self._most_instances = max(description.max_batch, _MOST_SHORT_INSTANCES)
         self.is_idle = threading.Event()
         self.is_idle.set()

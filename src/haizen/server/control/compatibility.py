@@ -8,14 +8,14 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from haizen.core.columns import Column
+from haizen.core.modality import modality_named
 from haizen.core.predictor import Description, Parameter, Signature
 from haizen.core.tensors import TensorSpec
 
 Schema = dict[str, Any]
 Compare = Callable[[Description, Description], str | None]  # From the old and the new to a conflict.
 
-_PHOTOS, _TEXT, _DATA = "photos", "text", "data"
-_NOUNS = {"image": _PHOTOS, "text": _TEXT, "tensors": "bare tensors", "rows": "rows"}
+_DATA = "data"
 _DEEPEST = 8  # A type may refer to itself.
 
 
@@ -42,10 +42,10 @@ def _kind_of(description: Description) -> str | None:
         )
         return None if is_one_value else _DATA
     if signature.takes != "arguments":
-        return _NOUNS.get(signature.takes)
+        return modality_named(signature.takes).noun or None
     first = signature.parameters[0]  # A bare body is the first argument.
     if first.takes in ("image", "text"):
-        return _NOUNS[first.takes]
+        return modality_named(first.takes).noun
     types = _types(description.schemas.get("parameters", {}).get(first.name, {}), description)
     return None if not types or "string" in types else _DATA
 
@@ -53,7 +53,7 @@ def _kind_of(description: Description) -> str | None:
 def _what_it_takes(description: Description) -> str:
     signature = description.signatures[0]
     if signature.takes != "arguments":
-        return _NOUNS[signature.takes]
+        return modality_named(signature.takes).noun
     kind = _kind_of(description)
     return f"JSON for its parameter {signature.parameters[0].name!r}" if kind == _DATA else str(kind)
 
@@ -147,7 +147,8 @@ def _in_parameters(old: Description, new: Description) -> Iterator[str]:
     for was in (each for each in before if each.name in by_name):
         name, now = was.name, by_name[was.name]
         if {was.takes, now.takes} == {"image", "text"}:
-            yield f"takes {_NOUNS[now.takes]} for {name!r}, and not {_NOUNS[was.takes]}"
+            nouns = [modality_named(each.takes).noun for each in (now, was)]
+            yield f"takes {nouns[0]} for {name!r}, and not {nouns[1]}"
         elif now.takes != "bytes":  # Any body is bytes.
             schemas = (each.schemas.get("parameters", {}).get(name, {}) for each in (old, new))
             yield from _in_values(name, next(schemas), next(schemas), old, new)

@@ -26,12 +26,12 @@ _POOLINGS: dict[Pooling, Callable[[Array], Array]] = {
 }
 
 
-_SCHEMA = TaskSchema(VECTOR, (TensorSpec("embedding", "float32", (None, None)),))
+EMBEDDING = TaskSchema(VECTOR, (TensorSpec("embedding", "float32", (None, None)),))
 
 
 class Embed(Task[EmbedConfig]):
     config_type = EmbedConfig
-    signature = Signature("embed", "text", "vector", schema=_SCHEMA)
+    signature = Signature("embed", "text", "vector", schema=EMBEDDING)
     agreement = f"cosine similarity of {MIN_COSINE} or more"
 
     def __init__(self, config: EmbedConfig, graph: Signature, folder: Path) -> None:

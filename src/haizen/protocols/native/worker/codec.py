@@ -10,9 +10,10 @@ import msgspec
 from haizen.core.columns import Column
 from haizen.core.errors import BadInput, HaizenError
 from haizen.core.messages import JSON_TYPE, Request, Result, error_result, header
+from haizen.core.modality import Form, modality_named
 from haizen.core.predictor import Call, Description, Signature
 from haizen.core.tensors import Tensors
-from haizen.modalities.conversions import IMAGE_KEYS, TEXT_KEYS, Form, convert, convert_each, image_in_a_form
+from haizen.modalities.conversions import convert, convert_each
 from haizen.modalities.table.bodies import read_body
 from haizen.modalities.tensor.arrays import to_tensors, to_value
 from haizen.modalities.tensor.instances import as_rows, stacked
@@ -40,7 +41,6 @@ from haizen.serialization.text import ascii_start, decode_text, preview
 NPZ_TYPE = b"application/x-npz"
 # Other parameters are ignored, so they may be repeated.
 _SETTINGS = ("top_k", "threshold", "draw", "format", "signature", "header")
-_FORM_FIELDS = {"text": (*TEXT_KEYS, "inputs"), "image": IMAGE_KEYS}
 _TEXT_COLUMN = (Column("text", "text"),)
 _SEVERAL_LINES = re.compile(rb"\S[ \t]*+[\r\n]\s*+\S")
 _to_json = msgspec.json.Encoder(enc_hook=to_value).encode
@@ -58,25 +58,29 @@ class NativeCodec:
         parameters: dict[str, Any] = {}
         if request.query:
             for name, value in parse_qsl(request.query.decode(errors="replace"), keep_blank_values=True):
-                _set(parameters, name, value)
+                _set(parameters, name, value, default)
         signature = _signature(description, parameters.get("signature"))
         instances, encode = _read(request, signature, parameters)
         if encode is _encode_outputs and NPZ_TYPE in header(request.headers, b"accept"):
             encode = _encode_npz
-        elif signature.gives == "image":
+        elif signature.schema.picture == "always":
             encode = _picture_encoder(request, is_one=encode is _encode_one)
-        elif signature.gives == "boxes":
+        elif signature.schema.picture == "on request":
             if encode is _encode_one:
                 parameters = _drawing_asked_for(request) | parameters
-            encode = functools.partial(_encode_boxes, request, encode)
+            encode = functools.partial(_encode_unless_drawn, request, encode)
         return Call(signature, instances, parameters), encode
 
     def encode_error(self, error: HaizenError) -> Result:
         return error_result(error)
 
 
-def _set(parameters: dict[str, Any], name: str, value: str) -> None:
-    if name in _SETTINGS:
+def _is_a_setting(name: str, signature: Signature) -> bool:
+    return name in _SETTINGS or any(name == each.name for each in signature.schema.parameters)
+
+
+def _set(parameters: dict[str, Any], name: str, value: str, signature: Signature) -> None:
+    if _is_a_setting(name, signature):
         set_parameter(parameters, name, value)
     else:
         parameters[name] = value
@@ -100,25 +104,25 @@ def _read(request: Request, signature: Signature, parameters: dict[str, Any]) ->
         rows, is_one = read_body(body, content_type, signature.columns, parameters)
         # They may be `NumberRows`, which stand in for a list.
         return cast(list[Any], rows), _encode_value if is_one else _encode_values
-    declared = content_type.lower()
+    declared, modality = content_type.lower(), modality_named(signature.takes)
     if is_multipart(body, declared):
         return _read_multipart(body, content_type, signature, parameters)
-    if signature.takes == "text" and declared.startswith(b"text/csv"):
+    if modality.is_text and declared.startswith(b"text/csv"):
         has_several = _SEVERAL_LINES.search(body)
         if has_several or ascii_start(body).startswith(b'"'):  # A cell's quotes are no part of its text.
             rows, _ = read_body(body, declared, _TEXT_COLUMN, parameters)
             texts = convert_each([text or "" for (text,) in rows], "value", signature)
             return texts, _encode_predictions if has_several else _encode_one
-    if is_json(body, declared, may_be_any_text=signature.takes == "text"):
+    if is_json(body, declared, may_be_any_text=modality.is_text):
         value = parse_body(body, _is_tensor if signature.takes == "tensors" else None)
         return _read_json(value, signature, parameters)
-    if names := _FORM_FIELDS.get(signature.takes):
+    if names := modality.fields:
         if fields := read_form(body, declared, names.__contains__):
             return _read_form(fields, charset_of(declared), signature, parameters)
         check_it_is_no_form(body, declared, names[0])
     if body.startswith(NPY_MAGIC) or (signature.takes == "tensors" and body.startswith(ZIP_MAGIC)):
         return _one(read_numpy(body), "arrays", signature)
-    if signature.takes == "text" and (charset := charset_of(declared)):
+    if modality.is_text and (charset := charset_of(declared)):
         return _one(decode_text(body, charset), "value", signature)
     return _one(body, "blob", signature)
 
@@ -131,18 +135,19 @@ def _read_form(
     fields: Fields, charset: str, signature: Signature, parameters: dict[str, Any]
 ) -> tuple[list[Any], Encode]:
     """As in a multipart form, an input that is given several times is several instances."""
-    names, inputs = _FORM_FIELDS[signature.takes], []
+    modality, inputs = modality_named(signature.takes), []
+    names = modality.fields
     for name, data in fields:
         if name in names:
             inputs.append(data)
-        elif name in _SETTINGS and name != "signature":
+        elif _is_a_setting(name, signature) and name != "signature":
             set_parameter(parameters, name, data.decode(errors="replace"))
         else:
             raise BadInput(f"the form has the field {preview(name)}, and the model takes only {names[0]!r}")
-    if signature.takes == "text":
+    if modality.is_text:
         instances = convert_each([decode_text(each, charset) for each in inputs], "value", signature)
     else:
-        instances = convert_each(list(map(image_in_a_form, inputs)), "blob", signature)
+        instances = convert_each(list(map(modality.checked_field, inputs)), "blob", signature)
     return instances, _encode_one if len(instances) == 1 else _encode_predictions
 
 
@@ -177,7 +182,7 @@ def _read_multipart(
     inputs = []
     for part in parts:
         if part.name == "top_k" or (signature.takes != "tensors" and _is_aside(part, file_fields)):
-            _set(parameters, part.name, part.data.decode(errors="replace"))
+            _set(parameters, part.name, part.data.decode(errors="replace"), signature)
         else:
             inputs.append(part)
     if not inputs:
@@ -236,7 +241,7 @@ def _drawing_asked_for(request: Request) -> dict[str, Any]:
     return {"draw": True} if form == "*" else {"draw": True, "format": form}
 
 
-def _encode_boxes(request: Request, as_json: Encode, call: Call, answers: list[Any]) -> Result:
+def _encode_unless_drawn(request: Request, as_json: Encode, call: Call, answers: list[Any]) -> Result:
     is_drawn = isinstance(answers[0], Picture)
     return (_picture_encoder(request, is_one=as_json is _encode_one) if is_drawn else as_json)(call, answers)
 

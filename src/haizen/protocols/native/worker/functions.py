@@ -11,7 +11,8 @@ from typing import Any
 from haizen.core.errors import BadInput
 from haizen.core.messages import EVENT_STREAM, JSON_TYPE, Request, Result, header
 from haizen.core.predictor import END_OF_STREAM, Call, Chunk, Signature
-from haizen.modalities.conversions import convert, convert_each, image_in_a_form
+from haizen.modalities.conversions import convert, convert_each
+from haizen.modalities.image.modality import image_in_a_form
 from haizen.modalities.values import as_file, to_json
 from haizen.runtime.codec import Encode
 from haizen.serialization.bodies import (

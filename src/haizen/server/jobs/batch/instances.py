@@ -4,15 +4,18 @@ from collections.abc import Callable
 from typing import Any
 
 from haizen.core.errors import BadInput, SetupError
+from haizen.core.modality import modality_named
 from haizen.core.predictor import Signature
 from haizen.modalities.table.cells import read_cell, read_number, read_value
 from haizen.modalities.table.row_values import places_by_name, places_by_position, row_of
+from haizen.serialization.text import parse_json
 
 Make = Callable[[list[str]], Any]
 
 
 def names_taken_by(signature: Signature) -> list[str]:
     names = [each.name for each in signature.inputs] + [each.name for each in signature.parameters]
+    names += signature.schema.instance.get("properties", ())
     return names + [each.name for each in signature.columns if each.name and each.is_used]
 
 
@@ -28,7 +31,13 @@ class Instances:
 
     def _shaper(self, names: list[str]) -> Make:
         signature, count = self._signature, self._count
-        if signature.takes in ("text", "image"):
+        fields = signature.schema.instance.get("properties", {})
+        if names and set(names) <= fields.keys():
+            return lambda cells: {
+                name: self._field(cell, fields[name].get("type"))
+                for name, cell in zip(names, cells, strict=True)
+            }
+        if modality_named(signature.takes).is_one_value:
             if count > 1:
                 raise SetupError(f"the model takes one {signature.takes}, and {count} columns are chosen")
             return lambda cells: cells[0]
@@ -86,6 +95,11 @@ class Instances:
                 cells, places, columns, lambda cell, column: read_cell(cell, column, self.has_decimal_commas)
             )
         )
+
+    def _field(self, cell: str, kind: str | None) -> Any:
+        if kind in ("array", "object"):
+            return parse_json(cell.encode())
+        return cell if kind == "string" else self._value(cell)
 
     def _number(self, cell: str) -> int | float:
         return read_number(cell, self.has_decimal_commas)

@@ -60,7 +60,7 @@ class NativeLayout:
         self._taken = {each.name for each in entries}  # Adding a suffix to one name may give another.
         if len(entries) == 1 and suffix_of(entries[0].address) in VIDEOS:
             self._video = Video(local_copy(entries[0]), entries[0].address)
-            is_drawn = self._kind == "video" and start.signature.gives == "boxes"
+            is_drawn = self._kind == "video" and start.signature.schema.picture == "on request"
             asker = Asker(start.signature, options.parameters | ({"draw": True} if is_drawn else {}))
             self._input = Input(self._video.total, functools.partial(self._video.records, asker))
         elif self._kind == "video":
@@ -68,7 +68,8 @@ class NativeLayout:
         else:
             self._input = open_input(entries, start, note)
         if self._kind == "video" and (
-            start.signature.gives in ("classes", "vector", "tensors") or start.signature.takes == "rows"
+            start.signature.schema.picture == "never"
+            and start.signature.takes not in ("arguments", "request")
         ):
             raise SetupError(
                 f"a video needs a model that gives pictures, and this one gives {start.signature.gives}"

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import IO, Any
 
 from haizen.core.errors import BadInput, SetupError
+from haizen.core.modality import modality_named
 from haizen.core.strict import hint
 from haizen.modalities.table.csv_layout import NAMES_OF_TEXT, Expected, find_dialect
 from haizen.modalities.table.csv_reader import CsvTable, at_line
@@ -107,7 +108,7 @@ class Table:
         if by_name and (signature.takes == "arguments" or len(by_name) == len(self._wanted)):
             return by_name
         every = [i for i in range(self._width) if not names or names[i : i + 1] != [""]]
-        if signature.takes != "text" or len(every) == 1:
+        if not modality_named(signature.takes).is_text or len(every) == 1:
             return every
         if len(text := [i for i, name in enumerate(names) if name.lower() in NAMES_OF_TEXT]) == 1:
             return text

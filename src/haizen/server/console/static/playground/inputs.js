@@ -40,7 +40,9 @@ export function inputsFor(signature, schemas) {
       return signature.reads_instances ? { JSON, File, Text } : { File, Text, JSON };
     },
   };
-  return new Map(Object.entries(ways[takes]()).filter(([, way]) => way));
+  // Any other modality, such as one from another package, is sent as JSON or as a file.
+  const other = () => ({ JSON: jsonInput({}, null, settings()), File: fileInput("file", settings()) });
+  return new Map(Object.entries((ways[takes] ?? other)()).filter(([, way]) => way));
 }
 
 /** Settings are { node, applied }, and `applied` adds them to a call. */

@@ -1,0 +1,1 @@
+"""What users' code takes: a function's arguments, or a handler's whole request."""

@@ -1,0 +1,1 @@
+"""JSON objects whose fields a task declares, such as a query with its documents."""

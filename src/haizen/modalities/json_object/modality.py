@@ -1,0 +1,41 @@
+"""An instance is a dict. The task checks its fields, and describes them in `TaskSchema.instance`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from haizen.core.errors import BadInput
+from haizen.core.modality import Conversion, Form, Modality
+from haizen.core.predictor import Signature
+from haizen.core.task_schema import Schema, array_of, object_of
+from haizen.serialization.text import parse_json, preview
+
+
+class JsonObjects(Modality):
+    noun = "JSON objects"
+    fields = ("input",)
+    is_a_file = False
+
+    def conversions(self) -> Mapping[Form, Conversion]:
+        return {"blob": _from_blob, "value": _from_value}
+
+    def bodies(self, signature: Signature) -> dict[str, Schema]:
+        one = signature.schema.instance
+        return {"application/json": {"anyOf": [one, object_of(instances=array_of(one))]}}
+
+
+def _from_blob(blob: bytes, signature: Signature) -> dict[str, Any]:
+    return _checked(parse_json(blob), signature)
+
+
+def _from_value(value: Any, signature: Signature) -> dict[str, Any]:
+    """A string holds the object as JSON, as it does in a tensor or in a table's cell."""
+    return _checked(
+        parse_json(value.encode(errors="surrogatepass")) if isinstance(value, str) else value, signature
+    )
+
+
+def _checked(value: Any, signature: Signature) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        names = ", ".join(signature.schema.instance.get("properties", ()))
+        raise BadInput(f"expected a JSON object{names and ' with '}{names}; got {preview(value)}")
+    return value
