@@ -55,17 +55,17 @@ async def _echo(exchange: Exchange) -> None:
 
 
 async def _replies_to(data: bytes, piece: int) -> bytes:
-    door, transport = ConnectionSettings(_echo, "http", is_private=True), _Transport()
-    (line := Connection(door)).connection_made(transport)
+    settings, transport = ConnectionSettings(_echo, "http", is_private=True), _Transport()
+    (line := Connection(settings)).connection_made(transport)
     for at in range(0, len(data), piece):
         if not transport.is_closed:
             line.data_received(data[at : at + piece])
         before = None
-        while before != (before := list(door.tasks)):
+        while before != (before := list(settings.tasks)):
             await asyncio.sleep(0)
         assert transport.is_closed or not transport.is_paused, "it has stopped reading, and waits for nothing"
     line.connection_lost(None)
-    await asyncio.gather(*door.tasks.values())
+    await asyncio.gather(*settings.tasks.values())
     return re.sub(rb"\r\ndate: [^\r]*", b"", transport.sent.replace(b"HTTP/1.1 100 Continue\r\n\r\n", b""))
 
 

@@ -55,48 +55,48 @@ class FakeReplica:
             raise SetupError("as ordered")
         self.free_lanes, self.has_a_free_express_lane = self._lanes, True
 
-    def run(self, jobs, alone):
+    def run(self, queued_requests, alone):
         assert self.free_lanes > 0
         self.free_lanes -= 1
-        self._take(jobs)
+        self._take(queued_requests)
 
-    def run_express(self, jobs):
+    def run_express(self, queued_requests):
         assert self.has_a_free_express_lane
-        assert not any(job.is_long for job in jobs)
-        self.has_a_free_express_lane, self.express = False, jobs
-        self._take(jobs)
+        assert not any(queued.is_long for queued in queued_requests)
+        self.has_a_free_express_lane, self.express = False, queued_requests
+        self._take(queued_requests)
 
-    def say_it_is_long(self, jobs):
-        if jobs is not self.express and not any(jobs is each for each in self.long):
-            self.long.append(jobs)
-            self._receiver.on_long(jobs)
+    def say_it_is_long(self, queued_requests):
+        if queued_requests is not self.express and not any(queued_requests is each for each in self.long):
+            self.long.append(queued_requests)
+            self._receiver.on_long(queued_requests)
 
-    def _take(self, jobs):
+    def _take(self, queued_requests):
         assert not self.is_stopped
-        assert 0 < len(jobs) <= self.description.max_batch
-        self._on_run(self, jobs)
+        assert 0 < len(queued_requests) <= self.description.max_batch
+        self._on_run(self, queued_requests)
         self.batches_given += 1
-        self.batches.append(jobs)
-        for job in jobs:
-            job.recall = self.recalled.add
+        self.batches.append(queued_requests)
+        for queued in queued_requests:
+            queued.recall = self.recalled.add
 
     def running(self):
         return list(self.batches)
 
-    def answer(self, jobs, bodies):
+    def answer(self, queued_requests, bodies):
         """A body of None hands its job back."""
-        self.batches.remove(jobs)
-        if jobs is self.express:
+        self.batches.remove(queued_requests)
+        if queued_requests is self.express:
             self.has_a_free_express_lane = True
         else:
             self.free_lanes += 1
-        self._receiver.on_results(self, jobs, [body and Result(200, [], body) for body in bodies])
+        self._receiver.on_results(self, queued_requests, [body and Result(200, [], body) for body in bodies])
 
-    def send_piece(self, job, body):
+    def send_piece(self, queued, body):
         def hold(is_held):
-            (self.held.add if is_held else self.held.discard)(job)
+            (self.held.add if is_held else self.held.discard)(queued)
 
-        self._receiver.on_piece(job, Result(200, [], body), hold)
+        self._receiver.on_piece(queued, Result(200, [], body), hold)
 
     def kill(self, reason):
         if self.is_alive:

@@ -48,7 +48,7 @@ class Plan:
     vertex: VertexContainer | None = None
     declared: Mapping[str, Declaration] = field(default_factory=dict)  # By haizen.yaml.
     guards_predictions: bool | None = None  # None leaves it to whether there are keys.
-    learning: Autotune = field(default_factory=Autotune)
+    autotune: Autotune = field(default_factory=Autotune)
     devices: Devices | None = None
     state: str | None = field(default=None, repr=False)  # The URL of one that other fronts share.
     imports_the_state: bool = False
@@ -88,7 +88,7 @@ async def _serve(plan: Plan, store: State, address: Address, access: Access, grp
     main = orders[0].name if len(plan.orders) == len(orders) == 1 and not plan.declared else None
     owns_the_state = _claim(plan, store)
     server = build_server(
-        ServerConfig(plan.limits, plan.learning, names_versions=True, main=main),
+        ServerConfig(plan.limits, plan.autotune, names_versions=True, main=main),
         await plan.join_a_cluster() if plan.join_a_cluster else None,
     )
     log.addHandler(CallingHandler(server.logs.add_record))

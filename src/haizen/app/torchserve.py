@@ -31,7 +31,7 @@ from haizen.server.transport.front import serve_until_signalled
 from haizen.server.transport.http.exchange import Exchange
 
 
-async def run_service(configuration: Configuration, starter: Starter | None, learning: Autotune) -> None:
+async def run_service(configuration: Configuration, starter: Starter | None, autotune: Autotune) -> None:
     settings, logs = configuration.settings, Logs(in_the_foreground=starter is None)
     if not json_log():
         replace_output(logs.message)
@@ -40,7 +40,7 @@ async def run_service(configuration: Configuration, starter: Starter | None, lea
     metrics = Metrics(settings, logs)
     limits = Limits(body_bytes=settings.max_request_size, timeout=settings.unregister_model_timeout)
     server = build_server(
-        ServerConfig(limits, learning, on_line=logs.model_line, on_report=metrics.on_readings)
+        ServerConfig(limits, autotune, on_line=logs.model_line, on_report=metrics.on_readings)
     )
     log.addHandler(CallingHandler(server.logs.add_record))
     snapshots = Snapshots(server)

@@ -13,14 +13,14 @@ def _absolute(text: str) -> str:
     return str(Path(text).expanduser().absolute())
 
 
-def add_learning_arguments(parser: argparse.ArgumentParser, with_min_agreement: bool = False) -> None:
+def add_autotune_arguments(parser: argparse.ArgumentParser, with_min_agreement: bool = False) -> None:
     """`with_min_agreement` is for a command that has no compiling flags."""
     for key in AUTOTUNE_KEYS if with_min_agreement else keys_in(AUTOTUNE):
         overrides = {"type": _absolute} if key == "keep_live_samples" else {}
         add_flag(group_named(parser, AUTOTUNE), SETTINGS[key], **overrides)
 
 
-def learning_for_a_server(arguments: argparse.Namespace) -> Autotune:
+def autotune_for_a_server(arguments: argparse.Namespace) -> Autotune:
     given = {key: getattr(arguments, key) for key in AUTOTUNE_KEYS}
     if arguments.compile_handler is None:
         variable = os.environ.get("HAIZEN_COMPILE_HANDLER", "")

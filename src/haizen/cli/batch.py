@@ -120,12 +120,12 @@ async def _here(
     from haizen.server.scheduler.config import ServerConfig
 
     given, output = map(os.path.expanduser, (arguments.input[0], arguments.output))  # The shell may not have.
-    wish = strict.convert({"input": given, "output": output, **options}, BatchOptions)
-    if not is_remote(wish.input) and not os.path.exists(wish.input):  # noqa: PTH110 (it never raises)
-        find_entries(wish.input)  # Before a compile that may take minutes.
+    requested = strict.convert({"input": given, "output": output, **options}, BatchOptions)
+    if not is_remote(requested.input) and not os.path.exists(requested.input):  # noqa: PTH110 (it never raises)
+        find_entries(requested.input)  # Before a compile that may take minutes.
     # So that it resumes on any machines, and with a longer time-out.
     anywhere = order.spec.without(("resources", "timeout"))
-    fingerprint, beside = fingerprint_of(order), files_beside_the_code(order, wish.output)
+    fingerprint, beside = fingerprint_of(order), files_beside_the_code(order, requested.output)
     model = cache_key(msgspec.json.encode(anywhere), fingerprint)
     server, last = build_server(ServerConfig()), Progress(0, 0, None, {})
     async with contextlib.AsyncExitStack() as stack:
@@ -136,7 +136,7 @@ async def _here(
         else:
             scaling = arguments.workers and Scaling(arguments.workers, arguments.workers)
             answerer = answerer_of(await start_from_a_snapshot(server, order, scaling))
-        job = Order(wish, model, remote_model=remote_fingerprint(order), model_files=beside)
+        job = Order(requested, model, remote_model=remote_fingerprint(order), model_files=beside)
         started = time.monotonic()
         with job_progress() as bar:
 

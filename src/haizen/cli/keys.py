@@ -56,12 +56,12 @@ class _InTheState:
 
         return self._on_the_state(listed)
 
-    def create_key(self, name: str, **wish: Any) -> Json:
+    def create_key(self, name: str, **requested: Any) -> Json:
         from haizen.core import strict
         from haizen.core.specs import NewKey
         from haizen.server.state.keys import create_key
 
-        new = strict.convert({"name": name, **wish}, NewKey)
+        new = strict.convert({"name": name, **requested}, NewKey)
         return self._seen(self._on_the_state(lambda store: create_key(store, new)))
 
     def revoke_key(self, name: str) -> Json:

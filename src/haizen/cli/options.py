@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from haizen.artifacts.kinds import default_name
-from haizen.cli.autotune import add_learning_arguments
+from haizen.cli.autotune import add_autotune_arguments
 from haizen.cli.flags import add_flag, add_flags, group_named, number
 from haizen.core import strict
 from haizen.core.errors import SetupError
@@ -54,7 +54,7 @@ def add_run_arguments(parser: argparse.ArgumentParser, with_a_timeout: bool = Tr
     if with_a_timeout:
         add_flag(group_named(parser, RUNNING), SETTINGS["timeout"], dest="own_timeout")
     add_flags(parser, (SETTINGS[key] for key in keys_in(RUNNING) + keys_in(PROGRAM) if key != "timeout"))
-    add_learning_arguments(parser)
+    add_autotune_arguments(parser)
 
 
 def add_force_argument(parser: argparse.ArgumentParser) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from haizen.artifacts.kinds import is_a_path
 from haizen.artifacts.relative import is_a_file_setting
 from haizen.cli import serve
-from haizen.cli.autotune import learning_for_a_server
+from haizen.cli.autotune import autotune_for_a_server
 from haizen.cli.limits import scaling_of
 from haizen.cli.options import compile_orders
 from haizen.core.errors import SetupError
@@ -37,7 +37,7 @@ def read_serving(
     parser = parser_type(prog="haizen serve", allow_abbrev=False)
     serve.add_arguments(parser)
     arguments = parser.parse_intermixed_args(words)
-    scaling_of(arguments), learning_for_a_server(arguments)  # Better refused here than in a crashing pod.
+    scaling_of(arguments), autotune_for_a_server(arguments)  # Better refused here than in a crashing pod.
     orders = compile_orders(arguments.sources or ["model=/"], arguments)
     names = [order.name for order in orders if arguments.sources]
     for name in (each for each in names if names.count(each) > 1):

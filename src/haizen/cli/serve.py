@@ -6,7 +6,7 @@ import functools
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from haizen.cli.autotune import learning_for_a_server
+from haizen.cli.autotune import autotune_for_a_server
 from haizen.cli.flags import number
 from haizen.cli.fleet import devices_of
 from haizen.cli.limits import add_limit_arguments, limits_of, scaling_of
@@ -94,7 +94,7 @@ def run(arguments: argparse.Namespace) -> int:
         guards_predictions=arguments.require_keys,
         state=state_of(arguments),
         imports_the_state=arguments.import_state,
-        learning=learning_for_a_server(arguments),
+        autotune=autotune_for_a_server(arguments),
         devices=devices_of(arguments.fleet) if arguments.fleet else None,
         join_a_cluster=functools.partial(join_ray, arguments.ray) if arguments.ray else None,
     )

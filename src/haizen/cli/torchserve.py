@@ -2,7 +2,7 @@
 
 import argparse
 
-from haizen.cli.autotune import add_learning_arguments, learning_for_a_server
+from haizen.cli.autotune import add_autotune_arguments, autotune_for_a_server
 from haizen.cli.observing import add_observing_arguments, start_observing
 
 
@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         ["--plugins-path", "--ppath"],
     ):
         add(*flags, metavar="PATH", help="accepted, and not acted on")
-    add_learning_arguments(parser, with_min_agreement=True)
+    add_autotune_arguments(parser, with_min_agreement=True)
     add_observing_arguments(parser)
 
 
@@ -58,7 +58,7 @@ def run(arguments: argparse.Namespace) -> int:
         "enable_model_api": "true" * arguments.enable_model_api,
     }
     properties = {key: value for key, value in given.items() if value}
-    learning = learning_for_a_server(arguments)
+    autotune = autotune_for_a_server(arguments)
     start_observing(arguments)
     with daemon.PidFile() as pid_file:
         configuration = configure(Flags(arguments.ts_config, properties, not arguments.no_config_snapshots))
@@ -69,5 +69,5 @@ def run(arguments: argparse.Namespace) -> int:
 
         from haizen.app.torchserve import run_service
 
-        uvloop.run(run_service(configuration, starter, learning))
+        uvloop.run(run_service(configuration, starter, autotune))
     return 0

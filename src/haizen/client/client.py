@@ -86,8 +86,8 @@ class Client:
 
         With `force`, here and below, a version gets traffic even if it would refuse today's requests.
         """
-        wish = located({"source": source, **settings}, Path.cwd())
-        return self._on("POST", name, "/versions", wish | {"force": force or None})
+        requested = located({"source": source, **settings}, Path.cwd())
+        return self._on("POST", name, "/versions", requested | {"force": force or None})
 
     # So that help() and a notebook's completion list the settings.
     deploy.__signature__ = with_keywords_of(deploy, NewVersion)  # type: ignore[attr-defined]
@@ -139,14 +139,14 @@ class Client:
         rate: float | None = None,
     ) -> Json:
         """Only this reply holds the key."""
-        wish = {
+        requested = {
             "name": name,
             "manage": manage,
             "endpoints": endpoints,
             "expires_in": expires_in,
             "rate": rate,
         }
-        return dict(self._call("POST", "keys", wish))
+        return dict(self._call("POST", "keys", requested))
 
     def keys(self) -> list[Json]:
         return list(self._call("GET", "keys")["keys"])

@@ -276,7 +276,7 @@ class CompileOrder:
         return self.spec.source
 
     @property
-    def learning(self) -> Autotune:
+    def autotune(self) -> Autotune:
         return Autotune.of(self.spec)
 
     def changed(self, **settings: Any) -> Self:

@@ -143,7 +143,7 @@ class Launch:
     # A limit that the model's own files set for one run, and that setting's name.
     hang_timeout: float | None = None
     hang_setting: str = ""
-    learning: Autotune = field(default_factory=Autotune)
+    autotune: Autotune = field(default_factory=Autotune)
 
     @property
     def has_an_express_lane(self) -> bool:

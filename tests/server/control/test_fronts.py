@@ -273,8 +273,8 @@ def test_the_clouds_apis_span_the_fronts(pair, tmp_path):
 
     uploaded = vertex(a, f"{VERTEX}/models:upload", model={"displayName": "m", "artifactUri": file}).json()
     assert vertex(a, f"{VERTEX}/endpoints?endpointId=gcp", displayName="e").is_success
-    wish = {"model": uploaded["response"]["model"]}
-    operation = vertex(b, f"{VERTEX}/endpoints/gcp:deployModel", deployedModel=wish).json()["name"]
+    requested = {"model": uploaded["response"]["model"]}
+    operation = vertex(b, f"{VERTEX}/endpoints/gcp:deployModel", deployedModel=requested).json()["name"]
     soon(lambda: vertex(a, f"/v1/{operation}").json()["done"])
     assert vertex(a, f"/v1/{operation}").json()["response"]["deployedModel"]["id"] == "1"
     wait_for(a, "gcp", 5)

@@ -247,8 +247,8 @@ def test_a_servers_job_has_fixed_places_and_fails_if_every_record_does(tmp_path)
     with managed(tmp_path / "home", env={"HOME": str(tmp_path / "me")}, cwd=tmp_path) as server:
         server.expects_tracebacks = True
         key = {"Authorization": f"Bearer {server.api.create_key('k', manage=True)['key']}"}
-        wish = {"model": {"source": "m/model.py"}, "input": "in.jsonl", "output": "~/out.jsonl"}
-        job = server.answer(path="/api/v1/jobs", json=wish, headers=key)
+        requested = {"model": {"source": "m/model.py"}, "input": "in.jsonl", "output": "~/out.jsonl"}
+        job = server.answer(path="/api/v1/jobs", json=requested, headers=key)
         assert (job["input"], job["output"]) == (str(tmp_path / "in.jsonl"), str(tmp_path / "me/out.jsonl"))
         job = server.api.wait_for_job(job["id"])
         assert (job["state"], job["failed"]) == ("failed", 3)
@@ -259,7 +259,7 @@ def test_a_servers_job_has_fixed_places_and_fails_if_every_record_does(tmp_path)
         server.api.deploy("m", tmp_path / "m/model.py")
         flags = "-o", tmp_path / "other.jsonl", "--on-server", "--env", "A=1"
         assert "m runs as it was deployed" in server.refusal("batch", "m", tmp_path / "in.jsonl", *flags)
-        signed = wish | {"input": "https://127.0.0.1/in.jsonl?Signature=SECRET"}
+        signed = requested | {"input": "https://127.0.0.1/in.jsonl?Signature=SECRET"}
         assert "got https://" in message_of(server.post(path="/api/v1/jobs", json=signed, headers=key), 400)
 
 

@@ -41,8 +41,8 @@ async def deployed(lanes, is_user_code=False):
         await server.stop()
 
 
-async def answers(job):
-    return json.loads((await job.result).body)["predictions"]
+async def answers(queued):
+    return json.loads((await queued.result).body)["predictions"]
 
 
 @pytest.mark.parametrize(
@@ -54,11 +54,11 @@ def test_short_requests_pass_long_ones_that_run_and_that_wait(tmp_path, lanes, s
             long = [submit(f"await {tmp_path}/open", **size) for _ in range(7)]
             for text in "abc":
                 assert [each["batch"] for each in await answers(submit(text))] == [[text]]
-            assert not any(job.result.done() for job in long)
+            assert not any(queued.result.done() for queued in long)
             assert deployment.queue.waiting() == long[min(lanes, 2) :]
             deployment.abandon(long.pop(), Cancelled("the client left"))
             (tmp_path / "open").touch()
-            assert [len(await answers(job)) for job in long] == [size.get("count", 1)] * 6
+            assert [len(await answers(queued)) for queued in long] == [size.get("count", 1)] * 6
 
     uvloop.run(main())
 
@@ -69,7 +69,7 @@ def test_a_short_request_does_not_wait_for_a_long_one_that_was_taken_into_its_ba
             first, long, short = submit("first"), submit(f"await {tmp_path}/open", 20), submit("short")
             assert (await answers(short))[0]["batch"] == ["short"]
             (tmp_path / "open").touch()
-            assert [len(await answers(job)) for job in (first, long)] == [1, 20]
+            assert [len(await answers(queued)) for queued in (first, long)] == [1, 20]
 
     uvloop.run(main())
 
@@ -81,6 +81,6 @@ def test_users_code_is_never_entered_by_a_second_thread(tmp_path):
             await asyncio.sleep(0.3)
             assert deployment.queue.waiting() == [short]
             (tmp_path / "open").touch()
-            assert [len(await answers(job)) for job in (long, short)] == [20, 1]
+            assert [len(await answers(queued)) for queued in (long, short)] == [20, 1]
 
     uvloop.run(main())

@@ -49,7 +49,7 @@ class Ticket:
     deployment: Deployment
     body: bytes
     deadline: float
-    job: object = None
+    queued: object = None
     replicas: list = field(default_factory=list)
     sent: list = field(default_factory=list)  # Its pieces, and then its answer.
     is_answered: bool = False
@@ -70,7 +70,7 @@ class World:
         self.deployments = [Deployment(name, LIMITS, self.budget, idle_capacity, metrics) for name in "ab"]
         memory = MemoryBudget(100 * MB)  # A worker of unknown size claims 64 MB.
         for each in self.deployments:
-            each.waits = LoadShedder(each.name, LIMITS) if setup.sheds_load else None
+            each.shedder = LoadShedder(each.name, LIMITS) if setup.sheds_load else None
             if setup.fits_one_worker:
                 each.reservation = memory.new_reservation(
                     each, memory.new_eviction_group(each.name), False, False
@@ -97,23 +97,23 @@ class World:
 
         return deployment.start(new_replica, setup.scaling)
 
-    def on_run(self, replica, jobs):
-        assert not any(self.is_a_retry(job) for batch in replica.batches for job in batch)
-        for job in jobs:
-            ticket = self.tickets[job.request.body]
+    def on_run(self, replica, queued_requests):
+        assert not any(self.is_a_retry(queued) for batch in replica.batches for queued in batch)
+        for queued in queued_requests:
+            ticket = self.tickets[queued.request.body]
             assert ticket.deployment is self.replicas[replica]
-            assert not job.is_over
+            assert not queued.is_over
             ticket.replicas.append(replica)
-            if self.is_a_retry(job):
+            if self.is_a_retry(queued):
                 (first, _) = ticket.replicas
                 assert first.is_stopped
-                assert job not in first.hung
+                assert queued not in first.hung
                 assert not ticket.sent
                 assert self.setup.retry != "never"
-                assert (len(jobs), replica.batches) == (1, [])
+                assert (len(queued_requests), replica.batches) == (1, [])
 
-    def is_a_retry(self, job):
-        return len(self.tickets[job.request.body].replicas) > 1
+    def is_a_retry(self, queued):
+        return len(self.tickets[queued.request.body].replicas) > 1
 
     def in_service(self, number):
         """Mostly the first, so that things happen to the same requests."""
@@ -121,7 +121,12 @@ class World:
         return [] if deployment in self.stopped else [deployment]
 
     def batches(self):
-        return [(replica, jobs) for replica in self.replicas if replica.is_alive for jobs in replica.batches]
+        return [
+            (replica, queued_requests)
+            for replica in self.replicas
+            if replica.is_alive
+            for queued_requests in replica.batches
+        ]
 
     def submit(self, number, in_the_background=False):
         deployment = self.deployments[number % 5 == 4]
@@ -130,7 +135,7 @@ class World:
         self.tickets[body] = ticket = Ticket(deployment, body, time.monotonic() + timeout)
         submit = deployment.submit_in_the_background if in_the_background else deployment.submit
         try:
-            ticket.job = submit(Request(body, []), timeout)
+            ticket.queued = submit(Request(body, []), timeout)
         except (Overloaded, NotReady):
             assert not self.tickets.pop(body).replicas
 
@@ -143,38 +148,46 @@ class World:
 
     def cancel(self, number):
         for ticket in chosen(list(self.tickets.values())[-6:], number):
-            was_running = not ticket.job.is_over and any(ticket.job in jobs for _, jobs in self.batches())
-            ticket.is_cancelled |= not ticket.job.is_over
-            ticket.deployment.abandon(ticket.job, Cancelled("the client left"))
-            assert not was_running or ticket.job in ticket.replicas[-1].recalled
+            was_running = not ticket.queued.is_over and any(
+                ticket.queued in queued_requests for _, queued_requests in self.batches()
+            )
+            ticket.is_cancelled |= not ticket.queued.is_over
+            ticket.deployment.abandon(ticket.queued, Cancelled("the client left"))
+            assert not was_running or ticket.queued in ticket.replicas[-1].recalled
 
     def answer(self, number):
-        for replica, jobs in chosen(self.batches(), number):
-            if replica.held.isdisjoint(jobs):
-                bodies = [b"answer to " + job.request.body for job in jobs]
-                may_hand_back = len(jobs) > 1 or jobs is replica.express
-                if number % 3 == 1 and may_hand_back and not self.tickets[jobs[-1].request.body].sent:
+        for replica, queued_requests in chosen(self.batches(), number):
+            if replica.held.isdisjoint(queued_requests):
+                bodies = [b"answer to " + queued.request.body for queued in queued_requests]
+                may_hand_back = len(queued_requests) > 1 or queued_requests is replica.express
+                if (
+                    number % 3 == 1
+                    and may_hand_back
+                    and not self.tickets[queued_requests[-1].request.body].sent
+                ):
                     bodies[-1] = None
-                    self.tickets[jobs[-1].request.body].replicas.pop()
-                for job, body in zip(jobs, bodies, strict=True):
-                    if body and not job.is_over:
-                        self.tickets[job.request.body].sent.append(body)
-                        self.tickets[job.request.body].is_answered = True
-                replica.answer(jobs, bodies)
+                    self.tickets[queued_requests[-1].request.body].replicas.pop()
+                for queued, body in zip(queued_requests, bodies, strict=True):
+                    if body and not queued.is_over:
+                        self.tickets[queued.request.body].sent.append(body)
+                        self.tickets[queued.request.body].is_answered = True
+                replica.answer(queued_requests, bodies)
 
     async def find_them_long(self, number):
-        for replica, jobs in self.batches()[number % 4 == 3 :]:
-            replica.say_it_is_long(jobs)
+        for replica, queued_requests in self.batches()[number % 4 == 3 :]:
+            replica.say_it_is_long(queued_requests)
         await asyncio.sleep(0.06)
 
     def send_a_piece(self, number):
-        for replica, jobs in chosen(self.batches(), number):
-            if replica.held.isdisjoint(jobs):
-                ticket = self.tickets[(job := jobs[number // 3 % len(jobs)]).request.body]
+        for replica, queued_requests in chosen(self.batches(), number):
+            if replica.held.isdisjoint(queued_requests):
+                ticket = self.tickets[
+                    (queued := queued_requests[number // 3 % len(queued_requests)]).request.body
+                ]
                 piece = b"piece %d of %s" % (len(ticket.sent), ticket.body)
                 piece = MORE_THAN_A_STREAM_HOLDS if number % 4 == 3 else piece
-                ticket.sent += [] if job.is_over else [piece]
-                replica.send_piece(job, piece)
+                ticket.sent += [] if queued.is_over else [piece]
+                replica.send_piece(queued, piece)
 
     def crash(self, number):
         ready = [each for deployment in self.in_service(number) for each in deployment.pool.ready]
@@ -215,21 +228,25 @@ class World:
         assert self.budget.in_use == sum(each.batches_running for each in self.deployments)
         for deployment in self.deployments:
             for queue in (deployment.queue, deployment.background):
-                assert queue.bytes == sum(len(job.request.body) for job in queue.waiting())
-                assert not any(job.is_over for job in queue.waiting())
+                assert queue.bytes == sum(len(queued.request.body) for queued in queue.waiting())
+                assert not any(queued.is_over for queued in queue.waiting())
             own = [each for each, owner in self.replicas.items() if owner is deployment]
             lost = [each for each in own if each.is_stopped and each.batches]
             if not deployment.pool.replicas.intersection(lost):  # Or it has yet to hear of the loss.
-                batches = [jobs for each in own if not each.is_stopped for jobs in each.batches]
+                batches = [
+                    queued_requests for each in own if not each.is_stopped for queued_requests in each.batches
+                ]
                 assert deployment.batches_running == len(batches)
-                assert deployment.in_the_background == sum(jobs[0].is_background for jobs in batches)
+                assert deployment.in_the_background == sum(
+                    queued_requests[0].is_background for queued_requests in batches
+                )
 
     def still_owed(self):
         """Work in the background waits for as long as its deployment is scaled to no workers."""
         return [
             each
             for each in self.tickets.values()
-            if not each.job.is_over and not (each.job.is_background and each.deployment in self.emptied)
+            if not each.queued.is_over and not (each.queued.is_background and each.deployment in self.emptied)
         ]
 
     async def finish(self):
@@ -260,7 +277,7 @@ class World:
         """An answer is whole and its own, and an error has its cause."""
         received = []
         try:
-            first = await ticket.job.result
+            first = await ticket.queued.result
             received = [first.body, *([piece async for piece in first.rest] if first.rest else ())]
             if first.rest and first.rest.failure:
                 raise first.rest.failure
@@ -271,7 +288,7 @@ class World:
         except WorkerLost:
             last = ticket.replicas[-1]
             assert last.is_stopped
-            has_hung_it = ticket.job in last.hung
+            has_hung_it = ticket.queued in last.hung
             assert len(ticket.replicas) == 2 or ticket.sent or self.setup.retry == "never" or has_hung_it
         except Overloaded:
             assert self.setup.sheds_load

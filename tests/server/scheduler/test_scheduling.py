@@ -45,8 +45,8 @@ def run(test):
     uvloop.run(test())
 
 
-async def reply(job):
-    return json.loads((await job.result).body)
+async def reply(queued):
+    return json.loads((await queued.result).body)
 
 
 def test_a_batch_is_what_queued_up_while_the_worker_was_busy(gate):
@@ -56,7 +56,7 @@ def test_a_batch_is_what_queued_up_while_the_worker_was_busy(gate):
             first, *rest = map(submit, [f"await {gate}", *"abcde"])
             gate.touch()
             assert (await reply(first))["alone"]
-            replies = [await reply(job) for job in rest]
+            replies = [await reply(queued) for queued in rest]
             assert [each["text"] for each in replies] == [*"abcde"]
             assert [each["batch"] for each in replies] == [[*"abcd"]] * 4 + [["e"]]
             assert not replies[0]["alone"]
@@ -68,7 +68,7 @@ def test_a_failing_batch_is_retried_in_halves(gate):
         async with deployed() as (_, submit):
             _, a, b, bad, c = map(submit, [f"await {gate}", "a", "b", "raise", "c"])
             gate.touch()
-            assert [(await reply(job))["batch"] for job in (a, b, c)] == [["a", "b"], ["a", "b"], ["c"]]
+            assert [(await reply(queued))["batch"] for queued in (a, b, c)] == [["a", "b"], ["a", "b"], ["c"]]
             assert (await bad.result).status == 500
             assert "ValueError: as ordered" in (await reply(bad))["error"]["message"]
 
@@ -82,8 +82,8 @@ def test_after_a_crash_each_victim_is_retried_alone(gate):
             gate.touch()
             with pytest.raises(WorkerLost, match="exited with status 3"):
                 await poison.result
-            assert [(await reply(job))["batch"] for job in (a, b)] == [["a"], ["b"]]
-            assert [(await job.result).status for job in held] == [200, 200]
+            assert [(await reply(queued))["batch"] for queued in (a, b)] == [["a"], ["b"]]
+            assert [(await queued.result).status for queued in held] == [200, 200]
 
 
 def test_cancellation_reaches_a_request_that_is_running(gate):
@@ -100,11 +100,11 @@ def test_a_long_request_that_makes_progress_is_not_taken_for_hung(gate):
     @run
     async def _():
         async with deployed(hang_timeout=0.5) as (_, submit):
-            job = submit(f"await {gate}")
+            queued = submit(f"await {gate}")
             await asyncio.sleep(2)
             gate.touch()
-            assert (await job.result).status == 200
-            assert not job.is_suspect
+            assert (await queued.result).status == 200
+            assert not queued.is_suspect
 
 
 @pytest.mark.parametrize("workers", [1, 2])
@@ -113,17 +113,20 @@ def test_in_any_mix_each_request_gets_its_own_outcome(workers):
     async def _():
         chance = random.Random(workers)
         async with deployed(lanes=2, workers=workers) as (deployment, submit):
-            jobs, abandoned = {}, set()
+            queued_requests, abandoned = {}, set()
             for n in range(600):
                 text = f"{chance.choices(['say', 'raise', 'crash'], [200, 5, 1])[0]} {n}"
-                jobs[text] = submit(text)
-                if chance.random() < 0.1 and not jobs[victim := chance.choice(list(jobs)[-8:])].result.done():
-                    deployment.abandon(jobs[victim], Cancelled("the client left"))
+                queued_requests[text] = submit(text)
+                if (
+                    chance.random() < 0.1
+                    and not queued_requests[victim := chance.choice(list(queued_requests)[-8:])].result.done()
+                ):
+                    deployment.abandon(queued_requests[victim], Cancelled("the client left"))
                     abandoned.add(victim)
                 await asyncio.sleep(chance.choice([0, 0, 0.001]))
-            for text, job in jobs.items():
+            for text, queued in queued_requests.items():
                 try:
-                    outcome = (await reply(job)).get("text", "error")
+                    outcome = (await reply(queued)).get("text", "error")
                 except HaizenError as error:
                     outcome = type(error)
                 expected = {"say": text, "raise": "error", "crash": WorkerLost}[text.split()[0]]

@@ -27,16 +27,16 @@ from haizen.server.telemetry.metrics import Metrics
 async def model(seconds, lanes=1, max_batch=1, workers=(1, 1)):
     """`seconds` gives a batch's time from its size."""
     deployment = Deployment("m", Limits(), CoreBudget(sys.maxsize), IdleCapacity(1), Metrics())
-    deployment.waits = LoadShedder("m", Limits())
+    deployment.shedder = LoadShedder("m", Limits())
     description = Description((Signature("m", "text", "stream"),), max_batch)
 
-    def finish(replica, jobs):
-        replica.batches.remove(jobs)
+    def finish(replica, queued_requests):
+        replica.batches.remove(queued_requests)
         replica.free_lanes += 1
-        deployment.on_results(replica, jobs, [Result(200, [], b"") for _ in jobs])
+        deployment.on_results(replica, queued_requests, [Result(200, [], b"") for _ in queued_requests])
 
-    def on_run(replica, jobs):
-        asyncio.get_running_loop().call_later(seconds(len(jobs)), finish, replica, jobs)
+    def on_run(replica, queued_requests):
+        asyncio.get_running_loop().call_later(seconds(len(queued_requests)), finish, replica, queued_requests)
 
     await deployment.start(lambda: FakeReplica(description, lanes, on_run, False), Scaling(*workers))
     return deployment
@@ -44,10 +44,12 @@ async def model(seconds, lanes=1, max_batch=1, workers=(1, 1)):
 
 async def status(deployment, timeout, hangs_up_after=None):
     try:
-        job = deployment.submit(Request(b"", []), timeout)
+        queued = deployment.submit(Request(b"", []), timeout)
         if hangs_up_after:
-            asyncio.get_running_loop().call_later(hangs_up_after, deployment.abandon, job, Cancelled("left"))
-        return (await job.result).status
+            asyncio.get_running_loop().call_later(
+                hangs_up_after, deployment.abandon, queued, Cancelled("left")
+            )
+        return (await queued.result).status
     except (Overloaded, DeadlineExceeded, Cancelled) as error:
         return error.status
 

@@ -156,4 +156,4 @@ def test_a_kept_bundle_is_still_held_to_its_own_agreement(tmp_path):
 
     spec = ModelSpec(source="gone.onnx", samples="gone", min_agreement=0.999, optimize=True)
     order = Snapshot("id", spec, SnapshotPaths("model.haizen", is_compiled=True)).order("name", tmp_path)
-    assert (order.learning.min_agreement, order.spec.samples) == (0.999, None)
+    assert (order.autotune.min_agreement, order.spec.samples) == (0.999, None)

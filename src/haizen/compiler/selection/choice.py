@@ -78,8 +78,8 @@ def _after_a_rebenchmark(candidates: Sequence[Candidate], template: Evaluation) 
         return candidates
     log.info(f"{template.model.name}: timing the leading builds side by side")
     try:
-        final = Rebenchmark(template.folder, template.model, template.checks, leaders)
-        retimed = {each.build: each for each in child.call(run_rebenchmark, final, list[Candidate])}
+        rebenchmark = Rebenchmark(template.folder, template.model, template.checks, leaders)
+        retimed = {each.build: each for each in child.call(run_rebenchmark, rebenchmark, list[Candidate])}
     except SetupError:
         return candidates  # They may not fit in memory together. Their trials' timings stand.
     return [retimed.get(candidate.build, candidate) for candidate in candidates]

@@ -25,16 +25,16 @@ class Rebenchmark(Struct, frozen=True):
     candidates: tuple[Candidate, ...]
 
 
-def run_rebenchmark(final: Rebenchmark) -> list[Candidate]:
+def run_rebenchmark(rebenchmark: Rebenchmark) -> list[Candidate]:
     with silenced():
-        folder, model = Path(final.folder), final.model
+        folder, model = Path(rebenchmark.folder), rebenchmark.model
         task = create_task(model.task, model.graph, folder)
         rivals = [
             (with_its_spares(folder, model, each.build, each.layout, cpu.cores(), task), each.layout)
-            for each in final.candidates
+            for each in rebenchmark.candidates
         ]
-        speeds = timing.side_by_side(rivals, timing.typical_inputs(read_checks(Path(final.checks))))
+        speeds = timing.side_by_side(rivals, timing.typical_inputs(read_checks(Path(rebenchmark.checks))))
     return [
         replace(candidate, latency_ms=min(1000 * latency, candidate.latency_ms or math.inf), per_second=rate)
-        for candidate, (latency, rate) in zip(final.candidates, speeds, strict=True)
+        for candidate, (latency, rate) in zip(rebenchmark.candidates, speeds, strict=True)
     ]

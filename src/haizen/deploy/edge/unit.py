@@ -72,8 +72,8 @@ class Unit:
                 await self._wait_for_the_start(size)
             if self._failure:
                 raise NotReady(self._failure)
-            job = self.deployment.submit(request, self.deployment.limits.timeout)
-            return await (await job.result).whole()
+            queued = self.deployment.submit(request, self.deployment.limits.timeout)
+            return await (await queued.result).whole()
         except HaizenError as error:
             return error_result(error)
 

@@ -63,7 +63,7 @@ class WorkerConfig(Struct, frozen=True):
     name: str
     model: Snapshot
     limits: Limits
-    learning: Autotune
+    autotune: Autotune
     environment: dict[str, str]  # For the worker, over the model's own.
     niceness: int
 

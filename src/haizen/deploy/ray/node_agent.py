@@ -28,7 +28,7 @@ class _Preparing(Server):
 
     def __init__(self, wanted: messages.WorkerConfig, on_line: Callable[[str, str], None]) -> None:
         limits = dataclasses.replace(wanted.limits, memory_bytes=None)  # That is for the front's machine.
-        config = ServerConfig(limits, wanted.learning, wanted.environment, wanted.niceness, on_line=on_line)
+        config = ServerConfig(limits, wanted.autotune, wanted.environment, wanted.niceness, on_line=on_line)
         super().__init__(config, LocalPlacement())
         self._hosted = self.detached(wanted.name)
         self._launch: Launch
@@ -45,7 +45,7 @@ class _Preparing(Server):
         on_report: OnReport | None = None,
     ) -> None:
         if deployment is self._hosted:
-            self._launch = self.with_its_learning(deployment, self.fitted(deployment, launch))
+            self._launch = self.with_its_autotune(deployment, self.fitted(deployment, launch))
         else:
             await super().start_workers(deployment, launch, scaling, on_report)
 
@@ -140,7 +140,7 @@ class NodeAgent:
         self._send(
             messages.PREPARED,
             (
-                vars(launch) | {"learning": msgspec.structs.asdict(launch.learning)},
+                vars(launch) | {"autotune": msgspec.structs.asdict(launch.autotune)},
                 dataclasses.asdict(limits),
             ),
         )

@@ -57,7 +57,7 @@ class RemoteProcess:
             if self._cause.done():
                 raise SetupError(f"its worker {self._cause.result()}")
             launch, limits = self._prepared.result()
-            launch = Launch(**launch | {"learning": Autotune(**launch["learning"])})
+            launch = Launch(**launch | {"autotune": Autotune(**launch["autotune"])})
             sockets = [await self._connect(number, opened) for number in range(launch.sockets)]
             opened.pop_all()
         self._on_spawned(spawned := Spawned(launch, Limits(**limits), sockets), self._actor.host)

@@ -16,7 +16,7 @@ from haizen.runtime.pipelines.references import ITEM, SKIPPED, Items, Reference,
 from haizen.runtime.pipelines.runners import Asker, Fused, Runner
 from haizen.runtime.pipelines.timings import Timings
 from haizen.runtime.pipelines.values import Unfit, guarded, kind_of
-from haizen.runtime.worker.batch_trace import FOLLOWED
+from haizen.runtime.worker.batch_trace import BATCH_TRACE
 
 Values = dict[str, Any]
 
@@ -161,8 +161,8 @@ class Flow:
         """Returns the step's seconds."""
         ended = time.perf_counter()
         self.timings.add(step, ended - started, has_failed)
-        if followed := FOLLOWED.get():
-            followed.on_step(step, started, ended, has_failed)
+        if batch_trace := BATCH_TRACE.get():
+            batch_trace.on_step(step, started, ended, has_failed)
         return ended - started
 
     def _run_branches(self, values: Values, asker: Asker, seconds: dict[str, float]) -> None:

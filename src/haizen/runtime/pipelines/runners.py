@@ -17,7 +17,7 @@ from haizen.runtime.pipelines.graph import Node
 from haizen.runtime.pipelines.packing import error_in, pack, unpack
 from haizen.runtime.pipelines.values import instance_of, value_of
 from haizen.runtime.python.detaching import detach
-from haizen.runtime.worker.batch_trace import FOLLOWED
+from haizen.runtime.worker.batch_trace import BATCH_TRACE
 
 _POLL_SECONDS = 0.1
 _ITEMS_AT_ONCE = 64  # Of one list, in another process's queue.
@@ -114,9 +114,11 @@ class Separate:
 
     def _ask(self, bodies: list[bytes], asker: Asker) -> Any:
         """Closing the connection is what cancels the work."""
-        connection, followed = self._connection(), FOLLOWED.get()
+        connection, batch_trace = self._connection(), BATCH_TRACE.get()
         try:
-            connection.sendall(framing.frame((self._node.name, bodies, followed.ticket if followed else 0)))
+            connection.sendall(
+                framing.frame((self._node.name, bodies, batch_trace.ticket if batch_trace else 0))
+            )
             waiting = select.poll()
             waiting.register(connection, select.POLLIN)
             while not waiting.poll(_POLL_SECONDS * 1000):

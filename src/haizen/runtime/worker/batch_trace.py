@@ -71,4 +71,4 @@ class BatchTrace:
 
 
 # Coroutines inherit it from the lane that started them.
-FOLLOWED: contextvars.ContextVar[BatchTrace | None] = contextvars.ContextVar("followed", default=None)
+BATCH_TRACE: contextvars.ContextVar[BatchTrace | None] = contextvars.ContextVar("followed", default=None)

@@ -15,7 +15,7 @@ from haizen.core.predictor import Call, Predictor
 from haizen.runtime import framing
 from haizen.runtime.codec import Codec, Encode, codec_named, decode_call, encode_answers
 from haizen.runtime.framing import Note
-from haizen.runtime.worker.batch_trace import FOLLOWED, BatchTrace
+from haizen.runtime.worker.batch_trace import BATCH_TRACE, BatchTrace
 from haizen.runtime.worker.express import Express
 from haizen.runtime.worker.stage_timer import Marks, StageTimer
 
@@ -91,10 +91,10 @@ class Lane:
     ) -> Sequence[bytes]:
         if not notes:
             return framing.frame_parts(self._answer(batch, alone, requests, None)[0])
-        FOLLOWED.set(followed := BatchTrace(notes))
-        outcomes, marks = self._answer(batch, alone, requests, followed)
-        FOLLOWED.set(None)
-        findings = followed.findings(marks, stages.collected(), self.stage_timer.unclaimed)
+        BATCH_TRACE.set(batch_trace := BatchTrace(notes))
+        outcomes, marks = self._answer(batch, alone, requests, batch_trace)
+        BATCH_TRACE.set(None)
+        findings = batch_trace.findings(marks, stages.collected(), self.stage_timer.unclaimed)
         return framing.frame(findings) if findings else b"", *framing.frame_parts(outcomes)
 
     def _hands_back(self, long: int, total: int) -> bool:
@@ -108,7 +108,7 @@ class Lane:
         return False
 
     def _decode(
-        self, batch: int, requests: Sequence[Request], followed: BatchTrace | None
+        self, batch: int, requests: Sequence[Request], batch_trace: BatchTrace | None
     ) -> tuple[list[_Decoded], dict[int, _Outcome | None]]:
         """The calls to run, and by position what became of the other requests. None hands one back."""
         results: dict[int, _Outcome | None] = {}
@@ -130,8 +130,8 @@ class Lane:
             else:
                 if call.may_stream:
                     call.send = functools.partial(self._send, batch, position, call, encode)
-                if followed:
-                    followed.on_decoded(position, call)
+                if batch_trace:
+                    batch_trace.on_decoded(position, call)
                 decoded.append((position, codec, call, encode))
         if express:
             long = [position for position, _, call, _ in decoded if express.is_long(call)]
@@ -141,10 +141,10 @@ class Lane:
         return decoded, results
 
     def _answer(
-        self, batch: int, alone: bool, requests: Sequence[Request], followed: BatchTrace | None
+        self, batch: int, alone: bool, requests: Sequence[Request], batch_trace: BatchTrace | None
     ) -> tuple[list[_Outcome | None], Marks]:
         arrived, claims = time.perf_counter(), stages.collect()
-        decoded, results = self._decode(batch, requests, followed)
+        decoded, results = self._decode(batch, requests, batch_trace)
         decoded_at = time.perf_counter()
         outcomes = self._predict([call for _, _, call, _ in decoded], alone)
         predicted_at = time.perf_counter()

@@ -6,7 +6,7 @@ import sys
 import threading
 from typing import Any
 
-from haizen.runtime.worker.batch_trace import FOLLOWED
+from haizen.runtime.worker.batch_trace import BATCH_TRACE
 
 _LINE_END = re.compile(r"\r\n|\r|\n")
 _MAX_HELD = 8192
@@ -24,8 +24,8 @@ class _Marked(io.TextIOWrapper):
             lines, rest = [*lines, rest], ""
         self._thread.held = rest
         if lines:
-            followed = FOLLOWED.get()
-            end = f"{self._mark}{followed.request_ids}\n" if followed else "\n"
+            batch_trace = BATCH_TRACE.get()
+            end = f"{self._mark}{batch_trace.request_ids}\n" if batch_trace else "\n"
             with self._lock:
                 super().write("".join(line + end for line in lines if line))
         return len(text)

@@ -96,38 +96,42 @@ def as_percentages(weights: Mapping[int, float], total: float = 100) -> dict[int
     return {number: round(weight * total / whole, 6) for number, weight in weights.items()}
 
 
-def placed(record: EndpointRecord, number: int, wish: Version, sticky: str | None) -> EndpointRecord:
-    """Those that are serving share what `wish` leaves them, in their present proportions."""
+def placed(record: EndpointRecord, number: int, requested: Version, sticky: str | None) -> EndpointRecord:
+    """Those that are serving share what `requested` leaves them, in their present proportions."""
     before = record.traffic
-    weight = (0 if wish.shadow else 100) if wish.weight is None else wish.weight
+    weight = (0 if requested.shadow else 100) if requested.weight is None else requested.weight
     if weight < 100 and not before.serving:
         raise BadInput(f"{record.name} has no other version yet, so its first takes all the traffic")
     weights = as_percentages(before.weights, 100 - weight) if weight < 100 else {}
-    weights |= {number: weight} if weight or not wish.shadow else {}
+    weights |= {number: weight} if weight or not requested.shadow else {}
     canary = before.canary
-    if canary and weight < 100 and before.serving != [canary.version] and _is_a_trial(wish):
+    if canary and weight < 100 and before.serving != [canary.version] and _is_a_trial(requested):
         raise Conflict(f"version {canary.version} is still a canary; give it all the traffic, or roll back")
     traffic = replace(before, weights=weights) if weight < 100 else Traffic(weights, before.sticky)
     traffic = traffic if sticky is None else replace(traffic, sticky=sticky)
-    return with_traffic(record, on_trial(record, traffic, number, wish))
+    return with_traffic(record, on_trial(record, traffic, number, requested))
 
 
-def _is_a_trial(wish: Version) -> bool:
-    return (wish.shadow, wish.rollback_on_errors, wish.rollback_on_disagreement) != (None, None, None)
+def _is_a_trial(requested: Version) -> bool:
+    return (requested.shadow, requested.rollback_on_errors, requested.rollback_on_disagreement) != (
+        None,
+        None,
+        None,
+    )
 
 
-def on_trial(record: EndpointRecord, traffic: Traffic, number: int, wish: Version) -> Traffic:
-    """With the shadow and the canary that `wish` asks for."""
-    limits = wish.rollback_on_errors, wish.rollback_on_disagreement
+def on_trial(record: EndpointRecord, traffic: Traffic, number: int, requested: Version) -> Traffic:
+    """With the shadow and the canary that `requested` asks for."""
+    limits = requested.rollback_on_errors, requested.rollback_on_disagreement
     has_others = bool(set(traffic.serving) - {number})
     if limits[1] is not None and not has_others:
         raise BadInput("rollback_on_disagreement needs another version with traffic, to compare with")
     if limits[0] is not None and not has_others and not set(record.history) - {number}:
         raise BadInput(f"rollback_on_errors needs an earlier version of {record.name} to go back to")
-    if percent := wish.shadow or (_SHADOW_FOR_A_CANARY if limits[1] is not None else 0):
+    if percent := requested.shadow or (_SHADOW_FOR_A_CANARY if limits[1] is not None else 0):
         traffic = replace(traffic, shadow=Shadow(number, percent))
     if limits != (None, None):
-        traffic = replace(traffic, canary=Canary(number, *limits, wish.judge_after))
+        traffic = replace(traffic, canary=Canary(number, *limits, requested.judge_after))
     return traffic
 
 
@@ -234,12 +238,16 @@ def as_declared(
 ) -> EndpointRecord:
     """`versions` are by alias. A model that the record has under that alias keeps its number."""
     wishes: dict[int, Version] = {}
-    for alias, (model, wish) in versions.items():
+    for alias, (model, requested) in versions.items():
         found = next((e for e in record.versions if (e.model.id, e.alias) == (model.id, alias)), None)
         record = record if found else with_version(record, model, alias)
-        wishes[found.number if found else record.last_number] = wish
-    weights = {number: wish.weight for number, wish in wishes.items() if wish.weight is not None}
-    unweighted = [number for number, wish in wishes.items() if wish.weight is None and not wish.shadow]
+        wishes[found.number if found else record.last_number] = requested
+    weights = {
+        number: requested.weight for number, requested in wishes.items() if requested.weight is not None
+    }
+    unweighted = [
+        number for number, requested in wishes.items() if requested.weight is None and not requested.shadow
+    ]
     if len(unweighted) > 1 or not (unweighted or weights):
         raise BadInput(f"the versions of {record.name} need weights that add up to 100")
     weights |= {number: max(0, 100 - sum(weights.values())) for number in unweighted}

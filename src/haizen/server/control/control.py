@@ -80,24 +80,24 @@ class Control:
         return read
 
     async def start_job(
-        self, wish: NewJob, layout: str = "", labels: Labels | None = None, id_: str = ""
+        self, requested: NewJob, layout: str = "", labels: Labels | None = None, id_: str = ""
     ) -> JobRecord:
-        if bool(wish.endpoint) == bool(wish.model):
+        if bool(requested.endpoint) == bool(requested.model):
             raise BadInput("a job needs either an endpoint or a model")
-        if not wish.input or not wish.output:
+        if not requested.input or not requested.output:
             raise BadInput("a job needs an input and an output")
-        options = BatchOptions(**{name: getattr(wish, name) for name in BatchOptions.__struct_fields__})
-        if wish.model:
-            wish.model.order("the job"), wish.model.scaling()
-            name = default_name(wish.model.source)
-            return await self.jobs.create(name, wish.model, options, layout, labels, id_)
-        return await self.jobs.create(*await self._model_of(wish), options, layout, labels, id_)
+        options = BatchOptions(**{name: getattr(requested, name) for name in BatchOptions.__struct_fields__})
+        if requested.model:
+            requested.model.order("the job"), requested.model.scaling()
+            name = default_name(requested.model.source)
+            return await self.jobs.create(name, requested.model, options, layout, labels, id_)
+        return await self.jobs.create(*await self._model_of(requested), options, layout, labels, id_)
 
-    async def _model_of(self, wish: NewJob) -> tuple[str, Snapshot]:
-        await self.rollouts.wait_for_its_source(wish.endpoint)
-        record = self.records.get(wish.endpoint)
-        if not wish.version and not record.traffic.serving:
+    async def _model_of(self, requested: NewJob) -> tuple[str, Snapshot]:
+        await self.rollouts.wait_for_its_source(requested.endpoint)
+        record = self.records.get(requested.endpoint)
+        if not requested.version and not record.traffic.serving:
             raise BadInput(f"{record.name} has no version that serves")
         weights = record.traffic.weights
-        version = record.version(wish.version or str(max(weights, key=weights.__getitem__)))
+        version = record.version(requested.version or str(max(weights, key=weights.__getitem__)))
         return record.name, version.model

@@ -92,13 +92,13 @@ class StoredRollouts(Rollouts):
         self._artifact_store = artifact_store
 
     async def deploy(
-        self, name: str, wish: NewVersion, compare: Compare | None = another_kind
+        self, name: str, requested: NewVersion, compare: Compare | None = another_kind
     ) -> EndpointRecord:
         def edit(model: Snapshot, record: EndpointRecord) -> EndpointRecord:
-            record = changes.with_version(record, model, wish.alias)
-            return changes.placed(record, record.last_number, wish, wish.sticky)
+            record = changes.with_version(record, model, requested.alias)
+            return changes.placed(record, record.last_number, requested, requested.sticky)
 
-        return await self.add_model(name, wish.alone(), edit, compare)
+        return await self.add_model(name, requested.alone(), edit, compare)
 
     async def add_model(
         self,
@@ -123,7 +123,7 @@ class StoredRollouts(Rollouts):
         if declaration.versions and declaration.alone() != ModelSpec():
             raise BadInput(f"{name} has versions, so each model's settings belong under its own version")
         wishes = declaration.versions or {"": Version(**msgspec.structs.asdict(declaration.alone()))}
-        specs = {alias: wish.alone() for alias, wish in wishes.items()}
+        specs = {alias: requested.alone() for alias, requested in wishes.items()}
         marks = {alias: await self._artifact_store.fingerprint(name, spec) for alias, spec in specs.items()}
         is_shared = bool(self.records.store and self.records.store.is_shared)
         now = await asyncio.to_thread(
@@ -144,7 +144,7 @@ class StoredRollouts(Rollouts):
         def edit(kept: Mapping[str, Snapshot], record: EndpointRecord) -> EndpointRecord:
             if only_if_changed and has_followed(record, now):
                 return record  # Another front has started with the same words.
-            versions = {alias: (kept[alias], wish) for alias, wish in wishes.items()}
+            versions = {alias: (kept[alias], requested) for alias, requested in wishes.items()}
             return then(replace(changes.as_declared(record, versions, declaration.sticky), declared=now))
 
         return await self._with_models(name, specs, edit, same, compare)

@@ -128,7 +128,7 @@ class PipelineStart:
             is_user_code=bool(code or children),
             packages=code[0].packages if code else None,
             environment={**self._order.spec.env, **self._hidden},
-            learning=self._order.learning,
+            autotune=self._order.autotune,
         )
 
 

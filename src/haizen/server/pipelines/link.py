@@ -11,7 +11,7 @@ from haizen.host.sockets import short_path
 from haizen.server.scheduler.channels import Channel
 from haizen.server.scheduler.deployment import Deployment
 from haizen.server.scheduler.queue import QueuedRequest
-from haizen.server.telemetry.request_trace import FOLLOWER, Hop
+from haizen.server.telemetry.request_trace import TRACE_CONTEXT, Hop
 
 _CODEC = "step"
 
@@ -34,33 +34,33 @@ class _Line(Channel):
     def __init__(self, children: Mapping[str, Child]) -> None:
         super().__init__(self._take)
         self._children = children
-        self._jobs: dict[QueuedRequest, Deployment] = {}
+        self._queued_requests: dict[QueuedRequest, Deployment] = {}
 
     def _take(self, message: Any) -> None:
         child, bodies = self._children[message[0]], message[1]
-        FOLLOWER.set(Hop.with_ticket(message[2]))  # For the tasks that start next.
+        TRACE_CONTEXT.set(Hop.with_ticket(message[2]))  # For the tasks that start next.
         self._answering = asyncio.gather(*(self._answer(child, body) for body in bodies))
         self._answering.add_done_callback(lambda done: None if done.exception() else self.send(done.result()))
 
     async def _answer(self, child: Child, body: bytes) -> tuple[int, bytes]:
         deployment = child.deployment
         for _ in range(child.attempts):
-            job = None
+            queued = None
             try:
                 if self.transport.is_closing():
                     raise Cancelled("the client left")
-                job = deployment.submit(Request(body, [], codec=_CODEC), deployment.limits.timeout)
-                self._jobs[job] = deployment
-                result = await job.result
+                queued = deployment.submit(Request(body, [], codec=_CODEC), deployment.limits.timeout)
+                self._queued_requests[queued] = deployment
+                result = await queued.result
             except HaizenError as error:
                 result = error_result(error.with_traceback(None))
             finally:
-                if job:
-                    del self._jobs[job]
+                if queued:
+                    del self._queued_requests[queued]
             if result.status < 500:
                 break
         return result.status, result.body
 
     def connection_lost(self, exc: Exception | None) -> None:
-        for job, deployment in list(self._jobs.items()):
-            deployment.abandon(job, Cancelled("the client left"))
+        for queued, deployment in list(self._queued_requests.items()):
+            deployment.abandon(queued, Cancelled("the client left"))

@@ -21,16 +21,16 @@ _TIMED = 1000
 _SMALLEST_WINDOW = 200
 
 
-def _outcome(job: QueuedRequest) -> Result | HaizenError | None:
-    if job.result.cancelled():
+def _outcome(queued: QueuedRequest) -> Result | HaizenError | None:
+    if queued.result.cancelled():
         return None
-    error = job.result.exception()
-    return error if isinstance(error, HaizenError) else job.result.result()
+    error = queued.result.exception()
+    return error if isinstance(error, HaizenError) else queued.result.result()
 
 
-def _seconds_running(job: QueuedRequest) -> float:
+def _seconds_running(queued: QueuedRequest) -> float:
     """A copy waits longer on purpose, so the queue is left out."""
-    return time.monotonic() - job.queued_at - job.waited
+    return time.monotonic() - queued.queued_at - queued.waited
 
 
 class _Window:
@@ -64,11 +64,11 @@ class Judge:
         if not other or len(other.background) >= _MAX_WAITING_COPIES or other.described().retry == "never":
             return
         with contextlib.suppress(HaizenError):
-            job = other.submit_in_the_background(request._replace(compare_with=None), other.limits.timeout)
-            job.result.add_done_callback(functools.partial(self._on_second_opinion, job))
+            queued = other.submit_in_the_background(request._replace(compare_with=None), other.limits.timeout)
+            queued.result.add_done_callback(functools.partial(self._on_second_opinion, queued))
 
-    def _on_second_opinion(self, job: QueuedRequest, _: object) -> None:
-        if isinstance(outcome := _outcome(job), Result) and outcome.status < 400:
+    def _on_second_opinion(self, queued: QueuedRequest, _: object) -> None:
+        if isinstance(outcome := _outcome(queued), Result) and outcome.status < 400:
             if outcome.rest:
                 outcome.rest.close()
             self.note(has_failed=True)
@@ -98,18 +98,18 @@ class Mirror:
     def wants_one(self) -> bool:
         return 100 * self._spread.next() < self.percent
 
-    def copy(self, job: QueuedRequest, answer: Result) -> None:
+    def copy(self, queued: QueuedRequest, answer: Result) -> None:
         candidate = self.candidate
         if not answer.summary or len(candidate.background) >= _MAX_WAITING_COPIES:
             self.counts["skipped"] += 1
             return
         try:
-            request = job.request._replace(compare_with=answer.summary)
+            request = queued.request._replace(compare_with=answer.summary)
             copy = candidate.submit_in_the_background(request, candidate.limits.timeout)
         except HaizenError as error:
             self._count("skipped" if error.status < 500 else "failed", str(error))
         else:
-            copy.result.add_done_callback(functools.partial(self._compare, copy, _seconds_running(job)))
+            copy.result.add_done_callback(functools.partial(self._compare, copy, _seconds_running(queued)))
 
     def _compare(self, copy: QueuedRequest, live_seconds: float, _: object) -> None:
         outcome = _outcome(copy)
@@ -161,21 +161,21 @@ class CanaryObserver:
     def marked(self, request: Request) -> Request:
         return request._replace(compare_with=b"") if self._mirror and self._mirror.wants_one() else request
 
-    def follow(self, job: QueuedRequest) -> None:
-        if self._judge or job.request.compare_with is not None:
-            job.result.add_done_callback(functools.partial(self._on_done, job))
+    def follow(self, queued: QueuedRequest) -> None:
+        if self._judge or queued.request.compare_with is not None:
+            queued.result.add_done_callback(functools.partial(self._on_done, queued))
 
     def on_refusal(self) -> None:
         if self._judge:
             self._judge.note(has_failed=True)
 
-    def _on_done(self, job: QueuedRequest, _: "asyncio.Future[Result]") -> None:
-        if (outcome := _outcome(job)) is None:
+    def _on_done(self, queued: QueuedRequest, _: "asyncio.Future[Result]") -> None:
+        if (outcome := _outcome(queued)) is None:
             return
         if self._judge and not 400 <= outcome.status < 500:
             self._judge.note(outcome.status >= 500)
         elif self._judge and isinstance(outcome, Result):
-            self._judge.on_refused_input(job.request)
+            self._judge.on_refused_input(queued.request)
         is_an_answer = isinstance(outcome, Result) and outcome.status < 400
-        if self._mirror and job.request.compare_with is not None and is_an_answer:
-            self._mirror.copy(job, outcome)  # type: ignore[arg-type]
+        if self._mirror and queued.request.compare_with is not None and is_an_answer:
+            self._mirror.copy(queued, outcome)  # type: ignore[arg-type]

@@ -36,21 +36,21 @@ class Deadlines:
         self._in_order: dict[QueuedRequest, None] = {}
         self._timer: asyncio.TimerHandle | None = None
 
-    def watch(self, job: QueuedRequest) -> None:
-        if job.timeout != self._usual:
-            timer = self._loop.call_later(job.timeout, self._expire, job)
-            job.lift_deadline = lambda _: timer.cancel()
+    def watch(self, queued: QueuedRequest) -> None:
+        if queued.timeout != self._usual:
+            timer = self._loop.call_later(queued.timeout, self._expire, queued)
+            queued.lift_deadline = lambda _: timer.cancel()
             return
-        self._in_order[job], job.lift_deadline = None, self._in_order.pop
+        self._in_order[queued], queued.lift_deadline = None, self._in_order.pop
         if not self._timer:  # It outlives this request, so it must not hold its context.
-            self._timer = self._loop.call_later(job.timeout, self._on_timer, context=contextvars.Context())
+            self._timer = self._loop.call_later(queued.timeout, self._on_timer, context=contextvars.Context())
 
     def _on_timer(self) -> None:
-        while job := next(iter(self._in_order), None):
-            if (left := job.queued_at + job.timeout - time.monotonic()) > 0:
+        while queued := next(iter(self._in_order), None):
+            if (left := queued.queued_at + queued.timeout - time.monotonic()) > 0:
                 self._timer = self._loop.call_later(max(left, _TICK_SECONDS), self._on_timer)
                 return
-            job.lift_deadline = None
-            del self._in_order[job]  # Even if it is over, as when its caller was cancelled.
-            self._loop.call_soon(self._expire, job)  # Whatever that raises, this timer goes on.
+            queued.lift_deadline = None
+            del self._in_order[queued]  # Even if it is over, as when its caller was cancelled.
+            self._loop.call_soon(self._expire, queued)  # Whatever that raises, this timer goes on.
         self._timer = None

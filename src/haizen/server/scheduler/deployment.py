@@ -31,7 +31,7 @@ from haizen.server.scheduler.replica import Replica
 from haizen.server.scheduler.scaler import follow_the_load
 from haizen.server.scheduler.stream import Stream
 from haizen.server.telemetry.metrics import Metrics
-from haizen.server.telemetry.request_trace import FOLLOWER
+from haizen.server.telemetry.request_trace import TRACE_CONTEXT
 
 _IDLE_CAPACITY_POLL_SECONDS = 0.005
 # Even under a load that never lets up, work in the background gets a batch after a pause this long.
@@ -43,7 +43,7 @@ class RequestObserver(Protocol):
 
     def marked(self, request: Request) -> Request: ...
 
-    def follow(self, job: QueuedRequest) -> None: ...
+    def follow(self, queued: QueuedRequest) -> None: ...
 
     def on_refusal(self) -> None: ...
 
@@ -65,7 +65,7 @@ class Deployment:
         self.description: Description | None = None
         self.queue = RequestQueue(name, limits)
         self.pool = Pool(name, self)
-        self.waits: LoadShedder | None = None  # If it sheds load.
+        self.shedder: LoadShedder | None = None  # If it sheds load.
         # Under a memory budget. It becomes a tenant when it starts workers on this machine.
         self.eviction_group: EvictionGroup | None = None
         self.reservation: MemoryReservation | None = None
@@ -121,7 +121,7 @@ class Deployment:
         )
         if is_another:
             self._deadlines = Deadlines(timeout, self._expire)
-            self.waits = self.waits and LoadShedder(self.name, self.limits)
+            self.shedder = self.shedder and LoadShedder(self.name, self.limits)
 
     @property
     def state(self) -> str:
@@ -204,8 +204,8 @@ class Deployment:
                 self.watch.on_refusal()
             raise NotReady(f"{self.name} {self._refusal or self.pool.refusal}")
         self.queue.check_room(size, self._room_in_a_forming_batch)
-        if self.waits and self.queue:
-            self.waits.check(self.queue, timeout, self._capacity())
+        if self.shedder and self.queue:
+            self.shedder.check(self.queue, timeout, self._capacity())
 
     def _capacity(self) -> Capacity:
         lanes = self._lanes_of_a_worker * max(len(self.pool.slots), self._most_workers)
@@ -223,8 +223,8 @@ class Deployment:
         self.requests += 1
         if not (watch := self.watch):
             return self._enqueue(self.queue, request, timeout)
-        watch.follow(job := self._enqueue(self.queue, watch.marked(request), timeout))
-        return job
+        watch.follow(queued := self._enqueue(self.queue, watch.marked(request), timeout))
+        return queued
 
     def submit_in_the_background(self, request: Request, timeout: float = math.inf) -> QueuedRequest:
         if self._refusal or self.pool.refusal:
@@ -233,41 +233,41 @@ class Deployment:
         return self._enqueue(self.background, request, timeout)
 
     def _enqueue(self, queue: RequestQueue, request: Request, timeout: float) -> QueuedRequest:
-        job = QueuedRequest(
+        queued = QueuedRequest(
             request, self._loop.create_future(), time.monotonic(), is_background=queue is self.background
         )
-        if (follower := FOLLOWER.get()) and not job.is_background:
-            job.hop = follower.follow(request, self.name, self.version)
+        if (trace_context := TRACE_CONTEXT.get()) and not queued.is_background:
+            queued.hop = trace_context.follow(request, self.name, self.version)
         if timeout < math.inf:
-            job.timeout = timeout
-            self._deadlines.watch(job)
-        queue.add(job)
+            queued.timeout = timeout
+            self._deadlines.watch(queued)
+        queue.add(queued)
         if not self.pool.slots:
             self.reservation.on_request() if self.reservation else self.pool.grow_to(1)
         self._dispatch()
-        return job
+        return queued
 
-    def abandon(self, job: QueuedRequest, error: HaizenError) -> None:
+    def abandon(self, queued: QueuedRequest, error: HaizenError) -> None:
         """Fail a job now, and spend no more work on it than can be helped."""
-        if job.is_over:
+        if queued.is_over:
             return
-        if job.recall:
-            job.recall(job)
-            if self.waits and isinstance(error, Cancelled) and not job.stream:
-                self.waits.on_left_running(job)
+        if queued.recall:
+            queued.recall(queued)
+            if self.shedder and isinstance(error, Cancelled) and not queued.stream:
+                self.shedder.on_left_running(queued)
         else:
-            (self.background if job.is_background and not job.is_suspect else self.queue).remove(job)
-        self._fail(job, error)
+            (self.background if queued.is_background and not queued.is_suspect else self.queue).remove(queued)
+        self._fail(queued, error)
         self._dispatch()  # It may have been a suspect that held the queue back.
 
-    def _fail(self, job: QueuedRequest, error: HaizenError) -> None:
-        self.errors += error.status >= 500 and not job.is_background and not job.is_over
-        job.fail(error)
+    def _fail(self, queued: QueuedRequest, error: HaizenError) -> None:
+        self.errors += error.status >= 500 and not queued.is_background and not queued.is_over
+        queued.fail(error)
 
-    def _expire(self, job: QueuedRequest) -> None:
-        where = "running" if job.recall else "waiting in the queue"
-        late = DeadlineExceeded(f"no answer within {job.timeout:g} s; the request was still {where}")
-        self.abandon(job, late)
+    def _expire(self, queued: QueuedRequest) -> None:
+        where = "running" if queued.recall else "waiting in the queue"
+        late = DeadlineExceeded(f"no answer within {queued.timeout:g} s; the request was still {where}")
+        self.abandon(queued, late)
 
     def _dispatch(self) -> None:
         """A batch is whatever queued up while the lanes were busy, unless the model asks for a delay."""
@@ -277,7 +277,7 @@ class Deployment:
                 budget.wait_for_a_core(self._dispatch)
                 self._pass_the_long()
                 return
-            if self.waits and len(queue) > 1 and (refusal := self.waits.too_late(queue)):
+            if self.shedder and len(queue) > 1 and (refusal := self.shedder.too_late(queue)):
                 queue.remove(late := queue.first)
                 self._fail(late, refusal)
                 continue
@@ -287,19 +287,19 @@ class Deployment:
                 size = 1
             elif delay and len(queue) < size and self._wait_for_more(delay):
                 return
-            jobs = queue.take(size, whatever_their_bytes=bool(delay))
-            self._run(replica, jobs, not queue)
-            self._count(jobs)
+            queued_requests = queue.take(size, whatever_their_bytes=bool(delay))
+            self._run(replica, queued_requests, not queue)
+            self._count(queued_requests)
         if self._long.passable:
             self._pass_the_long()
         if self.background:
             self._dispatch_the_background()
 
-    def _count(self, jobs: Sequence[QueuedRequest]) -> None:
-        self._batch_size.observe(len(jobs))
-        self._queue_seconds.observe(jobs[0].waited)
-        for job in jobs:
-            self._counters.queue_seconds += job.waited
+    def _count(self, queued_requests: Sequence[QueuedRequest]) -> None:
+        self._batch_size.observe(len(queued_requests))
+        self._queue_seconds.observe(queued_requests[0].waited)
+        for queued in queued_requests:
+            self._counters.queue_seconds += queued.waited
 
     def _pass_the_long(self) -> None:
         """While only long batches run, one batch of short ones may run too, beyond the budget of cores."""
@@ -309,21 +309,23 @@ class Deployment:
         free = (
             each for each in self.pool.ready if each.has_a_free_express_lane and each not in self._reserved
         )
-        if (replica := next(free, None)) and (jobs := queue.take_short(replica.description.max_batch)):
-            replica.run_express(jobs)
-            self._express = jobs[0]
+        if (replica := next(free, None)) and (
+            queued_requests := queue.take_short(replica.description.max_batch)
+        ):
+            replica.run_express(queued_requests)
+            self._express = queued_requests[0]
             self.batches_running += 1
             self.budget.in_use += 1
 
-    def on_long(self, jobs: Sequence[QueuedRequest]) -> None:
-        self._long.add(jobs)
+    def on_long(self, queued_requests: Sequence[QueuedRequest]) -> None:
+        self._long.add(queued_requests)
 
-    def _run(self, replica: Replica, jobs: Sequence[QueuedRequest], is_the_last: bool) -> None:
-        replica.run(jobs, is_the_last and not self.budget.in_use)
-        if self.waits:
-            self.waits.first_batches.on_run(replica, jobs[0])
+    def _run(self, replica: Replica, queued_requests: Sequence[QueuedRequest], is_the_last: bool) -> None:
+        replica.run(queued_requests, is_the_last and not self.budget.in_use)
+        if self.shedder:
+            self.shedder.first_batches.on_run(replica, queued_requests[0])
         self.batches_running += 1
-        self.in_the_background += jobs[0].is_background
+        self.in_the_background += queued_requests[0].is_background
         self.budget.in_use += 1
 
     def _dispatch_the_background(self) -> None:
@@ -340,8 +342,8 @@ class Deployment:
                     _IDLE_CAPACITY_POLL_SECONDS, self._look_for_idle_capacity
                 )
                 return
-            jobs = self.background.take(replica.description.max_batch, whatever_their_bytes=False)
-            self._run(replica, jobs, not self.background)
+            queued_requests = self.background.take(replica.description.max_batch, whatever_their_bytes=False)
+            self._run(replica, queued_requests, not self.background)
 
     def _look_for_idle_capacity(self) -> None:
         self._idle_capacity_timer = None
@@ -366,52 +368,56 @@ class Deployment:
         return best
 
     def on_results(
-        self, replica: Replica, jobs: Sequence[QueuedRequest], results: Sequence[Result | None]
+        self, replica: Replica, queued_requests: Sequence[QueuedRequest], results: Sequence[Result | None]
     ) -> None:
         self._reserved.discard(replica)
-        self._long.discard(jobs)
-        if jobs[0] is self._express:  # It says nothing of the other lanes' pace.
+        self._long.discard(queued_requests)
+        if queued_requests[0] is self._express:  # It says nothing of the other lanes' pace.
             self._express = None
-            if answered := [job for job, result in zip(jobs, results, strict=True) if result]:
+            if answered := [
+                queued for queued, result in zip(queued_requests, results, strict=True) if result
+            ]:
                 self._count(answered)
-        elif self.waits:
-            self.waits.on_batch(jobs, self.queue)
+        elif self.shedder:
+            self.shedder.on_batch(queued_requests, self.queue)
         if None in results:
-            self._take_back([job for job, result in zip(jobs, results, strict=True) if result is None])
+            self._take_back(
+                [queued for queued, result in zip(queued_requests, results, strict=True) if result is None]
+            )
         if self.reservation:
             self.reservation.eviction_group.on_use()
         self.batches_running -= 1
-        if jobs[0].is_background:
+        if queued_requests[0].is_background:
             self.in_the_background -= 1
             self._yielded_at = time.monotonic()
         self.budget.release()
         self._dispatch()  # Before the replies, so that the lane does not idle while they are written.
-        for job, result in zip(jobs, results, strict=True):
+        for queued, result in zip(queued_requests, results, strict=True):
             if result is None:
                 continue
-            if result.status >= 500 and not job.is_background and not job.is_over:
+            if result.status >= 500 and not queued.is_background and not queued.is_over:
                 self.errors += 1
             if self.names_its_version:
                 result.headers.append(self._version_header)
-            job.finish(result)
+            queued.finish(result)
 
-    def _take_back(self, jobs: Sequence[QueuedRequest]) -> None:
-        for job in jobs:
-            job.recall, job.is_long = None, True
-            if not job.is_over:
-                (self.background if job.is_background else self.queue).put_back(job)
+    def _take_back(self, queued_requests: Sequence[QueuedRequest]) -> None:
+        for queued in queued_requests:
+            queued.recall, queued.is_long = None, True
+            if not queued.is_over:
+                (self.background if queued.is_background else self.queue).put_back(queued)
 
-    def on_piece(self, job: QueuedRequest, piece: Result, hold: Callable[[bool], None]) -> None:
-        if job.hop:
-            job.hop.on_piece(piece)
-        if job.stream:
-            job.stream.put(piece.body)
-        elif not job.is_over:
+    def on_piece(self, queued: QueuedRequest, piece: Result, hold: Callable[[bool], None]) -> None:
+        if queued.hop:
+            queued.hop.on_piece(piece)
+        if queued.stream:
+            queued.stream.put(piece.body)
+        elif not queued.is_over:
             if self.names_its_version:
                 piece.headers.append(self._version_header)
-            stream = Stream(hold, functools.partial(self.abandon, job), self._is_wanted_by_others)
-            job.finish(piece._replace(rest=stream))
-            job.stream = stream
+            stream = Stream(hold, functools.partial(self.abandon, queued), self._is_wanted_by_others)
+            queued.finish(piece._replace(rest=stream))
+            queued.stream = stream
 
     def _is_wanted_by_others(self) -> bool:
         return bool(self.queue) or self._is_held
@@ -443,33 +449,36 @@ class Deployment:
         """Any of its jobs may have crashed it, so each gets one more try, alone. None that hung it does."""
         self._restarts.inc(is_replaced)
         self._counters.forget(replica)
-        if self.waits:
-            self.waits.first_batches.on_lost(replica)
+        if self.shedder:
+            self.shedder.first_batches.on_lost(replica)
         batches, retry = replica.running(), replica.description.retry
-        victims = sorted((job for jobs in batches for job in jobs), key=lambda job: -job.queued_at)
+        victims = sorted(
+            (queued for queued_requests in batches for queued in queued_requests),
+            key=lambda queued: -queued.queued_at,
+        )
         self._reserved.discard(replica)
-        for jobs in batches:
-            self._long.discard(jobs)
+        for queued_requests in batches:
+            self._long.discard(queued_requests)
         if self._express in victims:
             self._express = None
-        for job in victims:
-            job.recall = None
-            if job.is_suspect:
+        for queued in victims:
+            queued.recall = None
+            if queued.is_suspect:
                 self._fail(
-                    job, WorkerLost(f"a worker was lost running this request; on the retry it {cause}")
+                    queued, WorkerLost(f"a worker was lost running this request; on the retry it {cause}")
                 )
-            elif job.stream or retry == "never" or job in replica.hung:
-                self._fail(job, WorkerLost(f"the worker that was running this request {cause}"))
-            elif not job.is_over:
-                job.is_suspect = True
-                self.queue.add(job)
+            elif queued.stream or retry == "never" or queued in replica.hung:
+                self._fail(queued, WorkerLost(f"the worker that was running this request {cause}"))
+            elif not queued.is_over:
+                queued.is_suspect = True
+                self.queue.add(queued)
         self.batches_running -= len(batches)
-        self.in_the_background -= sum(jobs[0].is_background for jobs in batches)
+        self.in_the_background -= sum(queued_requests[0].is_background for queued_requests in batches)
         self.budget.release(len(batches))
         self._dispatch()
 
     def on_failing(self) -> None:
         for queue in (self.queue, self.background):
-            for job in queue.waiting():
-                queue.remove(job)
-                self._fail(job, NotReady(f"{self.name} {self.pool.refusal or self._refusal}"))
+            for queued in queue.waiting():
+                queue.remove(queued)
+                self._fail(queued, NotReady(f"{self.name} {self.pool.refusal or self._refusal}"))

@@ -28,12 +28,12 @@ class LatencyEstimate:
         self.hopeful: Estimate | None = None  # It passes over the slow batches.
         self.likely: Estimate | None = None
 
-    def add(self, jobs: Sequence[QueuedRequest], now: float) -> None:
-        first = jobs[0]
+    def add(self, queued_requests: Sequence[QueuedRequest], now: float) -> None:
+        first = queued_requests[0]
         seconds = now - first.queued_at - first.waited
         if self.likely and first.result.done() and not first.stream:  # It may have been cut short.
             seconds = max(seconds, self.likely.to_answer)
-        self._batches.append((len(jobs), seconds, 0.0 if first.stream else seconds))
+        self._batches.append((len(queued_requests), seconds, 0.0 if first.stream else seconds))
         if len(self._batches) >= _FEWEST_BATCHES and now - self._summarised_at > _SUMMARY_SECONDS:
             self._summarised_at = now
             self._summarise()
@@ -72,4 +72,4 @@ class FirstBatches:
 
     def on_lost(self, replica: Replica) -> None:
         self._unused_lanes.pop(replica, None)
-        self._running = {job: its for job, its in self._running.items() if its is not replica}
+        self._running = {queued: its for queued, its in self._running.items() if its is not replica}

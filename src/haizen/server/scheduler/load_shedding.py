@@ -48,18 +48,18 @@ class LoadShedder:
         self._queue_seen_at = now
         return now
 
-    def on_batch(self, jobs: Sequence[QueuedRequest], queue: RequestQueue) -> None:
-        if self.first_batches.was_one(jobs[0]) or not queue or jobs[0].is_background:
+    def on_batch(self, queued_requests: Sequence[QueuedRequest], queue: RequestQueue) -> None:
+        if self.first_batches.was_one(queued_requests[0]) or not queue or queued_requests[0].is_background:
             return
-        self._latency.add(jobs, now := self._look_at(queue))
+        self._latency.add(queued_requests, now := self._look_at(queue))
         self._batch_count += 1
         self._patience = math.inf if now > self._patience_ends else self._patience * _PATIENCE_GROWTH
 
-    def on_left_running(self, job: QueuedRequest) -> None:
+    def on_left_running(self, queued: QueuedRequest) -> None:
         """Under overload, the head of a queue is always the request whose client is about to give up."""
         now = time.monotonic()
-        patience = now - job.queued_at
-        if job.timeout < self._timeout or job.waited < patience / 2:
+        patience = now - queued.queued_at
+        if queued.timeout < self._timeout or queued.waited < patience / 2:
             return
         if self._wasted and self._wasted[-1][0] == self._batch_count:
             return  # Many that leave at once are one program that has ended.
@@ -98,12 +98,14 @@ class LoadShedder:
 
     def too_late(self, queue: RequestQueue) -> Overloaded | None:
         """For the one at its head, when others could use its turn."""
-        now, job = self._look_at(queue), queue.first
-        patience = self._patience_of(job.timeout)
-        is_lasting = now - self._queue_since > min(job.timeout, patience)
-        if job.is_suspect or not (latency := self._latency.likely if is_lasting else self._latency.hopeful):
+        now, queued = self._look_at(queue), queue.first
+        patience = self._patience_of(queued.timeout)
+        is_lasting = now - self._queue_since > min(queued.timeout, patience)
+        if queued.is_suspect or not (
+            latency := self._latency.likely if is_lasting else self._latency.hopeful
+        ):
             return None
-        needed = now - job.queued_at + latency.to_answer_at_best * min(1, len(queue) / latency.size)
-        if needed > min(job.timeout * (_RUN_WITHIN if is_lasting else 1), patience):
+        needed = now - queued.queued_at + latency.to_answer_at_best * min(1, len(queue) / latency.size)
+        if needed > min(queued.timeout * (_RUN_WITHIN if is_lasting else 1), patience):
             return Overloaded(f"{self._name} is too busy to answer this request in time; try again soon")
         return None

@@ -17,15 +17,17 @@ class LongBatches:
         self._timers: dict[QueuedRequest, asyncio.TimerHandle] = {}
         self.passable: set[QueuedRequest] = set()
 
-    def add(self, jobs: Sequence[QueuedRequest]) -> None:
+    def add(self, queued_requests: Sequence[QueuedRequest]) -> None:
         loop = asyncio.get_running_loop()
-        self._timers[jobs[0]] = loop.call_later(_PASSED_AFTER_SECONDS, self._let_pass, jobs[0])
+        self._timers[queued_requests[0]] = loop.call_later(
+            _PASSED_AFTER_SECONDS, self._let_pass, queued_requests[0]
+        )
 
     def _let_pass(self, first: QueuedRequest) -> None:
         self.passable.add(first)
         self._dispatch()
 
-    def discard(self, jobs: Sequence[QueuedRequest]) -> None:
-        if timer := self._timers.pop(jobs[0], None):
+    def discard(self, queued_requests: Sequence[QueuedRequest]) -> None:
+        if timer := self._timers.pop(queued_requests[0], None):
             timer.cancel()
-            self.passable.discard(jobs[0])
+            self.passable.discard(queued_requests[0])

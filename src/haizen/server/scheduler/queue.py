@@ -69,60 +69,66 @@ class QueuedRequest:
 class RequestQueue:
     def __init__(self, name: str, limits: Limits) -> None:
         self._name, self._limits = name, limits
-        self._jobs: deque[QueuedRequest] = deque()
+        self._queued_requests: deque[QueuedRequest] = deque()
         self.bytes = 0
 
     def __len__(self) -> int:
-        return len(self._jobs)
+        return len(self._queued_requests)
 
     @property
     def first(self) -> QueuedRequest:
-        return self._jobs[0]
+        return self._queued_requests[0]
 
     def check_room(self, size: int, extra_room: Callable[[], int]) -> None:
-        excess = len(self._jobs) - self._limits.queue_requests
+        excess = len(self._queued_requests) - self._limits.queue_requests
         if excess >= 0 and excess >= extra_room():
-            raise Overloaded(f"{self._name} already has {len(self._jobs)} requests waiting; try again soon")
-        if self._jobs and self.bytes + size > self._limits.queue_bytes:
+            raise Overloaded(
+                f"{self._name} already has {len(self._queued_requests)} requests waiting; try again soon"
+            )
+        if self._queued_requests and self.bytes + size > self._limits.queue_bytes:
             raise Overloaded(f"{self._name} already has {self.bytes // MB} MB waiting; try again soon")
 
-    def add(self, job: QueuedRequest) -> None:
+    def add(self, queued: QueuedRequest) -> None:
         """A suspect goes first: it has waited its turn once."""
-        (self._jobs.appendleft if job.is_suspect else self._jobs.append)(job)
-        self.bytes += len(job.request.body)
+        (self._queued_requests.appendleft if queued.is_suspect else self._queued_requests.append)(queued)
+        self.bytes += len(queued.request.body)
 
-    def put_back(self, job: QueuedRequest) -> None:
+    def put_back(self, queued: QueuedRequest) -> None:
         """Gives a job that was taken its old place in the order of arrival."""
         ahead = itertools.takewhile(
-            lambda each: each.is_suspect or each.queued_at <= job.queued_at, self._jobs
+            lambda each: each.is_suspect or each.queued_at <= queued.queued_at, self._queued_requests
         )
-        self._jobs.insert(sum(1 for _ in ahead), job)
-        self.bytes += len(job.request.body)
+        self._queued_requests.insert(sum(1 for _ in ahead), queued)
+        self.bytes += len(queued.request.body)
 
-    def remove(self, job: QueuedRequest) -> None:
-        self._jobs.remove(job)
-        self.bytes -= len(job.request.body)
+    def remove(self, queued: QueuedRequest) -> None:
+        self._queued_requests.remove(queued)
+        self.bytes -= len(queued.request.body)
 
     def take(self, count: int, whatever_their_bytes: bool) -> list[QueuedRequest]:
         """Up to `count` jobs from the front, and fewer if they are large."""
         taken: list[QueuedRequest] = []
         size, now = 0, time.monotonic()
-        while self._jobs and len(taken) < count and (size < _MAX_BATCH_BYTES or whatever_their_bytes):
-            if taken and self._jobs[0].is_long is not taken[0].is_long:
+        while (
+            self._queued_requests and len(taken) < count and (size < _MAX_BATCH_BYTES or whatever_their_bytes)
+        ):
+            if taken and self._queued_requests[0].is_long is not taken[0].is_long:
                 break
-            taken.append(job := self._jobs.popleft())
-            job.waited = now - job.queued_at
-            size += len(job.request.body)
+            taken.append(queued := self._queued_requests.popleft())
+            queued.waited = now - queued.queued_at
+            size += len(queued.request.body)
         self.bytes -= size
         return taken
 
     def take_short(self, count: int) -> list[QueuedRequest]:
         """Up to `count` of the first jobs that are not known to be long."""
-        taken = list(itertools.islice((job for job in self._jobs if not job.is_long), count))
-        for job in taken:
-            self.remove(job)
-            job.waited = time.monotonic() - job.queued_at
+        taken = list(
+            itertools.islice((queued for queued in self._queued_requests if not queued.is_long), count)
+        )
+        for queued in taken:
+            self.remove(queued)
+            queued.waited = time.monotonic() - queued.queued_at
         return taken
 
     def waiting(self) -> list[QueuedRequest]:
-        return list(self._jobs)
+        return list(self._queued_requests)

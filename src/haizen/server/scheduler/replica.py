@@ -13,16 +13,16 @@ class Receiver(Protocol):
     """Where a replica's replies go."""
 
     def on_results(
-        self, replica: "Replica", jobs: Sequence[QueuedRequest], results: Sequence[Result | None]
+        self, replica: "Replica", queued_requests: Sequence[QueuedRequest], results: Sequence[Result | None]
     ) -> None:
         """None hands a job back unanswered, because it is long and would have held up a short one."""
         ...
 
-    def on_long(self, jobs: Sequence[QueuedRequest]) -> None:
+    def on_long(self, queued_requests: Sequence[QueuedRequest]) -> None:
         """That running batch is one that short requests should pass."""
         ...
 
-    def on_piece(self, job: QueuedRequest, piece: Result, hold: Callable[[bool], None]) -> None:
+    def on_piece(self, queued: QueuedRequest, piece: Result, hold: Callable[[bool], None]) -> None:
         """`hold(True)` stops further pieces from that job's lane, and `hold(False)` lets them come."""
         ...
 
@@ -54,11 +54,11 @@ class Replica(Protocol):
         """Raises SetupError if the predictor cannot load."""
         ...
 
-    def run(self, jobs: Sequence[QueuedRequest], alone: bool) -> None:
+    def run(self, queued_requests: Sequence[QueuedRequest], alone: bool) -> None:
         """Needs a free lane. The jobs come back through `on_results`, or stay in `running` if it ends."""
         ...
 
-    def run_express(self, jobs: Sequence[QueuedRequest]) -> None:
+    def run_express(self, queued_requests: Sequence[QueuedRequest]) -> None:
         """As `run`, on the express lane, which hands back every job that is long."""
         ...
 

@@ -71,7 +71,7 @@ class Placement(Protocol):
 
 def with_its_settings(launch: Launch, order: CompileOrder) -> Launch:
     return dataclasses.replace(
-        launch, environment={**order.spec.env, **launch.environment}, learning=order.learning
+        launch, environment={**order.spec.env, **launch.environment}, autotune=order.autotune
     )
 
 
@@ -137,7 +137,7 @@ class Server:
         deployment = Deployment(name, limits or self.limits, self._budget, self._idle_capacity, self.metrics)
         deployment.names_its_version = self.config.names_versions
         if self.limits.sheds_load and STEP_MARK not in name:
-            deployment.waits = LoadShedder(name, deployment.limits)
+            deployment.shedder = LoadShedder(name, deployment.limits)
         if self._memory:
             joined = self._owner or (_EVICTION_GROUP.get() if STEP_MARK in name else None)
             deployment.eviction_group = joined or self._memory.new_eviction_group(name)
@@ -246,7 +246,7 @@ class Server:
     ) -> Callable[[], Replica]:
         deployment.take_version(launch.version)
         deployment.budget = self._user_budget if launch.is_user_code else self._budget
-        on_line, launch = self.lines_of(deployment), self.with_its_learning(deployment, launch)
+        on_line, launch = self.lines_of(deployment), self.with_its_autotune(deployment, launch)
         on_report = on_report or functools.partial(self.config.on_report, deployment.name)
         return lambda: Worker(
             LocalProcess(launch, deployment.limits, self.config.niceness), on_line, on_report
@@ -265,15 +265,15 @@ class Server:
 
         return on_line
 
-    def with_its_learning(self, deployment: Deployment, launch: Launch) -> Launch:
-        learning = launch.learning.over(self.config.autotune)
-        if learning.optimize:
+    def with_its_autotune(self, deployment: Deployment, launch: Launch) -> Launch:
+        autotune = launch.autotune.over(self.config.autotune)
+        if autotune.optimize:
             deployment.live_samples = deployment.live_samples or self.scratch.path_for(
                 f"samples-{uuid4().hex}"
             )
         scratch = str(deployment.live_samples or "")
-        learning = learning.changed(name=deployment.name, scratch=scratch)
-        return dataclasses.replace(launch, learning=learning)
+        autotune = autotune.changed(name=deployment.name, scratch=scratch)
+        return dataclasses.replace(launch, autotune=autotune)
 
     def deployments(self) -> list[Deployment]:
         return [

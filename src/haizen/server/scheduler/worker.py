@@ -80,8 +80,8 @@ class Worker:
         self._launch, self._limits, sockets = await self._process.spawn(self._output)
         await self._listen(sockets)
         launch = self._launch
-        learning, mark = msgspec.structs.asdict(launch.learning), self._output.mark
-        self._channels[-1].send((launch.predictor, launch.arguments, learning, launch.is_user_code, mark))
+        autotune, mark = msgspec.structs.asdict(launch.autotune), self._output.mark
+        self._channels[-1].send((launch.predictor, launch.arguments, autotune, launch.is_user_code, mark))
         kind, content = await self._outcome_of_loading()
         if kind == framing.FAILED:
             raise SetupError(content)
@@ -121,59 +121,59 @@ class Worker:
         finally:
             exited.cancel()
 
-    def run(self, jobs: Sequence[QueuedRequest], alone: bool) -> None:
+    def run(self, queued_requests: Sequence[QueuedRequest], alone: bool) -> None:
         self.free_lanes -= 1
-        self._send(self._idle.pop(), jobs, alone)
+        self._send(self._idle.pop(), queued_requests, alone)
 
-    def run_express(self, jobs: Sequence[QueuedRequest]) -> None:
+    def run_express(self, queued_requests: Sequence[QueuedRequest]) -> None:
         self.has_a_free_express_lane = False
-        self._send(self._launch.lanes, jobs, alone=False)
+        self._send(self._launch.lanes, queued_requests, alone=False)
 
-    def _send(self, lane: int, jobs: Sequence[QueuedRequest], alone: bool) -> None:
+    def _send(self, lane: int, queued_requests: Sequence[QueuedRequest], alone: bool) -> None:
         self.batches_given += 1
-        self._running[lane] = self.batches_given, jobs
-        recall, is_followed, requests, bodies = self._recall, False, [], []
-        for job in jobs:
-            body, headers, query, codec, compare_with = job.request
+        self._running[lane] = self.batches_given, queued_requests
+        recall, is_traced, requests, bodies = self._recall, False, [], []
+        for queued in queued_requests:
+            body, headers, query, codec, compare_with = queued.request
             requests.append((len(body), headers, query, codec, compare_with))
             bodies.append(body)
-            job.recall = recall
-            if job.hop:
-                is_followed = True
+            queued.recall = recall
+            if queued.hop:
+                is_traced = True
         batch: tuple[Any, ...] = self.batches_given, alone, requests
-        if is_followed:
-            batch += ([job.hop and job.hop.note() for job in jobs],)
+        if is_traced:
+            batch += ([queued.hop and queued.hop.note() for queued in queued_requests],)
         self._channels[lane].send(batch, bodies)
 
     def running(self) -> list[Sequence[QueuedRequest]]:
-        return [jobs for _, jobs in self._running.values()]
+        return [queued_requests for _, queued_requests in self._running.values()]
 
-    def _recall(self, job: QueuedRequest) -> None:
-        for lane, (batch, jobs) in self._running.items():
-            if job in jobs:
-                self._channels[-1].send((lane, batch, jobs.index(job)))
+    def _recall(self, queued: QueuedRequest) -> None:
+        for lane, (batch, queued_requests) in self._running.items():
+            if queued in queued_requests:
+                self._channels[-1].send((lane, batch, queued_requests.index(queued)))
 
     def _on_lane(self, lane: int, message: Any) -> None:
         if type(message) is tuple:
             position, piece = message
-            job = self._running[lane][1][position]
-            self._receiver.on_piece(job, Result(*piece), self._channels[lane].hold)
+            queued = self._running[lane][1][position]
+            self._receiver.on_piece(queued, Result(*piece), self._channels[lane].hold)
             return
         if type(message) is dict:
-            for position, job in enumerate(self._running[lane][1]):
-                if job.hop and not job.is_over:
-                    job.hop.on_findings(message, position, self.description.build)
+            for position, queued in enumerate(self._running[lane][1]):
+                if queued.hop and not queued.is_over:
+                    queued.hop.on_findings(message, position, self.description.build)
             return
         if message == framing.LONG:
             self._receiver.on_long(self._running[lane][1])
             return
-        _, jobs = self._running.pop(lane)
+        _, queued_requests = self._running.pop(lane)
         if lane == self._launch.lanes:
             self.has_a_free_express_lane = True
         else:
             self._idle.append(lane)
             self.free_lanes += 1
-        self._receiver.on_results(self, jobs, [result and Result(*result) for result in message])
+        self._receiver.on_results(self, queued_requests, [result and Result(*result) for result in message])
 
     def _on_control(self, message: tuple[str, Any]) -> None:
         if message[0] == framing.REPORT:
@@ -224,7 +224,12 @@ class Worker:
                 self._kill_as_hung("did not respond", range(last_suspect + 1))
 
     def _kill_as_hung(self, symptom: str, batches: Container[int]) -> None:
-        self.hung.update(job for batch, jobs in self._running.values() if batch in batches for job in jobs)
+        self.hung.update(
+            queued
+            for batch, queued_requests in self._running.values()
+            if batch in batches
+            for queued in queued_requests
+        )
         limits = self._limits
         self.kill(f"{symptom} for {limits.hang_timeout:g} s ({limits.hang_setting or '--hang-timeout'})")
 

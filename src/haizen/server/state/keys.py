@@ -62,30 +62,32 @@ def _sealed(signer: bytes, access_id: bytes) -> bytes:
     return bytes(a ^ b for a, b in zip(signer, _digest(b"seal", access_id), strict=True))
 
 
-async def create_key(store: State, wish: NewKey) -> dict[str, Any]:
-    checked_name(wish.name, "a key")
-    if wish.manage and wish.endpoints:
+async def create_key(store: State, requested: NewKey) -> dict[str, Any]:
+    checked_name(requested.name, "a key")
+    if requested.manage and requested.endpoints:
         raise BadInput("a key that manages can load any code, so it cannot be limited to some endpoints")
     secret = f"hz_{secrets.token_hex(32)}".encode()
     access_id = f"HZ{secrets.token_hex(16).upper()}".encode()
     key = Key(
-        wish.name,
+        requested.name,
         _digest(b"key", secret),
         _digest(b"access", access_id),
         # HMAC hashes a key of over 64 bytes before use, so this hash is all that checking SigV4 takes.
         _sealed(_digest(b"AWS4", secret), access_id),
-        wish.manage,
-        tuple(map(checked_name, wish.endpoints)),
-        wish.expires_in and time.time() + wish.expires_in,
-        wish.rate,
+        requested.manage,
+        tuple(map(checked_name, requested.endpoints)),
+        requested.expires_in and time.time() + requested.expires_in,
+        requested.rate,
     )
 
     def in_place_of(earlier: Key | None) -> Key:
         if earlier and earlier.state == "active":
-            raise Conflict(f"there is already a key named {wish.name!r}; revoke it, or choose another name")
+            raise Conflict(
+                f"there is already a key named {requested.name!r}; revoke it, or choose another name"
+            )
         return key
 
-    await store.update(KIND, wish.name, Key, in_place_of)
+    await store.update(KIND, requested.name, Key, in_place_of)
     return key.shown() | {"key": secret.decode(), "aws_access_key_id": access_id.decode()}
 
 

@@ -9,7 +9,7 @@ from haizen.core.messages import Headers, Request
 from haizen.core.redaction import text_without_keys
 from haizen.host.json_log import JsonLog
 from haizen.server.telemetry.capture import Capture
-from haizen.server.telemetry.request_trace import FOLLOWER, Captured, Hop, RequestTrace
+from haizen.server.telemetry.request_trace import TRACE_CONTEXT, Captured, Hop, RequestTrace
 
 if TYPE_CHECKING:
     from haizen.server.telemetry.otel import Tracer
@@ -27,7 +27,7 @@ class Observer:
         request_trace = RequestTrace(
             protocol, method, text_without_keys(path)[:_MAX_PATH], headers, self._new_hop
         )
-        FOLLOWER.set(request_trace)
+        TRACE_CONTEXT.set(request_trace)
         return request_trace
 
     def _new_hop(

@@ -24,14 +24,14 @@ _tickets = itertools.count(1)
 _by_ticket: "weakref.WeakValueDictionary[int, Hop]" = weakref.WeakValueDictionary()
 
 
-class Follower(Protocol):
+class TraceContext(Protocol):
     def follow(self, request: Request, endpoint: str, version: str) -> "Hop | None":
         """The request is about to join a deployment's queue."""
         ...
 
 
 # Whose work the present task does.
-FOLLOWER: contextvars.ContextVar[Follower | None] = contextvars.ContextVar("follower", default=None)
+TRACE_CONTEXT: contextvars.ContextVar[TraceContext | None] = contextvars.ContextVar("follower", default=None)
 
 
 class RequestTrace:
@@ -61,7 +61,7 @@ class RequestTrace:
         self.trace_id: str | None = None
         # For a capture, from a protocol that rewrites its messages for the worker.
         self.as_sent: Callable[[], Captured] | None = None
-        self.is_over = False  # Tasks that it started may live on, and they inherit `FOLLOWER`.
+        self.is_over = False  # Tasks that it started may live on, and they inherit `TRACE_CONTEXT`.
 
     def follow(self, request: Request, endpoint: str, version: str) -> "Hop | None":
         if self.is_over:
@@ -71,8 +71,8 @@ class RequestTrace:
 
 
 def current_request_trace() -> RequestTrace | None:
-    follower = FOLLOWER.get()
-    return follower if isinstance(follower, RequestTrace) and not follower.is_over else None
+    trace_context = TRACE_CONTEXT.get()
+    return trace_context if isinstance(trace_context, RequestTrace) and not trace_context.is_over else None
 
 
 def unique_request_id() -> bytes:

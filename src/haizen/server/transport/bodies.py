@@ -77,11 +77,11 @@ def _seconds(value: bytes) -> float:
     raise BadInput(f"X-Request-Timeout must be seconds above 0; got {value[:20].decode('latin-1')!r}")
 
 
-async def result_of(job: QueuedRequest, deployment: Deployment, exchange: Exchange) -> Result:
+async def result_of(queued: QueuedRequest, deployment: Deployment, exchange: Exchange) -> Result:
     """The job is given up if the client leaves."""
     try:
-        exchange.watch(lambda: deployment.abandon(job, Cancelled("the client left")))
-        return await job.result
+        exchange.watch(lambda: deployment.abandon(queued, Cancelled("the client left")))
+        return await queued.result
     finally:
         exchange.unwatch()
 

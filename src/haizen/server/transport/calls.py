@@ -54,8 +54,8 @@ class HttpCall:
         body = await self.body()
         if deployment.is_retired:
             deployment = choose(self.headers)
-        job = deployment.submit(request(body, deployment), min(patience, deployment.limits.timeout))
-        return await result_of(job, deployment, self._exchange)
+        queued = deployment.submit(request(body, deployment), min(patience, deployment.limits.timeout))
+        return await result_of(queued, deployment, self._exchange)
 
     async def json(self, kind: type[T]) -> T:
         """An empty body is an empty object."""

@@ -63,14 +63,14 @@ class Listener:
                 guard = HostGuard(on_loopback, [*access.hosts, *own_name], access.origins, access.setting)
         profile, watching = Profile(routes, guard, admission), None if is_private else observer()
         handler = Observed(profile, watching) if watching else profile
-        self._door = ConnectionSettings(handler, "https" if where.tls else "http", is_private)
+        self._settings = ConnectionSettings(handler, "https" if where.tls else "http", is_private)
         self._tls = tls_context(*where.tls) if where.tls else None
         self._closed = asyncio.Event()
 
     async def run(self) -> None:
         """Returns after `close`, once the requests in flight are answered."""
-        door, loop = self._door, asyncio.get_running_loop()
-        connect = functools.partial(Connection, door)
+        settings, loop = self._settings, asyncio.get_running_loop()
+        connect = functools.partial(Connection, settings)
         server: TlsServer | asyncio.Server
         if self._tls:
             server = TlsServer(connect, self._socket, self._tls)
@@ -80,10 +80,10 @@ class Listener:
             await self._closed.wait()
         finally:
             server.close()
-        door.is_closing = True
-        for connection in list(door.connections):
+        settings.is_closing = True
+        for connection in list(settings.connections):
             connection.close_when_idle()
-        while door.connections or door.tasks:
+        while settings.connections or settings.tasks:
             await asyncio.sleep(_POLL_SECONDS)
         if self._where.port is None:
             Path(self._where.host).unlink(missing_ok=True)
@@ -91,7 +91,7 @@ class Listener:
     def close(self) -> None:
         """A second call stops waiting for requests in flight."""
         if self._closed.is_set():
-            for connection in list(self._door.connections):
+            for connection in list(self._settings.connections):
                 connection.abort()
         self._closed.set()
 

@@ -82,7 +82,7 @@ class Finder:
 
     @contextmanager
     def seeing_the_use(self) -> Iterator[None]:
-        with ranking.Follower():
+        with ranking.UseTracker():
             yield
 
 

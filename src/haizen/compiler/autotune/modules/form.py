@@ -81,7 +81,7 @@ class Form:
         return None
 
     @contextmanager
-    def _learning(self) -> Iterator[None]:
+    def _autotune(self) -> Iterator[None]:
         """The handler has its answer, and must get it whatever happens here."""
         with self._lock:
             try:
@@ -122,7 +122,7 @@ class Form:
 
     def _capture(self, call: Arguments, key: Hashable) -> Any:
         answer, before, seconds = self._site.original.observe(call, trace := self._trace_for(key))
-        with self._learning():
+        with self._autotune():
             taken_apart(answer)
             self._check_for_effects(call, before, answer)
             if not self._is_pure(trace, key) or self.is_compiling or self.is_left_alone:
@@ -158,7 +158,7 @@ class Form:
             if self.graph:  # It goes on with the shapes that it has.
                 self._compilations = _MAX_COMPILATIONS
             elif not self._is_closed:
-                with self._learning():
+                with self._autotune():
                     raise error
         else:
             with self._lock:
@@ -178,7 +178,7 @@ class Form:
         except Exception:
             found = {}
         taken = time.perf_counter() - started
-        with self._learning():
+        with self._autotune():
             if self.graph is not graph or not self._is_pure(trace, key):
                 return answer
             if trace and not graph.was_made_under(self._state.reads):

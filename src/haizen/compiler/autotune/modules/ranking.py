@@ -45,7 +45,7 @@ def is_wanted() -> bool:
     return bool(_open)
 
 
-class Follower(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+class UseTracker(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
     """For the length of one batch, on its thread."""
 
     def __enter__(self) -> Any:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from haizen.compiler.autotune.modules import allowed
-from haizen.compiler.autotune.modules.ranking import Follower
+from haizen.compiler.autotune.modules.ranking import UseTracker
 
 # Our own stand-ins, and the look-up of a module that is already imported. A real import calls native code.
 _OURS, _IMPORTING = f"{Path(__file__).parent}/", "<frozen importlib._bootstrap>"
@@ -91,7 +91,7 @@ def has_a_foreign_mode() -> bool:
     if torch._C._len_torch_dispatch_stack():
         return True
     modes = torch.overrides._get_current_function_mode_stack() if torch._C._len_torch_function_stack() else []
-    return not all(isinstance(each, Follower) for each in modes)
+    return not all(isinstance(each, UseTracker) for each in modes)
 
 
 @contextmanager

@@ -88,10 +88,10 @@ class Compilations:
             self._durable_tasks.stop(name)
 
     async def _run(self, name: str, job: Json) -> None:
-        wish = strict.convert(job, _Job, ignores_others=True)
-        seconds = (wish.stopping_condition or _Stopping()).max_runtime_in_seconds
+        requested = strict.convert(job, _Job, ignores_others=True)
+        seconds = (requested.stopping_condition or _Stopping()).max_runtime_in_seconds
         try:
-            order = wish.order()
+            order = requested.order()
             async with (
                 self._control.server.compile_lock,
                 asyncio.timeout(seconds),

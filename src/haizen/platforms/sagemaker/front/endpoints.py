@@ -188,13 +188,13 @@ class Endpoints:
             numbers = {_variant_name(record, number): number for number in record.traffic.weights}
             total = record.labels.get(_TOTAL, 1)
             weights = {number: weight * total / 100 for number, weight in record.traffic.weights.items()}
-            for wish in wishes:
-                if wish.variant_name not in numbers:
+            for requested in wishes:
+                if requested.variant_name not in numbers:
                     raise Invalid(
-                        f"Variant {wish.variant_name[:100]} not found; there is {', '.join(numbers)}."
+                        f"Variant {requested.variant_name[:100]} not found; there is {', '.join(numbers)}."
                     )
-                if wish.desired_weight is not None:
-                    weights[numbers[wish.variant_name]] = wish.desired_weight
+                if requested.desired_weight is not None:
+                    weights[numbers[requested.variant_name]] = requested.desired_weight
             if not (total := sum(weights.values())):
                 raise Invalid("the variants' weights would all be 0")
             traffic = replace(record.traffic, weights=changes.as_percentages(weights))

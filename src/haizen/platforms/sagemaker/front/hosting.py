@@ -119,7 +119,7 @@ async def start_handler(
         is_user_code=True,
         packages=archive.packages,
         environment={**env, **_environment(archive)},
-        learning=order.learning,
+        autotune=order.autotune,
     )
     variable = "MODEL_SERVER_TIMEOUT" if is_toolkit else "GUNICORN_TIMEOUT_SECONDS"
     if seconds := settings.count(variable, 1_000_000, env):

@@ -34,12 +34,12 @@ class Transforms:
             raise Invalid("DataProcessing, which filters and joins records, is not supported")
         spec = self._definitions.spec(job.model_name)
         spec = replace(spec, env={**spec.env, **job.environment, "SAGEMAKER_BATCH": "true"})
-        wish = NewJob(
+        requested = NewJob(
             model=strict.convert(strict.plain(spec), ModelSpec),
             input=job.transform_input.data_source.s3_data_source.s3_uri,
             output=job.transform_output.s3_output_path,
         )
-        await self._control.start_job(wish, _LAYOUT, {TRANSFORM_LABEL: given}, name)
+        await self._control.start_job(requested, _LAYOUT, {TRANSFORM_LABEL: given}, name)
         return {"TransformJobArn": arn("transform-job", name)}
 
     async def describe(self, given: Json) -> Json:

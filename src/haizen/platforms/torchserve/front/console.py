@@ -29,8 +29,8 @@ def with_the_console(
     records, server = rollouts.records, rollouts.records.server
 
     async def deploy(call: HttpCall) -> Any:
-        name, (wish, _) = call.parts["name"], await read_with_force(call, NewVersion)
-        number = await server.to_its_end(_deploy(rollouts, management, name, wish))
+        name, (requested, _) = call.parts["name"], await read_with_force(call, NewVersion)
+        number = await server.to_its_end(_deploy(rollouts, management, name, requested))
         return endpoint_view(records, name) | {"deployed": number}
 
     async def refuse(call: HttpCall) -> Any:
@@ -74,17 +74,22 @@ def _under_the_token(route: Route, tokens: Tokens | None) -> Route:
     return dataclasses.replace(route, handler=handler)
 
 
-async def _deploy(rollouts: Rollouts, management: Management, name: str, wish: NewVersion) -> int:
+async def _deploy(rollouts: Rollouts, management: Management, name: str, requested: NewVersion) -> int:
     """A deploy here is a registration, so that TorchServe's snapshots can bring it back."""
-    if others := [*wish.without(_SETTINGS_OF_A_REGISTRATION).given(), *["alias"] * bool(wish.alias)]:
+    if others := [
+        *requested.without(_SETTINGS_OF_A_REGISTRATION).given(),
+        *["alias"] * bool(requested.alias),
+    ]:
         raise BadInput(f"an archive has its own settings under `haizen torchserve`; leave out {others[0]}")
-    workers = 1 if wish.min_workers is None else wish.min_workers
+    workers = 1 if requested.min_workers is None else requested.min_workers
     try:
-        model = await management.registered(RegisterCall(wish.source, name, initial_workers=workers))
+        model = await management.registered(RegisterCall(requested.source, name, initial_workers=workers))
     except Refusal as error:
         raise BadInput(str(error)) from None
     try:
-        await rollouts.change(name, lambda record: changes.placed(record, model.number, wish, wish.sticky))
+        await rollouts.change(
+            name, lambda record: changes.placed(record, model.number, requested, requested.sticky)
+        )
     except HaizenError:
         await management.registry.remove(model)
         raise

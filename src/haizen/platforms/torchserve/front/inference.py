@@ -87,8 +87,8 @@ class Inference:
         if not self._find_workflow:
             return await self._answer(visit, visit.part("name"), [], b"")
         deployment = self._find_workflow(visit.part("name"))
-        job = deployment.submit(_request(visit, [], b""), deployment.limits.timeout)
-        result = await result_of(job, deployment, visit.exchange)
+        queued = deployment.submit(_request(visit, [], b""), deployment.limits.timeout)
+        result = await result_of(queued, deployment, visit.exchange)
         # TorchServe calls every workflow's reply JSON.
         return result if result.has_failed else result._replace(headers=[*result.headers, JSON_TYPE])
 

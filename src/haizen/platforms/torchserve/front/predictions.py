@@ -25,12 +25,12 @@ class Predictions:
         if self._metrics:
             self._metrics.on_request(name, version)
         try:
-            job = deployment.submit(request, deployment.limits.timeout)
-            result = await wait(job, deployment)
+            queued = deployment.submit(request, deployment.limits.timeout)
+            result = await wait(queued, deployment)
         except HaizenError as error:
             raise in_its_own_words(error, name, version) from None
         if self._metrics:
-            self._metrics.on_answer(name, version, job.waited, time.monotonic() - job.queued_at)
+            self._metrics.on_answer(name, version, queued.waited, time.monotonic() - queued.queued_at)
         return result
 
 

@@ -82,7 +82,7 @@ class BatchJobs:
             raise BadInput("keyField, excludedFields and the instanceType object need the format jsonl")
         name = re.sub(r"[^\w.-]+", "_", model["displayName"])
         folder = f"prediction-{name}-{re.sub(r'[-:.]', '_', timestamp(time.time()))}"
-        wish = NewJob(
+        requested = NewJob(
             model=spec_of(model),
             input=given.input_config.gcs_source.uris[0],
             output=f"{given.output_config.gcs_destination.output_uri_prefix.rstrip('/')}/{folder}",
@@ -91,7 +91,7 @@ class BatchJobs:
         )
         job = await self._control.change(
             lambda: self._control.start_job(
-                wish, _LAYOUT, {_LABEL: body, "vertex.folder": str(Path.cwd())}, new_id()
+                requested, _LAYOUT, {_LABEL: body, "vertex.folder": str(Path.cwd())}, new_id()
             )
         )
         return _view(parent_of(call), job)

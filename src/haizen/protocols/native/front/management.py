@@ -54,8 +54,8 @@ class Management:
         return endpoint_view(self._control.records, name)
 
     async def _deploy(self, call: HttpCall) -> Any:
-        name, (wish, compare) = call.parts["name"], await read_with_force(call, NewVersion)
-        record = await self._control.change(lambda: self._rollouts.deploy(name, wish, compare))
+        name, (requested, compare) = call.parts["name"], await read_with_force(call, NewVersion)
+        record = await self._control.change(lambda: self._rollouts.deploy(name, requested, compare))
         return endpoint_view(self._control.records, name) | {"deployed": record.last_number}
 
     async def _list_keys(self, call: HttpCall) -> Any:
@@ -75,8 +75,8 @@ class Management:
         return {"jobs": list(map(job_view, self._jobs.records.values()))}
 
     async def _create_job(self, call: HttpCall) -> Any:
-        wish = await read(call, NewJob)
-        return job_view(await self._control.change(lambda: self._control.start_job(wish)))
+        requested = await read(call, NewJob)
+        return job_view(await self._control.change(lambda: self._control.start_job(requested)))
 
     async def _describe_job(self, call: HttpCall) -> Any:
         return job_view(self._jobs.record(call.parts["id"]))

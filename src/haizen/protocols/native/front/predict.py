@@ -28,8 +28,8 @@ class Predict:
             request = Request(await self._bodies.read(exchange), headers, exchange.query)
             if deployment.is_retired:
                 deployment = endpoint.choose(headers)
-            job = deployment.submit(request, min(patience, deployment.limits.timeout))
-            result = await result_of(job, deployment, exchange)
+            queued = deployment.submit(request, min(patience, deployment.limits.timeout))
+            result = await result_of(queued, deployment, exchange)
         except HaizenError as error:
             # The error's traceback holds this frame, and so the body: a cycle that only a collection frees.
             result = error_result(error.with_traceback(None))

@@ -79,13 +79,13 @@ def set_trailer(context: Any, name: str, value: str) -> None:
     context.set_trailing_metadata([*others, (name, value)])
 
 
-async def result_unless_cancelled(job: QueuedRequest, deployment: Deployment) -> Result:
+async def result_unless_cancelled(queued: QueuedRequest, deployment: Deployment) -> Result:
     """gRPC cancels the call's task when its client leaves or its deadline passes."""
     try:
-        return await asyncio.shield(job.result)
+        return await asyncio.shield(queued.result)
     except asyncio.CancelledError:
-        deployment.abandon(job, Cancelled("the client left"))
-        job.result.exception()  # Marks it as seen.
+        deployment.abandon(queued, Cancelled("the client left"))
+        queued.result.exception()  # Marks it as seen.
         raise
 
 
@@ -93,10 +93,10 @@ async def ask(endpoint: Endpoint, deployment: Deployment, request: Request, cont
     """The model's answer. Any failure is raised."""
     with recorded(endpoint):
         left = context.time_remaining()
-        job = deployment.submit(
+        queued = deployment.submit(
             request, min(deployment.limits.timeout, float("inf") if left is None else left)
         )
-        result = await result_unless_cancelled(job, deployment)
+        result = await result_unless_cancelled(queued, deployment)
         if deployment.names_its_version:
             set_trailer(context, VERSION_HEADER.decode(), quote(deployment.version))
         if result.has_failed:

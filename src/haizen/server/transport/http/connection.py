@@ -46,8 +46,8 @@ class ConnectionSettings:
 
 
 class Connection(asyncio.Protocol):
-    def __init__(self, door: ConnectionSettings) -> None:
-        self._door, self._loop, self.scheme = door, asyncio.get_running_loop(), door.scheme
+    def __init__(self, settings: ConnectionSettings) -> None:
+        self._settings, self._loop, self.scheme = settings, asyncio.get_running_loop(), settings.scheme
         self._reader = RequestReader(self, self._on_exchange)
         self._answering: Exchange | None = None
         self._waiting: deque[Exchange] = deque()  # Sent before their client had read the last reply.
@@ -67,18 +67,18 @@ class Connection(asyncio.Protocol):
         self._descriptor: int = self._socket.fileno() if self._socket else -1
         self.client = (str(peer[0]), int(peer[1])) if isinstance(peer, tuple) else None
         self._progress = Progress(self._descriptor)
-        self._door.connections.add(self)
+        self._settings.connections.add(self)
         self._check_for_a_stall()
-        if self._door.is_closing:  # It was in its TLS handshake when the others were told.
+        if self._settings.is_closing:  # It was in its TLS handshake when the others were told.
             self.abort()
-        elif not self._door.is_private:
+        elif not self._settings.is_private:
             has_room = CONNECTION_LIMITER.has_room_for(self._descriptor)
             CONNECTION_LIMITER.clients[self._descriptor] = self
             if not has_room:
                 self._refuse(Overloaded("the server has no room for another connection; try again soon"))
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._door.connections.discard(self)
+        self._settings.connections.discard(self)
         if CONNECTION_LIMITER.clients.get(self._descriptor) is self:
             del CONNECTION_LIMITER.clients[self._descriptor]
         self._stall_timer.cancel()
@@ -163,19 +163,21 @@ class Connection(asyncio.Protocol):
         if not self._waiting or self._answering or self._has_started_one_behind:
             return
         if not self._transport.is_closing():
-            exchange, door = self._waiting.popleft(), self._door
+            exchange, settings = self._waiting.popleft(), self._settings
             self._answering, self._has_started_one_behind = exchange, self._drained is not None
-            door.tasks[exchange] = self._loop.create_task(self._answer(exchange), context=door.context.copy())
+            settings.tasks[exchange] = self._loop.create_task(
+                self._answer(exchange), context=settings.context.copy()
+            )
             self.resume_reading()
 
     async def _answer(self, exchange: Exchange) -> None:
         try:
             if not (self._refusal and self._transport.is_closing()):
-                await self._door.handler(exchange)
+                await self._settings.handler(exchange)
         except Exception:
             log.error(f"{exchange.method} {exchange.route} failed\n{traceback.format_exc()}")
         finally:
-            del self._door.tasks[exchange]
+            del self._settings.tasks[exchange]
             if exchange.status and not exchange.is_over:
                 exchange.cut_off()
             elif not exchange.is_over:
@@ -240,7 +242,7 @@ class Connection(asyncio.Protocol):
 
     def pause_writing(self) -> None:
         self._drained = self._drained or asyncio.Event()
-        if self._has_a_reply_to_read() and not self._door.is_private:
+        if self._has_a_reply_to_read() and not self._settings.is_private:
             CONNECTION_LIMITER.note_unread(self, self.unread_bytes())
 
     def resume_writing(self) -> None:
@@ -265,7 +267,7 @@ class Connection(asyncio.Protocol):
         self._stall_timer = self._loop.call_later(UPLOAD_STALL_SECONDS / 6, self._check_for_a_stall)
         now = self._loop.time()
         if self._has_a_reply_to_read():
-            if not self._door.is_closing:
+            if not self._settings.is_closing:
                 return  # The crowd drops it if another needs its memory or its descriptor.
         elif self._idle_since is not None and now - self._idle_since > _KEEP_ALIVE_SECONDS:
             self._transport.close()
