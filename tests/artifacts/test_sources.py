@@ -15,6 +15,7 @@ from pictures import picture, saved
 from support import error_line, free_port, predictions
 
 from haizen.artifacts.locate import locate
+from haizen.artifacts.remote.download import download
 from haizen.core.errors import SetupError
 from haizen.core.model_spec import ModelSpec
 from haizen.core.predictor import Launch
@@ -129,6 +130,12 @@ def test_loopback_is_never_reached_through_a_proxy_and_no_url_is_logged(site, mo
     with caplog.at_level("INFO"):
         assert fetched(f"{site.url}/moved?signature=SECRET") == CONTENT
     assert "SECRET" not in caplog.text
+
+
+def test_a_token_that_cannot_be_sent_is_not_shown(site, tmp_path):
+    with pytest.raises(SetupError, match="has a line break") as raised:
+        download(f"{site.url}/a", tmp_path / "a", credentials={"Authorization": "Bearer SECRET\n"})
+    assert "SECRET" not in str(raised.value)
 
 
 def test_a_circle_of_redirects_ends(site):

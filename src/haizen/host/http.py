@@ -53,6 +53,10 @@ def exchange(
         with contextlib.closing(transport.handle_request(request)) as response:
             response.request = request
             yield response
+    except httpx.LocalProtocolError:  # Its message quotes the header, which may be a key.
+        raise ConnectionError(
+            "a header, such as a key or a token, has a line break or a space at its end"
+        ) from None
     except (httpx.HTTPError, httpx.InvalidURL) as error:
         raise ConnectionError(one_line(error)) from error
 
