@@ -9,9 +9,19 @@ from contextlib import suppress
 
 from haizen.core.redaction import text_without_url_secrets
 
-log = logging.getLogger("haizen")
-log.setLevel(logging.INFO)
-log.propagate = False  # Users' code sets up the root logger as it likes, in workers and around `haizen.load`.
+
+class _OwnLogger(logging.Logger):
+    """Users' code sets up `logging` as it likes, in workers and around `haizen.load`.
+
+    `dictConfig` disables every logger that `getLogger` has made, so this is not one of them, and it ignores
+    `logging.disable`.
+    """
+
+    def isEnabledFor(self, level: int) -> bool:
+        return level >= self.level
+
+
+log: logging.Logger = _OwnLogger("haizen", logging.INFO)
 
 
 class EndpointLog(logging.LoggerAdapter[logging.Logger]):
