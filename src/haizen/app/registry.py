@@ -126,5 +126,29 @@ BUILT_IN["job_layouts"] = {
 # Each reads the file of that name beside a folder's numbered versions.
 BUILT_IN["folder_configs"] = {"config.pbtxt": "haizen.protocols.open_inference.front.model_config:read"}
 
+# Each is a module. `cli.commands` has its summary and examples.
+BUILT_IN["commands"] = {
+    "batch": "haizen.cli.batch",
+    "bench": "haizen.cli.bench",
+    "compile": "haizen.cli.compile",
+    "deploy": "haizen.cli.deploy",
+    "edge": "haizen.cli.edge",
+    "export": "haizen.cli.export",
+    "fleet": "haizen.cli.fleet",
+    "image": "haizen.cli.image",
+    "jobs": "haizen.cli.jobs",
+    "keys": "haizen.cli.keys",
+    "kubernetes": "haizen.cli.kubernetes",
+    "list": "haizen.cli.list",
+    "logs": "haizen.cli.logs",
+    "predict": "haizen.cli.predict",
+    "rollback": "haizen.cli.rollback",
+    "run": "haizen.cli.run",
+    "serve": "haizen.cli.serve",
+    "torchserve": "haizen.cli.torchserve",
+    "traffic": "haizen.cli.traffic",
+    "undeploy": "haizen.cli.undeploy",
+}
+
 # By an address's scheme. Each is a module.
 BUILT_IN["bucket_services"] = {"gs": "haizen.artifacts.remote.gcs", "s3": "haizen.artifacts.remote.s3"}

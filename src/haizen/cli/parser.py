@@ -1,14 +1,23 @@
 """Build the parser of `haizen`, or of one of its commands."""
 
 import argparse
-import importlib
 import re
 from collections.abc import Iterable
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Protocol
 
 from haizen.cli.commands import COMMANDS, GROUPS
 from haizen.core.redaction import text_without_url_secrets
+from haizen.core.registry import Registry
 from haizen.core.version import __version__
+
+
+class CommandModule(Protocol):
+    def add_arguments(self, parser: argparse.ArgumentParser) -> None: ...
+
+    def run(self, arguments: argparse.Namespace) -> int | None: ...
+
+
+COMMAND_MODULES = Registry[CommandModule]("commands")
 
 
 class _Formatter(argparse.HelpFormatter):
@@ -72,7 +81,7 @@ def top_parser() -> Parser:
 
 
 def command_parser(name: str) -> Parser:
-    module = importlib.import_module(f"haizen.cli.{name}")
+    module = COMMAND_MODULES[name]
     parser = Parser(
         prog=f"haizen {name}",
         opening=opening(COMMANDS[name].summary, examples_of(name)),
