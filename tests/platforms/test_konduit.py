@@ -341,10 +341,6 @@ ONE = python("y = 1", {}, {"y": "INT"})
     ("steps", "message"),
     [
         (
-            {"a": {"type": "ONNX", "model_loading_path": "double.onnx", "output_names": ["logits"]}},
-            "step 'a': its outputs are y, and not logits",
-        ),
-        (
             {"a": {"type": "SAMEDIFF", "model_loading_path": "x"}},
             "step 'a': SameDiff steps are not supported",
         ),
@@ -363,8 +359,15 @@ ONE = python("y = 1", {}, {"y": "INT"})
     ],
 )
 def test_a_faulty_file_is_refused(tmp_path, steps, message):
-    doubler(tmp_path / "double.onnx")
     assert message in error_line("serve", config(tmp_path, steps))
+
+
+def test_an_output_that_the_graph_lacks_is_refused(tmp_path):
+    doubler(tmp_path / "double.onnx")
+    step = {"type": "ONNX", "model_loading_path": "double.onnx", "output_names": ["logits"]}
+    file = config(tmp_path, {"a": step})
+    haizen("serve", file, timeout=300)  # The run that compiles the graph also prints the report.
+    assert "step 'a': its outputs are y, and not logits" in error_line("serve", file)
 
 
 @pytest.mark.slow
