@@ -5,12 +5,14 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 from managed import model
 from models import doubler
+from support import serve, wait_until
 
 from haizen.app import pipeline_files
 from haizen.app.snapshots import write_light
@@ -71,10 +73,10 @@ def edit_in_place(path):
     os.utime(path, ns=(before + 10**9, before + 10**9))
 
 
-def in_a_worker(folder, code):
+def in_a_worker(folder, code, cwd=None):
     (folder / "probe.py").write_text(f"from pathlib import Path\nHERE = Path(__file__).parent\n{code}")
     finished = subprocess.run(
-        [sys.executable, "-c", AS_A_WORKER, folder / "probe.py"], capture_output=True, text=True
+        [sys.executable, "-c", AS_A_WORKER, folder / "probe.py"], capture_output=True, text=True, cwd=cwd
     )
     return finished.stdout + finished.stderr
 
@@ -133,6 +135,103 @@ def test_what_a_model_wrote_outlives_its_snapshot(project, store, tmp_path):
     kept = {each.name: each for each in (tmp_path / "home/state/written").rglob("*") if each.is_file()}
     assert (set(kept), kept["feedback.csv"].read_text()) == ({"feedback.csv", "probe.py"}, "kept")
     assert len(list((project / "data").iterdir())) == 11
+
+
+def test_a_file_that_a_model_moved_beside_itself_is_not_deleted(project, store, tmp_path):
+    folder = taken(project, store, "1")
+    for name in ("photo.jpg", "small.txt"):
+        (only := tmp_path / name).write_text("the only one")
+        os.utime(only, (1e9, 1e9))
+        only.replace(folder / name)
+    delete_snapshots(store.set_aside(()))
+    kept = {each.name: each.read_text() for each in (tmp_path / "home/state/written").rglob("*.*")}
+    assert kept == {"photo.jpg": "the only one", "small.txt": "the only one"}
+
+
+def test_a_database_beside_the_model_is_warned_of_while_it_runs(tmp_path):
+    (file := tmp_path / "work/model.py").parent.mkdir()
+    file.write_text(
+        "import sqlite3\nsqlite3.connect(__file__ + '.db').execute('create table t (x)')\n"
+        "def predict(x: int):\n    return x\n"
+    )
+    with serve(file) as server:
+        wait_until(lambda: "it has written model.py.db beside its code" in server.log)
+
+
+def test_a_home_that_cannot_be_written_loses_nothing(project, tmp_path, monkeypatch):
+    monkeypatch.setenv("HAIZEN_HOME", str(project / "small.txt/home"))
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    store = SnapshotStore(tmp_path / "scratch")
+    take.snapshot_files(ModelSpec(source=str(project / "large.bin")).order("m"), store.folder / "1", "light")
+    assert (store.folder / "1/files/large.bin").read_bytes() == LARGE
+    (taken(project, store, "2") / "feedback.csv").write_text("kept")
+    delete_snapshots(store.set_aside(()))
+    assert [each.read_text() for each in tmp_path.glob("haizen-written-*/**/*.*")] == ["kept"]
+
+
+def test_both_names_of_a_folder_lead_to_one_copy(project, store):
+    (project / "v2").mkdir(), (project / "v2/w.txt").write_text("1")
+    (project / "current").symlink_to("v2"), (project / "more").symlink_to("data")
+    folder = taken(project, store, "1")
+    assert in_a_worker(folder, "(HERE / 'more/3.txt').read_text()") == ""
+    edit_in_place(project / "v2/w.txt"), edit_in_place(project / "data/3.txt")
+    assert [(folder / name / "w.txt").read_text() for name in ("current", "v2")] == ["1", "1"]
+    assert "3.txt has changed" in in_a_worker(folder, "(HERE / 'more/3.txt').read_text()")
+
+
+def test_an_edit_that_a_worker_reads_from_outside_the_snapshot_is_named(project, store):
+    for path in (edited := (project / "w.json", project.parent / "common.py")):
+        path.write_text("1\n")
+    folder = taken(project, store, "1")
+    code = (
+        "import sys; sys.path.append(str(HERE.parent)); import common; open('w.json'); open(HERE / 'w.json')"
+    )
+    assert in_a_worker(folder, code, cwd=project) == ""
+    for count, path in enumerate(reversed(edited), 1):
+        path.write_text("22\n")
+        lines = in_a_worker(folder, code, cwd=project).splitlines()
+        assert [line.split()[2] for line in lines] == [str(each) for each in edited[::-1][:count]]
+        assert all("workers may answer differently" in line for line in lines)
+
+
+def test_the_top_of_a_project_is_found_from_deep_within_it(project, store):
+    (deep := project / "package/serving/http").mkdir(parents=True)
+    (deep / "model.py").touch(), (project.parent / "pyproject.toml").touch()
+    assert (taken(deep, store, "1").parents[3] / "weights/w.txt").read_text() == "near"
+
+
+def test_a_pipe_and_a_file_that_vanishes_do_not_stop_a_start(project, store, monkeypatch):
+    def copy(source, target):
+        shutil.copyfile(source, target)
+        if source.name == "small.txt":
+            source.unlink()
+        shutil.copymode(source, target)
+
+    os.mkfifo(project / "pipe")
+    monkeypatch.setattr(shutil, "copy", copy)
+    folder = taken(project, store, "1")
+    assert ((folder / "pipe").is_fifo(), (folder / "small.txt").exists()) == (True, False)
+
+
+def test_changed_weights_are_not_exported_from_a_light_snapshot(project, store):
+    folder = taken(project, store, "1")
+    edit_in_place(project / "huge.bin")
+    with pytest.raises(SetupError, match=r"huge\.bin has changed"):
+        taken(folder, store, "2", "exported")
+
+
+def test_a_traceback_names_the_users_file(project, store):
+    code = "from haizen.runtime.python.importing import blaming\nwith blaming('it'): 1 / 0"
+    assert f'File "{project / "probe.py"}", line 4' in in_a_worker(taken(project, store, "1"), code)
+
+
+def test_a_model_that_sets_up_logging_neither_silences_nor_doubles_a_warning(project, store):
+    code = (
+        "import logging.config\nfrom haizen.host.log import log\n"
+        "logging.config.dictConfig({'version': 1}), logging.basicConfig(force=True), log.warning('a')\n"
+        "logging.disable(), log.warning('b')"
+    )
+    assert in_a_worker(taken(project, store, "1"), code) == "haizen: warning: a\nhaizen: warning: b\n"
 
 
 def test_a_light_snapshot_travels_whole_or_not_at_all(project, store, tmp_path, monkeypatch):

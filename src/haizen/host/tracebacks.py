@@ -9,6 +9,14 @@ from haizen.core.errors import one_line
 from haizen.host.quiet import debugging
 
 _OURS = (f"{Path(__file__).parents[1]}{os.sep}", "<frozen ")
+# For each folder of a snapshot that this process runs code from, the user's own. Both end with a slash.
+ORIGINAL_FOLDERS: dict[str, str] = {}
+
+
+def _with_original_paths(text: str) -> str:
+    for copy, original in ORIGINAL_FOLDERS.items():
+        text = text.replace(copy, original)
+    return text
 
 
 def print_user_traceback(error: BaseException) -> None:
@@ -19,7 +27,7 @@ def print_user_traceback(error: BaseException) -> None:
         theirs = (n for n, frame in enumerate(link.stack) if not frame.filename.startswith(_OURS))
         del link.stack[: next(theirs, len(link.stack))]
         link = link.__cause__ or link.__context__
-    sys.stderr.write("".join(shown.format()))
+    sys.stderr.write(_with_original_paths("".join(shown.format())))
 
 
 def summary(error: BaseException) -> str:

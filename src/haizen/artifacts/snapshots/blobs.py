@@ -14,7 +14,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from haizen.core.errors import SetupError
-from haizen.host.files import cache_folder, cache_key, home_folder, publish
+from haizen.host.files import cache_key, home_folder, make_private_folder, publish
 
 _FICLONE = 0x40049409
 # Every blob has this modification time, so a write shows even if it was root's, whom no mode stops.
@@ -50,9 +50,11 @@ def link_a_copy(source: Path, target: Path) -> None:
 
 def link_blob(subject: object, version: object, write: Callable[[Path], None], target: Path) -> None:
     """`write` is called only if no blob holds this version of the subject. It replaces those of others."""
-    folder, prefix = cache_folder("blobs"), cache_key(subject)
+    folder, prefix = home_folder() / "cache" / "blobs", cache_key(subject)
+    with contextlib.suppress(OSError):  # A container may have a home that is read-only.
+        make_private_folder("cache", "blobs")
     blob = folder / f"{prefix}-{cache_key(version)}"
-    if folder.stat().st_dev != target.parent.stat().st_dev:
+    if not os.access(folder, os.W_OK) or folder.stat().st_dev != target.parent.stat().st_dev:
         write(target)
         return
     with contextlib.suppress(FileNotFoundError):

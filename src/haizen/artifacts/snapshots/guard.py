@@ -12,8 +12,10 @@ from typing import Any
 from haizen.artifacts.changes import CODE_AND_WEIGHTS, LOGS, changed_among
 from haizen.artifacts.snapshots.blobs import was_written_to
 from haizen.artifacts.snapshots.manifest import Manifest, read_manifest, snapshot_around
+from haizen.artifacts.snapshots.outside import watch_reads_outside
 from haizen.core.errors import SetupError
 from haizen.host.log import log
+from haizen.host.tracebacks import ORIGINAL_FOLDERS
 
 
 def check_snapshot(path: Path) -> None:
@@ -77,9 +79,13 @@ def _check(snapshot: Path, manifest: Manifest) -> None:
 @functools.cache
 def _guard(snapshot: Path) -> None:
     _check(snapshot, manifest := read_manifest(snapshot))
-    if not manifest.files and not manifest.folders:
-        return
     roots = {snapshot, snapshot.resolve()}
+    for place, origin in manifest.origins.items():
+        ORIGINAL_FOLDERS.update({f"{root / place}/": f"{origin.rstrip('/')}/" for root in roots})
+    warn_of_a_read = watch_reads_outside(snapshot, manifest)
+    # An audit hook slows every call of `id`, and so `deepcopy` too. Most workers therefore get none.
+    if not manifest.files and not manifest.folders and not warn_of_a_read:
+        return
     files = {str(root / name): mark for root in roots for name, mark in manifest.files.items()}
     folders = tuple(f"{root / name}/" for root in roots for name in manifest.folders)
     written: set[str] = set()  # A worker may read back what it wrote itself.
@@ -90,9 +96,13 @@ def _guard(snapshot: Path) -> None:
         if event != "open" or isinstance(arguments[0], int):
             return
         path = _absolute(arguments[0])
-        if path in written or (path not in files and not path.startswith(folders)):
+        is_a_write = arguments[2] & (os.O_WRONLY | os.O_RDWR)
+        if path in written:
             return
-        if arguments[2] & (os.O_WRONLY | os.O_RDWR):
+        if path not in files and not path.startswith(folders):
+            if warn_of_a_read and not is_a_write:
+                warn_of_a_read(_source_of(path), not Path(os.fsdecode(arguments[0])).is_absolute())
+        elif is_a_write:
             written.add(path)
         elif path in files:
             original, mtime, size = files[path]

@@ -8,11 +8,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from haizen.artifacts.changes import CONTEXT_MARK
+from haizen.artifacts.snapshots.manifest import MANIFEST
 from haizen.host.files import home_folder
 
 MAX_ENTRIES = 2000
 _MAX_ENTRIES_OF_A_FOLDER = 500  # With more, a folder that is no package is taken for a data set.
 _PARENTS = 2
+_MARKS_OF_A_PROJECT = (".git", "pyproject.toml", "setup.py")
 
 
 class Layout(NamedTuple):
@@ -22,7 +24,8 @@ class Layout(NamedTuple):
 
 def lay_out(root: Path, destination: Path, snapshot: Path) -> Layout:
     """Makes the folders of `root` under `destination`, or links to them. The files are left to the caller."""
-    layout, left, seen = Layout([], []), MAX_ENTRIES, {root}
+    layout, left, seen = Layout([], []), MAX_ENTRIES, {root: destination}
+    second_names = []
     ours = (home_folder().resolve(), snapshot.resolve())
     queue = [(False, 0, root, destination)]  # Packages come first, and then the shallowest.
     while queue:
@@ -42,22 +45,35 @@ def lay_out(root: Path, destination: Path, snapshot: Path) -> Layout:
                     continue
             if path.name == "__pycache__" or (real := Path(os.path.realpath(path))) in ours:
                 continue
-            if real in seen or not _may_be_the_models(path):
+            if not _may_be_the_models(path):
                 target.symlink_to(path)
+            elif real in seen:
+                second_names.append((target, real))
             else:
-                seen.add(real)
+                seen[real] = target
                 heapq.heappush(queue, (not _has(path, "__init__.py"), level + 1, path, target))
+    for target, real in second_names:  # As `current` is for `v2`. Both names must lead to the same files.
+        if seen[real].is_symlink():
+            target.symlink_to(real)
+            layout.linked_folders.append(target)
+        else:
+            target.symlink_to(os.path.relpath(seen[real], target.parent))
     return layout
 
 
-def with_parents(root: Path, place: Path) -> Path:
-    """Where `root` goes under `place`, among links to what lies near it, so that `../weights` is found."""
-    for child in reversed([root, *root.parents][:-1][:_PARENTS]):
+def with_parents(root: Path, place: Path) -> tuple[Path, Path]:
+    """Links to what lies near `root`, up to the top of its project, so that `../weights` is found.
+
+    Returns the folder that `place` now stands for, and where `root` goes under `place`.
+    """
+    tops = (n for n, each in enumerate(root.parents, 1) if any(_has(each, m) for m in _MARKS_OF_A_PROJECT))
+    children = [root, *root.parents][:-1][: max([_PARENTS, *tops])]
+    for child in reversed(children):
         for sibling in _entries_of(child.parent, _MAX_ENTRIES_OF_A_FOLDER) or ():
-            if sibling != child:
+            if sibling != child and sibling.name != MANIFEST:
                 (place / sibling.name).symlink_to(sibling)
         (place := place / child.name).mkdir()
-    return place
+    return children[-1].parent if children else root, place
 
 
 def _entries_of(folder: Path, most: int | None) -> list[Path] | None:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import stat
 from pathlib import Path
 
 import msgspec
@@ -22,6 +23,9 @@ class Manifest(Struct):
     shared: list[str] = []  # Hard links to blobs.
     files: dict[str, tuple[str, int, int]] = {}  # Links to originals, with the path, mtime and size of each.
     folders: list[str] = []  # Links to original folders, of which nothing may be newer than `taken_ns`.
+    # Only a light snapshot has these two.
+    copies: dict[str, int] = {}  # The mtime of each file that it began with.
+    origins: dict[str, str] = {}  # The user's folder that each of its top folders stands for.
 
     def write(self, snapshot: Path) -> None:
         (snapshot / MANIFEST).write_text(json.dumps(msgspec.to_builtins(self)))
@@ -37,6 +41,17 @@ def read_manifest(snapshot: Path) -> Manifest:
     if manifest.format > _FORMAT:
         raise SetupError(f"the snapshot in {snapshot} was taken by a newer haizen")
     return manifest
+
+
+def own_files(snapshot: Path) -> dict[str, int]:
+    """The mtime of each file that deleting the snapshot would delete, but for its manifest and bytecode."""
+    found = {}
+    for folder, folders, names in os.walk(snapshot):
+        folders[:] = [each for each in folders if each != "__pycache__"]
+        for path in (Path(folder, name) for name in names):
+            if stat.S_ISREG((status := path.lstat()).st_mode) and path != snapshot / MANIFEST:
+                found[str(path.relative_to(snapshot))] = status.st_mtime_ns
+    return found
 
 
 def snapshot_around(path: Path) -> Path | None:

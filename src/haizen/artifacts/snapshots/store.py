@@ -4,20 +4,20 @@ import contextlib
 import os
 import secrets
 import shutil
-import stat
 import tempfile
 import time
 from collections.abc import Container, Iterable, Iterator
 from pathlib import Path
 
 from haizen.artifacts.snapshots.blobs import prune_blobs
-from haizen.artifacts.snapshots.manifest import MANIFEST, read_manifest
+from haizen.artifacts.snapshots.manifest import MANIFEST, own_files, read_manifest
 from haizen.artifacts.unpack import unpack
 from haizen.core.errors import SetupError
 from haizen.host.files import claim_folder, make_private_folder, sha256_of, sync_tree
 from haizen.host.log import log
 
 _UNNEEDED = "unneeded-"
+_ROUNDING_NS = 2 * 10**9  # A snapshot may have been copied to a disk that keeps coarser times.
 
 
 class SnapshotStore:
@@ -71,24 +71,32 @@ def delete_snapshots(folders: Iterable[Path]) -> None:
     prune_blobs()
 
 
+def files_written_in(snapshot: Path) -> list[Path] | None:
+    """What a model has added or changed, relative to its light snapshot. None for any other folder."""
+    try:
+        if not (manifest := read_manifest(snapshot)).is_light:
+            return None
+    except SetupError:
+        return None
+    finished, copies = (snapshot / MANIFEST).stat().st_mtime_ns, manifest.copies
+    # A file that the model moved here keeps its old time, and may be the only copy.
+    return [
+        Path(name)
+        for name, mtime in own_files(snapshot).items()
+        if mtime > finished or name not in copies or abs(mtime - copies[name]) > _ROUNDING_NS
+    ]
+
+
 def _keep_what_was_written(snapshot: Path) -> None:
     """Code that writes beside itself means the user's folder, so what it wrote in a light snapshot stays."""
-    try:
-        if not read_manifest(snapshot).is_light:
-            return
-    except SetupError:
-        return
-    finished, written = (snapshot / MANIFEST).stat().st_mtime_ns, []
-    for folder, folders, names in os.walk(snapshot):
-        folders[:] = [each for each in folders if each != "__pycache__"]
-        for path in (Path(folder, name) for name in names):
-            if stat.S_ISREG((status := path.lstat()).st_mode) and status.st_mtime_ns > finished:
-                written.append(path.relative_to(snapshot))
+    written = files_written_in(snapshot)
     if not written:
         return
-    kept = Path(
-        tempfile.mkdtemp("", time.strftime("%Y%m%dT%H%M%S-"), make_private_folder("state", "written"))
-    )
+    stamp = time.strftime("%Y%m%dT%H%M%S-")
+    try:
+        kept = Path(tempfile.mkdtemp("", stamp, make_private_folder("state", "written")))
+    except OSError:  # A container may have a home that is read-only.
+        kept = Path(tempfile.mkdtemp("", f"haizen-written-{stamp}"))
     for name in written:
         (kept / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.move(snapshot / name, kept / name)

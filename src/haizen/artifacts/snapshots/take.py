@@ -13,8 +13,9 @@ from haizen.artifacts.changes import LOGS, MAX_FILES, files_under
 from haizen.artifacts.kinds import is_a_path, split_python_source
 from haizen.artifacts.locate import locate
 from haizen.artifacts.snapshots.blobs import link_a_copy, prune_blobs, reflink
+from haizen.artifacts.snapshots.guard import check_snapshot
 from haizen.artifacts.snapshots.layout import MAX_ENTRIES, lay_out, with_parents
-from haizen.artifacts.snapshots.manifest import Manifest
+from haizen.artifacts.snapshots.manifest import Manifest, own_files
 from haizen.core.errors import SetupError
 from haizen.core.model_spec import CompileOrder
 from haizen.core.settings import MB
@@ -54,6 +55,8 @@ def new_snapshot(folder: Path, depth: Depth) -> Iterator["SnapshotWriter"]:
     folder.mkdir(parents=True)
     try:
         yield (writer := SnapshotWriter(folder, depth))
+        if depth == "light":
+            writer.manifest.copies = own_files(folder)
         if writer.manifest.shared or depth == "light":
             writer.manifest.write(folder)
         if depth != "light":
@@ -91,10 +94,13 @@ class SnapshotWriter:
         root, destination = files.root, self.folder / place
         name = "" if files.is_folder else files.names[0]
         destination.mkdir()
+        check_snapshot(root)  # The source may lie in a light snapshot, as it does on its way to a Ray node.
         if name and not with_neighbours:
             self._copy(root / name, destination / name, may_link=False)
         elif self.depth == "light":
-            destination = with_parents(root.resolve(), destination) if is_a_path(source) else destination
+            if is_a_path(source):
+                origin, destination = with_parents(root.resolve(), destination)
+                self.manifest.origins[place] = str(origin)
             self._add_lightly(root.resolve(), destination, name)
         else:
             for path in within_limits(files_under(root), f"{root}{f', which has {name},' if name else ''}"):
@@ -113,6 +119,7 @@ class SnapshotWriter:
             except (PermissionError, FileNotFoundError):  # The model meets the same error, if it needs it.
                 if path == root / name:
                     raise
+                target.unlink(missing_ok=True)  # The original may have vanished while it was copied.
                 target.symlink_to(path)
         if linked := [Path(each).name for each in (*self.manifest.files, *self.manifest.folders)]:
             log.info(

@@ -17,7 +17,8 @@ from typing import Any
 from haizen.artifacts.changes import fingerprint_of
 from haizen.artifacts.kinds import MODEL, PIPELINE, is_fetched, kind_for
 from haizen.artifacts.relative import file_in
-from haizen.artifacts.snapshots.store import SnapshotStore, delete_snapshots
+from haizen.artifacts.snapshots.manifest import snapshot_around
+from haizen.artifacts.snapshots.store import SnapshotStore, delete_snapshots, files_written_in
 from haizen.artifacts.snapshots.take import snapshot_files
 from haizen.core.errors import SetupError
 from haizen.core.model_spec import CompileOrder, ModelSpec
@@ -26,6 +27,7 @@ from haizen.core.redaction import shown_source
 from haizen.core.settings import Scaling
 from haizen.host import child
 from haizen.host.files import claim_folder, home_folder, private_folder
+from haizen.host.log import EndpointLog
 from haizen.host.progress import Progress, report
 from haizen.server.scheduler.deployment import Deployment
 from haizen.server.scheduler.server import Server, with_its_settings
@@ -33,6 +35,7 @@ from haizen.server.state.records import Snapshot, SnapshotPaths
 
 Start = Callable[[Server, CompileOrder, Deployment, Scaling | None], Awaitable[None]]
 _Taken: Any = tuple[SnapshotPaths, Launch | None]
+_LOOK_FOR_WRITES_SECONDS = 60
 
 
 def folder_of_its_own(*parts: str) -> Path:
@@ -59,13 +62,17 @@ class Snapshots:
         self.holders: list[Callable[[], Iterable[str]]] = [lambda: self._unclaimed]
         self._temporary: set[str] = set()
         self._first_starts: dict[str, Start] = {}  # They reuse what was prepared while a snapshot was taken.
+        self._watched: set[Path] = set()
         _delete_later(_left_by_killed_servers())
 
     @functools.cached_property
     def _temporary_folder(self) -> Path:
         try:  # There, large files can be shared with other snapshots.
             folder = folder_of_its_own("cache", "snapshots")
-        except SetupError:  # Python code needs no cache, so a container may have a home that is read-only.
+        except SetupError:
+            folder = None
+        # Python code needs no cache, so a container may have a home that is read-only.
+        if not folder or not os.access(folder, os.W_OK):
             (folder := self._server.scratch.path_for("snapshots")).mkdir(exist_ok=True)
         _delete_later(SnapshotStore(folder).set_aside(()))
         self._server.at_stop.push_async_callback(
@@ -133,6 +140,29 @@ class Snapshots:
             if not is_fetched(shown) and (file := Path(file_in(order.source))).is_file():
                 text = text.replace(f"{file.parent}/", f"{Path(file_in(shown)).parent}/")
             raise SetupError(text) from None
+        folder = snapshot_around(Path(file_in(order.source)))
+        if folder and folder not in self._watched and not (model.copy and model.copy.is_compiled):
+            self._watched.add(folder)
+            self._look_for_writes(deployment.name, folder)
+
+    def _look_for_writes(self, name: str, folder: Path) -> None:
+        """Warns while the model runs, since a container's files may end with it."""
+
+        def looked(look: asyncio.Future[list[Path] | None]) -> None:
+            written = None if look.cancelled() or look.exception() else look.result()
+            if written is None:  # The snapshot is gone, or is not a light one.
+                self._watched.discard(folder)
+            elif not written:
+                loop.call_later(_LOOK_FOR_WRITES_SECONDS, self._look_for_writes, name, folder)
+            else:
+                EndpointLog(name).warning(
+                    f"it has written {written[0].name} beside its code, but it runs from a snapshot, so your "
+                    "own folder does not get that and a later version will not see it; use a full path"
+                )
+
+        loop = asyncio.get_running_loop()
+        with contextlib.suppress(RuntimeError):  # The process is ending.
+            loop.run_in_executor(None, files_written_in, folder).add_done_callback(looked)
 
     @contextlib.contextmanager
     def holding(self, model: Snapshot) -> Iterator[None]:
