@@ -11,6 +11,7 @@ import numpy as np
 
 from haizen.core.errors import ModelError, one_line
 from haizen.core.tensors import Array
+from haizen.modalities.foreign_types import is_instance_of
 from haizen.modalities.tensor.arrays import to_value
 from haizen.serialization.json_arrays import JsonArray
 
@@ -102,12 +103,3 @@ def _spelled(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _spelled(item) for key, item in value.items()}
     return [_spelled(item) for item in value] if isinstance(value, list | tuple) else value
-
-
-def is_instance_of(value: Any, module: str, name: str) -> bool:
-    """Without importing a library that the model does not use."""
-    return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
-
-
-def without_torch(value: Any) -> Any:
-    return value.detach().cpu().numpy() if is_instance_of(value, "torch", "Tensor") else value

@@ -5,9 +5,9 @@ from typing import Any
 from haizen.core.columns import Row
 from haizen.core.modality import Conversion, Form
 from haizen.core.predictor import Signature
+from haizen.modalities.foreign_types import without_torch
 from haizen.modalities.table.bodies import read_body
 from haizen.modalities.table.row_values import to_instance
-from haizen.modalities.values import without_torch
 
 
 def _rows_from_blob(blob: bytes, signature: Signature) -> Row | list[Row]:

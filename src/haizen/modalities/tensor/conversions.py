@@ -7,9 +7,9 @@ from haizen.core.errors import UnsupportedMedia
 from haizen.core.modality import Conversion, Form
 from haizen.core.predictor import Signature
 from haizen.core.tensors import Tensors
+from haizen.modalities.foreign_types import without_torch
 from haizen.modalities.tensor.arrays import to_tensors
 from haizen.modalities.tensor.numpy_files import NPY_MAGIC, ZIP_MAGIC, read_numpy
-from haizen.modalities.values import without_torch
 from haizen.serialization.json_bodies import parse_body
 from haizen.serialization.text import ascii_start, preview
 

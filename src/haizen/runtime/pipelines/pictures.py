@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from haizen.core.tensors import Array
-from haizen.modalities.values import Picture, is_instance_of
+from haizen.modalities.foreign_types import is_instance_of
+from haizen.modalities.values import Picture
 
 if TYPE_CHECKING:
     from PIL.Image import Image

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from haizen.modalities.values import is_instance_of
+from haizen.modalities.foreign_types import is_instance_of
 
 _SCALARS = frozenset((str, int, float, bool, bytes, type(None)))
 _ONLY_OURS = 2  # References: one holder's, and that of the call that counts them.

@@ -1,0 +1,13 @@
+"""Recognise the values of libraries that a model may not use, without importing them."""
+
+import sys
+from typing import Any
+
+
+def is_instance_of(value: Any, module: str, name: str) -> bool:
+    """Without importing a library that the model does not use."""
+    return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
+
+
+def without_torch(value: Any) -> Any:
+    return value.detach().cpu().numpy() if is_instance_of(value, "torch", "Tensor") else value
