@@ -44,6 +44,8 @@ def test_the_console_and_the_api_change_what_torchserve_registered(tmp_path):
 
         assert management.post("/models?url=absent.mar").status_code == 404
         assert "Model not found" in api.endpoint("absent")["deploys"][0]["error"]
+        assert not server.register("odd://me:hush@127.0.0.1/odd.mar?sig=hush").is_success
+        assert "hush" not in json.dumps(api.endpoints())
         with pytest.raises(haizen.BadInput, match="leave out timeout"):
             api.deploy("m", "m1.0.mar", timeout=5)
     with server.started(usual=("--dt",)):  # From its snapshot.
@@ -51,6 +53,18 @@ def test_the_console_and_the_api_change_what_torchserve_registered(tmp_path):
         for change in (lambda: api.deploy("m", "m1.0.mar"), lambda: api.undeploy("m")):
             with pytest.raises(haizen.HaizenError, match="needs --enable-model-api"):
                 change()
+
+
+def test_either_api_forgets_a_model_that_failed_at_the_start(tmp_path):
+    server = TorchServe(tmp_path / "server")
+    flags = ("--dt", "--ncs", "--enable-model-api")
+    with server.started("--models", "a.mar", "b.mar", usual=flags, until_healthy=False):
+        api = haizen.Client(str(server.management.base_url))
+        wait_until(lambda: [each["state"] for each in api.endpoints()] == ["failed"] * 2)
+        assert server.management.delete("/models/a").is_success
+        assert (len(api.endpoints()), server.inference.get("/ping").status_code) == (1, 500)
+        api.undeploy("b")
+        assert (api.endpoints(), server.inference.get("/ping").status_code) == ([], 200)
 
 
 def test_they_need_the_management_key_and_a_folder_runs_from_a_snapshot(tmp_path):
@@ -65,6 +79,8 @@ def test_they_need_the_management_key_and_a_folder_runs_from_a_snapshot(tmp_path
         for path in ("/console/state", "/api/v1/endpoints", "/metrics", "/health/ready"):
             assert server.management.get(path, headers=inferring).status_code == 401
         assert server.management.get("/api/v1/endpoints", headers=managing).status_code == 200
+        for headers, status in ((managing, 401), (inferring, 200)):
+            assert server.management.post("/predict/m", content="x", headers=headers).status_code == status
         assert server.management.get("/console/app.js").status_code == 200
         assert server.inference.get("/api/v1/endpoints", headers=inferring).status_code == 404
 

@@ -43,7 +43,7 @@ def fetch(order: Order) -> Fetched:
 
 
 def shown(url: str) -> str:
-    return without_secrets(url) if _URL.match(url) else url
+    return without_secrets(url) if "://" in url else url
 
 
 def find_or_download(order: Order) -> Path:

@@ -1,4 +1,4 @@
-"""haizen's console and /api/v1/endpoints, on the management port and under its token."""
+"""haizen's console and /api/v1/endpoints, on the management port and under TorchServe's tokens."""
 
 import dataclasses
 from typing import Any
@@ -8,7 +8,7 @@ from haizen.core.messages import error_result, header
 from haizen.core.specs import NewVersion
 from haizen.platforms.torchserve.errors import Refusal
 from haizen.platforms.torchserve.front.management import Management, RegisterCall
-from haizen.platforms.torchserve.front.tokens import Tokens
+from haizen.platforms.torchserve.front.tokens import Kind, Tokens
 from haizen.protocols.native.front.endpoints_api import EndpointsApi, api_routes, read_with_force
 from haizen.protocols.native.front.routes import native_routes
 from haizen.server.console.data import Managed
@@ -33,15 +33,20 @@ def with_the_console(
         number = await server.to_its_end(_deploy(rollouts, management, name, requested))
         return endpoint_view(records, name) | {"deployed": number}
 
+    async def undeploy(call: HttpCall) -> Any:
+        reply = await common[undeploying](call)
+        management.forget_failure(call.parts["name"])
+        return reply
+
     async def refuse(call: HttpCall) -> Any:
         raise Forbidden("adding or removing a model needs --enable-model-api")
 
     async def to_its_end(change: Any) -> Any:
         return await server.to_its_end(change())
 
-    table = EndpointsApi(rollouts, to_its_end).table()
-    deploying = "POST", "endpoints/{name}/versions"
-    table[deploying] = deploy
+    common = EndpointsApi(rollouts, to_its_end).table()
+    deploying, undeploying = ("POST", "endpoints/{name}/versions"), ("DELETE", "endpoints/{name}")
+    table = common | {deploying: deploy, undeploying: undeploy}
     if not takes_models:
         table |= {key: refuse for key in table if key == deploying or key[0] == "DELETE"}
     managed = Managed(records, lambda: tokens is not None, has_jobs=False, manages_without_a_key=not tokens)
@@ -61,12 +66,14 @@ def with_the_console(
 def _under_the_token(route: Route, tokens: Tokens | None) -> Route:
     if not tokens or (route.path.startswith("/console/") and route.need == "nothing"):
         return route
+    # TorchServe's management key cannot predict, so it must not gain that here.
+    kind: Kind = "inference" if route.path.startswith("/predict") else "management"
 
     async def handler(exchange: Exchange) -> None:
         try:
-            tokens.check("management", header(exchange.headers, b"authorization"))
+            tokens.check(kind, header(exchange.headers, b"authorization"))
         except Refusal:
-            needed = "this call needs the management key of key_file.json, as 'Authorization: Bearer KEY'"
+            needed = f"this call needs the {kind} key of key_file.json, as 'Authorization: Bearer KEY'"
             exchange.reply(error_result(Unauthorized(needed)))
         else:
             await route.handler(exchange)

@@ -125,12 +125,18 @@ class Management:
         self.registry.set_default(model)
         return Status(f'Default version successfully updated for model "{name}" to "{version}"')
 
+    def forget_failure(self, name: str, version: str = "") -> bool:
+        """For a model that failed at the start, and is no longer wanted. Returns whether it was one."""
+        if had_failed := self._startup.forget_failure(name, version):
+            self.registry.forget_failure(name)
+        return had_failed
+
     async def unregister(self, name: str, version: str) -> Status:
         done = Status(f'Model "{name}" unregistered')
         try:
             model = self.registry.find(name, version)
         except Refusal:
-            if self._startup.forget_failure(name, version):
+            if self.forget_failure(name, version):
                 return done
             raise
         if model is self.registry.find(name) and len(self.registry.versions_of(name)) > 1:

@@ -133,6 +133,9 @@ class Registry:
     def note_failure(self, name: str, url: str, step: str, error: Refusal) -> None:
         self._records.reconciler.deploys.fail(Deploy(name, url, Progress(step)), error)
 
+    def forget_failure(self, name: str) -> None:
+        self._records.reconciler.deploys.failed.pop(name, None)
+
     def _add(self, order: Registration, archive: Archive, files: Files) -> RegisteredModel:
         name, version = name_of(order, archive), archive.version
         for text in (name, version):
@@ -163,7 +166,7 @@ class Registry:
         hidden = self._settings.blacklist_env_vars
         deployment.pool.new_replica = model.replicas(self.server, spec, files.fetched.packages, hidden)
         traffic = record.traffic if record.traffic.serving else Traffic({model.number: 100})
-        self._records.reconciler.deploys.failed.pop(name, None)
+        self.forget_failure(name)
         self._records.put(changes.with_traffic(record, traffic), {files.model.id: deployment})
         for warning in archive.warnings() + self._other_warnings(model):
             log.warning(warning)
