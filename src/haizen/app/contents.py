@@ -23,7 +23,7 @@ async def contents_of(server: Server, order: CompileOrder, is_archive: bool) -> 
         return Contents(order)
     archive, scratch = opened = await OpenArchive.of(server, order)
     if archive.script or archive.kind == "toolkit":
-        return Contents(order, functools.partial(_start_handler, opened))
+        return Contents(order, functools.partial(_start_handler, opened), first_start_folder=scratch)
     if archive.kind == "tensorflow":
         models = {
             own: {n: Version(each) for n, each in found.items()} for own, found in archive.models.items()

@@ -88,6 +88,18 @@ def test_only_an_edit_counts_against_the_stored_changes(tmp_path, by_contents):
     model(tmp_path, "22")
     assert not has_followed(record, now())
 
+    second = Snapshot("2", ModelSpec(source=str(model(tmp_path, "2", "second.py"))), None)
+    versions = VersionRecord(1, Snapshot("1", spec, None)), VersionRecord(2, second)
+    record = EndpointRecord("m", versions, declared=now())
+    model(tmp_path, "333", "second.py")
+    assert has_followed(record, now())
+    (tmp_path / "second.py").unlink(), (tmp_path / "unrelated.py").unlink()
+    assert has_followed(record, now())
+    model(tmp_path, "4444")
+    assert not has_followed(record, now())
+    (tmp_path / "model.py").unlink()
+    assert has_followed(record, now())
+
 
 def deployed(count):
     record = EndpointRecord("m")
@@ -208,6 +220,41 @@ def test_the_port_opens_at_once_and_each_step_of_a_deploy_is_shown(tmp_path):
         wait_until(lambda: (now := deploy_of("far")).get("step") == "compiling" and now["subject"], 120)
         deploying.result()
         assert deploy_of("far") == {}
+
+
+def test_deploys_that_overlap_are_shown_and_settled_in_the_order_of_their_asking(tmp_path):
+    def gated(name, then=""):
+        (gate := tmp_path / f"{name}.gate").touch()
+        waits = f"import os, time\nwhile os.path.exists({str(gate)!r}): time.sleep(0.05)\n"
+        return model(tmp_path / name, f"{waits}{then}\ndef predict(x): return {name!r}"), gate
+
+    (first, loading), (bad, failing), (good, starting) = gated("m"), gated("bad", "1 / 0"), gated("good")
+    with (
+        ThreadPoolExecutor() as pool,
+        managed(tmp_path / "home", f"m={first}", until="/health/live") as server,
+    ):
+        server.expects_tracebacks = True
+
+        def steps():
+            return [step["step"] for each in server.api.endpoints() for step in each["deploys"]]
+
+        wait_until(lambda: steps() == ["starting"])
+        dropped = pool.submit(server.api.deploy, "m", model(tmp_path / "n", "2"))
+        wait_until(lambda: steps() == ["starting", "waiting"])
+        server.api.undeploy("m")
+        loading.unlink()
+        with pytest.raises(haizen.HaizenError, match="this deploy is dropped"):
+            dropped.result()
+        assert server.api.endpoints() == []
+
+        earlier = pool.submit(server.api.deploy, "m", bad)
+        wait_until(lambda: steps() == ["starting"])
+        later = pool.submit(server.api.deploy, "m", good)
+        wait_until(lambda: len(steps()) == 2)
+        failing.unlink()
+        assert "ZeroDivisionError" in str(earlier.exception())
+        starting.unlink()
+        assert later.result()["deploys"] == []
 
 
 def test_code_is_served_from_a_snapshot_though_the_cache_cannot_be_written(tmp_path):

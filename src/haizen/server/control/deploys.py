@@ -41,6 +41,11 @@ class Deploys:
         finally:
             self.under_way.remove(deploy)
 
+    def succeed(self, deploy: Deploy) -> None:
+        """An earlier deploy that failed while this one was under way is no longer the last."""
+        if (failed := self.failed.get(deploy.endpoint)) and failed.started < deploy.started:
+            del self.failed[deploy.endpoint]
+
     def fail(self, deploy: Deploy, error: Exception) -> None:
         """The failure is shown until the endpoint's next deploy, or until it is undeployed."""
         deploy.error = str(error)

@@ -34,9 +34,14 @@ class Overtaken(Conflict):
 
 
 @contextlib.asynccontextmanager
-async def drafting(records: Records, name: str, source: str | None = None) -> AsyncIterator["Draft"]:
-    """Whatever is not committed ends with the block. With a `source`, it is shown as a deploy of that."""
-    draft, deploys = Draft(records, name), records.reconciler.deploys
+async def drafting(
+    records: Records, name: str, source: str | None = None, began: int | None = None
+) -> AsyncIterator["Draft"]:
+    """Whatever is not committed ends with the block. With a `source`, it is shown as a deploy of that.
+
+    `began` is when it was asked for, by `time.monotonic_ns`, if it has had to wait since.
+    """
+    draft, deploys = Draft(records, name, began or time.monotonic_ns()), records.reconciler.deploys
     async with contextlib.AsyncExitStack() as stack:
         stack.push_async_callback(draft.close)
         if source is None:
@@ -50,13 +55,14 @@ async def drafting(records: Records, name: str, source: str | None = None) -> As
             if not isinstance(error, Overtaken) and records.last_deploy.get(name, 0) < draft.began:
                 deploys.fail(deploy, error)
             raise
+        deploys.succeed(deploy)
 
 
 class Draft:
-    def __init__(self, records: Records, name: str) -> None:
+    def __init__(self, records: Records, name: str, began: int) -> None:
         self._records, self._reconciler, self.name = records, records.reconciler, name
         self.deploy = Deploy(name, "")
-        self.began = time.monotonic_ns()
+        self.began = began
         self._warm: Deployments = {}
         self._claimed: list[str] = []
 

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from haizen.artifacts.changes import model_marks
 from haizen.artifacts.kinds import MODEL, kind_for
+from haizen.artifacts.relative import file_in
 from haizen.core.model_spec import ModelSpec
 from haizen.host.files import cache_key, sha256_of
 from haizen.server.state.records import Declared, EndpointRecord
@@ -56,7 +57,17 @@ def _contents_of(path: Path) -> str | bool | None:
 def has_followed(record: EndpointRecord | None, now: Declared) -> bool:
     """Whether the record was last changed with these words and files in force."""
     before = record.declared if record else None
-    if before is None or before.words != now.words:
+    if record is None or before is None or before.words != now.words:
         return False
-    only_gained_files = bool(before.each_file) and before.each_file.items() <= now.each_file.items()
-    return before.files == now.files or only_gained_files
+    if before.files == now.files:
+        return True
+    # Beside code, a file that came or went is no edit. Nor is an edit to the source of a deployed version,
+    # which its owner may overwrite.
+    deployed = _keys_of(each.model.spec for each in record.versions) - _keys_of(now.specs)
+    in_both = (before.each_file.keys() & now.each_file.keys()) - deployed
+    return bool(in_both) and all(before.each_file[key] == now.each_file[key] for key in in_both)
+
+
+def _keys_of(specs: Iterable[ModelSpec]) -> set[str]:
+    """The keys that their own files have in `Declared.each_file`."""
+    return {cache_key(str(Path(file_in(each.source)).expanduser().absolute())) for each in specs}

@@ -1,6 +1,7 @@
 """The changes that people ask for: deploy, declare, move traffic, undeploy, and a canary's own rollback."""
 
 import asyncio
+import time
 from collections.abc import Callable, Mapping
 
 import msgspec
@@ -107,9 +108,17 @@ class StoredRollouts(Rollouts):
         edit: Callable[[Snapshot, EndpointRecord], EndpointRecord],
         compare: Compare | None = another_kind,
     ) -> EndpointRecord:
+        began = time.monotonic_ns()
+        await self._wait_as_a_deploy(name, spec.source)
         return await self._with_models(
-            name, {"": spec}, lambda kept, record: edit(kept[""], record), {}, compare
+            name, {"": spec}, lambda kept, record: edit(kept[""], record), {}, compare, began
         )
+
+    async def _wait_as_a_deploy(self, name: str, source: str) -> None:
+        if not self.records.exists(name):
+            checked_name(name)
+        with self.records.reconciler.deploys.tracking(name, source):
+            await self.wait_for_its_source(name)
 
     async def declare(
         self,
@@ -120,6 +129,7 @@ class StoredRollouts(Rollouts):
         compare: Compare | None = another_kind,
     ) -> EndpointRecord:
         """A version whose settings and local files are as they were stays as it is."""
+        began = time.monotonic_ns()
         if declaration.versions and declaration.alone() != ModelSpec():
             raise BadInput(f"{name} has versions, so each model's settings belong under its own version")
         wishes = declaration.versions or {"": Version(**msgspec.structs.asdict(declaration.alone()))}
@@ -132,7 +142,7 @@ class StoredRollouts(Rollouts):
         if only_if_changed and has_followed(self.records.current.get(name), now):
             EndpointLog(name).info("its declaration is unchanged, so it is served as it was last deployed")
             return self.records.get(name)
-        await self.wait_for_its_source(name)
+        await self._wait_as_a_deploy(name, next(iter(specs.values())).source)
         same = {
             each.alias: each.model
             for each in self.records.get_or_new(name).versions
@@ -147,7 +157,7 @@ class StoredRollouts(Rollouts):
             versions = {alias: (kept[alias], requested) for alias, requested in wishes.items()}
             return then(replace(changes.as_declared(record, versions, declaration.sticky), declared=now))
 
-        return await self._with_models(name, specs, edit, same, compare)
+        return await self._with_models(name, specs, edit, same, compare, began)
 
     async def _with_models(
         self,
@@ -156,15 +166,15 @@ class StoredRollouts(Rollouts):
         edit: Callable[[Mapping[str, Snapshot], EndpointRecord], EndpointRecord],
         already_kept: Mapping[str, Snapshot],
         compare: Compare | None,
+        began: int,
     ) -> EndpointRecord:
         records, kept = self.records, dict(already_kept)
 
         def edit_in_turn(record: EndpointRecord) -> EndpointRecord:
-            if records.last_deploy.get(name, 0) > draft.began:
+            if records.last_deploy.get(name, 0) > began:
                 raise Overtaken(name)
             return edit(kept, record)
 
-        await self.wait_for_its_source(name if records.exists(name) else checked_name(name))
         for spec in specs.values():
             spec.order(name), spec.scaling()
         # A mistake in the weights is told before a compile that may take minutes.
@@ -173,7 +183,7 @@ class StoredRollouts(Rollouts):
             records.get_or_new(name),
         )
         new = [alias for alias in specs if alias not in kept]
-        async with drafting(records, name, specs[(new or [*specs])[0]].source) as draft:
+        async with drafting(records, name, specs[(new or [*specs])[0]].source, began) as draft:
             try:
                 for alias in new:
                     kept[alias] = draft.claim(await self._artifact_store.keep(name, specs[alias]))
@@ -181,5 +191,5 @@ class StoredRollouts(Rollouts):
             except HaizenError as error:
                 EndpointLog(name).info(f"nothing was changed: {error}")
                 raise
-            records.last_deploy[name] = draft.began
+            records.last_deploy[name] = began
         return record

@@ -75,7 +75,7 @@ def _version_view(records: Records, record: EndpointRecord, version: VersionReco
     return (
         view
         | {"state": state, "build": "", "workers": 0, "requests": 0, "errors": 0}
-        | ({"error": failure} if state == "failed" else {})
+        | ({"error": text_without_url_secrets(failure or "")} if state == "failed" else {})
     )
 
 

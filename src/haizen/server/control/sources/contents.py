@@ -25,6 +25,7 @@ class Contents:
 
     order: CompileOrder  # Its source may be what was unpacked.
     first_start: Start | None = None  # See `Snapshots.take`.
+    first_start_folder: Path | None = None  # What `first_start` takes over, to delete if it never runs.
     versions: Mapping[int, Version] = field(default_factory=dict)  # Of a folder, which is then watched.
     # The versions of each model in an archive, by the archive's name for it. The first is the default.
     models: Mapping[str, Mapping[int, Version]] = field(default_factory=dict)

@@ -120,7 +120,9 @@ class Sources:
             contents = await self._inspect(order, is_archive)
             return await self._apply(draft, order, contents, policy, resumes, added)
         except BaseException as error:
-            _delete(contents.unpacked if contents else None)
+            if contents:
+                _delete(contents.unpacked)
+                _delete(contents.first_start_folder)
             for name in [each for each in added if not records.is_saved(each)]:
                 records.drop(name) if name in records.current else records.reconciler.end(name)
             if isinstance(error, SetupError | OSError):
@@ -174,6 +176,7 @@ class Sources:
                 await asyncio.to_thread(fingerprint_of, order, True),
             )
             if (live.spec, live.fingerprint) == (spec, mark) and records.deployment(order.name, serving[0]):
+                _delete(contents.first_start_folder)
                 return  # Clients that name its version can go on doing so.
         model = draft.claim(await records.snapshots.take(contents.order, spec, contents.first_start))
         is_an_archive = kind_for(order) is ARCHIVE
