@@ -34,12 +34,12 @@ from haizen.server.state.records import Snapshot, SnapshotPaths
 
 _ROOT = Path("/opt/haizen")
 USER = 10001
-# The user has no account, so libraries that ask for its name or its home need these.
+# The image's user has no account, so libraries that look up its name or home folder need these.
 ENVIRONMENT = {"HOME": "/tmp", "USER": "haizen", "HAIZEN_HOME": "/tmp/haizen"}
 _OUR_FILES = re.compile(
     r"\.haizen-image|Dockerfile|entrypoint|model|(requirements|constraints)\.txt|haizen-.*\.whl"
 )
-# A bundle's checks hold for these versions, and are run again for any other.
+# The image pins these packages, since a bundle's checks must run again under any other version of them.
 _ENGINES = (
     "onnxruntime",
     "openvino",
@@ -52,7 +52,7 @@ _ENGINES = (
     "xgboost-cpu",
     "lightgbm",
 )
-# An archive is compiled in the container, which would not know of these.
+# These settings are refused for an archive, because it is compiled in the container, which lacks them.
 _ONLY_FOR_A_BUNDLE = (
     "task",
     "pixel_range",
@@ -71,7 +71,7 @@ _SIGNS = {
 
 
 def write_context(order: CompileOrder, extras: Sequence[str], base: str | None) -> None:
-    """An order with no source gives an image with no model."""
+    """Writes the build context to `order.output`. An order with no source gives an image with no model."""
     folder = Path(order.output).absolute()
     present = {path.name for path in folder.iterdir()} if folder.is_dir() else set()
     foreign = {name for name in present if CONTEXT_MARK not in present or not _OUR_FILES.fullmatch(name)}
@@ -102,10 +102,10 @@ def write_context(order: CompileOrder, extras: Sequence[str], base: str | None) 
         (partial / "Dockerfile").write_text(
             _dockerfile(base, write_wheel(partial).name, sorted({*extras, *needed}), bool(order.source))
         )
-        for path in partial.rglob("*"):  # The image's user is not their owner.
+        for path in partial.rglob("*"):  # The image's user does not own the files, but must read them.
             path.chmod(0o755 if path.is_dir() or path.stat().st_mode & 0o100 else 0o644)
         folder.mkdir(exist_ok=True)
-        folder.chmod(0o700)  # So this keeps the machine's other users from them.
+        folder.chmod(0o700)  # The files are world-readable, so the folder keeps other users out.
         for old in (folder / name for name in present):
             shutil.rmtree(old) if old.is_dir() else old.unlink()
         for path in partial.iterdir():
@@ -147,7 +147,7 @@ def _leave_out_what_is_private(order: CompileOrder, model: Path) -> None:
 
 
 def _copies_of_the_samples(order: CompileOrder, model: Path) -> list[Path]:
-    """They may lie within a folder that was copied whole."""
+    """Finds where the samples ended up, if they lie within a folder that was copied whole."""
     if not order.spec.samples or order.spec.keep_samples:
         return []
     samples, copies = Path(order.spec.samples).expanduser().resolve(), []
@@ -162,7 +162,7 @@ def _copies_of_the_samples(order: CompileOrder, model: Path) -> list[Path]:
 
 
 def _needs(order: CompileOrder, copy: SnapshotPaths) -> tuple[set[str], bytes]:
-    """The extras that the model's files call for, and its own requirements."""
+    """Returns the extras of haizen that the model's files need, and the model's requirements.txt."""
     path = Path((split_python_source(order.source) or (order.source,))[0])
     if copy.is_compiled:
         with zipfile.ZipFile(path) as bundle:
@@ -176,7 +176,7 @@ def _needs(order: CompileOrder, copy: SnapshotPaths) -> tuple[set[str], bytes]:
         found |= {"vertex"} if kind_for(order) is ROUTINE else set()
         found |= {"sagemaker"} if any(folder.rglob("saved_model.pb")) or b"import joblib" in code else set()
         found |= {"torch"} if any(any(folder.rglob(each)) for each in ("MAR-INF", "*.mar", "*.pt")) else set()
-        for each in folder.rglob("*.haizen"):  # A pipeline's steps.
+        for each in folder.rglob("*.haizen"):  # These are the bundles of a pipeline's steps.
             with zipfile.ZipFile(each) as bundle:
                 found |= _extras_of(bundle)
         lists = [
@@ -192,7 +192,7 @@ def _extras_of(bundle: zipfile.ZipFile) -> set[str]:
 
 
 def _pins(requirements: bytes) -> list[str]:
-    """The model's own pins win."""
+    """Pins each engine to its installed version, unless the model's requirements constrain it."""
     pins = []
     for name in _ENGINES:
         with contextlib.suppress(metadata.PackageNotFoundError):
@@ -237,7 +237,9 @@ if [ "$1" = serve ]; then shift; fi
 
 
 def _passing_on(name: str) -> str:
-    """A value may be a secret, so it comes from the container's environment, or from its own --env."""
+    """Returns a shell line that passes a variable on to the model. The value may be a secret, so it comes
+    from the container's environment or --env flag, and is not stored in the image.
+    """
     value = f"${{{name}?the model needs this variable}}"
     return f"""case " $*" in *" --env"[=\\ ]{name}=*) ;; *) set -- "--env={name}={value}" "$@" ;; esac\n"""
 
@@ -246,7 +248,7 @@ def _dockerfile(base: str, wheel: str, extras: Sequence[str], has_a_model: bool)
     package = f"{_ROOT}/setup/{wheel}" + (f"[{','.join(extras)}]" if extras else "")
     system = " ".join(name for extra, name in _SYSTEM_PACKAGES.items() if extra in extras or "all" in extras)
     apt = system and f"RUN apt-get update && apt-get install -y --no-install-recommends {system}\n"
-    # KubeRay starts `ray` from a login shell, which sets PATH anew.
+    # KubeRay starts `ray` from a login shell, which resets PATH.
     link = f"RUN ln -s {_ROOT}/venv/bin/ray /usr/local/bin/ray\n" * bool({"ray", "all"} & {*extras})
     model = f"COPY model {_ROOT}/model\n" * has_a_model
     env = " ".join(f"{name}={value}" for name, value in ENVIRONMENT.items())

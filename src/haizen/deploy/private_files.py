@@ -33,22 +33,24 @@ _SECRET_TEXT = re.compile(
 )
 _VARIABLE = re.compile(r"""^(?:export )?([A-Z][A-Z0-9_]{0,100})=["']?[\w/+-]{8}""", re.MULTILINE)
 _SETTINGS = (".cfg", ".conf", ".ini", ".json", ".properties", ".toml", ".yaml", ".yml")
-# A vocabulary has these words too, but gives each a number. A placeholder opens with $, < or {.
+# A tokenizer's vocabulary has these words too, so a numeric value is no secret. Nor is a placeholder, which
+# starts with $, < or {.
 _SECRET_SETTING = re.compile(
     r"""(?:^|[\s{,])["']?(?:\w{1,40}[_.])?(?:password|passwd|secret|secret_key|api_key|access_token)["']?"""
     r""" ?[:=] ?["']?(?![$<{\[]|[\d.-]{1,20}[\s,}])[^\s"',]{6}""",
     re.IGNORECASE,
 )
 _SECRET_FOLDERS = {"credentials", "secrets"}
-# Code that handles keys names them without holding one, and a model cannot run without its code.
+# These files are not searched for secrets. Code often names keys without holding one, and a model cannot run
+# without its code.
 _CODE = (".py", ".pyc", ".pyi", ".so", ".md", ".rst")
 _LARGEST_SECRET_BYTES = 100_000
 _CAPTURED = re.compile(r"\d{8}T\d{12}Z-[0-9a-f]{8}")
-_LIVE_SAMPLE = re.compile(r"[0-9a-f]{40}\.\w+")  # --keep-live-samples names each by its SHA-1.
+_LIVE_SAMPLE = re.compile(r"[0-9a-f]{40}\.\w+")  # --keep-live-samples names each sample by its SHA-1.
 _CAPTURED_REASON = "it is a captured request"
 _FILES_NAMED = 10
 
-LeftOut = dict[str, list[str]]  # Files' names, by the reason.
+LeftOut = dict[str, list[str]]  # Maps each reason to the names of the files left out for it.
 
 
 class PrivateFiles:
@@ -58,7 +60,7 @@ class PrivateFiles:
         samples: Iterable[str | Path] = (),
         kept_samples: Iterable[str | Path] = (),
     ) -> None:
-        """Each is a file or a folder that the user has named as such."""
+        """Each argument lists files or folders that the user has named as being of that kind."""
         self._kept_samples = [Path(each).expanduser().resolve() for each in kept_samples]
         named = {home_folder(): "it is haizen's own state"}
         named |= dict.fromkeys(map(Path, secrets), "it may hold a secret")
@@ -66,7 +68,10 @@ class PrivateFiles:
         self._named = {path.expanduser().resolve(): reason for path, reason in named.items()}
 
     def reason_to_leave_out(self, path: Path, root: Path) -> str | None:
-        """`root` is the model's folder, which may itself lie within HAIZEN_HOME."""
+        """Says why `path` must not be shipped, or returns None.
+
+        `root` is the model's folder. A private folder that contains it, such as HAIZEN_HOME, is no reason.
+        """
         real, top = path.resolve(), root.resolve()
         for each in (real, *real.parents):
             if each in self._named and not top.is_relative_to(each):
@@ -97,7 +102,7 @@ def _reason_in_the_file(path: Path) -> str | None:
         return _CAPTURED_REASON
     text = ""
     if path.suffix not in _CODE and path.stat().st_size <= _LARGEST_SECRET_BYTES:
-        # A binary file may open as UTF-16 does, and still hold a key in ASCII.
+        # A binary file may start like UTF-16 text and still hold a key in ASCII, so both are searched.
         text = f"{searchable_text(data := path.read_bytes())}\n{data.decode('ascii', 'ignore')}"
     has_a_variable = any(map(SECRET_VARIABLE.fullmatch, _VARIABLE.findall(text)))
     has_a_setting = path.suffix in _SETTINGS and _SECRET_SETTING.search(text)
@@ -109,9 +114,9 @@ def _reason_in_the_file(path: Path) -> str | None:
 
 
 def fit_to_travel(path: Path, scratch: Path, keeps_samples: bool) -> Path:
-    """The file itself, or for a bundle with samples, a copy without them in the folder `scratch`.
+    """Returns the file to ship: `path` itself, or a copy in `scratch` of a bundle without its samples.
 
-    An archive or a list of requirements travels whole, so one that holds something private is refused.
+    An archive or a requirements.txt is shipped unchanged, so one that holds anything private is refused.
     """
     if path.name == "requirements.txt":
         _check_requirements(path)
@@ -123,7 +128,7 @@ def fit_to_travel(path: Path, scratch: Path, keeps_samples: bool) -> Path:
 
 
 def _check_requirements(path: Path) -> None:
-    """pip fills in ${NAME} by itself."""
+    """Refuses a URL that holds a secret. A line with ${NAME} is allowed, since pip fills that in."""
     for number, line in enumerate(searchable_text(path.read_bytes()).splitlines(), 1):
         if "${" not in line and has_a_secret_url(line):
             raise SetupError(
@@ -148,7 +153,8 @@ def _check_archive(path: Path, keeps_samples: bool) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         unpack(path, folder := Path(scratch, "unpacked"), path.name)
         for here, folders, names in os.walk(folder):
-            folders[:] = sorted(set(folders) - {"lib", "site-packages"})  # They have their own tests' keys.
+            # Vendored packages are skipped, since their tests contain keys.
+            folders[:] = sorted(set(folders) - {"lib", "site-packages"})
             for each in filter(Path.is_file, (Path(here, name) for name in sorted(names))):
                 reason = _reason_in_the_file(each)
                 if not reason and fit_to_travel(each, Path(scratch), keeps_samples) != each:
@@ -160,7 +166,10 @@ def _check_archive(path: Path, keeps_samples: bool) -> None:
 
 
 def check_the_steps_samples(source: str, way_out: str) -> None:
-    """A pipeline's folder travels whole, and its steps would not start without the samples that they name."""
+    """Refuses a pipeline whose steps name samples inside its folder.
+
+    The folder is shipped whole, and the steps would not start if their samples were left out.
+    """
     for file in paths_of_steps(source):
         if file.is_file() and kind_of(str(file)) is PIPELINE:
             for given in _samples_named_in(file):

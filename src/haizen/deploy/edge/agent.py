@@ -1,4 +1,4 @@
-"""`haizen edge`: one crew at a time, between the broker and the spool."""
+"""The agent that `haizen edge` runs. It keeps one workload running between the broker and the spool."""
 
 import asyncio
 import contextlib
@@ -38,7 +38,7 @@ _FLUSH_SECONDS = 3
 
 class Agent:
     def __init__(self, group: Group, broker: Broker, base: Path, folder: Path, spool: Spool) -> None:
-        """`base` is where the group's paths start, and `folder` holds the device's state."""
+        """The group's relative paths are resolved against `base`, and `folder` holds the device's state."""
         self._group, self._base = group, base
         self.server = build_server(ServerConfig(LIMITS, worker_environment=FRUGAL))
         self.outbox = Outbox(spool, broker.limits)
@@ -86,21 +86,24 @@ class Agent:
         return RunningWorkload(on_this_device(workload, self._group.name, self._base), self._site)
 
     async def begin(self, workload: Workload) -> None:
-        """With nothing running. Messages wait for whatever they are bound for."""
+        """Starts a workload when none is running. Each message waits until its target has started."""
         running_workload = self._running_workload = self._running_workload_for(workload)
         running_workload.show_models()
-        with contextlib.suppress(SetupError):  # The link goes on trying, and says what fails.
+        with contextlib.suppress(SetupError):  # The link retries, and logs what fails.
             await self._listen_for(running_workload)
         await running_workload.prepare()
         await running_workload.start_the_rest(is_on_trial=False)
 
     async def understudy(self, workload: Workload) -> RunningWorkload:
-        """A crew that is ready to take over. Nothing that runs has been touched, so it may be cancelled."""
+        """Prepares a workload to take over. The running one is untouched, so this may be cancelled."""
         await (running_workload := self._running_workload_for(workload)).prepare()
         return running_workload
 
     async def switch_to(self, new: RunningWorkload, commit: Callable[[], None]) -> None:
-        """If it raises, the old crew is at work again. `commit` makes the change outlast a restart."""
+        """Replaces the running workload with `new`. If this raises, the old workload is running again.
+
+        The caller's `commit` must make the change survive a restart.
+        """
         old = self._running_workload
         try:
             with self._inbox.holding():
@@ -158,7 +161,7 @@ class Agent:
 
 
 async def run_agent(group: Group, broker: Broker, base: Path) -> None:
-    broker.context()  # A file that is missing or wrong will not mend itself.
+    broker.context()  # Bad TLS files are reported now, since retrying would not fix them.
     folder = private_folder("edge", group.name)
     try:
         lock = FileLock(folder / "lock").acquire(timeout=0)

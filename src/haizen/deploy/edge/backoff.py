@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 
 def delays(longest: float = 60.0) -> Iterator[float]:
-    """They double, and vary, so that a fleet does not come back in step."""
+    """Yields delays that double, with jitter so that a fleet's devices do not all retry at once."""
     ceiling = 0.5
     while True:
         yield random.uniform(ceiling / 2, ceiling)

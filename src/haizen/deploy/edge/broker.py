@@ -1,4 +1,4 @@
-"""Where a broker is, and how to prove ourselves to it."""
+"""A broker's address, and the credentials with which a client connects to it."""
 
 import os
 import re
@@ -59,7 +59,7 @@ class Broker:
         return f"{'mqtts' if self.tls else 'mqtt'}://{host}:{self.port}"
 
     def context(self) -> ssl.SSLContext | None:
-        """Read anew for each connection, so that a renewed certificate needs no restart."""
+        """Builds a TLS context for each connection, so that a renewed certificate needs no restart."""
         if not (tls := self.tls):
             return None
         for key in Tls.__struct_fields__:
@@ -69,7 +69,7 @@ class Broker:
             context = ssl.create_default_context(cafile=tls.ca)
         except ssl.SSLError:
             raise SetupError(f"tls.ca: {tls.ca} is not a certificate in PEM") from None
-        # Python 3.13 turns this on, and it refuses most authorities that were made by hand.
+        # Python 3.13 turns this flag on, which rejects most self-made certificate authorities.
         context.verify_flags &= ~ssl.VERIFY_X509_STRICT
         try:
             if tls.cert:

@@ -1,4 +1,4 @@
-"""A camera's process. It reads all the time and keeps one frame, so whoever asks gets the newest."""
+"""A camera's worker process. It reads continuously and keeps one frame, so callers get the newest."""
 
 import os
 import threading
@@ -20,13 +20,13 @@ _STALL_SECONDS = 20
 
 
 class CameraPredictor:
-    """A request's body is the time of the last frame that the caller has."""
+    """Answers with the newest frame. A request's body is the time of the last frame that the caller got."""
 
     def __init__(self, camera: dict[str, Any]) -> None:
         self.description = Description((Signature("frame", "request", "reply"),), retry="never")
         self._changed = threading.Condition()
         self._newest: tuple[int, Frame] | None = None
-        self._heard_at: float | None = None  # None once a video has ended.
+        self._heard_at: float | None = None  # This becomes None when a video ends.
         self._encoding = threading.Lock()
         frames = frames_of(msgspec.convert(camera, Camera))
         self._keep(next(frames))
@@ -62,6 +62,6 @@ class CameraPredictor:
 
 
 def _give_up(cause: str) -> None:
-    """The agent starts another process, and no stale frame outlives this one."""
+    """Exits, so that no stale frame is served and the agent starts another process."""
     print(cause, flush=True)
     os._exit(1)

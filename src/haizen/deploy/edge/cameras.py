@@ -22,7 +22,7 @@ def camera_unit(server: Server, name: str, camera: Camera) -> Unit:
 
 
 async def frame_after(camera: Unit, taken_at: int) -> tuple[Result, int]:
-    """The newest frame and its time. It waits for a later one than `taken_at`, or for a failure."""
+    """Waits for a frame later than `taken_at`, or for a failure, and returns it with its time."""
     while (result := await camera.ask(Request(b"%d" % taken_at, [], codec="verbatim"))).status == NOTHING_NEW:
         pass
     return result, int(header(result.headers, TAKEN_AT) or taken_at)

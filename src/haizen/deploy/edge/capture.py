@@ -1,4 +1,7 @@
-"""Pictures from each kind of camera. A frame is a function, since most are never wanted as a JPEG."""
+"""Reads frames from each kind of camera.
+
+A frame is a function that returns a JPEG, because most frames are dropped and need no encoding.
+"""
 
 import contextlib
 import functools
@@ -30,7 +33,7 @@ _RTSP = {"rtsp_transport": "tcp", "protocol_whitelist": "rtsp,rtsps,rtp,tcp,tls"
 
 
 def frames_of(camera: Camera) -> Iterator[Frame | None]:
-    """None says that the camera works and has nothing yet. Only a video's frames come to an end."""
+    """Yields frames, or None while a working camera has nothing new. Only a video file ever ends."""
     source = camera.source
     if source == "pi":
         return _from_a_pi(camera)
@@ -76,14 +79,14 @@ def _from_a_stream(source: str, shown: str, form: str, options: dict[str, str]) 
         import av
 
         for packet in packets:
-            with contextlib.suppress(av.InvalidDataError):  # One is joined between key frames.
+            with contextlib.suppress(av.InvalidDataError):  # We may join between key frames.
                 for frame in packet.decode():
                     yield functools.partial(_as_jpeg, frame)
     raise SetupError(f"the camera {shown} stopped sending")
 
 
 def _from_a_video(path: str, loops: bool) -> Iterator[Frame]:
-    """At its own pace, as a camera would."""
+    """Yields a video file's frames in real time, as a camera would."""
     while True:
         zero = None
         with _decoded(f"file:{path}", path, None, ONLY_A_VIDEO) as packets:
@@ -99,7 +102,7 @@ def _from_a_video(path: str, loops: bool) -> Iterator[Frame]:
 
 
 def _from_a_folder(folder: Path) -> Iterator[Frame | None]:
-    """A file counts once it has stopped changing."""
+    """Yields the newest photo that arrives in a folder, once its file has stopped changing."""
     before, taken = _photos_in(folder), set[tuple[int, int, str]]()
     while True:
         time.sleep(_LOOK_SECONDS)
@@ -123,7 +126,7 @@ def _photos_in(folder: Path) -> set[tuple[int, int, str]]:
 
 
 def _from_a_pi(camera: Camera) -> Iterator[Frame]:
-    """Its sensor gives raw pixels, which only libcamera knows how to develop."""
+    """Reads a Raspberry Pi's camera through libcamera, which alone can process the sensor's raw pixels."""
     program = next(filter(None, map(shutil.which, _PI_PROGRAMS)), None)
     if not program:
         raise SetupError(f"the Pi's camera needs {_PI_PROGRAMS[0]}: sudo apt install rpicam-apps-lite")

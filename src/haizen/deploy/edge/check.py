@@ -24,7 +24,7 @@ async def check(group: Group, broker: Broker, base: Path) -> None:
             existing(camera.source, "camera, video or folder")
     public_keys(group.fleet.keys if group.fleet else ())
     with contextlib.closing(Connection(broker, group.name, keeps_session=group.keep_session)) as connection:
-        # What the broker has kept is not acknowledged, so the agent still gets it.
+        # Queued messages are left unacknowledged, so that the agent still receives them later.
         connection.on_delivery = lambda delivery: None
         await connection.open()
         await connection.subscribe(workload.patterns)

@@ -1,4 +1,4 @@
-"""One connection to a broker, driven by the event loop. What outlasts a connection is the caller's."""
+"""One MQTT connection, driven by the event loop. The caller holds any state that outlives it."""
 
 import asyncio
 import concurrent.futures
@@ -20,10 +20,11 @@ UserProperties = Sequence[tuple[str, str]]
 
 _ANSWER_SECONDS = 20
 _FILTERS_AT_ONCE = 8  # AWS IoT Core's limit.
-_QOS = 1  # AWS IoT Core has no 2.
+_QOS = 1  # AWS IoT Core does not support QoS 2.
 _UNSUPPORTED_VERSION = 0x84
-_FOR_EVER = 0xFFFFFFFF  # As a session's expiry, which is what MQTT 3.1.1 has.
-MOST_UNACKNOWLEDGED = 20_000  # That the broker may send us. Mosquitto would otherwise stop at 20.
+_FOR_EVER = 0xFFFFFFFF  # This expiry interval keeps a session for ever, as MQTT 3.1.1 does.
+# The broker may send us this many unacknowledged messages. Mosquitto's default is only 20.
+MOST_UNACKNOWLEDGED = 20_000
 _TLS_ALERT = re.compile(r"alert ([a-z ]*(?:certificate|unknown ca|handshake|access denied|decrypt)[a-z ]*)")
 
 
@@ -36,27 +37,27 @@ class Delivery(NamedTuple):
     topic: str
     payload: bytes
     is_retained: bool
-    id: int  # 0 at QoS 0, where nothing is acknowledged.
+    id: int  # The id is 0 at QoS 0, where nothing is acknowledged.
     is_resent: bool
     acknowledge: Callable[[], bool]  # It returns False if its connection has ended.
 
 
 class Refusal(NamedTuple):
-    """Why the broker did not take a message. Only MQTT 5 tells."""
+    """Why the broker did not accept a message. Only MQTT 5 reports this."""
 
     code: int
     reason: str
 
 
 class Connection:
-    """It speaks MQTT 5, or 3.1.1 to a broker that does not."""
+    """A connection that speaks MQTT 5, and falls back to 3.1.1 for an older broker."""
 
     def __init__(
         self, broker: Broker, client_id: str, on_message: OnMessage | None = None, keeps_session: bool = False
     ) -> None:
         self._broker, self._loop = broker, asyncio.get_running_loop()
         self._client_id, self._keeps_session, self._on_message = client_id, keeps_session, on_message
-        # Replace it to acknowledge a message later than on its arrival.
+        # A caller replaces this callback in order to acknowledge messages later than on arrival.
         self.on_delivery: Callable[[Delivery], None] = self._take_at_once
         self.most_in_flight = 65_535  # The broker's limit for our unacknowledged messages.
         self._new_client(speaks_5=True)
@@ -76,16 +77,16 @@ class Connection:
         )
         self._socket: Any = None
         self._is_waiting_to_write = False
-        self._answers: dict[int, Callable[[Any], None]] = {}  # By packet id.
+        self._answers: dict[int, Callable[[Any], None]] = {}  # The keys are packet ids.
         self._events: list[Callable[[], None]] = []
         self._accepted: asyncio.Future[Any] = self._loop.create_future()
         self._last_error, self._has_timed_out = "", False
-        self.closed: asyncio.Future[str] = self._loop.create_future()  # With the cause.
+        self.closed: asyncio.Future[str] = self._loop.create_future()  # Its result is the cause.
 
         def on_log(_client: Any, _data: Any, level: int, text: str) -> None:
             self._last_error = text if level == MQTT_LOG_ERR else self._last_error
 
-        # paho holds its own locks around these, so they are acted on after it returns.
+        # paho holds its locks while it runs callbacks, so the events are handled after it returns.
         later = self._events.append
         client.on_message = lambda _c, _d, message: later(lambda: self._arrived(message))
         client.on_publish = lambda _c, _d, id_, reason, _p: later(lambda: self._answered(id_, reason))
@@ -98,9 +99,10 @@ class Connection:
             client.username_pw_set(broker.user, broker.password)
 
     async def open(self, last_will: tuple[str, bytes] | None = None, has_spoken_5: bool = False) -> None:
-        """Raises a SetupError that names the cause.
+        """Connects, or raises a SetupError that names the cause.
 
-        An old broker may just hang up on MQTT 5. From one that `has_spoken_5`, that is a passing fault.
+        An old broker may simply hang up on MQTT 5, so a hang-up makes us try 3.1.1. If the broker
+        `has_spoken_5` before, the hang-up is raised as a temporary failure.
         """
         try:
             reason = await self._connect(last_will)
@@ -160,7 +162,7 @@ class Connection:
         return reason
 
     def _explained(self, error: str) -> str:
-        """Why the broker hung up before it had answered."""
+        """Explains why the broker may have hung up before it answered."""
         broker = self._broker
         if not broker.tls:
             return f"{broker} hung up without answering; if that port speaks TLS, write mqtts://"
@@ -224,7 +226,7 @@ class Connection:
         retain: bool = False,
         user_properties: UserProperties = (),
     ) -> None:
-        """`then` is called if and when the broker answers. MQTT 3.1.1 carries no `user_properties`."""
+        """Publishes, and calls `then` if the broker answers. MQTT 3.1.1 drops `user_properties`."""
         if self.closed.done():
             return
         has_some = user_properties and self.speaks_5
@@ -242,7 +244,7 @@ class Connection:
             raise Refused(f"the broker {self._broker} refused a message to {topic}: {refusal.reason}")
 
     def close(self, cause: str = "it was closed") -> None:
-        """Politely, so the broker does not publish the last will."""
+        """Disconnects cleanly, so that the broker does not publish the last will."""
         if not self.closed.done():
             self.closed.set_result(cause)
             if held := self._socket:
@@ -266,14 +268,14 @@ class Connection:
             self._client.loop_read()
             while isinstance(self._socket, ssl.SSLSocket) and self._socket.pending():
                 self._client.loop_read()
-        except ValueError as error:  # As for a reason code that MQTT does not allow in that packet.
+        except ValueError as error:  # paho raises this for a reason code that the packet may not have.
             self.close(f"it sent what is not valid MQTT: {one_line(error)}")
         events, self._events[:] = self._events[:], []
         self._settle()
         for event in events:
             try:
                 event()
-            except Exception as error:  # One message must not cost the others.
+            except Exception as error:  # One failing handler must not lose the other messages.
                 self._loop.call_exception_handler({"message": "in a message's handler", "exception": error})
 
     def _tick(self) -> None:
@@ -303,7 +305,7 @@ class Connection:
 
 
 class Refused(SetupError):
-    """The connection still stands."""
+    """The broker refused a subscription or a message, and the connection is still open."""
 
 
 def _properties(packet: str, **values: Any) -> Any:
@@ -317,7 +319,9 @@ def _properties(packet: str, **values: Any) -> Any:
 
 
 def _in_a_daemon_thread(work: Callable[[], object]) -> "asyncio.Future[None]":
-    """The loop's own threads are waited for at exit, and an unreachable host keeps one for long."""
+    """Runs `work` in a daemon thread. Python waits for the loop's executor at exit, and connecting to an
+    unreachable host can block for a long time.
+    """
     done: concurrent.futures.Future[None] = concurrent.futures.Future()
 
     def run() -> None:

@@ -35,7 +35,7 @@ class FunctionUnit(Unit):
         environment: Mapping[str, str],
         compile_lock: asyncio.Lock,
     ) -> None:
-        """`folder` is new, and is the function's until it stops."""
+        """`folder` must be new. The function owns it, and it is deleted when the function stops."""
         limits = dataclasses.replace(
             LIMITS,
             hang_timeout=function.timeout,
@@ -55,7 +55,7 @@ class FunctionUnit(Unit):
             wanted = Wanted(
                 function.code, function.handler, function.models, function.volumes, str(self._folder)
             )
-            async with self._compile_lock:  # Compiling times each build.
+            async with self._compile_lock:  # The compiler times its builds, so only one may run at once.
                 self._prepared = await child.call_async(
                     "prepare-greengrass", wanted, Prepared, self._environment
                 )
@@ -94,7 +94,7 @@ def _at_most(process: psutil.Process) -> int:
 
 
 def _exactly(process: psutil.Process) -> int:
-    """Slower, but pages that forks share count once."""
+    """Measures more slowly than `_at_most`, but counts pages that forked processes share only once."""
     with contextlib.suppress(OSError):
         if found := re.search(r"Pss_Anon: +(\d+)", Path(f"/proc/{process.pid}/smaps_rollup").read_text()):
             return 1024 * int(found[1])
@@ -102,7 +102,9 @@ def _exactly(process: psutil.Process) -> int:
 
 
 def _own_bytes(pid: int, weigh: Callable[[psutil.Process], int]) -> int:
-    """With its children's, except the compiler's, and without pages of files, which can be given back."""
+    """Returns the memory of a process and its descendants, other than the compiler. File-backed pages are
+    left out, because the kernel can reclaim them.
+    """
     total, unweighed = 0, [pid]
     while unweighed:
         with contextlib.suppress(psutil.Error, OSError):

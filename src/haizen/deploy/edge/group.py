@@ -17,7 +17,7 @@ from haizen.core.model_spec import (
 )
 from haizen.deploy.edge.topics import filled
 
-BROKER, SHADOW = "broker", "shadow"  # The ends of a subscription that every group has.
+BROKER, SHADOW = "broker", "shadow"  # Every group can name these two in a subscription's `from` or `to`.
 
 Filled = Annotated[str, Meta(min_length=1, pattern=r"^[^\x00]*$")]
 Seconds = Annotated[float, Meta(gt=0, le=1e6)]
@@ -38,7 +38,7 @@ class Function(_Keys, frozen=True, kw_only=True):
     memory_mb: Annotated[float, Meta(ge=32, le=1e9)] | None = None
     encoding: Literal["json", "binary"] = "json"
     env: dict[Annotated[str, Meta(pattern=r"^[^=\x00]+$")], Text] = {}
-    models: dict[Filled, Filled] = {}  # By the path where the function finds each.
+    models: dict[Filled, Filled] = {}  # The key is the path at which the function finds the model.
     volumes: dict[Filled, Filled] = {}
     camera: str | None = None
 
@@ -57,7 +57,7 @@ class Subscription(_Keys, frozen=True, kw_only=True):
     reply: str | None = None
 
     def on(self, device: str) -> "Subscription":
-        """With the device's name in its topics."""
+        """Returns a copy with the device's name filled into its topics."""
         topic, reply = (text and filled(text, device=device) for text in (self.topic, self.reply))
         return replace(self, topic=topic, reply=reply)
 
@@ -73,14 +73,14 @@ class Workload(_Keys, frozen=True, kw_only=True):
 
     @property
     def patterns(self) -> set[str]:
-        """The filters that it needs from the broker."""
+        """The topic filters to which the workload must subscribe at the broker."""
         return {each.topic for each in self.subscriptions if each.source == BROKER}
 
     def alone(self) -> "Workload":
         return Workload(**{name: getattr(self, name) for name in Workload.__struct_fields__})
 
     def with_files(self, change: Callable[[str], str]) -> "Workload":
-        """With `change` applied to each source that a release would carry."""
+        """Returns a copy with `change` applied to each local path that a release would include."""
 
         def moved(given: str) -> str:
             path, name = split_python_source(given) or (given, "")
@@ -114,7 +114,9 @@ class Fleet(_Keys, frozen=True, kw_only=True):
 
 
 class Group(Workload, frozen=True, kw_only=True):
-    """A workload, and the device's own settings. No release changes those, so none can cut a device off."""
+    """A workload with the device's own settings. A release cannot change those settings, so it cannot
+    disconnect the device.
+    """
 
     broker: Filled
     name: str = ""

@@ -1,4 +1,4 @@
-"""Read a group file, and place its paths and topics on this device."""
+"""Reads a group file, and resolves its paths and topics for this device."""
 
 import re
 import socket
@@ -17,7 +17,7 @@ from haizen.serialization.yaml_text import naming_lines, parse_yaml
 
 
 def read_group(file: Path) -> tuple[Group, Broker]:
-    """Its paths are as they were written, and start from its own folder."""
+    """Returns the group and its broker. The workload's paths stay relative to the file's folder."""
     try:
         value = parse_yaml(data := file.read_bytes(), file.name)
         with naming_lines(data):
@@ -46,7 +46,7 @@ def _group_in(value: Any, file: Path) -> tuple[Group, Broker]:
 
 
 def on_this_device(workload: Workload, name: str, folder: Path) -> Workload:
-    """With absolute paths, and the device's name in its topics."""
+    """Returns the workload with absolute paths, and with the device's name filled into its topics."""
     workload = workload.with_files(lambda given: from_folder(folder, given))
     cameras = {
         key: each

@@ -1,4 +1,4 @@
-"""Messages from the broker, on their way to whichever crew is at work."""
+"""Passes the broker's messages to the running workload, and holds them back during a switch."""
 
 import contextlib
 import zlib
@@ -20,13 +20,14 @@ class Inbox:
         self._route = route
         self._held: list[tuple[str, bytes, HaizenError | None, Receipt, Release]] | None = None
         self._held_bytes = 0
-        self._last_heard: dict[str, int] = {}  # A checksum, by topic.
+        self._last_heard: dict[str, int] = {}  # The checksum of each topic's last payload.
 
     def put(self, topic: str, payload: bytes, is_retained: bool, receipt: Receipt) -> None:
         before, self._last_heard[topic] = self._last_heard.pop(topic, None), zlib.crc32(payload)
         if len(self._last_heard) > _REMEMBERED_TOPICS:
             del self._last_heard[next(iter(self._last_heard))]
-        if is_retained and before == self._last_heard[topic]:  # Every new connection gets it again.
+        # The broker resends a retained message to every new connection, and it must run only once.
+        if is_retained and before == self._last_heard[topic]:
             return
         if self._held is None:
             self._route(topic, payload, None, receipt)

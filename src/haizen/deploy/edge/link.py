@@ -14,7 +14,8 @@ from haizen.deploy.edge.outbox import Outbox
 from haizen.deploy.edge.receipts import Receipt, Receipts
 from haizen.host.log import log
 
-# The topic, the payload, whether it was retained, and the receipt that work on it must hold.
+# The arguments are the topic, the payload, whether it was retained, and the message's receipt. Any work that
+# the message causes must hold the receipt until it is done.
 OnMessage = Callable[[str, bytes, bool, Receipt], None]
 
 _LONGEST_DELAY = 30.0
@@ -26,16 +27,16 @@ class Link:
     def __init__(self, broker: Broker, group: Group, outbox: Outbox, on_message: OnMessage) -> None:
         self._broker, self._group, self._outbox, self._on_message = broker, group, outbox, on_message
         self._wanted: set[str] = set()
-        self._hang_ups: Counter[str] = Counter()  # By filter, in a row.
+        self._hang_ups: Counter[str] = Counter()  # Consecutive hang-ups, for each topic filter.
         self._is_taking, self._receipts = True, Receipts()
-        self._speaks_5: bool | None = None  # As the last connection did.
-        self.problems: dict[str, str] = {}  # Why a filter is not subscribed to.
+        self._speaks_5: bool | None = None  # Whether the last connection spoke MQTT 5.
+        self.problems: dict[str, str] = {}  # Why each failed topic filter is not subscribed to.
         self.connection: Connection | None = None
         self.last_will: tuple[str, bytes] | None = None
         self.on_connected: Callable[[], None] = lambda: None
 
     async def listen_to(self, patterns: set[str]) -> None:
-        """Raises a SetupError if the broker is there, and refuses or hangs up."""
+        """Replaces the subscriptions. Raises a SetupError if a connected broker refuses or hangs up."""
         added, removed, self._wanted = patterns - self._wanted, self._wanted - patterns, patterns
         self.problems = {pattern: text for pattern, text in self.problems.items() if pattern in patterns}
         if connection := self.connection:
@@ -45,7 +46,7 @@ class Link:
                 connection.unsubscribe(removed)
 
     def stop_taking(self) -> None:
-        """New messages are not acknowledged, so a broker that keeps the session sends them again."""
+        """Stops acknowledging new messages, so that a broker that keeps the session sends them again."""
         self._is_taking = False
 
     def _on_delivery(self, delivery: Delivery) -> None:
@@ -95,7 +96,7 @@ class Link:
             return f"lost the broker {self._broker}: {connection.closed.result()}"
 
     async def _subscribe(self, connection: Connection, patterns: set[str]) -> None:
-        """One at a time: a filter that the broker refuses, or hangs up on, must not cost the others."""
+        """Subscribes to one filter at a time, so that one which the broker rejects does not fail the rest."""
         for pattern in sorted(patterns):
             try:
                 await connection.subscribe([pattern])

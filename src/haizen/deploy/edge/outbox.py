@@ -14,11 +14,12 @@ from haizen.deploy.edge.spool import Message, Spool
 from haizen.deploy.edge.topics import BrokerLimits
 from haizen.host.log import LogThrottle, log
 
-_WINDOW = 20  # Unacknowledged at once. AWS IoT Core allows 100.
-_OTHERS_IN_FLIGHT = 3  # A fleet's status messages do not pass through the spool.
+_WINDOW = 20  # The most messages that are unacknowledged at once. AWS IoT Core allows 100.
+_OTHERS_IN_FLIGHT = 3  # This leaves room for a fleet's status messages, which bypass the spool.
 _SYNC_SECONDS = 1.0
 _SILENCE_SECONDS = 300
-# A broker hangs up on a message that it will never take. A network that fails is not so punctual.
+# A broker hangs up promptly on a message that it will never accept, whereas a network fails at random times.
+# So a message is set aside only after several prompt hang-ups in a row.
 _HANG_UPS_TO_GIVE_UP, _HANG_UP_SECONDS = 5, 3.0
 _LONGEST_RETRY_SECONDS = 30.0
 _INVALID_PAYLOAD = 0x99  # MQTT 5's other refusals are about the topic.
@@ -35,15 +36,17 @@ class Outbox:
     def __init__(self, spool: Spool, limits: BrokerLimits) -> None:
         self._spool, self._limits = spool, limits
         self._connection: Connection | None = None
-        self._in_flight: dict[int, tuple[str, float]] = {}  # By id: the topic, and when it was sent.
+        # Maps a message's id to its topic and the time when it was sent.
+        self._in_flight: dict[int, tuple[str, float]] = {}
         self._last_sent = 0
-        self._suspects = 0  # Messages up to this id were in flight at a hang-up, so each now goes alone.
-        self._hang_ups = (0, 0)  # A message's id, and how many in a row it has caused.
+        # Messages up to this id were in flight at a hang-up, so each is sent alone to find the cause.
+        self._suspects = 0
+        self._hang_ups = (0, 0)  # A message's id, and how many hang-ups in a row it has caused.
         self._next_turn = 0.0
         self._timer: asyncio.TimerHandle | None = None
         self._unstored = 0
-        self._refused: dict[str, _Refused] = {}  # By topic, in the order in which they are tried again.
-        self._retries: list[str] = []  # The refused topics that are due one message each.
+        self._refused: dict[str, _Refused] = {}  # The refused topics, in the order of their retries.
+        self._retries: list[str] = []  # Each of these refused topics may retry one message.
         self._retry_pauses, self._next_retry = delays(_LONGEST_RETRY_SECONDS), 0.0
         self._set_aside: set[int] = set()  # Messages that are not tried again until the agent restarts.
         self._log_throttle = LogThrottle(quiet_seconds=10)
@@ -68,7 +71,7 @@ class Outbox:
         return f"the broker refuses messages to {topic}: {self._refused[topic].reason}"
 
     def send(self, topic: str, payload: bytes, user_properties: UserProperties = ()) -> bool:
-        """Returns False if it is lost. Raises a HaizenError for one that could never be delivered."""
+        """Returns False if the message is lost. Raises a HaizenError if it could never be delivered."""
         self._limits.check_message(topic, len(payload))
         before, is_kept = self._spool.dropped, True
         try:
@@ -78,7 +81,7 @@ class Outbox:
                 f"the spool cannot be written ({error}); results are lost while offline", "disk"
             )
             self._unstored += 1
-            if self._connection and self._is_drained():  # It overtakes nothing.
+            if self._connection and self._is_drained():  # Sent now, it overtakes no other message.
                 self._connection.publish(topic, payload, self._arrived_unstored, False, user_properties)
             else:
                 is_kept = False
@@ -90,7 +93,7 @@ class Outbox:
         return is_kept
 
     def _is_drained(self) -> bool:
-        """Whether all that the broker may take has been sent."""
+        """Whether every spooled message that the broker may accept has been sent."""
         return self._last_sent >= self._spool.newest
 
     def _arrived_unstored(self, refusal: Refusal | None) -> None:
@@ -151,7 +154,7 @@ class Outbox:
         return message
 
     def _next_to_retry(self) -> Message | None:
-        """The oldest message of a refused topic, which shows whether the others may follow."""
+        """Returns a refused topic's oldest message. If that is accepted, the topic's others follow."""
         while self._retries:
             if (topic := self._retries.pop(0)) not in self._refused:
                 continue
@@ -159,7 +162,7 @@ class Outbox:
                 self._refused[topic].first - 1,
                 lambda id_, its: its == topic and id_ not in self._set_aside,
             )
-            if message is None:  # A full spool has dropped them all.
+            if message is None:  # A full spool has dropped all of the topic's messages.
                 del self._refused[topic]
             elif message.id not in self._in_flight:
                 return message

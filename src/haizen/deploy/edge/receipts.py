@@ -5,12 +5,13 @@ from collections.abc import Callable
 
 from haizen.deploy.edge.connection import Delivery
 
-# Ends one hold. It takes whether the reply was kept; if not, the message is left unacknowledged.
+# A Release ends one hold on a receipt. Its argument says whether the reply was stored; if it was not, the
+# message is left unacknowledged.
 Release = Callable[[bool], None]
 
 
 class Receipt:
-    """It is settled when its last hold ends."""
+    """Counts the unfinished work that one message caused, and calls `settle` when the last hold ends."""
 
     def __init__(self, settle: Callable[[bool], None] = lambda is_kept: None) -> None:
         self._settle, self._holds, self._is_kept = settle, 0, True
@@ -32,13 +33,13 @@ class _Unacknowledged:
 
 
 class Receipts:
-    """They outlast a connection, so that a message which the broker sends again is not run again."""
+    """The open receipts. They outlive a connection, so that a resent message is not run twice."""
 
     def __init__(self) -> None:
         self._by_id: dict[int, _Unacknowledged] = {}
 
     def open(self, delivery: Delivery) -> Receipt | None:
-        """None for a message that has been taken already."""
+        """Returns a new receipt, or None if the delivery repeats a message that was already taken."""
         if not (id_ := delivery.id):
             return Receipt()
         earlier = self._by_id.get(id_)

@@ -1,4 +1,4 @@
-"""Publish answers in the order of their messages, which is all that says what each one answers."""
+"""Publishes replies in the order of their messages, since only that order says which each answers."""
 
 import contextlib
 import json
@@ -33,7 +33,9 @@ class Replies:
     def reserve(
         self, key: Hashable, name: str, topic: str | None, receipt: Receipt
     ) -> Callable[[Result], None] | None:
-        """A place in the line of that key, and the function that fills it. None if the line is full."""
+        """Reserves the next place in the queue of `key`, and returns the function that fills it with a
+        result. Returns None if that queue is full.
+        """
         if not topic:
             release = receipt.hold()
             return lambda result: release(self.publish(name, None, result))
@@ -53,7 +55,7 @@ class Replies:
         return fill
 
     def publish(self, name: str, topic: str | None, result: Result) -> bool:
-        """Returns False if the disk has lost it."""
+        """Returns False if the reply is lost because the spool could not be written."""
         if result.status >= 500 or (result.status >= 400 and not topic):
             self.log_throttle.warn(cause := f"{name}: {message_of(result)}", cause)
         if not topic or not result.body:
@@ -61,7 +63,7 @@ class Replies:
         notices = [
             (key.decode(), value.decode(errors="replace")) for key, value in notices_in(result.headers)
         ]
-        for key, value in notices:  # A subscriber that speaks MQTT 3.1.1 sees no properties.
+        for key, value in notices:  # Notices are logged too, since MQTT 3.1.1 cannot carry them.
             self.log_throttle.warn(
                 f"{name}: an answer to {topic} has the notice {key}: {value}", f"{name} {key}"
             )
@@ -75,7 +77,7 @@ class Replies:
 
 
 def message_of(result: Result) -> str:
-    """A handler may have its own form for errors."""
+    """Returns an error reply's message, or the start of its body if a handler used its own format."""
     try:
         return str(json.loads(result.body)["error"]["message"])
     except (ValueError, LookupError, TypeError):

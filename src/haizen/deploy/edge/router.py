@@ -23,7 +23,8 @@ class Router:
         self, workload: Workload, units: Mapping[str, Unit], replies: Replies, shadows: Shadows
     ) -> None:
         self._workload, self._units, self._replies, self._shadows = workload, units, replies, shadows
-        self._echoes: dict[tuple[str, int], list[str]] = {}  # By topic and checksum: who published it.
+        # Maps a topic and a checksum to the functions that published that message.
+        self._echoes: dict[tuple[str, int], list[str]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
 
     def route(
@@ -34,7 +35,10 @@ class Router:
         refusal: HaizenError | None = None,
         receipt: Receipt | None = None,
     ) -> None:
-        """Raises a HaizenError if it is bound for the broker and cannot go. `refusal` is the only answer.
+        """Delivers a message to each subscription that it matches.
+
+        Raises a HaizenError if it is bound for the broker and cannot be sent. If `refusal` is given, no model
+        or function is called, and that error is the reply.
 
         `receipt` is held until each answer is in the spool.
         """
@@ -66,7 +70,9 @@ class Router:
             raise Overloaded("the spool is full (spool_mb), so the message was not published")
 
     def _publish(self, source: str, topic: str, payload: bytes) -> None:
-        """A function that heard its own message back from the broker might answer it for ever."""
+        """Publishes a message and remembers its author, so that the broker's echo is not delivered to that
+        function, which might answer it for ever.
+        """
         self._replies.send(topic, payload, ())
         to_it = (each for each in self._workload.subscriptions if each.source == BROKER and each.to == source)
         if any(wildcards_in(each.topic, topic) is not None for each in to_it):
@@ -101,7 +107,7 @@ class Router:
         result = None
         try:
             result = await self._units[name].ask(request)
-        finally:  # An empty place would hold up every later reply.
+        finally:  # An unfilled place in the queue would block every later reply.
             then(result or error_result(NotReady(f"{name} was stopped")))
 
     async def drain(self, seconds: float) -> None:
@@ -110,7 +116,7 @@ class Router:
             await asyncio.wait(self._tasks, timeout=left)
 
     async def follow_a_camera(self, subscription: Subscription) -> None:
-        """One frame at a time, so that each is the newest when its turn comes."""
+        """Sends a camera's frames one at a time, so that each is the newest when it is sent."""
         name, to, topic = subscription.source, subscription.to, subscription.topic or subscription.source
         reply = subscription.reply and reply_topic(subscription.reply, topic, [])
         fps, taken_at, is_failing = self._workload.cameras[name].fps, 0, False

@@ -53,7 +53,7 @@ class Services:
     async def _invoke(
         self, given: str, payload: bytes, context: dict[str, Any], waits: bool
     ) -> tuple[bytes, str]:
-        """Returns the answer, and the kind of error if it is one."""
+        """Returns the function's reply, and Lambda's error type, which is empty on success."""
         name, functions = function_name(given), self._workload.functions
         if name not in functions:
             raise NotFound(f"the group has no function {name[:100]!r}; {hint(name, functions, 'functions')}")

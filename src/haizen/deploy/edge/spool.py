@@ -26,7 +26,7 @@ INSERT INTO counts VALUES ('dropped', 0);
 PRAGMA user_version = {FORMAT};
 COMMIT;
 """
-# A release that knows nothing of this table still runs the trigger, so no row outlives its message.
+# An older haizen that does not know this table still runs the trigger, so no row outlives its message.
 _PROPERTIES = """
 BEGIN;
 CREATE TABLE IF NOT EXISTS properties (id INTEGER PRIMARY KEY, pairs TEXT NOT NULL);
@@ -50,7 +50,7 @@ def _size_of(topic: str, payload: bytes) -> int:
 
 
 class Spool:
-    """A message survives the process once `add` returns, and a loss of power once `sync` has."""
+    """A durable queue. A message survives a crash once `add` returns, and a power loss once `sync` does."""
 
     def __init__(self, path: Path, limit: int) -> None:
         self._path, self._limit = path, limit
@@ -88,7 +88,7 @@ class Spool:
         (self.dropped,) = self._database.execute("SELECT value FROM counts WHERE name = 'dropped'").fetchone()
 
     def _set_aside(self) -> None:
-        """A device that nobody can reach must go on, and the file may yet be rescued."""
+        """Renames a corrupt spool, so that an unattended device keeps working and the file can be rescued."""
         self._database.close()
         aside = f"{self._path}.corrupt-{int(time.time())}"
         for suffix in ("", "-wal"):
@@ -100,7 +100,7 @@ class Spool:
         return bool(self._bytes + _size_of(topic, payload) <= self._limit)
 
     def add(self, topic: str, payload: bytes, user_properties: Sequence[tuple[str, str]] = ()) -> None:
-        """The oldest make room for it. Raises sqlite3.Error if the disk fails."""
+        """Stores a message, dropping the oldest to make room. Raises sqlite3.Error if the disk fails."""
         pairs = json.dumps(user_properties) if user_properties else ""
         size = _size_of(topic, payload) + len(pairs)
         if size > self._limit:
@@ -128,7 +128,7 @@ class Spool:
     def after(
         self, id_: int, is_wanted: Callable[[int, str], bool] = lambda id_, topic: True
     ) -> Message | None:
-        """The first later message whose id and topic are wanted."""
+        """Returns the first message after `id_` for which `is_wanted(id, topic)` is true."""
         if id_ >= self._newest:
             return None
         query = "SELECT id, topic FROM messages WHERE id > ? ORDER BY id"

@@ -11,7 +11,7 @@ from haizen.host.files import home_folder
 
 def unit_for(group_file: Path, device: str) -> str:
     command = (sys.executable, "-P", "-m", "haizen", "edge", str(group_file))
-    # It does not wait for the network, since the spool is there for when there is none.
+    # The unit does not wait for the network to be online, since the spool holds results until it is.
     return f"""\
 [Unit]
 Description=haizen edge: {device}

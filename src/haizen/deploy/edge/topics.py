@@ -47,7 +47,7 @@ class BrokerLimits:
             )
 
 
-# It allows 50 subscriptions, of which a fleet takes three.
+# AWS IoT Core allows 50 subscriptions, of which a fleet takes three.
 AWS_IOT = BrokerLimits("AWS IoT Core", 128 * 1024, 256, 7, 47, 100)
 
 
@@ -66,7 +66,7 @@ def wildcards_in(pattern: str, topic: str) -> list[str] | None:
 
 
 def without_overlaps(patterns: Iterable[str]) -> set[str]:
-    """Some brokers send a message once for each filter that it matches."""
+    """Drops filters that another covers, since some brokers send a message once for each matching filter."""
     given = set(patterns)
     return {one for one in given if all(wildcards_in(other, one) is None for other in given - {one})}
 

@@ -13,7 +13,7 @@ from haizen.host.log import log
 from haizen.server.scheduler.deployment import Deployment
 from haizen.server.scheduler.server import Server
 
-# A device has little memory for what waits.
+# The queues are small, because a device has little memory.
 LIMITS = Limits(body_bytes=32 * MB, queue_bytes=64 * MB, timeout=600)
 
 
@@ -25,8 +25,8 @@ class Unit:
         self.deployment = server.detached(name, limits)
         self.was_tried = asyncio.Event()
         self._failure: str | None = None
-        self.last_error: str | None = None  # Of its last answer, if that was a failure of its own.
-        self._early = self._early_bytes = 0  # What waits for it to start.
+        self.last_error: str | None = None  # The last reply's error, if its status was 500 or more.
+        self._early = self._early_bytes = 0  # These count the requests that arrived before the start.
 
     @property
     def problem(self) -> str | None:
@@ -47,7 +47,9 @@ class Unit:
             self.was_tried.set()
 
     async def keep_trying(self) -> None:
-        """A camera may be plugged in later, and one function's fault is no reason to stop the others."""
+        """Retries until the unit starts. A camera may be plugged in later, and one failing function must not
+        stop the others.
+        """
         for delay in delays():
             before = self._failure
             try:
@@ -59,7 +61,7 @@ class Unit:
             await asyncio.sleep(delay)
 
     async def ask(self, request: Request) -> Result:
-        """A failure is a result too."""
+        """Runs a request. A failure is returned as an error result, and is not raised."""
         result = await self._ask(request)
         self.last_error = f"{self.name}: {message_of(result)}" if result.status >= 500 else None
         return result

@@ -1,4 +1,8 @@
-"""One version of a workload, running. Its models can start beside another version's; the rest cannot."""
+"""One running version of a workload.
+
+Its models can start beside those of another version. Its functions and cameras, which the methods here call
+"the rest", can start only after the other version's have stopped.
+"""
 
 import asyncio
 import contextlib
@@ -26,20 +30,21 @@ from haizen.server.scheduler.server import Server
 _DRAIN_SECONDS = 10
 _LOADING_SECONDS = 600
 _PREPARING_SECONDS = 7200  # A small device may have to download and compile.
-# A pinned function that takes no messages may loop in its import for ever. This long counts as a start.
+# A pinned function that takes no messages may loop for ever while it is imported. It counts as started once
+# it has run for this long.
 _PROBATION_SECONDS = 5
 
 
 @dataclass(frozen=True)
 class Site:
-    """What every version shares."""
+    """What every version of a device's workload shares."""
 
     device: str
     server: Server
     replies: Replies
     shadows: Shadows
-    folder: Path  # For unpacked files.
-    # The variables for the compiler of these sources, which say where it keeps its work.
+    folder: Path  # Functions are unpacked here.
+    # This returns the environment variables that tell the compiler where to cache these sources' builds.
     caching: Callable[[Iterable[str]], dict[str, str]]
     has_releases: bool  # A release's files never change, unlike those that a group file names.
     compile_lock: asyncio.Lock = field(default_factory=asyncio.Lock)
@@ -67,7 +72,8 @@ class RunningWorkload:
         limits = dataclasses.replace(LIMITS, load_timeout=spec.start_timeout or _LOADING_SECONDS)
 
         async def start(deployment: Deployment) -> None:
-            if self._site.has_releases or kind_for(order) is MODEL:  # That runs from its build in the cache.
+            # No snapshot is needed: a release's files never change, and a model runs from its cached build.
+            if self._site.has_releases or kind_for(order) is MODEL:
                 await server.start(order, deployment, spec.scaling())
             else:
                 snapshots = Snapshots(server)
@@ -93,12 +99,12 @@ class RunningWorkload:
         self._units |= {unit.name: unit for unit in (*self._cameras, *self._functions)}
 
     def show_models(self) -> None:
-        """To HTTP clients, once any other version of each has stopped."""
+        """Exposes the models to HTTP clients. Any other version of each must have stopped first."""
         for unit in self._models:
             self._site.server.attach(unit.deployment)
 
     async def prepare(self) -> None:
-        """Starts the models, and readies the functions' files. If it does not finish, nothing is left."""
+        """Starts the models and prepares the functions' files. On failure or cancellation it stops all."""
         try:
             for unit in self._models:
                 async with self._site.compile_lock:
@@ -110,7 +116,10 @@ class RunningWorkload:
             raise
 
     async def start_the_rest(self, is_on_trial: bool) -> None:
-        """On trial, all must start. Otherwise each is tried in the background until it does."""
+        """Starts the functions and cameras, and retries each in the background until it starts.
+
+        If `is_on_trial`, this waits for each first attempt, and raises a SetupError if one fails.
+        """
         for unit in self._functions:
             services = Services(unit.name, self.workload, self._units, self.router, self._site.shadows)
             self._running.callback((await asyncio.start_unix_server(services.attend, unit.socket)).close)
@@ -144,7 +153,7 @@ class RunningWorkload:
             raise SetupError(unit.problem)
 
     async def stop_the_rest(self) -> None:
-        """What they have taken is answered first."""
+        """Stops the functions and cameras, after giving accepted messages time to be answered."""
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
@@ -160,7 +169,7 @@ class RunningWorkload:
     async def stop(self) -> None:
         await self.stop_the_rest()
         await asyncio.gather(*(unit.stop() for unit in self._models))
-        await self.router.drain(1)  # Whatever was left now gets its error.
+        await self.router.drain(1)  # Requests that were still waiting now publish their errors.
 
 
 async def _in_time(name: str, work: Awaitable[object]) -> None:

@@ -76,7 +76,7 @@ def _check_ends(subscription: Subscription, workload: Workload) -> None:
 
 
 def _example(subscription: Subscription) -> tuple[str, str | None]:
-    """A topic that it takes, and the topic of that message's reply."""
+    """Returns an example of a topic that the subscription matches, and the topic of the reply to it."""
     topic = re.sub(r"[+#]", "x", subscription.topic or subscription.source)
     wildcards = topics.wildcards_in(subscription.topic, topic) or []
     return topic, subscription.reply and topics.reply_topic(subscription.reply, topic, wildcards)
@@ -99,7 +99,7 @@ def _check_topics(subscription: Subscription, is_from_a_camera: bool, limits: Br
 
 
 def _check_it_ends(first: Subscription, subscriptions: list[Subscription]) -> None:
-    """A device hears its own replies, so a circle of them would go round for ever."""
+    """Refuses a cycle of subscriptions. A device hears its own replies, so a cycle would never end."""
     reached, unfollowed = set(), [first]
     while unfollowed:
         reply = _example(unfollowed.pop())[1]

@@ -15,7 +15,8 @@ def manifests(workload: Workload, env: Sequence[Json] = ()) -> list[Json]:
     labels, replicas = pods.labels(workload, SERVER), workload.replicas
     selector, scales = {"matchLabels": labels}, replicas.most > replicas.least
     deployment = {
-        "replicas": None if scales else replicas.least,  # Or each apply would undo the autoscaler's work.
+        # With an autoscaler the count is left out, or each `kubectl apply` would reset it.
+        "replicas": None if scales else replicas.least,
         "selector": selector,
         "strategy": {"type": "RollingUpdate", "rollingUpdate": {"maxUnavailable": 0, "maxSurge": "25%"}},
         "progressDeadlineSeconds": _PULL_SECONDS + workload.startup_seconds,
@@ -38,7 +39,8 @@ def _pod(workload: Workload, selector: Json, env: Sequence[Json]) -> Json:
     server = pods.server_container(workload, "haizen", workload.name, words, env)
     server["lifecycle"] = pods.PAUSE
     volumes = pods.server_volumes(workload)
-    if workload.serving.uses_ray:  # A front is a Ray node, whose object store outgrows a container's 64 MB.
+    # The server joins Ray as a node, whose object store needs more than a container's 64 MB of /dev/shm.
+    if workload.serving.uses_ray:
         volumes += [{"name": "shm", "emptyDir": {"medium": "Memory"}}]
         server["volumeMounts"] += [{"name": "shm", "mountPath": "/dev/shm"}]
     apart = {"maxSkew": 1, "topologyKey": "kubernetes.io/hostname", "whenUnsatisfiable": "ScheduleAnyway"}
@@ -52,7 +54,7 @@ def _pod(workload: Workload, selector: Json, env: Sequence[Json]) -> Json:
 
 
 def _autoscaler(workload: Workload) -> Json:
-    """A pod that is compiling is not ready, so its CPU does not count."""
+    """Scales by CPU use. Compiling does not trigger it, since a pod that compiles is not yet ready."""
     cpu = {"name": "cpu", "target": {"type": "Utilization", "averageUtilization": CPU_PERCENT}}
     spec = {
         "scaleTargetRef": {"apiVersion": "apps/v1", "kind": "Deployment", "name": workload.name},

@@ -14,7 +14,7 @@ from haizen.deploy.kubernetes.workload import MAX_NAME, Workload, check_name
 _FORMAT = "haizen"
 _SERVICE_SUFFIX = "-predictor"
 _DOWNLOADS = "/mnt/models"
-# haizen finds any other model in the folder by itself.
+# Files with these suffixes must be named. haizen finds any other model in the download folder by itself.
 _NAMED_FILES = (".py", ".mar", ".war", *YAML_SUFFIXES)
 
 
@@ -37,7 +37,7 @@ def manifests(workload: Workload) -> list[Json]:
         "containers": [server],
         "volumes": pods.server_volumes(workload),
     }
-    # What Knative would refuse stands here, so that a serverless InferenceService can use the runtime too.
+    # Fields that Knative refuses go in the InferenceService, so that a serverless one can share the runtime.
     model = {
         "modelFormat": {"name": _FORMAT},
         "runtime": workload.name,
@@ -54,18 +54,18 @@ def manifests(workload: Workload) -> list[Json]:
         **pods.pod_settings(workload),
     }
     service = resource(workload, "serving.kserve.io/v1beta1", "InferenceService", {"predictor": predictor})
-    # Newer releases call it Standard, and still take this name.
+    # Newer KServe releases call this mode Standard, and still accept the old name.
     service["metadata"]["annotations"] = {"serving.kserve.io/deploymentMode": "RawDeployment"}
     return [resource(workload, "serving.kserve.io/v1alpha1", "ServingRuntime", runtime), service]
 
 
 def _literal(text: str) -> str:
-    """KServe reads the whole container as a Go template."""
+    """Escapes an argument for KServe, which reads the whole container as a Go template."""
     return pods.literal(text).replace("{{", "{{`{{`}}")
 
 
 def _storage(named_source: str) -> tuple[str, str]:
-    """The URI that KServe downloads, and where the model then is."""
+    """Returns the URI that KServe downloads, and the model's path after the download."""
     source = re.sub(r"^[\w.-]+=", "", named_source)
     if re.match(r"hf:(?!//)", source):
         return f"hf://{source.removeprefix('hf:').replace('@', ':')}", _DOWNLOADS

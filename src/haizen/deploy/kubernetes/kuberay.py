@@ -8,7 +8,7 @@ from haizen.deploy.kubernetes.pods import Json, resource
 from haizen.deploy.kubernetes.workload import MAX_NAME, Size, Workload, check_name
 
 _HEAD_PORT, _NODE_PORT = 6379, 6380
-_LONGEST_SUFFIX = "-serve-svc"  # Of the Services that KubeRay makes.
+_LONGEST_SUFFIX = "-serve-svc"  # This is the longest suffix of the Services that KubeRay creates.
 _HEAD = Size(1, "2Gi")
 _NODE_STARTUP_SECONDS = 300
 
@@ -21,13 +21,13 @@ def manifests(workload: Workload) -> list[Json]:
     flags = [f"--ray={workload.name}-head-svc:{_HEAD_PORT}"]
     flags += ["--resource=GPU=1"] * (bool(workload.size.gpus) and not serving.reserves_gpus)
     joining = replace(serving, words=(*flags, *serving.words), uses_ray=True)
-    # A front answers on one core, by which it is scaled. It needs the memory to compile.
+    # A front runs on one core, and is scaled by that core's load. It needs the full memory to compile.
     fronts = replace(workload, serving=joining, size=Size(1, workload.size.memory))
     return [_cluster(workload), *_fences(workload), *deployment.manifests(fronts, _ray_env(workload))]
 
 
 def _ray_env(workload: Workload) -> list[Json]:
-    """Ray runs any code for whoever may connect."""
+    """Turns on Ray's token authentication, since Ray runs any code for whoever can connect."""
     return [
         {"name": "RAY_USAGE_STATS_ENABLED", "value": "0"},
         {"name": "RAY_AUTH_MODE", "value": "token"},
@@ -63,7 +63,9 @@ def _cluster(workload: Workload) -> Json:
 
 
 def _node(workload: Workload, role: str, size: Size) -> Json:
-    """KubeRay gives the command. Its own probes would need wget and Ray's dashboard."""
+    """Returns a Ray node's pod template. KubeRay supplies the command. We supply the probes, since KubeRay's
+    own would need wget and Ray's dashboard.
+    """
     name, port = ("gcs-server", _HEAD_PORT) if role == "head" else ("node-manager", _NODE_PORT)
     node = pods.container(workload, f"ray-{role}", size, _ray_env(workload))
     node["ports"] = [{"name": name, "containerPort": port}]
@@ -76,7 +78,7 @@ def _node(workload: Workload, role: str, size: Size) -> Json:
 
 
 def _fences(workload: Workload) -> list[Json]:
-    """These pods reach each other on any port. Others reach only the fronts' own ports."""
+    """Returns network policies under which our pods reach each other, and others only the serving ports."""
 
     def policy(suffix: str, selector: Json, rule: Json) -> Json:
         spec = {"podSelector": selector, "policyTypes": ["Ingress"], "ingress": [rule]}

@@ -9,7 +9,8 @@ from haizen.deploy.kubernetes.workload import Size, Workload
 
 Json = dict[str, Any]
 
-# A pod gets new requests until every proxy has heard that it is ending, and SIGTERM closes the port.
+# A pod gets new requests until every proxy has heard that it is terminating. SIGTERM closes the port, so the
+# signal is delayed for this long.
 _PAUSE_SECONDS = 10
 _EXIT_SECONDS = 10
 _TLS_FOLDER = "/run/haizen/tls"
@@ -25,7 +26,7 @@ TMP_MOUNT = {"name": "tmp", "mountPath": "/tmp"}
 
 
 def labels(workload: Workload, component: str = "") -> dict[str, str]:
-    """Without app.kubernetes.io/name, by which KubeRay selects its own pods."""
+    """Returns our labels. They omit app.kubernetes.io/name, by which KubeRay selects its own pods."""
     given = {"part-of": "haizen", "instance": workload.name, "component": component}
     return {f"app.kubernetes.io/{name}": value for name, value in given.items() if value}
 
@@ -40,7 +41,7 @@ def without_empty(fields: Json) -> Json:
 
 
 def literal(text: str) -> str:
-    """The kubelet replaces $(NAME) in arguments, and reads $$ as $."""
+    """Escapes an argument for the kubelet, which expands $(NAME) and reads $$ as $."""
     return text.replace("$", "$$")
 
 
@@ -53,7 +54,7 @@ def pod_settings(workload: Workload) -> Json:
         "serviceAccountName": workload.service_account,
         "automountServiceAccountToken": False,
         "enableServiceLinks": False,  # A Service named ray would set RAY_PORT.
-        "shareProcessNamespace": True,  # So that process 1 reaps what a killed worker leaves.
+        "shareProcessNamespace": True,  # Process 1 then reaps the orphans of a killed worker.
         "securityContext": {
             "runAsNonRoot": True,
             "runAsUser": USER,
@@ -70,7 +71,7 @@ def grace_seconds(workload: Workload) -> int:
 
 
 def container(workload: Workload, name: str, size: Size, env: Sequence[Json]) -> Json:
-    # haizen counts its cores by the limit. With none, it would tune itself for the whole node.
+    # haizen counts its cores by the CPU limit. Without one, it would tune itself for the whole node.
     amounts = {"cpu": str(size.cpus), "memory": size.memory}
     amounts |= {"nvidia.com/gpu": str(size.gpus)} if size.gpus else {}
     return {
@@ -99,11 +100,12 @@ def probes(action: Json, startup_seconds: int, live_action: Json | None = None) 
 def server_container(
     workload: Workload, name: str, service: str, words: Sequence[str], env: Sequence[Json] = ()
 ) -> Json:
-    """Runs `haizen serve`. `words` stand as they are, so the caller has escaped them."""
+    """Returns the container that runs `haizen serve`. The caller must have escaped `words`."""
     serving = workload.serving
     env = [*(from_the_secret(workload, key) for key in workload.secret_keys), *env]
     flags = ["--host=0.0.0.0", f"--port={serving.port}", *["--require-keys"] * serving.needs_keys]
-    if serving.lists_hosts:  # The list shuts out every other name. Probes pass, since they use an address.
+    # --allow-host refuses every unlisted name, so the Service's are added. Probes use an IP address.
+    if serving.lists_hosts:
         env += [{"name": "POD_NAMESPACE", "valueFrom": {"fieldRef": {"fieldPath": "metadata.namespace"}}}]
         domains = ["", *(f".$(POD_NAMESPACE){end}" for end in ("", ".svc", ".svc.cluster.local"))]
         flags += [f"--allow-host={service}{domain}" for domain in domains]
@@ -133,7 +135,7 @@ def server_volumes(workload: Workload) -> list[Json]:
 
 
 def ports_of(workload: Workload) -> dict[str, int]:
-    """A mesh takes a port's protocol from its name."""
+    """Names each port after its protocol, since a service mesh reads the protocol from the name."""
     serving = workload.serving
     names = ("https", "tls-grpc") if workload.tls_secret else ("http", "grpc")
     return {name: port for name, port in zip(names, (serving.port, serving.grpc_port), strict=True) if port}

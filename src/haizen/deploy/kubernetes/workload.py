@@ -33,7 +33,7 @@ class Serving:
     """The arguments for `haizen serve`, and what a pod must know of them."""
 
     words: tuple[str, ...]
-    sources: tuple[str, ...]  # As they stand among the words. With none, the image's model is served.
+    sources: tuple[str, ...]  # These are spelt as in `words`. With none, the image's model is served.
     port: int
     grpc_port: int | None
     drain_seconds: float
@@ -49,9 +49,9 @@ class Workload:
     namespace: str | None
     image: str
     serving: Serving
-    size: Size  # Of each pod that runs models.
+    size: Size  # This is the size of each pod that runs models.
     replicas: Count
-    nodes: Count  # Ray's.
+    nodes: Count  # This counts Ray's worker nodes.
     startup_seconds: int
     secret: str
     shares_state: bool
@@ -71,7 +71,7 @@ class Workload:
 
     @property
     def secret_keys(self) -> list[str]:
-        """The variables that `secret` must hold. Nothing can be managed without the first."""
+        """The variables that `secret` must hold. The server cannot be managed without HAIZEN_API_KEY."""
         wanted = {
             "HAIZEN_API_KEY": self.serving.needs_keys or self.shares_state,
             "HAIZEN_STATE": self.shares_state,
@@ -80,7 +80,7 @@ class Workload:
 
 
 def check_name(name: str, longest: int = MAX_NAME) -> None:
-    """A Service's rule, which is the strictest."""
+    """Checks a name by the rule for a Service, which is the strictest of Kubernetes' rules."""
     rule = "start with a letter, and do not end with '-' (--name gives another)"
     _check(name, "a service", rf"(?=[a-z]){_LABEL}", longest, rule)
 

@@ -1,4 +1,4 @@
-"""What each of our actors does first, on its node."""
+"""The setup that each of haizen's Ray actors does first on its node."""
 
 import asyncio
 import math
@@ -18,23 +18,23 @@ from haizen.host import cpu
 from haizen.server.scheduler.channels import Output
 
 T = TypeVar("T")
-_RAYS_OWN_MARK = re.compile(r":\w+:")  # As in ":actor_name:", for its log monitor.
+_RAYS_OWN_MARK = re.compile(r":\w+:")  # Ray prints such marks, as in ":actor_name:", for its log monitor.
 
 
 class ActorSetup:
-    """An event loop on a thread that lasts, since workers die with the thread that started them."""
+    """Runs an event loop on a long-lived thread, since a worker dies with the thread that started it."""
 
     def __init__(self, version: str, resources: Mapping[str, float], on_line: Callable[[str], None]) -> None:
-        """`on_line` gets what is said here, such as the compiler's report, for the front's log."""
+        """`on_line` gets each line of this process's stderr, such as the compiler's report."""
         if version != __version__:
             raise SetupError(f"a node has haizen {__version__}, and the front has {version}; they must match")
-        os.environ.pop("RAY_AUTH_TOKEN", None)  # Ray has read it, and no model needs it.
+        os.environ.pop("RAY_AUTH_TOKEN", None)  # Ray has read the token, and no model needs it.
         if "CPU" in resources:
             os.environ[cpu.RESERVED_CORES] = str(max(1, math.floor(resources["CPU"])))
         else:
-            os.environ.pop("OMP_NUM_THREADS", None)  # Ray's, which would leave a handler one core.
+            os.environ.pop("OMP_NUM_THREADS", None)  # Ray sets this, leaving a handler one core.
         if "GPU" not in resources:
-            os.environ["CUDA_VISIBLE_DEVICES"] = ""  # They are for those who reserve them.
+            os.environ["CUDA_VISIBLE_DEVICES"] = ""  # GPUs are only for actors that reserve them.
         self._loop = uvloop.new_event_loop()
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
         self.host: str = ray.util.get_node_ip_address()

@@ -24,7 +24,7 @@ _FILES_OF_FLAGS = ("samples", "input_shapes", "detection", "preprocess")
 
 
 async def packed(order: CompileOrder, folder: Path) -> Artifact:
-    """Into that new folder. What can be compiled travels as its bundle."""
+    """Packs the model into `folder`, which must be new. A model that compiles is sent as its bundle."""
     order = dataclasses.replace(order, output=str(folder))
     try:
         return await child.call_async(_pack, order, Artifact, order.spec.env)
@@ -38,7 +38,7 @@ def _pack(order: CompileOrder) -> Artifact:
 
     files, file = Path(order.output, "files"), Path(order.output, "parcel.tar")
     copy = write_exported(dataclasses.replace(with_its_samples(order), output=str(files)))
-    # A node compiles what an archive holds, and needs the files that the flags name.
+    # A model that is not yet a bundle is compiled on the node, which needs the files that flags name.
     given = {key: getattr(order.spec, key) for key in _FILES_OF_FLAGS if not copy.is_compiled}
     paths = {key: Path(each).expanduser() for key, each in given.items() if is_a_file_setting(key, each)}
     names = {key: f"{key}/{path.absolute().name}" for key, path in paths.items()}
@@ -48,7 +48,7 @@ def _pack(order: CompileOrder) -> Artifact:
     with file.open("w+b") as opened:
         digest = pack(members.items(), opened)
     shutil.rmtree(files)
-    spec = order.spec.changed(source=".", **names)  # A URL may hold a password.
+    spec = order.spec.changed(source=".", **names)  # The source is dropped: a URL may hold a password.
     return Artifact(Snapshot(digest[:_ID_LENGTH], spec, copy), str(file))
 
 
@@ -59,7 +59,7 @@ def chunks_of(artifact: Artifact) -> Iterator[bytes]:
 
 
 def move_into(model: Snapshot, name: str) -> CompileOrder:
-    """Its order on this node. The folder of its files becomes the working folder."""
+    """Changes to the model's folder on this node, and returns the compile order for its files there."""
     folder = cache_folder("parcels") / model.id
     order = model.order(name, folder.parent)
     os.chdir(folder / "files" if (folder / "files").is_dir() else folder)

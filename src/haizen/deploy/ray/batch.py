@@ -23,7 +23,7 @@ from haizen.server.jobs.run import Answerer, OnAnswer
 from haizen.server.scheduler.channels import Channel
 from haizen.server.scheduler.server import Server
 
-# A block must outlast Ray's cost for it, and be short enough that the last ones end together.
+# A block must run long enough to amortise Ray's overhead, yet let the workers finish at about one time.
 _BLOCK_SECONDS = 0.5
 _LARGEST_BLOCK = 1000
 _BLOCKS_FOR_A_WORKER = 4
@@ -38,7 +38,8 @@ async def answerer_on_ray(
     driver, feed = Driver(blocks.on_message), str(server.scratch.new_path())
     async with contextlib.AsyncExitStack() as stack:
         stack.push_async_callback(driver.stop)
-        stack.callback(blocks.signature.cancel)  # The driver's end is then no failure to start.
+        # Cancelling first keeps the driver's shutdown from being reported as a failure to start.
+        stack.callback(blocks.signature.cancel)
         await driver.start("haizen.deploy.ray.flow", address)
         driver.ended.add_done_callback(
             lambda end: blocks.fail("it was stopped" if end.cancelled() else end.result())
@@ -60,7 +61,7 @@ async def answerer_on_ray(
 
 
 class _Blocks:
-    """A block is what waits when there is room for one more."""
+    """Groups requests into blocks. A block is made of the waiting requests whenever Ray has room for one."""
 
     def __init__(self, name: str) -> None:
         self._name, self._loop = name, asyncio.get_running_loop()
@@ -73,7 +74,8 @@ class _Blocks:
 
     def new_feed(self) -> Channel:
         self._feed = Channel(lambda _: None)
-        self._loop.call_soon(self._loop.call_soon, self._send, [])  # Its answer describes the model.
+        # The answer to an empty block holds the model's signature.
+        self._loop.call_soon(self._loop.call_soon, self._send, [])
         return self._feed
 
     def close(self) -> None:

@@ -1,4 +1,4 @@
-"""The process that asks Ray for a front's seats."""
+"""The process that holds a front's connection to Ray, and creates its replica actors."""
 
 import asyncio
 import contextlib
@@ -66,7 +66,8 @@ class _RayDriver:
 
     async def _leave(self, number: int) -> None:
         if actor := self._actors.pop(number, None):
-            with contextlib.suppress(Exception):  # Its scratch files are swept up later if it cannot answer.
+            # If the actor cannot answer, its scratch files are removed later.
+            with contextlib.suppress(Exception):
                 async with asyncio.timeout(_VACATE_SECONDS):
                     await actor.vacate.remote()
             self._ray.kill(actor)

@@ -21,7 +21,7 @@ def require_ray() -> None:
 
 
 class Driver:
-    """Its first message says whether it has joined, and the others go to `on_message`."""
+    """A subprocess that joins Ray. Its first message says whether it joined; the rest go to `on_message`."""
 
     def __init__(self, on_message: Callable[[Any], None]) -> None:
         self._on_message = on_message
@@ -30,7 +30,7 @@ class Driver:
         self.channel: Channel
 
     async def start(self, module: str, address: str) -> None:
-        is_quiet = not debugging()  # Ray has its own logs.
+        is_quiet = not debugging()  # Ray writes its own log files.
         self._process, self.channel = await start_subprocess(module, self._take, [address], is_quiet)
         self.ended = asyncio.create_task(self._end(self._process))
         try:
@@ -48,7 +48,7 @@ class Driver:
 
     async def _end(self, process: asyncio.subprocess.Process) -> str:
         code = await process.wait()
-        kill_group(process.pid)  # Whatever of Ray it had started.
+        kill_group(process.pid)  # This ends any Ray processes that the driver started.
         await self.channel.closed.wait()
         return f"the process that talks to Ray {describe_exit(code)} (HAIZEN_DEBUG=1 shows what it says)"
 

@@ -21,7 +21,8 @@ def _run(connection: socket.socket) -> None:
     if given := next(frames, None):
         flow = msgspec.json.decode(given, type=messages.Flow)
         threading.Thread(target=_tell, args=(connection, flow), daemon=True).start()
-        next(frames, None)  # Until the front leaves, however far the pipeline has come.
+        # This blocks until the front disconnects, which ends the process even if the pipeline is running.
+        next(frames, None)
 
 
 def _tell(connection: socket.socket, flow: messages.Flow) -> None:
@@ -41,7 +42,7 @@ def _messages(flow: messages.Flow) -> Iterator[tuple[str, Any]]:
 
     context = ray.data.DataContext.get_current()
     context.enable_progress_bars = debugging()
-    # The feed waits for answers before it gives more, so no stage may hold a block back to fill a larger one.
+    # The feed sends more blocks only as answers return, so no stage may hold one back to merge it.
     context.target_max_block_size = 1
     workers = flow.workers or max(nodes_that_work(), 1)
     yield messages.COUNT, workers

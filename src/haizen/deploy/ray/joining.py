@@ -1,4 +1,4 @@
-"""Connect this process to Ray. Ray may end a process that loses its cluster, so the front never does this."""
+"""Connects this process to Ray. The front never does so, as Ray may end a process that loses its cluster."""
 
 import contextlib
 import functools
@@ -25,23 +25,23 @@ from haizen.host.quiet import debugging
 from haizen.host.scratch import Scratch
 from haizen.runtime import framing
 
-# Only models on their way and a job's records pass through it, and it spills to the disk.
+# The object store can be small: only model files and a job's records pass through, and it spills to disk.
 _STORE_BYTES = 512 << 20
-# It keeps a worker off the nodes that have no CPU to offer: a head, and fronts.
+# Reserving a little CPU keeps a worker off the nodes that offer none, which are the head and the fronts.
 _LEAST_CPU = 0.01
-_LONGEST_FOLDER = 36  # Ray keeps unix sockets 70 characters below it.
+_LONGEST_FOLDER = 36  # Ray adds 70 characters to this path for its unix sockets, whose length is limited.
 _CONNECT_SECONDS = 10
 _JOIN_SECONDS = 120
 _QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}
 _PRIVATE = {
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On any system, this is what keeps Ray on loopback.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite its name, this keeps Ray on loopback on Linux too.
     "RAY_AUTH_MODE": "token",
     "RAY_worker_niceness": "0",
 }
 
 
 def run_joined(work: Callable[[socket.socket], None]) -> None:
-    """The whole life of a process that a `Driver` started. Ray must not have been imported yet."""
+    """The main function of a process that a `Driver` started. Ray must not have been imported yet."""
     front, descriptor, address = sys.argv[1:]
     die_with(int(front))
     connection = socket.socket(fileno=int(descriptor))
@@ -59,7 +59,7 @@ def run_joined(work: Callable[[socket.socket], None]) -> None:
 @contextlib.contextmanager
 def _joined(address: str) -> Iterator[None]:
     os.environ.update(_QUIET, HAIZEN_HOME=str(home_folder()))
-    os.chdir("/")  # Ray puts this folder on its actors' import path.
+    os.chdir("/")  # Ray would put the working directory on its actors' import path.
     if address == "local":
         os.environ.update(_PRIVATE, RAY_AUTH_TOKEN=secrets.token_hex(32))
     import ray
@@ -69,7 +69,7 @@ def _joined(address: str) -> Iterator[None]:
         folder = str(scratch.new_path())
         own: dict[str, Any] = {"_temp_dir": folder} if len(folder) <= _LONGEST_FOLDER else {}
         if address == "local":
-            # The dashboard asks the clouds' metadata addresses where it runs, whatever the settings.
+            # Ray's dashboard queries the clouds' metadata addresses whatever the settings, so it is disabled.
             ray._private.node.Node.start_api_server = lambda *_, **__: None
             own |= {"num_cpus": cpu.cores(), "object_store_memory": _STORE_BYTES, "include_dashboard": False}
         elif address == "auto":
@@ -87,7 +87,7 @@ def _joined(address: str) -> Iterator[None]:
 
 
 def _check_that_it_listens(address: str) -> None:
-    """Ray would try for minutes."""
+    """Fails early on an unreachable address, which Ray would retry for minutes."""
     try:
         parts = urlsplit(f"//{address}")
         if "://" in address or not parts.hostname or not parts.port:
@@ -103,7 +103,7 @@ def _check_that_it_listens(address: str) -> None:
 
 @contextlib.contextmanager
 def _as_a_node(address: str, folder: str | None) -> Iterator[None]:
-    """Ray's drivers need a node on their own machine. This one takes no work."""
+    """Starts a Ray node that takes no work, since a Ray driver needs a node on its own machine."""
     command = [sys.executable, "-P", "-m", "ray.scripts.scripts", "start", f"--address={address}", "--block"]
     command += ["--num-cpus=0", "--num-gpus=0", f"--object-store-memory={_STORE_BYTES}"]
     command += ["--dashboard-agent-listen-port=0", "--min-worker-port=0", "--max-worker-port=0"]
@@ -144,7 +144,7 @@ def nodes_that_work() -> int:
 
 
 def in_words(error: BaseException) -> str:
-    """A failure on a node, without the tracebacks that Ray wraps it in."""
+    """Describes a failure on a node, without the tracebacks that Ray wraps it in."""
     if "No module named 'haizen" in str(error):
         return "haizen is not installed on the node that Ray chose; every node needs it"
     if cause := getattr(error, "cause", None):

@@ -32,7 +32,7 @@ PULSE, PRINTED, PREPARED, EXITED = "pulse", "printed", "prepared", "exited"
 ANSWERED = "answered"
 PULSE_SECONDS = 0.5
 
-# The seat's secret, the front's random name for one worker, and which of its connections this is.
+# A greeting holds the actor's secret, the front's random id for one worker, and the connection's number.
 GREETING = struct.Struct("<32s16sH")
 THE_LINE = 0xFFFF
 
@@ -47,11 +47,11 @@ class Artifact(Struct, frozen=True):
 class PlacementRequest(Struct, frozen=True):
     artifact: Artifact
     resources: dict[str, float]
-    rather_not: tuple[str, ...] = ()  # The ids of nodes that have a replica of it already.
+    rather_not: tuple[str, ...] = ()  # The ids of nodes to avoid, since they have a replica already.
 
 
 class ActorAddress(Struct, frozen=True):
-    """Where a Ray actor that has the model's files waits for its front."""
+    """The address at which a replica actor that has the model's files accepts its front."""
 
     host: str
     port: int
@@ -64,7 +64,7 @@ class WorkerConfig(Struct, frozen=True):
     model: Snapshot
     limits: Limits
     autotune: Autotune
-    environment: dict[str, str]  # For the worker, over the model's own.
+    environment: dict[str, str]  # These variables override the model's own in the worker.
     niceness: int
 
 
@@ -72,15 +72,15 @@ class Flow(Struct, frozen=True):
     name: str
     artifact: Artifact
     resources: dict[str, float]
-    workers: int | None  # None is one for each node.
-    feed: str  # The unix socket that gives the blocks.
+    workers: int | None  # None means one worker for each node.
+    feed: str  # The path of the unix socket from which blocks are read.
 
 
 class Answers(NamedTuple):
-    """To one block."""
+    """The answers to one block of records."""
 
-    results: list[tuple[Any, ...] | str]  # Text is why the job cannot go on.
+    results: list[tuple[Any, ...] | str]  # A string says why the job cannot continue.
     seconds: float
     printed: list[str]
-    signature: bytes  # As JSON, and only for a block of no records.
-    least_size: int  # The records that keep that worker's lanes busy.
+    signature: bytes  # The model's signature as JSON, which is sent only for an empty block.
+    least_size: int  # A block needs this many records to keep the worker's lanes busy.

@@ -1,4 +1,4 @@
-"""On a node: one worker, from its front's first word until its line closes."""
+"""Runs one worker on a Ray node for as long as the front stays connected."""
 
 import asyncio
 import dataclasses
@@ -24,10 +24,13 @@ _FRONT_IS_GONE_MS = 20_000
 
 
 class _Preparing(Server):
-    """It starts all that a model needs, such as a pipeline's separate steps, but not its own worker."""
+    """A server that starts all that a model needs, such as a pipeline's separate steps, but not the model's
+    own worker. It only records how to launch that one.
+    """
 
     def __init__(self, wanted: messages.WorkerConfig, on_line: Callable[[str, str], None]) -> None:
-        limits = dataclasses.replace(wanted.limits, memory_bytes=None)  # That is for the front's machine.
+        # The memory limit applies to the front's machine, and not to this node.
+        limits = dataclasses.replace(wanted.limits, memory_bytes=None)
         config = ServerConfig(limits, wanted.autotune, wanted.environment, wanted.niceness, on_line=on_line)
         super().__init__(config, LocalPlacement())
         self._hosted = self.detached(wanted.name)
@@ -51,7 +54,7 @@ class _Preparing(Server):
 
 
 class _Relay(Output):
-    """The front splits the lines, since it knows their marks."""
+    """Forwards a worker's raw output. The front splits it into lines, since it knows the request marks."""
 
     def __init__(self, line: Channel) -> None:
         super().__init__(lambda *_: None)
@@ -91,7 +94,8 @@ class NodeAgent:
             self._line.send((kind, content))
 
     async def _live(self, connection: socket.socket, earlier: "NodeAgent | None") -> None:
-        if hasattr(socket, "TCP_USER_TIMEOUT"):  # Pulses that nobody acknowledges then close the line.
+        # With this option, unacknowledged heartbeats close the connection to a front that has vanished.
+        if hasattr(socket, "TCP_USER_TIMEOUT"):
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _FRONT_IS_GONE_MS)
         loop = asyncio.get_running_loop()
         asked: asyncio.Future[bytes] = loop.create_future()
@@ -99,7 +103,8 @@ class NodeAgent:
         self._line = line
         pulsing, hosting = asyncio.create_task(self._pulse()), asyncio.create_task(self._host(asked, earlier))
         del earlier
-        hosting.add_done_callback(lambda _: line.transport.close())  # However it ends, the front hears.
+        # Closing the connection tells the front, however the task ended.
+        hosting.add_done_callback(lambda _: line.transport.close())
         await line.closed.wait()
         pulsing.cancel()
         hosting.cancel()
@@ -116,7 +121,7 @@ class NodeAgent:
     async def _host(self, asked: "asyncio.Future[bytes]", earlier: "NodeAgent | None") -> None:
         if earlier:
             await asyncio.shield(earlier.leave())
-            earlier = None  # Or each would keep all those before it.
+            earlier = None  # This reference would otherwise keep every earlier agent in memory.
         worker_config = msgspec.msgpack.decode(await asked, type=messages.WorkerConfig)
         server = _Preparing(
             worker_config, lambda name, line: self.print(f"[{name.partition(STEP_MARK)[2] or name}] {line}")

@@ -42,7 +42,7 @@ class RayPlacement:
         name, folder = deployment.name, server.scratch.new_path()
         artifact = await packed(order, folder)
         deployment.after_stopping = functools.partial(asyncio.to_thread, shutil.rmtree, folder, True)
-        deployment.budget = CoreBudget(sys.maxsize)  # The front's cores are not what it uses.
+        deployment.budget = CoreBudget(sys.maxsize)  # Remote replicas use none of the front's cores.
         wanted = messages.PlacementRequest(artifact, order.spec.resources)
         actors = ReplicaActors(self._ray, name, wanted, order.spec.start_timeout or START_SECONDS)
         worker_config = messages.WorkerConfig(
@@ -69,7 +69,7 @@ class RayPlacement:
             )
 
         try:
-            # A compiled model's worker uses all of its node's cores, so more than one for each gains nothing.
+            # A compiled model's worker uses all of its node's cores, so a second on a node gains nothing.
             if not scaling and artifact.model.copy and artifact.model.copy.is_compiled:
                 scaling = Scaling(1, max(await self._ray.count_nodes(), 1))
             await deployment.start(new_replica, scaling or Scaling())

@@ -32,11 +32,11 @@ class RemoteProcess:
         worker_config: messages.WorkerConfig,
         on_spawned: Callable[[Spawned, str], None],
     ) -> None:
-        """`on_spawned` also gets the node's address."""
+        """`on_spawned` gets the started worker and the address of its node."""
         self._actors, self._worker_config, self._on_spawned = actors, worker_config, on_spawned
         loop, self._name = asyncio.get_running_loop(), secrets.token_bytes(16)
         self._prepared: asyncio.Future[Any] = loop.create_future()
-        self._cause: asyncio.Future[str] = loop.create_future()  # Of its end.
+        self._cause: asyncio.Future[str] = loop.create_future()  # Its result says why the worker ended.
         self._number: int | None = None
         self._line: Channel | None = None
         self._watchdog: asyncio.Task[None] | None = None
@@ -70,7 +70,8 @@ class RemoteProcess:
         )
         connection.setblocking(False)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)  # Firewalls forget an idle lane.
+        # Firewalls drop idle connections, so a lane needs keep-alives.
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         if hasattr(socket, "TCP_KEEPIDLE"):
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _KEEP_ALIVE_SECONDS)
         try:
@@ -98,7 +99,7 @@ class RemoteProcess:
             self._end(f"{content} on {self._actor.host}")
 
     async def _watch(self, line: Channel) -> None:
-        """Counts our own ticks, not the clock, so that a paused front blames no node."""
+        """Detects a lost node. It counts its own wake-ups, so a paused front does not blame the node."""
         while self._missed_pulses * messages.PULSE_SECONDS < _SILENT_SECONDS:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(messages.PULSE_SECONDS):
@@ -114,7 +115,8 @@ class RemoteProcess:
 
     async def exited(self) -> str:
         cause = await asyncio.shield(self._cause)
-        self._is_replaced = True  # Nobody waits for the end of one that is no longer wanted.
+        # Only a worker that is still wanted is awaited here, so it will be replaced.
+        self._is_replaced = True
         return cause
 
     def ticks_used(self) -> int | None:

@@ -1,4 +1,4 @@
-"""The Ray actor that holds one replica's place on a node, and lets its front in."""
+"""The Ray actor that reserves one replica's resources on a node, and accepts its front's connections."""
 
 import asyncio
 import contextlib
@@ -17,7 +17,7 @@ from haizen.deploy.ray.artifacts import is_on_this_node, put_on_this_node
 from haizen.deploy.ray.node_agent import NodeAgent
 
 _GREETING_SECONDS = 10
-_MAX_STRANGERS = 256  # Connections that have not yet shown the secret.
+_MAX_STRANGERS = 256  # This limits the connections that have not yet sent the secret.
 
 
 class ReplicaActor:
@@ -34,7 +34,7 @@ class ReplicaActor:
         self._setup.run(self._open())
 
     def address_with(self, artifact: str) -> bytes | None:
-        """None until this node has those files."""
+        """Returns this actor's address as JSON, or None until the node has the artifact's files."""
         return msgspec.json.encode(self._actor) if is_on_this_node(artifact) else None
 
     def take(self, artifact: str, chunks: Sequence[Any]) -> None:
@@ -82,7 +82,7 @@ class ReplicaActor:
 
 
 async def _exactly(connection: socket.socket, size: int) -> bytes:
-    """And no more, since the rest is for the worker."""
+    """Reads exactly `size` bytes, since anything after them is for the worker."""
     received = b""
     while len(received) < size:
         if not (piece := await asyncio.get_running_loop().sock_recv(connection, size - len(received))):

@@ -1,4 +1,4 @@
-"""A front's places on a Ray cluster. Ray chooses each one's node, and another if that node dies."""
+"""A front's replica actors on a Ray cluster. Ray picks each one's node, and another if that node dies."""
 
 import asyncio
 import contextlib
@@ -12,13 +12,13 @@ from haizen.deploy.ray import messages
 from haizen.deploy.ray.driver_client import Driver
 from haizen.host.log import EndpointLog
 
-_PATIENCE_SECONDS = 10  # Until the log says that a worker is waiting.
+_PATIENCE_SECONDS = 10  # After this long, the log says that a worker is waiting to be placed.
 _VACANT_SECONDS = 5
 _numbers = itertools.count()
 
 
 class Ray:
-    """If the liaison dies, the next question joins the cluster again."""
+    """The front's connection to a cluster. If the driver process dies, the next call starts another."""
 
     def __init__(self, address: str) -> None:
         self._address, self._joining = address, asyncio.Lock()
@@ -42,7 +42,7 @@ class Ray:
         return int(await self._ask(messages.COUNT, next(_numbers), None))
 
     async def actor(self, number: int, wanted: messages.PlacementRequest) -> messages.ActorAddress:
-        """Where that seat is now. A number that Ray does not know gets a new one."""
+        """Returns the current address of the actor with this number, creating the actor if there is none."""
         return msgspec.json.decode(
             await self._ask(messages.ACTOR, number, msgspec.json.encode(wanted)), type=messages.ActorAddress
         )
@@ -70,7 +70,7 @@ class Ray:
 
 
 class ReplicaActors:
-    """Those of one deployment. A lost worker's seat is kept for its replacement."""
+    """The actors of one deployment. A lost worker's actor is kept briefly for its replacement."""
 
     def __init__(self, ray: Ray, name: str, wanted: messages.PlacementRequest, timeout: float) -> None:
         self._ray, self._name, self._wanted, self._timeout = ray, name, wanted, timeout
@@ -106,8 +106,8 @@ class ReplicaActors:
         return needs and f" that reserves {needs}"
 
     async def _find(self, number: int) -> messages.ActorAddress:
-        # With nothing reserved, two replicas on one node would share its cores and its fate. New ones take
-        # turns, so that each knows where the others went.
+        # With nothing reserved, two replicas on one node would share its cores and fail together. New actors
+        # are therefore placed one at a time, each avoiding the nodes of the others.
         is_choosy = not self._wanted.resources and number not in self._nodes
         async with self._turn if is_choosy else contextlib.nullcontext():
             taken = tuple(set(self._nodes.values())) if is_choosy else ()

@@ -24,7 +24,7 @@ from haizen.runtime import framing
 from haizen.server.jobs.run import answerer_of
 from haizen.server.scheduler.config import ServerConfig
 
-_MAX_LINES = 1000  # Of output, with one block's answers.
+_MAX_LINES = 1000  # At most this many lines of output return with one block's answers.
 
 
 def _table(message: Any) -> Any:
@@ -32,7 +32,7 @@ def _table(message: Any) -> Any:
 
 
 class Feed(ray.data.Datasource):  # type: ignore[misc]
-    """It runs on the job's own machine."""
+    """The data source that reads blocks from the job's socket. It must run on the job's own machine."""
 
     def __init__(self, path: str) -> None:
         super().__init__()
@@ -52,7 +52,7 @@ class Feed(ray.data.Datasource):  # type: ignore[misc]
 
 
 class Answering:
-    """An actor. The model runs in a worker under it, so a record that crashes the model costs only itself."""
+    """The actor that answers blocks. The model runs in a child worker, so a crash fails only its record."""
 
     def __init__(self, version: str, flow: bytes, chunks: Sequence[Any]) -> None:
         self._printed: deque[str] = deque(maxlen=_MAX_LINES)
@@ -62,7 +62,8 @@ class Answering:
             self._setup = ActorSetup(version, wanted.resources, self._printed.append)
             put_on_this_node(wanted.artifact.model.id, map(ray.get, chunks))
             self._setup.run(self._start(wanted))
-        except Exception as error:  # Ray Data would go on starting actors that fail.
+        # The error is reported with the first block, since Ray Data would keep restarting a failing actor.
+        except Exception as error:
             self._problem = f"on {ray.util.get_node_ip_address()}: {explain(error)}"
 
     async def _start(self, flow: messages.Flow) -> None:

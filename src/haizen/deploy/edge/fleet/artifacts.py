@@ -38,17 +38,19 @@ _HAVE_NEIGHBOURS = (".py", ".onnx")
 
 
 class Artifacts:
-    """They are kept in the cache, since a later release of one model still names the other files."""
+    """The files of a release. They stay in the cache, because a later release that changes only one model
+    still refers to the other files.
+    """
 
     def __init__(self, base: Path, url: str, secrets: Iterable[str | Path]) -> None:
         self._secrets = list(secrets)
         self._private = PrivateFiles(self._secrets)
         self._with_samples: set[Path] = set()  # The sources of models that have `keep_samples`.
         self._base, self.url, self._folder = base, url, cache_folder("releases")
-        self.files: dict[str, File] = {}  # By place.
+        self.files: dict[str, File] = {}  # The key is `File.place`.
 
     def note_the_samples(self, workload: Workload) -> None:
-        """Of the whole group, since one model's may lie in another's folder."""
+        """Records the samples of the whole group, since one model's may lie in another model's folder."""
         samples: list[str] = []
         kept: list[str] = []
         for spec in workload.models.values():
@@ -59,7 +61,7 @@ class Artifacts:
         self._private = PrivateFiles(self._secrets, samples, kept)
 
     def carry(self, workload: Workload) -> Workload:
-        """Packs its files, and returns it as a release names it."""
+        """Packs the workload's files, and returns the workload with release references as its paths."""
         for name, spec in workload.models.items():
             if spec.samples and not spec.keep_samples:
                 raise SetupError(
@@ -80,7 +82,7 @@ class Artifacts:
         return workload.with_files(self._add)
 
     def _add(self, given: str) -> str:
-        """Returns what stands for it in a release."""
+        """Packs one file or folder, and returns the reference that replaces its path in a release."""
         path, partial = Path(from_folder(self._base, given)), self._folder / f".{os.getpid()}.partial"
         if not path.exists():
             raise SetupError(f"{path}: no such file or folder")
@@ -97,7 +99,8 @@ class Artifacts:
                 else:
                     shutil.copyfile(self._fit(path, Path(scratch)), partial)
             digest, size = sha256_of(partial), partial.stat().st_size
-            if not (self._folder / digest).exists():  # Its date is what lets a download resume.
+            # An existing file is left alone, because a download resumes only if its date is unchanged.
+            if not (self._folder / digest).exists():
                 partial.replace(self._folder / digest)
         finally:
             partial.unlink(missing_ok=True)
@@ -114,7 +117,7 @@ class Artifacts:
         return fit_to_travel(path, scratch, keeps_samples)
 
     def _pack(self, folder: Path, destination: Path, scratch: Path) -> None:
-        """The same files give the same bytes, so a device does not fetch them again."""
+        """Packs a folder reproducibly, so that a device does not fetch unchanged files again."""
         left_out: LeftOut = {}
         members = (
             (path.relative_to(folder).as_posix(), self._fit(path, scratch) if path.is_file() else path)
@@ -133,7 +136,7 @@ class Artifacts:
                 yield from self._travelling(each, root, left_out)
 
     def keep(self, file: File) -> None:
-        """One from an earlier release. If it is not here, it stays at its old address."""
+        """Includes a file of an earlier release. If the cache lacks it, it keeps its old URL."""
         url = f"{self.url.rstrip('/')}/{file.sha256}" if (self._folder / file.sha256).exists() else file.url
         self.files.setdefault(file.place, File(file.sha256, file.name, file.size, url, file.is_folder))
 
@@ -152,7 +155,7 @@ class Artifacts:
 
 
 async def _send_file(exchange: Exchange, path: Path) -> None:
-    """Through Starlette, for the ranges that let a download resume."""
+    """Sends a file through Starlette, whose support for ranges lets a download resume."""
 
     async def send(message: Message) -> None:
         if exchange.is_over:
@@ -169,7 +172,8 @@ async def _send_file(exchange: Exchange, path: Path) -> None:
         "method": exchange.method,
         "headers": exchange.headers,
     }
-    with contextlib.suppress(Cancelled):  # In that version of ASGI, Starlette reads nothing from the client.
+    # Under ASGI 2.4 Starlette reads nothing from the client, so it needs no working `receive`.
+    with contextlib.suppress(Cancelled):
         await FileResponse(path)(scope, asyncio.Future, send)
     exchange.end()
 
@@ -193,5 +197,5 @@ async def offered(
         yield artifacts
     finally:
         listener.close()
-        listener.close()  # No download is waited for.
+        listener.close()  # The second call ends downloads in progress.
         await running

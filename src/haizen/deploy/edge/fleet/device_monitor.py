@@ -1,4 +1,4 @@
-"""A fleet's devices, for a server. It is connected to the broker only while someone keeps asking."""
+"""Lists a fleet's devices for a server. It stays connected to the broker only while it is being polled."""
 
 import asyncio
 import time
@@ -15,11 +15,11 @@ _ROLL_CALL_EVERY_SECONDS = 30.0
 
 class DeviceMonitor:
     def __init__(self, broker: Broker, fleet: Fleet) -> None:
-        public_keys(fleet.keys)  # A mistake in the file is told at the start.
+        public_keys(fleet.keys)  # This reports a malformed key at startup.
         self._broker, self._fleet = broker, fleet
         self._asked_at = 0.0
         self._following: asyncio.Task[None] | None = None
-        self._heard: asyncio.Future[Publisher | str]  # A string says why nothing was.
+        self._heard: asyncio.Future[Publisher | str]  # A string result says why the connection failed.
 
     async def devices(self) -> dict[str, Any]:
         self._asked_at = time.monotonic()

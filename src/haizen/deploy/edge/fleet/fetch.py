@@ -1,4 +1,4 @@
-"""Bring a release's files to a device. It runs in a process that exits, and can be ended at any point."""
+"""Downloads a release's files to a device. It runs in a child process that may be killed at any point."""
 
 import json
 import shutil
@@ -20,7 +20,7 @@ class FetchOrder(Struct):
 
 
 def fetch(fetch_order: FetchOrder) -> str:
-    """Returns what stands in the way for now, if anything. What no waiting would mend is raised."""
+    """Returns a temporary failure as text, or "" on success. It raises what a retry would not fix."""
     try:
         for file in fetch_order.files:
             _fetch(file, Path(fetch_order.folder) / file.place)
@@ -59,7 +59,7 @@ def _fetch(file: File, path: Path) -> None:
 
 
 def _is_whole(folder: Path, listing: Path) -> bool:
-    """Code may have added files of its own."""
+    """Whether every listed file is intact. Other files are ignored, since user code may add its own."""
     try:
         expected = json.loads(listing.read_bytes())
         return folder.is_dir() and all(sha256_of(folder / name) == each for name, each in expected.items())
@@ -75,4 +75,5 @@ def _download(file: File, destination: Path, may_repeat: bool = True) -> None:
     except SetupError as error:
         if not may_repeat:
             raise SetupError(f"{file.name} does not match its checksum: {error}") from None
-        _download(file, destination, may_repeat=False)  # A loss of power can spoil a part that is resumed.
+        # A power loss can corrupt a partial download, so it is tried once more from the start.
+        _download(file, destination, may_repeat=False)

@@ -90,7 +90,7 @@ class Publisher:
     def draft(
         self, workload: Workload, only: Sequence[str], devices: Sequence[str], artifacts: Artifacts
     ) -> Release:
-        """With `only`, those models are laid over the last release."""
+        """Builds the next release. With `only`, just those models replace theirs in the last release."""
         bases = [self._last_for(device) for device in devices or [""]]
         if only and any(base != bases[0] for base in bases):
             raise SetupError("these devices have had different releases; publish a model to each by itself")
@@ -108,7 +108,7 @@ class Publisher:
                     artifacts.keep(file)
         else:
             whole = strict.plain(artifacts.carry(workload))
-        # The time, so that it grows even where a broker has forgotten the last one.
+        # The version is the time, so that it increases even if the broker has lost the last release.
         version = max(
             [int(time.strftime("%Y%m%d%H%M%S", time.gmtime()))] + [e.version + 1 for e in self._published]
         )
@@ -133,7 +133,7 @@ class Publisher:
     async def follow(
         self, release: Release, seconds: float, on_change: Callable[[str, Report], None]
     ) -> None:
-        """Until those that were named, or else those that were seen online, have decided."""
+        """Waits until the release's devices, or else all that were seen online, have run or rejected it."""
         deadline, shown, awaited = time.monotonic() + seconds, dict[str, object](), set(release.devices)
         while time.monotonic() < deadline:
             if self._connection.closed.done():

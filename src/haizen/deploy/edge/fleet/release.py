@@ -1,6 +1,6 @@
-"""What a publisher and its devices say to each other. docs/deploy/fleet.md describes the format.
+"""The messages between a publisher and its devices. docs/deploy/fleet.md describes the format.
 
-Devices run older versions than their publisher, and store releases: add fields only with defaults.
+Devices store releases and may run an older haizen than their publisher, so a new field needs a default.
 """
 
 import base64
@@ -14,7 +14,7 @@ from msgspec import Meta, Struct
 from haizen.core.errors import SetupError
 
 FORMAT = 1
-CARRIED = "release:"  # In place of a path: release:DIGEST/NAME.
+CARRIED = "release:"  # A release refers to its files as release:DIGEST/NAME.
 _SIGNED_AS = b"haizen release\n"
 
 
@@ -23,7 +23,7 @@ class File(Struct, frozen=True):
     name: Annotated[str, Meta(pattern=r"^(?!\.\.?\Z)[^/\x00]+\Z")]
     size: int
     url: str
-    is_folder: bool = False  # It travels as a tar.
+    is_folder: bool = False  # A folder is transferred as a tar archive.
 
     @property
     def place(self) -> str:
@@ -34,17 +34,17 @@ class Release(Struct, frozen=True):
     format: int
     fleet: str
     version: int
-    workload: dict[str, Any] | None  # None keeps the one in each device's own file.
-    models: dict[str, dict[str, Any]]  # In place of the workload's models of these names.
+    workload: dict[str, Any] | None  # None keeps the workload of each device's own group file.
+    models: dict[str, dict[str, Any]]  # These replace the workload's models of the same names.
     files: tuple[File, ...]
-    devices: tuple[str, ...] = ()  # None named is all.
+    devices: tuple[str, ...] = ()  # An empty tuple means every device.
 
 
 class Report(Struct, frozen=True):
     """A device's state."""
 
-    version: int = 0  # What it runs. 0 is its own file.
-    update: int = 0  # The last release that it heard of.
+    version: int = 0  # The release that the device runs, or 0 for its own group file.
+    update: int = 0  # The last release that the device heard of.
     state: Literal["running", "downloading", "trying", "failed"] = "running"
     reason: str = ""
     problems: tuple[str, ...] = ()
@@ -70,7 +70,9 @@ class Topics:
 
     @property
     def roll_call(self) -> str:
-        """AWS IoT Core gives no retained message to a filter with a wildcard, so devices are asked too."""
+        """The topic that asks devices to report. AWS IoT Core sends no retained messages to a filter with a
+        wildcard, so retained reports are not enough.
+        """
         return f"haizen/{self.fleet}/call"
 
 
@@ -85,7 +87,7 @@ class _Heading(Struct):
 
 
 class Unverified(SetupError):
-    version = 0  # What it claims to be.
+    version = 0  # The version that the unverified message claims to have.
 
 
 def public_text(private_key: Any) -> str:

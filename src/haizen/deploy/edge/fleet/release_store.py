@@ -1,4 +1,4 @@
-"""The releases that a device holds. Which one runs is one file, and it changes by a rename."""
+"""The releases that a device stores. One file records which of them runs, and is replaced atomically."""
 
 import contextlib
 import shutil
@@ -20,10 +20,11 @@ class Record(Struct, frozen=True):
     format: int = FORMAT
     current: Release | None = None
     previous: Release | None = None
-    decided: int = 0  # No release up to this version is taken again.
-    failure: str = ""  # Why that one is not running.
+    decided: int = 0  # No release up to this version is accepted again.
+    failure: str = ""  # Why the release `decided` is not running.
     trying: int = 0
-    attempts: int = 0  # At `trying`. Only a crash or a loss of power leaves one undecided.
+    # How often the release `trying` was started. Only a crash or a power loss leaves an attempt undecided.
+    attempts: int = 0
 
 
 class _Versioned(Struct):
@@ -58,7 +59,9 @@ class ReleaseStore:
         return str(self.files / given.removeprefix(CARRIED)) if given.startswith(CARRIED) else given
 
     def caching(self, sources: Iterable[str]) -> dict[str, str]:
-        """What is compiled from a release's file is kept beside it, and so goes when it does."""
+        """Returns variables that put the build cache beside a release's file, so both are deleted
+        together.
+        """
         carried = [path for path in map(Path, sources) if path.is_relative_to(self.files)]
         return (
             {"HAIZEN_HOME": str(self.files / carried[0].relative_to(self.files).parts[0] / ".home")}
@@ -72,7 +75,7 @@ class ReleaseStore:
         with contextlib.suppress(OSError):
             for folder in self.files.iterdir():
                 if folder.name not in needed:
-                    # Renamed first, so that a folder which is half gone is never taken for whole.
+                    # The folder is renamed first, so that a half-deleted one is never mistaken for whole.
                     shutil.rmtree(
                         folder if folder.suffix else folder.rename(f"{folder}.gone"), ignore_errors=True
                     )

@@ -96,7 +96,7 @@ class Updater:
         try:
             release = unsealed(message, self._keys)
         except Unverified as error:
-            # Anyone may have sent it, so it is neither stored nor allowed to disturb an update.
+            # Anyone may have sent this message, so it is not stored and cannot interrupt an update.
             if not 0 < error.version <= known:
                 self._refusal = f"a release is refused: {error}"
                 log.warning(f"{self._refusal}")
@@ -124,7 +124,9 @@ class Updater:
         return workload.with_files(self._release_store.path_of)
 
     async def begin(self) -> None:
-        """The newest version that starts. A release is never forgotten for failing once."""
+        """Runs the newest stored release that starts, or else the group file. `run` retries a current release
+        that failed here.
+        """
         record = self._release_store.record
         for release in filter(None, (record.current, record.previous)):
             try:
@@ -142,7 +144,7 @@ class Updater:
     async def run(self) -> None:
         pauses = delays(_LONGEST_RETRY_SECONDS)
         while True:
-            # What failed at a start may only have been early, before the network or a mount.
+            # A release that failed at startup is retried, since the network or a mount may have been late.
             fallen = (
                 self._release_store.record.current
                 if self._release_store.record.current != self._running
