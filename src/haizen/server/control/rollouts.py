@@ -1,6 +1,7 @@
 """The changes that people ask for: deploy, declare, move traffic, undeploy, and a canary's own rollback."""
 
 import asyncio
+import contextlib
 import time
 from collections.abc import Callable, Mapping
 
@@ -132,8 +133,8 @@ class StoredRollouts(Rollouts):
         began = time.monotonic_ns()
         if declaration.versions and declaration.alone() != ModelSpec():
             raise BadInput(f"{name} has versions, so each model's settings belong under its own version")
-        wishes = declaration.versions or {"": Version(**msgspec.structs.asdict(declaration.alone()))}
-        specs = {alias: requested.alone() for alias, requested in wishes.items()}
+        wanted = declaration.versions or {"": Version(**msgspec.structs.asdict(declaration.alone()))}
+        specs = {alias: requested.alone() for alias, requested in wanted.items()}
         marks = {alias: await self._artifact_store.fingerprint(name, spec) for alias, spec in specs.items()}
         is_shared = bool(self.records.store and self.records.store.is_shared)
         now = await asyncio.to_thread(
@@ -154,7 +155,7 @@ class StoredRollouts(Rollouts):
         def edit(kept: Mapping[str, Snapshot], record: EndpointRecord) -> EndpointRecord:
             if only_if_changed and has_followed(record, now):
                 return record  # Another front has started with the same words.
-            versions = {alias: (kept[alias], requested) for alias, requested in wishes.items()}
+            versions = {alias: (kept[alias], requested) for alias, requested in wanted.items()}
             return then(replace(changes.as_declared(record, versions, declaration.sticky), declared=now))
 
         return await self._with_models(name, specs, edit, same, compare, began)
@@ -185,9 +186,12 @@ class StoredRollouts(Rollouts):
         new = [alias for alias in specs if alias not in kept]
         async with drafting(records, name, specs[(new or [*specs])[0]].source, began) as draft:
             try:
-                for alias in new:
-                    kept[alias] = draft.claim(await self._artifact_store.keep(name, specs[alias]))
-                record = await draft.save(edit_in_turn, compare, may_create=True)
+                with contextlib.ExitStack() as held:
+                    for model in already_kept.values():  # An undeploy may remove its version meanwhile.
+                        held.enter_context(self._artifact_store.holding(model))
+                    for alias in new:
+                        kept[alias] = draft.claim(await self._artifact_store.keep(name, specs[alias]))
+                    record = await draft.save(edit_in_turn, compare, may_create=True)
             except HaizenError as error:
                 EndpointLog(name).info(f"nothing was changed: {error}")
                 raise
