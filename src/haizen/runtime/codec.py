@@ -10,12 +10,15 @@ from haizen.core.predictor import Call, Description
 from haizen.core.registry import Registry
 from haizen.serialization.progress import IS_WANTED
 
-# Takes a call's answers, or a list of one streamed piece.
+# An encoder takes a call's answers, or a list that holds one streamed piece.
 Encode = Callable[[Call, list[Any]], Result]
 
 
 class Codec(Protocol):
-    """One protocol's bodies. It runs in the worker, on several threads at once."""
+    """Decodes one protocol's requests and encodes its replies.
+
+    A codec runs in the worker, and must be safe to call from several threads at once.
+    """
 
     def decode(self, request: Request, description: Description) -> tuple[Call, Encode]:
         """The call, and the function that encodes its answers. Raises a HaizenError for bad input."""
@@ -35,7 +38,10 @@ def codec_named(name: str) -> Codec:
 def decode_call(
     codec: Codec, request: Request, description: Description, is_wanted: Callable[[], bool]
 ) -> tuple[Call, Encode]:
-    """`is_wanted` is asked between the pieces of a long body, and then becomes the call's own."""
+    """Decodes a request, polling `is_wanted` between the pieces of a long body so that it can be cancelled.
+
+    The call that is returned carries the same `is_wanted`.
+    """
     token = IS_WANTED.set(is_wanted)
     try:
         call, encode = codec.decode(request, description)

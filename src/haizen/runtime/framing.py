@@ -26,11 +26,12 @@ READY, FAILED, HEARTBEAT, REPORT, CHANGED = "ready", "failed", "heartbeat", "rep
 LONG = "long"
 HEARTBEAT_SECONDS = 0.5
 
-# A request's id, its ticket at a pipeline's link, whether it is traced, and whether its inputs are wanted.
+# A note holds a request's id, its ticket on a pipeline's link, whether it is traced, and whether its inputs
+# are captured.
 Note = tuple[str, int, bool, bool]
-# Its name, its start and end in Unix time, whether it failed, and the spans inside it.
+# A span holds its name, its start and end in Unix time, whether it failed, and the spans inside it.
 Span = tuple[str, float, float, bool, Sequence["Span"]]
-STEP_SPAN = "step "  # Before the name of a pipeline's step.
+STEP_SPAN = "step "  # This prefix and a pipeline step's name make the name of the step's span.
 
 _LENGTH = struct.Struct("<Q")
 _WORTH_A_COPY_BYTES = 1 << 20
@@ -46,7 +47,7 @@ def frame(message: Any) -> bytes:
 
 
 def send(connection: socket.socket, parts: Sequence[bytes]) -> None:
-    """The last part may be a large reply, which is not copied to be joined."""
+    """Sends the parts in one write, unless the last is so large that copying it would cost more."""
     for part in parts if len(parts[-1]) > _WORTH_A_COPY_BYTES else [b"".join(parts)]:
         connection.sendall(part)
 
@@ -59,7 +60,7 @@ def read_frames(stream: BinaryIO) -> Iterator[Any]:
         if len(payload) < length:
             return
         message = marshal.loads(payload)
-        del payload  # It may be a large body, and this generator lives as long as the worker.
+        del payload  # The payload may be large, and this generator lives as long as the worker.
         yield message
         del message
 

@@ -29,7 +29,7 @@ _MAX_MANIFEST_BYTES = 50 * MB
 def write_archive(
     folder: Path, manifest: Manifest, destination: Path, keep_samples: bool = False
 ) -> Manifest:
-    """Returns the manifest that was written."""
+    """Writes the bundle in `folder` as one archive, and returns the manifest that went into it."""
     with (
         tempfile.TemporaryDirectory() as scratch,
         new_file(destination) as partial,
@@ -37,7 +37,7 @@ def write_archive(
     ):
         checks = Path(scratch, CHECKS_FILE)
         manifest = manifest if keep_samples else without_samples(folder, manifest, checks)
-        # With no date, so that a bundle written twice is one entry in a cache.
+        # A bare ZipInfo has a fixed date, so a bundle written twice has the same digest and one cache entry.
         archive.writestr(zipfile.ZipInfo(MANIFEST_FILE), msgspec.json.format(msgspec.json.encode(manifest)))
         for name in manifest.files:
             if name == CHECKS_FILE and checks.exists():

@@ -1,7 +1,7 @@
-"""A build whose sessions are each checked before they answer, and which gives way if one fails.
+"""A build whose sessions are each checked before they answer. If one fails, the next build takes over.
 
-A trial passes a build once, in another process. An engine can still load it wrongly, and on some loads or
-some threads only. So each thread first gives each session an input whose answer is known.
+The compiler evaluates a build once, in another process. An engine can still load it wrongly, sometimes only
+on some loads or threads. So each thread first gives each session an input whose answer is known.
 """
 
 import functools
@@ -21,9 +21,11 @@ from haizen.runtime.engines.batching import Batcher
 from haizen.tasks.base import Task
 from haizen.tasks.comparator import Comparator
 
-# Sessions of a reduced build round differently from each other, and wrong weights give an error near 1.
+# Sound sessions of a reduced build round differently from each other, so the limit leaves a margin. Wrong
+# weights give an error near 1.
 _ERROR_GROWTH, _ERROR_ALWAYS_ALLOWED = 2, 0.15
-# A made-up input that is far from the samples gives a sound int8 build such an error too, and shows nothing.
+# A synthetic input that is far from the samples can give even a sound int8 build a larger error than this.
+# Such an input proves nothing about a session, so it is skipped.
 _LARGEST_TELLING_ERROR = 0.2
 
 
@@ -32,7 +34,7 @@ class _FailedCheck(Exception):
 
 
 class CheckedBuild:
-    """It has LoadedBuild's ways to run. Sessions load on first use."""
+    """Runs feeds as LoadedBuild does, but checks each session first. Sessions load on first use."""
 
     def __init__(
         self,
@@ -79,14 +81,15 @@ class CheckedBuild:
     def run(self, group: Sequence[Tensors], alone: bool = True) -> list[Tensors]:
         build = self._current
         try:
-            # A group may have been formed for a build that has since given way to one that joins no rows.
+            # The group may have been formed for an earlier build. Its replacement may not be able to batch
+            # rows, so after a fallback the feeds are grouped again.
             return build.run_all(group, alone) if self._has_given_way else build.run(group, alone)
         except _FailedCheck as failure:
             self._give_up(build, failure)
             return self.run(group, alone)
 
     def _take_the_next(self) -> None:
-        """With the lanes that the worker already has."""
+        """Switches to the next candidate build, keeping the number of lanes that the worker already has."""
         candidate, now = self._waiting.pop(0), self._layout
         self.build, own = candidate.build, candidate.layout
         layout = Layout(now.lanes, now.wide, min(own.max_batch, now.max_batch), own.buckets)
@@ -110,7 +113,11 @@ class CheckedBuild:
     def _check(
         self, build: Build, max_batch: int, session: Session, bucket: Shapes | None, live: Tensors | None
     ) -> bool:
-        """Whether the session was checked. `live` is the input that waits for it, if one does."""
+        """Checks a session, and returns whether any input could test it.
+
+        Raises _FailedCheck if the session is wrong. `live` is the request's input that is waiting for the
+        session, if any.
+        """
         comparator = self.task.comparator
         rows = next(iter(bucket.values()))[0] if bucket and max_batch > 1 else 1
         batcher = Batcher(
@@ -143,7 +150,10 @@ class CheckedBuild:
         return live is not None
 
     def _check_on(self, live: Tensors, build: Build, session: Session) -> None:
-        """No stored input can check the session, so the reference is loaded until one request has."""
+        """Compares the session with the reference on a request's input, when no stored input can test it.
+
+        The reference stays loaded only until one such comparison has run.
+        """
         reference = self._reference = self._reference or LoadedBuild(
             self._folder, self._model.reference_build, Layout(), 1, self.task
         )
@@ -160,7 +170,7 @@ class CheckedBuild:
 
 
 class _OneSession:
-    """A runner for a Batcher, which must not choose another session than the one under check."""
+    """A runner with a single session, so that a Batcher cannot choose any but the one being checked."""
 
     def __init__(self, session: Session, bucket: Shapes | None) -> None:
         self._session, self.buckets = session, [bucket] if bucket else []
@@ -176,7 +186,10 @@ def _rows(array: Array) -> int:
 
 
 def _compare(build: Build, comparator: Comparator, found: Tensors, expected: Tensors, usual: float) -> None:
-    """`usual` is the error of a sound session of a reduced build."""
+    """Raises _FailedCheck if `found` is too far from `expected`.
+
+    `usual` is the relative error that a sound session of a reduced build has on this input.
+    """
     if not build.is_reduced:
         if differs := comparator.difference(found, expected):
             raise _FailedCheck(differs)

@@ -14,12 +14,16 @@ from haizen.runtime.bundles.profile import Profile, read_profile
 from haizen.tasks.common.features import Features
 
 _WINDOW, _MIN_OBSERVED = 500, 50
-_SECONDS_APART = 0.1  # On average. After a quiet time, a whole window may be taken at once.
+# The average time between observations. After a quiet period, a whole window may be filled at once.
+_SECONDS_APART = 0.1
 _REFRESH_SECONDS = 2.0
 
 
 class DriftWatch:
-    """Lanes share it with no lock: a race costs one observation more or less."""
+    """Keeps a window of recent observations, and measures their drift from the profile.
+
+    Lanes share one instance without a lock, because a race only adds or loses one observation.
+    """
 
     def __init__(self, profile: Profile) -> None:
         self._profile = profile
@@ -33,7 +37,11 @@ class DriftWatch:
         return cls(profile) if (profile := read_profile(folder)) else None
 
     def wants_one(self) -> bool:
-        """Ask before the work, or slow inputs would be seen more often than quick ones."""
+        """Returns whether the next input should be observed.
+
+        Callers must ask before they run the input, or slow inputs would be sampled more often than quick
+        ones.
+        """
         now = time.monotonic()
         if now < self._due:
             return False
@@ -41,8 +49,9 @@ class DriftWatch:
         return True
 
     def observe(self, features: Callable[[], tuple[Features, Features]]) -> None:
-        """Those of an input, and of its prediction."""
-        with contextlib.suppress(Exception), np.errstate(all="ignore"):  # No answer may suffer from it.
+        """Records one observation. `features` returns the features of an input and of its prediction."""
+        # A failure to observe must not fail the request.
+        with contextlib.suppress(Exception), np.errstate(all="ignore"):
             self._window.append(features())
             self.last_seen = time.monotonic()
 

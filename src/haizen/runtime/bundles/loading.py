@@ -31,7 +31,11 @@ def _loader(folder: Path, build: Build, signature: Signature) -> Loader:
 
 
 class LoadedBuild:
-    """Sessions load on first use. `spare` answers the inputs for which this build is unsuited."""
+    """One build of a graph, ready to run for a task.
+
+    Sessions load on first use. `spare` is the fallback build, which answers the inputs for which this one
+    raises Unsuited.
+    """
 
     def __init__(
         self,
@@ -59,7 +63,7 @@ class LoadedBuild:
         )
 
     def with_max_batch(self, max_batch: int) -> "LoadedBuild":
-        """The same sessions, batched another way."""
+        """Returns a copy that shares this build's sessions but has another maximum batch size."""
         other = copy.copy(self)
         other.batcher = Batcher(
             self.runner, max_batch, self.task.padding, self._mixes_rows, self.task.has_several_rows
@@ -96,7 +100,10 @@ def with_its_spares(
     task: Task[Any],
     check: SessionCheck | None = None,
 ) -> LoadedBuild:
-    """What a variant is unsuited for goes to its plain build, and from any build to the reference."""
+    """Loads a build with its chain of fallbacks.
+
+    An input for which a variant is unsuited goes to the plain build, and from there to the reference.
+    """
     if build == model.reference_build:
         return LoadedBuild(folder, build, layout, cores, task)
     if build.variant:

@@ -21,7 +21,8 @@ from haizen.tasks.base import stored_config
 from haizen.tasks.config import TaskConfig
 from haizen.tasks.rows.config import RowsConfig
 
-FORMAT = 6  # Every new bundle has it. In 1 to 5 the number also said what the bundle held.
+# Every new bundle is written in this format. In formats 1 to 5 the number also told the kind of model.
+FORMAT = 6
 MANIFEST_FILE = "manifest.json"
 GRAPH_FILE = "graph.onnx"
 WEIGHTS_FILE = "weights.bin"
@@ -32,7 +33,7 @@ SOURCE_FOLDER = "model"  # Holds a model that is kept in its own library's forma
 if TYPE_CHECKING:
     StoredTask: TypeAlias = TaskConfig
 else:
-    StoredTask = Any  # Which type it has depends on the installed tasks, so `Model` converts it.
+    StoredTask = Any  # The concrete type depends on the installed tasks, so `Model` converts the value.
 
 
 class Machine(Struct, frozen=True):
@@ -52,15 +53,16 @@ class Machine(Struct, frozen=True):
 
 class Build(Struct, frozen=True):
     engine: str
-    precision: Precision | Literal["float64"]  # Only a graph of rows has that.
+    precision: Precision | Literal["float64"]  # Only a graph of rows is in float64.
     graph: str
-    # Its relative error on the samples in the bundle, on the CPU where its agreement was judged.
+    # The build's relative error on the bundle's samples, on the CPU where its agreement was judged.
     error: float | None = None
     wiring: Wiring | None = None
     variant: str = ""
     # A reduced build's relative error on each stored check that has an answer, on the machine of its plan.
     check_errors: tuple[float | None, ...] = ()
-    # Its model keeps rows apart and it does not, as where int8 takes one scale from a whole run.
+    # True if the build lets the rows of a batch affect each other although the model does not, as when int8
+    # computes one scale for a whole run.
     mixes_rows: bool = False
 
     @property
@@ -110,14 +112,14 @@ class Plan(Struct, frozen=True):
 
 
 class Model(Struct, frozen=True):
-    """What holds on every machine."""
+    """The facts about a compiled model that are the same on every machine."""
 
     name: str
     task: StoredTask
-    graph: Signature  # Of GRAPH_FILE, the model's own graph.
+    graph: Signature  # The signature of GRAPH_FILE, the model's own graph.
     task_graph: str = GRAPH_FILE  # The graph with the task's pre-processing folded in.
     buckets: tuple[Shapes, ...] = ()
-    batch_sizes: tuple[int, ...] = ()  # Those that the user named; otherwise they are searched.
+    batch_sizes: tuple[int, ...] = ()  # The sizes that the user named. If empty, the compiler searches.
     rows_are_independent: bool = False
     # For a model in TensorFlow's format, which has no GRAPH_FILE: the build that runs it as it is.
     reference: Build | None = None
@@ -143,7 +145,8 @@ class Manifest(Struct, frozen=True):
     plan: Plan
     agreement: str
     files: dict[str, str]  # The SHA-256 of each file beside the manifest.
-    target: str = ""  # What it was compiled for. With one, it runs on ONNX Runtime alone.
+    # The target that the bundle was compiled for. If set, the bundle runs only on ONNX Runtime.
+    target: str = ""
 
 
 def parse_manifest(data: bytes, origin: str) -> Manifest:

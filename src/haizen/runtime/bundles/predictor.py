@@ -38,9 +38,10 @@ _Build = CheckedBuild | LoadedBuild
 # How engines word a failure that the input caused, such as an index out of range or sizes that clash.
 _INPUT_FAULT = re.compile(r"INVALID_ARGUMENT|shape|dimension|broadcast|out of (data )?bounds", re.IGNORECASE)
 _BEYOND_A_TABLE = re.compile(r"Gather.*out of (data )?bounds")
-# Instances are prepared until they hold this much, and then run, so a large request is never all in memory.
+# Instances are prepared until their feeds reach this size and are then run, so that a large request is never
+# in memory all at once.
 _PREPARED_AT_ONCE = 8 * MB
-_chance = random.Random()  # Users' code may have seeded the shared one.
+_chance = random.Random()  # Users' code may have seeded the global generator.
 
 
 @dataclass(slots=True)
@@ -51,15 +52,18 @@ class _Work:
     number: int  # The call's position in the batch.
     position: int  # The instance's position in the call.
     feeds: Tensors
-    context: Any  # From the task's `prepare`, for its `present`.
-    numbers: Tensors | None = None  # Once it has run.
+    context: Any  # The task's `prepare` returns this, and its `present` receives it.
+    numbers: Tensors | None = None  # The model's output, set once the instance has run.
 
 
 class BundlePredictor:
     def __init__(
         self, folder: str, plan: dict[str, Any], is_always_alone: bool = False, is_lazy: bool = False
     ) -> None:
-        """`is_lazy` is for a caller of the bare graph, who has no use for the task's copy of the weights."""
+        """With `is_lazy`, the task's build is not loaded in advance.
+
+        A caller that runs only the bare graph then holds no second copy of the weights.
+        """
         path, tuned = Path(folder), msgspec.convert(plan, Plan)
         manifest = read_manifest(path)
         self.folder = path
@@ -79,7 +83,7 @@ class BundlePredictor:
             for signature in (model.graph, *model.other_signatures)
         )
         self._builds += others
-        # TensorFlow also judges whatever else a faster engine fails on.
+        # For a TensorFlow model, an input on which a faster engine fails is run again by the reference.
         self._has_the_last_word = model.reference is not None and chosen.build != model.reference
         signatures = tuple(build.task.signature for build in self._builds)
         report = Report(agreement=manifest.agreement, plan=plan)
@@ -132,9 +136,12 @@ class BundlePredictor:
 
 
 def _plan_for_the_bare_graph(model: Model, plan: Plan) -> Plan:
-    """Agreement was judged on the task's answers, so the bare graph always runs in float32.
+    """Returns a plan for the graph without its task's pre-processing.
 
-    Nor did the task's checks cover every index out of range, which only ONNX Runtime is known to refuse.
+    Agreement was judged only on the task's answers, so the bare graph always runs in float32.
+
+    The task's checks also did not cover every out-of-range index, which only ONNX Runtime is known to refuse.
+    So other engines are used only if all inputs are floats.
     """
     inputs_are_floats = all(spec.dtype == "float32" for spec in model.graph.inputs)
     usable = [
@@ -155,7 +162,7 @@ def _plan_for_the_bare_graph(model: Model, plan: Plan) -> Plan:
 
 
 def _are_ordinary(work: Sequence[_Work]) -> bool:
-    """Whether they are like the inputs that builds are checked on: finite, and of the declared shapes."""
+    """Whether the feeds are finite and of the declared shapes, like those that builds are checked on."""
     for each in work if work and work[0].call.signature.has_loose_shapes else ():
         for spec in each.call.signature.inputs:
             if spec.name not in each.feeds or not spec.accepts(each.feeds[spec.name].shape):
@@ -169,7 +176,10 @@ def _are_ordinary(work: Sequence[_Work]) -> bool:
 def _prepared(
     build: _Build, calls: Sequence[Call], results: list[list[Any] | Exception]
 ) -> Iterator[list[_Work]]:
-    """The instances of the calls to this build, some at a time. A call's error goes into `results`."""
+    """Prepares the instances of the calls to this build, and yields them in chunks of bounded size.
+
+    If an instance cannot be prepared, its call's entry in `results` becomes the error.
+    """
     work: list[_Work] = []
     size = 0
     for number, call in enumerate(calls):
@@ -179,7 +189,7 @@ def _prepared(
         for position in range(len(call.instances)):
             if size >= _PREPARED_AT_ONCE:
                 yield work
-                work.clear()  # The caller still holds the list.
+                work.clear()  # The caller still holds the list, so clearing it is what frees the arrays.
                 size = 0
             if not call.is_wanted():
                 results[number] = Cancelled("the client left")

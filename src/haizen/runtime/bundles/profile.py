@@ -22,15 +22,17 @@ MIN_SAMPLES = 20
 _FORMAT = 1
 _FALSE_ALARMS = 0.01  # The chance that any feature of a window is above 0 though nothing has changed.
 _LEVELS = np.linspace(0.05, 0.95, 10)
-# Builds round differently, which must not carry a value that many samples share across its cut.
+# Builds round differently. This slack keeps rounding from moving a value that many samples share to the other
+# side of its cut.
 _SLACK_OF_THE_RANGE, _SLACK_OF_THE_SIZE = 0.02, 1e-5
-_EXTREME = 1e30  # For what is infinite, and with a minus for what is missing. JSON has neither.
+# JSON has no infinity or NaN, so this stands for infinity, and its negative for a missing value.
+_EXTREME = 1e30
 
 
 class Quantity(Struct, frozen=True, tag="quantity"):
     cuts: list[float]
     below: list[float]  # The share of the samples under each cut.
-    up_to: list[float]  # The same, with those on it.
+    up_to: list[float]  # The share of the samples under or equal to each cut.
 
     @classmethod
     def of(cls, values: Sequence[float]) -> "Quantity":
@@ -40,7 +42,7 @@ class Quantity(Struct, frozen=True, tag="quantity"):
         return cls(cuts.tolist(), below.tolist(), up_to.tolist())
 
     def distance(self, values: Sequence[float]) -> tuple[float, int]:
-        """Also how many of the values it rests on."""
+        """Returns the distance of the values from the samples, and how many values it is based on."""
         ordered, cuts = _ordered(values), np.array(self.cuts)
         usual = cuts[np.abs(cuts) < _EXTREME / 1e6]
         slack = _SLACK_OF_THE_RANGE * (np.ptp(usual) if len(usual) else 0) + _SLACK_OF_THE_SIZE * (
@@ -59,9 +61,10 @@ class Category(Struct, frozen=True, tag="category"):
         return cls({int(value): count / len(values) for value, count in sorted(Counter(values).items())})
 
     def distance(self, values: Sequence[float]) -> tuple[float, int]:
-        """Half of the values put the categories in order, the commonest first, and the other half is judged.
+        """Returns the distance of the values from the samples, and how many values it is based on.
 
-        An order that the judged values had chosen would find a gap in any 1,000 classes.
+        Half of the values order the categories, commonest first, and the other half is measured. If the same
+        values chose the order, chance alone would show a gap in any model with 1,000 classes.
         """
         order, judged = Counter(values[::2]).most_common(), Counter(values[1::2])
         count = len(values) // 2
@@ -74,7 +77,7 @@ def _ordered(values: Sequence[float]) -> Array:
 
 
 class Summary(Struct, frozen=True):
-    """Of inputs, or of predictions."""
+    """The distribution of each feature, for either the inputs or the predictions."""
 
     samples: int
     features: dict[str, Quantity | Category]
@@ -111,7 +114,7 @@ class Profile(Struct, frozen=True):
 
 
 def write_profile(folder: Path, inputs: Sequence[Features], predictions: Sequence[Features]) -> str:
-    """Returns a note for the report."""
+    """Writes the profile if there are enough samples, and returns a note for the report."""
     if (count := min(len(inputs), len(predictions))) < MIN_SAMPLES:
         return f"There will be no drift figure: that needs {MIN_SAMPLES} samples, and {count} could be used."
     profile = Profile(_FORMAT, Summary.of(inputs), Summary.of(predictions))
@@ -120,7 +123,10 @@ def write_profile(folder: Path, inputs: Sequence[Features], predictions: Sequenc
 
 
 def read_profile(folder: Path) -> Profile | None:
-    """None if the bundle has none that this release can read. It serves all the same."""
+    """Returns None if the bundle has no profile that this release can read.
+
+    Such a bundle still serves, but without drift figures.
+    """
     with contextlib.suppress(OSError, msgspec.DecodeError):
         profile = msgspec.json.decode((folder / PROFILE_FILE).read_bytes(), type=Profile)
         return profile if profile.format == _FORMAT else None

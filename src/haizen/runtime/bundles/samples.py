@@ -1,4 +1,8 @@
-"""The user's samples that a bundle holds. They can be read back, so they leave the cache only on request."""
+"""The user's samples inside a bundle.
+
+Anyone with the bundle can read them back, so they are left out of an exported bundle unless the user asks to
+keep them.
+"""
 
 from pathlib import Path
 
@@ -16,14 +20,17 @@ _LEFT_OUT = (
 
 
 def note_on_samples(count: int) -> str:
-    """For the report of a bundle that would check itself on samples, and holds this many."""
+    """Returns the report's note on how many samples the bundle holds for checking itself."""
     if not count:
         return _LEFT_OUT
     return f"{_HOLDS.format(count)}, pre-processed, to check itself on another kind of CPU."
 
 
 def without_samples(folder: Path, manifest: Manifest, checks_file: Path) -> Manifest:
-    """The manifest for a copy of the bundle whose checks are those that this writes to `checks_file`."""
+    """Writes the bundle's checks to `checks_file` without the samples, and returns a matching manifest.
+
+    If the bundle holds no samples, nothing is written.
+    """
     checks = read_checks(folder / CHECKS_FILE)
     if not (count := sum(check.is_sample for check in checks)):
         return manifest

@@ -15,11 +15,18 @@ Precision = Literal["reference", "float32", "bfloat16", "int8"]
 
 
 class Unsuited(Exception):
-    """An engine cannot be exact for a graph, or a session for an input. Another must answer."""
+    """Raised when an engine cannot be exact for a graph, or a session for an input.
+
+    The caller must have another build answer.
+    """
 
 
 class Session(Protocol):
-    """If it has `inputs`, the names of what it reads, the compiler compares them with the model's."""
+    """A loaded graph.
+
+    A session may have an `inputs` attribute with the names that it reads, which the compiler then compares
+    with the model's.
+    """
 
     def run(self, feeds: Tensors) -> Tensors:
         """Called from several threads at once. The arrays returned belong to the caller."""
@@ -38,25 +45,29 @@ class Loader(Protocol):
 
 
 class Variant(Loader, Protocol):
-    """An engine's other way to run some graphs in float32, which may be faster and takes more memory."""
+    """An engine's alternative way to run some graphs in float32. It may be faster, but takes more memory."""
 
     def suits(self, graph: Path, shapes: Shapes) -> bool:
-        """Whether it is worth a trial. The compiler's own process asks, so it must not load the engine."""
+        """Whether the variant is worth evaluating for this graph.
+
+        This is called in the compiler's main process, so it must not load the engine's library.
+        """
         ...
 
 
 class Engine(Loader, Protocol):
-    """It reads ONNX. With `reads_tensorflow` set, it reads SavedModels, GraphDefs and TFLite too.
+    """An inference engine. Every engine reads ONNX.
 
-    It may have `variants`, by name.
+    One that sets `reads_tensorflow` also reads SavedModels, GraphDefs and TFLite files. An engine may also
+    have `variants`, a mapping from names to Variants.
     """
 
     def version(self) -> str | None:
-        """None if the engine cannot run here. Asked at every start, so it must be quick."""
+        """Returns None if the engine cannot run here. It is called at every start, so it must be quick."""
         ...
 
     def precisions(self) -> Sequence[Precision]:
-        """Those that this machine's hardware runs."""
+        """The precisions that the engine can run on this machine's hardware."""
         ...
 
     def quantize(self, graph: Path, calibration: Sequence[Tensors], folder: Path, spared: int) -> Path:

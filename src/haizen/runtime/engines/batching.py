@@ -19,11 +19,11 @@ class Runs(Protocol):
 
 
 class Batcher:
-    """`max_batch` may exceed 1 only for a graph whose rows cannot affect each other.
+    """Runs instances in batches. `max_batch` may exceed 1 only if the graph's rows cannot affect each other.
 
-    `padding` gives each input's filler, for a task whose second axis may be padded. `row_by_row` is for a
-    build that mixes the rows which its model keeps apart: even one instance's rows then run singly. With
-    `splits`, an instance that has more rows than `max_batch` takes several runs.
+    `padding` gives each input's fill value, for a task whose second axis may be padded. `row_by_row` is for a
+    build that mixes rows although its model does not: even the rows of one instance then run singly. With
+    `splits`, an instance that has more rows than `max_batch` is split over several runs.
     """
 
     def __init__(

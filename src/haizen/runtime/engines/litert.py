@@ -29,7 +29,7 @@ class _Session:
         self._this_thread = threading.local()
 
     def run(self, feeds: Tensors) -> Tensors:
-        # Taken out, so that one left half resized by an error is not used again.
+        # The interpreter is put back only after a successful run, because an error may leave it half resized.
         interpreter = vars(self._this_thread).pop("interpreter", None)
         interpreter = interpreter or interpreter_for(self._graph, self._threads)
         if interpreter.get_signature_list():

@@ -37,7 +37,7 @@ def _options(threads: int) -> Any:
 
 
 def unoptimised_session(model: bytes, folder: Path) -> _Session:
-    """For a graph that was changed in memory, and whose weights lie in `folder`."""
+    """Opens a graph that was changed in memory, without optimisations. Its weights must be in `folder`."""
     import onnxruntime
 
     options = _options(cpu.cores())
@@ -87,7 +87,8 @@ class OnnxRuntime:
             self._open(graph, options)
             model = onnx.load(folded, load_external_data=False)
             if _is_convolutional([node.op_type for node in model.graph.node]):
-                for number, node in enumerate(model.graph.node):  # Layers are left out by name.
+                # Layers are excluded by name, so each needs a unique one.
+                for number, node in enumerate(model.graph.node):
                     node.name = f"{node.name}/{number}"
                 onnx.save(model, folded)
                 convolutions = [node.name for node in model.graph.node if node.op_type == "Conv"]

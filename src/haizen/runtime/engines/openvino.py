@@ -15,7 +15,7 @@ from haizen.host import cpu
 from haizen.runtime.engines import winograd
 from haizen.runtime.engines.base import Precision, Session, Unsuited, Variant, distribution_version
 
-if TYPE_CHECKING:  # It imports OpenVINO.
+if TYPE_CHECKING:  # The guards' module imports OpenVINO, which must load only on first use.
     from haizen.runtime.engines.guards.instrument import Guards
 
 _CONVOLUTIONS = ("Convolution", "GroupConvolution")
@@ -31,7 +31,10 @@ def _core() -> Any:
 
 class _Session:
     def __init__(self, copies: Sequence[Any], borrowed: Sequence[Array], guards: "Guards") -> None:
-        """Threads take the compiled models in turn. `borrowed` are weights that those do not own."""
+        """`copies` are compiled models, which are handed out to threads in turn.
+
+        `borrowed` are weights that the compiled models use but do not own, so the session keeps them alive.
+        """
         import openvino
 
         compiled, self._copies = copies[0], itertools.cycle(copies)
@@ -121,7 +124,8 @@ class OpenVino:
             advanced_parameters=nncf.AdvancedQuantizationParameters(overflow_fix=overflow_fix),
         )
         if head and "MatMul" in kinds:
-            # Its weights can still be int8, and in float32 they would crowd the others out of the cache.
+            # The head's weights can still be int8. In float32 they would push the other weights out of the
+            # CPU's cache.
             quantized = nncf.compress_weights(
                 quantized, ignored_scope=nncf.IgnoredScope(stem, validate=False)
             )
@@ -158,7 +162,10 @@ def _compile(model: Any, precision: Precision, threads: int, streams: int) -> An
 
 
 def _computes_its_weights(compiled: Any) -> bool:
-    """As by dequantising them. Streams that share such weights get wrong ones, on some loads only."""
+    """Whether the compiled model computes weights at run time, as it does to dequantise them.
+
+    On some loads, OpenVINO gives wrong values to streams that share such weights.
+    """
     from_the_input: set[str] = set()
     for operation in compiled.get_runtime_model().get_ordered_ops():
         kind = operation.rt_info["layerType"].astype(str)
@@ -171,7 +178,11 @@ def _computes_its_weights(compiled: Any) -> bool:
 
 
 def _stem(model: Any, convolutions: int) -> list[str]:
-    """That many, with all the layers between them. Quantising only those would be slower, and less exact."""
+    """Returns the names of the layers up to and including those that follow the first `convolutions`.
+
+    The layers between the convolutions are included, because quantising only them would be slower and less
+    exact.
+    """
     names = []
     for operation in model.get_ordered_ops() if convolutions else ():
         convolutions -= operation.get_type_name() in _CONVOLUTIONS
@@ -183,7 +194,10 @@ def _stem(model: Any, convolutions: int) -> list[str]:
 
 
 def _head(model: Any) -> list[str]:
-    """The layers after the last convolution's pooling: little of the time, but much of int8's error."""
+    """Returns the names of the pooling and dense layers after the last convolution.
+
+    They take little of the time but cause much of int8's error.
+    """
     before_a_convolution: set[str] = set()
     for operation in reversed(model.get_ordered_ops()):
         if operation.get_type_name() in _CONVOLUTIONS or operation.get_name() in before_a_convolution:

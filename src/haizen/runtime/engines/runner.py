@@ -7,15 +7,20 @@ from pathlib import Path
 from haizen.core.tensors import Shapes, Tensors
 from haizen.runtime.engines.base import Loader, Precision, Session
 
-# It gets a session, its bucket, and the input that waits for it. It raises if the session is wrong, and
-# returns whether it could tell.
+# A check receives a session, its bucket, and the input that is waiting for it. It must raise if the session
+# is wrong, and return whether it was able to test the session.
 SessionCheck = Callable[[Session, Shapes | None, Tensors | None], bool]
-# Beyond a worker's lanes. A program that starts a thread for each call would otherwise check every time.
+# How many threads beyond a worker's lanes are checked. Without a limit, a program that starts a thread for
+# each call would pay for a check every time.
 _MORE_THREADS_CHECKED = 16
 
 
 class Runner:
-    """Under load, each of `lanes` runs has its share of the cores. With `wide`, a lone run has them all."""
+    """Holds a build's sessions, and chooses one for each run.
+
+    Under load, `lanes` runs go on at once with one thread each. With `wide`, a run that is alone uses all the
+    cores.
+    """
 
     def __init__(
         self,
@@ -36,7 +41,8 @@ class Runner:
         self._sessions: dict[tuple[int | None, int, int], Session] = {}
         self._loading = threading.Lock()
         self._check, self._most_checked = check, lanes + _MORE_THREADS_CHECKED
-        self._checked: dict[int, set[threading.Thread]] = {}  # By each session's id.
+        # The threads that have checked each session, by its id.
+        self._checked: dict[int, set[threading.Thread]] = {}
 
     def run(self, feeds: Tensors, alone: bool = True) -> Tensors:
         bucket = None
@@ -46,7 +52,10 @@ class Runner:
         return self.checked_session(bucket, alone, feeds).run(feeds)
 
     def checked_session(self, bucket: int | None, alone: bool, feeds: Tensors | None = None) -> Session:
-        """An engine may give each thread its own copy of a graph, so each thread checks for itself."""
+        """Returns a session that has been checked on the calling thread, where a check is possible.
+
+        An engine may give each thread its own copy of a graph, so one thread's check does not cover another.
+        """
         session = self.session(bucket, alone)
         if self._check:
             threads, this = self._checked.setdefault(id(session), set()), threading.current_thread()

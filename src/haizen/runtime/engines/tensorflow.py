@@ -30,14 +30,17 @@ def library() -> Any:
     with silenced():
         import tensorflow
 
-        tensorflow.config.list_physical_devices()  # It complains here if there is no GPU.
+        tensorflow.config.list_physical_devices()  # TensorFlow prints warnings here if there is no GPU.
     tensorflow.get_logger().setLevel("ERROR")
     tensorflow.config.experimental.enable_tensor_float_32_execution(False)
     return tensorflow
 
 
 class SavedModel:
-    """In a session, as TensorFlow Serving holds one: `tf.saved_model.load` fails on some older models."""
+    """A SavedModel loaded into a session, as TensorFlow Serving loads it.
+
+    `tf.saved_model.load` is not used because it fails on some older models.
+    """
 
     def __init__(self, folder: Path) -> None:
         tf = library()
@@ -51,14 +54,20 @@ class SavedModel:
             )
 
     def add(self, graph_def: Any) -> str:
-        """Its variables and tables are those of the same name in the model. Returns its nodes' prefix."""
+        """Imports a graph into the session, and returns the prefix of its nodes' names.
+
+        The imported graph shares the model's variables and tables that have the same names.
+        """
         with _loading, self.graph.as_default():
             prefix: str = self.graph.unique_name("haizen", mark_as_used=False)
             library().import_graph_def(graph_def, name=prefix)
         return f"{prefix}/"
 
     def function(self, feeds: Sequence[str], fetches: Sequence[str], targets: Sequence[str] = ()) -> Any:
-        """From arrays to arrays. Unlike `Session.run`, it is not bound by the declared shapes."""
+        """Returns a function from the fed arrays to the fetched ones.
+
+        Unlike `Session.run`, the function does not enforce the declared shapes.
+        """
         from tensorflow.core.protobuf import config_pb2
 
         distinct = list(dict.fromkeys(fetches))
@@ -88,14 +97,14 @@ _open = functools.cache(SavedModel)
 
 
 def saved_model(folder: Path) -> SavedModel:
-    """All signatures and builds share one copy, and so one state."""
+    """Loads a model once per process, so that all its signatures and builds share one state."""
     with _loading:
         return _open(folder)
 
 
 def is_the_inputs_fault(error: Exception) -> bool:
     errors = library().errors
-    if isinstance(error, errors.UnimplementedError):  # What fused kernels raise for an odd shape.
+    if isinstance(error, errors.UnimplementedError):  # Fused kernels raise this for an unusual shape.
         return bool(re.search(r"broadcast|depth|dimension|shape|cast", error.message, re.IGNORECASE))
     return isinstance(error, errors.InvalidArgumentError | errors.OutOfRangeError)
 

@@ -17,18 +17,20 @@ import numpy as np
 from haizen.core.tensors import Array, Shapes, Tensors
 
 _OUT, _IN = 4, 6
-_POINTS = (0, 1, -1, 2, -0.5)  # And infinity. These round less than the textbook's 2 and -2.
-# With fewer channels the transforms cost what is saved. With fewer tiles, so does reading the larger weights.
+# The sixth point is infinity. These cause less rounding error than the usual 2 and -2.
+_POINTS = (0, 1, -1, 2, -0.5)
+# With fewer channels, the transforms cost as much as they save. With fewer tiles, reading the larger weights
+# does.
 _MIN_CHANNELS, _MIN_TILES = 64, 16
 _MIN_SHARE_OF_THE_WORK = 0.2
 _LARGEST_INPUT = 512  # Above any pixel, and below the usual marks of missing data, such as -999.
 
-# They are four times the size of the originals, so the sessions of a model share them.
+# Transformed kernels are four times the size of the originals, so the sessions of a model share them.
 _kernels: "weakref.WeakValueDictionary[tuple[bytes, tuple[int, ...]], Array]" = weakref.WeakValueDictionary()
 
 
 def _pays(kernel: Sequence[int], output: Sequence[int], steps: Sequence[int]) -> bool:
-    """`steps` are its strides, dilations and groups."""
+    """Whether rewriting a convolution makes it faster. `steps` are its strides, dilations and groups."""
     tiles = math.prod(math.ceil(side / _OUT) for side in output[2:])
     is_plain = list(kernel[2:]) == [3, 3] and set(steps) <= {1}
     return is_plain and min(kernel[:2]) >= _MIN_CHANNELS and tiles >= _MIN_TILES
@@ -49,7 +51,7 @@ def suits(graph: Path, shapes: Shapes) -> bool:
             axis.dim_value = size
     try:
         inferred = onnx.shape_inference.infer_shapes(model, data_prop=True).graph
-    except Exception:  # Engines run graphs that are too untidy for it.
+    except Exception:  # Shape inference rejects some graphs that engines can run.
         return False
     sizes = {
         value.name: [axis.dim_value for axis in value.type.tensor_type.shape.dim]
@@ -65,7 +67,11 @@ def suits(graph: Path, shapes: Shapes) -> bool:
 
 
 def may_take(feeds: Tensors) -> bool:
-    """A whole tile carries the rounding of its largest value, which would drown ordinary ones beside it."""
+    """Whether the inputs are small enough for the rewritten convolutions to be accurate.
+
+    Every output of a tile has the rounding error of the tile's largest value, which would swamp ordinary
+    values near it.
+    """
     arrays = [
         array for array in feeds.values() if array.size and array.itemsize > 1 and array.dtype.kind in "fiu"
     ]
@@ -73,7 +79,10 @@ def may_take(feeds: Tensors) -> bool:
 
 
 def rewrite(model: Any) -> list[Array]:
-    """In an OpenVINO model, where sizes are fixed. Returns weights that must outlive the compiled model."""
+    """Rewrites the suitable fixed-shape convolutions of an OpenVINO model in place.
+
+    Returns the new weights, which the caller must keep alive for as long as the compiled model.
+    """
     kernels = []
     for layer in model.get_ordered_ops():
         if layer.get_type_name() != "Convolution" or layer.get_input_partial_shape(0).is_dynamic:
@@ -87,7 +96,10 @@ def rewrite(model: Any) -> list[Array]:
 
 
 def _evaluation(coefficients: int) -> Array:
-    """Of a polynomial, at each point. Its value at infinity is its last coefficient."""
+    """Returns the matrix that evaluates a polynomial at each point.
+
+    The value at infinity is the polynomial's last coefficient.
+    """
     return np.vstack([np.vander(_POINTS, coefficients, increasing=True), np.eye(coefficients)[-1]])
 
 
@@ -107,7 +119,10 @@ def _transformed(weights: Array) -> Array:
 
 
 def _in_tiles(layer: Any, kernel: Array) -> Any:
-    """Channels go last, which is how the engine holds them, so the transposes move nothing."""
+    """Builds the operations that replace one convolution.
+
+    They keep channels last, as the engine stores them, so the transposes move no data.
+    """
     from openvino import op
     from openvino import opset13 as ops
 
@@ -119,7 +134,8 @@ def _in_tiles(layer: Any, kernel: Array) -> Any:
     image, row, column, down, across = np.ogrid[:batch, :rows, :columns, :_IN, :_IN]
     y, x = row * _OUT + down - top, column * _OUT + across - left
     is_inside = (y >= 0) & (y < height) & (x >= 0) & (x < width)
-    into_tiles = np.where(is_inside, (image * height + y) * width + x, pixels)  # Padding is one pixel more.
+    # Positions in the padding read one extra pixel of zeros.
+    into_tiles = np.where(is_inside, (image * height + y) * width + x, pixels)
     image, y, x = np.ogrid[:batch, :out_height, :out_width]
     out_of_tiles = (((image * rows + y // _OUT) * columns + x // _OUT) * _OUT + y % _OUT) * _OUT + x % _OUT
 

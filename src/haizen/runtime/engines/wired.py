@@ -13,7 +13,11 @@ Pairs = tuple[tuple[str, str], ...]
 
 
 class Wiring(Struct, frozen=True):
-    """Each pair is the engine's name for a tensor, then the signature's or that in `rest`."""
+    """Maps an engine's tensor names to the model's.
+
+    Each pair holds the engine's name, then the name in the signature or, if there is a `rest` graph, in that
+    graph.
+    """
 
     inputs: Pairs
     outputs: Pairs

@@ -38,7 +38,7 @@ def definition_of(pipeline: Pipeline) -> dict[str, Any]:
 
 
 def _source_of(function: Callable[..., Any], step: str) -> str:
-    """A worker finds it again by its name."""
+    """Returns the function's source as FILE:NAME, by which a worker imports it again."""
     module = inspect.getmodule(function)
     names = [name for name, value in vars(module).items() if value is function] if module else []
     if not names or not (file := getattr(module, "__file__", None)) or not file.endswith(".py"):

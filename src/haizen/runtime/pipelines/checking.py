@@ -1,4 +1,4 @@
-"""Hold each step's inputs to what it takes, once all are loaded."""
+"""Type-checks each step's inputs against what the step takes, once all the steps are loaded."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -23,8 +23,8 @@ _TYPES_OF_CONSTANTS[float] = _TYPES_OF_CONSTANTS[int]
 class Checked:
     node: Node
     wiring: Wiring  # A function's or a script's inputs are all by name.
-    settings: dict[str, Reference]  # Those of a model's inputs that are its parameters.
-    optional: frozenset[str]  # The inputs that it can do without.
+    settings: dict[str, Reference]  # The inputs that set a model's parameters, such as top_k.
+    optional: frozenset[str]  # The inputs that the step can run without.
     outputs: dict[str, str]  # The graph's own name for each of `node.output_names`.
 
 
@@ -71,7 +71,7 @@ class Checker:
             self._type_at(path)
         gives = ports.gives if ports else types.answer_of(description)
         if signature.takes == "rows" and isinstance(wiring.inputs, Reference):
-            gives = ANY  # It may be given a table, and answer a list.
+            gives = ANY  # The model may be given a whole table, and then answers with a list.
         if signature.takes != "arguments":
             _check_parameters(node.step.parameters, known)
             gives = Type("image") if parameters.is_on(node.step.parameters, "draw") else gives
@@ -89,14 +89,14 @@ class Checker:
         if not isinstance(inputs, dict):
             given = self._type_at(inputs.paths[0])
             if is_a_graph and (given.kind == "object" or (given == ANY and len(ports.takes) > 1)):
-                if given.fields is not None:  # It holds the tensors by name.
+                if given.fields is not None:  # The object holds the graph's input tensors by name.
                     fields = {name: _field(inputs, name) for name in given.fields}
                     if len(fields) == len(ports.takes) == 1:
                         fields = dict(zip(ports.takes, fields.values(), strict=True))
                     return self._bound(node, Wiring(fields), ports, description)
                 return inputs
             inputs = {next(iter(ports.takes)): inputs}
-        if is_a_graph:  # TensorFlow's name for a node's first output has this end, or not.
+        if is_a_graph:  # In TensorFlow, a node's first output may be named with or without ":0".
             own = {name.removesuffix(":0"): name for name in ports.takes}
             inputs = {own.get(name.removesuffix(":0"), name): each for name, each in inputs.items()}
         constants = {} if is_a_graph else node.step.parameters
@@ -118,7 +118,7 @@ class Checker:
     def _expect(self, reference: Reference, wanted: Type, what: str) -> None:
         for path in reference.paths:
             if path.root in self._untyped and not path.fields and wanted != ANY:
-                self.types[path.root] = Type(wanted.kind)  # It is what its first reader takes.
+                self.types[path.root] = Type(wanted.kind)  # An untyped input takes its first reader's type.
                 self._untyped.remove(path.root)
             if not types.fits(given := self._type_at(path), wanted):
                 advice = "; `each` runs a step on every item" * bool(
@@ -139,7 +139,10 @@ class Checker:
 
 
 def _check_parameters(given: Mapping[str, Any], known: tuple[str, ...]) -> None:
-    """A model ignores one that it does not know, and would blame the client for a bad value."""
+    """Checks a step's parameters at start-up.
+
+    At request time, a model would ignore an unknown parameter and blame the client for a bad value.
+    """
     for name in given.keys() - set(known):
         raise SetupError(f"it has no parameter {name!r}; {hint(name, known, 'parameters')}")
     parameters.top_k(given, 1)

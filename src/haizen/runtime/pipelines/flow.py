@@ -1,4 +1,4 @@
-"""One request's way through the steps: what is ready runs, and branches run side by side."""
+"""Runs one request through the steps. A step runs once its inputs are ready; branches run in parallel."""
 
 import contextvars
 import time
@@ -22,7 +22,7 @@ Values = dict[str, Any]
 
 
 class Stage:
-    """One step, wired."""
+    """One step, connected to its inputs and to the runner that executes it."""
 
     def __init__(self, checked: Checked, runner: Runner, shared: set[str], inputs: Mapping[str, Any]) -> None:
         self.name, self.needs = checked.node.name, Wiring.of(checked.node.step).needs
@@ -102,7 +102,7 @@ class Stage:
 
 
 def _inputs_that_others_read(wiring: Wiring, shared: set[str]) -> set[str]:
-    """Other steps, or the other items of its list."""
+    """Returns the step's inputs that are also read by other steps, or by its runs for other items."""
     inputs = wiring.inputs if isinstance(wiring.inputs, dict) else {}
     if wiring.each:
         others = shared | Wiring(inputs).needs - {ITEM}
@@ -111,7 +111,10 @@ def _inputs_that_others_read(wiring: Wiring, shared: set[str]) -> set[str]:
 
 
 def _plain(value: Any) -> Any:
-    """A list's skipped items stay so for a step with `each`, and are None for any other."""
+    """Replaces SKIPPED with None, also among a list's items, before a value is passed on.
+
+    Only a step with `each` sees that an item was skipped.
+    """
     if type(value) is Items:
         return [None if each is SKIPPED else each for each in value]
     return None if value is SKIPPED else value
@@ -158,7 +161,7 @@ class Flow:
         return value
 
     def _note(self, step: str, started: float, has_failed: bool) -> float:
-        """Returns the step's seconds."""
+        """Records a step's run in the timings and the trace, and returns its duration in seconds."""
         ended = time.perf_counter()
         self.timings.add(step, ended - started, has_failed)
         if batch_trace := BATCH_TRACE.get():
@@ -182,7 +185,8 @@ class Flow:
                 continue
             for each in ready:
                 running[self._threads.submit(contextvars.copy_context().run, run_aside, each)] = each
-            # Even after a failure: while a branch runs its lane is busy, and a hang must show.
+            # Running branches are awaited even after a failure. The lane must stay busy while they run, so
+            # that a branch that hangs is detected.
             for future in wait(running, return_when=FIRST_COMPLETED).done:
                 stage = running.pop(future)
                 if error := future.exception():

@@ -44,11 +44,11 @@ class StepFunction(FunctionPredictor):
         return ObjectReader(name, hint)
 
     def _compact(self, answer: Any) -> Any:
-        return answer  # The next step takes the very object.
+        return answer  # The next step receives the object itself, so images stay unencoded.
 
 
 def module_name_within(root: str, path: Path) -> str | None:
-    """If it is part of a package in that folder."""
+    """Returns the file's dotted module name if it is part of a package under `root`, and otherwise None."""
     if not root or not path.parent.is_relative_to(root) or path.parent == Path(root):
         return None
     parts = path.relative_to(root).with_suffix("").parts
@@ -57,9 +57,9 @@ def module_name_within(root: str, path: Path) -> str | None:
 
 
 class ObjectReader:
-    """A value that is what the hint asks for passes as it is."""
+    """Converts a step's input to its type hint. A value that already has that type passes unchanged."""
 
-    holds_images = False  # Its pipeline hands it a batch at a time.
+    holds_images = False  # Lazy decoding is not needed, since a pipeline passes one batch at a time.
 
     def __init__(self, name: str, hint: Any) -> None:
         self._name, self._hint, self._core = name, hint, without_wrappers(hint)

@@ -34,7 +34,7 @@ class Input(Struct, frozen=True, omit_defaults=True):
 
 class Step(ModelSpec, frozen=True, kw_only=True):
     script: Text = ""
-    inputs: Wires | None = None  # None is the step before it.
+    inputs: Wires | None = None  # None means the previous step's value.
     outputs: dict[str, TypeName] | tuple[str, ...] = ()  # A script's variables.
     parameters: dict[str, Any] = field(default_factory=dict)
     each: str = ""
@@ -49,32 +49,33 @@ class Step(ModelSpec, frozen=True, kw_only=True):
 class Definition(Struct, frozen=True):
     steps: dict[str, Step]
     inputs: dict[str, TypeName | Input] = {}
-    outputs: Wires | None = None  # None is the last step.
+    outputs: Wires | None = None  # None means the last step's value.
 
 
 class Node(Struct, frozen=True, kw_only=True):
     name: str
-    step: Step  # Its paths are absolute, and a script is its `source`.
-    # The step preparer: from this node and a new folder to its Launch. With none, it is any other source.
+    step: Step  # The step's paths are absolute here, and a script's path is in `source`.
+    # The name of a step preparer, which makes a Launch from this node and a new folder. If this is empty, the
+    # step is prepared like any other model source.
     prepare: str = ""
-    settings: dict[str, Any] = {}  # For `prepare`.
+    settings: dict[str, Any] = {}  # The step preparer reads these.
     launch: Launch | None = None
-    code_folder: str = ""  # What it imports from, if it is code that can share a worker.
-    keeps_bytes: bool = False  # A handler's reply is passed on unread.
-    output_names: tuple[str, ...] = ()  # A graph's outputs are chosen by these names.
-    may_rename: bool = False  # Names that are not the graph's own are given to its outputs in order.
-    import_paths: tuple[str, ...] = ()  # Where else its code imports from.
+    code_folder: str = ""  # The folder that the step imports from, if it is code that can share a worker.
+    keeps_bytes: bool = False  # If true, a handler's reply is passed on as bytes and not parsed.
+    output_names: tuple[str, ...] = ()  # These names select a graph's outputs.
+    may_rename: bool = False  # If true, names that the graph does not have are given to its outputs in order.
+    import_paths: tuple[str, ...] = ()  # Other folders that the step's code imports from.
     attempts: int = 1
 
 
 class Graph(Struct, frozen=True, kw_only=True):
-    origin: str  # For messages.
-    folder: str = ""  # From which its functions' packages can be imported.
+    origin: str  # Names the pipeline in error messages.
+    folder: str = ""  # The folder from which the packages of the pipeline's functions are imported.
     inputs: dict[str, Input]
     nodes: tuple[Node, ...]
     outputs: Wires
     predictor: str = "pipeline"
-    about: dict[str, Any] = {}  # What a platform's routes say of it.
+    about: dict[str, Any] = {}  # Metadata about the pipeline, which a platform's routes return.
 
 
 @dataclass(frozen=True)
@@ -113,7 +114,7 @@ def references_in(wires: Wires) -> Reference | dict[str, Reference]:
 
 @contextmanager
 def naming(what: str, *keys: str) -> Iterator[None]:
-    """An error in the block starts with `what`. `keys` lead to that part of the pipeline's file."""
+    """Prefixes any error in the block with `what`. `keys` locate that part of the pipeline's file."""
     try:
         yield
     except HaizenError as error:
@@ -126,7 +127,7 @@ def check_nesting(depth: int) -> None:
 
 
 def graph_of(definition: Definition, origin: str) -> Graph:
-    """With what was left out filled in."""
+    """Builds the graph of a definition, filling in the default inputs and outputs."""
     given = {
         name: each if isinstance(each, Input) else Input(each) for name, each in definition.inputs.items()
     }
@@ -153,7 +154,7 @@ def graph_of(definition: Definition, origin: str) -> Graph:
 
 
 def in_order(graph: Graph) -> Graph:
-    """Each step after those that it reads. Refuses an unknown name and a cycle."""
+    """Sorts the steps so that each follows those it reads. Refuses an unknown name and a cycle."""
     nodes = {node.name: node for node in graph.nodes}
     if not 0 < len(nodes) <= MAX_STEPS:
         raise SetupError(f"a pipeline has from 1 to {MAX_STEPS} steps; this has {len(nodes)}")

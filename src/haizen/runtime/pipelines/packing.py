@@ -1,4 +1,4 @@
-"""Values on their way to and from a step in another process, which may have other versions of NumPy."""
+"""Serialises values for a step in another process, which may have another version of NumPy."""
 
 import dataclasses
 import json
@@ -33,7 +33,7 @@ def unpack(data: bytes | memoryview) -> Any:
 
 
 def _marked(value: Any) -> Any:
-    """Anything that would arrive as something else is refused."""
+    """Converts a value to types that msgpack can carry. Raises TypeError for an unsupported type."""
     kind = type(value)
     if kind in _SCALARS:
         return value
@@ -86,7 +86,7 @@ def _restored(code: int, data: memoryview) -> Any:
 
 
 class StepCodec:
-    """In the worker of a step that has its own. Only the front names it, never a client."""
+    """The codec of a step that runs in its own workers. Only the front can select it, never a client."""
 
     def decode(self, request: Request, description: Description) -> tuple[Call, Encode]:
         signature, (given, parameters, keeps_bytes) = description.signatures[0], unpack(request.body)

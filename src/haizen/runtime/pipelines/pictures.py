@@ -26,7 +26,7 @@ def is_a_picture(value: Any) -> bool:
 
 
 def opened(picture: Any) -> "Image":
-    """A file is decoded once, however many steps and items read it."""
+    """Returns a picture as a PIL image. A Picture is decoded once, however many steps and items read it."""
     from PIL import Image
 
     from haizen.modalities.image.decode import ImageFile
@@ -41,7 +41,10 @@ def opened(picture: Any) -> "Image":
 
 
 def copy_on_write(image: "Image") -> "Image":
-    """Pillow copies a read-only image's pixels before it draws on them. No public call shares them."""
+    """Returns a view of the image that shares its pixels until something draws on it.
+
+    Pillow copies a read-only image before it changes it, but has no public call that makes such a view.
+    """
     image.load()
     view = image._new(image.im)
     view.readonly = 1
@@ -61,7 +64,10 @@ def file_of(picture: Any) -> bytes:
 
 
 def for_a_model(picture: Any) -> bytes | Array:
-    """A file stays one, so that the model answers as it does when it is served alone."""
+    """Returns a picture as a model's input.
+
+    An image file stays encoded, so that the model gives the same answer as when it is served alone.
+    """
     if is_opened(picture) and picture.mode == "RGB":
         return np.asarray(picture)
     return picture if isinstance(picture, np.ndarray) else file_of(picture)

@@ -24,7 +24,10 @@ STEP_PREPARERS = Registry[Callable[[Node, Path], Launch]]("step_preparers")
 
 
 def planned(graph: Graph, order: CompileOrder) -> Graph:
-    """`order` is the pipeline's own, whose variables every step gets."""
+    """Checks the graph, and adds a Launch to each step of Python code.
+
+    `order` is the pipeline's own, and every such step inherits its environment variables.
+    """
     graph, nodes = in_order(graph), []
     for node in graph.nodes:
         with naming(f"step {node.name!r}", "steps", node.name):
@@ -46,7 +49,7 @@ def _launched(node: Node, root: str, order: CompileOrder, scratch: Path) -> Node
         launch = with_fields(launch, predictor=_FUNCTION, arguments=launch.arguments | {"root": root})
     else:
         return node
-    if file := launch.arguments.get("file"):  # A function's or a script's.
+    if file := launch.arguments.get("file"):  # Only a function or a script has a file.
         is_of_a_package = launch.predictor == _FUNCTION and module_name_within(root, Path(file))
         node = replace(node, code_folder=root if is_of_a_package else str(Path(file).parent))
         if root and Path(file).is_relative_to(root) and not Path(file).with_name("requirements.txt").exists():

@@ -77,7 +77,9 @@ class PipelinePredictor:
         def answer(values: dict[str, Any]) -> Any:
             asker = Asker(call.is_wanted, {}, alone)
             value = self._flow.run(values, asker, seconds)
-            told.append(notices.without_instances(asker.notices))  # A step's instances are not the request's.
+            # Instance numbers in a step's notices do not refer to the request's instances, so they are
+            # dropped.
+            told.append(notices.without_instances(asker.notices))
             return with_images_encoded(value) if len(call.instances) > 1 else value
 
         answers = each_instance(self._inputs_of(call), answer)
@@ -103,13 +105,13 @@ def _runner(node: Node, children: Children, link: str) -> Runner:
 
 
 class _PictureReader(Reader):
-    """It leaves the file undecoded, since a model decodes a large photo at a fraction of its size."""
+    """Leaves an image file undecoded, since a model can decode a large photo at a fraction of its size."""
 
     def read(self, raw: Any) -> Any:
         from haizen.modalities.image.decode import ImageFile
 
         if isinstance(raw, Picture) or pictures.is_opened(raw) or pictures.are_pixels(raw):
-            return raw  # From a pipeline around this one.
+            return raw  # The value comes from an enclosing pipeline.
         try:
             ImageFile(data := image_file_in(raw))
         except HaizenError as error:

@@ -18,7 +18,7 @@ from haizen.runtime.python.prepare import packages_beside
 
 
 def read_definition(value: Any, path: Path) -> Graph:
-    """Its paths start from the folder of `path`."""
+    """Builds the graph of a parsed definition. Relative paths start from the folder of `path`."""
     if not isinstance(value, dict) or not isinstance(value.get("steps"), dict):
         advice = "; give this one to --config" if isinstance(value, dict) and "endpoints" in value else ""
         raise SetupError(f"a pipeline's file has `steps:`, with each step's name under it{advice}")
@@ -27,7 +27,8 @@ def read_definition(value: Any, path: Path) -> Graph:
     for node in graph.nodes:
         keys = strict.plain(node.step) | {"source": node.step.script or node.step.source, "script": ""}
         step = msgspec.convert(located(keys, path.parent, must_exist=False), type(node.step))
-        if node.step.script:  # Its set-up sees its constants too, so it gets them as it loads.
+        # A script's set-up code needs the parameters too, so they are passed when it loads.
+        if node.step.script:
             node = msgspec.structs.replace(node, prepare="script", settings=step.parameters)
             step = msgspec.structs.replace(step, parameters={})
         nodes.append(msgspec.structs.replace(node, step=step))
@@ -35,7 +36,10 @@ def read_definition(value: Any, path: Path) -> Graph:
 
 
 def definition_in_python(path: Path, name: str) -> Any:
-    """The file is imported in a process of its own, among its own packages."""
+    """Returns the definition that a Python file builds.
+
+    The file is imported in a separate process, with the packages of its own requirements.txt.
+    """
     overlay = os.pathsep.join(filter(None, (packages_beside(path), os.environ.get("PYTHONPATH"))))
     env = {"PYTHONPATH": overlay} if overlay else {}
     return child.call(_imported, (str(path), name), dict[str, Any], env)

@@ -29,7 +29,7 @@ class Skipped:
 
 
 class Items(list[Any]):
-    """The value of a step with `each`. Any of them may be SKIPPED."""
+    """The list of results of a step with `each`. Any item may be SKIPPED."""
 
 
 SKIPPED = Skipped()
@@ -96,7 +96,10 @@ def is_a_position(field: str) -> bool:
 
 @dataclass(frozen=True, slots=True)
 class Reference:
-    """Its value is that of its first path that is neither skipped nor None, item by item after `each`."""
+    """Alternative paths, of which the first that is neither skipped nor None gives the value.
+
+    For the results of steps with `each`, the choice is made item by item.
+    """
 
     paths: tuple[Path, ...]
 
@@ -150,7 +153,7 @@ class Condition:
         return cls(Path.of(found[2]), bool(found[1]), found[3] or "", constant)
 
     def holds(self, values: Values) -> bool:
-        """What was skipped is false, and compares as false."""
+        """Evaluates the condition. A skipped value is false, and so is any comparison with it."""
         if (value := self.path.read(values)) is SKIPPED:
             return self.is_negated
         try:

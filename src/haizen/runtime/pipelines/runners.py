@@ -1,4 +1,4 @@
-"""The two ways in which a pipeline's worker has a step answered: by itself, or by the step's own workers."""
+"""The two ways to run a step: in the pipeline's own worker (Fused), or in separate workers (Separate)."""
 
 import functools
 import queue
@@ -20,7 +20,7 @@ from haizen.runtime.python.detaching import detach
 from haizen.runtime.worker.batch_trace import BATCH_TRACE
 
 _POLL_SECONDS = 0.1
-_ITEMS_AT_ONCE = 64  # Of one list, in another process's queue.
+_ITEMS_AT_ONCE = 64  # The most items of one list that are queued at a separate step at once.
 
 
 @dataclass(slots=True)
@@ -34,10 +34,13 @@ class Asker:
 
 class Runner(Protocol):
     description: Description
-    width: int  # Requests that it can work on at once.
+    width: int  # How many requests the runner can work on at once.
 
     def run(self, items: Sequence[Any], parameters: Mapping[str, Any], asker: Asker) -> list[Any]:
-        """A value for each item. A HaizenError that is one item's has its position as `item`."""
+        """Returns a value for each item.
+
+        An error caused by one item must be a HaizenError whose `item` attribute is that item's position.
+        """
         ...
 
 
@@ -58,11 +61,12 @@ class Fused:
         self.width = description.lanes or lanes
         self._signature = description.signatures[0]
         self._is_user_code = bool(node.launch and node.launch.is_user_code)
-        # Steps that are one function take turns as one.
+        # Steps that use the same function share one concurrency limit.
         self._room = _room_for(id(getattr(predictor, "function", predictor)), self.width)
 
     def run(self, items: Sequence[Any], parameters: Mapping[str, Any], asker: Asker) -> list[Any]:
-        # Waiting is no hang: if the step is stuck, the lane that holds it shows that.
+        # Polling `is_wanted` counts as progress, so waiting here is not reported as a hang. If the step is
+        # stuck, the lane that is running it reports that.
         while not self._room.acquire(timeout=_POLL_SECONDS):
             if not asker.is_wanted():
                 raise Cancelled("the client left")
@@ -113,7 +117,10 @@ class Separate:
         return values
 
     def _ask(self, bodies: list[bytes], asker: Asker) -> Any:
-        """Closing the connection is what cancels the work."""
+        """Sends the bodies to the step through the front, and waits for the replies.
+
+        Closing the connection cancels the work.
+        """
         connection, batch_trace = self._connection(), BATCH_TRACE.get()
         try:
             connection.sendall(

@@ -36,14 +36,14 @@ _running = threading.local()
 
 
 def _of_the_running_script(name: str) -> Any:
-    """A pickle looks in `__main__` for the classes that a script defines."""
+    """Looks up a name in the running script, because pickle looks for a script's classes in `__main__`."""
     if name.startswith("__") or name not in getattr(_running, "variables", ()):
         raise AttributeError(f"the script has no {name!r}")
     return _running.variables[name]
 
 
 def compile_script(source: bytes, file: str) -> tuple[CodeType, CodeType]:
-    """Its set-up, which is all above the mark, and the rest."""
+    """Compiles a script in two parts: the set-up above the per-request mark, and the rest."""
     name, source = Path(file).name, re.sub(rb"\r\n?", b"\n", source)
     try:
         statements = ast.parse(source, file).body
@@ -75,7 +75,7 @@ class ScriptPredictor:
         code: str | None = None,
         constants: Mapping[str, Any] = {},
     ) -> None:
-        """With `code`, `file` is only its name."""
+        """If `code` is given, it is the script's text, and `file` only names it in messages."""
         self._file, self._name = file, Path(file).name
         set_up, self._code = compile_script(Path(file).read_bytes() if code is None else code.encode(), file)
         self._inputs = {name: ObjectReader(name, HINTS[kind]) for name, kind in inputs.items()}
@@ -84,7 +84,8 @@ class ScriptPredictor:
             guard_snapshot(Path(file))
             sys.path.insert(0, str(Path(file).parent))
         sys.argv = [file]
-        # One dict for good, so that the functions of the set-up see each request's variables.
+        # One dict serves as the globals of every run, so functions defined in the set-up see each request's
+        # variables.
         self._variables: dict[str, Any] = {"__name__": "__main__", "__file__": file, "__builtins__": builtins}
         self._variables |= constants
         vars(sys.modules["__main__"])["__getattr__"] = _of_the_running_script
@@ -123,7 +124,7 @@ class ScriptPredictor:
             self._variables.update(self._after_the_set_up)
 
     def _run(self, code: CodeType) -> int:
-        """Returns the line at which it ended."""
+        """Runs the code. Returns the line of a successful `sys.exit`, or 0 if the code ran to its end."""
         known, _running.variables = len(sys.path), self._variables
         try:
             exec(code, self._variables)
@@ -137,7 +138,8 @@ class ScriptPredictor:
             print_user_traceback(error)
             raise ModelError(f"{self._name}, line {line}: {summary(error)}") from None
         finally:
-            if len(sys.path) != known:  # A script that adds to it would do so on every request.
+            # A script that extends sys.path would otherwise grow it on every request.
+            if len(sys.path) != known:
                 sys.path[:] = dict.fromkeys(sys.path)
         return 0
 

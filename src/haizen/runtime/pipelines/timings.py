@@ -1,4 +1,4 @@
-"""Each step's runs, seconds and failures, counted in the worker and told to the front now and then."""
+"""Counts each step's runs, seconds and failures in the worker, and reports them to the front periodically."""
 
 import re
 import threading

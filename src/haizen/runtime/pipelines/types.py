@@ -18,15 +18,15 @@ from haizen.runtime.pipelines.graph import TypeName
 from haizen.runtime.pipelines.references import EVERY, is_a_position
 from haizen.runtime.python.hints import takes_of, without_wrappers
 
-TYPES_KEY = "types"  # In a description's schemas: the Ports of a function or a script.
-_MAX_DEPTH = 6  # A dataclass may hold itself.
+TYPES_KEY = "types"  # This key of a description's schemas holds the Ports of a function or a script.
+_MAX_DEPTH = 6  # The depth is limited because a type may contain itself.
 
 
 class Type(Struct, frozen=True, omit_defaults=True):
     kind: TypeName = "any"
-    item: "Type | None" = None  # Of a list.
-    fields: "dict[str, Type] | None" = None  # Of an object, if all are known.
-    tensor: TensorSpec | None = None  # Of an array.
+    item: "Type | None" = None  # The type of a list's items.
+    fields: "dict[str, Type] | None" = None  # An object's fields, if all of them are known.
+    tensor: TensorSpec | None = None  # An array's dtype and shape.
 
     def __str__(self) -> str:
         if self.tensor:
@@ -68,7 +68,7 @@ class Ports(Struct, frozen=True):
 
 
 _TAKES: dict[str, TypeName] = {"image": "image", "text": "text", "bytes": "bytes", "array": "array"}
-# What is converted on the way, beside what is of the same kind.
+# The pairs of different kinds (given, wanted) that are converted automatically between steps.
 _CONVERTED = {
     ("integer", "number"), ("list", "array"), ("array", "list"), ("image", "bytes"), ("bytes", "image"),
     ("image", "array"), ("array", "image"), ("number", "array"), ("integer", "array"), ("boolean", "array"),
@@ -77,7 +77,7 @@ _KINDS: dict[Any, TypeName] = {bool: "boolean", int: "integer", float: "number"}
 
 
 def ports_of(description: Description) -> Ports | None:
-    """None for a model that takes one value, which has no name."""
+    """Returns a step's named inputs and its output type, or None if it takes a single unnamed value."""
     signature = description.signatures[0]
     if TYPES_KEY in description.schemas:
         return msgspec.convert(description.schemas[TYPES_KEY], Ports)
@@ -143,14 +143,15 @@ def type_of_a_hint(annotation: Any, depth: int = 0) -> Type:
 
 
 def fits(given: Type, wanted: Type) -> bool:
-    """False only if no value of one could do for the other."""
+    """Returns False only if no value of the given type could be used as the wanted type."""
     if "any" in (given.kind, wanted.kind):
         return True
     if wanted.tensor and wanted.tensor.dtype == "object":
         return given.kind != "object"
     if given.kind != wanted.kind:
         tensor = given.tensor or wanted.tensor
-        if "image" in (given.kind, wanted.kind) and tensor:  # Only pixels are an image.
+        # An array is an image only if it holds uint8 RGB pixels.
+        if "image" in (given.kind, wanted.kind) and tensor:
             return tensor.dtype == "uint8" and _shapes_fit(tensor.shape, (None, None, 3))
         return (given.kind, wanted.kind) in _CONVERTED
     if given.item and wanted.item:

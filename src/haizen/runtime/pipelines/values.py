@@ -19,7 +19,8 @@ from haizen.modalities.values import Picture, as_array, to_json
 from haizen.runtime.pipelines import pictures
 from haizen.serialization.bodies import as_value
 
-_OF_THE_BODY = re.compile(rb"content-|transfer-encoding|:", re.IGNORECASE)  # Or the server's own.
+# These headers describe the original body or are the server's own, so they are not forwarded.
+_OF_THE_BODY = re.compile(rb"content-|transfer-encoding|:", re.IGNORECASE)
 _BYTES = b"content-type", b"application/octet-stream"
 
 
@@ -69,7 +70,7 @@ def _array(value: Any) -> Any:
 
 
 def _request(given: Any, signature: Signature) -> Request:
-    """What a client would send a handler for it."""
+    """Returns the request that a client would send to a handler for this value."""
     if isinstance(given, Request):
         return given
     if signature.reads_instances:
@@ -89,7 +90,7 @@ def _is_a_file(value: Any) -> bool:
 
 
 def _form(fields: Mapping[str, Any]) -> Request:
-    """A Request among the fields lends its headers."""
+    """Builds a multipart request. A field that is itself a Request contributes only its headers."""
     boundary, parts, headers = secrets.token_hex(16).encode(), [], []
     for name, value in fields.items():
         if isinstance(value, Request):
@@ -124,7 +125,10 @@ def value_of(answer: Any, signature: Signature, keeps_bytes: bool) -> Any:
 
 
 def guarded(value: Any) -> Any:
-    """For a value that several steps read, so that none can change it for the others. No pixel is copied."""
+    """Protects a value that several steps read, so that none can change it for the others.
+
+    Containers are copied, but arrays and images become read-only views of the same data.
+    """
     kind = type(value)
     if kind is list:
         return [guarded(each) for each in value]

@@ -12,7 +12,7 @@ from haizen.serialization.text import preview
 class ArgumentReader(Protocol):
     parameter: Parameter
     schema: Schema
-    holds_images: bool  # It decodes them, to a thousand times their size.
+    holds_images: bool  # True if `read` decodes images, which can grow to a thousand times their size.
 
     def read(self, raw: Any) -> Any: ...
 

@@ -1,6 +1,6 @@
-"""Make an answer safe from the function that gave it, which may fill the same buffer again on its next call.
+"""Copies the buffers in an answer that the user's function may overwrite on its next call.
 
-Only what something else still refers to is copied, so a fresh array stays where it is.
+Only objects that something else still refers to are copied, so a fresh array costs nothing.
 """
 
 import functools
@@ -13,11 +13,15 @@ import numpy as np
 from haizen.modalities.foreign_types import is_instance_of
 
 _SCALARS = frozenset((str, int, float, bool, bytes, type(None)))
-_ONLY_OURS = 2  # References: one holder's, and that of the call that counts them.
+# An unshared value has two references: its container's, and the argument of `sys.getrefcount`.
+_ONLY_OURS = 2
 
 
 def detach(answers: list[Any], position: int, given: Any) -> None:
-    """The caller must hold that answer in no other way. What it has from `given` is left as it is."""
+    """Replaces shared buffers in `answers[position]` with copies, except those that came from `given`.
+
+    Sharing is detected by reference counts, so the caller must hold no other reference to the answer.
+    """
     if type(answers[position]) not in _SCALARS:
         _detach(answers, position, functools.cache(lambda: set(_owners_in(given))))
 
@@ -48,7 +52,7 @@ def _is_held(holder: Any, key: Any) -> bool:
     if sys.getrefcount(holder[key]) > _ONLY_OURS:
         return True
     if not isinstance(holder[key], np.ndarray):
-        # A tensor may be a view, and a read-only image may lie on an array.
+        # A tensor may be a view, and a read-only image may share an array's memory.
         return is_instance_of(holder[key], "torch", "Tensor") or bool(getattr(holder[key], "readonly", False))
     if holder[key].base is None or isinstance(holder[key].base, bytes):
         return False

@@ -1,4 +1,4 @@
-"""Find the one function or method to serve, and hold it to the rules. Nothing here calls it."""
+"""Finds the one function or method to serve, and checks its signature. Nothing here calls it."""
 
 import collections.abc
 import dataclasses
@@ -25,7 +25,7 @@ _STREAMS = (
 
 @dataclass(frozen=True)
 class Entry:
-    label: str  # As the user would write it.
+    label: str  # The name as the user would write it, such as Model.predict.
     target: Any  # A function, a class or an object.
     method: str | None
     options: Options
@@ -110,7 +110,7 @@ def _only_candidate(module: ModuleType) -> str:
 
 
 def _methods(cls: type) -> list[str]:
-    """Those of the user's own code, not of a library's base class."""
+    """Returns the public methods that the user's module defines, and not those of a library's base class."""
     own = [base for base in cls.__mro__ if base.__module__ == cls.__module__]
     names = dict.fromkeys(name for base in own for name in vars(base))
     public = [name for name in names if name == "__call__" or (name[0] != "_" and name not in LOADERS)]

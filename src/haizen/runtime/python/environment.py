@@ -1,4 +1,4 @@
-"""A model's own packages: a cached folder, filled by uv, that lies over the server's."""
+"""Installs a model's own packages with uv, into a cached folder whose packages override the server's."""
 
 import functools
 import os
@@ -24,14 +24,14 @@ _FROM_PIP = {
     "PIP_EXTRA_INDEX_URL": "UV_EXTRA_INDEX_URL",
     "PIP_CERT": "SSL_CERT_FILE",
 }
-# These files are written for pip, which takes the best version from any of their indexes.
+# Requirements files are written for pip, which takes the best version from any of their indexes.
 _LIKE_PIP = {"UV_INDEX_STRATEGY": "unsafe-best-match"}
-# Python reads .pth files only in the folders that it is told are sites.
+# Python reads .pth files only in site directories, so the folder registers itself as one.
 _SITE = "import os, site\n\nsite.addsitedir(os.path.dirname(__file__))\n"
 
 
 def packages_for(requirements: Path, origin: str) -> str | None:
-    """None if the server's own packages meet the requirements."""
+    """Returns the folder with the required packages, or None if the server's own packages suffice."""
     lines, installed = _lines(requirements, origin), _installed()
     if all(_is_met(line, installed) for line in lines):
         return None
@@ -71,7 +71,7 @@ def _is_met(line: str, installed: dict[str, str]) -> bool:
 
 
 def _contents(requirements: Path, origin: str, seen: set[Path]) -> list[object]:
-    """Its lines, and what is in the files that they name: other requirements, wheels, folders."""
+    """Returns what the cache key must cover: the file's lines, and the local files that they name."""
     seen.add(requirements.resolve())
     lines = _lines(requirements, origin)
     contents: list[object] = [lines]
@@ -93,7 +93,8 @@ def _contents(requirements: Path, origin: str, seen: set[Path]) -> list[object]:
 
 def _install(requirements: Path, origin: str, installed: dict[str, str], folder: Path) -> None:
     uv = functools.partial(_uv, requirements.parent, origin)
-    # The model runs inside this haizen, and the name on an index may be anyone's.
+    # haizen is never installed: the model runs inside this one, and a package of that name on an index could
+    # be anyone's.
     excluded = folder / "excluded.txt"
     excluded.write_text("haizen\n")
     install = ("install", "--target", folder, "--compile-bytecode", "--excludes", excluded)

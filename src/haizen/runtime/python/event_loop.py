@@ -14,14 +14,14 @@ _POLL_SECONDS = 0.05
 
 
 class EventLoop:
-    """Its thread starts with the first coroutine, so a model that has none pays nothing."""
+    """Runs coroutines on a thread that starts with the first one, so a model without any pays nothing."""
 
     def __init__(self) -> None:
         self._loop: asyncio.AbstractEventLoop | None = None
         self._starting = threading.Lock()
 
     def settle(self, value: Any, is_wanted: Callable[[], bool] = lambda: True) -> Any:
-        """What a function returned, awaited if it has to be."""
+        """Returns a function's result, awaiting it first if it is awaitable."""
         return self.run(value, is_wanted) if inspect.isawaitable(value) else value
 
     def run(self, work: Awaitable[Any], is_wanted: Callable[[], bool] = lambda: True) -> Any:
@@ -37,7 +37,7 @@ class EventLoop:
         while not ended.wait(_POLL_SECONDS):
             if not is_wanted():
                 loop.call_soon_threadsafe(lambda: tasks[0].cancel())
-                ended.wait()  # If something blocks the loop, this is seen as a hang.
+                ended.wait()  # If something blocks the loop, the front sees this wait as a hang.
                 raise Cancelled("the client left")
         value, error = tasks[0].result()
         if error:
@@ -48,7 +48,8 @@ class EventLoop:
         with self._starting:
             if not self._loop:
                 self._loop = loop = asyncio.new_event_loop()
-                loop.set_default_executor(ThreadPoolExecutor(2 * MAX_CONCURRENCY))  # Streams block in it.
+                # A stream blocks one of these threads while it sends a chunk.
+                loop.set_default_executor(ThreadPoolExecutor(2 * MAX_CONCURRENCY))
                 threading.Thread(target=loop.run_forever, daemon=True).start()
             return self._loop
 

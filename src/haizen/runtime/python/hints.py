@@ -17,7 +17,10 @@ _BASE64: Schema = {"type": "string", "contentEncoding": "base64"}
 
 
 def schema_of(hint: Any, reference: str, components: Schema) -> Schema:
-    """Named types go into `components`, which `reference` (with a `{name}` in it) points to."""
+    """Returns the hint's JSON Schema, and adds the named types in it to `components`.
+
+    `reference` is the template of a `$ref` to a component, and contains `{name}`.
+    """
     if uses_pydantic(hint):
         pydantic, template = sys.modules["pydantic"], reference.format(name="{model}")
         if hasattr(pydantic, "TypeAdapter"):
@@ -34,7 +37,7 @@ def schema_of(hint: Any, reference: str, components: Schema) -> Schema:
 
 
 def without_wrappers(hint: Any) -> Any:
-    """What is left of it without `Annotated` and `| None`."""
+    """Returns the hint without `Annotated` and `| None`."""
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
     if origin is Annotated:
         return without_wrappers(arguments[0])
@@ -63,7 +66,8 @@ def takes_of(hint: Any) -> Any:
 
 def is_a(hint: Any, module: str, name: str) -> bool:
     origin = typing.get_origin(hint) or hint
-    origin = typing.get_origin(getattr(origin, "__value__", None)) or origin  # NDArray, as a `type` alias.
+    # NumPy's NDArray may be a `type` alias, whose value is the real hint.
+    origin = typing.get_origin(getattr(origin, "__value__", None)) or origin
     return (
         module in sys.modules
         and inspect.isclass(origin)
@@ -73,7 +77,9 @@ def is_a(hint: Any, module: str, name: str) -> bool:
 
 def _parts(hint: Any, seen: dict[int, Any]) -> Iterator[Any]:
     if id(hint) not in seen:
-        seen[id(hint)] = hint  # One made from a string would be freed, and its id go to another.
+        # The hint is kept alive, because one that was resolved from a string could be freed and its id
+        # reused.
+        seen[id(hint)] = hint
         yield hint
         is_record = inspect.isclass(hint) and dataclasses.is_dataclass(hint)
         inner = (

@@ -13,8 +13,8 @@ from haizen.host.tracebacks import print_user_traceback, summary
 
 
 def import_file(path: Path) -> ModuleType:
-    """Under its own name if that is free, so that its neighbours and pickles find the same module."""
-    for known in (path.stem, f"haizen_user_{path.stem}"):  # Several steps of a pipeline may share it.
+    """Imports a file under its own name if that is free, so that its siblings and pickles find the module."""
+    for known in (path.stem, f"haizen_user_{path.stem}"):  # Several steps of a pipeline may use one file.
         if getattr(sys.modules.get(known), "__file__", None) == str(path):
             return sys.modules[known]
     guard_snapshot(path)

@@ -65,7 +65,8 @@ class Model:
         if isinstance(inputs, str | bytes):
             raise TypeError("batch takes a list of inputs; for one, call the model itself")
         chosen = signatures[signature or next(iter(signatures))]
-        if chosen.takes == "rows" and hasattr(inputs, "iloc"):  # Iterating would give its columns' names.
+        # Iterating a DataFrame gives its column names.
+        if chosen.takes == "rows" and hasattr(inputs, "iloc"):
             return list(self(inputs, top_k=top_k))
         instances = each_instance(inputs, lambda given: _instance(given, chosen))
         asked = {"top_k": top_k, "threshold": threshold, "draw": draw or None}

@@ -68,7 +68,8 @@ class FunctionPredictor:
         for loader in LOADERS:
             if loader != entry.method and callable(getattr(type(instance), loader, None)):
                 made = self._loop.settle(getattr(instance, loader)())
-                instance = made if isinstance(made, type(instance)) else instance  # It may be a factory.
+                # The loader may be a factory that returns a new instance.
+                instance = made if isinstance(made, type(instance)) else instance
         return getattr(instance, entry.method)  # type: ignore[no-any-return]
 
     def _schemas(self, reference: str, components: Schema) -> Schema:
@@ -109,13 +110,16 @@ class FunctionPredictor:
             for number, answer in zip(numbers, given[0], strict=True):
                 if isinstance(answers := results[number], list):
                     answers.append(self._compact(answer) if left else answer)
-            del group, inputs, given  # Or two batches of photos would be held at once.
+            del group, inputs, given  # Otherwise two batches of photos would be in memory at once.
         return results
 
     def _inputs(
         self, calls: Sequence[Call], results: list[list[Any] | Exception]
     ) -> Iterator[tuple[int, Any]]:
-        """Each with its call's number. One that cannot be read ends that call, and fails it in `results`."""
+        """Yields each input with its call's position.
+
+        If an input cannot be read, the rest of its call is skipped and the error goes into `results`.
+        """
         for number, call in enumerate(calls):
             try:
                 for arguments in self._arguments.one_by_one(call):
@@ -124,7 +128,7 @@ class FunctionPredictor:
                 results[number] = error
 
     def _compact(self, answer: Any) -> Any:
-        """For an answer that waits while later instances run."""
+        """Encodes the images in an answer, to save memory while later instances run."""
         return with_images_encoded(answer)
 
     def _answer(self, call: Call, arguments: dict[str, Any]) -> Any:

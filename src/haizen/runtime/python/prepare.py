@@ -22,7 +22,7 @@ def prepare(order: CompileOrder) -> Launch:
     return Launch(
         "function",
         {"file": str(path), "attribute": attribute, "name": order.name},
-        lanes=MAX_CONCURRENCY,  # How many it can use is known only once it is imported.
+        lanes=MAX_CONCURRENCY,  # The real number is known only once the file is imported.
         is_user_code=True,
         packages=packages_beside(path),
     )
@@ -34,7 +34,7 @@ def packages_beside(file: Path) -> str | None:
 
 
 def note_unused_flags(order: CompileOrder) -> None:
-    spec = order.spec  # Its agreement still holds for what is learnt from traffic.
+    spec = order.spec  # min_agreement is not reported as unused, because autotune applies it.
     if spec.preprocess is not None or spec.exact_decoding:
         flag = "--exact-decoding" if spec.exact_decoding else "--preprocess"
         raise SetupError(f"{order.name} prepares its own inputs, so {flag} does not apply to it")

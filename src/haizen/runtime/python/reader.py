@@ -1,4 +1,4 @@
-"""Read an argument from a request, and hold it to its type hint."""
+"""Reads an argument from a request, and validates it against its type hint."""
 
 import dataclasses
 import inspect
@@ -72,7 +72,7 @@ class Reader:
             raise BadInput(f"{self._name}: {error}") from None
 
     def _from_bytes(self, data: bytes) -> Any:
-        """`?n=3` is a number, and `?colour=red` a string without its quotes."""
+        """Parses the bytes as JSON or else as text, so `?n=3` is a number and `?colour=red` is a string."""
         try:
             value = parse_body(data)
         except RepeatedKey:
@@ -138,7 +138,8 @@ def _array(raw: Any, dtype: str | None) -> Array:
     if isinstance(raw, bytes):
         raw = read_numpy(raw) if raw.startswith(NPY_MAGIC) else parse_body(raw, lambda keys: not keys)
     if isinstance(raw, JsonArray) and dtype is None:
-        # Only true, false and null have a u or an l, and no whole number has one of the others.
+        # In a JSON array of scalars, only true, false and null contain "u" or "l", and an integer never
+        # contains any of ".eENI".
         has_booleans = raw.holds_any(b"ul")
         dtype = None if has_booleans else "float64" if raw.holds_any(b".eENI") else "int64"
         raw = raw.tolist() if has_booleans else raw
@@ -174,7 +175,7 @@ def _text_or_bytes(data: bytes) -> str | bytes:
 
 
 def _refuse_unknown_fields(value: Any, converted: Any) -> None:
-    """A misspelt optional field would otherwise give the default's answer."""
+    """Refuses unknown fields, because a misspelt optional field would silently take its default."""
     pairs: list[tuple[Any, Any]] = []
     if isinstance(value, dict) and dataclasses.is_dataclass(converted):
         names = [field.name for field in dataclasses.fields(converted)]

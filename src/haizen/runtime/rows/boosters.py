@@ -14,7 +14,7 @@ from haizen.runtime.rows.original import Ranked
 
 
 class Booster(Estimator, ABC):
-    """`model` is the library's own booster, or its wrapper with scikit-learn's methods."""
+    """A boosted model. `model` is the library's own booster, or its scikit-learn wrapper."""
 
     def __init__(self, model: Any, columns: Sequence[Column], classes: int) -> None:
         self.model, self.columns = model, tuple(columns)
@@ -25,7 +25,7 @@ class Booster(Estimator, ABC):
         self.answer: Answer = "classes" if self.labels else "number"
 
     def features(self, rows: Sequence[Row]) -> Any:
-        """Both libraries take a category's code, which no table of other rows can shift."""
+        """Passes categories as fixed codes, so that a row's codes do not depend on the rest of its batch."""
         return to_matrix(rows, self.columns)
 
     def _score(self, features: Any) -> list[Any]:
@@ -39,4 +39,4 @@ class Booster(Estimator, ABC):
 
     @abstractmethod
     def _predict(self, matrix: Array) -> Array:
-        """The bare booster's numbers: probabilities, if it has classes."""
+        """Returns the unwrapped booster's predictions, which must be probabilities if the model has classes."""

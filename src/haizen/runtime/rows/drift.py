@@ -20,7 +20,7 @@ def features_of(columns: Sequence[Column], row: Row, answer: Any) -> tuple[Featu
 
 
 def profile_rows(folder: Path, columns: Sequence[Column], rows: Sequence[Row], answers: Sequence[Any]) -> str:
-    """Returns a note for the report."""
+    """Writes the drift profile of the rows and their answers, and returns a note for the report."""
     return write_profile(folder, [_of_a_row(columns, row) for row in rows], list(map(_of_an_answer, answers)))
 
 
@@ -38,7 +38,8 @@ def _of_a_row(columns: Sequence[Column], row: Row) -> Features:
 def _of_an_answer(answer: Any) -> Features:
     if isinstance(answer, Ranked):
         scores = np.array(answer.scores)
-        if scores.min() >= 0 and math.isclose(scores.sum(), 1, abs_tol=1e-3):  # Probabilities saturate.
+        # Probabilities saturate near 0 and 1, so their logarithms are compared.
+        if scores.min() >= 0 and math.isclose(scores.sum(), 1, abs_tol=1e-3):
             scores = np.log(np.maximum(scores, _LEAST_PROBABILITY))
         return of_scores(scores) | {"class": int(answer.best)}
     if isinstance(answer, int | float):

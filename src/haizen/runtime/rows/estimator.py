@@ -30,7 +30,7 @@ class Estimator:
     library, extra = "scikit-learn", "sklearn"
     scores_rows_apart = False
     notes: tuple[str, ...] = ()
-    float32_columns: frozenset[int] = frozenset()  # `fitted_type` finds them.
+    float32_columns: frozenset[int] = frozenset()  # The compiler's `fitted_type` module finds these.
     _spellings: Mapping[int, type] = {}
 
     def __init__(self, model: Any) -> None:
@@ -43,11 +43,14 @@ class Estimator:
         self.answer, self.labels = self._answer_and_labels()
         last = steps_of(model)[-1]
         if getattr(last, "n_jobs", None) and type(last).__module__.startswith("sklearn."):
-            last.n_jobs = 1  # Or each request would start a pool of threads.
+            last.n_jobs = 1  # Otherwise each request would start a pool of threads.
         self._settle_digits()
 
     def _settle_digits(self) -> None:
-        """Behind code, an encoder's "7" may have come as "7", 7 or 7.0, and only one of them finds it."""
+        """Works out how to pass categories that look like numbers, when custom code precedes the encoder.
+
+        The encoder's category "7" may have been fitted from "7", 7 or 7.0, and only the same form matches it.
+        """
         hidden = self._survey.hidden_categories
         digits = {place: kind for place, each in hidden.items() if (kind := _spelling(each))}
         if not digits:
@@ -73,7 +76,7 @@ class Estimator:
         return ("integer" if kind in _CLUSTERS else "number" if kind == "regressor" else "value"), ()
 
     def features(self, rows: Sequence[Row]) -> Any:
-        """The rows, as the model was given them when it was fitted."""
+        """Returns the rows in the form that the model was given when it was fitted."""
         columns = self.columns
         if self._survey.takes_a_list:
             return [row[0] for row in rows]
@@ -104,7 +107,11 @@ class Estimator:
         return frame.to_numpy(np.float32 if (frame.dtypes == np.float32).all() else object)
 
     def score(self, rows: Sequence[Row]) -> list[Any]:
-        """A column of unknown kind has its values' type, so only rows of the same types share a table."""
+        """Scores the rows, in groups whose values have the same types.
+
+        A column of unknown kind takes its dtype from its values, so mixing types would let one row change
+        another's answer.
+        """
         for place, kind in self._spellings.items():
             rows = [with_value(row, place, _spelled(row[place], kind)) for row in rows]
         unknown = [position for position, each in enumerate(self.columns) if each.kind == "value"]
@@ -130,7 +137,8 @@ class Estimator:
         if not hasattr(self.model, "predict"):
             return _listed(self.model.transform(features))
         predicted = dense(self.model.predict(features))
-        if self.answer != "classes" or predicted.size != len(predicted):  # Or it gives several labels a row.
+        # A multi-label classifier gives several labels for a row, which are returned as a list.
+        if self.answer != "classes" or predicted.size != len(predicted):
             return _listed(predicted.ravel() if predicted.size == len(predicted) else predicted)
         positions = {label: position for position, label in enumerate(self.model.classes_.tolist())}
         best = [positions[label] for label in predicted.ravel().tolist()]
@@ -148,7 +156,7 @@ class Estimator:
 
 
 def _spelling(categories: Sequence[Any]) -> type | None:
-    """int or float, if some of the categories are such numbers as text."""
+    """Returns float if a category is text like "7.0", int if one is like "7", and otherwise None."""
     texts = [each for each in categories if isinstance(each, str)]
     if any(re.fullmatch(r"-?\d+\.0", each) for each in texts):
         return float
@@ -161,7 +169,7 @@ def _spelled(value: Any, kind: type) -> Any:
 
 
 def steps_of(model: Any) -> list[Any]:
-    """What runs, in order: a search is its best estimator, and a pipeline its steps."""
+    """Returns the estimators that run, in order, unwrapping hyperparameter searches and pipelines."""
     if type(model).__module__.startswith("sklearn.") and hasattr(model, "best_estimator_"):
         return steps_of(model.best_estimator_)
     if type(model) is not Pipeline:

@@ -22,8 +22,10 @@ LIBRARIES = ("sklearn.", "xgboost.", "lightgbm.")
 
 class ColumnSurvey:
     def __init__(self, model: Any) -> None:
-        self.missing_as_none: set[int] = set()  # Where it was fitted with None, which is not NaN to it.
-        # Of columns of unknown kind, what an encoder has that reads them, or their like, after other steps.
+        # The columns whose missing values were None during fitting. The model does not treat NaN as None.
+        self.missing_as_none: set[int] = set()
+        # For columns of unknown kind: the categories of an encoder that reads them, or columns of the same
+        # name, after other steps.
         self.hidden_categories: dict[int, list[Any]] = {}
         first = _first_reader(model)
         self.takes_a_list = isinstance(first, (*_VECTORIZERS, DictVectorizer))
@@ -38,7 +40,7 @@ class ColumnSurvey:
                 f"its {type(model).__name__} does not say what it takes: it has no n_features_in_, "
                 "so serve it from a Python function"
             )
-        if names is None or names[0] == "Column_0":  # LightGBM's, for columns with no names.
+        if names is None or names[0] == "Column_0":  # LightGBM makes up this name for unnamed columns.
             names = [""] * count
         self._found = [Column(str(name), "value", is_used=False) for name in names]
         self._visit([model], range(count))
@@ -62,7 +64,8 @@ class ColumnSurvey:
         elif step is None or is_passthrough(step):
             self._visit(rest, places)
         elif isinstance(step, ColumnTransformer):
-            # Later steps read its columns in a new order, so only their being numbers can be known.
+            # Later steps read the columns in a new order, so all that can be learnt from them is whether they
+            # need numbers.
             later = [] if all(map(_reads_numbers, rest)) else [object()]
             for part, chosen in parts_of(step):
                 self._visit([part, *later], [places[each] for each in chosen])
@@ -151,7 +154,7 @@ def _has_own_categories(step: Any) -> bool:
 
 
 def _named_categories(step: Any) -> Iterator[tuple[str, list[Any]]]:
-    """Of every encoder within it that knows its columns' names."""
+    """Yields the column names and categories of every encoder in the step that knows those names."""
     if isinstance(step, Pipeline):
         inner = [each for _, each in step.steps]
     elif isinstance(step, ColumnTransformer):
@@ -168,7 +171,7 @@ def _named_categories(step: Any) -> Iterator[tuple[str, list[Any]]]:
 
 
 def _members(step: Any) -> list[Any]:
-    """The fitted estimators to which it hands its own input."""
+    """Returns the fitted estimators to which a meta-estimator passes its own input unchanged."""
     if not type(step).__module__.startswith("sklearn."):
         return []
     if isinstance(step, FeatureUnion):

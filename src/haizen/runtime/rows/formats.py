@@ -21,7 +21,7 @@ class Format:
     name: str
     noun: str
     extra: str = ""
-    modules: tuple[str, ...] = ()  # What the extra brings.
+    modules: tuple[str, ...] = ()  # The modules that the extra installs.
 
     def open(self, path: Path) -> Original:
         if not all(map(importlib.util.find_spec, self.modules)):
@@ -67,7 +67,10 @@ def format_of(path: Path) -> Format | None:
 
 
 def model_in(files: ModelFiles) -> tuple[Path, Format] | None:
-    """For a folder, ask only once it is known to hold no other kind of model."""
+    """Finds the model of rows among the files.
+
+    For a folder, the caller must first rule out every other kind of model.
+    """
     names = [
         name
         for name in files.names
@@ -82,7 +85,7 @@ def model_in(files: ModelFiles) -> tuple[Path, Format] | None:
 
 
 def library_versions() -> list[tuple[str, str]]:
-    """A check holds for the libraries that it was made with."""
+    """Returns the installed libraries' versions, since a check is valid only for those it was made with."""
     versions = []
     for name in _VERSIONED:
         try:

@@ -16,7 +16,8 @@ from haizen.runtime.rows.original import Ranked
 class GraphScorer:
     def __init__(self, path: Path, columns: Sequence[Column], answer: Answer) -> None:
         self.columns, self._answer = columns, answer
-        # Its optimiser folds arithmetic in another order, and several threads sum trees in another order.
+        # The graph runs unoptimised on one thread, because the optimiser reorders arithmetic and several
+        # threads would sum the trees in another order.
         self._session = OnnxRuntime().load(path, "reference", threads=1, streams=1, shapes=None)
 
     def run(self, matrix: Array) -> Array:
@@ -35,13 +36,17 @@ class GraphScorer:
 
 
 def numbers_of(answers: Sequence[Any]) -> Array:
-    """A model's own answers, as its graph would give them."""
+    """Converts the original model's answers to the matrix that its graph would give."""
     listed = [each.scores if isinstance(each, Ranked) else each for each in answers]
     return np.array(listed, np.float64).reshape(len(answers), -1)
 
 
 def agreeing(found: Array, expected: Array, tolerance: float) -> Array:
-    """For each row, whether its numbers are within a share of their own size plus the usual size."""
+    """Returns, for each row, whether its numbers agree.
+
+    The allowed error is `tolerance` times the sum of the row's magnitude and the median magnitude of all
+    rows.
+    """
     if found.shape != expected.shape:
         return np.zeros(len(expected), bool)
     sizes = np.abs(np.where(np.isfinite(expected), expected, 0)).max(axis=1, keepdims=True)

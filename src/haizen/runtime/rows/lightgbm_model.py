@@ -21,7 +21,7 @@ _LINKS: dict[str, Link] = {
     "binary": "binary", "cross_entropy": "sigmoid", "multiclass": "softmax", "multiclassova": "sigmoid",
     "poisson": "exp", "gamma": "exp", "tweedie": "exp",
 }  # fmt: skip
-_ZERO = float(np.float32(1e-35))  # It reads anything this small as 0.
+_ZERO = float(np.float32(1e-35))  # LightGBM reads any value this small as 0.
 
 
 def open_file(path: Path) -> "LightgbmModel":
@@ -76,9 +76,10 @@ def _columns(booster: Any, text: str) -> list[Column]:
 
 
 def _check_categories(columns: Sequence[Column], text: str) -> tuple[str, ...]:
-    """Returns notes. With `categorical_feature` given, the pandas categories may be another column's.
+    """Checks that the stored pandas categories belong to their columns, and returns notes for the report.
 
-    What a column held tells: "-1:0:2:1" lists a categorical one's codes, and "[0:2]" is any other's range.
+    If the model was trained with `categorical_feature`, the categories may be another column's. The evidence
+    is in `feature_infos`: "-1:0:2:1" lists a categorical column's codes, and "[0:2]" is any other's range.
     """
     found = re.search(r"^feature_infos=(.*)", text, re.MULTILINE)
     held, doubts = found[1].split() if found else [], []
@@ -94,7 +95,8 @@ def _check_categories(columns: Sequence[Column], text: str) -> tuple[str, ...]:
                 "and LightGBM does not record whose they are; make each categorical feature an unordered "
                 "category, and each category a categorical feature"
             )
-        # Under the wrong pairing, text is refused as no number, and the codes 0, 1, ... mean the same.
+        # A wrong pairing is harmless for text, which is then refused as not a number, and for the categories
+        # 0, 1, ..., which equal their codes.
         if rivals and column.kind != "text" and column.categories != tuple(range(last + 1)):
             raise SetupError(
                 f"the pandas categories {preview(list(column.categories))} fit both {column.title(place)} "

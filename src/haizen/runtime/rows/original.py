@@ -14,13 +14,13 @@ class Ranked(NamedTuple):
 
 
 class Original(Protocol):
-    library: str  # As the report names it.
-    extra: str  # Of haizen's, that brings the library.
-    columns: tuple[Column, ...]  # With none, a row is one value of any kind.
+    library: str  # The library's name, as the report shows it.
+    extra: str  # The haizen extra that installs the library.
+    columns: tuple[Column, ...]  # If this is empty, a row is one value of any kind.
     answer: Answer
     labels: tuple[str, ...]
     notes: tuple[str, ...]
-    # Its format says that each row is scored by itself, so there is nothing to find out by asking it.
+    # True if the format guarantees that each row is scored independently, so the model need not be probed.
     scores_rows_apart: bool
 
     def score(self, rows: Sequence[Row]) -> list[Any]:
@@ -32,4 +32,4 @@ class Original(Protocol):
 
 
 class NotConvertible(Exception):
-    """Why the model stays with its own library, as a clause for the report."""
+    """Raised when a model cannot be converted to a graph. The message is a clause for the report."""

@@ -16,7 +16,8 @@ from haizen.runtime.rows.estimator import Estimator, steps_of
 def open_pickle(path: Path) -> Estimator:
     model, saved_with = _load(path)
     if saved_with:
-        # Such a model may load and still mean something else, and only this version is here to ask.
+        # A model from another release may load and still behave differently, and that release is not here to
+        # compare with.
         raise SetupError(
             f"it was saved with scikit-learn {saved_with}, and this is {sklearn.__version__}, which may "
             f"answer differently; run pip install scikit-learn=={saved_with}, "
@@ -38,7 +39,7 @@ def open_pickle(path: Path) -> Estimator:
 
 
 def _load(path: Path) -> tuple[Any, str]:
-    """Also the version of scikit-learn that saved it, if that is another release."""
+    """Returns the model, and the scikit-learn version that saved it if that is another minor release."""
     failure = None
     with warnings.catch_warnings(record=True) as warned:
         warnings.simplefilter("always")

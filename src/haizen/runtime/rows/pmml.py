@@ -20,8 +20,8 @@ _KINDS: dict[str, ColumnKind] = {
 _BESIDE_THE_ANSWER = {"predictedValue", "probability", "confidence", "entityId", "predictedDisplayValue"}
 _ALWAYS_SCORED = ("RegressionModel", "GeneralRegressionModel", "NeuralNetwork", "NaiveBayesModel")
 _JAVA_OPTIONS = (
-    "-Xrs",  # Signals stay Python's.
-    "-XX:-UsePerfData",  # Its file in /tmp would outlast a killed worker.
+    "-Xrs",  # The JVM must leave signals to Python.
+    "-XX:-UsePerfData",  # The JVM's statistics file in /tmp would outlast a killed worker.
     "-XX:+UseSerialGC",
     "-Djavax.xml.accessExternalDTD=",
 )
@@ -90,7 +90,8 @@ class Pmml:
         scores = [result.get(self._probabilities.get(label, "")) for label in self.labels]
         if self._may_lack_scores and all(score is None for score in scores):
             return Ranked([float(position == best) for position in range(len(scores))], best)
-        # A tree's leaf may leave out a class. But a regression that failed still names one, by chance.
+        # A tree's leaf may omit a class. But a regression that failed still names an arbitrary class, so its
+        # missing scores mean that the row is refused.
         if None in scores and (not self._may_lack_scores or scores[best] is None):
             raise self._refusal(record)
         return Ranked([float(score or 0) for score in scores], best)
@@ -98,7 +99,8 @@ class Pmml:
     def _position_of(self, predicted: Any) -> int:
         if (label := _label(predicted)) in self.labels:
             return self.labels.index(label)
-        return [float(each) for each in self.labels].index(predicted)  # JSON spells 1.0 as 1, or the reverse.
+        # JSON may spell the label 1.0 as 1, or the reverse.
+        return [float(each) for each in self.labels].index(predicted)
 
     def _refusal(self, record: dict[str, Any]) -> BadInput:
         for name, value in record.items():

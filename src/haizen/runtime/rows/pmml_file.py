@@ -32,7 +32,9 @@ class PmmlFile:
         return any(each.tag in tags for each in self.model.iter())
 
     def declared_features(self) -> set[str]:
-        """What the final <Output> fields are, such as "probability". A chain's are its last model's."""
+        """Returns the features of the final <Output> fields, such as "probability". A model chain without its
+        own <Output> uses that of its last model.
+        """
         features, model = set(), self.model
         while True:
             outputs = model.iterfind("Output/OutputField")
@@ -44,7 +46,7 @@ class PmmlFile:
             model = chain[-1][-1]
 
     def is_valid(self, name: str, value: object) -> bool:
-        """By the field's own intervals and values."""
+        """Whether the value is allowed by the intervals and values that the field declares."""
         field = self.fields[name]
         if isinstance(value, int | float) and (intervals := field.findall("Interval")):
             return any(_is_within(value, each) for each in intervals)
@@ -57,7 +59,7 @@ class PmmlFile:
 
 
 def _check_elements(root: Element) -> None:
-    """pypmml skips an element that it does not know, and scores what is left."""
+    """Refuses unknown elements, because pypmml would silently skip them and score what is left."""
     parents = [root]
     for parent in parents:
         for child in parent:

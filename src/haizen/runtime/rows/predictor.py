@@ -44,7 +44,7 @@ class RowsPredictor:
     """An instance is a row, or a list of rows, whose answer is a list too."""
 
     def __init__(self, folder: str, is_always_alone: bool = False) -> None:
-        """Every bundle's predictor takes `is_always_alone`. This one has only one session to load anyway."""
+        """`is_always_alone` is accepted because all bundle predictors take it. It has no effect here."""
         self._folder = Path(folder)
         manifest = read_manifest(self._folder)
         config, chosen = manifest.model.task, manifest.plan.chosen
@@ -60,7 +60,8 @@ class RowsPredictor:
             self._graph = GraphScorer(self._folder / GRAPH_FILE, self._columns, config.answer)
             _check_here(self._graph, self._folder, config.coverage.tolerance)
         elif part_that_may_mix_rows(self._original()):
-            # It gets each request's rows as one table, as its library would, and never another request's.
+            # The model may mix rows, so it gets each request's rows as one table, as it would from its
+            # library, and is never batched with another request.
             max_batch, self._at_once = 1, MAX_ROWS if manifest.model.rows_are_independent else 1
         self._unseen_codes = np.array([len(column.categories) or np.nan for column in self._columns])
         self._open_columns = [
@@ -82,7 +83,10 @@ class RowsPredictor:
         )
 
     def _objective(self, manifest: Manifest) -> str | None:
-        """An older bundle does not record it, but may hold the model's own file."""
+        """Returns XGBoost's objective, "" if none applies, or None if it is unknown.
+
+        An older bundle does not record the objective, but may hold the model's own file.
+        """
         if self._config.objective is not None:
             return self._config.objective
         if all(each.build.engine != "xgboost" for each in manifest.plan.candidates):
@@ -95,7 +99,7 @@ class RowsPredictor:
     def _original(self) -> Original:
         if not self._opened:
             opened: Any = FORMATS[self._config.format].open(self._folder / self._config.original)
-            if self._config.float32_columns:  # Only an estimator has any.
+            if self._config.float32_columns:  # Only an Estimator has such columns.
                 opened.float32_columns = frozenset(self._config.float32_columns)
             self._opened = opened
         assert self._opened
@@ -112,7 +116,7 @@ class RowsPredictor:
                     self._answers(call, own, list(itertools.islice(scored, len(own))))
                     for call, own in zip(calls, rows, strict=True)
                 ]
-        half = len(calls) // 2  # A refusal belongs to its request.
+        half = len(calls) // 2  # The batch is split, so that a refused row fails only its own request.
         return self.predict(calls[:half], alone) + self.predict(calls[half:], alone) if calls else []
 
     def _answers(
@@ -137,7 +141,7 @@ class RowsPredictor:
         ]
 
     def _score_in_turns(self, call: Call, rows: Sequence[Row]) -> list[Any]:
-        """After a refusal the turns shrink, until one is the row at fault."""
+        """Scores the rows in chunks. After a refusal the chunks are halved until the faulty row is found."""
         scored: list[Any] = []
         size = self._at_once
         while some := rows[len(scored) : len(scored) + size]:
@@ -177,7 +181,7 @@ class RowsPredictor:
             return self._original().score(list(rows))
 
     def _faults(self, matrix: Array) -> dict[int, str]:
-        """The rows that the check did not cover, each with what is odd about it."""
+        """Returns the rows that are outside what the compiler's check covered, each with the reason."""
         coverage = self._config.coverage
         assert coverage
         oddities = [("a number this large", np.abs(matrix) > coverage.largest)]
@@ -193,7 +197,7 @@ class RowsPredictor:
         }
 
     def _tell_of_unseen(self, call: Call, rows: Sequence[Row]) -> None:
-        """The model has an answer for them, but they may be misspelt."""
+        """Adds a notice for unseen categories. The model answers them, but they may be misspelt."""
         unseen = [
             quote(column.name or str(place + 1))
             for place, column in self._open_columns
@@ -232,7 +236,7 @@ def _rows_of(instances: Sequence[Any]) -> Sequence[Row]:
 
 
 def _check_here(graph: GraphScorer, folder: Path, tolerance: float) -> None:
-    """The bundle may come from another CPU, or from another version of the engine."""
+    """Reruns the stored checks, since the bundle may come from another CPU or engine version."""
     for check in read_checks(folder / CHECKS_FILE):
         if (
             check.expected

@@ -1,4 +1,4 @@
-"""Made-up rows, to ask a model and its graph the same questions."""
+"""Synthetic rows, on which a model and its graph are compared."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,7 +9,7 @@ from haizen.core.columns import Column, Row
 
 _SCALES = (1e-3, 0.1, 1.0, 1.0, 1.0, 10.0, 100.0, 1e4)
 _WORDS = ("the", "price of rice", "Good morning!", "no 7")
-_CODES = 300  # A column of whole numbers is one of codes, whose categories are not recorded.
+_CODES = 300  # An integer column holds category codes whose number is not recorded, so this many are tried.
 
 
 def unseen_value(column: Column) -> Any:
@@ -25,7 +25,10 @@ def with_value(row: Row, position: int, value: Any) -> Row:
 def random_rows(
     columns: Sequence[Column], count: int, scales: Sequence[float] = _SCALES, is_signed: bool = True
 ) -> list[Row]:
-    """Each row has its own scale, and with enough rows every category occurs. They are the same each time."""
+    """Returns rows that are the same on every call.
+
+    Each row has its own scale, and with enough rows every category occurs.
+    """
     random = np.random.default_rng(0)
     scale = np.resize(scales, count)
     listed: list[Sequence[Any]] = []
@@ -49,7 +52,7 @@ def _choices(column: Column, is_signed: bool, count: int) -> Sequence[Any]:
 
 
 def with_each_changed(rows: Sequence[Row], values: dict[int, Any]) -> list[Row]:
-    """Each row has one of `values` in its place, and every other row a second one too."""
+    """Returns rows that each have one of `values` at its position. Every other row has a second one too."""
     random, places = np.random.default_rng(0), list(values)
     changed = []
     for number in range(max(len(rows), 2 * len(places)) if places else 0):

@@ -11,14 +11,14 @@ import numpy as np
 from haizen.runtime.rows.original import Original
 
 _LIBRARIES = ("sklearn", "xgboost", "lightgbm")
-# These fit or draw something for the table as a whole, each time that they are given one.
+# These estimators fit or sample something for the whole table each time that they are called.
 _MIX_ROWS = ("NMF", "MiniBatchNMF", "IterativeImputer", "DummyClassifier", "BernoulliRBM")
-# Where an estimator keeps a function that is given the whole table.
+# In these attributes an estimator may keep a function that receives the whole table.
 _FUNCTIONS = ("func", "inverse_func", "kernel", "weights")
 
 
 def part_that_may_mix_rows(original: Original) -> str:
-    """Its name, or nothing if every part is a library's own and works row by row."""
+    """Returns the name of a part that may mix rows, or "" if all are library parts that work row by row."""
     for part in (
         _parts(original.model) if hasattr(original, "model") and not original.scores_rows_apart else ()
     ):

@@ -1,4 +1,4 @@
-"""Ask a model which odd rows it refuses, so that a refusal names its column and no graph answers instead."""
+"""Probes which unusual rows a model refuses, so that errors can name the column and no graph answers them."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -19,7 +19,7 @@ REFUSALS = (HaizenError, ArithmeticError, AttributeError, LookupError)
 class Survey:
     columns: tuple[Column, ...]
     answer: Answer
-    rows: Sequence[Row] = ()  # Some that it answers.
+    rows: Sequence[Row] = ()  # Some rows that the model answers.
     # Whether a row was seen to get the same answer alone as among others.
     rows_are_independent: bool = False
 
@@ -50,7 +50,7 @@ def try_scoring(original: Original, rows: Sequence[Row]) -> list[Any] | None:
 
 
 def _answer_like(example: Any, original: Original) -> Answer:
-    """An estimator does not say how many outputs it has."""
+    """Infers the kind of answer from an example, since an estimator does not declare its output count."""
     if not isinstance(example, list):
         return original.answer
     return "numbers" if all(type(each) is float for each in example) else "value"

@@ -1,4 +1,4 @@
-"""Decision trees, apart from the library that grew them."""
+"""A representation of decision trees that is independent of the library that trained them."""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -8,7 +8,7 @@ import numpy as np
 from haizen.core.tensors import Array
 
 LEAF = -1
-# From the sum of the leaves to the answer. "binary" is the probabilities of two classes.
+# A link maps the sum of the leaves to the answer. "binary" gives the probabilities of two classes.
 Link = Literal["identity", "exp", "sigmoid", "binary", "softmax"]
 
 
@@ -21,9 +21,9 @@ class Tree:
     feature: Array
     threshold: Array
     missing_goes_left: Array
-    value: Array  # [nodes], which adds to the sum at `target`, or [nodes, targets].
+    value: Array  # Either of shape [nodes], which adds to the sum at `target`, or of shape [nodes, targets].
     target: int = 0
-    # For a split on a category's code, in place of its threshold: those that go left.
+    # For each categorical split, the codes that go left. Such a node's threshold is unused.
     members: dict[int, frozenset[int]] = field(default_factory=dict)
 
     def splits(self) -> Array:
@@ -32,12 +32,12 @@ class Tree:
 
 @dataclass(frozen=True)
 class Ensemble:
-    """Its answer is link((sum of the leaves) / divisor + offset)."""
+    """A set of trees whose answer is link((sum of the leaves) / divisor + offset)."""
 
     trees: list[Tree]
     offset: Array  # One for each target.
     link: Link = "identity"
     divisor: float = 1.0
-    reads_float32: bool = False  # It rounds each feature before it compares.
+    reads_float32: bool = False  # The library rounds each feature to float32 before it compares.
     sums_in_float32: bool = False
-    skips_sparse_zeros: bool = False  # What a sparse matrix leaves out is missing to it, and not zero.
+    skips_sparse_zeros: bool = False  # The library treats what a sparse matrix omits as missing, not as zero.

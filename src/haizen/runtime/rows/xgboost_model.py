@@ -23,13 +23,15 @@ _LINKS: dict[str, Link] = {
     "multi:softmax": "softmax", "count:poisson": "exp", "reg:gamma": "exp", "reg:tweedie": "exp",
     "survival:cox": "exp", "survival:aft": "exp",
 }  # fmt: skip
-_STOPS_AT_THE_BEST = "haizen_stops_at_the_best"  # An attribute, so that the converter sees it too.
+# This is stored on the booster, so the converter sees it too.
+_STOPS_AT_THE_BEST = "haizen_stops_at_the_best"
 
 
 def open_file(path: Path) -> "XgboostModel":
     data = path.read_bytes()
     try:
-        is_json = ascii_start(data).startswith(b"{") and not data.startswith(b"{L")  # That is UBJSON.
+        # A file that starts with "{L" is UBJSON.
+        is_json = ascii_start(data).startswith(b"{") and not data.startswith(b"{L")
         saved = data.decode(encoding_of(data)).lstrip().encode() if is_json else data
         booster = xgboost.Booster(model_file=bytearray(saved))
     except (xgboost.core.XGBoostError, UnicodeError) as error:
@@ -56,7 +58,8 @@ class XgboostModel(Booster):
         classes = 2 if is_binary else int(settings["num_class"]) * self._objective.startswith("multi:")
         super().__init__(model, _columns(learner), classes)
         self._rounds = _rounds(model)
-        self.objective = "" if self._is_wrapped else self._objective  # An estimator predicts labels.
+        # A scikit-learn wrapper predicts labels whatever its objective.
+        self.objective = "" if self._is_wrapped else self._objective
         if (best := learner["attributes"].get("best_iteration")) is not None:
             self.notes = (
                 f"It uses the {self._rounds} rounds up to its best iteration, as XGBoost's estimators do."
@@ -85,7 +88,10 @@ def _learner(model: Any) -> Any:
 
 
 def _rounds(model: Any) -> int:
-    """How many answer, or 0 for all. Only the estimators, and the files that they save, stop at the best."""
+    """Returns how many boosting rounds are used, or 0 for all.
+
+    XGBoost's estimators, the files that they save, and SageMaker's older files stop at the best iteration.
+    """
     attributes = _booster(model).attributes()
     is_an_estimators = not isinstance(model, xgboost.Booster) or "scikit_learn" in attributes
     stops = is_an_estimators or _STOPS_AT_THE_BEST in attributes
@@ -111,7 +117,7 @@ def _categories(name: str, encoded: dict[str, Any]) -> tuple[Category, ...]:
     if "offsets" not in encoded:
         return tuple(values)
     data, offsets = bytes(value % 256 for value in values), encoded["offsets"]
-    if not data.isascii():  # It counts characters and stores bytes, so the names come back cut.
+    if not data.isascii():  # XGBoost counts characters but stores bytes, so other names come back truncated.
         raise SetupError(
             f"XGBoost does not keep categories outside ASCII intact, and column {name!r} has some; "
             "train it on their codes"
@@ -142,12 +148,12 @@ def ensemble_of(model: Any) -> Ensemble:
 def _tree(grown: Any, target: int) -> Tree:
     if int(grown["tree_param"].get("size_leaf_vector", 1)) > 1:
         raise NotConvertible("XGBoost's trees with several outputs a leaf are not converted")
-    conditions = np.array(grown["split_conditions"], np.float32)  # A leaf's is its value.
+    conditions = np.array(grown["split_conditions"], np.float32)  # For a leaf, this holds its value.
     tree = Tree(
         np.array(grown["left_children"]),
         np.array(grown["right_children"]),
         np.array(grown["split_indices"]),
-        np.nextafter(conditions, -np.inf).astype(np.float64),  # It compares with <.
+        np.nextafter(conditions, -np.inf).astype(np.float64),  # XGBoost compares with <, and Tree with <=.
         np.array(grown["default_left"], bool),
         conditions.astype(np.float64),
         target,
@@ -156,7 +162,7 @@ def _tree(grown: Any, target: int) -> Tree:
         grown["categories_nodes"], grown["categories_segments"], grown["categories_sizes"], strict=True
     )
     members = {node: frozenset(grown["categories"][start : start + size]) for node, start, size in spans}
-    for node in members:  # Its members go right.
+    for node in members:  # XGBoost sends a split's categories right, and Tree sends them left.
         tree.left[node], tree.right[node] = tree.right[node], tree.left[node]
         tree.missing_goes_left[node] = not tree.missing_goes_left[node]
     return replace(tree, members=members)

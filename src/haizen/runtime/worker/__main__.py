@@ -7,7 +7,7 @@ from haizen.host.lifetime import die_with
 from haizen.host.memory import collect_garbage_rarely
 
 die_with(int(sys.argv[1]))
-collect_garbage_rarely()  # Until the model is loaded.
+collect_garbage_rarely()  # This lasts until the model is loaded.
 
 from haizen.runtime.worker.host import run_worker  # noqa: E402 (not before the worker is tied to the front)
 

@@ -1,4 +1,4 @@
-"""A batch with a request that is logged, traced or captured, and what the front is told of it."""
+"""Collects the ids, spans and inputs of a batch that has a logged, traced or captured request."""
 
 import contextvars
 import time
@@ -10,7 +10,8 @@ from haizen.core.stages import Claim, collected
 from haizen.runtime.framing import STEP_SPAN, Note, Span
 from haizen.runtime.worker.stage_timer import Marks
 
-_MAX_SPANS = 100  # Under one parent. A model that generates text may claim a stage for each token.
+# This limit is per parent span. A model that generates text may record a stage for each token.
+_MAX_SPANS = 100
 _MAX_STEPS = 1000
 
 
@@ -26,14 +27,17 @@ class BatchTrace:
         self._inputs: dict[int, list[tuple[str, bytes]]] = {}
 
     def on_decoded(self, position: int, call: Call) -> None:
-        """Before the model sees it, which may change it."""
+        """Captures a call's inputs.
+
+        This must run before the model sees the call, since it may change them.
+        """
         if (note := self._notes[position]) and note[3]:
             from haizen.runtime.worker.input_files import files_of
 
             self._inputs[position] = files_of(call)
 
     def on_step(self, name: str, started: float, ended: float, has_failed: bool) -> None:
-        """On the thread that ran the step."""
+        """Records a pipeline step's span. This must be called on the thread that ran the step."""
         if self.is_traced and len(self._steps) < _MAX_STEPS:
             own = [claim for claim in collected() if claim[1] >= started]
             self._steps.append(self._span(STEP_SPAN + name, started, ended, has_failed, self._spans(own)))
@@ -56,7 +60,7 @@ class BatchTrace:
         return [self._span(*first), *between, self._span(*last)]
 
     def _spans(self, claims: list[Claim]) -> list[Span]:
-        """Neighbours of one stage become one span."""
+        """Converts claims to spans, merging consecutive claims of the same stage."""
         joined: list[Claim] = []
         for stage, started, ended in claims:
             if joined and joined[-1][0] == stage:
@@ -70,5 +74,5 @@ class BatchTrace:
         return name, started + self._to_unix, ended + self._to_unix, has_failed, inner
 
 
-# Coroutines inherit it from the lane that started them.
+# Coroutines inherit this variable from the lane that started them.
 BATCH_TRACE: contextvars.ContextVar[BatchTrace | None] = contextvars.ContextVar("followed", default=None)

@@ -22,5 +22,5 @@ def send(kind: str, content: Any) -> None:
 
 
 def report(content: Any) -> None:
-    """For a predictor: hands plain data, such as a handler's metrics, to whoever deployed it."""
+    """Sends plain data from a predictor, such as a handler's metrics, to the front."""
     send(framing.REPORT, content)

@@ -11,12 +11,12 @@ import time
 from haizen.core.modality import modality_named
 from haizen.core.predictor import Call, Description
 
-_MOST_SHORT_INSTANCES = 4  # Or one batch, if that is more.
+_MOST_SHORT_INSTANCES = 4  # A request is also short if it fits in one batch.
 _LONGEST_PAUSE_SECONDS = 0.1
 
 
 class Express:
-    """What a worker's lanes share."""
+    """The state that a worker's lanes share so that long requests yield to short ones."""
 
     def __init__(self, description: Description) -> None:
         self.long_bytes = modality_named(description.signatures[0].takes).long_bytes
@@ -32,12 +32,13 @@ class Express:
     def give_way(self) -> None:
         """Pauses a long request between two pieces, for at most half of its time.
 
-        That frees its core, the interpreter's lock, and any lock around the model. None of those is fair to
-        a thread that waits for it.
+        The pause frees a core, the GIL, and any lock around the model. None of those is shared fairly with a
+        waiting thread.
         """
         if self.is_idle.is_set() or (start := time.monotonic()) < self._next_pause:
             return
-        if self._giving_way.acquire(blocking=False):  # One core is enough.
+        # Only one long request pauses at a time, since the express lane needs only one core.
+        if self._giving_way.acquire(blocking=False):
             self.is_idle.wait(_LONGEST_PAUSE_SECONDS)
             self._next_pause = 2 * time.monotonic() - start
             self._giving_way.release()

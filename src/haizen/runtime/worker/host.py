@@ -36,7 +36,8 @@ WRAPPERS = Registry[Wrapper]("predictor_wrappers")
 def run_worker(control_socket: socket.socket, lane_sockets: Sequence[socket.socket]) -> NoReturn:
     disable_telemetry()
     for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):  # Whole lines, so that threads do not mix theirs.
+        # Output is written in whole lines, so that threads do not interleave.
+        if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(
                 encoding="utf-8", errors="backslashreplace", line_buffering=True, write_through=False
             )
@@ -89,7 +90,7 @@ def _load_and_serve(messages: Iterator[Any], lane_sockets: Sequence[socket.socke
 
 
 def _warm_up_and_run(warm_up: Callable[[], None], lane: Lane) -> None:
-    """An engine deals out its copies of a graph to the first threads that ask, which must be these lanes."""
+    """Warms up on the lane's own thread, since an engine gives its graph copies to the first threads to ask."""
     warm_up()
     lane.run()
 

@@ -10,11 +10,11 @@ from haizen.modalities.values import to_json
 from haizen.serialization.bodies import is_multipart
 from haizen.serialization.multipart import parse_multipart
 
-File = tuple[str, bytes]  # With no suffix, its first bytes decide.
+File = tuple[str, bytes]  # A suffix and the contents. With no suffix, the first bytes decide the type.
 
 
 def files_of(call: Call) -> list[File]:
-    with contextlib.suppress(Exception):  # The client's answer must not suffer from it.
+    with contextlib.suppress(Exception):  # A failure to capture must not fail the request.
         if call.signature.takes == "rows":
             return [(".jsonl", _lines_of(call))]
         if call.signature.takes == "tensors":
@@ -31,7 +31,7 @@ def _lines_of(call: Call) -> bytes:
 
 
 def _in_a_request(request: Request) -> list[File]:
-    """A form of several parts is no file that could be sent again."""
+    """Returns a request's body as a file. A form with several parts gives none, as no file can replay it."""
     content_type = next((value for name, value in request.headers if name.lower() == b"content-type"), b"")
     if not is_multipart(request.body, content_type):
         return [(".txt" if content_type.startswith(b"text/plain") else "", request.body)]

@@ -19,9 +19,9 @@ from haizen.runtime.worker.batch_trace import BATCH_TRACE, BatchTrace
 from haizen.runtime.worker.express import Express
 from haizen.runtime.worker.stage_timer import Marks, StageTimer
 
-TIMING = "server-timing"  # A notice that goes out under this very name, on every protocol.
-_Outcome = tuple[Any, ...]  # A result without its `rest`.
-_Decoded = tuple[int, Codec, Call, Encode]  # With its request's position in the batch.
+TIMING = "server-timing"  # On every protocol, this notice is sent as a header with no prefix.
+_Outcome = tuple[Any, ...]  # The fields of a Result without its `rest`.
+_Decoded = tuple[int, Codec, Call, Encode]  # The int is the request's position in the batch.
 
 
 class Lane:
@@ -34,7 +34,7 @@ class Lane:
         is_express: bool = False,
     ) -> None:
         self._express, self._is_express = express, is_express
-        self._is_long = False  # Whether the batch that it runs is.
+        self._is_long = False  # Whether the current batch consists of long requests.
         self.stage_timer = StageTimer(is_user_code)
         self._connection = connection
         self._predictor = predictor
@@ -82,7 +82,7 @@ class Lane:
         with self._sending:
             if batch == self._batch:  # A thread left over from an earlier call must not write into this one.
                 self._streaming.add(id(call))
-                self._last_progress = None  # Waiting for a slow client is no hang.
+                self._last_progress = None  # Waiting for a slow client must not count as a hang.
                 self._connection.sendall(message)
                 self._last_progress = time.monotonic()
 
@@ -98,7 +98,10 @@ class Lane:
         return framing.frame(findings) if findings else b"", *framing.frame_parts(outcomes)
 
     def _hands_back(self, long: int, total: int) -> bool:
-        """Whether to hand back the long requests of a batch. If it keeps them, it tells the front so."""
+        """Whether to return a batch's long requests to the front unanswered.
+
+        If the lane keeps them, it tells the front that the batch is long.
+        """
         if self._is_express or long < total:
             return not self._is_long
         if not self._is_long:
@@ -110,7 +113,10 @@ class Lane:
     def _decode(
         self, batch: int, requests: Sequence[Request], batch_trace: BatchTrace | None
     ) -> tuple[list[_Decoded], dict[int, _Outcome | None]]:
-        """The calls to run, and by position what became of the other requests. None hands one back."""
+        """Returns the calls to run, and the outcomes of the other requests by position.
+
+        An outcome of None hands its request back to the front.
+        """
         results: dict[int, _Outcome | None] = {}
         decoded: list[_Decoded] = []
         if express := self._express:
@@ -163,14 +169,15 @@ class Lane:
                     results[position] = (*result[:4], summary_of(outcome, other))
             except Exception as error:
                 results[position] = _failure(codec, error)
-            call.send = _discard  # Ends a cycle, which would keep the body until a collection.
+            # This breaks a reference cycle, which would keep the body alive until a garbage collection.
+            call.send = _discard
         marks = arrived, decoded_at, predicted_at, time.perf_counter()
-        if not requests[0].compare_with:  # No client waits for a shadow's copy.
+        if not requests[0].compare_with:  # No client waits for a shadow request, so its time is not counted.
             self.stage_timer.add(marks, claims, len(requests))
         return [results[position] for position in range(len(requests))], marks
 
     def _predict(self, calls: list[Call], alone: bool) -> list[list[Any] | Exception]:
-        """A failure belongs to its request, so a batch that fails is retried in halves."""
+        """Predicts a batch. A batch that fails is retried in halves, so only the faulty requests fail."""
         if not calls:
             return []
         try:
@@ -179,7 +186,8 @@ class Lane:
                 raise ModelError(f"the model gave {len(outcomes)} results for {len(calls)} requests")
             return outcomes
         except Exception as error:
-            failure = error  # The retries run outside this block, or their tracebacks would all show it.
+            # The retries run outside this block, or each of their tracebacks would chain this error.
+            failure = error
         if len(calls) == 1:
             return [failure]
         # What was sent cannot be taken back, so those calls are not run again.

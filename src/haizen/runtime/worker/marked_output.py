@@ -18,7 +18,7 @@ class _Marked(io.TextIOWrapper):
         self._mark, self._thread, self._lock = mark, threading.local(), threading.RLock()
 
     def write(self, text: str) -> int:
-        """Each thread's unfinished line is held back, or it might end up with another's ids."""
+        """Holds back each thread's unfinished line, which could otherwise be given another thread's ids."""
         *lines, rest = _LINE_END.split(getattr(self._thread, "held", "") + text)
         if len(rest) > _MAX_HELD:
             lines, rest = [*lines, rest], ""
@@ -32,5 +32,8 @@ class _Marked(io.TextIOWrapper):
 
 
 def mark_the_output(mark: str) -> None:
-    """`mark` stands before the ids. It is a secret, so that no text that is printed can pass for one."""
+    """Makes stdout and stderr end each line with `mark` and the request ids.
+
+    The mark is a secret, so that printed text cannot forge ids.
+    """
     sys.stdout, sys.stderr = _Marked(sys.stdout.buffer, mark), _Marked(sys.stderr.buffer, mark)

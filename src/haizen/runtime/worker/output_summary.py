@@ -1,4 +1,4 @@
-"""A call's answers apart from any protocol, so that one version's worker can compare them with another's."""
+"""Summarises a call's answers independently of protocol, so that two versions' answers can be compared."""
 
 import contextlib
 import io
@@ -26,8 +26,11 @@ _PICTURES = (b"\xff\xd8\xff", b"\x89PNG")
 
 
 def summary_of(answers: list[Any], compare_with: bytes) -> bytes:
-    """The gist itself if `compare_with` is empty, and otherwise the verdict. Empty if it cannot tell."""
-    with contextlib.suppress(Exception):  # The client's own answer must not suffer from it.
+    """Returns the answers' summary if `compare_with` is empty, and otherwise the verdict on the two.
+
+    The result is empty if the answers cannot be summarised or compared.
+    """
+    with contextlib.suppress(Exception):  # A failure to compare must not fail the request.
         if isinstance(answers[0], Chunk):
             return b""
         plain = [_plain(answer) for answer in answers]
@@ -39,7 +42,7 @@ def summary_of(answers: list[Any], compare_with: bytes) -> bytes:
 
 
 def _plain(value: Any) -> Any:
-    """JSON's types, bytes, and a tuple for an array."""
+    """Reduces an answer to JSON's types and bytes. An array becomes a (dtype, shape, bytes) tuple."""
     if isinstance(value, Reply):
         with contextlib.suppress(ValueError):
             return _plain(json.loads(value.body))
@@ -103,7 +106,10 @@ def _are_boxes(value: Any) -> bool:
 
 
 def _difference_of_boxes(found: list[Any], live: list[Any], where: str) -> str | None:
-    """Boxes pair off by label and overlap. Those left over may hold a small share of all the scores."""
+    """Pairs boxes by label and overlap.
+
+    Unpaired boxes are tolerated if their share of all scores is small.
+    """
     ratios = overlaps(
         *(np.array([_numbers(each["box"]) for each in side], float).reshape(-1, 4) for side in (found, live))
     )

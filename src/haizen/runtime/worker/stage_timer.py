@@ -15,13 +15,13 @@ class StageTimer:
         self.seconds: defaultdict[str, float] = defaultdict(float)
 
     def add(self, marks: Marks, claims: Sequence[Claim], requests: int) -> None:
-        """Each request of a batch waits for all of it."""
+        """Adds a batch's times once per request, since each request waits for the whole batch."""
         arrived, decoded, predicted, encoded = marks
         seconds, predicting = self.seconds, (predicted - decoded) * requests
         seconds["decode"] += (decoded - arrived) * requests
         seconds["encode"] += (encoded - predicted) * requests
         if claims and (claimed := sum([ended - started for _, started, ended in claims])) > 0:
-            # A pipeline's branches overlap, and then share the time that passed.
+            # A pipeline's branches overlap, so their claims are scaled down to the time that really passed.
             weight = min(requests, predicting / claimed)
             for stage, started, ended in claims:
                 seconds[stage] += (ended - started) * weight
@@ -30,7 +30,7 @@ class StageTimer:
 
 
 def totals_of(stage_timers: Iterable[StageTimer]) -> dict[str, float]:
-    """Any thread may ask."""
+    """Sums the timers' seconds by stage. This is safe to call from any thread."""
     totals: dict[str, float] = {}
     for stage_timer in stage_timers:
         for stage, seconds in stage_timer.seconds.copy().items():

@@ -1,1 +1,1 @@
-"""Keep OpenVINO from answering where its CPU kernels would differ from the graph, and say nothing."""
+"""Guards that stop OpenVINO from silently answering where its CPU kernels differ from the graph."""

@@ -1,8 +1,8 @@
-"""Where OpenVINO answers an input that the graph refuses.
+"""Guards for inputs that OpenVINO would answer although the graph refuses them.
 
-Its kernels give zeros for an index beyond its table, multiply a row by weights of another width, and make an
-empty result of a picture that is smaller than a kernel. Each function here gives tensors that are true in
-such a run.
+OpenVINO's kernels give zeros for an index beyond its table, multiply a row by weights of another width, and
+give an empty result for an image that is smaller than a kernel. The guards here are boolean tensors that are
+true in such a run.
 """
 
 from collections.abc import Iterator
@@ -14,12 +14,12 @@ from openvino import opset13 as make
 from haizen.runtime.engines.base import Unsuited
 from haizen.runtime.engines.guards.tensors import origin_of, static_size
 
-# The operand that holds each one's axis.
+# For each kind of operation, the position of the operand that holds its axis.
 _AXIS_OPERANDS = {"Gather": 2, "ScatterElementsUpdate": 3, "ScatterUpdate": 3}
 
 
 def axes_looked_up(operation: Any) -> list[int]:
-    """Those of its first operand that its second one indexes."""
+    """Returns the axes of the operation's first operand that its second operand indexes."""
     kind = operation.get_type_name()
     if kind == "GatherElements":
         return [operation.get_attributes()["axis"]]
@@ -49,7 +49,10 @@ def beyond_the_table(operation: Any, axes: list[int], may_be_negative: bool) -> 
 
 
 def unfit_for_its_weights(operation: Any) -> Iterator[Any]:
-    """For an operation on the input's values, whose second operand is a constant."""
+    """Yields guards that are true when the first operand's shape does not fit the weights.
+
+    The operation must depend on the input's values, and its second operand must not.
+    """
     kind, (given, weights, *_) = operation.get_type_name(), operation.input_values()
     if kind not in ("Convolution", "Einsum", "GroupConvolution", "MatMul"):
         return

@@ -1,4 +1,4 @@
-"""Give a graph one more output, which is true if a run left the ground on which OpenVINO is exact."""
+"""Adds an output to a graph, which is true if a run left the range in which OpenVINO is exact."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -17,10 +17,12 @@ _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 
 class Guards:
     def __init__(self, model: Any) -> None:
-        """Adds to `model`. Raises Unsuited if no run of it could be trusted."""
-        self._ranges: dict[str, tuple[float, float]] = {}  # Of the inputs, under each of their names.
-        # By operation: those that depend on the input's values, those that depend on its shapes alone, and
-        # the least and the largest of the literal integers that each constant is made from.
+        """Adds the guards to `model` in place. Raises Unsuited if no run of the model could be trusted."""
+        # The allowed range of each input, by each of its names.
+        self._ranges: dict[str, tuple[float, float]] = {}
+        # These hold, by operation name: the operations that depend on the input's values, those that depend
+        # only on its shapes, and the smallest and largest integer literals that each constant is computed
+        # from.
         self._of_values: set[str] = set()
         self._of_shapes: set[str] = set()
         self._extremes: dict[str, tuple[float, float]] = {}
@@ -32,7 +34,7 @@ class Guards:
         del self._of_values, self._of_shapes, self._extremes
 
     def check(self, feeds: Tensors) -> None:
-        """What is narrowed on its way in cannot be checked by the graph."""
+        """Checks inputs before the run, since OpenVINO narrows their types before the graph can see them."""
         for name, array in feeds.items():
             if not array.size:
                 raise Unsuited(f"{name!r} is empty")
@@ -63,7 +65,8 @@ class Guards:
         elif kind == "ShapeOf" or self._of_shapes.intersection(sources):
             self._of_shapes.add(name)
             yield from numbers.inexact_sizes(operation, extremes)
-            if sources[1:] and sources[1] in self._of_shapes:  # Such as the embeddings of a text's positions.
+            # A lookup of position embeddings is one such case.
+            if sources[1:] and sources[1] in self._of_shapes:
                 yield from self._bad_indices(operation)
         elif operation.get_output_size() and is_wide(operation.output(0)):
             if kind == "Constant" and operation.data.size:
@@ -85,7 +88,7 @@ class Guards:
 
 
 def _keep_ties_in_order(top_k: Any) -> None:
-    """ONNX and TensorFlow put the lower index first."""
+    """Makes a TopK stable, because ONNX and TensorFlow put the lower index first in a tie."""
     settings = top_k.get_attributes()
     if top_k.output(1).get_target_inputs() and settings.get("stable") is False and settings["sort"] != "none":
         top_k.set_attribute("stable", True)

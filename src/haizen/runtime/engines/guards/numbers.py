@@ -1,8 +1,8 @@
-"""Where OpenVINO's numbers are not the graph's.
+"""Guards for runs in which OpenVINO would compute other numbers than the graph specifies.
 
-Its kernels compute float64 as float32, hold int64 as int32, do some integer arithmetic in float32, saturate
-where ONNX wraps, and can turn a NaN into 0. Each function here gives tensors that are true in a run for
-which that matters, or raises Unsuited for an operation that can never be trusted.
+OpenVINO's kernels compute float64 as float32, hold int64 as int32, do some integer arithmetic in float32,
+saturate where ONNX wraps, and can turn a NaN into 0. Each function here gives tensors that are true in a run
+for which that matters, or raises Unsuited for an operation that can never be trusted.
 """
 
 from collections.abc import Iterator
@@ -29,7 +29,8 @@ _ARITHMETIC = {
     "Subtract": make.subtract,
 }  # fmt: skip
 _DIVISIONS = ("Divide", "FloorMod", "Mod")
-# Their integers are operands, parts of operands, or positions in a tensor.
+# These operations output only their operands, parts of them, or positions in a tensor, so they cannot
+# overflow.
 _KEEP_THE_RANGE = frozenset(
     """AdaptiveMaxPool BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Broadcast Bucketize Ceiling Clamp Concat
     CTCGreedyDecoderSeqLen Floor Gather GatherElements GatherND Identity Maximum MaxPool Minimum
@@ -37,12 +38,16 @@ _KEEP_THE_RANGE = frozenset(
     ScatterNDUpdate ScatterUpdate Select Sign Slice Split Squeeze StridedSlice Tile TopK Transpose Unique
     Unsqueeze VariadicSplit""".split()  # noqa: SIM905
 )
-# A normalisation takes the root of what these give, and a guard would keep it from being fused.
+# A normalisation takes the square root of these operations' results, and a guard there would keep OpenVINO
+# from fusing it.
 _BEFORE_A_NORM = ("Add", "Clamp", "Maximum", "ReduceMean", "ReduceSum")
 
 
 def inexact_values(operation: Any, extremes: list[tuple[float, float]]) -> Iterator[Any]:
-    """For an operation on the input's values. `extremes` are those of the integer constants that it reads."""
+    """Yields the guards for an operation that depends on the input's values.
+
+    `extremes` holds the smallest and largest value of each integer constant that the operation reads.
+    """
     kind, operands = operation.get_type_name(), operands_of(operation)
     is_real = operation.get_output_element_type(0).is_real()
     if any(map(is_float64, operands)) and kind != "Result" and not (kind in CONVERSIONS and is_real):
@@ -65,7 +70,10 @@ def inexact_values(operation: Any, extremes: list[tuple[float, float]]) -> Itera
 
 
 def inexact_sizes(operation: Any, extremes: list[tuple[float, float]]) -> Iterator[Any]:
-    """For an operation on shapes. A transformer has hundreds, so only those that can go wrong are guarded."""
+    """Yields the guards for an operation that depends only on shapes.
+
+    A transformer has hundreds of these, so only the ones that can go wrong are guarded.
+    """
     if not is_wide(operation.output(0)):
         return
     kind, operands = operation.get_type_name(), operands_of(operation)
@@ -101,6 +109,6 @@ def _as_floats(tensors: list[Any]) -> list[Any]:
 
 
 def _outside(floats: Any, low: float, high: float) -> Any:
-    """True for NaN too."""
+    """Returns a tensor that is true where a value is outside the range, or is NaN."""
     within = make.greater_equal(floats, np.float32(low)), make.less_equal(floats, np.float32(high))
     return make.logical_not(make.logical_and(*within))

@@ -7,13 +7,13 @@ _KEEP_THEIR_VALUES = (*CONVERSIONS, "Broadcast", "Identity", "Reshape", "Squeeze
 
 
 def operands_of(operation: Any) -> list[Any]:
-    """Those whose values reach its result. The others give only a type or bounds."""
+    """Returns the operands whose values reach the result. The others supply only a type or bounds."""
     reads_one = operation.get_type_name() in ("ConvertLike", "Slice", "StridedSlice")
     return list(operation.input_values())[: 1 if reads_one else None]
 
 
 def origin_of(tensor: Any) -> Any:
-    """The operation that made a tensor's values."""
+    """Returns the operation that computed a tensor's values, looking back through casts and reshapes."""
     operation = tensor.get_node()
     while operation.get_type_name() in _KEEP_THEIR_VALUES:
         operation = operation.input_value(0).get_node()

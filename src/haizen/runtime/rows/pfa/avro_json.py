@@ -26,7 +26,7 @@ from haizen.runtime.rows.pfa.types import (
 from haizen.runtime.rows.pfa.values import RANGES, branch_and_value, into_union, to_single
 from haizen.serialization.text import preview
 
-# What JSON cannot spell as a number, and what YAML 1.1 takes for text.
+# These numbers arrive as text: JSON cannot spell infinity or NaN, and YAML 1.1 reads 1e5 as a string.
 _NUMBER_AS_TEXT = re.compile(r"[-+]?(inf|infinity|nan|\d+(\.\d*)?e[-+]?\d+)", re.IGNORECASE | re.ASCII)
 _WHOLE_FIRST: tuple[Type, ...] = (INT, LONG, DOUBLE, FLOAT)
 
@@ -124,7 +124,8 @@ def _record(record: Record, data: dict[str, Any]) -> dict[str, Any]:
             raise _Misfit(f"the field {missing[0]!r} of {record} is missing{others}")
         data = record.defaults | data
     fields = {}
-    for name, field in record.fields.items():  # No comprehension: its frame would cost deep trees their room.
+    # A comprehension would add a stack frame per level, and deep trees would hit the recursion limit.
+    for name, field in record.fields.items():
         value = data[name]
         fields[name] = value if field is DOUBLE and type(value) is float else _part(field, value, name)
     return fields
@@ -156,5 +157,5 @@ def _union(union: Union, data: Any) -> Any:
 
 
 def _is_only(union: Union, short_name: str) -> bool:
-    """Titus writes a tag without its namespace."""
+    """Whether only one branch has this short name. The Titus engine writes tags without a namespace."""
     return sum(branch.tag.rpartition(".")[2] == short_name for branch in union.branches) == 1

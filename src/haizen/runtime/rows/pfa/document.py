@@ -27,7 +27,7 @@ def read_document(path: Path) -> dict[str, Any]:
 
 
 def _cleaned(value: Any) -> Any:
-    """Without locator marks."""
+    """Returns the value without PFA's locator marks, and refuses types that JSON does not have."""
     if isinstance(value, list):
         return list(map(_cleaned, value))
     if isinstance(value, dict):

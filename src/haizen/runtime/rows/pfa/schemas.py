@@ -78,7 +78,8 @@ class Schemas:
         if (schema := self._definitions.get(name)) is None:
             raise SetupError(f"the type {name[:80]!r} is not defined")
         if schema["type"] == "record":
-            self._types[name] = record = Record(name)  # Before its fields, which may name it.
+            # The record is registered first, since its fields may refer to it.
+            self._types[name] = record = Record(name)
             self._add_fields(record, member(schema, "fields", list, f"the record {name}"))
         elif schema["type"] == "enum":
             symbols = member(schema, "symbols", list, f"the enum {name}")

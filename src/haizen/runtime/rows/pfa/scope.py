@@ -1,4 +1,4 @@
-"""What an expression is compiled in, and what it is compiled to."""
+"""The scope in which an expression is compiled, and the closures that it is compiled to."""
 
 import operator
 import re
@@ -147,5 +147,5 @@ def _no_function(expression: Expression) -> Expression:
     return expression
 
 
-# Special forms by their members, with a "?" after each that is optional.
+# Maps a special form's keys to its compiler. The keys are separated by spaces, and "?" marks an optional one.
 Forms = Mapping[str, Callable[[dict[str, Any], Scope], Expression]]

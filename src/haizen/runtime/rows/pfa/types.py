@@ -11,12 +11,12 @@ from haizen.core.errors import SetupError
 class Type:
     @property
     def tag(self) -> str:
-        """What marks it as a union's branch in JSON."""
+        """The name that marks this type as a union's branch in JSON."""
         return str(self)
 
     @property
     def is_pattern(self) -> bool:
-        """Whether it is a library's signature that more than one type fits."""
+        """Whether this is a pattern in a library signature, which more than one type can fit."""
         return False
 
 
@@ -43,7 +43,7 @@ class Fixed(Named):
 @dataclass(frozen=True, eq=False)
 class Record(Named):
     fields: dict[str, Type] = field(default_factory=dict)
-    defaults: dict[str, Any] = field(default_factory=dict)  # As JSON.
+    defaults: dict[str, Any] = field(default_factory=dict)  # The defaults are undecoded JSON.
     orders: dict[str, str] = field(default_factory=dict)
 
 
@@ -93,7 +93,7 @@ NULL, BOOLEAN, STRING, BYTES = map(Named, ("null", "boolean", "string", "bytes")
 INT, LONG, FLOAT, DOUBLE = map(Named, ("int", "long", "float", "double"))
 NUMBERS: tuple[Type, ...] = (INT, LONG, FLOAT, DOUBLE)  # Each accepts those before it.
 PRIMITIVES = {str(each): each for each in (NULL, BOOLEAN, STRING, BYTES, *NUMBERS)}
-NEVER = Named("an error")  # Of an expression that always fails, and so fits anywhere.
+NEVER = Named("an error")  # The type of an expression that always fails, and so fits anywhere.
 
 
 def branches_of(type_: Type) -> tuple[Type, ...]:

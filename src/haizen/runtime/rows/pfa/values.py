@@ -56,7 +56,10 @@ def to_single(number: float) -> float:
 
 
 def fitted_to(type_: Type) -> Convert:
-    """For an arithmetic result: an integer must be in range, and a float is rounded to 32 bits."""
+    """Returns the function that fits an arithmetic result to a type.
+
+    An integer must be in range, and a PFA float is rounded to 32 bits.
+    """
     if type_ not in RANGES:
         return to_single if type_ is FLOAT else float
     allowed = RANGES[type_]
@@ -88,7 +91,7 @@ def branch_and_value(type_: Type, value: Any) -> tuple[Type, Any]:
 
 @functools.cache
 def converter(actual: Type, expected: Type) -> Convert:
-    """`expected` must accept `actual`."""
+    """Returns the function that promotes a value of type `actual`. `expected` must accept `actual`."""
     if actual == expected or actual is NEVER:
         return unchanged
     if isinstance(actual, Union):

@@ -25,7 +25,7 @@ def condition(node: Any, scope: Scope) -> Run:
 
 
 def _joined(outcomes: list[Expression], gives_a_value: bool) -> tuple[Type, list[Run]]:
-    """The outcomes in one type, which is null for a form that does not cover every case."""
+    """Promotes the outcomes to one type. That type is null if the form does not cover every case."""
     if not gives_a_value:
         return NULL, [_without_value(outcome.run) for outcome in outcomes]
     type_ = supertype(outcome.type for outcome in outcomes)

@@ -25,7 +25,7 @@ def declared(node: Any, schemas: Schemas) -> UserFunction:
 
 
 def define(function: UserFunction, node: Any, scope: Scope) -> list[int]:
-    """Compiles its body, and returns the slots of its parameters."""
+    """Compiles the function's body, and returns the slots of its parameters."""
     pairs = zip(function.names, function.type.parameters, strict=True)
     slots = [scope.declare(name, type_, may_shadow=True) for name, type_ in pairs]
     body = scope.block(member(node, "do", object, "a function"))
@@ -34,12 +34,12 @@ def define(function: UserFunction, node: Any, scope: Scope) -> list[int]:
 
 
 def call(name: str, nodes: list[Any], scope: Scope) -> Expression:
-    _look_up(name, scope)  # First, so that an unknown function is named before anything in its arguments.
+    _look_up(name, scope)  # An unknown function is reported before any fault in its arguments.
     return _applied(name, [scope.argument(node) for node in nodes], scope)
 
 
 def _look_up(name: str, scope: Scope) -> list[dict[str, Type]]:
-    """The parameters of each of its signatures."""
+    """Returns the parameters of each signature of the named function."""
     if not name.startswith("u."):
         return [signature.parameters for signature in signatures_of(name)]
     if (function := scope.program.functions.get(name)) is None:
@@ -83,7 +83,7 @@ def _user_call(name: str, arguments: Sequence[Expression], scope: Scope) -> Expr
 
 
 def _closure(type_: Function, slots: list[int], body: Callable[[Frame], Any]) -> Expression:
-    """It can neither recurse nor outlive its frame, so its parameters live in that frame."""
+    """Makes a closure. It can neither recurse nor outlive its frame, so its parameters live in that frame."""
 
     def invoke(frame: Frame, *arguments: Any) -> Any:
         frame[0].spend()

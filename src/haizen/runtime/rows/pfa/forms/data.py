@@ -91,7 +91,7 @@ def _assignment(runs: dict[int, Run]) -> Expression:
 
 
 def _log(node: dict[str, Any], scope: Scope) -> Expression:
-    """Its values are computed, since that may fail, and then dropped."""
+    """Compiles PFA's `log`. Its values are computed, since that may fail, but nothing is printed."""
     runs = [
         scope.value(each).run for each in (node["log"] if isinstance(node["log"], list) else [node["log"]])
     ]

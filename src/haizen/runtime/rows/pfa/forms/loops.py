@@ -1,4 +1,4 @@
-"""Forms that repeat. Each turn is charged to the budget."""
+"""Loop forms. Each iteration counts against the step budget."""
 
 from typing import Any
 
@@ -26,7 +26,7 @@ def _while(node: dict[str, Any], scope: Scope) -> Expression:
 
 
 def _until(node: dict[str, Any], scope: Scope) -> Expression:
-    """Its condition sees the symbols that the body declares."""
+    """Compiles `do ... until`, whose condition can see the symbols that the body declares."""
     scope, nodes = scope.inner(), node["do"] if isinstance(node["do"], list) else [node["do"]]
     body = [scope.program.compile(each, scope).run for each in nodes]
     is_done = condition(node["until"], scope)

@@ -1,4 +1,4 @@
-"""a.*"""
+"""PFA's array functions, a.*."""
 
 import functools
 import itertools
@@ -60,7 +60,7 @@ def _replace(items: list[Any], index: int, item: Any) -> list[Any]:
 
 
 def _define_search(name: str, from_positions: Compute) -> None:
-    """The needle is a run of items, one item, or a test."""
+    """Defines a search function for three kinds of needle: a subsequence, one item, or a predicate."""
     gives = BOOLEAN if name == "a.contains" else INT
 
     def of_a_run(match: Match) -> Compute:
@@ -87,7 +87,7 @@ def _define_search(name: str, from_positions: Compute) -> None:
 
 
 def _ordered(compute: Compute) -> Specialised:
-    """`compute` gets the items' sort key first."""
+    """Wraps `compute` so that its first argument is the sort key for the array's items."""
     return Specialised(lambda match: functools.partial(compute, sort_key(match[A])))
 
 
@@ -122,7 +122,7 @@ def _accumulating(combine: Compute, start: int) -> Specialised:
 
 
 def _median(match: Match) -> Compute:
-    """Between two items, floats take the mean and other types the first."""
+    """Makes the median function. For an even count, floats take the mean and other types the lower item."""
     key, fitted = sort_key(match[A]), fitted_to(match[A])
 
     def median(items: list[Any]) -> Any:
@@ -134,7 +134,7 @@ def _median(match: Match) -> Compute:
 
 
 def _mode(match: Match) -> Compute:
-    """A tie goes to the median of the most common."""
+    """Makes the mode function. A tie goes to the median of the most common items."""
     key, median = sort_key(match[A]), _median(match)
 
     def mode(items: list[Any]) -> Any:

@@ -1,4 +1,4 @@
-"""cast.*, enum.* and impute.*."""
+"""PFA's functions cast.*, enum.* and impute.*."""
 
 import math
 from collections.abc import Sequence

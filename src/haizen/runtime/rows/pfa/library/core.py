@@ -23,14 +23,14 @@ MAYBE = Union((NULL, BOOLEAN))
 
 
 def divide(x: float, y: float) -> float:
-    """As IEEE 754 does, where Python raises."""
+    """Divides as IEEE 754 does, giving infinity or NaN where Python would raise."""
     if y:
         return x / y
     return math.nan if x == 0 or math.isnan(x) else math.copysign(math.inf, x) * math.copysign(1, y)
 
 
 def power(x: float, y: float) -> float:
-    """As Java does."""
+    """Computes a power as Java's Math.pow does, giving infinity or NaN where Python would raise."""
     if math.isnan(y) or (abs(x) == 1 and math.isinf(y)):
         return math.nan
     try:
@@ -66,7 +66,7 @@ def _power_of_either(x: float, y: float) -> float:
     if isinstance(x, float):
         return power(x, y)
     if (abs(x) > 1 and y > 64) or (x == 0 and y < 0):
-        return math.inf  # Out of every integer's range.
+        return math.inf  # Infinity fails the caller's range check for every integer type.
     return int(x**y) if y >= 0 else int(x ** (y % 2)) * (abs(x) == 1)
 
 
@@ -87,7 +87,7 @@ def _choosing(prefers_first: Compute) -> Specialised:
 
 
 def _logical(deciding: bool) -> Lazy:
-    """And, which false decides, or or. Null is Kleene's unknown."""
+    """Makes "and" if `deciding` is False, and "or" if it is True. Null is Kleene's unknown."""
     return Lazy(lambda x: x is deciding, lambda x, y: y if y is deciding or x is not None else None)
 
 

@@ -1,4 +1,4 @@
-"""metric.* and model.cluster.*"""
+"""PFA's functions metric.* and model.cluster.*."""
 
 import math
 from collections import Counter
@@ -42,7 +42,7 @@ def _simple_euclidean(x: list[float], y: list[float]) -> float:
 
 
 def _with_gaps(total: Callable[[list[float]], float], finish: Callable[[float], float] = float) -> Compute:
-    """The total over the pairs that are present, scaled up by the weight of those that are not."""
+    """Makes a distance that totals the pairs that are present, and scales up for the missing ones."""
 
     def distance(
         similarity: Compute, x: list[Any], y: list[Any], weights: list[float] | None = None
@@ -76,7 +76,7 @@ def _minkowski(
 
 
 def _binary_similarity(x: list[bool], y: list[bool], *weights: float) -> float:
-    """The weights of the pairs 00, 01, 10 and 11: four above the line, then four below."""
+    """`weights` are those of the pairs 00, 01, 10 and 11: four for the numerator, then the denominator's."""
     counts = Counter(2 * a + b for a, b in _aligned(x, y))
     terms = [weight * counts[position % 4] for position, weight in enumerate(weights)]
     return divide(sum(terms[:4]), sum(terms[4:]))

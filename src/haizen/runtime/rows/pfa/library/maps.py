@@ -1,4 +1,4 @@
-"""map.*"""
+"""PFA's map functions, map.*."""
 
 import operator
 from typing import Any
@@ -13,7 +13,7 @@ _KEYS = ArrayOf(STRING)
 
 
 def _key_of(extreme: Compute) -> Specialised:
-    """A tie goes to the first key in alphabetical order."""
+    """Makes map.argmax or map.argmin. A tie goes to the first key in alphabetical order."""
 
     def make(match: Match) -> Compute:
         key = sort_key(match[A])

@@ -12,7 +12,7 @@ Real = Callable[[float], float]
 
 
 def _total(compute: Real, pole: float | None = None) -> Real:
-    """`pole` is where a logarithm is minus infinity."""
+    """Makes a function return NaN or infinity instead of raising. At `pole` it returns minus infinity."""
 
     def total(x: float) -> float:
         try:
@@ -29,7 +29,7 @@ exp, ln, sqrt = _total(math.exp), _total(math.log, pole=0), _total(math.sqrt)
 
 
 def rounding_to(type_: Type) -> Compute:
-    """Halves go up."""
+    """Makes a function that rounds to an integer type, with halves rounded up."""
     fitted = fitted_to(type_)
     return lambda x: fitted(math.floor(x) + (x - math.floor(x) >= 0.5) if math.isfinite(x) else x)
 
@@ -66,7 +66,7 @@ _OF_ONE_NUMBER: dict[str, Real] = {
     "ln1p": _total(math.log1p, pole=-1), "sqrt": sqrt, "ceil": _whole(math.ceil), "floor": _whole(math.floor),
     "rint": _whole(round), "special.erf": math.erf, "special.erfc": math.erfc,
 }  # fmt: skip
-# PFA names each after the link that it inverts.
+# PFA names each of these functions after the link function that it inverts.
 _LINKS: dict[str, Real] = {
     "logit": lambda x: 1 / (1 + exp(-x)),
     "probit": lambda x: math.erfc(-x / math.sqrt(2)) / 2,

@@ -32,7 +32,7 @@ class Pattern(Type):
 
 @dataclass(frozen=True)
 class Wildcard(Pattern):
-    """All that share a label are promoted to one type."""
+    """A type variable. All arguments that share its label are promoted to one type."""
 
     label: str
     among: tuple[Type, ...] = ()
@@ -89,20 +89,21 @@ class Match:
 
     labels: dict[str, Type] = field(default_factory=dict)
     enum: Enum = field(init=False)
-    fields: dict[str, Convert] = field(default_factory=dict)  # Each reads a record's field, and promotes it.
+    # Each function reads one field of a record, and promotes it.
+    fields: dict[str, Convert] = field(default_factory=dict)
 
     def __getitem__(self, wildcard: Wildcard) -> Type:
         return self.labels[wildcard.label]
 
 
 class Specialised(NamedTuple):
-    """For a function whose code depends on the types."""
+    """Wraps a library function whose code depends on its argument types. `make` returns that code."""
 
     make: Callable[[Match], Compute]
 
 
 class Lazy(NamedTuple):
-    """For an operator that does not evaluate its second argument once the first is the answer."""
+    """A short-circuit operator, which skips its second argument when the first decides the result."""
 
     is_decided: Callable[[Any], bool]
     combine: Compute

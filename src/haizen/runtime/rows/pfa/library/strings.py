@@ -1,4 +1,4 @@
-"""s.*"""
+"""PFA's string functions, s.*."""
 
 import operator
 

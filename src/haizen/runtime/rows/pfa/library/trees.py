@@ -1,4 +1,4 @@
-"""model.tree.*"""
+"""PFA's decision tree functions, model.tree.*."""
 
 import operator
 from collections.abc import Callable
