@@ -1,15 +1,15 @@
 """Messages between the front and a worker: a length, then a marshalled tuple. Standard library only.
 
-Each lane has its own socket, on which batches and their results take turns:
+Each lane has its own socket, on which batches and their results alternate:
     front -> worker   (batch number, alone, [(body's size, headers, query, codec, compare with), ...]),
-                      and last, if the front follows any of the requests, [a Note or None, ...];
+                      and last, if any request is logged, traced or captured, [a Note or None, ...];
                       then the bodies as they are, which spares two copies of each
     worker -> front   LONG, if the batch is one that short requests should pass, then
                       (position, (status, headers, body)) for each streamed piece, then
                       {findings}, if a request is traced or captured, then
-                      [(status, headers, body, whether it failed[, gist]), or None if it is handed back, ...]
+                      [(status, headers, body, whether it failed[, summary]), or None if handed back, ...]
 The control socket carries the rest:
-    front -> worker   (loader, arguments, learning, whether it is users' code, its output's mark) once, then
+    front -> worker   (loader, arguments, autotune, whether it is users' code, its output's mark) once, then
                       (lane, batch number, position) to cancel
     worker -> front   (READY, description as JSON), (FAILED, message), then
                       (HEARTBEAT, ({batch number: seconds stalled}, seconds in each stage, drift by feature));

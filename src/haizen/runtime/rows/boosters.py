@@ -39,4 +39,4 @@ class Booster(Estimator, ABC):
 
     @abstractmethod
     def _predict(self, matrix: Array) -> Array:
-        """Returns the unwrapped booster's predictions, which must be probabilities if the model has classes."""
+        """Returns the bare booster's predictions, which must be probabilities if it has classes."""

@@ -90,7 +90,7 @@ def _load_and_serve(messages: Iterator[Any], lane_sockets: Sequence[socket.socke
 
 
 def _warm_up_and_run(warm_up: Callable[[], None], lane: Lane) -> None:
-    """Warms up on the lane's own thread, since an engine gives its graph copies to the first threads to ask."""
+    """Warms up on the lane's thread, since an engine gives its graph copies to the first threads to ask."""
     warm_up()
     lane.run()
 
