@@ -14,12 +14,12 @@ from haizen.server.scheduler.server import Placement, Server
 
 
 def build_server(config: ServerConfig, placement: Placement | None = None) -> Server:
-    """Its workers run on this machine, unless `placement` puts them elsewhere. It must be stopped."""
+    """Builds a server, which the caller must stop. Its workers run here unless `placement` is given."""
     return Server(config, placement or LocalPlacement())
 
 
 async def is_like_an_archive(order: CompileOrder) -> bool:
-    """Whether it may be SageMaker's. Only unpacking tells for sure."""
+    """Returns whether the source may be a SageMaker archive. Only unpacking it tells for sure."""
     return kind_for(order) not in (PROGRAM, ROUTINE, PIPELINE) and await asyncio.to_thread(
         may_be_an_archive, order.source, order.spec.env
     )
@@ -38,13 +38,13 @@ class LocalPlacement:
         await start_by_kind(server, order, deployment, scaling)
 
     async def close(self) -> None:
-        """Nothing outlives the workers here."""
+        """Does nothing, because local workers leave no resource behind."""
 
 
 async def start_by_kind(
     server: Server, order: CompileOrder, deployment: Deployment, scaling: Scaling | None
 ) -> None:
-    """For a source that is known to be no archive of SageMaker's."""
+    """Starts a source that is known not to be a SageMaker archive, as a pipeline or as plain workers."""
     if kind_for(order) is PIPELINE:
         await PipelineStart(server, order, deployment, needs_only_a_launch).run(scaling)
     else:

@@ -19,7 +19,7 @@ from haizen.server.scheduler.server import Server
 async def contents_of(server: Server, order: CompileOrder, is_archive: bool) -> Contents:
     if not (is_archive and server.placement.is_local) and not await is_like_an_archive(order):
         return await _of_a_folder(order)
-    if not server.placement.is_local:  # Each node opens it by itself.
+    if not server.placement.is_local:  # Each node of the cluster opens the archive itself.
         return Contents(order)
     archive, scratch = opened = await OpenArchive.of(server, order)
     if archive.script or archive.kind == "toolkit":
@@ -32,7 +32,7 @@ async def contents_of(server: Server, order: CompileOrder, is_archive: bool) -> 
     inside = order.changed(source=archive.folder or order.source)
     if kind_for(inside) is MODEL:
         return await _of_a_folder(inside, scratch)
-    # A snapshot must not link to what was unpacked, so it is of the archive itself.
+    # A snapshot must not link to the unpacked files, so the snapshot is taken of the archive itself.
     return Contents(order, None if archive.folder else start_by_kind, unpacked=scratch)
 
 
@@ -44,7 +44,10 @@ async def _of_a_folder(order: CompileOrder, unpacked: Path | None = None) -> Con
 async def _start_handler(
     opened: OpenArchive, server: Server, order: CompileOrder, deployment: Deployment, scaling: Scaling | None
 ) -> None:
-    """What was unpacked becomes the deployment's own. A folder is opened again, from its snapshot."""
+    """Starts an archive's handler, and gives the unpacked files to the deployment.
+
+    A source that is a folder was not unpacked, so it is opened again from its snapshot.
+    """
     if not Path(opened.archive.folder).is_relative_to(opened.scratch):
         opened = await OpenArchive.of(server, order)
     await start_handler(server, order, opened, deployment, scaling)

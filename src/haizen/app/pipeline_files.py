@@ -1,4 +1,4 @@
-"""Read a pipeline, whether it is haizen's, Konduit's or TorchServe's. It runs in a process that exits."""
+"""Read a haizen, Konduit or TorchServe pipeline. This code runs in a short-lived child process."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""Where every part that plugs in is found. Each process imports this, so it imports none of them."""
+"""Names every part that plugs in. Each process imports this module, so it must import none of them."""
 
 from haizen.core.registry import BUILT_IN
 
@@ -8,7 +8,7 @@ BUILT_IN["engines"] = {
     "openvino": "haizen.runtime.engines.openvino:OpenVino",
 }
 
-# Bundles hold these names.
+# Stored bundles hold these names, so the names must not change.
 BUILT_IN["tasks"] = {
     "classify-image": "haizen.tasks.classify_image.task:ClassifyImage",
     "classify-text": "haizen.tasks.classify_text.task:ClassifyText",
@@ -19,7 +19,7 @@ BUILT_IN["tasks"] = {
     "tensors": "haizen.tasks.tensors.task:BareTensors",
 }
 
-# A signature names the one that it takes.
+# A `Signature` names its modality in `takes`.
 BUILT_IN["modalities"] = {
     "arguments": "haizen.modalities.calls.modality:Arguments",
     "image": "haizen.modalities.image.modality:Images",
@@ -30,7 +30,7 @@ BUILT_IN["modalities"] = {
     "text": "haizen.modalities.text.modality:Texts",
 }
 
-# Each turns a model's files into an ONNX graph. `compiler.importers.detect` chooses one.
+# An importer turns a model's files into an ONNX graph. `compiler.importers.detect` chooses the importer.
 BUILT_IN["importers"] = {
     "dl4j": "haizen.compiler.importers.dl4j.network:import_dl4j",
     "mxnet": "haizen.compiler.importers.mxnet:import_mxnet",
@@ -42,7 +42,7 @@ BUILT_IN["importers"] = {
     "transformers": "haizen.compiler.importers.torch_libraries:import_transformers",
 }
 
-# Each opens a model of rows with its own library. Bundles hold these names.
+# Each function opens a tabular model with the model's own library. Stored bundles hold these names.
 BUILT_IN["row_formats"] = {
     "lightgbm": "haizen.runtime.rows.lightgbm_model:open_file",
     "pfa": "haizen.runtime.rows.pfa_model:PfaModel",
@@ -86,10 +86,10 @@ BUILT_IN["predictors"] = {
     "vertex-routine": "haizen.platforms.vertex.worker.routine:RoutinePredictor",
 }
 
-# A worker puts these around its predictor.
+# A worker wraps its predictor with these functions.
 BUILT_IN["predictor_wrappers"] = {"autotune": "haizen.compiler.autotune.start:autotuned"}
 
-# Each runs in a process that exits, for a caller that must not import what it needs.
+# These functions run in a short-lived child process, so that the caller never imports their libraries.
 BUILT_IN["child_functions"] = {
     "prepare-model": "haizen.compiler.prepare:prepare",
     "prepare-python": "haizen.runtime.python.prepare:prepare",
@@ -116,17 +116,17 @@ BUILT_IN["step_preparers"] = {
     "torchserve-model": "haizen.platforms.torchserve.workflow:prepare_model",
 }
 
-# The forms of a batch job's input and output. Stored jobs hold these names.
+# A layout is the format of a batch job's input and output. Stored jobs hold these names.
 BUILT_IN["job_layouts"] = {
     "native": "haizen.server.jobs.batch.native:NativeLayout",
     "sagemaker": "haizen.platforms.sagemaker.worker.transform:TransformLayout",
     "vertex": "haizen.platforms.vertex.worker.batch:VertexLayout",
 }
 
-# Each reads the file of that name beside a folder's numbered versions.
+# Each key is a file that may lie beside a folder's numbered versions, and its function reads that file.
 BUILT_IN["folder_configs"] = {"config.pbtxt": "haizen.protocols.open_inference.front.model_config:read"}
 
-# Each is a module. `cli.commands` has its summary and examples.
+# Each command is a module. Its summary and examples are in `cli.commands`.
 BUILT_IN["commands"] = {
     "batch": "haizen.cli.batch",
     "bench": "haizen.cli.bench",
@@ -150,5 +150,5 @@ BUILT_IN["commands"] = {
     "undeploy": "haizen.cli.undeploy",
 }
 
-# By an address's scheme. Each is a module.
+# Each key is a URL scheme, and its module reaches the buckets of that service.
 BUILT_IN["bucket_services"] = {"gs": "haizen.artifacts.remote.gcs", "s3": "haizen.artifacts.remote.s3"}

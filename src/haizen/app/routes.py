@@ -40,7 +40,7 @@ def all_routes(
     server = sources.server
     invocations, open_inference = Invocations(server), Rest(server, Repository(sources))
     own = container_routes(sagemaker, sources, invocations) if sagemaker else []
-    # TorchServe's come late, because /NAME/predict would match other platforms' paths.
+    # TorchServe's routes come late, because /NAME/predict would match other platforms' paths.
     routes = [
         *native_routes(server, Managed(control.records, lambda: control.keys.are_needed)),
         *own,
@@ -55,7 +55,8 @@ def all_routes(
         *(each for each in routes_beside_others(server) if each.path not in {route.path for route in own}),
         open_inference.last_route(),
     ]
-    named = vertex_container_routes(vertex, server) if vertex else []  # The environment's word wins.
+    # The routes that Vertex AI's environment variables name replace any others with the same method and path.
+    named = vertex_container_routes(vertex, server) if vertex else []
     taken = {(route.method, route.path) for route in named}
     return named + [route for route in routes if (route.method, route.path) not in taken]
 

@@ -46,11 +46,12 @@ class Plan:
     reload: bool
     container: Container | None = None
     vertex: VertexContainer | None = None
-    declared: Mapping[str, Declaration] = field(default_factory=dict)  # By haizen.yaml.
-    guards_predictions: bool | None = None  # None leaves it to whether there are keys.
+    # The endpoints that haizen.yaml declares.
+    declared: Mapping[str, Declaration] = field(default_factory=dict)
+    guards_predictions: bool | None = None  # None means that predictions need a key once a key exists.
     autotune: Autotune = field(default_factory=Autotune)
     devices: Devices | None = None
-    state: str | None = field(default=None, repr=False)  # The URL of one that other fronts share.
+    state: str | None = field(default=None, repr=False)  # The URL of a database that several fronts share.
     imports_the_state: bool = False
     join_a_cluster: Callable[[], Awaitable[Placement]] | None = None
 
@@ -80,7 +81,8 @@ def _control_for(store: State) -> type[Control]:
 
 
 async def _serve(plan: Plan, store: State, address: Address, access: Access, grpc: Address | None) -> None:
-    keys = await _keys_in(store, plan)  # It takes the keys out of the environment, before any process starts.
+    # This removes the keys from the environment, so it must happen before any child process starts.
+    keys = await _keys_in(store, plan)
     configs = [order for order in plan.orders if is_config(order.source)]
     if len(configs) > 1:
         raise SetupError(f"give one models.config; got {configs[0].source} and {configs[1].source}")
@@ -104,7 +106,8 @@ async def _serve(plan: Plan, store: State, address: Address, access: Access, grp
         routes = all_routes(sources, control, plan.container, plan.vertex, plan.devices)
         listener = Listener(address, routes, access, Admission(keys, BodyReader(server.limits)))
         ports: list[Port] = [listener, *([grpc_port(grpc, sources, control, configured)] if grpc else [])]
-        # With sources of its own, the server is ready without the stored endpoints that it does not name.
+        # A server that was given sources is ready without waiting for the stored endpoints that it was not
+        # given.
         essential = {*sources.orders, *plan.declared} if plan.orders else None
         restored = control.take_over(essential) if owns_the_state else None
     server.awaits_its_config = bool(plan.declared)
@@ -144,7 +147,11 @@ async def _serve(plan: Plan, store: State, address: Address, access: Access, grp
 
 
 def _claim(plan: Plan, store: State) -> bool:
-    """A server with sources of its own takes the stored state only if there is some, and it is free."""
+    """Claims the stored state if this server should manage it, and returns whether it did.
+
+    A server that was given sources claims the state only if the state holds an endpoint or a job and no other
+    server has claimed it.
+    """
     has_sources = bool(plan.orders or plan.container) and not plan.declared and not store.is_shared
     if has_sources and not store.all(records.KIND, EndpointRecord) and not store.all(manager.KIND, JobRecord):
         return False

@@ -1,4 +1,4 @@
-"""Take a snapshot of any kind of model. Each function runs in a process that exits."""
+"""Take a snapshot of any kind of model. Each `write_*` function runs in a short-lived child process."""
 
 import shutil
 import tempfile
@@ -22,7 +22,10 @@ _BUNDLE = "model.haizen"
 
 
 def write_exported(order: CompileOrder) -> SnapshotPaths:
-    """Each of these writes the new folder `order.output`. What can be compiled is kept as its bundle."""
+    """Writes a snapshot to the new folder `order.output`, as the two functions below also do.
+
+    A model that can be compiled is stored as its bundle.
+    """
     return _write(order, "exported")[0]
 
 
@@ -31,12 +34,15 @@ def write_whole(order: CompileOrder) -> SnapshotPaths:
 
 
 def write_light(order: CompileOrder) -> tuple[SnapshotPaths, Launch | None]:
-    """A model that compiles also gets its Launch, which saves its first start a second process."""
+    """Also returns the `Launch` of a compiled model, so that its first start need not prepare it again."""
     return _write(with_its_samples(order), "light")
 
 
 def with_its_samples(order: CompileOrder) -> CompileOrder:
-    """Like the cache, the server's own state and cluster keep the samples that check int8."""
+    """Keeps the samples that check int8 unless the user forbade it, as the build cache does.
+
+    This is for snapshots that stay in the server's own state or cluster.
+    """
     return order.changed(keep_samples=order.spec.keep_samples is not False)
 
 
@@ -73,7 +79,7 @@ def _add_a_bundle(order: CompileOrder, target: Path, depth: Depth) -> Launch | N
 
 
 def _add_a_pipeline(order: CompileOrder, snapshot: SnapshotWriter) -> str:
-    """Adds its folder, and each step that has a file anywhere else."""
+    """Adds the pipeline's folder to the snapshot, and each step that has a file outside that folder."""
     from haizen.app import pipeline_files
     from haizen.server.pipelines import step_snapshots
 
@@ -93,14 +99,14 @@ def _add_a_pipeline(order: CompileOrder, snapshot: SnapshotWriter) -> str:
             for node in pipeline_files.read_graph(file, order, Path(scratch, "copy")).nodes
         }
     copies: dict[str, Snapshot] = {}
-    # Steps whose code shares a folder go on sharing it, and so a worker.
+    # Steps whose code shares a folder also share it in the snapshot, so that they can still share a worker.
     by_folder: dict[Path, tuple[str, Path]] = {}
     for node in graph.nodes:
         step = copied[node.name]
         is_within = all(
             Path(each).resolve().is_relative_to(files) and Path(each).exists() for each in files_named(step)
         )
-        # A pipeline within it may have steps that lie elsewhere.
+        # A nested pipeline always gets its own snapshot, because its steps may lie outside the folder.
         if not step.source or (is_within and is_a_path(step.source) and kind_of(step.source) is not PIPELINE):
             continue
         own, python = node.step.order(node.name), split_python_source(node.step.source)

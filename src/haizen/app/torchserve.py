@@ -44,7 +44,8 @@ async def run_service(configuration: Configuration, starter: Starter | None, aut
     )
     log.addHandler(CallingHandler(server.logs.add_record))
     snapshots = Snapshots(server)
-    records = Records(server, snapshots, Reconciler(server, snapshots))  # TorchServe's snapshots store them.
+    # The records stay in memory, because TorchServe's configuration snapshots store them.
+    records = Records(server, snapshots, Reconciler(server, snapshots))
     gpus = 0 if settings.number_of_gpu == 0 else gpu_count()
     registry = Registry(records, configuration, min(gpus, settings.number_of_gpu or gpus), metrics)
     startup = Startup(registry, configuration)

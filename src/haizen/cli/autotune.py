@@ -1,4 +1,4 @@
-"""The flags for what a server makes of its traffic."""
+"""The flags that control how a server tunes a model from its live traffic."""
 
 import argparse
 import os

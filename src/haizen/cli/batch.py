@@ -119,11 +119,13 @@ async def _here(
     from haizen.server.models.snapshots import start_from_a_snapshot
     from haizen.server.scheduler.config import ServerConfig
 
-    given, output = map(os.path.expanduser, (arguments.input[0], arguments.output))  # The shell may not have.
+    # The shell leaves a ~ as it is inside a quoted glob.
+    given, output = map(os.path.expanduser, (arguments.input[0], arguments.output))
     requested = strict.convert({"input": given, "output": output, **options}, BatchOptions)
     if not is_remote(requested.input) and not os.path.exists(requested.input):  # noqa: PTH110 (it never raises)
-        find_entries(requested.input)  # Before a compile that may take minutes.
-    # So that it resumes on any machines, and with a longer time-out.
+        find_entries(requested.input)  # This reports a missing input before a compile that may take minutes.
+    # The checkpoint's key leaves these settings out, so that a job can resume on other machines or with a
+    # longer time-out.
     anywhere = order.spec.without(("resources", "timeout"))
     fingerprint, beside = fingerprint_of(order), files_beside_the_code(order, requested.output)
     model = cache_key(msgspec.json.encode(anywhere), fingerprint)

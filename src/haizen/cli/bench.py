@@ -52,7 +52,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 async def _measure(arguments: argparse.Namespace) -> tuple[list[float], float]:
-    """Each request's seconds, and those of the whole run."""
+    """Returns the seconds that each request took, and the seconds that the whole run took."""
     import asyncio
     import itertools
     import time
@@ -100,7 +100,7 @@ def _statistics(times: list[float], elapsed: float) -> dict[str, float]:
 
 
 def _histogram(times: list[float]) -> list[tuple[float, float, int]]:
-    """Equal bins up to the 99th percentile, and one for the rest, so that an outlier hides nothing."""
+    """Makes equal bins up to the 99th percentile and one for the rest, so that outliers flatten nothing."""
     ordered = sorted(times)
     low, high = ordered[0], ordered[math.ceil(0.99 * len(times)) - 1]
     width = (high - low) / _BINS or 1e-9

@@ -15,7 +15,7 @@ Parse = Callable[[str], Any]
 def number(
     kind: type[int] | type[float], low: float, high: float = math.inf, excluded: tuple[float | None, ...] = ()
 ) -> Callable[[str], float]:
-    """`excluded` has the bounds that are not allowed themselves."""
+    """Returns a parser of numbers from `low` to `high`. A bound that is in `excluded` is itself refused."""
 
     def parse(text: str) -> float:
         try:
@@ -59,7 +59,7 @@ def add_flags(parser: argparse.ArgumentParser, settings: Iterable[Setting]) -> N
 
 
 def add_flag(group: argparse._ActionsContainer, setting: Setting, **overrides: Any) -> None:
-    """Its value lands under the setting's key. A mapping arrives as a list of pairs."""
+    """Adds the setting's flag, whose value is stored under its key. A mapping arrives as a list of pairs."""
     kind = forms_of(setting)[0]
     options: dict[str, Any] = {"dest": setting.key, "default": setting.default, "help": setting.description}
     if isinstance(kind, inspect.BoolType):
@@ -73,7 +73,7 @@ def add_flag(group: argparse._ActionsContainer, setting: Setting, **overrides: A
 
 
 def forms_of(setting: Setting) -> list[inspect.Type]:
-    """Returns the types that it may have, None aside. A flag takes the first."""
+    """Returns the types other than None that the setting may have. Its flag takes the first of them."""
     kind = inspect.type_info(setting.type)
     kind = kind.type if isinstance(kind, inspect.Metadata) else kind
     kinds = kind.types if isinstance(kind, inspect.UnionType) else [kind]
@@ -118,7 +118,7 @@ def _fixed_tuple(items: list[Parse], example: str | None) -> Parse:
 
 def _named_amount(amount: Parse, form: str | None) -> Parse:
     def parse(text: str) -> tuple[str, Any]:
-        name, _, value = text.rpartition("=")  # The name may hold one too.
+        name, _, value = text.rpartition("=")  # The name may itself contain "=".
         if not name:
             raise argparse.ArgumentTypeError(f"expected {form}; got {text!r}")
         return name, amount(value)

@@ -75,7 +75,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def devices_of(file: Path) -> "Devices":
-    """For `haizen serve --fleet`."""
+    """Returns the source of the fleet's devices that `haizen serve --fleet` shows in the console."""
     from haizen.deploy.edge.broker import PASSWORD_VARIABLE
     from haizen.deploy.edge.connection import require_the_extra
 
@@ -83,7 +83,7 @@ def devices_of(file: Path) -> "Devices":
     from haizen.deploy.edge.fleet.device_monitor import DeviceMonitor
 
     _, broker, fleet = _read_fleet(file)
-    os.environ.pop(PASSWORD_VARIABLE, None)  # Workers have no use for it.
+    os.environ.pop(PASSWORD_VARIABLE, None)  # Workers must not inherit the broker's password.
     return DeviceMonitor(broker, fleet).devices
 
 

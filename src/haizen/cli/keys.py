@@ -43,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 class _InTheState:
-    """The state is written directly, so that the first key needs neither a server nor a key."""
+    """Manages keys directly in the stored state, so that the first key needs neither a server nor a key."""
 
     def __init__(self, url: str | None) -> None:
         self._url = url
@@ -81,7 +81,7 @@ class _InTheState:
         return asyncio.run(run())
 
     def _seen(self, key: Json) -> Json:
-        """After this, no server that reaches the state goes by what it read before."""
+        """Waits until every server that can reach the state has seen the change, and returns the key."""
         from haizen.server.state.keys import REFRESH_SECONDS
 
         time.sleep(REFRESH_SECONDS)

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 def _memory(text: str) -> str:
-    """Kubernetes would take 512m for half a byte, and 4 for four."""
+    """Refuses sizes that Kubernetes would misread: it takes 512m as half a byte, and 4 as four bytes."""
     found = re.fullmatch(r"([0-9]{1,7}(?:\.[0-9]{1,3})?)([MGT])i?", text)
     if not found or float(found[1]) * 1000 ** "MGT".index(found[2]) < 128:
         raise argparse.ArgumentTypeError(f"expected 128Mi or more, as in 512Mi or 4Gi; got {text!r}")

@@ -96,7 +96,8 @@ def scaling_of(arguments: argparse.Namespace) -> Scaling | None:
     if least is None and most is None:
         return None
     if least is None:
-        least = 0 if _memory_budget(arguments) else 1  # There, a minimum is a pin.
+        # Under a memory budget, a minimum above 0 would pin the model in memory.
+        least = 0 if _memory_budget(arguments) else 1
     if most is not None and most < least:
         raise SetupError(f"--max-workers {most} is under --min-workers {least}")
     return Scaling(least, most or max(least, 1), arguments.idle_timeout)

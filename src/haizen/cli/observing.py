@@ -41,7 +41,7 @@ def add_observing_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def start_observing(arguments: argparse.Namespace) -> None:
-    """Before the front runs. `haizen torchserve` forks after this."""
+    """Sets up logs, traces and capture before the front runs. `haizen torchserve` forks after this call."""
     from haizen.host.json_log import json_log, log_json_from_now_on
     from haizen.server.telemetry.observer import Observer, observe_with
 
@@ -77,7 +77,7 @@ def _tracer(flag: str | None) -> "Tracer | None":
     is_disabled = os.environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true"
     if not url or is_disabled or (not flag and os.environ.get("OTEL_TRACES_EXPORTER", "").strip() == "none"):
         return None
-    if not _is_an_http_url(url):  # It is not quoted, since it may hold a password.
+    if not _is_an_http_url(url):  # The message leaves out the URL, which may hold a password.
         raise SetupError(f"{setting} must be a collector's URL, such as http://localhost:4318")
     name, protocol = _variable("PROTOCOL")
     if not flag and protocol not in ("", "http/protobuf"):
@@ -96,7 +96,7 @@ def _tracer(flag: str | None) -> "Tracer | None":
 
 
 def _variable(ending: str) -> tuple[str, str]:
-    """The name and the value of the one for traces, or else of the general one."""
+    """Returns the name and value of the OTLP variable for traces if it is set, or else of the general one."""
     own, general = f"OTEL_EXPORTER_OTLP_TRACES_{ending}", f"OTEL_EXPORTER_OTLP_{ending}"
     name = own if os.environ.get(own) else general
     return name, os.environ.get(name, "").strip()

@@ -49,7 +49,7 @@ def answer_parameters(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def add_run_arguments(parser: argparse.ArgumentParser, with_a_timeout: bool = True) -> None:
-    """A server has a --timeout of its own, which is no setting of its models."""
+    """`haizen serve` passes `with_a_timeout=False`, because its --timeout is the server's and no model's."""
     parser.set_defaults(own_timeout=None)
     if with_a_timeout:
         add_flag(group_named(parser, RUNNING), SETTINGS["timeout"], dest="own_timeout")
@@ -74,7 +74,7 @@ def add_worker_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _spec_of(arguments: argparse.Namespace) -> ModelSpec:
-    """Returns the settings that all the sources share. Worker counts are the server's, so are left out."""
+    """Returns the settings that all the sources share, without worker counts, which belong to the server."""
     given = {key: getattr(arguments, key) for key in COMPILING_KEYS if key != "samples"}
     if "command" in arguments:
         if not arguments.command and (arguments.health_route or arguments.predict_route):
@@ -87,7 +87,7 @@ def _spec_of(arguments: argparse.Namespace) -> ModelSpec:
 
 
 def settings_of(order: CompileOrder, arguments: argparse.Namespace) -> dict[str, Any]:
-    """As haizen.yaml would have them."""
+    """Returns the order's settings and the worker counts, as haizen.yaml would hold them."""
     workers = {name: getattr(arguments, name, None) for name in keys_in(WORKERS)}
     given = strict.plain(order.spec) | workers
     return {name: value for name, value in given.items() if value not in (None, [], {})}
@@ -121,6 +121,6 @@ def _split_name(text: str) -> tuple[str | None, str]:
 
 
 def has_compiling_flags(arguments: argparse.Namespace) -> bool:
-    """Those that could change an answer."""
+    """Returns whether any compiling flag was given that could change an answer."""
     given = _spec_of(arguments).given(BUNDLE_KEYS)
     return bool(arguments.samples or given.keys() - {"keep_samples"})

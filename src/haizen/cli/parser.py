@@ -33,13 +33,13 @@ class _Formatter(argparse.HelpFormatter):
 
 
 class Parser(argparse.ArgumentParser):
-    """Its help opens with `opening`, as that is written. A mistake gets one line."""
+    """A parser whose help starts with `opening`, unwrapped, and which reports a mistake in one line."""
 
     def __init__(self, *arguments: Any, opening: str = "", **options: Any) -> None:
         options.setdefault("formatter_class", _Formatter)
         super().__init__(*arguments, **options)
         self.opening = opening
-        self._negative_number_matcher = re.compile(r"-\d")  # So that -1,1 is a value, and not a flag.
+        self._negative_number_matcher = re.compile(r"-\d")  # This makes -1,1 a value, and not a flag.
 
     def format_help(self) -> str:
         return self.opening + super().format_help()
@@ -61,7 +61,7 @@ def opening(summary: str, examples: Iterable[str]) -> str:
 
 
 def top_parser() -> Parser:
-    """It imports no command, so `haizen --help` is instant."""
+    """Returns the parser of `haizen` itself. It imports no command, so `haizen --help` is instant."""
     groups = (
         f"{title}:\n" + "".join(f"  {name:<12}{command.summary}\n" for name, command in commands.items())
         for title, commands in GROUPS.items()
@@ -85,7 +85,7 @@ def command_parser(name: str) -> Parser:
     parser = Parser(
         prog=f"haizen {name}",
         opening=opening(COMMANDS[name].summary, examples_of(name)),
-        # TorchServe takes the start of a flag, and scripts rely on it: --model-s, --no-config-snapshot.
+        # TorchServe accepts abbreviated flags such as --model-s, and users' scripts rely on that.
         allow_abbrev=name == "torchserve",
     )
     parser.set_defaults(run=module.run, parser=parser)
@@ -94,7 +94,7 @@ def command_parser(name: str) -> Parser:
 
 
 def parse(words: list[str]) -> argparse.Namespace:
-    """`words` follow `haizen`. This exits on a mistake, and for --help."""
+    """Parses the words that follow `haizen`. It exits after a mistake or after --help."""
     if not words or words[0] not in COMMANDS:
         parser = top_parser()
         parser.parse_args(words)
@@ -107,6 +107,6 @@ def parse(words: list[str]) -> argparse.Namespace:
     elif extras:
         try:  # Sources and files may stand on both sides of a flag.
             return parser.parse_intermixed_args(words[1:])
-        except TypeError:  # argparse cannot do that for a command that has actions of its own.
+        except TypeError:  # argparse cannot mix them for a command that has subcommands.
             parser.error(f"unrecognized arguments: {' '.join(extras)}")
     return arguments

@@ -30,14 +30,15 @@ _LOWEST_PORT = 1024
 def read_serving(
     given: Sequence[str], parser_type: type[argparse.ArgumentParser]
 ) -> tuple[Serving, list[str]]:
-    """Also returns the models' names."""
+    """Checks the arguments, and returns what the manifest needs to know of them and the models' names."""
     words = tuple(word for word in given if word != "--")
     for word in words:
         _check_word(word)
     parser = parser_type(prog="haizen serve", allow_abbrev=False)
     serve.add_arguments(parser)
     arguments = parser.parse_intermixed_args(words)
-    scaling_of(arguments), autotune_for_a_server(arguments)  # Better refused here than in a crashing pod.
+    # These calls refuse bad flags here, and not later in a crashing pod.
+    scaling_of(arguments), autotune_for_a_server(arguments)
     orders = compile_orders(arguments.sources or ["model=/"], arguments)
     names = [order.name for order in orders if arguments.sources]
     for name in (each for each in names if names.count(each) > 1):
@@ -65,7 +66,7 @@ def read_serving(
 def _check_word(word: str) -> None:
     if (flag := word.partition("=")[0]) in _NOT_IN_A_POD:
         raise SetupError(f"{flag} is not for a pod: {_NOT_IN_A_POD[flag]}")
-    if _SECRET_URL.search(word):  # It is not quoted.
+    if _SECRET_URL.search(word):  # The message leaves out the word, because it holds the secret.
         raise SetupError("a URL with a password or a signature would stand in the manifest; see --env-from")
     if re.search("[\ud800-\udfff]", word):
         raise SetupError(f"a manifest holds only UTF-8; got {word[:100]!a}")

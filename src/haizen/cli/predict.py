@@ -29,7 +29,7 @@ async def _predict(arguments: argparse.Namespace) -> int:
     from haizen.core.messages import header, json_result
     from haizen.host.log import log
 
-    for file in arguments.files:  # Before a compile that may take minutes.
+    for file in arguments.files:  # A missing file is reported before a compile that may take minutes.
         if file != "-" and (not Path(file).exists() or Path(file).is_dir()):
             raise SetupError(f"{file}: no such file")
     query = urlencode(answer_parameters(arguments))
@@ -42,7 +42,7 @@ async def _predict(arguments: argparse.Namespace) -> int:
                 log.error(f"{file}: {failure_message(result)}")
                 if len(arguments.files) == 1:
                     break
-                # A line all the same, so that the lines still match the files.
+                # A failed file still gets a line, so that the lines match the files in order.
                 result = json_result({"error": {"message": failure_message(result)}})
             elif limit := header(result.headers, b"x-haizen-truncated"):
                 log.info(f"{file}: the text was cut to {limit.decode()}")

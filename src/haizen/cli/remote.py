@@ -33,7 +33,7 @@ def show(arguments: argparse.Namespace, value: Any, as_text: Callable[[], str]) 
 
 
 def printable(text: object) -> str:
-    """A name or a log line must not be able to command the terminal."""
+    """Escapes control characters, so that a name or a log line cannot send commands to the terminal."""
     return "".join(c if c.isprintable() or c == "\t" else repr(c)[1:-1] for c in str(text))
 
 
@@ -83,7 +83,8 @@ def _deploy_note(deploy: Json) -> str:
 
 
 def _notes(endpoint: Json) -> list[str]:
-    notes = list(map(_deploy_note, endpoint.get("deploys", ())))  # A server of an earlier release has none.
+    # A server of an earlier release sends no "deploys".
+    notes = list(map(_deploy_note, endpoint.get("deploys", ())))
     notes += [
         f"version {each['version']} failed: {each['error']}"
         for each in endpoint["versions"]

@@ -111,7 +111,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _usual_address(plan: "Plan") -> tuple[str, int]:
-    """A lone Konduit file names its own."""
+    """Returns the default host and port. A Konduit file that is the only source may name its own."""
     from haizen.platforms.konduit.config import serving_of
 
     if len(plan.orders) == 1 and (serving := serving_of(plan.orders[0].source)):
@@ -120,7 +120,7 @@ def _usual_address(plan: "Plan") -> tuple[str, int]:
 
 
 def _in_a_container(plan: "Plan", arguments: argparse.Namespace) -> "Plan":
-    """With what a SageMaker or Vertex AI container's environment says, if this is one."""
+    """Returns the plan with the settings of a SageMaker or Vertex AI container, if this runs in one."""
     from haizen.platforms.sagemaker.front.container import container_with_its_own_model, find_container
     from haizen.platforms.vertex.front.container import find_vertex_container, model_in_the_environment
 
@@ -134,7 +134,7 @@ def _in_a_container(plan: "Plan", arguments: argparse.Namespace) -> "Plan":
         spec = model_in_the_environment()
         if not spec.source:
             raise SetupError("give a SOURCE; the AIP_ variables are set, and AIP_STORAGE_URI names no model")
-        # A routine runs as its variables say, and not as the flags do.
+        # A Custom Prediction Routine runs as its variables say, so only the compiling flags apply to it.
         flags = template.spec.only(COMPILING_KEYS) if spec.env else template.spec
         return dataclasses.replace(plan, orders=[CompileOrder(template.name, flags.changed(**spec.given()))])
     if not (container := find_container()):

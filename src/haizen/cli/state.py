@@ -11,7 +11,10 @@ _VARIABLE = "HAIZEN_STATE"
 
 @functools.cache
 def state_in_the_environment() -> str | None:
-    """It may hold a password, so it is taken out before any command can start a worker."""
+    """Removes HAIZEN_STATE from the environment and returns it.
+
+    The URL may hold a password, so `main` calls this before any command can start a worker.
+    """
     return os.environ.pop(_VARIABLE, "").strip() or None
 
 
@@ -22,12 +25,15 @@ def add_state_argument(parser: argparse._ActionsContainer, purpose: str) -> None
 
 
 def state_of(arguments: argparse.Namespace) -> str | None:
-    """An empty flag asks for SQLite, whatever the variable says."""
+    """Returns the shared state's URL. An empty --state asks for SQLite, whatever HAIZEN_STATE says."""
     return state_in_the_environment() if arguments.state is None else arguments.state or None
 
 
 def check_that_it_has_not_moved(arguments: argparse.Namespace) -> None:
-    """A key that is revoked in one of two states would go on working in the other."""
+    """Refuses to use a local state that was moved to a database, unless the user asks for it.
+
+    With two states in use, a key that is revoked in one would go on working in the other.
+    """
     from haizen.server.state.sqlite import MOVED, Store
 
     mark = Store().folder / MOVED

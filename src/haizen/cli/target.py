@@ -1,4 +1,4 @@
-"""Where `predict` and `bench` send files: a running server, or a model started for the occasion."""
+"""Where `predict` and `bench` send files: a running server, or a model that the command starts."""
 
 import argparse
 import asyncio
@@ -62,7 +62,10 @@ async def connect(arguments: argparse.Namespace, clients: int = 1) -> AsyncItera
 
 
 def _server_url(target: str) -> str | None:
-    """A URL with no path, or with /predict in it, is a server's. Any other is a model's."""
+    """Returns the URL to post to, or None if the target is a model's source.
+
+    A URL names a server if it has no path, or has /predict in its path.
+    """
     if target.startswith(("localhost:", "127.0.0.1:")):
         target = f"http://{target}"
     if not target.startswith(("http://", "https://")):
@@ -79,14 +82,14 @@ def _poster(url: str) -> Callable[[Request], Result]:
     def post(request: Request) -> Result:
         query = "&".join(filter(None, (given, request.query.decode())))
         target = f"{connection.path}?{query}" if query else connection.path
-        # The server keeps the deadline, which may be any length.
+        # The client sets no time-out, because the server enforces the deadline, which may be any length.
         return connection.send("POST", target, request.body, request.headers, None)
 
     return post
 
 
 def as_json_line(result: Result) -> bytes:
-    """Users' code may answer with text, bytes, or JSON on several lines."""
+    """Returns the reply as one line of JSON, even if users' code gave text, bytes or several lines."""
     kind, body = header(result.headers, b"content-type"), result.body
     if kind.startswith(b"application/json") and b"\n" not in body.strip():
         return body.strip() + b"\n"

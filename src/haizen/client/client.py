@@ -25,10 +25,13 @@ _POLL_SECONDS = 0.2
 
 
 class Client:
-    """Each call returns the server's JSON, or raises a `HaizenError` that has a `status` and a `code`.
+    """A client of a running haizen server.
 
-    With no `url` it is HAIZEN_SERVER, or else the server that you run on this machine. With no `key` it is
-    HAIZEN_API_KEY, or else that server's own. Versions go by number or alias. Shares are percentages.
+    Each call returns the server's JSON, or raises a `HaizenError` that has a `status` and a `code`.
+
+    `url` defaults to HAIZEN_SERVER, or else to the server that you run on this machine. `key` defaults to
+    HAIZEN_API_KEY, or else to that local server's own key. Versions are named by number or alias, and shares
+    of traffic are percentages.
     """
 
     def __init__(self, url: str | None = None, *, key: str | None = None, ca_file: str | None = None) -> None:
@@ -40,7 +43,7 @@ class Client:
             # A deploy compiles, which may take any time.
             result = self._connection.send(method, self._connection.path + path, body, headers, None)
         finally:
-            self._connection.close()  # The server would close an idle one under us.
+            self._connection.close()  # The server may close an idle connection just as the next call uses it.
         if result.status < 300:
             return result
         error = (BadInput if result.status == BadInput.status else HaizenError)(failure_message(result))
@@ -59,9 +62,10 @@ class Client:
         return dict(self._call(method, f"endpoints/{checked_name(name)}{path}", value))
 
     def predict(self, name: str, input: Any, **parameters: Any) -> Any:
-        """`input` is a file's bytes, a `pathlib.Path` or a JSON value. What is not JSON comes as bytes.
+        """Returns the model's answer as a JSON value, or as bytes if the reply is not JSON.
 
-        A parameter that is None is left out. A notice, such as that a text was cut, is a warning.
+        `input` is a file's bytes, a `pathlib.Path` or a JSON value. A parameter that is None is left out. A
+        notice from the server, such as that a text was cut, becomes a Python warning.
         """
         is_a_file = isinstance(input, bytes | Path)
         body = (
@@ -82,18 +86,19 @@ class Client:
         return json.loads(result.body) if is_json else result.body
 
     def deploy(self, name: str, source: StrPath, *, force: bool = False, **settings: Any) -> Json:
-        """Returns once the new version is warm. `settings` are those of a version in haizen.yaml.
+        """Adds a version, and returns once it is warm. `settings` are those of a version in haizen.yaml.
 
-        With `force`, here and below, a version gets traffic even if it would refuse today's requests.
+        With `force`, here and in `apply` and `traffic`, a version gets traffic even if it would refuse
+        requests that the endpoint takes today.
         """
         requested = located({"source": source, **settings}, Path.cwd())
         return self._on("POST", name, "/versions", requested | {"force": force or None})
 
-    # So that help() and a notebook's completion list the settings.
+    # This signature lets help() and a notebook's completion list the settings.
     deploy.__signature__ = with_keywords_of(deploy, NewVersion)  # type: ignore[attr-defined]
 
     def apply(self, config: StrPath, *, force: bool = False) -> list[Json]:
-        """Makes each endpoint of a haizen.yaml as that file declares it."""
+        """Creates or changes each endpoint of a haizen.yaml to match that file."""
         return [
             self._on("PUT", name, "", strict.plain(each) | {"force": force or None})
             for name, each in read_declarations(config).items()
@@ -114,7 +119,10 @@ class Client:
         shadow: Mapping[int | str, float] | None = None,
         force: bool = False,
     ) -> Json:
-        """What is left out stays. An empty `sticky` or `shadow` turns that off."""
+        """Changes an endpoint's traffic. An argument that is left out keeps its present value.
+
+        An empty `sticky` or `shadow` turns that feature off.
+        """
         given = {"weights": weights, "shadow": shadow}
         shares = {key: dict(value) for key, value in given.items() if value is not None}
         return self._on("POST", name, "/traffic", {**shares, "sticky": sticky, "force": force or None})
@@ -138,7 +146,7 @@ class Client:
         expires_in: float | None = None,
         rate: float | None = None,
     ) -> Json:
-        """Only this reply holds the key."""
+        """Creates a key. The server shows the secret in this reply and never again."""
         requested = {
             "name": name,
             "manage": manage,
@@ -180,7 +188,7 @@ class Client:
         return self._job("GET", id)
 
     def wait_for_job(self, id: str, on_progress: Callable[[Json], None] = lambda job: None) -> Json:
-        """Returns it once it has succeeded, failed or been cancelled."""
+        """Returns the job once it has succeeded, failed or been cancelled."""
         while (job := self.job(id))["state"] in ("queued", "running"):
             on_progress(job)
             time.sleep(_POLL_SECONDS)

@@ -11,7 +11,7 @@ from haizen.serialization.yaml_text import naming_lines, parse_yaml
 
 
 def read_declarations(file: str | os.PathLike[str]) -> dict[str, Declaration]:
-    """Its paths start from its own folder."""
+    """Returns the endpoints that the file declares. Relative paths start from the file's own folder."""
     path = Path(file).expanduser()
     try:
         value = parse_yaml(data := path.read_bytes(), path.name)
@@ -31,7 +31,7 @@ def read_declarations(file: str | os.PathLike[str]) -> dict[str, Declaration]:
 
 
 def _check(name: str, declaration: Declaration) -> None:
-    """The server refuses these too, but it cannot name their lines."""
+    """Makes the server's checks early, because only the client can name the line of the file at fault."""
     for alias, version in declaration.versions.items():
         with under_key("versions", alias):
             version.order(name), version.scaling()

@@ -1,4 +1,4 @@
-"""Reach a server: its address, its certificate, and the key to show it."""
+"""Connect to a server: find its address, the certificate to trust, and the key to send."""
 
 import json
 import os
@@ -16,7 +16,7 @@ _DEFAULT = "http://127.0.0.1:8080"
 
 
 class Connection:
-    """Each thread keeps its own socket. No proxy is used."""
+    """A connection to one server. Each thread has its own socket, and no proxy is used."""
 
     def __init__(self, url: str | None = None, key: str | None = None, ca_file: str | None = None) -> None:
         url = url or os.environ.get("HAIZEN_SERVER") or _the_only_local_url()
@@ -87,7 +87,8 @@ def _tls(ca_file: str | None, local: LocalServer | None) -> ssl.SSLContext:
         context = ssl.create_default_context(cafile=ca_file or own)
     except OSError as error:
         raise SetupError(f"cannot use the certificate {ca_file or own}: {error.strerror}") from None
-    if own:  # It is the server's very own certificate, which need not name the loopback address.
+    # The client trusts exactly the local server's certificate, which need not name the loopback address.
+    if own:
         context.check_hostname = False
         context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
     return context

@@ -1,4 +1,4 @@
-"""Pictures given as [N, C, H, W] to a graph that takes [N, H, W, C]."""
+"""Recognise pictures that are given as [N, C, H, W] to a graph that takes [N, H, W, C]."""
 
 from collections.abc import Sequence
 

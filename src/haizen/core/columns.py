@@ -10,10 +10,10 @@ Category = str | bool | int | float
 # What a model gives for one row.
 Answer = Literal["classes", "number", "integer", "numbers", "value"]
 
-# In a description's schemas: a bare XGBoost booster's objective.
-# It is empty for other models, and None if unknown.
+# Under this key, `Description.schemas` holds the objective of a bare XGBoost booster. The value is empty for
+# other models, and None if it is unknown.
 OBJECTIVE_KEY = "objective"
-# There too: whether the booster's file has the name that SageMaker's built-in XGBoost gives it.
+# Under this key, it holds whether the booster's file has the name that SageMaker's built-in XGBoost uses.
 BUILT_IN_XGBOOST_KEY = "is_built_in_xgboost"
 
 # One value for each column, in the model's order. None is a missing value.
@@ -25,14 +25,14 @@ class Column:
     name: str  # Empty if the model knows its columns only by position.
     kind: ColumnKind = "number"
     categories: tuple[Category, ...] = ()
-    takes_unseen: bool = True  # Whether a value may be none of its categories.
+    takes_unseen: bool = True  # Whether the column takes a value that is not among its categories.
     takes_missing: bool = True
-    is_used: bool = True  # One that the model ignores may be left out.
+    is_used: bool = True  # A request may leave out a column that the model does not use.
 
     @functools.cached_property
     def codes(self) -> dict[Category, int]:
         return {category: code for code, category in enumerate(self.categories)}
 
     def title(self, position: int) -> str:
-        """For messages."""
+        """Returns how an error message names this column."""
         return f"column {self.name!r}" if self.name else f"column {position + 1}"

@@ -5,9 +5,9 @@ import weakref
 from typing import Protocol
 
 INPUTS, PREDICTIONS = "inputs", "predictions"
-Drift = dict[tuple[str, str], float]  # By one of those two, and a feature.
+Drift = dict[tuple[str, str], float]  # Each key is INPUTS or PREDICTIONS, and a feature's name.
 
-# A model that no request has reached this long before another's last is taken to have been replaced.
+# A model counts as replaced if its last request was this much earlier than another model's last request.
 _REPLACED_SECONDS = 60
 
 
@@ -22,7 +22,7 @@ _lock = threading.Lock()
 
 
 def report_drift_of(watcher: Watcher) -> None:
-    """For as long as it lives."""
+    """Includes the watcher's figures in `latest_drift` until the watcher is garbage-collected."""
     with _lock:
         _watchers.add(watcher)
 

@@ -14,10 +14,10 @@ class HaizenError(Exception):
 
     status = 500
     code = "internal_error"
-    key_path: KeyPath = ()  # The setting at fault, from which the reader of its file finds the line.
+    key_path: KeyPath = ()  # The setting at fault. The code that read the file uses it to find the line.
 
     def __str__(self) -> str:
-        """Messages name sources, and a source may be a signed URL or hold a password."""
+        """Redacts the message, because it may name a source that is a signed URL or holds a password."""
         return text_without_url_secrets(super().__str__())
 
     def at_instance(self, position: int, count: int) -> Self:
@@ -34,7 +34,7 @@ class HaizenError(Exception):
 
 @contextmanager
 def under_key(*keys: str | int) -> Iterator[None]:
-    """The block checks the part of a file that lies under these keys."""
+    """Prefixes these keys to the `key_path` of any HaizenError that the block raises."""
     try:
         yield
     except HaizenError as error:
@@ -147,8 +147,8 @@ class DeadlineExceeded(HaizenError):
 
 
 def one_line(error: BaseException, limit: int = 300) -> str:
-    """An exception's message as one line. Those of other libraries are cut to `limit` characters."""
-    # Secrets go before it is cut, or a part of a URL would no longer look like one.
+    """Returns an exception's message as one line. Other libraries' messages are cut to `limit` characters."""
+    # Secrets are removed before the text is cut, because a cut URL might no longer be recognised.
     text = " ".join(text_without_url_secrets(str(error)).split()) or type(error).__name__
     if isinstance(error, HaizenError) or len(text) <= limit:
         return text

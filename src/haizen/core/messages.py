@@ -7,13 +7,13 @@ from typing import NamedTuple, Protocol
 
 from haizen.core.errors import HaizenError
 
-# Lower-case names. They stay bytes, as on the wire, because most are never read.
+# Header names are in lower case. Headers stay bytes, as on the wire, because most are never read.
 Headers = list[tuple[bytes, bytes]]
 
 JSON_TYPE = (b"content-type", b"application/json")
 EVENT_STREAM = b"text/event-stream"
 VERSION_HEADER = b"x-haizen-version"
-NOTICE_PREFIX = b"x-haizen-"  # A call's notices are the headers that begin so, other than the version.
+NOTICE_PREFIX = b"x-haizen-"  # Every header with this prefix is a notice, except the version header.
 AGREES = b"agrees"
 
 
@@ -26,7 +26,7 @@ def header(headers: Headers, name: bytes) -> bytes:
 
 
 def notices_in(headers: Headers) -> Headers:
-    """For a route that builds its own reply, and must still say that, for instance, a text was cut."""
+    """Returns the notice headers, which a route that builds its own reply must still pass on."""
     return [pair for pair in headers if pair[0].startswith(NOTICE_PREFIX) and pair[0] != VERSION_HEADER]
 
 
@@ -37,19 +37,20 @@ class Request(NamedTuple):
     headers: Headers
     query: bytes = b""
     codec: str = "native"
-    # For shadow traffic. Empty asks for the answer's gist, and a gist asks how the answer compares with it.
+    # Shadow traffic sets this. Empty bytes ask the worker for a summary of the answer, and a summary asks it
+    # how the answer compares with that summary.
     compare_with: bytes | None = None
 
 
 class Target(NamedTuple):
-    """What a route knows and the body does not say. A platform's codec gets it in place of the query."""
+    """The facts that a route knows and the body lacks. A platform's codec gets them in `Request.query`."""
 
     name: str
     version: int
     method: str
-    body_limit: int  # For a body that is compressed, or that describes more than it holds.
+    body_limit: int  # The most bytes that a compressed or sparse body may expand to.
     signature: str = ""
-    is_unbatched: bool = False  # Its config.pbtxt has a max_batch_size of 0.
+    is_unbatched: bool = False  # Whether the model's config.pbtxt has a max_batch_size of 0.
 
     def packed(self) -> bytes:
         return marshal.dumps(tuple(self))
@@ -60,15 +61,15 @@ class Target(NamedTuple):
 
 
 class Rest(Protocol):
-    """What follows a streamed reply's first chunk."""
+    """The chunks of a streamed reply that follow its first chunk."""
 
-    # Once the chunks have ended: why they ended early, as a codec's reply or as the front's own error.
+    # If the chunks ended early, this then holds the cause: a codec's error reply, or the front's own error.
     failure: "Result | HaizenError | None"
 
     def __aiter__(self) -> AsyncIterator[bytes]: ...
 
     def close(self) -> None:
-        """Stops the work, if it is still going on."""
+        """Stops the work that produces the chunks, if that work is still running."""
         ...
 
 
@@ -76,12 +77,12 @@ class Result(NamedTuple):
     status: int
     headers: Headers
     body: bytes
-    has_failed: bool = False  # It is a codec's form of an error, and not the model's answer.
-    summary: bytes = b""  # What `Request.compare_with` asked for: a gist, AGREES, or the difference.
-    rest: Rest | None = None  # Only in the front.
+    has_failed: bool = False  # Whether this is an error that a codec encoded, and not the model's answer.
+    summary: bytes = b""  # What `Request.compare_with` asked for: a summary, AGREES, or the difference.
+    rest: Rest | None = None  # The rest of a streamed reply. Only the front sets it.
 
     async def whole(self) -> "Result":
-        """With all of a stream in its body, or the stream's failure in its place."""
+        """Reads a streamed reply to its end. Returns it with its whole body, or the failure that ended it."""
         if self.rest is None:
             return self
         body = self.body + b"".join([chunk async for chunk in self.rest])
@@ -96,7 +97,7 @@ class Reply(NamedTuple):
     status: int
     headers: Headers
     body: bytes
-    media_type: bytes  # What the body is, whether or not the headers say so.
+    media_type: bytes  # The body's media type, even if the headers give none.
 
 
 def json_result(value: object, status: int = 200) -> Result:
@@ -109,12 +110,12 @@ def error_result(error: HaizenError) -> Result:
 
 
 def plain_error_result(error: HaizenError) -> Result:
-    """The form that TensorFlow Serving, Open Inference and SageMaker's containers share."""
+    """An error in the form that TensorFlow Serving, Open Inference and SageMaker's containers share."""
     return _with_advice(json_result({"error": str(error)}, error.status))
 
 
 def bare_error_result(error: HaizenError) -> Result:
-    """For gRPC, where the front turns it into a status."""
+    """An error as plain text, which the front turns into a gRPC status."""
     return Result(error.status, [], str(error).encode(errors="replace"))
 
 

@@ -11,26 +11,30 @@ from haizen.core.settings import MAX_INSTANCES, MB
 from haizen.core.task_schema import BINARY, ENCODED_FILE, Schema, array_of, object_of, strings
 from haizen.core.tensors import TensorSpec
 
-# What a codec read: bytes, a JSON-like value or named arrays. "python" is what `haizen.load` is given.
+# A form is what a codec read: bytes, a JSON-like value or named arrays. `haizen.load` passes the form
+# "python".
 Form = Literal["blob", "value", "arrays", "python"]
 Conversion = Callable[[Any, Signature], Any]
 
 
 class Modality(ABC):
-    """The front loads this too, so its module imports an array library only inside `conversions`.
+    """One kind of input, and how each protocol's data becomes an instance of it.
 
-    The defaults suit a kind of file, such as audio.
+    The front loads modalities too, so a subclass must import array libraries only inside `conversions`. The
+    defaults suit a kind of file, such as audio.
     """
 
-    noun: str  # For messages, as in "it takes photos". Empty if it takes anything.
-    # The fields of a form that hold an instance. The first also names the input where all is tensors.
+    noun: str  # The word in messages such as "it takes photos". It is empty if any input will do.
+    # The form fields that hold an instance. The first also names the input in protocols that have only
+    # tensors.
     fields: tuple[str, ...]
     # Whether an instance is one value: bytes, a string or a JSON value, which the task then decodes. Every
     # protocol, batch job and capture handles those alike. The others have formats of their own in each codec.
     is_one_value = True
-    is_a_file = True  # Then each file among --samples is one instance, whatever its name.
-    is_text = False  # Then a body has a charset, and a file of --samples or CSV may hold one on each line.
-    most_instances = MAX_INSTANCES  # In one request.
+    is_a_file = True  # If true, each file among --samples is one instance, whatever its name.
+    # If true, a body has a charset, and a file of samples or CSV may hold one instance on each line.
+    is_text = False
+    most_instances = MAX_INSTANCES  # The most instances that one request may hold.
     long_bytes = 1 * MB  # A larger body is too long for the express lane, even before it is decoded.
 
     @abstractmethod
@@ -41,11 +45,11 @@ class Modality(ABC):
         """
 
     def checked_field(self, data: bytes) -> bytes:
-        """Sees each of a URL-encoded form's `fields` before it is converted."""
+        """Receives each of the `fields` of a URL-encoded form before conversion, and may refuse it."""
         return data
 
     def tensor_inputs(self, signature: Signature) -> tuple[TensorSpec, ...]:
-        """The first axis counts instances."""
+        """Returns the inputs as tensors, whose first axis counts instances."""
         return (strings(self.fields[0]),)
 
     def bodies(self, signature: Signature) -> dict[str, Schema]:

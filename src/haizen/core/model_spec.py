@@ -249,9 +249,9 @@ AUTOTUNE_KEYS = ("min_agreement", *keys_in(AUTOTUNE))
 class Autotune(ModelSpec, frozen=True, kw_only=True):
     """What a worker may make of its traffic. It holds only the `AUTOTUNE_KEYS` of its model."""
 
-    # The server fills these in.
+    # The server fills in these two fields.
     name: str = ""
-    scratch: str = ""  # A folder for samples, which the model's workers share and which ends with them.
+    scratch: str = ""  # The folder where the model's workers share samples. It is deleted when they stop.
 
     @classmethod
     def of(cls, spec: ModelSpec) -> Self:
@@ -269,7 +269,7 @@ class CompileOrder:
     spec: ModelSpec
     output: str = ""  # The bundle to write, or a new folder that an archive may be unpacked to.
     target: str = ""  # The machine that the bundle is for, if not this one.
-    reshapes: tuple[Reshape, ...] = ()  # Those that the config of the version's folder asks for.
+    reshapes: tuple[Reshape, ...] = ()  # The reshapes that the model's config.pbtxt asks for.
 
     @property
     def source(self) -> str:

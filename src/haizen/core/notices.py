@@ -8,12 +8,12 @@ import itertools
 from collections.abc import Iterable, Mapping, Sequence
 
 _INSTANCES = "; instances="
-# Listing each instance's own value could make a header longer than proxies accept.
+# This stands for values that differ, because listing them all could make a header too long for proxies.
 _SEVERAL = "several"
 
 
 def joined(each: Sequence[Mapping[str, str]]) -> dict[str, str]:
-    """A call's notices, from those of each of its instances in order."""
+    """Combines the notices of each instance, given in order, into the notices of the whole call."""
     if len(each) == 1:
         return dict(each[0])
     found = {}
@@ -25,7 +25,7 @@ def joined(each: Sequence[Mapping[str, str]]) -> dict[str, str]:
 
 
 def split(notices: Mapping[str, str], count: int) -> list[dict[str, str]]:
-    """The notices of each of a call's `count` instances. One that names no instance concerns them all."""
+    """Returns the notices of each of a call's `count` instances. A notice with no positions concerns all."""
     each: list[dict[str, str]] = [{} for _ in range(count)]
     for name, notice in notices.items():
         value, _, listed = notice.partition(_INSTANCES)
@@ -35,7 +35,7 @@ def split(notices: Mapping[str, str], count: int) -> list[dict[str, str]]:
 
 
 def without_instances(notices: Mapping[str, str]) -> dict[str, str]:
-    """For a caller whose own instances are not those of the call, as a pipeline's are not its step's."""
+    """Drops the positions, for a caller that counts instances differently, as a pipeline and its step do."""
     return {name: notice.partition(_INSTANCES)[0] for name, notice in notices.items()}
 
 

@@ -15,7 +15,7 @@ DEFAULT_SIGNATURE = "serving_default"
 
 @dataclass(frozen=True)
 class Parameter:
-    """One of a Python function's. An "object" is a value with fields of its own."""
+    """A parameter of a served Python function. An "object" is a value with fields of its own."""
 
     name: str
     takes: Literal["image", "text", "bytes", "array", "object", "value"]
@@ -27,20 +27,22 @@ class Signature:
 
     name: str
     takes: str  # A name in `core.modality.MODALITIES`, which says what one instance is.
-    # An answer is named arrays ("tensors"), a handler's `Reply` ("reply"), a function's `Chunk`s ("stream").
-    # Any other is a value that `schema` describes, and this is only a word for it, such as "classes".
+    # What an answer is: named arrays ("tensors"), a handler's `Reply` ("reply") or a function's `Chunk`s
+    # ("stream"). Any other word, such as "classes", only labels a value that `schema` describes.
     gives: str
     inputs: tuple[TensorSpec, ...] = ()
     outputs: tuple[TensorSpec, ...] = ()
     parameters: tuple[Parameter, ...] = ()
-    method: str = ""  # What a SavedModel calls its kind, such as "tensorflow/serving/regress".
-    # The inputs' shapes are only a hint, and the graph judges what it is given.
+    method: str = ""  # A SavedModel's method name, such as "tensorflow/serving/regress".
+    # If true, the inputs' shapes are only a hint, and the graph itself accepts or refuses each shape.
     has_loose_shapes: bool = False
-    # It takes requests, and reads {"instances": [...]} and writes {"predictions": [...]} by itself.
+    # If true, the predictor takes whole requests, reads {"instances": [...]} and writes {"predictions":
+    # [...]}.
     reads_instances: bool = False
-    # It is made of models that have these, so a client would expect them to work.
+    # These settings are refused and not ignored. The models inside have them, so a client would expect them
+    # to work.
     refused_settings: tuple[str, ...] = ()
-    columns: tuple[Column, ...] = ()  # Of "rows". With none, a row is one value of any kind.
+    columns: tuple[Column, ...] = ()  # The columns, if it takes "rows". With none, a row is any one value.
     schema: TaskSchema = field(default_factory=TaskSchema, compare=False)
 
 
@@ -48,12 +50,14 @@ class Signature:
 class Report:
     """What the compiler found for a model, or for one module inside a handler."""
 
-    subject: str = ""  # The module. Empty is the model itself.
-    state: str = ""  # What is happening now, or why nothing is, as a sentence's end.
+    subject: str = ""  # The module's name. It is empty for the model itself.
+    # What the compiler is doing now, or why it is doing nothing, worded as the end of a sentence.
+    state: str = ""
     agreement: str = ""  # What counts as the same answer.
     min_agreement: float | None = None
     plan: dict[str, Any] | None = None  # A `runtime.bundles.manifest.Plan`, once there is one.
-    # One worker's totals for a learnt build: answers compared with the reference's, and what came of it.
+    # These are one worker's totals for an autotuned build: the answers that were compared with the
+    # reference's, those that disagreed, and the fallbacks to the reference.
     compared: int = 0
     disagreed: int = 0
     fallbacks: int = 0
@@ -67,14 +71,16 @@ class Description:
     max_batch: int = 1
     build: str = ""
     batch_delay: float = 0.0  # Seconds that a request may wait for others to fill its batch.
-    lanes: int | None = None  # How many of the launch's lanes it can use; None is all.
-    # Whether a request runs again after its worker is lost. One whose batch hung the worker never does.
+    lanes: int | None = None  # How many of the launch's lanes the predictor can use. None means all.
+    # Whether a request runs again after its worker is lost. A request whose batch hung the worker never does.
     retry: Literal["always", "never"] = "always"
-    # JSON Schemas: "parameters" by name, the "required" names, the "answer", and the "components" of those.
+    # These JSON Schemas give the "parameters" by name, the "required" names, the "answer", and the
+    # "components" that those refer to.
     schemas: dict[str, Any] = field(default_factory=dict)
-    can_explain: bool = False  # With the header `explain: True`, it answers why.
-    reports: tuple[Report, ...] = ()  # These and `build` may change while it serves.
-    news: tuple[str, ...] = ()  # For the log, which has each line once, however many workers bring it.
+    can_explain: bool = False  # Whether a request with the header `explain: True` gets an explanation.
+    reports: tuple[Report, ...] = ()  # The reports and `build` may change while the predictor serves.
+    # Lines for the log. The front logs each line once, however many workers send it.
+    news: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,31 +101,33 @@ class Call:
     signature: Signature
     instances: list[Any]
     parameters: Mapping[str, Any]
-    # Ask between instances. Asking also tells the worker that the call is not hung.
+    # The predictor should call this between instances. Each call also tells the worker that it is not hung.
     is_wanted: Callable[[], bool] = lambda: True
     # Set by the predictor for the client, such as {"truncated": "true"}.
     notices: dict[str, str] = field(default_factory=dict)
-    # Set by the codec, if this call's reply can go out in pieces. Only then may `send` be used.
+    # The codec sets this if the reply can go out in pieces. Only then may the predictor use `send`.
     may_stream: bool = False
-    # Sends one piece now, from any thread, and blocks while the client lags. The answer is the last piece.
+    # This sends one piece now, from any thread, and blocks while the client lags. The call's answer is the
+    # last piece.
     send: Callable[[Any], None] = lambda piece: None
 
 
 class Predictor(Protocol):
     """A loaded model.
 
-    If it has `on_change`, the worker sets that to hear of a new description. If it has `warm_up`, each lane
-    but the one that loaded it calls that on its own thread, before its first batch.
+    If the predictor has an `on_change` attribute, the worker sets it to a function that the predictor calls
+    after its description changes. If it has a `warm_up` method, every lane except the one that loaded it
+    calls that method on its own thread before its first batch.
     """
 
     description: Description
 
     def predict(self, calls: Sequence[Call], alone: bool) -> list[list[Any] | Exception]:
-        """For each call, in order, one answer per instance or the error that this call caused.
+        """Returns, for each call in order, one answer per instance or the error that the call caused.
 
-        At most `description.max_batch` calls arrive at once. If this raises, the worker retries each
-        half of the calls that have sent nothing. `alone` says that nothing else is running, so all cores
-        may be used. Each lane of the worker calls this from its own thread.
+        At most `description.max_batch` calls arrive at once. If this method raises, the worker splits the
+        calls that have sent nothing into halves and retries each half. `alone` says that nothing else is
+        running, so all cores may be used. Each lane of the worker calls this method from its own thread.
         """
         ...
 
@@ -131,14 +139,15 @@ PREDICTORS = Registry[Callable[..., Predictor]]("predictors")
 class Launch:
     """How to start a deployment's workers."""
 
-    predictor: str  # Its name in `PREDICTORS`. It is made from `arguments`.
+    predictor: str  # The predictor's name in `PREDICTORS`. The worker builds it from `arguments`.
     arguments: dict[str, Any]
-    lanes: int = 1  # Batches that one worker runs at once. Users' code has more only if it is thread-safe.
+    # How many batches one worker runs at once. Users' code gets more than one only if it is thread-safe.
+    lanes: int = 1
     workers: int = 1
     version: str = "1.0"
     # Users' code may be waiting rather than computing, so it is not held back for want of a core.
     is_user_code: bool = False
-    packages: str | None = None  # A folder that lies over the server's packages.
+    packages: str | None = None  # A folder of packages that comes before the server's own on PYTHONPATH.
     environment: dict[str, str | None] = field(default_factory=dict)  # None removes a variable.
     # A limit that the model's own files set for one run, and that setting's name.
     hang_timeout: float | None = None
@@ -147,10 +156,10 @@ class Launch:
 
     @property
     def has_an_express_lane(self) -> bool:
-        """It comes on top of `lanes`, so a predictor that is not users' code must be thread-safe."""
+        """The express lane is in addition to `lanes`, so every predictor but users' code must be thread-safe."""
         return not self.is_user_code
 
     @property
     def sockets(self) -> int:
-        """One for each lane, then one for the express lane if it has one, then the control socket."""
+        """A worker has one socket for each lane, then one for any express lane, then the control socket."""
         return self.lanes + self.has_an_express_lane + 1

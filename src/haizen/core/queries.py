@@ -9,5 +9,5 @@ _AS_JSON = (int, float, list, tuple, dict, type(None))
 
 
 def as_query(parameters: Mapping[str, Any]) -> str:
-    """Python's own spelling would reach a model as text, and the text "False" is true."""
+    """Encodes values as JSON. Python's own spelling would reach a model as text, and "False" is truthy."""
     return urlencode({k: json.dumps(v) if isinstance(v, _AS_JSON) else v for k, v in parameters.items()})

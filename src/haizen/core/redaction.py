@@ -3,17 +3,17 @@
 import re
 
 HIDDEN = "[key]"
-# haizen's own keys and access IDs, and any token where it stands beside its header's name.
+# This matches haizen's own keys and access IDs, and any token that follows "Authorization".
 _KEY = r"hz_[0-9a-f]{64}|HZ[0-9A-F]{32}|((?i:authorization\W{1,8}b?\W{0,2}(?:bearer|basic)) )[\w.~+/=-]+"
 _IN_TEXT, _IN_BYTES = re.compile(_KEY), re.compile(_KEY.encode())
 SECRET_VARIABLE = re.compile(r"(.*_)?(TOKEN|SECRET|PASSWORD|(API|ACCESS|SECRET|PRIVATE)_KEY)", re.IGNORECASE)
 
 # A password may hold # or ?, where a parser would end the host.
 USER_AND_PASSWORD = re.compile(r"^(\w+://)[^/:@]*:[^/]*@")
-# It may hold / and @ too, if what follows the colon is no port.
+# A password may also hold / and @, provided that what follows the colon is not a port.
 _WITH_A_SLASH = re.compile(r"^(\w+://)[^/:@\[]*:(?!\d+[/?#])[^@]*@([^?#]*@)?")
 _TOKEN_AS_USER = re.compile(r"^(\w+://)[^/?#]*@")
-_EXAMPLE = "://USER:PASSWORD@"  # As our own advice spells it.
+_EXAMPLE = "://USER:PASSWORD@"  # haizen's own advice shows this placeholder, which is no secret.
 # Before its query, a URL also ends where the next one starts, as in a list with no spaces.
 _URL = re.compile(r'\b\w{2,20}://[^\s"?]*?(?=\b\w{2,20}://|[\s"?]|\Z)(?:\?[^\s"]*)?')
 _PUNCTUATION = ".,:;!?')>`\\"
@@ -27,7 +27,7 @@ _ENCODED_URL = re.compile(r"""\bhttps?%3A(?:%2F|/){2}[^\s&"']+""", re.IGNORECASE
 
 
 def without_secrets(url: str) -> str:
-    """One URL, fit for a log: signed links keep their secret in the query."""
+    """Returns a URL without its credentials and its query, where a signed link keeps its secret."""
     return re.split(r"[?#]", _without_the_user(url), maxsplit=1)[0]
 
 
@@ -48,7 +48,7 @@ def _is_web(url: str) -> bool:
 
 
 def _has_a_secret_user(url: str) -> bool:
-    """Outside the web, a user with no password is only a name, as in ssh://git@host."""
+    """Outside HTTP, a user with no password is only a name, as in ssh://git@host, and not a token."""
     has_a_token = _is_web(url) and _TOKEN_AS_USER.match(url)
     return _EXAMPLE not in url and bool(
         has_a_token or USER_AND_PASSWORD.match(url) or _WITH_A_SLASH.match(url)
@@ -72,7 +72,10 @@ def _encoded_without_its_secrets(found: re.Match[str]) -> str:
 
 
 def text_without_url_secrets(text: str) -> str:
-    """Every URL in it loses its password and its query. Errors and `say` apply this, so no caller has to."""
+    """Hides the password and the query of every URL in the text.
+
+    `HaizenError` and `host.log` apply this to every message, so their callers need not.
+    """
     if "://" in text:
         text = _URL.sub(_without_its_secrets, text)
     if "%3" in text:
@@ -81,16 +84,19 @@ def text_without_url_secrets(text: str) -> str:
 
 
 def has_a_secret_url(text: str) -> bool:
-    """Whether one has a password or a signature. For a refusal, where a query such as ?raw=true must pass."""
+    """Returns whether a URL in the text has a password or a signature.
+
+    A query like ?raw=true is no secret.
+    """
     return bool(_SECRET_PARAMETER.search(text)) or any(map(_has_a_secret_user, _URL.findall(text)))
 
 
 def text_without_keys(text: str) -> str:
-    """For a line of a log, which users' code may have printed."""
+    """Hides keys and the secrets in URLs from a log line, which users' code may have printed."""
     return _IN_TEXT.sub(rf"\1{HIDDEN}", text_without_url_secrets(text))
 
 
 def bytes_without_keys(data: bytes) -> bytes:
-    # The pattern alone would hold the interpreter's lock for 2 ms on each photo.
+    # Running the pattern on every body would hold the interpreter's lock for 2 ms on each photo.
     may_have_one = any(sign in data for sign in (b"hz_", b"HZ", b"uthorization"))
     return _IN_BYTES.sub(rf"\1{HIDDEN}".encode(), data) if may_have_one else data

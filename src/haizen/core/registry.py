@@ -13,7 +13,8 @@ from haizen.core.errors import SetupError
 
 T = TypeVar("T")
 
-BUILT_IN: dict[str, Mapping[str, str]] = {}  # For each table, each part's "module:name".
+# This maps each table's name to its parts, each as "module:name".
+BUILT_IN: dict[str, Mapping[str, str]] = {}
 
 
 class Registry(Generic[T]):
@@ -39,7 +40,8 @@ class Registry(Generic[T]):
 
     def _from_other_packages(self) -> dict[str, str]:
         if self._installed is None:
-            from importlib import metadata  # It reads every package's metadata, which few processes need.
+            # The import is late because few processes need to read every package's metadata.
+            from importlib import metadata
 
             points = metadata.entry_points(group=f"haizen.{self.table}")
             self._installed = {point.name: point.value for point in points}

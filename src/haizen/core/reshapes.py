@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Reshape:
-    """A size of -1 is any. Both shapes have as many of those, and they match in order."""
+    """A size of -1 matches any size. Both shapes have the same number of those, and they pair up in order."""
 
     name: str
     is_an_input: bool
-    outer: tuple[int, ...]  # The clients'.
-    inner: tuple[int, ...]  # The graph's.
+    outer: tuple[int, ...]  # The shape that clients see.
+    inner: tuple[int, ...]  # The shape that the graph has.

@@ -10,11 +10,11 @@ from msgspec import Meta, Struct, structs
 
 class Setting(NamedTuple):
     key: str
-    type: Any  # It carries the bounds.
+    type: Any  # The annotated type, which carries the bounds.
     default: Any
     help: str
     group: str
-    flag: str  # Its other spellings follow, after spaces.
+    flag: str  # The flag and any other spellings of it, separated by spaces.
     metavar: str | None
     default_text: str  # What applies when the setting is left out.
     affects_bundle: bool
@@ -39,10 +39,10 @@ def setting(
     affects_bundle: bool = False,
     names_a_file: bool = False,
 ) -> Meta:
-    """This goes last in the `Annotated` type of a Struct's field.
+    """Declares a setting. The result goes last in the `Annotated` type of a Struct's field.
 
-    `group` is the heading in --help and in the reference; a setting with none has no flag. The flag is the
-    key with hyphens unless it is given. A setting that `affects_bundle` is part of the build cache's key.
+    `group` is the heading in --help and in the reference, and a setting with no group has no flag. `flag`
+    defaults to the key with hyphens. A setting that `affects_bundle` is part of the build cache's key.
     """
     details = (help, group, flag, metavar, default_text, affects_bundle, names_a_file)
     return Meta(description=_described(help, default_text), extra={"setting": details})

@@ -15,8 +15,8 @@ MAX_RANK = 32
 MAX_TEXT_CHARACTERS = 1_000_000
 MAX_BUNDLE_BYTES = 64_000 * MB
 MAX_CONCURRENCY = 64
-MAX_UNREAD_REPLY_BYTES = 256 * MB  # For all clients together. Above it, the slow ones are dropped.
-START_SECONDS = 600.0  # For a program to be ready, or for a cluster to have room.
+MAX_UNREAD_REPLY_BYTES = 256 * MB  # This bounds all clients together. Above it, slow clients are dropped.
+START_SECONDS = 600.0  # The time that a program has to become ready, or a cluster to make room.
 UPLOAD_STALL_SECONDS = 30.0
 STREAM_STALL_SECONDS = 30.0
 STREAM_BUFFER_BYTES = 1 * MB
@@ -35,12 +35,13 @@ class Limits:
     queue_bytes: int = 512 * MB
     timeout: float = 120.0
     hang_timeout: float = 30.0
-    # The setting that gave it, for messages. With none it is a default, which `Server.fitted` may raise.
+    # The setting that gave `hang_timeout`, for messages. If it is empty, the time-out is a default, which
+    # `Server.fitted` may raise.
     hang_setting: str = ""
     load_timeout: float = math.inf
-    sheds_load: bool = False  # Refuse a request that would wait in vain.
-    max_wait: float = math.inf  # The longest expected wait in a queue, if it sheds load.
-    memory_bytes: int | None = None  # For all models' workers together.
+    sheds_load: bool = False  # Whether to refuse a request that would not be answered in time.
+    max_wait: float = math.inf  # The longest expected wait in a queue that load shedding allows.
+    memory_bytes: int | None = None  # The memory budget of all models' workers together.
 
 
 @dataclass(frozen=True)
@@ -48,11 +49,11 @@ class Scaling:
     min_workers: int = 1
     max_workers: int = 1
     idle_seconds: float = 300.0
-    is_minimum_given: bool = True  # And not a default.
+    is_minimum_given: bool = True  # Whether the user chose `min_workers`, as opposed to a default.
 
     @property
     def is_pinned(self) -> bool:
-        """A memory budget does not evict it."""
+        """A pinned model is one that the memory budget never evicts."""
         return self.is_minimum_given and self.min_workers > 0
 
     def at_its_most(self) -> "Scaling":

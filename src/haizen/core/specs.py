@@ -79,8 +79,9 @@ class TrafficChange(Struct, frozen=True):
     """What is left out stays as it is. Versions are named by number or alias."""
 
     weights: dict[str, Percent] | None = None
-    sticky: str | None = None  # Empty turns it off.
-    shadow: dict[str, Annotated[float, Meta(gt=0, le=100)]] | None = None  # Empty turns it off.
+    sticky: str | None = None  # An empty string turns sticky routing off.
+    # An empty mapping turns the shadow off.
+    shadow: dict[str, Annotated[float, Meta(gt=0, le=100)]] | None = None
 
 
 class BatchOptions(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -104,6 +105,6 @@ class NewJob(BatchOptions, frozen=True, kw_only=True):
 class NewKey(Struct, frozen=True):
     name: str
     manage: bool = False
-    endpoints: tuple[str, ...] = ()  # None named means all.
+    endpoints: tuple[str, ...] = ()  # An empty list means all endpoints.
     expires_in: Annotated[float, Meta(gt=0, le=4e9)] | None = None
     rate: Annotated[float, Meta(gt=0, le=1e9)] | None = None

@@ -1,4 +1,4 @@
-"""Where a request's time goes. Predictors claim stretches of it, and their lane adds those up."""
+"""Record where a request's time goes. Predictors report spans of time, and their lane adds them up."""
 
 import threading
 
@@ -15,7 +15,10 @@ _thread = _Thread()
 
 
 def spent(stage: str, started: float, ended: float) -> None:
-    """Adds to the calling lane's batch, in place of any claims inside it. Other threads are ignored."""
+    """Records a span for the calling lane's batch, replacing any spans that lie inside it.
+
+    A call from a thread that is not a lane is ignored.
+    """
     if (claims := _thread.claims) is not None:
         while claims and claims[-1][1] >= started:
             claims.pop()
@@ -23,7 +26,7 @@ def spent(stage: str, started: float, ended: float) -> None:
 
 
 def collect() -> list[Claim]:
-    """A new list, which gets this thread's claims from now on."""
+    """Returns a new list, which receives this thread's spans from now on."""
     claims = _thread.claims = []
     return claims
 

@@ -20,21 +20,21 @@ _STEP = re.compile(r"\.([^.\[]+)|\[(\d+)\]|\[\.\.\.\]")  # A field, a position, 
 
 
 def hint(given: str, known: Iterable[str], noun: str) -> str:
-    """The closest of `known`, or else all of them."""
+    """Returns advice that names the closest of `known`, or lists them all if none is close."""
     known = list(known)
     close = difflib.get_close_matches(given[:100], known, n=1)
     return f"did you mean {close[0]!r}?" if close else f"the {noun} are: {', '.join(known) or 'none'}"
 
 
 def plain(settings: object) -> dict[str, Any]:
-    """As JSON would hold them."""
+    """Returns the settings as plain JSON values."""
     return msgspec.json.decode(msgspec.json.encode(settings), type=dict[str, Any])
 
 
 def convert(value: Any, kind: type[T], ignores_others: bool = False) -> T:
-    """A refusal names the setting, and has its `key_path`.
+    """Converts `value` to `kind`, or raises a BadInput that names the setting and has its `key_path`.
 
-    `ignores_others` is for a platform's request, most of which means nothing here.
+    `ignores_others` allows unknown keys. It is for a platform's request, most of which means nothing here.
     """
     if not ignores_others:
         _check_keys(value, inspect.type_info(kind), ())
@@ -50,7 +50,7 @@ def _refusal(complaint: str, value: Any, kind: type) -> BadInput:
         return BadInput(complaint)
     steps = _STEP.findall(found["path"] + "[...]" * bool(found["of_a_key"]))
     path: KeyPath = ()
-    owner = 0  # The path's first keys name what holds the setting, such as an endpoint.
+    owner = 0  # This many of the path's first keys name what holds the setting, such as an endpoint.
     for field, position in steps:
         if field or position:
             owner = len(path) if field and path and not any(steps[len(path) - 1]) else owner

@@ -1,4 +1,4 @@
-"""What a task tells clients. It travels in the model's description, so the front imports no task."""
+"""What a task tells clients. It is part of the model's description, so the front imports no task."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -35,15 +35,16 @@ class RequestParameter:
 
 @dataclass(frozen=True)
 class TaskSchema:
-    answer: Schema = field(default_factory=dict)  # Of one instance's answer.
+    answer: Schema = field(default_factory=dict)  # The schema of one instance's answer.
     # The answers as tensors, whose first axis counts instances. Where an answer is an object or a list of
     # objects, each tensor holds the field of its name. If such lists differ in length, add `COUNT_OUTPUT`,
     # and they are filled up to the longest. With no outputs, each answer goes out as a string of JSON.
     outputs: tuple[TensorSpec, ...] = ()
-    parameters: tuple[RequestParameter, ...] = ()  # Those that `present` reads.
-    # When an answer is a `Picture`. A request asks for one with the parameter `draw`.
+    parameters: tuple[RequestParameter, ...] = ()  # The parameters that the task's `present` reads.
+    # This says when the answer is a `Picture`. A client requests a picture with the parameter `draw`.
     picture: Literal["never", "always", "on request"] = "never"
-    instance: Schema = field(default_factory=dict)  # Of one instance, for a task that takes an "object".
+    # The schema of one instance, for a task that takes an "object".
+    instance: Schema = field(default_factory=dict)
 
 
 def strings(name: str, rank: int = 1) -> TensorSpec:

@@ -5,7 +5,7 @@ from haizen.core.predictor import Signature
 from haizen.core.task_schema import Schema, array_of, object_of, strings
 from haizen.core.tensors import TensorSpec
 
-# A function's answer has no declared type. This is how anything but arrays comes back.
+# A function's answer has no declared type, so any answer but arrays comes back in an output of this name.
 OUTPUT = "output"
 
 

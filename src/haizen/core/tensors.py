@@ -25,10 +25,10 @@ ITEM_BYTES = {
 class TensorSpec:
     name: str
     dtype: str  # A NumPy name; "object" holds strings.
-    shape: tuple[int | None, ...] | None  # None is any size, or any rank.
-    holds_bytes: bool = False  # Its strings are any bytes, as TensorFlow's are, and not text.
+    shape: tuple[int | None, ...] | None  # A size of None matches any size, and a shape of None any rank.
+    holds_bytes: bool = False  # Whether its strings are arbitrary bytes, as TensorFlow's are, and not text.
     is_optional: bool = False
-    node: str = ""  # The graph's own name for it, if that is another.
+    node: str = ""  # The graph's own name for the tensor, if that differs from `name`.
 
     def accepts(self, shape: Sequence[int]) -> bool:
         if self.shape is None:

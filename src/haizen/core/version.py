@@ -1,3 +1,3 @@
-"""The release. Its build reads it from here."""
+"""haizen's version. The package's build reads it from here."""
 
 __version__ = "0.2.0"

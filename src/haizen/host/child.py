@@ -28,9 +28,10 @@ CHILD_FUNCTIONS = Registry[Function]("child_functions")
 
 
 def call(function: Function | str, argument: object, returns: type[T], env: Mapping[str, str] = {}) -> T:
-    """`function` takes one argument, which is decoded to the type that it is annotated with.
+    """Calls `function(argument)` in a child process, and converts its result to `returns`.
 
-    A caller that must not import the function gives its name in `CHILD_FUNCTIONS`.
+    The argument is decoded to the type that the function's parameter is annotated with. A caller that must
+    not import the function gives its name in `CHILD_FUNCTIONS`.
     """
     finished = subprocess.run(
         _command(function),
@@ -45,7 +46,7 @@ def call(function: Function | str, argument: object, returns: type[T], env: Mapp
 async def call_async(
     function: Function | str, argument: object, returns: type[T], env: Mapping[str, str] = {}
 ) -> T:
-    """Like `call`. Cancelling it ends the process. The progress that it reports is reported here."""
+    """Works like `call`, and passes on the child's progress reports. Cancelling it kills the child."""
     process = await asyncio.create_subprocess_exec(
         *_command(function),
         stdin=subprocess.PIPE,
@@ -59,7 +60,8 @@ async def call_async(
     try:
         process.stdin.write(msgspec.json.encode(argument))
         process.stdin.close()
-        while (output := await process.stdout.readline()).endswith(b"\n"):  # The reply has no line end.
+        # Only progress reports end with a newline.
+        while (output := await process.stdout.readline()).endswith(b"\n"):
             report(msgspec.json.decode(output, type=Progress))
         await process.wait()
     finally:
@@ -104,7 +106,8 @@ def _main() -> None:
         if debugging():
             traceback.print_exc()
         reply = {"error": explain(error)}
-    with contextlib.suppress(BrokenPipeError):  # A killed parent's pipes close before its children hear.
+    # If the parent is killed, its pipes close before this process is killed too.
+    with contextlib.suppress(BrokenPipeError):
         replies.write(msgspec.json.encode(reply))
         replies.flush()
     sys.stdout.flush()
@@ -112,7 +115,7 @@ def _main() -> None:
 
 
 def explain(error: Exception) -> str:
-    """One line for any failure outside a request."""
+    """Returns a one-line message for any failure that happens outside a request."""
     if isinstance(error, HaizenError):
         return one_line(error)
     if isinstance(error, OSError) and error.strerror:

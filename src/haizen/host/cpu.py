@@ -14,7 +14,8 @@ _KERNEL_FLAGS = frozenset({
 # These make oneDNN behave like an older CPU.
 _KERNEL_CAPS = ("ONEDNN_MAX_CPU_ISA", "DNNL_MAX_CPU_ISA")
 IN_THE_BACKGROUND = "HAIZEN_IN_THE_BACKGROUND"
-RESERVED_CORES = "HAIZEN_RESERVED_CORES"  # Set on a cluster's node, for what one replica starts.
+# On a Ray node, this limits the cores of the processes that one replica starts.
+RESERVED_CORES = "HAIZEN_RESERVED_CORES"
 
 
 @functools.cache
@@ -42,7 +43,10 @@ def features() -> tuple[str, ...]:
 
 
 def int8_sums_saturate() -> bool:
-    """Without VNNI, x86 adds pairs of int8 products in 16 bits. Pixels are large enough to overflow them."""
+    """Returns whether this CPU's int8 sums can overflow.
+
+    Without VNNI, x86 adds pairs of int8 products in 16 bits, and pixels are large enough to overflow those.
+    """
     found = features()
     return found[0] == "x86_64" and not any("vnni" in name or "amx" in name for name in found)
 
@@ -92,10 +96,10 @@ def _status_of(pid: int) -> list[str]:
 
 
 def is_in_the_background() -> bool:
-    """Beside live traffic and at low priority, where the clock says nothing of a build's speed."""
+    """Returns whether this process runs at low priority beside live traffic, where timings mean nothing."""
     return IN_THE_BACKGROUND in os.environ
 
 
 def is_timing_quick() -> bool:
-    """One round of each timing, for those who want a model soon more than they want its fastest build."""
+    """Returns whether to time each build only once, which starts a model sooner but may miss the fastest."""
     return os.environ.get("HAIZEN_QUICK_TIMING", "") not in ("", "0")

@@ -32,13 +32,16 @@ def make_private_folder(part: str, *inside: str) -> Path:
 
 
 def _close_the_home(home: Path) -> None:
-    """Closes a home that was made open. If it holds more than haizen's folders, only those are closed."""
+    """Removes other users' access to HAIZEN_HOME.
+
+    If the home also holds things that are not haizen's, only haizen's own folders are changed.
+    """
     folders = [home / part for part in _HOME_PARTS]
     with suppress(OSError):
         is_shared = home.stat().st_mode & stat.S_ISVTX or not set(home.iterdir()) <= set(folders)
         folders += [] if is_shared else [home]
     for folder in folders:
-        with suppress(OSError):  # It is missing, another user's, or on a disk that is read-only.
+        with suppress(OSError):  # The folder may be missing, another user's, or on a read-only disk.
             if (mode := stat.S_IMODE(folder.stat().st_mode)) & 0o077:
                 folder.chmod(mode & ~0o077)
 
@@ -72,7 +75,10 @@ def lock_for(path: Path) -> FileLock:
 
 
 def claim_folder(folder: Path) -> int | None:
-    """A descriptor that holds it until it is closed or this process ends. None if another holds it."""
+    """Locks the folder and returns the lock's descriptor, or None if the folder is already locked.
+
+    The lock lasts until the descriptor is closed or this process ends.
+    """
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -92,7 +98,7 @@ def publish(finished: Path, destination: Path) -> None:
 
 
 def sync_tree(folder: Path) -> None:
-    """Its files and their names, so that a record which names them survives a loss of power."""
+    """Syncs a folder's files and directory entries, so that they survive a loss of power."""
     for path in (*folder.rglob("*"), folder, folder.parent):
         if not path.is_symlink():  # A link is synced with its folder.
             _sync(path)
@@ -107,7 +113,7 @@ def _sync(path: Path) -> None:
 
 
 def write_durably(destination: Path, data: bytes) -> None:
-    """A loss of power leaves the old contents or the new, and the new once this has returned."""
+    """Replaces a file atomically. Once this returns, the new contents survive a loss of power."""
     with new_file(destination) as partial:
         partial.write_bytes(data)
     _sync(destination.parent)
@@ -125,7 +131,10 @@ def new_file(destination: Path) -> Iterator[Path]:
 
 @contextmanager
 def new_folder(destination: Path) -> Iterator[Path]:
-    """Hold `lock_for(destination)` around this: it clears what a killed run left behind."""
+    """Yields a temporary folder that replaces `destination` if the block succeeds.
+
+    The caller must hold `lock_for(destination)`, because this deletes any partial folder that it finds.
+    """
     partial = destination.with_name(destination.name + ".partial")
     shutil.rmtree(partial, ignore_errors=True)
     partial.mkdir()

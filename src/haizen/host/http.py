@@ -23,11 +23,15 @@ _CONNECT_SECONDS = 10
 def transport_to(
     url: str, tls: ssl.SSLContext | None = None, may_use_a_proxy: bool = False
 ) -> "httpx.HTTPTransport":
-    """It keeps its connections until it is closed. By default it trusts the system and SSL_CERT_FILE."""
+    """Returns a transport, which keeps its connections open until the caller closes it.
+
+    By default it trusts the system's certificate authorities and SSL_CERT_FILE.
+    """
     import httpx
 
     proxy = _proxy_for(url) if may_use_a_proxy else None
-    is_plain = urlsplit(url).scheme == "http"  # Loading the authorities takes longer than most requests.
+    # Plain HTTP skips loading the certificate authorities, which takes longer than most requests.
+    is_plain = urlsplit(url).scheme == "http"
     tls = tls or (ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT) if is_plain else ssl.create_default_context())
     try:
         return httpx.HTTPTransport(verify=tls, proxy=proxy)
@@ -39,9 +43,10 @@ def transport_to(
 def exchange(
     transport: "httpx.HTTPTransport", method: str, url: str, timeout: float | None, **parts: Any
 ) -> Iterator["httpx.Response"]:
-    """One request, with no redirect followed. `parts` are those of an `httpx.Request`.
+    """Sends one request, and follows no redirect. `parts` are the keyword arguments of `httpx.Request`.
 
-    `timeout` is the longest silence. A failure, while the body is read too, is a ConnectionError.
+    `timeout` is the longest wait for more bytes. Any failure raises ConnectionError, even while the body is
+    being read.
     """
     import httpx
 
@@ -53,7 +58,7 @@ def exchange(
         with contextlib.closing(transport.handle_request(request)) as response:
             response.request = request
             yield response
-    except httpx.LocalProtocolError:  # Its message quotes the header, which may be a key.
+    except httpx.LocalProtocolError:  # httpx's message quotes the header, which may hold a key.
         raise ConnectionError(
             "a header, such as a key or a token, has a line break or a space at its end"
         ) from None

@@ -23,7 +23,7 @@ _LAST_WORDS_SECONDS = 0.5
 
 
 class JsonLog:
-    """Any thread may write."""
+    """Writes the log as JSON lines. Any thread may call it."""
 
     def __init__(self) -> None:
         self.copy_to: Callable[[str], None] | None = None
@@ -49,14 +49,14 @@ class JsonLog:
         self.write(record.levelname.lower(), "server", message, endpoint=endpoint_of(record) or None)
 
     def from_text(self, text: str) -> None:
-        """For what libraries and child processes print, which starts with its level if it has one."""
+        """Logs what a library or a child process printed. A leading "warning:" or "error:" sets the level."""
         start = _LEVEL.match(text)
         assert start
         if message := text[start.end() :].rstrip():
             self.write((start[1] or "info").lower(), "server", message)
 
     def from_a_worker(self, line: str, ids: list[str], endpoint: str, step: str, version: str) -> None:
-        """`ids` are those of the requests in the batch that printed it."""
+        """Logs a line that a worker printed. `ids` are the request ids of the batch that printed it."""
         whose = {"request_id": ids[0]} if len(ids) == 1 else {"request_ids": ids or None}
         self.write("info", "worker", line, endpoint=endpoint, step=step or None, version=version, **whose)
 
@@ -67,7 +67,10 @@ class JsonLog:
                 terminal.close()
 
     def catch_other_output(self) -> None:
-        """That of native code and of child processes, such as the compiler. Call it again after a fork."""
+        """Redirects the output of native code and of child processes, such as the compiler, into this log.
+
+        Call it again after a fork, which the reading thread does not survive.
+        """
         reading, writing = os.pipe()
         for descriptor in (1, 2):
             os.dup2(writing, descriptor)
@@ -88,7 +91,7 @@ class JsonLog:
 
 
 class _Messages(io.TextIOBase):
-    """In place of `sys.stderr`, so that a message of several lines stays one, and the last is never lost."""
+    """Replaces `sys.stderr`, so that a message of several lines is one record and none is lost at exit."""
 
     def __init__(self, log: JsonLog) -> None:
         self._log, self._thread = log, threading.local()
@@ -108,7 +111,7 @@ _log: JsonLog | None = None
 
 
 def json_log() -> JsonLog | None:
-    """None while this process logs plain text."""
+    """Returns the JSON log, or None if this process logs plain text."""
     return _log
 
 

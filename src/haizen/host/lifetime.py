@@ -12,15 +12,18 @@ _PR_SET_PDEATHSIG = 1
 
 
 def python_command(module: str, *arguments: str) -> list[str]:
-    """Runs `module`, which must pass its first argument to `die_with`."""
+    """Returns the command that runs `module`, which must pass its first argument to `die_with`."""
     # -P keeps the working folder's files from shadowing our imports.
     return [sys.executable, "-P", "-m", module, str(os.getpid()), *arguments]
 
 
 def die_with(parent: int) -> None:
-    """On Linux this follows the parent's *thread*, so start children from one that lasts."""
+    """Makes this process end when its parent does.
+
+    Linux watches the parent's *thread*, so a parent must start children from a thread that lasts.
+    """
     if sys.platform == "linux":
-        # The kernel does it, so it works even if this process is stopped or stuck in native code.
+        # The kernel sends the signal, so it works even if this process is stopped or stuck in native code.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     else:
         threading.Thread(target=_watch, args=(parent,), daemon=True).start()
@@ -41,11 +44,12 @@ def kill_group(leader: int) -> None:
 
 
 def be_nice(leader: int, niceness: int) -> None:
-    """For a child that has just started a session of its own, before it has threads."""
+    """Lowers the priority of a child that leads its own session. Call it before the child has threads."""
     if niceness:
         with contextlib.suppress(OSError):
             os.setpriority(os.PRIO_PGRP, leader, niceness)
-        # Where Linux shares the CPU between sessions first, a process's own niceness counts for nothing.
+        # With autogroups, Linux divides the CPU between sessions first, so the session needs the niceness
+        # too.
         with contextlib.suppress(OSError), open(f"/proc/{leader}/autogroup", "w") as group:  # noqa: PTH123
             group.write(str(niceness))
 

@@ -1,4 +1,4 @@
-"""How a command finds the server that its own user runs on this machine, and a key that ends with it."""
+"""Let a command find the servers that its user runs on this machine, and each one's temporary key."""
 
 import contextlib
 import fcntl
@@ -23,7 +23,10 @@ def _folder() -> Path:
 
 @contextlib.contextmanager
 def announced(url: str, key: str, certificate: str | None) -> Iterator[None]:
-    """The file is locked for as long as the server lives. A server works without one."""
+    """Publishes the server's URL and key in a file, which stays locked until the block ends.
+
+    Errors are ignored, because a server works without that file.
+    """
     url = url.replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:")
     path = _folder() / f"{os.getpid()}-{url.rpartition(':')[2]}.json"
     with contextlib.ExitStack() as held:
@@ -41,7 +44,7 @@ def announced(url: str, key: str, certificate: str | None) -> Iterator[None]:
 
 
 def local_servers() -> list[LocalServer]:
-    """It also removes the files of those that were killed."""
+    """Returns the running servers, and removes the files that killed servers left behind."""
     found = []
     for path in _folder().glob("*.json") if os.access(_folder(), os.R_OK) else ():
         with contextlib.suppress(OSError, ValueError), path.open("rb") as file:

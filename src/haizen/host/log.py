@@ -11,9 +11,10 @@ from haizen.core.redaction import text_without_url_secrets
 
 
 class _OwnLogger(logging.Logger):
-    """Users' code sets up `logging` as it likes, in workers and around `haizen.load`.
+    """A logger that users' logging configuration cannot switch off.
 
-    `dictConfig` disables every logger that `getLogger` has made, so this is not one of them, and it ignores
+    Users' code sets up `logging` as it likes, in workers and around `haizen.load`. `dictConfig` disables
+    every logger that `getLogger` has made, so this logger is made directly. It also ignores
     `logging.disable`.
     """
 
@@ -40,13 +41,13 @@ def message_of(record: logging.LogRecord) -> str:
 
 
 def line_of(record: logging.LogRecord) -> str:
-    """As in "warning: NAME: the message". Plain news has no level."""
+    """Formats a record as "warning: NAME: the message". An INFO record shows no level."""
     level = record.levelname.lower() if record.levelno > logging.INFO else ""
     return ": ".join(filter(None, (level, endpoint_of(record), message_of(record))))
 
 
 def to_standard_error(line: str) -> None:
-    """Progress goes there, which leaves standard output for answers."""
+    """Prints a line to standard error, which leaves standard output free for answers."""
     with suppress(OSError):  # A log that is full or closed is no reason to fail a request.
         print(text_without_url_secrets(line), file=sys.stderr, flush=True)
 
@@ -72,7 +73,7 @@ def replace_output(write: Callable[[logging.LogRecord], None]) -> None:
 
 
 class LogThrottle:
-    """For a fault that may recur with every request, and whose warnings would fill a disk."""
+    """Limits the warnings about a fault that may recur with every request, so that they fill no disk."""
 
     _REMEMBERED = 100
 
@@ -81,7 +82,7 @@ class LogThrottle:
         self._warned_at: dict[str, float] = {}
 
     def warn(self, message: str, subject: str = "") -> None:
-        """Each `subject` is warned of at most once in the quiet time."""
+        """Logs the warning, unless the same `subject` had one within the last `quiet_seconds`."""
         now = time.monotonic()
         if now - self._warned_at.get(subject, -math.inf) >= self._quiet_seconds:
             recent = list(self._warned_at.items())[-self._REMEMBERED :]

@@ -11,16 +11,17 @@ from pathlib import Path
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _PYTHONS_THRESHOLD, _OBJECTS_BETWEEN_COLLECTIONS = gc.get_threshold()[0], 50_000
 
-# For a worker's environment: weights on huge pages take fewer TLB misses.
+# These variables put a worker's weights on huge pages, which cause fewer TLB misses.
 HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
-# For a worker on a small device: its threads and sessions share one heap, and none keeps a pool of its own.
+# On a small device, these variables make a worker's threads and sessions share one heap with no own pools.
 FRUGAL = {"HAIZEN_FRUGAL": "1", "GLIBC_TUNABLES": "glibc.malloc.arena_max=1"}
 
 
 def held_by(pid: int) -> tuple[int, int]:
-    """The resident bytes of a process and its descendants: now, and with its own at their peak.
+    """Returns the resident bytes of a process and its descendants, as (now, peak).
 
-    Shared libraries count in each process, so a sum of these is never under the truth.
+    The peak is the process's own peak plus its descendants' present size. Shared libraries count in each
+    process, so a sum over several processes may overestimate but never underestimates.
     """
     own, *others = map(_resident, _family_of(pid))
     theirs = sum(now for now, _ in others)
@@ -28,7 +29,7 @@ def held_by(pid: int) -> tuple[int, int]:
 
 
 def pause(pid: int, is_paused: bool) -> None:
-    """Keeps a child and its descendants from growing."""
+    """Stops or resumes a child and its descendants. A stopped process cannot grow."""
     for each in _family_of(pid):
         with contextlib.suppress(OSError):
             os.kill(each, signal.SIGSTOP if is_paused else signal.SIGCONT)
@@ -48,7 +49,7 @@ def _resident(pid: int) -> tuple[int, int]:
 
 def _family_of(pid: int) -> list[int]:
     family = [pid]
-    if Path(f"/proc/self/task/{os.getpid()}/children").exists():  # psutil would read every process.
+    if Path(f"/proc/self/task/{os.getpid()}/children").exists():  # psutil would scan every process.
         for member in family:
             with contextlib.suppress(OSError):
                 for thread in Path(f"/proc/{member}/task").iterdir():
@@ -67,9 +68,10 @@ def is_frugal() -> bool:
 
 
 def collect_garbage_rarely() -> None:
-    """Call before loading, which makes millions of objects and frees few.
+    """Makes garbage collection rare. Call it before loading, which makes millions of objects and frees few.
 
-    Python looks for cycles after every 700, which is a quarter of the time that importing PyTorch takes.
+    By default Python looks for cycles after every 700 new objects, which takes a quarter of the time of
+    importing PyTorch.
     """
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
 
@@ -80,10 +82,10 @@ def settle_after_loading(has_large_buffers: bool = False) -> None:
     By default glibc returns a photo's buffers to the kernel, and each request faults them in again. A
     framework such as PyTorch allocates every activation anew, so its buffers need wider bounds.
     """
-    if gc.get_threshold()[0] == _OBJECTS_BETWEEN_COLLECTIONS:  # A model's own setting stands.
+    if gc.get_threshold()[0] == _OBJECTS_BETWEEN_COLLECTIONS:  # A threshold that the model set stays.
         gc.set_threshold(_PYTHONS_THRESHOLD)
     gc.collect()
-    gc.freeze()  # What is alive now lives on, so later collections need not walk it.
+    gc.freeze()  # The objects that are alive now will stay alive, so later collections need not scan them.
     libc = ctypes.CDLL(None)
     if hasattr(libc, "malloc_trim"):
         libc.malloc_trim(0)

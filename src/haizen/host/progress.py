@@ -9,7 +9,7 @@ from msgspec import Struct
 
 class Progress(Struct, frozen=True):
     step: str  # As in "downloading" or "compiling".
-    subject: str = ""  # The file or the build.
+    subject: str = ""  # The file or the build that the step is working on.
     done: int = 0
     total: int | None = None
 
@@ -25,9 +25,10 @@ def report(progress: Progress) -> None:
 
 @contextlib.contextmanager
 def listening(listener: Listener) -> Iterator[None]:
-    """It hears this task, the threads of its `asyncio.to_thread` calls, and its `child.call_async` calls.
+    """Calls `listener` with each progress report until the block ends.
 
-    It is called on the thread that reports, and must neither block nor raise.
+    It gets the reports of this task, including those from its `asyncio.to_thread` and `child.call_async`
+    calls. It runs on the thread that reports, and must neither block nor raise.
     """
     token = _LISTENER.set(listener)
     try:

@@ -1,4 +1,4 @@
-"""Keep dependencies from calling out, and from talking over our own messages."""
+"""Keep dependencies from sending telemetry, and from printing among haizen's own messages."""
 
 import os
 import sys

@@ -18,7 +18,7 @@ class Scratch:
         self._numbers = itertools.count()
 
     def new_path(self) -> Path:
-        """Nothing is there yet."""
+        """Returns a unique path in the folder. Nothing exists at that path yet."""
         return self.path_for(str(next(self._numbers)))
 
     def path_for(self, name: str) -> Path:
@@ -30,7 +30,7 @@ class Scratch:
         return self._folder / name
 
     def renamed(self, message: str, name: str) -> str:
-        """With `name` in place of any path that `new_path` gave, which would mean nothing to a user."""
+        """Returns the message with `name` in place of each scratch path, which would mean nothing to a user."""
         return (
             re.sub(rf"{re.escape(str(self._folder))}/\d+", lambda _: name, message)
             if self._folder
@@ -49,7 +49,7 @@ def _sweep() -> None:
         with contextlib.suppress(OSError), contextlib.ExitStack() as opened:
             lock = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
             opened.callback(os.close, lock)
-            # An empty one may be a moment from being locked.
+            # An empty folder may belong to a server that has just made it and is about to lock it.
             if os.fstat(lock).st_uid == os.getuid() and any(folder.iterdir()):
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 shutil.rmtree(folder)

@@ -9,7 +9,7 @@ _MAX_ADDRESS_BYTES = 100
 
 @contextlib.contextmanager
 def short_path(path: str) -> Iterator[str]:
-    """An address for `path` that holds until the block ends."""
+    """Yields an address for `path` that is short enough for a Unix socket, and valid until the block ends."""
     if len(os.fsencode(path)) <= _MAX_ADDRESS_BYTES:
         yield path
         return

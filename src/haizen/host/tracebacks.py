@@ -9,7 +9,7 @@ from haizen.core.errors import one_line
 from haizen.host.quiet import debugging
 
 _OURS = (f"{Path(__file__).parents[1]}{os.sep}", "<frozen ")
-# For each folder of a snapshot that this process runs code from, the user's own. Both end with a slash.
+# This maps each snapshot folder that holds running code to the user's original folder. Both end with a slash.
 ORIGINAL_FOLDERS: dict[str, str] = {}
 
 
@@ -23,7 +23,7 @@ def print_user_traceback(error: BaseException) -> None:
     shown = traceback.TracebackException.from_exception(error)
     link: traceback.TracebackException | None = shown
     while link and not debugging():
-        # Only the frames that lead into their code go: those that it calls may explain the error.
+        # Only haizen's frames above the user's code are dropped. The frames below it may explain the error.
         theirs = (n for n, frame in enumerate(link.stack) if not frame.filename.startswith(_OURS))
         del link.stack[: next(theirs, len(link.stack))]
         link = link.__cause__ or link.__context__

@@ -28,7 +28,8 @@ def write_wheel(folder: Path) -> Path:
     path = folder / f"haizen-{__version__}-py3-none-any.whl"
     with zipfile.ZipFile(path, "w") as archive:
         for name, data in files.items():
-            member = zipfile.ZipInfo(name)  # With no date, so that Docker's cache holds.
+            # The entry has a fixed date, so that Docker's layer cache stays valid.
+            member = zipfile.ZipInfo(name)
             member.external_attr = 0o100644 << 16
             archive.writestr(member, data, zipfile.ZIP_DEFLATED)
     return path
