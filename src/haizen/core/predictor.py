@@ -156,7 +156,7 @@ class Launch:
 
     @property
     def has_an_express_lane(self) -> bool:
-        """The express lane is in addition to `lanes`, so every predictor but users' code must be thread-safe."""
+        """The express lane is extra to `lanes`, so any predictor but users' code must be thread-safe."""
         return not self.is_user_code
 
     @property

@@ -30,7 +30,7 @@ class Scratch:
         return self._folder / name
 
     def renamed(self, message: str, name: str) -> str:
-        """Returns the message with `name` in place of each scratch path, which would mean nothing to a user."""
+        """Returns the message with `name` in place of each scratch path, which means nothing to users."""
         return (
             re.sub(rf"{re.escape(str(self._folder))}/\d+", lambda _: name, message)
             if self._folder

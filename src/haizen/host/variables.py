@@ -7,7 +7,7 @@ from haizen.core.errors import SetupError
 
 
 def whole_number(name: str, most: int, env: Mapping[str, str] = {}) -> int | None:
-    """Returns a variable from `env` or the environment as a number from 1 to `most`, or None if it is unset."""
+    """Returns a variable of `env` or the environment as a number from 1 to `most`, or None if unset."""
     if not (given := {**os.environ, **env}.get(name, "").strip()):
         return None
     if not (given.isascii() and given.isdigit() and len(given) < 10 and 0 < int(given) <= most):

@@ -29,7 +29,7 @@ class ArtifactStore(Snapshots):
         self._copying = asyncio.Lock()
 
     async def keep(self, name: str, spec: ModelSpec) -> Snapshot:
-        """As `take`, for a snapshot that a stored record may name."""
+        """Works like `take`, but the snapshot is durable, so a stored record may name it."""
         order, id_ = spec.order(name), secrets.token_hex(8)
         self._unclaimed.add(id_)
         try:
@@ -46,7 +46,7 @@ class ArtifactStore(Snapshots):
         return Snapshot(id_, spec, copy, mark)
 
     async def make_durable(self, model: Snapshot) -> None:
-        """Lets a stored record name a snapshot that is held. It compiles nothing, and is safe to repeat."""
+        """Makes a held snapshot durable, so that a stored record may name it. It is safe to repeat."""
         if not self.is_temporary(model):
             return
         async with self._copying:
@@ -77,20 +77,20 @@ class ArtifactStore(Snapshots):
         return order
 
     async def _share(self, id_: str) -> None:
-        """Puts a snapshot where other fronts can get it. Here there are none."""
+        """Puts a snapshot where other fronts can get it. Only a store that fronts share overrides this."""
 
     async def _fetch(self, id_: str) -> None:
-        """Brings a snapshot's files into `folder`. Here they never left."""
+        """Brings a snapshot's files into `folder`. Only a store that fronts share overrides this."""
 
     def release(self, ids: Iterable[str] = ()) -> None:
-        """Also removes what a killed server left behind."""
+        """Also drops the durable snapshots that nothing holds, including any that a killed server left."""
         super().release(ids)
-        if self._store.is_claimed:  # Otherwise the folder is another server's.
+        if self._store.is_claimed:  # Otherwise the folder belongs to another server.
             self._drop_from(self.folder)
 
 
 def _link_tree(snapshot: Path, store: Path) -> None:
-    """The snapshot stays where it is too, since workers are running from it."""
+    """Links or copies a snapshot into the store. The original stays, because workers are running from it."""
 
     def link(file: str, target: str) -> None:
         try:

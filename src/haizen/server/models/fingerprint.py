@@ -8,7 +8,10 @@ from haizen.host.files import cache_key, sha256_of
 
 
 def fingerprint(order: CompileOrder, of_every_file: bool, by_contents: bool) -> str:
-    """It may block. Fronts that share a state each have their own files, so they go by contents."""
+    """Returns a digest of the model's files, and may block.
+
+    Fronts that share a state each have their own copy of the files, so they must compare `by_contents`.
+    """
     if not by_contents:
         return fingerprint_of(order, of_every_file)
     digests = []

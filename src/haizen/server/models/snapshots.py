@@ -39,7 +39,10 @@ _LOOK_FOR_WRITES_SECONDS = 60
 
 
 def folder_of_its_own(*parts: str) -> Path:
-    """Servers may share a home. The claim ends with the process, and the next to start reuses the folder."""
+    """Locks and returns a numbered folder that no other server in the same home is using.
+
+    The lock ends with the process, so a later server reuses the folder.
+    """
     folders = (private_folder(*parts, str(number)) for number in itertools.count(1))
     return next(each for each in folders if claim_folder(each) is not None)
 
@@ -58,16 +61,17 @@ class Snapshots:
     def __init__(self, server: Server) -> None:
         self._server = server
         self._unclaimed: set[str] = set()
-        # Each gives the ids that it still needs.
+        # Each holder returns the ids of the snapshots that it still needs.
         self.holders: list[Callable[[], Iterable[str]]] = [lambda: self._unclaimed]
         self._temporary: set[str] = set()
-        self._first_starts: dict[str, Start] = {}  # They reuse what was prepared while a snapshot was taken.
+        # A snapshot's first start reuses what was prepared while the snapshot was taken.
+        self._first_starts: dict[str, Start] = {}
         self._watched: set[Path] = set()
         _delete_later(_left_by_killed_servers())
 
     @functools.cached_property
     def _temporary_folder(self) -> Path:
-        try:  # There, large files can be shared with other snapshots.
+        try:  # In the cache, large files can be shared with other snapshots.
             folder = folder_of_its_own("cache", "snapshots")
         except SetupError:
             folder = None
@@ -87,10 +91,11 @@ class Snapshots:
         first_start: Start | None = None,
         is_code: bool = False,
     ) -> Snapshot:
-        """Takes the source as it is now. The snapshot stays until `release`, and then while it is held.
+        """Takes a snapshot of the source as it is now. It stays until `release`, and then while it is held.
 
-        `spec` is what to record, if that is not the order's. A source that `is_code`, or has a
-        `first_start` of its own, is only copied. In a server, the caller holds `compile_lock`.
+        `spec` is the spec to record, if that differs from the order's. A source that `is_code`, or that has a
+        `first_start` of its own, is copied and not compiled. In a server, the caller must hold
+        `compile_lock`.
         """
         self._unclaimed.add(id_ := secrets.token_hex(8))
         self._temporary.add(id_)
@@ -99,7 +104,7 @@ class Snapshots:
             report(Progress("reading"))
             mark = await asyncio.to_thread(fingerprint_of, order, True)
             is_only_copied = is_code or first_start or kind_for(order) not in (MODEL, PIPELINE)
-            # A download belongs in a process, which can be ended at once.
+            # A download runs in a child process, because a process can be ended at once and a thread cannot.
             if is_only_copied and not any(map(is_fetched, (order.source, order.spec.artifacts or ""))):
                 found = await asyncio.to_thread(snapshot_files, order, Path(order.output), "light")
                 paths, launch = SnapshotPaths(*found), None
@@ -120,13 +125,13 @@ class Snapshots:
         return model.id in self._temporary
 
     async def order_of(self, name: str, model: Snapshot) -> CompileOrder:
-        """The order that runs it from files on this machine."""
+        """Returns the order that runs the snapshot from files on this machine."""
         return model.order(name, self._temporary_folder)
 
     async def start(
         self, server: Server, model: Snapshot, deployment: Deployment, scaling: Scaling | None
     ) -> None:
-        """Returns once a worker answers. Its errors name the user's files, and not the snapshot's."""
+        """Starts the snapshot, and returns once a worker answers. Errors name the user's original files."""
         order = await self.order_of(deployment.name, model)
         start: Start = self._first_starts.pop(model.id, Server.start)
         if order.spec.timeout:
@@ -146,7 +151,10 @@ class Snapshots:
             self._look_for_writes(deployment.name, folder)
 
     def _look_for_writes(self, name: str, folder: Path) -> None:
-        """Warns while the model runs, since a container's files may end with it."""
+        """Warns if the model writes into its snapshot.
+
+        It checks now, since a container may lose those files.
+        """
 
         def looked(look: asyncio.Future[list[Path] | None]) -> None:
             written = None if look.cancelled() or look.exception() else look.result()
@@ -161,7 +169,7 @@ class Snapshots:
                 )
 
         loop = asyncio.get_running_loop()
-        with contextlib.suppress(RuntimeError):  # The process is ending.
+        with contextlib.suppress(RuntimeError):  # The executor refuses work while the process is ending.
             loop.run_in_executor(None, files_written_in, folder).add_done_callback(looked)
 
     @contextlib.contextmanager
@@ -188,7 +196,7 @@ class Snapshots:
 
 
 async def start_from_a_snapshot(server: Server, order: CompileOrder, scaling: Scaling | None) -> Deployment:
-    """For a command that runs one model, and has no endpoint. Both end with the server."""
+    """Starts one model with no endpoint, for a command. The snapshot and deployment end with the server."""
     snapshots, deployment = Snapshots(server), server.detached(order.name)
     await snapshots.start(server, await snapshots.take(order), deployment, scaling)
     return deployment

@@ -24,12 +24,14 @@ from haizen.server.scheduler.deployment import Deployment
 from haizen.server.scheduler.server import STEP_MARK, Server
 
 _LEAST_WIDTH = (
-    16  # Requests at a separate step at once, so that its queue can form batches and ask for workers.
+    # A separate step may get at least this many requests at once, so that its queue can form batches and ask
+    # for workers.
+    16
 )
 
 
 class PipelineStart:
-    """The children are versioned with their parent, and stop once it has drained."""
+    """Starts one pipeline. The deployments of its steps share its version, and stop once it has drained."""
 
     def __init__(
         self,
@@ -52,7 +54,7 @@ class PipelineStart:
         self._children: dict[str, Child] = {}
 
     async def run(self, scaling: Scaling | None, graph: Graph | None = None) -> None:
-        """A platform that has planned the graph itself gives it. A failure leaves no child."""
+        """Starts the pipeline, and stops all its steps if that fails. A platform may pass its own `graph`."""
         deployment, order = self._deployment, self._order
         check_nesting(deployment.name.count(STEP_MARK))
         async with self._owned:
@@ -80,7 +82,7 @@ class PipelineStart:
         return own.changed(refresh=own.spec.refresh or whole.spec.refresh, env=whole.spec.env | own.spec.env)
 
     async def _prepared(self, node: Node) -> Node:
-        """One at a time, since compiling times each build."""
+        """Prepares one step. Steps are prepared one at a time, because compiling times each build."""
         if node.launch:
             return node
         with naming(f"step {node.name!r}"):
@@ -103,7 +105,7 @@ class PipelineStart:
 
     def _new_child(self, node: Node) -> Deployment:
         parent = self._deployment
-        # The parent's lanes bound what waits here.
+        # A step's queue needs no bound, because the pipeline's lanes already limit what reaches it.
         limits = dataclasses.replace(parent.limits, queue_requests=sys.maxsize, queue_bytes=sys.maxsize)
         deployment = self._server.detached(f"{parent.name}{STEP_MARK}{node.name}", limits)
         deployment.pin_version(parent.version)
@@ -133,7 +135,7 @@ class PipelineStart:
 
 
 def _environment_of(node: Node) -> tuple[str | None, str] | None:
-    """Its packages and the folders that it imports from. None if it shares a worker with nothing."""
+    """Returns the step's packages and import folders, or None if the step can share no worker."""
     launch = node.launch
     if launch is None or node.step.wants_its_own_workers:
         return None
@@ -147,7 +149,10 @@ def _environment_of(node: Node) -> tuple[str | None, str] | None:
 
 
 def _sharing_a_worker(nodes: list[Node]) -> list[Node]:
-    """Two folders may each have a utils.py, and a build was checked with the server's own packages."""
+    """Returns the steps that run in the pipeline's own worker, which must all have one environment.
+
+    Two folders may each have a utils.py, and a build was checked only with the server's own packages.
+    """
     environments = [_environment_of(node) for node in nodes]
     of_code = [each for each in environments if each and each[1]]
     packages, folder = max(of_code, key=of_code.count, default=(None, ""))

@@ -29,7 +29,10 @@ async def open_link(path: Path, children: Mapping[str, Child]) -> asyncio.Server
 
 
 class _Line(Channel):
-    """One question at a time: (step, [body, ...], ticket), answered by [(status, body), ...]."""
+    """One connection from a pipeline's worker, which carries one call at a time.
+
+    A call is (step, [body, ...], trace ticket), and its reply is [(status, body), ...].
+    """
 
     def __init__(self, children: Mapping[str, Child]) -> None:
         super().__init__(self._take)
@@ -38,7 +41,7 @@ class _Line(Channel):
 
     def _take(self, message: Any) -> None:
         child, bodies = self._children[message[0]], message[1]
-        TRACE_CONTEXT.set(Hop.with_ticket(message[2]))  # For the tasks that start next.
+        TRACE_CONTEXT.set(Hop.with_ticket(message[2]))  # The tasks that start below inherit this context.
         self._answering = asyncio.gather(*(self._answer(child, body) for body in bodies))
         self._answering.add_done_callback(lambda done: None if done.exception() else self.send(done.result()))
 

@@ -1,4 +1,4 @@
-"""In a pipeline's copy, the steps whose files lay outside its folder. Each has a copy of its own."""
+"""Index the steps whose files lay outside a pipeline's folder. Each gets its own nested snapshot."""
 
 from pathlib import Path
 
@@ -18,7 +18,8 @@ _INDEX = "index.json"
 class _Index(Struct):
     format: int
     steps: dict[str, Snapshot]
-    import_paths: dict[str, list[str]]  # By step. Those within the pipeline's folder are relative.
+    # Each step's import paths. Those inside the pipeline's folder are relative.
+    import_paths: dict[str, list[str]]
 
 
 def folder_of_steps(file: Path) -> Path:

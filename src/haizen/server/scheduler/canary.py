@@ -1,4 +1,4 @@
-"""Watch a version that is on trial: copy requests to a shadow, and judge a canary."""
+"""Evaluate a new version: copy requests to a shadow, and roll back a canary that does badly."""
 
 import asyncio
 import contextlib
@@ -29,12 +29,12 @@ def _outcome(queued: QueuedRequest) -> Result | HaizenError | None:
 
 
 def _seconds_running(queued: QueuedRequest) -> float:
-    """A copy waits longer on purpose, so the queue is left out."""
+    """Leaves out the time in the queue, because a shadow's requests deliberately wait longer."""
     return time.monotonic() - queued.queued_at - queued.waited
 
 
 class _Window:
-    """How often something has happened of late."""
+    """Counts how many of the most recent requests had some outcome, such as an error."""
 
     def __init__(self, size: int) -> None:
         self._events: deque[bool] = deque(maxlen=max(size, _SMALLEST_WINDOW))
@@ -55,11 +55,15 @@ class _Window:
 class Judge:
     def __init__(self, canary: Canary, deployment: Deployment, roll_back: Callable[[str], None]) -> None:
         self.canary, self.deployment, self._roll_back = canary, deployment, roll_back
-        self.second_opinion: Deployment | None = None  # Another version that has traffic.
+        # Another version that has traffic, which gets the requests that the canary refuses.
+        self.second_opinion: Deployment | None = None
         self._errors, self._disagreements = _Window(canary.judge_after), _Window(canary.judge_after)
 
     def on_refused_input(self, request: Request) -> None:
-        """The client may be at fault, or the canary may refuse what the others take. Only they can tell."""
+        """Sends a request that the canary refused to another version, to learn who was at fault.
+
+        If that version answers it, the refusal counts as an error of the canary.
+        """
         other = self.second_opinion
         if not other or len(other.background) >= _MAX_WAITING_COPIES or other.described().retry == "never":
             return
@@ -85,7 +89,10 @@ class Judge:
 
 
 class Mirror:
-    """The workers compare the answers themselves, so every protocol is judged alike."""
+    """Copies a share of the live requests to a shadow, and counts how its answers compare.
+
+    The workers compare the answers themselves, so every protocol is judged alike.
+    """
 
     def __init__(self, candidate: Deployment, percent: float) -> None:
         self.candidate, self.percent = candidate, percent
@@ -116,7 +123,8 @@ class Mirror:
         if isinstance(outcome, Result) and outcome.rest:
             outcome.rest.close()
             self._count("skipped")
-        elif outcome is None or not copy.waited:  # It never left the queue, which is not its fault.
+        elif outcome is None or not copy.waited:
+            # The copy never left the queue, which is not the shadow's fault.
             self._count("skipped")
         elif isinstance(outcome, HaizenError):
             self._count("failed", str(outcome))
@@ -153,7 +161,7 @@ class Mirror:
 
 
 class CanaryObserver:
-    """One deployment's part in a trial: its answers are copied, or judged, or both."""
+    """Watches one deployment's requests, in order to copy them to a shadow, judge a canary, or both."""
 
     def __init__(self, mirror: Mirror | None, judge: Judge | None) -> None:
         self._mirror, self._judge = mirror, judge

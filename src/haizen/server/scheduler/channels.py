@@ -12,7 +12,7 @@ from haizen.runtime import framing
 _MAX_LINE_BYTES = 64 * 1024
 _LINE_END = re.compile(rb"\r\n|\r|\n")
 
-# Takes a line, and the ids of the requests that it was printed for.
+# This callback takes a line, and the ids of the requests that the line was printed for.
 OnLine = Callable[[str, list[str]], None]
 
 
@@ -35,7 +35,7 @@ class Channel(asyncio.Protocol):
         self.closed.set()
 
     def send(self, message: Any, after: Sequence[bytes] = ()) -> None:
-        if not self.transport.is_closing():  # If the worker is gone, `ended` is about to say so.
+        if not self.transport.is_closing():  # If the worker is gone, `Worker.ended` is about to report it.
             self.transport.writelines([*framing.frame_parts(message), *after])
 
     def hold(self, is_held: bool) -> None:
@@ -44,11 +44,11 @@ class Channel(asyncio.Protocol):
 
 
 class Output(asyncio.Protocol):
-    """All that a worker prints, native code included, a line at a time."""
+    """Splits everything that a worker prints, native code included, into lines."""
 
     def __init__(self, on_line: OnLine) -> None:
         self._on_line = on_line
-        # What a worker is to put between a line and its requests' ids.
+        # The worker writes this mark between a line and the ids of its requests.
         self.mark = f"\x1f{secrets.token_hex(8)}" if json_log() else ""
         self._unfinished = b""
         self.closed: asyncio.Future[None] = asyncio.get_running_loop().create_future()

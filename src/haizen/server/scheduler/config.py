@@ -18,11 +18,12 @@ def _print_a_line(name: str, line: str) -> None:
 @dataclass(frozen=True)
 class ServerConfig:
     limits: Limits = field(default_factory=Limits)
-    autotune: Autotune = field(default_factory=Autotune)  # For a model that has no settings of its own.
+    # These apply wherever a model has no setting of its own.
+    autotune: Autotune = field(default_factory=Autotune)
     worker_environment: Mapping[str, str] = field(default_factory=dict)
-    niceness: int = 0  # Of the workers.
-    names_versions: bool = False  # In a header of each reply, and in the metrics.
-    main: str | None = None  # The endpoint that needs no name, even beside others.
-    # These hear what a model's workers print, and what its predictor reports. Each takes its name first.
+    niceness: int = 0  # The niceness that the workers run at.
+    names_versions: bool = False  # Whether each reply's headers and the metrics name the version.
+    main: str | None = None  # The endpoint that answers a request with no name, even if there are others.
+    # These callbacks get what a model's workers print and what its predictor reports, after the model's name.
     on_line: Callable[[str, str], None] = _print_a_line
     on_report: Callable[[str, Any], None] = lambda name, content: None

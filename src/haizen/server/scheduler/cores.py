@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 
 class CoreBudget:
-    """A deployment may always run one batch, so none can starve. It runs more only on spare cores."""
+    """Every deployment may always run one batch, so none can starve. Further batches need a spare core."""
 
     def __init__(self, cores: int) -> None:
         self.cores = cores

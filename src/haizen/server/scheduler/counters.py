@@ -1,4 +1,4 @@
-"""A deployment's counters that its replicas keep as running totals."""
+"""Turn the running totals that replicas report into a deployment's metrics."""
 
 from collections.abc import Mapping
 
@@ -10,7 +10,7 @@ from haizen.server.telemetry.metrics import Metrics
 
 
 class Counters:
-    """A replacement starts from nothing, so the counters take only each total's growth."""
+    """A new replica's totals start from zero, so each counter adds only a total's growth since last seen."""
 
     def __init__(self, name: str, metrics: Metrics) -> None:
         self._stages = {stage: metrics.stage_seconds.labels(name, stage) for stage in STAGES}
@@ -20,7 +20,7 @@ class Counters:
             "fallbacks": metrics.fallbacks.labels(name),
         }
         self._seen: dict[Replica, dict[tuple[str, str], float]] = {}
-        self.queue_seconds = 0.0  # Since the last `count_stages`.
+        self.queue_seconds = 0.0  # The time that requests have waited since the last `count_stages`.
 
     def count_stages(self, replica: Replica, totals: Mapping[str, float]) -> None:
         self._stages["queue"].inc(self.queue_seconds)

@@ -1,4 +1,4 @@
-"""How much time a deployment's jobs get, and telling it when that is up."""
+"""Work out a deployment's time-outs, and expire the requests that exceed theirs."""
 
 import asyncio
 import contextvars
@@ -9,11 +9,11 @@ from haizen.core.predictor import Launch
 from haizen.core.settings import Limits
 from haizen.server.scheduler.queue import QueuedRequest
 
-_TICK_SECONDS = 0.001  # The loop's timers are no finer.
+_TICK_SECONDS = 0.001  # The event loop's timers have no finer resolution.
 
 
 def times_for(launch: Launch, limits: Limits, own_timeout: float | None) -> tuple[float, float, str]:
-    """A request's time-out, the time that one run may go without progress, and the setting that gave that.
+    """Returns a request's time-out, the hang time-out, and the name of the setting that gave the latter.
 
     Users' code reports no progress while it runs, so only its request's deadline can show that it has hung.
     """
@@ -29,7 +29,7 @@ def times_for(launch: Launch, limits: Limits, own_timeout: float | None) -> tupl
 
 
 class Deadlines:
-    """Jobs with the usual time-out come due in the order of arrival, so one timer serves them all."""
+    """Requests with the usual time-out expire in the order of arrival, so one timer serves them all."""
 
     def __init__(self, usual: float, expire: Callable[[QueuedRequest], None]) -> None:
         self._usual, self._expire, self._loop = usual, expire, asyncio.get_running_loop()
@@ -42,7 +42,7 @@ class Deadlines:
             queued.lift_deadline = lambda _: timer.cancel()
             return
         self._in_order[queued], queued.lift_deadline = None, self._in_order.pop
-        if not self._timer:  # It outlives this request, so it must not hold its context.
+        if not self._timer:  # The timer outlives this request, so it must not hold the request's context.
             self._timer = self._loop.call_later(queued.timeout, self._on_timer, context=contextvars.Context())
 
     def _on_timer(self) -> None:
@@ -51,6 +51,7 @@ class Deadlines:
                 self._timer = self._loop.call_later(max(left, _TICK_SECONDS), self._on_timer)
                 return
             queued.lift_deadline = None
-            del self._in_order[queued]  # Even if it is over, as when its caller was cancelled.
-            self._loop.call_soon(self._expire, queued)  # Whatever that raises, this timer goes on.
+            del self._in_order[queued]  # The request may already be over, as when its caller was cancelled.
+            # A separate callback keeps this timer going if it raises.
+            self._loop.call_soon(self._expire, queued)
         self._timer = None

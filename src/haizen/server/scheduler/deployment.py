@@ -34,12 +34,12 @@ from haizen.server.telemetry.metrics import Metrics
 from haizen.server.telemetry.request_trace import TRACE_CONTEXT
 
 _IDLE_CAPACITY_POLL_SECONDS = 0.005
-# Even under a load that never lets up, work in the background gets a batch after a pause this long.
+# Even under constant load from clients, background work gets one batch after it has waited this long.
 _LONGEST_YIELD_SECONDS = 0.5
 
 
 class RequestObserver(Protocol):
-    """Sees a deployment's requests from clients."""
+    """Sees each request that clients send to a deployment. Canaries and shadows use this."""
 
     def marked(self, request: Request) -> Request: ...
 
@@ -54,29 +54,32 @@ class Deployment:
     ) -> None:
         self.name, self.limits, self.budget = name, limits, budget
         self.version, self._is_pinned = "1.0", False
-        self.own_timeout: float | None = None  # Its version's, in place of the server's.
-        self.names_its_version = False  # In a header of each reply.
-        self.is_unbatched = False  # Its config.pbtxt has a max_batch_size of 0.
-        self.is_retired = False  # Its endpoint no longer has it.
+        self.own_timeout: float | None = None  # This version's own time-out, which replaces the server's.
+        self.names_its_version = False  # Whether each reply has a header with the version.
+        self.is_unbatched = False  # Whether the model's config.pbtxt has a max_batch_size of 0.
+        self.is_retired = False  # Whether it has been removed from its endpoint.
         self.watch: RequestObserver | None = None
-        self.requests = self.errors = 0  # From clients. An error is a status of 500 or more.
+        # These count clients' requests only. An error is a status of 500 or more.
+        self.requests = self.errors = 0
         self.batches_running = self.in_the_background = 0
         self.background = RequestQueue(name, limits)
         self.description: Description | None = None
         self.queue = RequestQueue(name, limits)
         self.pool = Pool(name, self)
-        self.shedder: LoadShedder | None = None  # If it sheds load.
-        # Under a memory budget. It becomes a tenant when it starts workers on this machine.
+        self.shedder: LoadShedder | None = None  # It is None if load shedding is off.
+        # These are set under a memory budget. The reservation is made when workers start on this machine.
         self.eviction_group: EvictionGroup | None = None
         self.reservation: MemoryReservation | None = None
         self._is_held = False
-        # Ends what only its replicas use, such as the private model behind a handler.
+        # This stops whatever only the replicas use, such as the private model behind a handler.
         self.after_stopping: Callable[[], Awaitable[None]] | None = None
         self._counters = Counters(name, metrics)
         self._loop, self._deadlines = asyncio.get_running_loop(), Deadlines(limits.timeout, self._expire)
-        self._reserved: set[Replica] = set()  # Each is running one suspect, and nothing else.
+        # Each of these replicas is retrying one suspect request, and may run nothing else.
+        self._reserved: set[Replica] = set()
         self._long = LongBatches(self._dispatch)
-        self._express: QueuedRequest | None = None  # The first of the batch that is on an express lane.
+        # The first request of the batch that is on an express lane.
+        self._express: QueuedRequest | None = None
         self._idle_capacity, self._yielded_at = idle_capacity, 0.0
         self._idle_capacity_timer: asyncio.TimerHandle | None = None
         idle_capacity.loads.add(self)
@@ -84,7 +87,7 @@ class Deployment:
         self._wanted_workers = 0
         self._most_workers = self._lanes_of_a_worker = 1
         self.live_samples: Path | None = None  # The folder that its workers share under --optimize.
-        self.folders: list[str] = []  # Temporary ones, which end with it.
+        self.folders: list[str] = []  # Temporary folders, which `stop` deletes.
         self._news: set[str] = set()
         self._scaler: asyncio.Task[None] | None = None
         self._batch_timer: asyncio.TimerHandle | None = None
@@ -102,7 +105,7 @@ class Deployment:
         self._version, self._version_header = version, (VERSION_HEADER, quote(version).encode())
 
     def pin_version(self, version: str) -> None:
-        """Whatever version its model's own files name."""
+        """Fixes the version, so that `take_version` ignores the one that the model's own files name."""
         self.version, self._is_pinned = version, True
 
     def take_version(self, version: str) -> None:
@@ -110,7 +113,7 @@ class Deployment:
             self.version = version
 
     def take_timeout(self, timeout: float) -> None:
-        """Call it before the deployment starts."""
+        """Gives this deployment its own time-out. Call it before the deployment starts."""
         self.own_timeout = timeout
         self.set_times(timeout, self.limits.hang_timeout, self.limits.hang_setting)
 
@@ -138,7 +141,7 @@ class Deployment:
 
     @property
     def number(self) -> int:
-        """Its version's whole part."""
+        """Returns the whole-number part of the version, or 1 if it has none."""
         whole = self.version.partition(".")[0]
         return int(whole) if is_version(whole) else 1
 
@@ -148,7 +151,7 @@ class Deployment:
         return self.description
 
     async def start(self, new_replica: Callable[[], Replica], scaling: Scaling) -> None:
-        """Or start again, in place of the present replicas. One starts even if the minimum is none."""
+        """Starts the replicas, in place of any present ones. One replica starts even if the minimum is 0."""
         async with self._room_for(1):
             await self.pool.replace(new_replica)
         async with self._room_for(max(scaling.min_workers, 1)):
@@ -165,12 +168,12 @@ class Deployment:
         return self.reservation.room_for(workers) if self.reservation else contextlib.nullcontext()
 
     def hold(self, is_held: bool) -> None:
-        """While it is held its requests wait, so that it can give its memory to another."""
+        """A held deployment starts no batch, so that it can drain and give its memory to another model."""
         self._is_held = is_held
         self._dispatch()
 
     def scale(self, count: int) -> "asyncio.Task[None]":
-        """Requests are taken from now on, or refused if `count` is 0. Those already taken are answered."""
+        """Scales to `count` workers. With 0, new requests are refused, but queued ones are still answered."""
         self._wanted_workers, self._refusal = count, None if count else "has no worker"
         self.pool.grow_to(count)
         self._dispatch()
@@ -183,7 +186,7 @@ class Deployment:
             await self.pool.resize(count)
 
     async def stop(self) -> None:
-        """Ends the replicas at once. Let requests in flight finish first."""
+        """Ends the replicas at once. To let requests in flight finish, the caller must drain it first."""
         self._refusal, self._wanted_workers = "is shutting down", -1
         if self._scaler:
             self._scaler.cancel()
@@ -213,7 +216,7 @@ class Deployment:
         return Capacity(max_batch, self.batches_running, min(lanes, self.budget.cores))
 
     def _room_in_a_forming_batch(self) -> int:
-        """Requests that a free lane is about to take do not count as waiting."""
+        """Returns how many requests a free lane is about to take, since those do not count as waiting."""
         replica = self._replica_for(is_suspect=False)
         is_forming = replica and (replica.description.batch_delay or not self.queue)
         return replica.description.max_batch if replica and is_forming else 0
@@ -248,7 +251,7 @@ class Deployment:
         return queued
 
     def abandon(self, queued: QueuedRequest, error: HaizenError) -> None:
-        """Fail a job now, and spend no more work on it than can be helped."""
+        """Fails a request now, and takes it out of the queue or tells its worker to drop it."""
         if queued.is_over:
             return
         if queued.recall:
@@ -258,7 +261,7 @@ class Deployment:
         else:
             (self.background if queued.is_background and not queued.is_suspect else self.queue).remove(queued)
         self._fail(queued, error)
-        self._dispatch()  # It may have been a suspect that held the queue back.
+        self._dispatch()  # The request may have been a suspect that was blocking the queue.
 
     def _fail(self, queued: QueuedRequest, error: HaizenError) -> None:
         self.errors += error.status >= 500 and not queued.is_background and not queued.is_over
@@ -270,7 +273,10 @@ class Deployment:
         self.abandon(queued, late)
 
     def _dispatch(self) -> None:
-        """A batch is whatever queued up while the lanes were busy, unless the model asks for a delay."""
+        """Gives queued requests to free lanes.
+
+        A batch is whatever queued up while the lanes were busy, unless the model asks for a delay.
+        """
         queue, budget = self.queue, self.budget
         while queue and (replica := self._replica_for(queue.first.is_suspect)):
             if self.batches_running and budget.in_use >= budget.cores:
@@ -302,7 +308,7 @@ class Deployment:
             self._counters.queue_seconds += queued.waited
 
     def _pass_the_long(self) -> None:
-        """While only long batches run, one batch of short ones may run too, beyond the budget of cores."""
+        """While only long batches run, gives short requests an express lane, even if no core is free."""
         queue, are_all_long = self.queue, 0 < self.batches_running == len(self._long.passable)
         if not are_all_long or not queue or queue.first.is_suspect or self._is_held:
             return
@@ -337,7 +343,7 @@ class Deployment:
             if not is_starved and not (
                 self.budget.in_use < self.budget.cores and self._idle_capacity.has_room()
             ):
-                # Asking again costs clients' requests nothing, which telling us would.
+                # Polling adds no work to clients' requests, whereas a notification from each of them would.
                 self._idle_capacity_timer = self._idle_capacity_timer or self._loop.call_later(
                     _IDLE_CAPACITY_POLL_SECONDS, self._look_for_idle_capacity
                 )
@@ -372,7 +378,8 @@ class Deployment:
     ) -> None:
         self._reserved.discard(replica)
         self._long.discard(queued_requests)
-        if queued_requests[0] is self._express:  # It says nothing of the other lanes' pace.
+        # An express batch is left out of the latency estimate, which is for the other lanes.
+        if queued_requests[0] is self._express:
             self._express = None
             if answered := [
                 queued for queued, result in zip(queued_requests, results, strict=True) if result
@@ -391,7 +398,8 @@ class Deployment:
             self.in_the_background -= 1
             self._yielded_at = time.monotonic()
         self.budget.release()
-        self._dispatch()  # Before the replies, so that the lane does not idle while they are written.
+        # Dispatching comes first, so that the lane is not idle while the replies are written.
+        self._dispatch()
         for queued, result in zip(queued_requests, results, strict=True):
             if result is None:
                 continue
@@ -441,12 +449,15 @@ class Deployment:
         self._counters.count_stages(replica, totals)
 
     def builds(self) -> set[str]:
-        """Those that its replicas run, or else the last one that ran."""
+        """Returns the builds that the replicas run, or the last build that ran if no replica is ready."""
         running = {each.description.build for each in self.pool.ready}
         return running or ({self.description.build} if self.description else set())
 
     def on_lost(self, replica: Replica, cause: str, is_replaced: bool) -> None:
-        """Any of its jobs may have crashed it, so each gets one more try, alone. None that hung it does."""
+        """Retries each request of a lost replica once, alone, since any of them may have caused the crash.
+
+        A request is not retried if it hung the worker, has begun to stream, or the model forbids retries.
+        """
         self._restarts.inc(is_replaced)
         self._counters.forget(replica)
         if self.shedder:

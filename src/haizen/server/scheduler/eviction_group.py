@@ -1,4 +1,4 @@
-"""What a memory budget knows of each model: its workers' sizes, and what is loaded and ended as one."""
+"""What a memory budget knows of each model: its workers' sizes, and which deployments load together."""
 
 import asyncio
 import contextlib
@@ -14,13 +14,13 @@ from haizen.host import memory
 from haizen.server.scheduler.pool import Pool
 from haizen.server.scheduler.replica import Replica
 
-_HEADROOM = 1.1  # For what a worker grows by between two measurements.
-_FIRST_LOAD_HEADROOM = 64 * MB  # The same, while nothing is known of its size.
+_HEADROOM = 1.1  # This factor allows for a worker's growth between two measurements.
+_FIRST_LOAD_HEADROOM = 64 * MB  # This allows for the same growth while the worker's size is still unknown.
 _SHORTEST_TURN, _LONGEST_TURN = 1.0, 30.0
 
 
 class Load(Protocol):
-    """A deployment."""
+    """The part of a deployment that the memory budget uses."""
 
     name: str
     pool: Pool
@@ -33,17 +33,17 @@ class Load(Protocol):
     def background(self) -> Sized: ...
 
     def hold(self, is_held: bool) -> None:
-        """While it is held, it starts no batch."""
+        """A held deployment starts no batch."""
         ...
 
 
 class Budget(Protocol):
-    """The budget."""
+    """The part of `MemoryBudget` that reservations and eviction groups call."""
 
     def review_soon(self) -> None: ...
 
     def check(self, reservation: "MemoryReservation", count: int) -> None:
-        """Raises SetupError unless that many of its workers can ever fit."""
+        """Raises SetupError if `count` workers of this reservation can never fit."""
         ...
 
     def may_add_a_worker(self, reservation: "MemoryReservation") -> bool: ...
@@ -51,25 +51,26 @@ class Budget(Protocol):
 
 @dataclass(slots=True)
 class _Worker:
-    now: int = 0  # Bytes.
-    peak_of_loading: int | None = None  # None while it loads.
+    now: int = 0  # The worker's resident bytes at the last measurement.
+    peak_of_loading: int | None = None  # It is None while the worker loads.
 
 
 class MemoryReservation:
-    """One deployment's workers. Sizes are bytes for each worker, and outlast the workers."""
+    """The memory of one deployment's workers. Sizes are bytes per worker, and are kept after an eviction."""
 
     def __init__(
         self, load: Load, eviction_group: "EvictionGroup", is_private: bool, is_pinned: bool
     ) -> None:
         self.load, self.eviction_group, self.is_private = load, eviction_group, is_private
         self._wants_a_pin = is_pinned
-        self.count = 0  # The workers that it has whenever it is loaded.
+        self.count = 0  # How many workers the deployment has whenever it is loaded.
         self.has_started = self.is_starting = self.has_left = False
         self.loading_bytes = self.serving_bytes = 0
         self.evictions = 0
         self._most_since_loading = 0
         self._workers: dict[Replica, _Worker] = {}
-        self.request: tuple[int, asyncio.Future[None]] | None = None  # For room for so many workers.
+        # A pending request for room: the number of workers, and the future that grants it.
+        self.request: tuple[int, asyncio.Future[None]] | None = None
 
     @property
     def is_pinned(self) -> bool:
@@ -88,7 +89,7 @@ class MemoryReservation:
         return int(self.size * _HEADROOM) or _FIRST_LOAD_HEADROOM
 
     def claim(self, count: int) -> int:
-        """What must be set aside for the workers that it has, and for more up to `count`."""
+        """Returns the bytes to set aside for the present workers, and for further workers up to `count`."""
         replicas, total = self.load.pool.replicas, 0
         for replica in replicas:
             worker = self._workers.get(replica) or _Worker()
@@ -111,7 +112,7 @@ class MemoryReservation:
         for replica, worker in self._workers.items():
             worker.now, peak = memory.held_by(replica.pid) if replica.pid else (0, 0)
             if worker.peak_of_loading is not None:
-                # A peak above that of loading came with a request, between two measurements.
+                # A peak above the peak of loading must have come with a request, between two measurements.
                 self._note_serving(peak if peak > worker.peak_of_loading else worker.now)
 
     def _note_serving(self, size: int) -> None:
@@ -126,7 +127,7 @@ class MemoryReservation:
         self.eviction_group.on_use()
 
     def on_request(self) -> None:
-        """It has work and no worker."""
+        """The deployment calls this when it has a request and no worker."""
         if self.eviction_group.is_loaded:
             self.load.pool.grow_to(self.count)
         self.eviction_group.budget.review_soon()
@@ -136,14 +137,15 @@ class MemoryReservation:
 
     def end_workers(self) -> None:
         self.measure()
-        # Only the last stay counts, so that one huge request is not paid for for ever.
+        # Only the peak since the last load is kept, so that one huge request does not raise the claim for
+        # ever.
         self.serving_bytes, self._most_since_loading = self._most_since_loading or self.serving_bytes, 0
         self.evictions += bool(self.load.pool.slots)
         self.load.pool.retire(self.load.pool.slots)
 
     @contextlib.asynccontextmanager
     async def room_for(self, count: int) -> AsyncIterator[None]:
-        """Waits until that many workers may start. Its household stays loaded until the block ends."""
+        """Waits until `count` workers may start. The eviction group stays loaded until the block ends."""
         if self.has_started:
             self.eviction_group.budget.check(self, count)
         try:
@@ -160,7 +162,7 @@ class MemoryReservation:
             self.eviction_group.on_use()
 
     def leave(self) -> None:
-        """Its memory counts until its workers are gone."""
+        """Ends the reservation. Its memory still counts until its workers have exited."""
         self.count, self.has_left = 0, True
         if self.request and not self.request[1].done():
             self.request[1].set_exception(SetupError("it was stopped"))
@@ -168,14 +170,15 @@ class MemoryReservation:
 
 
 class EvictionGroup:
-    """A model and its private steps. They come and go as one, so no pipeline waits for room mid-request."""
+    """A model and its private steps, which load and unload together so that no request waits half-way."""
 
     def __init__(self, name: str, budget: Budget) -> None:
         self.name, self.budget = name, budget
         self.reservations: list[MemoryReservation] = []
-        self.is_loaded = False  # Or loading: room is set aside for it.
+        # This is also true while the group loads, since its room is already set aside.
+        self.is_loaded = False
         self.used_at = self.admitted_at = self.measured_at = 0.0
-        self.turn_ends = math.inf  # Until then it need not give way while it has work.
+        self.turn_ends = math.inf  # Until this time, the group is not evicted while it has work.
         self.held_since: float | None = None
 
     def on_use(self) -> None:
@@ -191,7 +194,7 @@ class EvictionGroup:
 
     @property
     def is_asked_for(self) -> bool:
-        """By a client or by a start, and not only by work in the background."""
+        """Returns whether a client or a start is waiting for the group. Background work does not count."""
         return any(each.load.queue or _is_waiting(each) for each in self.reservations)
 
     @property
@@ -226,7 +229,7 @@ class EvictionGroup:
 
     @property
     def leaving(self) -> int:
-        """The part of its claim that is for workers on their way out."""
+        """Returns the part of the group's claim that belongs to workers that are ending."""
         if not self.is_loaded:
             return self.claim
         return sum(
@@ -239,7 +242,7 @@ class EvictionGroup:
         return [replica for each in self.reservations for replica in each.loading()]
 
     def look(self, now: float) -> None:
-        """Catches up with what its pools have done by themselves."""
+        """Updates the group's state after its pools have started or lost workers by themselves."""
         self.reservations = [
             each for each in self.reservations if not each.has_left or each.load.pool.replicas
         ]
@@ -247,7 +250,8 @@ class EvictionGroup:
         if not self.is_starting and not any(pool.slots for pool in pools):
             self.is_loaded = False
         if self.is_loaded and self.turn_ends == math.inf and not self.is_starting and not self.loading():
-            # So that it answers for longer than it loads, however many want its room.
+            # The group may serve for twice its load time, so that competing models do not spend all their
+            # time loading.
             self.turn_ends = now + min(max(2 * (now - self.admitted_at), _SHORTEST_TURN), _LONGEST_TURN)
 
     def measure(self, now: float) -> None:
@@ -270,7 +274,10 @@ class EvictionGroup:
             each.end_workers()
 
     def hold(self, is_held: bool, now: float) -> None:
-        """Its steps go on, since the requests in flight need them."""
+        """Holds or releases the model.
+
+        Its private steps are never held, since requests in flight need them.
+        """
         if is_held != (self.held_since is not None):
             self.held_since = now if is_held else None
             for each in self.reservations:

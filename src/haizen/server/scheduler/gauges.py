@@ -1,4 +1,4 @@
-"""Metrics that a scrape reads from the deployments and replicas, so that they end with them."""
+"""Metrics that each scrape reads from the deployments and replicas, so that no series outlives them."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping

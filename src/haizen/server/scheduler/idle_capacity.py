@@ -1,4 +1,4 @@
-"""When work in the background, a batch job's or a shadow's, may run."""
+"""Decide when background work, from a batch job or a shadow, may run."""
 
 import weakref
 from collections.abc import Sized
@@ -10,18 +10,18 @@ class Load(Protocol):
     def queue(self) -> Sized: ...
 
     batches_running: int
-    in_the_background: int  # How many of those batches.
+    in_the_background: int  # How many of the running batches are background work.
 
 
 class IdleCapacity:
-    """It sees all of a front's deployments, private ones too."""
+    """Watches all of a front's deployments, including the private ones."""
 
     def __init__(self, cores: int) -> None:
         self._cores = cores
         self.loads: weakref.WeakSet[Load] = weakref.WeakSet()
 
     def has_room(self) -> bool:
-        """No client's request is waiting, and none that is running would lose its core."""
+        """Returns whether no client's request is waiting, and none that is running would lose its core."""
         running = background = 0
         for load in self.loads:
             if load.queue:

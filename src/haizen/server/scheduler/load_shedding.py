@@ -1,4 +1,4 @@
-"""Tell which requests would wait in vain, so that an overloaded model works only for those who stay."""
+"""Refuse requests that would not be answered in time, so that an overloaded model wastes no work."""
 
 import math
 import statistics
@@ -12,34 +12,47 @@ from haizen.core.settings import Limits
 from haizen.server.scheduler.latency_estimate import FirstBatches, LatencyEstimate
 from haizen.server.scheduler.queue import QueuedRequest, RequestQueue
 
-_FORGOTTEN_AFTER_SECONDS = 3.0  # Of an empty queue.
-# Shares of a time-out, under lasting overload. The gap between them absorbs the error of an estimate.
+_FORGOTTEN_AFTER_SECONDS = 3.0  # The latency estimate is dropped once the queue has been empty this long.
+# Under lasting overload, a request is queued only if it should end within the first share of its time-out,
+# and run only within the second. The gap between the two absorbs the estimate's error.
 _TAKEN_WITHIN, _RUN_WITHIN = 0.85, 0.95
-_WASTED_RUNS, _OF_THE_LAST = 6, 12  # So many show that clients have a time-out that they do not declare.
+# If clients leave during this many of the last batches, they have a time-out that they do not declare. The
+# shedder estimates that time-out, and calls it their patience.
+_WASTED_RUNS, _OF_THE_LAST = 6, 12
 _SHORTEST_PATIENCE = 0.25
-_PATIENCE_GROWTH = 1.0003  # With each batch, since those clients may have gone and patient ones come.
-_LESSON_SECONDS = 5.0  # After the last refusal that it led to.
+# The patience grows with each batch, since more patient clients may have replaced the earlier ones.
+_PATIENCE_GROWTH = 1.0003
+_LESSON_SECONDS = 5.0  # The patience is forgotten this long after the last refusal that it caused.
 
 
 class Capacity(NamedTuple):
     max_batch: int
-    lanes: int  # At work now.
-    most_lanes: int  # With the workers that may yet be added.
+    lanes: int  # The lanes that are running a batch now.
+    most_lanes: int  # The lanes that there would be with all the workers that may still be added.
 
 
 class LoadShedder:
-    """A burst gets the benefit of every doubt. A queue that outlasts a request's time-out is overload."""
+    """Decides which requests to refuse.
+
+    During a burst it uses the hopeful latency estimate. Once the queue has lasted longer than a request's
+    time-out, the model counts as overloaded and the likely estimate applies.
+    """
 
     def __init__(self, name: str, limits: Limits) -> None:
         self._name, self._timeout, self._max_wait = name, limits.timeout, limits.max_wait
         self.first_batches, self._latency = FirstBatches(), LatencyEstimate()
         self._queue_since = self._queue_seen_at = 0.0
         self._batch_count = 0
-        self._wasted: deque[tuple[int, float]] = deque(maxlen=_WASTED_RUNS)  # Batch counts, and patiences.
+        # For each client that left, this holds the batch count at the time and the seconds that it had
+        # waited.
+        self._wasted: deque[tuple[int, float]] = deque(maxlen=_WASTED_RUNS)
         self._patience, self._patience_ends = math.inf, 0.0
 
     def _look_at(self, queue: RequestQueue) -> float:
-        """Returns the time. The queue was empty for as long as its head arrived after the last look."""
+        """Notes how long the queue has lasted, and returns the time.
+
+        If the first request arrived after the previous call, the queue was empty in between.
+        """
         now, likely = time.monotonic(), self._latency.likely
         if (empty_for := queue.first.queued_at - self._queue_seen_at) > 0:
             self._queue_since = queue.first.queued_at
@@ -56,13 +69,16 @@ class LoadShedder:
         self._patience = math.inf if now > self._patience_ends else self._patience * _PATIENCE_GROWTH
 
     def on_left_running(self, queued: QueuedRequest) -> None:
-        """Under overload, the head of a queue is always the request whose client is about to give up."""
+        """Learns the clients' patience from a request whose client left while it was running.
+
+        Under overload, the first request in the queue is always the one whose client is about to give up.
+        """
         now = time.monotonic()
         patience = now - queued.queued_at
         if queued.timeout < self._timeout or queued.waited < patience / 2:
             return
         if self._wasted and self._wasted[-1][0] == self._batch_count:
-            return  # Many that leave at once are one program that has ended.
+            return  # Clients that leave at the same moment are probably one program that has ended.
         self._wasted.append((self._batch_count, patience))
         if len(self._wasted) == _WASTED_RUNS and self._batch_count - self._wasted[0][0] <= _OF_THE_LAST:
             typical = statistics.median(seconds for _, seconds in self._wasted)
@@ -70,13 +86,13 @@ class LoadShedder:
             self._patience_ends = now + self._patience + _LESSON_SECONDS
 
     def check(self, queue: RequestQueue, timeout: float, capacity: Capacity) -> None:
-        """For a request that would join a queue that is not empty."""
+        """Raises Overloaded if a new request would wait too long. The queue must not be empty."""
         now, patience = self._look_at(queue), self._patience_of(timeout)
         is_lasting = now - self._queue_since > min(timeout, patience, self._max_wait)
         if not (latency := self._latency.likely if is_lasting else self._latency.hopeful):
             return
         lanes = (is_lasting and capacity.lanes) or capacity.most_lanes
-        # The requests that do not fill a batch will share this one's.
+        # Only full batches are waited for, since the remaining requests will share this request's batch.
         wait = len(queue) // capacity.max_batch * latency.in_a_lane / lanes
         needed = wait + latency.to_answer * min(1, (len(queue) + 1) / latency.size)
         if wait > self._max_wait:
@@ -97,7 +113,7 @@ class LoadShedder:
         )
 
     def too_late(self, queue: RequestQueue) -> Overloaded | None:
-        """For the one at its head, when others could use its turn."""
+        """Returns a refusal if the first request can no longer be answered in time. Others wait behind it."""
         now, queued = self._look_at(queue), queue.first
         patience = self._patience_of(queued.timeout)
         is_lasting = now - self._queue_since > min(queued.timeout, patience)

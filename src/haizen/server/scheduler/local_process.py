@@ -41,7 +41,7 @@ class LocalProcess:
         return Spawned(self._launch, self._limits, ours)
 
     async def spawn_on(self, sockets: Sequence[socket.socket], output: Output) -> None:
-        """The process gets copies of these sockets, whose other ends a front holds."""
+        """Starts the process with copies of these sockets, whose other ends a front holds."""
         self._output, descriptors = output, [each.fileno() for each in sockets]
         reading, writing = os.pipe()
         try:
@@ -55,7 +55,8 @@ class LocalProcess:
                 stderr=writing,
                 pass_fds=descriptors,
                 env=_environment(self._launch),
-                start_new_session=True,  # Ctrl-C is for the front, which lets work in flight finish.
+                # Only the front must get Ctrl-C, since it lets work in flight finish.
+                start_new_session=True,
             )
         finally:
             os.close(writing)

@@ -10,7 +10,7 @@ _PASSED_AFTER_SECONDS = 0.05
 
 
 class LongBatches:
-    """A batch is known by its first job."""
+    """Tracks the long batches, each of which is identified by its first request."""
 
     def __init__(self, dispatch: Callable[[], None]) -> None:
         self._dispatch = dispatch

@@ -11,22 +11,25 @@ from haizen.host import memory
 from haizen.host.log import EndpointLog, log
 from haizen.server.scheduler.eviction_group import EvictionGroup, Load, MemoryReservation
 
-_URGENT_SECONDS, _CALM_SECONDS = 0.01, 0.2  # Between reviews.
+_URGENT_SECONDS, _CALM_SECONDS = 0.01, 0.2  # These are the intervals between reviews.
 _IDLE_MEASURE_SECONDS = 3.0
-_IDLE_SECONDS = 0.1  # A shorter pause is one between a client's requests.
-_LONG_IDLE_SECONDS = 2.0  # What can wait, such as one more worker or a shadow's copy, evicts only these.
+_IDLE_SECONDS = 0.1  # A shorter pause is only the gap between one client's requests.
+# Work that can wait, such as an extra worker or a shadow's request, evicts only models idle this long.
+_LONG_IDLE_SECONDS = 2.0
 _BACKGROUND_PATIENCE = 30.0
-_STUCK_SECONDS = 5.0  # Nobody counts on the room of one that has been loading or draining for longer.
+# The budget stops expecting room from a group that has been loading or draining for longer than this.
+_STUCK_SECONDS = 5.0
 
 
 class MemoryBudget:
-    """Every decision is made in `_review`, from the present state alone, so none has to be undone."""
+    """`_review` makes every decision from the present state alone, so no decision has to be undone."""
 
     def __init__(self, size: int) -> None:
         self.size = size
         self._name = f"the memory budget of {size / MB:g} MB (--memory-budget-mb)"
         self.eviction_groups: list[EvictionGroup] = []
-        self._waiting: dict[EvictionGroup, float] = {}  # In their order, each with when it came.
+        # The groups that wait for room, in order, each with the time when it began to wait.
+        self._waiting: dict[EvictionGroup, float] = {}
         self._to_hold: set[EvictionGroup] = set()
         self._paused: set[int] = set()
         self._timer: asyncio.Handle | None = None
@@ -50,7 +53,10 @@ class MemoryBudget:
         return sum(each.used for each in self.eviction_groups)
 
     def check(self, reservation: MemoryReservation, count: int) -> None:
-        """It must fit beside what is pinned, and as a pin it must leave room for any other."""
+        """Raises SetupError unless `count` workers fit beside the pinned models.
+
+        A model that is itself pinned must also leave enough room for each unpinned model.
+        """
         own = reservation.eviction_group
         needed = own.size + reservation.size * (count - reservation.count)
         others = [each for each in self.eviction_groups if each is not own]
@@ -73,7 +79,7 @@ class MemoryBudget:
         return f"{self._name}, less the {kept:.0f} MB that min_workers keeps for {names}"
 
     def may_add_a_worker(self, reservation: MemoryReservation) -> bool:
-        """If not, there may be room when it asks again."""
+        """Returns whether one more worker fits now. If not, idle models may be evicted for the next try."""
         if self._waiting or not reservation.eviction_group.is_loaded:
             return False
         self.review_soon()
@@ -89,7 +95,7 @@ class MemoryBudget:
         if self._timer:
             self._timer.cancel()
         self._is_due = not seconds
-        # The workers that it starts belong to no request.
+        # The review gets an empty context, because the workers that it starts belong to no request.
         self._timer = asyncio.get_running_loop().call_later(
             seconds, self._review, context=contextvars.Context()
         )
@@ -128,7 +134,10 @@ class MemoryBudget:
         self._waiting = dict(sorted(wanting.items(), key=lambda pair: pair[1]))
 
     def _get_within(self, now: float) -> bool:
-        """After a worker has grown. The newest model keeps its room, unless it alone is too large."""
+        """Evicts models if workers have grown past the budget, and returns whether no more is to be done.
+
+        The most recently used model keeps its room, unless it is too large by itself.
+        """
         if self._short_of(0) <= 0:
             return True
         movable = [each for each in self.eviction_groups if each.is_loaded and not each.is_pinned]
@@ -152,12 +161,13 @@ class MemoryBudget:
                 has_room = False
             elif not (has_room := self._make_room(wanted, each, now)):
                 return
-            if has_room and (each.is_loaded or not each.claim):  # Its last workers must be gone.
+            # An evicted group's workers must have exited first.
+            if has_room and (each.is_loaded or not each.claim):
                 del self._waiting[each]
                 each.admit(now)
 
     def _stuck_in_the_way(self, asker: EvictionGroup, now: float) -> list[EvictionGroup]:
-        """Those behind it in the line need not wait for these too."""
+        """Returns the stuck groups that keep `asker` out, so that later groups need not wait for them."""
         others = [each for each in self.eviction_groups if each is not asker and each.is_loaded]
         stuck = [each for each in others if not each.is_pinned and _is_stuck(each, now)]
         fixed = sum(each.claim for each in others if each.is_pinned or each in stuck)
@@ -176,7 +186,7 @@ class MemoryBudget:
         return False
 
     def _make_room(self, wanted: int, asker: EvictionGroup | None, now: float) -> bool:
-        """Whether there is room now, or as much as there ever will be."""
+        """Evicts or drains others. Returns whether `wanted` bytes are free, or no more can ever be freed."""
         if (short := self._short_of(wanted)) <= 0:
             return True
         leaving = sum(each.leaving for each in self.eviction_groups)
@@ -202,12 +212,12 @@ class MemoryBudget:
         ]
 
     def _idle(self, asker: EvictionGroup | None, since: float) -> list[EvictionGroup]:
-        """The idlest first."""
+        """Returns the evictable groups that have been idle from before `since`, the longest idle first."""
         quiet = [each for each in self._movable(asker) if not each.has_work and not each.is_in_flight]
         return sorted((each for each in quiet if each.used_at < since), key=lambda each: each.used_at)
 
     def _evict(self, candidates: list[EvictionGroup], short: int, asker: EvictionGroup | None) -> int:
-        """Returns what is still short."""
+        """Evicts candidates until `short` bytes are freed, and returns how many bytes are still missing."""
         for each in candidates:
             if short <= 0:
                 break
@@ -217,7 +227,7 @@ class MemoryBudget:
         return short
 
     def _end_spare_workers(self, short: int) -> int:
-        """Those that were added for a load. They finish what they have. Returns the room that they leave."""
+        """Retires workers that autoscaling added, and returns the bytes that they will free."""
         spared = 0
         for reservation in (
             reservation for each in self.eviction_groups for reservation in each.reservations
@@ -229,7 +239,7 @@ class MemoryBudget:
         return spared
 
     def _watch_the_loading(self, loading: list[EvictionGroup], is_within: bool) -> None:
-        """A first load, whose size nobody knows, is paused while others make room for it."""
+        """Pauses a first load, whose size is unknown, while room is made. Kills a load that cannot fit."""
         starting = [each for each in loading if each.is_starting]
         can_give = any(each.leaving for each in self.eviction_groups) or any(
             not each.is_starting for each in self._movable(None)

@@ -13,7 +13,7 @@ from haizen.server.scheduler.replica import Receiver, Replica
 
 POLL_SECONDS = 0.02
 _MAX_RESTART_DELAY = 30.0
-# An idle replica that dies sooner than this after its start waits as long for its replacement.
+# If an idle replica dies within this many seconds of its start, its replacement waits that long to start.
 _HEALTHY_LIFE = 1.0
 _slot_numbers = itertools.count()
 
@@ -22,11 +22,11 @@ class Owner(Receiver, Protocol):
     def on_ready(self, replica: Replica) -> None: ...
 
     def on_lost(self, replica: Replica, cause: str, is_replaced: bool) -> None:
-        """It will deliver nothing more, and its `running` lists what it took with it."""
+        """The replica will deliver nothing more. Its `running` lists the batches that were lost with it."""
         ...
 
     def on_failing(self) -> None:
-        """`Pool.refusal` has been set."""
+        """The pool calls this after it has set `refusal`, because no replica will start."""
         ...
 
 
@@ -35,12 +35,13 @@ class Slot:
     """A place that is kept filled with a replica until it is retired."""
 
     new_replica: Callable[[], Replica]
-    first_try: "asyncio.Future[str | None]"  # Why its first replica did not start, if it did not.
+    # It resolves to why the first replica failed to start, or to None.
+    first_try: "asyncio.Future[str | None]"
     number: int = field(default_factory=_slot_numbers.__next__)
     replica: Replica | None = None
     started_at: float = field(default_factory=time.time)
     load_seconds: float | None = None
-    failure: str | None = None  # Why its last replica did not start.
+    failure: str | None = None  # Why the slot's latest replica failed to start.
     is_retired: bool = False
     task: "asyncio.Task[None]" = field(init=False)
 
@@ -50,16 +51,20 @@ class Pool:
         self._name, self._owner = name, owner
         self.new_replica: Callable[[], Replica]
         self.slots: list[Slot] = []
-        self.ready: list[Replica] = []  # Those that take new work.
-        self.replicas: set[Replica] = set()  # Those that are starting or draining too.
-        self.refusal: str | None = None  # Set while there is no replica and none will start.
+        self.ready: list[Replica] = []  # The replicas that take new work.
+        self.replicas: set[Replica] = set()  # All replicas, including those that are starting or draining.
+        # Why requests are refused, while no replica is ready and starts keep failing.
+        self.refusal: str | None = None
         self.failing_since: float | None = None
         self._tasks: set[asyncio.Task[None]] = set()
 
     async def resize(self, count: int) -> None:
-        """Returns once the change is complete. If a new replica fails, it raises, but goes on trying."""
+        """Returns once there are `count` replicas.
+
+        If one fails to start, this raises, but its slot retries.
+        """
         spare = self.slots[count:]
-        if spare:  # Those still starting go first.
+        if spare:  # Replicas that are still starting are retired first.
             spare = sorted(self.slots, key=lambda slot: slot.replica not in self.ready)[count:]
         self.grow_to(count)
         await self.retire(spare)
@@ -84,7 +89,7 @@ class Pool:
         self.retire(old)
 
     def retire(self, slots: Iterable[Slot]) -> "asyncio.Future[list[BaseException | None]]":
-        """They take no more work from now on, and end when they have finished what they have."""
+        """Gives these slots' replicas no more work, and ends each one once its running batches finish."""
         ending = []
         for slot in list(slots):
             slot.is_retired = True
@@ -97,7 +102,7 @@ class Pool:
             ending.append(self._keep(asyncio.create_task(_end_when_idle(slot))))
         if not self.slots:
             self.refusal = self.failing_since = None
-        # `stop` may cancel them, which is no error, and most callers do not wait to hear of it.
+        # `stop` may cancel these tasks, which is not an error, and most callers never await the result.
         return asyncio.shield(asyncio.gather(*ending, return_exceptions=True))
 
     async def stop(self) -> None:
@@ -117,7 +122,7 @@ class Pool:
     def _new_slot(self, new_replica: Callable[[], Replica]) -> Slot:
         slot = Slot(new_replica, asyncio.get_running_loop().create_future())
         slot.task = self._keep(asyncio.create_task(self._keep_filled(slot)))
-        # `stop` does not see the slot that `replace` waits for.
+        # `stop` cannot cancel the future that `replace` waits for, because that slot is not yet in `slots`.
         slot.task.add_done_callback(lambda _: slot.first_try.cancel())
         return slot
 
@@ -152,14 +157,14 @@ class Pool:
         if slot.first_try.done():
             EndpointLog(self._name).info(f"cannot start a worker, trying again in {delay:g} s: {cause}")
         else:
-            slot.first_try.set_result(cause)  # Whoever asked for the slot says so.
+            slot.first_try.set_result(cause)  # The caller that asked for the slot reports this failure.
         if failures > 1 and not self.ready:
             self.refusal = f"has no worker: {cause}"
             self.failing_since = self.failing_since or time.monotonic()
             self._owner.on_failing()
 
     async def _serve(self, slot: Slot, replica: Replica) -> float:
-        """Until the replica ends. Returns the seconds to wait before starting another."""
+        """Gives the replica work until it ends, and returns the seconds to wait before the next start."""
         started, cause, is_replaced = time.monotonic(), "was stopped", False
         try:
             self.refusal = self.failing_since = None
@@ -176,7 +181,8 @@ class Pool:
                 await replica.stop()
             finally:
                 self._owner.on_lost(replica, cause, is_replaced)
-        # Unprovoked and at once: do not spin on a worker that cannot stay up.
+        # A replica that died at once with no request is replaced after a pause, to avoid a tight restart
+        # loop.
         return 0.0 if replica.running() or time.monotonic() - started > _HEALTHY_LIFE else _HEALTHY_LIFE
 
 

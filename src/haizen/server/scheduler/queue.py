@@ -1,4 +1,4 @@
-"""Jobs, and the bounded queue in which they wait."""
+"""Queued requests, and the bounded queue in which they wait."""
 
 import asyncio
 import itertools
@@ -25,16 +25,17 @@ class QueuedRequest:
     result: "asyncio.Future[Result]"
     queued_at: float
     waited: float = 0.0  # Seconds until it left the queue.
-    lift_deadline: Callable[["QueuedRequest"], object] | None = None  # To be called once.
-    # While a worker has the job: tells that worker to drop it.
+    # This cancels the request's deadline. It must be called only once.
+    lift_deadline: Callable[["QueuedRequest"], object] | None = None
+    # While a worker has the request, this tells that worker to drop it.
     recall: Callable[["QueuedRequest"], None] | None = None
-    # It was in a worker that died, so it is retried with a worker to itself.
+    # A suspect request was in a worker that died, so it is retried with a worker to itself.
     is_suspect: bool = False
-    is_long: bool = False  # A worker has handed it back, so it shares no batch with short ones.
-    is_background: bool = False  # It runs only on what clients' requests leave over.
-    # Once `result` holds a first piece: where the others go, and the outcome after them.
+    is_long: bool = False  # A worker handed the request back as long, so it shares no batch with short ones.
+    is_background: bool = False  # A background request uses only the capacity that clients leave idle.
+    # Once `result` holds a streamed reply's first piece, this takes the other pieces and the outcome.
     stream: Stream | None = None
-    hop: Hop | None = None  # If it is logged, traced or captured.
+    hop: Hop | None = None  # This is set if the request is logged, traced or captured.
     timeout: float = math.inf
 
     @property
@@ -89,12 +90,12 @@ class RequestQueue:
             raise Overloaded(f"{self._name} already has {self.bytes // MB} MB waiting; try again soon")
 
     def add(self, queued: QueuedRequest) -> None:
-        """A suspect goes first: it has waited its turn once."""
+        """A suspect request goes to the head of the queue, because it has already waited once."""
         (self._queued_requests.appendleft if queued.is_suspect else self._queued_requests.append)(queued)
         self.bytes += len(queued.request.body)
 
     def put_back(self, queued: QueuedRequest) -> None:
-        """Gives a job that was taken its old place in the order of arrival."""
+        """Returns a request that was taken to its old place in the order of arrival."""
         ahead = itertools.takewhile(
             lambda each: each.is_suspect or each.queued_at <= queued.queued_at, self._queued_requests
         )
@@ -106,7 +107,7 @@ class RequestQueue:
         self.bytes -= len(queued.request.body)
 
     def take(self, count: int, whatever_their_bytes: bool) -> list[QueuedRequest]:
-        """Up to `count` jobs from the front, and fewer if they are large."""
+        """Takes up to `count` requests from the head of the queue, and fewer if their bodies are large."""
         taken: list[QueuedRequest] = []
         size, now = 0, time.monotonic()
         while (
@@ -121,7 +122,7 @@ class RequestQueue:
         return taken
 
     def take_short(self, count: int) -> list[QueuedRequest]:
-        """Up to `count` of the first jobs that are not known to be long."""
+        """Takes up to `count` of the earliest requests that are not known to be long."""
         taken = list(
             itertools.islice((queued for queued in self._queued_requests if not queued.is_long), count)
         )

@@ -15,37 +15,37 @@ class Receiver(Protocol):
     def on_results(
         self, replica: "Replica", queued_requests: Sequence[QueuedRequest], results: Sequence[Result | None]
     ) -> None:
-        """None hands a job back unanswered, because it is long and would have held up a short one."""
+        """Takes a batch's results. None hands back a long request that would have delayed a short one."""
         ...
 
     def on_long(self, queued_requests: Sequence[QueuedRequest]) -> None:
-        """That running batch is one that short requests should pass."""
+        """Reports that a running batch is long, so that short requests may pass it."""
         ...
 
     def on_piece(self, queued: QueuedRequest, piece: Result, hold: Callable[[bool], None]) -> None:
-        """`hold(True)` stops further pieces from that job's lane, and `hold(False)` lets them come."""
+        """Takes a piece of a streamed reply. `hold(True)` pauses its lane, and `hold(False)` resumes it."""
         ...
 
     def on_described(self, replica: "Replica") -> None:
-        """Its description's build or reports have changed."""
+        """Reports that the build or the reports in the replica's description have changed."""
         ...
 
     def on_stages(self, replica: "Replica", totals: Mapping[str, float]) -> None:
-        """Now and then: its requests' seconds in each stage since it started."""
+        """Periodically reports the replica's total seconds in each stage since it started."""
         ...
 
 
 class Replica(Protocol):
     """One copy of a predictor. All methods are called on the event loop, and none may block."""
 
-    description: Description  # Once it has started.
-    free_lanes: int  # The express lane is not among them.
+    description: Description  # This is set once the replica has started.
+    free_lanes: int  # This count leaves out the express lane.
     has_a_free_express_lane: bool
     batches_given: int
     drift: Drift
     hung: set[
         QueuedRequest
-    ]  # If it was ended for making no progress: the jobs of the batches that made none.
+    ]  # If the replica was killed as hung, these are the requests of the batches that made no progress.
 
     @property
     def pid(self) -> int | None: ...
@@ -55,19 +55,22 @@ class Replica(Protocol):
         ...
 
     def run(self, queued_requests: Sequence[QueuedRequest], alone: bool) -> None:
-        """Needs a free lane. The jobs come back through `on_results`, or stay in `running` if it ends."""
+        """Starts a batch. The caller must check that a lane is free.
+
+        The results arrive through `on_results`. If the replica ends first, the batch stays in `running`.
+        """
         ...
 
     def run_express(self, queued_requests: Sequence[QueuedRequest]) -> None:
-        """As `run`, on the express lane, which hands back every job that is long."""
+        """Works like `run`, but on the express lane, which hands back every long request unanswered."""
         ...
 
     def running(self) -> list[Sequence[QueuedRequest]]:
-        """The batches in its lanes."""
+        """Returns the batches that are in the replica's lanes."""
         ...
 
     def kill(self, reason: str) -> None:
-        """`ended` then gives that reason."""
+        """Kills the replica. `ended` then returns `reason`."""
         ...
 
     async def ended(self) -> str:
@@ -75,5 +78,5 @@ class Replica(Protocol):
         ...
 
     async def stop(self) -> None:
-        """Ends it at once, whatever its state, and leaves no process."""
+        """Ends the replica at once, whatever its state, and leaves no process behind."""
         ...

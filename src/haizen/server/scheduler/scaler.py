@@ -22,14 +22,15 @@ async def follow_the_load(
     has_room: Callable[[], bool],
 ) -> None:
     """`has_room` says whether there is memory for one more worker."""
-    last_busy: dict[Replica, tuple[int, float]] = {}  # Its count of batches then, and the time.
+    # For each replica, this holds its count of batches and the time when it was last seen busy.
+    last_busy: dict[Replica, tuple[int, float]] = {}
     was_short = False
     while True:
         await asyncio.sleep(_TICK_SECONDS)
         now, count = time.monotonic(), len(pool.slots)
         is_short = bool(queue) and len(pool.ready) == count and not any(r.free_lanes for r in pool.ready)
         if is_short and was_short and count < scaling.max_workers:
-            # At most twice as many: workers that are loading compete with those that answer.
+            # The count at most doubles, because workers that are loading compete with those that answer.
             wanted = min(scaling.max_workers, count + max(1, min(count, len(queue))))
             while len(pool.slots) < wanted and has_room():
                 pool.grow_to(len(pool.slots) + 1)
@@ -45,7 +46,8 @@ async def follow_the_load(
         }
         for slot in pool.slots[::-1]:
             is_idle = slot.replica in last_busy and now - last_busy[slot.replica][1] > scaling.idle_seconds
-            fewest = max(scaling.min_workers, bool(background))  # Only a new request would start one again.
+            # One worker stays for queued background work, because only a new request would start another.
+            fewest = max(scaling.min_workers, bool(background))
             if is_idle and not queue and len(pool.slots) > fewest:
                 pool.retire([slot])
                 EndpointLog(name).info(

@@ -40,9 +40,9 @@ from haizen.server.telemetry.logs import Logs
 from haizen.server.telemetry.metrics import Metrics
 
 T = TypeVar("T")
-STEP_MARK = "/"  # In the name of a pipeline's private deployment: ENDPOINT/STEP.
+STEP_MARK = "/"  # This separates the two parts of a private deployment's name: ENDPOINT/STEP.
 OnReport = Callable[[Any], None]
-_UNPACKED = "HAIZEN_UNPACKED"  # In a launch's environment: a folder that ends with its deployment.
+_UNPACKED = "HAIZEN_UNPACKED"  # This variable of a launch names a folder that is deleted with its deployment.
 # The eviction group of the model that this task is starting, which its private deployments join.
 _EVICTION_GROUP: contextvars.ContextVar[EvictionGroup | None] = contextvars.ContextVar(
     "eviction group", default=None
@@ -57,15 +57,15 @@ class Placement(Protocol):
     async def start(
         self, server: "Server", order: CompileOrder, deployment: Deployment, scaling: Scaling | None
     ) -> None:
-        """Starts any kind of source as that one deployment. Returns once a replica answers.
+        """Starts any kind of source as the given deployment, and returns once a replica can answer.
 
-        It raises SetupError if none can, and the caller must then stop the deployment. The order's files are
-        read again by each new worker, so they must not change.
+        It raises SetupError if no replica can start, and the caller must then stop the deployment. Each new
+        worker reads the order's files again, so those files must not change.
         """
         ...
 
     async def close(self) -> None:
-        """Called after every deployment has stopped."""
+        """The server calls this after every deployment has stopped."""
         ...
 
 
@@ -77,7 +77,7 @@ def with_its_settings(launch: Launch, order: CompileOrder) -> Launch:
 
 class Server:
     def __init__(self, config: ServerConfig, placement: Placement) -> None:
-        """`app.build.build_server` makes one."""
+        """Use `app.build.build_server` to make a server."""
         self.config, self.placement = config, placement
         self.limits = limits = config.limits
         self.main = config.main
@@ -85,29 +85,34 @@ class Server:
         self.endpoints: dict[str, Endpoint] = {}
         # Other names for endpoints, such as an archive's own for its model.
         self.aliases: dict[str, str] = {}
-        # For an archive of several models: the endpoint of each, by the archive's name for it.
+        # For each archive of several models, this maps the archive's name for a model to that model's
+        # endpoint.
         self.archive_models: dict[str, Mapping[str, str]] = {}
         self.awaits_its_config = self.is_stopping = False
-        self.compile_lock = asyncio.Lock()  # Held while compiling, which times each build.
-        self.at_stop = contextlib.AsyncExitStack()  # It is closed once every worker has ended.
+        # Only one compile runs at a time, because a compile times each build.
+        self.compile_lock = asyncio.Lock()
+        self.at_stop = contextlib.AsyncExitStack()  # `stop` closes this once every worker has ended.
         self.at_stop.push_async_callback(placement.close)
         self.logs = Logs()
         self.scratch = Scratch()
         self._budget = CoreBudget(cpu.cores())
-        self._user_budget = CoreBudget(sys.maxsize)  # It only counts, so that a batch knows if it is alone.
+        # Users' code has no limit on cores. This budget only counts, so that a batch knows whether it runs
+        # alone.
+        self._user_budget = CoreBudget(sys.maxsize)
         self._idle_capacity = IdleCapacity(cpu.cores())
         self._memory = MemoryBudget(limits.memory_bytes) if limits.memory_bytes else None
-        self._owner: EvictionGroup | None = None  # Of a private server that is part of another model.
+        # If this is a private server inside another model, this is that model's eviction group.
+        self._owner: EvictionGroup | None = None
         if self._memory:
             watch_the_memory(self.metrics, self._memory)
-        self._detached: set[Deployment] = set()  # Those that are warming or draining.
+        self._detached: set[Deployment] = set()  # The deployments that are warming up or draining.
         self._tasks: set[asyncio.Task[Any]] = set()
         watch_the_replicas(self.metrics, lambda: [each for each in self.deployments() if not each.is_retired])
         if config.names_versions:
             watch_the_versions(self.metrics, self.endpoints)
 
     def private(self, limits: Limits, niceness: int = 0) -> "Server":
-        """Another set of endpoints on the same cores, memory and placement, which clients cannot see."""
+        """Returns a server that clients cannot see, which shares this one's cores, memory and placement."""
         config = ServerConfig(
             dataclasses.replace(limits, sheds_load=False, memory_bytes=None),
             self.config.autotune,
@@ -115,7 +120,7 @@ class Server:
             on_line=self.config.on_line,
         )
         other = Server(config, self.placement)
-        other.at_stop.pop_all()  # The placement is still this server's.
+        other.at_stop.pop_all()  # Only this server may close the shared placement.
         other._memory, other._owner = self._memory, _EVICTION_GROUP.get()
         other._budget, other._idle_capacity = self._budget, self._idle_capacity
         return other
@@ -126,14 +131,14 @@ class Server:
         )
 
     def add(self, name: str) -> Endpoint:
-        """The endpoint answers 503 until it is started."""
+        """Adds an endpoint, which answers 503 until its deployment has started."""
         if name in self.endpoints:
             raise SetupError(f"two models are named {name!r}; name them yourself, as in NAME=SOURCE")
         self.attach(self.detached(name))
         return self.endpoints[name]
 
     def detached(self, name: str, limits: Limits | None = None) -> Deployment:
-        """A deployment that no client sees. It must be attached or discarded."""
+        """Returns a new deployment that no client sees. The caller must attach or discard it."""
         deployment = Deployment(name, limits or self.limits, self._budget, self._idle_capacity, self.metrics)
         deployment.names_its_version = self.config.names_versions
         if self.limits.sheds_load and STEP_MARK not in name:
@@ -159,7 +164,7 @@ class Server:
             self.metrics.forget(deployment.name)
 
     def remove(self, deployment: Deployment) -> Coroutine[Any, Any, None]:
-        """Clients lose sight of it at once. Await the result to end it; its requests are answered first."""
+        """Hides the deployment from clients at once. The caller must await the result, which drains it."""
         endpoint = self.endpoints[deployment.name]
         endpoint.deployments.remove(deployment)
         deployment.is_retired, deployment.watch = True, None
@@ -172,7 +177,7 @@ class Server:
         return self.drain(deployment)
 
     async def drain(self, deployment: Deployment) -> None:
-        """Ends one that no client sees, once its requests are answered."""
+        """Stops a detached deployment once its requests are answered, or once their time is up."""
         grace = max(self.limits.timeout, deployment.limits.hang_timeout)
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(grace):
@@ -181,14 +186,15 @@ class Server:
         self._detached.discard(deployment)
 
     def in_the_background(self, work: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
-        """It is cancelled when the server stops."""
-        task = asyncio.create_task(work, context=contextvars.Context())  # Under no request's key.
+        """Runs `work` as a task, which is cancelled when the server stops."""
+        # The empty context keeps the calling request's key from limiting the task.
+        task = asyncio.create_task(work, context=contextvars.Context())
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         return task
 
     def to_its_end(self, change: Coroutine[Any, Any, T]) -> Awaitable[T]:
-        """A caller that leaves does not leave it half done."""
+        """Runs a change to completion even if the caller is cancelled, so that it is never left half done."""
         return asyncio.shield(self.in_the_background(change))
 
     async def start(self, order: CompileOrder, deployment: Deployment, scaling: Scaling | None) -> None:
@@ -230,7 +236,7 @@ class Server:
         try:
             await deployment.start(self.workers_for(deployment, launch, on_report), scaling)
         except SetupError as error:
-            if STEP_MARK in deployment.name:  # Its pipeline names it.
+            if STEP_MARK in deployment.name:  # The step's pipeline adds the step's name to the error.
                 raise
             raise SetupError(f"{deployment.name} cannot start: {error}") from error
 
@@ -253,7 +259,7 @@ class Server:
         )
 
     def lines_of(self, deployment: Deployment) -> OnLine:
-        """Where its workers' output goes."""
+        """Returns the callback that logs each line that the deployment's workers print."""
         endpoint, _, step = deployment.name.partition(STEP_MARK)
 
         def on_line(line: str, request_ids: list[str]) -> None:
@@ -300,12 +306,15 @@ class Server:
         return self.endpoints if scope is None else {n: e for n, e in self.endpoints.items() if n in scope}
 
     def check_scope(self, name: str) -> None:
-        """The same whether or not there is such an endpoint, so that a key learns no other names."""
+        """Refuses a name outside the key's scope, existing or not, so that a key learns no other names."""
         if (scope := SCOPE.get()) is not None and name not in scope:
             raise Forbidden(f"this key may not call {name[:100]!r}; it is for: {', '.join(scope)}")
 
     def endpoint(self, name: str | None) -> Endpoint:
-        """No name means the only endpoint."""
+        """Returns the endpoint if this request's key may call it.
+
+        None means the main or the only endpoint.
+        """
         endpoints = self.visible()
         if name is None and len(endpoints) == 1 and self.main in (None, *endpoints):
             return next(iter(endpoints.values()))

@@ -12,7 +12,7 @@ _GOLDEN_RATIO = 0.6180339887498949
 
 
 class EvenSpread:
-    """Numbers from 0 to 1. Any share of them is nearly exact within a hundred, and follows no short cycle."""
+    """Gives numbers from 0 to 1 with no short cycle, so evenly that shares are nearly exact within 100."""
 
     def __init__(self) -> None:
         self._last = 0.0
@@ -23,14 +23,15 @@ class EvenSpread:
 
 
 class Split:
-    """The versions lie in order on one scale, so raising the newer one's weight moves no client back."""
+    """Orders the versions on one scale, so that raising the newest one's weight moves no client back."""
 
     def __init__(self, weights: Mapping[Deployment, float], sticky: str) -> None:
         self._deployments = sorted((each for each in weights if weights[each]), key=lambda each: each.number)
         total = sum(weights.values())
         self._ends = list(itertools.accumulate(weights[each] / total for each in self._deployments))[:-1]
         self._sticky = sticky.lower().encode()
-        self._salt = self._deployments[0].name.encode() + b"\0"  # Or every canary would get the same clients.
+        # Without a salt, every endpoint's canary would get the same clients.
+        self._salt = self._deployments[0].name.encode() + b"\0"
         self._spread = EvenSpread()
 
     def choose(self, headers: Headers) -> Deployment:

@@ -9,16 +9,17 @@ from haizen.core.errors import Cancelled, HaizenError
 from haizen.core.messages import Result
 from haizen.core.settings import STREAM_BUFFER_BYTES, STREAM_STALL_SECONDS
 
-_BYTES_PER_CHUNK = 64  # Its own weight, so that empty chunks are bounded too.
-# Buffers on the way make steady reading look like gulps and pauses: 128 kB of speech is nearly 3 s.
-_PAUSE_SECONDS = 4.0  # For which a client may seem to read nothing while others wait for its lane.
-_SLOWEST_BYTES = 16_000  # A second, as in telephone speech. A gulp earns the time to read it at this rate.
-_MOST_CREDIT_SECONDS = 10.0  # From chunks before the last.
+_BYTES_PER_CHUNK = 64  # Each chunk counts this much extra, so that the number of empty chunks is bounded too.
+# Socket buffers make a steady reader look as if it reads in bursts with pauses. For instance, 128 kB of
+# speech lasts nearly 3 s. So each chunk that a client takes extends its deadline.
+_PAUSE_SECONDS = 4.0  # A client may be this far past its deadline while others wait for its lane.
+_SLOWEST_BYTES = 16_000  # A client must read this many bytes a second, which is the rate of telephone speech.
+_MOST_CREDIT_SECONDS = 10.0  # This bounds the time that a client can save up from earlier chunks.
 _CHECK_SECONDS = 0.25
 
 
 class Stream:
-    """While the client lags, `hold(True)` stops the worker. A client that stops reading is given up on."""
+    """Buffers a reply's chunks. It pauses the worker while the client lags, and drops a stalled client."""
 
     def __init__(
         self,
@@ -27,8 +28,10 @@ class Stream:
         do_others_wait: Callable[[], bool] = lambda: False,
     ) -> None:
         self._hold, self._abandon, self._do_others_wait = hold, abandon, do_others_wait
-        self._read_at = self._due = 0.0  # Its last chunk, and when it must have read all that it took.
-        self._has_lagged = False  # Until then, its chunks were only filling buffers.
+        # These are when the client took its last chunk, and when it must have read all that it took.
+        self._read_at = self._due = 0.0
+        # Until the client first lags, its chunks only fill buffers and earn no time.
+        self._has_lagged = False
         self._chunks: deque[bytes] = deque()
         self._bytes = 0
         self._arrived = asyncio.Event()

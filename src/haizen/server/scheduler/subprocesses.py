@@ -1,4 +1,4 @@
-"""Start a process that works for the front, such as a job's, with a channel to it."""
+"""Start a subprocess that works for the front, such as a batch job's, with a channel to it."""
 
 import asyncio
 import socket

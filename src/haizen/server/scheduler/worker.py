@@ -26,20 +26,23 @@ _FROZEN_SECONDS = 3.0
 class Spawned(NamedTuple):
     launch: Launch
     limits: Limits
-    sockets: Sequence[socket.socket]  # As many as the launch says.
+    sockets: Sequence[socket.socket]  # There are `launch.sockets` of them.
 
 
 class Process(Protocol):
     """A worker's process. It is spawned once."""
 
-    pid: int | None  # None on another machine.
+    pid: int | None  # It is None if the process runs on another machine.
 
     async def spawn(self, output: Output) -> Spawned:
         """Whatever the process prints goes to `output`."""
         ...
 
     async def exited(self) -> str:
-        """How, as in "was ended by SIGKILL". Several may wait, and may give up."""
+        """Waits for the exit and describes it, as in "was ended by SIGKILL".
+
+        Several tasks may wait at once, and any of them may be cancelled.
+        """
         ...
 
     def ticks_used(self) -> int | None: ...
@@ -49,7 +52,7 @@ class Process(Protocol):
     def kill(self) -> None: ...
 
     async def close(self) -> None:
-        """After `kill`, whether or not it was spawned."""
+        """Frees the process's resources. It is called after `kill`, even if the process was never spawned."""
         ...
 
 
@@ -57,11 +60,11 @@ class Worker:
     def __init__(self, process: Process, on_line: OnLine, on_report: Callable[[Any], None]) -> None:
         self._process, self._output, self._on_report = process, Output(on_line), on_report
         self._channels: list[Channel] = []  # One for each lane, then the control channel.
-        self._lanes: list[Channel] = []  # Those that are in use.
+        self._lanes: list[Channel] = []  # The channels of the lanes that the predictor uses.
         self._idle: list[int] = []
         self._running: dict[
             int, tuple[int, Sequence[QueuedRequest]]
-        ] = {}  # By lane: the batch's number and jobs.
+        ] = {}  # For each busy lane, this holds its batch's number and requests.
         self._missed_heartbeats = 0
         self._killed_because = ""
         self.description: Description
@@ -112,7 +115,8 @@ class Worker:
                 timeout=limit if limit < math.inf else None,
                 return_when=asyncio.FIRST_COMPLETED,
             )
-            await asyncio.wait([self._loaded], timeout=0.1)  # Its last words may still be in the socket.
+            # A worker that exited may have left its error message in the socket.
+            await asyncio.wait([self._loaded], timeout=0.1)
             if self._loaded.done():
                 return self._loaded.result()
             if not exited.done():
@@ -199,12 +203,17 @@ class Worker:
         return self._killed_because or cause
 
     async def _watch(self) -> None:
-        """Counts our own ticks, not the clock, so that a paused front or machine blames no worker."""
+        """Kills a worker that is frozen, hung or cut off.
+
+        This loop counts its own ticks and not the clock, so that a pause of the front or the machine is not
+        blamed on the worker.
+        """
         idle_ticks, used_before, had_lost_a_lane, last_suspect = 0, None, False, 0
         while True:
             await asyncio.sleep(framing.HEARTBEAT_SECONDS)
             self._missed_heartbeats += 1
-            if self._missed_heartbeats <= 2:  # A later batch was given to a worker that was already silent.
+            # A batch that is given to an already silent worker did not cause the hang.
+            if self._missed_heartbeats <= 2:
                 last_suspect = self.batches_given
             used = self._process.ticks_used() if self._missed_heartbeats > 1 else None
             # Users' native code may well hold the interpreter's lock while it waits for a device.
@@ -215,7 +224,8 @@ class Worker:
                 else 0
             )
             used_before = used
-            if had_lost_a_lane:  # And the process did not end with it, as when a firewall resets one.
+            # A lane's socket closed but the process lives on, as when a firewall resets a connection.
+            if had_lost_a_lane:
                 self.kill("lost a connection")
             had_lost_a_lane = any(lane.closed.is_set() for lane in self._lanes)
             if idle_ticks * framing.HEARTBEAT_SECONDS >= _FROZEN_SECONDS:
