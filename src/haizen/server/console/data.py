@@ -29,8 +29,8 @@ class Managed:
     """What a server with a management API tells the page."""
 
     records: Records
-    needs_key: Callable[[], bool]  # For predictions.
-    has_jobs: bool = True  # And devices.
+    needs_key: Callable[[], bool]  # This returns whether predictions need a key.
+    has_jobs: bool = True  # Whether the API has jobs and devices.
     manages_without_a_key: bool = False
 
 
@@ -91,5 +91,5 @@ def _candidate_view(candidate: dict[str, Any]) -> View:
 
 
 def _without_folders(text: str) -> str:
-    """An engine's error may quote a path, and paths are for keys that manage."""
+    """Hides folders, because an engine's error may quote a path, and only a key that manages may see one."""
     return _FOLDERS.sub(".../", text)

@@ -29,7 +29,7 @@ _HEADERS = (
 
 
 def file_routes() -> list[Route]:
-    """A fixed route for each, since a pattern would be tried on every prediction's path."""
+    """Returns a fixed route for each file, since a pattern would be tried on every prediction's path."""
     return [
         Route("GET", _path_of(file), functools.partial(_send, file), "nothing")
         for file in sorted(_FOLDER.rglob("*"))

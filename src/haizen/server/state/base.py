@@ -11,54 +11,55 @@ T = TypeVar("T")
 
 
 class StateUnavailable(NotReady):
-    """Work that meets this has not failed: it is tried again, perhaps by another front."""
+    """The state cannot be reached now. The work has not failed, and this or another front retries it."""
 
     code = "state_unavailable"
 
 
 class SnapshotIsGone(Conflict):
-    """A record would have named a kept model that the database no longer has."""
+    """A record was not stored, because it names a snapshot that the database no longer has."""
 
 
 class State(ABC):
     """JSON records by kind and name. Reads never wait, and a record that was read must not be altered."""
 
     is_shared = False  # Whether other fronts write endpoints and jobs too.
-    folder: Path  # On this machine.
+    folder: Path  # The state's folder on this machine.
 
     @abstractmethod
     def all(self, kind: str, form: type[T]) -> dict[str, T]:
-        """In the order in which they were first written."""
+        """Returns the records of a kind by name, in the order in which they were first written."""
 
     @abstractmethod
     def get(self, kind: str, name: str, form: type[T]) -> T | None: ...
 
     @abstractmethod
     def revision(self) -> object:
-        """It differs after any process has written."""
+        """Returns a value that changes whenever any process writes a record."""
 
     @abstractmethod
     async def swap(self, kind: str, name: str, record: object | None) -> bool:
-        """Stores it durably, or with None deletes it, unless it has changed since this call began.
+        """Stores the record durably, or deletes it if `record` is None, and returns True.
 
-        So read and then swap with no `await` between, and after False do both again. After True, no other
-        task has run since reads began to give the new record.
+        It returns False and writes nothing if the stored record has changed since this call began. So the
+        caller must read and then swap with no `await` between, and must do both again after False. After
+        True, no other task has run since reads began to return the new record.
         """
 
     @abstractmethod
     async def refresh(self) -> None:
-        """After this, reads give all that any front had acknowledged before it."""
+        """Makes later reads include every write that any front acknowledged before this call."""
 
     @abstractmethod
     def watch(self, kind: str, on_change: Callable[[str], None]) -> None:
-        """It gets the name of each record that another front changes, as soon as reads give the change."""
+        """Calls `on_change` with the name of each record that another front changes, once reads show it."""
 
     @abstractmethod
     async def alone(self, durable_task: str, work: Callable[[], Awaitable[None]]) -> bool:
-        """Runs it unless another front has that duty, and returns whether it ran to its end.
+        """Runs `work` unless another front holds that task, and returns whether `work` ran to its end.
 
-        It is cancelled once another front could take the duty over. Another may just have finished it, so
-        `work` must first read whether it is still to do.
+        `work` is cancelled as soon as another front could take the task over. Another front may have just
+        finished the task, so `work` must first check whether it still needs doing.
         """
 
     @property
@@ -67,12 +68,12 @@ class State(ABC):
 
     @abstractmethod
     def claim(self) -> None:
-        """Before this server runs the stored endpoints and jobs."""
+        """The server must call this before it runs the stored endpoints and jobs. It may raise Conflict."""
 
     async def update(
         self, kind: str, name: str, form: type[T], edit: Callable[[T | None], T | None]
     ) -> T | None:
-        """`edit` may run several times, each on the newest record."""
+        """Replaces a record with the result of `edit`, which may run several times, each on the newest."""
         await self.refresh()
         while not await self.swap(kind, name, record := edit(self.get(kind, name, form))):
             pass

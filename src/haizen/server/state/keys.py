@@ -21,7 +21,7 @@ VARIABLE = "HAIZEN_API_KEY"
 REFRESH_SECONDS = 0.1
 KIND = "key"
 
-# "operate" is open while predictions are, and otherwise for keys that manage.
+# "operate" needs no key while predictions need none, and otherwise needs a key that manages.
 Need = Literal["nothing", "predict", "operate", "manage"]
 
 # The endpoints that this request's key is limited to. `Server.endpoint` enforces it.
@@ -29,7 +29,7 @@ SCOPE: contextvars.ContextVar[tuple[str, ...] | None] = contextvars.ContextVar("
 
 
 class Key(Struct, frozen=True):
-    """Neither the key nor its AWS access key ID can be had from this, and each use needs one of them."""
+    """A stored key. It holds only digests, so a copy of the state reveals no key or AWS access key ID."""
 
     name: str
     digest: bytes
@@ -58,7 +58,7 @@ def _digest(purpose: bytes, text: bytes) -> bytes:
 
 
 def _sealed(signer: bytes, access_id: bytes) -> bytes:
-    """Sealing twice opens it."""
+    """Masks the signer with a digest of the access ID. Applying this a second time unmasks it."""
     return bytes(a ^ b for a, b in zip(signer, _digest(b"seal", access_id), strict=True))
 
 
@@ -96,7 +96,7 @@ def list_keys(store: State) -> list[dict[str, Any]]:
 
 
 async def revoke_key(store: State, name: str) -> dict[str, Any]:
-    """Its record stays, so that revoking the last key does not open the server."""
+    """Marks a key as revoked. The record stays, so that revoking the last key does not open the server."""
 
     def revoked(key: Key | None) -> Key:
         if key is None:
@@ -110,19 +110,23 @@ async def revoke_key(store: State, name: str) -> dict[str, Any]:
 
 
 class Keys:
-    """The one check of every listener under `haizen serve`."""
+    """Checks the keys of requests, for every listener of `haizen serve`."""
 
     def __init__(
         self, store: State, guards_predictions: bool | None = None, on_some: Callable[[], None] = lambda: None
     ) -> None:
-        """None guards predictions once a key has been created. `on_some` hears that the state holds keys."""
+        """If `guards_predictions` is None, predictions need a key once any key has been created.
+
+        `on_some` is called whenever a refresh finds that the state has changed and holds keys.
+        """
         self._on_some = on_some
         self._store, self._guards_predictions = store, guards_predictions
-        self._given = os.environb.pop(VARIABLE.encode(), b"").strip()  # Workers have no use for it.
-        self.local = secrets.token_hex(32)  # For commands run by the server's own user.
+        self._given = os.environb.pop(VARIABLE.encode(), b"").strip()  # Workers must not inherit the key.
+        self.local = secrets.token_hex(32)  # This key is for commands that the server's own user runs.
         own = {VARIABLE: self._given, "local": self.local.encode()}
         self._own = [Key(name, _digest(b"key", text), manage=True) for name, text in own.items() if text]
-        self._allowances: dict[bytes, tuple[float, float]] = {}  # Requests left, and when that was so.
+        # For each key, this holds the requests left in its token bucket, and the time of that count.
+        self._allowances: dict[bytes, tuple[float, float]] = {}
         self._revision: object = None
         self._failure = ""  # Why the stored keys cannot be read now.
         self.refresh()
@@ -142,7 +146,10 @@ class Keys:
         return bool(self._by_access) if self._guards_predictions is None else self._guards_predictions
 
     def must_show_one(self, need: Need) -> bool:
-        """Each request starts here. While the keys cannot be read, one that may need a key is refused."""
+        """Returns whether a request needs a key. Every request must call this first.
+
+        While the stored keys cannot be read, it refuses any request that might need one.
+        """
         if time.monotonic() > self._fresh_until:
             try:
                 self.refresh()

@@ -11,7 +11,7 @@ from haizen.server.state.sqlite import Store
 
 @contextlib.asynccontextmanager
 async def opened_state(url: str | None) -> AsyncIterator[State]:
-    """The shared one at that URL, or else this machine's."""
+    """Opens the shared state at `url`, or this machine's state if `url` is None."""
     if url is None:
         yield Store()
         return

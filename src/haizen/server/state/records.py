@@ -11,11 +11,12 @@ from haizen.core.model_spec import BUNDLE_KEYS, CompileOrder, ModelSpec
 from haizen.core.specs import BatchOptions
 from haizen.core.strict import hint
 
-Labels = dict[str, Any]  # What a platform's API must be able to say again. Each prefixes its keys.
+# Labels hold what a platform's API must report back. Each platform prefixes its own keys.
+Labels = dict[str, Any]
 
 
 class SnapshotPaths(Struct, frozen=True):
-    """Where a model's files are within its own folder."""
+    """Where a model's files are within its snapshot's folder."""
 
     source: str
     artifacts: str | None = None
@@ -25,7 +26,7 @@ class SnapshotPaths(Struct, frozen=True):
 class Snapshot(Struct, frozen=True):
     """A model as it was when it was deployed, whatever has become of its source."""
 
-    id: str  # The name of its folder.
+    id: str  # The name of the snapshot's folder.
     spec: ModelSpec
     copy: SnapshotPaths | None  # None if there are no files to start it from again.
     fingerprint: str = ""
@@ -39,7 +40,8 @@ class Snapshot(Struct, frozen=True):
         spec = order.spec.changed(source=str(folder / copy.source), refresh=False)
         if copy.artifacts is not None:
             spec = spec.changed(artifacts=str(folder / copy.artifacts))
-        if copy.is_compiled:  # Its agreement still holds for what is learnt from traffic.
+        # Of the compiling settings only min_agreement still applies, to builds that autotune makes.
+        if copy.is_compiled:
             spec = spec.without(set(BUNDLE_KEYS) - {"min_agreement"})
         return CompileOrder(name, spec)
 
@@ -50,10 +52,11 @@ class VersionRecord(Struct, frozen=True):
     alias: str = ""
     created: float = field(default_factory=time.time)
     labels: Labels = {}
-    is_unbatched: bool = False  # Its config.pbtxt has a max_batch_size of 0.
+    is_unbatched: bool = False  # Whether the model's config.pbtxt has a max_batch_size of 0.
     # These two are set only in records that are held in memory.
-    has_its_own_name: bool = False  # Replies name it as its files do, as in "1.0", and not by its number.
-    stays_warm: bool = False  # It runs even with no traffic, for as long as the record has it.
+    # If true, replies give the version that the model's files name, such as "1.0", and not `number`.
+    has_its_own_name: bool = False
+    stays_warm: bool = False  # If true, the version runs even with no traffic.
 
 
 class Shadow(Struct, frozen=True):
@@ -71,7 +74,7 @@ class Canary(Struct, frozen=True):
 
 
 class Traffic(Struct, frozen=True):
-    weights: dict[int, float] = {}  # Percentages. A version that is named runs, even at 0.
+    weights: dict[int, float] = {}  # Percentages by version number. A version that is listed runs, even at 0.
     sticky: str = ""
     shadow: Shadow | None = None
     canary: Canary | None = None
@@ -89,9 +92,9 @@ class Traffic(Struct, frozen=True):
 class Declared(Struct, frozen=True):
     """The command line or config file that an endpoint last followed."""
 
-    words: str  # A digest.
+    words: str  # A digest of the command line's settings or of the declaration.
     specs: tuple[ModelSpec, ...]
-    files: str = ""  # A digest of their files, as they were at the endpoint's last change.
+    files: str = ""  # A digest of the specs' files, as they were at the endpoint's last change.
     each_file: dict[str, str] = {}  # For code, a digest of each of those files, by a digest of its path.
 
 
@@ -101,7 +104,7 @@ class EndpointRecord(Struct, frozen=True):
     traffic: Traffic = Traffic()
     history: tuple[int, ...] = ()  # The versions that have had all the traffic, the latest last.
     last_number: int = 0
-    note: str = ""  # Why it last changed by itself.
+    note: str = ""  # Why the endpoint last changed by itself, as in a canary's rollback.
     declared: Declared | None = None
     labels: Labels = {}
     created: float = field(default_factory=time.time)
@@ -111,7 +114,10 @@ class EndpointRecord(Struct, frozen=True):
         return next(each for each in self.versions if each.number == number)
 
     def version(self, name: str) -> VersionRecord:
-        """By number or by alias, of which the running or the newest holder counts."""
+        """Finds a version by number or alias.
+
+        If several have the alias, a running one wins, then the newest.
+        """
         running = self.traffic.running
         newest_first = sorted(self.versions, key=lambda each: (each.number in running, each.number))[::-1]
         by_number = (each for each in newest_first if name.removeprefix("v") == str(each.number))
@@ -128,10 +134,10 @@ JobState = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 
 class JobRecord(Struct, frozen=True):
     id: str
-    name: str  # Of the endpoint or the model.
+    name: str  # The name of the endpoint or the model.
     model: Snapshot
     options: BatchOptions
-    layout: str = ""  # The platform whose input and output it follows, if any.
+    layout: str = ""  # The platform whose input and output formats the job uses, if any.
     labels: Labels = {}
     state: JobState = "queued"
     error: str = ""
@@ -140,7 +146,7 @@ class JobRecord(Struct, frozen=True):
     total: int | None = None
     created: float = field(default_factory=time.time)
     ended: float | None = None
-    notices: dict[str, int] = {}  # By kind of notice, how many records have one.
+    notices: dict[str, int] = {}  # For each kind of notice, the number of records that have one.
 
     @property
     def is_over(self) -> bool:
@@ -148,7 +154,7 @@ class JobRecord(Struct, frozen=True):
 
 
 def snapshots_of(record: object) -> list[str]:
-    """The ids of the kept models that a record of any kind needs."""
+    """Returns the ids of the snapshots that a record of any kind needs."""
     if isinstance(record, EndpointRecord):
         return [each.model.id for each in record.versions if each.model.copy]
     if isinstance(record, JobRecord) and record.model.copy and record.state != "succeeded":

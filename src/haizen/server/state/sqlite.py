@@ -26,11 +26,11 @@ MIGRATIONS: list[tuple[str, ...]] = [
     ("CREATE TABLE records (kind TEXT, name TEXT, body TEXT NOT NULL, PRIMARY KEY (kind, name))",),
 ]
 _BUSY_SECONDS = 5
-MOVED = "moved"  # A file beside the database, which names the shared one that it was imported into.
+MOVED = "moved"  # This file, beside the database, names the shared database that the state was imported into.
 
 
 class Store(State):
-    """A write is on the disk when it returns. Nothing is created until the first one.
+    """This machine's state. A write is on the disk when it returns, and the first write creates the file.
 
     Only a database that is certainly absent reads as empty, since a server with no keys is open to all.
     """
@@ -39,7 +39,7 @@ class Store(State):
         self.folder = home_folder() / "state"
         self.path = self.folder / "state.db"
         self._connection: sqlite3.Connection | None = None
-        self._inode = 0  # Of the file that the connection has open.
+        self._inode = 0  # The inode of the file that the connection has open.
         self._claim: int | None = None
         self._own_writes = 0
 
@@ -75,12 +75,13 @@ class Store(State):
         make_private_folder("state")
 
     def _status(self) -> os.stat_result | None:
-        """None if there is no database. Raises OSError if that cannot be known."""
+        """Returns the file's status, or None if there is no database. Raises OSError if that is unknown."""
         try:
             status = self.path.stat()
         except FileNotFoundError:
             for path in (self.path, *self.path.parents):
-                if path.is_symlink() and not path.exists():  # Its disk may not be mounted yet.
+                # The link's target may be on a disk that is not mounted yet.
+                if path.is_symlink() and not path.exists():
                     raise OSError(errno.ENOENT, f"the link {path} leads nowhere") from None
             return None
         if not status.st_size:
@@ -88,10 +89,11 @@ class Store(State):
         return status
 
     def _create(self) -> os.stat_result:
-        """The file appears whole, so that an empty one is always a damaged one."""
+        """Creates the database atomically, so that an empty file always means damage."""
         with lock_for(self.path):
             if not self._status():
-                for suffix in ("-wal", "-shm"):  # SQLite would apply those of a deleted database to this one.
+                # SQLite would apply a deleted database's log files to the new one.
+                for suffix in ("-wal", "-shm"):
                     Path(f"{self.path}{suffix}").unlink(missing_ok=True)
                 with (
                     new_file(self.path) as partial,
@@ -151,15 +153,15 @@ class Store(State):
             return self._open().execute("SELECT kind, name, body FROM records ORDER BY rowid").fetchall()
 
     async def swap(self, kind: str, name: str, record: object | None) -> bool:
-        """It never yields to another task, so nothing can have changed."""
+        """Always succeeds. It never yields to another task, so the record cannot have changed."""
         self.delete(kind, name) if record is None else self.put(kind, name, record)
         return True
 
     async def refresh(self) -> None:
-        """Each read goes to the file."""
+        """Does nothing, because each read goes to the file."""
 
     def watch(self, kind: str, on_change: Callable[[str], None]) -> None:
-        """There is no other front."""
+        """Does nothing, because no other front shares this state."""
 
     async def alone(self, durable_task: str, work: Callable[[], Awaitable[None]]) -> bool:
         await work()
@@ -171,7 +173,8 @@ class Store(State):
             "ON CONFLICT (kind, name) DO UPDATE SET body = excluded.body",
             (kind, name, msgspec.json.encode(record).decode()),
         )
-        if kind == keys.KIND:  # Or a copy of the database without its write-ahead log would have no keys.
+        # Without a checkpoint, a backup that left out the write-ahead log would have no keys.
+        if kind == keys.KIND:
             with contextlib.suppress(sqlite3.Error):
                 self._open().execute("PRAGMA wal_checkpoint")
 
@@ -195,7 +198,7 @@ class Store(State):
         return self._claim is not None
 
     def claim(self) -> None:
-        """One server at a time runs the stored endpoints and jobs. Keys are for all."""
+        """Locks the state, so that only one server runs its endpoints and jobs. Any server may read keys."""
         if self.is_claimed:
             return
         with self.explained("lock"):

@@ -23,7 +23,7 @@ from haizen.server.telemetry.request_trace import Captured, Hop, RequestTrace
 
 FORMAT = 1
 _RECORDS, _INPUTS = "records", "inputs"
-_OWN_NAME = re.compile(r"\d{8}T\d{12}Z-[0-9a-f]{8}")  # Nothing else is ever deleted.
+_OWN_NAME = re.compile(r"\d{8}T\d{12}Z-[0-9a-f]{8}")  # Only files whose names match this are ever deleted.
 _BLOCK_BYTES = 4096
 _MAX_WAITING_BYTES = 64 * MB
 _SHORTEST_KEY = 8
@@ -35,7 +35,7 @@ _SUFFIXES = {
 
 
 class Capture:
-    """The event loop only hands requests over. Those that the disk cannot keep up with are dropped."""
+    """Writes captured requests on its own thread, and drops those that the disk cannot keep up with."""
 
     def __init__(self, folder: Path, share: float, max_bytes: int) -> None:
         self._folder, self._share, self._max_bytes = folder, share, max_bytes
@@ -47,10 +47,12 @@ class Capture:
         if not os.access(folder, os.W_OK | os.X_OK):
             raise SetupError(f"--capture {folder}: this user may not write there")
         self._waiting: queue.SimpleQueue[tuple[RequestTrace, Hop, Captured] | None] = queue.SimpleQueue()
-        self._bytes_given = self._bytes_done = 0  # Each has one thread that changes it.
+        # Each counter is changed by only one thread, so neither needs a lock.
+        self._bytes_given = self._bytes_done = 0
         self._kept: deque[tuple[list[Path], int]] = deque()  # Each request's files and size, oldest first.
         self._bytes_kept = 0
-        self._writer: threading.Thread | None = None  # Not before any fork.
+        # The thread starts on first use, since it would not survive a fork.
+        self._writer: threading.Thread | None = None
         self._throttle = LogThrottle()
 
     def wants_one(self) -> bool:
@@ -122,7 +124,7 @@ def _on_disk(size: int) -> int:
 
 
 def _write_privately(path: Path, data: bytes) -> None:
-    """A reader never sees half of it."""
+    """Writes a file that only its owner can read, atomically, so that no reader sees half of it."""
     if not path.parent.is_dir():
         for folder in reversed(path.parents[:3]):
             folder.mkdir(0o700, exist_ok=True)
@@ -137,7 +139,7 @@ def _write_privately(path: Path, data: bytes) -> None:
 
 
 def _files_of(request_trace: RequestTrace, hop: Hop, captured: Captured) -> dict[Path, bytes]:
-    """The record comes last, so that it names no file that is not there yet."""
+    """Returns one request's files. The record is last, so that it never names a file that is missing."""
     token = header(request_trace.headers, b"authorization").rpartition(b" ")[2]
 
     def cleaned(data: bytes) -> bytes:
@@ -147,7 +149,8 @@ def _files_of(request_trace: RequestTrace, hop: Hop, captured: Captured) -> dict
 
     when = datetime.fromtimestamp(hop.started, UTC)
     name = f"{when:%Y%m%dT%H%M%S%f}Z-{random.getrandbits(32):08x}"
-    was_answered = hop.status < 400  # So that the inputs hold nothing that the model refuses.
+    # Only answered requests leave inputs, so that the model accepts every captured input.
+    was_answered = hop.status < 400
     inputs = {
         f"{_INPUTS}/{name}-{number}{suffix or _suffix_of(data)}": cleaned(data)
         for number, (suffix, data) in enumerate(captured.inputs or () if was_answered else ())
@@ -187,7 +190,7 @@ def _typed(content_type: bytes, body: dict[str, Any]) -> dict[str, Any]:
 
 
 def _held(data: bytes, file: str | None = None) -> dict[str, str]:
-    """`file` has the same bytes."""
+    """Returns how a record holds `data`: as text, as the name of an identical `file`, or in base64."""
     try:
         return {"text": data.decode()}
     except UnicodeDecodeError:

@@ -16,12 +16,12 @@ _BATCH_SIZES = (1, 2, 4, 8, 16, 32, 64)
 
 CONTENT_TYPE = b"text/plain; version=0.0.4; charset=utf-8"
 
-Rows = Callable[[], Iterable[tuple[tuple[str, ...], float]]]  # Each is its labels' values and a number.
+Rows = Callable[[], Iterable[tuple[tuple[str, ...], float]]]  # Each row is the labels' values and a number.
 _Family = CounterMetricFamily | GaugeMetricFamily
 
 
 class _Read(Collector):
-    """Figures that are kept elsewhere as plain numbers, which costs a request less."""
+    """Reads figures at each scrape. Keeping them as plain numbers costs a request less than a metric."""
 
     def __init__(self, kind: type[_Family], name: str, meaning: str, labels: list[str], read: Rows) -> None:
         self._kind, self._name, self._meaning, self._labels, self._read = kind, name, meaning, labels, read
@@ -35,7 +35,7 @@ class _Read(Collector):
 
 
 class Buckets:
-    """One endpoint's histogram. The library's own takes two locks for each value."""
+    """One endpoint's histogram. It replaces prometheus_client's, which takes two locks for each value."""
 
     def __init__(self, bounds: Sequence[float]) -> None:
         self._bounds, self.counts, self.total = bounds, [0] * (len(bounds) + 1), 0.0

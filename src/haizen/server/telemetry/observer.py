@@ -1,4 +1,4 @@
-"""Hands each request's trail to the access log, the tracer and the capture. A process has one or none."""
+"""Hands each request's trace to the access log, the tracer and the capture. A process has at most one."""
 
 import asyncio
 import time
@@ -23,7 +23,7 @@ class Observer:
         self._log, self._tracer, self._capture = log, tracer, capture
 
     def begin(self, protocol: str, method: str, path: str, headers: Headers) -> RequestTrace:
-        """Whatever the present task submits from now on is part of it."""
+        """Starts a request's trace, which includes whatever the current task submits from now on."""
         request_trace = RequestTrace(
             protocol, method, text_without_keys(path)[:_MAX_PATH], headers, self._new_hop
         )
@@ -43,7 +43,7 @@ class Observer:
         if is_captured:
             hop.captured = request_trace.as_sent() if request_trace.as_sent else Captured(request.body)
         if is_traced or is_captured:
-            # After the reply, which is already waiting for its turn.
+            # `call_soon` puts this work after the sending of the reply, which is already scheduled.
             hop.on_end = lambda hop: asyncio.get_running_loop().call_soon(self._keep, request_trace, hop)
         return hop
 
@@ -90,6 +90,6 @@ def observer() -> Observer | None:
 
 
 def observe_with(new: Observer) -> None:
-    """Before any port opens."""
+    """Sets the process's observer. Call it before any port opens."""
     global _observer
     _observer = new

@@ -27,7 +27,7 @@ _QUEUED_SPANS = 16384
 
 class Tracer:
     def __init__(self, url: str | None) -> None:
-        """Without `url`, the OTEL_* variables name the collector. They set everything else either way."""
+        """Without `url`, the OTEL_* variables name the collector. They always set the other options."""
         sdk_log = logging.getLogger("opentelemetry")
         sdk_log.addHandler(_Warnings(logging.WARNING))
         sdk_log.propagate = False
@@ -41,7 +41,7 @@ class Tracer:
         self._propagator = TraceContextTextMapPropagator()
 
     def close(self) -> None:
-        """Sends what is left, unless the collector keeps it waiting."""
+        """Sends the remaining spans, but waits only briefly for a slow collector."""
         closing = threading.Thread(target=self._provider.shutdown, daemon=True)
         closing.start()
         closing.join(_LAST_EXPORT_SECONDS)
@@ -106,11 +106,11 @@ class Tracer:
         span.set_attributes({name: value for name, value in attributes.items() if value})
         _close(self._open(span, "queue", hop.started), hop.started + hop.waited, False)
         for step in self._add_spans(span, hop.spans, hop.steps):
-            self._add_hop(span, step, ended)  # Its pipeline's worker never told of the step.
+            self._add_hop(span, step, ended)  # The pipeline's worker reported no span for this step.
         _close(span, ended, has_failed)
 
     def _add_spans(self, parent: trace.Span, spans: Sequence[Span], steps: list[Hop]) -> list[Hop]:
-        """Each of `steps` goes under the span of its pipeline's step. Returns those that found none."""
+        """Adds spans, with each of `steps` under its own step's span. Returns the steps that have none."""
         for name, started, ended, has_failed, inner in spans:
             span = self._open(parent, name, started)
             steps = self._add_spans(span, inner, steps)
@@ -130,7 +130,7 @@ def _is_of(step: Hop, span_name: str) -> bool:
 
 
 def _close(span: trace.Span, ended: float, has_failed: bool) -> None:
-    if has_failed:  # With no message, which may quote the input.
+    if has_failed:  # The status has no message, because a message may quote the input.
         span.set_status(trace.StatusCode.ERROR)
     span.end(_ns(ended))
 
@@ -140,12 +140,14 @@ def _ns(seconds: float) -> int:
 
 
 class _Warnings(logging.Handler):
-    """The SDK's, as the server's own."""
+    """Logs the OpenTelemetry SDK's warnings as the server's own."""
 
     _throttle = LogThrottle()
 
     def emit(self, record: logging.LogRecord) -> None:
         if record.name.startswith(("opentelemetry.exporter.otlp", "opentelemetry.sdk")):
             self._throttle.warn(f"traces: {record.getMessage()}")
-        elif not record.name.startswith("opentelemetry.trace"):  # Those are about callers' headers.
-            self._throttle.warn(f"traces: {record.msg}")  # Its arguments may be the collector's key.
+        elif not record.name.startswith("opentelemetry.trace"):
+            # That logger only warns about callers' bad headers.
+            # The record's arguments are left out, since they may hold the collector's key.
+            self._throttle.warn(f"traces: {record.msg}")

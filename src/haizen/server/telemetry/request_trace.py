@@ -1,4 +1,4 @@
-"""What is noted of a request while traces, JSON logs or capture are on. With all off, none of it is made."""
+"""What is recorded about a request while traces, JSON logs or capture are on, and only then."""
 
 import contextvars
 import itertools
@@ -26,11 +26,11 @@ _by_ticket: "weakref.WeakValueDictionary[int, Hop]" = weakref.WeakValueDictionar
 
 class TraceContext(Protocol):
     def follow(self, request: Request, endpoint: str, version: str) -> "Hop | None":
-        """The request is about to join a deployment's queue."""
+        """Is called just before a request joins a queue. Returns the hop that records it, if any."""
         ...
 
 
-# Whose work the present task does.
+# This holds the request, or the pipeline's hop, that the current task works for.
 TRACE_CONTEXT: contextvars.ContextVar[TraceContext | None] = contextvars.ContextVar("follower", default=None)
 
 
@@ -51,17 +51,18 @@ class RequestTrace:
         self.has_its_callers_id = bool(_SANE_ID.fullmatch(given)) and bytes_without_keys(given) == given
         self.request_id = given.decode() if self.has_its_callers_id else str(uuid.uuid4())
         self.client: str | None = None
-        self.route: str | None = None  # Its path's pattern.
+        self.route: str | None = None  # The pattern of the route that matched.
         self.endpoint: str | None = None
         self.version: str | None = None
-        self.status: int | None = None  # HTTP's.
+        self.status: int | None = None  # The HTTP status.
         self.grpc_status: str | None = None
-        self.has_failed = False  # By the server's fault.
+        self.has_failed = False  # Whether the request failed through the server's fault.
         self.span: Any = None
         self.trace_id: str | None = None
-        # For a capture, from a protocol that rewrites its messages for the worker.
+        # A protocol that rewrites its messages for the worker sets this, so that a capture gets the original.
         self.as_sent: Callable[[], Captured] | None = None
-        self.is_over = False  # Tasks that it started may live on, and they inherit `TRACE_CONTEXT`.
+        # Tasks that the request started may outlive it, and they inherit `TRACE_CONTEXT`.
+        self.is_over = False
 
     def follow(self, request: Request, endpoint: str, version: str) -> "Hop | None":
         if self.is_over:
@@ -76,7 +77,7 @@ def current_request_trace() -> RequestTrace | None:
 
 
 def unique_request_id() -> bytes:
-    """The present request's own, unless its caller chose that, since two callers may choose the same."""
+    """Returns the current request's id, or a new id if the caller chose it, since callers may repeat one."""
     request_trace = current_request_trace()
     return (
         request_trace.request_id
@@ -95,7 +96,7 @@ class Captured:
 
 
 class Hop:
-    """A request's way through one deployment. Times are Unix's."""
+    """A request's passage through one deployment. Times are Unix times."""
 
     def __init__(self, request_id: str, endpoint: str, version: str, is_traced: bool) -> None:
         self.request_id, self.endpoint, self.version = request_id, endpoint, version
@@ -104,7 +105,7 @@ class Hop:
         self.status, self.error_code = 0, ""
         self.build, self.batch_size = "", 0
         self.spans: list[Span] = []
-        self.steps: list[Hop] = []  # Through a pipeline's separate steps.
+        self.steps: list[Hop] = []  # The hops through a pipeline's separate steps.
         self.captured: Captured | None = None
         self.on_end: Callable[[Hop], object] | None = None
         _by_ticket[self.ticket] = self
@@ -140,7 +141,7 @@ class Hop:
                 captured.reply += piece.body
 
     def end(self, outcome: Result | HaizenError, waited: float) -> None:
-        """Only the first call counts."""
+        """Records the outcome. Any later call is ignored."""
         if self.ended:
             return
         if isinstance(outcome, Result):
@@ -148,6 +149,7 @@ class Hop:
         else:
             self.error_code = outcome.code
         self.ended, self.status = time.time(), outcome.status
-        self.waited = waited or self.ended - self.started  # It never left the queue.
+        # A wait of 0 means that the request never left the queue.
+        self.waited = waited or self.ended - self.started
         if self.on_end:
             self.on_end(self)

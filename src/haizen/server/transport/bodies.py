@@ -12,11 +12,11 @@ from haizen.server.transport.connection_limiter import CONNECTION_LIMITER
 from haizen.server.transport.http.exchange import Exchange
 
 NO_ROOM_FOR_A_BODY = "too many large bodies are arriving at once; try again soon"
-_ROOM_FOR_SMALL_BODIES = 64 * MB  # Beyond twice the budget.
+_ROOM_FOR_SMALL_BODIES = 64 * MB  # Small bodies may take this much beyond twice the budget.
 
 
 class BodyReader:
-    """Bounds each body, and all large bodies still arriving taken together."""
+    """Limits the size of each body, and the total size of the bodies that are still arriving."""
 
     def __init__(self, limits: Limits, setting: str = "--max-body-mb") -> None:
         self._limit, self._setting = limits.body_bytes, setting
@@ -51,7 +51,7 @@ class BodyReader:
 def size_and_timeout(
     headers: Headers, timeout: float, encodings: Collection[bytes] = ()
 ) -> tuple[int, float]:
-    """What a request declares. `encodings` are the compressions that its route reads."""
+    """Returns the size and time-out that a request declares. Its route must decode any of `encodings`."""
     size = 0
     for name, value in headers:
         if name == b"content-length":
@@ -78,7 +78,7 @@ def _seconds(value: bytes) -> float:
 
 
 async def result_of(queued: QueuedRequest, deployment: Deployment, exchange: Exchange) -> Result:
-    """The job is given up if the client leaves."""
+    """Waits for the request's result, and abandons the request if its client leaves."""
     try:
         exchange.watch(lambda: deployment.abandon(queued, Cancelled("the client left")))
         return await queued.result

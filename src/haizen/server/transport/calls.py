@@ -32,7 +32,7 @@ class HttpCall:
             exchange.query,
             exchange.parts,
         )
-        self.endpoint: Endpoint | None = None  # Whose metrics count it.
+        self.endpoint: Endpoint | None = None  # The endpoint whose metrics count this call.
 
     @property
     def parameters(self) -> dict[str, str]:
@@ -45,7 +45,10 @@ class HttpCall:
         request: Callable[[bytes, Deployment], Request],
         encodings: Collection[bytes] = (),
     ) -> Result:
-        """`choose` is asked again if its version was retired while the body arrived."""
+        """Reads the body, and returns the answer of the deployment that `choose` picks.
+
+        `choose` is called again if that deployment was retired while the body arrived.
+        """
         self.endpoint, deployment = endpoint, choose(self.headers)
         size, patience = size_and_timeout(self.headers, math.inf, encodings)
         self._bodies.check_size(size)
@@ -58,7 +61,7 @@ class HttpCall:
         return await result_of(queued, deployment, self._exchange)
 
     async def json(self, kind: type[T]) -> T:
-        """An empty body is an empty object."""
+        """Decodes the body as `kind`. An empty body counts as an empty object."""
         self._bodies.check_size(size_and_timeout(self.headers, 0)[0])
         check_json(body := await self.body())
         try:
@@ -85,7 +88,8 @@ class Routes:
             try:
                 result = await answer(call)
             except HaizenError as error:
-                result = self._form_of(error.with_traceback(None))  # Its traceback would keep the body.
+                # The traceback would keep the body in memory.
+                result = self._form_of(error.with_traceback(None))
             status = await send_answer(exchange, result)
             if call.endpoint:
                 call.endpoint.record(status, time.monotonic() - started)

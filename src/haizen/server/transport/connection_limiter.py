@@ -11,20 +11,21 @@ from typing import Protocol
 
 from haizen.core.settings import MAX_UNREAD_REPLY_BYTES
 
-# Descriptors that clients may not take. A worker of Python code needs about 140 while it starts.
+# Clients may not take the reserved descriptors. A worker of Python code needs about 140 while it starts.
 _RESERVED, _LEAST_SHARE_FOR_CLIENTS = 320, 0.5
-_DROPPED_AT_ONCE = 1 / 32  # So that a look at every client is rare.
-_RETRY_SECONDS = 0.1  # After a look that found nobody to drop.
-_SLOW_SECONDS = 1.0  # A client that is less far behind never loses its memory to another.
+# This share of the clients is dropped together, so that a scan of all clients is rare.
+_DROPPED_AT_ONCE = 1 / 32
+_RETRY_SECONDS = 0.1  # The pause after a scan that found no client to drop.
+_SLOW_SECONDS = 1.0  # Only a client that is further behind than this is dropped to free memory.
 
 
 class Client(Protocol):
     def seconds_behind(self) -> float | None:
-        """How long it has been idle or slow. None while it is the one that waits."""
+        """Returns how long the client has been idle or slow, or None while it waits for the server."""
         ...
 
     def uploaded_bytes(self) -> int:
-        """Of a body that is still arriving."""
+        """Returns the bytes held for a body that is still arriving."""
         ...
 
     def unread_bytes(self) -> int: ...
@@ -33,12 +34,12 @@ class Client(Protocol):
 
 
 class ConnectionLimiter:
-    """All ports' clients, since they share this process."""
+    """Tracks the clients of all ports together, since they share this process's descriptors and memory."""
 
     def __init__(self) -> None:
-        self.clients: dict[int, Client] = {}  # By descriptor.
+        self.clients: dict[int, Client] = {}  # The keys are descriptors.
         self.grpc_uploads: set[Client] = set()
-        self.arriving_bytes = 0  # Of bodies and messages that are not yet whole.
+        self.arriving_bytes = 0  # The total size of the bodies and messages that are still arriving.
         self._unread: dict[Client, int] = {}
         self._unread_bytes = 0
         self._unread_timer: asyncio.TimerHandle | None = None
@@ -47,7 +48,7 @@ class ConnectionLimiter:
         self._read_the_limit()
 
     def allow_many(self) -> None:
-        """The usual soft limit of 1,024 descriptors is below what the queues admit."""
+        """Raises the limit on descriptors, since the usual 1,024 is below what the queues admit."""
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         with contextlib.suppress(ValueError, OSError):
             wanted = 65536 if hard == resource.RLIM_INFINITY else min(hard, 65536)
@@ -55,18 +56,21 @@ class ConnectionLimiter:
         self._read_the_limit()
 
     def _read_the_limit(self) -> None:
-        """The kernel hands out the lowest free descriptor, so a high one says that all below are taken."""
+        """Sets the thresholds.
+
+        The kernel gives out the lowest free descriptor, so a high one shows scarcity.
+        """
         self.descriptors = limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0] & 0x7FFFFFFF
         self.high_descriptor = max(limit - _RESERVED, int(limit * _LEAST_SHARE_FOR_CLIENTS))
         self._last_descriptor = limit - (limit - self.high_descriptor) // 2
 
     @property
     def is_large(self) -> bool:
-        """If not, and descriptors are short, something else holds them."""
+        """Returns whether there are enough clients to be the cause of a shortage of descriptors."""
         return len(self.clients) > self.high_descriptor // 4
 
     def has_room_for(self, descriptor: int) -> bool:
-        """For a new connection. It may cost others theirs."""
+        """Returns whether a new connection may stay. It may drop other clients to make room."""
         if descriptor >= self._last_descriptor:
             return self.free_descriptors()
         if descriptor >= self.high_descriptor and self.is_large:
@@ -74,21 +78,21 @@ class ConnectionLimiter:
         return True
 
     def free_descriptors(self) -> bool:
-        """Whether any client was dropped."""
+        """Drops the clients that are furthest behind, and returns whether there were any."""
         if self._was_just_in_vain("descriptors"):
             return False
         count = 1 + int(len(self.clients) * _DROPPED_AT_ONCE)
         furthest = heapq.nlargest(count, _behind(self.clients.values()), key=operator.itemgetter(0))
-        # Beside one that is far behind, one that has only just connected is spared.
+        # If some client is far behind, one that has only just connected is spared.
         for seconds, client in furthest:
             if seconds >= min(furthest[0][0], _SLOW_SECONDS):
                 client.drop()
         return self._note("descriptors", bool(furthest))
 
     def free_uploads(self, wanted: int) -> bool:
-        """Whether slow uploads of so many bytes were dropped."""
+        """Drops slow uploads, and returns whether that freed `wanted` bytes."""
         if time.monotonic() - self._has_freed_uploads_at < _RETRY_SECONDS:
-            return True  # Their handlers have yet to let go.
+            return True  # Uploads were just dropped, and their handlers have yet to free the bytes.
         if self._was_just_in_vain("uploads"):
             return False
         uploading = [each for each in (*self.clients.values(), *self.grpc_uploads) if each.uploaded_bytes()]
@@ -97,7 +101,7 @@ class ConnectionLimiter:
         return self._note("uploads", has_freed)
 
     def note_unread(self, client: Client, size: int) -> None:
-        """What waits in this process for a client to read it."""
+        """Records that `size` bytes of replies wait in this process for the client to read them."""
         self._unread_bytes += size - self._unread.pop(client, 0)
         if size:
             self._unread[client] = size
@@ -125,7 +129,7 @@ def _behind(clients: Iterable[Client]) -> list[tuple[float, Client]]:
 
 
 def _drop_the_slow(clients: list[Client], wanted: int, size_of: Callable[[Client], int]) -> bool:
-    """The largest first, so that few are dropped."""
+    """Drops the largest slow clients first, so that few go. Returns whether `wanted` bytes were freed."""
     slow = [client for seconds, client in _behind(clients) if seconds > _SLOW_SECONDS]
     for client in sorted(slow, key=size_of, reverse=True):
         if wanted <= 0:

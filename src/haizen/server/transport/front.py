@@ -12,11 +12,11 @@ from haizen.server.transport.connection_limiter import CONNECTION_LIMITER
 
 class Port(Protocol):
     async def run(self) -> None:
-        """Returns after `close`, once the requests in flight are answered."""
+        """Serves the port. It returns after `close`, once the requests in flight are answered."""
         ...
 
     def close(self) -> None:
-        """A second call stops waiting for requests in flight."""
+        """Stops taking requests. A second call also stops waiting for the requests in flight."""
         ...
 
 
@@ -39,7 +39,10 @@ async def serve_until_signalled(
             port.close()
 
     async def give_up_at_last() -> None:
-        """Only a stream or a long queue outlasts the grace. Ending the workers gives each its error."""
+        """Stops the server after the grace period, so that each remaining request gets an error.
+
+        Only a stream or a long queue lasts that long.
+        """
         await is_closing.wait()
         await asyncio.sleep(server.grace() + 1)
         await server.stop()

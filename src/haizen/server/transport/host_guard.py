@@ -10,11 +10,11 @@ from haizen.core.messages import Headers
 
 @dataclass(frozen=True)
 class Access:
-    """Who may call a listener that asks for no key, beside its own pages."""
+    """The hosts and origins, beside the server's own, that may call a listener that asks for no key."""
 
     hosts: Collection[str] = ()
     origins: Collection[str] = ()
-    setting: str = "--allow-host"  # Where `hosts` came from, for messages.
+    setting: str = "--allow-host"  # The setting that gave `hosts`, for messages.
 
 
 class HostGuard:
@@ -54,14 +54,14 @@ class HostGuard:
         if name in self._names or name == "localhost" or name.endswith(".localhost"):
             return True
         try:
-            ipaddress.ip_address(name)  # An address cannot be rebound.
+            ipaddress.ip_address(name)  # DNS rebinding needs a name, so an IP address is safe.
         except ValueError:
             return False
         return True
 
 
 def _name(host: str) -> str:
-    """Without its port."""
+    """Returns the host's name in lower case, without its port."""
     return (
         (host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]).lower().rstrip(".")
     )

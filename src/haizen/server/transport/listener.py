@@ -24,10 +24,10 @@ _POLL_SECONDS = 0.05
 
 @dataclass(frozen=True)
 class Address:
-    host: str  # Or, with no port, the path of a Unix socket.
+    host: str  # If `port` is None, this is the path of a Unix socket.
     port: int | None
     tls: tuple[str, str] | None = None  # The certificate's file and the key's.
-    setting: str = "--port"  # Where it came from, for messages.
+    setting: str = "--port"  # The setting that gave the address, for messages.
 
     @property
     def place(self) -> tuple[str, int | None]:
@@ -68,7 +68,7 @@ class Listener:
         self._closed = asyncio.Event()
 
     async def run(self) -> None:
-        """Returns after `close`, once the requests in flight are answered."""
+        """Serves the port. It returns after `close`, once the requests in flight are answered."""
         settings, loop = self._settings, asyncio.get_running_loop()
         connect = functools.partial(Connection, settings)
         server: TlsServer | asyncio.Server
@@ -89,7 +89,7 @@ class Listener:
             Path(self._where.host).unlink(missing_ok=True)
 
     def close(self) -> None:
-        """A second call stops waiting for requests in flight."""
+        """Stops taking requests. A second call also stops waiting for the requests in flight."""
         if self._closed.is_set():
             for connection in list(self._settings.connections):
                 connection.abort()

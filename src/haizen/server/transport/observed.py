@@ -1,4 +1,4 @@
-"""Around a listener's routes, only while something observes them: each request's id, trail and status."""
+"""Record each HTTP request's id, trace and status. It is used only if telemetry is on."""
 
 from haizen.core.errors import Cancelled
 from haizen.server.telemetry.observer import Observer

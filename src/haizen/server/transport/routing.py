@@ -17,15 +17,16 @@ from haizen.server.transport.http.exchange import Exchange
 
 @dataclass(frozen=True)
 class Route:
-    method: str  # "*" takes those that no other route of its path does.
+    method: str  # "*" matches every method that no other route of this path has.
     path: str  # Its {parameters} reach the handler in `Exchange.parts`.
     handler: Handler
     need: Need = "predict"  # What a caller's key must allow.
-    form_of: Callable[[HaizenError], Result] = error_result  # For a refusal of that key.
+    # This encodes a refusal of the key in the route's own protocol.
+    form_of: Callable[[HaizenError], Result] = error_result
 
 
 class Profile:
-    """A fixed path costs one dictionary look-up."""
+    """Routes a listener's requests. A path with no parameters costs one dictionary look-up."""
 
     def __init__(
         self, routes: Iterable[Route], guard: HostGuard | None, admission: Admission | None = None

@@ -21,7 +21,7 @@ _MAX_SKEW_SECONDS = 15 * 60
 
 class Signature:
     def __init__(self, exchange: Exchange) -> None:
-        """Checks all that needs no body."""
+        """Makes all the checks that do not need the body."""
         self._exchange, headers = exchange, exchange.headers
         if not (found := _FORM.fullmatch(header(headers, b"authorization"))):
             raise Unauthorized("the Authorization header is not a whole SigV4 signature")
@@ -33,7 +33,7 @@ class Signature:
             raise Unauthorized("a SigV4 signature needs X-Amz-Date, as in 20260131T120000Z") from None
         if abs(time.time() - signed_at) > _MAX_SKEW_SECONDS or self._date[:8] != self._credential_scope[:8]:
             raise Unauthorized("Signature expired: the request's time is over 15 minutes from the server's")
-        # X-Amz-Target names the operation, and others choose the model.
+        # X-Amz-Target names the operation, and SageMaker's headers choose the model, so all must be signed.
         needed = {
             b"host",
             *(name for name, _ in headers if name.startswith((b"x-amz-target", b"x-amzn-sagem"))),
@@ -56,7 +56,7 @@ class Signature:
             b"%s:%s\n" % (name, b",".join(b" ".join(v.split()) for n, v in exchange.headers if n == name))
             for name in self._signed.split(b";")
         )
-        path = quote(exchange.raw_path).encode()  # Escaped twice, as for every service but S3.
+        path = quote(exchange.raw_path).encode()  # SigV4 escapes the path twice for every service but S3.
         start = exchange.method.encode(), path, b"&".join(map(b"=".join, query))
         return b"\n".join((*start, headers, self._signed, _hashed(body)))
 

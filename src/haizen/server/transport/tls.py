@@ -37,7 +37,7 @@ class TlsServer:
         self._accepting.add_done_callback(lambda _: listening.close())
 
     def close(self) -> None:
-        """Connections that have finished their handshakes stay open."""
+        """Stops accepting. Connections that have finished their handshakes stay open."""
         for task in (self._accepting, *self._handshakes):
             task.cancel()
 
@@ -68,7 +68,7 @@ class TlsServer:
 
 
 class _Handshake:
-    """The current task, as one of the connection limiter's clients."""
+    """Presents the current task's TLS handshake to the connection limiter as a client."""
 
     def __init__(self) -> None:
         self._task, self._began = asyncio.current_task(), time.monotonic()

@@ -1,4 +1,4 @@
-"""A connection to the database. It has a thread of its own, and no call outlasts its time."""
+"""A connection to the database. It has a thread of its own, and every call has a time-out."""
 
 import asyncio
 import contextlib
@@ -19,7 +19,7 @@ from haizen.server.state.base import StateUnavailable
 T = TypeVar("T")
 Connection = psycopg.Connection[TupleRow]
 
-# libpq would take the rest of a password with one of these in it for a host, and name that in its errors.
+# If a password holds an unescaped @, / or ?, libpq takes part of it for a host and shows that in errors.
 _UNAMBIGUOUS_URL = re.compile(r"postgres(ql)?://([^@/?]*@)?[^@]*")
 _DEFAULTS = {"application_name": "haizen", "connect_timeout": 3, "target_session_attrs": "read-write"}
 _SESSION = """
@@ -29,18 +29,18 @@ _SESSION = """
 
 
 class Database:
-    """Where it is. `name` is fit for any message."""
+    """The database's address and credentials. `name` holds no secret, so messages may show it."""
 
     def __init__(self, url: str) -> None:
         given = None
-        with contextlib.suppress(psycopg.Error, ValueError):  # Its message may quote the password.
+        with contextlib.suppress(psycopg.Error, ValueError):  # libpq's message may quote the password.
             given = conninfo_to_dict(url) if _UNAMBIGUOUS_URL.fullmatch(url) else None
         if given is None:
             raise SetupError(
                 "the state's URL must be like postgresql://USER:PASSWORD@HOST:PORT/DATABASE, with only "
                 "libpq's parameters, and with any @ / ? & % or space in a value percent-encoded"
             )
-        if password := os.environ.pop("PGPASSWORD", ""):  # Or every worker would inherit it.
+        if password := os.environ.pop("PGPASSWORD", ""):  # It is removed so that no worker inherits it.
             given.setdefault("password", password)
         self._settings: dict[str, Any] = _DEFAULTS | given | {"client_encoding": "utf8"}
         place = ":".join(str(given[key]) for key in ("host", "port") if given.get(key)) or "this machine"
@@ -51,13 +51,14 @@ class Database:
 
 
 class Link:
-    """It connects when it is first needed, and again after any failure. Calls run in turn."""
+    """Runs calls one at a time on a connection, which it opens on first use and after any failure."""
 
     def __init__(self, database: Database, seconds: float) -> None:
         self._database, self._seconds = database, seconds
         self._thread = ThreadPoolExecutor(1, "haizen-state")
         self._connection: Connection | None = None
-        self._socket: socket.socket | None = None  # The connection's, for another thread to shut.
+        # A duplicate of the connection's socket, which another thread can shut down.
+        self._socket: socket.socket | None = None
         self._is_closed = False
 
     def __enter__(self) -> Self:
@@ -70,7 +71,7 @@ class Link:
         self._thread.shutdown(wait=False)
 
     async def call(self, work: Callable[[Connection], T]) -> T:
-        """If it fails or is cancelled, what it wrote may still have been committed."""
+        """Runs `work` on the link's thread. After a failure or a cancel, its writes may have committed."""
         try:
             async with asyncio.timeout(self._seconds):
                 return await asyncio.get_running_loop().run_in_executor(self._thread, self._run, work)
@@ -105,7 +106,7 @@ class Link:
         return connection
 
     def _cut(self) -> None:
-        """Nothing else wakes a thread that waits for a machine that has gone silent."""
+        """Shuts the socket down, which is the only way to wake a thread that waits for a silent database."""
         if own := self._socket:
             with contextlib.suppress(OSError):
                 own.shutdown(socket.SHUT_RDWR)

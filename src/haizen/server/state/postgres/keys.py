@@ -1,4 +1,4 @@
-"""A shared state with no keys must not open a front that had some."""
+"""Refuse to start a front without keys on a shared state, if this machine has known keys before."""
 
 import contextlib
 
@@ -11,7 +11,7 @@ from haizen.server.state.sqlite import Store
 
 
 def keys_of(shared: State, guards_predictions: bool | None) -> Keys:
-    """A file in this machine's state remembers that the database has had keys."""
+    """Returns the shared state's keys. A file on this machine records that the database has had some."""
     assert isinstance(shared, SharedStore)
     name, own = shared.database.name, Store()
     mark = own.folder / f"had-keys-{cache_key(name)}"

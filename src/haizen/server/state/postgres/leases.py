@@ -1,4 +1,4 @@
-"""A duty is one front's for as long as it renews its lease. No two machines' clocks are compared."""
+"""A durable task belongs to one front for as long as it renews its lease. No clocks are compared."""
 
 import asyncio
 import contextlib
@@ -13,7 +13,8 @@ from haizen.server.state.base import StateUnavailable
 Query = Callable[..., Awaitable[list[tuple[Any, ...]]]]
 
 _LEASE = timedelta(seconds=10)
-_TRUSTED_SECONDS = 8  # From before the lease was asked for. The rest is for the work to stop in.
+# A front trusts its lease for this long from when it asked for it. The rest of the lease lets the work stop.
+_TRUSTED_SECONDS = 8
 _RENEWAL_SECONDS = 1
 
 _TAKE = """
@@ -26,7 +27,7 @@ _GIVE_BACK = "DELETE FROM haizen_leases WHERE duty = %s AND holder = %s"
 
 
 async def under_a_lease(query: Query, durable_task: str, work: Callable[[], Awaitable[None]]) -> bool:
-    """As `State.alone`."""
+    """Implements `State.alone` with a lease."""
     clock, holder = asyncio.get_running_loop().time, secrets.token_hex(8)
     limit = asyncio.timeout_at(clock() + _TRUSTED_SECONDS)
 

@@ -1,4 +1,4 @@
-"""The shared records. Each front has them all in memory and reads them there, so only a change ever waits."""
+"""The shared records. Each front reads them from its own memory, so only a change waits for the database."""
 
 import asyncio
 import contextlib
@@ -22,7 +22,7 @@ from haizen.server.state.records import snapshots_of
 
 T = TypeVar("T")
 
-POLL_SECONDS = 0.5  # A notice usually comes first. This also finds out that the database has gone.
+POLL_SECONDS = 0.5  # A notification usually comes first. Polling also detects an outage.
 _ANSWER_SECONDS = 5
 _MIGRATION_SECONDS = 60
 _NOTICE_SECONDS = 2
@@ -46,7 +46,7 @@ class _Row:
 
 @contextlib.asynccontextmanager
 async def connected(url: str) -> AsyncIterator["SharedStore"]:
-    """It fails if the database cannot be read, since a front that started without it would know no key."""
+    """Opens the shared state. It fails if the database cannot be read, since the front would know no key."""
     database = Database(url)
     with Link(database, _MIGRATION_SECONDS) as link:
         await link.call(functools.partial(tables.migrate, database))
@@ -68,15 +68,16 @@ class SharedStore(State):
     def __init__(self, database: Database, link: Link) -> None:
         self.database, self._link = database, link
         self.folder = home_folder() / "state"
-        self._rows: dict[str, dict[str, _Row]] = {}  # By kind and name.
+        self._rows: dict[str, dict[str, _Row]] = {}  # The rows by kind and name.
         self._watchers: defaultdict[str, list[Callable[[str], None]]] = defaultdict(list)
-        self._turn = asyncio.Lock()  # So that an older reading never overwrites what this front has written.
+        # Queries run one at a time, so that an older read never overwrites what this front has written.
+        self._turn = asyncio.Lock()
         self._has_news = asyncio.Event()
         self._identity: object = None
         self._stamp: int | None = None
         self._revision = 0
         self._is_claimed = False
-        self.outage = ""  # Why the last reading failed, if it did.
+        self.outage = ""  # Why the database cannot be used now, or empty if it can.
 
     def all(self, kind: str, form: type[T]) -> dict[str, T]:
         return {name: self._decoded(row, form) for name, row in self._rows.get(kind, {}).items()}
@@ -110,7 +111,8 @@ class SharedStore(State):
     async def swap(self, kind: str, name: str, record: object | None) -> bool:
         body, stamp, before = None, new_stamp(), self._rows.get(kind, {}).get(name)
         if record is not None:
-            self.get(kind, name, type(record))  # One that cannot be read must not be overwritten.
+            # This raises for a record that cannot be decoded, which must not be overwritten.
+            self.get(kind, name, type(record))
             body = msgspec.json.encode(record).decode()
         values = (
             len(tables.MIGRATIONS),
@@ -153,7 +155,7 @@ class SharedStore(State):
 
     @contextlib.asynccontextmanager
     async def _in_turn(self, on_failure: str) -> AsyncIterator[None]:
-        """During an outage only `keep_up` tries the database, and all else is refused at once."""
+        """Takes the lock for a query. During an outage it refuses at once, and only `keep_up` retries."""
         self._check_it_is_there()
         async with self._turn:
             self._check_it_is_there()
@@ -174,7 +176,7 @@ class SharedStore(State):
 
     async def _read(self) -> None:
         found = await self._link.rows("SELECT format, identity, stamp FROM haizen_state")
-        # To follow one that is empty would drop every key, and so open the server.
+        # Following an emptied or replaced database would drop every key, and so open the server.
         if not found or self._identity not in (None, found[0][1]):
             raise SetupError(f"{self.database.name} has lost its state; restore it, or restart this front")
         number, identity, stamp = found[0]
@@ -197,7 +199,8 @@ class SharedStore(State):
                 for on_change in watchers:
                     try:
                         on_change(name)
-                    except Exception as error:  # One record must not keep this front from all the others.
+                    except Exception as error:
+                        # One bad record must not keep this front from following the others.
                         log.warning(f"{name}: {one_line(error)}")
 
     async def keep_up(self) -> None:

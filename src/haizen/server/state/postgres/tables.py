@@ -4,7 +4,8 @@ from haizen.core.errors import SetupError
 from haizen.server.state.postgres.connection import Connection, Database
 
 # Each write is one call of a function, so a front that is cut off or frozen never holds a lock. The row of
-# haizen_state is the one lock, which keeps a copy from being deleted as a record comes to need it.
+# haizen_state is the only lock. It keeps a snapshot (a row of haizen_copies) from being deleted just as a
+# record begins to name it.
 _FIRST = """
 CREATE TABLE haizen_state (
     format integer NOT NULL,
@@ -84,7 +85,7 @@ _MIGRATION_LOCK = int.from_bytes(b"haizen")
 def migrate(database: Database, connection: Connection) -> None:
     with connection.transaction():
         connection.execute("SELECT pg_advisory_xact_lock(%s)", (_MIGRATION_LOCK,))
-        # Not to_regclass, whose cache may not know of what the lock's last holder made.
+        # to_regclass would not do, because its cache may miss a table that the lock's last holder made.
         has_tables = connection.execute(
             "SELECT 1 FROM pg_class WHERE relname = 'haizen_state' AND pg_table_is_visible(oid)"
         ).fetchone()

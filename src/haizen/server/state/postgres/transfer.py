@@ -10,7 +10,7 @@ from haizen.artifacts.snapshots.store import SnapshotStore
 from haizen.core.errors import SetupError
 from haizen.server.state.postgres.connection import Database, Link
 
-HELD_FOR = timedelta(hours=1)  # A front that dies in a deploy leaves its copy for this long.
+HELD_FOR = timedelta(hours=1)  # A front that dies during a deploy leaves its snapshot for this long.
 _CHUNK_BYTES = 1 << 20
 _CHUNK_SECONDS = 15
 _BEGIN = """
@@ -24,7 +24,7 @@ _PUT = """
 
 
 async def upload(database: Database, folder: Path) -> None:
-    """Its id is the folder's name. It is safe from other fronts' sweeps from its first chunk on."""
+    """Uploads a snapshot under its folder's name. A hold protects it from other fronts' sweeps."""
     with Link(database, _CHUNK_SECONDS) as link, tempfile.TemporaryFile(dir=folder.parent) as file:
         if await link.rows(_BEGIN, folder.name, HELD_FOR) != [(None,)]:
             return

@@ -1,7 +1,7 @@
 """Count gRPC's messages that are still arriving against the same budget as HTTP's bodies.
 
-gRPC shows a message only once it is whole. So what a connection holds is what the kernel has received on it,
-less the messages that have been handed over. Only Linux tells the former.
+gRPC shows a message only once it is whole. So a connection holds the bytes that the kernel has received on
+it, minus the messages that gRPC has delivered. Only Linux reports the kernel's count.
 """
 
 import asyncio
@@ -21,9 +21,10 @@ from haizen.server.transport.grpc.received_bytes import address_of, bytes_receiv
 _REFUSED = object()
 _TOO_MANY_SILENT = "too many connections hold a silent call open, and this one was silent the longest"
 _LOOK_SECONDS = 0.05
-_IDLE_LOOK_SECONDS = 10.0  # While the budget is out of reach, a look only forgets closed connections.
-_MOST_TIME_LOOKING = 0.1  # As a share of the front's time.
-_OVERHEAD_BYTES, _OVERHEAD_SHARE = 512, 0.01  # For a message's headers, frames and TLS records.
+# While the budget cannot be exceeded, scans are this rare and only forget closed connections.
+_IDLE_LOOK_SECONDS = 10.0
+_MOST_TIME_LOOKING = 0.1  # Scans may take at most this share of the front's time.
+_OVERHEAD_BYTES, _OVERHEAD_SHARE = 512, 0.01  # These allow for a message's headers, frames and TLS records.
 
 
 class _Peer:
@@ -31,14 +32,15 @@ class _Peer:
 
     def __init__(self, max_bytes: int) -> None:
         self.max_bytes = max_bytes
-        self.reads: dict[asyncio.Timeout, float] = {}  # Those that wait for a message, with their starts.
-        self.refusal = NO_ROOM_FOR_A_BODY  # What a call is told if it is refused.
-        self.handed_over = 0.0  # Since the last look.
+        # The calls that are waiting for a message, each with the time when it began to wait.
+        self.reads: dict[asyncio.Timeout, float] = {}
+        self.refusal = NO_ROOM_FOR_A_BODY  # The message that a refused call gets.
+        self.handed_over = 0.0  # The bytes that gRPC has delivered since the last scan.
         self._received = self._held = 0
         self._kept_up_until = 0.0
 
     def note(self, received: int, now: float) -> None:
-        """`received` is the connection's total. A smaller one is a new connection from the same port."""
+        """Takes the connection's total of received bytes. A smaller total means that it has reconnected."""
         new = received - self._received if received >= self._received else received
         self._held = max(0, min(int(self._held + new - self.handed_over), self.most_bytes))
         self._received, self.handed_over = received, 0
@@ -70,11 +72,11 @@ class Arrivals:
     """The messages that are arriving at one port."""
 
     def __init__(self, max_bytes: int, budget: int, max_waiting: int) -> None:
-        """gRPC never closes a connection that has a call open, so only `max_waiting` may have silent ones."""
+        """At most `max_waiting` connections may have a silent call, since gRPC never closes those itself."""
         self._max_waiting = max_waiting
         self._waiting: OrderedDict[_Peer, None] = (
             OrderedDict()
-        )  # The one that has been silent longest is first.
+        )  # The connection that has been silent the longest comes first.
         self._max_bytes, self._budget = max_bytes, max(budget, max_bytes)
         self._peers: dict[str, _Peer] = {}
         self._reads = 0
@@ -82,7 +84,7 @@ class Arrivals:
         self._counted_bytes = 0
 
     async def wait_for(self, client: Awaitable[Any], context: Any, is_a_read: bool = True) -> Any:
-        """Awaits the call's next message, or its client's leaving. It may be refused to make room."""
+        """Awaits the call's next message, or its client's leaving. The call may be aborted to make room."""
         if (peer := self._peers.get(name := context.peer())) is None:
             peer = self._peers[name] = _Peer(self._max_bytes)
         self._waiting[peer], peer.refusal = None, NO_ROOM_FOR_A_BODY
@@ -126,7 +128,7 @@ class Arrivals:
             may_be_over = self._reads and others + self._reads * self._max_bytes > self._budget
             is_due = self._peers and now - looked_at > _IDLE_LOOK_SECONDS
             if self._counted_bytes or is_due or (may_be_over and self._has_a_lingering_read(now)):
-                with contextlib.suppress(OSError):  # There is no descriptor to look with.
+                with contextlib.suppress(OSError):  # The scan itself needs a free descriptor.
                     self._look(bytes_received(port), now)
                 looked_at = now
             pause = (time.monotonic() - now) / _MOST_TIME_LOOKING
@@ -147,7 +149,7 @@ class Arrivals:
             excess := CONNECTION_LIMITER.arriving_bytes - self._budget
         ) <= 0 or CONNECTION_LIMITER.free_uploads(excess):
             return
-        # As over HTTP, small messages get twice the budget. Those nearest to their end are kept.
+        # As over HTTP, small messages may fill twice the budget. The messages nearest to completion are kept.
         excess = self._count(holding) - self._budget
         for peer in sorted(holding, key=lambda each: each.uploaded_bytes() <= MB):
             while (held := peer.uploaded_bytes()) and excess > (0 if held > MB else self._budget):
@@ -156,7 +158,7 @@ class Arrivals:
         self._count(holding)
 
     def _count(self, holding: list[_Peer]) -> int:
-        """Tells the connection limiter what these hold. Returns the bytes that are arriving on all ports."""
+        """Reports these peers to the connection limiter, and returns the bytes arriving on all ports."""
         CONNECTION_LIMITER.grpc_uploads.difference_update(self._counted)
         CONNECTION_LIMITER.grpc_uploads.update(holding)
         before, self._counted_bytes = self._counted_bytes, sum(map(_Peer.uploaded_bytes, holding))

@@ -22,9 +22,9 @@ _CODES = {
     413: _Code.RESOURCE_EXHAUSTED, 429: _Code.RESOURCE_EXHAUSTED, 499: _Code.CANCELLED,
     501: _Code.UNIMPLEMENTED, 503: _Code.UNAVAILABLE, 504: _Code.DEADLINE_EXCEEDED,
 }  # fmt: skip
-_MAX_DETAILS_BYTES = 1024  # They travel in a header, which clients bound.
+_MAX_DETAILS_BYTES = 1024  # An error's details travel in a header, whose size clients limit.
 
-# Takes the request's bytes and gRPC's context. Gives a message, or its bytes.
+# A method takes the request's bytes and gRPC's context, and returns a message or its bytes.
 Unary = Callable[[bytes, Any], Awaitable[Any]]
 Streaming = Callable[[AsyncIterator[bytes], Any], AsyncIterator[Any]]
 
@@ -85,12 +85,12 @@ async def result_unless_cancelled(queued: QueuedRequest, deployment: Deployment)
         return await asyncio.shield(queued.result)
     except asyncio.CancelledError:
         deployment.abandon(queued, Cancelled("the client left"))
-        queued.result.exception()  # Marks it as seen.
+        queued.result.exception()  # Reading the exception keeps asyncio from logging it as never retrieved.
         raise
 
 
 async def ask(endpoint: Endpoint, deployment: Deployment, request: Request, context: Any) -> Result:
-    """The model's answer. Any failure is raised."""
+    """Returns the model's answer to a request, and raises a HaizenError for any failure."""
     with recorded(endpoint):
         left = context.time_remaining()
         queued = deployment.submit(

@@ -11,4 +11,4 @@ def require_grpc(needed_for: str, *also: str) -> None:
         raise MissingExtra(needed_for, "grpc")
     os.environ.setdefault(
         "GRPC_ENABLE_FORK_SUPPORT", "0"
-    )  # Workers exec at once, and its fork hooks can hang.
+    )  # Workers exec at once, so they need no fork hooks, and gRPC's hooks can hang.

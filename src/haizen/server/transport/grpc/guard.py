@@ -11,7 +11,7 @@ from haizen.server.transport.grpc.wrapping import WrappedService
 
 
 class Guarded(WrappedService):
-    """`needs` is by a method's full name. Any other method needs a key that may predict."""
+    """Checks keys before each method. `needs` maps full method names to a need, "predict" by default."""
 
     def __init__(self, service: Any, keys: Keys, needs: Mapping[str, Need]) -> None:
         super().__init__(service)
@@ -28,7 +28,7 @@ class Guarded(WrappedService):
                 await context.abort(*status_of(error))
 
         async def each_admitted(requests: AsyncIterator[Any], context: Any) -> AsyncIterator[Any]:
-            """A key may be revoked, or reach its rate, while a stream is open."""
+            """Checks each message, since a key may be revoked or reach its rate while a stream is open."""
             async for request in requests:
                 await admit(context)
                 yield request

@@ -1,4 +1,4 @@
-"""Around a gRPC port's methods, only while something observes them: each call's id, trail and status."""
+"""Record each gRPC call's request id, trace and status. It is used only if telemetry is on."""
 
 import asyncio
 import contextlib
@@ -16,7 +16,7 @@ from haizen.server.transport.grpc.wrapping import WrappedService
 
 _Code = grpc.StatusCode
 _BY_NUMBER = {code.value[0]: code for code in _Code}
-# As OpenTelemetry's conventions have them.
+# OpenTelemetry's conventions count these codes as the server's errors.
 _THE_SERVERS_FAULT = {
     _Code.UNKNOWN, _Code.DEADLINE_EXCEEDED, _Code.UNIMPLEMENTED, _Code.INTERNAL, _Code.UNAVAILABLE,
     _Code.DATA_LOSS,
@@ -51,7 +51,7 @@ class GrpcObserved(WrappedService):
         request_trace.client = (
             unquote(context.peer()).partition(":")[2].rpartition(":")[0].strip("[]") or None
         )
-        # A trailer, since a client retries no call whose headers it has had.
+        # The id goes in a trailer, because a client never retries a call once it has received headers.
         set_trailer(context, REQUEST_ID.decode(), request_trace.request_id)
         otherwise = _Code.UNKNOWN
         try:

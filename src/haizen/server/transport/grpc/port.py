@@ -19,18 +19,20 @@ from haizen.server.transport.grpc.wrapping import WrappedService
 from haizen.server.transport.listener import Address, bind
 
 _WATCH = "/grpc.health.v1.Health/Watch"
-_UNTIL_CLOSED_AGAIN = 1e8  # Seconds.
-# gRPC turns newcomers away from a full port, so where few connections fit, an idle one must leave soon.
+# A graceful stop waits this many seconds, which in effect means until a second `close`.
+_UNTIL_CLOSED_AGAIN = 1e8
+# gRPC refuses new connections when a port is full, so if few connections fit, an idle one is closed sooner.
 # Its client reconnects by itself for the next call.
 _HANDSHAKE_MS, _IDLE_MS, _IDLE_MS_IF_FEW, _FEW_CONNECTIONS = 5_000, 75_000, 10_000, 10_000
-_PING_MS = 60_000  # This ends the calls of a client that has vanished.
+_PING_MS = 60_000  # Pings end the calls of a client that has vanished.
 _SHARE_OF_DESCRIPTORS = 1 / 3  # TorchServe has two gRPC ports, and HTTP needs its share too.
 
 
 class _Counted(WrappedService):
-    """Reads each message within the budget.
+    """Reads each message within the budget for arriving bytes.
 
-    Every method becomes one that takes a stream, since gRPC reads any other's message before it calls us.
+    Every method is registered as one that takes a stream, because for any other kind gRPC reads the whole
+    message before it calls the handler.
     """
 
     def __init__(self, service: Any, arrivals: Arrivals) -> None:
@@ -55,7 +57,7 @@ class _Counted(WrappedService):
         async def replies(_: object, context: Any) -> None:
             given = requests(context) if handler.request_streaming else await the_request(context)
             answering = (handler.stream_stream or handler.unary_stream)(given, context)
-            if not inspect.isasyncgen(answering):  # It writes its own replies.
+            if not inspect.isasyncgen(answering):  # This handler writes its own replies.
                 await answering
                 return
             async with contextlib.aclosing(answering):
@@ -97,7 +99,7 @@ class GrpcPort:
         options = [
             ("grpc.max_receive_message_length", max_bytes),
             ("grpc.so_reuseport", 0),
-            # gRPC otherwise cancels calls at random once 1,000 wait to be taken. Its hard limit is this.
+            # By default gRPC cancels calls at random once 1,000 are pending. This value is its hard limit.
             ("grpc.server.max_pending_requests", 3000),
         ]
         if not is_private:
@@ -111,7 +113,7 @@ class GrpcPort:
                 ("grpc.keepalive_time_ms", _PING_MS),
             ]
         self._server = grpc.aio.server(handlers=services, options=options)
-        bind(where).close()  # gRPC does not say why it cannot listen.
+        bind(where).close()  # A trial bind gives a clear error, since gRPC does not say why it cannot listen.
         target = f"[{where.host}]:{where.port}" if ":" in where.host else f"{where.host}:{where.port}"
         try:
             if where.tls:

@@ -20,7 +20,7 @@ _Response = health_pb2.HealthCheckResponse
 
 
 class Health:
-    """The empty name and each service stand for the whole server. A model's name stands for that model."""
+    """The health service. An empty name or a service's name means the server, and any other a model."""
 
     def __init__(self, server: Server, services: Sequence[str], closing: asyncio.Event) -> None:
         self._server, self._services, self._closing = server, services, closing
@@ -62,7 +62,7 @@ class Health:
 
 
 def reflection_services(services: Sequence[str], pool: descriptor_pool.DescriptorPool) -> list[Any]:
-    """v1 and v1alpha have the same messages."""
+    """Returns reflection under both v1 and v1alpha, which have the same messages."""
     for module in (health_pb2, reflection_pb2):
         pool.AddSerializedFile(module.DESCRIPTOR.serialized_pb)
     servicer = reflection.aio.ReflectionServicer([*services, _HEALTH, _REFLECTION.format("v1alpha")], pool)

@@ -1,4 +1,4 @@
-"""Put something around each method of a gRPC service."""
+"""The base of the classes that wrap each method of a gRPC service."""
 
 import abc
 from typing import Any
@@ -19,4 +19,4 @@ class WrappedService(grpc.GenericRpcHandler, abc.ABC):
 
     @abc.abstractmethod
     def _wrapped(self, handler: Any, method: str) -> Any:
-        """Called once for each method."""
+        """Returns the handler to use in place of `handler`. It is called once for each method."""

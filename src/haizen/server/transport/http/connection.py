@@ -1,4 +1,4 @@
-"""An HTTP/1.1 connection: its requests take turns, and its client may not stall."""
+"""An HTTP/1.1 connection, which answers its requests in order and ends a client that stalls."""
 
 import asyncio
 import contextlib
@@ -23,10 +23,10 @@ from haizen.server.transport.http.request_reader import RequestReader
 
 Handler = Callable[[Exchange], Awaitable[None]]
 
-# Longer than common load balancers keep an idle connection, so that they are the ones to close it.
+# This is longer than common load balancers keep an idle connection, so that they close it first.
 _KEEP_ALIVE_SECONDS = 75
 _LINGER_SECONDS = 5.0
-_UNSENT_IN_THE_KERNEL = 128 * 1024  # Of a stream.
+_UNSENT_IN_THE_KERNEL = 128 * 1024  # The most unsent bytes of a streamed reply that the kernel may hold.
 _FIRST_PROBE_SECONDS, _LONGEST_PROBE_SECONDS = 0.002, 0.25
 _WORTH_A_COPY_BYTES = 16 * 1024
 
@@ -37,11 +37,12 @@ class ConnectionSettings:
 
     handler: Handler
     scheme: str
-    is_private: bool  # For the server's own workers, which are never dropped for another client.
+    # A private port serves the server's own workers, whose connections are never dropped for another client.
+    is_private: bool
     is_closing: bool = False
     connections: set["Connection"] = field(default_factory=set)
     tasks: dict[Exchange, "asyncio.Task[None]"] = field(default_factory=dict)
-    # Each request starts from a copy, so that none inherits another's key or trail.
+    # Each request runs in a copy of this context, so that none inherits another's key or trace.
     context: contextvars.Context = field(default_factory=contextvars.copy_context)
 
 
@@ -50,15 +51,17 @@ class Connection(asyncio.Protocol):
         self._settings, self._loop, self.scheme = settings, asyncio.get_running_loop(), settings.scheme
         self._reader = RequestReader(self, self._on_exchange)
         self._answering: Exchange | None = None
-        self._waiting: deque[Exchange] = deque()  # Sent before their client had read the last reply.
+        # Pipelined requests, which were sent before the previous reply ended.
+        self._waiting: deque[Exchange] = deque()
         self._is_paused = self._is_dropped = self._is_lost = False
-        self._drained: asyncio.Event | None = None  # While the client is behind with reading.
+        # This exists only while the client is behind with reading.
+        self._drained: asyncio.Event | None = None
         self._idle_since: float | None = None
         self._has_started_one_behind = False
-        self._has_sent_all = False  # Its client has closed at least its own half.
+        self._has_sent_all = False  # The client has closed at least its sending half.
         self._is_a_byte_ahead = False  # The first byte of the next reply has been sent.
         self._refusal: HaizenError | None = (
-            None  # Of what followed the requests that are still to be answered.
+            None  # The error for invalid bytes, which is sent after the earlier requests are answered.
         )
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -69,7 +72,8 @@ class Connection(asyncio.Protocol):
         self._progress = Progress(self._descriptor)
         self._settings.connections.add(self)
         self._check_for_a_stall()
-        if self._settings.is_closing:  # It was in its TLS handshake when the others were told.
+        # The connection was still in its TLS handshake when the port closed the others.
+        if self._settings.is_closing:
             self.abort()
         elif not self._settings.is_private:
             has_room = CONNECTION_LIMITER.has_room_for(self._descriptor)
@@ -114,10 +118,10 @@ class Connection(asyncio.Protocol):
                 self._progress.note(reader.body_bytes - body_bytes)
 
     def eof_received(self) -> bool:
-        """Returns whether to stay open, for a client that may have closed only its own half.
+        """Returns whether to stay open, since the client may have closed only its sending half.
 
-        One that has left looks the same until it is sent something, which it answers with a reset. Every
-        reply starts with the same letter, so that is sent ahead, or else the start of the next chunk.
+        A client that has left looks the same until it is sent a byte, which it answers with a reset. So one
+        byte is sent early: the "H" that starts every reply, or else the start of the next chunk.
         """
         exchange = self._answering
         if not exchange or not exchange.is_whole or self.scheme == "https":  # asyncio cannot half-close TLS.
@@ -133,7 +137,7 @@ class Connection(asyncio.Protocol):
         return True
 
     def _look_for_a_reset(self, waited: float) -> None:
-        """The loop no longer watches a socket that has nothing more to read."""
+        """Polls for a reset, because the event loop stops watching a socket that has reached its end."""
         if self._transport.is_closing():
             return
         if self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
@@ -159,7 +163,7 @@ class Connection(asyncio.Protocol):
             self.pause_reading()
 
     def _start_the_next(self) -> None:
-        """A client may send one more request before it reads a large reply, so two replies can wait."""
+        """Starts the next request. While the client is behind with one reply, only one more may start."""
         if not self._waiting or self._answering or self._has_started_one_behind:
             return
         if not self._transport.is_closing():
@@ -203,7 +207,7 @@ class Connection(asyncio.Protocol):
     def on_over(self, exchange: Exchange) -> None:
         self._answering = None
         if self._drained:
-            self.pause_writing()  # What waits for the client has grown.
+            self.pause_writing()  # This tells the limiter that more bytes now wait for the client.
         if exchange.closes:
             self._transport.close()
         elif self._waiting:
@@ -217,7 +221,11 @@ class Connection(asyncio.Protocol):
             self.resume_reading()
 
     def _refuse_in_its_turn(self, error: HaizenError) -> None:
-        """What starts no request may be the rest of a body whose length was wrong, and is blamed on that."""
+        """Sends the error for invalid bytes once the earlier requests are answered.
+
+        Bytes that start no request may be the rest of a body whose declared length was wrong, so the request
+        with that body gets the error.
+        """
         self._refusal = error
         is_the_last_ones = self._reader.arriving or not self._reader.has_a_new_url
         if is_the_last_ones and not self._waiting:
@@ -225,12 +233,13 @@ class Connection(asyncio.Protocol):
             return
         if is_the_last_ones:
             self._waiting.pop()
-            self.resume_reading()  # Closing on unread data could lose the earlier replies.
+            # Closing with unread data sends a reset, which could lose the earlier replies.
+            self.resume_reading()
         if not (self._answering or self._waiting):
             self._refuse(error)
 
     def _refuse(self, error: HaizenError) -> None:
-        """For a request that never reaches a route."""
+        """Sends an error that no route produced, and closes the connection."""
         if not (self._answering and self._answering.status):
             result = error_result(error)
             self.write(reply_head(result.status, result.headers, len(result.body), closes=True), result.body)
@@ -254,8 +263,8 @@ class Connection(asyncio.Protocol):
             self._start_the_next()
 
     def show_progress(self) -> None:
-        """Otherwise the kernel takes megabytes at once, and a steady reader looks like a stalled one."""
-        with contextlib.suppress(OSError, ValueError):  # Its client may have left.
+        """Limits the kernel's buffer, which would take megabytes and make a steady reader look stalled."""
+        with contextlib.suppress(OSError, ValueError):  # The client may have left.
             self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_IN_THE_KERNEL)
 
     def reset_on_close(self, resets: bool) -> None:
@@ -263,12 +272,13 @@ class Connection(asyncio.Protocol):
             self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", resets, 0))
 
     def _check_for_a_stall(self) -> None:
-        """One slow timer for each connection, where a time-out would be one for each request."""
+        """Checks on one slow timer per connection, which is cheaper than a time-out for each request."""
         self._stall_timer = self._loop.call_later(UPLOAD_STALL_SECONDS / 6, self._check_for_a_stall)
         now = self._loop.time()
         if self._has_a_reply_to_read():
             if not self._settings.is_closing:
-                return  # The crowd drops it if another needs its memory or its descriptor.
+                # The connection limiter drops it if another client needs its memory or its descriptor.
+                return
         elif self._idle_since is not None and now - self._idle_since > _KEEP_ALIVE_SECONDS:
             self._transport.close()
         elif self._is_waiting_for_us() or self._idle_since is not None:
@@ -280,7 +290,7 @@ class Connection(asyncio.Protocol):
         return bool((self._answering and self._answering.is_whole) or self._waiting or self._is_paused)
 
     def _has_a_reply_to_read(self) -> bool:
-        """Notes how far it has read."""
+        """Returns whether unsent bytes wait for the client, and also records how far it has read."""
         self._progress.note_unread(unread := self._unsent_bytes())
         return bool(unread)
 
@@ -311,7 +321,7 @@ class Connection(asyncio.Protocol):
     def _end(self, what_happened: str) -> None:
         has_ended_before, self._is_dropped = self._transport.is_closing(), True
         if has_ended_before or self._unsent_bytes():
-            self.abort()  # Closing would wait for the client.
+            self.abort()  # A normal close would wait for the client to read.
         elif self._reader.part:
             self._refuse(UploadStalled(f"the request's {self._reader.part} {what_happened}"))
         else:

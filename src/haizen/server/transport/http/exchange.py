@@ -12,16 +12,17 @@ from haizen.core.messages import Headers, Result, header
 from haizen.server.telemetry.request_trace import REQUEST_ID
 from haizen.server.transport.http.reply_head import reply_head
 
-_PAUSE_AT_BYTES = 512 * 1024  # Of a body that no route has looked at.
+# Reading pauses once this much of a body has arrived that no route has asked for.
+_PAUSE_AT_BYTES = 512 * 1024
 _SMALL_BYTES = 4096
 _WITHOUT_A_BODY = (204, 304)
 
 
 class Wire(Protocol):
-    """What a turn needs of its connection."""
+    """What an exchange needs of its connection."""
 
     scheme: str
-    client: tuple[str, int] | None  # None on a Unix socket.
+    client: tuple[str, int] | None  # It is None on a Unix socket.
 
     def write(self, data: bytes, more: bytes = b"") -> None: ...
 
@@ -36,17 +37,20 @@ class Wire(Protocol):
     def show_progress(self) -> None: ...
 
     def reset_on_close(self, resets: bool) -> None:
-        """While it is set, the connection can end only with a reset, even if this process is killed."""
+        """While `resets` is true, any close sends a reset, even if this process is killed."""
         ...
 
     def abort(self) -> None: ...
 
     def linger(self) -> None:
-        """Closing on unread data resets the connection, and a client still writing would never see why."""
+        """Reads on for a while and then closes, so that a client that is still sending sees the reply.
+
+        Closing with unread data would reset the connection.
+        """
         ...
 
     def on_over(self, exchange: "Exchange") -> None:
-        """It is answered, and has arrived whole."""
+        """The exchange calls this once its request has arrived whole and its reply has ended."""
         ...
 
 
@@ -54,27 +58,28 @@ class Exchange:
     def __init__(
         self, line: Wire, method: str, url: bytes, version: str, headers: Headers, names: list[bytes]
     ) -> None:
-        """`names` are the headers' own, in the client's case."""
+        """`names` are the names of `headers`, in the case that the client used."""
         self.line, self.method, self.version, self.headers, self.names = line, method, version, headers, names
         target = httptools.parse_url(url)
         self.raw_path: bytes = target.path or b"/"
         self.query: bytes = target.query or b""
         path = self.raw_path.decode("ascii")
         self.path = unquote(path) if "%" in path else path
-        self.route: str | None = None  # The pattern that it took, and that pattern's parameters.
+        # The pattern of the route that matched. `parts` has that pattern's parameters.
+        self.route: str | None = None
         self.parts: dict[str, str] = {}
 
-        self.size = 0  # Of the body so far.
+        self.size = 0  # The bytes of the body that have arrived so far.
         self.is_whole = False
         self._chunks: list[bytes] = []
-        self._seen: int | None = None  # The size when a route last asked for more.
+        self._seen: int | None = None  # The body's size when a route last asked for more.
         self._arrival: asyncio.Future[None] | None = None
 
-        self.request_id = b""  # If the reply is to carry one.
-        self.status = 0  # Once the reply has started.
-        self.backlog = 0  # The most of it that may wait elsewhere, while its client is behind.
-        self.closes = False  # Its connection ends with it.
-        self.is_over = False  # It is answered, or its client has left.
+        self.request_id = b""  # If it is set, the reply carries it in a header.
+        self.status = 0  # It is 0 until the reply starts.
+        self.backlog = 0  # The most bytes of a streamed reply that may be buffered outside the connection.
+        self.closes = False  # Whether the connection closes after this exchange.
+        self.is_over = False  # Whether the reply has ended or the client has left.
         self._on_lost: Callable[[], None] | None = None
         self._is_chunked = self._resets_if_cut_off = False
 
@@ -82,7 +87,8 @@ class Exchange:
         if self.is_over:
             return
         if self._chunks and len(self._chunks[-1]) < _SMALL_BYTES:
-            self._chunks[-1] += chunk  # Or a body in tiny chunks would take many times its size.
+            # Tiny chunks are merged, or their overhead would be many times the body's size.
+            self._chunks[-1] += chunk
         else:
             self._chunks.append(chunk)
         self.size += len(chunk)
@@ -95,7 +101,7 @@ class Exchange:
         self.is_whole = True
         if self._arrival:
             self._wake()
-        elif self.is_over:  # It was refused, and its client has now stopped sending.
+        elif self.is_over:  # The request was refused early, and its client has now finished sending.
             self.line.on_over(self)
 
     def on_lost(self) -> None:
@@ -122,24 +128,24 @@ class Exchange:
             raise Cancelled("the client left")
 
     def body(self) -> bytes:
-        """Once it is whole."""
+        """Returns the body. Call it only once `is_whole` is true."""
         if len(self._chunks) != 1:
             self._chunks = [b"".join(self._chunks)]
         return self._chunks[0]
 
     def watch(self, on_lost: Callable[[], None]) -> None:
-        """For work that is to be given up if the client leaves."""
+        """Calls `on_lost` if the client leaves, or at once if it has already left."""
         self._on_lost = on_lost
         if self.is_over:
             on_lost()
         elif self.size > _PAUSE_AT_BYTES:
-            self.line.resume_reading()  # A paused socket shows no close.
+            self.line.resume_reading()  # A paused socket would not report that the client closed it.
 
     def unwatch(self) -> None:
         self._on_lost = None
 
     def reply(self, result: Result) -> None:
-        """For a result that is not streamed. It may come before the request is whole."""
+        """Sends a whole reply that is not streamed. It may be sent before the request is whole."""
         status, body = result.status, result.body
         if status in _WITHOUT_A_BODY:
             body = b""
@@ -149,7 +155,7 @@ class Exchange:
             self.end()
 
     def start(self, status: int, headers: Headers, size: int | None = None) -> None:
-        """For a reply in pieces, which `write` sends until `end` or `cut_off`."""
+        """Starts a streamed reply. Send its pieces with `write`, and finish with `end` or `cut_off`."""
         size = 0 if status in _WITHOUT_A_BODY else size
         self.line.show_progress()
         self.line.write(self._head(status, headers, size))
@@ -159,13 +165,13 @@ class Exchange:
                 self._reset_if_cut_off()
 
     def start_the_next_chunk(self) -> None:
-        """Sends a byte of a stream that has none to send yet: a chunk's size may start with a zero."""
+        """Sends a leading zero of the next chunk's size, which tests whether the client is still there."""
         if self._is_chunked:
             self._reset_if_cut_off()
             self.line.write(b"0")
 
     def _reset_if_cut_off(self) -> None:
-        """For a reply in which a plain close would look like the end."""
+        """Makes an early close send a reset, where a plain close would look like the reply's end."""
         self._resets_if_cut_off = True
         self.line.reset_on_close(True)
 

@@ -12,11 +12,12 @@ from haizen.core.settings import SLOW_CLIENT_BYTES
 class Progress:
     def __init__(self, descriptor: int) -> None:
         self._descriptor, self._now = descriptor, asyncio.get_running_loop().time
-        self._unsent = 0  # When it was last looked at, if a reply was waiting for the client then.
+        # The bytes that were waiting for the client at the last check, or 0 if there were none.
+        self._unsent = 0
         self.restart()
 
     def restart(self) -> None:
-        # When it last made any progress, and the moment up to which it has not been slow.
+        # These are when the client last made progress, and the time up to which it has kept the minimum rate.
         self._last = self._kept_up_until = self._now()
 
     def note(self, size: int) -> None:
@@ -24,7 +25,7 @@ class Progress:
         self._kept_up_until = min(now, self._kept_up_until + size / SLOW_CLIENT_BYTES)
 
     def note_unread(self, size: int) -> None:
-        """`size` bytes wait for it in this process. The kernel holds more."""
+        """Records that `size` bytes wait for the client in this process, beside those in the kernel."""
         before, self._unsent = self._unsent, size and size + _unacknowledged_bytes(self._descriptor)
         if size and not before:
             self.restart()

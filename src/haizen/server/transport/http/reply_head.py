@@ -18,9 +18,9 @@ _OUR_OWN = (b"content-length", b"transfer-encoding", b"connection", b"date")
 def reply_head(
     status: int, headers: Headers, size: int | None, closes: bool, may_chunk: bool = True
 ) -> bytes:
-    """With no `size`, the body follows in chunks, or else until the connection closes.
+    """Returns a reply's status line and headers, or raises ValueError if HTTP cannot carry them.
 
-    Raises ValueError for what HTTP cannot carry.
+    With no `size`, the body follows in chunks if it `may_chunk`, and otherwise until the connection closes.
     """
     return b"%s%s%s%s%s\r\n" % (
         _status_line(status),

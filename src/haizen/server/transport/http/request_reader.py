@@ -12,7 +12,7 @@ from haizen.server.transport.http.exchange import Exchange, Wire
 
 
 class RequestReader:
-    """Its `on_` methods are the parser's callbacks."""
+    """Parses requests into exchanges. The `on_*` methods are the callbacks of httptools' parser."""
 
     def __init__(self, line: Wire, on_exchange: Callable[[Exchange], None]) -> None:
         """`on_exchange` gets each request as soon as its headers are whole."""
@@ -20,7 +20,7 @@ class RequestReader:
         self._new_parser()
         self.part: Literal["headers", "body"] | None = None  # What the client has yet to finish sending.
         self.arriving: Exchange | None = None
-        self.requests = self.body_bytes = 0  # Begun, and read, in all.
+        self.requests = self.body_bytes = 0  # The totals of requests begun and of body bytes read.
         self._url = b""
         self._headers: Headers = []
         self._names: list[bytes] = []
@@ -28,15 +28,16 @@ class RequestReader:
 
     def _new_parser(self) -> None:
         self._parser = httptools.HttpRequestParser(self)
-        self._parser.set_dangerous_leniencies(lenient_data_after_close=True)  # The last is still answered.
+        # A request that closes the connection is still answered if more bytes follow it.
+        self._parser.set_dangerous_leniencies(lenient_data_after_close=True)
 
     def close(self) -> None:
-        """Ends its cycles, which would keep a body until a collection."""
+        """Breaks reference cycles, which would keep a body in memory until a garbage collection."""
         self.arriving = None
         del self._parser, self._line, self._on_exchange
 
     def feed(self, data: bytes) -> None:
-        """Raises a HaizenError for what is not a request, after which nothing more can be read."""
+        """Raises a HaizenError for invalid bytes, after which the connection can read nothing more."""
         # The parser holds a header until it ends, so an endless one must be counted from outside.
         self._unparsed_bytes += len(data)
         try:
@@ -61,7 +62,10 @@ class RequestReader:
             self._start_again_without_upgrade()
 
     def _start_again_without_upgrade(self) -> None:
-        """Java's client and `curl --http2` offer h2c with every request; the parser would drop their body."""
+        """Parses the request again without its Upgrade header.
+
+        Java's client and `curl --http2` offer h2c with every request, and the parser would drop the body.
+        """
         method, version = self._parser.get_method(), self._parser.get_http_version()
         if method == b"CONNECT":
             self.part = "headers"
@@ -80,7 +84,8 @@ class RequestReader:
         self._url += piece
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        if self.part == "headers":  # Trailers would come after the route has checked the headers.
+        # Trailers are ignored, since they arrive after the route has checked the headers.
+        if self.part == "headers":
             self._header_bytes += len(name) + len(value)
             self._names.append(name)
             self._headers.append((name.lower(), value.rstrip(b" \t")))
