@@ -34,7 +34,7 @@ def with_version(
     has_its_own_name: bool = False,
     stays_warm: bool = False,
 ) -> EndpointRecord:
-    """It is the record's last, and has no traffic yet."""
+    """Appends a version to the record, with no traffic yet."""
     if alias:
         checked_alias(alias)
     version = VersionRecord(
@@ -49,7 +49,7 @@ def with_version(
 
 
 def with_traffic(record: EndpointRecord, traffic: Traffic) -> EndpointRecord:
-    """Every change of traffic comes through here."""
+    """Checks and sets the record's traffic. Every change of traffic must go through this function."""
     total = sum(traffic.weights.values())
     if traffic.weights and abs(total - 100) > 0.011:  # Thirds written as 33.33 pass.
         raise BadInput(f"the weights add up to {total:g}; they must add up to 100")
@@ -74,7 +74,7 @@ def with_traffic(record: EndpointRecord, traffic: Traffic) -> EndpointRecord:
 
 
 def _still_judged(traffic: Traffic) -> Canary | None:
-    """With no copies there is no disagreement to go by, and the record must not say that there is."""
+    """Returns the canary's limits that still apply. A limit on disagreement needs it to be the shadow."""
     canary = traffic.canary
     if not canary or canary.version not in traffic.running:
         return None
@@ -97,7 +97,7 @@ def as_percentages(weights: Mapping[int, float], total: float = 100) -> dict[int
 
 
 def placed(record: EndpointRecord, number: int, requested: Version, sticky: str | None) -> EndpointRecord:
-    """Those that are serving share what `requested` leaves them, in their present proportions."""
+    """Gives a version its requested weight. The serving versions share the rest in their proportions."""
     before = record.traffic
     weight = (0 if requested.shadow else 100) if requested.weight is None else requested.weight
     if weight < 100 and not before.serving:
@@ -121,7 +121,7 @@ def _is_a_trial(requested: Version) -> bool:
 
 
 def on_trial(record: EndpointRecord, traffic: Traffic, number: int, requested: Version) -> Traffic:
-    """With the shadow and the canary that `requested` asks for."""
+    """Returns the traffic with the shadow and the canary that `requested` asks for."""
     limits = requested.rollback_on_errors, requested.rollback_on_disagreement
     has_others = bool(set(traffic.serving) - {number})
     if limits[1] is not None and not has_others:
@@ -143,7 +143,7 @@ def retrafficked(record: EndpointRecord, change: TrafficChange) -> EndpointRecor
             raise BadInput("give one weight for each version that is to run")
         traffic = replace(traffic, weights=weights)
         if traffic.shadow and traffic.serving == [traffic.shadow.version]:
-            traffic = replace(traffic, shadow=None)  # It has been promoted.
+            traffic = replace(traffic, shadow=None)  # The shadow has been promoted.
     if change.sticky is not None:
         traffic = replace(traffic, sticky=change.sticky)
     if change.shadow is not None:
@@ -155,10 +155,10 @@ def retrafficked(record: EndpointRecord, change: TrafficChange) -> EndpointRecor
 
 
 def rolled_back(record: EndpointRecord, to: str = "") -> EndpointRecord:
-    """It ends a split or a trial. With neither, it goes to the version that had all the traffic before.
+    """Ends a split or a shadow. With neither, it returns to the version that had all the traffic before.
 
-    Such a step back forgets the version that it leaves, so that the next goes further back. A switch `to` a
-    named version forgets none, so that a rollback undoes it.
+    That step back removes the version that it leaves from the history, so the next rollback goes further
+    back. A switch `to` a named version removes none, so a rollback undoes the switch.
     """
     traffic, history = record.traffic, record.history
     if not to and len(traffic.serving) == 1 and not traffic.shadow:
@@ -170,7 +170,7 @@ def rolled_back(record: EndpointRecord, to: str = "") -> EndpointRecord:
 
 
 def withdrawn(record: EndpointRecord, number: int) -> EndpointRecord:
-    """That version stops, and its traffic goes to the others, or to the one before it."""
+    """Stops a version, and gives its traffic to the other serving versions, or else to the previous one."""
     traffic = record.traffic
     if traffic.serving == [number]:
         return rolled_back(replace(record, traffic=replace(traffic, shadow=None)))
@@ -193,9 +193,10 @@ def removed(record: EndpointRecord, name: str) -> EndpointRecord:
 def with_numbered_versions(
     record: EndpointRecord, chosen: Sequence[VersionRecord], labels: Mapping[str, int], mark: str
 ) -> EndpointRecord:
-    """They alone run, under their own numbers, and the first has the traffic.
+    """Runs only the `chosen` versions, under their own numbers, and gives the first all the traffic.
 
-    Each replaces a version of its number that has the label `mark`. Any other moves to a new number.
+    Each replaces an existing version of its number if that has the label `mark`. Any other existing version
+    of that number moves to a new number.
     """
     ids, numbers = {each.model.id for each in chosen}, {each.number for each in chosen}
     kept = [
@@ -210,7 +211,7 @@ def with_numbered_versions(
 
 
 def merged(running: EndpointRecord, stored: EndpointRecord) -> EndpointRecord:
-    """A record that was made without sight of the stored one gains that one's versions, all stopped."""
+    """Adds the stored record's versions, all stopped, to a record that was made without reading it."""
     both = _beside(stored, running.versions)
     history = (*(each for each in both.history if each not in running.history), *running.history)
     labels = stored.labels | running.labels
@@ -220,7 +221,7 @@ def merged(running: EndpointRecord, stored: EndpointRecord) -> EndpointRecord:
 
 
 def _beside(record: EndpointRecord, others: Sequence[VersionRecord]) -> EndpointRecord:
-    """The record's own versions give way where a number is taken. The caller must set its traffic."""
+    """Adds `others`, and renumbers the record's versions that clash. The caller must set the traffic."""
     taken = {each.number for each in others}
     last = max([record.last_number, *taken])
     moved = {n: last + i for i, n in enumerate((e.number for e in record.versions if e.number in taken), 1)}
@@ -236,7 +237,7 @@ def _beside(record: EndpointRecord, others: Sequence[VersionRecord]) -> Endpoint
 def as_declared(
     record: EndpointRecord, versions: Mapping[str, tuple[Snapshot, Version]], sticky: str
 ) -> EndpointRecord:
-    """`versions` are by alias. A model that the record has under that alias keeps its number."""
+    """Makes the record run `versions`, by alias. A snapshot that already has its alias keeps its number."""
     wishes: dict[int, Version] = {}
     for alias, (model, requested) in versions.items():
         found = next((e for e in record.versions if (e.model.id, e.alias) == (model.id, alias)), None)

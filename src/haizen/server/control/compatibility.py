@@ -13,14 +13,15 @@ from haizen.core.predictor import Description, Parameter, Signature
 from haizen.core.tensors import TensorSpec
 
 Schema = dict[str, Any]
-Compare = Callable[[Description, Description], str | None]  # From the old and the new to a conflict.
+# It takes the old and the new description, and returns a conflict or None.
+Compare = Callable[[Description, Description], str | None]
 
 _DATA = "data"
-_DEEPEST = 8  # A type may refer to itself.
+_DEEPEST = 8  # The depth is limited because a type may refer to itself.
 
 
 def another_kind(old: Description, new: Description) -> str | None:
-    """The conflict that fails every request, as the end of a sentence about the new version."""
+    """Returns a conflict that would fail every request, worded to end a sentence about the new version."""
     kinds = {_kind_of(old), _kind_of(new)}
     if None in kinds or len(kinds) == 1:
         return None
@@ -28,7 +29,7 @@ def another_kind(old: Description, new: Description) -> str | None:
 
 
 def first_conflict(old: Description, new: Description) -> str | None:
-    """Any conflict, even one that fails only some forms of request."""
+    """Returns any conflict, even one that would fail only some forms of request."""
     return another_kind(old, new) or next(_conflicts(old, new), None)
 
 
@@ -88,7 +89,7 @@ def _conflicts(old: Description, new: Description) -> Iterator[str]:
 
 
 def _in_names(noun: str, old: Sequence[str], new: Sequence[str], needed: set[str]) -> Iterator[str]:
-    """`needed` are those that a request could leave out before, and now cannot."""
+    """`needed` are the names that a request could leave out before, and now cannot."""
     yield from (f"has no {noun} {name!r}" for name in old if name not in new)
     yield from (f"needs the {noun} {name!r}" for name in new if name in needed)
 
@@ -149,13 +150,13 @@ def _in_parameters(old: Description, new: Description) -> Iterator[str]:
         if {was.takes, now.takes} == {"image", "text"}:
             nouns = [modality_named(each.takes).noun for each in (now, was)]
             yield f"takes {nouns[0]} for {name!r}, and not {nouns[1]}"
-        elif now.takes != "bytes":  # Any body is bytes.
+        elif now.takes != "bytes":  # A parameter of bytes takes any body.
             schemas = (each.schemas.get("parameters", {}).get(name, {}) for each in (old, new))
             yield from _in_values(name, next(schemas), next(schemas), old, new)
 
 
 def _choices(schema: Schema, description: Description) -> list[Schema]:
-    """The members of a union, with their references followed."""
+    """Returns the members of a union, with their references resolved."""
     if reference := schema.get("$ref"):
         schema = description.schemas.get("components", {}).get(reference.rpartition("/")[2], {})
     members = schema.get("anyOf") or schema.get("oneOf")
@@ -163,7 +164,7 @@ def _choices(schema: Schema, description: Description) -> list[Schema]:
 
 
 def _types(schema: Schema, description: Description) -> set[str]:
-    """Empty if it is not known."""
+    """Returns the JSON types that the schema allows, or an empty set if they are unknown."""
     types = [each.get("type") for each in _choices(schema, description)]
     return {each for each in types if each} if all(isinstance(each, str) for each in types) else set()
 

@@ -30,8 +30,8 @@ class Control:
         reconciler = Reconciler(server, self._artifact_store, scaling)
         self.records = Records(server, self._artifact_store, reconciler, store)
         self.rollouts = StoredRollouts(self.records, self._artifact_store)
-        # For a platform's changes that were accepted and are not finished. Each is called once the state is
-        # ours, and again and again if other fronts share it.
+        # These callbacks resume a platform's unfinished changes. Each is called once this server has claimed
+        # the state, and periodically if other fronts share the state.
         self.resumers: list[Callable[[], None]] = []
 
     def _parts(self) -> tuple[ArtifactStore, Jobs]:
@@ -39,7 +39,7 @@ class Control:
         return artifact_store, Jobs(self.server, self.store, artifact_store)
 
     def take_over(self, essential: Container[str] | None = ()) -> Awaitable[None]:
-        """Takes the stored state at once. The result is done when its endpoints have started.
+        """Claims the stored state at once, and returns an awaitable that ends when its endpoints start.
 
         See `Records.restore` for `essential`.
         """
@@ -61,12 +61,12 @@ class Control:
             resume()
 
     def own_the_state(self) -> None:
-        """A server that only runs its command line leaves the state to others, until it is asked for more."""
+        """Claims the state on the first change, if the server has so far run only its command line."""
         if not self.store.is_claimed:
             self.take_over()
 
     def change(self, work: Callable[[], Awaitable[T]]) -> Awaitable[T]:
-        """It goes on to its end even if the caller leaves."""
+        """Runs `work` on the newest records, and to its end even if the caller leaves."""
 
         async def run() -> T:
             await self.store.refresh()
@@ -76,7 +76,7 @@ class Control:
         return self.server.to_its_end(run())
 
     def looking_up(self, read: Lookup[Q, T]) -> Lookup[Q, T]:
-        """For a handler that describes one stored thing, and changes nothing."""
+        """Wraps a handler that only reads one stored thing. `SharedControl` makes it retry."""
         return read
 
     async def start_job(

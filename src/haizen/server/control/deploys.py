@@ -14,7 +14,7 @@ _FAILURES_KEPT = 100
 class Deploy:
     endpoint: str
     source: str
-    # Its steps are waiting, reading, downloading, compiling and starting, of which it may skip or repeat any.
+    # The steps are waiting, reading, downloading, compiling and starting. A deploy may skip or repeat any.
     progress: Progress = field(default_factory=lambda: Progress("waiting"))
     started: float = field(default_factory=time.time)
     error: str = ""
@@ -33,7 +33,7 @@ class Deploys:
 
     @contextlib.contextmanager
     def tracking(self, name: str, source: str) -> Iterator[Deploy]:
-        """Shows the progress that the block reports, for as long as it runs."""
+        """Lists a deploy while the block runs, with the progress that the block reports."""
         self.under_way.append(deploy := Deploy(name, source))
         try:
             with listening(lambda progress: setattr(deploy, "progress", progress)):
@@ -42,7 +42,7 @@ class Deploys:
             self.under_way.remove(deploy)
 
     def succeed(self, deploy: Deploy) -> None:
-        """An earlier deploy that failed while this one was under way is no longer the last."""
+        """Forgets the failure of an earlier deploy, which failed while this one was under way."""
         if (failed := self.failed.get(deploy.endpoint)) and failed.started < deploy.started:
             del self.failed[deploy.endpoint]
 

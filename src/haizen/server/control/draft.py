@@ -22,7 +22,7 @@ from haizen.server.models.artifact_store import ArtifactStore
 from haizen.server.scheduler.deployment import Deployment
 from haizen.server.state.records import EndpointRecord, Snapshot, VersionRecord, snapshots_of
 
-# It may run several times, each on the newest record.
+# An edit may run several times, each time on the newest record.
 Edit = Callable[[EndpointRecord], EndpointRecord]
 
 
@@ -37,9 +37,10 @@ class Overtaken(Conflict):
 async def drafting(
     records: Records, name: str, source: str | None = None, began: int | None = None
 ) -> AsyncIterator["Draft"]:
-    """Whatever is not committed ends with the block. With a `source`, it is shown as a deploy of that.
+    """Yields a draft, and discards whatever it has not committed when the block ends.
 
-    `began` is when it was asked for, by `time.monotonic_ns`, if it has had to wait since.
+    With a `source`, the draft is listed as a deploy of that source. If the change has already had to wait,
+    `began` is the `time.monotonic_ns` at which it was asked for.
     """
     draft, deploys = Draft(records, name, began or time.monotonic_ns()), records.reconciler.deploys
     async with contextlib.AsyncExitStack() as stack:
@@ -67,7 +68,7 @@ class Draft:
         self._claimed: list[str] = []
 
     def claim(self, model: Snapshot) -> Snapshot:
-        """Takes over a new snapshot, which is dropped unless a record comes to name it."""
+        """Takes charge of a new snapshot, which `close` drops unless a record names it by then."""
         self._claimed.append(model.id)
         return model
 
@@ -82,7 +83,7 @@ class Draft:
             self._records.snapshots.release(self._claimed)
 
     async def put(self, edit: Edit) -> EndpointRecord:
-        """Commits a source's edit, in memory."""
+        """Warms what a source's edit needs, and commits the edit in memory only."""
         while True:
             if self._records.last_override.get(self.name, 0) > self.began:
                 raise Overtaken(self.name)
@@ -94,7 +95,7 @@ class Draft:
     async def save(
         self, edit: Edit, compare: Compare | None, may_create: bool = False, starts_nothing: bool = False
     ) -> EndpointRecord:
-        """Commits it to the state. No traffic goes to a version in which `compare` finds a conflict."""
+        """Commits the edit to the state. It refuses a version in which `compare` finds a conflict."""
         records, name, durable = self._records, self.name, set[str]()
         store, snapshots = records.store, records.snapshots
         files = followed = records.get_or_new(name).declared
@@ -142,7 +143,8 @@ class Draft:
             new = self._warm.get(after.numbered(number).model.id) or self._records.deployment(name, number)
             if not (new and new.description):
                 continue
-            # A canary's requests show whether clients use the forms that it lacks, and then it rolls back.
+            # A canary with an error limit gets the mild check, since it rolls back if clients need a form
+            # that it lacks.
             is_judged = canary and canary.version == number and canary.errors is not None
             its_own = another_kind if is_judged else compare
             for conflict in filter(None, (its_own(old, new.description) for old in present)):

@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 
 class DurableTasks(Generic[T]):
-    """`due` reads those that are unfinished, by name. `work` must be safe to repeat."""
+    """Runs each task on one front. `due` returns the unfinished tasks, and `work` must be repeatable."""
 
     def __init__(
         self,
@@ -35,7 +35,11 @@ class DurableTasks(Generic[T]):
             task.cancel()
 
     def _resume(self) -> None:
-        """A new one is left to the front that accepted it, which may be the only one to have its files."""
+        """Starts the unfinished tasks.
+
+        In a shared state, a new task is first left to the front that accepted it, which may be the only one
+        that has its files.
+        """
         due = self._due()
         for name in due:
             if not self._store.is_shared or name in self._due_before:

@@ -23,14 +23,14 @@ from haizen.server.state.records import EndpointRecord, VersionRecord
 
 _FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS = 2, 300
 
-# By their snapshot's id. A number would not do: an endpoint that is made anew counts from 1 again.
+# Deployments are keyed by their snapshot's id, because a recreated endpoint reuses version numbers.
 Deployments = dict[str, Deployment]
 Draining = list[asyncio.Task[None]]
 
 
 @dataclass
 class _State:
-    """One endpoint's. A version goes from `starting` to `warm` to `running`, or else to `retries`."""
+    """One endpoint's state. A version goes from `starting` to `warm` to `running`, or else to `retries`."""
 
     record: EndpointRecord
     routed: EndpointRecord | None = None  # The last record that the traffic followed, or was stuck on.
@@ -47,11 +47,12 @@ class Reconciler:
         """`scaling` is for a version that has none of its own."""
         self._server, self._snapshots, self.scaling = server, snapshots, scaling
         self.deploys = Deploys()
-        self.failures: dict[str, str] = {}  # By a snapshot's id: why its version is passed over.
-        # They take an endpoint's name, a canary's number, and why it must be rolled back.
+        self.failures: dict[str, str] = {}  # Why each version failed to start, by its snapshot's id.
+        # These callbacks take an endpoint's name, a canary's number, and why it must be rolled back.
         self.on_failed_canary: list[Callable[[str, int, str], None]] = []
         self._states: dict[str, _State] = {}
-        self._in_use: dict[Deployment, str] = {}  # Each one's snapshot, from its start to its last request.
+        # Each deployment's snapshot id, from its start until its last request.
+        self._in_use: dict[Deployment, str] = {}
         snapshots.holders.append(self._in_use.values)
 
     def deployment(self, name: str, version: VersionRecord) -> Deployment | None:
@@ -61,18 +62,21 @@ class Reconciler:
     def missing(
         self, record: EndpointRecord, warm: Collection[str], passes_over: bool
     ) -> list[VersionRecord]:
-        """Those to start before the record can be followed. A failed one with no traffic is never needed."""
+        """Returns the versions that must start before the traffic can follow the record.
+
+        A version that has failed is left out if its weight is 0, or always with `passes_over`.
+        """
         idle = {record.numbered(n).model.id for n, weight in record.traffic.weights.items() if not weight}
         failed = self.failures.keys() if passes_over else idle & self.failures.keys()
         return [each for id_, each in self._absent(record).items() if id_ not in {*warm, *failed}]
 
     def is_stuck(self, record: EndpointRecord) -> bool:
-        """Whether no version that should have traffic has started, so that what answered before goes on."""
+        """Returns whether none of the versions that should have traffic is running."""
         serving = [record.numbered(number) for number in record.traffic.serving]
         return bool(serving) and not any(self.deployment(record.name, each) for each in serving)
 
     async def warm(self, name: str, version: VersionRecord) -> Deployment:
-        """Starts a version that no client sees yet. It must be given to `follow` or to `discard`."""
+        """Starts a version that no client sees yet. The caller must pass it to `follow` or `discard`."""
         deployment, model = self._server.detached(name), version.model
         deployment.is_unbatched, self._in_use[deployment] = version.is_unbatched, model.id
         _name_it(deployment, version)
@@ -88,9 +92,10 @@ class Reconciler:
         await self._ending(deployment, self._server.discard(deployment))
 
     def follow(self, record: EndpointRecord, warm: Deployments, awaits_its_turn: bool = False) -> Draining:
-        """Takes what it needs out of `warm`, and starts the rest in the background. It never waits.
+        """Begins to follow a record, and returns the tasks that drain old versions. It never waits.
 
-        With `awaits_its_turn`, nothing starts until `take_turn`.
+        It takes the deployments that it needs out of `warm`, and starts the rest in the background. With
+        `awaits_its_turn`, nothing starts until `take_turn`.
         """
         state = self._states.setdefault(record.name, _State(record))
         state.record, state.patience = record, _FIRST_RETRY_SECONDS
@@ -184,7 +189,7 @@ class Reconciler:
         if record.traffic.serving:
             running = {each.number: state.running[each.model.id] for each in due}
             route(endpoint, record, running, functools.partial(self._on_failed_canary, record.name))
-        # The first model of a source needs no announcement that it has all the traffic.
+        # A source's first model obviously has all the traffic, so that is not logged.
         if (
             is_news
             and record.versions

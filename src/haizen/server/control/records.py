@@ -1,7 +1,7 @@
-"""Every endpoint's record. Whatever replaces one here, the reconciler follows.
+"""Every endpoint's record. The reconciler follows each change that is made to one here.
 
-A source, such as the command line or a folder of versions, edits a record in memory only, since it will say
-the same at the next start. A change that someone asks for saves the record, with all that it names.
+A source, such as the command line or a folder of versions, edits a record in memory only, since the source
+will say the same at the next start. A change that a user asks for saves the record, with all its snapshots.
 """
 
 import time
@@ -30,11 +30,13 @@ class Records:
         """With no `store`, every record is held in memory."""
         self.server, self.snapshots, self.reconciler, self.store = server, snapshots, reconciler, store
         self.current: dict[str, EndpointRecord] = {}
-        self.saved: dict[str, EndpointRecord] = {}  # As the state has them.
+        self.saved: dict[str, EndpointRecord] = {}  # The records as they are stored in the state.
         self._unsaved: set[str] = set()
-        self.listeners: list[Callable[[str], None]] = []  # Each hears the name of a record that has changed.
-        # Work that began before these moments is out of date: a deploy if another deploy or an undeploy has
-        # taken effect since, and a source's edit after an undeploy or another front's change.
+        # Each listener is called with the name of a record that has changed.
+        self.listeners: list[Callable[[str], None]] = []
+        # These times show when work is out of date. A deploy is dropped if it began before `last_deploy`,
+        # which a later deploy or an undeploy sets. A source's edit is dropped if it began before
+        # `last_override`, which an undeploy or another front's change sets.
         self.last_deploy: dict[str, int] = {}
         self.last_override: dict[str, int] = {}
         snapshots.holders.append(self._snapshot_ids)
@@ -44,7 +46,7 @@ class Records:
         return [each.model.id for record in records for each in record.versions]
 
     def exists(self, name: str) -> bool:
-        """An endpoint has no record until its source first loads."""
+        """Also counts an endpoint that has no record yet, because its source has not finished loading."""
         return name in self.current or name in self.server.endpoints
 
     def names(self) -> list[str]:
@@ -59,7 +61,7 @@ class Records:
         return self.current[name]
 
     def get_or_new(self, name: str) -> EndpointRecord:
-        """A new one has the versions of any that is stored and not served, so that saving loses none."""
+        """A new record inherits the versions of any stored one that is not served, so saving loses none."""
         return self.current.get(name) or replace(
             self.saved.get(name, EndpointRecord(name)), traffic=Traffic()
         )
@@ -73,16 +75,16 @@ class Records:
         return next((self.reconciler.deployment(name, e) for e in versions if e.number == number), None)
 
     def put(self, record: EndpointRecord, warm: Deployments) -> Draining:
-        """In memory only."""
+        """Replaces the record in memory only, and has the reconciler follow it."""
         self._unsaved.add(record.name)
         return self._follow(record, warm)
 
     def annotate(self, record: EndpointRecord) -> None:
-        """For what must be shown although it could not be saved. Its traffic must be unchanged."""
+        """Replaces the record just to show a note that could not be saved. The traffic must be unchanged."""
         self.current[record.name] = record
 
     async def save(self, record: EndpointRecord, warm: Deployments) -> bool:
-        """As `State.swap`: after False, edit the newest record and try again."""
+        """Works like `State.swap`: after False, the caller must edit the newest record and try again."""
         if not self.store:
             self.put(record, warm)
             return True
@@ -101,13 +103,14 @@ class Records:
         self.current[name] = record
         draining = self.reconciler.follow(record, warm, awaits_its_turn)
         if record.traffic.serving and name not in self.server.endpoints and not self.server.is_stopping:
-            self.server.add(name).is_awaited = awaits_its_turn  # It answers 503 until a version is warm.
+            # The endpoint answers 503 until a version is warm.
+            self.server.add(name).is_awaited = awaits_its_turn
         for listener in self.listeners:
             listener(name)
         return draining
 
     def drop(self, name: str) -> Draining:
-        """Stops serving it, and ends any work on its way to it. What is stored stays."""
+        """Stops serving the endpoint, and cancels its pending changes. Its stored record stays."""
         self.last_deploy[name] = self.last_override[name] = time.monotonic_ns()
         self.reconciler.deploys.failed.pop(name, None)
         self.current.pop(name, None)
@@ -125,7 +128,7 @@ class Records:
         return self.drop(name)
 
     def read(self) -> list[str]:
-        """Takes on the stored endpoints, which answer 503 until each of the names returned is `restore`d."""
+        """Adds the stored endpoints and returns their names. Each answers 503 until `restore` starts it."""
         assert self.store
         self.saved, names = self.store.all(KIND, EndpointRecord), []
         for name, record in list(self.saved.items()):
@@ -139,9 +142,9 @@ class Records:
         return names
 
     async def restore(self, name: str, essential: Container[str] | None) -> None:
-        """A version that will not start is passed over, so that a later change can still mend it.
+        """Starts a stored endpoint. A version that fails is skipped, so that a later change can mend it.
 
-        If none starts, the server is not ready, unless `essential` is given and leaves the name out.
+        If no version starts, the server is not ready, unless `essential` is given and leaves the name out.
         """
         await self.reconciler.take_turn(name)
         record, endpoint = self.current.get(name), self.server.endpoints.get(name)
@@ -149,7 +152,7 @@ class Records:
             endpoint.is_awaited = essential is None or name in essential
 
     def on_change_elsewhere(self, name: str) -> None:
-        """A change through any front replaces what a source made here, as one through this front would."""
+        """Follows another front's change. Like a local change, it replaces what a source made here."""
         assert self.store
         if record := self.store.get(KIND, name, EndpointRecord):
             self.last_override[name] = time.monotonic_ns()

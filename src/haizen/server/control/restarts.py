@@ -1,7 +1,7 @@
 """Decide, at a start, between an endpoint's stored changes and what the command line or a config says.
 
-The stored changes win, unless the words differ or the model's files were edited after the last of them. The
-functions that look at files may block.
+The stored changes win, unless the declared settings now differ or the model's files were edited after the
+last stored change. The functions that read files may block.
 """
 
 from collections.abc import Iterable
@@ -19,12 +19,12 @@ from haizen.server.state.records import Declared, EndpointRecord
 
 
 def declared(words: object, specs: Iterable[ModelSpec]) -> Declared:
-    """It has no digest of the files until `with_files_as_they_are`."""
+    """Returns a declaration's digest. `with_files_as_they_are` adds the digests of its files."""
     return Declared(cache_key(msgspec.json.encode(words)), tuple(specs))
 
 
 def with_files_as_they_are(given: Declared, by_contents: bool) -> Declared:
-    """Fronts that share a state each have their own files, so they go by contents, and not by times."""
+    """Adds the files' digests. Fronts that share a state have their own files, and so go `by_contents`."""
     digests, code = [], dict[str, str]()
     for spec in given.specs:
         marks = _marks_of(spec, by_contents)
@@ -33,8 +33,8 @@ def with_files_as_they_are(given: Declared, by_contents: bool) -> Declared:
         code[f"requirements {len(digests)}"] = str(
             sum(path.endswith("requirements.txt") for path, _ in marks)
         )
-    # A new file in a model's folder may be read in place of another. One beside code changes nothing by
-    # itself, unless it lists packages.
+    # A new file in a model's folder may be read in place of another. A new file beside code changes nothing
+    # by itself, unless it lists packages.
     is_code = all(kind_for(spec.order("model")) is not MODEL for spec in given.specs)
     return replace(given, files=cache_key(digests), each_file=code if is_code else {})
 
@@ -55,19 +55,19 @@ def _contents_of(path: Path) -> str | bool | None:
 
 
 def has_followed(record: EndpointRecord | None, now: Declared) -> bool:
-    """Whether the record was last changed with these words and files in force."""
+    """Returns whether the record was last changed while these same settings and files were declared."""
     before = record.declared if record else None
     if record is None or before is None or before.words != now.words:
         return False
     if before.files == now.files:
         return True
-    # Beside code, a file that came or went is no edit. Nor is an edit to the source of a deployed version,
-    # which its owner may overwrite.
+    # A file that was added or removed beside code does not count as an edit. Nor does a change to the source
+    # of a deployed version, which its owner may overwrite.
     deployed = _keys_of(each.model.spec for each in record.versions) - _keys_of(now.specs)
     in_both = (before.each_file.keys() & now.each_file.keys()) - deployed
     return bool(in_both) and all(before.each_file[key] == now.each_file[key] for key in in_both)
 
 
 def _keys_of(specs: Iterable[ModelSpec]) -> set[str]:
-    """The keys that their own files have in `Declared.each_file`."""
+    """Returns the keys that the specs' source files have in `Declared.each_file`."""
     return {cache_key(str(Path(file_in(each.source)).expanduser().absolute())) for each in specs}

@@ -28,29 +28,36 @@ class Rollouts:
 
     def __init__(self, records: Records) -> None:
         self.records = records
-        self.first_loads: dict[str, asyncio.Event] = {}  # Each is set once a source has been tried.
+        # Each endpoint's event is set once its source has first loaded or failed.
+        self.first_loads: dict[str, asyncio.Event] = {}
         self._rolling_back: set[str] = set()
         records.reconciler.on_failed_canary.append(self._roll_back)
 
     async def wait_for_its_source(self, name: str) -> None:
-        """A change that is asked for while the server starts builds on what the command line says."""
+        """Waits for the endpoint's first load, so that an early change builds on the command line's model."""
         if loaded := self.first_loads.get(name):
             await loaded.wait()
 
     async def change(self, name: str, edit: Edit, compare: Compare | None = another_kind) -> EndpointRecord:
-        """The default `compare` is the mildest, for the platforms' APIs, which cannot force a change."""
+        """Saves an edit.
+
+        The default `compare` is the mildest, since platforms' APIs cannot force a change.
+        """
         await self.wait_for_its_source(name)
         async with drafting(self.records, name) as draft:
             return await draft.save(edit, compare)
 
     async def relabel(self, name: str, edit: Edit) -> EndpointRecord:
-        """For a change that moves no traffic. It makes an empty endpoint if there is none."""
+        """Saves an edit that moves no traffic. It creates an empty endpoint if there is none."""
         await self.wait_for_its_source(name if self.records.exists(name) else checked_name(name))
         async with drafting(self.records, name) as draft:
             return await draft.save(edit, None, may_create=True, starts_nothing=True)
 
     async def undeploy(self, name: str) -> None:
-        """Its requests are answered first. It also forgets a failed deploy, and drops one under way."""
+        """Drains and removes an endpoint.
+
+        It also forgets a failed deploy, and drops one that is under way.
+        """
         records = self.records
         if not records.exists(name) and name not in {*records.saved, *records.reconciler.deploys.names()}:
             raise records.unknown(name)
@@ -87,7 +94,7 @@ class Rollouts:
 
 
 class StoredRollouts(Rollouts):
-    """With the changes that add a model, whose snapshot is kept in the state."""
+    """Adds the changes that bring a new model, whose snapshot is stored in the state."""
 
     def __init__(self, records: Records, artifact_store: ArtifactStore) -> None:
         super().__init__(records)
@@ -129,7 +136,7 @@ class StoredRollouts(Rollouts):
         then: Edit = lambda r: r,
         compare: Compare | None = another_kind,
     ) -> EndpointRecord:
-        """A version whose settings and local files are as they were stays as it is."""
+        """Makes an endpoint match a declaration. A version with unchanged settings and local files stays."""
         began = time.monotonic_ns()
         if declaration.versions and declaration.alone() != ModelSpec():
             raise BadInput(f"{name} has versions, so each model's settings belong under its own version")
@@ -154,7 +161,7 @@ class StoredRollouts(Rollouts):
 
         def edit(kept: Mapping[str, Snapshot], record: EndpointRecord) -> EndpointRecord:
             if only_if_changed and has_followed(record, now):
-                return record  # Another front has started with the same words.
+                return record  # Another front has started with the same declaration.
             versions = {alias: (kept[alias], requested) for alias, requested in wanted.items()}
             return then(replace(changes.as_declared(record, versions, declaration.sticky), declared=now))
 
@@ -178,7 +185,7 @@ class StoredRollouts(Rollouts):
 
         for spec in specs.values():
             spec.order(name), spec.scaling()
-        # A mistake in the weights is told before a compile that may take minutes.
+        # This dry run reports a mistake in the weights before a compile that may take minutes.
         edit(
             {alias: Snapshot(f"draft {alias}", s, None) for alias, s in specs.items()},
             records.get_or_new(name),

@@ -15,7 +15,7 @@ def route(
     running: Mapping[int, Deployment],
     roll_back: Callable[[int, str], None],
 ) -> None:
-    """A trial that goes on keeps its counts. A version that is not `running` is passed over."""
+    """Routes among the `running` versions. A shadow or canary that continues keeps its counts."""
     traffic = record.traffic
     weights = {running[n]: weight for n, weight in traffic.weights.items() if weight and n in running}
     endpoint.deployment = max(weights, key=weights.__getitem__)

@@ -17,7 +17,7 @@ _PUBLIC = "state", "build", "workers"
 
 
 def endpoint_names(records: Records) -> list[str]:
-    """With those that have only a deploy under way, or one that failed."""
+    """Also includes the names that have only a deploy under way, or a failed one."""
     return sorted({*records.names(), *records.reconciler.deploys.names()})
 
 
@@ -94,7 +94,7 @@ def _liveness(deployment: Deployment) -> View:
 
 
 def public_view(endpoint: Endpoint, records: Records | None) -> View:
-    """For whoever may call it: what runs, with no source, file, error or count."""
+    """Shows what runs to anyone who may predict, and so leaves out sources, files, errors and counts."""
     record = records.current.get(endpoint.name) if records else None
     numbers = {each: each.number for each in endpoint.deployments}
     for version in record.versions if records and record else ():

@@ -34,14 +34,14 @@ _RETRY_SECONDS = 0.5
 
 
 def _identity(model: Snapshot) -> str:
-    """The same for two copies of one local model, so that asking for a job again resumes it."""
+    """Returns a key that two snapshots of one local model share, so that repeating a job resumes it."""
     if is_fetched(model.spec.source):
         return model.id
     return cache_key(msgspec.json.encode(replace(model.spec, timeout=None)), model.fingerprint)
 
 
 def _anchored(options: BatchOptions) -> BatchOptions:
-    """The server may next start in another folder."""
+    """Makes the job's paths absolute, since the server may next start in another folder."""
     for address in (options.input, options.output):
         if "://" in address and not is_remote(address):
             raise BadInput(
@@ -60,7 +60,7 @@ class Jobs:
         self.records: dict[str, JobRecord] = {}
         self._task: asyncio.Task[bool] | None = None
         self._running = ""  # The job that the task has marked as running.
-        self._progress: Progress | None = None  # Its last.
+        self._progress: Progress | None = None  # The latest progress of the running job.
         self._asked_here: set[str] = set()
         artifact_store.holders.append(
             lambda: [j.model.id for j in self.records.values() if j.state != "succeeded"]
@@ -83,7 +83,10 @@ class Jobs:
         labels: Labels | None,
         id_: str,
     ) -> JobRecord:
-        """A ModelSpec is kept, and compiled, when the job's turn comes."""
+        """Queues a new job.
+
+        A model that is given as a spec is snapshotted and compiled when the job starts.
+        """
         options = _anchored(options)
         if isinstance(model, ModelSpec):
             model = replace(model, **located({key: getattr(model, key) for key in PATH_KEYS}, Path.cwd()))
@@ -127,7 +130,7 @@ class Jobs:
         return job
 
     async def cancel(self, id_: str) -> JobRecord:
-        """What it has written stays."""
+        """Cancels a job. The output that it has written stays."""
         await self._store.refresh()
         if not self.record(id_).is_over:
             await self._put(lambda: _ended(self.record(id_), "cancelled", ""))
@@ -143,7 +146,7 @@ class Jobs:
         return self._task
 
     async def delete(self, id_: str) -> None:
-        """Its output stays."""
+        """Deletes an ended job's record. Its output stays."""
         await self._store.refresh()
         while (job := self.record(id_)).is_over:
             if await self._store.swap(KIND, id_, None):
@@ -154,7 +157,7 @@ class Jobs:
         raise Conflict(f"the job {id_} is {job.state}; cancel it first")
 
     async def _put(self, make: Callable[[], JobRecord]) -> JobRecord:
-        """`make` may run several times, each on the newest records."""
+        """Stores the record that `make` returns. `make` may run several times, each on the newest records."""
         while not await self._store.swap(KIND, (job := make()).id, job):
             pass
         self.records[job.id] = job
@@ -171,10 +174,10 @@ class Jobs:
             self.go_on()
 
     async def _run_the_next(self) -> bool:
-        """Returns whether there was one for this front."""
+        """Runs the first unfinished job that this front can take, and returns whether there was one."""
         for job in [job for job in self.records.values() if not job.is_over]:
             run = functools.partial(self._run, job.id)
-            # Two that were asked for at the same moment may name one output, and must not both write it.
+            # Two jobs that were accepted at the same moment may name one output, so they share a lease.
             durable_task = f"job {job.id if job.layout else cache_key(job.options.output)}"
             if await self._is_for_this_front(job) and await self._store.alone(durable_task, run):
                 return True
@@ -184,7 +187,10 @@ class Jobs:
         return True
 
     async def _run(self, id_: str) -> None:
-        """If the server stops, the record stays as it is, and so the job resumes at the next start."""
+        """Runs a job.
+
+        If the server stops, the record stays "running", so the job resumes at the next start.
+        """
 
         def marked() -> JobRecord:
             return job if (job := self.record(id_)).is_over else replace(job, state="running")
@@ -224,7 +230,8 @@ class Jobs:
         while True:
             try:
                 await self._put(ended)
-            except StateUnavailable:  # Until its lease ends, or it would run again for nothing.
+            except StateUnavailable:
+                # This retries until the lease ends, because a job whose end is not stored would run again.
                 await asyncio.sleep(_RETRY_SECONDS)
                 continue
             except HaizenError as problem:

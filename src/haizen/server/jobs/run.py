@@ -1,4 +1,4 @@
-"""The front's end of a batch job. Another process has its files, and this answers its requests."""
+"""The front's end of a batch job. Another process handles the files, and this answers its requests."""
 
 import asyncio
 import functools
@@ -17,13 +17,13 @@ from haizen.server.scheduler.channels import Channel
 from haizen.server.scheduler.deployment import Deployment
 from haizen.server.scheduler.subprocesses import start_subprocess
 
-# Takes a record's answer or error, or why the job cannot go on, which is no record's fault.
+# This callback takes a record's answer or error, or a string that says why the whole job must stop.
 OnAnswer = Callable[[Result | str], None]
 
 
 class Answerer(NamedTuple):
     signature: Signature
-    window: int  # Requests that may be out at once.
+    window: int  # How many requests may be in flight at once.
     body_limit: int
     ask: Callable[[Request, OnAnswer], None]
 
@@ -34,7 +34,7 @@ async def run_job(
     on_progress: Callable[[messages.Progress], None],
     niceness: int = 0,
 ) -> None:
-    """Cancelling it ends the job where it is, as a kill would."""
+    """Runs a job to its end. Cancelling this kills the job's process, and the job can later resume."""
     run = _Run(answerer, on_progress)
     process, run.channel = await start_subprocess("haizen.server.jobs.batch", run.on_message)
     exited = asyncio.ensure_future(process.wait())
@@ -43,7 +43,8 @@ async def run_job(
         start = messages.Start(order, answerer.signature, answerer.window, answerer.body_limit)
         run.channel.send(msgspec.json.encode(start))
         await asyncio.wait([run.ended, exited], return_when=asyncio.FIRST_COMPLETED)  # type: ignore[type-var]
-        await asyncio.wait([run.ended], timeout=0.5)  # Its last words may still be in the socket.
+        # A process that exited may have left its last message in the socket.
+        await asyncio.wait([run.ended], timeout=0.5)
         if not run.ended.done():
             raise SetupError(f"the process that reads the job's input {describe_exit(exited.result())}")
         if problem := run.ended.result():
@@ -60,7 +61,8 @@ class _Run:
     def __init__(self, answerer: Answerer, on_progress: Callable[[messages.Progress], None]) -> None:
         self._ask, self._on_progress = answerer.ask, on_progress
         self.channel: Channel
-        self.ended: asyncio.Future[str] = asyncio.get_running_loop().create_future()  # With why it failed.
+        # Its result is why the job failed, or empty.
+        self.ended: asyncio.Future[str] = asyncio.get_running_loop().create_future()
 
     def on_message(self, message: tuple[Any, ...]) -> None:
         kind, *content = message
@@ -88,7 +90,8 @@ class _Run:
 
 def answerer_of(deployment: Deployment) -> Answerer:
     description, limits = deployment.described(), deployment.limits
-    # A TorchServe handler answers 503 for a record that it fails on, and a program for its own state.
+    # A 503 from a program means that it is not ready. From a TorchServe handler, it means that one record
+    # failed.
     is_a_program = description.signatures[0].reads_instances
 
     def ask(request: Request, on_answer: OnAnswer) -> None:
@@ -113,6 +116,6 @@ def answerer_of(deployment: Deployment) -> Answerer:
             on_answer(result)
 
     lanes = sum(replica.free_lanes for replica in deployment.pool.ready)
-    # Enough that a lane never waits for the next record, even behind a slow one that holds up the order.
+    # The window is wide enough that no lane waits for a record, even while a slow record holds up the output.
     window = min(4 * max(lanes, 1) * description.max_batch + 4, limits.queue_requests)
     return Answerer(description.signatures[0], window, limits.body_bytes, ask)

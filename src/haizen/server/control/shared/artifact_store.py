@@ -1,4 +1,4 @@
-"""The copies of models, in the database. Each front also has on its disk those that it has run."""
+"""Snapshots in the shared database. Each front also has on its disk the snapshots that it has run."""
 
 import asyncio
 import time
@@ -15,7 +15,7 @@ from haizen.server.state.postgres.connection import Link
 from haizen.server.state.postgres.store import SharedStore
 
 _LOOK_SECONDS = 1
-_SWEEP_SECONDS = 600  # At the latest, which renews this front's holds.
+_SWEEP_SECONDS = 600  # A front sweeps at least this often, which renews its holds on snapshots.
 _DELETION_SECONDS = 300
 
 
@@ -23,7 +23,8 @@ class SharedArtifactStore(ArtifactStore):
     def __init__(self, server: Server, store: SharedStore) -> None:
         super().__init__(server, store)
         self.folder, self._shared = folder_of_its_own("state", "fronts"), store
-        self._uploaded: set[str] = set()  # The database keeps these, named by a record or not, until a sweep.
+        # The database keeps these snapshots until a sweep, even if no record names them.
+        self._uploaded: set[str] = set()
         self._fetching: dict[str, asyncio.Event] = {}
         self.holders.append(lambda: self._fetching)
 
@@ -49,7 +50,7 @@ class SharedArtifactStore(ArtifactStore):
             self.release()
 
     async def keep_swept(self) -> None:
-        """Every front sweeps, whenever the copies that it needs have changed."""
+        """Deletes unused snapshots whenever the set that this front needs changes. Every front does this."""
         swept, due, complaints = set[str](), 0.0, LogThrottle()
         while True:
             await asyncio.sleep(_LOOK_SECONDS)
@@ -71,6 +72,7 @@ class SharedArtifactStore(ArtifactStore):
             await link.rows(
                 "SELECT haizen_sweep(%s::text[], %s, %s::text[])", held, transfer.HELD_FOR, let_go
             )
-            # Apart, since this may take long, and the sweep holds up every change.
+            # The chunks go in a separate statement, since deleting them may be slow and the sweep blocks
+            # every change.
             await link.rows("DELETE FROM haizen_chunks WHERE copy NOT IN (SELECT id FROM haizen_copies)")
         self._uploaded.difference_update(let_go)

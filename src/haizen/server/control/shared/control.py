@@ -34,7 +34,7 @@ class SharedControl(Control):
         return restored
 
     def looking_up(self, read: Lookup[Q, T]) -> Lookup[Q, T]:
-        """A load balancer may bring a client here just before the news of what it made on another front."""
+        """Retries briefly, since a client may arrive before the news of its change on another front."""
 
         async def patiently(request: Q) -> T:
             for seconds in _SECONDS_BETWEEN_LOOKS:

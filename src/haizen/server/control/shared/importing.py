@@ -19,7 +19,10 @@ _WAS_NEVER_WRITTEN = "SELECT 1 FROM haizen_state WHERE stamp = 0 FOR UPDATE"
 
 
 async def import_into(shared: State) -> None:
-    """All the records or none. It does nothing after that, so the flag can stay in a service's command."""
+    """Imports all the records or none.
+
+    Later calls do nothing, so the flag can stay in a service's command.
+    """
     assert isinstance(shared, SharedStore)
     own, database = Store(), shared.database
     with Link(database, _SECONDS) as link:

@@ -1,4 +1,4 @@
-"""Jobs among several fronts: any may run one that it can read, and all see and cancel it."""
+"""Jobs among several fronts. Any front that has a job's files may run it, and all can see and cancel it."""
 
 import asyncio
 import contextlib
@@ -25,7 +25,7 @@ def _has_its_files(job: JobRecord) -> bool:
 
 
 def _contents_of(spec: ModelSpec) -> str:
-    """Another front may have another model at the same path."""
+    """Digests the files' contents, since another front may have another model at the same path."""
     return fingerprint(spec.order("model"), of_every_file=False, by_contents=True)
 
 

@@ -14,25 +14,27 @@ from haizen.server.models.snapshots import Start
 class Policy:
     """Which of a folder's numbered versions are served."""
 
-    latest: int | None = 1  # How many of the highest; None is all.
+    latest: int | None = 1  # How many of the highest versions to serve. None means all.
     only: frozenset[int] | None = None
     labels: Mapping[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Contents:
-    """One model, unless it has `versions` or `models`."""
+    """A source's contents. It is a single model unless `versions` or `models` is set."""
 
-    order: CompileOrder  # Its source may be what was unpacked.
+    order: CompileOrder  # The order's source may be the unpacked files.
     first_start: Start | None = None  # See `Snapshots.take`.
-    first_start_folder: Path | None = None  # What `first_start` takes over, to delete if it never runs.
-    versions: Mapping[int, Version] = field(default_factory=dict)  # Of a folder, which is then watched.
+    # The folder that `first_start` takes over, which must be deleted if that never runs.
+    first_start_folder: Path | None = None
+    # A folder's numbered versions. The folder is then watched.
+    versions: Mapping[int, Version] = field(default_factory=dict)
     # The versions of each model in an archive, by the archive's name for it. The first is the default.
     models: Mapping[str, Mapping[int, Version]] = field(default_factory=dict)
-    unpacked: Path | None = None  # A folder to delete when the source is no longer followed.
-    # It reads the requests that a version's folder brings along to warm itself with, and may block.
+    unpacked: Path | None = None  # A folder to delete when the source is unloaded or replaced.
+    # This reads the warm-up requests in a version's folder, and may block.
     warm_up_requests: Callable[[str], list[Request]] = lambda source: []
 
 
-# The flag says that the source is an archive of SageMaker's, whatever it looks like.
+# The bool says that the source is a SageMaker archive, whatever it looks like.
 Inspect = Callable[[CompileOrder, bool], Awaitable[Contents]]

@@ -19,16 +19,18 @@ from haizen.server.control.sources.contents import Contents, Policy
 from haizen.server.scheduler.deployment import Deployment
 from haizen.server.state.records import Declared, EndpointRecord, VersionRecord
 
-# A label. On a version it is a digest of the files, and on an endpoint one of all that the folder last chose.
+# On a version, this label is a digest of its files. On an endpoint, it is a digest of the folder's last
+# choice of versions.
 FOLDER_LABEL = "folder"
 _POLL_SECONDS = 0.5
 _REMOTE_POLL_SECONDS = 10.0
 
 
 class Folder:
-    """It edits the record only when its own choice changes, so a split or a rollback lasts until then.
+    """Serves a folder's versions as one endpoint.
 
-    A version that cannot load is passed over until its files change.
+    It edits the record only when its own choice of versions changes, so a split or a rollback lasts until
+    then. A version that cannot load is skipped until its files change.
     """
 
     def __init__(
@@ -39,7 +41,7 @@ class Folder:
         self._broken: dict[int, tuple[Version, str]] = {}
 
     async def apply(self, draft: Draft, found: Mapping[int, Version], insists: bool = True) -> None:
-        """Raises, and leaves whatever was serving, if no version is fit to serve."""
+        """Serves the versions that the policy picks. If none loads, it raises and the old ones go on."""
         policy, chosen = self._policy, list[VersionRecord]()
         allowed = [number for number in sorted(found)[::-1] if policy.only is None or number in policy.only]
         for number in allowed:
@@ -75,7 +77,7 @@ class Folder:
     async def _fit_to_serve(
         self, draft: Draft, number: int, found: Version, has_others: bool
     ) -> VersionRecord | None:
-        """If its new files are broken, the version that runs under that number goes on."""
+        """Loads a version if its files changed. If they are broken, it returns any that has that number."""
         records, name = self._records, self._name
         record, endpoint = records.get_or_new(name), records.server.endpoints.get(name)
         if endpoint is None:

@@ -28,20 +28,21 @@ from haizen.server.state.records import Declared, EndpointRecord, Traffic, snaps
 
 @dataclass
 class _Followed:
-    """What a loaded source has besides its endpoint."""
+    """What a loaded source owns besides its endpoint."""
 
     watcher: asyncio.Task[None] | None = None
     unpacked: Path | None = None
-    models: Mapping[str, str] = field(default_factory=dict)  # An archive's endpoints, by its names for them.
+    # An archive's endpoints, by the archive's name for each model.
+    models: Mapping[str, str] = field(default_factory=dict)
 
 
 class Sources:
-    """Loads take turns, since compiling times each build. One that fails changes nothing."""
+    """Loads one source at a time, since compiling times each build. A failed load changes nothing."""
 
     def __init__(self, rollouts: Rollouts, inspect: Inspect) -> None:
         self._first_loads, self._records, self._inspect = rollouts.first_loads, rollouts.records, inspect
         self.server, self._deploys = self._records.server, self._records.reconciler.deploys
-        self.orders: dict[str, CompileOrder] = {}  # Those that are unloaded too.
+        self.orders: dict[str, CompileOrder] = {}  # This includes the sources that are unloaded.
         self._policies: dict[str, Policy] = {}
         self._followed: dict[str, _Followed] = {}
         self._waiting: dict[str, Deploy] = {}
@@ -49,9 +50,10 @@ class Sources:
         self._records.listeners.append(self._on_change)
 
     def declare(self, order: CompileOrder, policy: Policy | None = None, may_resume: bool = True) -> None:
-        """Call it before the stored endpoints are read. The endpoint answers 503 until it is loaded.
+        """Registers a source, whose endpoint answers 503 until it is loaded.
 
-        If a server with this same source was then changed, the stored endpoint is served in its place.
+        Call it before the stored endpoints are read. If an earlier server had this same source and its
+        endpoint was then changed, the stored endpoint is served in the source's place.
         """
         name = order.name
         if name in self.orders:
@@ -74,11 +76,11 @@ class Sources:
     def load(
         self, order: CompileOrder, policy: Policy | None = None, is_archive: bool = False
     ) -> Awaitable[None]:
-        """Whatever answers under that name goes on until this is ready. `is_archive` overrules detection."""
+        """Loads a source. Any old version answers until it is ready, and `is_archive` overrules detection."""
         return self.server.to_its_end(self._load(order, policy, is_archive))
 
     def unload(self, name: str) -> Awaitable[None]:
-        """Its requests are answered first. A stored record of that name stays stored."""
+        """Drains and stops the endpoint. A stored record of that name stays stored."""
 
         async def unload() -> None:
             await asyncio.gather(*self._records.drop(name))
@@ -98,7 +100,8 @@ class Sources:
         policy = policy or self._policies.get(name, Policy())
         try:
             if name in self._first_loads and records.last_override.get(name):
-                return  # It was undeployed, or changed through another front, before its turn came.
+                # The endpoint was undeployed, or changed through another front, before this load began.
+                return
             async with drafting(records, name, order.source) as draft, server.compile_lock:
                 report(Progress("reading"))
                 self._replace(name, await self._loaded(draft, order, policy, is_archive, resumes))
@@ -113,7 +116,7 @@ class Sources:
     async def _loaded(
         self, draft: Draft, order: CompileOrder, policy: Policy, is_archive: bool, resumes: bool
     ) -> _Followed:
-        """A failure takes away the endpoints that were added for it."""
+        """Inspects and loads the source. A failure removes the endpoints that were added for it."""
         records, added, contents = self._records, list[str](), None
         try:
             self._reserve(order.name, added)
@@ -133,7 +136,8 @@ class Sources:
 
     def _reserve(self, name: str, added: list[str]) -> None:
         if name not in self.server.endpoints:
-            self.server.add(name).is_awaited = False  # A server in service stays so while it loads one more.
+            # A ready server stays ready while it loads one more model.
+            self.server.add(name).is_awaited = False
             added.append(name)
 
     async def _apply(
@@ -156,7 +160,7 @@ class Sources:
             folder = Folder(self._records, name, contents, policy, words)
             if not resumes:
                 await folder.apply(draft, contents.versions)
-            # Nothing has told whether a bucket changed while the server was down.
+            # A bucket may have changed while the server was down, so its versions are applied again.
             applied = {} if resumes and is_fetched(order.source) else contents.versions
             followed.watcher = self.server.in_the_background(folder.watch(applied))
         elif contents.models:
@@ -177,12 +181,12 @@ class Sources:
             )
             if (live.spec, live.fingerprint) == (spec, mark) and records.deployment(order.name, serving[0]):
                 _delete(contents.first_start_folder)
-                return  # Clients that name its version can go on doing so.
+                return  # Nothing has changed, so the running version stays and clients can go on naming it.
         model = draft.claim(await records.snapshots.take(contents.order, spec, contents.first_start))
         is_an_archive = kind_for(order) is ARCHIVE
 
         def edit(record: EndpointRecord) -> EndpointRecord:
-            # Of what this source loaded before, only the last is kept for a rollback.
+            # Of the versions that this source loaded before, only the last is kept for a rollback.
             stopped = [each for each in record.versions if each.number not in record.traffic.running]
             stale = [each.number for each in stopped if each.model.id not in saved]
             record = changes.without_versions(record, stale)
@@ -217,7 +221,7 @@ class Sources:
             self._replace(name, None)
 
     def _replace(self, name: str, new: _Followed | None) -> None:
-        """Ends what the name's last load started, and the new one does not take over."""
+        """Ends whatever the previous load of this name started and the new load does not take over."""
         server, old = self.server, self._followed.pop(name, _Followed())
         if old.watcher:
             old.watcher.cancel()

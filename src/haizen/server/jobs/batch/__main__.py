@@ -1,4 +1,4 @@
-"""Arguments: the front's process id, and the descriptor of the socket to it."""
+"""A batch job's process. Its arguments are the front's process id and the descriptor of its socket."""
 
 import socket
 import sys

@@ -45,7 +45,7 @@ class _Predictions(msgspec.Struct):
 
 
 def prediction_in(result: Result, is_wrapped: bool) -> Any:
-    """JSON stays as the model wrote it, unless it would break the line. Raises the model's refusal."""
+    """Returns a result's prediction, or raises its error. JSON is kept as written, but for line breaks."""
     if result.has_failed or result.status >= 300:
         raise _refusal(result)
     kind, body = header(result.headers, b"content-type"), result.body.strip()
@@ -85,7 +85,7 @@ def _refusal(result: Result) -> HaizenError:
 
 
 def picture_in(result: Result, is_wrapped: bool) -> tuple[bytes, str] | None:
-    """Its bytes and their suffix, whether they came bare or in base64."""
+    """Returns the result's picture and its suffix, if the result is a picture as bytes or in base64."""
     data = result.body
     if result.status < 300 and not data.startswith(tuple(_PICTURES)):
         found = prediction_in(result, is_wrapped)

@@ -19,27 +19,29 @@ from haizen.server.jobs.batch.layout import Layout
 from haizen.server.jobs.batch.messages import Order
 
 FORMAT = 1
-_Files = dict[str, tuple[int, int]]  # Each with its time and size.
+_Files = dict[str, tuple[int, int]]  # This maps each file's path to its modification time and size.
 
 
 class Mark(Struct):
     format: int
-    job: str = ""  # A digest of its model, input and options.
+    job: str = ""  # A digest of the job's model, input and options.
     done: int = 0
     failed: int = 0
-    size: int = 0  # Of the journal, when those were true. What follows may be half a line.
-    crc: int = 0  # Of those bytes.
+    size: int = 0  # The journal's size at those counts. Anything after it may be half a line.
+    crc: int = 0  # The CRC of the journal's first `size` bytes.
     is_finished: bool = False
     server_job: str = ""
-    remote_model: str = ""  # As in the order. It is empty if an earlier haizen began the job.
+    remote_model: str = ""  # See `Order.remote_model`. It is empty if an earlier haizen began the job.
     published: str = ""  # A digest of a remote output, as the job left it.
-    model_files: _Files = {}  # Once it is finished. Until then they are in the work folder, written once.
+    # This is set when the job finishes. Until then the list is in the work folder, where it is written only
+    # once.
+    model_files: _Files = {}
     notices: dict[str, int] = {}
     unseen_columns: dict[str, int] = {}
 
 
 def _crc_of(path: Path, size: int) -> int | None:
-    """Of its first `size` bytes, if it has that many."""
+    """Returns the CRC of the file's first `size` bytes, or None if the file is shorter or missing."""
     crc = 0
     with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
         while size and (chunk := file.read(min(size, 1 << 20))):
@@ -53,7 +55,7 @@ def _has_its_lines(journal: Path, mark: Mark, is_whole: bool) -> bool:
 
 
 class Checkpoint:
-    """It lies beside a local output, and under HAIZEN_HOME for a remote one."""
+    """A job's saved progress. It is beside a local native output, and otherwise under HAIZEN_HOME."""
 
     def __init__(self, order: Order, layout: Layout) -> None:
         self._order, self._layout, output = order, layout, order.options.output
@@ -75,7 +77,7 @@ class Checkpoint:
             earlier = self._earlier()
             if not earlier:
                 self._check_the_output_is_free()
-            # With no answer to keep, it starts again: the cause of its errors may have been mended.
+            # If every record so far failed, the job starts again, since the cause may have been fixed.
             self.mark = earlier if earlier and earlier.failed < earlier.done else self._fresh()
         except SetupError:
             with contextlib.suppress(OSError):
@@ -159,7 +161,7 @@ class Checkpoint:
         return SetupError(f"{self.journal} was moved, deleted or changed while the job was writing it")
 
     def finish(self) -> None:
-        """The mark stays, so that running the job again does nothing."""
+        """Marks the job as finished. The checkpoint stays, so that running the job again does nothing."""
         if not self.mark.is_finished:
             self.mark.is_finished, self.mark.published = True, self._published()
             self.mark.model_files = self._noted_files()

@@ -56,7 +56,7 @@ class _Driver:
         self._mark = self._checkpoint.mark
         self._out: deque[tuple[Record, int]] = (
             deque()
-        )  # With each one's bytes. The first is next to be written.
+        )  # The records in flight, each with its size. The first is the next to be written.
         self._bytes_out = 0
         self._outcomes: dict[int, Result | HaizenError] = {}
         self._saved_at = self._told_at = time.monotonic()
@@ -88,7 +88,9 @@ class _Driver:
                 self._on_a_lull = functools.partial(self._catch_up, journal)
                 try:
                     self._answer_all(journal)
-                except SetupError:  # A job that a store has stopped goes on from its last line.
+                except SetupError:
+                    # Progress is saved, so that a job that a storage error stopped resumes from its last
+                    # line.
                     self._catch_up(journal)
                     raise
                 self._catch_up(journal)
@@ -132,7 +134,9 @@ class _Driver:
         try:
             request = record.request()
         except SetupError:
-            raise  # The store is at fault and not the record, which a resumed job will try again.
+            # The storage is at fault and not the record, so the job stops and can retry the record when it
+            # resumes.
+            raise
         except HaizenError as error:
             return error.with_traceback(None)
         if len(request.body) > self._start.body_limit:
@@ -162,7 +166,7 @@ class _Driver:
             self._tell()
 
     def _catch_up(self, journal: BinaryIO) -> None:
-        """What was finished before a slow record must not wait for it to be seen or saved."""
+        """Saves and reports the finished records, so that they do not wait for a slow record after them."""
         self._save(journal)
         self._tell()
 

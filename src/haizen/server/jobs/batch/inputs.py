@@ -30,7 +30,7 @@ _SPREADSHEETS = (".xls", ".xlsx", ".ods", ".numbers", ".parquet")
 @dataclass
 class Input:
     total: int | None
-    records: Callable[[int], Iterator[Record]]  # Takes how many to skip.
+    records: Callable[[int], Iterator[Record]]  # Its argument is the number of records to skip.
 
 
 def suffix_of(name: str) -> str:
@@ -71,7 +71,7 @@ def open_input(entries: list[Entry], start: Start, note: Callable[[str], None]) 
 
 
 def open_tables(entries: list[Entry], start: Start, note: Callable[[str], None]) -> list[Table]:
-    """The first one's columns are taken from the others by name, in whatever order those have them."""
+    """Opens each CSV file. The first file's columns are found in the others by name, in any order."""
     first = Table(text_opener(entries[0]), entries[0].address, start, note, start.order.options.columns)
     return [
         first,
@@ -96,7 +96,7 @@ def _values(pairs: Callable[[], Iterator[tuple[Any, Any]]], asker: Asker, skip: 
 
 
 class _UnchangedFile(io.FileIO):
-    """It gives no byte that was written after the file was listed."""
+    """A file that raises `Changed` rather than return bytes that were written after it was listed."""
 
     def __init__(self, entry: Entry, name: str) -> None:
         super().__init__(entry.address)
@@ -110,7 +110,7 @@ class _UnchangedFile(io.FileIO):
 
 
 def text_opener(entry: Entry) -> Callable[[], IO[str]]:
-    """Bytes that are not text come through as surrogates, for each record to answer for."""
+    """Returns a function that opens the file. Bad UTF-8 becomes surrogates, which the caller must refuse."""
     copy = local_copy(entry)
     with Path(copy.address).open("rb") as file:
         start = file.read(4096)
@@ -134,7 +134,7 @@ def lines_of(opener: Callable[[], IO[str]]) -> Iterator[str]:
 def json_lines(opener: Callable[[], IO[str]]) -> Iterator[tuple[Any, Any]]:
     for line in lines_of(opener):
         try:
-            # As bytes it may open with a byte-order mark, which files keep when they are joined.
+            # The line is parsed as bytes, which allows the byte-order mark that joined files keep.
             value = json.loads(data := line.encode())
         except UnicodeEncodeError:
             yield line.encode(errors="replace").decode(), BadInput("the line is not valid UTF-8")

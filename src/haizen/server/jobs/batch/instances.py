@@ -20,7 +20,10 @@ def names_taken_by(signature: Signature) -> list[str]:
 
 
 class Instances:
-    """It refuses at once columns that can never fit. `names` is empty for a table with no header."""
+    """Makes instances from rows, and refuses at once columns that can never fit the model.
+
+    `names` is empty for a table with no header.
+    """
 
     def __init__(
         self, table: str, signature: Signature, names: list[str], count: int, are_chosen: bool

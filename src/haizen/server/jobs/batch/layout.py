@@ -1,4 +1,4 @@
-"""The seam between a job's driver, which keeps order and resumes, and the form of its input and output."""
+"""The seam between a job's driver, which keeps order and resumes, and its input and output formats."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -13,31 +13,36 @@ from haizen.server.jobs.batch.messages import Start
 
 @dataclass(slots=True)
 class Record:
-    name: Any  # What the output calls it.
-    # It may run on another thread. A HaizenError makes the record bad, unless it is a SetupError.
+    name: Any  # How the output identifies the record.
+    # This may run on another thread. A HaizenError fails only the record, but a SetupError stops the job.
     request: Callable[[], Request]
-    is_remote: bool = False  # Worth fetching ahead.
-    is_wrapped: bool = False  # Its answer is the one item of "predictions".
-    file_name: str = ""  # For its picture.
+    is_remote: bool = False  # A remote record is fetched ahead of time.
+    is_wrapped: bool = False  # Whether the record's answer is the only item of "predictions".
+    file_name: str = ""  # The file name for the record's picture, if the answer is one.
 
 
 class Layout(Protocol):
-    """Made from a Start and a function that tells the user something. It checks all that it can at once."""
+    """One format of a job's input and output.
+
+    Its constructor takes a `Start` and a function that shows the user a note, and must check all that it can
+    before any record runs.
+    """
 
     total: int | None
-    fingerprint: str  # Of the input.
-    # Where one line for each record goes. None leaves that to the driver, for `publish` to read.
+    fingerprint: str  # A digest of the input.
+    # The file that gets one line for each record. With None, the driver chooses one and passes it to
+    # `publish`.
     journal: Path | None
-    outputs: list[str]  # What must not be there yet, unless it may be overwritten.
+    outputs: list[str]  # The outputs, which must not exist yet unless the job may overwrite them.
 
     def records(self, skip: int) -> Iterator[Record]: ...
 
     def line(self, record: Record, outcome: Result | HaizenError, work: Path) -> tuple[Any, bool]:
-        """Its line, and whether it failed. `work` is a folder that lasts until the job is done."""
+        """Returns the record's line, and whether it failed. The folder `work` lasts until the job is done."""
         ...
 
     def sync(self) -> None:
-        """Puts on the disk whatever else `line` has written."""
+        """Flushes to the disk any other files that `line` has written."""
         ...
 
     def check_output(self, journal: Path, work: Path) -> None:
@@ -45,7 +50,7 @@ class Layout(Protocol):
         ...
 
     def publish(self, journal: Path, work: Path) -> None:
-        """It may be killed and called again."""
+        """Writes the final output. It must be safe to repeat, since the process may be killed meanwhile."""
         ...
 
 

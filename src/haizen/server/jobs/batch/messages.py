@@ -18,19 +18,21 @@ EVERY_RECORD_FAILED = "every record failed; the output says why"
 
 class Order(Struct, frozen=True):
     options: BatchOptions
-    model: str  # Differs between any two models, so that one job never holds the answers of both.
-    layout: str = ""  # A platform's, by its name in `app.registry`.
-    settings: dict[str, Any] = {}  # For that layout.
-    job: str = ""  # A server's id for it. It overwrites only once, however often it is started.
-    # A server's job runs a copy of its model, and needs neither of these.
+    model: str  # This key differs between any two models, so that one output never mixes their answers.
+    layout: str = ""  # A platform's layout, by its name in `LAYOUTS`. Empty means haizen's own.
+    settings: dict[str, Any] = {}  # The settings of that layout.
+    # A server's id for the job. With it, the job overwrites its output only once, however often it restarts.
+    job: str = ""
+    # A server's job runs from a snapshot of its model, and so needs neither of these two fields.
     remote_model: str = ""  # A digest of what was fetched for the model.
-    model_files: dict[str, tuple[int, int]] = {}  # Those that `model` leaves out, with their times and sizes.
+    # The files beside the model's code that `model` does not cover, with their times and sizes.
+    model_files: dict[str, tuple[int, int]] = {}
 
 
 class Start(Struct, frozen=True):
     order: Order
     signature: Signature
-    window: int  # Requests that may be out at once.
+    window: int  # How many requests may be in flight at once.
     body_limit: int
 
 
@@ -38,4 +40,4 @@ class Progress(NamedTuple):
     done: int
     failed: int
     total: int | None
-    notices: dict[str, int]  # By kind, how many records have one.
+    notices: dict[str, int]  # For each kind of notice, the number of records that have one.

@@ -57,7 +57,8 @@ class NativeLayout:
 
         entries = self._without_the_output(find_entries(options.input), options.input)
         self.fingerprint = fingerprint_of(entries)
-        self._taken = {each.name for each in entries}  # Adding a suffix to one name may give another.
+        # Adding a suffix to one input's name must not give another input's name.
+        self._taken = {each.name for each in entries}
         if len(entries) == 1 and suffix_of(entries[0].address) in VIDEOS:
             self._video = Video(local_copy(entries[0]), entries[0].address)
             is_drawn = self._kind == "video" and start.signature.schema.picture == "on request"
@@ -79,7 +80,7 @@ class NativeLayout:
         self.total = self._input.total
 
     def _without_the_output(self, entries: list[Entry], given: str) -> list[Entry]:
-        """It may lie within the input's folder, where a resumed job would find it."""
+        """Leaves out the output, which a resumed job would find if it lies inside the input's folder."""
         place = str if is_remote(self._output) else os.path.realpath
         output, lines = place(self._output), place(self._lines)
         kept = [
@@ -87,7 +88,8 @@ class NativeLayout:
             for each in entries
             if (found := place(each.address)) not in (output, lines) and not found.startswith(f"{output}/")
         ]
-        # A folder that this job has begun to fill has its lines in it. Any other holds the user's own files.
+        # A folder that this job has begun to fill has its predictions.jsonl. Any other holds the user's own
+        # files.
         if not kept or (len(kept) < len(entries) and self._kind == "folder" and not _has_lines(self._lines)):
             raise SetupError(f"the output, {self._output}, would overwrite the input, {given}")
         return kept
@@ -112,7 +114,10 @@ class NativeLayout:
         return {"input": record.name, "prediction": prediction} | notices_field(outcome), False
 
     def _remove_an_earlier_picture(self, record: Record) -> None:
-        """It would pass for this job's. A job that began with --overwrite resumes without it."""
+        """Removes a failed record's picture from an earlier job, which would pass for this job's answer.
+
+        This does not depend on --overwrite, because a job that began with that flag may resume without it.
+        """
         for name in {self._name_for(record, suffix) for suffix in PICTURE_SUFFIXES}:
             address = f"{self._output}/{name}"
             if self._is_in_place and os.path.isfile(address):  # noqa: PTH113 (it never raises)
@@ -152,7 +157,7 @@ class NativeLayout:
         self._unsynced.clear()
 
     def check_output(self, journal: Path, work: Path) -> None:
-        if self._kind != "folder":  # A video fails by itself for a frame that has gone.
+        if self._kind != "folder":  # Writing a video already fails if a frame is missing.
             return
         folder, start = self._folder_of_pictures(work), f"{self._output}/"
         with journal.open("rb") as lines:

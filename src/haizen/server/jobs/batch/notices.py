@@ -22,7 +22,7 @@ def notices_in(outcome: Result | HaizenError) -> dict[str, str]:
 
 
 def notices_field(outcome: Result | HaizenError) -> dict[str, dict[str, str]]:
-    """For the record's line. Most have none."""
+    """Returns the "notices" field of the record's line, or no field if there is no notice."""
     notices = {kind: unquote(text) for kind, text in notices_in(outcome).items()}
     return {"notices": notices} if notices else {}
 

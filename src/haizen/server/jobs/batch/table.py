@@ -20,7 +20,7 @@ _SAY_WHICH = "say which with --header or --no-header"
 
 
 class Table:
-    """The whole file is read once first, so that what would spoil many rows is told before any is run."""
+    """Reads the whole file once first, so that a fault that would spoil many rows stops the job early."""
 
     def __init__(
         self,
@@ -59,7 +59,7 @@ class Table:
         named = [each for each in columns if not each.isdigit()]
         expected = expected._replace(names=list({*expected.names, *named}))
         if options.columns and (len(columns) > 1 or columns[0] not in (*named, "1")):
-            expected = expected._replace(width=None)  # The file may have any number of others.
+            expected = expected._replace(width=None)  # The file may have any number of other columns.
         return CsvTable(
             self._lines,
             expected,
@@ -86,12 +86,12 @@ class Table:
             raise SetupError(f"{self._name}: {error}") from None
 
     def _column_name(self, cell: str) -> str:
-        """As the model spells it, if it is one of the model's but for case and spaces."""
+        """Returns a header cell as the model spells that column, if they differ only in case and spaces."""
         name = cell.strip()
         return name if name in self._wanted else name_like(name, self._wanted) or name
 
     def _places_of_numbers(self, names: list[str]) -> list[int]:
-        """A comma in a column of text is no decimal one."""
+        """Returns the columns that may hold numbers, since a comma in a text column is no decimal comma."""
         columns = self._signature.columns
         if not set(names) & set(self._wanted) and len(columns) == len(self._chosen):
             return [place for place, each in zip(self._chosen, columns, strict=True) if each.kind != "text"]

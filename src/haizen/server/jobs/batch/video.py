@@ -88,7 +88,7 @@ class Video:
                         output.mux(packet)
         except av.FFmpegError as error:
             raise SetupError(f"cannot write the video: {one_line(error)}") from None
-        check_unchanged(self._file)  # Its sound was read only now.
+        check_unchanged(self._file)  # The sound was read from the file only now.
 
     def _sound(self, output: Any, stream: Any) -> Any:
         try:
