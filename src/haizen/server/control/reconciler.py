@@ -108,7 +108,7 @@ class Reconciler:
         return self._step(state)
 
     async def take_turn(self, name: str) -> None:
-        """Starts its versions one at a time, since each may time its builds. Returns once all were tried."""
+        """Tries each of an endpoint's versions, one at a time, since each may time its builds."""
         while (state := self._states.get(name)) and (missing := self.missing(state.record, state.warm, True)):
             await asyncio.wait([self._begin(state, missing[0])])
         if state:

@@ -46,7 +46,7 @@ class SharedJobs(Jobs):
         return Snapshot("", spec, None, await asyncio.to_thread(_contents_of, spec))
 
     async def _is_for_this_front(self, job: JobRecord) -> bool:
-        """The front that was asked runs it in any case, so that a missing file gets its error."""
+        """The front that accepted a job runs it even without its files, so that it fails with an error."""
         return job.id in self._asked_here or await asyncio.to_thread(_has_its_files, job)
 
     async def _work(self, id_: str) -> None:

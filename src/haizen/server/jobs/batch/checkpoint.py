@@ -146,7 +146,7 @@ class Checkpoint:
             partial.write_bytes(msgspec.json.encode(self.mark))
 
     def check_the_journal(self, opened: BinaryIO) -> None:
-        """An open file takes writes even when it has been moved, deleted or emptied."""
+        """Checks that the journal is in place, since writes succeed even after it is moved or emptied."""
         status = os.fstat(opened.fileno())
         is_in_place = self.journal.exists() and os.path.samestat(status, self.journal.stat())
         if not is_in_place or status.st_size != self.mark.size:
