@@ -48,7 +48,7 @@ class Target(NamedTuple):
     name: str
     version: int
     method: str
-    body_limit: int  # The most bytes that a compressed or sparse body may expand to.
+    body_limit: int  # The most bytes that a body may expand to when it is decompressed or decoded.
     signature: str = ""
     is_unbatched: bool = False  # Whether the model's config.pbtxt has a max_batch_size of 0.
 

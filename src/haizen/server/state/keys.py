@@ -29,7 +29,7 @@ SCOPE: contextvars.ContextVar[tuple[str, ...] | None] = contextvars.ContextVar("
 
 
 class Key(Struct, frozen=True):
-    """A stored key. It holds only digests, so a copy of the state reveals no key or AWS access key ID."""
+    """A stored key. Neither the key nor its AWS access key ID can be recovered from these fields."""
 
     name: str
     digest: bytes

@@ -53,7 +53,7 @@ class VersionRecord(Struct, frozen=True):
     created: float = field(default_factory=time.time)
     labels: Labels = {}
     is_unbatched: bool = False  # Whether the model's config.pbtxt has a max_batch_size of 0.
-    # These two are set only in records that are held in memory.
+    # The next two fields are set only in records that are held in memory.
     # If true, replies give the version that the model's files name, such as "1.0", and not `number`.
     has_its_own_name: bool = False
     stays_warm: bool = False  # If true, the version runs even with no traffic.
