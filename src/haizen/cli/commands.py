@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 class Command(NamedTuple):
     summary: str
-    examples: tuple[str, ...]  # Each is what follows `haizen NAME`.
+    examples: tuple[str, ...]  # Each example is the text that follows `haizen NAME`.
 
 
 def _command(summary: str, *examples: str) -> Command:

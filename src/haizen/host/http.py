@@ -35,7 +35,7 @@ def transport_to(
     tls = tls or (ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT) if is_plain else ssl.create_default_context())
     try:
         return httpx.HTTPTransport(verify=tls, proxy=proxy)
-    except (ValueError, ImportError, httpx.InvalidURL):  # The message would show the proxy's password.
+    except (ValueError, ImportError, httpx.InvalidURL):  # httpx's message would show the proxy's password.
         raise ConnectionError("the proxy's address in the environment is not an HTTP proxy's") from None
 
 

@@ -223,7 +223,7 @@ class Jobs:
         def ended() -> JobRecord:
             return _ended(self._with_its_progress(id_), state, error)
 
-        if id_ not in self.records:  # Another front has deleted it.
+        if id_ not in self.records:  # Another front has deleted the job.
             return
         job = ended()
         log.info(f"job {id_} {state}: {error or f'{job.done:,} done, {job.failed:,} bad'}")

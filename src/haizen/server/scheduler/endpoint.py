@@ -13,7 +13,7 @@ from haizen.server.telemetry.request_trace import current_request_trace
 class Endpoint:
     def __init__(self, name: str, deployment: Deployment, metrics: Metrics) -> None:
         self.name = name
-        self.deployments = [deployment]  # One for each version.
+        self.deployments = [deployment]  # There is one deployment for each version.
         self.deployment = deployment  # The version with the most traffic, which describes the endpoint.
         self.split: Split | None = None
         self.mirror: Mirror | None = None

@@ -24,7 +24,7 @@ class QueuedRequest:
     request: Request
     result: "asyncio.Future[Result]"
     queued_at: float
-    waited: float = 0.0  # Seconds until it left the queue.
+    waited: float = 0.0  # The seconds that the request spent in the queue.
     # This cancels the request's deadline. It must be called only once.
     lift_deadline: Callable[["QueuedRequest"], object] | None = None
     # While a worker has the request, this tells that worker to drop it.

@@ -59,7 +59,8 @@ class Process(Protocol):
 class Worker:
     def __init__(self, process: Process, on_line: OnLine, on_report: Callable[[Any], None]) -> None:
         self._process, self._output, self._on_report = process, Output(on_line), on_report
-        self._channels: list[Channel] = []  # One for each lane, then the control channel.
+        # There is one channel for each lane, and then the control channel.
+        self._channels: list[Channel] = []
         self._lanes: list[Channel] = []  # The channels of the lanes that the predictor uses.
         self._idle: list[int] = []
         self._running: dict[

@@ -95,7 +95,8 @@ class Declared(Struct, frozen=True):
     words: str  # A digest of the command line's settings or of the declaration.
     specs: tuple[ModelSpec, ...]
     files: str = ""  # A digest of the specs' files, as they were at the endpoint's last change.
-    each_file: dict[str, str] = {}  # For code, a digest of each of those files, by a digest of its path.
+    # For code, this maps a digest of each file's path to a digest of the file.
+    each_file: dict[str, str] = {}
 
 
 class EndpointRecord(Struct, frozen=True):

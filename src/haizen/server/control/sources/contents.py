@@ -1,4 +1,4 @@
-"""What a source turns out to hold. The layer that knows the platforms finds that out."""
+"""What a source turns out to hold. `app.contents`, which knows the platforms, finds that out."""
 
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field

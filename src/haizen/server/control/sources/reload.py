@@ -20,9 +20,10 @@ async def serve_and_reload(order: CompileOrder, load: Callable[[], Awaitable[Non
             await load()
         except (SetupError, Conflict) as error:
             if not seen:
-                raise  # There is nothing to edit.
+                raise  # The source has no local file whose edit could fix the error.
             log.info(f"{error}; waiting for an edit")
-        if Path(order.source).is_dir():  # A handler may write there as it loads.
+        # A handler may write into its folder as it loads, which must not count as an edit.
+        if Path(order.source).is_dir():
             seen = await asyncio.to_thread(marks_of, order.source)
         seen = await _next_change(order.source, seen)
         EndpointLog(order.name).info("its files changed; reloading")

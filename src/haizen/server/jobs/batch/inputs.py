@@ -89,7 +89,7 @@ def _files(entries: list[Entry], asker: Asker, limit: int, skip: int) -> Iterato
 
 
 def _values(pairs: Callable[[], Iterator[tuple[Any, Any]]], asker: Asker, skip: int) -> Iterator[Record]:
-    """Each pair is what the output shows, and the instance or the error in its place."""
+    """Each pair holds the input as the output shows it, and the instance or the error in its place."""
     for number, (shown, instance) in itertools.islice(enumerate(pairs(), 1), skip, None):
         ask = failing if isinstance(instance, HaizenError) else asker.for_value
         yield Record(shown, functools.partial(ask, instance), is_wrapped=True, file_name=f"{number:06}")

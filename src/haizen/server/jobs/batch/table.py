@@ -127,7 +127,7 @@ class Table:
         )
 
     def rows(self) -> Iterator[tuple[Any, Any]]:
-        """Each row as the output shows it, and its instance or the error in its place.
+        """Yields each row as the output shows it, with its instance or the error in its place.
 
         An empty row is left out. That shifts no answer, since each line of the output shows its own row.
         """
