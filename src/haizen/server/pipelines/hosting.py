@@ -23,11 +23,9 @@ from haizen.server.pipelines.link import Child, open_link
 from haizen.server.scheduler.deployment import Deployment
 from haizen.server.scheduler.server import STEP_MARK, Server
 
-_LEAST_WIDTH = (
-    # A separate step may get at least this many requests at once, so that its queue can form batches and ask
-    # for workers.
-    16
-)
+# A separate step may get at least this many requests at once, so that its queue can form batches and ask
+# for workers.
+_LEAST_WIDTH = 16
 
 
 class PipelineStart:

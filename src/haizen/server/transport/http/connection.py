@@ -60,9 +60,8 @@ class Connection(asyncio.Protocol):
         self._has_started_one_behind = False
         self._has_sent_all = False  # The client has closed at least its sending half.
         self._is_a_byte_ahead = False  # The first byte of the next reply has been sent.
-        self._refusal: HaizenError | None = (
-            None  # The error for invalid bytes, which is sent after the earlier requests are answered.
-        )
+        # The error for invalid bytes, which is sent after the earlier requests are answered.
+        self._refusal: HaizenError | None = None
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
