@@ -15,7 +15,10 @@ from haizen.tasks.config import TaskConfig
 
 
 def amended(folder: Path, manifest: Manifest, is_exact: bool) -> tuple[Path, Manifest]:
-    """Returns the unpacked bundle itself if its task stays as it is, and otherwise a copy in the cache."""
+    """Returns the bundle with its task updated.
+
+    That is the same folder if nothing changes, and otherwise a copy in the cache.
+    """
     task = manifest.model.task
     task = _with_its_answers(task, folder) if task.needs_the_references_answers else task
     task = task.with_exact_decoding() if is_exact else task
@@ -31,7 +34,9 @@ def amended(folder: Path, manifest: Manifest, is_exact: bool) -> tuple[Path, Man
 
 
 def _with_its_answers(task: TaskConfig, folder: Path) -> TaskConfig:
-    """haizen 0.1.0 stored a classifier's activation without looking at how the graph ends."""
+    """Corrects a task from the stored reference answers and the graph. haizen 0.1.0 stored a classifier's
+    activation without looking at how the graph ends.
+    """
     import onnx
 
     graph = onnx.load(folder / bundle.GRAPH_FILE, load_external_data=False)

@@ -37,7 +37,7 @@ def key_of_a_build(recipe: Recipe, spec: ModelSpec, shapes: Sequence[Shapes], sa
         shapes,
         *recipe.depends_on,
         *["quick"] * cpu.is_timing_quick(),
-        # What these three files hold is in the key already, wherever they lie.
+        # These three settings name files whose contents are already in the key, so their paths are left out.
         spec.changed(
             samples=None, input_shapes=None, preprocess=None, keep_samples=spec.keep_samples is not False
         ).given(BUNDLE_KEYS),

@@ -57,7 +57,10 @@ class Compilation:
             raise SetupError(str(error) if is_named else f"{self.source}: {error}") from error
 
     def _strategy(self, imported: Source, folder: Path) -> Strategy:
-        """Each is imported here, since it loads libraries that the others do not need."""
+        """Returns the strategy for a format.
+
+        Each is imported lazily, since it loads its own heavy libraries.
+        """
         if isinstance(imported, RowsSource):
             from haizen.compiler.rows.strategy import RowsStrategy
 

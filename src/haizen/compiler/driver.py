@@ -29,9 +29,13 @@ from haizen.tasks.comparator import Comparator
 
 
 class Strategy(ABC):
-    """Its constructor writes the model into `folder`. The driver calls each method once, in their order."""
+    """The part of compilation that depends on the model's format.
 
-    model: Model  # It may change until `ask_the_reference` returns.
+    The constructor must write the model into `folder`. The driver then calls each method once, in the order
+    in which they are defined.
+    """
+
+    model: Model  # A strategy may replace this until `ask_the_reference` returns.
     agreement: str
     comparator = Comparator()
 
@@ -42,14 +46,17 @@ class Strategy(ABC):
 
     @abstractmethod
     def ask_the_reference(self) -> list[Check]:
-        """Returns made-up inputs and then samples, each with the answer that a build must give."""
+        """Returns synthetic inputs and then samples, each with the answer that a build must give."""
 
     @abstractmethod
     def try_builds(self, checks: Sequence[Check], trial: Evaluation) -> list[Candidate]:
-        """Checks and times each build. `trial` evaluates the reference, or another build put in its place."""
+        """Checks and times each build.
+
+        `trial` is the reference's Evaluation, and a template for the others.
+        """
 
     def choose(self, candidates: Sequence[Candidate], trial: Evaluation) -> Sequence[Candidate]:
-        """Marks one as chosen."""
+        """Returns the candidates, with exactly one marked as chosen."""
         return choose(candidates, trial)
 
 
@@ -76,7 +83,10 @@ def compile_with(strategy: Strategy) -> Manifest:
 def _checks_to_store(
     strategy: Strategy, checks: Sequence[Check], candidates: Sequence[Candidate]
 ) -> list[Check]:
-    """The user's samples stay only if the bundle cannot check itself without them."""
+    """Returns the checks to keep in the bundle.
+
+    Samples are kept only if it cannot check itself without them.
+    """
     made_up = [check for check in checks if not check.is_sample]
     can_tell = any(each.expected is None or strategy.comparator.can_differ(each.expected) for each in made_up)
     needs_samples = not can_tell or any(each.build.error is not None for each in candidates)

@@ -9,14 +9,18 @@ from haizen.tasks.classify_image.preprocessing import Preprocessing, read_prepro
 from haizen.tasks.detect.settings import read_detection
 
 NO_FAST_DECODING = "--exact-decoding applies only to an image classifier or a detector, and this is neither"
-TASK_SETTINGS = ("detection", "pixel_range", "max_megapixels")  # With one, a bundle's task is fitted again.
+# Any of these makes a bundle's task be fitted again.
+TASK_SETTINGS = ("detection", "pixel_range", "max_megapixels")
 
 
 def with_the_implied_task(order: CompileOrder) -> CompileOrder:
-    """--detection implies its task. Its file is read once, so that the cache's key says what is compiled."""
+    """Sets the task that --detection implies, and inlines that flag's file.
+
+    The file is read only once, so that the cache key describes what is really compiled.
+    """
     spec = order.spec
     if spec.task is not None:
-        TASKS.reference(spec.task)  # It refuses a name that is not installed.
+        TASKS.reference(spec.task)  # This raises if the task is not installed.
     if spec.detection is None:
         return order
     if spec.task not in (None, "detect"):
@@ -33,7 +37,7 @@ def preprocessing_of(spec: ModelSpec, has_labels: bool) -> Preprocessing | None:
 
 
 def refuse_picture_flags(spec: ModelSpec, source: str) -> None:
-    """For a model that is known to be no image classifier."""
+    """Refuses the flags for image classifiers. Call it only for a model that is known not to be one."""
     if spec.preprocess is not None:
         raise SetupError(f"{source}: --preprocess is for an image classifier, and this is not served as one")
     if spec.exact_decoding:

@@ -55,7 +55,7 @@ def prepare(order: CompileOrder, is_for_tensors: bool = False) -> Launch:
 def write_bundle(order: CompileOrder, is_whole: bool = False, is_for_tensors: bool = False) -> dict[str, str]:
     """Write `order.output`, and return the report as "text" and as "json".
 
-    `is_whole` is for a copy that must answer all that its source does.
+    With `is_whole`, a bundle of rows keeps its original model, so it answers every row that its source does.
     """
     folder, manifest, _ = _compiled(order, is_for_tensors)
     manifest = manifest if is_whole else without_the_original(manifest)
@@ -94,7 +94,7 @@ def _compiled(order: CompileOrder, is_for_tensors: bool) -> tuple[Path, Manifest
         is_changed = has_a_new_task or spec.given(("samples", "input_shapes", "batch_sizes", *TASK_SETTINGS))
         if order.target.lower() in ("", stored.target) and not is_changed:
             return _as_it_is(unpacked, stored, spec, files.source)
-        if preprocessing and task.input_shape:  # The bundle keeps its size and its decoder.
+        if preprocessing and task.input_shape:  # The bundle keeps its input size and its decoder.
             shapes = shapes or [{stored.model.graph.inputs[0].name: task.input_shape}]
             spec = spec.changed(exact_decoding=spec.exact_decoding or task == task.with_exact_decoding())
         recipe = Recipe([archive], lambda shapes: portable_part(unpacked, stored, has_a_new_task))
@@ -139,7 +139,7 @@ def _at_its_highest_version(order: CompileOrder) -> CompileOrder:
 
 
 def _files_of(order: CompileOrder) -> tuple[ModelFiles, bool]:
-    """Also whether the files that Neo reads beside a model count."""
+    """Returns the source's files, and whether Neo's model-shapes.json and synset.txt among them apply."""
     if (kind := kind_for(order)) is not MODEL and not is_tar(order.source):
         raise SetupError(f"{order.source} is {kind.noun}, which can be served but not compiled")
     files = locate(order.source, order.spec.refresh)

@@ -57,7 +57,7 @@ def _explanations(manifest: Manifest) -> list[str]:
 
 
 def _lower_bound(agreed: int, judged: int) -> float:
-    """Wilson's one-sided bound."""
+    """Returns the lower end of Wilson's one-sided 95% interval for the agreement."""
     z, share = 1.645, agreed / judged
     spread = z * math.sqrt(share * (1 - share) / judged + z * z / (4 * judged * judged))
     return (share + z * z / (2 * judged) - spread) / (1 + z * z / judged)

@@ -6,18 +6,22 @@ import time
 from collections import deque
 from collections.abc import Sequence
 
-_MEAN_GAP = 20  # Calls between comparisons, at the least.
-_AFTER_A_DISAGREEMENT = 10  # Calls that are then all compared, so that a shift is soon known.
+_MEAN_GAP = 20  # The average number of calls between comparisons. The time budget can make it larger.
+# After a disagreement, this many calls are all compared, so that a shift is detected quickly.
+_AFTER_A_DISAGREEMENT = 10
 _WINDOWS = (10, 30, 100, 300, 1000)
 _CHANCE = 1e-4
 
 
 class AgreementMonitor:
-    """A race between threads costs at most a comparison more or less."""
+    """Decides which calls to compare, and when a build disagrees too often to keep.
+
+    It takes no lock, because a race between threads only adds or loses one comparison.
+    """
 
     def __init__(self, min_agreement: float, share_of_time: float) -> None:
         self._allowed, self._share_of_time = 1 - min_agreement, share_of_time
-        self._random = random.Random()  # The global one is the handler's.
+        self._random = random.Random()  # The handler may depend on the global generator's state.
         self._calls_left, self._not_before, self._suspicion = _MEAN_GAP, 0.0, 0
         self._verdicts: deque[bool] = deque(maxlen=_WINDOWS[-1])
 
@@ -30,7 +34,7 @@ class AgreementMonitor:
         return False
 
     def record(self, verdicts: Sequence[bool], seconds: float) -> str | None:
-        """`seconds` is what comparing cost. Returns the evidence, if the build must go."""
+        """Records a comparison that took `seconds`. Returns the evidence if the build must be dropped."""
         self._not_before = time.monotonic() + seconds / self._share_of_time
         self._verdicts.extend(verdicts)
         if all(verdicts):

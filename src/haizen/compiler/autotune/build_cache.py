@@ -1,4 +1,4 @@
-"""Where learnt builds lie in the cache, and the verdicts that one worker leaves for the others."""
+"""Where autotuned builds are cached, and the verdicts that one worker leaves there for the others."""
 
 import contextlib
 import os
@@ -26,7 +26,7 @@ def learnt_folder() -> Path:
 
 
 def turn_to_compile() -> FileLock:
-    """One at a time on a machine, for the sake of its memory and of the traffic."""
+    """Returns the lock that allows one compilation at a time on a machine, to spare memory and CPU."""
     return FileLock(learnt_folder() / "compiling.lock", poll_interval=0.25)
 
 
@@ -37,7 +37,11 @@ def refuse(build: Path, refusal: Refusal) -> None:
 
 
 def refusal_of(build: Path, however_old: bool = False) -> Refusal | None:
-    """An old one does not bind a new worker, whose traffic or memory may be another."""
+    """Returns the recorded refusal of a build, if there is one.
+
+    A refusal from before this worker started counts only with `however_old`, since the traffic or the
+    available memory may have changed.
+    """
     try:
         if however_old or _refusal_file(build).stat().st_mtime >= _STARTED:
             return msgspec.json.decode(_refusal_file(build).read_bytes(), type=Refusal)
@@ -51,17 +55,17 @@ def _refusal_file(build: Path) -> Path:
 
 
 def beside(build: Path, what: str) -> Path:
-    """Nothing may be added inside a bundle."""
+    """Returns the path of a file about a build. It is beside the bundle, whose checksums forbid additions."""
     return build.with_name(f"{build.name}.{what}")
 
 
 def mark(file: Path, is_so: bool) -> None:
-    with contextlib.suppress(OSError):  # The next start then has to find out again.
+    with contextlib.suppress(OSError):  # If this fails, the next start only repeats the check.
         file.touch() if is_so else file.unlink()
 
 
 def note_in_use(name: str, subject: str, build: Path | None) -> None:
-    """For `haizen export`."""
+    """Records which build now serves a model's subject, so that `haizen export` can find it."""
     link = _links_of(name) / f"={quote(subject, safe='')}"
     if build is None:
         link.unlink(missing_ok=True)

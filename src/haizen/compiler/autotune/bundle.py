@@ -1,4 +1,4 @@
-"""--optimize for a compiled model: its float32 predictor, with a learnt one in front."""
+"""--optimize for a compiled model: an int8 build is made from live traffic and replaces float32."""
 
 import time
 from collections.abc import Iterator, Sequence
@@ -45,7 +45,8 @@ class AutotunedBundle:
         place = build_cache.learnt_folder() / cache_key(
             manifest.haizen, manifest.files, model.task, Machine.here()
         )
-        shapes = model.buckets if model.task_graph == GRAPH_FILE else ()  # Others are not the graph's own.
+        # Buckets of a graph with pre-processing folded in do not fit the model's own graph.
+        shapes = model.buckets if model.task_graph == GRAPH_FILE else ()
         base = Base("", folder, plan, place, shapes, model.batch_sizes)
         self._int8 = Int8(base, settings, status, self._load)
         if is_bare and settings.agree_on:
@@ -54,7 +55,7 @@ class AutotunedBundle:
         self.description = given.description
 
     def _load(self, folder: Path) -> BundlePredictor:
-        """With the lanes that the worker already has."""
+        """Loads an autotuned bundle, keeping the lanes that the worker already has."""
         plan, now = read_manifest(folder).plan, self._layout
 
         def in_these_lanes(each: Candidate) -> Candidate:
@@ -104,7 +105,7 @@ class AutotunedBundle:
                 yield from map(write_npz, rows_of(instance, self._signature.inputs))
 
     def _compare(self, learnt: CheckedBuild, instance: Any, alone: bool) -> list[bool]:
-        """The whole path: the reference has the exact pre-processing."""
+        """Compares the int8 build with float32 end to end. The float32 side uses the exact pre-processing."""
         (found,) = learnt.run([learnt.task.prepare(instance, {}).feeds], alone)
         (expected,) = self._given.task_build.run([self._exact_task.prepare(instance, {}).feeds], alone)
         if self._signature.takes != "tensors":

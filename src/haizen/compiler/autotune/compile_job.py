@@ -31,7 +31,7 @@ class CompileJob(Struct, frozen=True):
 
 
 def send(compile_job: CompileJob) -> None:
-    """Blocks until the output is there or is refused, by this worker's doing or another's."""
+    """Runs a job in a child process, and blocks until some worker has made or refused its output."""
     child.call(run, compile_job, type(None), {cpu.IN_THE_BACKGROUND: "1"})
 
 
@@ -89,5 +89,5 @@ def _compile(compile_job: CompileJob, output: Path) -> None:
 
 
 def _of_those_inputs(shapes: list[Shapes], inputs: set[str]) -> list[Shapes]:
-    """An exporter drops an input that the model ignores."""
+    """Keeps only the graph's inputs, since an exporter drops any input that the model ignores."""
     return [{name: shape for name, shape in each.items() if name in inputs} for each in shapes]

@@ -1,7 +1,7 @@
 """Whether a built-in image handler may use the fast decoder.
 
-By default it must give Pillow's pixels, to within rounding. Under --optimize it may also decode a large
-JPEG at a reduced scale, which moves the pixels further, and is judged by the top class.
+By default the fast decoder must give Pillow's pixels, to within rounding. Under --optimize it may also decode
+a large JPEG at a reduced scale, which changes the pixels more, so it is judged by the top class.
 """
 
 import hashlib
@@ -25,14 +25,17 @@ _SHARE_OF_TIME = 0.005
 
 
 def decoder_check_for(module: Any) -> "DecoderCheck | None":
-    """None if this worker compiles nothing."""
+    """Returns the decoder check for a module, or None if this worker is not compiling that module."""
     if (finder := finder_of_this_worker()) and (site := finder.site_of(module)):
         return DecoderCheck(site, finder.status, finder.settings)
     return None
 
 
 class DecoderCheck:
-    """The reference is the exact decoder with float32, so that after --optimize the whole path is judged."""
+    """Compares the fast decoder with the exact one on live photos, and decides whether to use it.
+
+    The reference is the exact decoder with float32, so that under --optimize the whole path is judged.
+    """
 
     def __init__(self, site: "Site", status: AutotuneStatus, settings: Autotune) -> None:
         self._site, self._status, self.may_reduce = site, status, bool(settings.optimize)
@@ -45,7 +48,10 @@ class DecoderCheck:
         self.is_fast = self._is_over = False
 
     def is_due(self, photos: Sequence[bytes]) -> bool:
-        """Whether these are to be decoded both ways. Ask before `is_fast`."""
+        """Whether these photos should be decoded both ways.
+
+        Call this before reading `is_fast`, which it may set.
+        """
         if self.is_fast:
             return self._watch.is_due()
         if self._is_over or not self._site.is_settled:  # Comparing is cheaper once the model is compiled.

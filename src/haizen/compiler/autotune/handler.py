@@ -1,4 +1,4 @@
-"""Users' code, with a look-out for the PyTorch modules that it holds. It never imports PyTorch itself."""
+"""Wraps users' code, and finds the PyTorch modules that it holds. This never imports PyTorch itself."""
 
 import sys
 import threading
@@ -41,7 +41,10 @@ class AutotunedHandler:
         return results
 
     def _look(self, is_loading: bool = False) -> None:
-        """Also after requests, since some handlers load their model on first use."""
+        """Searches for new modules.
+
+        This also runs after requests, since some handlers load their model lazily.
+        """
         if self._is_broken or "torch.nn" not in sys.modules or not self._looking.acquire(blocking=False):
             return
         try:
@@ -49,7 +52,7 @@ class AutotunedHandler:
 
             self.finder = self.finder or Finder(self._settings, self._status, self.description.lanes)
             self.finder.look(is_loading)
-        except Exception as error:  # Such as a PyTorch far older than the server's.
+        except Exception as error:  # One cause is a handler whose PyTorch is much older than the server's.
             self._is_broken = True
             self._status.announce("PyTorch", f"modules are left alone: {explain(error)}")
         finally:

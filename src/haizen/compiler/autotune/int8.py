@@ -34,15 +34,16 @@ class Base:
     subject: str
     folder: Path
     plan: Plan
-    place: Path  # In the cache, for what is learnt from it.
+    place: Path  # The cache folder for the int8 builds that are made from this one.
     shapes: Sequence[Shapes] = ()
     batch_sizes: tuple[int, ...] = ()
 
 
 class Int8(Generic[T]):
-    """Each attempt has a numbered folder, and the first that was not refused is the one in force.
+    """Makes, promotes and monitors the int8 build of one float32 base.
 
-    So workers that share a cache reach the same verdicts without talking to each other.
+    Each attempt has a numbered folder, and the first that was not refused is the current one. Workers that
+    share a cache therefore reach the same verdicts without talking to each other.
     """
 
     def __init__(
@@ -53,13 +54,14 @@ class Int8(Generic[T]):
         self._lock = threading.Lock()
         self._fallbacks, self._is_closed = 0, False
         self.build: T | None = None
-        self.agree_on: dict[str, AgreeOn] | None = None  # For bare tensors; set it before offering any.
+        # For a model of bare tensors, the caller must set this before it offers any sample.
+        self.agree_on: dict[str, AgreeOn] | None = None
         self.watch = AgreementMonitor(self._min_agreement, _SHARE_OF_TIME)
         self._sample: LiveSample | None = None
         status.post(base.subject, min_agreement=self._min_agreement)
 
     def start(self) -> None:
-        """Blocks while it loads a cached build."""
+        """Loads the cached int8 build if there is one, which blocks, and otherwise starts sampling."""
         key = cache_key(self._min_agreement, self._settings.agree_on, bool(self._settings.keep_live_samples))
         folders = (self._base.place / f"int8-{key}-{number}" for number in itertools.count())
         self._folder = next(each for each in folders if not build_cache.refusal_of(each, however_old=True))
@@ -94,7 +96,8 @@ class Int8(Generic[T]):
                 if not self._is_decided() and not sample.is_complete:
                     sample.offer(data, suffix)
         except OSError as error:
-            if not self._is_decided():  # Otherwise another worker has just deleted the sample.
+            # If the attempt is decided, the error only means that another worker has just deleted the sample.
+            if not self._is_decided():
                 self.close()
                 self._status.announce(subject, f"stays in float32: no sample can be kept: {explain(error)}")
                 return
@@ -163,7 +166,7 @@ class Int8(Generic[T]):
         )
 
     def record(self, build: T, verdicts: Sequence[bool], seconds: float) -> None:
-        """What came of a comparison that `watch` asked for."""
+        """Records a comparison that `watch` asked for, and falls back if the build disagrees too often."""
         self._status.count(self._base.subject, compared=len(verdicts), disagreed=verdicts.count(False))
         with self._lock:
             if build is not self.build:

@@ -12,12 +12,15 @@ from haizen.core.settings import MB
 
 MAX_BYTES = 1000 * MB
 _MAX_FILES = 1300
-# After this many inputs with none that is new, the sample is as good as this traffic can make it.
+# After this many repeated inputs in a row, the traffic is taken to have nothing new to add.
 _PATIENCE = 100
 
 
 class LiveSample:
-    """A server's workers share the folder. A file's name is its hash, so none is held twice."""
+    """A sample in a folder that a server's workers share.
+
+    Files are named by their hash, so none is stored twice.
+    """
 
     def __init__(self, folder: Path, min_agreement: float) -> None:
         self.folder = folder

@@ -1,4 +1,4 @@
-"""Choose what a worker learns. Every worker imports this, so all else waits until it is needed."""
+"""Chooses how a worker autotunes. Every worker imports this module, so it imports the rest lazily."""
 
 import sys
 import tempfile
@@ -16,7 +16,10 @@ from haizen.host.child import explain
 
 
 def autotuned(predictor: Predictor, settings: Autotune, tell: Callable[[Description], None]) -> Predictor:
-    """`tell` hears of each change to the description, from the first request on."""
+    """Wraps a predictor for autotuning, if the settings ask for it.
+
+    `tell` is called with each change to the description, from the first request on.
+    """
     bundles = sys.modules.get("haizen.runtime.bundles.predictor")
     is_a_bundle = bundles is not None and isinstance(predictor, bundles.BundlePredictor)
     has_a_report = is_a_bundle or bool(predictor.description.reports)
@@ -41,13 +44,16 @@ def autotuned(predictor: Predictor, settings: Autotune, tell: Callable[[Descript
             from haizen.compiler.autotune.handler import AutotunedHandler
 
             predictor = AutotunedHandler(predictor, settings, status)
-    except Exception as error:  # It can still answer as it is.
+    except Exception as error:  # The model can still be served without autotuning.
         status.announce("", f"is served as it is: {explain(error)}")
     return _WithItsStatus(predictor, status)
 
 
 def _unused(settings: Autotune, learns: bool) -> str | None:
-    """A version's flags are only whole here, beside the server's."""
+    """Returns a note on flags that have no effect.
+
+    This is checked here, because only here are a version's flags merged with the server's.
+    """
     if settings.optimize:
         return None if learns else "--optimize does nothing for a handler under --no-compile-handler"
     is_set = settings.agree_on or settings.keep_live_samples

@@ -1,4 +1,4 @@
-"""What a learning worker tells the front: its build, its reports and its news."""
+"""What an autotuning worker tells the front: its build, its reports and its log messages."""
 
 import threading
 from collections.abc import Callable
@@ -12,7 +12,7 @@ _NEWS = 32
 
 
 class AutotuneStatus:
-    """Thread-safe. Changes are gathered, and sent from another thread."""
+    """Collects status changes and sends them in bursts from a timer thread. It is thread-safe."""
 
     def __init__(self, loaded: Description, tell: Callable[[Description], None]) -> None:
         self._loaded, self._tell = loaded, tell
@@ -23,7 +23,7 @@ class AutotuneStatus:
         self._is_open = self._is_sending = False
 
     def open(self) -> None:
-        """Nothing may be sent before the worker has said that it is ready."""
+        """Allows sending. This must not be called before the worker has told the front that it is ready."""
         self._is_open = True
         self._changed()
 
@@ -48,13 +48,13 @@ class AutotuneStatus:
             self.post(subject, **{name: getattr(report, name) + more for name, more in amounts.items()})
 
     def announce(self, subject: str, state: str, build: str | None = None, **fields: Any) -> None:
-        """Also for the log."""
+        """Sets a subject's state in its report, and also writes it to the log."""
         with self._lock:
             self.note(f"{subject or 'the model'} {state}")
             self.post(subject, build, state=state, **fields)
 
     def note(self, line: str) -> None:
-        """Only for the log."""
+        """Writes a line to the log, without changing any report."""
         with self._lock:
             self._news = [*self._news, line][-_NEWS:]
             self._changed()
@@ -67,6 +67,7 @@ class AutotuneStatus:
             timer.start()
 
     def _send(self) -> None:
-        with self._lock:  # Held while sending, so that an older description cannot overtake a newer.
+        # The lock is held while sending, so that an older description cannot overtake a newer one.
+        with self._lock:
             self._is_sending = False
             self._tell(self.description)

@@ -16,7 +16,8 @@ def check_library(load: Callable[[], Library], reference: Reference, task: Task[
     try:
         library = load()
     except Exception as error:
-        # Every setting in the files is honoured or refused already, and this is only a second check.
+        # This is only a second check, since every setting in the model's files has already been honoured or
+        # refused.
         return f"The model's library cannot load it, so nothing was compared with it: {one_line(error, 160)}"
     for instance, is_answered in library.cases:
         feeds, context = reference.prepare_exactly(instance)

@@ -1,4 +1,4 @@
-"""Made-up inputs for a bare graph. They show whether float32 builds agree, and cannot judge int8."""
+"""Synthetic inputs for a bare graph. They show whether float32 builds agree, but cannot judge int8."""
 
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -10,12 +10,12 @@ from haizen.tasks.common.images.compiling import made_up_photo
 from haizen.tasks.common.text.compiling import SENTENCES
 
 _PROBES_OF_ONE_SHAPE = 4
-# For a shape that is only tried for variety. A free batch axis would otherwise get 224 photos.
+# This limits the shapes that are tried only for variety. A dynamic batch axis could otherwise get 224 photos.
 _MAX_EXTRA_VALUES = 500_000
 # Sizes to try on an axis that the graph leaves free.
 _FREE_SIZES = (16, 64, 224, 8, 256, 3, 1, 512, 640)
 _FREE_IMAGE_SIZES = (224, 64, 256, 512, 640, 32, 3, 1)
-# Too large for a lookup table, and for the narrower type that an engine may compute in.
+# These values are too large for a lookup table, and for the narrower type that an engine may compute in.
 _LARGE = {"int32": 2**24 + 1, "uint32": 2**31 + 1, "int64": 2**40 + 1, "uint64": 2**40 + 1}
 _LARGE |= {"float16": 60_000, "float32": 2**40, "float64": 2**40}
 
@@ -26,7 +26,10 @@ def tensor_probes(
     runs: Callable[[Tensors], bool],
     as_photos: bool = False,
 ) -> list[Tensors]:
-    """Several of one shape, then one for each bucket, other size and larger batch that the graph runs."""
+    """Returns several inputs of one shape, then one for each bucket, another size and a larger batch.
+
+    Only the inputs that the graph runs are kept.
+    """
     random = np.random.default_rng(0)
 
     def made(shapes: Shapes, scale: float = 1) -> Tensors:
@@ -55,7 +58,10 @@ def tensor_probes(
 
 
 def large_value_probes(probe: Tensors, names: Collection[str]) -> list[Tensors]:
-    """One for each named input. An engine must answer these as the reference does, or refuse as it does."""
+    """Returns a probe with huge values for each named input.
+
+    An engine must answer or refuse each of these as the reference does.
+    """
     return [
         probe | {name: np.full_like(array, _LARGE[array.dtype.name])}
         for name, array in probe.items()

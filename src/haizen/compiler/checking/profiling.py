@@ -13,7 +13,10 @@ from haizen.tasks.base import Task
 def profile_samples(
     folder: Path, task: Task[Any], checks: Sequence[Check], unanswered: Sequence[Sample] = ()
 ) -> str:
-    """`unanswered` have no check, and so count only as inputs. Returns a note for the report."""
+    """Writes the drift profile, and returns a note for the report.
+
+    The `unanswered` samples have no check, so they count only towards the input statistics.
+    """
     answered = [check for check in checks if check.is_sample]
     feeds = [each.feeds for each in unanswered] + [each.feeds for each in answered]
     inputs = [task.input_features(each) for each in feeds]

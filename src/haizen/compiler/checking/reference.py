@@ -65,7 +65,10 @@ class Reference:
         return Check(sample.feeds, expected, expected if same else self.answer(exact))
 
     def why_rows_are_not_joined(self, checks: Sequence[Check]) -> str | None:
-        """None if requests may share a run. The graph's structure decides, and answers must bear it out."""
+        """Returns why requests may not be batched together, or None if they may.
+
+        The graph's structure must show that rows stay apart, and batched answers must confirm it.
+        """
         if reason := why_rows_may_mix(self._folder, self._model, self._model.reference_build, checks):
             return reason
         return None if self._batches_alike(checks) else "batched and single answers were not seen to match"
@@ -113,5 +116,5 @@ class Reference:
         return compared
 
     def graph_feeds(self, feeds: Tensors) -> Tensors:
-        """What the model's own graph gets for the task's feeds."""
+        """Converts the task's feeds to the inputs of the model's own graph."""
         return self._compiler.graph_feeds(self._model.task, self._model.graph, feeds)

@@ -35,7 +35,10 @@ class Samples:
 
 
 def sample_files(given: str) -> list[Path]:
-    """A file, or the files anywhere in a folder. Of very many, a fixed pseudo-random share."""
+    """Returns the given file, or the files under a folder.
+
+    If there are too many, it returns a fixed pseudo-random subset.
+    """
     root = Path(given).expanduser()
     if root.is_file():
         return [root]
@@ -50,7 +53,10 @@ def sample_files(given: str) -> list[Path]:
 
 
 def needed_to_judge(min_agreement: float) -> int:
-    """Enough that one disagreement alone cannot decide, as far as the samples can be spared."""
+    """Returns how many samples must be judged so that one disagreement alone cannot fail a build.
+
+    The number is kept between MIN_JUDGED and MAX_JUDGED.
+    """
     return min(max(MIN_JUDGED, math.ceil(round(1 / max(1 - min_agreement, 1e-9), 6))), MAX_JUDGED)
 
 
@@ -67,7 +73,7 @@ def load_samples(given: str, task: Task[Any], min_agreement: float) -> Samples:
         except HaizenError as error:
             unreadable.append(f"{where}: {error}")
             continue
-        # A copy of a calibration sample would not be unseen.
+        # Duplicates are dropped, so that no judged sample was also used for calibration.
         fingerprint = _fingerprint(feeds)
         repeats += fingerprint in distinct
         distinct[fingerprint] = Sample(instance, feeds)

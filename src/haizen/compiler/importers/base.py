@@ -30,9 +30,9 @@ class Imported:
     # The model in its own framework. The exported graph is checked against it.
     original: Callable[[Tensors], Sequence[Any]] | None = None
     notes: tuple[str, ...] = ()
-    framework: str = "PyTorch"  # Of `original`.
-    library: Callable[[], Library] | None = None  # Loads it.
-    classes: Classes | None = None  # Of an image classifier whose pre-processing is unknown.
+    framework: str = "PyTorch"  # The framework of `original`.
+    library: Callable[[], Library] | None = None  # Loads the model's own library, to check the task against.
+    classes: Classes | None = None  # Set for an image classifier whose pre-processing is unknown.
     is_shape_guessed: bool = False
 
 
@@ -40,7 +40,7 @@ class Imported:
 class TensorFlowSource:
     format: TensorFlowFormat
     root: Path
-    names: tuple[str, ...]  # The first holds the graph.
+    names: tuple[str, ...]  # The first file holds the graph.
 
 
 @dataclass(frozen=True)
@@ -54,11 +54,15 @@ Source = Imported | TensorFlowSource | RowsSource  # Each has its own compile st
 
 @dataclass(frozen=True)
 class Recipe:
-    """Made at every start to look up the cache, so all heavy work and imports wait for `convert`."""
+    """How to import a model, and what the result depends on.
+
+    A recipe is made at every start to look up the cache, so all heavy work and imports must wait for
+    `convert`.
+    """
 
     files: Sequence[Path]  # Every file that the result depends on.
     convert: Callable[[Sequence[Shapes]], Source]  # Takes the user's --input-shapes.
-    depends_on: tuple[str, ...] = ()  # Anything else that the result does.
+    depends_on: tuple[str, ...] = ()  # Anything else that the result depends on.
 
 
 def without_a_task(imported: Imported, reason: UnknownTask) -> Imported:
@@ -75,7 +79,7 @@ def guess_note(shape: Sequence[int]) -> str:
 
 
 def varying_axes(buckets: Sequence[Shapes], name: str) -> list[int]:
-    """Those of an input on which the buckets differ."""
+    """Returns the axes of an input on which the buckets differ."""
     sizes = zip(*(shapes[name] for shapes in buckets), strict=True)
     return [axis for axis, each in enumerate(sizes) if len(set(each)) > 1]
 

@@ -37,7 +37,10 @@ _FORMATS = (
 
 
 def bundle_in(files: ModelFiles) -> Path | None:
-    """In a folder, a bundle counts only if it is the one model: beside its source, it may be stale."""
+    """Returns the bundle among the files, if there is one.
+
+    In a folder it must be the only model, because a bundle beside its source may be stale.
+    """
     names = [name for name in files.names if name.endswith(_MODEL_SUFFIXES) or not files.is_folder]
     if len(names) != 1 or (files.is_folder and not names[0].endswith(".haizen")):
         return None
@@ -46,7 +49,10 @@ def bundle_in(files: ModelFiles) -> Path | None:
 
 
 def rows_model_in(files: ModelFiles) -> tuple[Path, tabular.Format] | None:
-    """Beside a network, a pickle is something else, such as its labels."""
+    """Returns the model of rows among the files.
+
+    Beside a neural network, a pickle is taken for other data.
+    """
     others = (*_MODEL_SUFFIXES, *tensorflow.FILE_SUFFIXES, *tensorflow.GRAPH_FILES, ".zip", ".params", ".pth")
     has_a_network = files.is_folder and any(name.endswith(others) for name in files.names)
     return None if has_a_network else tabular.model_in(files)
@@ -142,7 +148,10 @@ def _folder_recipe(files: ModelFiles) -> Recipe:
 
 
 def _dl4j_files(files: ModelFiles) -> list[str]:
-    """SameDiff's count too, so that they are refused by name."""
+    """Returns the DL4J files in a folder.
+
+    SameDiff files are included, so that they get a specific refusal.
+    """
     found = []
     for name in files.names:
         if Path(name).suffix in dl4j.SUFFIXES:
@@ -184,6 +193,6 @@ def _onnx_recipe(files: ModelFiles, name: str, settings: list[str]) -> Recipe:
     from haizen.compiler.importers.onnx_file import external_files
 
     paths = [files.path(each) for each in (name, *settings)] + external_files(files, name)
-    # With transformers, the tokenizer is the one that it builds.
+    # If transformers is installed it builds the tokenizer, so its presence is part of the cache key.
     library = ("transformers",) * (bool(settings) and is_installed("transformers"))
     return replace(_recipe("onnx", paths, files, name), depends_on=library)

@@ -23,13 +23,13 @@ _LEAST_MEAN_OF_RAW_PIXELS = 20
 
 
 class Unsaid(SetupError):
-    """The graph is a classifier, but neither its files nor the flags say how its photos are prepared."""
+    """Raised for a classifier when neither its files nor the flags say how its photos are prepared."""
 
 
 def with_labels(
     imported: Imported, synset: Path | None, shapes: Sequence[Shapes], given: Preprocessing | None
 ) -> Imported:
-    """The classes are those of `synset`, or else those that the importer found."""
+    """Makes the graph an image classifier. Its classes come from `synset`, or else from the importer."""
     if not isinstance(imported.task, TensorsConfig):
         if given:
             raise SetupError("its config says how its inputs are prepared, so --preprocess does not apply")
@@ -63,7 +63,7 @@ def with_labels(
 
 
 def _classes_in(synset: Path, configured: Classes | None) -> Classes:
-    """It holds only names, so a config's activation stands."""
+    """Reads the classes of a synset. That file holds only names, so a config's activation is kept."""
     try:
         return Classes(read_synset(synset.read_bytes()), (configured or Classes()).activation)
     except BadInput as error:
@@ -101,9 +101,10 @@ def _check_the_count(graph: onnx.GraphProto, count: int, origin: str) -> None:
 
 
 def _normalises_raw_pixels(graph: onnx.GraphProto) -> bool:
-    """MXNet's zoo and SageMaker's built-in classifier start with a batch norm, which knows their input.
+    """Whether the graph starts with a batch norm whose means show that it takes raw RGB pixels.
 
-    Photos hold more red than blue on average, so means in the other order may be those of BGR pixels.
+    Models from MXNet's zoo and SageMaker's built-in classifier start that way. Photos hold more red than blue
+    on average, so means in the other order may be those of BGR pixels.
     """
     first = next((node for node in graph.node if node.op_type not in ("Identity", "Constant")), None)
     if first is None or first.op_type != "BatchNormalization":

@@ -40,7 +40,7 @@ def import_mxnet(files: ModelFiles, symbol: str, params: str, shapes: Sequence[S
 
 
 def _entries_of(node: dict[str, Any]) -> list[list[int]]:
-    """Each is a node's position, then which of its outputs is read."""
+    """Returns a node's inputs, each as the position of a node and the number of that node's output."""
     return list(node["inputs"][:1] if node["op"] in TAKE_A_LABEL else node["inputs"])
 
 
@@ -100,7 +100,10 @@ def _convert(network: dict[str, Any], weights: Tensors, shapes: Sequence[Shapes]
 
 
 def _inputs(names: list[str], shapes: Sequence[Shapes]) -> list[onnx.ValueInfoProto]:
-    """The batch axis stays free, and so does any axis on which the user's shapes differ."""
+    """Declares the inputs.
+
+    The batch axis is dynamic, and so is any axis on which the user's shapes differ.
+    """
     given = shapes or [{names[0]: _USUAL_SHAPE}]
     if not given[0].keys() <= set(names):
         raise SetupError(

@@ -14,7 +14,7 @@ from haizen.core.tensors import Array, Tensors
 
 
 class Unsupported(Exception):
-    """A setting of a known operator."""
+    """Raised for an unsupported setting of a supported operator."""
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Layer:
     settings: Mapping[str, str]
 
     def get(self, key: str, default: Any) -> Any:
-        """Every value is stored as text."""
+        """Returns a setting, parsed from the text in which MXNet stores every value."""
         text = str(self.settings.get(key, "None")).strip()
         if isinstance(default, str):
             return default if text == "None" else text
@@ -32,7 +32,7 @@ class Layer:
         return default if value in (None, (), []) else value
 
     def one_of(self, key: str, *allowed: Any) -> Any:
-        """The first is the default."""
+        """Returns a setting, which must be one of `allowed`. The first of those is the default."""
         if (value := self.get(key, allowed[0])) not in allowed:
             raise Unsupported(f"{key}={value}")
         return value
@@ -95,7 +95,7 @@ def _pooling(graph: Builder, layer: Layer) -> str:
     kernel, strides, pads = layer.pair("kernel", 1), layer.pair("stride", 1), layer.pair("pad", 0)
     rounds_up = layer.one_of("pooling_convention", "valid", "full") == "full"
     counts_padding = not is_max and any(pads) and bool(layer.get("count_include_pad", True))
-    # The two differ on a last window that hangs over the padding, or starts in it.
+    # MXNet and ONNX differ on a last window that hangs over the padding or starts in it.
     if rounds_up and (
         counts_padding or any(s > k - p for s, k, p in zip(strides, kernel, pads, strict=True))
     ):
@@ -146,8 +146,8 @@ def _clip(graph: Builder, layer: Layer) -> str:
 
 
 def _unchanged(graph: Builder, layer: Layer) -> str:
-    layer.one_of("mode", "training")  # Of Dropout.
-    layer.one_of("dtype", "float32", "float16")  # Of Cast, around a model that was trained in float16.
+    layer.one_of("mode", "training")  # This is Dropout's setting.
+    layer.one_of("dtype", "float32", "float16")  # Casts surround a model that was trained in float16.
     return layer.inputs[0]
 
 
@@ -191,5 +191,5 @@ _BY_NAMES: dict[str, Convert] = {
     "_div_scalar _DivScalar": _with_a_scalar("Div"),
 }
 OPERATORS = {name: convert for names, convert in _BY_NAMES.items() for name in names.split()}
-# Their second input is the label that they were trained on.
+# The second input of these operators is the training label, which inference ignores.
 TAKE_A_LABEL = ("SoftmaxOutput", "Softmax")

@@ -46,7 +46,7 @@ class _Reader:
 
 
 def read_params(data: bytes) -> Tensors:
-    """Raises ValueError."""
+    """Returns the arrays by name. Raises ValueError if the file is corrupt or unsupported."""
     reader = _Reader(data)
     magic, _, count = reader.numbers("3Q")
     if magic != _LIST_MAGIC:

@@ -20,14 +20,17 @@ _IN_A_ZIP = (".params", ".onnx", ".so", ".pb", ".pt", ".pth", ".tflite", ".keras
 
 
 def is_an_archive(path: Path) -> bool:
-    """TorchScript, Keras and bundles are zips too, and may well be named so."""
+    """Whether a file is a tar, or a zip that holds model files.
+
+    TorchScript, Keras and bundle files are zips too, and may be named .zip, so a zip's members decide.
+    """
     if path.suffix == ".zip" and path.is_file():
         return any(name.endswith(_IN_A_ZIP) and name != "model.weights.h5" for name in names_in(path) or ())
     return path.name.endswith((".tar.gz", ".tgz", ".tar"))
 
 
 def opened(archive: ModelFiles, may_drop_code: bool) -> ModelFiles:
-    """The files in an archive, from the cache."""
+    """Unpacks an archive into the cache, and returns its files."""
     path = archive.path(archive.names[0])
     folder = cache_folder("archives") / sha256_of(path)[:24]
     with lock_for(folder):
@@ -43,7 +46,7 @@ def opened(archive: ModelFiles, may_drop_code: bool) -> ModelFiles:
 
 
 def refuse_a_handler(files: ModelFiles) -> None:
-    """A folder with an archive's files is served through its handler, which a bundle would leave out."""
+    """Refuses to compile an unpacked archive that has a handler, which a bundle would leave out."""
     has_code = "code/inference.py" in files.names
     has_a_handler = has_code or any(name.startswith("MAR-INF/") for name in files.names)
     # The handler itself may well load the model in its folder.
@@ -69,7 +72,7 @@ def warn_of_code(files: ModelFiles) -> None:
 
 
 def without_training_labels(shapes: Sequence[Shapes]) -> Sequence[Shapes]:
-    """MXNet lists them among a model's inputs, and no answer depends on them."""
+    """Drops the shapes of training labels, which MXNet lists as inputs although no answer depends on them."""
     return [
         {name: shape for name, shape in each.items() if not name.endswith("_label")} or each
         for each in shapes

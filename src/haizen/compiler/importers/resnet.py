@@ -68,7 +68,7 @@ def build_resnet(weights: Tensors, config: dict[str, Any]) -> onnx.ModelProto:
 
 
 def _timm_name(name: str) -> str:
-    """transformers' name for a weight, as timm spells it."""
+    """Converts a weight's name from transformers' spelling to timm's."""
     name = name.removeprefix("resnet.").replace("classifier.1.", "fc.")
     name = name.replace("embedder.embedder.convolution", "conv1").replace(
         "embedder.embedder.normalization", "bn1"

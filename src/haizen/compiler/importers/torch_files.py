@@ -75,7 +75,8 @@ def import_script_module(
         graph = onnx.load(exported)
     for output in graph.graph.output:
         for axis in output.type.tensor_type.shape.dim:
-            axis.Clear()  # The exporter writes the example's sizes, which other inputs need not give.
+            # The exporter writes the example's output sizes, which may be wrong for other inputs.
+            axis.Clear()
 
     def by_name(feeds: Tensors) -> Sequence[Any]:
         # The exporter drops inputs that the model ignores, but the module still expects them.
@@ -89,7 +90,7 @@ def _unreadable(source: str, error: Exception) -> SetupError:
 
 
 def _guess_shapes(module: Any, source: str) -> Shapes:
-    """From the first layer, for a model with one input."""
+    """Guesses the input's shape from the first layer's weights, for a model with one input."""
     arguments = [argument.name for argument in module.forward.schema.arguments[1:]]
     first = next(iter(module.parameters()), None)
     if len(arguments) != 1 or first is None or first.ndim not in (2, 4):
@@ -98,7 +99,10 @@ def _guess_shapes(module: Any, source: str) -> Shapes:
 
 
 def _runnable_examples(module: Any, shapes: Shapes, source: str, guessed: bool) -> dict[str, Any]:
-    """Types are not recorded either: try the weights' own, then token ids."""
+    """Returns example inputs that the module runs on.
+
+    TorchScript does not record input types, so this tries the weights' dtype and then int64, for token ids.
+    """
     weights = next((parameter.dtype for parameter in module.parameters()), torch.float32)
     failures = []
     for dtype in (weights,) if guessed else (weights, torch.int64):

@@ -58,7 +58,8 @@ def import_transformers(files: ModelFiles, shapes: Sequence[Shapes]) -> Imported
         size = next(iter(shapes[0].values()))[-2:] if shapes else (side, side)
         size = task.input_shape[-2:] if task.input_shape else size
         batch, free = 2, {0: _FREE}
-        if not compiler.joins_requests:  # Its size may follow each picture's, or a flag.
+        # The input size may follow each picture's, or a flag, so height and width stay dynamic.
+        if not compiler.joins_requests:
             batch, size, free = 1, _EXAMPLE_PICTURE, {2: _FREE, 3: _FREE}
         examples = {"pixel_values": torch.zeros(batch, getattr(model.config, "num_channels", 3), *size)}
     elif model.main_input_name == "input_ids":
@@ -122,7 +123,7 @@ class _TensorsInTensorsOut(torch.nn.Module):  # type: ignore[misc]
         super().__init__()
         self.model = model
         self._input_names = input_names
-        self._count = count  # Of the outputs that are kept; None is all.
+        self._count = count  # How many outputs are kept, or None for all.
 
     def named_outputs(self, *inputs: Any) -> dict[str, Any]:
         outputs = self.model(**dict(zip(self._input_names, inputs, strict=True)), return_dict=True)

@@ -13,7 +13,10 @@ from haizen.core.tensors import Shapes
 
 
 def import_module(module: Any, source: str, buckets: Sequence[Shapes], dtypes: Mapping[str, str]) -> Imported:
-    """Only the axes on which the buckets differ stay free. The module is left in eval mode."""
+    """Exports a module, and leaves it in eval mode.
+
+    Only the axes on which the buckets differ stay dynamic.
+    """
     if not isinstance(module, torch.nn.Module):
         raise SetupError(f"expected a torch.nn.Module; got a {type(module).__name__}")
     module.eval()

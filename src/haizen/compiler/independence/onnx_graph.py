@@ -32,7 +32,7 @@ def _off_its_axis(default: int) -> Callable[[Step], bool]:
 
 
 def _before_its_axis(default: int) -> Callable[[Step], bool]:
-    """For an operator that works on that axis and all later ones."""
+    """Returns the test for an operator that works on its `axis` and all later axes."""
 
     def allows(step: Step) -> bool:
         rank = len(step.inputs[0].shape)
@@ -42,7 +42,10 @@ def _before_its_axis(default: int) -> Callable[[Step], bool]:
 
 
 def _slices_forwards(step: Step) -> bool:
-    """It keeps all the rows, so it can only move them by reversing them."""
+    """Whether a Slice leaves the rows in order.
+
+    Its shape has shown that it keeps them all, so only a negative step could move them.
+    """
     steps = step.numbers(4)
     return step.avoids(
         *(axis for axis, each in zip(step.numbers(3) or range(32), steps, strict=False) if each < 0)
@@ -114,7 +117,7 @@ _GROUPS = {
     "GRU LSTM RNN": Rule(_is_recurrent_by_row),
 }
 _RULES = {kind: rule for kinds, rule in _GROUPS.items() for kind in kinds.split()}
-# Before opset 13, these flatten the axes from theirs onwards.
+# Before opset 13, these operators flatten their `axis` together with all later axes.
 _OLD_RULES = dict.fromkeys(("Hardmax", "LogSoftmax", "Softmax"), Rule(_before_its_axis(1), takes_rows=1))
 
 
@@ -137,7 +140,7 @@ class OnnxGraph:
             constant = node.attribute[0].t
         if constant:
             return constant.data_type in _FLOATS or math.prod(constant.dims) > _LARGEST_PARAMETER
-        if node is None:  # It is sparse.
+        if node is None:  # The constant is a sparse initializer.
             return True
         gives_floats = node.op_type == "Cast" and helper.get_node_attr_value(node, "to") in _FLOATS
         is_prepared = gives_floats or node.op_type in ("Transpose", "DequantizeLinear")

@@ -15,25 +15,26 @@ import numpy as np
 
 from haizen.core.tensors import Array, Tensors
 
-# One of each parity, small and larger. No axis of a graph can have both sizes by chance.
+# One count is even and small, the other odd and larger, so no axis can match both by chance.
 _ROW_COUNTS = (2, 9)
 _SHAPES_TRACED = 2
 
 
 class MayMixRows(Exception):
-    """Its message names the operator."""
+    """Raised when a graph cannot be shown to keep its rows apart. The message says why."""
 
 
 @dataclass
 class Tensor:
     """What the two runs showed of one tensor."""
 
-    shape: tuple[int, ...] = ()  # In the run of one row.
-    axis: int | None = None  # The one that holds the rows.
-    # A reshape can merge earlier axes into that one. This is the product of their sizes.
+    shape: tuple[int, ...] = ()  # The shape in the run with one row.
+    axis: int | None = None  # The axis that holds the rows.
+    # A reshape can merge earlier axes into the row axis. This is the product of their sizes.
     outer: int = 1
-    values: Sequence[Array] = ()  # In each run, if it does not depend on the input's values.
-    varies: bool = False  # It depends on the number of rows, as a shape does.
+    # The tensor's value in each run, if it does not depend on the input's values.
+    values: Sequence[Array] = ()
+    varies: bool = False  # True if the value depends on the number of rows, as a shape does.
 
 
 @dataclass(frozen=True)
@@ -43,10 +44,10 @@ class Step:
     inputs: Sequence[Tensor]
     output: Tensor
     attributes: Mapping[str, Any]
-    rows: int  # In the second run.
+    rows: int  # The number of rows in the second run.
 
     def numbers(self, position: int) -> list[int]:
-        """An operand that holds parameters, such as axes."""
+        """Returns the integers in a parameter operand, such as a list of axes."""
         values = self.inputs[position].values if position < len(self.inputs) else ()
         return [int(each) for each in np.ravel(values[0])] if values else []
 
@@ -61,14 +62,15 @@ class Step:
 
 @dataclass(frozen=True)
 class Rule:
-    """What keeps an operator from mixing rows, beyond its results having an axis of rows."""
+    """The conditions under which an operator keeps rows apart, besides its results having a row axis."""
 
     allows: Callable[[Step], bool] = lambda step: True
     # How many of its first operands may hold rows. The others are weights or parameters.
     takes_rows: int | None = None
-    sizes: Collection[int] = ()  # The operands that only give the result's shape, which is checked itself.
+    # The operands that only give the result's shape. They are exempt, since the shape is checked itself.
+    sizes: Collection[int] = ()
     reshapes: bool = False
-    # For a lookup in its first operand by its second: the same lookup in NumPy.
+    # For an operator that indexes its first operand by its second, this is the same lookup in NumPy.
     selects: Callable[[Array, Array, Mapping[str, Any]], Array] | None = None
 
 
@@ -85,31 +87,37 @@ class Operator:
 class Graph(Protocol):
     inputs: dict[str, str]  # The tensor for each name in a request.
     outputs: list[str]
-    operators: list[Operator]  # Each comes after those that it reads.
+    operators: list[Operator]  # The operators are in topological order.
 
     def tracer(self, shapes: Sequence[str], values: Sequence[str]) -> Callable[[Tensors], Sequence[Array]]:
-        """A function that runs the graph, and gives these tensors' shapes and then those ones' values."""
+        """Returns a function that runs the graph.
+
+        It gives the shapes of the `shapes` tensors, followed by the values of the `values` tensors.
+        """
         ...
 
     def is_a_weight(self, tensor: str) -> bool:
-        """Whether a constant is something other than a parameter, so that no rule needs its value."""
+        """Whether a constant is a weight and not a parameter such as an axis.
+
+        No rule needs a weight's value.
+        """
         ...
 
 
-# Whatever such an operator does across rows removes or doubles their axis, so it shows in the shapes.
-# That holds for arithmetic on elements, reductions, transposes and matrix products.
+# BY_SHAPE is for operators that cannot mix rows without removing or duplicating the row axis, which shows in
+# the shapes. That holds for element-wise arithmetic, reductions, transposes and matrix products.
 BY_SHAPE = Rule()
 RESHAPE = Rule(takes_rows=1, sizes=(1,), reshapes=True)
 
 
 def rows_first(step: Step) -> bool:
-    """For an operator that works on each index of the first axis apart, as a convolution does."""
+    """The test for an operator that treats each index of the first axis separately, as a convolution does."""
     ranked = len(step.inputs[0].shape) > 1 and step.inputs[0].axis == 0
     return ranked and all(each.axis in (0, None) for each in step.inputs)
 
 
 def einsum_keeps_rows(step: Step) -> bool:
-    """The rows must have one letter in all operands, or some of them would be summed."""
+    """Whether the row axis has the same letter in all operands. Otherwise rows would be summed together."""
     terms = step.attributes["equation"].decode().replace(" ", "").split("->")[0].split(",")
     letters = {
         term.replace("...", "." * (len(each.shape) - len(term) + 3))[each.axis]
@@ -161,7 +169,7 @@ def check_rows_stay_apart(graph: Graph, examples: Iterable[Tensors]) -> None:
 
 
 def _first_rows(examples: Iterable[Tensors]) -> list[Tensors]:
-    """Of different shapes, since an axis can be right by chance at one size."""
+    """Returns single rows of different shapes, since an axis can look right by chance at one size."""
     rows = {
         tuple(array.shape[1:] for array in feeds.values()): {name: array[:1] for name, array in feeds.items()}
         for feeds in examples
@@ -186,7 +194,10 @@ def _data(one: Array, many: Array, rows: int) -> Tensor:
 
 
 def _fixed(one: Array, many: Array, rows: int) -> Tensor:
-    """One that is the same for each row, as a class token or a mask of ones, counts as rows."""
+    """Describes a tensor that does not depend on the input's values.
+
+    One that repeats for each row, as a class token or a mask of ones does, is treated as having rows.
+    """
     axis = _axis_that_grew(one.shape, many.shape, rows)
     if axis is not None and _are_equal(np.concatenate([one] * rows, axis), many):
         return Tensor(one.shape, axis, values=(one, many))
@@ -221,7 +232,10 @@ def _holds(rule: Rule, step: Step) -> bool:
 
 
 def _selects_its_own_row(select: Callable[[Array, Array, Mapping[str, Any]], Array], step: Step) -> bool:
-    """Exporters write `mask[rows, columns]` as a lookup by indices that they make from the batch's size."""
+    """Whether a lookup takes each row's values from that same row.
+
+    Exporters write `mask[rows, columns]` as a lookup by indices that they compute from the batch size.
+    """
     source, indices = step.inputs[:2]
     if source.axis is None or source.outer != 1:
         return False

@@ -1,4 +1,4 @@
-"""The structure's verdict on a bundle's graph, in whichever format it is."""
+"""Decides from a graph's structure whether it keeps rows apart, for any of a bundle's formats."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,7 +9,7 @@ from haizen.runtime.bundles.manifest import Build, Model
 
 
 def why_rows_may_mix(folder: Path, model: Model, build: Build, checks: Sequence[Check]) -> str | None:
-    """None if the build's graph keeps its rows apart."""
+    """Returns why the build's graph may mix rows, or None if it keeps them apart."""
     path = folder / build.graph
     try:
         if build.engine == "litert":

@@ -19,7 +19,7 @@ TASK_GRAPH_FILE = "task.onnx"
 
 
 def save_graph(model: onnx.ModelProto, folder: Path) -> SavedGraph:
-    """Leaves `model` without its weights, which are then in WEIGHTS_FILE."""
+    """Saves the graph into the bundle. This moves the weights out of `model` and into WEIGHTS_FILE."""
     graph = model.graph
     # Old exporters list every weight as an input too, which keeps engines from folding them.
     weights = {tensor.name for tensor in graph.initializer}
@@ -71,7 +71,10 @@ def _spec(value: onnx.ValueInfoProto) -> TensorSpec:
 
 
 def inputs_used_as_integers(graph: onnx.GraphProto) -> set[str]:
-    """Those that are integers or are cast to them. Engines differ on large ones and on bad indices."""
+    """Returns the inputs that are integers or are cast to them.
+
+    Engines differ on large integers and on indices that are out of range.
+    """
     if any(node.op_type == "Loop" for node in graph.node):
         return set()  # A large value might be the loop's count, so none can be tried.
     found = {value.name for value in graph.input if _is_integer(value.type.tensor_type.elem_type)}

@@ -30,7 +30,11 @@ class ReducedBuilds:
         self.notes: list[str] = []
 
     def candidates(self, answered: int) -> list[Candidate]:
-        """`answered` counts the judged samples on which to agree says something about a build."""
+        """Makes and evaluates each reduced build.
+
+        `answered` counts the judged samples on which agreement means something, such as the photos in which a
+        detector finds an object.
+        """
         samples, needed = self._samples, needed_to_judge(self._trial.min_agreement)
         held = len(samples.calibration) + len(samples.judged)
         if samples.calibration:
@@ -58,7 +62,9 @@ class ReducedBuilds:
         return candidates
 
     def _second_try(self, first: Candidate) -> Candidate:
-        """A convolutional network's first layers are little of its time, and much of int8's error."""
+        """Retries an int8 build that disagreed, with its first convolutions left in float32. Those layers
+        take little of a network's time but cause much of int8's error.
+        """
         convolutions = sum(node.op_type == "Conv" for node in self._graph.graph.node)
         has_disagreed = first.build.precision == "int8" and first.falls_short_of(self._trial.min_agreement)
         if not has_disagreed or convolutions < 3 * _SPARED_CONVOLUTIONS:
@@ -76,7 +82,7 @@ class ReducedBuilds:
         log.info(f"{self._model.name}: calibrating {build.name} on {len(samples.calibration)} samples")
         folder, engine = folder_of(build, self._folder), self._engines[build.engine]
         if self._target and self._target.architecture == "x86_64":
-            spared = max(spared, 1)  # It may have no VNNI; see `cpu.int8_sums_saturate`.
+            spared = max(spared, 1)  # The target may lack VNNI; see `cpu.int8_sums_saturate`.
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir(parents=True)
         calibration = [sample.feeds for sample in samples.calibration]

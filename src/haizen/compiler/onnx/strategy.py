@@ -91,7 +91,7 @@ class OnnxStrategy(Strategy):
         self.agreement, self.comparator = self.task.agreement, self.task.comparator
 
     def ask_the_reference(self) -> list[Check]:
-        """It falls back to exact decoding if the fast decoder alone changes too many answers."""
+        """Gathers the checks, and switches to exact decoding if the fast decoder changes too many answers."""
         checks = self._checks()
         pairs = [(check.expected, check.truth) for check in checks if check.expected and check.truth]
         kept = sum(self.task.agrees(fast, exact) for fast, exact in pairs)
@@ -124,7 +124,8 @@ class OnnxStrategy(Strategy):
                     imported.original, imported.framework, checks[:_CHECKED_AGAINST_ORIGINAL]
                 )
             self.notes.append(f"The exported graph matches {imported.framework} on {count} inputs.")
-        # The library answers as the model's files say, unless a flag or the graph has overruled them.
+        # The library follows the model's files, so it is a valid comparison only if no flag or graph
+        # overruled them.
         if imported.library and not self.spec.task and config.task_name == imported.task.task_name:
             with silenced():
                 self.notes.append(check_library(imported.library, reference, self.task))

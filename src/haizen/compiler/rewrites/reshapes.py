@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 def with_reshapes(recipe: Recipe, reshapes: Sequence[Reshape]) -> Recipe:
-    """For the recipe of a bare ONNX file."""
+    """Returns a recipe that also applies the reshapes. `recipe` must be that of a bare ONNX file."""
 
     def convert(shapes: Sequence[Shapes]) -> Imported:
         imported = recipe.convert(shapes)
@@ -46,7 +46,7 @@ def _reshape(graph: "onnx.GraphProto", reshape: Reshape) -> None:
         has > 0 and wanted > 0 and has != wanted for has, wanted in pairs
     ):
         raise SetupError(f"config.pbtxt reshapes {name!r} to {list(reshape.inner)}, and the graph's is {own}")
-    # An axis of any size keeps the graph's own name or size for it.
+    # A dynamic axis keeps the name or size that the graph gives it.
     free = iter([each.dim_value or each.dim_param or None for each in _free_axes(kind, reshape.inner)])
     shape = [next(free, None) if size == -1 else size for size in reshape.outer]
 
@@ -93,7 +93,7 @@ def _reshaping(source: str, old: Sequence[int], target: str, new: Sequence[int])
 
 
 def _rename(graph: "onnx.GraphProto", old: str, new: str) -> None:
-    """Wherever a node makes or reads it, in the bodies of loops and branches too."""
+    """Renames a tensor wherever a node writes or reads it, also in the bodies of loops and branches."""
     for each in graph.value_info:
         each.name = new if each.name == old else each.name
     for node in graph.node:

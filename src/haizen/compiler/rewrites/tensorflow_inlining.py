@@ -16,7 +16,8 @@ def with_functions_inlined(meta_graph: Any, signature: Signature) -> Any:
     tf = library()
     given = tf.compat.v1.MetaGraphDef(graph_def=meta_graph.graph_def)
     kept = [spec.node for spec in (*signature.inputs, *signature.outputs)]
-    given.collection_def["train_op"].node_list.value.extend(kept)  # How Grappler is told what is fetched.
+    # Grappler treats this collection as the fetches.
+    given.collection_def["train_op"].node_list.value.extend(kept)
     config = tf.compat.v1.ConfigProto()
     options = config.graph_options.rewrite_options
     options.optimizers.append("function")
@@ -24,5 +25,5 @@ def with_functions_inlined(meta_graph: Any, signature: Signature) -> Any:
     inlined = tf_optimizer.OptimizeGraph(config, given)
     for node in inlined.node:
         node.device = ""
-        node.attr.pop("_class", None)  # It may name a node that is about to be cut away.
+        node.attr.pop("_class", None)  # This attribute may name a node that is about to be removed.
     return tf.compat.v1.graph_util.extract_sub_graph(inlined, list(map(node_name, kept)))

@@ -23,7 +23,10 @@ def rows_recipe(order: CompileOrder, found: ModelFiles, source: RowsSource) -> R
 
 
 def stored_rows(order: CompileOrder, source: str, manifest: Manifest) -> Manifest:
-    """A bundle of rows has one build, which checks itself whenever it is loaded."""
+    """Checks the flags for a stored bundle of rows, and returns its manifest.
+
+    It needs no new plan, since its one build checks itself whenever it is loaded.
+    """
     _check_flags(order, source)
     if order.spec.samples:
         raise SetupError(f"{source} is compiled already; give --samples with the model that it was made from")
@@ -31,7 +34,10 @@ def stored_rows(order: CompileOrder, source: str, manifest: Manifest) -> Manifes
 
 
 def without_the_original(manifest: Manifest) -> Manifest:
-    """For a bundle that leaves this machine. With a graph, it then needs no library and holds no pickle."""
+    """Drops the original model from the manifest of a bundle that has a graph.
+
+    The exported bundle then needs no library and holds no pickle.
+    """
     config = manifest.model.task
     if not isinstance(config, RowsConfig) or not config.coverage:
         return manifest

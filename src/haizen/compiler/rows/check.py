@@ -29,7 +29,7 @@ _LARGEST = 1e30
 class Proof:
     coverage: Coverage
     summary: str
-    stored: Check  # Made-up rows only.
+    stored: Check  # The check that the bundle stores. It holds only synthetic rows.
 
 
 class Checker:
@@ -41,7 +41,11 @@ class Checker:
         self._count = 0
 
     def prove(self, samples: Sequence[Row]) -> Proof:
-        """Raises NotConvertible unless every ordinary row agrees. Each kind of odd row is judged apart."""
+        """Raises NotConvertible unless the graph agrees on every ordinary row.
+
+        Missing values, unseen categories and huge numbers are each judged separately, and only limit the
+        coverage.
+        """
         columns = self._columns
         usual = random_rows(columns, max(_RANDOM_ROWS, *(2 * len(each.categories) for each in columns)))
         usual += rows_like_its_data(self._estimator, usual[: _RANDOM_ROWS // 2])
@@ -102,7 +106,7 @@ class Checker:
             found, expected = self._graph.run(to_matrix(some, self._columns)), numbers_of(answers)
             agrees = agreeing(found, expected, self._tolerance)
             if isinstance(answers[0], Ranked) and agrees.any():
-                # The graph's class is the one with the best score, which the model's own need not be.
+                # The graph picks the class with the best score, but the model's own decision may be another.
                 chosen = expected[np.arange(len(some)), [each.best for each in answers]]
                 agrees &= ~(chosen < expected.max(axis=1) - self._tolerance)
             differing += int((~agrees).sum())

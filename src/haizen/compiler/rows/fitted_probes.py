@@ -12,7 +12,7 @@ from haizen.core.tensors import Array
 from haizen.runtime.rows.estimator import Estimator, steps_of
 from haizen.runtime.rows.estimator_columns import parts_of
 
-# What estimators remember of their data: one or more points each.
+# In these attributes an estimator keeps one or more points that describe its training data.
 _CENTRES = (
     "cluster_centers_",
     "theta_",
@@ -26,7 +26,7 @@ _CENTRES = (
 
 
 def rows_like_its_data(estimator: Estimator, rows: Sequence[Row]) -> list[Row]:
-    """`rows`, with other numbers in the columns whose usual values the estimator remembers."""
+    """Returns `rows` with their numbers moved near the training data, where the estimator remembers it."""
     random, columns = np.random.default_rng(0), estimator.columns
     listed: list[Sequence[Any]] = list(zip(*rows, strict=True))
     found = list(_remembered(steps_of(estimator.model), range(len(columns))))
@@ -41,7 +41,7 @@ def rows_like_its_data(estimator: Estimator, rows: Sequence[Row]) -> list[Row]:
 
 
 def _remembered(steps: Sequence[Any], places: Sequence[int]) -> Iterator[tuple[Sequence[int], Array, Array]]:
-    """Columns, some points in them, and how far their data strays from those."""
+    """Yields some columns, the training points that a step remembers in them, and the spread around those."""
     for step in steps:
         if isinstance(step, ColumnTransformer):
             for part, chosen in parts_of(step):
@@ -53,5 +53,5 @@ def _remembered(steps: Sequence[Any], places: Sequence[int]) -> Iterator[tuple[S
                 np.abs(centres).mean(axis=0) / 10 if variance is None else np.sqrt(np.atleast_2d(variance)[0])
             )
             yield places, centres, spread
-        if not isinstance(step, SimpleImputer):  # Any other changes the numbers that the next one sees.
+        if not isinstance(step, SimpleImputer):  # Any other step changes the numbers that the next one sees.
             return

@@ -26,8 +26,8 @@ from haizen.runtime.rows.probes import random_rows, with_value
 from haizen.runtime.rows.survey import try_scoring
 from haizen.runtime.rows.trees import Ensemble
 
-_DIGITS = 6  # Of a decimal, that float32 always keeps.
-_MAX_THRESHOLDS = 30  # Of each feature.
+_DIGITS = 6  # float32 always keeps this many significant decimal digits.
+_MAX_THRESHOLDS = 30  # This limit is per feature.
 _DOUBT = (
     "It does not show whether it was fitted on float32 or float64, and some rows get other answers as "
     "float32. It is given float64; if it was fitted on float32, give --samples as a float32 .npy file."
@@ -35,7 +35,7 @@ _DOUBT = (
 
 
 def settle_type(estimator: Estimator, sample_types: set[str]) -> list[str]:
-    """Sets its `float32_columns`, and returns notes for the report."""
+    """Sets the estimator's `float32_columns`, and returns notes for the report."""
     columns = estimator.columns
     numeric = frozenset(
         n for n, c in enumerate(columns) if c.is_used and c.kind in ("number", "value") and not c.categories
@@ -65,7 +65,7 @@ def _shown(estimator: Estimator, numeric: frozenset[int], rows: Sequence[Row]) -
 
 
 def _unless_it_is_opaque() -> contextlib.suppress:
-    """The user's own steps may raise anything for a made-up row."""
+    """Suppresses errors, since the user's own steps may raise anything for a synthetic row."""
     return contextlib.suppress(Exception)
 
 
@@ -76,7 +76,9 @@ def _given(estimator: Estimator, float32_columns: frozenset[int]) -> Estimator:
 
 
 def _kept(steps: Sequence[Any], places: Sequence[int]) -> Iterator[int]:
-    """Most of scikit-learn's steps keep what they learn in the type that they were given."""
+    """Yields the columns whose fitted attributes are float32. Most of scikit-learn's steps store what they
+    learn in the dtype that they were given.
+    """
     for step in steps:
         if isinstance(step, ColumnTransformer):
             parts = [(steps_of(part), [places[n] for n in chosen]) for part, chosen in parts_of(step)]
@@ -94,7 +96,7 @@ def _kept(steps: Sequence[Any], places: Sequence[int]) -> Iterator[int]:
 
 
 def _is_learnt(name: str) -> bool:
-    """From the features, and not from the target."""
+    """Whether an attribute is computed from the features, and so has their dtype and not the target's."""
     return name in (
         "cluster_centers_", "components_", "coef_", "mean_", "means_", "theta_", "center_", "scale_",
         "data_min_", "statistics_", "quantiles_", "_fit_X",
@@ -114,7 +116,11 @@ def _trees_after_steps(estimator: Estimator) -> Ensemble | None:
 
 
 def _by_thresholds(estimator: Estimator, numeric: frozenset[int], row: Row) -> frozenset[int] | None:
-    """XGBoost's thresholds are values of its data. Short decimals land exactly on them in only one type."""
+    """Infers the float32 columns from XGBoost's thresholds, or returns None if they do not tell.
+
+    The thresholds are values from the training data, and short decimals land exactly on them in only one of
+    the two types.
+    """
     is_xgboost = type(steps_of(estimator.model)[-1]).__module__.startswith("xgboost.")
     if not is_xgboost or not (ensemble := _trees_after_steps(estimator)):
         return None
@@ -139,12 +145,13 @@ def _by_thresholds(estimator: Estimator, numeric: frozenset[int], row: Row) -> f
             np.arange(len(rows)), features
         ]
         exact = found.astype(np.float32) == np.array(cuts)
-        # In a column of longer numbers, a few land there by chance.
+        # In a column of longer decimals a few values hit by chance, so at least half must.
         short = [n for n in numeric if (owner == n).sum() > 1 and exact[owner == n].mean() >= 0.5]
         return np.asarray(exact & np.isin(owner, short))
 
     wide, narrow = hits(frozenset()), hits(numeric)
-    # Beside a wider column, float32 numbers are scaled in float64. Each half is such to the other.
+    # Next to a float64 column, float32 numbers are scaled in float64. To test that case, each half of the
+    # columns is made float32 in turn.
     halves = [frozenset(sorted(numeric)[start::2]) for start in (0, 1)]
     beside = np.where(np.isin(owner, list(halves[0])), hits(halves[0]), hits(halves[1]))
     some = frozenset(owner[beside & ~wide].tolist()) - frozenset(owner[wide & ~beside].tolist())
@@ -160,7 +167,7 @@ def _type_matters(estimator: Estimator, numeric: frozenset[int], usual: Sequence
         if ensemble := _trees_after_steps(estimator):
             transform = functools.partial(read_by_the_last_step, estimator)
             rows += split_probes(ensemble, estimator.columns, transform, usual).rows[:3000]
-    # The numbers are the same, so that only the arithmetic differs.
+    # The values are rounded to float32 first, so that only the arithmetic differs.
     rows = [tuple(float(np.float32(v)) if n in numeric else v for n, v in enumerate(row)) for row in rows]
     with _unless_it_is_opaque():
         wide, narrow = (numbers_of(each.score(rows)) for each in (estimator, _given(estimator, numeric)))

@@ -22,7 +22,7 @@ class Graph:
         self._numbers = itertools.count()
 
     def add(self, operator: str, *inputs: str | Array | float, domain: str = "", **attributes: Any) -> str:
-        """Returns the name of its output. An input that is no name becomes a constant."""
+        """Adds a node, and returns the name of its output. An input that is not a name becomes a constant."""
         names = [each if isinstance(each, str) else self._constant(np.asarray(each)) for each in inputs]
         output = f"{operator}_{next(self._numbers)}"
         self._nodes.append(helper.make_node(operator, names, [output], domain=domain, **attributes))
@@ -41,7 +41,10 @@ class Graph:
         return self.add("Concat", *matrices, axis=1)
 
     def look_up(self, table: Array, matrix: str, column: int) -> str:
-        """The table's row for each code. Its last is for NaN, and the one before for any other number."""
+        """Looks up a row of `table` for each code in a column.
+
+        The table's last row is for NaN, and the one before it for any unlisted code.
+        """
         other = float(len(table) - 2)
         code = self.add("Gather", matrix, np.array(column), axis=1)
         is_listed = self.add("And", self.add("Greater", code, -1.0), self.add("Less", code, other))

@@ -28,7 +28,7 @@ def read_samples(paths: Sequence[Path], columns: Columns) -> list[Row]:
 
 
 def float_types(paths: Sequence[Path]) -> set[str]:
-    """Those of the .npy files, once `read_samples` has accepted them."""
+    """Returns the float dtypes of the .npy files. `read_samples` must have accepted the files first."""
     arrays = [read_numpy(path.read_bytes()) for path in paths if path.suffix.lower() == ".npy"]
     return {each.dtype.name for each in arrays if isinstance(each, np.ndarray) and each.dtype.kind == "f"}
 

@@ -23,7 +23,7 @@ _BINNED = (ensemble.HistGradientBoostingClassifier, ensemble.HistGradientBoostin
 
 
 def ensemble_of(model: Any) -> Ensemble | None:
-    """None for any other class, a subclass included."""
+    """Returns the model's trees, or None for any class that is not listed here, subclasses included."""
     if type(model) in (*_SINGLE, *_FORESTS):
         return _averaged(model.estimators_ if type(model) in _FORESTS else [model])
     if type(model) in _BOOSTED:

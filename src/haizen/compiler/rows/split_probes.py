@@ -13,12 +13,12 @@ from haizen.runtime.rows.trees import Ensemble, Tree
 
 _MAX_SPLITS, _MAX_CELLS = 1500, 100_000
 _FAR = 2.0**20
-_LARGEST = 1e37  # A threshold beyond this only parts the missing from the rest.
+_LARGEST = 1e37  # A threshold beyond this only separates missing values from the rest.
 
 
 @dataclass(frozen=True)
 class Source:
-    """A feature is `slope` times one column, plus `intercept`."""
+    """Where a tree's feature comes from: it is `slope` times one column, plus `intercept`."""
 
     column: int
     slope: float = 1.0
@@ -42,7 +42,10 @@ def split_probes(
     transform: Callable[[Sequence[Row]], Array] | None,
     usual: Sequence[Row],
 ) -> SplitProbes:
-    """`transform` gives the features that the trees read, unless those are the columns themselves."""
+    """Makes rows that test a sample of the ensemble's splits.
+
+    `transform` gives the features that the trees read, or is None if they read the columns directly.
+    """
     numeric = [n for n, c in enumerate(columns) if c.is_used and c.kind == "number" and not c.categories]
     used = {int(feature) for tree in ensemble.trees for feature in np.unique(tree.feature[tree.splits()])}
     sources = trace(transform, usual[0], numeric, used) if transform else {n: Source(n) for n in numeric}
@@ -68,7 +71,10 @@ def split_probes(
 def trace(
     transform: Callable[[Sequence[Row]], Array], row: Row, numeric: Sequence[int], used: set[int]
 ) -> dict[int, Source]:
-    """The features that no number changes come from categories, all of which are tried anyway."""
+    """Finds the column of which each used feature is a linear function.
+
+    A feature that no numeric column changes comes from categories, and all of those are tried anyway.
+    """
     sources: dict[int, Source] = {}
     points = (0.0, _FAR, -_FAR, 3.0)
     found = transform([with_value(row, column, value) for column in numeric for value in points] or [row])
@@ -94,7 +100,10 @@ def _parents(tree: Tree) -> Array:
 
 
 def _reaching(tree: Tree, parents: Array, node: int, sources: dict[int, Source], row: Row) -> Row:
-    """Of the splits on one column above a node, the nearest is the narrowest."""
+    """Changes a row so that it reaches a node.
+
+    Of the ancestors that split on one column, only the nearest is used, since its bound is the tightest.
+    """
     values, settled = list(row), set[int]()
     while node:
         child, node = node, int(parents[node])
@@ -107,7 +116,7 @@ def _reaching(tree: Tree, parents: Array, node: int, sources: dict[int, Source],
 
 
 def _around(threshold: float, source: Source) -> list[float]:
-    """The threshold, the float32 numbers next to it, and the points at which rounding to those turns."""
+    """Returns values at a threshold: itself, its float32 neighbours, and the rounding boundaries between."""
     near = np.float32(threshold)
     singles = np.array([np.nextafter(near, -np.inf), near, np.nextafter(near, np.inf)], np.float64)
     edges = source.value_for(np.array([threshold, *(singles[:2] + singles[1:]) / 2]))

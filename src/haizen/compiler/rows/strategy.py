@@ -1,4 +1,4 @@
-"""Compile a model of rows to a proven graph, or else the model as it is."""
+"""Compiles a model of rows to a proven graph, or else bundles the model as it is."""
 
 import functools
 import itertools
@@ -48,7 +48,7 @@ _OUTPUTS = {
 
 
 class RowsStrategy(Strategy):
-    """Its one graph is proven against the original in this process, so it needs no trial."""
+    """Proves its one graph against the original in this process, so it runs no separate Evaluation."""
 
     agreement = "same numbers"
 
@@ -157,7 +157,7 @@ def _settle_type(original: Original, sample_files: Sequence[Path]) -> tuple[tupl
 
 
 def _check_some_probe_passes(original: Original) -> list[str]:
-    """Returns notes for the report."""
+    """Raises SetupError if the model fails on every synthetic row. Returns notes for the report."""
     cause = ""
     for row in random_rows(original.columns, 32):
         try:

@@ -25,8 +25,9 @@ from haizen.runtime.rows.original import NotConvertible
 from haizen.runtime.rows.probes import unseen_value, with_value
 from haizen.runtime.rows.trees import Ensemble
 
-# Arithmetic with no threshold inside, so that made-up rows tell of all others. ONNX's own operators for
-# support vectors and trees hold float32 only, and a search for neighbours breaks ties in its own way.
+# These operators have no threshold inside, so agreement on synthetic rows carries over to all others. ONNX's
+# own operators for support vectors and trees hold only float32, and a neighbour search breaks ties in its own
+# way.
 _SMOOTH = {
     "Abs", "Add", "ArgMax", "ArgMin", "ArrayFeatureExtractor", "Cast", "Clip", "Concat", "ConstantOfShape",
     "Div", "Exp", "Flatten", "Gather", "Gemm", "Identity", "Log", "MatMul", "Max", "Min", "Mul", "Neg", "Not",
@@ -34,18 +35,18 @@ _SMOOTH = {
     "ReduceSumSquare", "Relu", "Reshape", "Shape", "Sigmoid", "Slice", "Softmax", "Sqrt", "Sub", "Sum",
     "Tanh", "Transpose",
 }  # fmt: skip
-_MAX_CATEGORIES = 2000  # Its table may have the square of this.
+_MAX_CATEGORIES = 2000  # A column's lookup table may have the square of this many cells.
 
 
 @dataclass(frozen=True)
 class Converted:
     graph: onnx.ModelProto
-    ensemble: Ensemble | None  # Its last step, if that is trees.
+    ensemble: Ensemble | None  # The estimator's last step, if that is a tree model.
     before_the_trees: Sequence[Any]
 
 
 def convert(estimator: Estimator) -> Converted:
-    """Raises NotConvertible."""
+    """Converts an estimator to a graph, or raises NotConvertible."""
     steps, columns = steps_of(estimator.model), estimator.columns
     for step in steps:
         _check_it_is_known(step)
@@ -90,7 +91,11 @@ def _gives_a_sparse_matrix(steps: Sequence[Any]) -> bool:
 def _add_steps(
     graph: Graph, steps: Sequence[Any], matrix: str, columns: Sequence[Column | None], predicts: bool = False
 ) -> str:
-    """`columns` are the matrix's, while it still holds the model's own. Only the last step `predicts`."""
+    """Adds the steps to the graph, and returns their output.
+
+    `columns` describes the matrix's columns while they are still the model's own. With `predicts`, the last
+    step predicts instead of transforming.
+    """
     encoder = next((number for number, step in enumerate(steps) if hasattr(step, "categories_")), None)
     if encoder is not None:
         if not all(column and column.categories for column in columns):
@@ -128,7 +133,10 @@ def _add_parts(graph: Graph, transformer: Any, matrix: str, columns: Sequence[Co
 
 
 def _add_scaling(graph: Graph, step: Any, matrix: str) -> str | None:
-    """With scikit-learn's operations in its order, since a tree may tell the last bit of a number."""
+    """Adds an imputer or scaler, or returns None for any other step.
+
+    The operations are in scikit-learn's order, since a tree's split can depend on a number's last bit.
+    """
     kind = type(step)
     if kind is SimpleImputer and not step.add_indicator:
         if step.missing_values is not None and not pd.isna(step.missing_values):
@@ -175,7 +183,7 @@ def _add_with_skl2onnx(graph: Graph, step: Any, matrix: str, predicts: bool) -> 
 
 
 def _add_margins(graph: Graph, step: Any, matrix: str) -> str:
-    """skl2onnx has a linear classifier with no probabilities in float32 only."""
+    """Adds a linear classifier that has no probabilities. skl2onnx converts those only in float32."""
     if not hasattr(step, "densify") and not type(step).__name__.startswith("Ridge"):
         raise NotConvertible(f"ONNX has no float64 form of its {type(step).__name__}")
     weights = np.atleast_2d(dense(step.coef_)).astype(np.float64)
@@ -186,7 +194,7 @@ def _add_margins(graph: Graph, step: Any, matrix: str) -> str:
 
 
 def _add_encoding(graph: Graph, steps: Sequence[Any], matrix: str, columns: Sequence[Column]) -> str:
-    """The steps are asked for each category, and the graph looks their answers up."""
+    """Adds a category encoder as a lookup table, which is filled by running the steps on each category."""
     for step in steps[:-1]:
         if type(step) is not SimpleImputer and not is_passthrough(step):
             raise NotConvertible(f"its {type(step).__name__} reads a column of categories as it is")
@@ -201,7 +209,7 @@ def _add_encoding(graph: Graph, steps: Sequence[Any], matrix: str, columns: Sequ
         odd = [_encoded_or(usual, steps, row, columns) for row in rows[-2:]]
         table = np.vstack([_encoded(steps, rows[:-2], columns), *odd])
         is_its_own = (table != usual).any(axis=0)
-        if position == len(columns) - 1:  # It also carries the outputs that never change.
+        if position == len(columns) - 1:  # The last column also carries the constant outputs.
             is_its_own[np.setdiff1d(np.arange(len(usual)), owners)] = True
         is_its_own[owners] = False
         if is_its_own.any():
@@ -222,7 +230,10 @@ def _encoded(steps: Sequence[Any], rows: Sequence[Row], columns: Sequence[Column
 
 
 def _encoded_or(otherwise: Array, steps: Sequence[Any], row: Row, columns: Sequence[Column]) -> Array:
-    """A value that the steps refuse is refused before it reaches the graph."""
+    """Encodes a row, or returns `otherwise` if the steps refuse it.
+
+    Such a value is refused before it reaches the graph, so its entry in the table is never used.
+    """
     try:
         return _encoded(steps, [row], columns)[0]  # type: ignore[no-any-return]
     except (ValueError, TypeError):

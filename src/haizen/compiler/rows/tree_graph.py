@@ -25,7 +25,7 @@ def add_ensemble(graph: Graph, ensemble: Ensemble, features: str, width: int) ->
     if trees[0].value.ndim == 1 or targets == 1:
         total = _add_trees(graph, trees, features, targets)
     else:
-        # ONNX has one number a leaf, so each tree names its leaf's row in a table.
+        # ONNX allows one number per leaf, so each tree outputs its leaf's row number in a table.
         table = np.concatenate([tree.value[tree.left == LEAF] for tree in trees])
         starts = np.cumsum([0, *((tree.left == LEAF).sum() for tree in trees)])
         numbered = [
@@ -48,7 +48,7 @@ def _add_link(graph: Graph, link: Link, margins: str) -> str:
 
 
 def _with_a_split(tree: Tree) -> Tree:
-    """A tree that is one leaf gets a root that makes no difference."""
+    """Gives a single-leaf tree a dummy root whose two children have that leaf's value."""
     if tree.left[0] != LEAF:
         return tree
     left, right, zeros = np.array([1, LEAF, LEAF]), np.array([2, LEAF, LEAF]), np.zeros(3, np.int64)
@@ -108,7 +108,7 @@ def _add_trees(graph: Graph, trees: list[Tree], features: str, targets: int) -> 
         features,
         domain=ML_DOMAIN,
         n_targets=targets,
-        nodes_modes=numpy_helper.from_array(np.zeros(splits, np.uint8)),  # Each is "less than or equal".
+        nodes_modes=numpy_helper.from_array(np.zeros(splits, np.uint8)),  # Mode 0 is "less than or equal".
         **numbers,
         **{name: np.concatenate(arrays).astype(np.int64).tolist() for name, arrays in parts.items()},
     )

@@ -1,4 +1,4 @@
-"""Put builds on trial, one at a time, and choose among those that pass."""
+"""Evaluates builds one at a time, and chooses among those that pass."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -16,10 +16,11 @@ from haizen.runtime.bundles.manifest import Build, Candidate, Model
 from haizen.runtime.engines.base import variants_of
 
 NO_INPUT_RUNS = "no made-up input runs on this graph; give --input-shapes or --samples"
-# Shares of the best rate: above the first, a build is timed again; above the second, latency decides.
+# These are shares of the best rate. A build above the first is benchmarked again. Builds above the second
+# count as tied, and latency decides between them.
 _IN_REACH = 0.55
 _LEVEL = 0.97
-_WORTH_THE_MEMORY = 1.03  # Beyond being level.
+_WORTH_THE_MEMORY = 1.03  # A variant's rate is divided by this, since it takes more memory.
 
 
 def float32_builds(model: Model, engines: Iterable[str]) -> list[Build]:
@@ -27,7 +28,7 @@ def float32_builds(model: Model, engines: Iterable[str]) -> list[Build]:
 
 
 def evaluate(evaluation: Evaluation) -> Candidate:
-    """In its own process, an engine that crashes loses only its own place."""
+    """Evaluates a build in its own process, so that an engine that crashes fails only that build."""
     report(Progress("compiling", evaluation.build.name))
     log.info(f"{evaluation.model.name}: checking and timing {evaluation.build.name}")
     try:
@@ -52,7 +53,11 @@ def choose(candidates: Sequence[Candidate], template: Evaluation) -> tuple[Candi
 
 
 def _evaluated_variants(candidates: Sequence[Candidate], template: Evaluation) -> Iterator[Candidate]:
-    """They need a graph's sizes to be fixed, and could not catch a reduced build that is far ahead."""
+    """Evaluates the engines' variants of the float32 builds that passed.
+
+    They are skipped if the graph has no fixed shapes, or if a reduced build is too far ahead for them to
+    catch.
+    """
     model = template.model
     plain = [each for each in candidates if each.outcome == "passed" and each.build.precision == "float32"]
     is_in_reach = max(map(_merit, plain), default=0) > _IN_REACH * max(map(_merit, candidates))
@@ -81,7 +86,8 @@ def _after_a_rebenchmark(candidates: Sequence[Candidate], template: Evaluation) 
         rebenchmark = Rebenchmark(template.folder, template.model, template.checks, leaders)
         retimed = {each.build: each for each in child.call(run_rebenchmark, rebenchmark, list[Candidate])}
     except SetupError:
-        return candidates  # They may not fit in memory together. Their trials' timings stand.
+        # The builds may not fit in memory together. The timings from their evaluations then stand.
+        return candidates
     return [retimed.get(candidate.build, candidate) for candidate in candidates]
 
 

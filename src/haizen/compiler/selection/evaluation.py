@@ -36,7 +36,7 @@ class Evaluation(Struct, frozen=True):
     # CPU, no more error on the stored samples than it had where it was judged. "nothing" only times it.
     must_show: Literal["agreement", "error", "nothing"] = "agreement"
     min_agreement: float = 1.0
-    traces_rows: bool = True  # Otherwise the build already says whether it mixes them.
+    traces_rows: bool = True  # If false, the build's `mixes_rows` is trusted and not worked out again.
 
 
 class _Failed(Exception):
@@ -58,7 +58,7 @@ def run_evaluation(evaluation: Evaluation) -> Candidate:
             _check_that_it_loads(build, model)
             _check_refusals(build, checks)
             checks = [check for check in checks if check.expected is not None]
-            # Taking turns puts both kinds of session under the check.
+            # Alternating `alone` checks both kinds of session.
             numbers = [build.run([check.feeds], alone=n % 2 == 0)[0] for n, check in enumerate(checks)]
             candidate = _with_agreement(candidate, build, checks, numbers)
             candidate = _judge(evaluation, candidate, checks, numbers, task.comparator)
@@ -79,7 +79,7 @@ def run_evaluation(evaluation: Evaluation) -> Candidate:
 
 
 def _mixes_rows(evaluation: Evaluation, checks: Sequence[Check]) -> bool:
-    """Whether quantising made a graph that does. OpenVINO's own format has only fixed scales."""
+    """Whether the build mixes rows, as dynamic quantisation can. OpenVINO's int8 has only fixed scales."""
     model, build = evaluation.model, evaluation.build
     is_another_graph = build.is_reduced and build.graph != model.task_graph and build.graph.endswith(".onnx")
     if not (evaluation.traces_rows and model.rows_are_independent and is_another_graph):
@@ -90,7 +90,7 @@ def _mixes_rows(evaluation: Evaluation, checks: Sequence[Check]) -> bool:
 def _check_errors(
     checks: Sequence[Check], numbers: Sequence[Tensors], comparator: Comparator
 ) -> tuple[float | None, ...]:
-    """Of those that a bundle may store: the made-up ones, which come first, and some samples."""
+    """Returns the error on each check that a bundle may store: the synthetic ones, then some samples."""
     count = sum(not check.is_sample for check in checks) + STORED_SAMPLES
     pairs = zip(checks[:count], numbers, strict=False)
     errors = (comparator.error([found], [check.expected or {}]) for check, found in pairs)
@@ -98,7 +98,10 @@ def _check_errors(
 
 
 def _check_that_it_loads(build: LoadedBuild, model: Model) -> None:
-    """An engine that reads another framework's file may fold an input into a constant."""
+    """Checks that the build has all the model's inputs.
+
+    An engine that reads another framework's file may fold an input into a constant.
+    """
     found = getattr(build.runner.session(0 if build.runner.buckets else None, alone=True), "inputs", None)
     for spec in model.graph.inputs if model.reference else ():
         if found is not None and spec.name not in found:
@@ -122,9 +125,9 @@ def _with_agreement(
     for check, found in zip(checks, numbers, strict=True):
         if check.truth is None:
             continue
-        # To find nothing where there is nothing earns no credit: a broken detector does that too.
+        # Agreeing on an empty answer is not counted, since a broken detector also finds nothing.
         if not (agrees := build.task.agrees(found, check.truth)) or comparator.has_an_answer(check.truth):
-            verdicts.append(bool(agrees))  # A task may well give NumPy's, which JSON cannot hold.
+            verdicts.append(bool(agrees))  # A task may return a NumPy bool, which JSON cannot hold.
     return replace(candidate, agreed=sum(verdicts), judged=len(verdicts))
 
 
@@ -198,7 +201,7 @@ def _timed(
 def _batches_alike(
     build: LoadedBuild, size: int, checks: Sequence[Check], numbers: Sequence[Tensors]
 ) -> bool:
-    """An answer must not depend on its neighbours, as it does where int8 ranges come from the batch."""
+    """Whether batched answers match single ones. They do not if int8 takes its ranges from the batch."""
     pairs = list(itertools.islice(itertools.cycle(zip(checks, numbers, strict=True)), 2 * size + 3))
     for some, alone in ((pairs, False), (pairs[:size], True)):
         batched = build.run_all([check.feeds for check, _ in some], alone)

@@ -1,6 +1,6 @@
 """Time the leading builds again, side by side. Runs in a process of its own.
 
-Trials are minutes apart, and a shared machine's speed drifts by more than close builds differ.
+Separate evaluations are minutes apart, and a shared machine's speed drifts by more than close builds differ.
 """
 
 import math

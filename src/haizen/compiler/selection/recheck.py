@@ -19,7 +19,8 @@ def recheck(folder: Path, manifest: Manifest, min_agreement: float | None) -> Pl
     here, there, model = Machine.here(), manifest.plan.machine, manifest.model
     checks = read_checks(folder / CHECKS_FILE)
     notes = [f"Compiled on {there.cpu} with {there.cores} cores; checked and timed again here."]
-    # Another release may have judged by answers alone. This one's verdict holds on every machine.
+    # Another release may have judged row independence by answers alone, so the structure is checked again. A
+    # verdict of this release holds on every machine.
     traces_rows = model.rows_are_independent and manifest.haizen != __version__
     if traces_rows and (why := why_rows_may_mix(folder, model, model.reference_build, checks)):
         model = replace(model, rows_are_independent=False)
@@ -54,7 +55,7 @@ def recheck(folder: Path, manifest: Manifest, min_agreement: float | None) -> Pl
                 Candidate(build, "skipped", "the bundle holds no samples to check it on this CPU")
             )
         else:
-            # The stored samples are too few to judge by, so the figures stay those of the judging.
+            # The stored samples are too few to judge agreement, so the original figures are kept.
             after = evaluate(replace(evaluation, build=build))
             candidates.append(replace(after, agreed=before.agreed, judged=before.judged))
 

@@ -8,14 +8,14 @@ _PORTABLE_ENGINE = "onnxruntime"
 
 
 def engines_for(target: Target | None) -> dict[str, Engine]:
-    """Those that may make its builds."""
+    """Returns the engines that may make builds for a target, or all installed ones if there is no target."""
     return {
         name: each for name, each in installed_engines().items() if not target or name == _PORTABLE_ENGINE
     }
 
 
 def engines_on_the_device() -> list[str]:
-    """ONNX Runtime, on whatever the device has."""
+    """Returns a targeted bundle's engines: ONNX Runtime on the CPU, and on CUDA if the device has it."""
     return [name for name in installed_engines() if name in (_PORTABLE_ENGINE, "cuda")]
 
 

@@ -20,8 +20,9 @@ SEARCHED_BATCH_SIZES = (2, 8, 32, 64)
 WORTHWHILE_GAIN = 1.1
 # A batch also costs memory, and makes each of its requests wait for all the others.
 _WORTHWHILE_BATCH_GAIN = 1.3
-# A pair costs less of both, and its requests share one trip through the front and the worker. An engine's run
-# empties the caches, which makes that trip ten times as long as an echo's.
+# A batch of two costs less memory and waiting, and its requests share one trip through the front and the
+# worker. An engine's run empties the CPU's caches, which makes that trip ten times as long as for a model
+# that does nothing.
 _WORTHWHILE_PAIR_GAIN, _TRIP_SECONDS, _MOST_SAVED_BY_A_TRIP = 1.05, 0.0025, 0.15
 _ROUNDS = 1 if is_timing_quick() else 5
 # A batch that would take longer than this costs its first request too much to be worth timing.
@@ -40,7 +41,7 @@ class Speed:
 
 
 def typical_inputs(checks: Sequence[Check]) -> list[Tensors]:
-    """Two samples of middling size, or else the first two made-up inputs."""
+    """Returns two samples of median size, or else the first two synthetic inputs."""
     samples = [check.feeds for check in checks if check.is_sample]
     samples.sort(key=lambda feeds: sum(array.size for array in feeds.values()))
     return (samples[len(samples) // 2 :] or [check.feeds for check in checks])[:2]
@@ -49,7 +50,7 @@ def typical_inputs(checks: Sequence[Check]) -> list[Tensors]:
 def side_by_side(
     rivals: Sequence[tuple[LoadedBuild, Layout]], inputs: Sequence[Tensors]
 ) -> list[tuple[float, float]]:
-    """Each one's latency and rate under load, in the layout that was found for it."""
+    """Returns each build's latency and its rate under load, in the layout that was found for it."""
     if is_in_the_background():
         rates = _race(partial(_cpu_rate, build, inputs, layout.max_batch) for build, layout in rivals)
         return [(1 / rate, rate * layout.lanes) for rate, (_, layout) in zip(rates, rivals, strict=True)]
@@ -67,7 +68,10 @@ def _turn(latency: float) -> float:
 
 
 def measure(build: LoadedBuild, inputs: Sequence[Tensors], cores: int, batch_sizes: Sequence[int]) -> Speed:
-    """`build` has a lane for each core. `batch_sizes` are those known to keep the answers."""
+    """Times a build, and finds its best lanes and batch size.
+
+    `build` must have a lane for each core, and `batch_sizes` are the sizes that may be tried.
+    """
     if is_in_the_background():
         return _by_cpu_time(build, inputs, cores, batch_sizes)
     spread, narrow = (
@@ -80,7 +84,8 @@ def measure(build: LoadedBuild, inputs: Sequence[Tensors], cores: int, batch_siz
     def under_load(lanes: int, batch: int) -> Callable[[], float]:
         return partial(_rate, build.with_max_batch(batch), inputs, lanes, batch, seconds, wide and lanes == 1)
 
-    if build.task.is_slow_to_prepare:  # Preparing is not timed here, and always gains from lanes.
+    # Pre-processing is not timed here, but it always gains from more lanes.
+    if build.task.is_slow_to_prepare:
         lanes, rate = cores, 0.0
     elif latency < _MIN_PARALLEL_SECONDS:
         lanes, rate = 1, 0.0
@@ -107,7 +112,10 @@ def measure(build: LoadedBuild, inputs: Sequence[Tensors], cores: int, batch_siz
 def _by_cpu_time(
     build: LoadedBuild, inputs: Sequence[Tensors], cores: int, batch_sizes: Sequence[int]
 ) -> Speed:
-    """On one core, so the latency is that of a request under load, and the rate is an estimate."""
+    """Times a build by CPU time on one core, for use beside live traffic.
+
+    The latency is therefore that of a request under load, and the rate is an estimate.
+    """
     (single,) = _race([partial(_cpu_rate, build, inputs, 1)])
     rate, max_batch = single, 1
     for size in batch_sizes:
@@ -134,7 +142,7 @@ def _filled(inputs: Sequence[Tensors], batch: int) -> list[Tensors]:
 
 
 def _race(rivals: Iterable[Callable[[], float]], turns: int = _ROUNDS) -> list[float]:
-    """Each one's best rate. They take turns, and a neighbour on the machine only ever slows one down."""
+    """Runs the measurements in turn, and returns each one's best rate, since noise only ever slows a run."""
     return [max(rates) for rates in zip(*_take_turns(list(rivals), turns), strict=True)]
 
 
@@ -143,7 +151,7 @@ def _take_turns(rivals: Sequence[Callable[[], float]], turns: int) -> list[list[
 
 
 def least_seconds(runs: Sequence[Callable[[], object]], least_rounds: int = 1) -> list[float]:
-    """Returns the best time of each. They take turns for about 30 ms."""
+    """Runs the functions in turn for about 30 ms, and returns the best time of each."""
     best = [math.inf] * len(runs)
     deadline = time.perf_counter() + 0.03
     for rounds in range(1, 21):
@@ -157,7 +165,7 @@ def least_seconds(runs: Sequence[Callable[[], object]], least_rounds: int = 1) -
 
 
 def _lone_rate(build: LoadedBuild, inputs: Sequence[Tensors], alone: bool) -> float:
-    """One request at a time, as the inverse of its time."""
+    """Returns the requests per second when they run one at a time, which is the inverse of the latency."""
     return len(inputs) / sum(least_seconds([partial(build.run, [feeds], alone) for feeds in inputs]))
 
 

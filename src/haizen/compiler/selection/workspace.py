@@ -1,4 +1,4 @@
-"""What a compilation keeps in the bundle's folder while its builds are on trial."""
+"""The temporary files in a bundle's folder while its builds are being evaluated."""
 
 import shutil
 from collections.abc import Iterable
@@ -6,7 +6,7 @@ from pathlib import Path
 
 from haizen.runtime.bundles.manifest import Build, Candidate
 
-ALL_CHECKS_FILE = "all-checks.npz"  # It holds the user's samples, so it must not stay.
+ALL_CHECKS_FILE = "all-checks.npz"  # This file holds the user's samples, so it must be deleted.
 
 
 def folder_of(build: Build, folder: Path) -> Path:

@@ -14,7 +14,7 @@ _CHANGES_STATE = re.compile(
 
 
 def operations_of(meta_graph: Any, signature: Signature) -> set[str]:
-    """The types of all that it runs, in the functions that it calls too."""
+    """Returns the types of all operations that a signature runs, including those in called functions."""
     nodes = {node.name: node for node in meta_graph.graph_def.node}
     functions = {each.signature.name: each for each in meta_graph.graph_def.library.function}
     found: list[Any] = []
@@ -25,7 +25,7 @@ def operations_of(meta_graph: Any, signature: Signature) -> set[str]:
             seen.add(name)
             found.append(nodes[name])
             waiting += map(node_name, nodes[name].input)
-    for node in found:  # It grows as functions are found.
+    for node in found:  # The list grows as functions are found.
         for name in (node.op, *_functions_named(node.attr.values())):
             if name in functions:
                 found += functions.pop(name).node_def
@@ -42,7 +42,7 @@ def changes_state(operations: set[str]) -> bool:
 
 
 def inputs_used_as_integers(signature: Signature, operations: set[str]) -> set[str]:
-    """Those that may end up as an index. Engines differ on one that is out of range."""
+    """Returns the inputs that may be used as an index. Engines differ on an index that is out of range."""
     looks_up = any("Gather" in each or each == "OneHot" for each in operations)
     kinds = ("int", "uint", "float") if looks_up and "Cast" in operations else ("int", "uint")
     may_count_a_loop = not operations.isdisjoint(("While", "StatelessWhile", "LoopCond"))

@@ -26,7 +26,7 @@ class NothingToCut(Exception):
 
 @dataclass(frozen=True)
 class Cut:
-    middle: Any  # Both are GraphDefs.
+    middle: Any  # `middle` and `rest` are GraphDefs.
     rest: Any
     inputs: Pairs  # A tensor's name in the middle, and in the rest.
     outputs: Pairs
@@ -81,7 +81,7 @@ def cut(model: SavedModel, signature: Signature) -> Cut:
 
 
 def _cast_first_input(graph_def: Any, node: Any, dtype: int) -> None:
-    """TensorFlow resizes bytes into floats. ONNX keeps the type."""
+    """Casts a resize's input to its output type. TensorFlow resizes bytes into floats, but ONNX does not."""
     cast = graph_def.node.add(name=f"{node.name}/cast", op="Cast", input=node.input[:1])
     cast.attr["SrcT"].type, cast.attr["DstT"].type = node.attr["T"].type, dtype
     node.input[0], node.attr["T"].type = cast.name, dtype
@@ -107,7 +107,7 @@ def _is_arithmetic(operation: Any) -> bool:
 
 
 def _is_in_a_loop(operation: Any) -> bool:
-    """Or in a branch. Such a tensor has no one value to fetch."""
+    """Whether an operation is inside a loop or a branch, where its tensors have no single value to fetch."""
     outside = _reach([operation], lambda each: () if each.type in ("Exit", "Merge") else _sources(each))
     return any(each.type in ("Switch", "Enter") for each in outside)
 

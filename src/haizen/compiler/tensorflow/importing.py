@@ -59,7 +59,7 @@ def _saved_model(source: TensorFlowSource, folder: Path) -> Stored:
 
 
 def _frozen_graph(source: TensorFlowSource, folder: Path) -> Stored:
-    """It takes its placeholders, and gives what no node reads."""
+    """Stores a frozen graph as a SavedModel. Its placeholders are inputs, and unread tensors are outputs."""
     tf = library()
     from tensorflow.core.protobuf import saved_model_pb2
 
@@ -96,7 +96,7 @@ def _keras_model(source: TensorFlowSource, folder: Path) -> Stored:
     import keras
 
     path = source.root / source.names[0]
-    with path.open("rb") as file:  # Keras goes by the suffix.
+    with path.open("rb") as file:  # Keras chooses its reader by the file's suffix.
         link = folder / ("source.keras" if file.read(2) == b"PK" else "source.h5")
     shutil.copyfile(path, link)
     try:
@@ -161,7 +161,7 @@ def _spec(key: str, info: Any, graph: Any, is_optional: bool) -> TensorSpec:
     if not info.name:
         raise _Unservable(f"{key!r} is a sparse or ragged tensor")
     tensor = graph.get_tensor_by_name(info.name if ":" in info.name else f"{info.name}:0")
-    dtype = tensor.dtype.base_dtype.name  # Old signatures can be wrong about it.
+    dtype = tensor.dtype.base_dtype.name  # An old signature may declare the wrong dtype.
     shape = None if info.tensor_shape.unknown_rank else [each.size for each in info.tensor_shape.dim]
     is_declared = info.HasField("tensor_shape")
     return _checked_spec(key, dtype, shape if is_declared else None, tensor.name, is_optional)

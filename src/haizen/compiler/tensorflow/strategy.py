@@ -78,7 +78,8 @@ class TensorFlowStrategy(Strategy):
         self._is_stateful = any(map(analysis.changes_state, self._operations))
 
     def try_builds(self, checks: Sequence[Check], trial: Evaluation) -> list[Candidate]:
-        reference = run_evaluation(trial)  # In this process, which has it loaded.
+        # The reference is evaluated in this process, which has already loaded it.
+        reference = run_evaluation(trial)
         if checks:
             may_cut = (reference.latency_ms or 0) > _MIN_MS_TO_CUT and not self._operations[0].isdisjoint(
                 HEAVY
@@ -127,7 +128,7 @@ class TensorFlowStrategy(Strategy):
             self.notes.append(f"The exported graph matches Keras on {len(pairs)} inputs.")
 
     def _best_try(self, evaluation: Evaluation, engine: str, may_cut: bool) -> Candidate:
-        """The model as it is, where the engine reads it; failing that, its numeric middle."""
+        """Evaluates the whole model if the engine can read it, and failing that, its numeric middle."""
         reads_tensorflow = getattr(installed_engines()[engine], "reads_tensorflow", False)
         build = Build(engine, "float32", self._stored.reference.graph)
         first = Candidate(build, "skipped", "the model has no stretch of heavy arithmetic to give it")

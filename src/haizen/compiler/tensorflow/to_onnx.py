@@ -26,7 +26,8 @@ def import_tensorflow(source: TensorFlowSource, shapes: Sequence[Shapes]) -> Imp
         stored = store(source, folder := Path(scratch))
         signature, path = stored.signatures[0], folder / stored.reference.graph
         engine: Loader = TensorFlow(signature)
-        if source.format == "TFLite model":  # LiteRT opens its file at the first run, when the copy is gone.
+        # LiteRT opens its file at the first run, after the temporary copy is gone, so it reads the source.
+        if source.format == "TFLite model":
             engine, path = LiteRt(signature), source.root / source.names[0]
         session = engine.load(path, "reference", threads=1, streams=1, shapes=None)
         model = _converted(source, path, signature, folder / "graph.onnx")
@@ -89,7 +90,10 @@ def _rename(graph: onnx.GraphProto, names: dict[str, str]) -> None:
 def _take_planes_where_asked(
     graph: onnx.GraphProto, signature: Signature, shapes: Sequence[Shapes]
 ) -> list[str]:
-    """Neo is told a Keras model's shape as NCHW, and the model that it makes takes that."""
+    """Makes channels-last inputs take NCHW where the given shape is NCHW, and returns their names.
+
+    Neo is told a Keras model's shape as NCHW, and the model that it makes takes that layout.
+    """
     turned = []
     for value in graph.input:
         spec = next(spec for spec in signature.inputs if spec.name == value.name)

@@ -178,7 +178,7 @@ def _computes_its_weights(compiled: Any) -> bool:
 
 
 def _stem(model: Any, convolutions: int) -> list[str]:
-    """Returns the names of the layers up to and including those that follow the first `convolutions`.
+    """Returns the names of all layers that come before convolution number `convolutions` + 1.
 
     The layers between the convolutions are included, because quantising only them would be slower and less
     exact.

@@ -1,4 +1,4 @@
-"""Find what else in this process points into a module's weights, and could write to them uncounted."""
+"""Finds other objects in this process that point into a module's weights and could write to them unseen."""
 
 import bisect
 import ctypes
@@ -23,13 +23,14 @@ _LEAVES = {str, bytes, float, bool, type(None), types.CodeType}
 
 
 class Probe(np.ndarray):
-    """Our own view of a weight, through which nothing is written."""
+    """haizen's own view of a weight. Nothing is written through it, so it does not count as an alias."""
 
 
 def other_tensors_on(storages: Sequence[Any]) -> list[Any]:
-    """Any array, buffer, pointer or other storage inside one of the storages also marks it as lent.
+    """Returns all tensors on these storages, and marks as lent any storage that something else points into.
 
-    This reads the whole heap, once. From then on, `writes` sees each new view as it is made.
+    That may be an array, a buffer, a pointer or another storage. This scans the whole heap once. From then
+    on, the `writes` module sees each new view as it is made.
     """
     by_kind, wanted = _heap_by_kind(), set(storages)
     ordered = sorted((each for each in wanted if each.nbytes()), key=lambda each: each.data_ptr())
@@ -43,7 +44,10 @@ def other_tensors_on(storages: Sequence[Any]) -> list[Any]:
 
 
 def _heap_by_kind() -> dict[type, list[Any]]:
-    """The collector lists neither what was frozen at the start nor arrays, so this follows references."""
+    """Returns every reachable object, grouped by type.
+
+    It follows references itself, because `gc.get_objects` lists neither frozen objects nor NumPy arrays.
+    """
     level: list[Any] = [sys.modules]
     for frame in sys._current_frames().values():
         while frame := frame.f_back:  # type: ignore[assignment]
@@ -75,7 +79,10 @@ def _spans(by_kind: dict[type, list[Any]], lowest: int) -> Iterator[tuple[int, i
 
 
 def _spans_of_borrowers(tensors: list[Any], wanted: set[Any]) -> Iterator[tuple[int, int]]:
-    """A tensor that came through NumPy or DLPack has a storage of its own, in memory that is another's."""
+    """Yields the address ranges of the other tensors' storages.
+
+    A tensor that came through NumPy or DLPack has its own storage object, but may share a weight's memory.
+    """
     for storage in set(map(writes.storage_of, tensors)) - wanted - {None}:
         with suppress(RuntimeError):  # A fake tensor has no memory.
             if storage.device.type == "cpu" and storage.nbytes():
@@ -85,6 +92,6 @@ def _spans_of_borrowers(tensors: list[Any], wanted: set[Any]) -> Iterator[tuple[
 def _span_of_a_buffer(buffer: Any) -> tuple[int, int] | None:
     try:
         view = np.asarray(memoryview(buffer))
-    except (ValueError, TypeError, NotImplementedError):  # It is closed, or holds no numbers.
+    except (ValueError, TypeError, NotImplementedError):  # The buffer is closed, or does not hold numbers.
         return None
     return np.lib.array_utils.byte_bounds(view) if view.flags.writeable else None

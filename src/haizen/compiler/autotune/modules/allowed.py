@@ -1,7 +1,7 @@
 """The native code that a compiled module may use.
 
-Python code is followed as it runs, but native code is a black box. So only what is listed here may be
-called: each of these answers from its arguments, and changes nothing but them.
+Python code is traced as it runs, but native code cannot be. So only the functions listed here may be called:
+each computes its result from its arguments, and changes nothing else.
 """
 
 import types
@@ -17,7 +17,7 @@ _IMPLEMENTED_IN_C = (
     types.MethodWrapperType,
     types.ClassMethodDescriptorType,
 )
-# Every function of these, and every class with all of its methods.
+# Every function, class and method of these modules is allowed.
 _WHOLE_MODULES = {
     "math", "cmath", "operator", "_operator", "itertools", "functools", "_functools", "collections",
     "_collections", "_abc", "_bisect", "_heapq", "re", "types", "typing", "_typing", "_contextvars",
@@ -56,7 +56,7 @@ _CLASSES = (
     torch.iinfo, torch._C.TensorBase, torch._C._FunctionBase, torch._C._InferenceMode,
     torch._C._VariableFunctionsClass, torch._C._TensorMeta,
 )  # fmt: skip
-# The few members of those classes that reach outside the process.
+# These members of the allowed classes do I/O, so they are refused.
 _WITH_A_FILE = {"dump", "tofile", "from_file", "save", "_print"}
 _NUMPYS_FUNCTION = type(np.concatenate)
 
@@ -66,7 +66,7 @@ def is_native(value: Any) -> bool:
 
 
 def native_base(kind: type) -> type:
-    """The class in C that makes its instances. It is `object` for a class that is Python all the way."""
+    """Returns the nearest base class that is implemented in C, which is `object` for a pure Python class."""
     return next(each for each in kind.__mro__ if not is_written_in_python(each))
 
 
@@ -78,7 +78,7 @@ def is_written_in_python(kind: type) -> bool:
 
 def _is_its_own_c(kind: type, maker: Any) -> bool:
     owner = getattr(maker, "__objclass__", None) or getattr(maker, "__self__", None)
-    return owner is kind or type(maker).__name__ == "instancemethod"  # The last is pybind11's.
+    return owner is kind or type(maker).__name__ == "instancemethod"  # pybind11 uses that type.
 
 
 def allows_class(kind: type) -> bool:
@@ -88,8 +88,9 @@ def allows_class(kind: type) -> bool:
 
 
 def allows(function: Any) -> bool:
-    """For anything that `is_native`."""
-    if isinstance(function, np.ufunc | _NUMPYS_FUNCTION):  # Its Python is followed, and its C is arithmetic.
+    """Whether a compiled module may call this function. `is_native` must be true of it."""
+    # NumPy's Python code is traced, and its C code only does arithmetic.
+    if isinstance(function, np.ufunc | _NUMPYS_FUNCTION):
         return True
     if function.__name__ in _WITH_A_FILE:
         return False

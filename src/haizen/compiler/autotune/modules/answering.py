@@ -26,11 +26,15 @@ def answer_from(
     weights: list[Any],
     alone: bool,
 ) -> Any:
-    """`weights` are those that a gradient could be asked of."""
+    """Answers from the graph, or from PyTorch if the graph fails.
+
+    `weights` are the parameters whose gradients the handler could ask for.
+    """
     try:
         found = _outputs(graph, feeds, alone)
         arrays = laid_out(found.values(), structure.places)
-    except Exception:  # Such as an index out of range, for which the handler expects PyTorch's own error.
+    except Exception:
+        # For a bad input, such as an index out of range, the handler expects PyTorch's own error.
         return original.run(call.args, call.kwargs)
     tensors: Any = list(map(torch.from_numpy, arrays))
     if any(structure.needs_gradient):

@@ -17,7 +17,7 @@ _CONSTANT_TYPES = (type(None), bool, int, float, str)
 
 
 class LeftAlone(Exception):
-    """Why a module, or one kind of call to it, stays on PyTorch."""
+    """Raised when a module, or one kind of call to it, must stay on PyTorch. The message says why."""
 
 
 @dataclass(slots=True)
@@ -25,7 +25,8 @@ class Arguments:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     tensors: list[Any]
-    # All but the tensors' sizes and values. Calls of one form can share a graph.
+    # The form describes everything about the call except its tensors' sizes and values. Calls of one form can
+    # share a graph.
     form: Hashable
 
     @classmethod
@@ -42,7 +43,7 @@ class Arguments:
         return tuple([tensor.stride() for tensor in self.tensors])
 
     def feeds(self) -> Tensors:
-        """They share the tensors' memory."""
+        """Returns the tensors as a graph's feeds. The arrays share the tensors' memory."""
         return {f"input_{number}": each.detach().numpy() for number, each in enumerate(self.tensors)}
 
     def with_tensors(self, tensors: Sequence[Any]) -> "Arguments":
@@ -90,7 +91,10 @@ def _rebuilt(value: Any, tensors: Any) -> Any:
 
 
 def are_ordinary(feeds: Tensors) -> bool:
-    """Engines may turn NaN into a number, and read a negative index from the end where PyTorch refuses it."""
+    """Whether the feeds are non-empty, finite and free of negative integers.
+
+    Engines may turn NaN into a number, and count a negative index from the end where PyTorch refuses it.
+    """
     for array in feeds.values():
         if not array.size:
             return False
@@ -102,7 +106,10 @@ def are_ordinary(feeds: Tensors) -> bool:
 
 
 def masking_in(feeds: Tensors) -> Hashable:
-    """Which of empty, full and partly filled rows each mask has. Attention takes another path for each."""
+    """Returns which kinds of row each mask has: empty, full or partly filled.
+
+    Attention layers take a different path for each kind.
+    """
     masks = [
         each for each in feeds.values() if each.ndim > 1 and each.dtype.kind in "iub" and each.max() <= 1
     ]
@@ -111,11 +118,11 @@ def masking_in(feeds: Tensors) -> Hashable:
 
 @dataclass(frozen=True, slots=True)
 class Structure:
-    """An answer without its numbers."""
+    """The shape of a module's answer, into which a graph's outputs are filled."""
 
     structure: Any
-    holds_a_tensor: tuple[bool, ...]  # For each leaf. The others are None.
-    needs_gradient: tuple[bool, ...]  # For each tensor.
+    holds_a_tensor: tuple[bool, ...]  # One flag for each leaf. A leaf with no tensor is None.
+    needs_gradient: tuple[bool, ...]  # One flag for each tensor.
     places: tuple[Place | None, ...]
 
     def filled(self, tensors: Sequence[Any]) -> Any:

@@ -14,7 +14,10 @@ _OUR_FOLDER = Path(__file__).parents[3]
 
 @functools.cache
 def _libraries() -> tuple[str, ...]:
-    """Packages that were installed beside a handler count as its own code."""
+    """Returns the folders of library code.
+
+    Packages that are shipped beside a handler count as its own code.
+    """
     installed = [entry for entry in sys.path if entry.endswith(("site-packages", "dist-packages"))]
     installed.append(str(cache_folder("environments")))
     return tuple(f"{each}/" for each in (*installed, sysconfig.get_path("stdlib"), _OUR_FOLDER))
@@ -22,7 +25,7 @@ def _libraries() -> tuple[str, ...]:
 
 def _file_of(name: str | None) -> str:
     module = sys.modules.get(name or "")
-    # Not getattr, which makes a lazy module import all that it stands for.
+    # getattr is avoided because it makes a lazy module import everything.
     file = vars(module).get("__file__") if isinstance(module, types.ModuleType) else None
     return file if isinstance(file, str) and file.startswith("/") else ""
 
@@ -32,7 +35,10 @@ def is_users(module: str | None) -> bool:
 
 
 def hashes_of(classes: Iterable[type]) -> list[str]:
-    """Of these classes' files, and of all of the user's, any of which may hold a function that they call."""
+    """Returns the hashes of these classes' source files and of all the user's modules.
+
+    Any of the user's files may hold a function that the classes call.
+    """
     names = {kind.__module__ for kind in classes} | set(filter(is_users, list(sys.modules)))
     files = [Path(file) for name in names if (file := _file_of(name))]
     return sorted(sha256_of(file) for file in files if file.is_file())

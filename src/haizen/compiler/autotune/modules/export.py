@@ -1,4 +1,4 @@
-"""Export a module as a graph. This runs in a copy of the worker."""
+"""Exports a module as an ONNX graph. This runs in a forked copy of the worker."""
 
 import importlib.util
 import warnings
@@ -23,7 +23,7 @@ _SIGNS_OF_THAT = ("data-dependent", "data dependent", "GuardOnDataDependent", ".
 
 
 def export(module: Any, forward: Callable[..., Any], calls: Sequence[Arguments], file: Path) -> None:
-    """The axes on which the calls differ stay free. Raises LeftAlone."""
+    """Exports the module to `file`, or raises LeftAlone. The axes on which the calls differ stay dynamic."""
     import onnx
 
     from haizen.compiler.importers import torch_export, torch_files
@@ -62,7 +62,7 @@ def export(module: Any, forward: Callable[..., Any], calls: Sequence[Arguments],
 
 
 def _free_axes(tensor: Any, shapes: Sequence[tuple[int, ...]]) -> dict[int, Any]:
-    """Tokens come in every length, whatever the first calls had."""
+    """Returns the axes to export as dynamic. A token axis always is, whatever lengths were seen so far."""
     are_tokens = not tensor.is_floating_point() and tensor.ndim == 2
     varying = [axis for axis, sizes in enumerate(zip(*shapes, strict=True)) if len(set(sizes)) > 1]
     return dict.fromkeys([*varying, *[1] * are_tokens], torch.export.Dim.AUTO)

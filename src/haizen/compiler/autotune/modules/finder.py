@@ -18,7 +18,8 @@ from haizen.core.model_spec import Autotune
 from haizen.core.settings import MAX_CONCURRENCY
 
 _MAX_SITES = 32
-# A module that is not called by then may be one whose parts are, as by `model.encode_image(...)`.
+# After these numbers of batches, the children of a module that has not been called get their own sites. The
+# handler may be calling them indirectly, as through `model.encode_image(...)`.
 _DESCEND_AFTER = (4, 8, 16)
 
 
@@ -37,7 +38,11 @@ class Finder:
         return next((site for site in self._sites if site.module is module), None)
 
     def is_due(self) -> bool:
-        """Ask after each batch. It looks ever more throttle, and anew when the known modules fall silent."""
+        """Whether to search for modules again.
+
+        Call this once after each batch. The gap between searches doubles, and starts again from one batch
+        when the known modules stop being called.
+        """
         self._batches += 1
         self._quiet_batches = 0 if Site.calls_of_all != self._calls_seen else self._quiet_batches + 1
         self._calls_seen = Site.calls_of_all
@@ -59,7 +64,8 @@ class Finder:
                 )
 
     def _new_outermost(self) -> list[Any]:
-        # Not isinstance, which would wake lazy proxies. Frozen objects, seen while loading, are not listed.
+        # isinstance is avoided because it triggers lazy proxies. `gc.get_objects` omits frozen objects, but
+        # those were seen while the handler loaded.
         found = [each for each in gc.get_objects() if issubclass(type(each), torch.nn.Module)]
         found = [each for each in found if id(each) not in self._known and hasattr(each, "_modules")]
         inner = {id(child) for module in found for child in children_of(module)}
@@ -87,14 +93,18 @@ class Finder:
 
 
 def _without_wrappers(module: Any) -> list[Any]:
-    """sentence-transformers' own modules write to a dictionary that they pass along."""
+    """Descends through sentence-transformers' wrappers, which mutate a dict and so cannot be compiled."""
     if not type(module).__module__.startswith("sentence_transformers."):
         return [module]
     return [part for child in module.children() for part in _without_wrappers(child)]
 
 
 def _collect_the_replaced() -> None:
-    """A module and its site hold each other, and what was alive at the start is frozen."""
+    """Frees modules that the handler has replaced.
+
+    A module and its site form a reference cycle, and objects from start-up are frozen, so they must be
+    unfrozen to be collected.
+    """
     gc.unfreeze()
     gc.collect()
     gc.freeze()

@@ -1,4 +1,4 @@
-"""Find what a module does that no graph can, and that an exporter would drop without a word."""
+"""Detects behaviour of a module that no graph can reproduce, and that an exporter would silently drop."""
 
 import random
 from collections.abc import Iterator, Sequence
@@ -14,7 +14,8 @@ from haizen.tasks.comparator import difference
 
 DEPENDS_ON_DATA = "its control flow depends on its data"
 _DIVISIONS = ("div", "floor_divide", "remainder", "fmod")
-# The argument that is an index, which PyTorch refuses if negative and a graph counts from the end.
+# The position of each operator's index argument. PyTorch refuses a negative index there, but a graph counts
+# it from the end.
 _INDEX_OF = {"embedding": 1, "index_select": 2, "gather": 2}
 
 
@@ -32,7 +33,7 @@ def check_it_is_repeatable(flat: Any, tensors: Sequence[Any]) -> None:
 
 
 def check_the_operators(model: Any) -> None:
-    """For the exported ONNX model."""
+    """Raises LeftAlone if the exported ONNX model has an operator that would not answer as PyTorch does."""
     nodes = [node for graph in (model.graph, *model.functions) for node in _nodes_in(graph)]
     used = {name for node in nodes for name in node.input} | {each.name for each in model.graph.output}
     for node in nodes:
@@ -54,7 +55,11 @@ def _nodes_in(graph: Any) -> Iterator[Any]:
 
 
 class Branches(TorchDispatchMode):  # type: ignore[misc]
-    """TorchScript's exporter keeps some branches and drops those that raise, so find them all before."""
+    """Raises if a run's control flow depends on its input's values.
+
+    TorchScript's exporter keeps some branches and drops those that raise, so they must be found before the
+    export.
+    """
 
     def __init__(self, inputs: Sequence[Any]) -> None:
         super().__init__()
@@ -63,7 +68,8 @@ class Branches(TorchDispatchMode):  # type: ignore[misc]
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **(kwargs or {}))
         if any(id(each) in self._derived for each in pytree.tree_leaves((args, kwargs))):
-            # A size that depends on values may decide a branch too. Indexing has that tag for masks.
+            # A size that depends on values may decide a branch too. Indexing always has the dynamic-shape
+            # tag, but only indexing by a mask gives such a size.
             is_by_number = function is torch.ops.aten.index.Tensor and not any(map(_is_a_mask, args[1]))
             has_a_free_size = torch.Tag.dynamic_output_shape in function.tags and not is_by_number
             if has_a_free_size or isinstance(result, bool | int | float):
@@ -83,7 +89,8 @@ def lost_check(operation: str) -> LeftAlone:
 def check_no_error_is_lost(flat: Any, tensors: Sequence[Any]) -> None:
     with _OneHot():
         flat(*tensors)
-    with _CheckedIntegers(tensors) as seen:  # Apart, since the first turns off PyTorch's fast paths.
+    # This is a separate run, because _OneHot turns off PyTorch's fast paths.
+    with _CheckedIntegers(tensors) as seen:
         flat(*tensors)
     if seen.operation:
         raise lost_check(seen.operation)
@@ -107,7 +114,8 @@ class _CheckedIntegers(TorchDispatchMode):  # type: ignore[misc]
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result, name = function(*args, **(kwargs or {})), function.overloadpacket.__name__.rstrip("_")
-        if name.startswith("_nested_tensor_from_mask"):  # TransformerEncoder then answers zeros for padding.
+        # On this path, TransformerEncoder gives zeros for padded positions.
+        if name.startswith("_nested_tensor_from_mask"):
             raise LeftAlone(DEPENDS_ON_DATA)
         given = set(map(id, pytree.tree_leaves((args, kwargs))))
         if given.isdisjoint(self._derived):

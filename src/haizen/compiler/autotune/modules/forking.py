@@ -1,7 +1,7 @@
-"""Run a function in a copy of this process.
+"""Runs a function in a forked copy of this process.
 
-A copy has any module, even one that cannot be pickled, and the exporter may change it while the original
-serves. It holds the original's locks as they were, though, so one that makes no progress is ended.
+The child inherits every module, even one that cannot be pickled, and the exporter may change it while the
+parent keeps serving. The child also inherits held locks, so it is killed if it stops making progress.
 """
 
 import contextlib
@@ -24,11 +24,15 @@ from haizen.host.memory import collect_garbage_rarely
 from haizen.host.quiet import debugging
 
 _STUCK_SECONDS = 120
-_BUSY_SECONDS = 0.02  # Of the CPU: more than waking to look costs in `_STUCK_SECONDS`.
+# This much CPU time counts as progress. It is more than the watchdog itself uses in `_STUCK_SECONDS`.
+_BUSY_SECONDS = 0.02
 
 
 def fork(work: Callable[[], str]) -> Callable[[], str]:
-    """Returns at once, with a function that waits for the result. The work has the turn to compile."""
+    """Starts `work` in a child process, and returns a function that waits for its result.
+
+    The child holds the machine's compile lock while it works.
+    """
     reading, writing = os.pipe()
     parent = os.getpid()
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
@@ -56,7 +60,8 @@ def _as_the_copy(work: Callable[[], str], reply: int, parent: int) -> NoReturn:
         collect_garbage_rarely()
         _let_go_of_descriptors(but={reply, *((1, 2) if debugging() else ())})
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
-        # A new thread has none of the caller's modes, nor its pool of OpenMP threads, which were not copied.
+        # The work runs on a new thread, which has none of the caller's PyTorch modes. It also gets a new
+        # OpenMP pool, since the caller's did not survive the fork.
         has_the_turn = threading.Event()
         thread = threading.Thread(target=_work, args=(work, reply, has_the_turn), daemon=True)
         thread.start()
@@ -82,7 +87,11 @@ def _work(work: Callable[[], str], reply: int, has_the_turn: threading.Event) ->
 
 
 def _let_go_of_descriptors(but: set[int]) -> None:
-    """They stay taken, so that whatever closes one later closes no file of ours."""
+    """Points the inherited descriptors at /dev/null.
+
+    They are not closed, because an inherited object that later closes its number could then close a file of
+    ours.
+    """
     numbers = [int(each.name) for each in Path("/proc/self/fd").iterdir()]
     nothing = os.open(os.devnull, os.O_RDWR)
     for number in set(numbers) - but - {nothing}:

@@ -1,4 +1,4 @@
-"""One form of call to a module in one state: captured, compiled, compared, and then trusted."""
+"""The life cycle of one form of call to a module: it is captured, compiled, compared and then trusted."""
 
 import threading
 import time
@@ -24,11 +24,13 @@ from haizen.compiler.autotune.status import AutotuneStatus
 from haizen.core.tensors import Tensors
 from haizen.host.child import explain
 
-# Compiling takes half a minute, so a form must have cost something first. Its first calls are always slow.
+# Compiling takes half a minute, so a form must first have used enough calls and time. The warm-up calls are
+# always slow, so their time is not counted.
 WARM_UP_CALLS, _MIN_CALLS, _MIN_SECONDS = 2, 4, 0.1
 _MAX_EXAMPLES = 6
-_MAX_COMPILATIONS = 4  # As new shapes arrive.
-# Calls in a row that do more than compute. The first ones may only be importing, or filling a cache.
+_MAX_COMPILATIONS = 4  # A form is compiled again when new shapes arrive.
+# A form is given up after this many consecutive calls with side effects. The first calls may only be
+# importing or filling a cache.
 _MAX_OBJECTIONS = 3
 
 
@@ -54,19 +56,20 @@ class Form:
         self._site, self._state, self.graph = site, state, graph
         self._lock = threading.RLock()
         self._examples: list[Arguments] = []
-        self._calls, self._seconds = 0, 0.0  # Of the calls that no graph took.
+        self._calls, self._seconds = 0, 0.0  # These count the calls that no graph could take.
         self._compilations = self._objections = 0
-        self._pure: dict[Hashable, None] = {}  # The keys of calls that read only what the state watches.
+        # The keys of the calls that were seen to read only what the state watches.
+        self._pure: dict[Hashable, None] = {}
         self.is_compiling = self.is_left_alone = self._is_closed = False
 
     def close(self) -> None:
-        """The module has changed."""
+        """Drops the form's graph, because the module has changed."""
         self._is_closed = True
         if graph := self.graph:
             graph.close()
 
     def way_for(self, call: Arguments, feeds: Tensors, has_gradients: bool) -> Callable[[], Any] | None:
-        """None is the original."""
+        """Returns a function that answers the call, or None if the module's own `forward` should."""
         graph, site = self.graph, self._site
         if not graph or not graph.takes(feeds):
             is_done = self.is_left_alone or self._compilations >= _MAX_COMPILATIONS
@@ -82,7 +85,7 @@ class Form:
 
     @contextmanager
     def _autotune(self) -> Iterator[None]:
-        """The handler has its answer, and must get it whatever happens here."""
+        """Guards autotuning work: an error in it leaves the form on PyTorch and never fails a call."""
         with self._lock:
             try:
                 yield
@@ -96,14 +99,18 @@ class Form:
         return not self._is_closed and self._state.holds()
 
     def _trace_for(self, key: Hashable) -> Trace | None:
-        """Another shape may take another branch. TorchScript has no Python, and its graph was read whole."""
+        """Returns a new Trace, or None if calls with this key need no tracing.
+
+        Each key is traced, since another shape may take another branch. TorchScript runs no Python, and its
+        whole graph has been checked already.
+        """
         is_known = key in self._pure or is_scripted(self._site.original.forward)
         return None if is_known else Trace()
 
     def _is_pure(self, trace: Trace | None, key: Hashable) -> bool:
-        """Whether the call read only what was watched from before it until now, and changed none of it.
+        """Whether the call read only state that was watched throughout, and changed none of it.
 
-        Any later call with this key then does the very same, for as long as the state holds.
+        If so, any later call with this key behaves the same, for as long as that state is unchanged.
         """
         if trace is None:
             return self._holds()
@@ -155,7 +162,7 @@ class Form:
             if not self._is_closed and graph.is_proved:
                 graph.begin()
         except Exception as error:
-            if self.graph:  # It goes on with the shapes that it has.
+            if self.graph:  # The earlier graph keeps serving the shapes that it takes.
                 self._compilations = _MAX_COMPILATIONS
             elif not self._is_closed:
                 with self._autotune():
@@ -212,6 +219,9 @@ class Form:
 
 
 def _key_of(call: Arguments, feeds: Tensors, trainable: int) -> Hashable:
-    """All that a module's Python can see of a call, other than the values that would stop its export."""
+    """Returns everything that a module's Python code can see of a call, except the tensors' values.
+
+    A module that branches on those values fails to export.
+    """
     modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
     return call.shapes, call.strides, masking_in(feeds), modes, trainable

@@ -1,4 +1,4 @@
-"""A handler that forgot `no_grad` gets the build's speed, and one that then asks for gradients gets them."""
+"""Lets a handler that forgot `no_grad` use the build, and still get gradients if it asks for them."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,7 +11,10 @@ from haizen.compiler.autotune.modules.calls import tensors_in
 def with_gradients(
     outputs: Sequence[Any], needed: Sequence[bool], weights: Sequence[Any], original: Callable[[], Any]
 ) -> Sequence[Any]:
-    """`original` is called only if a gradient is asked for."""
+    """Attaches the outputs to autograd.
+
+    `original` reruns the module, and is called only for a backward pass.
+    """
     return _OnDemand.apply((outputs, needed, original), *weights)  # type: ignore[no-any-return]
 
 

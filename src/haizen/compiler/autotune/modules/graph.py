@@ -31,16 +31,18 @@ class Graph:
     def __init__(
         self, folder: Path, label: str, settings: Autotune, status: AutotuneStatus, lanes: int
     ) -> None:
-        """Blocks while it loads."""
+        """Loads the bundle in `folder`, which blocks until it is warmed up."""
         self.folder, self._label, self._settings, self._status = folder, label, settings, status
         self._threads, self._lanes = torch.get_num_threads(), min(lanes, cpu.cores())
         self._manifest = read_manifest(folder)
         self.signature = self._manifest.model.graph
         self.float32 = self._load(folder)
-        # None for a shape on which it did not match.
+        # The answer's structure for each call key that has been checked, or None where the build did not
+        # match.
         self.checked: dict[Hashable, Structure | None] = {}
         self._gains: list[float] = []
-        self.examples: list[Arguments] = []  # So that a graph for new shapes takes the old ones too.
+        # These calls are kept so that a graph compiled for new shapes also takes the old ones.
+        self.examples: list[Arguments] = []
         self._reads = msgspec.json.decode(
             build_cache.beside(folder, "reads").read_bytes(), type=dict[str, str]
         )
@@ -51,7 +53,7 @@ class Graph:
         self.uses: Uses | None = None
 
     def _load(self, folder: Path) -> CheckedBuild:
-        """On as many threads as the handler gave PyTorch, and with the worker's lanes."""
+        """Loads a build with as many threads as the handler gave PyTorch, and with the worker's lanes."""
         manifest = read_manifest(folder)
         model, plan = manifest.model, manifest.plan
         chosen = replace(plan.chosen, layout=Layout(self._lanes, buckets=model.buckets))
@@ -75,7 +77,7 @@ class Graph:
         return all(spec.accepts(feeds[spec.name].shape) for spec in self.signature.inputs)
 
     def run(self, build: CheckedBuild, feeds: Tensors, alone: bool) -> Tensors:
-        """The exporter drops an input that the module ignores."""
+        """Runs a build on only its own inputs, since the exporter drops any that the module ignores."""
         return build.run([{spec.name: feeds[spec.name] for spec in self.signature.inputs}], alone)[0]
 
     def mismatch(self, found: Tensors, expected: list[Array]) -> str | None:
@@ -84,7 +86,11 @@ class Graph:
         return difference(found, dict(zip(found, expected, strict=True)))
 
     def note_a_check(self, key: Hashable, structure: Structure | None, gain: float | None) -> None:
-        """`gain` is the original's time over the build's, if it was timed. Raises LeftAlone if it is none."""
+        """Records a comparison with PyTorch, and starts serving once enough of them show a speed-up.
+
+        `gain` is PyTorch's time divided by the build's, if the call was timed. Raises LeftAlone if the build
+        is no faster.
+        """
         if self.is_proved:
             if len(self.checked) >= MAX_SHAPES:
                 del self.checked[next(iter(self.checked))]
@@ -99,11 +105,14 @@ class Graph:
             self.is_proved, self.checked[key] = True, structure
             build_cache.mark(self._proof, True)
             self.begin()
-        elif len(self._gains) >= 3 * _PROOFS:  # A busy machine makes a few timings say anything.
+        elif len(self._gains) >= 3 * _PROOFS:  # On a busy machine a few timings are unreliable.
             raise LeftAlone(f"{self._manifest.plan.chosen.build.name} is no faster for it")
 
     def begin(self) -> None:
-        """From now on it answers. This blocks while a cached int8 build loads."""
+        """Announces that the build now serves, and starts int8 tuning.
+
+        It blocks while a cached int8 build loads.
+        """
         plan, settings = self._manifest.plan, self._settings
         name = plan.chosen.build.name
         build_cache.note_in_use(settings.name, self._label, self.folder)

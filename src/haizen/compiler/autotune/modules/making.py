@@ -33,8 +33,9 @@ def _folder_of_the_structure(state: State) -> Path:
 
 
 def cached(state: State) -> Iterator[tuple[str, Path]]:
-    """The newest bundle that was proved for each form's key."""
-    if (structure := _folder_of_the_structure(state)).is_dir():  # Spares hashing the weights.
+    """Yields each form's key with the newest cached bundle that was proved for it."""
+    # This test avoids hashing the weights when nothing is cached.
+    if (structure := _folder_of_the_structure(state)).is_dir():
         proofs = (structure / cache_key(state.weights())).glob("*.proved")
         folders = [each.with_suffix("") for each in sorted(proofs, key=lambda each: each.stat().st_mtime)]
         newest = {folder.name.partition("-")[0]: folder for folder in folders}
@@ -44,7 +45,10 @@ def cached(state: State) -> Iterator[tuple[str, Path]]:
 def start(
     name: str, module: Any, forward: Callable[..., Any], state: State, calls: Sequence[Arguments]
 ) -> Callable[[], Path]:
-    """Takes the module as it is now. What it returns waits for the bundle, or raises LeftAlone."""
+    """Starts compiling the module as it is now, in a forked process.
+
+    Returns a function that waits for the bundle's folder, or raises LeftAlone.
+    """
     by_axis = [zip(*shapes, strict=True) for shapes in zip(*[call.shapes for call in calls], strict=True)]
     fixed = [[sizes[0] if len(set(sizes)) == 1 else None for sizes in axes] for axes in by_axis]
     reads = state.reads

@@ -11,7 +11,7 @@ from haizen.compiler.autotune.modules.tracing import Trace
 
 
 class _Thread(threading.local):
-    is_inside = False  # Of an original, whose inner modules are then PyTorch's too.
+    is_inside = False  # True inside an original `forward`, where inner modules also stay on PyTorch.
     is_aside = False
 
 
@@ -20,7 +20,7 @@ this_thread = _Thread()
 
 @contextmanager
 def aside() -> Iterator[None]:
-    """Calls that are no traffic: they are answered in float32, and nothing is learnt from them."""
+    """Marks this thread's calls as not traffic: they run in float32, and are not used for tuning."""
     this_thread.is_aside = True
     try:
         yield
@@ -41,7 +41,9 @@ class Original:
             this_thread.is_inside = False
 
     def observe(self, call: Arguments, trace: Trace | None) -> tuple[Any, Arguments, float]:
-        """Its answer, the arguments as they were, and its seconds."""
+        """Runs the original, and returns its answer, a copy of the arguments from before, and the seconds
+        taken.
+        """
         before, started = call.copy(), time.perf_counter()
         answer = trace.run(self.run, call.args, call.kwargs) if trace else self.run(call.args, call.kwargs)
         return answer, before, time.perf_counter() - started

@@ -1,4 +1,4 @@
-"""Where an answer's tensors lie in memory. A handler's `view`, or its write to one of them, depends on it."""
+"""The memory layout of an answer's tensors, on which a handler's `view` or in-place write depends."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -12,7 +12,7 @@ from haizen.core.tensors import Array
 
 @dataclass(frozen=True, slots=True)
 class Place:
-    """In bytes."""
+    """A tensor's position in its storage. The storage's size, the offset and the strides are in bytes."""
 
     storage: int
     storage_size: int
@@ -26,7 +26,7 @@ def storages_of(tensors: Iterable[Any]) -> list[int]:
 
 
 def places_of(tensors: Sequence[Any]) -> tuple[Place | None, ...]:
-    """None for one that is contiguous and shares nothing, as a build's are."""
+    """Returns each tensor's Place, or None if it is contiguous and unshared, as a build's outputs are."""
     storages = storages_of(tensors)
     users = Counter(storages)
 
@@ -42,7 +42,7 @@ def places_of(tensors: Sequence[Any]) -> tuple[Place | None, ...]:
 
 
 def laid_out(arrays: Iterable[Array], places: Sequence[Place | None]) -> list[Array]:
-    """Raises ValueError if an array has not the shape of its place."""
+    """Copies the arrays into their places. Raises ValueError if an array's shape differs from its place's."""
     storages: dict[int, Array] = {}
     placed = []
     for array, place in zip(arrays, places, strict=True):

@@ -22,7 +22,7 @@ _thread = threading.local()
 
 
 class Uses:
-    """Of one graph's outputs, by name."""
+    """Records, by name, which of one graph's outputs the handler only ranks and which it reads."""
 
     def __init__(self) -> None:
         self.ranked: set[str] = set()
@@ -31,7 +31,7 @@ class Uses:
         _open.add(self)
 
     def follow(self, outputs: Mapping[str, Any]) -> dict[str, AgreeOn] | None:
-        """Call with each answer, until it returns the verdict."""
+        """Tracks one answer's tensors. Call it with each answer until it returns the agreement to require."""
         self._calls += 1
         if self._calls > _REQUESTS:
             _open.discard(self)
@@ -46,7 +46,7 @@ def is_wanted() -> bool:
 
 
 class UseTracker(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
-    """For the length of one batch, on its thread."""
+    """Observes the operations on tracked outputs, for one batch and on that batch's thread only."""
 
     def __enter__(self) -> Any:
         self.tensors: dict[int, tuple[Any, Uses, str]] = {}

@@ -21,7 +21,7 @@ _BY_A_COMPUTED_NAME = {"getattr", "vars", "__dict__", "__getattribute__"}
 
 
 class Reach:
-    """It adds to a walk, and remembers what it has followed."""
+    """Adds what traced calls have read to a Walk, and remembers what it has already followed."""
 
     def __init__(self, walk: Walk) -> None:
         self._walk = walk
@@ -31,13 +31,17 @@ class Reach:
         self._entries: set[tuple[int, str | bytes]] = set()
         self._opened: set[int] = set()
         self._names: set[str] = set()
-        self._stems: set[str] = set()  # The words of users' functions that compute an attribute's name.
+        # The names and strings in users' functions that look attributes up by a computed name.
+        self._stems: set[str] = set()
         # Variables that hold a Python module or a name from one, by their file and their name.
         self._imported: dict[tuple[str, str], list[tuple[Any, tuple[str, ...]]]] = defaultdict(list)
         self._refusal = ""
 
     def follow(self, trace: Trace) -> None:
-        """Raises LeftAlone if the call may have read something whose changes cannot be seen."""
+        """Starts watching everything that a traced call read.
+
+        Raises LeftAlone if the call may have read something whose changes cannot be seen.
+        """
         variables = vars(os.environ)["_data"]
         for name in trace.variables:
             if self._is_new(variables, name):
@@ -69,7 +73,11 @@ class Reach:
                 raise LeftAlone(f"it reaches {code.co_qualname} in a way that cannot be followed")
 
     def _may_be_computed(self, name: str) -> bool:
-        """Libraries hold many private things, so such a name must begin as in `f"_table_{n}"`."""
+        """Whether users' code might reach this attribute by a computed name.
+
+        Libraries have many private attributes, so a private name counts only if the code holds a prefix of
+        it, as in `f"_table_{n}"`.
+        """
         return name.startswith(tuple(filter(None, self._stems))) if name[:1] == "_" else bool(self._stems)
 
     def _follow_a_function(self, code: types.CodeType, space: dict[str, Any], lines: set[int]) -> None:
@@ -131,14 +139,17 @@ class Reach:
                 self._walk.places.getters.append(switch.getter)
         elif isinstance(module, torch.backends.PropModule) and path[0] not in vars(module):
             self._walk.visit(type(module))
-            self._follow_a_path(vars(module.m), path)  # It stands in for that module.
+            self._follow_a_path(vars(module.m), path)  # A PropModule is a proxy for the module `m`.
         elif path[0] not in vars(module) and type(module) is not types.ModuleType:
             raise _unseen(f"a {type(module).__name__}", f"{module.__name__}.{path[0]}")
         else:
             self._follow_a_path(vars(module), path)
 
     def _follow_a_path(self, space: dict[str, Any], path: tuple[str, ...]) -> None:
-        """Through Python modules it follows only the names that are read. Anything else is watched whole."""
+        """Watches a dotted path.
+
+        In a module only the named entry is watched, and any other object in full.
+        """
         name, value = path[0], space.get(path[0], ABSENT)
         if is_new := self._is_new(space, name):
             self._walk.places.entries.append((space, name))

@@ -21,8 +21,9 @@ class Reference(NamedTuple):
 
 class Reading(NamedTuple):
     references: list[Reference]
-    names: list[tuple[int, str]]  # Each name and string, with its line.
-    # The local variables that an import statement binds: the module, its level, and the name taken from it.
+    names: list[tuple[int, str]]  # Every name and string constant in the code, each with its line number.
+    # For each local variable that an import binds: the variable, the module, the import's level, and the name
+    # taken from the module.
     imports: list[tuple[str, str, int, str | None]]
 
 
@@ -37,7 +38,8 @@ def reading_of(code: CodeType) -> Reading:
         reading.names.extend((line, each) for each in words if isinstance(each, str))
         if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
             reading.references.append(Reference(line, "global", step.argval, _attributes(steps, place + 1)))
-        elif step.opname in ("STORE_GLOBAL", "DELETE_GLOBAL"):  # A build would leave the old value there.
+        elif step.opname in ("STORE_GLOBAL", "DELETE_GLOBAL"):
+            # An assigned global is watched too, because a build would not assign it.
             reading.references.append(Reference(line, "global", step.argval, ()))
         elif "LOAD_FAST" in step.opname or step.opname == "LOAD_DEREF":
             reading.references.extend(Reference(line, "local", each, ()) for each in words[:-1])
@@ -48,7 +50,10 @@ def reading_of(code: CodeType) -> Reading:
 
 
 def _attributes(steps: list[dis.Instruction], place: int) -> tuple[str, ...]:
-    """`getattr(x, "name")` counts as `x.name`."""
+    """Returns the chain of attributes that is read from `place` on.
+
+    `getattr(x, "name")` counts as `x.name`.
+    """
     before, names = steps[place - 2], []
     is_asked_for = before.opname == "LOAD_GLOBAL" and before.argval in ("getattr", "hasattr")
     while True:
@@ -63,7 +68,7 @@ def _attributes(steps: list[dis.Instruction], place: int) -> tuple[str, ...]:
 
 
 def _after_a_constant_name(steps: list[dis.Instruction], place: int) -> int | None:
-    """The step after the call, if all that is left of its arguments is a name and perhaps a constant."""
+    """Returns the position after a call whose remaining arguments are one or two constants, or None."""
     following = [each.opname for each in steps[place : place + 4]]
     for constants in (["LOAD_CONST"], ["LOAD_CONST"] * 2):
         for call in (["PRECALL", "CALL"], ["CALL"]):

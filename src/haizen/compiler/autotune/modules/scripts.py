@@ -7,7 +7,7 @@ import torch
 
 from haizen.compiler.autotune.modules.calls import LeftAlone
 
-# Beside these, it may use the operators of `aten` that only compute.
+# A module may use these `prim` operators, and the `aten` operators that have no side effects.
 _STRUCTURE = {
     "Constant", "ConstantChunk", "CreateObject", "DictConstruct", "Enter",
     "EnumName", "EnumValue", "Exit", "GetAttr", "If", "ListConstruct", "ListUnpack", "Loop",
@@ -20,7 +20,10 @@ _NOT_ARITHMETIC = {"save", "from_file", "_print", "manual_seed", "backward"}
 
 
 def attributes_of(module: Any) -> list[tuple[str, Any]]:
-    """Those of its parts too. A list or a dictionary is a copy, so Python cannot change it in place."""
+    """Returns the attributes of the module and its submodules.
+
+    Lists and dictionaries are returned as copies, so Python cannot change them in place.
+    """
     named = torch._C._jit_debug_module_iterators(module._c)["named_attributes_r"]
     return [(name, value) for name, value in named if not isinstance(value, torch._C.ScriptModule)]
 
@@ -36,7 +39,10 @@ def constants_in(graph: Any) -> Iterator[Any]:
 
 
 def check_it_keeps_its_attributes(module: Any) -> None:
-    """The handler may call any method of any part, and nothing would show that it wrote."""
+    """Raises LeftAlone if any method of the module or its submodules changes an attribute.
+
+    The handler may call any of those methods, and such a write would not be detected.
+    """
     graphs = [
         part._c._get_method(name).graph for part in module.modules() for name in part._c._method_names()
     ]
@@ -60,7 +66,7 @@ def _nodes_in(block: Any) -> Iterator[Any]:
 
 
 def _is_an_attribute(value: Any) -> bool:
-    """Whether it is the module, or may be something that the module holds."""
+    """Whether a graph's value is the module itself, or may be something that the module holds."""
     node = value.node()
     if node.kind() in ("prim::GetAttr", "aten::__getitem__", "prim::unchecked_cast", "prim::TupleIndex"):
         return _is_an_attribute(next(node.inputs()))
@@ -68,7 +74,10 @@ def _is_an_attribute(value: Any) -> bool:
 
 
 def _writes_to_its_own_container(node: Any) -> bool:
-    """PyTorch counts the writes to a tensor, but not those to a list. A schema marks a write with `!`."""
+    """Whether a node changes a list or dictionary of the module.
+
+    PyTorch counts the writes to a tensor, but not to these. An operator's schema marks a write with `!`.
+    """
     first = next(node.inputs(), None)
     is_a_container = first is not None and first.type().kind() in ("ListType", "DictType")
     return is_a_container and "!" in node.schema() and _is_an_attribute(first)

@@ -23,7 +23,7 @@ from haizen.core.stages import spent
 from haizen.host.child import explain
 
 _MAX_GRAPHS, _MAX_FORMS, _MAX_REASONS = 4, 64, 4
-# Calls in a row that find the module changed, before that counts as its new state and not as a visit.
+# A change to the module is taken as temporary until this many consecutive calls have seen it.
 _PATIENCE = 8
 _MAX_CHANGES, _STABLE_SECONDS = 3, 600
 
@@ -49,12 +49,12 @@ class Site:
 
     @classmethod
     def stand_down(cls) -> None:
-        """An engine's threads are not in a forked process."""
+        """Sends every call to PyTorch. A forked child needs this, since it lacks the engines' threads."""
         cls._is_in_a_copy = True
 
     @property
     def graph(self) -> Graph | None:
-        """One that is answering."""
+        """A graph that is serving calls to this module, if there is one."""
         return next((f.graph for f in list(self._forms.values()) if f.graph and f.graph.is_proved), None)
 
     @property
@@ -72,7 +72,7 @@ class Site:
             for key, folder in making.cached(self._state):
                 self._cached[key] = graph = self.load(folder)
                 graph.begin()
-        except Exception:  # If it matters, the first call will meet it again, and say so.
+        except Exception:  # If the error matters, the first call will hit it again and report it.
             self._state = None
 
     def load(self, folder: Path) -> Graph:
@@ -83,7 +83,10 @@ class Site:
             raise LeftAlone(f"it is called in more than {_MAX_GRAPHS} ways")
 
     def say_once(self, reason: str) -> None:
-        """For what is true of some calls, and perhaps not of all."""
+        """Reports, once for each reason, why some calls stay on PyTorch.
+
+        Other calls may still be compiled.
+        """
         if reason not in self._said and len(self._said) < _MAX_REASONS:
             self._said.add(reason)
             if self.graph:
@@ -111,7 +114,10 @@ class Site:
             spent("engine", started, time.perf_counter())
 
     def _way_for(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[], Any] | None:
-        """None is the original, and so is LeftAlone, which has a reason for the log."""
+        """Returns a function that answers the call, or None if the module's own `forward` should.
+
+        Raising LeftAlone has the same effect as None, and gives a reason for the log.
+        """
         if (
             torch.is_autocast_enabled("cpu")
             or torch.jit.is_tracing()
@@ -165,7 +171,8 @@ class Site:
         self._changes, self._changed_at, self._misses = self._changes + 1, time.monotonic(), 0
         if graph := self.graph:
             self.status.announce(self.label, "has changed, so PyTorch answers until it is compiled again", "")
-            if self._changes > 1:  # These weights never were on disk, and would fill it.
+            # These weights existed only in memory, so their builds cannot be reused and would fill the disk.
+            if self._changes > 1:
                 shutil.rmtree(graph.folder.parent, ignore_errors=True)
         self._close()
         if self._changes > _MAX_CHANGES:

@@ -1,4 +1,4 @@
-"""Places in memory as they once were, and a quick test that all of them still are."""
+"""A snapshot of mutable places in memory, and a quick test that none of them has changed."""
 
 import array
 import types
@@ -18,22 +18,25 @@ ABSENT = object()
 
 
 class Places:
-    """What a walk found. Each kind of place is read in its own way."""
+    """The mutable places that a Walk found, grouped by how each is read."""
 
     def __init__(self) -> None:
-        self.containers: list[Any] = []  # Lists, sets and dictionaries, with every member.
-        self.entries: list[tuple[Any, Any]] = []  # One key of a dictionary, which may be absent.
+        self.containers: list[Any] = []  # Every member of these lists, sets and dictionaries is watched.
+        self.entries: list[tuple[Any, Any]] = []  # Each is a dictionary and one key, which may be absent.
         self.getters: list[Callable[[], Any]] = []  # Slots, cells and context variables.
         self.tensors: list[Any] = []  # PyTorch counts the writes to these.
-        self.storages: list[Any] = []  # Of the tensors whose memory nothing outside PyTorch has reached.
-        self.values: list[Any] = []  # Arrays, of which every byte is compared.
+        self.storages: list[Any] = []  # These storages have not been exposed to anything outside PyTorch.
+        self.values: list[Any] = []  # Every byte of these arrays is compared.
 
     def __bool__(self) -> bool:
         return any(vars(self).values())
 
 
 class Snapshot:
-    """Objects are compared by identity, since an equal one could change later, unwatched."""
+    """The contents of some Places at one moment.
+
+    Objects are compared by identity, since an equal replacement is not watched and could change later.
+    """
 
     def __init__(self, places: Places) -> None:
         self._empty = [each for each in places.containers if not each]
@@ -56,7 +59,8 @@ class Snapshot:
                 and self._read_numbers() == self._numbers
                 and self._are_the_same(self._read_objects())
             )
-        except (RuntimeError, ValueError, TypeError):  # Another thread is changing it, or a key is odd.
+        except (RuntimeError, ValueError, TypeError):
+            # Another thread is changing a container, or a key cannot be compared.
             return False
 
     def _are_the_same(self, objects: list[Any]) -> bool:
@@ -74,14 +78,15 @@ class Snapshot:
             list(map(len, self._full)),
             list(chain.from_iterable(self._keys)),
             list(map(_version, self._versioned)),
-            # Packed, since an address in a plain int would look like a raw pointer that the handler keeps.
+            # The addresses are packed, since `aliases` would take a plain int for a raw pointer that the
+            # handler keeps.
             array.array("Q", map(_address, self._tensors)),
             b"".join(map(np.ndarray.tobytes, self._values)),
         )
 
 
 def _is_as_good(new: Any, old: Any) -> bool:
-    """A handler may set a number or a string to the same value on every request."""
+    """Whether a value is unchanged. An equal number or string counts, since handlers often reassign those."""
     return new is old or (type(new) is type(old) and type(old) in (int, float, str, bytes) and new == old)
 
 
@@ -94,7 +99,11 @@ def values_of(tensor: Any) -> Any:
 
 
 def a_few_of(values: Any) -> Any:
-    """Some of PyTorch's kernels, such as the fused optimizers, write whole tensors and do not count it."""
+    """Returns a view of a few of a weight's values, to compare before each call.
+
+    Some of PyTorch's kernels, such as the fused optimizers, overwrite whole tensors without counting the
+    write.
+    """
     if values.size <= 8:
         return values
     flat = values.reshape(-1) if values.flags.c_contiguous else values[(0,) * (values.ndim - 1)]

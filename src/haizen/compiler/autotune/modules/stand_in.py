@@ -1,4 +1,4 @@
-"""What takes the place of a module's `forward`. To the handler, the module must stay what it was."""
+"""Replaces a module's `forward` in such a way that the handler sees no difference in the module."""
 
 import functools
 from collections.abc import Callable
@@ -10,12 +10,12 @@ from haizen.compiler.autotune.modules.walk import OURS
 
 
 def put_in_front(module: Any, answer: Callable[[tuple[Any, ...], dict[str, Any]], Any]) -> Callable[..., Any]:
-    """Returns the original."""
+    """Routes the module's calls to `answer`, and returns its original `forward`."""
     original, own = module.forward, vars(module)
     had = {name: own[name] for name in OURS if name in own}
 
     def state_without_us() -> Any:
-        """A copy or a pickle is a plain module again."""
+        """Returns the module's state without haizen's attributes, so a copy or a pickle is a plain module."""
         kind: Any = type(module)
         state = kind.__getstate__(module)
         return (

@@ -28,7 +28,7 @@ def global_hooks() -> bool:
 
 
 class State:
-    """It starts as what the module holds, and grows by what its calls are seen to read.
+    """Watches what the module holds, and also whatever its calls are later seen to read.
 
     Raises LeftAlone for a module that no graph could stand in for.
     """
@@ -43,7 +43,8 @@ class State:
         self.tensors, self.classes, self.trainable = walk.tensors, list(walk.classes), list[Any]()
         self._own = [*walk.tensors], [*walk.arrays]
         self._structure = digest_of(walk.words)
-        walk.visit(torch.Tensor)  # Some methods of its arguments are written in Python.
+        # The arguments are tensors, and some of a tensor's methods are written in Python.
+        walk.visit(torch.Tensor)
         self._reach, self._watched_tensors = Reach(walk), 0
         self._default_type = torch.get_default_dtype()
         self._epoch, self._attributes = writes.script_epoch(), self._script_attributes()
@@ -55,7 +56,10 @@ class State:
         return dict(self._reach.digests)
 
     def covers(self, trace: Trace) -> bool:
-        """Whether all that the call read was being watched. From now on it is. Raises LeftAlone."""
+        """Returns whether all that the call read was already watched, and starts watching the rest.
+
+        Raises LeftAlone if some of it cannot be watched.
+        """
         with self._lock:
             try:
                 self._reach.follow(trace)
@@ -94,7 +98,7 @@ class State:
     def _watch(self, tensors: list[Any], places: Places) -> None:
         storages = list(map(writes.storage_of, tensors))
         writes.watch(storages)
-        # A tensor that shares a weight's memory may count its writes apart, or not at all.
+        # A tensor that shares a weight's memory may have a separate write counter, or none.
         sharing = {id(each): each for each in (*tensors, *aliases.other_tensors_on(storages))}
         places.tensors += sharing.values()
         uncounted = {writes.storage_of(each) for each in sharing.values() if each.is_inference()}
@@ -113,7 +117,7 @@ class State:
 
 
 def _are_alike(old: Any, new: Any) -> bool:
-    """Tensors must be the very same. TorchScript hands out a new copy of anything else."""
+    """Compares TorchScript attributes: tensors by identity, and the rest by value, since those are copies."""
     if type(old) is not type(new) or isinstance(old, torch.Tensor):
         return old is new
     if isinstance(old, dict):

@@ -14,21 +14,22 @@ import torch
 from haizen.compiler.autotune.modules import allowed
 from haizen.compiler.autotune.modules.ranking import UseTracker
 
-# Our own stand-ins, and the look-up of a module that is already imported. A real import calls native code.
+# Frames from these files are not traced: haizen's own wrappers, and the look-up of a module that is already
+# imported. A real import is still caught, since it calls native code.
 _OURS, _IMPORTING = f"{Path(__file__).parent}/", "<frozen importlib._bootstrap>"
 _OF_INFERENCE_MODE = (torch.inference_mode.__enter__.__code__, torch.inference_mode.__exit__.__code__)
 
 
 class Trace:
     def __init__(self) -> None:
-        self.lines: dict[tuple[int, int], set[int]] = {}  # By the ids of the code and of its globals.
+        self.lines: dict[tuple[int, int], set[int]] = {}  # The key is the ids of the code and of its globals.
         self.code: dict[tuple[int, int], tuple[CodeType, dict[str, Any]]] = {}
-        self.variables: set[bytes] = set()  # Of the environment.
+        self.variables: set[bytes] = set()  # The environment variables that the call read.
         self.objection = ""
         self._is_warning = False
 
     def run(self, call: Callable[..., Any], *arguments: Any) -> Any:
-        """Python's hooks are this thread's alone, so other calls keep their speed."""
+        """Calls `call` under the trace. Python's hooks are per thread, so other calls are not slowed."""
         if sys.gettrace() or sys.getprofile():
             self.objection = "a debugger or a profiler is attached, so what it does cannot be followed"
             return call(*arguments)
@@ -49,7 +50,8 @@ class Trace:
         if self.objection or self._is_warning or code.co_filename.startswith((_OURS, _IMPORTING)):
             return None
         if code.co_name.endswith("_dispatcher") and frame.f_globals.get("__name__", "").startswith("numpy."):
-            return None  # It only hands back its arguments, and NumPy keeps it where no walk can reach.
+            # A dispatcher only returns its arguments, and NumPy keeps it where a Walk cannot reach it.
+            return None
         if code.co_qualname.startswith("_Environ."):
             self._note_a_variable(frame)
         if (key := (id(code), id(frame.f_globals))) not in self.code:
@@ -59,7 +61,7 @@ class Trace:
 
         def on_a_line(frame: FrameType, event: str, argument: Any) -> Any:
             lines.add(frame.f_lineno)
-            return None  # Keeps this function as the frame's, with no cycle of references.
+            return None  # Returning None keeps this as the frame's trace function, without a reference cycle.
 
         return on_a_line
 
@@ -75,7 +77,8 @@ class Trace:
             self._is_warning = event == "c_call"
         elif event == "c_call" and not (self.objection or self._is_warning):
             is_ours = frame.f_code.co_filename.startswith(_OURS)
-            # pybind11 does not say whose `__enter__` a function is, so its caller must.
+            # pybind11 does not tell which class an `__enter__` belongs to, so inference mode is recognised by
+            # the calling frame.
             is_a_mode = frame.f_code in _OF_INFERENCE_MODE
             if not (is_ours or is_a_mode or allowed.allows(function)):
                 self.objection = objection_to(function, frame)
@@ -87,7 +90,10 @@ def objection_to(function: Any, frame: FrameType) -> str:
 
 
 def has_a_foreign_mode() -> bool:
-    """A mode, such as `with torch.device(...)`, can change what any operator does."""
+    """Whether a PyTorch mode other than haizen's is active.
+
+    A mode, such as `with torch.device(...)`, can change what any operator does.
+    """
     if torch._C._len_torch_dispatch_stack():
         return True
     modes = torch.overrides._get_current_function_mode_stack() if torch._C._len_torch_function_stack() else []

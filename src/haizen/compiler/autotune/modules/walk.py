@@ -25,9 +25,9 @@ from haizen.compiler.autotune.modules.calls import LeftAlone
 from haizen.compiler.autotune.modules.snapshot import ABSENT, Places, values_of
 from haizen.core.settings import MB
 
-# Both bound what the test before each call may cost.
+# These limits bound the cost of the check that runs before each call.
 MAX_COMPARED_BYTES, _MAX_ITEMS = 4 * MB, 50_000
-# What a site puts on its module.
+# These are the attributes that a site adds to its module.
 OURS = ("forward", "__getstate__")
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _RECORDS_OF_HOOKS = {name for name in vars(torch.nn.Module()) if "_hook" in name}
@@ -47,27 +47,36 @@ _SEQUENCES = (list, tuple, collections.deque)
 
 
 class Walk:
-    """Something whose changes cannot be seen is no fault until the module's code names it."""
+    """Collects the mutable places that are reachable from a module.
+
+    An attribute that cannot be watched is only noted here. It stops compilation only if the module's code is
+    seen to name it.
+    """
 
     def __init__(self, root: Any) -> None:
         self._root = root
         self.places = Places()
-        self.words: list[str] = []  # They describe what was found, alike in every process that has it.
+        # These describe what was found, and are the same in every process that holds the same module.
+        self.words: list[str] = []
         self.tensors: list[Any] = []
         self.arrays: list[Any] = []
         self.classes: dict[type, None] = {}
         self.scripts: list[Any] = []
         self.functions: dict[int, list[types.FunctionType]] = defaultdict(list)  # By the id of their code.
-        self.unwatchable: dict[str, str] = {}  # What each such attribute holds, by its name.
+        # For each attribute name, what it holds that cannot be watched.
+        self.unwatchable: dict[str, str] = {}
         self.compared_bytes = 0
         self._seen: dict[int, Any] = {}
         self._faults: dict[int, str | None] = {}
 
     def visit(self, value: Any) -> str | None:
-        """Returns what cannot be watched in it, unless that lies behind the name of an attribute."""
+        """Walks a value, and returns a description of anything in it that cannot be watched.
+
+        If that is behind an attribute, it is recorded in `unwatchable` instead.
+        """
         kind = type(value)
         if value is ABSENT or (issubclass(kind, _PLAIN) and not allowed.is_written_in_python(kind)):
-            # An archive is unpacked to a new folder at each start.
+            # Paths are left out, because an archive is unpacked to a new folder at each start.
             is_a_path = kind is str and value.startswith("/")
             self.words.append("" if is_a_path or value is ABSENT else repr(value))
             return None
@@ -114,7 +123,7 @@ class Walk:
         self.visit(kind)
         if issubclass(kind, logging.Logger):
             self._enter_a_logger(value)
-        elif kind is type(os.environ):  # A trace tells which of its variables are read.
+        elif kind is type(os.environ):  # Only the variables that a trace sees being read are watched.
             self._visit_all([each for each in vars(value).values() if callable(each)])
         elif issubclass(kind, torch.nn.Module):
             self._enter_a_module(value)
@@ -125,7 +134,7 @@ class Walk:
         return None
 
     def _enter_contents(self, value: Any, kind: type) -> str | None:
-        """What its native class holds for it."""
+        """Visits the contents that the value's native base class holds, such as a list's items."""
         if issubclass(kind, torch.Tensor):
             return self._add_a_tensor(value)
         if issubclass(kind, np.ndarray):
@@ -181,17 +190,20 @@ class Walk:
         return self.visit(owner if is_a_method else getattr(function, "_implementation", None))
 
     def _enter_a_cache(self, function: Any) -> str | None:
-        """A new entry changes no answer that an old one gives, so only those that are there are watched."""
+        """Watches only a memoized function's existing entries, since a new one changes no old result."""
         held = gc.get_referents(function)
         for entries in (each for each in held if type(each) is dict and each is not vars(function)):
             self.places.entries += [(entries, key) for key in entries]
-            # A bounded cache hides its results behind links, so they are among what it holds itself.
+            # A bounded cache's dict holds links, and the results are among the cache's own referents.
             results = [each for each in entries.values() if type(each).__name__ != "_lru_list_elem"]
             held = [each for each in held if each is not entries and not _is_a_key(each, entries)] + results
         return self._visit_all([each for each in held if each is not None])
 
     def _enter_a_logger(self, logger: logging.Logger) -> None:
-        """It decides from these whether a level is on. Writing a line reads the clock, which is refused."""
+        """Watches what decides whether a log level is enabled.
+
+        A call that really logs is refused anyway, because it reads the clock.
+        """
         levels = vars(logger)["_cache"]
         self.places.entries += [(vars(logger), "disabled"), *((levels, each) for each in levels)]
         self.places.entries.append((vars(logger), "level"))
@@ -222,7 +234,8 @@ class Walk:
         if type(module).__name__ == "OptimizedModule" or vars(module).get("_compiled_call_impl"):
             raise LeftAlone("it is already compiled, by torch.compile")
         hooks = [] if module is self._root else [getattr(module, name) for name in _HOOKS]
-        if any(hooks):  # The outermost module's own run around its forward, whoever answers that.
+        # The outermost module's own hooks are allowed, since they run around `forward` whoever answers it.
+        if any(hooks):
             raise LeftAlone("hooks watch its layers, which a graph does not have")
         self.places.containers += hooks
         if isinstance(module, torch.jit.ScriptModule):
@@ -269,12 +282,16 @@ def _is_a_key(value: Any, entries: dict[Any, Any]) -> bool:
 
 
 def _order_of(member: Any) -> str:
-    """A set's own order differs from one process to the next."""
+    """Returns a stable sort key, since a set's own order differs from one process to the next."""
     return repr(member) if isinstance(member, _PLAIN) else _name_of(member)
 
 
 def _name_of(value: Any) -> str:
-    """A setting may choose among functions or classes, as for an activation."""
+    """Names a function or class, or any other value's type, for the digest.
+
+    A setting may choose among functions or classes, as for an activation, so the choice must affect the cache
+    key.
+    """
     kind = type(value)
     if kind is types.FunctionType:
         code = value.__code__

@@ -1,7 +1,7 @@
 """See the writes to a weight that PyTorch does not count.
 
-Those go through `.data`, to TorchScript's attributes, or through memory that was lent to other code, as
-to NumPy. A write to lent memory leaves no mark, so the loan itself is recorded.
+Such writes go through `.data`, to TorchScript's attributes, or through memory that is shared with other code
+such as NumPy. A write to shared memory leaves no trace, so the storage is recorded as lent when it is shared.
 """
 
 import functools
@@ -18,18 +18,25 @@ _LENDERS = ("numpy", "__dlpack__", "set_")
 # PyTorch calls these itself to save or copy a tensor, and writes nothing through them.
 _LENDERS_OF_POINTERS = ("data_ptr", "const_data_ptr", "untyped_storage", "storage")
 
-_lent: "weakref.WeakSet[Any]" = weakref.WeakSet()  # Storages.
+_lent: "weakref.WeakSet[Any]" = weakref.WeakSet()  # The storages that have been shared outside PyTorch.
 _epoch = 0
 
 
 def watch(storages: Iterable[Any]) -> None:
-    """`.data` of their tensors becomes `.detach()`, which is the same but for sharing the count of writes."""
+    """Marks storages as watched.
+
+    `.data` on their tensors then acts as `.detach()`, which differs only in sharing the tensor's write
+    counter.
+    """
     for each in storages:
         each.is_watched = True
 
 
 def _is_watched(tensor: Any) -> bool:
-    """A mark, since a traced call that reads `.data` could not be followed into a WeakSet of ours."""
+    """Whether the tensor's storage is watched.
+
+    The mark is an attribute, because a traced call that reads `.data` could not be followed into a WeakSet.
+    """
     return hasattr(storage_of(tensor), "is_watched")
 
 
@@ -42,7 +49,7 @@ def is_any_lent(storages: set[Any]) -> bool:
 
 
 def storage_of(tensor: Any) -> Any:
-    """None for a tensor that has none, such as a sparse one."""
+    """Returns the tensor's storage, or None if it has none, as for a sparse tensor."""
     with torch._C.DisableTorchFunction():
         try:
             return torch._C.TensorBase.untyped_storage(tensor)
@@ -51,7 +58,7 @@ def storage_of(tensor: Any) -> Any:
 
 
 def script_epoch() -> int:
-    """It changes whenever Python sets an attribute of any TorchScript module."""
+    """Returns a counter that grows whenever Python sets an attribute of any TorchScript module."""
     return _epoch
 
 
@@ -72,7 +79,7 @@ def install() -> None:
     def set_data(tensor: Any, other: Any) -> None:
         plain.__set__(tensor, other)
         if other is not tensor:  # A module's `to` sets a weight to itself, if it is already in place.
-            _lend_those_among([other])  # The two now share their memory, and not their count of writes.
+            _lend_those_among([other])  # The two now share memory, but not a write counter.
 
     hooks: dict[str, Any] = {
         name: _lending(
@@ -94,12 +101,12 @@ def install() -> None:
 
 @functools.cache
 def _see_the_loans_to_dlpack() -> None:
-    """It is a bare function, which the handler has already imported under a name of its own."""
+    """Hooks `to_dlpack` in every loaded module, since the handler may have imported it under any name."""
     plain = torch._C._to_dlpack
     hook = _lending(plain, ())
     for module in list(sys.modules.values()):
         if issubclass(type(module), types.ModuleType):
-            space = object.__getattribute__(module, "__dict__")  # Not vars, which wakes a lazy module.
+            space = object.__getattribute__(module, "__dict__")  # vars() would trigger a lazy module.
             space.update({name: hook for name, value in list(space.items()) if value is plain})
 
 
@@ -134,7 +141,7 @@ def _counting(write: Any) -> Any:
 
 
 def uninstall() -> None:
-    """The exporter must see PyTorch as it is."""
+    """Removes the hooks from torch.Tensor, because the exporter must see PyTorch unmodified."""
     for name, original in _replaced.items():
         setattr(torch.Tensor, name, original) if original else delattr(torch.Tensor, name)
     _replaced.clear()

@@ -7,7 +7,8 @@ from haizen.compiler.importers.dl4j.builder import Builder, Value
 from haizen.compiler.importers.dl4j.parts import Part
 from haizen.core.errors import SetupError
 
-# Those that ONNX's recurrent operators have too, with their attributes.
+# These activations are also available inside ONNX's recurrent operators. Each gives its operator and
+# attributes.
 _OPERATORS: dict[str, Callable[[Part], tuple[str, dict[str, Any]]]] = {
     "Identity": lambda part: ("Affine", {"alpha": 1.0, "beta": 0.0}),
     "ReLU": lambda part: ("Relu", {}),
@@ -45,7 +46,11 @@ def as_an_operator(activation: Part) -> tuple[str, dict[str, Any]]:
 
 
 def activated(graph: Builder, layer: Part, value: Value, is_an_output: bool = False) -> Value:
-    """An output layer takes a softmax over the channels; elsewhere, DL4J's axis depends on its version."""
+    """Applies a layer's activation.
+
+    On more than two axes, softmax is supported only in an output layer, where it is over the channels.
+    Elsewhere DL4J's axis depends on its version.
+    """
     activation = activation_of(layer)
     if activation.kind == "Softmax" and value.rank > 2 and not is_an_output:
         raise SetupError(f"haizen does not support DL4J's Softmax in {layer.kind}, on {value.rank} axes")

@@ -13,8 +13,8 @@ from haizen.serialization.text import parse_json
 from haizen.serialization.zips import CORRUPTION, read_member
 
 NORMALIZER = "normalizer.bin"
-_MAX_BYTES = 2**31 - 2**24  # What one ONNX graph holds.
-# No weights shrink this much, so a member that is larger and does is a zip bomb.
+_MAX_BYTES = 2**31 - 2**24  # This is about the most that one ONNX graph can hold.
+# Real weights never compress this much, so a large member that does is a zip bomb.
 _MAX_RATIO, _ANY_RATIO_BYTES = 100, 32 * 2**20
 
 

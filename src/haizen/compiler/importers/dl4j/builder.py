@@ -55,7 +55,7 @@ class Builder:
     def node(
         self, operator: str, *operands: Operand, rank: int = -1, name: str = "", **attributes: Any
     ) -> Value:
-        """Unless told, its rank is its first operand's. A number or an array becomes a constant."""
+        """Adds a node, whose rank defaults to its first operand's. Numbers and arrays become constants."""
         output = f"dl4j/{operator}_{len(self.nodes)}"
         inputs = [self._name_of(operand) for operand in operands]
         self.nodes.append(
@@ -67,7 +67,10 @@ class Builder:
         return self.node("Shape", value, rank=1, start=start, end=end)
 
     def only_if_zero(self, value: Value, misfits: Value, rule: str) -> Value:
-        """The value, or a failed run that names the rule. For sizes that DL4J refuses and ONNX would not."""
+        """Passes `value` through, but fails the run, naming `rule`, unless all of `misfits` are zero.
+
+        This refuses the sizes that DL4J refuses and ONNX would accept.
+        """
         misfit = self.node("ReduceMax", self.node("Abs", misfits))
         # Zeros keep every axis as it is; any other shape that this makes is invalid.
         shape = self.node("Mul", misfit, integers(*[-2] * value.rank))
@@ -80,7 +83,7 @@ class Builder:
         return self.constant(np.asarray(operand, np.int64 if is_index else np.float32))
 
     def constant(self, values: Array) -> str:
-        """It keeps its type."""
+        """Adds a constant without converting its dtype, and returns its name."""
         name = f"dl4j/constant_{len(self.constants)}"
         self.constants.append(numpy_helper.from_array(values, name))
         return name

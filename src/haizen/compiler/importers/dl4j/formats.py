@@ -33,7 +33,10 @@ def refusal_of_samediff(source: str) -> SetupError:
 
 
 def _is_a_flat_graph(data: mmap.mmap) -> bool:
-    """SameDiff's FlatBuffers file has no mark, so its first table must have the fields that a graph has."""
+    """Whether the data looks like a SameDiff graph.
+
+    That FlatBuffers file has no magic number, so this checks that its root table has a graph's fields.
+    """
 
     def number(layout: str, position: int) -> int:
         if position < 0:

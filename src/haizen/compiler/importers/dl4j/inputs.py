@@ -13,7 +13,7 @@ from haizen.compiler.importers.dl4j.vertices import VERTICES
 from haizen.core.errors import SetupError
 from haizen.core.tensors import Shapes
 
-Sizes = list[int | None]  # Of the axes after the batch; None is free.
+Sizes = list[int | None]  # The sizes of the axes after the batch axis. None is a dynamic axis.
 _KINDS: dict[str, Mapping[str, object]] = {"layer": LAYERS, "preprocessor": PREPROCESSORS, "vertex": VERTICES}
 
 
@@ -23,7 +23,7 @@ class Input(NamedTuple):
 
 
 def inputs_of(network: Network, shapes: Sequence[Shapes]) -> dict[str, Input]:
-    """`shapes` are the user's. They settle only what the network leaves open."""
+    """Infers each input's sizes. The user's `shapes` settle only what the network leaves open."""
     if shapes and shapes[0].keys() != set(network.inputs):
         named, taken = (", ".join(map(repr, names)) for names in (shapes[0], network.inputs))
         raise SetupError(f"--input-shapes names {named}, but the model takes {taken}")
@@ -71,7 +71,7 @@ def _rank_taken_by(parts: list[Part]) -> int | None:
 
 
 def _width_taken_by(parts: list[Part]) -> int | None:
-    """The first layer with weights tells, unless something before it changes the width."""
+    """Returns the input width of the first layer with weights, unless an earlier part changes the width."""
     for part in parts:
         if part.kind in ("MergeVertex", "SubsetVertex") or 4 in PREPROCESSORS.get(part.kind, ()):
             break
@@ -81,7 +81,10 @@ def _width_taken_by(parts: list[Part]) -> int | None:
 
 
 def _picture_sizes(preprocessor: Part, given_rank: int | None) -> Sizes:
-    """DL4J lets a picture come flat or whole where it would otherwise convert it."""
+    """Returns the input sizes that a picture preprocessor implies.
+
+    Where DL4J converts between flat and whole pictures, it accepts either form.
+    """
     picture, (takes, _) = picture_of(preprocessor), PREPROCESSORS[preprocessor.kind]
     if takes == 3:
         return [math.prod(picture), None]
@@ -90,7 +93,7 @@ def _picture_sizes(preprocessor: Part, given_rank: int | None) -> Sizes:
 
 
 def _readers(name: str, network: Network) -> Iterator[Part]:
-    """One path from an input to an output."""
+    """Yields the parts along one path from an input to an output."""
     for step in network.steps:
         if name in step.reads:
             name = step.name
@@ -105,7 +108,10 @@ def _innermost(part: Part) -> Part:
 
 
 def refuse_unknown_kinds(network: Network) -> None:
-    """Before anything else, since an unknown layer also throws off the shapes and the parameter count."""
+    """Refuses unsupported parts.
+
+    This runs first, since they would also cause misleading errors about shapes.
+    """
     for step in network.steps:
         with at_step(step.name):
             for part in map(_innermost, step.parts):

@@ -1,4 +1,4 @@
-"""Every supported layer, and those that work on features alone."""
+"""The table of supported layers, and the builders of the dense and batch-norm ones."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -16,7 +16,7 @@ WRAPPERS = {"FrozenLayer": "layer", "FrozenLayerWithBackprop": "underlying", "La
 
 class Layer(NamedTuple):
     build: Callable[[Builder, Part, Value], Value]
-    rank: int | None = None  # Of its input, if only one will do.
+    rank: int | None = None  # The rank that its input must have, or None for any.
     has_weights: bool = False
 
 
@@ -33,7 +33,7 @@ def build_layer(graph: Builder, layer: Part, x: Value) -> Value:
 
 
 def _dense(graph: Builder, layer: Part, x: Value) -> Value:
-    """On a sequence, it is applied to each step."""
+    """Builds a dense or output layer. On a sequence, it is applied to each time step."""
     layer.one_of("hasLayerNorm", False)
     weights = graph.take(layer.size("nout"), layer.size("nin"))  # Stored as [nin, nout], in Fortran order.
     bias = [graph.take(layer.size("nout"))] if layer.one_of("hasBias", True, False) else []
@@ -47,7 +47,7 @@ def _loss(graph: Builder, layer: Part, x: Value) -> Value:
 
 
 def _batch_norm(graph: Builder, layer: Part, x: Value) -> Value:
-    """DL4J stores an activation for this layer, and never applies it."""
+    """Builds a batch norm. DL4J stores an activation for this layer, but never applies it."""
     size = layer.size("nout")
     if layer.one_of("lockGammaBeta", False, True):
         scale, shift = np.full(size, layer.one_of("gamma", 1.0)), np.full(size, layer.one_of("beta", 0.0))

@@ -12,12 +12,12 @@ from haizen.core.tensors import Array
 from haizen.modalities.tensor.nd4j import Nd4jReader
 
 _LEAST_SPREAD = 1e-5  # ND4J's EPS_THRESHOLD.
-# At so many spreads from zero, float32 rounds a feature by about a ten-thousandth of its spread.
+# At this many spreads from zero, float32 rounds a feature by about a ten-thousandth of its spread.
 _FARTHEST_IN_FLOAT32 = 1000
 
 
 class Scaling(NamedTuple):
-    """From `origin` to `origin + spread` becomes from `low` to `high`, for each feature or channel."""
+    """Maps the range from `origin` to `origin + spread` onto `low` to `high`, for each feature or channel."""
 
     origin: Array
     spread: Array
@@ -30,7 +30,7 @@ class Scaling(NamedTuple):
         return bool((np.abs(self.origin) > _FARTHEST_IN_FLOAT32 * self.spread).any())
 
     def applied(self, graph: Builder, x: Value, width: int | None, is_double: bool = False) -> Value:
-        """The result is float32 either way."""
+        """Adds the scaling to the graph. The result is float32, even if the input is a double."""
         if width and self.origin.ndim and width != len(self.origin):
             raise SetupError(
                 f"{NORMALIZER} was fitted to {len(self.origin)} features, but the input has {width}"
@@ -82,13 +82,13 @@ def _of_kind(kind: str, reader: Nd4jReader) -> Normalizer:
     low, high = reader.numbers(">f8", 2).tolist() if kind == "MIN_MAX" else (0, 1)
 
     def scaling() -> Scaling:
-        """A mean and a deviation, or a minimum and a maximum."""
+        """Reads two arrays: a mean and a deviation, or a minimum and a maximum."""
         first, second = (reader.array().ravel().astype(np.float64) for _ in range(2))
         if first.shape != second.shape:
             raise BadInput("its statistics differ in length")
         if kind == "MIN_MAX":
             spread = np.maximum(second - first, _LEAST_SPREAD)
-        else:  # StandardizeStrategy takes a deviation this near to 0 for 1.
+        else:  # ND4J's StandardizeStrategy replaces a deviation this close to 0 with 1.
             spread = np.where(second <= _LEAST_SPREAD, 1.0, second)
         return Scaling(first, spread, low, max(high, low + _LEAST_SPREAD))
 

@@ -35,7 +35,7 @@ _CHANNELS_FIRST = ("NCHW", "NCW")
 
 
 class Part:
-    """It notes which options are read, so that any other can be refused."""
+    """A configuration object that records which options are read, so that any other can be refused."""
 
     def __init__(self, stored: Any, role: str) -> None:
         if isinstance(stored, dict) and isinstance(path := stored.get("@class"), str):
@@ -73,7 +73,7 @@ class Part:
         return Part(self.get(key), role)
 
     def one_of(self, key: str, *allowed: Any) -> Any:
-        """The first is the default."""
+        """Returns an option, which must be one of `allowed`. The first of those is the default."""
         if (value := self.get(key, allowed[0])) not in allowed:
             raise self.refusal(key)
         return value
@@ -90,7 +90,10 @@ class Part:
         return value
 
     def sizes(self, key: str, count: int, default: int | None = None, least: int = 1) -> list[int]:
-        """The first `count` of a list: a layer over one axis stores a second number, too."""
+        """Returns the first `count` sizes of a list option.
+
+        A one-dimensional layer may store a spare second one.
+        """
         values = self.get(key, [default] * count)
         is_valid = isinstance(values, list) and count <= len(values) <= max(count, 2)
         if not is_valid or not all(type(each) is int and least <= each <= 2**16 for each in values):

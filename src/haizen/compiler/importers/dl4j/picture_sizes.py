@@ -11,7 +11,10 @@ _LARGEST = 8192
 
 
 def fitting_sizes(parts: list[Part], axis: int) -> list[int] | None:
-    """Of the height (0) or the width (1) that goes into `parts`. None if they never flatten it."""
+    """Returns the input heights (axis 0) or widths (axis 1) that `parts` accept.
+
+    The result is None if they never flatten the picture, and so accept any size.
+    """
     given = sizes = np.arange(1, _LARGEST + 1)
     for part in parts:
         if part.kind == "GlobalPoolingLayer":
@@ -25,12 +28,12 @@ def fitting_sizes(parts: list[Part], axis: int) -> list[int] | None:
 
 
 def roundest(sizes: list[int]) -> int:
-    """The one that halves most often, as 28 does among 28 to 31, and 224 among 193 to 224."""
+    """Returns the size with the most factors of two, such as 28 from 28 to 31, or 224 from 193 to 224."""
     return max(sizes, key=lambda size: size & -size)
 
 
 def _after(part: Part, axis: int, sizes: Array) -> Array:
-    """Zero or less where the layer refuses the size."""
+    """Returns the layer's output size for each input size, or zero or less where it refuses the size."""
     if part.kind in ("ZeroPaddingLayer", "Cropping2D"):
         key, sign = ("cropping", -1) if part.kind == "Cropping2D" else ("padding", 1)
         return sizes + sign * sum(part.sizes(key, 4, least=0)[2 * axis : 2 * axis + 2])

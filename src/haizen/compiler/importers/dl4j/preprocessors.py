@@ -21,7 +21,7 @@ def picture_of(preprocessor: Part) -> list[int]:
 
 
 def build_preprocessor(graph: Builder, preprocessor: Part, x: Value) -> Value:
-    """Each goes by way of rows. A sequence has a row for every step of every example."""
+    """Builds a preprocessor by flattening to rows and reshaping. A sequence has a row for each time step."""
     takes, gives = preprocessor.entry_in(PREPROCESSORS)
     picture = picture_of(preprocessor) if 4 in (takes, gives) else []
     preprocessor.refuse_the_rest()

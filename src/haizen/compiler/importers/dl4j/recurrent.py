@@ -35,7 +35,7 @@ def _over_time(graph: Builder, operator: str, x: Value, *weights: Operand, **att
 
 
 def _two_biases(bias: Array) -> Array:
-    """ONNX has one for the input and one for the state."""
+    """Adds a zero bias for the state, since ONNX wants one bias for the input and one for the state."""
     return np.concatenate([bias, np.zeros_like(bias)])[None]
 
 

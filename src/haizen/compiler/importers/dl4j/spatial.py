@@ -14,7 +14,7 @@ _END = 2**31 - 1
 
 
 def _window(graph: Builder, layer: Part, x: Value) -> tuple[Value, dict[str, Any]]:
-    """The attributes that ONNX's convolutions and poolings share."""
+    """Returns the input, guarded where needed, and the window attributes of a convolution or pooling."""
     axes = x.rank - 2
     kernel, strides = layer.sizes("kernelSize", axes), layer.sizes("stride", axes)
     dilations, padding = layer.sizes("dilation", axes, 1), layer.sizes("padding", axes, least=0)
@@ -45,7 +45,7 @@ def _window(graph: Builder, layer: Part, x: Value) -> tuple[Value, dict[str, Any
 
 
 def _bias(graph: Builder, layer: Part) -> list[Array]:
-    """A convolution stores it before its weights."""
+    """Takes the layer's bias, if it has one. A convolution stores its bias before its weights."""
     return [graph.take(layer.size("nout"))] if layer.one_of("hasBias", True, False) else []
 
 

@@ -21,7 +21,7 @@ class Step:
 class Network:
     inputs: list[str]
     steps: list[Step]
-    outputs: dict[str, str]  # The step that gives each.
+    outputs: dict[str, str]  # Maps each output's name to the step that gives it.
 
 
 @contextlib.contextmanager
@@ -80,7 +80,10 @@ def _graph(configuration: dict[str, Any]) -> Network:
 
 
 def _as_dl4j_sorts(inputs: list[str], reads: dict[str, list[str]]) -> list[str]:
-    """For files that store no order. It is Kahn's, and a tie falls as Java's HashSet lists the indexes."""
+    """Orders the vertices as DL4J does, for files that store no order.
+
+    This is Kahn's algorithm, with ties broken in the order in which Java's HashSet lists the indexes.
+    """
     index = {name: position for position, name in enumerate([*inputs, *reads])}
     waiting = {name: set(sources) for name, sources in reads.items()}
     readers: dict[str, list[str]] = {name: [] for name in index}
@@ -88,7 +91,7 @@ def _as_dl4j_sorts(inputs: list[str], reads: dict[str, list[str]]) -> list[str]:
         for source in sources:
             readers[source].append(name)
     order = list(inputs)
-    for source in order:  # It grows on the way.
+    for source in order:  # The list grows during the loop.
         buckets = 16
         while len(readers[source]) > 0.75 * buckets:
             buckets *= 2
