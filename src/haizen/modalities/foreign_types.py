@@ -5,7 +5,7 @@ from typing import Any
 
 
 def is_instance_of(value: Any, module: str, name: str) -> bool:
-    """Without importing a library that the model does not use."""
+    """Tests the value's class only if its library is already loaded, so that nothing is imported."""
     return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
 
 

@@ -19,12 +19,12 @@ from haizen.modalities.values import Picture, as_array, as_file, to_json
 from haizen.serialization.bounds import check_as_lists
 from haizen.serialization.text import preview
 
-# They describe the message that carried the tensors, and not the bodies inside it.
+# These headers describe the message that carried the tensors, and not the bodies inside it.
 _OF_THE_CARRIER = (b"content-type", b"content-length", b"content-encoding", b"transfer-encoding")
 
 
 def signature_taking(description: Description, default: Signature, names: Collection[str]) -> Signature:
-    """A model with a task also has its bare graph, and the inputs' names say which is meant."""
+    """Picks the signature that takes these input names, since a model with a task also has its bare graph."""
     if default.takes != "tensors" and set(names) != {spec.name for spec in tensor_inputs(default)}:
         for each in description.signatures:
             if each.takes == "tensors" and set(names) == {spec.name for spec in each.inputs}:
@@ -35,11 +35,11 @@ def signature_taking(description: Description, default: Signature, names: Collec
 def call_with(
     signature: Signature, tensors: Tensors, parameters: Mapping[str, Any], headers: Headers
 ) -> Call:
-    """The tensors declared their types, so none is converted to another."""
+    """Builds a call from named tensors. They have declared their dtypes, so a wrong one is not converted."""
     if signature.takes == "arguments":
         return Call(signature, _arguments(signature, tensors, parameters), {})
     if signature.takes == "rows":
-        # They may be `NumberRows`, which stand in for a list.
+        # The rows may be `NumberRows`, which act as a list.
         return Call(signature, cast(list[Any], rows_in(tensors, signature.columns)), parameters)
     specs = tensor_inputs(signature)
     by_name(tensors, specs)
@@ -142,7 +142,7 @@ def _filled_up(spec: TensorSpec, answers: list[Any], length: int) -> Array:
 
 
 def body_of(reply: Reply) -> bytes:
-    """A handler's own refusal must not pass for a prediction."""
+    """Returns a handler's reply body. An error status raises, so that it cannot pass for a prediction."""
     if reply.status < 300:
         return reply.body
     error = ModelError(f"the handler answered {reply.status}: {reply.body[:500].decode(errors='replace')}")

@@ -39,7 +39,10 @@ class EncodedImage(Picture):
 
 
 def with_images_encoded(value: Any, depth: int = 3) -> Any:
-    """Pixels take far more room than their file. Answers keep images near the top, so it looks no deeper."""
+    """Replaces the PIL images in an answer with PNG files, which take far less memory.
+
+    It looks only `depth` levels deep, since answers keep their images near the top.
+    """
     kind = type(value)
     if "PIL.Image" not in sys.modules or kind in (str, int, float):
         return value
@@ -65,10 +68,10 @@ def as_file(value: Any) -> File | None:
 
 
 def to_json(value: Any) -> bytes:
-    """Bytes and images within it become base64 strings."""
+    """Encodes a value as JSON. Bytes and images within it become base64 strings."""
     try:
         encoded = msgspec.json.encode(value, enc_hook=_plain)
-        if b"null" in encoded:  # That is also how a NaN or an infinity comes out.
+        if b"null" in encoded:  # msgspec also writes NaN and infinity as null.
             encoded = msgspec.json.encode(_spelled(msgspec.to_builtins(value, enc_hook=_plain)))
     except (TypeError, ValueError, RecursionError) as error:
         raise ModelError(f"the model's answer cannot be sent as JSON: {one_line(error)}") from None
@@ -85,7 +88,7 @@ def as_array(value: Any) -> Array | None:
 def _plain(value: Any) -> Any:
     if (array := as_array(value)) is not None:
         return to_value(array)
-    if isinstance(value, JsonArray):  # A function's argument, on its way to a capture.
+    if isinstance(value, JsonArray):  # A function's argument takes this form when it is captured.
         return value.tolist()
     if is_instance_of(value, "pydantic", "BaseModel"):
         return value.model_dump(mode="json", by_alias=True) if hasattr(value, "model_dump") else value.dict()

@@ -30,7 +30,7 @@ class Task(ABC, Generic[Config]):
 
     config_type: ClassVar[type[TaskConfig]]
     signature: Signature  # Its `schema` is all that protocols, OpenAPI and pipelines know of the task.
-    agreement: str  # What `agrees` asks for, in a few words for the report.
+    agreement: str  # A few words for the report that describe what `agrees` tests.
     comparator = Comparator()
     # Each input's filler, if the second axis is a sequence that may be padded. `read` must cut the padding.
     padding: Mapping[str, int] | None = None
@@ -47,11 +47,15 @@ class Task(ABC, Generic[Config]):
     @staticmethod
     @abstractmethod
     def compiler() -> TaskCompiler[Any]:
-        """Import it inside this method, so that a worker does not load what only compiling needs."""
+        """Returns the task's compiler. Import it inside this method, so that workers do not load it."""
 
     @abstractmethod
     def prepare(self, instance: Any, notices: dict[str, str]) -> Prepared:
-        """Raises a HaizenError for a bad instance. The client is told of what it adds to `notices`."""
+        """Converts an instance to the graph's feeds.
+
+        It must raise a HaizenError for a bad instance. Anything that it adds to `notices` is sent to the
+        client.
+        """
 
     @abstractmethod
     def read(self, feeds: Tensors, outputs: Tensors) -> Tensors:

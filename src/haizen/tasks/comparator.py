@@ -7,7 +7,7 @@ import numpy as np
 
 from haizen.core.tensors import Array, Tensors
 
-# Far above the rounding that a different order of operations causes; far below a narrower type's.
+# These are far above the error from reordering operations, and far below that from a narrower type.
 _TOLERANCES = {"float16": 2e-2, "float32": 1e-3, "float64": 1e-9}
 
 
@@ -29,7 +29,8 @@ def _close(found: Array, wanted: Array) -> Array:
         return np.asarray(found == wanted)
     tolerance = _TOLERANCES[wanted.dtype.name]
     sizes = np.abs(wanted[np.isfinite(wanted)].astype(np.float64))
-    # Values near zero carry the rounding of typical ones. The largest is no guide: it may be a mask's -1e9.
+    # Values near zero have the rounding error of typical values. The largest value is no guide to that, since
+    # it may be a mask's -1e9.
     typical = np.quantile(sizes, 0.9) + 0.01 * min(sizes.max(), 1) if sizes.size else 0
     return np.asarray(
         np.isclose(found.astype(np.float64), wanted, rtol=tolerance, atol=tolerance * typical, equal_nan=True)
@@ -65,9 +66,12 @@ class Comparator:
         return relative_error(actual, expected)
 
     def can_differ(self, expected: Tensors) -> bool:
-        """Whether `difference` has anything to go by, so that a broken build would show."""
+        """Whether `expected` gives `difference` anything to compare, so a broken build would show."""
         return True
 
     def has_an_answer(self, expected: Tensors) -> bool:
-        """Whether to agree with it says anything about a build."""
+        """Whether agreeing with `expected` says anything about a build.
+
+        An empty detection, for one, does not.
+        """
         return True

@@ -24,7 +24,7 @@ class SavedGraph:
 
     model: "onnx.ModelProto"  # Its large weights are in a file of their own.
     signature: Signature
-    run: Callable[[Tensors], Tensors]  # It runs unoptimised.
+    run: Callable[[Tensors], Tensors]  # This runs the graph without optimisations.
 
 
 @dataclass(frozen=True)
@@ -37,19 +37,20 @@ class Loaded:
 
 
 class TaskCompiler(Generic[Config]):
-    """The compiler calls these in the order in which they stand."""
+    """A task's hooks for the compiler, which calls them in the order in which they are defined."""
 
-    # `recognise` is asked only about a model whose files describe pictures, or hold a tokenizer. With
-    # "text", the bundle gets that tokenizer. With None, it is asked about every model.
+    # With "image", `recognise` is called only for a model whose files describe pictures. With "text", it is
+    # called only for one that has a tokenizer, which the bundle then gets. With None, it is called for every
+    # model.
     family: Literal["image", "text"] | None = None
     # How a transformers model is exported: with its head or without, and with how many of its outputs.
     exports_the_head = True
     exported_outputs: int | None = 1
-    # Without it each instance runs alone, at its own size, and no build is specialised for a shape.
+    # If this is False, each instance runs alone at its own size, and no build is specialised for a shape.
     joins_requests = True
-    # Tried if the user names neither shapes nor batch sizes, and the graph takes them.
+    # These are tried if the user names neither shapes nor batch sizes, and the graph takes them.
     usual_batch_sizes: tuple[int, ...] = ()
-    # The inputs for which a build must refuse an index out of range. None is all that are integers.
+    # The inputs for which a build must refuse an index out of range. None means all integer inputs.
     index_inputs: tuple[str, ...] | None = None
 
     def recognise(self, files: ModelFiles, graph: "onnx.GraphProto | None") -> Config | None:
@@ -61,7 +62,7 @@ class TaskCompiler(Generic[Config]):
         return None
 
     def library(self, config: Config, files: ModelFiles, loaded: Loaded) -> Callable[[], Library] | None:
-        """Returns what loads the model's own library, which the whole task is then checked against."""
+        """Returns a function that loads the model's own library, against which the task is then checked."""
         return None
 
     def example_shapes(self, spec: ModelSpec) -> list[Shapes]:
@@ -72,7 +73,7 @@ class TaskCompiler(Generic[Config]):
         """Raises UnknownTask if the graph does not take what the config prepares."""
 
     def fitted(self, known: Config | None, graph: SavedGraph, spec: ModelSpec) -> tuple[Config, list[str]]:
-        """Returns the config under the user's settings, and any notes, which replace the importer's.
+        """Returns the config with the user's settings applied, and any notes, which replace the importer's.
 
         `known` is from `recognise` or from a bundle. It is None if only --task names this task.
         """
@@ -103,7 +104,7 @@ class TaskCompiler(Generic[Config]):
         return {name: shapes[name] for name in specs}
 
     def examples(self, config: Config, buckets: Sequence[Shapes]) -> Sequence[Any]:
-        """Returns made-up instances to check builds on. Their answers must differ; typical ones go first."""
+        """Returns synthetic instances to check builds on, typical ones first. Their answers must differ."""
         raise NotImplementedError
 
     def probes(
@@ -114,5 +115,5 @@ class TaskCompiler(Generic[Config]):
     def with_answers(
         self, config: Config, model: "onnx.ModelProto", answers: Sequence[Tensors]
     ) -> tuple[Config, list[str]]:
-        """Returns the config in the light of the reference's numbers, and a note if its answers change."""
+        """Returns the config corrected from the reference's answers, and a note if that changes replies."""
         return config, []

@@ -8,7 +8,7 @@ from msgspec import Struct
 class TaskConfig(Struct, frozen=True):
     """A subclass's `tag` is the task's name. A new field needs a default that keeps old bundles right."""
 
-    has_a_fast_decoder: ClassVar[bool] = False  # One whose output differs a little from the library's.
+    has_a_fast_decoder: ClassVar[bool] = False  # A fast decoder's output differs a little from the library's.
 
     @property
     def task_name(self) -> str:
@@ -24,5 +24,5 @@ class TaskConfig(Struct, frozen=True):
 
     @property
     def needs_the_references_answers(self) -> bool:
-        """Whether `TaskCompiler.with_answers` has yet to see it, as with a config from an older release."""
+        """Whether `TaskCompiler.with_answers` must still be applied, as to an older release's config."""
         return False

@@ -18,8 +18,8 @@ def check_keys(
 ) -> None:
     """Refuses any setting that might change an answer without being honoured.
 
-    `known` are those that the caller honours, or that change no answer. A key in `only` is reproduced just
-    with the value there, or when it is null or empty.
+    `known` lists the keys that the caller honours, or that change no answer. A key in `only` is accepted only
+    with the value given there, or when it is null or empty.
     """
     for key, value in config.items():
         if key in only:

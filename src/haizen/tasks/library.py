@@ -24,11 +24,14 @@ def scores_differ(presented: Any, wanted: Any) -> str | None:
 
 @dataclass(frozen=True)
 class Library:
-    """Each comparison gets ours and then the library's, and says how they differ, or returns None."""
+    """A model's own library.
+
+    Each comparison takes haizen's result and then the library's, and returns how they differ, or None.
+    """
 
     name: str
     noun: str  # What an instance is, such as "photo".
-    cases: Sequence[tuple[Any, bool]]  # Made-up instances, each with whether its answer is compared too.
+    cases: Sequence[tuple[Any, bool]]  # Synthetic instances, each with whether its answer is compared too.
     inputs: Callable[[Any], Tensors]  # What the library gives the graph for an instance.
     inputs_differ: Callable[[Tensors, Tensors], str | None]
     answer: Callable[[Any], Any] | None = None  # None if the library cannot run the model.

@@ -16,7 +16,10 @@ if TYPE_CHECKING:
 
 
 def recognise(files: ModelFiles, family: str | None, graph: "onnx.GraphProto | None" = None) -> TaskConfig:
-    """Raises UnknownTask with the reason if a task refuses the files, and no other takes them."""
+    """Returns the config of the task that the files describe, or that of bare tensors if none does.
+
+    Raises UnknownTask if several tasks take the files, or if one refuses them and no other takes them.
+    """
     found, refusals = [], []
     for compiler in (TASKS[name].compiler() for name in TASKS.names()):
         try:

@@ -1,4 +1,4 @@
-"""Users' code says what it takes in its own description, so its routes describe their bodies themselves."""
+"""The modalities of users' code. They list no bodies, since its routes build those from its description."""
 
 import json
 from collections.abc import Mapping
@@ -29,7 +29,7 @@ class Arguments(Modality):
         }
 
     def tensor_inputs(self, signature: Signature) -> tuple[TensorSpec, ...]:
-        """An array parameter takes its tensor whole."""
+        """Returns a tensor for each parameter: an array is taken whole, and anything else as strings."""
         return tuple(
             TensorSpec(each.name, "float32", None) if each.takes == "array" else strings(each.name)
             for each in signature.parameters
@@ -52,7 +52,7 @@ def _arguments_from_blob(blob: Any, signature: Signature) -> dict[str, Any]:
 
 
 def _arguments_from_value(value: Any, signature: Signature) -> dict[str, Any]:
-    """An object holds the arguments by name, unless it is itself the first one."""
+    """Reads a JSON value as arguments. An object holds them by name, unless it is itself the first one."""
     first, names = signature.parameters[0], {parameter.name for parameter in signature.parameters}
     if not isinstance(value, dict) or (
         first.takes == "object" and (len(names) == 1 or names.isdisjoint(value))

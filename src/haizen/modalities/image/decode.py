@@ -17,7 +17,7 @@ from haizen.core.tensors import Array
 from haizen.modalities.image import jpeg
 from haizen.serialization.text import preview
 
-# Pillow reads many more, some through outside programs.
+# Pillow reads many more formats, but some through outside programs, so only these are allowed.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
 _ACCEPTED = "JPEG, PNG, GIF, BMP, TIFF, WebP or AVIF"
 _MAGIC = {
@@ -29,7 +29,8 @@ _MAGIC = {
     "AVIF": rb"....ftypavi",
 }
 
-# An image file's bytes, or upright uint8 RGB pixels of [H, W, 3]. Those may be a view, and are never changed.
+# This is an image file's bytes, or upright uint8 RGB pixels of [H, W, 3]. The pixels may be a view of another
+# array, so they must never be changed.
 ImageData: TypeAlias = "bytes | Array"
 
 warnings.filterwarnings("ignore", module=r"PIL\.")
@@ -88,7 +89,7 @@ class ImageFile:
             raise UnsupportedMedia(f"cannot read this {self._image.mode} image: {one_line(error)}") from None
 
     def upright(self) -> Image.Image:
-        """At full size, as a person would see it."""
+        """Decodes the image at full size, and applies its EXIF orientation."""
         image = Image.fromarray(self.decode().rgb)
         image.getexif()[ExifTags.Base.Orientation] = self.orientation
         ImageOps.exif_transpose(image, in_place=True)
@@ -159,19 +160,19 @@ def _to_rgb(image: Image.Image) -> Image.Image:
     if image.mode == "CMYK" and image.info.get("icc_profile"):
         from PIL import ImageCms
 
-        # Ink has no meaning without its profile, but a broken one still leaves the plain formula.
+        # CMYK values depend on their colour profile. If that is broken, Pillow's plain conversion is used.
         with contextlib.suppress(ImageCms.PyCMSError):
             profile, srgb = io.BytesIO(image.info["icc_profile"]), ImageCms.createProfile("sRGB")
             image = ImageCms.profileToProfile(image, profile, srgb, outputMode="RGB") or image
     if image.has_transparency_data:
-        # What hides under transparent pixels is arbitrary; people see the page behind them.
+        # The colour under a transparent pixel is arbitrary, so the image is put on white, as viewers show it.
         layer, image = image.convert("RGBA"), Image.new("RGB", image.size, "white")
         image.paste(layer, mask=layer)
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
 def _to_eight_bits(image: Image.Image) -> Image.Image:
-    """Pillow's own conversion clips deep grey at 255, which makes nearly all of it white."""
+    """Scales deep greyscale to 8 bits. Pillow's own conversion clips at 255, which makes most of it white."""
     values = np.asarray(image)
     tags = getattr(image, "tag_v2", {})
     white = 1 if image.mode == "F" else 2 ** tags.get(ExifTags.Base.BitsPerSample, (16,))[0] - 1

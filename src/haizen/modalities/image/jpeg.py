@@ -11,12 +11,15 @@ _START, _START_OF_SCAN, _METADATA, _JFIF = b"\xff\xd8", b"\xff\xda", b"\xff\xe1"
 _SEQUENTIAL_FRAMES = (b"\xff\xc0", b"\xff\xc1")
 _MARKER = re.compile(rb"\xff[\xc0-\xfe]")
 _MAX_SEGMENTS, _MAX_STRAY_BYTES = 2000, 4096
-# libjpeg's warnings for which it invents pixels. Its other warnings leave the picture whole.
+# With these warnings libjpeg makes up the missing pixels. Its other warnings leave the picture intact.
 _DAMAGE = ("remature end", "bad Huffman", "bad arithmetic", "instead of RST")
 
 
 def plain_size(data: bytes) -> tuple[int, int] | None:
-    """For a colour or grey JPEG with no EXIF or XMP, which spares Pillow's slower reading of the header."""
+    """Returns the size of a colour or grey JPEG that has no EXIF or XMP, and otherwise None.
+
+    This is quicker than having Pillow read the header.
+    """
     if not data.startswith(_START) or any(data[at : at + 2] == _METADATA for at, _ in _header_segments(data)):
         return None
     try:
@@ -27,9 +30,9 @@ def plain_size(data: bytes) -> tuple[int, int] | None:
 
 
 def decode(data: bytes, width: int, height: int, is_cmyk: bool) -> Array | None:
-    """RGB at the given size, which is the file's over 1, 2, 4 or 8. None leaves the file to Pillow.
+    """Decodes to RGB at the file's size divided by 1, 2, 4 or 8. Returns None if Pillow must decode it.
 
-    Pillow paints over missing data, so even files that it will decode come here first.
+    Pillow silently fills in missing data, so even files that it will decode are checked here first.
     """
     # libjpeg reports only its first warning, and a harmless one in the header would hide the rest.
     for tidied in (False, True):
@@ -59,7 +62,7 @@ def _header_segments(data: bytes) -> list[tuple[int, int]]:
 
 
 def _with_tidy_header(data: bytes) -> bytes:
-    """Without the quirks that some cameras write: stray bytes, a wrong version, unused scan settings."""
+    """Repairs header quirks that some cameras write: stray bytes, a wrong version, unused scan settings."""
     spans = _header_segments(data)
     segments = [bytearray(data[start:end]) for start, end in spans]
     is_sequential = any(segment[:2] in _SEQUENTIAL_FRAMES for segment in segments)

@@ -35,7 +35,10 @@ def _image_from_blob(blob: bytes, signature: Signature) -> bytes:
 
 
 def image_in_a_form(field: bytes) -> bytes:
-    """A form reads + as a space, which base64's decoder would skip, and so shift every later byte."""
+    """Refuses a form's base64 image if it contains a space.
+
+    A form reads an unescaped + as a space, which the base64 decoder would skip, shifting every later byte.
+    """
     if field.startswith(_BASE64_IMAGE_STARTS) and b" " in field:
         raise BadInput(
             "the image's base64 has a space, which is how a form reads +; escape it, as curl's "
@@ -59,7 +62,7 @@ def _image_from_python(given: Any, signature: Signature) -> Any:
 
 
 def _as_image_file(given: Any) -> bytes:
-    """Uncompressed, so that it takes the same path as a request's photo and loses nothing."""
+    """Encodes an image losslessly, so that it takes the same path as a request's photo."""
     from PIL import Image, ImageOps
 
     if getattr(given, "dtype", None) == "uint8":

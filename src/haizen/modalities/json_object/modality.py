@@ -28,7 +28,7 @@ def _from_blob(blob: bytes, signature: Signature) -> dict[str, Any]:
 
 
 def _from_value(value: Any, signature: Signature) -> dict[str, Any]:
-    """A string holds the object as JSON, as it does in a tensor or in a table's cell."""
+    """Reads an object. A string is parsed as JSON, since that is how a tensor or a cell carries an object."""
     return _checked(
         parse_json(value.encode(errors="surrogatepass")) if isinstance(value, str) else value, signature
     )

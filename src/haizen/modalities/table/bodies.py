@@ -38,14 +38,15 @@ from haizen.serialization.multipart import parse_multipart
 from haizen.serialization.text import ascii_start, decode_text, preview
 
 _SETTINGS = ("top_k", "header")
-_HEADER_PARAMETER = re.compile(rb';\s*header\s*=\s*"?([^";\s]*)')  # Of text/csv, in RFC 4180.
+# RFC 4180 defines this parameter of text/csv.
+_HEADER_PARAMETER = re.compile(rb';\s*header\s*=\s*"?([^";\s]*)')
 _HAS_HEADER = {"present": True, "absent": False}
 
 
 def read_body(
     body: bytes, content_type: bytes, columns: Columns, parameters: dict[str, Any]
 ) -> tuple[Sequence[Row], bool]:
-    """Its rows, and whether it is one bare row, whose answer goes back bare too."""
+    """Returns the body's rows, and whether it was a single row, whose answer is then not put in a list."""
     declared = content_type.lower()
     if is_multipart(body, declared):
         body, declared = _only_file(body, content_type, parameters), b""

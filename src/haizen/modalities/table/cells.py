@@ -21,13 +21,13 @@ def is_number(cell: str) -> bool:
 
 
 def is_words(cell: str) -> bool:
-    """And so nothing that a column of numbers could hold."""
+    """Whether a cell is text that a numeric column could not hold: no number, boolean or missing value."""
     text = cell.strip()
     return not (is_number(text) or text in _MISSING or text.lower() in _BOOLEANS)
 
 
 def has_decimal_comma(cell: str, delimiter: str) -> bool:
-    """For certain: elsewhere than among semicolons, 1,234 may mean thousands."""
+    """Whether a cell certainly has a decimal comma. Unless the delimiter is ";", 1,234 may mean thousands."""
     return bool(_WITH_A_COMMA.fullmatch(cell) and (delimiter == ";" or not _MAYBE_THOUSANDS.fullmatch(cell)))
 
 
@@ -43,14 +43,14 @@ def read_number(cell: str, has_decimal_commas: bool) -> int | float:
 
 
 def read_value(cell: str, has_decimal_commas: bool) -> Any:
-    """With no type to go by, 007 stays a name."""
+    """Reads a cell of unknown type as a number or else as text. A leading zero, as in 007, makes it text."""
     text = cell.strip()
     is_a_name = re.match(r"0\d", text) or not any(map(str.isdigit, text))
     return read_number(cell, has_decimal_commas) if is_number(text) and not is_a_name else cell
 
 
 def read_cell(cell: str, column: Column, has_decimal_commas: bool = False) -> Any:
-    """What does not fit the column stays text, for the row's own check to refuse."""
+    """Converts a cell for its column. A cell that does not fit stays text, for the row's check to refuse."""
     text = cell.strip()
     if column.kind == "text":
         if not column.categories:

@@ -17,13 +17,14 @@ from haizen.modalities.table.row_values import Columns, name_like
 NAMES_OF_TEXT = ("text", "sentence", "review", "comment", "input")
 NO_DELIMITER = "\x1f"  # A file of one column need not quote its commas.
 
-_DELIMITERS = "\t;,|"  # A tie goes to the earlier one, since a comma beside a semicolon is a decimal one.
+# A tie goes to the earlier delimiter, since a comma in a file with semicolons is a decimal comma.
+_DELIMITERS = "\t;,|"
 _EXCELS_HINT = re.compile(r'"?sep=([^"\r\n])"?[\r\n]+')
 _MAX_TITLES = 4
 _HEAD_LINES, _HEAD_CHARACTERS, _LINE_CHARACTERS = 20, 20_000, 100_000
 _MAX_BLANK_LINES = 1000
 _BLANKS = f"{_DELIMITERS} \r\n"
-_LIKE_A_NUMBER = re.compile(r"\W*\d")  # Such as $5 or 12kg, which are faulty values and no names.
+_LIKE_A_NUMBER = re.compile(r"\W*\d")  # A cell such as $5 or 12kg is a faulty value, not a column's name.
 _ONLY_DIGITS_AND_SIGNS = re.compile(r"[0-9. +-]*")
 
 Rows = Sequence[list[str]]
@@ -32,8 +33,8 @@ Rows = Sequence[list[str]]
 class Expected(NamedTuple):
     """What a model takes, as far as that helps to read a table."""
 
-    columns: Columns  # One stands for them all where the model does not list them.
-    names: Sequence[str] = ()  # Those that show a row to be the header.
+    columns: Columns  # If the model does not list its columns, one stands for them all.
+    names: Sequence[str] = ()  # A row that holds these names is the header.
     width: int | None = None  # None if any number of cells might do.
 
     @classmethod
@@ -78,7 +79,7 @@ class Expected(NamedTuple):
 class Dialect(NamedTuple):
     delimiter: str
     skips_spaces: bool  # Whether the spaces that open a cell are padding, and not part of its value.
-    top: int  # The lines before the first row: 1 for Excel's hint, and otherwise 0.
+    top: int  # The number of lines before the first row: 1 after Excel's "sep=" line, and otherwise 0.
     sampled: int  # How many rows to judge the file by. It is fewer for a wide one.
 
 
@@ -97,7 +98,7 @@ def find_dialect(lines: Iterable[str], expected: Expected, delimiter: str = "") 
 
 
 def _delimiter_of(lines: list[str], expected: Expected) -> str:
-    """The one that splits the most lines into the same number of cells."""
+    """Returns the delimiter that splits the most lines into the same number of cells."""
     if (expected.width or 1) == 1:
         names = {*expected.names, *NAMES_OF_TEXT * (expected.kinds == {"text"})}
         if any(name_like(line.strip().strip('"'), names) for line in lines[: _MAX_TITLES + 1]):
@@ -109,11 +110,11 @@ def _delimiter_of(lines: list[str], expected: Expected) -> str:
 
     def fit(delimiter: str) -> tuple[int, bool]:
         rows: list[list[str]] = []
-        with contextlib.suppress(csv.Error):  # The reader itself names the line.
+        with contextlib.suppress(csv.Error):  # The real reader reports the error later, with its line.
             rows.extend(csv.reader(lines, delimiter=delimiter))
         width = usual_width([row for row in rows if len(row) > 1], expected)
         count = sum(len(row) == width > 1 for row in rows)
-        # A mark that only some lines have is part of their text, and so is one in a lone text.
+        # A delimiter that only some lines have is part of their text. So is one in a single line of text.
         is_in_most = 2 * count > len(rows) > expected.is_one_text
         is_a_table = is_in_most or (expected.width or 1) > 1 or any(map(expected.names_in, rows[:1]))
         return count * is_a_table, width == expected.width
@@ -133,7 +134,7 @@ def _skips_spaces(first_line: str, delimiter: str, expected: Expected) -> bool:
 
 
 def filled_width(cells: list[str]) -> int:
-    """Without the empty cells at the end."""
+    """Returns a row's number of cells, not counting the empty ones at its end."""
     width = len(cells)
     while width and not cells[width - 1].strip():
         width -= 1
@@ -148,7 +149,10 @@ def usual_width(rows: Rows, expected: Expected) -> int:
 
 
 def count_titles(rows: Rows, expected: Expected, has_header: bool | None) -> int:
-    """A title stands above a header. Anywhere else it might be a faulty record, and is not skipped."""
+    """Counts the title lines above the header.
+
+    Without a header below it, such a line might be a faulty record, so it is not skipped.
+    """
     if has_header is False or len(rows) < 3 or not (_may_be_names(rows[1]) and _may_be_names(rows[0])):
         return 0
     wordy = list(itertools.takewhile(_may_be_names, rows[:-1][: _MAX_TITLES + 1]))
@@ -159,14 +163,14 @@ def count_titles(rows: Rows, expected: Expected, has_header: bool | None) -> int
         return known.index(max(known))
     if expected.kinds == {"number"} and not known[0] and not _LIKE_A_NUMBER.match(wordy[0][0]):
         count = len(wordy) - 1
-    else:  # A lone cell above a wider table.
+    else:  # A title is then a lone cell above a wider table.
         lone = itertools.takewhile(lambda row: len(rows[-1]) > 1 and not "".join(row[1:]).strip(), wordy[:-1])
         count = len(list(lone))
     return count if count and (has_header or is_a_header(rows[count:], expected)) else 0
 
 
 def is_a_header(rows: Rows, expected: Expected) -> bool | None:
-    """Of the first row. None means that it could be a header or a record."""
+    """Whether the first row is a header. Returns None if it could be either a header or a record."""
     first, rest = list(map(str.strip, rows[0])), rows[1:]
     del first[max(filled_width(first), expected.width or 1) :]
     if set(first) == set(expected.names) or expected.names_in(first):
@@ -180,18 +184,18 @@ def is_a_header(rows: Rows, expected: Expected) -> bool | None:
     if any(cell in each.codes for each in expected.columns if each.categories for cell in (*first, *rows[0])):
         return False
     if any(each.is_used and not each.takes_unseen for each in expected.columns):
-        return False  # That column refuses a name.
+        return False  # If this is a header after all, that column refuses the name as an unknown category.
     below = list(zip(*(row for row in rest if row != rows[0]), strict=False))
     is_wider = len(first) > expected.width if expected.width else "value" in expected.kinds
     if is_wider and any(all(is_number(cell.strip()) for cell in column) for column in below):
         return True
     if len(first) > 1 and any(name and name in column for name, column in zip(first, below, strict=False)):
-        return False  # A name does not come again in its column.
+        return False  # A header's name would not recur as a value in its column.
     return None
 
 
 def _may_be_names(cells: list[str]) -> bool:
-    """They hold no number, and are not just marks for missing values, such as `?,?,?`."""
+    """Whether cells could be names: none is a number, and they are not just placeholders such as `?,?,?`."""
     if any(is_number(cell.strip()) for cell in cells):
         return False
     filled = [cell.strip() for cell in cells if cell.strip()]
@@ -200,7 +204,10 @@ def _may_be_names(cells: list[str]) -> bool:
 
 
 def _counts_the_columns(names: list[str], rest: Rows) -> bool:
-    """As pandas names columns that have no names: 0, 1, 2. Above whole numbers, two such may be chance."""
+    """Whether the names are 0, 1, 2 and so on, as pandas writes for unnamed columns.
+
+    Just two such cells above whole numbers may be an ordinary record.
+    """
     if not rest or any(name != str(number) for number, name in enumerate(names)):
         return False
     columns = zip(*rest, strict=False)

@@ -26,17 +26,18 @@ from haizen.modalities.table.number_rows import LINE_END, number_table, pieces_o
 from haizen.serialization.bounds import check_csv
 from haizen.serialization.text import preview
 
-Line = tuple[int, list[str]]  # Its number from 1, and its cells. An empty row has none.
+Line = tuple[int, list[str]]  # A line's number, counted from 1, and its cells. An empty row has no cells.
 
-_MAX_OTHER_COLUMNS = 10_000  # Each is compared with every name of the model's.
-_SMALL_CHARACTERS = 2000  # Up to here, reading in bulk costs more than it saves.
+# The limit bounds the work, since each column is compared with every name of the model's.
+_MAX_OTHER_COLUMNS = 10_000
+_SMALL_CHARACTERS = 2000  # For a shorter text, reading in bulk costs more than it saves.
 _TAIL_CHARACTERS = 100_000
 _FIRST_LINE = re.compile(r"\s*+[^\r\n]*")
 _SAY_WHICH = "say header=absent or header=present in the query or the content type"
 
 
 class CsvTable:
-    """A file's header and records. It holds only the first lines, since cells take ten times a file's size.
+    """A CSV file's header and records. Only the first lines are held, since cells take ten times their size.
 
     Every method raises BadInput for what it cannot read.
     """
@@ -52,13 +53,14 @@ class CsvTable:
     ) -> None:
         """`open_lines` gives the file's lines from the top, with their ends, each time that it is called.
 
-        `has_header` is what the user said. Without it the first row must show what it is, or else
-        `if_unclear`, a platform's own convention, decides. Without that too, the error gives `advice`.
+        `has_header` is what the user said. If it is None, the first row must show whether it is a header.
+        Failing that, `if_unclear`, a platform's own convention, decides. If that is None too, the error gives
+        `advice`.
         """
         self._open_lines, self._dialect = open_lines, dialect
         head: list[Line] = []
         filled: list[Line] = []
-        self._whole: list[Line] | None = head  # A short file is parsed only here.
+        self._whole: list[Line] | None = head  # A short file is kept whole, so that it is parsed only once.
         for line in self._parse():
             head.append(line)
             filled += [line] if line[1] else []
@@ -74,7 +76,7 @@ class CsvTable:
             )
         titles = count_titles(rows, expected, has_header)
         self.titles, rows = [cells[0] for cells in rows[:titles]], rows[titles:]
-        self.first_line = filled[titles][0]  # The header's, or else the first record's.
+        self.first_line = filled[titles][0]  # The line of the header, or else of the first record.
         if has_header is None and (has_header := is_a_header(rows, expected)) is None:
             if if_unclear is None and len(rows) > 1:
                 shown = preview(", ".join(rows[0]))
@@ -88,7 +90,10 @@ class CsvTable:
         self.names = [cell.strip() for cell in rows[0][: self.width]] if has_header else []
 
     def _parse(self) -> Iterator[Line]:
-        """Empty rows in a run count once. Those at the end, as a spreadsheet saves cleared rows, do not."""
+        """Yields the lines, with each run of empty rows as one empty Line.
+
+        Empty rows at the end are dropped, since a spreadsheet saves cleared rows that way.
+        """
         delimiter, skips_spaces, top, _ = self._dialect
         number, gap, has_begun, text = top + 1, 0, False, ""
         lines = ((text := line) for line in itertools.islice(self._open_lines(), top, None))
@@ -110,7 +115,7 @@ class CsvTable:
             ) from None
 
     def _without_empty_columns(self, width: int, rows: list[list[str]], expected: Expected) -> int:
-        """Some tools end each line with a delimiter."""
+        """Returns the width without trailing empty columns, as some tools end lines with a delimiter."""
         if (needed := expected.width or 1) >= width:
             return width
         # Where the model does not say how wide a row is, only the whole file shows a column to be empty.
@@ -121,7 +126,7 @@ class CsvTable:
         return min(needed, width)
 
     def records(self) -> Iterator[Line]:
-        """The lines below the header, each of which must pass `check`."""
+        """Yields the lines below the header. The caller must pass each one's cells to `check`."""
         return itertools.islice(self._whole or self._parse(), self._start, None)
 
     def check(self, cells: list[str]) -> None:
@@ -131,7 +136,7 @@ class CsvTable:
             raise BadInput(f"it has {len(cells)} cells, and the table has {self.width} columns")
 
     def has_decimal_commas(self, places: Iterable[int]) -> bool:
-        """Whether any of those columns has one. A number such as 1.234 is then unclear."""
+        """Whether any cell in these columns has a decimal comma. A number such as 1.234 is then ambiguous."""
         places = list(places)
         return bool(places) and any(
             "," in cells[place] and has_decimal_comma(cells[place].strip(), self._dialect.delimiter)
@@ -185,7 +190,7 @@ def at_line(number: int, error: BadInput) -> BadInput:
 
 
 def _lines_of(text: str) -> Iterator[str]:
-    """A piece at a time, since StringIO takes four bytes a character."""
+    """Yields the text's lines, converting a piece at a time since StringIO takes four bytes a character."""
     if len(text) <= _SMALL_CHARACTERS:
         return io.StringIO(text, newline="")
     return itertools.chain.from_iterable(io.StringIO(piece, newline="") for piece in pieces_of(text))

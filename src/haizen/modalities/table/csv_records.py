@@ -39,7 +39,11 @@ _parse_numbers = msgspec.json.Decoder(list[int | float]).decode
 def read_rows(
     text: str, columns: Columns, ignores_others: bool = False, has_header: bool | None = None
 ) -> Sequence[Row]:
-    """`ignores_others` is for samples: a header may name other columns, and an unclear one is a sample."""
+    """Reads a CSV text as a model's rows.
+
+    `ignores_others` is for samples: the header may then name extra columns, and a first row that may be
+    either a header or a record is taken as a record.
+    """
     expected = Expected.of_columns(columns)
     table = CsvText(text, expected, has_header, if_unclear=False if ignores_others else None)
     if expected.is_one_text and not ignores_others and (count := len(_named_places(table))) > 1:
@@ -52,7 +56,7 @@ def read_rows(
         values = _RowReader(table, kept, [*expected.columns] * len(kept)).rows()
         return values if len(kept) == 1 else [(list(each),) for each in values]
     try:
-        # The name of the only column decides nothing, once the user has said that it is a name.
+        # If the user has said that there is a header, a single column may have any name.
         places = (
             [0]
             if has_header and table.width == len(columns) == 1
@@ -68,7 +72,7 @@ def read_rows(
 
 
 def read_cells(table: CsvText, dtype: str) -> list[list[Any]] | Array:
-    """For a tensor. Its type decides between strings and numbers, so that 007 stays a name."""
+    """Reads a table for a tensor. The dtype decides between strings and numbers, so 007 can stay text."""
     kept = _named_places(table)
     is_whole = len(kept) == table.width
     if dtype.startswith("float") and (numbers := table.numbers()) is not None and not np.isnan(numbers).any():
@@ -93,7 +97,10 @@ def _numbers(cells: list[str], has_decimal_commas: bool) -> list[int | float]:
 
 
 def _named_places(table: CsvText) -> list[int]:
-    """Under a header, a column with an empty name, such as pandas' index, is ignored."""
+    """Returns the positions of the named columns.
+
+    One with an empty name, such as pandas' index, is ignored.
+    """
     return [place for place, name in enumerate(table.names) if name] or list(range(table.width))
 
 
@@ -142,7 +149,10 @@ class _RowReader:
             raise at_line(number, error) from None
 
     def _by_column(self, lines: list[Line]) -> list[Row] | None:
-        """Many times quicker than row by row. It gives None for a fault, whose line `_row` then finds."""
+        """Reads lines column by column, which is many times quicker than row by row.
+
+        On any fault it returns None, so that `_row` can find and report the line.
+        """
         try:
             for _, cells in lines:
                 self._table.check(cells)

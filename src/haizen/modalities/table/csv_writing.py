@@ -6,8 +6,8 @@ from typing import Any
 
 from haizen.modalities.table.cells import is_number
 
-# Spreadsheets in East Asian locales take the full-width signs too.
-# Signs alone, such as the label "+", are no formula.
+# Spreadsheets in East Asian locales also start a formula with the full-width signs. A cell of signs alone,
+# such as the label "+", is not a formula.
 _FORMULA = re.compile(r"\s*[=+@\uff1d\uff0b\uff0d\uff20-](?![+-]*\Z)")
 # Many locales split on semicolons, and some imports on tabs.
 _NEEDS_QUOTES = re.compile(r'[,;\t"\r\n]')

@@ -9,7 +9,7 @@ from haizen.core.settings import MAX_ROWS
 from haizen.core.task_schema import STRING, Schema, array_of, object_of, strings
 from haizen.core.tensors import TensorSpec
 
-_TABLE = "input"  # Rows whose columns have no names. Any other name does as well.
+_TABLE = "input"  # The input's name when the columns have no names. Clients may use any other name too.
 _COLUMN_TYPES = {"number": "float64", "integer": "int64", "boolean": "bool"}
 
 

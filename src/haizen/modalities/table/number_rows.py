@@ -1,6 +1,6 @@
 """Tables that hold nothing but numbers, read in bulk and kept as one matrix.
 
-These readers only take what is plainly right. For anything else they give None, and the caller reads the
+These readers accept only unambiguous input. For anything else they return None, and the caller reads the
 table cell by cell, which accepts more and can say what is wrong.
 """
 
@@ -27,7 +27,7 @@ _parse_numbers = msgspec.json.Decoder(list[float | None]).decode
 
 
 class NumberRows(Sequence[Row]):
-    """Rows that take 8 bytes a value, and that a graph reads as they are. NaN is a missing value."""
+    """Rows held as one float64 matrix, which a graph reads without conversion. NaN is a missing value."""
 
     def __init__(self, matrix: Array) -> None:
         self.matrix = matrix
@@ -73,7 +73,7 @@ def number_rows(table: Array, places: Sequence[int | None], columns: Sequence[Co
 
 
 def plain_numbers(cells: str, count: int) -> list[float | None] | None:
-    """From `count` cells with commas between them. None stands for an empty cell, NA or NaN."""
+    """Parses `count` comma-separated cells, or returns None. An empty cell, NA or NaN becomes None."""
     try:
         try:
             numbers = _parse_numbers(f"[{cells}]")
@@ -85,7 +85,7 @@ def plain_numbers(cells: str, count: int) -> list[float | None] | None:
 
 
 def pieces_of(text: str, start: int = 0, stop: int | None = None) -> Iterator[str]:
-    """Whole lines, with their ends."""
+    """Yields the text in large pieces that end at line ends, and reports progress between them."""
     stop = len(text) if stop is None else stop
     while start < stop:
         found = LINE_END.search(text, start + _PIECE_CHARACTERS, stop)
@@ -99,7 +99,8 @@ def number_table(text: str, start: int, stop: int, delimiter: str, width: int) -
     """The CSV lines from `start` to `stop`, as float64 with NaN for what is missing."""
     if delimiter != "," and text.find(",", start) >= 0:
         return None
-    # A cell takes a character at least. The rows that are never filled take no memory.
+    # Each cell takes at least one character, which bounds the rows. Rows that are never filled take no
+    # memory.
     table, count = np.empty((len(text) // width + 1, width)), 0
     for piece in pieces_of(text, start, stop):
         piece = piece if delimiter == "," else piece.replace(delimiter, ",")

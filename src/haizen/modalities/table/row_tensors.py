@@ -24,7 +24,7 @@ from haizen.serialization.bounds import check_count
 from haizen.serialization.json_bodies import parse_body
 from haizen.serialization.text import decode_text
 
-_FEW_VALUES = 64  # Up to here, reading in bulk costs more than it saves.
+_FEW_VALUES = 64  # For fewer values, reading in bulk costs more than it saves.
 
 
 def rows_in(tensors: Tensors, columns: Columns) -> Sequence[Row]:
@@ -91,7 +91,7 @@ def _side_by_side(tensors: Tensors) -> list[Any]:
 
 
 def _read(value: Any, column: Column) -> Any:
-    """A tensor of strings is the only one that can hold a row of text and numbers."""
+    """Parses a string as a CSV cell, since only a tensor of strings can hold a row of text and numbers."""
     value = decode_text(value) if isinstance(value, bytes) else value
     return read_cell(value, column) if isinstance(value, str) else value
 

@@ -43,7 +43,10 @@ def to_instance(value: Any, columns: Columns) -> Row | list[Row]:
 
 
 def as_lists(name: str, array: Any, columns: Columns) -> Any:
-    """A table as wide as the model's is bounded by its rows alone."""
+    """Converts an array to lists, within the size limits.
+
+    A table of the model's width is limited only by its number of rows.
+    """
     if array.ndim > 1:
         check_count(len(array), MAX_ROWS, "rows")
     if array.shape[1:] != (len(columns),):
@@ -53,11 +56,11 @@ def as_lists(name: str, array: Any, columns: Columns) -> Any:
 
 
 def is_table(value: Any, columns: Columns) -> bool:
-    """Whether it is a list of rows, and not one row's values."""
+    """Whether a value is a list of rows, and not the values of one row."""
     if not isinstance(value, list | tuple) or not value or not columns:
         return False
     if len(columns) == 1 and len(value) > 1 and columns[0].kind == "text":
-        return True  # A list of numbers, though, might be one row that is too wide.
+        return True  # This is safe only for text: a list of numbers might be one row that is too wide.
     if columns[0].kind == "value" and isinstance(value[0], dict):
         return any(column.name in value[0] for column in columns)
     return all(isinstance(item, list | tuple | dict | np.ndarray) for item in value[: len(columns)])
@@ -127,7 +130,10 @@ def places_by_name(names: Sequence[Any], columns: Columns) -> Places:
 
 
 def name_like(given: str, names: Iterable[str]) -> str | None:
-    """The one name that differs only in case and spaces. LightGBM, for one, stores a space as "_"."""
+    """Returns the only name that matches `given` apart from case and spaces, or None.
+
+    LightGBM, for one, stores a space as "_".
+    """
     folded = _folded(given)
     alike = [name for name in names if _folded(name) == folded]
     return given if given in alike else alike[0] if len(alike) == 1 else None

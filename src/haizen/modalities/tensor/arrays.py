@@ -67,7 +67,11 @@ def _listed(specs: Sequence[TensorSpec]) -> str:
 
 
 def to_array(value: Any, spec: TensorSpec, is_strict: bool = False) -> Array:
-    """Of any shape. With `is_strict`, JSON's integers, fractions and booleans do not stand for each other."""
+    """Converts a value to the spec's dtype, without checking its shape.
+
+    With `is_strict`, an integer input takes only JSON integers, and numbers and booleans do not stand for
+    each other.
+    """
     inner = value
     for _ in range(MAX_RANK + 1):
         if not isinstance(inner, list):
@@ -112,7 +116,7 @@ def _numbers(value: Any, spec: TensorSpec, is_strict: bool) -> Array:
     if type(value) is JsonArray:
         return value.read(lambda items: to_array(items, spec, is_strict))
     if not isinstance(value, np.ndarray):
-        # NumPy widens every element to the longest string that it meets, so it must meet none.
+        # An object array is used because NumPy would otherwise widen every element to the longest string.
         items = np.asarray(value, dtype=object)
         kinds = set(map(type, items.ravel().tolist()))
         if JsonArray in kinds:
@@ -152,7 +156,7 @@ def _without_strings(items: Array, kinds: set[type], spec: TensorSpec) -> Array:
 
 
 def _whole_numbers(items: Array, kinds: set[type], dtype: np.dtype[Any], spec: TensorSpec) -> Array:
-    """Straight from Python's integers: a detour through float64 would round large ones."""
+    """Converts Python's integers directly, since going through float64 would round large ones."""
     low, high = _range_of(dtype)
     flat = items.ravel().tolist()
     is_in_range = kinds <= {int, bool} and low <= min(flat, default=0) and max(flat, default=0) <= high

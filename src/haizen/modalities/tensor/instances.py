@@ -1,4 +1,4 @@
-"""The `instances` and `predictions` of a graph: rows outside, tensors inside."""
+"""Converts between a request's row-wise `instances` and `predictions` and a graph's named tensors."""
 
 from typing import Any
 
@@ -14,7 +14,7 @@ from haizen.serialization.json_writing import VALUES_AT_ONCE, Listed, Prediction
 def stacked(
     instances: list[Any] | JsonArray | Array, signature: Signature, is_strict: bool = False
 ) -> list[dict[str, Any]]:
-    """One batch of them all, or one for each if the graph takes no more than that."""
+    """Stacks the instances into one batch, or into one batch each if the graph's batch size is fixed at 1."""
     is_one = not signature.has_loose_shapes and any(s.shape and s.shape[0] == 1 for s in signature.inputs)
     if not isinstance(instances, list):
         (name,) = by_name(instances, signature.inputs)
@@ -35,9 +35,10 @@ def stacked(
 
 
 def as_rows(answers: list[Tensors], count: int | None, listed: Listed) -> Any:
-    """Each of `answers` must have `count` rows. With None, its outputs need only agree with each other.
+    """Converts outputs to one prediction per row, for `write_json`.
 
-    The result is for `write_json`.
+    Each of `answers` must have `count` rows. If `count` is None, an answer's outputs need only have the same
+    number of rows as each other.
     """
     for outputs in answers:
         expected = next(iter(outputs.values())).shape[:1] if count is None else (count,)

@@ -61,7 +61,10 @@ class Nd4jReader:
 
 
 def _layout(buffer: Array) -> tuple[list[int], list[int]]:
-    """The buffer holds the rank, the sizes, the strides, and three more that the strides make needless."""
+    """Returns the shape and strides.
+
+    The buffer holds the rank, the sizes, the strides, and three unused values.
+    """
     rank = int(buffer[0]) if buffer.dtype.kind == "i" and len(buffer) else -1
     if not 0 <= rank <= MAX_RANK or not 2 * rank + 4 <= len(buffer) <= 2 * MAX_RANK + 6:
         raise BadInput("the ND4J array's shape is corrupt")
@@ -73,7 +76,7 @@ def _layout(buffer: Array) -> tuple[list[int], list[int]]:
 
 
 def _arranged(values: Array, shape: list[int], strides: list[int]) -> Array:
-    """C order, Fortran order, or any other order of the axes."""
+    """Arranges flat values by their strides, which may be C order, Fortran order or any other axis order."""
     stored = sorted(range(len(shape)), key=lambda axis: -strides[axis])
     arranged = values.reshape([shape[axis] for axis in stored]).transpose(np.argsort(stored))
     for size, stride, actual in zip(shape, strides, arranged.strides, strict=True):

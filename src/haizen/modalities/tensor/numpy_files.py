@@ -1,4 +1,4 @@
-""".npy and .npz files. Nothing is unpickled, and nothing is allocated on a header's word."""
+"""Reads and writes .npy and .npz files. Nothing is unpickled, and declared sizes are never trusted."""
 
 import io
 import math
@@ -29,7 +29,7 @@ def read_numpy(data: bytes) -> Array | Tensors:
 
 
 def _read_npz(data: bytes) -> Tensors:
-    if data.count(_ZIP_ENTRY) > _MAX_ARRAYS:  # Opening it would already make an object of each.
+    if data.count(_ZIP_ENTRY) > _MAX_ARRAYS:  # ZipFile would make an object for each entry as it opens.
         raise TooLarge(f"the .npz file has more than {_MAX_ARRAYS:,} arrays")
     with zipfile.ZipFile(io.BytesIO(data)) as archive:
         members = {each.filename.removesuffix(".npy"): each for each in archive.infolist()}
@@ -59,7 +59,7 @@ def _read_npy(data: bytes) -> Array:
 
 
 def _check_characters(array: Array) -> None:
-    """NumPy takes any four bytes for a character, and Python does not."""
+    """Refuses invalid code points, since NumPy accepts any four bytes as a character and Python does not."""
     for field in array.dtype.names or ():
         _check_characters(array[field])
     if array.dtype.kind == "U":

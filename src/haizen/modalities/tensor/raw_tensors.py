@@ -49,11 +49,15 @@ def check_size(name: str, size: int, limit: int) -> None:
 
 
 def from_list(name: str, dtype: str, holder: Any, field: str) -> Array:
-    """A protobuf message's repeated numbers, flat. It empties `holder`."""
+    """Returns a protobuf message's repeated numeric field as a flat array.
+
+    It may clear `holder`'s other fields.
+    """
     values = getattr(holder, field)
     count = len(values)
     if dtype in ("float32", "float64"):
-        # Packed floats are their own bytes, so what is left of the message ends with the array.
+        # Packed floats are stored as raw bytes, so with the other fields cleared the serialised message ends
+        # with the array.
         for other, _ in holder.ListFields():
             if other.name != field:
                 holder.ClearField(other.name)

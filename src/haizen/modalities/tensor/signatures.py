@@ -5,7 +5,10 @@ from haizen.core.predictor import DEFAULT_SIGNATURE, Description, Signature
 
 
 def default_signature(description: Description) -> Signature:
-    """Where the model declares no default, the first will do only if no other takes the same inputs."""
+    """Returns the default signature.
+
+    If the model declares none, the first is used only if no other takes the same inputs.
+    """
     first = description.signatures[0]
     if description.signatures[1:] and first.takes == "tensors" and first.name != DEFAULT_SIGNATURE:
         names = {spec.name for spec in first.inputs}

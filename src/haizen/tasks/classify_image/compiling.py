@@ -85,7 +85,7 @@ class ClassifyImageCompiler(TaskCompiler[ClassifyImageConfig]):
     def probes(
         self, config: ClassifyImageConfig, buckets: Sequence[Shapes], prepare: Callable[[Any], Tensors]
     ) -> list[Tensors]:
-        """Returns blurred noise, from coarse to fine."""
+        """Returns pictures of blurred noise, from coarse to fine."""
         random = np.random.default_rng(0)
         noises = (random.integers(0, 256, (side, side, 3), np.uint8) for side in (4, 8, 16, 32))
         pictures = (Image.fromarray(noise).resize(config.image.crop[::-1]) for noise in noises)

@@ -19,9 +19,10 @@ CHOICES = "imagenet|0-1|0-255|FILE"
 class Preprocessing(Struct, frozen=True, forbid_unknown_fields=True):
     """The keys of a --preprocess file. The graph gets (pixel - mean) / std, on the scale of 0 to 255."""
 
-    mean: _PerChannel  # In the order of `channels`.
+    mean: _PerChannel  # The values are in the order of `channels`.
     std: _PerChannel
-    resize: Literal["crop", "stretch"] | None = None  # By default, only a square is cropped.
+    # By default, photos are cropped only for a square input.
+    resize: Literal["crop", "stretch"] | None = None
     crop_pct: Annotated[float, Meta(ge=0.1, le=1)] | None = None
     resample: Resample = "bilinear"
     channels: Literal["rgb", "bgr"] = "rgb"

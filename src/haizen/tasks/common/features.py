@@ -6,18 +6,18 @@ import numpy as np
 
 from haizen.core.tensors import Array, Tensors, TensorSpec
 
-# A float is a quantity, and an int a category. Profiles in old bundles hold these names, so a feature
-# whose meaning changes needs a new one.
+# A float is a quantity, and an int a category. Stored profiles refer to features by name, so a feature whose
+# meaning changes needs a new name.
 Features = dict[str, float | int]
 
-MAX_FEATURES = 100  # Each is a series in the metrics.
-_GRID = 32  # Pixels looked at, along each side.
+MAX_FEATURES = 100  # Each feature is a time series in the metrics.
+_GRID = 32  # About this many pixels are sampled along each side.
 _MAX_VALUES = 4096
 _MAX_ELEMENTS = 32
 
 
 def of_scores(scores: Array) -> Features:
-    """The margin tells of confidence, and does not saturate as a probability does."""
+    """Returns the top class and its margin, which, unlike a probability, never saturates."""
     best = np.sort(scores)[-2:]
     return {"class": int(scores.argmax()), "margin": float(best[-1] - (best[0] if len(best) > 1 else 0))}
 
@@ -38,7 +38,10 @@ def of_pixels(pixels: Array) -> Features:
 
 
 def of_tokens(ids: Array) -> Features:
-    """Vocabularies are ordered roughly by frequency, and by script."""
+    """Returns a text's features.
+
+    Token ids show rarity, since vocabularies are roughly ordered by frequency.
+    """
     return {
         "tokens": float(len(ids)),
         "rarity": float(np.log1p(ids).mean()),
@@ -47,7 +50,7 @@ def of_tokens(ids: Array) -> Features:
 
 
 def of_tensors(tensors: Tensors, specs: Sequence[TensorSpec], with_the_largest: bool) -> Features:
-    """Only a batch's first row counts, since the rows of one request are seldom independent."""
+    """Returns features of a batch's first row only, since the rows of one request are seldom independent."""
     batched = {spec.name for spec in specs if spec.shape and len(spec.shape) > 1 and spec.shape[0] is None}
     features: Features = {}
     for name, array in tensors.items():

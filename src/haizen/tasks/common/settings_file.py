@@ -9,12 +9,15 @@ from haizen.core.errors import BadInput, SetupError, one_line
 from haizen.serialization.text import parse_json
 from haizen.serialization.yaml_text import naming_lines, parse_yaml
 
-_LEAST_RISE = 5  # In levels of 255. Caffe's mean of ImageNet rises by 20.
+_LEAST_RISE = 5  # This is in levels of 255. Caffe's BGR mean of ImageNet rises by about 20.
 
 
 @contextmanager
 def settings_of(flag: str, given: str, example: str) -> Iterator[dict[str, Any]]:
-    """`given` is a file's path, or the settings in braces. A BadInput in the block names their place."""
+    """Yields the settings in `given`, which is a file's path or the settings in braces.
+
+    A BadInput in the block becomes a SetupError that names the flag, the file and the line.
+    """
     is_inline = given.lstrip().startswith(("{", "["))
     where, path = flag if is_inline else f"{flag} {given}", Path(given).expanduser()
     try:
@@ -30,7 +33,10 @@ def settings_of(flag: str, given: str, example: str) -> Iterator[dict[str, Any]]
 
 
 def check_the_channels(settings: dict[str, Any]) -> None:
-    """Photos hold more red than blue on average, so a mean that rises is most likely in BGR's order."""
+    """Refuses a mean that rises across the channels, unless `channels` is given.
+
+    Photos hold more red than blue on average, so such a mean is most likely in BGR order.
+    """
     match settings.get("mean"):
         case [first, _, last] if last - first > _LEAST_RISE and "channels" not in settings:
             raise BadInput(
@@ -39,11 +45,11 @@ def check_the_channels(settings: dict[str, Any]) -> None:
 
 
 def _parse(data: bytes, where: str) -> Any:
-    """YAML holds nearly all of JSON, but not its tabs, nor a number such as 1e-3."""
+    """Parses JSON, or else YAML. JSON goes first, since YAML refuses its tabs and misreads 1e-3."""
     try:
         value = parse_json(data)
     except BadInput:
         return parse_yaml(data, where)
-    # Through YAML all the same, which refuses a key that is given twice.
+    # It is parsed as YAML too, because that refuses a key that is given twice.
     parse_yaml(data.replace(b"\t", b" "), where)
     return value

@@ -10,7 +10,8 @@ from onnx import helper, inliner, numpy_helper
 Range = tuple[float, float]
 UNBOUNDED: Range = (-math.inf, math.inf)
 _UNIT: Range = (0, 1)
-_LARGEST_CONSTANT = 256  # In elements. Larger ones are weights, which `save_graph` moves to their own file.
+# A constant with more elements is a weight, which `save_graph` moves to its own file.
+_LARGEST_CONSTANT = 256
 
 _FIXED: dict[str, Range] = {
     "Sigmoid": _UNIT,
@@ -23,7 +24,7 @@ _FIXED: dict[str, Range] = {
     "Softplus": (0, math.inf),
     "Tanh": (-1, 1),
 }
-# Each result lies among the values of the first input.
+# The results of these operators stay within the range of their first input.
 _WITHIN_THE_FIRST = frozenset((
     "Identity", "Dropout", "Cast", "CastLike", "QuantizeLinear", "DequantizeLinear", "Flatten", "Reshape",
     "Squeeze", "Unsqueeze", "Transpose", "Expand", "Tile", "Gather", "GatherElements", "GatherND", "Slice",
@@ -33,7 +34,7 @@ _WITHIN_THE_FIRST = frozenset((
 
 
 def range_of(model: onnx.ModelProto, output: str) -> Range:
-    """An operator that is not known here may give anything, so the result is never too narrow."""
+    """Returns the range of a graph's output. An unknown operator is unbounded, so it is never too narrow."""
     graph = (inliner.inline_local_functions(model) if model.functions else model).graph
     ranges: dict[str, Range] = {}
     makers: dict[str, onnx.NodeProto] = {}
@@ -51,7 +52,7 @@ def range_of(model: onnx.ModelProto, output: str) -> Range:
 
 
 def _nodes_of(graph: onnx.GraphProto, ranges: dict[str, Range]) -> Iterator[onnx.NodeProto]:
-    """In running order, with the branches of each If before it. Adds the constants to `ranges`."""
+    """Yields the nodes in running order, each If after its branches, and adds the constants to `ranges`."""
     ranges.update({tensor.name: _of_a_constant(tensor) for tensor in graph.initializer})
     for node in graph.node:
         for branch in node.attribute if node.op_type == "If" else ():
@@ -86,7 +87,8 @@ def _result(node: onnx.NodeProto, given: Sequence[Range]) -> Range:
         return _of_a_constant(value) if isinstance(value, onnx.TensorProto) else UNBOUNDED
     if kind == "Clip":
         return _clipped(node, given)
-    if kind in ("FusedGemm", "FusedConv"):  # As in a graph that ONNX Runtime has optimised and saved.
+    # These occur in a graph that ONNX Runtime has optimised and saved.
+    if kind in ("FusedGemm", "FusedConv"):
         named = next((each.s.decode() for each in node.attribute if each.name == "activation"), "")
         return _FIXED.get(named, UNBOUNDED)
     if kind in _WITHIN_THE_FIRST:
@@ -95,7 +97,7 @@ def _result(node: onnx.NodeProto, given: Sequence[Range]) -> Range:
 
 
 def _clipped(node: onnx.NodeProto, given: Sequence[Range]) -> Range:
-    """Before opset 11 the limits were attributes."""
+    """Returns the range of a Clip. Its limits are inputs, or attributes before opset 11."""
     attributes = {each.name: each.f for each in node.attribute}
     values, least, most = (*given, UNBOUNDED, UNBOUNDED)[:3]
     low, high = attributes.get("min", least[0]), attributes.get("max", most[1])

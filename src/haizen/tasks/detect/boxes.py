@@ -10,7 +10,7 @@ _BLOCK = 256  # Boxes that are compared at once, which bounds the memory.
 
 
 class Boxes(NamedTuple):
-    """Best first."""
+    """Scored boxes as parallel arrays, sorted with the best score first."""
 
     corners: Array  # [N, 4]: left, top, right and bottom.
     scores: Array
@@ -55,7 +55,7 @@ def suppress(boxes: Boxes, iou: float, per_class: bool) -> Boxes:
 
 
 class Twins(NamedTuple):
-    """For each box, how its likest box of the same class differs. With none, the overlap is 0."""
+    """For each box, how its closest match of the same class differs. With no match, the overlap is 0."""
 
     overlap: Array
     score_gap: Array
@@ -74,6 +74,6 @@ def twins_of(boxes: Boxes, among: Boxes) -> Twins:
 
 
 def _with_area(corners: Array) -> Array:
-    """Half a pixel larger all round, so that a sliver or an inverted box still overlaps its copy."""
+    """Grows boxes by half a pixel all round, so that an empty or inverted box still overlaps its copy."""
     near, far = corners[:, :2], corners[:, 2:]
     return np.hstack([np.minimum(near, far) - 0.5, np.maximum(near, far) + 0.5])

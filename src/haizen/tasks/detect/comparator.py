@@ -10,7 +10,7 @@ from haizen.tasks.detect.boxes import Boxes, twins_of
 from haizen.tasks.detect.config import DetectConfig
 from haizen.tasks.detect.outputs import chosen_boxes
 
-# Made-up pictures hold no object, so the best candidates count too, however low they score.
+# Synthetic pictures hold no object, so this many of the best candidates are compared however low they score.
 _ALWAYS_COMPARED = 20
 _MIN_OVERLAP = 0.99
 _SCORE_TOLERANCE, _SHARE_OF_A_LOW_SCORE, _SCORE_ROUNDING = 1e-3, 0.02, 1e-6
@@ -39,7 +39,7 @@ class BoxComparator(Comparator):
         return None
 
     def error(self, actual: Sequence[Tensors], expected: Sequence[Tensors]) -> float:
-        """The mean, over the reference's boxes, of what the twin lacks in overlap and is off in score."""
+        """Returns the mean, over the reference's boxes, of 1 - IoU plus the score gap to its match."""
         pairs = zip(actual, expected, strict=True)
         twins = [twins_of(self._compared(wanted), Boxes(**found)) for found, wanted in pairs]
         errors = [float(error) for each in twins for error in 1 - each.overlap + each.score_gap]

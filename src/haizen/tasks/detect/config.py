@@ -11,7 +11,7 @@ from haizen.tasks.config import TaskConfig
 
 
 class DetectConfig(TaskConfig, frozen=True, kw_only=True, tag="detect"):
-    """`core.detection.Detection`, with nothing left open. A size that does not apply is 0."""
+    """The fully resolved form of `core.detection.Detection`. A size that does not apply is 0."""
 
     has_a_fast_decoder = True
 
@@ -29,7 +29,7 @@ class DetectConfig(TaskConfig, frozen=True, kw_only=True, tag="detect"):
     channels: Literal["rgb", "bgr"] = "rgb"
     mean: tuple[float, float, float]  # In the order of `channels`.
     std: tuple[float, float, float]
-    planes: bool = True  # [N, 3, H, W], and not [N, H, W, 3].
+    planes: bool = True  # True for [N, 3, H, W], and False for [N, H, W, 3].
 
     layout: Layout
     boxes_output: str = ""

@@ -11,7 +11,7 @@ _font = functools.lru_cache(32)(ImageFont.load_default)
 
 
 def draw_boxes(picture: Image.Image, found: Sequence[Mapping[str, Any]]) -> None:
-    """The best is drawn last, on top. A box too narrow for its caption has none, so a crowd stays visible."""
+    """Draws the boxes with the best on top. A box too narrow for its caption gets none, to limit clutter."""
     pen, side = ImageDraw.Draw(picture), max(picture.size)
     line, font = max(round(side / 400), 1), _font(min(max(side // 60, 11), 200))
     for each in reversed(found):

@@ -80,7 +80,7 @@ def _with_sizes(config: DetectConfig, spec: TensorSpec) -> DetectConfig:
 
 
 def _with_outputs(config: DetectConfig, outputs: Tensors) -> DetectConfig:
-    """An output that is not named is found only where there is no doubt."""
+    """Fills in the outputs that the settings do not name, and refuses if one is ambiguous."""
     names = {role: getattr(config, f"{role}_output") for role in _ROLES.get(config.layout, ("boxes",))}
     for role, name in names.items():
         if name and name not in outputs:
@@ -104,7 +104,7 @@ def _with_outputs(config: DetectConfig, outputs: Tensors) -> DetectConfig:
 
 
 def _with_labels(config: DetectConfig, outputs: Tensors) -> DetectConfig:
-    """One for each of the model's classes. The background need not have been given one."""
+    """Checks that there is a label for each class, and adds one for the background if it was left out."""
     boxes, scores, classes = fields_of(outputs, config)
     if config.layout.startswith("yolo") and scores.shape[1] > len(boxes):
         raise SetupError(
@@ -123,13 +123,16 @@ def _with_labels(config: DetectConfig, outputs: Tensors) -> DetectConfig:
 
 
 def _check_activation(config: DetectConfig, outputs: Tensors) -> None:
-    """A second activation flattens the scores, so that they no longer tell objects from the rest."""
+    """Refuses an activation for scores that already are probabilities.
+
+    A second activation would flatten the scores, so that they no longer separate objects from the rest.
+    """
     scores = fields_of(outputs, config)[1]
     if config.activation == "none" or not scores.size:
         return
     if _are_distributions(scores):
         raise SetupError("the scores already lie in 0 to 1 and sum to 1; set `activation: none`")
-    # A made-up picture holds no object, so logits for it would be far below 0.
+    # A synthetic picture holds no object, so its logits would be far below 0.
     if scores.min() >= 0 and scores.max() <= 1:
         raise SetupError("the scores already lie in 0 to 1; set `activation: none`")
 
@@ -140,7 +143,10 @@ def _are_distributions(scores: Array) -> bool:
 
 
 def _check_background(config: DetectConfig, outputs: Tensors) -> None:
-    """A layout's background class is never answered, which would hide a real class if there is none."""
+    """Refuses to assume a layout's background class without evidence.
+
+    That class is never returned, so a wrong assumption would hide a real class.
+    """
     scores = fields_of(outputs, config)[1]
     if config.background == "none" or config.activation == "softmax" or _are_distributions(scores):
         return  # Scores that must sum to 1 need a class for "no object".
@@ -154,7 +160,7 @@ def _check_background(config: DetectConfig, outputs: Tensors) -> None:
 
 
 def _check_boxes(config: DetectConfig, outputs: Tensors, size: tuple[int, int]) -> None:
-    """Boxes that are read wrongly would still make a plausible answer, or an empty one."""
+    """Refuses box settings that a test run contradicts, since misread boxes still look like an answer."""
     corners = best_candidates(outputs, config, size, 1000).corners / (size * 2)
     if not len(corners):
         return

@@ -9,12 +9,15 @@ from haizen.core.tensors import Array, Tensors
 from haizen.tasks.detect.boxes import Boxes, suppress
 from haizen.tasks.detect.config import DetectConfig
 
-_ROUNDING = 1e-2  # By this much, a narrow type may take a probability outside 0 to 1.
-_YOLO_FIELDS = {"yolov5": 5, "yolov8": 4}  # Those before the classes' scores.
+_ROUNDING = 1e-2  # A narrow type may put a probability outside 0 to 1 by this much.
+_YOLO_FIELDS = {"yolov5": 5, "yolov8": 4}  # The number of fields before the classes' scores.
 
 
 def best_candidates(outputs: Tensors, config: DetectConfig, size: tuple[int, int], count: int) -> Boxes:
-    """Whatever the threshold. Their corners are in pixels of the graph's input, whose `size` is given."""
+    """Returns the `count` best candidates, ignoring the threshold.
+
+    Their corners are in pixels of the graph's input, whose width and height are `size`.
+    """
     boxes, scores, classes = fields_of(outputs, config)
     scores = _probabilities(scores, config)
     if classes is None:
@@ -78,7 +81,7 @@ def _probabilities(scores: Array, config: DetectConfig) -> Array:
         scores /= scores.sum(axis=1, keepdims=True)
     elif config.activation == "sigmoid":
         scores = np.exp(-np.logaddexp(0, -scores))
-    # A list may be filled up with scores of -1.
+    # A list of scores may be padded with -1.
     elif high > 1 + _ROUNDING or low < (-1 if scores.ndim == 1 else 0) - _ROUNDING:
         raise ModelError(
             f"the scores run from {low:.3g} to {high:.3g}, so they are not probabilities; "
@@ -88,13 +91,13 @@ def _probabilities(scores: Array, config: DetectConfig) -> Array:
 
 
 def _best_pairs(scores: Array, config: DetectConfig, count: int) -> tuple[Array, Array, Array]:
-    """The rows, the classes and the scores."""
+    """Returns the rows, classes and scores of the best pairs of a box and a class."""
     first = int(config.background == "first")
     scores = scores[:, first : -1 if config.background == "last" else None]
     width = scores.shape[1]
     if not width:
         raise ModelError("the model has one class, which is taken for the background; set `background: none`")
-    # The best pairs of a box and a class all lie in the rows whose best class is best.
+    # The best pairs all lie in the rows with the highest top scores, so only those rows are searched.
     rows = _best(scores[:, 0] if width == 1 else scores.max(axis=1), count)
     scores = scores[rows]
     if config.multi_label and width > 1:
@@ -105,7 +108,7 @@ def _best_pairs(scores: Array, config: DetectConfig, count: int) -> tuple[Array,
 
 
 def _best(scores: Array, count: int) -> Array:
-    """The positions of the highest above 0, best first. Of equals, the earlier wins, on every machine."""
+    """Returns the positions of the highest positive scores, best first. Ties always go to the earlier one."""
     least = np.partition(scores, -count)[-count] if count < len(scores) else 0
     positions = np.flatnonzero(scores >= least if least > 0 else scores > 0)
     return positions[np.argsort(-scores[positions], kind="stable")[:count]]

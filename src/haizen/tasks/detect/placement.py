@@ -16,20 +16,21 @@ Size = tuple[int, int]  # Width and height.
 class Placement(NamedTuple):
     """Where a picture lies in the graph's input."""
 
-    source: ImageData  # As it came, since a request may hold many, which are far larger once decoded.
+    # The image is kept undecoded, since a request may hold many and they are far larger once decoded.
+    source: ImageData
     own: Size
     resized: Size
     offset: Size
 
     def in_the_picture(self, corners: Array) -> Array:
-        """Cut to the picture's edges."""
+        """Maps corners from the graph's input back to the picture, and clips them to its edges."""
         own = np.array(self.own * 2)
         moved: Array = (corners - np.array(self.offset * 2)) * (own / (self.resized * 2))
         return moved.clip(0, own)
 
 
 def place(source: ImageData, config: DetectConfig) -> tuple[Array, Placement]:
-    """Also the uint8 pixels for the graph."""
+    """Fits a picture to the graph's input, and returns the uint8 pixels and their placement."""
     own = upright_size(file := ImageFile(source))
     resized, (width, height) = _sizes(own, config)
     pixels = resize_image(file, resized, config.resample, config.fast, config.antialias)
@@ -43,7 +44,7 @@ def place(source: ImageData, config: DetectConfig) -> tuple[Array, Placement]:
 
 
 def _sizes(own: Size, config: DetectConfig) -> tuple[Size, Size]:
-    """That of the resized picture, and that of the input."""
+    """Returns the size of the resized picture, and the size of the graph's input."""
     whole = config.width, config.height
     if config.resize == "stretch":
         return whole, whole
@@ -55,7 +56,7 @@ def _sizes(own: Size, config: DetectConfig) -> tuple[Size, Size]:
 
 
 def _by_shorter_side(own: Size, wanted: float, limit: int) -> Size:
-    """It rounds as transformers does, since one pixel more moves a DETR's scores."""
+    """Returns the resized size, rounded as transformers does, since one pixel changes a DETR's scores."""
     shorter, longer = sorted(own)
     if longer / shorter * wanted > limit:
         wanted = limit * shorter / longer

@@ -50,7 +50,8 @@ def detr_config(config: dict[str, Any], processor: dict[str, Any]) -> DetectConf
     return DetectConfig(
         **sizes,
         resample=PILLOW_FILTERS[given["resample"]],
-        fast=False,  # Its rounding moves some of DETR's scores by over 0.1, to save 1% of the time.
+        # The fast decoder would save 1% of the time, but moves some of DETR's scores by over 0.1.
+        fast=False,
         mean=mean,
         std=std,
         layout="detr",

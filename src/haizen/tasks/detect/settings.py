@@ -32,7 +32,8 @@ LAYOUTS: dict[str, Settings] = {
     "rows": _COMMON | {"box_form": "corners", "box_units": "pixels"},
     "lists": _COMMON,
 }
-# A key that would be ignored is a mistake: these apply only where another has one of some values.
+# These keys apply only when another key has one of the listed values. Otherwise they would be ignored, so
+# they are refused.
 _ONLY_WITH: dict[str, dict[tuple[str, ...], tuple[str, ...]]] = {
     "resize": {
         ("width", "height"): ("stretch", "letterbox"),
@@ -67,7 +68,7 @@ def read_detection(given: str | None) -> Settings:
 
 
 def _check_choices(given: Settings) -> None:
-    """msgspec's own refusal does not list them."""
+    """Refuses an invalid choice with a message that lists the valid ones, which msgspec's does not."""
     for field in msgspec.structs.fields(Detection):
         choices = [
             word for kind in get_args(field.type) if get_origin(kind) is Literal for word in get_args(kind)
@@ -79,7 +80,7 @@ def _check_choices(given: Settings) -> None:
 
 
 def completed(given: Settings, known: DetectConfig | None, takes_bytes: bool) -> DetectConfig:
-    """`given` over what is `known` from the model's own files. Sizes and outputs may still be open."""
+    """Applies `given` over what is `known` from the model's files. Sizes and outputs may still be unset."""
     values: Settings = json.loads(msgspec.json.encode(known)) if known else {}
     if "layout" in given and given["layout"] != values.get("layout"):
         for key in ("box_form", "box_units", "boxes_output", "scores_output", "classes_output"):

@@ -34,7 +34,8 @@ from haizen.tasks.detect.outputs import best_candidates, chosen_boxes
 from haizen.tasks.detect.placement import Placement, place
 
 _MIN_OVERLAP, _SCORE_TOLERANCE = 0.8, 0.1
-_SPARE_CANDIDATES = 100  # So that a box near the cut still finds its twin in another build's.
+# With these extra candidates, a box near the cut-off still finds its match in another build's.
+_SPARE_CANDIDATES = 100
 
 
 _RANKED_BOX = RANKED.answer["items"]["properties"] | {
@@ -61,7 +62,10 @@ _SCHEMA = TaskSchema(
 
 
 class Detect(Task[DetectConfig]):
-    """Its numbers are the fields of `Boxes`: the best candidates, before threshold and suppression."""
+    """Object detection.
+
+    `read` gives the fields of `Boxes`: the candidates before threshold and suppression.
+    """
 
     config_type = DetectConfig
     signature = Signature("detect", "image", "boxes", schema=_SCHEMA)
@@ -112,7 +116,11 @@ class Detect(Task[DetectConfig]):
         return encode_picture(picture, parameters, file.is_jpeg)
 
     def agrees(self, numbers: Tensors, reference: Tensors) -> bool:
-        """A twin is sought among all candidates: it may have just missed the threshold, or be suppressed."""
+        """Whether every returned box of each side has a match in the other.
+
+        Matches are sought among all candidates, since one may have just missed the threshold or been
+        suppressed.
+        """
         for one, other in ((numbers, reference), (reference, numbers)):
             twins = twins_of(chosen_boxes(one, self.config).at(slice(self.config.max_boxes)), Boxes(**other))
             if not ((twins.overlap >= _MIN_OVERLAP) & (twins.score_gap <= _SCORE_TOLERANCE)).all():

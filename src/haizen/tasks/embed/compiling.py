@@ -45,7 +45,11 @@ def _library(text: TextSettings, files: ModelFiles, loaded: Loaded) -> Library:
 
 
 def _check_token_vectors(output: onnx.ValueInfoProto, width: int | None) -> None:
-    """An export with a head, such as a masked language model's, also gives a row for each token."""
+    """Raises UnknownTask unless the output holds token embeddings.
+
+    An export with a head, such as a masked language model's, also gives a row for each token, and would be
+    pooled by mistake.
+    """
     declared = [axis.dim_value for axis in output.type.tensor_type.shape.dim][-1:]
     if output.name == "logits" or (width and declared not in ([], [0], [width])):
         raise UnknownTask(

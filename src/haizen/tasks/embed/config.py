@@ -12,4 +12,4 @@ class EmbedConfig(TaskConfig, frozen=True, tag="embed"):
     text: TextSettings
     pooling: tuple[Pooling, ...]
     normalize: bool
-    dimensions: int | None = None  # The vector is cut to so many, after it is normalised.
+    dimensions: int | None = None  # The vector is truncated to this length after it is normalised.

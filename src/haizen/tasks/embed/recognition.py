@@ -8,7 +8,8 @@ from haizen.tasks.common.text.text_config import SENTENCE_MODEL_FILE, encoder_fi
 from haizen.tasks.config_files import UnknownTask, check_keys, read_config
 from haizen.tasks.embed.config import EmbedConfig, Pooling
 
-# In the order in which sentence-transformers joins them: the older flag, the newer name, and ours.
+# The poolings are in the order in which sentence-transformers joins them. Each has its older flag, its newer
+# name, and haizen's name.
 _POOLINGS: tuple[tuple[str, str, Pooling | None], ...] = (
     ("cls_token", "cls", "cls"),
     ("max_tokens", "max", "max"),

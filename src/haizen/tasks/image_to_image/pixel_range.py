@@ -18,10 +18,11 @@ _SAME_LEVEL = 1 / 255
 
 
 def pixel_range_of(graph: onnx.ModelProto, size: tuple[int, int], run: Callable[[Array], Array]) -> Range:
-    """`run` takes and gives rows of pixels, and `size` is a width and height that it accepts.
+    """Infers the values of black and white, or raises SetupError if the graph does not show them.
 
-    The range is the one that the last layer limits a colour picture to, as a tanh does, or else any
-    usual one. A picture must come back in it, and the same picture in every other that works.
+    `run` maps [H, W, C] pixels to pixels, and `size` is a width and height that it accepts. The candidate is
+    the range to which the last layer limits a colour picture, as a tanh does, or else every usual range. A
+    test picture must come back as a plausible picture, and as the same one in every range that works.
     """
     noise = np.random.default_rng(0).integers(0, 256, (8, 8, 3), np.uint8)
     shares = np.asarray(Image.fromarray(noise).resize(size), np.float32) / 255
@@ -31,7 +32,7 @@ def pixel_range_of(graph: onnx.ModelProto, size: tuple[int, int], run: Callable[
     # The range of a mask or a depth map says nothing of the photo that goes in.
     is_in_colour = answers[_USUAL_RANGES[0]].shape[-1] == 3
     limits = range_of(graph, graph.graph.output[0].name)
-    # A limit is evidence of what comes out. A blank answer shows that something else must go in.
+    # A limit only shows the output's range. If the answer is blank, the input's range must be another.
     possible = [limits] if is_in_colour and limits in _USUAL_RANGES else _USUAL_RANGES
     fitting = [each for each in possible if _is_a_picture(answers[each])]
     agree = all(np.abs(answers[each] - answers[fitting[0]]).max() <= _SAME_LEVEL for each in fitting)
@@ -44,7 +45,7 @@ def pixel_range_of(graph: onnx.ModelProto, size: tuple[int, int], run: Callable[
 
 
 def _is_a_picture(shares: Array) -> bool:
-    """`shares` run from 0 for black to 1 for white."""
+    """Whether values look like a picture on the scale of 0 for black to 1 for white."""
     inside = (shares >= -_MARGIN) & (shares <= 1 + _MARGIN)
     saturated = (shares <= 0) | (shares >= 1)
     return bool(

@@ -57,13 +57,13 @@ class _Prober:
         return self._saved.run({graph.inputs[0].name: given})[graph.outputs[0].name]
 
     def answer(self, pixels: Array) -> Array:
-        """Both are rows of pixels, whichever order of axes the graph has."""
+        """Runs the graph on [H, W, C] pixels and returns the same layout, whichever the graph itself uses."""
         if not self._config.planes:
             return self._run(pixels[None]).squeeze(0)
         return self._run(np.ascontiguousarray(pixels.transpose(2, 0, 1))[None]).squeeze(0).transpose(1, 2, 0)
 
     def _scale(self, width: int, height: int) -> int | None:
-        """How many times larger the picture that comes out is, if one does."""
+        """Returns the output's scale for an input of this size, or None if no picture comes out."""
         planes = self._config.planes
         try:
             made = self._run(np.zeros((1, 3, height, width) if planes else (1, height, width, 3), np.float32))

@@ -28,7 +28,7 @@ _SCHEMA = TaskSchema(ENCODED_FILE, parameters=(PICTURE_FORMAT,), picture="always
 
 class _Frame(NamedTuple):
     own: tuple[int, int]
-    unpadded: tuple[int, int]  # Its size in the graph.
+    unpadded: tuple[int, int]  # The picture's size in the graph's input, before padding.
     is_jpeg: bool
 
 
@@ -95,7 +95,7 @@ class ImageToImage(Task[ImageToImageConfig]):
         return encode_picture(picture, parameters, is_jpeg)
 
     def _levels(self, numbers: Tensors) -> Array:
-        """From 0 to 255, as rows of pixels."""
+        """Returns the output as [H, W, C] pixels on the scale of 0 to 255."""
         values = numbers["pixels"][0]
         levels: Array = ((values.transpose(1, 2, 0) if self.config.planes else values) - self._low) * (
             255 / self._span

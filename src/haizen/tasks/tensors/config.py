@@ -7,5 +7,6 @@ from haizen.tasks.config import TaskConfig
 
 
 class TensorsConfig(TaskConfig, frozen=True, tag="tensors"):
-    # What a build of lower precision must keep of an output, along its last axis. Others keep their numbers.
+    # For each output, what a reduced build must preserve along its last axis. An output that is not listed
+    # must keep its numbers.
     agree_on: dict[str, AgreeOn] = field(default_factory=dict)

@@ -11,14 +11,15 @@ from haizen.core.tensors import Tensors
 from haizen.tasks.common.classes.config import Classes, scores_output
 from haizen.tasks.common.value_ranges import range_of
 
-_ROUNDING = 5e-3  # Enough for a sum of float16 values.
+_ROUNDING = 5e-3  # This allows for a sum of float16 values.
 
 
 def fitted_to_the_graph(classes: Classes, graph: onnx.ModelProto, numbers: Sequence[Tensors]) -> Classes:
-    """A config file describes the model as it was trained, and an export often adds the activation.
+    """Returns the classes with the activation that the graph's output still needs.
 
-    A softmax in any form shows in the reference's answers. A sigmoid shows only in the graph, since logits
-    too may happen to lie between 0 and 1.
+    A config file describes the model as it was trained, but an export often adds the activation. A softmax in
+    any form shows in the reference's answers. A sigmoid shows only in the graph, since logits too may happen
+    to lie between 0 and 1.
     """
     answers = [each["logits"].astype(np.float64) for each in numbers]
     if _are_distributions(answers):
@@ -28,7 +29,7 @@ def fitted_to_the_graph(classes: Classes, graph: onnx.ModelProto, numbers: Seque
         # The softmax of a log-softmax is the softmax itself.
         return replace(classes, activation="softmax", graph_gives="logits")
     low, high = range_of(graph, scores_output([value.name for value in graph.graph.output]))
-    # Probabilities, multiples of them such as percentages, or their logarithms.
+    # Such a range means probabilities, multiples of them such as percentages, or their logarithms.
     if (low >= 0 and high < math.inf) or high <= 0:
         return replace(classes, activation="none", graph_gives="scores")
     return replace(classes, graph_gives="logits")

@@ -17,13 +17,14 @@ _SCORE_TOLERANCE = 0.05
 
 
 class Classifier:
-    """A task lists this before `Task` among its bases."""
+    """A mixin that gives a task its classification methods. List it before `Task` among the bases."""
 
     def __init__(self, classes: Classes, graph: Signature) -> None:
         self._labels = classes.labels
         self._activation = classes.activation
         self._output = scores_output([spec.name for spec in graph.outputs])
-        # Independent scores are each an answer, so the best label alone would prove little.
+        # If the classes are not exclusive, each score is an answer, so comparing only the best would prove
+        # little.
         self._is_exclusive = classes.activation == "softmax" or classes.graph_gives == "distribution"
         self.agreement = (
             "same top-1 class" if self._is_exclusive else f"every score within {_SCORE_TOLERANCE}"
@@ -37,7 +38,7 @@ class Classifier:
 
     def present(self, numbers: Tensors, parameters: Mapping[str, Any], context: Any) -> list[dict[str, Any]]:
         logits = numbers["logits"].astype(np.float64)
-        # Few NumPy calls: after the engine has run, each one starts with cold caches.
+        # This makes few NumPy calls, since each starts with cold CPU caches after the engine has run.
         if not math.isfinite(logits.sum()):
             raise ModelError("the model's scores for this input are not finite numbers")
         count = min(top_k(parameters, DEFAULT_TOP_K), len(logits))

@@ -48,7 +48,7 @@ def timm_classes(config: dict[str, Any]) -> Classes:
 
 
 class UnknownPreprocessing(UnknownTask):
-    """An image classifier's classes are known, so --preprocess can supply the rest."""
+    """Raised for an image classifier whose classes are known, so that --preprocess can supply the rest."""
 
     def __init__(self, reason: UnknownTask, classes: Classes) -> None:
         super().__init__(f"{reason}; --preprocess can say how its photos are prepared")

@@ -14,7 +14,8 @@ from haizen.core.tensors import Array, Shapes, Tensors
 from haizen.tasks.common.images.config import PIXELS_INPUT
 from haizen.tasks.compiling import SavedGraph
 
-# For a format that records no shapes. They differ, so that the export leaves both sides free.
+# These shapes are for a format that records none. They differ, so that the export leaves height and width
+# dynamic.
 EXAMPLE_SHAPES: list[Shapes] = [{"image": (1, 3, 256, 256)}, {"image": (1, 3, 128, 384)}]
 
 
@@ -24,7 +25,7 @@ class Normalisation(NamedTuple):
     mean: tuple[float, float, float]  # In the order of `channels`.
     std: tuple[float, float, float]
     channels: str
-    planes: bool = True  # [N, 3, H, W], and not [N, H, W, 3].
+    planes: bool = True  # True for [N, 3, H, W], and False for [N, H, W, 3].
 
     def applied(self, pixels: Array, graph: Signature) -> Tensors:
         values = ((pixels[..., ::-1] if self.channels == "bgr" else pixels) - np.array(self.mean)) / self.std
@@ -76,6 +77,6 @@ def made_up_photo(random: np.random.Generator, size: tuple[int, int] = (320, 240
 
 
 def photos_of_several_sizes() -> list[bytes]:
-    """The sizes differ because an export may have fixed one."""
+    """Returns synthetic photos of several sizes, so that an export that has fixed the size is noticed."""
     random = np.random.default_rng(0)
     return [made_up_photo(random, size) for size in ((256, 256), (256, 256), (200, 120), (97, 161))]

@@ -15,7 +15,7 @@ class ImageSettings(Struct, frozen=True):
     resample: Resample
     mean: tuple[float, float, float]
     std: tuple[float, float, float]
-    # An odd margin: torchvision rounds its half to even, transformers rounds it down.
+    # How half of an odd margin is rounded: torchvision rounds to even, and transformers rounds down.
     crop_rounding: Literal["even", "down"] = "even"
     fast: bool = True
     channels: Literal["rgb", "bgr"] = "rgb"  # The graph's order, which `mean` and `std` follow.

@@ -81,14 +81,16 @@ def describes_images(files: ModelFiles) -> bool:
 
 
 def processor_of(files: ModelFiles) -> dict[str, Any]:
-    """transformers 5 saves it inside the settings of a whole processor, and reads that file first."""
+    """Returns the image processor's settings. transformers 5 saves them inside processor_config.json, and
+    prefers that file.
+    """
     alone, whole = (read_config(files, name) for name in PROCESSOR_FILES)
     processor: dict[str, Any] = whole.get("image_processor") or alone
     return processor
 
 
 def with_defaults(defaults: dict[str, Any], processor: dict[str, Any]) -> dict[str, Any]:
-    """A null overrides the default, as in transformers, so a switch that is null is off."""
+    """Fills in a processor's defaults. As in transformers, a null overrides one, so a null switch is off."""
     given = defaults | processor
     needed = ["size", "resample"] + ["rescale_factor"] * bool(given["do_rescale"])
     needed += ["image_mean", "image_std"] * bool(given["do_normalize"])
@@ -103,7 +105,9 @@ def with_defaults(defaults: dict[str, Any], processor: dict[str, Any]) -> dict[s
 
 
 def check_that_timm_says_enough(config: dict[str, Any], files: ModelFiles) -> None:
-    """timm's defaults hold for weights that timm loads. For an exported graph they would be a guess."""
+    """Raises UnknownTask if an exported graph's config omits its input size, mean or std. timm's defaults
+    hold for weights that timm loads, but for an exported graph they would be a guess.
+    """
     given = config.get("pretrained_cfg", config)
     is_exported = {"model.safetensors", "pytorch_model.bin"}.isdisjoint(files.names)
     if is_exported and (missing := [key for key in ("input_size", "mean", "std") if not given.get(key)]):
@@ -111,7 +115,7 @@ def check_that_timm_says_enough(config: dict[str, Any], files: ModelFiles) -> No
 
 
 def timm_preprocessing(config: dict[str, Any]) -> dict[str, Any]:
-    """Its `pretrained_cfg`, with the input's size as the model's own arguments change it."""
+    """Returns the config's `pretrained_cfg`, with the input size adjusted by the model's own arguments."""
     known, only = (*_TIMM_KEYS, *_TIMM_PREPROCESSING_KEYS), {"label_offset": 0, "do_pooling": True}
     given = dict(config.get("pretrained_cfg", config))
     check_keys("config.json", given, known, only)

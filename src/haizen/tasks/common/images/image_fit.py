@@ -21,7 +21,7 @@ try:
 except ImportError:  # It has no wheels for Arm.
     simd = None
 
-# Reducing all the way to the target moves pixels by 3.5/255 on average; stopping at twice it, by 0.24/255.
+# Decoding at the target size changes pixels by 3.5/255 on average, and at twice that size by only 0.24/255.
 _MIN_OVERSAMPLING = 2
 # The exact path would blow a very thin image up to gigabytes before cropping it.
 _MAX_EXACT_PIXELS = 20_000_000
@@ -86,7 +86,10 @@ def upright_size(file: ImageFile) -> tuple[int, int]:
 def resize_image(
     file: ImageFile, size: tuple[int, int], resample: Resample, fast: bool, antialias: bool
 ) -> Array:
-    """All of it, upright, at that width and height. Without `antialias`, it is OpenCV's bilinear."""
+    """Resizes the whole upright image to (width, height).
+
+    Without `antialias`, it matches OpenCV's bilinear.
+    """
     if antialias:
         x, y = (_Axis(side, new, 0, new) for side, new in zip(upright_size(file), size, strict=True))
         return _fit(file, x, y, resample, fast)
@@ -95,7 +98,7 @@ def resize_image(
 
 
 def _interpolated(pixels: Array, size: int, axis: int) -> Array:
-    """Each from its two nearest, however far the picture shrinks. Weights are in 256ths."""
+    """Resizes one axis, blending only the two nearest pixels for each result. Weights are in 256ths."""
     last = pixels.shape[axis] - 1
     centres = ((np.arange(size) + 0.5) * (last + 1) / size - 0.5).clip(0, last)
     before = centres.astype(np.intp)
@@ -116,7 +119,7 @@ def _fit(file: ImageFile, x: _Axis, y: _Axis, resample: Resample, fast: bool) ->
         resized = upright.resize((x.resized, y.resized), Image.Resampling[resample.upper()])
         return np.asarray(resized.crop((x.offset, y.offset, x.offset + x.kept, y.offset + y.kept)))
 
-    # Turning the small result costs nothing, so find the crop in the image as it is stored.
+    # Rotating the small result is nearly free, so the crop is located in the image as it is stored.
     x, y = x.reversed() if orientation.mirrored else x, y.reversed() if orientation.flipped else y
     if orientation.transposed:
         x, y = y, x
@@ -163,7 +166,8 @@ class _SimdResizer(threading.local):
 
     def resize(self, rgb: Array, box: Box) -> Array:
         left, top, right, bottom = box
-        # A hair inside the box: the resizer refuses one that rounding has pushed past the image's edge.
+        # The box is shrunk very slightly, since the resizer refuses one that rounding has pushed past the
+        # edge.
         self._options.crop_box = simd.CropBox(
             left, top, (right - left) * (1 - 1e-12), (bottom - top) * (1 - 1e-12)
         )
@@ -172,7 +176,8 @@ class _SimdResizer(threading.local):
         return np.frombuffer(self._target.get_buffer(), np.uint8).reshape(self._shape)
 
 
-_simd_resizer = functools.lru_cache(16)(_SimdResizer)  # A detector's size may follow each picture's.
+# The cache is bounded, since a detector's input size may follow each picture's.
+_simd_resizer = functools.lru_cache(16)(_SimdResizer)
 
 
 def _resize_with_simd(rgb: Array, box: Box, width: int, height: int, resample: Resample) -> Array:

@@ -1,4 +1,4 @@
-"""An image model's own library, from a file onwards. Each is imported only when it is loaded."""
+"""Runs an image model's own library on image files, for comparison. The libraries are imported lazily."""
 
 import functools
 import io
@@ -15,15 +15,19 @@ from haizen.tasks.common.images.image_config import timm_preprocessing
 from haizen.tasks.config_files import is_installed, read_config
 from haizen.tasks.library import Library
 
-_SIZES = ((331, 250), (187, 402))  # Wide and tall, with odd margins around a crop.
-_LEVELS = 1.5  # Of 255.
+_SIZES = ((331, 250), (187, 402))  # One is wide and one tall, and both leave odd margins around a crop.
+_LEVELS = 1.5  # Pixels may differ by this many levels of 255.
 _LOCAL: dict[str, Any] = {"local_files_only": True, "trust_remote_code": False}
 
 
 def image_library(
     files: ModelFiles, std: Sequence[float], model: Any = None, has_weights: bool = False
 ) -> Callable[[], Library] | None:
-    """None if it is not installed, or if the config was written by hand and so belongs to no library."""
+    """Returns a function that loads the model's library.
+
+    Returns None if the library is not installed, or if the config was written by hand and so belongs to no
+    library.
+    """
     config = read_config(files, "config.json")
     if "architecture" in config:
         is_its_own = "first_conv" in config.get("pretrained_cfg", config) or model is not None
@@ -67,7 +71,7 @@ def _timm_library(files: ModelFiles, std: Sequence[float], model: Any, has_weigh
 def _transformers_library(files: ModelFiles, std: Sequence[float], model: Any, has_weights: bool) -> Library:
     import transformers
 
-    # Pillow's pixels, which are haizen's exact ones. torchvision's differ by a level here and there.
+    # The Pillow backend gives haizen's exact pixels. torchvision's sometimes differ by one level.
     processor = transformers.AutoImageProcessor.from_pretrained(files.root, backend="pil", **_LOCAL)
 
     def inputs(data: bytes) -> Tensors:

@@ -40,7 +40,8 @@ class TextEncoder:
         }
 
     def _encode_what_is_used(self, text: str) -> Encoding:
-        """A tokenizer takes hundreds of bytes for each character, so a long text is read only in part.
+        """Tokenizes only as much of a long text as the model reads, since each character costs hundreds of
+        bytes.
 
         Cutting a text can change the tokens before the cut. So the part grows until two cuts that lie
         far apart both overflow and keep the same tokens.

@@ -1,4 +1,4 @@
-"""A text model's own library, from a text onwards. It is imported only when it is loaded."""
+"""Runs a text model's own library on texts, for comparison. The library is imported lazily."""
 
 from collections.abc import Callable
 from typing import Any
@@ -24,7 +24,7 @@ _LONGEST_ANSWERED = 512  # In tokens. A longer text would add seconds to the com
 
 
 def load_tokenizer(files: ModelFiles) -> tuple[Any, str]:
-    """transformers' tokenizer, and the text of the tokenizer.json that it amounts to."""
+    """Returns transformers' tokenizer, and the text of an equivalent tokenizer.json."""
     import transformers
 
     try:

@@ -9,8 +9,9 @@ from haizen.tasks.config_files import UnknownTask, read_config
 
 # These models' positions start after the padding index, so two of them hold no token.
 _OFFSET_POSITIONS = ("roberta", "xlm-roberta", "camembert", "mpnet")
-_TOKENS_IF_UNLIMITED = 512  # For a model whose files set no limit. A text that is cut is reported.
-_NO_LIMIT = 10**9  # transformers writes a number above this for a tokenizer that has none.
+# This applies if a model's files set no limit. The client is told when a text is truncated.
+_TOKENS_IF_UNLIMITED = 512
+_NO_LIMIT = 10**9  # transformers writes a number above this for a tokenizer with no limit.
 SENTENCE_MODEL_FILE = "config_sentence_transformers.json"
 # sentence-transformers takes the first of these that holds anything.
 _ENCODER_FILES = tuple(
@@ -53,6 +54,6 @@ def _max_tokens(config: dict[str, Any], tokenizer: dict[str, Any]) -> int:
 
 
 def encoder_file(files: ModelFiles) -> tuple[str, dict[str, Any]]:
-    """Its name and its settings."""
+    """Returns the name and contents of sentence-transformers' config file for the encoder."""
     found = ((name, read_config(files, name)) for name in _ENCODER_FILES)
     return next(((name, settings) for name, settings in found if settings), ("", {}))

@@ -55,7 +55,7 @@ _LIKE_BERT = re.compile(
 
 
 def tokenizer_settings(files: ModelFiles) -> dict[str, Any]:
-    """Raises UnknownTask for a setting that no route reproduces."""
+    """Returns the tokenizer's settings. Raises UnknownTask for one that haizen cannot reproduce."""
     settings: dict[str, Any] = read_config(files, CONFIG_FILE)
     check_keys(CONFIG_FILE, settings, (*_HONOURED, *_HARMLESS), _ONLY)
     truncation = read_config(files, TOKENIZER_FILE).get("truncation") or {}
@@ -65,14 +65,20 @@ def tokenizer_settings(files: ModelFiles) -> dict[str, Any]:
 
 
 def tokenizer_class(files: ModelFiles) -> str:
-    """What transformers would build, by its own name or its model's. Without CONFIG_FILE, it only guesses."""
+    """Returns the tokenizer class or model type by which transformers would build the tokenizer.
+
+    Without CONFIG_FILE transformers only guesses, so the result is then empty.
+    """
     config, settings = read_config(files, "config.json"), read_config(files, CONFIG_FILE)
     named = settings.get("tokenizer_class") or config.get("tokenizer_class") or config.get("model_type")
     return str(named) if named and CONFIG_FILE in files.names else ""
 
 
 def read_tokenizer(files: ModelFiles) -> Tokenizer:
-    """As transformers would load it, but without transformers. Raises UnknownTask where that is unclear."""
+    """Loads the tokenizer as transformers would, without importing it.
+
+    Raises UnknownTask if that is unclear.
+    """
     try:
         tokenizer = Tokenizer.from_str(files.path(TOKENIZER_FILE).read_text(encoding="utf-8-sig"))
     except Exception as error:  # The library raises nothing narrower.
@@ -89,7 +95,7 @@ def read_tokenizer(files: ModelFiles) -> Tokenizer:
 
 
 def add_lowercasing(tokenizer: Tokenizer) -> None:
-    """As sentence-transformers does for `do_lower_case`. Special tokens keep their case."""
+    """Adds lowercasing, as sentence-transformers does for `do_lower_case`. Special tokens keep their case."""
     steps = [tokenizer.normalizer] if tokenizer.normalizer else []
     tokenizer.normalizer = normalizers.Sequence([normalizers.Lowercase(), *steps])
 
@@ -138,7 +144,9 @@ def _override(tokenizer: Tokenizer, settings: dict[str, Any], named: str) -> Non
 
 
 def _check_the_text(tokenizer: Tokenizer, settings: dict[str, Any]) -> None:
-    """Classes differ in which of these settings they heed, so each must say what the tokenizer does."""
+    """Checks that the normalisation settings match what tokenizer.json does. transformers' classes differ in
+    which settings they obey, so the result is certain only if both agree.
+    """
 
     def normalised(text: str) -> str:
         return str(tokenizer.normalizer.normalize_str(text)) if tokenizer.normalizer else text
@@ -159,7 +167,7 @@ def _check_the_text(tokenizer: Tokenizer, settings: dict[str, Any]) -> None:
 
 
 def _check_the_ends(tokenizer: Tokenizer, settings: dict[str, Any]) -> None:
-    """A class builds the tokens around a text, and the unknown token, from the names in its settings."""
+    """Checks that the start, end and unknown tokens match the settings, where transformers reads them."""
     encoding = tokenizer.encode("a")
     tokens, is_added = encoding.tokens or [""], encoding.special_tokens_mask or [0]
     for end, switch, names in ((0, "add_bos_token", "cls bos"), (-1, "add_eos_token", "sep eos cls")):
