@@ -1,17 +1,19 @@
-"""What a front, its liaison and the nodes say to each other, in the frames of `runtime.framing`.
+"""The messages between a front, its Ray driver and the nodes, in the frames of `runtime.framing`.
 
-The liaison is the process that holds the front's connection to Ray:
-    front -> liaison   (SEAT, number, a Wish as JSON), (COUNT, number, None), (LEAVE, number, None)
-    liaison -> front   (JOINED, "") or (FAILED, why) once, then
-                       (number, a Seat as JSON or the count of nodes, why there is none)
-Requests do not pass through Ray. The front connects to a seat's port, opens each connection with
-`GREETING`, and has a line to the seat and then one connection for each of the worker's sockets:
-    front -> seat      a Lodging as MessagePack
-    seat -> front      (PULSE, (the worker's CPU ticks, whether it is stopped)) and (PRINTED, bytes) at any
+The driver is the process that holds the front's connection to Ray:
+    front -> driver    (ACTOR, number, a PlacementRequest as JSON), (COUNT, number, None) or
+                       (LEAVE, number, None)
+    driver -> front    (JOINED, "") or (FAILED, why) once, then
+                       (number, an ActorAddress as JSON or the count of nodes, why there is none)
+
+Requests do not pass through Ray. The front connects to a replica actor's port, and opens each connection
+with `GREETING`. The first is the control connection, numbered `THE_LINE`, and one more follows for each of
+the worker's sockets. Closing the control connection ends the worker. It carries:
+    front -> actor     a WorkerConfig as MessagePack
+    actor -> front     (PULSE, (the worker's CPU ticks, whether it is stopped)) and (PRINTED, bytes) at any
                        time; (FAILED, why) or (PREPARED, (launch, limits)); then (EXITED, how)
-Closing the line ends the worker.
 
-A batch job's flow is the process that runs its Ray Data pipeline. A block is some records:
+A batch job's flow is the process that runs its Ray Data pipeline. A block is a group of records:
     front -> flow      a Flow as JSON
     flow -> front      (JOINED, "") or (FAILED, why) once, (COUNT, workers), then any of
                        (ANSWERED, (block's number, Answers)) and (FAILED, why)
