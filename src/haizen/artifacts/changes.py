@@ -12,10 +12,11 @@ from haizen.artifacts.step_files import paths_of_steps
 from haizen.core.model_spec import CompileOrder
 from haizen.host.files import cache_key, home_folder
 
-CONTEXT_MARK = ".haizen-image"  # In a folder that `haizen image` wrote, perhaps beside the model.
+# This file marks a folder that `haizen image` wrote, which may lie beside the model.
+CONTEXT_MARK = ".haizen-image"
 MAX_FILES = 20_000
 _DEPTH_WITHOUT_CODE = 2
-LOGS = (".log", ".out", ".err", ".ipynb")  # An open notebook saves itself.
+LOGS = (".log", ".out", ".err", ".ipynb")  # An open notebook saves itself, as a log does.
 CODE_AND_WEIGHTS = (
     ".py", "requirements.txt", ".haizen", ".onnx", ".pt", ".pt2", ".pth", ".safetensors", ".bin", ".pkl",
     ".joblib", ".npy", ".npz", ".pb", ".h5", ".keras", ".tflite",
@@ -25,12 +26,15 @@ Marks = dict[Path, tuple[int, int]]
 
 
 def fingerprint_of(order: CompileOrder, of_every_file: bool = False) -> str:
-    """It may block. A remote source counts as unchanged."""
+    """Returns a digest of the model's files' times and sizes. It may block, and ignores remote sources."""
     return cache_key(sorted((str(path), mark) for path, mark in model_marks(order, of_every_file).items()))
 
 
 def model_marks(order: CompileOrder, of_every_file: bool = False) -> Marks:
-    """Beside code there may be logs and outputs, so only code and weights count unless all are asked for."""
+    """Returns the mtime and size of each of the model's local files.
+
+    Logs and outputs may lie beside code, so there only code and weights count, unless `of_every_file`.
+    """
     settings = {"detection": order.spec.detection_text, "preprocess": order.spec.preprocess}
     paths = [Path(each or "") for key, each in settings.items() if is_a_file_setting(key, each)]
     found = marks_of_files(path.expanduser().absolute() for path in paths)
@@ -49,7 +53,7 @@ def model_marks(order: CompileOrder, of_every_file: bool = False) -> Marks:
 
 
 def _files_of_steps(source: str) -> Iterator[Path]:
-    """Wherever they are. The code beside a step's counts too, since it may be imported."""
+    """Yields the files that a pipeline's steps name, and the Python files that their code may import."""
     for path in paths_of_steps(source):
         yield from itertools.islice(files_under(path), MAX_FILES) if path.is_dir() else [path]
         if path.suffix == ".py":
@@ -57,8 +61,8 @@ def _files_of_steps(source: str) -> Iterator[Path]:
 
 
 def files_under(root: Path) -> Iterator[Path]:
-    """All that may be a model's: no hidden folder, virtual environment, or file of haizen's own."""
-    seen = {home_folder().resolve()}  # Links are followed, and may lead in a circle.
+    """Yields the files under `root`, skipping hidden folders, virtual environments and haizen's own."""
+    seen = {home_folder().resolve()}  # Symlinks are followed, and may form a cycle.
     for folder, folders, names in os.walk(root, followlinks=True):
         here = Path(folder)
         if here.resolve() in seen or (here != root and "pyvenv.cfg" in names) or CONTEXT_MARK in names:
@@ -70,7 +74,7 @@ def files_under(root: Path) -> Iterator[Path]:
 
 
 def marks_of(source: str) -> Marks:
-    """Quick enough to ask several times a second."""
+    """Returns the mtime and size of each watched file, quickly enough to poll several times a second."""
     return marks_of_files(_watched(source))
 
 
@@ -89,7 +93,9 @@ def changed_among(files: Mapping[str, tuple[int, int]]) -> list[str]:
 
 
 def not_written_to(files: Mapping[str, tuple[int, int]]) -> dict[str, tuple[int, int]]:
-    """Ask once a model has answered. Files that changed by then are taken to be ones that it writes."""
+    """Returns the unchanged files. Call it once the model has answered: a file that has changed by then is
+    assumed to be one that the model writes.
+    """
     written = set(changed_among(files))
     return {name: mark for name, mark in files.items() if name not in written}
 
@@ -101,7 +107,7 @@ def _watched(source: str) -> Iterator[Path]:
         yield path
     yield from _files_of_steps(source)
     if path.suffix.lower() in YAML_SUFFIXES:
-        python = str(path), ""  # The code beside it counts, as it does beside a Python file.
+        python = str(path), ""  # Code beside a pipeline's YAML is watched as for a Python source.
     if python and path.exists():
         yield path.with_name("requirements.txt")
     elif not path.is_dir():
@@ -109,7 +115,7 @@ def _watched(source: str) -> Iterator[Path]:
     for folder, folders, files in os.walk(path.parent if python else path):
         names = [name for name in files if name[0] != "." and (not python or name.endswith(".py"))]
         yield from (Path(folder, name) for name in names)
-        # Deep down, a folder with no code is taken to lead to none: it may be a large data set.
+        # The walk stops at a deep folder with no code, because it may be a large data set.
         is_shallow = len(Path(folder).parts) - len(path.parts) < _DEPTH_WITHOUT_CODE
         is_code = "pyvenv.cfg" not in files and (names or not python or is_shallow)
         folders[:] = [name for name in folders if Path(folder, name) != home_folder()]

@@ -9,7 +9,7 @@ from pathlib import Path
 class ModelFiles:
     """One file or a folder. Remote files are fetched only when `path` asks for them."""
 
-    source: str  # As the user wrote it, for messages.
+    source: str  # The source as the user wrote it, for use in messages.
     root: Path
     names: tuple[str, ...]
     is_folder: bool

@@ -1,4 +1,4 @@
-"""What tells one model from another at the same address, beyond the code and weights of `changes`."""
+"""Tells models at the same address apart, by more than the code and weights that `changes` tracks."""
 
 import contextlib
 import os
@@ -15,10 +15,14 @@ from haizen.host.files import cache_key, sha256_of
 
 
 def remote_fingerprint(order: CompileOrder) -> str:
-    """Of what was fetched for it, so ask once it has loaded. Empty for a local model. It may block."""
+    """Returns a digest of the files fetched for a model, or "" for a local model.
+
+    Call it after the model has loaded. It may block.
+    """
     found = [_contents_of(file_in(order.source))] if is_fetched(order.source) else []
     if (artifacts := order.spec.artifacts) and is_fetched(artifacts):
-        with contextlib.suppress(SetupError):  # A program may read them with a client and rights of its own.
+        # A program may read its artifacts with its own client and credentials, which we may lack.
+        with contextlib.suppress(SetupError):
             found.append(_contents_of(artifacts))
     return cache_key(found) if found else ""
 
@@ -32,7 +36,7 @@ def _contents_of(source: str) -> str:
 
 
 def files_beside_the_code(order: CompileOrder, output: str) -> dict[str, tuple[int, int]]:
-    """Settings, labels and whatever else code may read, each with its time and size."""
+    """Returns the mtime and size of the other files that code may read, such as settings and labels."""
     written = Path(output).absolute()
 
     def counts(path: Path) -> bool:

@@ -1,4 +1,4 @@
-"""Which kind of thing a source is, and so who prepares it."""
+"""Decides which kind of source a model has, and so which function prepares it."""
 
 import contextlib
 import os
@@ -19,7 +19,7 @@ _PYTHON = re.compile(r"(.+\.py)(?::([^:/]*))?")
 class Kind:
     noun: str
     prepare: str  # The registered child function that makes a Launch of a CompileOrder.
-    is_unpacked: bool = False  # It needs the order's `output`, for as long as it is served.
+    is_unpacked: bool = False  # If so, it needs the order's `output` folder while it is served.
 
 
 MODEL = Kind("a model", "prepare-model")
@@ -27,11 +27,11 @@ PYTHON = Kind("Python code", "prepare-python")
 ARCHIVE = Kind("a TorchServe or SageMaker archive", "prepare-torchserve", is_unpacked=True)
 PROGRAM = Kind("an HTTP program", "prepare-program")
 ROUTINE = Kind("a Custom Prediction Routine", "prepare-routine", is_unpacked=True)
-# Its `prepare` gives a plan of steps, and not a Launch.
+# A pipeline's `prepare` returns a plan of steps instead of a Launch.
 PIPELINE = Kind("a pipeline", "plan-pipeline", is_unpacked=True)
 
 YAML_SUFFIXES = (".yaml", ".yml")
-PIPELINE_FILE = "pipeline.yaml"  # What makes a folder a pipeline.
+PIPELINE_FILE = "pipeline.yaml"  # This file makes a folder a pipeline.
 _MAKES_A_PIPELINE = re.compile(
     r"^[^#\n]*\bhaizen\.Pipeline\(|^from haizen import (\([^)]*|[^#\n]*)\bPipeline\b", re.MULTILINE
 )
@@ -42,7 +42,7 @@ _IMPORTS_A_ROUTINES_BASE = re.compile(
 
 
 def kind_for(order: CompileOrder) -> Kind:
-    """How it is to be run counts for more than what its source looks like."""
+    """Returns an order's kind. A command or a routine's variables override what the source looks like."""
     if order.spec.command:
         return PROGRAM
     if any(map(order.spec.env.get, ROUTINE_VARIABLES)):
@@ -67,7 +67,7 @@ def kind_of(source: str) -> Kind:
 
 
 def _holds_a_pipeline(folder: str) -> bool:
-    """A model's folder may have a file of that name for another purpose."""
+    """Checks the contents of pipeline.yaml, since a model may use that name for something else."""
     with contextlib.suppress(OSError, ValueError, RuntimeError):
         text = searchable_text(Path(folder, PIPELINE_FILE).expanduser().read_bytes())
         has_steps = re.search(r"\bsteps\W?\s*:", text) and re.search(
@@ -78,7 +78,7 @@ def _holds_a_pipeline(folder: str) -> bool:
 
 
 def _names_a_pipeline(file: str, name: str) -> bool:
-    """A file that makes one also holds its functions, which can still be served by name."""
+    """Whether FILE.py[:NAME] names a pipeline. The functions in such a file can still be served by name."""
     with contextlib.suppress(OSError):
         code = searchable_text(Path(file).expanduser().read_bytes())
         assignment = rf"^{re.escape(name)}\s*(:[^=\n]*)?=[\s(]*(haizen\.)?Pipeline\("
@@ -96,12 +96,12 @@ def _path_in(source: str) -> str:
 
 
 def is_fetched(source: str) -> bool:
-    """From a URL, a bucket or the hub."""
+    """Whether the source is a URL, a bucket address or a name on the Hugging Face Hub."""
     return "://" in source or source.startswith("hf:")
 
 
 def is_a_path(given: str) -> bool:
-    """And not a URL, a name on the hub, or JSON."""
+    """Whether the text is a local path, rather than a URL, a name on the hub, or JSON."""
     return "://" not in given and not given.lstrip().startswith(("hf:", "{", "["))
 
 
@@ -112,7 +112,7 @@ def split_python_source(source: str) -> tuple[str, str] | None:
 
 
 def is_bundle(path: Path) -> bool:
-    """By its contents, whatever its name. A bundle that is cut short still opens like one."""
+    """Recognises a bundle by its contents, even if it is misnamed or truncated."""
     try:
         if (names := names_in(path)) is not None:
             return "manifest.json" in names

@@ -1,4 +1,4 @@
-"""From a source, as users write it, to its files."""
+"""Resolves a source, as users write it, to its files."""
 
 import re
 from pathlib import Path
@@ -15,7 +15,9 @@ from haizen.host.http import is_loopback
 
 
 def locate(source: str, refresh: bool = False) -> ModelFiles:
-    """What was downloaded before is used without touching the network, unless `refresh` is set."""
+    """Finds or downloads a source's files. Unless `refresh` is set, a URL or a hub model that was downloaded
+    before is used without the network. A bucket is always checked for changes.
+    """
     if source.startswith("hf:"):
         return hub_files(source, refresh)
     if source.startswith(("https://", "http://")):

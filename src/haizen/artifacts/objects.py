@@ -1,4 +1,4 @@
-"""Files by address, whether they are local or in a bucket."""
+"""Lists, reads and writes files by address, whether they are local or in a bucket."""
 
 import errno
 import fnmatch
@@ -22,9 +22,9 @@ _LITTER = ("Thumbs.db", "desktop.ini", "__MACOSX", "_SUCCESS")
 
 class Entry(NamedTuple):
     address: str
-    name: str  # Within the folder that was asked for, or that a pattern starts from.
+    name: str  # The path relative to the requested folder, or to the folder where a pattern starts.
     size: int
-    mark: int | str  # It changes with the file.
+    mark: int | str  # The mtime or the etag, which changes with the file.
 
 
 def is_remote(address: str) -> bool:
@@ -32,14 +32,14 @@ def is_remote(address: str) -> bool:
 
 
 def anchored(given: str) -> str:
-    """A path that leads to one place from any working folder. A last slash stays, since it means a folder."""
+    """Makes a local path absolute. A trailing slash is kept, since it means a folder."""
     if "://" in given or given in ("", "-"):
         return given
     return os.path.join(Path.cwd(), os.path.expanduser(given))  # noqa: PTH111, PTH118
 
 
 def find_entries(given: str) -> list[Entry]:
-    """A file, those anywhere in a folder, or those that match a pattern, by name. None that is hidden."""
+    """Lists a file, a folder's whole tree or a pattern's matches, sorted and without hidden files."""
     if (scheme := re.match(r"[a-z][a-z0-9+]*://", given)) and not is_remote(given):
         raise Missing(f"{scheme[0]} is not supported here; use a path, s3:// or gs://")
     is_pattern = bool(_WILDCARD.search(given)) and not os.path.lexists(given)
@@ -81,7 +81,7 @@ def _walk(top: str) -> Iterator[str]:
     def refuse(error: OSError) -> None:
         raise SetupError(f"{error.filename}: {error.strerror}")
 
-    seen = set()  # Links are followed, and may lead in a circle.
+    seen = set()  # Symlinks are followed, and may form a cycle.
     for folder, folders, names in os.walk(top, onerror=refuse, followlinks=True):
         if (real := os.path.realpath(folder)) in seen:
             folders.clear()
@@ -104,12 +104,12 @@ def _on_the_disk(given: str, root: str, is_pattern: bool) -> Iterator[Entry]:
         if Path(path).is_file():
             status = Path(path).stat()
             yield Entry(path, name, status.st_size, status.st_mtime_ns)
-        elif not Path(path).exists():  # A broken link is a record, and a bad one.
+        elif not Path(path).exists():  # A broken link is listed, so that it is reported as a bad record.
             yield Entry(path, name, 0, 0)
 
 
 def check_unchanged(entry: Entry) -> None:
-    """Ask after reading it: then what was read is what was listed."""
+    """Raises Changed unless the file is as it was listed. Call it after reading the file."""
     if is_remote(entry.address):
         stored = buckets.service_of(entry.address).head(entry.address)
         is_the_same = stored is not None and stored.etag == entry.mark
@@ -127,7 +127,7 @@ def is_as_listed(status: os.stat_result, entry: Entry) -> bool:
 
 
 def read_entry(entry: Entry, limit: int) -> bytes:
-    """What is wrong with this one file is BadInput. A store's fault, or a change, is a SetupError."""
+    """Raises BadInput for a fault of this one file, and SetupError if the store fails or it changed."""
     if entry.size > limit:
         raise TooLarge(f"the file has {entry.size:,} bytes, which is over the limit of {limit / MB:g} MB")
     if is_remote(entry.address):
@@ -144,20 +144,20 @@ def read_entry(entry: Entry, limit: int) -> bytes:
 
 
 def local_copy(entry: Entry) -> Entry:
-    """The same bytes, as a file on this machine."""
+    """Returns an entry for the same bytes on this machine, downloading them if needed."""
     if not is_remote(entry.address):
         return entry
     files = buckets.bucket_files(entry.address, refresh=False)
     listed = buckets.Stored(buckets.split(entry.address)[1], str(entry.mark), entry.size)
     if files.root.stem != buckets.digest_of({"": listed}):
-        check_unchanged(entry)  # If it is the store that failed, this says so.
+        check_unchanged(entry)  # If the store was unreachable, this raises that error instead.
         raise Changed(entry.address)
     path = files.path(files.names[0])
     return Entry(str(path), entry.name, entry.size, path.stat().st_mtime_ns)
 
 
 def exists(address: str) -> bool:
-    """A folder counts only if something is in it."""
+    """Whether the address holds anything. An empty folder or an empty local file does not count."""
     if is_remote(address):
         return bool(buckets.live_listing(address, limit=None))
     path = Path(address)

@@ -10,7 +10,7 @@ from haizen.core.settings import NAMED_PREPROCESSING
 
 
 def file_in(source: str) -> str:
-    """Without the :NAME of a Python file."""
+    """Returns the source without the :NAME that may follow a Python file."""
     return (split_python_source(source) or (source,))[0]
 
 
@@ -22,7 +22,7 @@ def is_a_file_setting(key: str, given: str | None) -> bool:
 
 
 def located(settings: dict[str, Any], base: Path, must_exist: bool = True) -> dict[str, Any]:
-    """With its paths made absolute, since the server has another working folder."""
+    """Returns the settings with absolute paths, since the server has another working directory."""
     found = dict(settings)
     for name in PATH_KEYS:
         if not isinstance(given := found.get(name), str | os.PathLike) or not (given := os.fspath(given)):
@@ -37,6 +37,6 @@ def located(settings: dict[str, Any], base: Path, must_exist: bool = True) -> di
 
 
 def files_named(spec: ModelSpec) -> list[str]:
-    """Those on this machine."""
+    """Returns the local files and folders that the settings name."""
     given = {name: getattr(spec, name) for name in PATH_KEYS}
     return [file_in(each) for name, each in given.items() if is_a_file_setting(name, each)]

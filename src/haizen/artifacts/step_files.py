@@ -16,7 +16,7 @@ _KEYS = (*PATH_KEYS, "script", "python_code_path", "model_loading_path")
 
 
 def paths_of_steps(source: str, seen: set[Path] | None = None) -> Iterator[Path]:
-    """For a pipeline, its own file and what that names, through any pipelines within it."""
+    """Yields a pipeline's file and the paths that it names, including those of nested pipelines."""
     if kind_of(source) is not PIPELINE:
         return
     file, seen = Path(file_in(source)).expanduser().absolute(), seen or set()

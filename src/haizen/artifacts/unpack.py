@@ -16,12 +16,12 @@ from haizen.core.settings import MAX_BUNDLE_BYTES, MB
 from haizen.serialization import zips
 
 _SETTING = "HAIZEN_MAX_UNPACKED_MB"
-# Weights hardly compress, so only a bomb grows by this much.
+# Weights hardly compress, so only a decompression bomb grows by this factor.
 _MAX_GROWTH = 100
 _ALWAYS_ALLOWED_BYTES = 1000 * MB
 _MAX_MEMBERS = 200_000
 _MAX_LINK_BYTES = 4096
-_MAX_DEPTH = 100  # Much of Python walks folders by recursion.
+_MAX_DEPTH = 100  # Much of Python's library walks folders recursively, and would overflow the stack.
 _MAX_HEADER_BYTES = 1 * MB
 _CORRUPTION = (*zips.CORRUPTION, tarfile.TarError, gzip.BadGzipFile, lzma.LZMAError)
 
@@ -38,14 +38,14 @@ class _Member:
 
 class _TarInfo(tarfile.TarInfo):
     def _proc_member(self, archive: tarfile.TarFile) -> tarfile.TarInfo:
-        """tarfile's hook for subclasses. It would read a long name or a list of attributes of any size."""
+        """Limits a header's size, since tarfile would read a long name or attributes of any length."""
         if not self.isreg() and self.size > _MAX_HEADER_BYTES:
             raise tarfile.TarError(f"a member's header is over the limit of {_MAX_HEADER_BYTES // MB} MB")
         return super()._proc_member(archive)  # type: ignore[misc,no-any-return]
 
 
 def unpack(archive: Path, folder: Path, origin: str) -> None:
-    """`folder` is new. Nothing is written outside it, and no link in it leads out."""
+    """Unpacks into the new `folder`. Nothing is written outside it, and no link may point outside it."""
     limit, written = _limit_for(archive), 0
     folder.mkdir(parents=True)
     root, links = folder.resolve(), []
@@ -68,7 +68,7 @@ def unpack(archive: Path, folder: Path, origin: str) -> None:
 
 
 def inside_wrappers(folder: Path) -> Path:
-    """People pack a folder as often as its contents."""
+    """Descends through lone top-level folders, since people pack a folder as often as its contents."""
     entries = [each for each in folder.iterdir() if each.name != "__MACOSX" and each.name[0] != "."]
     is_wrapper = len(entries) == 1 and entries[0].is_dir() and entries[0].name != "code"
     return inside_wrappers(entries[0]) if is_wrapper and not entries[0].is_symlink() else folder
@@ -101,11 +101,12 @@ def _members(archive: Path, origin: str, limit: float) -> Iterator[_Member]:
 
 def _zip_members(archive: Path, origin: str, limit: float) -> Iterator[_Member]:
     with zipfile.ZipFile(archive) as opened:
-        listed = opened.infolist()  # Unlike a tar, it can be refused before anything is written.
+        listed = opened.infolist()  # A zip lists its sizes, so it can be refused before any write.
         _check_totals(len(listed), sum(info.file_size for info in listed), limit, origin)
         for info in listed:
             name, mode = info.filename.replace("\\", "/"), info.external_attr >> 16
-            with zips.open_member(opened, info, is_trusted=True) as content:  # At most its declared size.
+            # zipfile reads no more than the member's declared size.
+            with zips.open_member(opened, info, is_trusted=True) as content:
                 if stat.S_ISLNK(mode):
                     yield _Member(name, "link", target=os.fsdecode(content.read(_MAX_LINK_BYTES)))
                 else:
@@ -123,7 +124,7 @@ def _tar_members(archive: Path) -> Iterator[_Member]:
                 yield _Member(info.name, "link" if info.issym() else "hard link", target=info.linkname)
             else:
                 yield _Member(info.name, "folder" if info.isdir() else "device")
-        # gzip's checksum follows the padding, where tarfile never looks.
+        # This read checks gzip's checksum, which follows the padding where tarfile stops.
         opened.fileobj.read(MB)
 
 
@@ -149,7 +150,7 @@ def _write(root: Path, path: Path, member: _Member, origin: str) -> None:
 
 
 def _make_links(root: Path, links: list[tuple[Path, _Member]], origin: str) -> None:
-    """They come last, so that nothing is written through one."""
+    """Creates the symlinks. They come last, so that no file is written through one."""
 
     def check(path: Path, member: _Member) -> None:
         if not Path(os.path.realpath(path)).is_relative_to(root):

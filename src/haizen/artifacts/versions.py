@@ -25,10 +25,10 @@ class FolderConfig:
 
     latest: int | None = 1  # How many of the highest versions are served; None is all.
     only: frozenset[int] | None = None
-    file: str = ""  # The model's, in each version's folder.
-    usual_file: str = ""  # The model's if it is there, and no `file` is named.
+    file: str = ""  # The name of the model's file in each version's folder.
+    usual_file: str = ""  # This file is used if it exists and no `file` is named.
     reshapes: tuple[Reshape, ...] = ()
-    is_unbatched: bool | None = None  # Whether no tensor's first axis is a batch, if it says.
+    is_unbatched: bool | None = None  # Whether tensors lack a batch axis, or None if the config does not say.
 
 
 FOLDER_CONFIGS = Registry[Callable[[bytes], FolderConfig]]("folder_configs")
@@ -37,7 +37,7 @@ FOLDER_CONFIGS = Registry[Callable[[bytes], FolderConfig]]("folder_configs")
 @dataclass(frozen=True)
 class Version:
     source: str
-    fingerprint: object = None  # It changes when any of its files does.
+    fingerprint: object = None  # This changes when any of the version's files does.
     latest: int | None = 1  # As in its folder's `FolderConfig`.
     reshapes: tuple[Reshape, ...] = ()
     is_unbatched: bool = False
@@ -48,7 +48,7 @@ def is_version(name: str) -> bool:
 
 
 def version_folders(names: Iterable[str]) -> dict[int, str]:
-    """Among files' relative paths, the numbered folders that hold any. None, if a model lies beside them."""
+    """Finds the numbered folders among files' relative paths, unless a model file lies beside them."""
     names = list(names)
     if any("/" not in name and _MODEL_FILE.fullmatch(name) for name in names):
         return {}
@@ -57,13 +57,13 @@ def version_folders(names: Iterable[str]) -> dict[int, str]:
 
 
 def list_versions(source: str) -> dict[int, Version]:
-    """Those that the folder's config allows. Empty for any other kind of source. It may block."""
+    """Returns the versions that a folder's config allows, or none for other sources. It may block."""
     files: dict[str, object]
     if source.startswith(buckets.SCHEMES):
         try:
             files = dict(buckets.listing(source))
         except buckets.Unreachable:
-            return {}  # A copy may be at hand, and an empty list never unloads a version.
+            return {}  # A cached download may exist, and an empty result never unloads a version.
     elif is_fetched(source):
         return {}
     else:
@@ -83,7 +83,7 @@ def list_versions(source: str) -> dict[int, Version]:
 
 
 def config_of(source: str) -> FolderConfig:
-    """It may block."""
+    """Reads the source's config.pbtxt, or returns the defaults if it has none. It may block."""
     if source.startswith(buckets.SCHEMES):
         return _config_among(source, buckets.listing(source))
     return _config_among(source, {} if is_fetched(source) else _numbered_files(Path(source).expanduser()))
@@ -113,7 +113,7 @@ def _version(source: str, top: str, files: Mapping[str, object], config: FolderC
         file = file or (min(models) if len(models) == 1 else "")
         if not file.endswith(".onnx"):
             raise SetupError(f"{source}/{CONFIG_FILE}: reshape is supported only for a .onnx file")
-    elif models == {file}:  # The whole folder has the same model, with any files that belong to it.
+    elif models == {file}:  # The whole folder is used then, since it may hold files that the model needs.
         file = ""
     address = f"{source.rstrip('/')}/{top}/{file}".rstrip("/")
     return Version(address, own, config.latest, config.reshapes, bool(config.is_unbatched))

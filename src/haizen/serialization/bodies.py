@@ -21,7 +21,7 @@ def is_multipart(body: bytes, content_type: bytes) -> bool:
 def is_json(body: bytes, content_type: bytes, may_be_any_text: bool) -> bool:
     if not may_be_any_text:
         return ascii_start(body)[:1] in (b"{", b"[", b'"')
-    # "[sic]" is a valid input too, so only JSON's own openings count.
+    # "[sic]" is valid text too, so without a JSON content type the body must open as only JSON does.
     if content_type.startswith(b"text/plain"):
         return False
     return b"json" in content_type or bool(_OPENS_LIKE_JSON.match(ascii_start(body)))
@@ -33,7 +33,7 @@ def charset_of(content_type: bytes) -> str:
 
 
 def set_parameter(parameters: dict[str, Any], name: str, value: Any) -> None:
-    """A query, a form and the JSON may each give it, so long as they agree."""
+    """Sets a parameter. The query, a form and the JSON may each give it, so long as they agree."""
     if name in parameters and _as_text(parameters[name]) != _as_text(value):
         raise BadInput(f"{preview(name)} is given twice, as {preview(parameters[name])} and {preview(value)}")
     parameters[name] = value
@@ -63,7 +63,7 @@ def check_instances(values: Any) -> None:
 
 
 def as_value(body: bytes, media_type: bytes) -> Any:
-    """A reply, to be put inside JSON."""
+    """Converts a reply's body to a value that can be embedded in JSON."""
     with contextlib.suppress(ValueError):
         if b"json" in media_type:
             return json.loads(body)

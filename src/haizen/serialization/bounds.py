@@ -13,7 +13,7 @@ from typing import Any
 from haizen.core.errors import BadInput, TooLarge
 from haizen.core.settings import MAX_ROWS, MB
 
-# Each is an object of 60 bytes or more in Python, and may be two bytes of a body.
+# A value may be only two bytes of a body, but becomes a Python object of 60 bytes or more.
 MAX_VALUES = 10_000_000
 MAX_GRAPH_INSTANCES = 1_000_000
 MAX_UNPACKED_BYTES = 1000 * MB
@@ -26,14 +26,16 @@ def check_values(count: int, holder: str, nouns: str) -> None:
 
 
 def check_json(data: bytes | str) -> None:
-    """Brackets within strings count too, since only parsing could tell them apart."""
+    """Limits the lists and objects in JSON. Brackets in strings count too, as only parsing tells them
+    apart.
+    """
     if len(data) > 2 * MAX_VALUES:
         brackets: Any = "[{" if isinstance(data, str) else b"[{"
         check_values(sum(map(data.count, brackets)), "the JSON", "lists and objects")
 
 
 def check_csv(text: str, delimiter: str, width: int = 0) -> None:
-    """A table of that width is bounded by its rows alone."""
+    """Limits a CSV body's cells. A table of the expected `width` is limited only by its rows."""
     if len(text) > MAX_VALUES:
         lines = max(text.count("\n"), text.count("\r")) + 1
         cells = text.count(delimiter) + lines
@@ -47,12 +49,12 @@ def check_count(count: int, limit: int, nouns: str = "instances") -> None:
 
 
 def check_as_lists(name: str, shape: Sequence[int]) -> None:
-    """For an array that is about to become nested lists. Its values are bounded by the body's size."""
+    """Limits the lists that an array would become. The body's size already limits its values."""
     check_values(sum(itertools.accumulate(shape[:-1], operator.mul)), f"input {name[:80]!r}", "lists")
 
 
 def check_if_empty(holder: str, shape: Sequence[int]) -> None:
-    """An array of shape [N, 0] takes no bytes to send, and N lists to answer with."""
+    """Limits an empty array's rows: shape [N, 0] takes no bytes to send, but N lists to answer."""
     if 0 in shape and math.prod(itertools.takewhile(bool, shape)) > MAX_ROWS:
         raise TooLarge(f"{holder} has shape {list(shape)}; the limit is {MAX_ROWS:,} rows that hold nothing")
 

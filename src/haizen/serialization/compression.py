@@ -29,7 +29,7 @@ def inflated(body: bytes, headers: Headers, limit: int) -> bytes:
 
 
 def compressed(result: Result, headers: Headers) -> Result:
-    """If the client accepts it."""
+    """Compresses the result if the client accepts gzip or deflate."""
     for offer in header(headers, b"accept-encoding").lower().split(b","):
         if (encoding := offer.partition(b";")[0].strip()) in _WINDOW_BITS and not _REFUSED.search(offer):
             body = zlib.compress(result.body, 1, _WINDOW_BITS[encoding])

@@ -1,4 +1,4 @@
-"""URL-encoded forms. `curl -d` calls any body a form, so only what is in it tells whether it is one."""
+"""URL-encoded forms. `curl -d` labels every body as one, so the contents decide whether it is."""
 
 import re
 from collections.abc import Callable
@@ -18,13 +18,14 @@ FORM = b"application/x-www-form-urlencoded"
 _NAME = rb"[\w%~*+\x80-\xff][\w%.~*+\[\]\x80-\xff-]{0,200}="
 _OPENS_WITH_A_FIELD = re.compile(_NAME)
 _FIELDS = re.compile(rb"(?:%s[^&]*+(?:&|\Z))++" % _NAME)
-# As libraries and browsers write one. A last field with no value could be the padding of base64.
+# This matches a form as libraries and browsers escape it. A final "=" is excluded, since it could be base64's
+# padding.
 _ESCAPED_FIELDS = re.compile(rb"(?:%s[\w%%.~*+!'()-]*+(?:&|\Z))++(?<!=)" % _NAME)
 _OTHERWISE = "send it as text/plain if it is no form"
 
 
 def form_fields(encoded: bytes) -> Fields:
-    """Of a query or a URL-encoded body. A value may be any bytes."""
+    """Parses a query or a URL-encoded body. A value may be any bytes."""
     check_count(encoded.count(b"&") + 1, MAX_ROWS, "fields")
     pairs = parse_qsl(encoded.decode("latin-1"), keep_blank_values=True, encoding="latin-1")
     return [(key.encode("latin-1").decode(errors="replace"), value.encode("latin-1")) for key, value in pairs]
@@ -46,7 +47,7 @@ def read_form(body: bytes, content_type: bytes, is_an_input: Callable[[str], obj
 
 
 def check_it_is_no_form(body: bytes, content_type: bytes, wanted: str) -> None:
-    """For a body that names no input and is about to be taken as it stands, percent signs and all."""
+    """Refuses a form that names no input, which would otherwise reach the model still percent-encoded."""
     if content_type.startswith(FORM) and _ESCAPED_FIELDS.fullmatch(body):
         name = form_fields(body[: body.index(b"=") + 1])[0][0]
         raise BadInput(f"the form has the field {preview(name)}; name the input {wanted!r}, or {_OTHERWISE}")

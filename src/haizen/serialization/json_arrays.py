@@ -13,10 +13,10 @@ from haizen.serialization.progress import report_progress
 from haizen.serialization.text import parse_json
 
 _PIECE_BYTES = 1 << 18
-_LEAST_BYTES = 128  # A shorter array is no larger as a list.
-# Brackets, numbers, literals such as true and NaN, and the strings that spell numbers.
+_LEAST_BYTES = 128  # A shorter array is cheap enough to parse as a list.
+# This matches brackets, numbers, literals such as true and NaN, and the strings that spell numbers.
 _ARRAY = rb'(\[(?:[][\s\d,.+\-eENaIfinytrusl]++|"(?:NaN|-?Infinity)")*+)'
-# No quote that opens a string, or is escaped within one, follows such a character.
+# The lookbehind finds a key's closing quote: an opening or escaped quote follows one of those characters.
 _AFTER_A_KEY = re.compile(rb'"(?<=[^\s\\,:\[{]")\s*+:\s*+' + _ARRAY)
 _WHOLE_BODY = re.compile(rb"\s*+" + _ARRAY + rb"\Z")
 _DIGIT_OR_BOOLEAN = re.compile(rb"[\de]")
@@ -43,7 +43,10 @@ class JsonArray:
         return any(self.data.find(each, self.start, self.end) >= 0 for each in characters)
 
     def read(self, convert: Convert) -> Array:
-        """`convert` makes an array of some items, always of one type. Raises ValueError if it is ragged."""
+        """Parses the array, and raises ValueError if it is ragged.
+
+        `convert` turns a list of items into an array, and must always give the same dtype.
+        """
         if self.end - self.start <= _PIECE_BYTES:
             return convert(self.tolist())
         reader = _Reader(self, convert)
@@ -54,7 +57,7 @@ class JsonArray:
 
 
 def find_arrays(data: bytes) -> Iterator[JsonArray]:
-    """The whole body or the values of its keys, where they are long and hold nothing but numbers."""
+    """Yields the long arrays of numbers that are either the whole body or the value of a key."""
     whole = _WHOLE_BODY.match(data)
     for found in [whole] if whole else _AFTER_A_KEY.finditer(data):
         start, end = found.start(1), data.rfind(b"]", *found.span(1)) + 1
@@ -65,7 +68,7 @@ def find_arrays(data: bytes) -> Iterator[JsonArray]:
 
 
 class _Reader:
-    """Only finds where the pieces end. The JSON parser reads each, and so judges all that is in it."""
+    """Splits an array into pieces. The JSON parser reads each piece, and so does all the validation."""
 
     def __init__(self, array: JsonArray, convert: Convert) -> None:
         self._data, self._end, self._convert = array.data, array.end, convert
@@ -73,7 +76,7 @@ class _Reader:
         self._filled = 0
 
     def items_from(self, start: int, depth: int) -> tuple[tuple[int, ...], int]:
-        """The shape of the list whose items begin at `start`, and the position after its bracket."""
+        """Reads the list whose items begin at `start`. Returns its shape and the position after it."""
         if depth > MAX_RANK:
             raise BadInput(f"an array is nested more than {MAX_RANK} deep")
         count, item_shape = 0, None
@@ -88,13 +91,13 @@ class _Reader:
                 return (count, *item_shape), start
 
     def _end_of_a_piece(self, start: int) -> int:
-        """The bracket that ends this list, or else its last comma within reach, or else -1."""
+        """Returns the position of this list's closing bracket, or its last comma within reach, or -1."""
         window = np.frombuffer(self._data, np.uint8, min(_PIECE_BYTES, self._end - start), start)
         brackets = np.flatnonzero((window == ord("[")) | (window == ord("]")))
         depths = np.cumsum(np.where(window[brackets] == ord("["), 1, -1))
         if (closing := brackets[depths < 0]).size:
             return start + int(closing[0])
-        # The commas of this list lie before its first item's bracket, and after each item's last.
+        # This list's own commas lie before the first item's opening bracket, or after an item's closing one.
         edges = [*(start + brackets).tolist(), start + len(window)]
         for place in np.flatnonzero(depths == 0)[::-1][:2].tolist():
             if (comma := self._data.rfind(b",", edges[place], edges[place + 1])) >= 0:

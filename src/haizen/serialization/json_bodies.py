@@ -11,11 +11,11 @@ from haizen.serialization.json_arrays import JsonArray, find_arrays
 from haizen.serialization.progress import report_progress
 from haizen.serialization.text import json_text, parse_json, reading_json
 
-# Below this, lists take a few tens of MB at most, and are quicker.
+# With fewer values, plain lists take a few tens of MB at most, and are faster.
 _MANY_VALUES = 500_000
 _CONTAINERS = frozenset((dict, list))
 
-# Whether a tensor is expected under these keys, which lead down from the top. Lists add no key.
+# An IsTensor says whether a tensor is expected at this path of keys from the top. Lists add no key.
 IsTensor = Callable[[tuple[str, ...]], bool]
 
 
@@ -24,7 +24,7 @@ class RepeatedKey(BadInput):
 
 
 def parse_body(data: bytes, is_tensor: IsTensor | None = None) -> Any:
-    """In a large body, each tensor stays text, as a `JsonArray` that `arrays.to_array` reads."""
+    """Parses a body. In a large one each tensor stays text, as a `JsonArray` for `to_array` to read."""
     if is_tensor and len(data) > 2 * _MANY_VALUES and data.count(b",") > _MANY_VALUES:
         return _with_tensors_as_text(data, is_tensor)
     value = parse_json(data)
@@ -33,14 +33,17 @@ def parse_body(data: bytes, is_tensor: IsTensor | None = None) -> Any:
 
 
 def check_keys(data: bytes, value: Any) -> None:
-    """Parsers keep a repeated key's last value. Every key has a colon, so most bodies need no second look."""
+    """Refuses a repeated key, whose last value a parser would silently keep.
+
+    Every key has a colon, so a body with no more colons than parsed keys need not be parsed again.
+    """
     if data.find(b":") == data.rfind(b":"):
         return
     try:
         if not _has_more_colons(data, _count_keys(value)):
             return
     except RecursionError:
-        pass  # The parser below says so.
+        pass  # The parser below reports this error.
     report_progress()
     with reading_json():
         _check_pairs(json_text(data))
@@ -50,14 +53,14 @@ def _has_more_colons(data: bytes, count: int) -> bool:
     if count > 8 or len(data) < 2000:
         return data.count(b":") > count
     position = -1
-    # In a photo's base64, finding is many times quicker than counting.
+    # In a large body with few keys, such as a photo's base64, `find` is many times faster than `count`.
     while count >= 0 and (position := data.find(b":", position + 1)) >= 0:
         count -= 1
     return count < 0
 
 
 def _count_keys(value: Any) -> int:
-    """It may count too few, because it does not look into lists of numbers or of lists."""
+    """Counts keys. It skips lists that do not start with an object, so the count may be too low."""
     count = 0
     if type(value) is dict:
         for each in value.values():
@@ -68,7 +71,7 @@ def _count_keys(value: Any) -> int:
 
 
 def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """For the standard parser's `object_pairs_hook`."""
+    """An `object_pairs_hook` for the standard parser that refuses a repeated key."""
     named = dict(pairs)
     if len(named) < len(pairs):
         seen = set()
@@ -79,12 +82,12 @@ def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return named
 
 
-# It keeps none of what it reads.
+# The hook discards each object, so this second parse takes little memory.
 _check_pairs = json.JSONDecoder(object_pairs_hook=lambda pairs: len(without_repeats(pairs))).decode
 
 
 def _with_tensors_as_text(data: bytes, is_tensor: IsTensor) -> Any:
-    """While the rest is parsed, a string that no client can guess holds each array's place."""
+    """Parses the body with a random placeholder for each long array, and then puts the arrays back."""
     check_json(data)
     mark, rest, end = secrets.token_hex(8), [], 0
     arrays: dict[str, JsonArray] = {}

@@ -1,4 +1,4 @@
-"""JSON replies that hold arrays. A large one is written a piece at a time, and is never whole as lists."""
+"""Writes JSON replies that hold arrays. A large one is written in pieces, to bound its memory."""
 
 import io
 import json
@@ -13,11 +13,11 @@ from haizen.serialization.progress import report_progress
 
 VALUES_AT_ONCE = 1 << 16
 
-Listed = Callable[[str, Array], Any]  # From an output's name and array to nested lists.
+Listed = Callable[[str, Array], Any]  # It turns an output's name and array into nested lists.
 
 
 class Predictions:
-    """Outputs of equal length as a list of rows: each the only output's row, or an object of them all."""
+    """Presents outputs of equal length as rows. With several outputs, each row is an object by name."""
 
     def __init__(self, outputs: Tensors, listed: Listed) -> None:
         self._outputs, self._listed = outputs, listed
@@ -27,7 +27,7 @@ class Predictions:
         return len(next(iter(self._outputs.values())))
 
     def __getitem__(self, rows: int | slice) -> Any:
-        """A slice is nested lists. One row may be large itself, so its numbers stay arrays."""
+        """A slice gives nested lists. One row may itself be large, so its numbers stay arrays."""
         if isinstance(rows, slice):
             columns = [self._listed(name, array[rows]) for name, array in self._outputs.items()]
             if len(columns) == 1:
@@ -45,13 +45,13 @@ _encode = msgspec.json.Encoder(enc_hook=np.ndarray.tolist).encode
 
 
 def with_bare_nans(value: Any) -> bytes:
-    """For the protocols that write NaN and Infinity without quotes. msgspec writes them as null."""
+    """Encodes NaN and Infinity without quotes, as some protocols do. msgspec would write them as null."""
     encoded = _encode(value)
     return json.dumps(value, default=np.ndarray.tolist).encode() if b"null" in encoded else encoded
 
 
 def write_json(value: Any, encode: Callable[[Any], bytes], end: bytes = b"\n") -> bytes:
-    """`encode` writes a value of moderate size, with any arrays in it."""
+    """Serializes `value`. `encode` is given pieces of moderate size, which may hold arrays."""
     if _size_of(value) <= VALUES_AT_ONCE:
         return encode(value) + end
     stream = io.BytesIO()
@@ -61,7 +61,7 @@ def write_json(value: Any, encode: Callable[[Any], bytes], end: bytes = b"\n") -
 
 
 def _size_of(value: Any, depth: int = 4) -> int:
-    """How many values its arrays have. Replies keep those near the top, so it looks no deeper."""
+    """Counts the values in a reply's arrays. Those lie near the top, so the search stops at `depth`."""
     kind = type(value)
     if kind is np.ndarray or kind is Predictions:
         return int(value.size)

@@ -15,5 +15,5 @@ def parsed(kind: Any, body: bytes) -> Any:
 
 
 def plain_parameters(parameters: Any) -> dict[str, Any]:
-    """A map whose values are each a oneof."""
+    """Converts a protobuf map whose values are each a oneof into a plain dict."""
     return {name: value for name, each in parameters.items() for _, value in each.ListFields()}

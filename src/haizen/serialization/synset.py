@@ -29,7 +29,7 @@ def read_synset(data: bytes) -> tuple[str, ...]:
 
 
 def as_synset(labels: Sequence[str]) -> str:
-    """In the form that Greengrass's samples evaluate, whatever their locale."""
+    """Writes labels as the ASCII dict literal that Greengrass's samples evaluate, in any locale."""
     return "{" + ",\n ".join(f"{index}: {label!a}" for index, label in enumerate(labels)) + "}\n"
 
 

@@ -15,7 +15,8 @@ import pybase64
 from haizen.core.errors import BadInput, one_line
 from haizen.serialization.bounds import check_json
 
-# Python has these beside real charsets. Two take quadratic time, and the others can spell half a character.
+# Python's codecs include these, which are not charsets. Two take quadratic time, and the others can produce a
+# lone surrogate.
 _NOT_CHARSETS = ("punycode", "idna", "unicode-escape", "raw-unicode-escape", "utf-7")
 _ESCAPES = re.compile(r"\\(?:\\|ud[89ab]..\\ud[c-f]..|(ud[89a-f]..))", re.IGNORECASE)
 _DATA_URL = re.compile(rb"\s*data:[^,]{0,200};base64,")
@@ -25,9 +26,9 @@ _parse_strict_json = msgspec.json.Decoder().decode
 
 
 def encoding_of(start: bytes, charset: str = "") -> str:
-    """What a byte-order mark names, or else `charset`, or else UTF-8."""
+    """Returns the encoding that a byte-order mark names, or else `charset`, or else UTF-8."""
     found = json.detect_encoding(start)
-    # Its other answers come from where NUL bytes stand, which is certain only for JSON.
+    # `detect_encoding` also guesses from the positions of NUL bytes, which is reliable only for JSON.
     return found if found in ("utf-8-sig", "utf-16", "utf-32") else charset or "utf-8"
 
 
@@ -48,7 +49,7 @@ def decode_text(data: bytes, charset: str = "", errors: str = "strict") -> str:
 
 
 def searchable_text(data: bytes) -> str:
-    """For finding out what a file is, which may be no text at all. Never give the result to a model."""
+    """Decodes any bytes leniently, to find out what a file is. Never give the result to a model."""
     return data.decode(json.detect_encoding(data), "replace")
 
 
@@ -58,7 +59,7 @@ def parse_json(data: bytes) -> Any:
         return _parse_strict_json(data)
     except (ValueError, RecursionError):
         pass
-    # Slower, but it also reads a byte-order mark, UTF-16, NaN and Infinity.
+    # The standard parser is slower, but also reads a byte-order mark, UTF-16, NaN and Infinity.
     with reading_json():
         return json.loads(json_text(data))
 
@@ -68,7 +69,9 @@ def json_text(data: bytes) -> str:
 
 
 def with_whole_characters(text: str) -> str:
-    """JavaScript sends half an emoji when it cuts a text short, and nothing that writes UTF-8 can take it."""
+    """Replaces escaped lone surrogates, which UTF-8 cannot encode. JavaScript sends one when it cuts a text
+    in the middle of an emoji.
+    """
     return _ESCAPES.sub(lambda found: r"\ufffd" if found[1] else found[0], text)
 
 
@@ -83,7 +86,7 @@ def reading_json() -> Iterator[None]:
 
 
 def ascii_start(data: bytes) -> bytes:
-    """Enough to recognise JSON in any Unicode encoding: no byte-order mark or leading space."""
+    """Returns the start of a body as ASCII, with no byte-order mark or leading space, to recognise JSON."""
     start = searchable_text(data[:_START_BYTES]).lstrip(string.whitespace)
     if len(start) < _START_BYTES // 8 and len(data) > _START_BYTES:  # It opens with many spaces.
         start = searchable_text(data).lstrip(string.whitespace)[:_START_BYTES]
@@ -91,7 +94,7 @@ def ascii_start(data: bytes) -> bytes:
 
 
 def decode_base64(text: str | bytes) -> bytes:
-    """Either alphabet, padded or not, wrapped or not, with or without a data: prefix."""
+    """Decodes base64 in either alphabet, with or without padding, line breaks or a data: prefix."""
     data = text.encode(errors="replace") if isinstance(text, str) else text
     if prefix := _DATA_URL.match(data):
         data = data[prefix.end() :]

@@ -13,11 +13,11 @@ from haizen.serialization.bounds import check_settings
 from haizen.serialization.text import decode_text
 
 _MAX_ALIASED_VALUES = 200_000
-_CHARACTERS_IN_A_VALUE = 100  # A longer text counts as several.
+_CHARACTERS_IN_A_VALUE = 100  # A longer string counts as several values.
 
 
 class BoundedLoader(yaml.SafeLoader):
-    """It raises only YAMLError, whatever it is given."""
+    """A safe loader that limits the expansion of aliases, and raises only YAMLError on any input."""
 
     def get_single_data(self) -> Any:
         try:
@@ -31,7 +31,7 @@ class BoundedLoader(yaml.SafeLoader):
             raise yaml.YAMLError(f"line {self.line + 1}: {one_line(error)}") from None
 
     def construct_scalar(self, node: yaml.ScalarNode | yaml.MappingNode) -> str:
-        """JSON spells an emoji as two escapes, which PyYAML leaves as two halves."""
+        """Joins surrogate pairs. JSON spells an emoji as two escapes, which PyYAML leaves apart."""
         try:
             return str(super().construct_scalar(node)).encode("utf-16", "surrogatepass").decode("utf-16")
         except UnicodeError:
@@ -46,7 +46,7 @@ class BoundedLoader(yaml.SafeLoader):
 
 
 def _check_aliases(root: yaml.Node) -> None:
-    """Thirty lines that each name the one before twice hold a billion values, for whatever walks them."""
+    """Limits aliases: thirty lines that each name the previous one twice expand to a billion values."""
     written = 0
 
     @functools.cache
@@ -66,7 +66,7 @@ def _check_aliases(root: yaml.Node) -> None:
 
 class _Loader(BoundedLoader):
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        """Keys stay as they are written, so that `no` and `007` are names. None may stand twice."""
+        """Keeps keys as strings, so that `no` and `007` are names, and refuses a repeated key."""
         seen = set()
         for key, _ in node.value if isinstance(node, yaml.MappingNode) else ():
             if isinstance(key, yaml.ScalarNode) and key.value != "<<":
@@ -86,7 +86,7 @@ def parse_yaml(data: bytes, file_name: str, is_a_model: bool = False) -> Any:
 
 @contextlib.contextmanager
 def naming_lines(data: bytes) -> Iterator[None]:
-    """The block checks the settings in this YAML. An error that has a `key_path` gets that key's line."""
+    """Adds the line number in this YAML to any error from the block that has a `key_path`."""
     try:
         yield
     except HaizenError as error:

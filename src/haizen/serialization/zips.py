@@ -10,7 +10,7 @@ CORRUPTION = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError
 
 
 def names_in(path: Path) -> list[str] | None:
-    """None if it is not a zip, or a damaged one."""
+    """Returns a zip's member names, or None if the file is damaged or is not a zip."""
     try:
         with zipfile.ZipFile(path) as archive:
             return archive.namelist()
@@ -19,10 +19,10 @@ def names_in(path: Path) -> list[str] | None:
 
 
 def open_member(archive: zipfile.ZipFile, member: zipfile.ZipInfo, is_trusted: bool = False) -> IO[bytes]:
-    """Always give `read` a size: with none, zipfile inflates whatever a header hides.
+    """Opens a member. Always give `read` a size, or zipfile inflates more than the header declares.
 
-    It does so in any case for bzip2 and LZMA, where a kilobyte can hide a gigabyte. So those are only for an
-    archive that is trusted to hold code.
+    zipfile does that regardless for bzip2 and LZMA, where a kilobyte can hide a gigabyte. Those methods are
+    therefore allowed only in an archive that is already trusted to hold code.
     """
     if not is_trusted and member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
         raise zipfile.BadZipFile(
@@ -34,6 +34,6 @@ def open_member(archive: zipfile.ZipFile, member: zipfile.ZipInfo, is_trusted: b
 
 
 def read_member(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> bytes:
-    """Check its `file_size` first."""
+    """Reads a whole member. The caller must check its `file_size` first."""
     with open_member(archive, member) as file:
         return file.read(member.file_size + 1)

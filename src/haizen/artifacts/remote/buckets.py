@@ -29,11 +29,11 @@ class Stored:
 
 
 class Unreachable(SetupError):
-    """Trying again later may work."""
+    """The store could not be reached, and trying again later may work."""
 
 
 class Missing(SetupError):
-    """There is no such file or object. A store that refuses to say is another matter."""
+    """There is no such file or object. This is not raised when a store denies access."""
 
 
 class Changed(SetupError):
@@ -42,15 +42,15 @@ class Changed(SetupError):
 
 
 def may_pass(status: object) -> bool:
-    """Whether an HTTP status is the service's own trouble, and no verdict on the request."""
+    """Whether an HTTP status means a temporary failure of the service, so that a retry may work."""
     return isinstance(status, int) and (status in (408, 429) or status >= 500)
 
 
 class Service(Protocol):
-    """A module. Each function takes an address, and raises only SetupError."""
+    """The functions of a storage service's module. Each takes an address, and raises only SetupError."""
 
     def settings(self) -> list[str | None]:
-        """What else decides where an address leads."""
+        """Returns the settings that decide where an address leads, for use in cache keys."""
         ...
 
     def head(self, address: str) -> Stored | None: ...
@@ -76,7 +76,7 @@ def service_of(address: str) -> Service:
 
 
 def split(address: str) -> tuple[str, str]:
-    """Its bucket and its key."""
+    """Returns an address's bucket and key."""
     bucket, _, key = address.partition("://")[2].partition("/")
     return bucket, key
 
@@ -104,7 +104,7 @@ def live_listing(source: str, limit: int | None = _MAX_OBJECTS) -> dict[str, Sto
 
 
 def listing(source: str) -> dict[str, Stored]:
-    """For a model. While its bucket is unreachable, the last listing leads to the cached copies."""
+    """Lists a model's objects. If the bucket is unreachable, it returns the last saved listing."""
     path = _home_of(source).with_suffix(".json")
     try:
         found = live_listing(source)
@@ -121,7 +121,7 @@ def listing(source: str) -> dict[str, Stored]:
 
 
 def digest_of(objects: dict[str, Stored]) -> str:
-    """It is also the name of their cached copy, before the suffix."""
+    """Returns a digest of a listing, which is also the stem of its cached download's name."""
     return cache_key(sorted(objects.items()))
 
 
@@ -130,13 +130,13 @@ def _home_of(source: str) -> Path:
 
 
 def cached_copies(source: str) -> list[Path]:
-    """The newest is last."""
+    """Returns the source's cached downloads, with the newest last."""
     copies = (each for each in _home_of(source).glob("*") if each.suffix in (".file", ".folder"))
     return sorted(copies, key=lambda each: each.stat().st_mtime)
 
 
 def bucket_files(source: str, refresh: bool) -> ModelFiles:
-    """People overwrite keys, so the bucket is asked at every start. Only a change is fetched again."""
+    """Downloads a source if it has changed. Keys get overwritten, so the bucket is checked every time."""
     home = _home_of(source)
     with lock_for(home):
         copies = cached_copies(source)

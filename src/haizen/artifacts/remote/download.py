@@ -35,7 +35,7 @@ def download(
     admits: Callable[[str], bool] = lambda url: True,
     limit: float = math.inf,
 ) -> None:
-    """`admits` judges each URL that the server redirects to. `limit` is in bytes.
+    """Downloads `url`. `admits` must approve each redirect's URL, and `limit` is in bytes.
 
     `credentials` are headers that go only to the URL's own host. Progress goes to `host.progress`.
     """

@@ -1,4 +1,4 @@
-"""gs://, through Google's client and so under its usual settings. It is a `buckets.Service`."""
+"""The `buckets.Service` for gs://. It uses Google's client, so Google's usual settings apply."""
 
 import contextlib
 import functools
@@ -21,8 +21,8 @@ def settings() -> list[str | None]:
 
 @functools.cache
 def _client() -> tuple[Any, bool]:
-    """And whether it has credentials."""
-    # Asking the machine for its account is a call that the user did not name, unless Vertex AI started us.
+    """Returns the storage client, and whether it has credentials."""
+    # The metadata server is a call that the user did not ask for, so it is off except under Vertex AI.
     os.environ.setdefault(_METADATA_OFF, "false" if os.environ.get("AIP_PROJECT_NUMBER") else "true")
     import google.auth
     from google.cloud import storage
@@ -36,7 +36,7 @@ def _client() -> tuple[Any, bool]:
 
 @contextlib.contextmanager
 def _asking(address: str, doing: str = "read") -> Iterator[tuple[Any, str, Any]]:
-    """Gives the bucket, the key, and how to retry."""
+    """Yields the bucket, the key and the retry policy, and turns Google's errors into ours."""
     try:
         client, has_credentials = _client()
     except ImportError:

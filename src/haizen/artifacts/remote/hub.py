@@ -15,12 +15,12 @@ from haizen.host.files import cache_folder, new_file
 from haizen.host.quiet import disable_telemetry
 
 _SOURCE = re.compile(r"hf:(?://)?(?P<repository>(?:\w[\w.-]*/)?\w[\w.-]*)(?:@(?P<revision>\w[\w./-]*))?")
-_PAUSES = (1, 2)  # Seconds between tries, if the hub names none.
+_PAUSES = (1, 2)  # The seconds between tries, if the hub does not say how long to wait.
 
 
 class _Listing(msgspec.Struct):
     commit: str
-    files: dict[str, str | None]  # Names, with the SHA-256 where the hub gives one.
+    files: dict[str, str | None]  # Maps each name to its SHA-256, where the hub gives one.
 
 
 def hub_files(source: str, refresh: bool) -> ModelFiles:
@@ -56,7 +56,7 @@ def _stays_inside(name: str) -> bool:
 
 
 def _snapshot_if_offline(repository: str, revision: str) -> _Listing | None:
-    """What the hub's own cache holds. It may be old or lack files, so it is never pinned."""
+    """Lists the hub's own cache when offline. That may be stale or incomplete, so it is never pinned."""
     import huggingface_hub as hub
 
     config = hub.try_to_load_from_cache(repository, "config.json", revision=revision)

@@ -31,7 +31,7 @@ def metered(name: str, done: int, total: int | None) -> Iterator[Callable[[int],
 
 @contextmanager
 def _display(name: str, done: int, total: int | None) -> Iterator[Callable[[int], None]]:
-    """A bar on a terminal; elsewhere a line every few seconds. Small files pass in silence."""
+    """Shows a bar on a terminal, or else logs a line every few seconds. A small file shows nothing."""
     if total is not None and total < MB:
         yield lambda done: None
     elif sys.stderr.isatty():

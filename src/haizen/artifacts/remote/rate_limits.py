@@ -1,4 +1,4 @@
-"""Wait for as long as a server that is busy asks, within a bound."""
+"""Waits as long as a busy server asks, up to a limit."""
 
 import contextlib
 import re
@@ -8,7 +8,8 @@ from typing import Protocol
 
 from haizen.host.log import log
 
-MAX_WAIT_SECONDS = 330  # In all, for one request. The hub counts requests in windows of five minutes.
+# This is the total wait for one request. The hub's rate limit has windows of five minutes.
+MAX_WAIT_SECONDS = 330
 _MAX_WAITS = 8
 _EXHAUSTED = re.compile(r"\b(?:r|remaining)=0\s*[;,]\s*(?:t|reset)=(\d{1,9})")
 
@@ -30,13 +31,13 @@ def seconds_asked(headers: Headers) -> float | None:
 
 
 class RetryBudget:
-    """The waits of one request."""
+    """Limits how often and how long one request waits."""
 
     def __init__(self, name: str) -> None:
         self._name, self._count, self._seconds = name, 0, 0.0
 
     def wait(self, seconds: float) -> bool:
-        """Returns False at once if that would be too long, since an earlier try would only be refused."""
+        """Sleeps, or returns False at once if that exceeds the budget: an earlier try would be refused."""
         self._count, self._seconds = self._count + 1, self._seconds + seconds
         if self._count > _MAX_WAITS or self._seconds > MAX_WAIT_SECONDS:
             return False

@@ -1,4 +1,4 @@
-"""s3://, through boto3 and so under the usual AWS settings. It is a `buckets.Service`."""
+"""The `buckets.Service` for s3://. It uses boto3, so the usual AWS settings apply."""
 
 import contextlib
 import functools
@@ -12,7 +12,8 @@ from haizen.artifacts.remote.buckets import Changed, Stored, Unreachable, may_pa
 from haizen.core.errors import MissingExtra, SetupError, one_line
 
 _METADATA_OFF = "AWS_EC2_METADATA_DISABLED"
-_SILENCE_SECONDS = 15  # boto3 tries five times, and a start waits for that before it takes its cached copy.
+# This is short because boto3 tries five times before a start can fall back on its cached download.
+_SILENCE_SECONDS = 15
 
 
 def settings() -> list[str | None]:
@@ -21,13 +22,13 @@ def settings() -> list[str | None]:
 
 @functools.cache
 def _client() -> tuple[Any, bool]:
-    """And whether it has credentials."""
+    """Returns the S3 client, and whether it has credentials."""
     import boto3
     import botocore.session
     from botocore.config import Config
 
     session = botocore.session.get_session()
-    # Asking the machine for a role is a call that the user did not name, so it waits for their word.
+    # The instance metadata service is a call that the user did not ask for, so they must opt in.
     if os.environ.get(_METADATA_OFF, "").lower() != "false":
         session.get_component("credential_provider").remove("iam-role")
     has_credentials = session.get_credentials() is not None
@@ -76,7 +77,7 @@ def _stored(key: str, given: Any) -> Stored:
 
 
 def head(address: str) -> Stored | None:
-    """It needs no right to list."""
+    """Looks up one object, which needs no permission to list the bucket."""
     with _asking(address) as (client, bucket, key):
         try:
             return _stored(key, client.head_object(Bucket=bucket, Key=key))

@@ -17,10 +17,11 @@ from haizen.core.errors import SetupError
 from haizen.host.files import cache_key, home_folder, make_private_folder, publish
 
 _FICLONE = 0x40049409
-# Every blob has this modification time, so a write shows even if it was root's, whom no mode stops.
+# Every blob has this mtime, so any write can be detected, even one by root, who ignores the read-only mode.
 _STAMP_NS = 10**18
-_UNUSED_SECONDS = 24 * 3600  # So that a server's next start finds the blobs of its last.
-_SETTLED_SECONDS = 2  # On some disks, two writes within this time can leave the same times on a file.
+_UNUSED_SECONDS = 24 * 3600  # Unused blobs stay this long, so a restarted server can reuse them.
+# On some file systems, two writes this close together can leave a file with the same timestamps.
+_SETTLED_SECONDS = 2
 
 
 def reflink(source: Path, target: Path) -> bool:
@@ -34,7 +35,7 @@ def reflink(source: Path, target: Path) -> bool:
 
 
 def link_a_copy(source: Path, target: Path) -> None:
-    """Reads `source` only if it has changed since a snapshot last took it."""
+    """Links `target` to a blob of `source`, which is read only if it changed since its last snapshot."""
     version = _version_of(source)
 
     def write(path: Path) -> None:
@@ -49,7 +50,10 @@ def link_a_copy(source: Path, target: Path) -> None:
 
 
 def link_blob(subject: object, version: object, write: Callable[[Path], None], target: Path) -> None:
-    """`write` is called only if no blob holds this version of the subject. It replaces those of others."""
+    """Links `target` to the blob of this version of `subject`.
+
+    If there is no such blob, `write` creates it, and the blobs of other versions are removed.
+    """
     folder, prefix = home_folder() / "cache" / "blobs", cache_key(subject)
     with contextlib.suppress(OSError):  # A container may have a home that is read-only.
         make_private_folder("cache", "blobs")
@@ -83,7 +87,7 @@ def was_written_to(path: Path) -> bool:
 
 
 def prune_blobs(at_once: bool = False) -> None:
-    """Deletes those that no snapshot has held for a day, or with `at_once` all that none holds now."""
+    """Deletes the blobs that no snapshot has used for a day, or with `at_once` every unused blob."""
     for blob in (home_folder() / "cache" / "blobs").glob("*"):
         with contextlib.suppress(OSError):
             status = blob.stat()  # Its ctime is when it last gained or lost a link.
@@ -93,7 +97,7 @@ def prune_blobs(at_once: bool = False) -> None:
 
 
 def _version_of(path: Path) -> tuple[int, ...]:
-    """The ctime is there because a program can set the mtime back, as `cp -p` and `rsync -t` do."""
+    """Identifies a file's contents. It includes the ctime, since `cp -p` and others set the mtime back."""
     status = path.stat()
     return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
@@ -101,5 +105,5 @@ def _version_of(path: Path) -> tuple[int, ...]:
 def _link(blob: Path, target: Path) -> None:
     try:
         target.hardlink_to(blob)
-    except OSError:  # Some disks have no hard links, and none can lead from one mount to another.
+    except OSError:  # Some file systems have no hard links, and a link cannot cross mounts.
         shutil.copy(blob, target)

@@ -19,7 +19,7 @@ from haizen.host.tracebacks import ORIGINAL_FOLDERS
 
 
 def check_snapshot(path: Path) -> None:
-    """Call it before a model loads from `path`, which need not lie in a snapshot.
+    """Checks the snapshot that holds `path`, if any. Call it before a model loads from there.
 
     Changed code or weights are refused. Any other changed file may have nothing to do with the model, so
     it only becomes unreadable, for native code too.
@@ -29,7 +29,7 @@ def check_snapshot(path: Path) -> None:
 
 
 def guard_snapshot(path: Path) -> None:
-    """For a worker: `check_snapshot`, and from now on Python refuses to open a linked file that changed."""
+    """Runs `check_snapshot` in a worker, and makes Python refuse to open a linked file that changes."""
     if snapshot := snapshot_around(path):
         _guard(snapshot)
 
@@ -50,7 +50,7 @@ def changed_links(manifest: Manifest) -> dict[str, str]:
 
 
 def is_newer(path: str | Path, manifest: Manifest) -> bool:
-    """For a file in a linked folder."""
+    """Whether a file in a linked folder has changed since the snapshot was taken. Logs do not count."""
     with contextlib.suppress(OSError):
         return not str(path).endswith(LOGS) and Path(path).stat().st_ctime_ns > manifest.taken_ns
     return False
@@ -68,7 +68,8 @@ def _check(snapshot: Path, manifest: Manifest) -> None:
         if name.endswith(CODE_AND_WEIGHTS):
             raise changed_error(original)
     for name, (original, *_) in manifest.files.items():
-        link, wanted = snapshot / name, "." if name in changed else original  # No reader can open a folder.
+        # A changed file's link is pointed at a folder, which no reader can open as a file.
+        link, wanted = snapshot / name, "." if name in changed else original
         if link.is_symlink() and str(link.readlink()) != wanted:
             (other := link.with_name(f".{secrets.token_hex(8)}")).symlink_to(wanted)
             other.replace(link)
@@ -121,7 +122,7 @@ def _absolute(path: str | bytes) -> str:
 
 
 def _source_of(path: str) -> str:
-    """Python writes its bytecode at any time, so that is judged by the code that it was made from."""
+    """Maps a .pyc to its source file, since Python may write bytecode at any time."""
     with contextlib.suppress(ValueError):
         return importlib.util.source_from_cache(path) if path.endswith(".pyc") else path
     return path

@@ -12,7 +12,7 @@ from haizen.artifacts.snapshots.manifest import MANIFEST
 from haizen.host.files import home_folder
 
 MAX_ENTRIES = 2000
-_MAX_ENTRIES_OF_A_FOLDER = 500  # With more, a folder that is no package is taken for a data set.
+_MAX_ENTRIES_OF_A_FOLDER = 500  # A larger folder that is not a package is assumed to be a data set.
 _PARENTS = 2
 _MARKS_OF_A_PROJECT = (".git", "pyproject.toml", "setup.py")
 
@@ -27,7 +27,7 @@ def lay_out(root: Path, destination: Path, snapshot: Path) -> Layout:
     layout, left, seen = Layout([], []), MAX_ENTRIES, {root: destination}
     second_names = []
     ours = (home_folder().resolve(), snapshot.resolve())
-    queue = [(False, 0, root, destination)]  # Packages come first, and then the shallowest.
+    queue = [(False, 0, root, destination)]  # Packages are visited first, then the shallowest folders.
     while queue:
         is_data, level, folder, place = heapq.heappop(queue)
         most = min(left, _MAX_ENTRIES_OF_A_FOLDER) if is_data else left
@@ -52,7 +52,8 @@ def lay_out(root: Path, destination: Path, snapshot: Path) -> Layout:
             else:
                 seen[real] = target
                 heapq.heappush(queue, (not _has(path, "__init__.py"), level + 1, path, target))
-    for target, real in second_names:  # As `current` is for `v2`. Both names must lead to the same files.
+    # A folder may have two names, as when `current` links to `v2`. Both must lead to the same files.
+    for target, real in second_names:
         if seen[real].is_symlink():
             target.symlink_to(real)
             layout.linked_folders.append(target)
@@ -77,7 +78,7 @@ def with_parents(root: Path, place: Path) -> tuple[Path, Path]:
 
 
 def _entries_of(folder: Path, most: int | None) -> list[Path] | None:
-    """None if it has more than `most`, or if there is a bound and it cannot be listed."""
+    """Lists a folder. Given `most`, it returns None if the folder has more entries or is unreadable."""
     try:
         with os.scandir(folder) as entries:
             names = [each.name for each in itertools.islice(entries, None if most is None else most + 1)]

@@ -1,4 +1,4 @@
-"""The parts of a snapshot that are not its own copies. A snapshot with no manifest has none."""
+"""Records which parts of a snapshot are shared or linked. Without a manifest, all are private copies."""
 
 import json
 import os
@@ -15,17 +15,19 @@ _FORMAT = 1
 
 
 class Manifest(Struct):
-    """Names are relative to the snapshot. They need not be UTF-8, which only `json` can write."""
+    """Names are relative to the snapshot. They may not be valid UTF-8, which msgspec cannot write."""
 
     format: int = _FORMAT
     taken_ns: int = 0
     is_light: bool = False
-    shared: list[str] = []  # Hard links to blobs.
-    files: dict[str, tuple[str, int, int]] = {}  # Links to originals, with the path, mtime and size of each.
-    folders: list[str] = []  # Links to original folders, of which nothing may be newer than `taken_ns`.
+    shared: list[str] = []  # These are hard links to blobs.
+    # These are symlinks to original files, with the path, mtime and size of each.
+    files: dict[str, tuple[str, int, int]] = {}
+    # These are symlinks to original folders, in which nothing may be newer than `taken_ns`.
+    folders: list[str] = []
     # Only a light snapshot has these two.
-    copies: dict[str, int] = {}  # The mtime of each file that it began with.
-    origins: dict[str, str] = {}  # The user's folder that each of its top folders stands for.
+    copies: dict[str, int] = {}  # The mtime of each file that the snapshot began with.
+    origins: dict[str, str] = {}  # The user's folder that each top-level folder mirrors.
 
     def write(self, snapshot: Path) -> None:
         (snapshot / MANIFEST).write_text(json.dumps(msgspec.to_builtins(self)))

@@ -1,7 +1,7 @@
 """Warn when a worker reads an edited file that lies near its model, but outside the snapshot.
 
-A path that is relative to the working folder leads there, and so does `../common`. This only warns, since a
-model may mean to follow such a file.
+A path that is relative to the working directory leaves the snapshot, and so does `../common`. This is only a
+warning, since a model may be meant to pick up changes in such a file.
 """
 
 import contextlib
@@ -21,9 +21,9 @@ _MAX_ENTRIES, _MAX_ENTRIES_OF_A_FOLDER = 2000, 500
 
 
 def watch_reads_outside(snapshot: Path, manifest: Manifest) -> Callable[[str, bool], None] | None:
-    """None if nothing near the model has been edited so far. Otherwise, a function that never raises.
+    """Returns a function that warns of such reads and never raises, or None if nothing was edited.
 
-    Give it the absolute path of each file that is read, and whether the model named it by a relative one.
+    Call that function with each read file's absolute path, and whether the model used a relative one.
     """
     roots = (f"{snapshot}/", f"{snapshot.resolve()}/")
     origins = tuple(f"{each.rstrip('/')}/" for each in manifest.origins.values())
@@ -53,7 +53,7 @@ def watch_reads_outside(snapshot: Path, manifest: Manifest) -> Callable[[str, bo
 
 
 def _files_near(manifest: Manifest) -> Iterator[str]:
-    """The originals of the copies, and then a bounded number of their neighbours, the nearest first."""
+    """Yields the originals of the copied files, then a bounded number of neighbours, nearest first."""
     for place, origin in manifest.origins.items():
         names = [name for name in manifest.copies if name.startswith(f"{place}/")]
         originals = [origin.rstrip("/") + name.removeprefix(place) for name in names]

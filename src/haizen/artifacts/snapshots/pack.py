@@ -13,7 +13,7 @@ from haizen.artifacts.snapshots.take import within_limits
 
 
 def pack(members: Iterable[tuple[str, Path]], file: BufferedRandom) -> str:
-    """Each member is a name and the file or folder that it stands for; a folder brings no contents.
+    """Writes a tar of `members`, which pair names with paths. A folder's contents are not added.
 
     Returns the SHA-256, which is the same for the same files on any machine. `file` is left at its start.
     """
@@ -27,13 +27,13 @@ def pack(members: Iterable[tuple[str, Path]], file: BufferedRandom) -> str:
 
 
 def pack_snapshot(snapshot: Path, file: BufferedRandom) -> str:
-    """As `pack`. The originals that a light snapshot links to are packed with it, so it arrives whole."""
+    """Packs a snapshot as `pack` does. Linked originals are included, so the archive is self-contained."""
     manifests: dict[Path, Manifest] = {}  # A pipeline's steps have snapshots within its own.
     paths = _contents(snapshot, set(), manifests)
     is_light = read_manifest(snapshot).is_light
     members = within_limits(paths, "the model's folder") if is_light else list(paths)
     digest = pack(((path.relative_to(snapshot).as_posix(), path) for path in members), file)
-    for folder, manifest in manifests.items():  # Again, since a file may change while it is packed.
+    for folder, manifest in manifests.items():  # A file may have changed while it was packed.
         _check_links(folder, manifest)
         linked = tuple(f"{folder / name}/" for name in manifest.folders)
         for path in members:
@@ -43,7 +43,7 @@ def pack_snapshot(snapshot: Path, file: BufferedRandom) -> str:
 
 
 def _contents(folder: Path, linked: set[Path], manifests: dict[Path, Manifest]) -> Iterator[Path]:
-    """A link that no manifest names leads to what is not the model's, such as a virtual environment."""
+    """Yields the paths to pack. A link that no manifest names, as to a virtual environment, is skipped."""
     yield folder
     if (folder / MANIFEST).exists():
         manifest = manifests[folder] = read_manifest(folder)

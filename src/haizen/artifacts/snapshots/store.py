@@ -31,14 +31,14 @@ class SnapshotStore:
 
     @contextlib.contextmanager
     def receiving(self, id_: str) -> Iterator[Path]:
-        """A path to write a packed snapshot to, for `add`. Only one caller at a time may receive an id."""
+        """Yields a path at which to write an archive for `add`. Only one caller may receive an id at once."""
         for left_behind in self.folder.glob(f"{id_}.*.partial"):
             shutil.rmtree(left_behind, ignore_errors=True)
         with tempfile.TemporaryDirectory(".partial", f"{id_}.", self.folder, True) as scratch:
             yield Path(scratch, "snapshot.tar")
 
     def add(self, id_: str, archive: Path, digest: str, origin: str) -> None:
-        """`digest` may be only the start of what `pack` returned. `origin` names the archive in errors."""
+        """Unpacks an archive. `digest` may be a prefix of its SHA-256, and `origin` names it in errors."""
         if not sha256_of(archive).startswith(digest):
             raise SetupError(f"{origin} is corrupt: its checksum differs")
         unpack(archive, unpacked := archive.with_name("unpacked"), origin)
@@ -46,7 +46,7 @@ class SnapshotStore:
         unpacked.rename(self.folder / id_)
 
     def set_aside(self, needed: Container[str]) -> list[Path]:
-        """Frees the ids of all the others at once, and returns their folders for `delete_snapshots`."""
+        """Renames the snapshots that are not needed, and returns their folders for `delete_snapshots`."""
         aside = []
         for folder in list(self.folder.glob("*")):
             if folder.name.startswith(_UNNEEDED):  # A killed server may have left it.
@@ -58,7 +58,7 @@ class SnapshotStore:
 
 
 def delete_snapshots(folders: Iterable[Path]) -> None:
-    """It blocks. A folder that another call is deleting is left to that one."""
+    """Deletes the folders, and blocks while it does. It skips one that another call is deleting."""
     for folder in folders:
         with contextlib.suppress(OSError):
             if (claim := claim_folder(folder)) is None:
@@ -72,7 +72,7 @@ def delete_snapshots(folders: Iterable[Path]) -> None:
 
 
 def files_written_in(snapshot: Path) -> list[Path] | None:
-    """What a model has added or changed, relative to its light snapshot. None for any other folder."""
+    """Returns the files that a model added to or changed in a light snapshot, or None if it is not one."""
     try:
         if not (manifest := read_manifest(snapshot)).is_light:
             return None
@@ -88,7 +88,7 @@ def files_written_in(snapshot: Path) -> list[Path] | None:
 
 
 def _keep_what_was_written(snapshot: Path) -> None:
-    """Code that writes beside itself means the user's folder, so what it wrote in a light snapshot stays."""
+    """Saves what a model wrote in a light snapshot, since its code meant to write to the user's folder."""
     written = files_written_in(snapshot)
     if not written:
         return

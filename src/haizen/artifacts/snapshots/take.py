@@ -22,20 +22,20 @@ from haizen.core.settings import MB
 from haizen.host.files import sync_tree
 from haizen.host.log import log
 
-# An exported snapshot is plain files, for an image or another machine. A whole one needs nothing outside
-# itself either, but shares its large files with other snapshots. Both are refused over a limit. A light one
-# is never refused: it copies what it can at a bounded cost, and links to the rest where it lies.
+# A snapshot has one of three depths. "exported" is plain files, for an image or another machine. "whole" is
+# self-contained too, but shares its large files with other snapshots. Both are refused over a size limit.
+# "light" is never refused: it copies what it can at a bounded cost, and links to the other originals.
 Depth = Literal["exported", "whole", "light"]
 
 _LIMIT = "HAIZEN_MAX_COPY_MB"
 _MAX_MB = 4000
 _LARGE_BYTES = 1 * MB
-_PRIVATE_BYTES = 64 * MB  # Copied anew for each snapshot, so that the model may write to them.
+_PRIVATE_BYTES = 64 * MB  # This much is copied for each snapshot, and the model may write to it.
 _LIGHT_SHARED_BYTES = 500 * MB
 
 
 def snapshot_files(order: CompileOrder, folder: Path, depth: Depth) -> tuple[str, str | None]:
-    """Takes the model as it is, into the new `folder`. Returns the places of its source and artifacts."""
+    """Snapshots the model into the new `folder`. Returns its source's and artifacts' relative paths."""
     with new_snapshot(folder, depth) as snapshot:
         artifacts, refresh = None, order.spec.refresh
         if order.spec.artifacts and not order.spec.artifacts.startswith("gs://"):
@@ -51,7 +51,7 @@ def snapshot_files(order: CompileOrder, folder: Path, depth: Depth) -> tuple[str
 
 @contextlib.contextmanager
 def new_snapshot(folder: Path, depth: Depth) -> Iterator["SnapshotWriter"]:
-    """A failure leaves no folder, and frees the room that was taken."""
+    """Yields a writer for a new snapshot. On failure, the folder and any unused blobs are deleted."""
     folder.mkdir(parents=True)
     try:
         yield (writer := SnapshotWriter(folder, depth))
@@ -87,7 +87,7 @@ class SnapshotWriter:
         self._private_bytes, self._shared_bytes, self._copies = 0, 0, 0
 
     def add(self, source: str, place: str, refresh: bool, with_neighbours: bool = False) -> tuple[str, str]:
-        """Returns the folder under `place` that stands for the source's, and a lone file's name or ""."""
+        """Adds a source. Returns its folder in the snapshot, and its name if it is a single file, or ""."""
         files = locate(source, refresh)
         for each in files.names:
             files.fetch(each)
@@ -109,14 +109,15 @@ class SnapshotWriter:
         return self._name_of(destination), name
 
     def _add_lightly(self, root: Path, destination: Path, name: str) -> None:
-        """Code comes first, and then small files, since those are what people edit."""
+        """Copies code first and then the smallest files, since those are what people edit."""
         files, linked_folders = lay_out(root, destination, self.folder)
         self.manifest.folders += map(self._name_of, linked_folders)
         files.sort(key=lambda each: (not each[1].name.endswith(".py"), each[0]))
         for _, path, target in files:
             try:
                 self._copy(path, target, may_link=path != root / name)
-            except (PermissionError, FileNotFoundError):  # The model meets the same error, if it needs it.
+            # The model gets the same error if it reads the file.
+            except (PermissionError, FileNotFoundError):
                 if path == root / name:
                     raise
                 target.unlink(missing_ok=True)  # The original may have vanished while it was copied.
@@ -173,5 +174,5 @@ class SnapshotWriter:
 
 
 def _is_external_data(path: Path) -> bool:
-    """ONNX refuses to read a graph's external weights through a link of either kind."""
+    """Whether a file may be an ONNX graph's external weights, which ONNX refuses to read via any link."""
     return ".onnx" in path.stem.lower() or path.suffix.lower().startswith(".onnx_")

@@ -1,4 +1,4 @@
-"""What the Open Inference Protocol's two halves share."""
+"""What the Open Inference Protocol's routes in the front and its codecs in the worker share."""
 
 from haizen.core.errors import NotFound
 from haizen.core.predictor import Description, Signature
@@ -15,7 +15,7 @@ DATATYPES = {
 
 
 def find_signature(description: Description, name: str) -> Signature:
-    """The protocol has no signatures, so a model's others go by NAME:SIGNATURE."""
+    """Finds a signature by name. The protocol has none, so clients address one as NAME:SIGNATURE."""
     for each in description.signatures:
         if name in ("", each.name):
             return each

@@ -16,7 +16,7 @@ for _file in descriptor_pb2.FileDescriptorSet.FromString(
 
 
 class _Package:
-    """Its messages' classes, as attributes."""
+    """Gives the message classes of one protobuf package as attributes."""
 
     def __init__(self, name: str) -> None:
         self._name = name

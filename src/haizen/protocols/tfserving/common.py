@@ -1,4 +1,4 @@
-"""What TensorFlow Serving's two halves share."""
+"""What TensorFlow Serving's routes in the front and its codecs in the worker share."""
 
 from haizen.core.errors import BadInput
 from haizen.core.predictor import DEFAULT_SIGNATURE, Description, Signature
@@ -6,7 +6,7 @@ from haizen.core.predictor import DEFAULT_SIGNATURE, Description, Signature
 REST_CODEC, GRPC_CODEC = "tfserving-rest", "tfserving-grpc"
 METHOD_PREFIX = "tensorflow/serving/"
 
-# For each of our types: its DataType, and the list of a TensorProto that holds it.
+# Maps each dtype to its DataType, and to the field of a TensorProto that holds its values.
 TYPES = {
     "float32": ("DT_FLOAT", "float_val"), "float64": ("DT_DOUBLE", "double_val"),
     "float16": ("DT_HALF", "half_val"), "int8": ("DT_INT8", "int_val"), "int16": ("DT_INT16", "int_val"),
@@ -22,7 +22,9 @@ class FailedPrecondition(BadInput):
 
 
 def signatures_of(description: Description) -> dict[str, Signature]:
-    """A model that names no default has its first, unless it is a SavedModel with several to choose from."""
+    """Returns the signatures by name. If none has the default name, the first gets it too, unless the model
+    is a SavedModel with several to choose from.
+    """
     named = {each.name: each for each in description.signatures}
     first = description.signatures[0]
     return named if first.has_loose_shapes and len(named) > 1 else {DEFAULT_SIGNATURE: first} | named

@@ -1,1 +1,1 @@
-"""The routes."""
+"""The routes of haizen's own API, which run in the front."""

@@ -1,4 +1,4 @@
-"""/api/v1/endpoints, but for the calls that add a model. Any server that has records can offer these."""
+"""The routes of /api/v1/endpoints, except those that add a model. They need only endpoint records."""
 
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
@@ -20,8 +20,8 @@ from haizen.server.transport.routing import Route
 
 T = TypeVar("T")
 Answer = Callable[[HttpCall], Awaitable[Any]]
-Table = dict[tuple[str, str], Answer]  # By method, and by path under /api/v1.
-# It runs a change to its end, even if the caller leaves.
+Table = dict[tuple[str, str], Answer]  # The key is the method and the path under /api/v1.
+# A RunChange runs a change to completion, even if the client disconnects.
 RunChange = Callable[[Callable[[], Awaitable[Any]]], Awaitable[Any]]
 
 
@@ -38,7 +38,10 @@ async def read(call: HttpCall, kind: type[T]) -> T:
 
 
 async def read_with_force(call: HttpCall, kind: type[T]) -> tuple[T, Compare | None]:
-    """`force` is about this one change, so it is no part of what is stored."""
+    """Reads the body without `force`, which applies to this one change and is not stored.
+
+    Also returns the compatibility check to apply, which is None if the change is forced.
+    """
     given = await call.json(dict[str, Any])
     force = strict.convert({"force": given.pop("force", False)}, _Force).force
     return strict.convert(given, kind), None if force else first_conflict
@@ -88,7 +91,7 @@ class EndpointsApi:
         return await self._edit(call, changes.retrafficked, *await read_with_force(call, TrafficChange))
 
     async def _rollback(self, call: HttpCall) -> Any:
-        # Going back is how a forced deploy is undone, so it is never refused for what it takes.
+        # A rollback skips the compatibility check, since it is how a forced deploy is undone.
         return await self._edit(call, changes.rolled_back, str((await read(call, _Rollback)).to))
 
     async def _logs(self, call: HttpCall) -> Any:
@@ -105,7 +108,7 @@ def _as_json(answer: Callable[[HttpCall], Awaitable[Any]]) -> Callable[[HttpCall
     async def reply(call: HttpCall) -> Result:
         try:
             value = await answer(call)
-        except SetupError as error:  # A model that will not load is the caller's to mend.
+        except SetupError as error:  # A model that will not load is the caller's error.
             return error_result(error)._replace(status=400)
         return Result(200, [JSON_TYPE, (b"cache-control", b"no-store")], msgspec.json.encode(value) + b"\n")
 

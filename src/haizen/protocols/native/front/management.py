@@ -13,7 +13,8 @@ from haizen.server.state import keys
 from haizen.server.transport.calls import HttpCall
 from haizen.server.transport.routing import Route
 
-Devices = Callable[[], Awaitable[dict[str, Any]]]  # Asks a fleet's broker, which is the edge layer's work.
+# A Devices function lists a fleet's devices. It is passed in, since asking a broker belongs to `deploy.edge`.
+Devices = Callable[[], Awaitable[dict[str, Any]]]
 
 
 def config_schema() -> dict[str, Any]:

@@ -31,7 +31,7 @@ class Predict:
             queued = deployment.submit(request, min(patience, deployment.limits.timeout))
             result = await result_of(queued, deployment, exchange)
         except HaizenError as error:
-            # The error's traceback holds this frame, and so the body: a cycle that only a collection frees.
+            # The traceback would hold this frame, and so the body, in a cycle until the next collection.
             result = error_result(error.with_traceback(None))
         status = await send_answer(exchange, result)
         if endpoint:

@@ -17,7 +17,7 @@ from haizen.server.transport.routing import Route
 
 
 def native_routes(server: Server, managed: Managed | None = None) -> list[Route]:
-    """With no `managed`, as at the edge, the console offers no management."""
+    """Without `managed`, as on an edge device, the console offers no management."""
     predict = Predict(server)
     return [
         Route("POST", "/predict", predict),
@@ -46,7 +46,7 @@ def _metrics(server: Server) -> Result:
 
 
 def _readiness(server: Server) -> Result:
-    """Once keys are needed, it names no model."""
+    """Reports readiness. It names only the models that the caller may see, so none without a needed key."""
     visible = server.visible()
     states = {name: endpoint.deployment.state for name, endpoint in visible.items()}
     if server.is_ready():

@@ -1,1 +1,1 @@
-"""The codecs."""
+"""The codecs of haizen's own API, which run in a worker."""

@@ -1,7 +1,7 @@
 """POST /predict for a Python function. docs/models/python.md describes each form.
 
-Arguments leave here by name, as JSON values or as the bytes of a body, a form field or a query parameter.
-The predictor, which knows their types, reads them.
+This codec gives arguments by name, as JSON values or as the bytes of a body, a form field or a query
+parameter. The predictor knows their types, and converts them.
 """
 
 import functools
@@ -29,7 +29,7 @@ from haizen.serialization.multipart import parse_multipart
 from haizen.serialization.text import decode_text
 
 _TEXT = b"text/plain; charset=utf-8"
-# The second keeps nginx from holding chunks back.
+# The second header stops nginx from buffering the chunks.
 _UNBUFFERED = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
 _LINE_END = re.compile(rb"\r\n|\r|\n")
 
@@ -39,7 +39,8 @@ Arguments = dict[str, Any]
 def decode_for_function(request: Request, signature: Signature) -> tuple[Call, Encode]:
     content_type, accept = header(request.headers, b"content-type"), header(request.headers, b"accept")
     shared = once_each(form_fields(request.query)) if request.query else {}
-    if len(signature.parameters) == 1:  # No setting can have been misspelt, so others are ignored as usual.
+    # A function of one argument has no setting to misspell, so other query parameters are ignored.
+    if len(signature.parameters) == 1:
         heeded = (signature.parameters[0].name, *signature.refused_settings)
         shared = {name: value for name, value in shared.items() if name in heeded}
     read = _read(request.body, content_type, signature, shared)
@@ -71,7 +72,7 @@ def _read(
         return once_each(
             [(n, decode_text(data, charset).encode()) for n, data in fields] if charset else fields
         )
-    # Bytes may be anything, a JSON file too, so they are only taken for JSON on the client's word.
+    # A bytes argument may itself be a JSON file, so its body is parsed only if the content type says JSON.
     if b"json" in declared if first.takes == "bytes" else is_json(body, declared, first.takes == "text"):
         value = parse_body(body, functools.partial(_is_an_array, signature))
         is_envelope = isinstance(value, dict) and "instances" in value and "instances" not in names
@@ -88,7 +89,7 @@ def _read(
 
 
 def _read_multipart(body: bytes, content_type: bytes, signature: Signature) -> Arguments | list[Arguments]:
-    """Files that no parameter is named after are the first argument."""
+    """Reads a form. Files whose field names no parameter are taken as the first argument."""
     first, *others = (parameter.name for parameter in signature.parameters)
     parts = parse_multipart(body, content_type)
     inputs = [part for part in parts if part.name == first]

@@ -11,7 +11,7 @@ from haizen.runtime.codec import Encode
 from haizen.serialization.bodies import as_value, check_instances, is_json, is_multipart
 from haizen.serialization.json_bodies import parse_body
 
-# What clients send when they were told no type.
+# Clients send these content types when the user has set none.
 _UNDECLARED = (b"", b"application/x-www-form-urlencoded")
 
 
@@ -38,7 +38,7 @@ def _json_in(body: bytes, content_type: bytes) -> Any:
     try:
         return parse_body(body)
     except BadInput:
-        return None  # It is the handler's to judge.
+        return None  # The handler decides what to do with invalid JSON.
 
 
 def _with_headers_of(outer: Request, inner: Request) -> Request:

@@ -1,4 +1,4 @@
-"""For a predictor that only the front itself calls: the request and the reply pass as they are."""
+"""A codec that passes the request and the reply unchanged, for a predictor that only the front calls."""
 
 from haizen.core.errors import HaizenError
 from haizen.core.messages import Request, Result, error_result

@@ -38,7 +38,9 @@ class Service:
         return service(SERVICE, unary, {"ModelStreamInfer": self._stream})
 
     def _model(self, body: bytes) -> AddressedModel:
-        """All requests about a model start alike. Read as the smallest, one's tensors stay unparsed."""
+        """Finds the model that a request names. Every such request starts with the name and the version, so
+        parsing it as the smallest message leaves its tensors unparsed.
+        """
         head = parsed(inference.ModelReadyRequest, body)
         return AddressedModel(self._server, head.name, head.version)
 
@@ -73,7 +75,7 @@ class Service:
         return (await self._ask(body, context)).body
 
     async def _stream(self, bodies: AsyncIterator[bytes], context: Any) -> AsyncIterator[Any]:
-        """In order, with a response for each streamed piece. An error ends only its own request."""
+        """Answers in order, with a response for each streamed piece. An error fails only its own request."""
         async for body in bodies:
             result = None
             try:

@@ -17,7 +17,7 @@ from haizen.protocols.open_inference.front.text_format import Message
 from haizen.serialization.bounds import check_settings
 from haizen.serialization.text import decode_text, parse_json, preview
 
-# These say where and how fast a model runs.
+# These keys affect only where and how fast a model runs.
 _HARMLESS = {
     "name", "instance_group", "dynamic_batching", "optimization", "model_warmup", "response_cache",
     "metric_tags", "model_metrics", "cc_model_filenames",
@@ -26,7 +26,7 @@ _HONOURED = {
     "platform", "backend", "max_batch_size", "input", "output", "version_policy", "default_model_filename",
     "parameters", "model_transaction_policy",
 }  # fmt: skip
-# These only make Triton refuse requests, and the graph's own types and shapes decide that here.
+# These keys of a tensor only make Triton refuse requests. Here the graph's own types and shapes decide that.
 _OF_A_TENSOR = {"name", "data_type", "dims", "format", "optional"}
 _HARMLESS_PARAMETERS = {
     "intra_op_thread_count", "inter_op_thread_count", "execution_mode", "enable_mem_arena",
@@ -58,9 +58,9 @@ _ADVICE = {
 _UNSET = ("", "false", "False", 0)
 
 
-@functools.lru_cache(64)  # A folder of versions is read twice a second.
+@functools.lru_cache(64)  # The cache helps because a folder of versions is polled twice a second.
 def read(data: bytes) -> FolderConfig:
-    """Raises BadInput."""
+    """Parses a config.pbtxt, and raises BadInput if it is malformed or unsupported."""
     try:
         config = text_format.parse(decode_text(check_settings(data)))
     except (ParseError, RecursionError) as error:
@@ -89,7 +89,7 @@ def read(data: bytes) -> FolderConfig:
 
 
 def as_text(config: Any) -> bytes:
-    """The repository's `load` takes a config as JSON."""
+    """Converts a config from JSON, as the repository's `load` call takes it, to the text format."""
     if not isinstance(config, str) or not isinstance(given := parse_json(config.encode()), dict):
         raise BadInput("expected a JSON object")
     return text_format.from_json(
@@ -114,7 +114,7 @@ def _one(message: Message, key: str, kind: type) -> Any:
 
 
 def _refuse_others(message: Message, known: Collection[str], place: str = "") -> None:
-    """Triton's own dump of a config lists every key, and one that is empty or false asks for nothing."""
+    """Refuses unknown keys, unless they are empty or false: Triton's dump of a config lists every key."""
     for key, values in message.items():
         if key not in known and any(each not in _UNSET for each in values):
             advice = _ADVICE.get(key, "remove it only if it changes no answer")
@@ -130,7 +130,7 @@ def _check_a_parameter(parameter: Message) -> None:
 
 
 def _usual_file(config: Message) -> str:
-    if _one(config, "backend", str) == "haizen":  # As in the config that haizen itself gives out.
+    if _one(config, "backend", str) == "haizen":  # The configs that haizen itself serves have this.
         return ""
     named = [(key, name) for key in ("platform", "backend") if (name := _one(config, key, str))]
     for key, name in named:
@@ -174,6 +174,6 @@ def _reshape_of(tensor: Message, side: str, is_batched: bool) -> Reshape | None:
 
 
 def _counts(shape: tuple[int, ...]) -> list[int]:
-    """The elements before, between and after its axes of any size."""
+    """Returns the number of elements before, between and after a shape's dynamic axes."""
     free = [-1, *(axis for axis, size in enumerate(shape) if size == -1), len(shape)]
     return [prod(shape[start + 1 : end]) for start, end in pairwise(free)]

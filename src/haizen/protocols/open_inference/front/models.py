@@ -21,7 +21,7 @@ SERVER_METADATA = {
 
 
 class AddressedModel:
-    """`name` is NAME or NAME:SIGNATURE."""
+    """The model and version that a request names. `name` is NAME or NAME:SIGNATURE."""
 
     def __init__(self, server: Server, name: str, version: str) -> None:
         self._name, self._version = name, version
@@ -68,7 +68,7 @@ class AddressedModel:
         }
 
     def config(self) -> dict[str, Any]:
-        """A max_batch_size of 0 says that the sizes are whole shapes."""
+        """Returns a Triton config. Its max_batch_size of 0 says that `dims` includes any batch axis."""
 
         def described(spec: TensorSpec) -> dict[str, Any]:
             datatype = "STRING" if spec.dtype == "object" else DATATYPES[spec.dtype]

@@ -43,7 +43,9 @@ class Rest:
         ]
 
     def last_route(self) -> Route:
-        """Answers the rest of /v2 in the protocol's own form, so it must follow any route that it covers."""
+        """Returns a catch-all for /v2 with the protocol's form of error. Add it after every other /v2
+        route.
+        """
         return self._route("*", "/v2/{rest:path}", self._unknown)
 
     async def _unknown(self, call: HttpCall) -> Result:

@@ -50,7 +50,7 @@ def _value(tokens: Any) -> Any:
 
 
 def from_json(message: dict[str, Any], maps: tuple[str, ...]) -> str:
-    """The text of a message that is given in protobuf's JSON. The fields in `maps` are maps."""
+    """Converts protobuf's JSON to its text format. `maps` names the fields that are maps."""
     fields = []
     for key, given in message.items():
         name = re.sub(r"\W", "_", re.sub(r"(?<=[a-z])[A-Z]", r"_\g<0>", key).lower())

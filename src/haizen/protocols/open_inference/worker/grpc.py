@@ -60,7 +60,7 @@ def _read(given: Any, raw: bytes | None) -> Array:
 def _encode(
     target: Target, request_id: str, wanted: tensors.Wanted, is_stream: bool, call: Call, answers: list[Any]
 ) -> Result:
-    """Always raw: Triton's client reads numbers from nowhere else."""
+    """Encodes the outputs as raw contents, the only place from which Triton's client reads numbers."""
     if answers[0] is END_OF_STREAM:
         return Result(200, [], b"")
     response = inference.ModelInferResponse(

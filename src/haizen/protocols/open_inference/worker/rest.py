@@ -76,7 +76,7 @@ def _json_length(headers: Headers, size: int) -> int:
 
 
 def _read(given: _Input, binary: memoryview) -> tuple[Array, int]:
-    """The tensor, and how many of the binary bytes were its own."""
+    """Returns the tensor, and how many bytes of `binary` it used."""
     name, parameters = given.name[:80], given.parameters or {}
     dtype, size = tensors.dtype_named(name, given.datatype, parameters), parameters.get("binary_data_size")
     if (size is None) == (given.data is None):

@@ -13,7 +13,7 @@ _POLL_SECONDS = 1.0
 
 
 class Configured:
-    """It owns the models that a list has named, and leaves the server's others alone."""
+    """Manages the models that a models.config names, and leaves the server's other models alone."""
 
     def __init__(self, sources: Sources, options: ModelSpec) -> None:
         self._sources, self._options = sources, options
@@ -51,7 +51,7 @@ class Configured:
                 del self._sources.orders[name]
 
     async def watch(self, source: str) -> None:
-        """A reading counts once the next one agrees, since a file that is half written may still parse."""
+        """Applies the file once two polls in a row agree, since a half-written file may still parse."""
         before = applied = list(self._models.values()), ""
         while True:
             await asyncio.sleep(_POLL_SECONDS)

@@ -19,7 +19,7 @@ SERVICES = ("tensorflow.serving.PredictionService", "tensorflow.serving.ModelSer
 
 MANAGING_METHODS = (f"/{SERVICES[1]}/HandleReloadConfigRequest",)
 
-Reload = Callable[[Any], Awaitable[None]]  # Takes a ModelServerConfig.
+Reload = Callable[[Any], Awaitable[None]]  # It takes a ModelServerConfig.
 
 
 class Services:
@@ -38,7 +38,7 @@ class Services:
         ]
 
     def _spec(self, body: bytes) -> ModelSpec:
-        """Every request starts with it. Read as the smallest of them, its tensors stay unparsed."""
+        """Reads a request's model_spec. Parsing it as the smallest message leaves its tensors unparsed."""
         given = parsed(serving.GetModelStatusRequest, body).model_spec
         version = given.version.value if given.HasField("version") else None
         return ModelSpec(self._server, given.name, version, given.version_label or None)
@@ -62,7 +62,7 @@ class Services:
                 raise BadInput(
                     f"a task's method_name must be {METHOD_PREFIX}classify or regress; got {method[:80]!r}"
                 )
-            if response.results:  # One version answers them all.
+            if response.results:  # Every task goes to the version that answered the first.
                 task.model_spec.version.CopyFrom(response.results[0].model_spec.version)
             request = serving.ClassificationRequest(model_spec=task.model_spec, input=message.input)
             kind = "Classification" if method == "classify" else "Regression"

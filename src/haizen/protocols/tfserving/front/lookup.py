@@ -30,7 +30,7 @@ class ModelSpec:
             raise self._not_found(str(error)) from None
 
     def choose(self, headers: Headers) -> Deployment:
-        """For a prediction, which follows the endpoint's split unless it names a version."""
+        """Picks the version for a prediction: the one it names, or else by the endpoint's traffic split."""
         names_one = self.version is not None or self.label is not None
         return self.deployment() if names_one else self.endpoint().choose(headers)
 
@@ -55,7 +55,7 @@ class ModelSpec:
         return NotFound(f"Servable not found for request: {which}; {detail}")
 
     def status(self) -> list[dict[str, Any]]:
-        """As JSON writes a ModelVersionStatus, the highest version first."""
+        """Returns each version's ModelVersionStatus in its JSON form, with the highest version first."""
         try:
             endpoint = self.endpoint()
         except NotFound:
@@ -79,7 +79,7 @@ class ModelSpec:
 
 
 def signature_defs(description: Description) -> dict[str, Any]:
-    """As JSON writes a SignatureDefMap."""
+    """Returns the model's SignatureDefMap in its JSON form."""
     return {
         "signature_def": {
             name: {

@@ -61,7 +61,7 @@ async def _predict(call: HttpCall, spec: ModelSpec, method: str) -> Result:
 
 
 def _status(spec: ModelSpec) -> dict[str, object]:
-    """The last two keys are KServe's, which claims the same path."""
+    """Returns TensorFlow Serving's status, plus `name` and `ready` for KServe, which has the same path."""
     status = spec.status()
     is_ready = any(each["state"] == "AVAILABLE" for each in status)
     return {"model_version_status": status, "name": spec.name, "ready": is_ready}

@@ -1,4 +1,4 @@
-"""The requests that a SavedModel brings along to warm itself with."""
+"""Reads the warm-up requests that a SavedModel includes."""
 
 import struct
 from pathlib import Path

@@ -23,7 +23,7 @@ _LISTS = {float: "float_list", int: "int64_list", bool: "int64_list", bytes: "by
 
 
 def example_from_json(features: Any) -> Any:
-    """A feature's type is that of its JSON form."""
+    """Builds a tf.Example, taking each feature's type from its JSON values."""
     if not isinstance(features, dict):
         raise BadInput(f"an example must be an object of features; got {preview(features)}")
     example = tensorflow.Example()
@@ -55,7 +55,7 @@ def call_with_examples(signature: Signature, examples: Sequence[Any], context: A
     if not examples:
         raise BadInput("there is no example; send at least one")
     check_count(len(examples), MAX_GRAPH_INSTANCES, "examples")
-    shared = context.SerializeToString()  # Joined messages merge, and the later one wins.
+    shared = context.SerializeToString()  # Concatenated protobuf messages merge, and the later one wins.
     if len(shared) * len(examples) > _MAX_REPEATED_BYTES:
         raise TooLarge(
             f"the context, once for each example, is over the limit of {_MAX_REPEATED_BYTES // MB} MB"
@@ -87,7 +87,7 @@ def _features(example: Any) -> dict[str, Any]:
 
 
 def _shaped(name: str, values: list[Any], signature: Signature) -> Any:
-    """Features are flat, so the input's own shape says how to fold one."""
+    """Reshapes a feature, which is always flat, to one row of the input's shape."""
     shape = next((spec.shape for spec in signature.inputs if spec.name == name), None)
     if shape is None:
         return values[0] if len(values) == 1 else values

@@ -41,7 +41,7 @@ def _instances_in(inputs: Any, signature: Signature) -> Any:
         return _rows_of(inputs, names, signature)
     known = [each.name for each in columns if each.name]
     if isinstance(inputs, dict) and len(inputs) == 1 and not name_like(next(iter(inputs)), known):
-        (inputs,) = inputs.values()  # The whole table, under any name.
+        (inputs,) = inputs.values()  # A lone key that names no column holds the whole table.
     if isinstance(inputs, dict):
         return _side_by_side(inputs, signature)
     return inputs if is_table(inputs, columns) or len(columns) == 1 else [inputs]

@@ -27,7 +27,7 @@ def read_tensors(protos: Any, limit: int) -> Tensors:
             )
         shape = [each.size for each in proto.tensor_shape.dim]
         count, strings = raw_tensors.count_of(name[:80], shape), proto.string_val
-        # One value may stand for any number of them.
+        # The size comes from the shape, since the last value is repeated to fill it.
         size += count * ITEM_BYTES.get(dtype, 8) + (
             max(count - len(strings), 0) * len(strings[-1]) if strings else 0
         )
