@@ -120,6 +120,11 @@ def test_bodies_are_read_by_the_modality_and_checked_by_the_task(server):
     assert "did you mean 'words'" in message_of(server.post(path="/predict/rank", json={"word": []}), 400)
 
 
+def test_a_tasks_own_parameter_in_a_form_without_files_is_not_one_more_instance(server):
+    fields = {"wave": (None, WAVES[0]), "origin": (None, "100")}
+    assert server.answer(path="/predict/peak", files=fields) == {"start": 102, "score": 90}
+
+
 def test_openapi_describes_it(server):
     validate(document := server.get("/openapi.json").json())
     rank, peak = (document["paths"][f"/predict/{name}"]["post"] for name in CASES)

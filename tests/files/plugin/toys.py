@@ -108,6 +108,7 @@ class FindPeak(Scorer):
         schema=TaskSchema(
             object_of(start=INTEGER, score=NUMBER),
             (TensorSpec("start", "int64", (None,)), TensorSpec("score", "float32", (None,))),
+            (RequestParameter("origin", "The number of the first level", INTEGER),),
         ),
     )
 
@@ -118,4 +119,4 @@ class FindPeak(Scorer):
 
     def present(self, numbers, parameters, starts):
         best = int(numbers["scores"].argmax())
-        return {"start": starts[best], "score": float(numbers["scores"][best])}
+        return {"start": starts[best] + int(parameters.get("origin", 0)), "score": float(numbers["scores"][best])}

@@ -179,9 +179,11 @@ def _read_multipart(
 ) -> tuple[list[Any], Encode]:
     parts = parse_multipart(body, content_type)
     file_fields = {part.name for part in parts if part.is_file}
+    declared = {each.name for each in signature.schema.parameters} - file_fields
     inputs = []
     for part in parts:
-        if part.name == "top_k" or (signature.takes != "tensors" and _is_aside(part, file_fields)):
+        is_a_parameter = part.name == "top_k" or part.name in declared
+        if is_a_parameter or (signature.takes != "tensors" and _is_aside(part, file_fields)):
             _set(parameters, part.name, part.data.decode(errors="replace"), signature)
         else:
             inputs.append(part)
