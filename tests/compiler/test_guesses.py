@@ -77,6 +77,12 @@ def test_a_model_with_only_labels_is_refused_until_its_preprocessing_is_given(tm
     assert score_of(haizen.load(bundle, preprocess="0-1"), WHITE) == bright(1)
 
 
+def test_naming_the_task_of_an_image_classifier_keeps_its_labels_and_preprocessing(tmp_path):
+    folder = brightness_model(tmp_path / "m")
+    assert score_of(haizen.load(folder, task="classify-image", preprocess="0-255"), WHITE) == bright(255)
+    assert "not for --task embed" in refusal(folder, task="embed", preprocess="0-255")
+
+
 def test_a_guessed_size_makes_no_classifier(tmp_path):
     net = Symbol()
     net.layer("Flatten", net.layer("Pooling", net.data, global_pool=True))

@@ -51,10 +51,11 @@ def bert_tokenizer(folder, settings):
     return write(folder, {"tokenizer_config.json": named | settings})
 
 
-def checked(folder, build):
+def checked(folder, build, **settings):
     """The compiler's first steps, up to its trials: the task, and the reference with its checks."""
     build.mkdir()
-    compilation = OnnxStrategy("m", find_recipe(locate(str(folder))).convert([]), [], ModelSpec(), build)
+    imported = find_recipe(locate(str(folder))).convert([])
+    compilation = OnnxStrategy("m", imported, [], ModelSpec(**settings), build)
     compilation.ask_the_reference()
     return compilation
 
@@ -255,6 +256,17 @@ def test_a_path_that_differs_from_the_librarys_is_refused(tmp_path, monkeypatch)
     monkeypatch.setitem(image_config.PROCESSORS, "ViT", {"resample": 3})
     with pytest.raises(SetupError, match=r"does not answer as transformers does: .* pixels differ"):
         checked(folder, tmp_path / "wrong")
+    with pytest.raises(SetupError, match=r"does not answer as transformers does: .* pixels differ"):
+        checked(folder, tmp_path / "named", task="classify-image")
+    assert "transformers" not in " ".join(checked(folder, tmp_path / "bare", task="tensors").notes)
+
+
+def test_a_task_that_is_asked_for_is_refused_with_the_setting_that_prevents_it(tmp_path):
+    folder = tiny_text_classifier(tmp_path / "m")
+    config = json.loads((folder / "config.json").read_text())
+    write(folder, {"config.json": config | {"problem_type": "ranking"}})
+    with pytest.raises(SetupError, match=r"cannot do the task classify-text, .* its problem_type, ranking"):
+        checked(folder, tmp_path / "build", task="classify-text")
 
 
 @pytest.mark.slow

@@ -1,6 +1,7 @@
 """A task and a modality from another package work everywhere, with no line of haizen's changed."""
 
 import json
+import shutil
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -16,6 +17,10 @@ from models import save_graph
 from openapi_spec_validator import validate
 from support import FILES, error_line, message_of, serve, succeed
 
+from haizen.compiler import cache
+from haizen.compiler.importers.base import Recipe
+from haizen.core.model_spec import ModelSpec
+from haizen.core.registry import Registry
 from haizen.protocols.protos import serving
 from haizen.runtime.engines.batching import Batcher
 
@@ -64,6 +69,18 @@ def test_it_is_compiled_and_judged_by_its_own_rule(folder):
     manifest = manifest_of(folder / "peak.haizen")
     assert (manifest["format"], manifest["model"]["task"]) == (6, {"type": "find-peak", "step": 2})
     assert manifest["model"]["rows_are_independent"]
+
+
+def test_a_new_version_of_its_package_is_compiled_again(tmp_path, monkeypatch):
+    keys = []
+    for version in ("1", "1", "2"):
+        info = tmp_path / str(len(keys)) / "toys.dist-info"
+        shutil.copytree(FILES / "plugin/toys-1.dist-info", info)
+        (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: toys\nVersion: {version}\n")
+        monkeypatch.syspath_prepend(info.parent)
+        monkeypatch.setattr(cache, "TASKS", Registry("tasks"))  # A registry reads the packages only once.
+        keys.append(cache.key_of_a_build(Recipe([], print), ModelSpec(), (), ()))
+    assert keys[0] == keys[1] != keys[2]
 
 
 def test_without_its_package_a_bundle_names_the_missing_task(folder):

@@ -33,6 +33,7 @@ def key_of_a_build(recipe: Recipe, spec: ModelSpec, shapes: Sequence[Shapes], sa
         __version__,
         Machine.here(),
         [TASKS.reference(name) for name in TASKS.names()],  # Another package's task may recognise the files.
+        TASKS.package_versions(),
         [(path.suffix, sha256_of(path)) for path in (*recipe.files, *samples)],
         shapes,
         *recipe.depends_on,

@@ -28,12 +28,19 @@ def with_the_implied_task(order: CompileOrder) -> CompileOrder:
     return order.changed(task="detect", detection=json.dumps(read_detection(spec.detection_text)))
 
 
+def may_classify_images(spec: ModelSpec) -> bool:
+    """Returns whether --task lets synset.txt and --preprocess make an image classifier of the model."""
+    return spec.task in (None, "classify-image")
+
+
 def preprocessing_of(spec: ModelSpec, has_labels: bool) -> Preprocessing | None:
     if spec.task != "image-to-image" and (spec.max_megapixels or (spec.pixel_range and not has_labels)):
         raise SetupError("a pixel range and a largest size are settings of --task image-to-image")
-    if spec.task and spec.preprocess is not None:
+    if may_classify_images(spec):
+        return read_preprocessing(spec.preprocess, spec.pixel_range)
+    if spec.preprocess is not None:
         raise SetupError(f"--preprocess is for an image classifier, and not for --task {spec.task}")
-    return None if spec.task else read_preprocessing(spec.preprocess, spec.pixel_range)
+    return None
 
 
 def refuse_picture_flags(spec: ModelSpec, source: str) -> None:

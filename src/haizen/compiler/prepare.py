@@ -15,7 +15,13 @@ from haizen.compiler.amending import amended
 from haizen.compiler.cache import plan_for_here
 from haizen.compiler.checking.samples import sample_files
 from haizen.compiler.compilation import Compilation
-from haizen.compiler.flags import NO_FAST_DECODING, TASK_SETTINGS, preprocessing_of, with_the_implied_task
+from haizen.compiler.flags import (
+    NO_FAST_DECODING,
+    TASK_SETTINGS,
+    may_classify_images,
+    preprocessing_of,
+    with_the_implied_task,
+)
 from haizen.compiler.importers import neo
 from haizen.compiler.importers.base import Imported, Recipe, RowsSource, Source, TensorFlowSource
 from haizen.compiler.importers.bundle import portable_part
@@ -82,7 +88,8 @@ def _compiled(order: CompileOrder, is_for_tensors: bool) -> tuple[Path, Manifest
         neo.warn_of_code(files)
     elif not is_for_tensors:
         neo.refuse_a_handler(files)
-    labels = neo.labels_in(files) if (is_as_for_neo or spec.preprocess) and not spec.task else None
+    reads_labels = (is_as_for_neo or spec.preprocess) and may_classify_images(spec)
+    labels = neo.labels_in(files) if reads_labels else None
     preprocessing = preprocessing_of(spec, has_labels=bool(labels))
     if archive := bundle_in(files):
         unpacked = unpack_archive(archive, files.source)

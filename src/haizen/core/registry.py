@@ -23,6 +23,7 @@ class Registry(Generic[T]):
     def __init__(self, table: str) -> None:
         self.table = table
         self._installed: dict[str, str] | None = None
+        self._versions: dict[str, str] = {}
         self.declared.add(table)
 
     def __getitem__(self, name: str) -> T:
@@ -38,11 +39,17 @@ class Registry(Generic[T]):
             return found
         raise SetupError(f"{name!r} is not among the installed {self.table}: {', '.join(self.names())}")
 
+    def package_versions(self) -> dict[str, str]:
+        """Returns the version of the package behind each part that is not built in."""
+        self._from_other_packages()
+        return self._versions
+
     def _from_other_packages(self) -> dict[str, str]:
         if self._installed is None:
             # The import is late because few processes need to read every package's metadata.
             from importlib import metadata
 
             points = metadata.entry_points(group=f"haizen.{self.table}")
+            self._versions = {point.name: point.dist.version for point in points if point.dist}
             self._installed = {point.name: point.value for point in points}
         return self._installed

@@ -10,6 +10,7 @@ from haizen.core.model_spec import ModelSpec
 from haizen.core.predictor import Signature
 from haizen.core.tensors import Shapes, Tensors, TensorSpec
 from haizen.tasks.config import TaskConfig
+from haizen.tasks.config_files import UnknownTask
 from haizen.tasks.library import Library
 
 if TYPE_CHECKING:
@@ -78,7 +79,7 @@ class TaskCompiler(Generic[Config]):
         `known` is from `recognise` or from a bundle. It is None if only --task names this task.
         """
         if known is None:
-            raise SetupError(f"its files do not describe the task {spec.task}, and no flag can")
+            raise UnknownTask("its files do not describe that task")
         self.check_fits(known, graph.signature)
         return known, []
 

@@ -119,4 +119,7 @@ class FindPeak(Scorer):
 
     def present(self, numbers, parameters, starts):
         best = int(numbers["scores"].argmax())
-        return {"start": starts[best] + int(parameters.get("origin", 0)), "score": float(numbers["scores"][best])}
+        return {
+            "start": starts[best] + int(parameters.get("origin", 0)),
+            "score": float(numbers["scores"][best]),
+        }

@@ -34,6 +34,7 @@ class Imported:
     library: Callable[[], Library] | None = None  # Loads the model's own library, to check the task against.
     classes: Classes | None = None  # Set for an image classifier whose pre-processing is unknown.
     is_shape_guessed: bool = False
+    why_no_task: str = ""  # Set if a task refused the model's files.
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,7 @@ class Recipe:
 
 def without_a_task(imported: Imported, reason: UnknownTask) -> Imported:
     classes = reason.classes if isinstance(reason, UnknownPreprocessing) else None
-    return replace(imported, notes=as_bare_tensors(reason), classes=classes)
+    return replace(imported, notes=as_bare_tensors(reason), classes=classes, why_no_task=str(reason))
 
 
 def as_bare_tensors(reason: UnknownTask) -> tuple[str, ...]:

@@ -10,7 +10,7 @@ from haizen.compiler.checking.profiling import profile_samples
 from haizen.compiler.checking.reference import Reference
 from haizen.compiler.checking.samples import Samples, load_samples
 from haizen.compiler.driver import Strategy
-from haizen.compiler.flags import NO_FAST_DECODING
+from haizen.compiler.flags import NO_FAST_DECODING, TASK_SETTINGS
 from haizen.compiler.importers.base import Imported, as_bare_tensors
 from haizen.compiler.onnx import graph as graphs
 from haizen.compiler.onnx.reduced import ReducedBuilds
@@ -66,9 +66,14 @@ class OnnxStrategy(Strategy):
     def _fitted_config(self, saved: SavedGraph) -> TaskConfig:
         config: TaskConfig = self._imported.task
         asked = self.spec.task
+        # The library follows the model's files, so it is a valid comparison only if no flag or graph
+        # overrules them. To name the task that the files describe overrules nothing.
+        is_overruled = asked not in (None, config.task_name) or self.spec.given(TASK_SETTINGS)
+        self._library = None if is_overruled else self._imported.library
         try:
             compiler_of(config).check_fits(config, saved.signature)
         except UnknownTask as reason:
+            self._library = None
             if not asked:
                 config = TensorsConfig()
                 self.notes += as_bare_tensors(reason)
@@ -78,7 +83,10 @@ class OnnxStrategy(Strategy):
                 TASKS[name].compiler().fitted(config if config.task_name == name else None, saved, self.spec)
             )
         except UnknownTask as reason:
-            raise SetupError(f"it cannot do the task {name}, because {reason}") from None
+            cause = self._imported.why_no_task
+            raise SetupError(
+                f"it cannot do the task {name}, because {reason}{cause and ': '}{cause}"
+            ) from None
         self.notes = notes or self.notes
         if self.spec.exact_decoding and not config.has_a_fast_decoder:
             raise SetupError(NO_FAST_DECODING)
@@ -124,11 +132,9 @@ class OnnxStrategy(Strategy):
                     imported.original, imported.framework, checks[:_CHECKED_AGAINST_ORIGINAL]
                 )
             self.notes.append(f"The exported graph matches {imported.framework} on {count} inputs.")
-        # The library follows the model's files, so it is a valid comparison only if no flag or graph
-        # overruled them.
-        if imported.library and not self.spec.task and config.task_name == imported.task.task_name:
+        if self._library:
             with silenced():
-                self.notes.append(check_library(imported.library, reference, self.task))
+                self.notes.append(check_library(self._library, reference, self.task))
         if self._compiler.joins_requests:
             reason = reference.why_rows_are_not_joined(checks)
             self.notes += [f"Requests are never joined: {reason}."] if reason else []
