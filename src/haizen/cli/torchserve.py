@@ -17,16 +17,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--foreground", action="store_true", help="stay attached, and print the log")
     add("--ts-config", metavar="FILE", help="(default: the newest snapshot, or ./config.properties)")
     add("--model-store", metavar="FOLDER", help="where the archives are")
+    add("--workflow-store", metavar="FOLDER", help="where the workflows' .war files are")
     add("--models", nargs="+", metavar="[NAME=]ARCHIVE", help="models to load at the start, or: all")
     add("--no-config-snapshots", "--ncs", action="store_true", help="neither read nor write snapshots")
     add("--disable-token-auth", "--dt", action="store_true", help="ask for no key")
     add("--enable-model-api", action="store_true", help="let clients register and unregister models")
-    for flags in (
-        ["--workflow-store"],
-        ["--log-config"],
-        ["--cpp-log-config"],
-        ["--plugins-path", "--ppath"],
-    ):
+    for flags in (["--log-config"], ["--cpp-log-config"], ["--plugins-path", "--ppath"]):
         add(*flags, metavar="PATH", help="accepted, and not acted on")
     add_autotune_arguments(parser, with_min_agreement=True)
     add_observing_arguments(parser)
