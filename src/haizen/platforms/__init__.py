@@ -1,1 +1,1 @@
-"""What is peculiar to each platform. A platform translates; queues and workers exist once, in `serving`."""
+"""What is specific to each platform. A platform only translates; the queues and workers are in `server`."""

@@ -9,18 +9,20 @@ _HERE = Path(__file__).parent
 
 
 def install_shims(has_a_bundle: bool = False) -> None:
-    """`has_a_bundle` says that the model file is ours, which the vendor's `rebel` could not read."""
+    """Installs the `ts` and `rebel` shims. The vendor's `rebel` is preferred if it is installed, unless the
+    model file is a haizen bundle, which it could not read.
+    """
     platforms = ["torchserve", "rbln"] if has_a_bundle or not _has_the_vendors_rebel() else ["torchserve"]
     sys.path[:0] = [str(_HERE / platform / "shims") for platform in platforms]
 
 
 def offer_greengrass() -> None:
-    """Last, so that a real `dlr`, which reads Neo's output, is still found."""
+    """Puts the Greengrass shims last on the path, so that a real `dlr`, which reads Neo's output, wins."""
     sys.path.append(str(_HERE / "greengrass" / "shims"))
 
 
 def install_konduit() -> None:
-    """First, since the real SDK would start a JVM."""
+    """Puts the Konduit shim first on the path, since the real SDK would start a JVM."""
     sys.path.insert(0, str(_HERE / "konduit" / "shims"))
 
 

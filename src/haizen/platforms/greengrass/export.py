@@ -1,4 +1,4 @@
-"""From what `aws greengrass get-*-definition-version` prints to the keys of a group file."""
+"""Converts the output of `aws greengrass get-*-definition-version` to the keys of a group file."""
 
 import re
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ Json = dict[str, Any]
 
 _ENDS = {"cloud": "broker", "GGShadowService": "shadow"}
 _GREENGRASS_TIMEOUT = 3
-_LEAST_MEMORY_MB = 64  # Python and the worker take some of it.
+_LEAST_MEMORY_MB = 64  # Python and the worker use part of a function's limit.
 
 
 class _Policy(Struct, rename="pascal"):
@@ -70,7 +70,7 @@ _LISTS = tuple(name.title() for name in _Definitions.__struct_fields__)
 
 
 def read_export(path: Path) -> tuple[Json, list[str]]:
-    """The group, and what its owner must still do or know."""
+    """Returns the group, and notes on what its owner must still do or know."""
     found: dict[str, list[Any]] = {}
     for file in sorted(path.glob("[!.]*.json")) if path.is_dir() else [path]:
         try:

@@ -8,7 +8,8 @@ from msgspec import Struct
 
 from haizen.core.messages import Request
 
-# A Unix socket. Each frame to it is (operation, arguments), and each from it (whether it worked, value).
+# This variable names the agent's unix socket. A function sends it frames of (operation, arguments), and gets
+# back (whether it worked, value).
 SOCKET_VARIABLE = "HAIZEN_EDGE_SOCKET"
 CONTEXT_HEADER = b"client-context"
 
@@ -18,13 +19,13 @@ class Wanted(Struct, frozen=True):
     handler: str
     models: dict[str, str]
     volumes: dict[str, str]
-    folder: str  # For what must be unpacked.
+    folder: str  # Archives are unpacked here.
 
 
 class Prepared(Struct, frozen=True):
-    code: str  # A folder.
+    code: str  # The folder of the function's code.
     handler: str  # module.function
-    mounts: dict[str, str]  # By destination.
+    mounts: dict[str, str]  # Maps the path that the function expects to the real one.
     folder: str
     packages: str | None
 
@@ -35,5 +36,5 @@ def invocation(payload: bytes, topic: str | None, context: dict[str, Any] | None
 
 
 def function_name(given: str) -> str:
-    """From NAME, NAME:ALIAS or an ARN."""
+    """Extracts the function's name from NAME, NAME:ALIAS or an ARN."""
     return re.sub(r"^arn:.*?:function:", "", given).partition(":")[0]

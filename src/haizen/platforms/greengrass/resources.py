@@ -97,21 +97,23 @@ def _found(scripts: list[Path], origin: str) -> str:
 
 
 def order_for(path: Path, shapes: str | None = None) -> CompileOrder:
-    """For `dlr`. A bundle has had its model-shapes.json."""
+    """Returns the compile order for `dlr`. A bundle ignores model-shapes.json, as it is already compiled."""
     if not shapes and (listed := path / SHAPES_FILE).is_file() and not any(path.glob("*.haizen")):
         shapes = str(listed)
     return CompileOrder("model", ModelSpec(source=str(path), input_shapes=shapes))
 
 
 def compile_for_dlr(order: CompileOrder) -> Launch:
-    """The function prepares its own tensors, so the model's pre-processing need not be known."""
+    """Compiles for raw tensors, since the function does the model's pre-processing itself."""
     from haizen.compiler.prepare import prepare as compile_for_here
 
     return compile_for_here(order, is_for_tensors=True)
 
 
 def _compile_ahead(folders: list[str]) -> None:
-    """So that no call's time-out has to cover it. `dlr` says what is wrong with one that the code loads."""
+    """Compiles the models now, so that no call's timeout has to cover it. Failures are ignored here, since
+    `dlr` reports them if the code loads that model.
+    """
     for folder in folders:
         with contextlib.suppress(SetupError):
             compile_for_dlr(order_for(Path(folder)))

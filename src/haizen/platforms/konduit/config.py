@@ -14,7 +14,7 @@ from haizen.serialization.yaml_text import parse_yaml
 
 VariableType = Literal["STR", "INT", "FLOAT", "BOOL", "NDARRAY", "LIST", "DICT", "FILE"]
 _MODEL_TYPES = ("TENSORFLOW", "KERAS", "MULTI_LAYER_NETWORK", "COMPUTATION_GRAPH", "PMML", "ONNX")
-# They set up a JVM, or what haizen does by itself.
+# These keys are ignored, since they configure a JVM or something that haizen does by itself.
 _WITHOUT_EFFECT = (
     "extra_start_args", "jar_path", "config_path", "pid_file_path", "sleep", "start_timeout",
     "uploads_directory", "log_timings", "metric_types",
@@ -46,7 +46,7 @@ class ModelStep(Struct, frozen=True):
     model_loading_path: str
     input_names: tuple[str, ...] = ()
     output_names: tuple[str, ...] = ()
-    # The model's own file declares its types, and its batches and threads are timed.
+    # These are ignored: the model's file declares its types, and haizen tunes batches and threads.
     input_data_types: Any = None
     output_data_types: Any = None
     parallel_inference_config: Any = None
@@ -82,7 +82,7 @@ def serving_in(value: dict[str, Any]) -> Serving:
 
 
 def serving_of(source: str) -> Serving | None:
-    """If it is a Konduit file. One with a fault is left for loading to report."""
+    """Returns a Konduit file's `serving` section, or None. Any fault is left for loading to report."""
     with contextlib.suppress(OSError, ValueError, BadInput, SetupError):
         path = Path(source).expanduser()
         if path.suffix.lower() in YAML_SUFFIXES and is_konduits(

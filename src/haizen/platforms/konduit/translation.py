@@ -1,4 +1,4 @@
-"""From Konduit's steps, each of which takes the columns of the one before, to a pipeline."""
+"""Translates Konduit's steps, each of which takes the columns of the one before, into a pipeline."""
 
 import os
 from pathlib import Path
@@ -21,7 +21,7 @@ _TYPES: dict[VariableType, TypeName] = {
 }  # fmt: skip
 _SECTIONS = ("serving", "steps", "client")
 
-Columns = dict[str, str]  # Each one's reference.
+Columns = dict[str, str]  # Maps a column's name to the pipeline reference that gives it.
 
 
 def read_konduit(value: dict[str, Any], file: Path) -> Graph:
@@ -71,7 +71,7 @@ def _variables_of(step: PythonStep | ModelStep | None) -> tuple[str, ...]:
 
 
 def _matched(names: list[str], columns: Columns) -> Columns:
-    """By name if all are there, and otherwise in order, as Konduit passes them."""
+    """Matches columns to names as Konduit does: by name if all are there, and otherwise by position."""
     if set(names) <= columns.keys():
         return {name: columns[name] for name in names}
     if len(names) != len(columns) or any(
@@ -82,7 +82,7 @@ def _matched(names: list[str], columns: Columns) -> Columns:
 
 
 def _found(given: str, folder: Path) -> str:
-    """Konduit's paths start from the working folder, and a deployed copy's from its own."""
+    """Finds a path beside the YAML file, as in a snapshot, or else in the working folder as Konduit does."""
     if not is_a_path(given):
         return given
     paths = [os.path.abspath(base / os.path.expanduser(given)) for base in (folder, Path.cwd())]  # noqa: PTH100, PTH111
@@ -118,9 +118,9 @@ def prepare_script(node: Node, scratch: Path) -> Launch:
 
 
 def _model(name: str, step: ModelStep, columns: Columns, variables: tuple[str, ...], folder: Path) -> Node:
-    """`variables` are those of the script that follows it."""
+    """Builds a model step's node. `variables` are the inputs of the Python step that follows it, if any."""
     source, is_of_rows = _found(step.model_loading_path, folder), step.type == "PMML"
-    # There a name chooses a node, which may lie within the graph. Elsewhere it is only a label.
+    # In these formats a name selects a node, even an inner one. In the others it is only a label.
     names_are_nodes = step.type in ("TENSORFLOW", "ONNX")
     inputs: str | Columns = columns
     if len(step.input_names) > 1 or (step.input_names and names_are_nodes):
@@ -138,7 +138,7 @@ def _model(name: str, step: ModelStep, columns: Columns, variables: tuple[str, .
 
 
 def _as_its_server_told_it(serving: Serving, steps: list[PythonStep | ModelStep]) -> dict[str, Any]:
-    """What its clients read, without the code and the paths."""
+    """Returns the reply to GET /config as Konduit's clients read it, without the code and the paths."""
     told = [
         {"@type": "PythonStep", "inputNames": [each.input_name], "outputNames": [each.input_name]}
         if isinstance(each, PythonStep)

@@ -23,7 +23,7 @@ def compile_from_torch(
     example_inputs: Sequence[Any] | None = None,
     **options: Any,
 ) -> RBLNCompiledModel:
-    """Each list in `input_info` is one bucket."""
+    """Compiles a PyTorch module, with one shape bucket for each list in `input_info`."""
     disable_telemetry()
     from haizen.compiler.driver import compile_with
     from haizen.compiler.importers.base import require_torch

@@ -27,7 +27,7 @@ class RBLNCompiledModel:
 
         stored = manifest_in(self._path, self._path.name).model
         self.graph = stored.graph
-        # With a task, the buckets are those of its own inputs and not of the bare graph.
+        # If a task wraps the graph, the buckets describe the task's inputs and do not apply here.
         self.buckets = stored.buckets if stored.task_graph == GRAPH_FILE else ()
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -43,14 +43,14 @@ class RBLNCompiledModel:
 
     @functools.cached_property
     def model(self) -> "Model":
-        """All of its runtimes share one."""
+        """The loaded model, which all runtimes of this compiled model share."""
         from haizen.runtime.python.load import Model, load_predictor
 
         return Model(load_predictor(CompileOrder(self._path.stem, ModelSpec(source=str(self._path)))))
 
 
 class Runtime:
-    """`device` and the other options choose among NPUs, so they change nothing here."""
+    """Runs a compiled model. `device` and the other options choose among NPUs, so they are ignored."""
 
     def __init__(
         self,
@@ -76,14 +76,14 @@ class Runtime:
         self._warm_up()
 
     def _warm_up(self) -> None:
-        """A bucket's session loads on first use, which should not be a request's."""
+        """Runs each bucket once, so that no request has to wait for its session to load."""
         import numpy as np
 
         for shapes in self._buckets:
             self.run(*(np.ones(shapes[spec.name], spec.dtype) for spec in self._compiled.graph.inputs))
 
     def run(self, *inputs: Any, **named: Any) -> Any:
-        """One output comes as it is, and several as a list."""
+        """Returns a single output as it is, and several as a list."""
         names = [spec.name for spec in self._compiled.graph.inputs]
         feeds = dict(zip(names, inputs, strict=False)) | named
         if len(inputs) + len(named) != len(names) or feeds.keys() != set(names):

@@ -29,7 +29,8 @@ def open_archive(order: CompileOrder) -> Archive:
         unpack(files.path(files.names[0]), top := scratch, origin)
     root = inside_wrappers(top)
     root = root.parent if root.name == "MAR-INF" else root
-    if (kind_of_its_files := kind_of(str(root))) is not MODEL:  # It is TorchServe's, or a pipeline.
+    # The archive holds a TorchServe model or a pipeline.
+    if (kind_of_its_files := kind_of(str(root))) is not MODEL:
         return Archive("other", origin, "" if kind_of_its_files is kind_of(order.source) else str(root))
     found = list(_files_under(top))
     models = _saved_models(top, found, origin)
@@ -60,7 +61,7 @@ def _files_under(top: Path) -> Iterator[Path]:
 
 
 def _saved_models(top: Path, found: list[Path], origin: str) -> dict[str, dict[int, str]]:
-    """A version's parent folder names its model. SageMaker needs the version's folder, and we do not."""
+    """Finds the SavedModels by name and version. Unlike SageMaker, this needs no numbered folder."""
     models: dict[str, dict[int, str]] = {}
     for folder in (path.parent for path in found if path.name in ("saved_model.pb", "saved_model.pbtxt")):
         is_numbered = folder != top and is_version(folder.name)
@@ -100,7 +101,7 @@ def _script_in(root: Path, found: list[Path], origin: str) -> Path | None:
 
 
 def _script_elsewhere(scratch: Path, origin: str) -> Path | None:
-    """Where the environment says that the code is, or where a container's models share theirs."""
+    """Finds the script in SAGEMAKER_SUBMIT_DIRECTORY, or in a multi-model container's shared code."""
     program, given = (
         handlers.program(),
         os.environ.get("SAGEMAKER_SUBMIT_DIRECTORY", "").removeprefix("file://"),

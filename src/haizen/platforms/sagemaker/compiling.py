@@ -27,7 +27,7 @@ def write_artifact(order: CompileOrder) -> str:
             (folder / LABELS_FILE).write_text(as_synset(labels))
         elif given := labels_file(
             order
-        ):  # Nothing says how photos are prepared, so the bundle takes tensors.
+        ):  # With no known pre-processing the bundle takes tensors and has no labels, so the file is copied.
             shutil.copyfile(given, folder / LABELS_FILE)
         with tarfile.open(packed, "w:gz", compresslevel=1) as archive:
             for path in sorted(folder.iterdir()):

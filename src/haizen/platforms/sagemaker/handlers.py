@@ -17,7 +17,7 @@ def program(env: Mapping[str, str] = os.environ) -> str:
 
 
 def hooks_in(path: Path) -> set[str]:
-    """Those that it defines or imports by name."""
+    """Returns the hooks that a script defines or imports by name."""
     found = _DEFINED.findall(searchable_text(path.read_bytes())) if path.is_file() else []
     names = {name for defined, imported in found for name in re.findall(r"\w+", defined + imported)}
     return names & (TOOLKIT_HOOKS | TENSORFLOW_HOOKS)

@@ -1,4 +1,4 @@
-"""What SageMaker's two halves share."""
+"""What SageMaker's code in the front and in the workers shares."""
 
 from typing import Annotated, Literal
 
@@ -9,12 +9,12 @@ from haizen.core.predictor import Signature
 CODEC = "sagemaker"
 ONLY_VARIANT = "AllTraffic"
 ATTRIBUTES = b"x-amzn-sagemaker-custom-attributes"
-TRANSFORM_LABEL = "sagemaker.transform"  # On a job: the request that created it.
-PARAMETERS_KEY = "execution_parameters"  # In a description's schemas.
+TRANSFORM_LABEL = "sagemaker.transform"  # This label of a job holds the request that created it.
+PARAMETERS_KEY = "execution_parameters"  # This is a key of a description's schemas.
 
 
 class Archive(Struct, frozen=True):
-    """An unpacked model.tar.gz. One that is "other" is TorchServe's, or a model that needs no handler."""
+    """An unpacked model.tar.gz. "other" is a TorchServe model, a pipeline or a model with no handler."""
 
     kind: Literal["tensorflow", "toolkit", "other"]
     origin: str
@@ -34,7 +34,7 @@ class ModelServer(Struct, frozen=True):
 
 
 def reads_several_records(signature: Signature) -> bool:
-    """From one body. Any other model would take them for one long record."""
+    """Whether a model can read several records from one body. Others would see one long record."""
     return signature.takes in ("tensors", "rows", "request")
 
 

@@ -27,7 +27,7 @@ class OwnConfig(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class ModelConfig(Struct, frozen=True, rename="camel"):
-    """The keys of model-config.yaml that are the server's. A count of 0 or less is as good as none."""
+    """The keys of model-config.yaml that the server reads. A count of 0 or less counts as unset."""
 
     min_workers: Count = 0
     max_workers: Count = 0
@@ -58,7 +58,7 @@ class ModelConfig(Struct, frozen=True, rename="camel"):
 class Archive(Struct, frozen=True):
     origin: str
     folder: str
-    manifest: dict[str, Any]  # As handlers see it. It always has "model".
+    manifest: dict[str, Any]  # Handlers see this dict. It always has the key "model".
     config: ModelConfig | None = None
     config_keys: tuple[str, ...] = ()
     config_faults: tuple[str, ...] = ()
@@ -90,7 +90,7 @@ class Archive(Struct, frozen=True):
 
 
 def open_archive(path: Path, unpack_to: Path, origin: str) -> Archive:
-    """A folder is used where it is."""
+    """Reads an archive, unpacking it to `unpack_to` unless it is already a folder."""
     if not path.is_dir():
         unpack(path, unpack_to, origin)
     folder = _root_of(path if path.is_dir() else unpack_to).absolute()
@@ -105,7 +105,8 @@ def open_archive(path: Path, unpack_to: Path, origin: str) -> Archive:
             if isinstance(key, str) and value is not None:
                 msgspec.convert({key: value}, ModelConfig, strict=False)
                 usable[key] = value
-        except msgspec.ValidationError as error:  # TorchServe also loads such a model.
+        # This is only a warning, since TorchServe loads such a model too.
+        except msgspec.ValidationError as error:
             cause, line = str(error).partition(" - at")[0], line_of(read_settings(folder / name), (key,))
             faults.append(f"{key} cannot be {value!r:.60}, and is not used: {cause} (line {line})")
     config = msgspec.convert(usable, ModelConfig, strict=False)
@@ -113,7 +114,7 @@ def open_archive(path: Path, unpack_to: Path, origin: str) -> Archive:
 
 
 def _root_of(folder: Path) -> Path:
-    """A lone subfolder is entered."""
+    """Returns the archive's root, which is its only subfolder if the contents are wrapped in one."""
     entries = [each for each in folder.iterdir() if each.name != "__MACOSX" and each.name[0] != "."]
     is_wrapper = len(entries) == 1 and entries[0].is_dir() and entries[0].name != "MAR-INF"
     return entries[0] if is_wrapper else folder
@@ -136,7 +137,7 @@ def _check_file(folder: Path, name: Any, key: str, origin: str) -> None:
         return
     if not isinstance(name, str) or name.startswith("/") or ".." in PurePosixPath(name).parts:
         raise SetupError(f"{origin}: its {key}, {name!r}, is not a path inside the archive's folder")
-    # The others are the handler's to read, or not to.
+    # Only these files must exist, since a handler may never read the others.
     if key in ("configFile", "requirementsFile") and not (folder / name).is_file():
         raise SetupError(f"{origin}: its {key}, {name!r}, is not in the archive")
 

@@ -10,7 +10,7 @@ _TYPES = {400: "BadRequest", 404: "ResourceNotFound", 405: "MethodNotAllowed", 5
 
 
 class Refusal(HaizenError):
-    """Clients match on `message`, so it is TorchServe's own. What that leaves out goes in `cause`."""
+    """An error whose `message` is TorchServe's own, since clients match on it. Detail goes in `cause`."""
 
     def __init__(self, status: int, kind: str, message: str, cause: str = "") -> None:
         super().__init__(cause or message)

@@ -24,7 +24,7 @@ _SET_BY_FLAGS = (
 
 
 def prepare(order: CompileOrder) -> Launch:
-    """For `haizen serve x.mar`."""
+    """Prepares an archive's launch for `haizen serve x.mar`."""
     from haizen.artifacts.locate import locate
     from haizen.runtime.python.prepare import note_unused_flags
 
@@ -47,7 +47,7 @@ def prepare(order: CompileOrder) -> Launch:
 
 
 def spec_for(archive: Archive, name: str, handler: str) -> HandlerSpec:
-    """With the archive's own settings."""
+    """Returns a handler's spec with the archive's own settings."""
     if not handler:
         raise SetupError(f"{archive.origin} names no handler in {MANIFEST}")
     file = handler.partition(":")[0]
@@ -64,7 +64,7 @@ def spec_for(archive: Archive, name: str, handler: str) -> HandlerSpec:
         handler,
         batch_size=max(config.batch_size, 1),
         batch_delay=config.max_batch_delay / 1000 if config.max_batch_delay > 0 else 0.1,
-        # A sequence's state has already moved on.
+        # A sequence cannot be retried, since its state has already advanced.
         may_retry=config.haizen.retry and not config.sequence_batching,
         is_continuous=config.continuous_batching,
     )

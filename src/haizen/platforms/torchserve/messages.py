@@ -1,4 +1,4 @@
-"""What the two halves say to each other."""
+"""What TorchServe's code in the front and in the workers shares."""
 
 from typing import Any, Literal, NamedTuple
 
@@ -8,10 +8,10 @@ VERSION = "0.12.0"
 CODEC = "torchserve"
 # No client can send a header whose name starts with a colon.
 REQUEST_ID = b":request-id"
-NAMED_INPUTS = b":inputs"  # The body is a marshalled dict of bytes.
-RAISED_STATUS = b"x-handler-status"  # On a reply whose own status is another.
-WORKFLOW_KEY = "workflow"  # In its graph's `about`: its description.
-WORKFLOW_REQUEST = ":request"  # Its input, by a name that no node has.
+NAMED_INPUTS = b":inputs"  # This header marks a body that is a marshalled dict of bytes.
+RAISED_STATUS = b"x-handler-status"  # The status that a handler raised, if the reply's differs.
+WORKFLOW_KEY = "workflow"  # This key of a graph's `about` holds the workflow's description.
+WORKFLOW_REQUEST = ":request"  # The workflow's input has this name, which no node can have.
 SEQUENCE_ID = "ts_request_sequence_id"
 
 MetricType = Literal["counter", "gauge", "histogram"]
@@ -41,7 +41,7 @@ class HandlerSpec(Struct, frozen=True):
     """What a worker needs to load a handler."""
 
     name: str
-    origin: str  # The archive, for messages.
+    origin: str  # This names the archive in messages.
     folder: str
     manifest: dict[str, Any]
     handler: str
@@ -54,7 +54,7 @@ class HandlerSpec(Struct, frozen=True):
     limits_pixels: bool = True
     max_response_bytes: int | None = None
     gpu: int | None = None
-    workers: int = 1  # Those that share the cores.
+    workers: int = 1  # The number of workers that share the cores.
     metrics: tuple[MetricSpec, ...] | None = None  # None if nobody reads a handler's metrics.
 
 
@@ -62,9 +62,9 @@ class WorkflowOrder(Struct, frozen=True):
     url: str
     workflow_store: str
     model_store: str
-    scratch: str  # A new folder.
+    scratch: str  # A new folder for downloaded and unpacked files.
     allowed_urls: tuple[str, ...] | None
-    settings: dict[str, Any]  # For each node.
+    settings: dict[str, Any]  # These are added to every node's settings.
 
 
 class PlannedWorkflow(Struct, frozen=True):

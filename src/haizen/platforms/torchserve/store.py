@@ -22,10 +22,10 @@ _URL = re.compile(r"(file|https?)://", re.IGNORECASE)
 class Order(Struct, frozen=True):
     url: str
     store: str
-    scratch: str  # A new folder.
+    scratch: str  # A new folder for downloaded and unpacked files.
     allowed_urls: tuple[str, ...] | None
     installs_requirements: bool
-    is_at_startup: bool  # The operator named it, and not a client.
+    is_at_startup: bool  # Whether the operator named the model, rather than a client.
 
 
 class Fetched(Struct, frozen=True):
@@ -115,7 +115,7 @@ def _download(order: Order) -> Path:
 
 
 def _save(path: Path, store: Path) -> str | None:
-    """Never over another file. The model is served all the same if the store is full or read-only."""
+    """Copies a download into the store, never over a file. Returns None if that fails, which is harmless."""
     partial = store / f".{os.getpid()}.partial"
     try:
         shutil.copyfile(path, partial)

@@ -47,7 +47,7 @@ class _Settings(Struct, frozen=True, rename="kebab"):
 
 
 def read_workflow(file: Path, folder: Path, source_of: Callable[[str], str]) -> Graph:
-    """It is unpacked to `folder`. `source_of` finds a model's archive by its `url`."""
+    """Unpacks a .war to `folder` and returns its graph. `source_of` finds a model's archive by its `url`."""
     unpack(file, folder, "it")
     named = _manifest(folder)
     spec = read_yaml(spec_file := folder / Path(named["specFile"]).name, named["specFile"])
@@ -145,7 +145,7 @@ def prepare_model(node: Node, scratch: Path) -> Launch:
 
 
 def plan_workflow(order: WorkflowOrder) -> PlannedWorkflow:
-    """For `haizen torchserve`, whose stores and allowed URLs say where an archive may come from."""
+    """Plans a workflow for `haizen torchserve`, whose stores and allowed URLs limit its archives."""
     scratch = Path(order.scratch)
 
     def fetched(url: str, folder: str, number: int) -> Path:

@@ -1,4 +1,4 @@
-"""What Vertex AI's two halves share."""
+"""What Vertex AI's routes in the front and its codecs in the worker share."""
 
 from typing import Any
 
@@ -6,7 +6,8 @@ from haizen.core.errors import HaizenError
 from haizen.core.messages import Result, json_result
 
 REST_CODEC, GRPC_CODEC = "vertex-rest", "vertex-grpc"
-IN_A_CONTAINER = "container"  # A Target's method. There, one route takes both predict and rawPredict.
+# This method of a Target marks a container's route, which takes both predict and rawPredict.
+IN_A_CONTAINER = "container"
 
 _EXACT = 2**53
 # For each HTTP status: its name and number as an RPC status.
@@ -28,7 +29,7 @@ def google_error(error: HaizenError) -> Result:
 
 
 def with_integers(value: Any) -> Any:
-    """Google's clients hold every number as a double, and write 1 as 1.0."""
+    """Turns whole floats into integers, since Google's clients hold numbers as doubles and write 1.0."""
     if isinstance(value, float):
         return int(value) if value.is_integer() and abs(value) <= _EXACT else value
     if isinstance(value, list):

@@ -49,7 +49,7 @@ def _has_googles_library() -> bool:
 
 
 def _files(order: CompileOrder) -> tuple[Path, str]:
-    """Its folder, and the name of the file within it that the source names, if any."""
+    """Returns the source's folder, and the name of its file if the source is a single file."""
     files = locate(file_in(order.source), order.spec.refresh)
     for name in files.names:
         files.fetch(name)

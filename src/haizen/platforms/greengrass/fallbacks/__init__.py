@@ -1,1 +1,1 @@
-"""This folder goes on `sys.path`."""
+"""This folder goes on `sys.path` after a function's code, so the function's own modules win."""

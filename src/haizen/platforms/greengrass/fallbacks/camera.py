@@ -1,4 +1,4 @@
-"""`camera`, for a function that has none of its own: the group's camera."""
+"""The `camera` module for a function that has none of its own. It reads the group's camera."""
 
 import io
 

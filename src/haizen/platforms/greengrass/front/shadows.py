@@ -37,7 +37,7 @@ class Shadows:
         return self.act(found[2], found[1], payload)[1] if found else []
 
     def act(self, verb: str, thing: str, payload: bytes) -> tuple[bytes, Messages]:
-        """The answer, which may be a refusal with a code, and what the service publishes."""
+        """Returns the reply, which may be a refusal with a code, and the messages to publish."""
         if not _THING.fullmatch(thing):
             raise BadInput(f"{thing[:130]!r} cannot name a thing")
         stamp: Json = {"timestamp": int(time.time())}
@@ -96,7 +96,7 @@ class Shadows:
 
 
 def _merged(old: Any, change: Json) -> Json:
-    """A null removes its key."""
+    """Merges `change` into `old` recursively. A null removes its key."""
     merged = dict(old) if isinstance(old, dict) else {}
     for key, value in change.items():
         merged[key] = _merged(merged.get(key), value) if isinstance(value, dict) else value

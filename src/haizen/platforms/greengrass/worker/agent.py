@@ -16,12 +16,13 @@ def ask(operation: str, *arguments: Any, raises: type[Exception] = HaizenError) 
     if SOCKET_VARIABLE not in os.environ:
         raise raises("this works only in a function that `haizen edge` runs")
     message = framing.frame((operation, arguments))
-    if getattr(_own, "pid", None) != os.getpid():  # Each thread, and each fork, needs its own.
+    if getattr(_own, "pid", None) != os.getpid():  # Each thread and each fork needs its own socket.
         _own.socket = socket.socket(socket.AF_UNIX)
         _own.socket.settimeout(None)
         _own.socket.connect(os.environ[SOCKET_VARIABLE])
         _own.answers = framing.read_frames(_own.socket.makefile("rb"))
-    _own.pid = None  # A call that is interrupted must not leave its answer to the next.
+    # If this call is interrupted, the next one reconnects, so it cannot read this one's reply.
+    _own.pid = None
     _own.socket.sendall(message)
     has_worked, value = next(_own.answers, (False, "the agent is stopping this function"))
     _own.pid = os.getpid()

@@ -1,4 +1,4 @@
-"""`dlr.DLRModel`, in its form of 2018 and in its later one."""
+"""`dlr.DLRModel`, with both its API of 2018 and its later one."""
 
 import json
 import math
@@ -24,10 +24,10 @@ _DEVICES = ("cpu", "gpu", "opencl")
 
 
 class DLRModel:
-    """(model_path, input_shape, output_shape, device), or (model_path, dev_type, dev_id, ...).
+    """Takes (model_path, input_shape, output_shape, device), or (model_path, dev_type, dev_id, ...).
 
-    With the first, `run` returns one array; with the second, a list of them. Any device runs the build
-    that was chosen for this machine.
+    With the first form `run` returns one array, and with the second a list of them. Whichever device is
+    named, the model runs the build that was chosen for this machine.
     """
 
     def __init__(self, model_path: str | os.PathLike[str], *given: Any, **named: Any) -> None:
@@ -47,8 +47,10 @@ class DLRModel:
         except (SetupError, ValueError):
             if not shapes:
                 raise
-            self._load(path, shapes, json.dumps(shapes))  # Its files may not say what it takes.
-        if self._shapes.keys() == self._inputs.keys():  # Loads the session, which a call should not wait for.
+            # The model's files may not declare its input shapes, so the caller's are tried.
+            self._load(path, shapes, json.dumps(shapes))
+        # This run loads the session, so that the first call need not wait for it.
+        if self._shapes.keys() == self._inputs.keys():
             self.run({name: np.zeros(self._shapes[name], spec.dtype) for name, spec in self._inputs.items()})
 
     def _load(self, path: str, shapes: Mapping[str, tuple[int, ...]], for_the_compiler: str | None) -> None:
@@ -85,7 +87,9 @@ class DLRModel:
         self._model = Model(BundlePredictor(**launch.arguments, is_lazy=True))
 
     def _by_our_names(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        """A lone input may have any name, since a model that was exported again seldom keeps it."""
+        """Maps inputs to the model's names. A lone input may have any, since re-exporting often renames
+        it.
+        """
         if len(given) == len(self._inputs) == 1:
             return dict(zip(self._inputs, given.values(), strict=True))
         if given.keys() != self._inputs.keys():
@@ -110,7 +114,7 @@ class DLRModel:
         return outputs[0].reshape(self._output_shape or outputs[0].shape)
 
     def _fitted(self, spec: TensorSpec, value: Any) -> Array:
-        """Only the number of elements has to fit, so a flattened array does."""
+        """Fits a value to an input. A flattened array is accepted if it has the right number of elements."""
         array, shape = np.asarray(value), self._shapes.get(spec.name)
         if array.dtype != spec.dtype and spec.dtype != "float32":
             raise ValueError(f"the input {spec.name!r} must be {spec.dtype}; got {array.dtype}")
@@ -118,7 +122,7 @@ class DLRModel:
             if shape and array.ndim < 4 and array.size == math.prod(shape) and array.shape != shape[1:]:
                 array = array.reshape(shape[0], shape[3], *shape[1:3])
             array = array.transpose(TO_CHANNELS_LAST) if array.ndim == 4 else array
-        # Three or more axes in another order would be scrambled, and not converted.
+        # Reshaping three or more axes that are in another order would scramble the values.
         is_plain = np.squeeze(array).ndim < 3 or np.squeeze(array).shape == tuple(
             n for n in shape or () if n != 1
         )

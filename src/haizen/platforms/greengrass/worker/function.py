@@ -55,9 +55,10 @@ class FunctionPredictor:
         files = msgspec.convert(prepared, Prepared)
         show_at_their_destinations(files.mounts, Path(files.folder), Path(files.folder).parents[1])
         os.chdir(files.code)
-        # A zip's own greengrasssdk needs a real core, so ours comes first; its own camera is to be used.
+        # Our greengrasssdk comes first, since one in the function's zip needs a real Greengrass core. The
+        # function's own `camera` module does win over ours.
         sys.path[:0] = [str(_HERE / "shims"), files.code, str(_HERE / "fallbacks")]
-        # With no handler of ours, so that the function's own `basicConfig` still counts.
+        # No handler is added, so that the function's own `basicConfig` still takes effect.
         logging.root.setLevel(logging.INFO)
         if logging.lastResort:
             logging.lastResort.setLevel(logging.INFO)

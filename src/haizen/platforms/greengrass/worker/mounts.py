@@ -1,4 +1,4 @@
-"""Show folders at the paths where a function expects them, to that function alone."""
+"""Mounts folders at the paths where a function expects them, visible to that function alone."""
 
 import ctypes
 import os
@@ -13,7 +13,10 @@ _BIND, _RECURSIVE, _SLAVE = 0x1000, 0x4000, 0x80000
 
 
 def show_at_their_destinations(mounts: Mapping[str, str], scratch: Path, base: Path) -> None:
-    """Call it before any thread starts. `scratch` is the function's own, and lies in the agent's `base`."""
+    """Mounts each source at its destination, and must be called before any thread starts.
+
+    `scratch` is the function's own folder, which lies within the agent's folder `base`.
+    """
     wanted = {
         Path(k): Path(v).resolve()
         for k, v in sorted(mounts.items())
@@ -52,7 +55,7 @@ def _enter_a_namespace() -> None:
     except PermissionError:
         _try_it_in_a_copy(user, group)
         _become_the_owner(user, group)
-        die_with(parent)  # New credentials may clear it.
+        die_with(parent)  # Changing credentials may clear the parent-death signal.
     _mount("none", "/", _RECURSIVE | _SLAVE)
 
 
@@ -67,7 +70,9 @@ def _become_the_owner(user: int, group: int) -> None:
 
 
 def _try_it_in_a_copy(user: int, group: int) -> None:
-    """Some systems let a process into a namespace and then deny it everything, and there is no way back."""
+    """Tries a user namespace in a fork first. Some systems let a process enter one and then deny it
+    everything, and a process cannot leave again.
+    """
     if not (copy := os.fork()):
         try:
             _become_the_owner(user, group)
@@ -80,7 +85,9 @@ def _try_it_in_a_copy(user: int, group: int) -> None:
 
 
 def _make_room_for(destination: Path, stand_in: Path, is_a_folder: bool) -> None:
-    """Where it may not be made, its nearest ancestor is covered by a copy that it may be made in."""
+    """Creates a mount point. If its nearest ancestor is `/` or is not writable, that ancestor is first
+    covered with a tmpfs that mirrors its entries.
+    """
     ancestor = next(each for each in destination.parents if each.exists()).resolve()
     if ancestor == Path("/") or not os.access(ancestor, os.W_OK):
         stand_in.mkdir(exist_ok=True)
@@ -106,8 +113,9 @@ def _make(path: Path, is_a_folder: bool) -> None:
 
 
 def _link(destination: Path, source: Path, base: Path) -> None:
-    """With no namespaces, as in most containers, every process sees the link."""
-    mark = base / "links" / str(destination).replace("/", "%")  # Only a link of ours may be replaced.
+    """Falls back on a symlink, visible to every process, where there are no mount namespaces."""
+    # This marker records that the link is ours, since no other may be replaced.
+    mark = base / "links" / str(destination).replace("/", "%")
     try:
         if destination.is_symlink() and mark.exists():
             destination.unlink()
@@ -115,7 +123,7 @@ def _link(destination: Path, source: Path, base: Path) -> None:
         destination.symlink_to(source)
         _make(mark, is_a_folder=False)
     except OSError as error:
-        if destination.resolve() != source:  # Another instance may have been first.
+        if destination.resolve() != source:  # Another instance may have made the link first.
             raise SetupError(
                 f"cannot show {source} at {destination}: this system allows no mount namespace, and a link "
                 f"fails too ({error.strerror}). Choose a new path that this user can write"

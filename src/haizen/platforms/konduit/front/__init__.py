@@ -1,1 +1,1 @@
-"""The half that runs in the front."""
+"""Konduit's routes, which run in the front."""

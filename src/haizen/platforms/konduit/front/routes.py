@@ -1,4 +1,4 @@
-"""Konduit's routes of 2019. They name no model, so they reach the only one, or the only one from Konduit."""
+"""Konduit's routes of 2019. They name no model, so they reach the only Konduit model or the only model."""
 
 import functools
 import json
@@ -65,5 +65,6 @@ def _config_of(description: Description) -> Any:
         "outputNames": [spec.name for spec in signature.outputs] or [common.DEFAULT],
     }
     if len(step["inputNames"]) == 1 and step["inputNames"] != [common.DEFAULT]:
-        step["inputNames"] = [*step["inputNames"], common.DEFAULT]  # The client's name for a bare array.
+        # The client gives this name to a bare array.
+        step["inputNames"] = [*step["inputNames"], common.DEFAULT]
     return {"steps": [step], "servingConfig": {"outputDataFormat": common.usual_format(description).upper()}}

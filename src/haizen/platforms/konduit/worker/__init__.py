@@ -1,1 +1,1 @@
-"""The half that runs in workers."""
+"""Konduit's codec and Python steps, which run in workers."""

@@ -20,7 +20,7 @@ def _pyarrow() -> ModuleType:
 
 
 def read_rows(data: bytes) -> list[dict[str, Any]]:
-    """From the file form or the stream form."""
+    """Reads a table in Arrow's file format or its stream format."""
     arrow = _pyarrow()
     try:
         table = (arrow.ipc.open_file if data.startswith(_FILE_MAGIC) else arrow.ipc.open_stream)(
@@ -32,13 +32,15 @@ def read_rows(data: bytes) -> list[dict[str, Any]]:
     check_count(table.num_rows, MAX_INSTANCES, "rows")
     if len(set(table.column_names)) != table.num_columns:
         raise BadInput("two of the table's columns have one name")
-    index = [name for name in table.column_names if name.startswith("__index_level_")]  # From pandas.
+    # pandas adds these columns for its index.
+    index = [name for name in table.column_names if name.startswith("__index_level_")]
     return table.drop_columns(index).to_pylist()  # type: ignore[no-any-return]
 
 
 def write_rows(rows: list[dict[str, Any]]) -> bytes:
     arrow = _pyarrow()
-    names = dict.fromkeys(name for row in rows for name in row)  # Arrow would keep only the first row's.
+    # Arrow would keep only the columns of the first row.
+    names = dict.fromkeys(name for row in rows for name in row)
     try:
         table, sink = (
             arrow.table({name: [row.get(name) for row in rows] for name in names}),

@@ -61,7 +61,7 @@ def _json_rows(body: bytes) -> list[Row]:
 
 
 def _rows_in_files(request: Request, form: str, signature: Signature) -> list[Row]:
-    """A file for each input. NAME[0], NAME[1] and so on are several rows."""
+    """Reads one file for each input. NAME[0], NAME[1] and so on make several rows."""
     content_type = header(request.headers, b"content-type")
     files = [(common.DEFAULT, request.body)]
     if is_multipart(request.body, content_type.lower()):
@@ -90,7 +90,7 @@ _READERS = {"numpy": read_numpy, "nd4j": read_nd4j}
 
 
 def _image(data: bytes, signature: Signature) -> bytes | Array:
-    """What takes an array gets DataVec's: [1, 3, height, width], blue first, from 0 to 255."""
+    """Gives a model that takes an array DataVec's layout: [1, 3, height, width], BGR, from 0 to 255."""
     from haizen.modalities.image.decode import ImageFile
 
     if signature.takes != "tensors" and all(each.takes != "array" for each in signature.parameters):
@@ -103,14 +103,14 @@ def _instances(rows: list[Row], signature: Signature, is_a_table: bool) -> list[
     takes_a_matrix = signature.takes == "tensors" or [each.takes for each in signature.parameters] == [
         "array"
     ]
-    # A table's columns have an order, which a JSON object's keys have not.
+    # Only a table can become a matrix, since its columns have an order and an object's keys do not.
     if is_a_table and takes_a_matrix and len(names) == 1 and names[0] not in rows[0]:
         rows = [{names[0]: [list(row.values()) for row in rows]}]
     return each_instance(rows, lambda row: _instance(row, names, signature))
 
 
 def _refuse_arrays_for_objects(instances: list[Any], description: Description) -> None:
-    """A parameter with no type takes "object" too, and may have an array."""
+    """Refuses an array for a structured parameter. An untyped one is "object" too, but may take arrays."""
     schemas = description.schemas.get("parameters", {})
     for each in description.signatures[0].parameters:
         has_fields = each.takes == "object" and schemas.get(each.name, {}).keys() & {"$ref", "type", "anyOf"}
@@ -122,7 +122,7 @@ def _instance(row: Row, names: list[str], signature: Signature) -> Any:
     value: Any = row
     if len(row) == 1 and not row.keys() <= set(names):
         ((name, only),) = row.items()
-        # A step's one input has a name of its own, such as "default", beside that of its variable.
+        # Konduit names a step's only input apart from its variable, usually "default".
         if name == common.DEFAULT or isinstance(only, bytes | np.ndarray):
             value = {names[0]: only} if names and signature.takes in ("arguments", "tensors") else only
     if signature.takes == "arguments" and value.keys() <= set(names):

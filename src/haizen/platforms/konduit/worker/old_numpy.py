@@ -1,4 +1,4 @@
-"""What scripts of 2019 use and NumPy has since removed. It is put back in Konduit's workers alone."""
+"""Restores what scripts of 2019 use and NumPy has since removed, in Konduit's workers only."""
 
 import ctypes
 import functools
@@ -53,6 +53,7 @@ def restore_what_numpy_removed() -> None:
         return array.tobytes(order)
 
     vars(np).update(__getattr__=attribute, fromstring=fromstring)
-    if not hasattr(np.ndarray, "tostring"):  # A class written in C takes no attribute in any other way.
+    # This is the only way to add an attribute to a class that is written in C.
+    if not hasattr(np.ndarray, "tostring"):
         gc.get_referents(vars(np.ndarray))[0]["tostring"] = tostring
         ctypes.pythonapi.PyType_Modified(ctypes.py_object(np.ndarray))

@@ -27,7 +27,7 @@ Row = dict[str, Any]
 class Wanted(NamedTuple):
     format: str
     prediction_type: str
-    output_name: str | None  # A Python step's one array goes by this name, and not by its variable's.
+    output_name: str | None  # A Python step's only array is named this, and not after its variable.
 
 
 def encode(wanted: Wanted, call: Call, answers: list[Any]) -> Result:
@@ -76,7 +76,7 @@ def _embedded(value: Any) -> Any:
 
 
 def _tensors(rows: list[Row]) -> Tensors:
-    """Several rows' arrays are joined along their batch axis if it is 1, and otherwise along a new one."""
+    """Joins the rows' arrays along their batch axis if its size is 1, and otherwise along a new one."""
     tensors = {}
     for name in dict.fromkeys(name for row in rows for name in row):
         try:
@@ -120,7 +120,7 @@ def _described(array: Array, prediction_type: str) -> Row:
     matrix = np.atleast_2d(array)
     if prediction_type == "regression":
         return {"values": to_value(matrix)}
-    # With one column, it is the probability of the second class.
+    # A single column holds the probability of the second class.
     decisions = matrix.argmax(axis=1) if matrix.shape[1] > 1 else (matrix[:, 0] > 0.5).astype(int)
     labels = [str(number) for number in range(max(matrix.shape[1], 2))]
     return {"decisions": decisions.tolist(), "probabilities": to_value(matrix), "labels": labels}

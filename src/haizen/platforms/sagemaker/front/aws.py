@@ -5,7 +5,7 @@ from haizen.core.messages import Result, json_result
 
 
 class Invalid(HaizenError):
-    """The control plane's usual refusal. Its SDK matches on some of the words."""
+    """The control plane's usual error. SageMaker's SDK matches on the wording of some messages."""
 
     status, code = 400, "ValidationException"
 

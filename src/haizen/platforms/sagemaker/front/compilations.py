@@ -95,7 +95,7 @@ class Compilations:
             async with (
                 self._control.server.compile_lock,
                 asyncio.timeout(seconds),
-            ):  # Compiling times each build.
+            ):  # The compiler times its builds, so only one may run at once.
                 digest = await child.call_async("compile-for-neo", order, str)
         except TimeoutError:
             await self._end(name, job, "STOPPED", FailureReason=f"it ran past MaxRuntimeInSeconds, {seconds}")

@@ -23,7 +23,7 @@ class Container:
     model: Path | None  # None in a multi-model container.
     port: int
     options: ModelSpec = ModelSpec()  # noqa: RUF009 (frozen)
-    names_the_model: bool = True  # False in an image that has a model of its own.
+    names_the_model: bool = True  # This is False in an image that has a model of its own.
 
 
 def find_container() -> Container | None:
@@ -54,7 +54,7 @@ def container_routes(container: Container, sources: Sources, invocations: Invoca
     route = invocations.route
 
     async def ping(call: HttpCall) -> Result:
-        # One model that is loading must not get a container of many replaced.
+        # A multi-model container stays healthy while a model loads, or SageMaker would replace it.
         return Result(200 if not container.model or sources.server.is_ready() else 503, [], b"")
 
     if container.model:
@@ -71,7 +71,7 @@ def container_routes(container: Container, sources: Sources, invocations: Invoca
 
 
 class _Models:
-    """These load code without a key, so they reach only the folder that SageMaker fills."""
+    """The multi-model routes. They load code without a key, so only from SageMaker's models folder."""
 
     def __init__(self, sources: Sources, invocations: Invocations, options: ModelSpec) -> None:
         self._sources, self._invocations, self._options = sources, invocations, options

@@ -26,7 +26,7 @@ def control_plane_route(control: Control) -> Route:
         service, _, name = header(call.headers, b"x-amz-target").decode("latin-1").rpartition(".")
         if service.startswith(
             "Logs_"
-        ):  # The SDK asks CloudWatch while it waits, and takes this for "none yet".
+        ):  # The SDK polls CloudWatch while it waits, and reads this error as "no logs yet".
             return _error("ResourceNotFoundException", "haizen keeps no log groups; see `haizen logs`")
         if service != "SageMaker" or name not in operations:
             return _error(
@@ -82,7 +82,7 @@ def _operations(control: Control) -> dict[str, Operation]:
 
 
 def _error(code: str, message: str) -> Result:
-    """400, since a client would repeat a call that got a 500."""
+    """Answers with status 400, since clients retry a call that gets a 500."""
     return aws_error(400, code, message, __type=code)
 
 

@@ -50,7 +50,7 @@ def name_in(given: Json, key: str) -> str:
 
 
 def page_of(given: Json, key: str, title: str, described: list[Json]) -> Json:
-    """A filter that is not understood is refused, since scripts delete what they list."""
+    """Returns one page of a list. An unknown filter is refused, since scripts delete what they list."""
     if unknown := given.keys() - {
         "NameContains",
         "StatusEquals",
@@ -86,7 +86,7 @@ def _without_url_secrets(value: Any) -> Any:
 
 
 class Definitions:
-    """`kind` is "Model" or "EndpointConfig"."""
+    """Stores models and endpoint configurations. Each method's `kind` is "Model" or "EndpointConfig"."""
 
     def __init__(self, store: State) -> None:
         self._store = store
@@ -124,7 +124,7 @@ class Definitions:
         return _spec_of(self.find("Model", {"ModelName": model}))
 
     def declaration_of(self, given: Json) -> tuple[Declaration, float]:
-        """And the sum of its weights, which SageMaker does not scale to 100."""
+        """Returns a configuration's declaration, and the sum of its weights, which need not be 100."""
         config = strict.convert(given, _Config, ignores_others=True)
         if config.async_inference_config or config.data_capture_config.get("EnableCapture"):
             raise Invalid("AsyncInferenceConfig and DataCaptureConfig are not supported")
@@ -148,7 +148,7 @@ class Definitions:
 
 
 def _spec_of(given: Json) -> ModelSpec:
-    """The image is not run: the archive's own layout says how to serve it."""
+    """Returns a model's spec. The image is ignored, since the archive's layout says how to serve it."""
     model = strict.convert(given, _Model, ignores_others=True)
     containers = [model.primary_container] if model.primary_container else model.containers
     if len(containers) != 1 or containers[0].mode != "SingleModel":

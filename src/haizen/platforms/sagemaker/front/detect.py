@@ -15,7 +15,7 @@ _DEPTHS = ("", "*/", "*/*/", "*/*/*/")
 
 
 def may_be_an_archive(source: str, env: Mapping[str, str] = {}) -> bool:
-    """Or a folder that holds what one does. `env` is the model's own. It may block."""
+    """Whether the source may be a SageMaker archive, packed or not. `env` is the model's. It may block."""
     if source.startswith("hf:"):
         return False
     path = urlsplit(source).path if source.startswith(("http://", "https://")) else source
@@ -30,7 +30,8 @@ def may_be_an_archive(source: str, env: Mapping[str, str] = {}) -> bool:
     if folder is None or not folder.is_dir():
         return False
     if kind_of(str(root := inside_wrappers(folder))) is not MODEL or root.name == "MAR-INF":
-        # Its kind is a .mar's or a pipeline's, which only its address may not show.
+        # The folder holds a TorchServe model or a pipeline, so it is opened if its address does not show
+        # that.
         return kind_of(source) is MODEL
     if has_code_elsewhere or _handler_in(folder, env):
         return True
@@ -39,7 +40,7 @@ def may_be_an_archive(source: str, env: Mapping[str, str] = {}) -> bool:
 
 
 def _copy_from_a_bucket(source: str, is_wanted: bool) -> Path | None:
-    """Only if it might be one: of a folder of versions, most are never needed."""
+    """Downloads a folder only if it might be an archive, since most numbered versions are never needed."""
     try:
         names = buckets.listing(source)
     except buckets.Unreachable:
@@ -58,7 +59,7 @@ def _copy_from_a_bucket(source: str, is_wanted: bool) -> Path | None:
 
 
 def _handler_in(folder: Path, env: Mapping[str, str]) -> Path | None:
-    """Outside code/, many a folder has a script of that name for another purpose."""
+    """Finds the handler. Outside code/, a script with its name may be unrelated, so it must have a hook."""
     name = Path(program(env)).name
     for path in (p for d in _DEPTHS for end in ("code/*.py", name) for p in sorted(folder.glob(d + end))):
         is_in_place = path.name == name and (path.parent.name == "code" or "SAGEMAKER_PROGRAM" in env)

@@ -20,7 +20,8 @@ from haizen.server.control.durable_tasks import DurableTasks
 from haizen.server.state.base import StateUnavailable
 from haizen.server.state.records import EndpointRecord
 
-# Labels: the configuration in force, the sum of its weights, one that is on its way, and why the last failed.
+# These labels of a record hold the current configuration's name, the sum of its weights, a pending update,
+# and the reason why the last update failed.
 _CONFIG, _TOTAL, _PENDING, _FAILURE = (
     f"sagemaker.{each}" for each in ("config", "total", "pending", "failure")
 )
@@ -36,7 +37,7 @@ class _Weights(Struct, rename="pascal"):
 
 
 def _labelled(record: EndpointRecord, labels: Json) -> EndpointRecord:
-    """None removes a label."""
+    """Returns the record with these labels set. A value of None removes a label."""
     return replace(record, labels={k: v for k, v in (record.labels | labels).items() if v is not None})
 
 
@@ -46,7 +47,7 @@ def _variant_name(record: EndpointRecord, number: int) -> str:
 
 
 def _durable_task(record: EndpointRecord) -> str:
-    """An endpoint that is deleted and made again does not wait for the old one's update."""
+    """Names an update's task. The creation time keeps a re-created endpoint from waiting on the old one."""
     return f"{record.name} (made at {record.created})"
 
 
@@ -79,7 +80,7 @@ class Endpoints:
             raise Invalid(f'Cannot update in-progress endpoint "{arn("endpoint", record.name)}".')
 
     async def _accept(self, name: str, given: Json, check: Callable[[], None]) -> Json:
-        """The wish is stored before it is acknowledged, and so goes on after a restart."""
+        """Stores the update before acknowledging it, so that it continues after a restart."""
 
         def edit(record: EndpointRecord) -> EndpointRecord:
             check()
@@ -106,7 +107,7 @@ class Endpoints:
         def settle(record: EndpointRecord) -> EndpointRecord:
             if record.created != accepted.created:
                 raise Invalid("the endpoint was deleted")
-            # On the versions too, so that a rollback brings its own configuration's name back.
+            # The versions are labelled too, so that a rollback restores its configuration's name.
             versions = tuple(
                 replace(each, labels={_CONFIG: pending["config"]})
                 if each.number in record.traffic.running
@@ -138,7 +139,8 @@ class Endpoints:
             pass
         except StateUnavailable:
             raise
-        except HaizenError as error:  # The client must still stop waiting.
+        # The failure could not be stored, but the client must still stop waiting.
+        except HaizenError as error:
             self._records.annotate(failed(self._records.get(accepted.name)))
             log.warning(error)
 

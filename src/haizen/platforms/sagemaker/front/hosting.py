@@ -29,13 +29,13 @@ from haizen.server.transport.grpc.extra import require_grpc
 from haizen.server.transport.host_guard import Access
 from haizen.server.transport.listener import Address, Listener
 
-# A handler turns a small request into raw pixels, so the client's limit is no guide.
+# A handler may turn a small request into raw pixels, so the limit for clients would be too low.
 _PRIVATE_BODY_BYTES = 2000 * MB
 
 
 class OpenArchive(NamedTuple):
     archive: Archive
-    scratch: Path  # What was unpacked. Whoever opened the archive must have it deleted.
+    scratch: Path  # The unpacked files, which the caller of `of` must delete.
 
     @classmethod
     async def of(cls, server: Server, order: CompileOrder) -> "OpenArchive":
@@ -60,7 +60,7 @@ def _owned_by(deployment: Deployment, scratch: Path) -> contextlib.AsyncExitStac
 async def start_archive(
     server: Server, order: CompileOrder, deployment: Deployment, scaling: Scaling | None
 ) -> CompileOrder | None:
-    """If it has no handler, returns the order to start in its place: the default model's highest version."""
+    """Starts the archive's handler. If it has none, returns the order that the caller must start instead."""
     archive, scratch = opened = await OpenArchive.of(server, order)
     if archive.script or archive.kind == "toolkit":
         await start_handler(server, order, opened, deployment, scaling)
@@ -77,7 +77,10 @@ async def start_archive(
 
 
 async def _start_models(private: Server, order: CompileOrder, archive: Archive) -> None:
-    """They are parts of the handler's version, so they have no records. A broken one is passed over."""
+    """Starts the SavedModels that a handler calls, and skips a broken version if another loads.
+
+    They belong to the handler's version, so they have no records of their own.
+    """
     for name, versions in archive.models.items():
         failures = []
         for number, folder in sorted(versions.items(), reverse=True):
@@ -151,7 +154,7 @@ async def _model_server(
 
 
 async def _close(port: Port, running: "asyncio.Task[None]") -> None:
-    """Its only clients are gone, so nothing is waited for."""
+    """Closes a private port at once, since its only clients are gone. The second call skips the wait."""
     port.close()
     port.close()
     await running

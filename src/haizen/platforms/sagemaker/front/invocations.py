@@ -48,7 +48,7 @@ class Invocations:
     async def answer(
         self, call: HttpCall, endpoint: Endpoint, headers: Headers, variant: str | None = None
     ) -> Result:
-        """A handler reads the tfs- attributes itself. Without one, they choose the model and the method."""
+        """Answers an invocation. The tfs- attributes choose the model and method, unless it has a handler."""
         method, spec = "predict", ModelSpec(self.server, endpoint.name)
         if endpoint.deployment.described().signatures[0].takes != "request":
             given = custom_attributes(header(headers, ATTRIBUTES).decode("latin-1"))
@@ -56,7 +56,7 @@ class Invocations:
             method, endpoint = given.get("tfs-method", method), spec.endpoint()
             if method not in ("predict", "classify", "regress"):
                 raise BadInput(f"tfs-method must be predict, classify or regress; got {method[:40]!r}")
-        if variant:  # An alias is looked up at each choice, since an update moves it to a new version.
+        if variant:  # An alias is looked up for each request, since an update moves it to a new version.
             named = (None, variant) if variant in endpoint.labels else (int(variant), None)
             spec = ModelSpec(self.server, endpoint.name, *named)
 

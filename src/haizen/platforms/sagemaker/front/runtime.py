@@ -39,7 +39,7 @@ def runtime_routes(invocations: Invocations) -> list[Route]:
 
 
 def _variants(endpoint: Endpoint) -> dict[str, str]:
-    """The version of each. One that has no alias goes by its number, unless it is the only one."""
+    """Maps variant names to versions. One with no alias goes by its number, unless it is the only one."""
     if not endpoint.labels and len(endpoint.deployments) == 1:
         return {ONLY_VARIANT: endpoint.deployment.version}
     named = {version: label for label, version in endpoint.labels.items()}
@@ -67,7 +67,7 @@ def _endpoint(server: Server, call: HttpCall) -> Endpoint:
         raise _Refusal(
             400, "ValidationError", f"Endpoint {name[:100]} of account local not found. ({error})"
         ) from None
-    # Answering with the endpoint's own model would be answering with the wrong one.
+    # A request for another model is refused, since this endpoint's model would answer wrongly.
     for unknown in (TARGET_MODEL, b"x-amzn-sagemaker-inference-component"):
         if header(call.headers, unknown) not in (b"", endpoint.name.encode()):
             raise _Refusal(
@@ -122,7 +122,7 @@ async def _stream(invocations: Invocations, call: HttpCall) -> Result:
 
 
 def _model_error(failure: Result) -> Result:
-    """424, which clients do not retry, whatever the model's own status was."""
+    """Reports a model's failure with status 424, which clients do not retry, whatever its own was."""
     text, status = failure.body.decode(errors="replace").strip()[:_MAX_MESSAGE], failure.status
     side = "client" if status < 500 else "server"
     message = f'Received {side} error ({status}) from model with message "{text}".'
@@ -144,7 +144,7 @@ def _as_aws_error(error: HaizenError) -> Result:
 
 
 class _Events:
-    """A failure travels as an event, so the reply itself always ends well."""
+    """A reply's pieces as an AWS event stream. A failure becomes an event, so the reply ends cleanly."""
 
     failure: Result | HaizenError | None = None
 

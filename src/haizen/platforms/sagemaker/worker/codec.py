@@ -85,7 +85,7 @@ def _first_accepted(request: Request) -> str:
 
 
 def _reply_type(request: Request, description: Description) -> str:
-    """For a model of rows. To a client that accepts anything, the XGBoost container answers CSV."""
+    """Picks a tabular model's reply type. If any is accepted, XGBoost's container echoes the request's."""
     accepted = _first_accepted(request)
     if accepted not in ("", "*/*") or not description.schemas.get(BUILT_IN_XGBOOST_KEY):
         return accepted
@@ -95,7 +95,7 @@ def _reply_type(request: Request, description: Description) -> str:
 
 def _json_request(body: bytes, description: Description) -> Any:
     if body.startswith(b"[") and b'"' not in body and _is_lines_of_arrays(body):
-        # As one list, JSON Lines of numbers are read a piece at a time too.
+        # The lines are joined into one list, so that a large body can be parsed in pieces.
         with contextlib.suppress(BadInput):
             return parse_request(b'{"instances":[%s]}' % _LINES_OF_ARRAYS.sub(b"],[", body), description)
     try:
@@ -117,7 +117,7 @@ def _json_request(body: bytes, description: Description) -> Any:
 
 
 def _is_lines_of_arrays(body: bytes) -> bool:
-    """And not one array that lacks the commas between its lines."""
+    """Whether each line is a whole array, as opposed to one array that lacks commas between its lines."""
     start = 0
     for count, found in enumerate(_LINES_OF_ARRAYS.finditer(body), 2):
         check_count(count, MAX_GRAPH_INSTANCES, "lines or more")

@@ -27,7 +27,7 @@ def _probabilities(classes: Classes) -> list[float]:
     return [each["score"] for each in sorted(classes, key=lambda each: each["index"])]
 
 
-# What `Booster.predict` gives, and so SageMaker's built-in XGBoost. The other objectives have no classes.
+# These give what `Booster.predict` does, as SageMaker's XGBoost does. Other objectives have no classes.
 _BY_OBJECTIVE: dict[str, Callable[[Classes], Any]] = {
     "binary:logistic": lambda classes: _probabilities(classes)[1],
     "multi:softprob": _probabilities,
@@ -36,7 +36,7 @@ _BY_OBJECTIVE: dict[str, Callable[[Classes], Any]] = {
 
 
 def csv_encoder(call: Call, description: Description) -> Encode:
-    """It may change the call's `top_k`, since a line of probabilities needs every class."""
+    """Returns the CSV encoder. It may raise the call's `top_k`, as a line of probabilities needs all."""
     objective = description.schemas.get(OBJECTIVE_KEY, "")
     if objective != "" and os.environ.get(_SELECTED_OUTPUTS):
         raise NotAcceptable(f"{_SELECTED_OUTPUTS} is not supported; unset it, or accept {JSON}")

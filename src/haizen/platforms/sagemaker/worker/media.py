@@ -26,7 +26,7 @@ from haizen.serialization.text import decode_text, preview
 
 JSON, CSV, NPY, NPZ = "application/json", "text/csv", "application/x-npy", "application/x-npz"
 JSON_LINES = ("application/jsonlines", "application/jsons", "application/jsonl", "application/x-ndjson")
-# What clients send when they were told no type.
+# Clients send these content types when the user has set none.
 UNDECLARED = ("", "application/x-www-form-urlencoded")
 DEFAULT_ACCEPT = "SAGEMAKER_DEFAULT_INVOCATIONS_ACCEPT"  # The variable that stands in for an Accept header.
 
@@ -41,12 +41,12 @@ def media_type(declared: str) -> str:
 
 
 def decode(body: str | bytes, content_type: str, dtype: str | None = None) -> Any:
-    """An array, or a SciPy sparse matrix. `dtype` is for JSON and CSV; without one they may hold strings."""
+    """Returns an array or a SciPy sparse matrix. Without `dtype`, JSON and CSV may hold strings."""
     kind, data = media_type(content_type), body.encode() if isinstance(body, str) else bytes(body)
     if kind in UNDECLARED:
         kind = NPY if data.startswith(NPY_MAGIC) else JSON
     if kind in (NPY, NPZ):
-        found = read_numpy(data)  # It refuses pickles, and sizes that the body cannot back.
+        found = read_numpy(data)  # This refuses pickles, and sizes that exceed the body.
         return _sparse(data) if isinstance(found, dict) else found.copy()
     if kind not in (JSON, CSV):
         raise UnsupportedMedia(f"Unsupported Media Type: {kind[:100]}; send {JSON}, {CSV}, {NPY} or {NPZ}")
@@ -75,7 +75,7 @@ def decode(body: str | bytes, content_type: str, dtype: str | None = None) -> An
 
 
 def _check_widened(items: Any) -> None:
-    """NumPy gives every element the room of the longest string, at four bytes a character."""
+    """Limits an array of strings, where NumPy pads each to the longest at four bytes a character."""
     longest = max((len(item) for item in items if isinstance(item, str)), default=0)
     if 4 * longest * len(items) > MAX_UNPACKED_BYTES:
         raise TooLarge(f"as an array of strings, the body fills more than {MAX_UNPACKED_BYTES // MB} MB")

@@ -36,7 +36,7 @@ class _Loader(SourceFileLoader):
         from google.protobuf.internal import builder
 
         tree, names = ast.parse(Path(self.path).read_bytes()), vars(module)
-        # Its imports load the files that it depends on. Some of protobuf's own modules are gone since.
+        # Only the imports of other `_pb2` files are run, since some of protobuf's own modules are gone.
         imports = [each for each in tree.body if isinstance(each, ast.Import | ast.ImportFrom)]
         kept: list[ast.stmt] = [each for each in imports if "_pb2" in ast.unparse(each)]
         exec(compile(ast.Module(kept, []), self.path, "exec"), names)
@@ -56,5 +56,5 @@ def _embedded_descriptor(tree: ast.Module) -> bytes:
     )
     literal = ast.literal_eval(
         value.args[0] if isinstance(value, ast.Call) else value
-    )  # Once it was _b('...').
+    )  # Older files wrap it in _b('...').
     return literal.encode("latin-1") if isinstance(literal, str) else bytes(literal)

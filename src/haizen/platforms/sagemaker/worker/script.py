@@ -28,7 +28,8 @@ def import_script(archive: Archive) -> ModuleType:
         return ModuleType("inference")
     code = Path(archive.script).parent
     sys.path[:0] = [str(code), str(code / "lib")]
-    sys.path.append(str(Path(__file__).parents[1] / "shims"))  # Last, so that the real packages win.
+    # The shims go last, so that the real packages win if they are installed.
+    sys.path.append(str(Path(__file__).parents[1] / "shims"))
     rebuild_old_modules([str(code), archive.packages or str(code)])
     return import_file(Path(archive.script))
 
@@ -44,7 +45,7 @@ def as_the_handlers_failure() -> Iterator[None]:
     except (Exception, SystemExit) as error:
         if isinstance(error, HaizenError) and not isinstance(error, SetupError):
             raise
-        status = getattr(error, "status_code", None)  # The toolkit's errors carry their own.
+        status = getattr(error, "status_code", None)  # The toolkit's errors carry their own status.
         if isinstance(status, int) and 400 <= status < 600 and hasattr(error, "phrase"):
             failure = ModelError(str(getattr(error, "message", error)))
             failure.status = int(status)
@@ -55,9 +56,9 @@ def as_the_handlers_failure() -> Iterator[None]:
 
 
 def reply_from(returned: Any, default_type: str, call: Call) -> Reply:
-    """A body, or a body and its type. A body that is an iterator is streamed."""
+    """Builds a reply from a handler's body, or its (body, content type). An iterator is streamed."""
     status = 200
-    if hasattr(returned, "get_data"):  # Flask's response, as scikit-learn's container uses.
+    if hasattr(returned, "get_data"):  # scikit-learn's container lets a hook return a Flask response.
         status, returned = returned.status_code, (returned.get_data(), returned.mimetype)
     is_pair = isinstance(returned, tuple) and len(returned) == 2 and isinstance(returned[1], str | None)
     body, kind = returned if is_pair else (returned, None)

@@ -1,4 +1,4 @@
-"""The predictor that serves a PyTorch or scikit-learn archive: model_fn and its four companions."""
+"""The predictor that serves a PyTorch or scikit-learn archive, through model_fn and its other hooks."""
 
 import inspect
 import json
@@ -45,7 +45,7 @@ class _RequestProcessor:
 
 
 class Context:
-    """What a hook with one more parameter gets."""
+    """The context that is passed to a hook which takes one extra parameter."""
 
     def __init__(self, name: str, folder: str) -> None:
         self.model_name = name
@@ -158,7 +158,7 @@ class ToolkitPredictor:
                 is_movable = weight is not None and hasattr(data, "to")
                 return model(data.to(weight.device) if is_movable else data)  # type: ignore[union-attr]
         except (ValueError, RuntimeError) as error:
-            # No code of the user's has run, so a complaint about shape or type is about the request.
+            # The user's hooks have not touched the input, so an error about shape or type is the client's.
             cause = one_line(Exception(str(error).strip().splitlines()[-1] if self._is_torch else error))
             if self._reads_bodies and (isinstance(error, ValueError) or any(w in cause for w in _MISFITS)):
                 raise BadInput(
@@ -168,7 +168,7 @@ class ToolkitPredictor:
 
 
 def _wants_the_context(function: Callable[..., Any], count: int) -> bool:
-    """An extra parameter with a default of its own, such as a threshold, is left to that."""
+    """Whether a hook's extra parameter is for the context. One with a default other than None is not."""
     extra = list(inspect.signature(function).parameters.values())[count:]
     return (
         len(extra) == 1

@@ -37,13 +37,14 @@ class TransformLayout:
 
     def __init__(self, start: Start, note: Callable[[str], None]) -> None:
         self._job = job = msgspec.convert(start.order.settings[TRANSFORM_LABEL], Transform)
-        given, self.outputs = job.transform_input, list[str]()  # SageMaker overwrites.
+        # No output is listed as protected, since SageMaker overwrites.
+        given, self.outputs = job.transform_input, list[str]()
         source = given.data_source.s3_data_source
         for address in (source.s3_uri, job.transform_output.s3_output_path):
             if not address.startswith("s3://"):
                 raise SetupError(f"{address[:200]!r} is not an s3:// address")
         entries = (_in_a_manifest if source.s3_data_type == "ManifestFile" else _under)(source.s3_uri)
-        # Its own output may lie under its input's prefix, where a resumed job would find it.
+        # The output may lie under the input's prefix, and a resumed job must not read it as input.
         outputs = {self._output_of(each.name) for each in entries}
         self._entries = [each for each in entries if each.address not in outputs]
         if twice := [
@@ -121,7 +122,7 @@ class TransformLayout:
         pass
 
     def publish(self, journal: Path, work: Path) -> None:
-        """An object with a bad record gets no file, and fails the job once the others are written."""
+        """Uploads the .out files. An object with a bad record gets none, and then fails the job."""
         output, path, failures = self._job.transform_output, work / "object.out", []
         with journal.open("rb") as file:
             lines = (msgspec.json.decode(each, type=_Line) for each in file)
@@ -144,7 +145,7 @@ class TransformLayout:
 
 
 def _under(prefix: str) -> list[Entry]:
-    """The prefix need not end at a slash."""
+    """Lists the objects under a key prefix, which need not end at a slash."""
     key = buckets.split(prefix)[1]
 
     def name(full: str) -> str:

@@ -1,1 +1,1 @@
-"""The half that runs in the front: settings, the registry of models, and the APIs."""
+"""TorchServe's settings, registry of models and APIs, which run in the front."""

@@ -56,7 +56,7 @@ def describe_management() -> dict[str, Any]:
 
 
 def description_route(document: dict[str, Any]) -> Answer:
-    """The answer of /api-description."""
+    """Returns the handler of /api-description."""
 
     async def answer(visit: Visit) -> Result:
         return reply(document)
@@ -65,7 +65,7 @@ def description_route(document: dict[str, Any]) -> Answer:
 
 
 def root_route(document: dict[str, Any]) -> Answer:
-    """The answer of /."""
+    """Returns the handler of /, which answers only OPTIONS."""
 
     async def answer(visit: Visit) -> Result:
         if visit.method != "OPTIONS":

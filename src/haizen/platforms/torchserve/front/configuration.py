@@ -17,7 +17,7 @@ from haizen.serialization.text import parse_json
 
 _FIELDS = {field.name: field for field in msgspec.structs.fields(Settings)}
 _JSON_KEYS = ("models", "model_snapshot")
-# What TorchServe notes in a snapshot about itself.
+# TorchServe writes these keys about itself into its snapshots, so they draw no warning.
 _RECORDED = ("python", "version", "tsConfigFile", "model_server_home", "NUM_WORKERS", snapshots.FORMAT_KEY)
 
 Problem = tuple[int, str]  # A level and a message.
@@ -37,9 +37,10 @@ class Configuration:
     origin: str
     models: ByNameAndVersion
     snapshot: ByNameAndVersion  # The models to restore.
-    startup_models: str  # Those to load beside them, as --models writes them.
-    remembered: dict[str, str] | None  # What each new snapshot carries over; None if there are to be none.
-    problems: list[Problem]  # Lines for the log, once there is one.
+    startup_models: str  # The models to load besides those, in the syntax of --models.
+    # The properties that each new snapshot carries over, or None if snapshots are off.
+    remembered: dict[str, str] | None
+    problems: list[Problem]  # These are logged once the log files are open.
 
 
 def configure(flags: Flags) -> Configuration:
@@ -65,7 +66,7 @@ def configure(flags: Flags) -> Configuration:
     is_named = "load_models" in flags.properties
     startup_models = settings.load_models if is_named or snapshot is None else ""
     if is_named and settings.load_models != stored.get("load_models"):
-        snapshot = {}  # The snapshot was of another command.
+        snapshot = {}  # The snapshot was made with another --models.
     remembered = stored | {
         key: value for key, value in flags.properties.items() if key not in _NEVER_REMEMBERED
     }
@@ -83,7 +84,7 @@ def configure(flags: Flags) -> Configuration:
 
 
 def _choose_file(flags: Flags, problems: list[Problem]) -> tuple[Path | None, bool]:
-    """And whether it is the newest snapshot."""
+    """Returns the configuration file to read, and whether it is the newest snapshot."""
     if named := os.environ.get("TS_CONFIG_FILE") or flags.config_file:
         if flags.config_file and named != flags.config_file:
             problems.append((WARNING, f"TS_CONFIG_FILE names {named}, so --ts-config is not read"))
@@ -154,7 +155,7 @@ def split_list(text: str) -> list[str]:
 
 
 def _models_in(key: str, text: str, where: str, problems: list[Problem]) -> ByNameAndVersion | None:
-    """An entry that cannot be read is reported, and leaves the others."""
+    """Parses a JSON table of models. A bad entry is reported and skipped, and the others are used."""
     if not text:
         return None
     try:

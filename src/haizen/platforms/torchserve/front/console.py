@@ -25,7 +25,7 @@ _SETTINGS_OF_A_REGISTRATION = ("source", "min_workers")
 def with_the_console(
     routes: list[Route], rollouts: Rollouts, management: Management, tokens: Tokens | None, takes_models: bool
 ) -> list[Route]:
-    """Adds its routes to TorchServe's own. Only a browser gets the page at /, which TorchServe refuses."""
+    """Adds the console's routes to TorchServe's. Only a browser gets the page at /; others get an error."""
     records, server = rollouts.records, rollouts.records.server
 
     async def deploy(call: HttpCall) -> Any:
@@ -82,7 +82,7 @@ def _under_the_token(route: Route, tokens: Tokens | None) -> Route:
 
 
 async def _deploy(rollouts: Rollouts, management: Management, name: str, requested: NewVersion) -> int:
-    """A deploy here is a registration, so that TorchServe's snapshots can bring it back."""
+    """Deploys by registering the model, so that TorchServe's snapshots can restore it."""
     if others := [
         *requested.without(_SETTINGS_OF_A_REGISTRATION).given(),
         *["alias"] * bool(requested.alias),

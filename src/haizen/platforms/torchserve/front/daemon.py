@@ -34,21 +34,22 @@ def _pid_in(descriptor: int) -> int | None:
 
 
 def _refuse_if_the_originals(pid: int | None) -> None:
-    """TorchServe itself uses the same file, and does not lock it."""
+    """Refuses if the original TorchServe is running. It uses the same pid file, but does not lock it."""
     with contextlib.suppress(OSError):
         if b"org.pytorch.serve" in Path(f"/proc/{pid}/cmdline").read_bytes():
             raise SetupError(f"the original TorchServe is running, as process {pid}; run torchserve --stop")
 
 
 class PidFile:
-    """The server holds a lock on it, so a file left by a crash never names a live process."""
+    """The server's pid file. It is locked while the server runs, so one left by a crash can be told."""
 
     def __enter__(self) -> Self:
         while True:
             self._descriptor = os.open(_path(), os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o644)
             if not _lock(self._descriptor):
                 raise SetupError("TorchServe is already running; stop it with haizen torchserve --stop")
-            if os.fstat(self._descriptor).st_nlink:  # Otherwise its last holder has just removed it.
+            # With no links, the file's last holder has just removed it.
+            if os.fstat(self._descriptor).st_nlink:
                 break
             os.close(self._descriptor)
         _refuse_if_the_originals(_pid_in(self._descriptor))
@@ -60,11 +61,12 @@ class PidFile:
         os.pwrite(self._descriptor, b"%d" % os.getpid(), 0)
 
     def __exit__(self, *exception: object) -> None:
-        _path().unlink(missing_ok=True)  # The lock goes only with the process, which is what --stop awaits.
+        # The lock is released only when the process exits, which is what --stop waits for.
+        _path().unlink(missing_ok=True)
 
 
 def stop() -> bool:
-    """Returns once the server is gone, with whether there was one."""
+    """Stops the server and waits for it to exit. Returns whether one was running."""
     try:
         descriptor = os.open(_path(), os.O_RDONLY | os.O_NOFOLLOW)
     except FileNotFoundError:
@@ -75,7 +77,7 @@ def stop() -> bool:
         return False
     signalled = None
     while not _lock(descriptor):
-        # A server that is just starting changes its process as it detaches.
+        # The pid is read again, since a starting server changes its pid when it detaches.
         if (pid := _pid_in(descriptor)) not in (None, signalled):
             signalled = pid
             with contextlib.suppress(ProcessLookupError):
@@ -91,7 +93,9 @@ class Starter:
         self._pipe = pipe
 
     def release(self, log: Path) -> None:
-        """From now on the server holds none of the command's streams, so that a script can read them out."""
+        """Lets the command exit. The server gives up the command's stdout and stderr first, so that a script
+        which reads them sees their end.
+        """
         sys.stdout.flush()
         if structured := json_log():
             structured.leave_the_terminal()
@@ -105,7 +109,7 @@ class Starter:
 
 
 def detach() -> Starter:
-    """Returns in a new session. The calling process exits once it is released, or the server has failed."""
+    """Forks, and returns in the child's new session. The parent exits on `release`, or if the child dies."""
     reading, writing = os.pipe()
     sys.stdout.flush()
     if server := os.fork():

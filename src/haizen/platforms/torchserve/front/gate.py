@@ -27,7 +27,7 @@ class Visit:
     exchange: Exchange
     request_id: bytes
     body: bytes = b""
-    endpoint: Endpoint | None = None  # Set by a route that predicts, for the endpoint's metrics.
+    endpoint: Endpoint | None = None  # A route that predicts sets this for the endpoint's metrics.
 
     @property
     def method(self) -> str:
@@ -64,7 +64,7 @@ class Gate:
     on_reply: Callable[[Exchange, int, float], None] = lambda exchange, status, seconds: None
 
     def route(self, path: str, key: Kind | None, answer: Answer) -> Route:
-        """It takes any method, since TorchServe's own errors answer the wrong ones."""
+        """Returns a route for every method, so that a wrong one gets TorchServe's own error."""
 
         async def handler(exchange: Exchange) -> None:
             started = time.monotonic()
@@ -87,7 +87,7 @@ class Gate:
         return Route("*", path, handler)
 
     def _admit(self, exchange: Exchange, key: Kind | None) -> bool:
-        """Returns whether it is a browser's preflight, which cannot carry a key."""
+        """Checks the size and the key. Returns True for a CORS preflight, which cannot carry a key."""
         headers = exchange.headers
         self.bodies.check_size(size_and_timeout(headers, 0)[0])
         if self.cors and exchange.method == "OPTIONS" and header(headers, b"access-control-request-method"):

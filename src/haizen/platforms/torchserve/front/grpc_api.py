@@ -134,7 +134,8 @@ class GrpcInference:
             try:
                 deployment = find_deployment(self._predictions.server, name, version)
                 result = await self._predictions.answer(deployment, version, request, result_unless_cancelled)
-            except Refusal as error:  # Clients know an unknown model and a full queue as INTERNAL.
+            # TorchServe's clients expect INTERNAL for an unknown model and for a full queue.
+            except Refusal as error:
                 raise Refusal(500, error.kind, error.message) from None
             if result.has_failed:
                 raise _refusal_in(result)

@@ -30,7 +30,7 @@ _THE_SERVERS_TO_SET = (b"explain", b"url_path")
 
 
 def routes_beside_others(server: Server) -> list[Route]:
-    """For `haizen serve`, where any model answers on them."""
+    """Returns TorchServe's inference routes for `haizen serve`, where any model answers on them."""
 
     inference = Inference(Predictions(server, None), server.is_ready, lambda: None)
     gate = Gate(BodyReader(server.limits))
@@ -58,7 +58,7 @@ class Inference:
         self._predictions, self._is_healthy, self._sole_model = predictions, is_healthy, sole_model
 
     def own_paths(self) -> dict[str, Answer]:
-        """Those that no other platform claims. SageMaker's /ping asks no more than this one gives."""
+        """The paths that no other platform claims. This /ping satisfies SageMaker's contract too."""
         paths: dict[str, Answer] = {
             "/ping": self._ping,
             "/api-description": description_route(describe_inference()),
@@ -89,7 +89,7 @@ class Inference:
         deployment = self._find_workflow(visit.part("name"))
         queued = deployment.submit(_request(visit, [], b""), deployment.limits.timeout)
         result = await result_of(queued, deployment, visit.exchange)
-        # TorchServe calls every workflow's reply JSON.
+        # TorchServe labels every workflow's reply as JSON.
         return result if result.has_failed else result._replace(headers=[*result.headers, JSON_TYPE])
 
     async def _predict(self, explains: bool, visit: Visit) -> Result:

@@ -25,7 +25,7 @@ def log_folder() -> Path:
 
 
 class LogFile:
-    """One write for each line. `logging` would cost a request more than the rest of the front does."""
+    """A rotating log file with one write a line. `logging` would cost more than the rest of a request."""
 
     def __init__(self, path: Path) -> None:
         self.path = path.absolute()
@@ -64,7 +64,7 @@ class Logs:
         self.host_metrics = LogFile(metrics / "ts_metrics.log")
         self.model_metrics = LogFile(metrics / "model_metrics.log")
         self._in_the_foreground = in_the_foreground
-        self.has_a_terminal = True  # Until the server has detached.
+        self.has_a_terminal = True  # This becomes False when the server detaches.
         self._second, self._its_text = 0, ""
         self._json = json_log()
         if self._json:
@@ -85,7 +85,7 @@ class Logs:
     def model_line(self, name: str, text: str) -> None:
         line = f"{self.now()} [INFO ] W-{name}-stdout MODEL_LOG - {text}"
         self._model.write(line)
-        if self._json:  # That has the line already.
+        if self._json:  # The JSON log already has this line.
             return
         self.server.write(line)
         if self._in_the_foreground:

@@ -7,7 +7,7 @@ from haizen.server.scheduler.server import Server
 
 
 def find_deployment(server: Server, name: str, version: str, headers: Headers | None = None) -> Deployment:
-    """No version means the default one or, given a prediction's headers, the one whose turn it is."""
+    """Finds a version. If none is named it picks the default, or given `headers`, by the traffic split."""
     server.check_scope(name)
     endpoint = server.endpoints.get(name)
     if endpoint is None:

@@ -65,7 +65,7 @@ class Management:
         ]
 
     async def register(self, call: RegisterCall) -> Status:
-        """It runs to its end even if the caller leaves."""
+        """Registers a model. The registration completes even if the client disconnects."""
         if not call.url:
             raise Refusal(400, "BadRequest", "Parameter url is required.")
         if call.runtime.lower() not in ("", "python", "python3"):
@@ -126,7 +126,7 @@ class Management:
         return Status(f'Default version successfully updated for model "{name}" to "{version}"')
 
     def forget_failure(self, name: str, version: str = "") -> bool:
-        """For a model that failed at the start, and is no longer wanted. Returns whether it was one."""
+        """Forgets a model that failed at startup and is no longer wanted. Returns whether it had failed."""
         if had_failed := self._startup.forget_failure(name, version):
             self.registry.forget_failure(name)
         return had_failed

@@ -68,7 +68,7 @@ def _handlers_metrics(path: str) -> tuple[MetricSpec, ...]:
 
 
 class Metrics:
-    """In log mode they go to the metrics logs, and in prometheus mode to /metrics."""
+    """Records metrics: to the metrics logs in log mode, and for /metrics in prometheus mode."""
 
     def __init__(self, settings: Settings, logs: Logs) -> None:
         self._settings, self._logs = settings, logs
@@ -84,7 +84,7 @@ class Metrics:
                 self._add_family(spec)
             except ValueError as error:
                 raise SetupError(f"{settings.metrics_config}: {spec.name}: {error}") from None
-        psutil.cpu_percent()  # Its first reading only starts the clock.
+        psutil.cpu_percent()  # psutil's first reading only sets its baseline.
 
     def _add_family(self, spec: MetricSpec) -> None:
         if spec.name in self._own or len(self._handlers) == _MAX_FAMILIES:

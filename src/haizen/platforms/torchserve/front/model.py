@@ -44,7 +44,7 @@ def _first(*counts: int | None) -> int:
 def settle(
     order: Registration, archive: Archive, listed: ModelSettings, server: Settings, gpus: int
 ) -> ModelSettings:
-    """`listed` is the model's entry in `models`."""
+    """Resolves a model's settings in TorchServe's order. `listed` is its entry in the `models` property."""
     asked, config = order.asked, archive.config_or_defaults
     recorded = asked if order.is_restored else ModelSettings()
     in_yaml = (config.response_timeout, config.startup_timeout) if archive.config else (0, 0)
@@ -90,13 +90,13 @@ def limits_of(settings: ModelSettings, config: ModelConfig, server: Settings) ->
 @dataclass(eq=False)
 class RegisteredModel:
     deployment: Deployment
-    number: int  # Of its version in the endpoint's record.
+    number: int  # The version's number in the endpoint's record.
     order: Registration
     archive: Archive
     settings: ModelSettings
     gpus: list[int]
-    saved: str | None  # Its copy in the store, if it came from a URL.
-    has_a_startup_name: bool = False  # It, or another version, was loaded at the start.
+    saved: str | None  # The archive's path in the model store, if it came from a URL.
+    has_a_startup_name: bool = False  # Whether any version of this model was loaded at startup.
 
     @property
     def name(self) -> str:
@@ -112,14 +112,14 @@ class RegisteredModel:
 
     @property
     def workers_wanted(self) -> int:
-        """One worker sees every step of a sequence, so none is routed to a worker that lacks its state."""
+        """The number of workers to run. A stateful model gets one, so every step of a sequence reaches it."""
         wanted = self.settings.min_workers or 0
         return min(wanted, 1) if self.config.sequence_batching else wanted
 
     def replicas(
         self, server: Server, spec: HandlerSpec, packages: str | None, hidden: str
     ) -> Callable[[], Replica]:
-        """`hidden` matches the environment variables that a handler must not see."""
+        """Returns a factory of workers. `hidden` matches the variables that a handler must not see."""
         removed: dict[str, str | None] = dict.fromkeys(hidden_variables(hidden))
         turns = itertools.count()
 

@@ -11,7 +11,7 @@ from haizen.server.scheduler.deployment import Deployment
 from haizen.server.scheduler.queue import QueuedRequest
 from haizen.server.scheduler.server import Server
 
-# Waits for a job's result, and gives the job up if its client leaves.
+# A Wait awaits a queued request's result, and cancels the request if its client leaves.
 Wait = Callable[[QueuedRequest, Deployment], Awaitable[Result]]
 
 
@@ -20,7 +20,7 @@ class Predictions:
         self.server, self._metrics = server, metrics
 
     async def answer(self, deployment: Deployment, version: str, request: Request, wait: Wait) -> Result:
-        """`version` is the one that the client named, if any."""
+        """Runs a request and records its metrics. `version` is the one that the client named, if any."""
         name = deployment.name
         if self._metrics:
             self._metrics.on_request(name, version)
@@ -45,6 +45,6 @@ def in_its_own_words(error: HaizenError, name: str, version: str) -> HaizenError
             "maxSequenceJobQueueSize",
         )
     if isinstance(error, WorkerLost):
-        # A kill that was not ours is most likely the kernel's, for want of memory.
+        # A SIGKILL that we did not send is most likely from the kernel's OOM killer.
         return Refusal(507 if str(error).endswith("SIGKILL") else 500, "InternalServer", "Worker died.")
     return error

@@ -19,7 +19,7 @@ _ESCAPES = str.maketrans({"\\": r"\\", "\n": r"\n", '"': r"\""})
 @dataclass
 class Family:
     spec: MetricSpec
-    # By label values: the value, or a histogram's sum and then its count in each bucket.
+    # Maps label values to the metric's value, or to a histogram's sum followed by each bucket's count.
     series: dict[tuple[str, ...], list[float]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -63,6 +63,6 @@ def _number(value: float) -> str:
 
 
 def render(families: Collection[Family], names: Collection[str]) -> bytes:
-    """All of them, if `names` is empty."""
+    """Renders the families in `names`, or all of them if it is empty."""
     chosen = (family for family in families if not names or family.spec.name in names)
     return "".join(f"{line}\n" for family in chosen for line in family.lines()).encode(errors="replace")

@@ -27,7 +27,7 @@ def read_properties(path: Path) -> dict[str, str]:
     except BadInput as error:
         raise SetupError(f"{path}: {error}") from None
     try:
-        # Blanks after a backslash cannot be seen, and would end a value that is meant to go on.
+        # Spaces after a backslash are invisible, and would end a value that is meant to continue.
         properties = javaproperties.loads(re.sub(r"\\[ \t]+(?=[\r\n])", r"\\", text))
     except ValueError as error:
         raise SetupError(f"{path}: {error}") from None

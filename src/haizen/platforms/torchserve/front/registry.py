@@ -49,8 +49,9 @@ def name_of(order: Registration, archive: Archive | None = None) -> str:
 
 class Files(NamedTuple):
     fetched: store.Fetched
-    scratch: str  # It holds what was unpacked.
-    model: Snapshot  # What the record names. That of an unpacked archive has no files of its own.
+    scratch: str  # The folder that holds the unpacked files.
+    # The snapshot that the record names. For an archive that was unpacked, it has no files of its own.
+    model: Snapshot
 
 
 class Registry:
@@ -63,7 +64,7 @@ class Registry:
         records.listeners.append(self._on_record_change)
 
     def _on_record_change(self, name: str) -> None:
-        """The change may have come through any API."""
+        """Forgets retired versions. The change may have come through any API."""
         for model in [each for each in self.models if each.deployment.is_retired]:
             del self._models[model.deployment]
             if model.saved:
@@ -106,7 +107,7 @@ class Registry:
         return Files(fetched, scratch, Snapshot(secrets.token_hex(8), ModelSpec(source=order.url), None))
 
     async def _in_a_snapshot(self, fetched: store.Fetched, archive: Archive, scratch: str) -> Files:
-        """A model that is a folder would otherwise be read again by each new worker."""
+        """Snapshots a model that is a folder, or each new worker would read the user's later edits."""
         snapshots, name = self._records.snapshots, archive.field("modelName")
         order = CompileOrder(name, ModelSpec(source=archive.folder))
         model = await snapshots.take(order, ModelSpec(source=archive.origin), is_code=True)
@@ -114,7 +115,7 @@ class Registry:
         return Files(replace(fetched, archive=archive), scratch, model)
 
     def add(self, order: Registration, files: Files) -> RegisteredModel:
-        """It has no workers until it is scaled. The first version of a name is its default."""
+        """Registers a model with no workers until it is scaled. A name's first version is its default."""
         fetched = files.fetched
         try:
             if fetched.refusal:
@@ -203,7 +204,7 @@ class Registry:
         return warnings
 
     def scale(self, model: RegisteredModel, least: int, most: int) -> "asyncio.Task[Refusal | None]":
-        """The task ends when the change is complete, with why it failed, if it did."""
+        """Starts scaling. The task ends when that is complete, and returns the failure if there was one."""
         model.settings = replace(model.settings, min_workers=least, max_workers=most)
         self.on_change()
         return self.server.in_the_background(
@@ -227,7 +228,7 @@ class Registry:
         self._records.put(changes.rolled_back(self._records.get(model.name), str(model.number)), {})
 
     async def remove(self, model: RegisteredModel) -> None:
-        """Returns once the requests that it had taken are answered."""
+        """Unregisters a version, and returns once the requests that it had accepted are answered."""
         if model.deployment not in self._models:
             return
         record = self._records.get(model.name)

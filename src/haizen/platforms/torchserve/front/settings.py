@@ -65,7 +65,7 @@ class Settings(Struct, frozen=True):
 
 
 class ModelSettings(Struct, frozen=True, rename="camel", omit_defaults=True):
-    """One version's entry in `models` or in `model_snapshot`. A count of 0 or less is as good as none."""
+    """One version's entry in `models` or in `model_snapshot`. A count of 0 or less counts as unset."""
 
     default_version: bool | None = None
     mar_name: str = ""
@@ -75,7 +75,7 @@ class ModelSettings(Struct, frozen=True, rename="camel", omit_defaults=True):
     max_batch_delay: Count = 0
     response_timeout: Count = 0
     startup_timeout: Count = 0
-    handler: str = ""  # Only in snapshots, for one that was named at registration.
+    handler: str = ""  # Only snapshots have this, for a handler named at registration.
 
 
 ByNameAndVersion = dict[str, dict[str, ModelSettings]]

@@ -20,7 +20,7 @@ _STAMP = "%Y%m%d%H%M%S%f"
 
 
 def check_format(properties: dict[str, str], origin: str) -> None:
-    """TorchServe's own have no format, and read as the first."""
+    """Refuses a newer format. TorchServe's own snapshots name none, and are read as format 1."""
     found = properties.get(FORMAT_KEY, "1")
     if not found.isdecimal() or int(found) > _FORMAT:
         raise SetupError(
@@ -35,7 +35,7 @@ def newest() -> Path | None:
 def write(occasion: str, properties: dict[str, str], models: ByNameAndVersion) -> None:
     now = datetime.now()
     try:
-        if last := newest():  # The names give the order, even if the clock has gone back.
+        if last := newest():  # The names must sort in order, even if the clock has gone back.
             now = max(now, datetime.strptime(last.name[:17], _STAMP) + timedelta(milliseconds=1))
         path = log_folder() / "config" / f"{now.strftime(_STAMP)[:17]}-{occasion}.cfg"
         snapshot = {

@@ -23,12 +23,12 @@ class Startup:
         self._registry, self._configuration = registry, configuration
         self._is_done = False
         self._expected: set[str] = set()  # Names whose default version must have a live worker.
-        # By name and by the version in the snapshot, if it came from one.
+        # The key is the name and the version in the snapshot, or "" if the model came from no snapshot.
         self._failed: dict[tuple[str, str], tuple[Registration, str]] = {}
         self._last_trouble: str | None = None
 
     async def load(self) -> None:
-        """Returns once each is registered or has failed. Their workers go on loading."""
+        """Returns once every startup model is registered or has failed. Their workers go on loading."""
         turns = asyncio.Semaphore(cpu.cores())
 
         async def fetch(order: Registration) -> Files:
@@ -39,7 +39,8 @@ class Startup:
             fetches = [
                 (*each, group.create_task(fetch(each[0]))) for each in startup_models(self._configuration)
             ]
-            for order, version, fetched in fetches:  # In order, since the first version is the default.
+            # They are added in order, since the first version is the default.
+            for order, version, fetched in fetches:
                 self._add(order, version, await fetched)
         self._is_done = True
         self._registry.on_change = self._on_change
@@ -53,7 +54,7 @@ class Startup:
             cause = str(error).replace(order.url, store.shown(order.url))
             way_out = "; it is in the snapshot until it is unregistered, or see --ncs" * order.is_restored
             log.error(f"{name} cannot be loaded from {store.shown(order.url)}: {cause}{way_out}")
-            if error.status != 409:  # Then the model is there all the same.
+            if error.status != 409:  # A 409 means that the model is already registered.
                 self._failed[name, version] = order, cause
             return
         if order.asked.default_version:
@@ -67,7 +68,7 @@ class Startup:
         self.write_snapshot("snapshot")
 
     def forget_failure(self, name: str, version: str = "") -> bool:
-        """Registering or unregistering a model settles its failure. Returns whether it had one."""
+        """Clears a startup failure once the model is registered or removed. Returns whether it had one."""
         settled = [key for key in self._failed if key[0] == name and (not version or key[1] in ("", version))]
         for key in settled:
             del self._failed[key]
@@ -107,7 +108,7 @@ class Startup:
         if self._configuration.remembered is None or not self._is_done:
             return
         models: ByNameAndVersion = {}
-        # An archive that could not be read today, on a disk that was not mounted, is not forgotten.
+        # A model that failed to load stays in the snapshot, since its disk may only have been unmounted.
         for (name, version), (order, _) in self._failed.items():
             if order.is_restored:
                 models.setdefault(name, {})[version] = order.asked

@@ -14,7 +14,7 @@ from haizen.platforms.torchserve.store import shown
 
 
 def startup_models(configuration: Configuration) -> list[tuple[Registration, str]]:
-    """Each with its version in the snapshot, if it is restored from one."""
+    """Returns each registration with its version in the snapshot, or "" if it is not restored from one."""
     given, settings = configuration.startup_models, configuration.settings
     is_all = given.lower() == "all"
     named = _in_the_store(settings) if is_all else _listed(given)
@@ -26,7 +26,8 @@ def startup_models(configuration: Configuration) -> list[tuple[Registration, str
                 log.info(f"{url} has left the store, so {name} is not restored")
                 continue
             others = [order for order in named if not _names(order, name, url)]
-            if len(others) < len(named) and not entry.min_workers:  # The flag asks for it to be served.
+            # --models names it, so it gets workers even if the snapshot has none.
+            if len(others) < len(named) and not entry.min_workers:
                 entry = msgspec.structs.replace(entry, min_workers=None)
             named = others
             restored.append((Registration(url, name, entry, is_at_startup=True, is_restored=True), version))
@@ -34,7 +35,7 @@ def startup_models(configuration: Configuration) -> list[tuple[Registration, str
 
 
 def _names(order: Registration, name: str, mar_name: str) -> bool:
-    """A snapshot has the name under which a URL's archive was saved."""
+    """Whether `order` is for a snapshot's entry, which names a URL's archive as it was saved."""
     saved_as = Path(shown(order.url)).name if "://" in order.url else order.url
     return order.name in ("", name) and mar_name in (order.url, saved_as)
 

@@ -45,7 +45,7 @@ class Tokens:
             )
 
     def rotate(self, kind: Kind) -> None:
-        """The old key holds if the new one cannot be written."""
+        """Replaces a key. The old key stays valid if the new one cannot be written."""
         keys = self._keys | {kind: self._new_key(kind)}
         self._write(keys)
         self._keys = keys

@@ -1,4 +1,4 @@
-"""The registered workflows. Each is a pipeline, whose models are its own and in no list."""
+"""The registered workflows. Each is a pipeline with private models, which no API lists."""
 
 import asyncio
 import dataclasses
@@ -52,7 +52,7 @@ class Workflows:
         return self._registered[name]
 
     async def register(self, url: str, name: str) -> str:
-        """Returns its name. A caller that leaves does not leave it half done."""
+        """Registers a workflow and returns its name. This completes even if the client disconnects."""
         if not url:
             raise Refusal(400, "BadRequest", "Parameter url is required.")
         if not self._settings.enable_model_api and ("/" in url or not self._settings.workflow_store):
@@ -139,7 +139,7 @@ class Workflows:
         return deployment
 
     async def unregister(self, name: str) -> None:
-        """Its requests are answered first."""
+        """Unregisters a workflow, after its accepted requests are answered."""
         workflow = self._find(name)
         del self._registered[name]
 

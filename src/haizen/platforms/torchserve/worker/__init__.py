@@ -1,1 +1,1 @@
-"""The half that runs in a worker: it loads a handler and calls it as TorchServe would."""
+"""Loads a handler in a worker, and calls it as TorchServe would."""

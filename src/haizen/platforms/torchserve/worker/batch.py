@@ -20,10 +20,10 @@ _STREAMING = (b"ts_stream_next", b"true")
 
 @dataclass(eq=False)
 class Item:
-    """One request in a batch. Handlers change their rows in place, so each try reads it anew."""
+    """One request in a batch. Handlers change their rows in place, so each retry parses it again."""
 
     call: Call
-    position: int  # Among the call's instances.
+    position: int  # The index among the call's instances.
     spec: HandlerSpec
     outcome: Reply | Exception | None = None
     has_sent: bool = False
@@ -102,7 +102,7 @@ def _shares(outputs: Any, items: Sequence[Item]) -> list[list[Any]]:
         cause = f"the handler must return a list; it returned a {type(outputs).__name__}"
         raise HandlerFailed(cause, 503, "Invalid model predict output")
     if len(items) == 1 and items[0].spec.envelope in ("kserve", "kservev2"):
-        return [outputs]  # These do not tie outputs to inputs.
+        return [outputs]  # These envelopes need not give one output for each input.
     counts = [len(item.opened.inputs) for item in items]
     if len(outputs) != sum(counts):
         cause = f"the handler returned {len(outputs)} answers for {sum(counts)} inputs"

@@ -67,7 +67,7 @@ class Context:
         self.request_ids: dict[int, str] = {}
         self.request_processor: list[RequestProcessor] = []
         self.stopping_criteria: Any = None
-        # Set for each batch. It takes the pieces, and the ids of the requests that they are for.
+        # Each batch sets this. It takes the pieces, and the ids of the requests that they are for.
         self.send_pieces: Callable[[Any, Mapping[int, str]], None] = lambda pieces, request_ids: None
 
     def get_request_id(self, idx: int = 0) -> str | None:

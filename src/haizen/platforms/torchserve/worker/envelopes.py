@@ -16,7 +16,7 @@ _DATATYPES = {"b": "BOOL", "i": "INT", "u": "UINT", "f": "FP"}
 
 class Opened(NamedTuple):
     inputs: list[Any]
-    close: Callable[[list[Any]], Any]  # From their outputs to the reply's value.
+    close: Callable[[list[Any]], Any]  # This turns the inputs' outputs into the reply's value.
 
 
 def open_envelope(given: Input, spec: HandlerSpec) -> Opened:

@@ -1,4 +1,4 @@
-"""How a handler's failure reads: on haizen's routes with its cause, and on TorchServe's as it always has."""
+"""A handler's failures. haizen's routes give the cause, and TorchServe's give TorchServe's wording."""
 
 from typing import Any
 

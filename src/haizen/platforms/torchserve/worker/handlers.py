@@ -18,7 +18,7 @@ Handle = Callable[[Any, Context], Any]
 
 
 def load_handler(handler: str, folder: Path, context: Context, settle: Callable[[Any], Any]) -> Handle:
-    """`settle` waits for the result of a coroutine function."""
+    """Imports and initialises a handler. `settle` must wait for a result that is a coroutine."""
     module_name, _, attribute = handler.partition(":")
     try:
         module = _import(module_name, folder)
@@ -60,7 +60,7 @@ def _import(name: str, folder: Path) -> ModuleType:
 
 
 def _handler_class(module: ModuleType) -> type:
-    """The one that has `handle`, and that no other extends. The rest are helpers."""
+    """Finds the class that has `handle` and that no other extends. The others are taken as helpers."""
     own = {
         each for each in vars(module).values() if inspect.isclass(each) and each.__module__ == module.__name__
     }

@@ -43,7 +43,7 @@ class Metric:
     cache: "MetricsCache"
 
     def add_or_update(self, value: Any, dimension_values: Sequence[Any] = (), request_id: str = "") -> None:
-        """A metric is no reason to fail a prediction, so a wrong one is logged and dropped."""
+        """Records a value. A bad one is logged and dropped, since a metric must not fail a prediction."""
         try:
             if len(dimension_values) != len(self.dimension_names):
                 raise ValueError(
@@ -83,7 +83,7 @@ class MetricsCache:
             self.flush()
 
     def discard(self) -> None:
-        """For a batch that will run again, and would count twice."""
+        """Drops the readings of a batch that will run again, so that they do not count twice."""
         self._held = []
 
     def flush(self) -> None:

@@ -17,15 +17,16 @@ from haizen.tasks.common.images.image_fit import fit_image
 IMAGENET = ImageSettings(256, (224, 224), "bilinear", (0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
 _SCALE = (1 / (255 * np.array(IMAGENET.std))).astype(np.float32).reshape(3, 1, 1)
 _SHIFT = (np.array(IMAGENET.mean) / IMAGENET.std).astype(np.float32).reshape(3, 1, 1)
-# Two steps of 255, and a margin for float32. Both resizers round once after each axis.
+# Both resizers round once after each axis, so they may differ by 2/255, plus a margin for float32.
 _ROUNDING = 2.01 * _SCALE
-_SAME_PIXELS = 0.97  # Of a segmenter's classes.
+_SAME_PIXELS = 0.97  # The share of a segmenter's pixels whose class must agree.
 
 
 class Photos:
     def __init__(self, check: DecoderCheck, model: Any) -> None:
         self._check, self.model = check, model
-        self._twin: Callable[[], Any] | None = None  # The last batch, decoded the other way.
+        # This decodes the last batch with the decoder that was not used.
+        self._twin: Callable[[], Any] | None = None
 
     def batch(self, photos: Sequence[bytes], exact: Callable[[], Any]) -> Any:
         is_due = self._check.is_due(photos)
@@ -42,7 +43,7 @@ class Photos:
         return batch
 
     def compare(self, answer: Any) -> None:
-        """Call with the model's answer to the last batch."""
+        """Checks the other decoder's classes against `answer`, the model's output for the last batch."""
         twin, self._twin = self._twin, None
         if twin:
             from haizen.compiler.autotune.modules.original import aside
@@ -55,7 +56,7 @@ class Photos:
 
 
 def _fast(photos: Sequence[bytes], may_reduce: bool) -> Any:
-    """In NumPy, since PyTorch's threads would then spin on the cores that the engine needs."""
+    """Decodes in NumPy, since PyTorch's threads would go on spinning on the cores that the engine needs."""
     batch = np.empty((len(photos), 3, *IMAGENET.crop), np.float32)
     for planes, photo in zip(batch, photos, strict=True):
         planes[...] = fit_image(photo if may_reduce else _at_full_size(photo), IMAGENET).transpose(2, 0, 1)
@@ -70,5 +71,5 @@ def _at_full_size(photo: bytes) -> Array:
 
 
 def _classes(answer: Any) -> Any:
-    """Ranked by PyTorch, since --optimize takes a conversion to NumPy for a use of the numbers."""
+    """Takes the argmax in PyTorch, since --optimize treats a conversion to NumPy as use of the scores."""
     return (answer["out"] if isinstance(answer, dict) else answer).argmax(dim=1).numpy()

@@ -32,7 +32,8 @@ class HandlerPredictor:
         self._spec = spec = msgspec.convert(settings, HandlerSpec)
         self._loop = EventLoop()
         folder, model = Path(spec.folder), spec.manifest["model"]
-        if home := os.environ.get("HAIZEN_HOME"):  # It may be relative to the folder that we leave.
+        # HAIZEN_HOME may be relative to the working directory, which changes below.
+        if home := os.environ.get("HAIZEN_HOME"):
             os.environ["HAIZEN_HOME"] = str(Path(home).expanduser().absolute())
         guard_snapshot(folder)
         os.chdir(folder)
@@ -54,7 +55,8 @@ class HandlerPredictor:
         with blaming(spec.origin):
             self._handle = load_handler(spec.handler, folder, self._context, self._loop.settle)
         self._context.metrics.flush()
-        # Not more for a lone request: if another then arrives, the threads spin on each other for seconds.
+        # Each worker keeps to its share of the cores even when the others are idle, since competing threads
+        # spin on each other for seconds.
         if torch := sys.modules.get("torch"):
             torch.set_num_threads(min(torch.get_num_threads(), max(1, cpu.cores() // spec.workers)))
         self.description = Description(
@@ -69,7 +71,7 @@ class HandlerPredictor:
     def predict(self, calls: Sequence[Call], alone: bool) -> list[list[Any] | Exception]:
         read = [self._read(call) for call in calls]
         items = [item for each in read if isinstance(each, list) for item in each]
-        # Handlers ask only the first request whether the batch is to be explained or described.
+        # These run alone, as handlers check only a batch's first request for "explain" and "describe".
         batches = [[item] for item in items if not item.is_a_prediction]
         plain, size = [item for item in items if item.is_a_prediction], self._spec.batch_size
         for batch in [plain[start : start + size] for start in range(0, len(plain), size)] + batches:
@@ -85,7 +87,7 @@ class HandlerPredictor:
             return error
 
     def _answer(self, batch: list[Item]) -> None:
-        """A failure belongs to its request, so a batch that fails is tried again in halves."""
+        """Runs a batch, and retries a failed one in halves so that only the bad request fails."""
         batch = [item for item in batch if item.call.is_wanted()]
         self._context.metrics.flush()
         try:

@@ -48,10 +48,10 @@ def _encoded(value: Any) -> tuple[bytes, bytes]:
 
 
 def _indented(value: Any) -> bytes:
-    """As `json.dumps(value, indent=2)`, which runs in Python and is several times slower."""
+    """Does what `json.dumps(value, indent=2)` does, but several times faster."""
     try:
         return msgspec.json.format(json.dumps(value).encode(), indent=2)
-    except msgspec.DecodeError:  # It holds a NaN.
+    except msgspec.DecodeError:  # msgspec cannot read a NaN.
         return json.dumps(value, indent=2).encode()
 
 

@@ -22,7 +22,7 @@ _Field = tuple[str, bytes, str]  # Its name, its data and its content type.
 
 
 class RequestHeaders(dict[str, Any]):
-    """Names keep the client's case, but any case finds them: proxies and HTTP/2 change it."""
+    """Headers that keep the client's case but are found in any, since proxies and HTTP/2 change it."""
 
     def __missing__(self, key: str) -> Any:
         for name, value in self.items():
@@ -76,7 +76,7 @@ def _body_fields(body: bytes, content_type: str) -> list[_Field]:
             (part.name, part.data, _file_type(part.content_type) if part.is_file else "")
             for part in parse_multipart(body, content_type.encode("latin-1"))
         ]
-    # Plain `curl -d` and `curl --data-binary` call anything a form.
+    # Plain `curl -d` and `curl --data-binary` label any body as a form.
     if media_type.lower() == "application/x-www-form-urlencoded" and (
         not body or _OPENS_LIKE_A_FORM.match(body)
     ):

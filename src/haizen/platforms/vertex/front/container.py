@@ -39,7 +39,9 @@ def find_vertex_container() -> VertexContainer | None:
 
 
 def model_in_the_environment() -> ModelSpec:
-    """The source is empty if the environment names none. A routine's code is in the working folder."""
+    """Returns the model that the environment names, with an empty source if none. A routine's code is in the
+    working directory.
+    """
     storage = os.environ.get("AIP_STORAGE_URI", "")
     if any(map(os.environ.get, ROUTINE_VARIABLES)):
         chosen = {name: os.environ[name] for name in ROUTINE_VARIABLES if os.environ.get(name)}

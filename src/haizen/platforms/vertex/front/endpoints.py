@@ -51,7 +51,7 @@ class _Endpoint(Struct, rename="camel"):
 
 
 def answered_by(records: Records, parent: str, name: str, number: int) -> Json:
-    """What a prediction says of the model behind it."""
+    """Returns the fields with which a prediction names the model that gave it."""
     record = records.current.get(name)
     labels = next((each.labels for each in record.versions if each.number == number), {}) if record else {}
     return {
@@ -63,7 +63,7 @@ def answered_by(records: Records, parent: str, name: str, number: int) -> Json:
 
 
 def _stopped(record: EndpointRecord, deployed: list[int]) -> EndpointRecord:
-    """No protocol reaches its models, which stay deployed and start again with the next split."""
+    """Stops all traffic to an endpoint. Its models stay deployed, and start again with the next split."""
     for number in deployed:
         if not record.numbered(number).model.copy:
             raise FailedPrecondition(
@@ -74,7 +74,7 @@ def _stopped(record: EndpointRecord, deployed: list[int]) -> EndpointRecord:
 
 
 def _split(record: EndpointRecord, split: dict[str, float], deployed: list[int]) -> EndpointRecord:
-    """A deployed model that the split leaves out stays, with no traffic. An empty split changes none."""
+    """Applies a traffic split. An omitted model stays deployed at 0, and an empty split keeps weights."""
     if not split and deployed and deployed_on(record) and not record.traffic.running:
         return _stopped(record, deployed)
     record = replace(record, labels={k: v for k, v in record.labels.items() if k != STOPPED_LABEL})
@@ -180,7 +180,8 @@ class Endpoints:
         labels = {MODEL_LABEL: id_, _MODEL_NAME: model["displayName"], _DEPLOYED: given.deployed_model}
         request = {"parent": parent, "name": name, "split": given.traffic_split, "labels": labels}
         spec = spec_of(model)
-        _with_model(request, "", Snapshot("", spec, None), self._records.get(name))  # A bad split fails now.
+        # This dry run refuses a bad split before the operation starts.
+        _with_model(request, "", Snapshot("", spec, None), self._records.get(name))
         resource = f"{parent}/endpoints/{name}"
         return await self._operations.start(resource, "deploy", request | {"spec": spec})
 
@@ -193,7 +194,7 @@ class Endpoints:
             )
 
         def edit(model: Snapshot, record: EndpointRecord) -> EndpointRecord:
-            # Meanwhile it may have been deleted, or done by a front that had the operation before.
+            # Meanwhile the endpoint may have been deleted, or another front may have finished the work.
             return record if made() else _with_model(request, operation, model, record)
 
         if not made():
@@ -231,7 +232,7 @@ def _without_model(given: _Undeploy, record: EndpointRecord) -> EndpointRecord:
 
 
 def _whole_percentages(weights: dict[int, float]) -> dict[str, int]:
-    """They still add up to 100, so that a client can send them back."""
+    """Rounds weights to integers that still add up to 100, so that a client can send them back."""
     whole = {str(number): int(weight) for number, weight in weights.items()}
     for number in sorted(weights, key=lambda each: -(weights[each] % 1))[: 100 - sum(whole.values())]:
         whole[str(number)] += 1

@@ -23,7 +23,7 @@ def vertex_service(control: Control) -> Any:
         deployment = endpoint.choose(headers)
         result = await ask(endpoint, deployment, Request(body, headers, codec=GRPC_CODEC), context)
         model = answered_by(control.records, parent, endpoint.name, deployment.number)
-        # Two messages in a row read as one with the fields of both.
+        # Concatenated protobuf messages parse as one message with the fields of both.
         return result.body + bytes(json_format.ParseDict(model, vertex.PredictResponse()).SerializeToString())
 
     async def raw_predict(body: bytes, context: Any) -> Any:

@@ -29,7 +29,7 @@ def listed(parameters: Mapping[str, str], title: str, resources: list[Json]) -> 
     rows: list[tuple[_Place, Json | None]] = [
         (_place_of(each), each) for each in _filtered(resources, parameters.get("filter", ""))
     ]
-    # A token is the place of the last one shown, so that deleting those before it skips none.
+    # A token holds the last shown resource's sort keys, so that deletions between pages skip nothing.
     rows += [(_place_in(token), None)] if token else []
     for field, is_descending in reversed(_order_in(given("orderBy", "order_by"))):
         rows.sort(key=lambda row: row[0][field], reverse=is_descending)
@@ -64,7 +64,7 @@ def _filtered(resources: list[Json], text: str) -> list[Json]:
 
 
 def _order_in(text: str) -> list[tuple[str, bool]]:
-    """Each field, and whether it descends. The last two settle any tie."""
+    """Returns each sort field and whether it descends. The two added at the end break ties."""
     order = []
     for part in text.split(",") if text.strip() else ():
         found = _ORDER.fullmatch(part)
@@ -76,7 +76,7 @@ def _order_in(text: str) -> list[tuple[str, bool]]:
 
 def _place_of(resource: Json) -> _Place:
     def sortable(time: str | None) -> str:
-        """A whole second is written with no fraction, and would sort after the rest of that second."""
+        """Pads a time's fraction, since a whole second has none and would sort after later times."""
         return datetime.datetime.fromisoformat(time).isoformat(timespec="microseconds") if time else ""
 
     times = {field: sortable(resource.get(field)) for field in ("createTime", "updateTime")}

@@ -26,8 +26,8 @@ from haizen.server.state.records import EndpointRecord
 from haizen.server.transport.calls import HttpCall
 
 _KIND = "vertex.model"
-MODEL_LABEL = "vertex.model"  # On a version: the id of the model that it was deployed from.
-# On an endpoint whose trafficSplit is empty: the versions that stay deployed.
+MODEL_LABEL = "vertex.model"  # This label of a version holds the id of the model that it was deployed from.
+# This label lists the versions that stay deployed on an endpoint whose trafficSplit is empty.
 STOPPED_LABEL = "vertex.stopped"
 
 
@@ -77,7 +77,7 @@ def spec_of(model: Json) -> ModelSpec:
 
 
 def deployed_on(record: EndpointRecord) -> list[int]:
-    """The ids of its deployed models. While the endpoint takes no traffic, none of them runs."""
+    """Returns the ids of an endpoint's deployed models, including those stopped for lack of traffic."""
     stopped = record.labels.get(STOPPED_LABEL, ())
     return record.traffic.running or [each.number for each in record.versions if each.number in stopped]
 

@@ -24,7 +24,7 @@ class FailedPrecondition(BadInput):
 
 
 def parent_of(call: HttpCall) -> str:
-    """Any project and location lead to the same resources."""
+    """Echoes the request's project and location, which all lead to the same resources."""
     return f"projects/{call.parts['project']}/locations/{call.parts['location']}"
 
 
@@ -46,18 +46,18 @@ def typed(message: str, fields: Json) -> Json:
 
 
 class Operations:
-    """One that takes time is stored before it is acknowledged, and so goes on after a restart."""
+    """Long-running operations. Each is stored before it is acknowledged, so it survives a restart."""
 
     def __init__(self, control: Control) -> None:
         self._store = control.store
-        # By kind. Each takes the operation's id and its request, and must be safe to repeat.
+        # Maps a kind to its function, which takes an operation's id and request and must be idempotent.
         self.workers: dict[str, Callable[[str, Json], Awaitable[Json]]] = {}
         self._unsaved: dict[str, Json] = {}
         self._durable_tasks = DurableTasks(control, "operation", self._unfinished, self._run)
 
     @staticmethod
     def finished(resource: str, response: Json) -> Json:
-        """Nobody asks after one that came back done."""
+        """Returns an operation that is already done. It is not stored, since clients do not poll those."""
         return {"name": f"{resource}/operations/{new_id()}", "done": True, "response": response}
 
     async def start(self, resource: str, kind: str, request: Json) -> Json:

@@ -56,7 +56,7 @@ def raw_request(data: bytes, content_type: str, headers: Headers) -> Request:
 
 
 def refusal_in(result: Result) -> ModelError:
-    """Google's clients show only an error in their own form."""
+    """Wraps a model's error reply, since Google's clients show only errors in Google's form."""
     error = ModelError(
         f"the model answered {result.status}: {result.body[:1000].decode(errors='replace').strip()}"
     )
@@ -138,7 +138,7 @@ class _Predictions:
         return result._replace(body=json.dumps(model).encode()[:-1] + b", " + result.body[1:])
 
     async def raw_predict(self, call: HttpCall) -> Result:
-        """The generated client, which alone sends $alt, wraps the bytes both ways."""
+        """Answers rawPredict. Only the generated client sends $alt, and it wraps both bodies in JSON."""
         wrapped = (await call.json(_Wrapped)).http_body if "$alt" in call.parameters else None
 
         def request(body: bytes, deployment: Deployment) -> Request:

@@ -55,7 +55,7 @@ class VertexLayout:
             self.total = sum(1 for opener in self._openers for _ in lines_of(opener))
 
     def _place(self, address: str) -> str:
-        """A relative path starts from the folder in which the job was asked for."""
+        """Resolves a relative path against the working directory from which the job was created."""
         return address if "://" in address else os.path.join(self._folder, os.path.expanduser(address))  # noqa: PTH111, PTH118
 
     def records(self, skip: int) -> Iterator[Record]:
@@ -104,7 +104,7 @@ class VertexLayout:
         shaped: Any = fields
         if (
             config.get("instanceType") == "array"
-        ):  # An object's keys have no order, so the first one's counts.
+        ):  # An object's keys have no order, so the first instance's order is used for all.
             self._order = self._order or list(fields)
             if fields.keys() != set(self._order):
                 raise BadInput(f"the instance's fields are not those of the first: {', '.join(self._order)}")

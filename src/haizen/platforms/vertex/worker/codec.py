@@ -33,7 +33,8 @@ class RestCodec:
                 return codec_named("native").decode(request, description)
             raise BadInput(f'expected {{"instances": [...]}}; got {preview(value)}')
         if takes_numbers and value.keys() <= {"instances", "parameters"}:
-            return _decode_json(request.body, 0, request, description)  # It may be too large to write again.
+            # The body is passed on as it is, since it may be too large to encode again.
+            return _decode_json(request.body, 0, request, description)
         return _decode(value["instances"], value.get("parameters"), request, description)
 
     def encode_error(self, error: HaizenError) -> Result:
@@ -64,7 +65,7 @@ def _decode(
     elif parameters:
         raise BadInput("this model's handler has no way to take parameters")
     try:
-        # A graph takes whole floats as they are, and its rows are too many to visit.
+        # A graph accepts whole floats, and its values are too many to visit.
         whole = value if signature.takes == "tensors" else with_integers(value)
         body = json.dumps(whole, default=JsonArray.tolist).encode()
     except RecursionError:
@@ -73,7 +74,7 @@ def _decode(
 
 
 def _decode_json(body: bytes, count: int, request: Request, description: Description) -> tuple[Call, Encode]:
-    """`count` is how many predictions a model that writes its own reply must give."""
+    """Decodes as /predict does. A model that writes its own reply must give `count` predictions."""
     inner = Request(body, [JSON_TYPE, *headers_for_bodies(request.headers)])
     call, encode = codec_named("native").decode(inner, description)
     call.may_stream = False
@@ -81,7 +82,7 @@ def _decode_json(body: bytes, count: int, request: Request, description: Descrip
 
 
 def _encode(encode: Encode, count: int, call: Call, answers: list[Any]) -> Result:
-    """The body is an object of the fields that Vertex AI passes on, so that the front can add to it."""
+    """Encodes a JSON object of only the fields that Vertex AI passes on, to which the front adds more."""
     if call.signature.gives == "reply":
         for reply in answers:
             body_of(reply)

@@ -22,7 +22,7 @@ from haizen.platforms.whole_requests import answer_in_turn
 
 _HEALTH_SECONDS = 10
 _FAILURES_IN_A_ROW = 4
-# They belong to one connection, or to haizen.
+# These headers belong to one connection, or to haizen.
 _NOT_PASSED_ON = {
     b"authorization", b"connection", b"content-length", b"expect", b"host", b"keep-alive", b"te",
     b"upgrade", b"transfer-encoding", b"accept-encoding", b"x-amz-security-token", b"date", b"server",
@@ -78,7 +78,7 @@ class ProgramPredictor:
             "AIP_MODE_VERSION": "1.0.0",
             "AIP_FRAMEWORK": "CUSTOM_CONTAINER",
             "PWD": folder,
-            # So that `python` is the one that has the server's packages.
+            # This makes `python` the interpreter that has the server's packages.
             "PATH": os.pathsep.join((str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath))),
         }  # fmt: skip
 
@@ -87,7 +87,7 @@ class ProgramPredictor:
         while (code := self._process.poll()) is None:
             ports = self._listening()
             problem = "it listens on no port"
-            # Many programs fix their port. Only one that this program holds is ever called.
+            # Many programs ignore the offered port. Only a port that this program holds is ever called.
             for port in [self._offered_port] if self._offered_port in ports else sorted(ports):
                 self._address = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(ports[port], ports[port]), port
                 if not (problem := self._health()):
@@ -110,7 +110,7 @@ class ProgramPredictor:
         return found
 
     def _health(self) -> str:
-        """What is wrong, or nothing."""
+        """Calls the health route, and returns what is wrong, or "" if the program is healthy."""
         try:
             with contextlib.closing(
                 http.client.HTTPConnection(*self._address, _HEALTH_SECONDS)
@@ -123,7 +123,7 @@ class ProgramPredictor:
 
     def _end_with_it(self) -> None:
         print(f"the program {describe_exit(self._process.wait())}", flush=True)
-        os._exit(1)  # The front replaces this worker, and retries what it held.
+        os._exit(1)  # The front replaces this worker, and retries its requests.
 
     def _watch_its_health(self) -> None:
         """As on Vertex AI, an unhealthy program gets no requests, and is not restarted."""
@@ -168,7 +168,7 @@ class ProgramPredictor:
 
 
 def _is_open(connection: socket.socket) -> bool:
-    """A server closes an idle connection, and it has then something to read: its end."""
+    """Whether an idle connection is still open. One that the server has closed reads as end of file."""
     try:
         connection.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT)
     except BlockingIOError:

@@ -32,7 +32,7 @@ class RoutinePredictor:
     def __init__(self, folder: str, file: str, attribute: str, work: str) -> None:
         guard_snapshot(Path(folder))
         sys.path.insert(0, folder)
-        # Predictors copy their artifacts into the working folder, which must therefore be another.
+        # Predictors copy their artifacts into the working directory, so it must not be the code's folder.
         Path(work).mkdir(parents=True, exist_ok=True)
         os.chdir(tempfile.mkdtemp(dir=work))
         with blaming(file or "the Custom Prediction Routine"):

@@ -39,7 +39,7 @@ from haizen.serialization.multipart import Part, parse_multipart
 from haizen.serialization.text import ascii_start, decode_text, preview
 
 NPZ_TYPE = b"application/x-npz"
-# Other parameters are ignored, so they may be repeated.
+# These may not be given conflicting values. Other parameters are ignored, so they may be repeated.
 _SETTINGS = ("top_k", "threshold", "draw", "format", "signature", "header")
 _TEXT_COLUMN = (Column("text", "text"),)
 _SEVERAL_LINES = re.compile(rb"\S[ \t]*+[\r\n]\s*+\S")
@@ -97,12 +97,12 @@ def _signature(description: Description, name: str | None) -> Signature:
 
 
 def _read(request: Request, signature: Signature, parameters: dict[str, Any]) -> tuple[list[Any], Encode]:
-    """The body's first bytes count for more than its content type, which clients often get wrong."""
+    """Decodes a body. Its first bytes outweigh its content type, which clients often get wrong."""
     body = request.body
     content_type = header(request.headers, b"content-type")
     if signature.takes == "rows":
         rows, is_one = read_body(body, content_type, signature.columns, parameters)
-        # They may be `NumberRows`, which stand in for a list.
+        # The rows may be `NumberRows`, which behave like a list.
         return cast(list[Any], rows), _encode_value if is_one else _encode_values
     declared, modality = content_type.lower(), modality_named(signature.takes)
     if is_multipart(body, declared):
@@ -205,7 +205,7 @@ def _read_multipart(
 
 
 def _is_aside(part: Part, file_fields: set[str]) -> bool:
-    """Beside files, a short field such as an id or a button is a setting, and not one more input."""
+    """Whether a part is a setting and not an input, as a short field beside files is, such as an id."""
     if not file_fields or part.name in {*file_fields, "text"}:
         return False
     return len(part.data) < 1024 and b"\0" not in part.data
@@ -220,7 +220,7 @@ def _reply(value: Any) -> Result:
 
 
 def _picture_encoder(request: Request, is_one: bool) -> Encode:
-    """One picture goes back as it came: bare, or in JSON."""
+    """Returns an encoder that sends a single picture as the request came: raw, or in JSON."""
     accept = header(request.headers, b"accept")
     wants_json = b"json" in accept or (is_json(request.body, b"", False) and b"image/" not in accept)
 
@@ -235,7 +235,7 @@ def _picture_encoder(request: Request, is_one: bool) -> Encode:
 
 
 def _drawing_asked_for(request: Request) -> dict[str, Any]:
-    """Only the first type counts, since a browser accepts images with everything."""
+    """Reads Accept for a drawing. Only its first type counts, since browsers always accept images."""
     first = header(request.headers, b"accept").partition(b",")[0].partition(b";")[0].strip().lower()
     if not first.startswith(b"image/"):
         return {}
@@ -257,7 +257,7 @@ def _encode_predictions(call: Call, answers: list[Any]) -> Result:
 
 
 def _encode_value(call: Call, answers: list[Any]) -> Result:
-    """It may hold a NaN, which JSON has to spell."""
+    """Encodes with `to_json`, because the value may hold a NaN that must not become null."""
     return Result(200, [JSON_TYPE], to_json(answers[0]) + b"\n")
 
 

@@ -14,7 +14,7 @@ class ShadowError(Exception):
 
 class Client:
     def publish(self, **given: Any) -> None:
-        """It is in the spool when this returns."""
+        """Publishes a message. One that is bound for the broker is in the spool when this returns."""
         if given.get("queueFullPolicy", "") not in ("", "BestEffort", "AllOrException"):
             raise ValueError("queueFullPolicy is BestEffort or AllOrException")
         topic, payload = required(given, "topic"), as_bytes(given.get("payload", b""))

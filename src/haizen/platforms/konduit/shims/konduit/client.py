@@ -34,12 +34,12 @@ class Client:
         self.url, self.timeout = url or f"{host}:{port}", timeout
         self.input_names, self.output_names = input_names, output_names
         self._sends = input_data_format.lower()
-        # No reply is an image.
+        # A reply is never an image, so a client that sends images asks for "raw".
         self._asks_for = (output_data_format or input_data_format).lower().replace("image", "raw")
         self._returns = (return_output_data_format or "").lower()
 
     def predict(self, data_input: Any = None) -> Any:
-        """As in Konduit, a failure gives None. Its cause goes to standard error."""
+        """Returns the prediction. As in Konduit, a failure returns None; its cause goes to stderr."""
         inputs = data_input if isinstance(data_input, Mapping | list) else {"default": data_input}
         inputs = {} if data_input is None else inputs
         key = os.environ.get("HAIZEN_API_KEY")
@@ -87,7 +87,7 @@ class Client:
         return stream.getvalue()
 
     def _read(self, data: bytes) -> Any:
-        """By what the reply is, since a route that names a prediction type leaves that to the server."""
+        """Decodes a reply by its contents, since on some routes the server chooses the format."""
         if self._returns == "raw":
             return data
         if data.startswith(b"\x93NUMPY"):

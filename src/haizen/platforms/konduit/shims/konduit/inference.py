@@ -1,4 +1,4 @@
-"""The SDK's settings. Each step gives the keys that it has in a YAML file."""
+"""The SDK's configuration classes. A step's `keys` returns what it would be in a YAML file."""
 
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -44,7 +44,7 @@ class PythonConfig:
 @dataclass(kw_only=True)
 class PythonStep:
     python_configs: dict[str, PythonConfig] = field(default_factory=dict)
-    # These follow from the configs.
+    # These are ignored, since they follow from the configs.
     input_names: Any = None
     output_names: Any = None
     input_schemas: Any = None

@@ -24,7 +24,7 @@ _STOP_SECONDS = 10
 
 
 class Server:
-    """It lives until `stop`, or until this program ends."""
+    """A server process that runs until `stop` is called or this program ends."""
 
     def __init__(
         self,
@@ -43,7 +43,7 @@ class Server:
         self.file: str | None = None  # A YAML file to serve in place of the steps.
 
     def start(self, sleep: float | None = None) -> "subprocess.Popen[bytes]":
-        """Returns once it answers."""
+        """Starts the server, and returns once it answers."""
         if self.process and self.process.poll() is None:
             return self.process
         serving = self.config.serving_config
@@ -53,7 +53,7 @@ class Server:
             raise RuntimeError(f"port {port} is already in use")
         settings = None if self.file else self._settings(serving)
         self._folder = Path(tempfile.mkdtemp(prefix="haizen-konduit-"))
-        # The user's stored endpoints and keys are another server's. Only what was compiled is shared.
+        # The server gets its own home, without the user's endpoints and keys. Only the cache is shared.
         (self._folder / "cache").symlink_to(cache_folder(""))
         atexit.register(self.stop)
         if settings:

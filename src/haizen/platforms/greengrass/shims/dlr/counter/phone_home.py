@@ -1,4 +1,4 @@
-"""Programs turn off the real library's usage reports. This one sends none."""
+"""Programs import this to turn off the real library's usage reports. haizen's `dlr` sends none."""
 
 
 class PhoneHome:

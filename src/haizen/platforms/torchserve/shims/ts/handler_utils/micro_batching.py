@@ -7,7 +7,7 @@ HANDLER_METHODS = ["preprocess", "inference", "postprocess"]
 
 
 class MicroBatching:
-    """Takes the place of a handler's `handle`. Parts of a batch pass through its three steps side by side."""
+    """Replaces a handler's `handle`, and runs parts of a batch through its three steps concurrently."""
 
     def __init__(
         self, parent_handler: Any, micro_batch_size: int = 1, parallelism: dict[str, int] | None = None
@@ -20,7 +20,7 @@ class MicroBatching:
         return getattr(self._this_thread, "index", None)
 
     def shutdown(self) -> None:
-        """No thread outlives a batch."""
+        """Does nothing, since no thread outlives a batch."""
 
     def handle(self, data: list[Any]) -> list[Any]:
         widths = {step: max(1, self.parallelism.get(step, 1)) for step in HANDLER_METHODS}

@@ -16,7 +16,7 @@ logger = logging.getLogger(__name__)
 
 
 class BaseHandler(abc.ABC):  # noqa: B024 (handlers list ABC after it among their bases)
-    # On the class, because subclasses often skip `__init__`.
+    # These are class attributes because subclasses often skip `__init__`.
     model: Any = None
     mapping: Any = None
     device: Any = None

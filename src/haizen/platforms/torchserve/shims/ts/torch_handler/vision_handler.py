@@ -33,7 +33,7 @@ _IMAGENET_STEPS = list(IMAGENET.transforms)
 
 
 def _image_in(row: Any) -> Any:
-    """A file's bytes, or a list of numbers."""
+    """Returns a row's image, as a file's bytes or a list of numbers."""
     given = row
     if isinstance(row, dict):
         given = next(iter(row.values())) if len(row) == 1 else row.get("data") or row.get("body")
@@ -62,7 +62,9 @@ class VisionHandler(BaseHandler, abc.ABC):
         return self._photos.batch(given, exact) if self._may_be_fast(given) else exact()
 
     def _may_be_fast(self, given: list[Any]) -> bool:
-        """Only built-in steps are known to keep no more of an answer than its classes."""
+        """Whether the fast decoder may be used. It is checked only for the same classes, which is enough only
+        for the built-in steps.
+        """
         steps = ("preprocess", "inference", "postprocess", "handle")
         return (
             self.image_processing is IMAGENET

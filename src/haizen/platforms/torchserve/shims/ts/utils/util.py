@@ -16,7 +16,7 @@ __all__ = [
 
 
 def list_classes_from_module(module: ModuleType, parent_class: type | None = None) -> list[type]:
-    """Those that it defines, not those that it imports."""
+    """Returns the classes that a module defines, without those that it imports."""
     return [
         each
         for _, each in inspect.getmembers(module, inspect.isclass)
@@ -37,7 +37,7 @@ def load_label_mapping(mapping_file_path: str | os.PathLike[str]) -> dict[str, A
     except BadInput as error:
         raise SetupError(f"{path.name} is {error}") from None
     if isinstance(mapping, dict) and isinstance(mapping.get("object_type_names"), list):
-        mapping = mapping["object_type_names"]  # As detection models have it.
+        mapping = mapping["object_type_names"]  # Detection models use this form.
     if isinstance(mapping, list):
         mapping = {str(index): name for index, name in enumerate(mapping)}
     if not isinstance(mapping, dict):
