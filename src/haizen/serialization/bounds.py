@@ -26,9 +26,7 @@ def check_values(count: int, holder: str, nouns: str) -> None:
 
 
 def check_json(data: bytes | str) -> None:
-    """Limits the lists and objects in JSON. Brackets in strings count too, as only parsing tells them
-    apart.
-    """
+    """Limits JSON's lists and objects. Brackets in strings count too, since nothing is parsed yet."""
     if len(data) > 2 * MAX_VALUES:
         brackets: Any = "[{" if isinstance(data, str) else b"[{"
         check_values(sum(map(data.count, brackets)), "the JSON", "lists and objects")

@@ -116,8 +116,8 @@ class SnapshotWriter:
         for _, path, target in files:
             try:
                 self._copy(path, target, may_link=path != root / name)
-            # The model gets the same error if it reads the file.
             except (PermissionError, FileNotFoundError):
+                # The model gets the same error if it reads the file.
                 if path == root / name:
                     raise
                 target.unlink(missing_ok=True)  # The original may have vanished while it was copied.

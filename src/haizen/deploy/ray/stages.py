@@ -62,8 +62,8 @@ class Answering:
             self._setup = ActorSetup(version, wanted.resources, self._printed.append)
             put_on_this_node(wanted.artifact.model.id, map(ray.get, chunks))
             self._setup.run(self._start(wanted))
-        # The error is reported with the first block, since Ray Data would keep restarting a failing actor.
         except Exception as error:
+            # The first block reports the error, since Ray Data would keep restarting a failing actor.
             self._problem = f"on {ray.util.get_node_ip_address()}: {explain(error)}"
 
     async def _start(self, flow: messages.Flow) -> None:

@@ -25,9 +25,8 @@ def write_artifact(order: CompileOrder) -> str:
         (folder / "report.txt").write_text(report["text"] + "\n", "utf-8")
         if labels := manifest_in(bundle, order.name).model.labels:
             (folder / LABELS_FILE).write_text(as_synset(labels))
-        elif given := labels_file(
-            order
-        ):  # With no known pre-processing the bundle takes tensors and has no labels, so the file is copied.
+        elif given := labels_file(order):
+            # With no known pre-processing, the bundle takes tensors and holds no labels.
             shutil.copyfile(given, folder / LABELS_FILE)
         with tarfile.open(packed, "w:gz", compresslevel=1) as archive:
             for path in sorted(folder.iterdir()):

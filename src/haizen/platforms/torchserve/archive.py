@@ -105,8 +105,8 @@ def open_archive(path: Path, unpack_to: Path, origin: str) -> Archive:
             if isinstance(key, str) and value is not None:
                 msgspec.convert({key: value}, ModelConfig, strict=False)
                 usable[key] = value
-        # This is only a warning, since TorchServe loads such a model too.
         except msgspec.ValidationError as error:
+            # This is only a warning, since TorchServe loads such a model too.
             cause, line = str(error).partition(" - at")[0], line_of(read_settings(folder / name), (key,))
             faults.append(f"{key} cannot be {value!r:.60}, and is not used: {cause} (line {line})")
     config = msgspec.convert(usable, ModelConfig, strict=False)

@@ -59,9 +59,7 @@ class ReleaseStore:
         return str(self.files / given.removeprefix(CARRIED)) if given.startswith(CARRIED) else given
 
     def caching(self, sources: Iterable[str]) -> dict[str, str]:
-        """Returns variables that put the build cache beside a release's file, so both are deleted
-        together.
-        """
+        """Returns variables that cache builds beside a release's file, so both are deleted together."""
         carried = [path for path in map(Path, sources) if path.is_relative_to(self.files)]
         return (
             {"HAIZEN_HOME": str(self.files / carried[0].relative_to(self.files).parts[0] / ".home")}

@@ -87,9 +87,7 @@ class DLRModel:
         self._model = Model(BundlePredictor(**launch.arguments, is_lazy=True))
 
     def _by_our_names(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        """Maps inputs to the model's names. A lone input may have any, since re-exporting often renames
-        it.
-        """
+        """Maps inputs to the model's names. A lone input may have any, since exports often rename it."""
         if len(given) == len(self._inputs) == 1:
             return dict(zip(self._inputs, given.values(), strict=True))
         if given.keys() != self._inputs.keys():

@@ -92,10 +92,11 @@ class Compilations:
         seconds = (requested.stopping_condition or _Stopping()).max_runtime_in_seconds
         try:
             order = requested.order()
+            # The compiler times its builds, so only one may run at once.
             async with (
                 self._control.server.compile_lock,
                 asyncio.timeout(seconds),
-            ):  # The compiler times its builds, so only one may run at once.
+            ):
                 digest = await child.call_async("compile-for-neo", order, str)
         except TimeoutError:
             await self._end(name, job, "STOPPED", FailureReason=f"it ran past MaxRuntimeInSeconds, {seconds}")

@@ -71,7 +71,7 @@ def container_routes(container: Container, sources: Sources, invocations: Invoca
 
 
 class _Models:
-    """The multi-model routes. They load code without a key, so only from SageMaker's models folder."""
+    """The multi-model routes. They need no key, so they load only from SageMaker's models folder."""
 
     def __init__(self, sources: Sources, invocations: Invocations, options: ModelSpec) -> None:
         self._sources, self._invocations, self._options = sources, invocations, options

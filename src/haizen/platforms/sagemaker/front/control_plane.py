@@ -24,9 +24,8 @@ def control_plane_route(control: Control) -> Route:
 
     async def answer(call: HttpCall) -> Result:
         service, _, name = header(call.headers, b"x-amz-target").decode("latin-1").rpartition(".")
-        if service.startswith(
-            "Logs_"
-        ):  # The SDK polls CloudWatch while it waits, and reads this error as "no logs yet".
+        # The SDK polls CloudWatch while it waits, and reads this error as "no logs yet".
+        if service.startswith("Logs_"):
             return _error("ResourceNotFoundException", "haizen keeps no log groups; see `haizen logs`")
         if service != "SageMaker" or name not in operations:
             return _error(

@@ -139,8 +139,8 @@ class Endpoints:
             pass
         except StateUnavailable:
             raise
-        # The failure could not be stored, but the client must still stop waiting.
         except HaizenError as error:
+            # The failure could not be stored, but the client must still stop waiting.
             self._records.annotate(failed(self._records.get(accepted.name)))
             log.warning(error)
 

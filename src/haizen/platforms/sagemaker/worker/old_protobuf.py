@@ -54,7 +54,6 @@ def _embedded_descriptor(tree: ast.Module) -> bytes:
     value = next(
         each.value for each in ast.walk(tree) if isinstance(each, ast.keyword) and each.arg == "serialized_pb"
     )
-    literal = ast.literal_eval(
-        value.args[0] if isinstance(value, ast.Call) else value
-    )  # Older files wrap it in _b('...').
+    # Older files wrap it in _b('...').
+    literal = ast.literal_eval(value.args[0] if isinstance(value, ast.Call) else value)
     return literal.encode("latin-1") if isinstance(literal, str) else bytes(literal)

@@ -41,7 +41,7 @@ def _refuse_if_the_originals(pid: int | None) -> None:
 
 
 class PidFile:
-    """The server's pid file. It is locked while the server runs, so one left by a crash can be told."""
+    """The server's pid file. It is locked while the server runs, so an unlocked one is stale."""
 
     def __enter__(self) -> Self:
         while True:

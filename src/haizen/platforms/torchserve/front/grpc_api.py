@@ -134,8 +134,8 @@ class GrpcInference:
             try:
                 deployment = find_deployment(self._predictions.server, name, version)
                 result = await self._predictions.answer(deployment, version, request, result_unless_cancelled)
-            # TorchServe's clients expect INTERNAL for an unknown model and for a full queue.
             except Refusal as error:
+                # TorchServe's clients expect INTERNAL for an unknown model and for a full queue.
                 raise Refusal(500, error.kind, error.message) from None
             if result.has_failed:
                 raise _refusal_in(result)

@@ -102,9 +102,8 @@ class VertexLayout:
             raise BadInput(f"the instance has no field {min(missing)!r}")
         fields = {name: instance[name] for name in included or instance if name not in left_out}
         shaped: Any = fields
-        if (
-            config.get("instanceType") == "array"
-        ):  # An object's keys have no order, so the first instance's order is used for all.
+        # An object's keys have no order, so the first instance's order is used for all.
+        if config.get("instanceType") == "array":
             self._order = self._order or list(fields)
             if fields.keys() != set(self._order):
                 raise BadInput(f"the instance's fields are not those of the first: {', '.join(self._order)}")

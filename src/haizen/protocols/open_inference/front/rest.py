@@ -43,9 +43,7 @@ class Rest:
         ]
 
     def last_route(self) -> Route:
-        """Returns a catch-all for /v2 with the protocol's form of error. Add it after every other /v2
-        route.
-        """
+        """Returns a catch-all with the protocol's form of error. Add it after every other /v2 route."""
         return self._route("*", "/v2/{rest:path}", self._unknown)
 
     async def _unknown(self, call: HttpCall) -> Result:
