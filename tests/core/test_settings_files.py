@@ -48,6 +48,7 @@ KONDUIT = "serving:\n  http_port: 1\nsteps:\n  a:\n    type: PYTHON\n"
         ),
         (read_declarations, ENDPOINTS + "    batch_sizes:\n    - 1\n    - 0\n", 8, "at `batch_sizes[1]`"),
         (read_declarations, ENDPOINTS + "    sample: x\n", 6, "no key 'sample' in endpoints.m; did you mean"),
+        (read_declarations, ENDPOINTS + "    task: detcet\n", 6, "task 'detcet' is not among the installed"),
         (read_declarations, ENDPOINTS + "    agree_on: all\n", 6, "endpoints.m.agree_on cannot be 'all'"),
         (read_declarations, ENDPOINTS + "    min_workers: 2\n    max_workers: 1\n", 7, "max_workers, 1, is"),
         (read_declarations, ENDPOINTS + '    command: a "b\n', 6, "the command cannot be split"),

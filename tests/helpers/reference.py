@@ -65,7 +65,7 @@ def command_sections(parser, level):
         if actions and isinstance(actions[0], argparse._SubParsersAction):
             inner += actions[0].choices.values()
         elif group.title in MODEL_GROUPS or group.title == "limits":
-            flags = ", ".join(f"`{each.option_strings[0]}`" for each in actions)
+            flags = ", ".join(f"`{flag}`" for each in actions for flag in each.option_strings)
             shared.append([f"[{capitalised(group.title)}](settings.md#{anchor(group.title)})", flags])
         elif actions:
             title = (

@@ -17,7 +17,7 @@ from haizen.runtime.pipelines.planning import planned
 from haizen.runtime.pipelines.reading import definition_in_python, read_definition
 from haizen.runtime.python.prepare import note_unused_flags
 from haizen.serialization.yaml_text import naming_lines, parse_yaml
-from haizen.server.pipelines.step_snapshots import with_kept_steps
+from haizen.server.pipelines.step_snapshots import with_step_snapshots
 
 
 def plan(order: CompileOrder) -> Graph:
@@ -44,4 +44,4 @@ def read_graph(file: Path, order: CompileOrder, scratch: Path) -> Graph:
             value = parse_yaml(data := file.read_bytes(), file.name)
             with naming_lines(data):
                 graph = read_konduit(value, file) if is_konduits(value) else read_definition(value, file)
-        return with_kept_steps(replace(graph, folder=str(file.parent)), file)
+        return with_step_snapshots(replace(graph, folder=str(file.parent)), file)

@@ -49,15 +49,15 @@ class Strategy(ABC):
         """Returns synthetic inputs and then samples, each with the answer that a build must give."""
 
     @abstractmethod
-    def try_builds(self, checks: Sequence[Check], trial: Evaluation) -> list[Candidate]:
+    def try_builds(self, checks: Sequence[Check], evaluation: Evaluation) -> list[Candidate]:
         """Checks and times each build.
 
-        `trial` is the reference's Evaluation, and a template for the others.
+        `evaluation` is the reference's Evaluation, and a template for the others.
         """
 
-    def choose(self, candidates: Sequence[Candidate], trial: Evaluation) -> Sequence[Candidate]:
+    def choose(self, candidates: Sequence[Candidate], evaluation: Evaluation) -> Sequence[Candidate]:
         """Returns the candidates, with exactly one marked as chosen."""
-        return choose(candidates, trial)
+        return choose(candidates, evaluation)
 
 
 def compile_with(strategy: Strategy) -> Manifest:
@@ -65,10 +65,10 @@ def compile_with(strategy: Strategy) -> Manifest:
     checks, folder = strategy.ask_the_reference(), strategy.folder
     write_checks(all_checks := folder / ALL_CHECKS_FILE, checks)
     model, target = strategy.model, strategy.target
-    trial = Evaluation(
+    evaluation = Evaluation(
         str(folder), model, model.reference_build, str(all_checks), "agreement", strategy.min_agreement
     )
-    candidates = tuple(strategy.choose(strategy.try_builds(checks, trial), trial))
+    candidates = tuple(strategy.choose(strategy.try_builds(checks, evaluation), evaluation))
     clear_after_evaluation(folder, candidates)
     write_checks(folder / CHECKS_FILE, _checks_to_store(strategy, checks, candidates))
     notes = dict.fromkeys([*strategy.notes, *(notes_for(target) if target else ())])

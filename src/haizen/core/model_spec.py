@@ -8,7 +8,8 @@ from typing import Annotated, Any, Self, cast
 from msgspec import Meta, Struct, json, structs
 
 from haizen.core.detection import Detection
-from haizen.core.errors import BadInput
+from haizen.core.errors import BadInput, SetupError
+from haizen.core.registry import Registry
 from haizen.core.reshapes import Reshape
 from haizen.core.setting_fields import setting, settings_in
 from haizen.core.settings import (
@@ -212,6 +213,11 @@ class ModelSpec(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_un
     def order(self, name: str) -> "CompileOrder":
         if not self.source and not self.command:
             raise BadInput(f"{name} needs a source")
+        if self.task:
+            try:
+                Registry[object]("tasks").reference(self.task)
+            except SetupError as error:
+                raise BadInput(f"the task {error}").at_key("task") from None
         return CompileOrder(name, self.alone().changed(command=self.command_words))
 
     def scaling(self, otherwise: Scaling | None = None) -> Scaling | None:

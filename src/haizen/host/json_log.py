@@ -19,7 +19,7 @@ from haizen.host.log import endpoint_of, message_of, replace_output
 
 _LEVEL = re.compile(r"(?:haizen: )?(?:(warning|error): +)?", re.IGNORECASE)
 _MAX_LINE_BYTES = 64 * 1024
-_LAST_WORDS_SECONDS = 0.5
+_FLUSH_SECONDS = 0.5
 
 
 class JsonLog:
@@ -87,7 +87,7 @@ class JsonLog:
         with Path(os.devnull).open("wb") as nothing:
             for descriptor in (1, 2):
                 os.dup2(nothing.fileno(), descriptor)
-        self._reader.join(_LAST_WORDS_SECONDS)
+        self._reader.join(_FLUSH_SECONDS)
 
 
 class _Messages(io.TextIOBase):

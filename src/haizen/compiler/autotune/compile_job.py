@@ -36,7 +36,7 @@ def send(compile_job: CompileJob) -> None:
 
 
 def in_a_thread(work: Callable[[], None]) -> None:
-    threading.Thread(target=work, name="haizen-learning", daemon=True).start()
+    threading.Thread(target=work, name="haizen-autotune", daemon=True).start()
 
 
 def lower_the_priority() -> None:

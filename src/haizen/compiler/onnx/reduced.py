@@ -23,10 +23,14 @@ _SPARED_CONVOLUTIONS = 5  # A ResNet's stem and first block.
 
 class ReducedBuilds:
     def __init__(
-        self, graph: onnx.ModelProto, samples: Samples, trial: Evaluation, target: Target | None
+        self, graph: onnx.ModelProto, samples: Samples, evaluation: Evaluation, target: Target | None
     ) -> None:
-        self._graph, self._samples, self._trial, self._target = graph, samples, trial, target
-        self._model, self._folder, self._engines = trial.model, Path(trial.folder), engines_for(target)
+        self._graph, self._samples, self._evaluation, self._target = graph, samples, evaluation, target
+        self._model, self._folder, self._engines = (
+            evaluation.model,
+            Path(evaluation.folder),
+            engines_for(target),
+        )
         self.notes: list[str] = []
 
     def candidates(self, answered: int) -> list[Candidate]:
@@ -35,7 +39,7 @@ class ReducedBuilds:
         `answered` counts the judged samples on which agreement means something, such as the photos in which a
         detector finds an object.
         """
-        samples, needed = self._samples, needed_to_judge(self._trial.min_agreement)
+        samples, needed = self._samples, needed_to_judge(self._evaluation.min_agreement)
         held = len(samples.calibration) + len(samples.judged)
         if samples.calibration:
             self.notes.append(f"{len(samples.calibration)} samples calibrated int8; the others judged.")
@@ -55,7 +59,9 @@ class ReducedBuilds:
                     candidates.append(Candidate(build, "skipped", reason))
                     continue
                 candidates.append(
-                    self._int8(build) if precision == "int8" else evaluate(replace(self._trial, build=build))
+                    self._int8(build)
+                    if precision == "int8"
+                    else evaluate(replace(self._evaluation, build=build))
                 )
         if not any(each.outcome == "passed" and each.build.precision == "int8" for each in candidates):
             return [self._second_try(each) for each in candidates]
@@ -66,7 +72,9 @@ class ReducedBuilds:
         take little of a network's time but cause much of int8's error.
         """
         convolutions = sum(node.op_type == "Conv" for node in self._graph.graph.node)
-        has_disagreed = first.build.precision == "int8" and first.falls_short_of(self._trial.min_agreement)
+        has_disagreed = first.build.precision == "int8" and first.falls_short_of(
+            self._evaluation.min_agreement
+        )
         if not has_disagreed or convolutions < 3 * _SPARED_CONVOLUTIONS:
             return first
         self.notes.append(
@@ -92,4 +100,4 @@ class ReducedBuilds:
         except Exception as error:
             return Candidate(build, "failed", f"cannot quantise: {one_line(error, 160)}")
         quantized = replace(build, graph=path.relative_to(self._folder).as_posix())
-        return evaluate(replace(self._trial, build=quantized))
+        return evaluate(replace(self._evaluation, build=quantized))

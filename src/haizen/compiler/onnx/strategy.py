@@ -141,17 +141,17 @@ class OnnxStrategy(Strategy):
             self.model = replace(self.model, rows_are_independent=not reason)
         return checks
 
-    def try_builds(self, checks: Sequence[Check], trial: Evaluation) -> list[Candidate]:
+    def try_builds(self, checks: Sequence[Check], evaluation: Evaluation) -> list[Candidate]:
         builds = float32_builds(self.model, engines_for(self.target))
         if checks:
-            candidates = [evaluate(replace(trial, build=build)) for build in builds]
+            candidates = [evaluate(replace(evaluation, build=build)) for build in builds]
         else:
             candidates = [Candidate(build, "skipped", NO_INPUT_RUNS) for build in builds]
         if not self.spec.samples:
             self.notes.append("No --samples, so int8 and bfloat16 were not tried.")
             return candidates
         answered = sum(self.comparator.has_an_answer(each.truth) for each in checks if each.truth is not None)
-        reduced = ReducedBuilds(self._imported.graph, self._samples, trial, self.target)
+        reduced = ReducedBuilds(self._imported.graph, self._samples, evaluation, self.target)
         candidates += reduced.candidates(answered)
         self.notes += [
             *reduced.notes,

@@ -116,7 +116,7 @@ class RowsStrategy(Strategy):
         return proof
 
     @silenced()
-    def try_builds(self, checks: Sequence[Check], trial: Evaluation) -> list[Candidate]:
+    def try_builds(self, checks: Sequence[Check], evaluation: Evaluation) -> list[Candidate]:
         original, graph = self._original, self._graph
         own = Candidate(Build(original.library, "reference", self._stored), "chosen", layout=self._layout)
         own = _timed(own, original.score, self._survey)
@@ -130,7 +130,7 @@ class RowsStrategy(Strategy):
             replace(own, outcome="passed", reason="the graph needs no library"),
         ]
 
-    def choose(self, candidates: Sequence[Candidate], trial: Evaluation) -> Sequence[Candidate]:
+    def choose(self, candidates: Sequence[Candidate], evaluation: Evaluation) -> Sequence[Candidate]:
         """A proven graph wins whatever its speed, since it needs no library."""
         return candidates
 

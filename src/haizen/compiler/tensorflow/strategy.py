@@ -77,14 +77,14 @@ class TensorFlowStrategy(Strategy):
             self._operations = [analysis.operations_of(self._loaded.meta_graph, s) for s in stored.signatures]
         self._is_stateful = any(map(analysis.changes_state, self._operations))
 
-    def try_builds(self, checks: Sequence[Check], trial: Evaluation) -> list[Candidate]:
+    def try_builds(self, checks: Sequence[Check], evaluation: Evaluation) -> list[Candidate]:
         # The reference is evaluated in this process, which has already loaded it.
-        reference = run_evaluation(trial)
+        reference = run_evaluation(evaluation)
         if checks:
             may_cut = (reference.latency_ms or 0) > _MIN_MS_TO_CUT and not self._operations[0].isdisjoint(
                 HEAVY
             )
-            candidates = [self._best_try(trial, name, may_cut) for name in installed_engines()]
+            candidates = [self._best_try(evaluation, name, may_cut) for name in installed_engines()]
         else:
             reason = _STATEFUL if self._is_stateful else NO_INPUT_RUNS
             candidates = [

@@ -94,7 +94,7 @@ class Agent:
         await running_workload.prepare()
         await running_workload.start_the_rest(is_on_trial=False)
 
-    async def understudy(self, workload: Workload) -> RunningWorkload:
+    async def start_standby(self, workload: Workload) -> RunningWorkload:
         """Prepares a workload to take over. The running one is untouched, so this may be cancelled."""
         await (running_workload := self._running_workload_for(workload)).prepare()
         return running_workload

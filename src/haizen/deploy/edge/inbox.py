@@ -8,6 +8,7 @@ from haizen.core.errors import HaizenError, Overloaded
 from haizen.deploy.edge.receipts import Receipt, Release
 from haizen.deploy.edge.replies import MOST_WAITING
 from haizen.deploy.edge.unit import LIMITS
+from haizen.host.log import LogThrottle
 
 Route = Callable[[str, bytes, HaizenError | None, Receipt], None]
 
@@ -20,6 +21,7 @@ class Inbox:
         self._route = route
         self._held: list[tuple[str, bytes, HaizenError | None, Receipt, Release]] | None = None
         self._held_bytes = 0
+        self._log_throttle = LogThrottle(quiet_seconds=10)
         self._last_heard: dict[str, int] = {}  # The checksum of each topic's last payload.
 
     def put(self, topic: str, payload: bytes, is_retained: bool, receipt: Receipt) -> None:
@@ -38,6 +40,8 @@ class Inbox:
             self._held_bytes += len(payload)
         elif len(self._held) < MOST_WAITING:
             self._held.append((topic, b"", _NO_ROOM, receipt, receipt.hold()))
+        else:
+            self._log_throttle.warn(f"{MOST_WAITING:,} messages wait for a new version, so more are ignored")
 
     @contextlib.contextmanager
     def holding(self) -> Iterator[None]:

@@ -36,7 +36,7 @@ async def packed(order: CompileOrder, folder: Path) -> Artifact:
 def _pack(order: CompileOrder) -> Artifact:
     from haizen.app.snapshots import with_its_samples, write_exported
 
-    files, file = Path(order.output, "files"), Path(order.output, "parcel.tar")
+    files, file = Path(order.output, "files"), Path(order.output, "artifact.tar")
     copy = write_exported(dataclasses.replace(with_its_samples(order), output=str(files)))
     # A model that is not yet a bundle is compiled on the node, which needs the files that flags name.
     given = {key: getattr(order.spec, key) for key in _FILES_OF_FLAGS if not copy.is_compiled}

@@ -10,7 +10,7 @@ import msgspec
 from haizen.core.version import __version__
 from haizen.deploy.ray import messages
 from haizen.deploy.ray.artifacts import chunks_of
-from haizen.deploy.ray.joining import actor_options, in_words, nodes_that_work, run_joined
+from haizen.deploy.ray.joining import actor_options, describe_error, nodes_that_work, run_joined
 from haizen.server.scheduler.channels import Channel
 
 _VACATE_SECONDS = 3
@@ -53,14 +53,14 @@ class _RayDriver:
                 chunks = await asyncio.to_thread(lambda: list(map(self._ray.put, chunks_of(wanted.artifact))))
                 await actor.take.remote(wanted.artifact.model.id, chunks)
         except Exception as error:
-            self._front.send((number, None, in_words(error)))
+            self._front.send((number, None, describe_error(error)))
         else:
             self._front.send((number, address, ""))
 
     def _placed(self, wanted: messages.PlacementRequest) -> Any:
         options = actor_options(wanted.resources)
-        if wanted.rather_not:
-            options["label_selector"] = {"ray.io/node-id": f"!in({','.join(wanted.rather_not)})"}
+        if wanted.avoided_nodes:
+            options["label_selector"] = {"ray.io/node-id": f"!in({','.join(wanted.avoided_nodes)})"}
             options["fallback_strategy"] = [{"label_selector": {}}]
         return self._new_actor.options(**options).remote(__version__, wanted.resources)
 

@@ -11,7 +11,7 @@ import msgspec
 from haizen.core.version import __version__
 from haizen.deploy.ray import messages
 from haizen.deploy.ray.artifacts import chunks_of
-from haizen.deploy.ray.joining import actor_options, in_words, nodes_that_work, run_joined
+from haizen.deploy.ray.joining import actor_options, describe_error, nodes_that_work, run_joined
 from haizen.host.quiet import debugging
 from haizen.runtime import framing
 
@@ -30,7 +30,7 @@ def _tell(connection: socket.socket, flow: messages.Flow) -> None:
         for message in _messages(flow):
             connection.sendall(framing.frame(message))
     except Exception as error:
-        connection.sendall(framing.frame((messages.FAILED, in_words(error))))
+        connection.sendall(framing.frame((messages.FAILED, describe_error(error))))
         if debugging():
             raise
 

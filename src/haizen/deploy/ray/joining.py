@@ -143,11 +143,11 @@ def nodes_that_work() -> int:
     return sum(node["Alive"] and "CPU" in node["Resources"] for node in ray.nodes())
 
 
-def in_words(error: BaseException) -> str:
+def describe_error(error: BaseException) -> str:
     """Describes a failure on a node, without the tracebacks that Ray wraps it in."""
     if "No module named 'haizen" in str(error):
         return "haizen is not installed on the node that Ray chose; every node needs it"
     if cause := getattr(error, "cause", None):
-        return in_words(cause)
+        return describe_error(cause)
     lines = str(error).strip().splitlines() or [type(error).__name__]
     return lines[-1].rpartition("SetupError: ")[2][:600]

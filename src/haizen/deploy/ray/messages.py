@@ -7,8 +7,8 @@ The driver is the process that holds the front's connection to Ray:
                        (number, an ActorAddress as JSON or the count of nodes, why there is none)
 
 Requests do not pass through Ray. The front connects to a replica actor's port, and opens each connection
-with `GREETING`. The first is the control connection, numbered `THE_LINE`, and one more follows for each of
-the worker's sockets. Closing the control connection ends the worker. It carries:
+with `GREETING`. The first is numbered `CONTROL_CONNECTION`, and one more follows for each of the worker's
+sockets. Closing the control connection ends the worker. It carries:
     front -> actor     a WorkerConfig as MessagePack
     actor -> front     (PULSE, (the worker's CPU ticks, whether it is stopped)) and (PRINTED, bytes) at any
                        time; (FAILED, why) or (PREPARED, (launch, limits)); then (EXITED, how)
@@ -36,7 +36,7 @@ PULSE_SECONDS = 0.5
 
 # A greeting holds the actor's secret, the front's random id for one worker, and the connection's number.
 GREETING = struct.Struct("<32s16sH")
-THE_LINE = 0xFFFF
+CONTROL_CONNECTION = 0xFFFF
 
 
 class Artifact(Struct, frozen=True):
@@ -49,7 +49,7 @@ class Artifact(Struct, frozen=True):
 class PlacementRequest(Struct, frozen=True):
     artifact: Artifact
     resources: dict[str, float]
-    rather_not: tuple[str, ...] = ()  # The ids of nodes to avoid, since they have a replica already.
+    avoided_nodes: tuple[str, ...] = ()  # The ids of nodes to avoid, since they have a replica already.
 
 
 class ActorAddress(Struct, frozen=True):

@@ -58,10 +58,10 @@ class _Relay(Output):
 
     def __init__(self, line: Channel) -> None:
         super().__init__(lambda *_: None)
-        self._line = line
+        self._control = line
 
     def data_received(self, data: bytes) -> None:
-        self._line.send((messages.PRINTED, data))
+        self._control.send((messages.PRINTED, data))
 
 
 class NodeAgent:
@@ -70,7 +70,7 @@ class NodeAgent:
         self._sockets: dict[int, socket.socket] = {}
         self._awaited, self._has_them_all = 0, asyncio.Event()
         self._process: LocalProcess | None = None
-        self._line: Channel | None = None
+        self._control: Channel | None = None
         self._life = asyncio.create_task(self._live(connection, after))
 
     def takes(self, name: bytes, number: int, connection: socket.socket) -> bool:
@@ -85,13 +85,13 @@ class NodeAgent:
         self._send(messages.PRINTED, f"{line}\n".encode(errors="backslashreplace"))
 
     async def leave(self) -> None:
-        if self._line:
-            self._line.transport.abort()
+        if self._control:
+            self._control.transport.abort()
         await asyncio.wait([self._life])
 
     def _send(self, kind: str, content: Any) -> None:
-        if self._line:
-            self._line.send((kind, content))
+        if self._control:
+            self._control.send((kind, content))
 
     async def _live(self, connection: socket.socket, earlier: "NodeAgent | None") -> None:
         # With this option, unacknowledged heartbeats close the connection to a front that has vanished.
@@ -100,7 +100,7 @@ class NodeAgent:
         loop = asyncio.get_running_loop()
         asked: asyncio.Future[bytes] = loop.create_future()
         _, line = await loop.create_connection(lambda: Channel(asked.set_result), sock=connection)
-        self._line = line
+        self._control = line
         pulsing, hosting = asyncio.create_task(self._pulse()), asyncio.create_task(self._host(asked, earlier))
         del earlier
         # Closing the connection tells the front, however the task ended.
@@ -140,7 +140,7 @@ class NodeAgent:
         self._send(*ending)
 
     async def _run_the_worker(self, launch: Launch, limits: Limits, niceness: int) -> str:
-        assert self._line
+        assert self._control
         self._awaited = launch.sockets
         self._send(
             messages.PREPARED,
@@ -154,7 +154,7 @@ class NodeAgent:
         for each in sockets:
             each.setblocking(True)
         self._process = LocalProcess(launch, limits, niceness)
-        await self._process.spawn_on(sockets, _Relay(self._line))
+        await self._process.spawn_on(sockets, _Relay(self._control))
         for each in sockets:
             each.close()
         return await self._process.exited()

@@ -38,7 +38,7 @@ class RemoteProcess:
         self._prepared: asyncio.Future[Any] = loop.create_future()
         self._cause: asyncio.Future[str] = loop.create_future()  # Its result says why the worker ended.
         self._number: int | None = None
-        self._line: Channel | None = None
+        self._control: Channel | None = None
         self._watchdog: asyncio.Task[None] | None = None
         self._pulse: tuple[int | None, bool] = None, False
         self._missed_pulses = 0
@@ -48,11 +48,14 @@ class RemoteProcess:
         self._output = output
         self._number, self._actor = await self._actors.take()
         with contextlib.ExitStack() as opened:
-            loop, connection = asyncio.get_running_loop(), await self._connect(messages.THE_LINE, opened)
-            _, self._line = await loop.create_connection(lambda: Channel(self._take), sock=connection)
+            loop, connection = (
+                asyncio.get_running_loop(),
+                await self._connect(messages.CONTROL_CONNECTION, opened),
+            )
+            _, self._control = await loop.create_connection(lambda: Channel(self._take), sock=connection)
             opened.pop_all()
-            self._line.send(msgspec.msgpack.encode(self._worker_config))
-            self._watchdog = asyncio.create_task(self._watch(self._line))
+            self._control.send(msgspec.msgpack.encode(self._worker_config))
+            self._watchdog = asyncio.create_task(self._watch(self._control))
             await asyncio.wait([self._prepared, self._cause], return_when=asyncio.FIRST_COMPLETED)
             if self._cause.done():
                 raise SetupError(f"its worker {self._cause.result()}")
@@ -127,8 +130,8 @@ class RemoteProcess:
 
     def kill(self) -> None:
         self._end("was stopped")
-        if self._line:
-            self._line.transport.abort()
+        if self._control:
+            self._control.transport.abort()
 
     async def close(self) -> None:
         if self._watchdog:

@@ -30,7 +30,7 @@ class ReplicaActor:
         self._listener.setblocking(False)
         node = ray.get_runtime_context().get_node_id()
         self._actor = messages.ActorAddress(host, self._listener.getsockname()[1], self._secret, node)
-        self._strangers: dict[asyncio.Task[None], None] = {}  # An ordered set.
+        self._unauthenticated: dict[asyncio.Task[None], None] = {}  # An ordered set.
         self._setup.run(self._open())
 
     def address_with(self, artifact: str) -> bytes | None:
@@ -58,11 +58,11 @@ class ReplicaActor:
             except OSError:
                 await asyncio.sleep(0.1)
                 continue
-            if len(self._strangers) >= _MAX_STRANGERS:
-                next(iter(self._strangers)).cancel()
+            if len(self._unauthenticated) >= _MAX_STRANGERS:
+                next(iter(self._unauthenticated)).cancel()
             task = asyncio.create_task(self._greet(connection))
-            self._strangers[task] = None
-            task.add_done_callback(self._strangers.pop)
+            self._unauthenticated[task] = None
+            task.add_done_callback(self._unauthenticated.pop)
 
     async def _greet(self, connection: socket.socket) -> None:
         with contextlib.suppress(OSError), contextlib.ExitStack() as refusal:
@@ -74,7 +74,7 @@ class ReplicaActor:
             if not hmac.compare_digest(secret, self._secret):
                 return
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            if number == messages.THE_LINE:
+            if number == messages.CONTROL_CONNECTION:
                 self._node_agent = NodeAgent(name, connection, after=self._node_agent)
             elif not (self._node_agent and self._node_agent.takes(name, number, connection)):
                 return

@@ -111,7 +111,7 @@ class ReplicaActors:
         is_choosy = not self._wanted.resources and number not in self._nodes
         async with self._turn if is_choosy else contextlib.nullcontext():
             taken = tuple(set(self._nodes.values())) if is_choosy else ()
-            actor = await self._ray.actor(number, msgspec.structs.replace(self._wanted, rather_not=taken))
+            actor = await self._ray.actor(number, msgspec.structs.replace(self._wanted, avoided_nodes=taken))
             self._nodes[number] = actor.node
         return actor
 

@@ -75,4 +75,4 @@ class BatchTrace:
 
 
 # Coroutines inherit this variable from the lane that started them.
-BATCH_TRACE: contextvars.ContextVar[BatchTrace | None] = contextvars.ContextVar("followed", default=None)
+BATCH_TRACE: contextvars.ContextVar[BatchTrace | None] = contextvars.ContextVar("batch_trace", default=None)

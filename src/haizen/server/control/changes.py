@@ -105,14 +105,14 @@ def placed(record: EndpointRecord, number: int, requested: Version, sticky: str 
     weights = as_percentages(before.weights, 100 - weight) if weight < 100 else {}
     weights |= {number: weight} if weight or not requested.shadow else {}
     canary = before.canary
-    if canary and weight < 100 and before.serving != [canary.version] and _is_a_trial(requested):
+    if canary and weight < 100 and before.serving != [canary.version] and _is_a_canary(requested):
         raise Conflict(f"version {canary.version} is still a canary; give it all the traffic, or roll back")
     traffic = replace(before, weights=weights) if weight < 100 else Traffic(weights, before.sticky)
     traffic = traffic if sticky is None else replace(traffic, sticky=sticky)
-    return with_traffic(record, on_trial(record, traffic, number, requested))
+    return with_traffic(record, as_canary(record, traffic, number, requested))
 
 
-def _is_a_trial(requested: Version) -> bool:
+def _is_a_canary(requested: Version) -> bool:
     return (requested.shadow, requested.rollback_on_errors, requested.rollback_on_disagreement) != (
         None,
         None,
@@ -120,7 +120,7 @@ def _is_a_trial(requested: Version) -> bool:
     )
 
 
-def on_trial(record: EndpointRecord, traffic: Traffic, number: int, requested: Version) -> Traffic:
+def as_canary(record: EndpointRecord, traffic: Traffic, number: int, requested: Version) -> Traffic:
     """Returns the traffic with the shadow and the canary that `requested` asks for."""
     limits = requested.rollback_on_errors, requested.rollback_on_disagreement
     has_others = bool(set(traffic.serving) - {number})
@@ -238,22 +238,24 @@ def as_declared(
     record: EndpointRecord, versions: Mapping[str, tuple[Snapshot, Version]], sticky: str
 ) -> EndpointRecord:
     """Makes the record run `versions`, by alias. A snapshot that already has its alias keeps its number."""
-    wishes: dict[int, Version] = {}
+    requests: dict[int, Version] = {}
     for alias, (model, requested) in versions.items():
         found = next((e for e in record.versions if (e.model.id, e.alias) == (model.id, alias)), None)
         record = record if found else with_version(record, model, alias)
-        wishes[found.number if found else record.last_number] = requested
+        requests[found.number if found else record.last_number] = requested
     weights = {
-        number: requested.weight for number, requested in wishes.items() if requested.weight is not None
+        number: requested.weight for number, requested in requests.items() if requested.weight is not None
     }
     unweighted = [
-        number for number, requested in wishes.items() if requested.weight is None and not requested.shadow
+        number for number, requested in requests.items() if requested.weight is None and not requested.shadow
     ]
     if len(unweighted) > 1 or not (unweighted or weights):
         raise BadInput(f"the versions of {record.name} need weights that add up to 100")
     weights |= {number: max(0, 100 - sum(weights.values())) for number in unweighted}
     traffic = Traffic(weights, sticky)
-    tried = [n for n in wishes if _is_a_trial(wishes[n])]
+    tried = [n for n in requests if _is_a_canary(requests[n])]
     if len(tried) > 1:
         raise BadInput(f"only one version of {record.name} at a time can be a shadow or a canary")
-    return with_traffic(record, on_trial(record, traffic, tried[0], wishes[tried[0]]) if tried else traffic)
+    return with_traffic(
+        record, as_canary(record, traffic, tried[0], requests[tried[0]]) if tried else traffic
+    )

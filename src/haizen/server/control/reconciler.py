@@ -38,7 +38,7 @@ class _State:
     warm: Deployments = field(default_factory=dict)
     running: Deployments = field(default_factory=dict)
     retries: dict[str, asyncio.TimerHandle] = field(default_factory=dict)
-    patience: float = _FIRST_RETRY_SECONDS
+    retry_delay: float = _FIRST_RETRY_SECONDS
     awaits_its_turn: bool = False
 
 
@@ -98,7 +98,7 @@ class Reconciler:
         `awaits_its_turn`, nothing starts until `take_turn`.
         """
         state = self._states.setdefault(record.name, _State(record))
-        state.record, state.patience = record, _FIRST_RETRY_SECONDS
+        state.record, state.retry_delay = record, _FIRST_RETRY_SECONDS
         state.awaits_its_turn |= awaits_its_turn
         while state.retries:
             state.retries.popitem()[1].cancel()
@@ -160,9 +160,9 @@ class Reconciler:
             if self.failures.get(id_) != cause:
                 EndpointLog(name).warning(f"version {version.number} is passed over: {cause}")
             self.failures[id_] = cause
-            state.retries[id_] = asyncio.get_running_loop().call_later(state.patience, retry)
+            state.retries[id_] = asyncio.get_running_loop().call_later(state.retry_delay, retry)
             if not isinstance(error, StateUnavailable):
-                state.patience = min(2 * state.patience, _LAST_RETRY_SECONDS)
+                state.retry_delay = min(2 * state.retry_delay, _LAST_RETRY_SECONDS)
         finally:
             if state.starting.get(id_) is asyncio.current_task():
                 del state.starting[id_]

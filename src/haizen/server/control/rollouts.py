@@ -65,11 +65,11 @@ class Rollouts:
         records.snapshots.release()
 
     def _roll_back(self, name: str, number: int, why: str) -> None:
-        def is_on_trial(record: EndpointRecord | None) -> bool:
+        def is_the_canary(record: EndpointRecord | None) -> bool:
             return bool(record and record.traffic.canary and record.traffic.canary.version == number)
 
         def edit(record: EndpointRecord) -> EndpointRecord:
-            if not is_on_trial(record):
+            if not is_the_canary(record):
                 return record
             return replace(
                 changes.withdrawn(record, number), note=f"version {number} rolled itself back: {why}"
@@ -88,7 +88,7 @@ class Rollouts:
             finally:
                 self._rolling_back.discard(name)
 
-        if name not in self._rolling_back and is_on_trial(self.records.current.get(name)):
+        if name not in self._rolling_back and is_the_canary(self.records.current.get(name)):
             self._rolling_back.add(name)
             self.records.server.in_the_background(roll_back())
 
@@ -172,11 +172,11 @@ class StoredRollouts(Rollouts):
         name: str,
         specs: Mapping[str, ModelSpec],
         edit: Callable[[Mapping[str, Snapshot], EndpointRecord], EndpointRecord],
-        already_kept: Mapping[str, Snapshot],
+        reused: Mapping[str, Snapshot],
         compare: Compare | None,
         began: int,
     ) -> EndpointRecord:
-        records, kept = self.records, dict(already_kept)
+        records, kept = self.records, dict(reused)
 
         def edit_in_turn(record: EndpointRecord) -> EndpointRecord:
             if records.last_deploy.get(name, 0) > began:
@@ -194,7 +194,7 @@ class StoredRollouts(Rollouts):
         async with drafting(records, name, specs[(new or [*specs])[0]].source, began) as draft:
             try:
                 with contextlib.ExitStack() as held:
-                    for model in already_kept.values():  # An undeploy may remove its version meanwhile.
+                    for model in reused.values():  # An undeploy may remove its version meanwhile.
                         held.enter_context(self._artifact_store.holding(model))
                     for alias in new:
                         kept[alias] = draft.claim(await self._artifact_store.keep(name, specs[alias]))

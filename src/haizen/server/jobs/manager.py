@@ -90,7 +90,7 @@ class Jobs:
         options = _anchored(options)
         if isinstance(model, ModelSpec):
             model = replace(model, **located({key: getattr(model, key) for key in PATH_KEYS}, Path.cwd()))
-        kept = model if isinstance(model, Snapshot) else await self._not_yet_kept(model)
+        kept = model if isinstance(model, Snapshot) else await self._awaiting_snapshot(model)
         job = JobRecord(id_ or secrets.token_hex(6), name, kept, options, layout, labels or {})
 
         def new() -> JobRecord:
@@ -102,7 +102,7 @@ class Jobs:
             await self._artifact_store.make_durable(kept)
             return await self._queue(new)
 
-    async def _not_yet_kept(self, spec: ModelSpec) -> Snapshot:
+    async def _awaiting_snapshot(self, spec: ModelSpec) -> Snapshot:
         return Snapshot("", spec, None)
 
     async def resume(self, id_: str) -> JobRecord:

@@ -35,7 +35,7 @@ def write_index(file: Path, steps: dict[str, Snapshot], graph: Graph, original_f
     (folder_of_steps(file) / _INDEX).write_bytes(msgspec.json.encode(_Index(_FORMAT, steps, paths)))
 
 
-def with_kept_steps(graph: Graph, file: Path) -> Graph:
+def with_step_snapshots(graph: Graph, file: Path) -> Graph:
     folder = folder_of_steps(file)
     if not (folder / _INDEX).is_file():
         return graph

@@ -15,7 +15,7 @@ from haizen.host.memory import HUGE_PAGES
 from haizen.server.scheduler.channels import Output
 from haizen.server.scheduler.worker import Spawned
 
-_LAST_WORDS_SECONDS = 0.5
+_FLUSH_SECONDS = 0.5
 _SEND_BUFFER_BYTES = 4 << 20  # The kernel may grant less.
 # NumPy's BLAS would start a thread for each core, and no task needs them.
 _FOR_BUNDLES = {"OPENBLAS_NUM_THREADS": "1"} | HUGE_PAGES
@@ -81,7 +81,7 @@ class LocalProcess:
         try:
             if self._process:
                 await self._process.wait()
-                await asyncio.wait([self._output.closed], timeout=_LAST_WORDS_SECONDS)
+                await asyncio.wait([self._output.closed], timeout=_FLUSH_SECONDS)
         finally:
             if self._output_pipe:
                 self._output_pipe.close()

@@ -31,7 +31,9 @@ class TraceContext(Protocol):
 
 
 # This holds the request, or the pipeline's hop, that the current task works for.
-TRACE_CONTEXT: contextvars.ContextVar[TraceContext | None] = contextvars.ContextVar("follower", default=None)
+TRACE_CONTEXT: contextvars.ContextVar[TraceContext | None] = contextvars.ContextVar(
+    "trace_context", default=None
+)
 
 
 class RequestTrace:

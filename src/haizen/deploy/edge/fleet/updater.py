@@ -40,7 +40,7 @@ class Device(Protocol):
 
     async def begin(self, workload: Workload) -> None: ...
 
-    async def understudy(self, workload: Workload) -> RunningWorkload: ...
+    async def start_standby(self, workload: Workload) -> RunningWorkload: ...
 
     async def switch_to(self, new: RunningWorkload, commit: Callable[[], None]) -> None: ...
 
@@ -200,7 +200,7 @@ class Updater:
             raise SetupError(f"the agent ended {attempts} times while trying it; is there enough memory?")
         self._release_store.change(trying=release.version, attempts=attempts + 1)
         self._tell(state="trying", reason="")
-        return await self._device.understudy(workload)
+        return await self._device.start_standby(workload)
 
     def _check_it_loses_nothing(self, release: Release) -> None:
         """A release of one model repeats the last release, which its publisher had from the broker."""

@@ -183,14 +183,14 @@ class Endpoints:
         return page_of(given, "Endpoint", "Endpoints", described)
 
     async def reweigh(self, given: Json) -> Json:
-        wishes = strict.convert(given, _Weights, ignores_others=True).desired_weights_and_capacities
+        requests = strict.convert(given, _Weights, ignores_others=True).desired_weights_and_capacities
 
         def edit(record: EndpointRecord) -> EndpointRecord:
             self._check_it_is_settled(record)
             numbers = {_variant_name(record, number): number for number in record.traffic.weights}
             total = record.labels.get(_TOTAL, 1)
             weights = {number: weight * total / 100 for number, weight in record.traffic.weights.items()}
-            for requested in wishes:
+            for requested in requests:
                 if requested.variant_name not in numbers:
                     raise Invalid(
                         f"Variant {requested.variant_name[:100]} not found; there is {', '.join(numbers)}."

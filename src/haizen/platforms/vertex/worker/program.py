@@ -62,7 +62,7 @@ class ProgramPredictor:
         except OSError as error:
             raise SetupError(f"cannot run {command[0]!r}: {error.strerror}") from None
         self._wait_until_healthy(start_timeout)
-        self._ailment: str | None = None
+        self._health_problem: str | None = None
         self._this_thread = threading.local()
         for work in (self._end_with_it, self._watch_its_health):
             threading.Thread(target=work, daemon=True).start()
@@ -132,14 +132,14 @@ class ProgramPredictor:
             time.sleep(_HEALTH_SECONDS)
             problem = self._health()
             failures = failures + 1 if problem else 0
-            self._ailment = problem if failures >= _FAILURES_IN_A_ROW else None
+            self._health_problem = problem if failures >= _FAILURES_IN_A_ROW else None
 
     def predict(self, calls: Sequence[Call], alone: bool) -> list[list[object] | Exception]:
         return answer_in_turn(calls, self._answer)
 
     def _answer(self, call: Call, request: Request) -> Reply:
-        if self._ailment:
-            raise NotReady(f"the program is unhealthy: {self._ailment}")
+        if self._health_problem:
+            raise NotReady(f"the program is unhealthy: {self._health_problem}")
         try:
             response = self._post(request)
             body = response.read()

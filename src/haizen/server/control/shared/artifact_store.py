@@ -51,7 +51,7 @@ class SharedArtifactStore(ArtifactStore):
 
     async def keep_swept(self) -> None:
         """Deletes unused snapshots whenever the set that this front needs changes. Every front does this."""
-        swept, due, complaints = set[str](), 0.0, LogThrottle()
+        swept, due, log_throttle = set[str](), 0.0, LogThrottle()
         while True:
             await asyncio.sleep(_LOOK_SECONDS)
             needed = self.needed()
@@ -62,7 +62,7 @@ class SharedArtifactStore(ArtifactStore):
             try:
                 await self._sweep(needed)
             except StateUnavailable as error:
-                complaints.warn(f"copies of models that are no longer needed stay for now: {error}")
+                log_throttle.warn(f"copies of models that are no longer needed stay for now: {error}")
             else:
                 swept, due = needed, time.monotonic() + _SWEEP_SECONDS
 

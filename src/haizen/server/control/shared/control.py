@@ -47,11 +47,11 @@ class SharedControl(Control):
 
     async def _tick(self, restored: "asyncio.Future[None]") -> None:
         """Takes over the work that other fronts have left."""
-        complaints = LogThrottle()
+        log_throttle = LogThrottle()
         while True:
             await asyncio.sleep(_TICK_SECONDS)
             try:
                 if restored.done():
                     self._resume()
             except HaizenError as error:
-                complaints.warn(str(error))
+                log_throttle.warn(str(error))

@@ -42,7 +42,7 @@ class SharedJobs(Jobs):
         if not job or job.state != "running":
             self._stop(id_)
 
-    async def _not_yet_kept(self, spec: ModelSpec) -> Snapshot:
+    async def _awaiting_snapshot(self, spec: ModelSpec) -> Snapshot:
         return Snapshot("", spec, None, await asyncio.to_thread(_contents_of, spec))
 
     async def _is_for_this_front(self, job: JobRecord) -> bool:

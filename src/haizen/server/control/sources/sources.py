@@ -27,7 +27,7 @@ from haizen.server.state.records import Declared, EndpointRecord, Traffic, snaps
 
 
 @dataclass
-class _Followed:
+class _WatchedSource:
     """What a loaded source owns besides its endpoint."""
 
     watcher: asyncio.Task[None] | None = None
@@ -44,7 +44,7 @@ class Sources:
         self.server, self._deploys = self._records.server, self._records.reconciler.deploys
         self.orders: dict[str, CompileOrder] = {}  # This includes the sources that are unloaded.
         self._policies: dict[str, Policy] = {}
-        self._followed: dict[str, _Followed] = {}
+        self._watched: dict[str, _WatchedSource] = {}
         self._waiting: dict[str, Deploy] = {}
         self._resumed: set[str] = set()
         self._records.listeners.append(self._on_change)
@@ -115,7 +115,7 @@ class Sources:
 
     async def _loaded(
         self, draft: Draft, order: CompileOrder, policy: Policy, is_archive: bool, resumes: bool
-    ) -> _Followed:
+    ) -> _WatchedSource:
         """Inspects and loads the source. A failure removes the endpoints that were added for it."""
         records, added, contents = self._records, list[str](), None
         try:
@@ -148,9 +148,9 @@ class Sources:
         policy: Policy,
         resumes: bool,
         added: list[str],
-    ) -> _Followed:
+    ) -> _WatchedSource:
         name, words = order.name, _declared(order, policy)
-        followed = _Followed(unpacked=contents.unpacked)
+        followed = _WatchedSource(unpacked=contents.unpacked)
         if not contents.versions and (policy.only or policy.labels):
             raise SetupError(
                 f"{name}: labels and specific versions need a folder of numbered versions, "
@@ -206,7 +206,7 @@ class Sources:
         name, (default, *others) = draft.name, contents.models
         names = {default: name} | {own: f"{name}.{own}" for own in others}
         for own in others:
-            if name in self._followed or not self._was_changed_since(names[own], words):
+            if name in self._watched or not self._was_changed_since(names[own], words):
                 self._reserve(names[own], added)
                 async with drafting(self._records, names[own]) as its_own:
                     folder = Folder(self._records, names[own], contents, Policy(latest=None), words)
@@ -220,9 +220,9 @@ class Sources:
         if name not in self._records.current:
             self._replace(name, None)
 
-    def _replace(self, name: str, new: _Followed | None) -> None:
+    def _replace(self, name: str, new: _WatchedSource | None) -> None:
         """Ends whatever the previous load of this name started and the new load does not take over."""
-        server, old = self.server, self._followed.pop(name, _Followed())
+        server, old = self.server, self._watched.pop(name, _WatchedSource())
         if old.watcher:
             old.watcher.cancel()
         _delete(old.unpacked)
@@ -231,7 +231,7 @@ class Sources:
         for other in set(old.models.values()) - {name, *(new.models.values() if new else ())}:
             self._records.drop(other)
         if new:
-            self._followed[name], server.archive_models[name] = new, new.models
+            self._watched[name], server.archive_models[name] = new, new.models
             server.aliases = {**new.models, **server.aliases}
 
 
