@@ -292,3 +292,20 @@ def test_a_compiled_model_is_written_as_a_bundle_once(store, tmp_path):
         paths, launch = child.call("write-light-snapshot", order, tuple[SnapshotPaths, Launch | None])
         assert (paths.is_compiled, launch.predictor) == (True, "bundle")
     assert (store.folder / "1" / paths.source).samefile(store.folder / "2" / paths.source)
+
+
+@pytest.mark.parametrize("folder", ["me", "me/project"])
+def test_no_link_leads_back_to_the_snapshot(tmp_path, monkeypatch, folder):
+    user = tmp_path / "top/users/me"
+    (user / ".local/share/haizen").mkdir(parents=True)
+    (user / ".local/share/words.txt").write_text("words")
+    (user / ".local/share/up").symlink_to(user)
+    monkeypatch.setenv("HAIZEN_HOME", str(user / ".local/share/haizen"))
+    (code := user.parent / folder / "model.py").parent.mkdir(exist_ok=True)
+    code.write_text("def predict(x): ...")
+    snapshot = user / ".local/share/haizen/cache/snapshots/1"
+    take.snapshot_files(ModelSpec(source=str(code)).order("m"), snapshot, "light")
+
+    links = [each.resolve() for each in snapshot.rglob("*") if each.is_symlink()]
+    assert not [each for each in links if snapshot.is_relative_to(each)]
+    assert [each.read_text() for each in snapshot.rglob("me/.local/share/words.txt")] == ["words"]

@@ -265,7 +265,7 @@ def test_two_workers_switch_over_under_load_and_lose_no_request(tmp_path):
 
         def is_about_to_switch():
             assert server.answer(json=1) == 2
-            return glob.glob(f"{tmp_path}/home/cache/**/graph.onnx", recursive=True)  # noqa: PTH207
+            return glob.glob(f"{tmp_path}/home/cache/learnt/**/graph.onnx", recursive=True)  # noqa: PTH207
 
         # Until then a load would only starve the export, which has a low priority.
         wait_until(is_about_to_switch, COMPILING_SECONDS, lasts=True)

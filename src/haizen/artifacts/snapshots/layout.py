@@ -26,7 +26,7 @@ def lay_out(root: Path, destination: Path, snapshot: Path) -> Layout:
     """Makes the folders of `root` under `destination`, or links to them. The files are left to the caller."""
     layout, left, seen = Layout([], []), MAX_ENTRIES, {root: destination}
     second_names = []
-    ours = (home_folder().resolve(), snapshot.resolve())
+    ours = _our_folders(snapshot)
     queue = [(False, 0, root, destination)]  # Packages are visited first, then the shallowest folders.
     while queue:
         is_data, level, folder, place = heapq.heappop(queue)
@@ -46,7 +46,7 @@ def lay_out(root: Path, destination: Path, snapshot: Path) -> Layout:
             if path.name == "__pycache__" or (real := Path(os.path.realpath(path))) in ours:
                 continue
             if not _may_be_the_models(path):
-                target.symlink_to(path)
+                _link(target, path, ours)
             elif real in seen:
                 second_names.append((target, real))
             else:
@@ -62,19 +62,42 @@ def lay_out(root: Path, destination: Path, snapshot: Path) -> Layout:
     return layout
 
 
-def with_parents(root: Path, place: Path) -> tuple[Path, Path]:
+def with_parents(root: Path, place: Path, snapshot: Path) -> tuple[Path, Path]:
     """Links to what lies near `root`, up to the top of its project, so that `../weights` is found.
 
     Returns the folder that `place` now stands for, and where `root` goes under `place`.
     """
     tops = (n for n, each in enumerate(root.parents, 1) if any(_has(each, m) for m in _MARKS_OF_A_PROJECT))
     children = [root, *root.parents][:-1][: max([_PARENTS, *tops])]
+    ours = _our_folders(snapshot)
     for child in reversed(children):
         for sibling in _entries_of(child.parent, _MAX_ENTRIES_OF_A_FOLDER) or ():
             if sibling != child and sibling.name != MANIFEST:
-                (place / sibling.name).symlink_to(sibling)
+                _link(place / sibling.name, sibling, ours)
         (place := place / child.name).mkdir()
     return children[-1].parent if children else root, place
+
+
+def _our_folders(snapshot: Path) -> tuple[Path, ...]:
+    return home_folder().resolve(), snapshot.resolve()
+
+
+def _link(target: Path, original: Path, ours: tuple[Path, ...], is_nested: bool = False) -> None:
+    """Links to `original`, but leaves out our own folders if it holds them.
+
+    A link that led back to the snapshot would trap any program that follows links, such as a backup.
+    """
+    real = Path(os.path.realpath(original))
+    if not any(each.is_relative_to(real) for each in ours):
+        target.symlink_to(original)
+    elif real in ours or (is_nested and original.is_symlink()):
+        return
+    elif (entries := _entries_of(original, _MAX_ENTRIES_OF_A_FOLDER)) is None:
+        target.symlink_to(original)
+    else:
+        target.mkdir()
+        for each in entries:
+            _link(target / each.name, each, ours, is_nested=True)
 
 
 def _entries_of(folder: Path, most: int | None) -> list[Path] | None:

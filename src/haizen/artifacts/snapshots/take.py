@@ -99,7 +99,7 @@ class SnapshotWriter:
             self._copy(root / name, destination / name, may_link=False)
         elif self.depth == "light":
             if is_a_path(source):
-                origin, destination = with_parents(root.resolve(), destination)
+                origin, destination = with_parents(root.resolve(), destination, self.folder)
                 self.manifest.origins[place] = str(origin)
             self._add_lightly(root.resolve(), destination, name)
         else:
