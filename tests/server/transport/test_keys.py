@@ -338,7 +338,14 @@ def test_every_route_of_torchserve_is_guarded_but_its_metrics(tmp_path, telling)
                 walk([r for r in telling[1]() if str(ports["metrics"]) not in r[0]], addresses, {})
             )
             assert len(answers) > 100
-            for _, path, answer in answers:
-                assert answer == "PERMISSION_DENIED" or "InvalidKey" in answer.text, path
+            for verb, path, answer in answers:
+                if verb == "grpc":
+                    assert answer == "PERMISSION_DENIED", path
+                elif path != "/" and CONSOLE_FILE.fullmatch(f"{verb} {path}"):  # These hold no data.
+                    assert answer.status_code == 200, path
+                elif answer.status_code == 401:  # haizen's own routes refuse in haizen's form.
+                    assert "key_file.json" in answer.text, path
+                else:
+                    assert "InvalidKey" in answer.text, path
         finally:
             process.kill()
