@@ -1,5 +1,7 @@
 """Read a haizen, Konduit or TorchServe pipeline. This code runs in a short-lived child process."""
 
+import contextlib
+from collections.abc import Iterator
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -25,8 +27,14 @@ def plan(order: CompileOrder) -> Graph:
     check_snapshot(file)
     note_unused_flags(order)
     graph = read_graph(file, order, Path(order.output, "unpacked"))
-    with naming(file.name), naming_lines(file.read_bytes() if file.suffix.lower() in YAML_SUFFIXES else b""):
+    with naming_faults_in(file):
         return planned(graph, order)
+
+
+@contextlib.contextmanager
+def naming_faults_in(file: Path) -> Iterator[None]:
+    with naming(file.name), naming_lines(file.read_bytes() if file.suffix.lower() in YAML_SUFFIXES else b""):
+        yield
 
 
 def file_of(order: CompileOrder) -> Path:

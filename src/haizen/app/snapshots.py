@@ -15,7 +15,7 @@ from haizen.core.model_spec import CompileOrder
 from haizen.core.predictor import Launch
 from haizen.core.version import __version__
 from haizen.platforms.sagemaker.front.detect import may_be_an_archive
-from haizen.runtime.pipelines.graph import check_nesting, naming
+from haizen.runtime.pipelines.graph import check_nesting, in_order, naming
 from haizen.server.state.records import Snapshot, SnapshotPaths
 
 _BUNDLE = "model.haizen"
@@ -94,6 +94,8 @@ def _add_a_pipeline(order: CompileOrder, snapshot: SnapshotWriter) -> str:
     shutil.rmtree(steps, ignore_errors=True)
     with tempfile.TemporaryDirectory() as scratch:
         graph = pipeline_files.read_graph(original, order, Path(scratch, "original"))
+        with pipeline_files.naming_faults_in(original):
+            in_order(graph)  # A faulty graph is refused before any of its steps is compiled.
         copied = {
             node.name: node.step
             for node in pipeline_files.read_graph(file, order, Path(scratch, "copy")).nodes

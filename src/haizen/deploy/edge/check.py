@@ -27,4 +27,5 @@ async def check(group: Group, broker: Broker, base: Path) -> None:
         # Queued messages are left unacknowledged, so that the agent still receives them later.
         connection.on_delivery = lambda delivery: None
         await connection.open()
-        await connection.subscribe(workload.patterns)
+        # A retained message would stay in the session too, and the agent would answer it twice.
+        await connection.subscribe(workload.patterns, wants_retained=False)

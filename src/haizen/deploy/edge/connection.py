@@ -186,11 +186,17 @@ class Connection:
         self.close()
         raise SetupError(f"the broker {self._broker} did not answer within {_ANSWER_SECONDS} s")
 
-    async def subscribe(self, patterns: Iterable[str]) -> None:
+    async def subscribe(self, patterns: Iterable[str], wants_retained: bool = True) -> None:
+        """Only MQTT 5 can decline the retained messages."""
+        from paho.mqtt.subscribeoptions import SubscribeOptions
+
         ordered = sorted(patterns)
+        options: Any = _QOS
+        if self.speaks_5 and not wants_retained:
+            options = SubscribeOptions(_QOS, retainHandling=SubscribeOptions.RETAIN_DO_NOT_SEND)
         for start in range(0, len(ordered), _FILTERS_AT_ONCE):
             some, answer = ordered[start : start + _FILTERS_AT_ONCE], self._loop.create_future()
-            self._expect(self._client.subscribe([(each, _QOS) for each in some])[1], answer.set_result)
+            self._expect(self._client.subscribe([(each, options) for each in some])[1], answer.set_result)
             lost = f"the broker {self._broker} hung up on a subscription to {', '.join(some)}"
             for pattern, reason in zip(some, await self._outcome(answer, lambda _: lost), strict=False):  # noqa: B023
                 if reason.is_failure:
