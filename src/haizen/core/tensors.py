@@ -33,9 +33,13 @@ class TensorSpec:
     def accepts(self, shape: Sequence[int]) -> bool:
         if self.shape is None:
             return True
-        return len(shape) == len(self.shape) and all(
-            expected is None or expected == size for expected, size in zip(self.shape, shape, strict=True)
-        )
+        if len(shape) != len(self.shape):
+            return False
+        # Every request runs this, and a loop is faster than `all`.
+        for axis, expected in enumerate(self.shape):
+            if expected is not None and expected != shape[axis]:
+                return False
+        return True
 
     @property
     def shape_text(self) -> str:

@@ -87,6 +87,8 @@ def reading_json() -> Iterator[None]:
 
 def ascii_start(data: bytes) -> bytes:
     """Returns the start of a body as ASCII, with no byte-order mark or leading space, to recognise JSON."""
+    if data.startswith((b'{"', b"[[")) and (plain := data[:_START_BYTES]).isascii():  # The usual request.
+        return plain
     start = searchable_text(data[:_START_BYTES]).lstrip(string.whitespace)
     if len(start) < _START_BYTES // 8 and len(data) > _START_BYTES:  # It opens with many spaces.
         start = searchable_text(data).lstrip(string.whitespace)[:_START_BYTES]

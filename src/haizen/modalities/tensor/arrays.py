@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -17,6 +18,8 @@ from haizen.serialization.text import decode_base64, preview
 
 _NON_FINITE = {"NaN", "Infinity", "-Infinity"}
 _STRICT_KINDS: dict[str, set[type]] = {"f": {int, float}, "i": {int}, "u": {int}, "b": {bool}}
+_FEW_VALUES = 64  # Up to this many, Python checks values faster than NumPy can start to.
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
 class WrongType(BadInput):
@@ -118,7 +121,11 @@ def _numbers(value: Any, spec: TensorSpec, is_strict: bool) -> Array:
     if not isinstance(value, np.ndarray):
         # An object array is used because NumPy would otherwise widen every element to the longest string.
         items = np.asarray(value, dtype=object)
-        kinds = set(map(type, items.ravel().tolist()))
+        kinds = set(map(type, flat := items.ravel().tolist()))
+        is_small = spec.dtype == "float32" and 0 < len(flat) <= _FEW_VALUES and kinds <= _STRICT_KINDS["f"]
+        if is_small and max(map(abs, flat)) <= _FLOAT32_MAX:
+            return items.astype(dtype)
+        del flat
         if JsonArray in kinds:
             return np.stack([to_array(each, spec, is_strict) for each in value])
         if list in kinds:
@@ -175,7 +182,9 @@ def to_value(array: Array) -> Any:
     """Nested lists. JSON has no NaN, infinity or bytes, so those take forms that `to_array` reads back."""
     if array.dtype.hasobject:
         return spelled_strings(array).tolist()
-    if array.dtype.kind != "f" or np.isfinite(array).all():
+    if array.dtype.kind != "f":
+        return array.tolist()
+    if math.isfinite(sum(array.ravel().tolist())) if array.size <= _FEW_VALUES else np.isfinite(array).all():
         return array.tolist()
     spelled = array.astype(object)
     spelled[np.isnan(array)] = "NaN"
