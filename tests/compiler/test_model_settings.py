@@ -63,7 +63,7 @@ def checked(folder, build, **settings):
 def answer_of(compilation, instance):
     task = compilation.task
     reference = Reference(compilation.folder, compilation.model, task)
-    feeds, context = task.prepare(instance, {})
+    feeds, context, _ = task.prepare(instance, {}, {})
     return task.present(reference.answer(feeds), {}, context)
 
 

@@ -11,6 +11,8 @@ os.environ |= {
     "AWS_DEFAULT_REGION": "us-east-1",
     "AWS_EC2_METADATA_DISABLED": "true",
     "NO_GCE_CHECK": "true",
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "LANGSMITH_TRACING": "false",
     "HAIZEN_QUICK_TIMING": "1",  # Answers are checked the same. A test that is about timing sets FULL_TIMING.
     # Several test files run at once. PyTorch's threads then spin on each other, six times slower than one.
     "OMP_NUM_THREADS": "1",

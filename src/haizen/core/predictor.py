@@ -105,6 +105,7 @@ class Call:
     is_wanted: Callable[[], bool] = lambda: True
     # Set by the predictor for the client, such as {"truncated": "true"}.
     notices: dict[str, str] = field(default_factory=dict)
+    tokens: int = 0  # The predictor adds how many tokens of text the model read, if it knows.
     # The codec sets this if the reply can go out in pieces. Only then may the predictor use `send`.
     may_stream: bool = False
     # This sends one piece now, from any thread, and blocks while the client lags. The call's answer is the

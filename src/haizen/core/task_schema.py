@@ -40,7 +40,9 @@ class TaskSchema:
     # objects, each tensor holds the field of its name. If such lists differ in length, add `COUNT_OUTPUT`,
     # and they are filled up to the longest. With no outputs, each answer goes out as a string of JSON.
     outputs: tuple[TensorSpec, ...] = ()
-    parameters: tuple[RequestParameter, ...] = ()  # The parameters that the task's `present` reads.
+    parameters: tuple[
+        RequestParameter, ...
+    ] = ()  # The parameters that the task's `prepare` or `present` reads.
     # This says when the answer is a `Picture`. A client requests a picture with the parameter `draw`.
     picture: Literal["never", "always", "on request"] = "never"
     # The schema of one instance, for a task that takes an "object".

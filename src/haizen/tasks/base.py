@@ -23,6 +23,7 @@ class Prepared(NamedTuple):
     # Whatever else `present` needs, such as offsets, windows or a picture's size. It never leaves the
     # process, and builds are checked without it.
     context: Any = None
+    tokens: int = 0  # How many tokens of text the model reads for the instance, which some APIs report.
 
 
 class Task(ABC, Generic[Config]):
@@ -50,11 +51,11 @@ class Task(ABC, Generic[Config]):
         """Returns the task's compiler. Import it inside this method, so that workers do not load it."""
 
     @abstractmethod
-    def prepare(self, instance: Any, notices: dict[str, str]) -> Prepared:
+    def prepare(self, instance: Any, parameters: Mapping[str, Any], notices: dict[str, str]) -> Prepared:
         """Converts an instance to the graph's feeds.
 
-        It must raise a HaizenError for a bad instance. Anything that it adds to `notices` is sent to the
-        client.
+        It must raise a HaizenError for a bad instance. `parameters` are the request's, and are empty while
+        a model is compiled. Anything that it adds to `notices` is sent to the client.
         """
 
     @abstractmethod

@@ -73,7 +73,7 @@ class RankWords(Scorer):
         ),
     )
 
-    def prepare(self, instance, notices):
+    def prepare(self, instance, parameters, notices):
         asked = strict.convert(instance, Query)
         if not asked.words:
             raise BadInput("there is no word to rank")
@@ -112,7 +112,7 @@ class FindPeak(Scorer):
         ),
     )
 
-    def prepare(self, instance, notices):
+    def prepare(self, instance, parameters, notices):
         levels = list(instance[4:])
         starts = range(0, len(levels) - 3, self.config.step)
         return Prepared({"x": np.float32([levels[start : start + 4] for start in starts])}, starts)

@@ -106,8 +106,8 @@ class AutotunedBundle:
 
     def _compare(self, learnt: CheckedBuild, instance: Any, alone: bool) -> list[bool]:
         """Compares the int8 build with float32 end to end. The float32 side uses the exact pre-processing."""
-        (found,) = learnt.run([learnt.task.prepare(instance, {}).feeds], alone)
-        (expected,) = self._given.task_build.run([self._exact_task.prepare(instance, {}).feeds], alone)
+        (found,) = learnt.run([learnt.task.prepare(instance, {}, {}).feeds], alone)
+        (expected,) = self._given.task_build.run([self._exact_task.prepare(instance, {}, {}).feeds], alone)
         if self._signature.takes != "tensors":
             return [bool(learnt.task.agrees(found, expected))]
         outputs = self._signature.outputs

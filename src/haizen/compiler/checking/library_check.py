@@ -20,7 +20,7 @@ def check_library(load: Callable[[], Library], reference: Reference, task: Task[
         # refused.
         return f"The model's library cannot load it, so nothing was compared with it: {one_line(error, 160)}"
     for instance, is_answered in library.cases:
-        feeds, context = reference.prepare_exactly(instance)
+        feeds, context, _ = reference.prepare_exactly(instance)
         try:
             inputs = library.inputs(instance)
             answer = library.answer(instance) if library.answer and is_answered else None

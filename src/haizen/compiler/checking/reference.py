@@ -35,7 +35,7 @@ class Reference:
         return self._build.run([feeds])[0]
 
     def prepare_exactly(self, instance: Any) -> Prepared:
-        return self._exact.prepare(instance, {})
+        return self._exact.prepare(instance, {}, {})
 
     def _try(self, feeds: Tensors) -> Tensors | None:
         try:
@@ -49,7 +49,7 @@ class Reference:
             made = probes.tensor_probes(model.graph.inputs, model.buckets, lambda f: self._try(f) is not None)
             large = probes.large_value_probes(made[0], integer_inputs) if made else []
             return [Check(feeds, self._try(feeds)) for feeds in made + large]
-        made = compiler.probes(model.task, model.buckets, lambda each: self._task.prepare(each, {}).feeds)
+        made = compiler.probes(model.task, model.buckets, lambda each: self._task.prepare(each, {}, {}).feeds)
         indices = integer_inputs if compiler.index_inputs is None else compiler.index_inputs
         large = probes.large_value_probes(made[0], indices)
         refused = [Check(feeds, None) for feeds in large if self._try(feeds) is None]

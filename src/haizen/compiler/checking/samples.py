@@ -69,7 +69,7 @@ def load_samples(given: str, task: Task[Any], min_agreement: float) -> Samples:
             instance = convert(
                 parse_json(data) if is_json else data, "value" if is_json else "blob", task.signature
             )
-            feeds = task.prepare(instance, {}).feeds
+            feeds = task.prepare(instance, {}, {}).feeds
         except HaizenError as error:
             unreadable.append(f"{where}: {error}")
             continue

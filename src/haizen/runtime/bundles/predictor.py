@@ -186,6 +186,7 @@ def _prepared(
         if call.signature is not build.task.signature:
             continue
         noted: list[dict[str, str]] = []
+        call.tokens = 0  # A call whose batch failed is prepared again.
         for position in range(len(call.instances)):
             if size >= _PREPARED_AT_ONCE:
                 yield work
@@ -198,10 +199,12 @@ def _prepared(
             noted.append({})
             started = perf_counter()
             try:
-                work.append(
-                    _Work(call, number, position, *build.task.prepare(call.instances[position], noted[-1]))
+                feeds, context, tokens = build.task.prepare(
+                    call.instances[position], call.parameters, noted[-1]
                 )
-                size += sum([array.nbytes for array in work[-1].feeds.values()])
+                work.append(_Work(call, number, position, feeds, context))
+                size += sum([array.nbytes for array in feeds.values()])
+                call.tokens += tokens
             except HaizenError as error:
                 results[number] = error.at_instance(position, len(call.instances))
             spent("decode", started, perf_counter())

@@ -1,5 +1,6 @@
 """An image file in, ranked labels out."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +32,9 @@ class ClassifyImage(Classifier, Task[ClassifyImageConfig]):
 
         return ClassifyImageCompiler()
 
-    def prepare(self, instance: ImageData, notices: dict[str, str]) -> Prepared:
+    def prepare(
+        self, instance: ImageData, parameters: Mapping[str, Any], notices: dict[str, str]
+    ) -> Prepared:
         # Normalisation is part of the task's graph, so it takes the pixels as they are.
         return Prepared({PIXELS_INPUT: fit_image(instance, self.config.image)[None]})
 

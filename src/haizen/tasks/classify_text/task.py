@@ -1,5 +1,6 @@
 """Text in, ranked labels out."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -30,8 +31,9 @@ class ClassifyText(Classifier, Task[ClassifyTextConfig]):
 
         return ClassifyTextCompiler()
 
-    def prepare(self, instance: str, notices: dict[str, str]) -> Prepared:
-        return Prepared(self._encoder.encode(instance, notices))
+    def prepare(self, instance: str, parameters: Mapping[str, Any], notices: dict[str, str]) -> Prepared:
+        feeds = self._encoder.encode(instance, notices)
+        return Prepared(feeds, tokens=feeds["input_ids"].size)
 
     def input_features(self, feeds: Tensors) -> Features:
         return of_tokens(feeds["input_ids"][0])

@@ -85,7 +85,9 @@ class Detect(Task[DetectConfig]):
 
         return DetectCompiler()
 
-    def prepare(self, instance: ImageData, notices: dict[str, str]) -> Prepared:
+    def prepare(
+        self, instance: ImageData, parameters: Mapping[str, Any], notices: dict[str, str]
+    ) -> Prepared:
         pixels, placement = place(instance, self.config)
         return Prepared({PIXELS_INPUT: pixels[None]}, placement)
 

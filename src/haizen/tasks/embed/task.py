@@ -46,8 +46,9 @@ class Embed(Task[EmbedConfig]):
 
         return EmbedCompiler()
 
-    def prepare(self, instance: str, notices: dict[str, str]) -> Prepared:
-        return Prepared(self._encoder.encode(instance, notices))
+    def prepare(self, instance: str, parameters: Mapping[str, Any], notices: dict[str, str]) -> Prepared:
+        feeds = self._encoder.encode(instance, notices)
+        return Prepared(feeds, tokens=feeds["input_ids"].size)
 
     def input_features(self, feeds: Tensors) -> Features:
         return of_tokens(feeds["input_ids"][0])

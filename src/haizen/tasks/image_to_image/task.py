@@ -50,7 +50,9 @@ class ImageToImage(Task[ImageToImageConfig]):
 
         return ImageToImageCompiler()
 
-    def prepare(self, instance: ImageData, notices: dict[str, str]) -> Prepared:
+    def prepare(
+        self, instance: ImageData, parameters: Mapping[str, Any], notices: dict[str, str]
+    ) -> Prepared:
         file, config = ImageFile(instance), self.config
         picture = file.upright()
         own = picture.size

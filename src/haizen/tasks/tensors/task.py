@@ -37,7 +37,7 @@ class BareTensors(Task[TensorsConfig]):
 
         return TensorsCompiler()
 
-    def prepare(self, instance: Tensors, notices: dict[str, str]) -> Prepared:
+    def prepare(self, instance: Tensors, parameters: Mapping[str, Any], notices: dict[str, str]) -> Prepared:
         return Prepared(instance)
 
     def read(self, feeds: Tensors, outputs: Tensors) -> Tensors:
