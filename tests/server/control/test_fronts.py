@@ -164,6 +164,37 @@ def test_concurrent_changes_are_all_kept(pair, tmp_path):
     a.api.undeploy("both")
 
 
+def test_a_download_that_is_cancelled_while_it_unpacks_leaves_no_half_of_a_copy(cluster, tmp_path, monkeypatch):
+    """A front cancels a version's start when a newer one takes its traffic, and may need it again later."""
+    from haizen.artifacts.snapshots import store as snapshots
+    from haizen.artifacts.snapshots.take import snapshot_files
+    from haizen.core.model_spec import ModelSpec
+    from haizen.server.state.postgres import transfer
+
+    source = model(tmp_path / "own", "1")
+    snapshot_files(ModelSpec(source=str(source)).order("m"), tmp_path / "copy", "light")
+    (tmp_path / "front").mkdir()
+    unpacked, may_go_on = threading.Event(), threading.Event()
+    monkeypatch.setattr(snapshots, "sync_tree", lambda folder: (unpacked.set(), may_go_on.wait(60)))
+
+    async def cancel_one():
+        async with opened_state(cluster.url) as state:
+            await transfer.upload(state.database, tmp_path / "copy")
+            store = snapshots.SnapshotStore(tmp_path / "front")
+            download = asyncio.create_task(transfer.download(state.database, store, "copy"))
+            assert await asyncio.to_thread(unpacked.wait, 60)
+            for _ in range(3):
+                download.cancel()
+                await asyncio.sleep(0.01)
+            may_go_on.set()
+            await asyncio.wait([download])
+            assert download.cancelled()
+
+    asyncio.run(cancel_one())
+    assert [each.name for each in (tmp_path / "front").iterdir()] == ["copy"]
+    assert [each.read_text() for each in (tmp_path / "front").rglob("model.py")] == [source.read_text()]
+
+
 def test_a_front_that_cannot_start_a_version_goes_on_and_a_canary_rolls_back_on_all(pair, tmp_path):
     _, a, b = pair
     b.expects_tracebacks = a.expects_tracebacks = True

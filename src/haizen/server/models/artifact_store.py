@@ -15,6 +15,7 @@ from haizen.core.model_spec import CompileOrder, ModelSpec
 from haizen.host import child
 from haizen.host.files import sync_tree
 from haizen.host.progress import Progress, report
+from haizen.host.threads import finish_in_a_thread
 from haizen.server.models.fingerprint import fingerprint
 from haizen.server.models.snapshots import Snapshots
 from haizen.server.scheduler.server import Server
@@ -52,7 +53,7 @@ class ArtifactStore(Snapshots):
         async with self._copying:
             with self._explaining_a_full_disk():
                 if not (self.folder / model.id).is_dir():
-                    await asyncio.to_thread(_link_tree, self._temporary_folder / model.id, self.folder)
+                    await finish_in_a_thread(_link_tree, self._temporary_folder / model.id, self.folder)
                 await self._share(model.id)
 
     @contextlib.contextmanager

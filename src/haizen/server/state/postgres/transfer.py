@@ -1,6 +1,5 @@
 """Carry a snapshot to and from the database, as a tar file in chunks."""
 
-import asyncio
 import tempfile
 from datetime import timedelta
 from pathlib import Path
@@ -8,6 +7,7 @@ from pathlib import Path
 from haizen.artifacts.snapshots.pack import pack_snapshot
 from haizen.artifacts.snapshots.store import SnapshotStore
 from haizen.core.errors import SetupError
+from haizen.host.threads import finish_in_a_thread
 from haizen.server.state.postgres.connection import Database, Link
 
 HELD_FOR = timedelta(hours=1)  # A front that dies during a deploy leaves its snapshot for this long.
@@ -28,8 +28,8 @@ async def upload(database: Database, folder: Path) -> None:
     with Link(database, _CHUNK_SECONDS) as link, tempfile.TemporaryFile(dir=folder.parent) as file:
         if await link.rows(_BEGIN, folder.name, HELD_FOR) != [(None,)]:
             return
-        digest, count = await asyncio.to_thread(pack_snapshot, folder, file), 0
-        while chunk := await asyncio.to_thread(file.read, _CHUNK_BYTES):
+        digest, count = await finish_in_a_thread(pack_snapshot, folder, file), 0
+        while chunk := await finish_in_a_thread(file.read, _CHUNK_BYTES):
             await link.rows(_PUT, folder.name, count, chunk)
             count += 1
         statement = "UPDATE haizen_copies SET chunks = %s, sha256 = %s WHERE id = %s"
@@ -47,5 +47,5 @@ async def download(database: Database, store: SnapshotStore, id_: str) -> None:
             for number in range(count):
                 query = "SELECT data FROM haizen_chunks WHERE copy = %s AND number = %s"
                 for (chunk,) in await link.rows(query, id_, number):
-                    await asyncio.to_thread(file.write, chunk)
-        await asyncio.to_thread(store.add, id_, archive, digest, origin)
+                    await finish_in_a_thread(file.write, chunk)
+        await finish_in_a_thread(store.add, id_, archive, digest, origin)
