@@ -9,7 +9,7 @@ from pictures import picture, saved
 from support import library, serve
 
 from haizen.core.errors import Forbidden, SetupError
-from haizen.server.transport.host_guard import HostGuard
+from haizen.server.transport.host_guard import Access, HostGuard
 from haizen.server.transport.http.reply_head import reply_head
 from haizen.server.transport.routing import Profile, Route
 
@@ -66,7 +66,7 @@ def test_pipelined_requests_are_answered_in_order(photo_server):
 def test_a_duplicate_route_fails_start_up():
     routes = [Route("GET", "/models/{name}", None), Route("GET", "/models/{model}", None)]
     with pytest.raises(SetupError, match="two routes claim GET /models/"):
-        Profile(routes, HostGuard(True, ()))
+        Profile(routes, HostGuard(True, Access()))
 
 
 @pytest.mark.parametrize(
@@ -86,7 +86,9 @@ def test_a_duplicate_route_fails_start_up():
 )
 def test_host_and_origin(on_loopback, allowed, host, origin, admitted):
     try:
-        HostGuard(on_loopback, allowed).check([(b"host", host.encode()), (b"origin", origin.encode())])
+        HostGuard(on_loopback, Access(allowed)).check(
+            [(b"host", host.encode()), (b"origin", origin.encode())]
+        )
     except Forbidden:
         assert not admitted
     else:

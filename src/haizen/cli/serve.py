@@ -45,6 +45,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("access").add_argument
     add("--allow-host", action="append", default=[], metavar="NAME", help="a host name that clients may use")
+    add(
+        "--allow-origin",
+        action="append",
+        default=[],
+        metavar="ORIGIN",
+        help="an origin whose web pages may make predictions, or '*' for any (CORS; default: none)",
+    )
     add("--tls-cert", metavar="FILE", help="answer TLS on every port, with this certificate in PEM")
     add("--tls-key", metavar="FILE", help="the certificate's private key, in PEM")
     add(
@@ -75,6 +82,7 @@ def run(arguments: argparse.Namespace) -> int:
     from haizen.app.serve import Plan, run_front
     from haizen.client.config import read_declarations
     from haizen.deploy.ray.placement import join_ray
+    from haizen.server.transport.cors import as_browsers_send_it
     from haizen.server.transport.host_guard import Access
     from haizen.server.transport.listener import Address
 
@@ -84,6 +92,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise SetupError("--command needs one SOURCE, which is the program's folder")
     if arguments.import_state and not state_of(arguments):
         raise SetupError("--import-state needs --state, the database to copy this machine's state to")
+    access = Access(arguments.allow_host, [*map(as_browsers_send_it, arguments.allow_origin)], adds_cors=True)
     check_that_it_has_not_moved(arguments)
     plan = Plan(
         compile_orders(arguments.sources, arguments) if arguments.sources else [],
@@ -106,7 +115,7 @@ def run(arguments: argparse.Namespace) -> int:
     tls = (arguments.tls_cert, arguments.tls_key) if arguments.tls_cert else None
     grpc = Address(host, arguments.grpc_port, tls, "--grpc-port") if arguments.grpc_port else None
     start_observing(arguments)
-    uvloop.run(run_front(plan, Address(host, port, tls), Access(arguments.allow_host), grpc))
+    uvloop.run(run_front(plan, Address(host, port, tls), access, grpc))
     return 0
 
 

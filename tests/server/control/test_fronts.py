@@ -164,7 +164,9 @@ def test_concurrent_changes_are_all_kept(pair, tmp_path):
     a.api.undeploy("both")
 
 
-def test_a_download_that_is_cancelled_while_it_unpacks_leaves_no_half_of_a_copy(cluster, tmp_path, monkeypatch):
+def test_a_download_that_is_cancelled_while_it_unpacks_leaves_no_half_of_a_copy(
+    cluster, tmp_path, monkeypatch
+):
     """A front cancels a version's start when a newer one takes its traffic, and may need it again later."""
     from haizen.artifacts.snapshots import store as snapshots
     from haizen.artifacts.snapshots.take import snapshot_files

@@ -15,24 +15,23 @@ class Access:
     hosts: Collection[str] = ()
     origins: Collection[str] = ()
     setting: str = "--allow-host"  # The setting that gave `hosts`, for messages.
+    # Whether the listener itself answers those origins' preflights and marks its replies as theirs to read.
+    adds_cors: bool = False
 
 
 class HostGuard:
     """A foreign Origin is a cross-site request. On loopback, a foreign Host is DNS rebinding."""
 
-    def __init__(
-        self,
-        on_loopback: bool,
-        hosts: Collection[str],
-        origins: Collection[str] = (),
-        setting: str = Access.setting,
-    ) -> None:
-        self._names = {_name(host) for host in hosts}
-        self._origins, self._setting = origins, setting
+    def __init__(self, on_loopback: bool, access: Access) -> None:
+        self._names = {_name(host) for host in access.hosts}
+        self._origins, self._setting = access.origins, access.setting
+        self.adds_cors = access.adds_cors and bool(access.origins)
+        self._advice = "; --allow-origin admits one" * access.adds_cors
         self._checks_host = (on_loopback or bool(self._names)) and "*" not in self._names
         self._last_good_host = b""
 
-    def check(self, headers: Headers) -> None:
+    def check(self, headers: Headers) -> bytes:
+        """Returns the Origin if it is one of the allowed foreign ones, and otherwise nothing."""
         host = origin = b""
         for name, value in headers:
             if name == b"host":
@@ -46,9 +45,15 @@ class HostGuard:
             self._last_good_host = host
         if origin and origin.partition(b"://")[2].lower() != host.lower():
             shown = origin.decode("latin-1")[:200]
-            is_admitted = "*" in self._origins or shown in self._origins
-            if not is_admitted and _name(shown.partition("://")[2]) not in self._names:
-                raise Forbidden(f"pages from {shown!r} may not call this server")
+            if shown in self._origins:
+                return origin
+            # Behind a proxy, the server's own pages come from one of its other names.
+            if _name(shown.partition("://")[2]) in self._names:
+                return b""
+            if "*" in self._origins:
+                return origin
+            raise Forbidden(f"pages from {shown!r} may not call this server{self._advice}")
+        return b""
 
     def _allows(self, name: str) -> bool:
         if name in self._names or name == "localhost" or name.endswith(".localhost"):

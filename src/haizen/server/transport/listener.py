@@ -6,7 +6,7 @@ import functools
 import ipaddress
 import socket
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from haizen.core.errors import SetupError
@@ -60,7 +60,7 @@ class Listener:
             on_loopback = ipaddress.ip_address(address).is_loopback
             own_name = [where.host] if on_loopback and where.host not in (address, "localhost") else []
             if access:
-                guard = HostGuard(on_loopback, [*access.hosts, *own_name], access.origins, access.setting)
+                guard = HostGuard(on_loopback, replace(access, hosts=[*access.hosts, *own_name]))
         profile, watching = Profile(routes, guard, admission), None if is_private else observer()
         handler = Observed(profile, watching) if watching else profile
         self._settings = ConnectionSettings(handler, "https" if where.tls else "http", is_private)

@@ -9,6 +9,7 @@ from starlette.routing import compile_path
 from haizen.core.errors import HaizenError, MethodNotAllowed, NotFound, SetupError
 from haizen.core.messages import Result, error_result
 from haizen.server.state.keys import Need
+from haizen.server.transport import cors
 from haizen.server.transport.admission import Admission
 from haizen.server.transport.host_guard import HostGuard
 from haizen.server.transport.http.connection import Handler
@@ -32,6 +33,7 @@ class Profile:
         self, routes: Iterable[Route], guard: HostGuard | None, admission: Admission | None = None
     ) -> None:
         self._guard, self._admission = guard, admission
+        self._adds_cors = bool(guard and guard.adds_cors)
         self._fixed: dict[str, dict[str, Route]] = {}
         self._patterns: dict[re.Pattern[str], dict[str, Route]] = {}
         claimed = set()
@@ -48,10 +50,16 @@ class Profile:
     async def __call__(self, exchange: Exchange) -> None:
         route = None
         try:
-            if self._guard:
-                self._guard.check(exchange.headers)
+            origin = self._guard.check(exchange.headers) if self._guard else b""
+            if self._adds_cors:
+                exchange.cors = cors.reply_headers(origin)
+                if origin and (answer := cors.preflight(exchange)):
+                    exchange.reply(answer)
+                    return
             route = self._find(exchange)
             exchange.route = route.path
+            if origin and self._adds_cors:
+                cors.check_that_a_page_may_call(route.need)
             if self._admission and self._admission.keys.must_show_one(route.need):
                 await self._admission.admit(exchange, route.need)
         except HaizenError as error:

@@ -16,6 +16,7 @@ from haizen.server.transport.http.reply_head import reply_head
 _PAUSE_AT_BYTES = 512 * 1024
 _SMALL_BYTES = 4096
 _WITHOUT_A_BODY = (204, 304)
+_CORS_NAMES = (b"access-control-allow-origin", b"access-control-allow-credentials")
 
 
 class Wire(Protocol):
@@ -76,6 +77,7 @@ class Exchange:
         self._arrival: asyncio.Future[None] | None = None
 
         self.request_id = b""  # If it is set, the reply carries it in a header.
+        self.cors: Headers | None = None  # These replace any CORS headers that a handler sets.
         self.status = 0  # It is 0 until the reply starts.
         self.backlog = 0  # The most bytes of a streamed reply that may be buffered outside the connection.
         self.closes = False  # Whether the connection closes after this exchange.
@@ -178,6 +180,8 @@ class Exchange:
     def _head(self, status: int, headers: Headers, size: int | None) -> bytes:
         if self.request_id:
             headers = [*(pair for pair in headers if pair[0] != REQUEST_ID), (REQUEST_ID, self.request_id)]
+        if self.cors:
+            headers = [*(pair for pair in headers if pair[0].lower() not in _CORS_NAMES), *self.cors]
         self.closes = self.closes or not self.is_whole
         head = reply_head(status, headers, size, self.closes, self.version != "1.0")
         self.status = status
