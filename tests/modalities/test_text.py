@@ -103,7 +103,7 @@ def test_the_part_of_a_long_text_that_is_read_gives_the_tokens_of_the_whole(tmp_
     texts = [text(length, letters) for length in (900, 2100, 9000) for letters in ("aab c中ΣΣ,", "aab", "a")]
     for each in texts + [" " * blanks + text(9000) for blanks in (960, 990, 1990, 20_000)]:
         whole, said = implementation.encode(each), {}
-        assert encoder.encode(each, said)["input_ids"].tolist() == [whole.ids]
+        assert encoder.encode(each, {}, said)["input_ids"].tolist() == [whole.ids]
         assert bool(said) == bool(whole.overflowing)
 
 

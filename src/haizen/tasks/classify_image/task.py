@@ -10,7 +10,7 @@ from haizen.modalities.image.decode import ImageData
 from haizen.tasks.base import Prepared, Task
 from haizen.tasks.classify_image.config import ClassifyImageConfig
 from haizen.tasks.common.classes.classifier import Classifier
-from haizen.tasks.common.classes.config import RANKED
+from haizen.tasks.common.classes.config import CLASSIFIED
 from haizen.tasks.common.features import Features, of_pixels
 from haizen.tasks.common.images.config import PIXELS_INPUT
 from haizen.tasks.common.images.image_fit import fit_image
@@ -19,7 +19,7 @@ from haizen.tasks.compiling import TaskCompiler
 
 class ClassifyImage(Classifier, Task[ClassifyImageConfig]):
     config_type = ClassifyImageConfig
-    signature = Signature("classify", "image", "classes", schema=RANKED)
+    signature = Signature("classify", "image", "classes", schema=CLASSIFIED)
     is_slow_to_prepare = True
 
     def __init__(self, config: ClassifyImageConfig, graph: Signature, folder: Path) -> None:

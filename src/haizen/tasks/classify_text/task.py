@@ -9,7 +9,7 @@ from haizen.core.tensors import Tensors
 from haizen.tasks.base import Prepared, Task
 from haizen.tasks.classify_text.config import ClassifyTextConfig
 from haizen.tasks.common.classes.classifier import Classifier
-from haizen.tasks.common.classes.config import RANKED
+from haizen.tasks.common.classes.config import CLASSIFIED
 from haizen.tasks.common.features import Features, of_tokens
 from haizen.tasks.common.text.encoder import TextEncoder
 from haizen.tasks.compiling import TaskCompiler
@@ -17,7 +17,7 @@ from haizen.tasks.compiling import TaskCompiler
 
 class ClassifyText(Classifier, Task[ClassifyTextConfig]):
     config_type = ClassifyTextConfig
-    signature = Signature("classify", "text", "classes", schema=RANKED)
+    signature = Signature("classify", "text", "classes", schema=CLASSIFIED)
 
     def __init__(self, config: ClassifyTextConfig, graph: Signature, folder: Path) -> None:
         Task.__init__(self, config, graph, folder)
@@ -32,7 +32,7 @@ class ClassifyText(Classifier, Task[ClassifyTextConfig]):
         return ClassifyTextCompiler()
 
     def prepare(self, instance: str, parameters: Mapping[str, Any], notices: dict[str, str]) -> Prepared:
-        feeds = self._encoder.encode(instance, notices)
+        feeds = self._encoder.encode(instance, parameters, notices)
         return Prepared(feeds, tokens=feeds["input_ids"].size)
 
     def input_features(self, feeds: Tensors) -> Features:

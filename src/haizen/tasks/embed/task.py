@@ -47,7 +47,7 @@ class Embed(Task[EmbedConfig]):
         return EmbedCompiler()
 
     def prepare(self, instance: str, parameters: Mapping[str, Any], notices: dict[str, str]) -> Prepared:
-        feeds = self._encoder.encode(instance, notices)
+        feeds = self._encoder.encode(instance, parameters, notices)
         return Prepared(feeds, tokens=feeds["input_ids"].size)
 
     def input_features(self, feeds: Tensors) -> Features:

@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from haizen.core.errors import ModelError
+from haizen.core.errors import BadInput, ModelError
 from haizen.core.predictor import Signature
 from haizen.core.tensors import Array, Tensors
-from haizen.tasks.common.classes.config import DEFAULT_TOP_K, Classes, scores_output
+from haizen.tasks.common.classes.config import ACTIVATIONS, DEFAULT_TOP_K, Activation, Classes, scores_output
 from haizen.tasks.common.features import Features, of_scores
-from haizen.tasks.common.parameters import top_k
+from haizen.tasks.common.parameters import one_of, top_k
 
-_SCORE_TOLERANCE = 0.05
+SCORE_TOLERANCE = 0.05
 
 
 class Classifier:
@@ -22,13 +22,12 @@ class Classifier:
     def __init__(self, classes: Classes, graph: Signature) -> None:
         self._labels = classes.labels
         self._activation = classes.activation
+        self._graph_gives = classes.graph_gives
         self._output = scores_output([spec.name for spec in graph.outputs])
         # If the classes are not exclusive, each score is an answer, so comparing only the best would prove
         # little.
         self._is_exclusive = classes.activation == "softmax" or classes.graph_gives == "distribution"
-        self.agreement = (
-            "same top-1 class" if self._is_exclusive else f"every score within {_SCORE_TOLERANCE}"
-        )
+        self.agreement = "same top-1 class" if self._is_exclusive else f"every score within {SCORE_TOLERANCE}"
 
     def read(self, feeds: Tensors, outputs: Tensors) -> Tensors:
         logits = outputs[self._output].reshape(-1)
@@ -43,7 +42,8 @@ class Classifier:
             raise ModelError("the model's scores for this input are not finite numbers")
         count = min(top_k(parameters, DEFAULT_TOP_K), len(logits))
         best = logits.argpartition(-count)[-count:]
-        ranked = sorted(zip(self._scores(logits)[best].tolist(), best.tolist(), strict=True), key=_best_first)
+        scores = activated(logits, self._activation_for(parameters))
+        ranked = sorted(zip(scores[best].tolist(), best.tolist(), strict=True), key=_best_first)
         return [
             {"label": self._labels[index] if self._labels else str(index), "index": index, "score": score}
             for score, index in ranked
@@ -55,19 +55,33 @@ class Classifier:
             return False
         if self._is_exclusive:
             return bool(logits.argmax() == expected.argmax())
-        return bool(np.abs(self._scores(logits) - self._scores(expected)).max() <= _SCORE_TOLERANCE)
+        errors = activated(logits, self._activation) - activated(expected, self._activation)
+        return bool(np.abs(errors).max() <= SCORE_TOLERANCE)
 
     def prediction_features(self, numbers: Tensors) -> Features:
         return of_scores(numbers["logits"])
 
-    def _scores(self, logits: Array) -> Array:
-        scores: Array = logits.astype(np.float64, copy=False)
-        if self._activation == "softmax":
-            scores = np.exp(scores - scores.max())
-            scores /= scores.sum()
-        elif self._activation == "sigmoid":
-            scores = np.exp(-np.logaddexp(0, -scores))
-        return scores
+    def _activation_for(self, parameters: Mapping[str, Any]) -> Activation:
+        asked = one_of(parameters, "function_to_apply", ACTIVATIONS)
+        if asked is None or (asked, self._graph_gives) == ("softmax", "distribution"):
+            return self._activation
+        if self._graph_gives in ("distribution", "scores"):
+            raise BadInput(
+                f"function_to_apply cannot be {asked}: the graph ends in an activation of its own, "
+                "so its logits are not known"
+            )
+        return asked
+
+
+def activated(logits: Array, activation: Activation) -> Array:
+    """Returns the scores in float64. A softmax is over the last axis."""
+    scores: Array = logits.astype(np.float64, copy=False)
+    if activation == "softmax":
+        scores = np.exp(scores - scores.max(axis=-1, keepdims=True))
+        scores /= scores.sum(axis=-1, keepdims=True)
+    elif activation == "sigmoid":
+        scores = np.exp(-np.logaddexp(0, -scores))
+    return scores
 
 
 def _best_first(scored: tuple[float, int]) -> tuple[float, int]:

@@ -1,6 +1,7 @@
 """A classifier's classes, and how its answer looks to clients."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Literal
 
 from msgspec import Struct
@@ -18,6 +19,7 @@ from haizen.core.task_schema import (
 from haizen.core.tensors import TensorSpec
 
 Activation = Literal["softmax", "sigmoid", "none"]
+ACTIVATIONS: tuple[Activation, ...] = ("softmax", "sigmoid", "none")
 DEFAULT_TOP_K = 5
 
 
@@ -41,6 +43,13 @@ RANKED = TaskSchema(
         ),
     ),
 )
+_FUNCTION_TO_APPLY = RequestParameter(
+    "function_to_apply",
+    "What turns the logits into scores, in place of the model's own choice",
+    STRING | {"enum": list(ACTIVATIONS)},
+)
+# The schema of a task that uses `Classifier`.
+CLASSIFIED = replace(RANKED, parameters=(*RANKED.parameters, _FUNCTION_TO_APPLY))
 
 
 def scores_output(names: Sequence[str]) -> str:

@@ -12,3 +12,5 @@ class TextSettings(Struct, frozen=True):
     pad_id: int = 0
     prefix: str = ""
     lowercase: bool = False
+    # If false, the model's library gives it no token types, so the second text of a pair has type 0 too.
+    has_token_types: bool = True
