@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from haizen.core.model_spec import ModelSpec
+
 
 @dataclass(frozen=True)
 class ModelFiles:
@@ -14,6 +16,8 @@ class ModelFiles:
     names: tuple[str, ...]
     is_folder: bool
     fetch: Callable[[str], None] = lambda name: None
+    # What the user says of the files, such as their task. The compiler sets it, for importers and tasks.
+    spec: ModelSpec = ModelSpec()  # noqa: RUF009 (frozen)
 
     def path(self, name: str) -> Path:
         self.fetch(name)

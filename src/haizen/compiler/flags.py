@@ -11,16 +11,21 @@ from haizen.tasks.detect.settings import read_detection
 NO_FAST_DECODING = "--exact-decoding applies only to an image classifier or a detector, and this is neither"
 # Any of these makes a bundle's task be fitted again.
 TASK_SETTINGS = ("detection", "pixel_range", "max_megapixels")
+EMBEDDING_SETTINGS = ("pooling", "normalize")
 
 
 def with_the_implied_task(order: CompileOrder) -> CompileOrder:
-    """Sets the task that --detection implies, and inlines that flag's file.
+    """Sets the task that --detection, --pooling or --normalize implies, and inlines the first's file.
 
     The file is read only once, so that the cache key describes what is really compiled.
     """
     spec = order.spec
     if spec.task is not None:
         TASKS.reference(spec.task)  # This raises if the task is not installed.
+    if given := spec.given(EMBEDDING_SETTINGS):
+        if spec.task not in (None, "embed"):
+            raise SetupError(f"--{next(iter(given))} is a setting of --task embed, not of {spec.task}")
+        spec = (order := order.changed(task="embed")).spec
     if spec.detection is None:
         return order
     if spec.task not in (None, "detect"):

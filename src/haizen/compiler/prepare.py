@@ -16,6 +16,7 @@ from haizen.compiler.cache import plan_for_here
 from haizen.compiler.checking.samples import sample_files
 from haizen.compiler.compilation import Compilation
 from haizen.compiler.flags import (
+    EMBEDDING_SETTINGS,
     NO_FAST_DECODING,
     TASK_SETTINGS,
     may_classify_images,
@@ -81,6 +82,7 @@ def _compiled(order: CompileOrder, is_for_tensors: bool) -> tuple[Path, Manifest
     samples = sample_files(spec.samples) if spec.samples else []
     shapes: Sequence[Shapes] = read_input_shapes(spec.input_shapes)
     files, is_as_for_neo = _files_of(order)
+    files = replace(files, spec=spec)
     shapes = shapes or (neo.shapes_in(files) if is_as_for_neo else [])
     if _is_mxnet(files):
         shapes = neo.without_training_labels(shapes)
@@ -99,6 +101,7 @@ def _compiled(order: CompileOrder, is_for_tensors: bool) -> tuple[Path, Manifest
             return unpacked, stored_rows(order, files.source, stored), False
         has_a_new_task = bool(preprocessing) or spec.task not in (None, task.task_name)
         is_changed = has_a_new_task or spec.given(("samples", "input_shapes", "batch_sizes", *TASK_SETTINGS))
+        is_changed = is_changed or spec.given(EMBEDDING_SETTINGS)
         if order.target.lower() in ("", stored.target) and not is_changed:
             return _as_it_is(unpacked, stored, spec, files.source)
         if preprocessing and task.input_shape:  # The bundle keeps its input size and its decoder.

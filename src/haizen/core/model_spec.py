@@ -18,6 +18,7 @@ from haizen.core.settings import (
     START_SECONDS,
     AgreeOn,
     Limits,
+    Pooling,
     Scaling,
 )
 
@@ -25,6 +26,9 @@ Count = Annotated[int, Meta(ge=1, le=1024)]
 Seconds = Annotated[float, Meta(gt=0, le=1e6)]
 Text = Annotated[str, Meta(pattern=r"^[^\x00]*$")]
 UrlPath = Annotated[str, Meta(pattern=r"^/[!-~]*$")]
+
+# `tasks.base` gives this its type. It is declared here so that the front can check a name.
+INSTALLED_TASKS = Registry[Any]("tasks")
 
 COMPILING = "compiling"
 PROGRAM = "your own HTTP program, or a Custom Prediction Routine"
@@ -76,7 +80,14 @@ class ModelSpec(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_un
     refresh: Annotated[bool, setting("look for a newer version of a remote source", COMPILING)] = False
     task: Annotated[
         Text | None,
-        _compiling("the task of a graph whose files name none, such as image-to-image or detect", "NAME"),
+        _compiling("the task, if the files name none or another, such as embed, rerank or detect", "NAME"),
+    ] = None
+    pooling: Annotated[
+        Pooling | None, _compiling("how embed makes one vector of the tokens', if the files do not say")
+    ] = None
+    normalize: Annotated[
+        bool | None,
+        _compiling("scale embed's vectors to a length of 1", default_text="as the model's modules say"),
     ] = None
     pixel_range: Annotated[
         tuple[float, float] | None,
@@ -215,7 +226,7 @@ class ModelSpec(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_un
             raise BadInput(f"{name} needs a source")
         if self.task:
             try:
-                Registry[object]("tasks").reference(self.task)
+                INSTALLED_TASKS.reference(self.task)
             except SetupError as error:
                 raise BadInput(f"the task {error}").at_key("task") from None
         return CompileOrder(name, self.alone().changed(command=self.command_words))

@@ -7,7 +7,7 @@ from typing import Any, Literal, Protocol
 from haizen.core.columns import Column
 from haizen.core.model_spec import Autotune
 from haizen.core.registry import Registry
-from haizen.core.task_schema import TaskSchema
+from haizen.core.task_schema import ModelFacts, TaskSchema
 from haizen.core.tensors import TensorSpec
 
 DEFAULT_SIGNATURE = "serving_default"
@@ -81,6 +81,7 @@ class Description:
     reports: tuple[Report, ...] = ()  # The reports and `build` may change while the predictor serves.
     # Lines for the log. The front logs each line once, however many workers send it.
     news: tuple[str, ...] = ()
+    facts: ModelFacts = field(default_factory=ModelFacts)
 
 
 @dataclass(frozen=True, slots=True)

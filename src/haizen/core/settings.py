@@ -23,6 +23,7 @@ STREAM_BUFFER_BYTES = 1 * MB
 # A client that moves fewer bytes a second is slow, and is dropped if it holds what another needs.
 SLOW_CLIENT_BYTES = 100_000
 DEFAULT_MIN_AGREEMENT = 0.97
+Pooling = Literal["mean", "cls", "max", "last", "mean_sqrt", "weighted_mean"]
 AgreeOn = Literal["top-1", "cosine", "numbers"]
 NAMED_PREPROCESSING = ("imagenet", "0-1", "0-255")
 MODEL_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,99}")

@@ -49,6 +49,17 @@ class TaskSchema:
     instance: Schema = field(default_factory=dict)
 
 
+@dataclass(frozen=True)
+class ModelFacts:
+    """What some APIs report of a model, or need in order to translate a request."""
+
+    max_tokens: int | None = None  # How many tokens of a text the model reads at once.
+    labels: tuple[str, ...] = ()
+    pooling: tuple[str, ...] = ()  # An embedding joins the results of these.
+    prompts: tuple[str, ...] = ()  # The values that `prompt_name` may have.
+    dimensions: int | None = None  # The length of an embedding, unless a request shortens it.
+
+
 def strings(name: str, rank: int = 1) -> TensorSpec:
     return TensorSpec(name, "object", (None,) * rank, holds_bytes=True)
 

@@ -55,6 +55,8 @@ _ENGINES = (
 # These settings are refused for an archive, because it is compiled in the container, which lacks them.
 _ONLY_FOR_A_BUNDLE = (
     "task",
+    "pooling",
+    "normalize",
     "pixel_range",
     "max_megapixels",
     "detection",

@@ -7,8 +7,10 @@ from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import msgspec
 
+from haizen.core.model_spec import INSTALLED_TASKS
 from haizen.core.predictor import Signature
 from haizen.core.registry import Registry
+from haizen.core.task_schema import ModelFacts
 from haizen.core.tensors import Tensors
 from haizen.tasks.common.features import Features, of_tensors
 from haizen.tasks.comparator import Comparator
@@ -33,6 +35,7 @@ class Task(ABC, Generic[Config]):
     signature: Signature  # Its `schema` is all that protocols, OpenAPI and pipelines know of the task.
     agreement: str  # A few words for the report that describe what `agrees` tests.
     comparator = Comparator()
+    facts = ModelFacts()  # A task sets those that it has in its constructor.
     # Each input's filler, if the second axis is a sequence that may be padded. `read` must cut the padding.
     padding: Mapping[str, int] | None = None
     # Whether `prepare` may give several rows along the first axis, each of which is a whole input for the
@@ -78,7 +81,7 @@ class Task(ABC, Generic[Config]):
         return of_tensors(numbers, self.graph.outputs, with_the_largest=True)
 
 
-TASKS = Registry[type[Task[Any]]]("tasks")
+TASKS: Registry[type[Task[Any]]] = INSTALLED_TASKS
 
 
 def create_task(config: TaskConfig, graph: Signature, folder: Path) -> Task[Any]:

@@ -62,6 +62,14 @@ class TaskCompiler(Generic[Config]):
         """
         return None
 
+    def recognise_as_named(self, files: ModelFiles, graph: "onnx.GraphProto | None") -> Config | None:
+        """Is called in place of `recognise` when --task names this task, and no other task is then asked.
+
+        It may take a model that `recognise` leaves to another task, and may read the flags in `files.spec`.
+        Raises UnknownTask with the reason if the model cannot do the task.
+        """
+        return self.recognise(files, graph)
+
     def library(self, config: Config, files: ModelFiles, loaded: Loaded) -> Callable[[], Library] | None:
         """Returns a function that loads the model's own library, against which the task is then checked."""
         return None

@@ -88,7 +88,7 @@ class BundlePredictor:
         signatures = tuple(build.task.signature for build in self._builds)
         report = Report(agreement=manifest.agreement, plan=plan)
         self.description = Description(
-            signatures, chosen.layout.max_batch, chosen.build.name, reports=(report,)
+            signatures, chosen.layout.max_batch, chosen.build.name, reports=(report,), facts=task.facts
         )
         self._modes = (True,) if is_always_alone else (True, False)
         if not is_lazy:

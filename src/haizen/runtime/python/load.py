@@ -12,6 +12,7 @@ from haizen.core import strict
 from haizen.core.errors import BadInput
 from haizen.core.model_spec import CompileOrder, ModelSpec
 from haizen.core.predictor import PREDICTORS, Call, Launch, Predictor, Signature
+from haizen.core.settings import Pooling
 from haizen.host import child
 from haizen.host.quiet import disable_telemetry
 from haizen.modalities.conversions import convert
@@ -96,6 +97,8 @@ def load(
     batch_sizes: Sequence[int] = (),
     input_shapes: Mapping[str, Sequence[int]] | Sequence[Mapping[str, Sequence[int]]] | None = None,
     task: str | None = None,
+    pooling: Pooling | None = None,
+    normalize: bool | None = None,
     detection: str | os.PathLike[str] | Mapping[str, Any] | None = None,
     pixel_range: tuple[float, float] | None = None,
     preprocess: str | os.PathLike[str] | None = None,
@@ -113,6 +116,8 @@ def load(
         batch_sizes=tuple(batch_sizes),
         input_shapes=None if input_shapes is None else json.dumps(input_shapes),
         task=task,
+        pooling=pooling,
+        normalize=normalize,
         detection=None if detection is None else os.fspath(detection),
         pixel_range=pixel_range,
         preprocess=None if preprocess is None else os.fspath(preprocess),

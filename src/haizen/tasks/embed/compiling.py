@@ -2,16 +2,20 @@
 
 import functools
 from collections.abc import Callable
+from typing import get_args
 
 import onnx
+from msgspec.structs import replace
 
 from haizen.artifacts.files import ModelFiles
+from haizen.core.model_spec import ModelSpec
+from haizen.core.settings import Pooling
 from haizen.tasks.common.text.compiling import TextCompiler
 from haizen.tasks.common.text.config import TextSettings
 from haizen.tasks.common.text.library import LOCAL_ONLY, text_library
 from haizen.tasks.common.text.text_config import refuse_a_cross_encoder, text_settings
-from haizen.tasks.compiling import Loaded
-from haizen.tasks.config_files import UnknownTask, is_installed
+from haizen.tasks.compiling import Loaded, SavedGraph
+from haizen.tasks.config_files import UnknownTask, is_installed, read_config
 from haizen.tasks.embed.config import EmbedConfig
 from haizen.tasks.embed.recognition import embedding_config, token_width
 from haizen.tasks.library import Library
@@ -29,12 +33,40 @@ class EmbedCompiler(TextCompiler[EmbedConfig]):
             _check_token_vectors(graph.output[0], token_width(files))
         return config
 
+    def recognise_as_named(self, files: ModelFiles, graph: onnx.GraphProto | None) -> EmbedConfig | None:
+        if config := self.recognise(files, graph):
+            return _with_the_flags(config, files.spec)
+        if not files.spec.pooling:
+            raise UnknownTask(
+                "no modules.json says how its tokens' vectors become one. Its model card should: give "
+                f"--pooling {'|'.join(get_args(Pooling))}, and --normalize if its vectors have a length of 1"
+            )
+        if graph is not None:
+            model = read_config(files, "config.json")
+            _check_token_vectors(graph.output[0], model.get("hidden_size") or model.get("dim"))
+        return EmbedConfig(text_settings(files), (files.spec.pooling,), bool(files.spec.normalize))
+
     def library(self, config: EmbedConfig, files: ModelFiles, loaded: Loaded) -> Callable[[], Library] | None:
         return None if loaded.tokenizer is None else functools.partial(_library, config.text, files, loaded)
 
+    def fitted(
+        self, known: EmbedConfig | None, graph: SavedGraph, spec: ModelSpec
+    ) -> tuple[EmbedConfig, list[str]]:
+        config, notes = super().fitted(known, graph, spec)
+        return _with_the_flags(config, spec), notes
+
+
+def _with_the_flags(config: EmbedConfig, spec: ModelSpec) -> EmbedConfig:
+    if spec.pooling and config.pooling != (spec.pooling,):
+        raise UnknownTask(
+            f"its own pooling is {' and '.join(config.pooling)}, and --pooling is {spec.pooling}"
+        )
+    return config if spec.normalize is None else replace(config, normalize=spec.normalize)
+
 
 def _library(text: TextSettings, files: ModelFiles, loaded: Loaded) -> Library:
-    if loaded.model is None or not is_installed("sentence_transformers"):
+    is_as_its_modules_say = "modules.json" in files.names and files.spec.normalize is None
+    if loaded.model is None or not is_as_its_modules_say or not is_installed("sentence_transformers"):
         return text_library(text, loaded.tokenizer)
     import sentence_transformers
 
@@ -50,8 +82,9 @@ def _check_token_vectors(output: onnx.ValueInfoProto, width: int | None) -> None
     An export with a head, such as a masked language model's, also gives a row for each token, and would be
     pooled by mistake.
     """
-    declared = [axis.dim_value for axis in output.type.tensor_type.shape.dim][-1:]
-    if output.name == "logits" or (width and declared not in ([], [0], [width])):
+    declared = [axis.dim_value for axis in output.type.tensor_type.shape.dim]
+    is_shaped_otherwise = declared and (len(declared) != 3 or (width and declared[-1] not in (0, width)))
+    if output.name.endswith("logits") or is_shaped_otherwise:
         raise UnknownTask(
             f"its first output, {output.name!r}, is not the tokens' vectors that its pooling takes"
         )

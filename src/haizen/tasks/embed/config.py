@@ -1,11 +1,8 @@
 """An embedding's settings."""
 
-from typing import Literal
-
+from haizen.core.settings import Pooling
 from haizen.tasks.common.text.config import TextSettings
 from haizen.tasks.config import TaskConfig
-
-Pooling = Literal["mean", "cls", "max", "last", "mean_sqrt"]
 
 
 class EmbedConfig(TaskConfig, frozen=True, tag="embed"):

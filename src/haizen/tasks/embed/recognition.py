@@ -3,19 +3,20 @@
 from typing import Any
 
 from haizen.artifacts.files import ModelFiles
+from haizen.core.settings import Pooling
 from haizen.tasks.common.text.config import TextSettings
 from haizen.tasks.common.text.text_config import SENTENCE_MODEL_FILE, encoder_file
 from haizen.tasks.config_files import UnknownTask, check_keys, read_config
-from haizen.tasks.embed.config import EmbedConfig, Pooling
+from haizen.tasks.embed.config import EmbedConfig
 
 # The poolings are in the order in which sentence-transformers joins them. Each has its older flag, its newer
 # name, and haizen's name.
-_POOLINGS: tuple[tuple[str, str, Pooling | None], ...] = (
+_POOLINGS: tuple[tuple[str, str, Pooling], ...] = (
     ("cls_token", "cls", "cls"),
     ("max_tokens", "max", "max"),
     ("mean_tokens", "mean", "mean"),
     ("mean_sqrt_len_tokens", "mean_sqrt_len_tokens", "mean_sqrt"),
-    ("weightedmean_tokens", "weightedmean", None),
+    ("weightedmean_tokens", "weightedmean", "weighted_mean"),
     ("lasttoken", "lasttoken", "last"),
 )
 
@@ -92,7 +93,7 @@ def _poolings(config: dict[str, Any]) -> tuple[Pooling, ...]:
         name for flag, name, _ in _POOLINGS if config.get(f"pooling_mode_{flag}")
     ]
     names = [named] if isinstance(named, str) else named
-    ours = {name: pooling for _, name, pooling in _POOLINGS if pooling}
+    ours = {name: pooling for _, name, pooling in _POOLINGS}
     if not names or set(names) - ours.keys():
         raise UnknownTask(f"its pooling ({', '.join(names) or 'none'}) is not supported")
     return tuple(ours[name] for name in names)

@@ -8,13 +8,14 @@ import numpy as np
 
 from haizen.core.errors import ModelError
 from haizen.core.predictor import Signature
-from haizen.core.task_schema import VECTOR, TaskSchema
+from haizen.core.settings import Pooling
+from haizen.core.task_schema import VECTOR, ModelFacts, TaskSchema
 from haizen.core.tensors import Array, Tensors, TensorSpec
 from haizen.tasks.base import Prepared, Task
 from haizen.tasks.common.features import Features, of_tokens
 from haizen.tasks.common.text.encoder import TextEncoder
 from haizen.tasks.compiling import TaskCompiler
-from haizen.tasks.embed.config import EmbedConfig, Pooling
+from haizen.tasks.embed.config import EmbedConfig
 from haizen.tasks.tensors.task import MIN_COSINE
 
 _POOLINGS: dict[Pooling, Callable[[Array], Array]] = {
@@ -23,6 +24,7 @@ _POOLINGS: dict[Pooling, Callable[[Array], Array]] = {
     "mean": lambda tokens: tokens.mean(axis=0),
     "mean_sqrt": lambda tokens: tokens.sum(axis=0) / len(tokens) ** 0.5,
     "last": lambda tokens: tokens[-1],
+    "weighted_mean": lambda tokens: np.average(tokens, 0, np.arange(1, len(tokens) + 1, dtype=np.float32)),
 }
 
 
@@ -39,6 +41,7 @@ class Embed(Task[EmbedConfig]):
         self._encoder = TextEncoder(config.text, graph, folder)
         self._output = graph.outputs[0].name
         self.padding = self._encoder.padding
+        self.facts = ModelFacts(config.text.max_tokens, pooling=config.pooling)
 
     @staticmethod
     def compiler() -> TaskCompiler[Any]:
