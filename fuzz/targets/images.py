@@ -1,6 +1,6 @@
 """Image files: our own reading of a JPEG's header, and the way through Pillow."""
 
-from pictures import picture, saved, turned
+from pictures import heic, picture, saved, turned
 from readers import Reader
 
 from haizen.modalities.image.decode import ImageFile
@@ -23,5 +23,6 @@ _FILES = [
     saved(_SMALL.convert("CMYK")),
     saved(_SMALL.convert("L").convert("I;16"), "PNG"),
     saved(_SMALL, progressive=True),
+    *map(heic, ("plain", "tiled-turned", "transparent")),
 ]
 READERS = [Reader("image", read, _FILES)]

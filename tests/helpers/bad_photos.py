@@ -4,7 +4,7 @@ import base64
 import json
 import struct
 
-from pictures import JPEG_QUIRKS, picture, png, saved
+from pictures import JPEG_QUIRKS, heic, picture, png, saved
 
 JPEG = saved(picture())
 
@@ -12,6 +12,13 @@ JPEG = saved(picture())
 def jpeg_declaring(width, height):
     at = JPEG.index(b"\xff\xc0") + 5
     return JPEG[:at] + struct.pack(">HH", height, width) + JPEG[at + 4 :]
+
+
+def heic_declaring(width, height, find):
+    """The grid's size comes first in the file, and its tiles' size last."""
+    data = heic("tiled-turned")
+    at = find(data, b"ispe") + 8
+    return data[:at] + struct.pack(">II", width, height) + data[at + 8 :]
 
 
 def halved(data):
@@ -28,7 +35,12 @@ BAD_BODIES = {
     "a file's name": (b"cat.jpg", 415, "starts with 'cat.jpg'"),
     "a pdf": (b"%PDF-1.7\n", 415, "not an image"),
     "postscript": (b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 9 9\n", 415, "not an image"),
-    "heic": (b"\0\0\0\x18ftypheic\0\0\0\0mif1heic", 415, "HEIC"),
+    "a heic's first bytes": (b"\0\0\0\x18ftypheic\0\0\0\0mif1heic", 400, "HEIC is truncated"),
+    "another heif": (b"\0\0\0\x18ftypmif1\0\0\0\0mif1j2ki", 415, "neither HEIC nor"),
+    "truncated heic": (halved(heic("tiled-turned")), 400, "HEIC is truncated"),
+    "heic of 30000x30000": (heic_declaring(30000, 30000, bytes.index), 413, "30000x30000"),
+    "heic with tiles of 30000x30000": (heic_declaring(30000, 30000, bytes.rindex), 413, "30000x30000"),
+    "heic larger than its data": (heic_declaring(9000, 9000, bytes.index), 400, "HEIC is truncated"),
     "truncated jpeg": (halved(JPEG), 400, "truncated"),
     "truncated jpeg with an end marker": (halved(JPEG) + b"\xff\xd9", 400, "truncated"),
     "a jpeg's first bytes, then zeros": (JPEG[:20] + bytes(20_000_000), 400, "truncated"),

@@ -3,6 +3,7 @@
 import io
 import struct
 import zlib
+from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageOps
@@ -25,6 +26,11 @@ def saved(image, format="JPEG", **options):
     stream = io.BytesIO()
     image.save(stream, format, **({"quality": 95} if format in ("JPEG", "WEBP", "AVIF") else {}) | options)
     return stream.getvalue()
+
+
+def heic(name):
+    """A file in tests/files/heic, whose README says what each holds."""
+    return (Path(__file__).parents[1] / "files" / "heic" / f"{name}.heic").read_bytes()
 
 
 def turned(image, orientation, format="JPEG", **options):

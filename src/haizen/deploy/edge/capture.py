@@ -25,7 +25,7 @@ from haizen.server.jobs.batch.video import ONLY_A_VIDEO
 Frame = Callable[[], bytes]
 
 _PI_PROGRAMS = ("rpicam-vid", "libcamera-vid")
-_PHOTO = re.compile(r"[^.].*\.(jpe?g|png|bmp|webp|gif|tiff?)", re.IGNORECASE)
+_PHOTO = re.compile(r"[^.].*\.(jpe?g|png|bmp|webp|gif|tiff?|avif|hei[cf])", re.IGNORECASE)
 _LOOK_SECONDS = 0.1
 _SILENCE_SECONDS = 10.0
 _JPEG_QUALITY = 95

@@ -14,12 +14,12 @@ from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 from haizen.core.errors import BadInput, HaizenError, TooLarge, UnsupportedMedia, one_line
 from haizen.core.settings import MAX_IMAGE_PIXELS
 from haizen.core.tensors import Array
-from haizen.modalities.image import jpeg
+from haizen.modalities.image import heic, jpeg
 from haizen.serialization.text import preview
 
 # Pillow reads many more formats, but some through outside programs, so only these are allowed.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
-_ACCEPTED = "JPEG, PNG, GIF, BMP, TIFF, WebP or AVIF"
+_ACCEPTED = "JPEG, PNG, GIF, BMP, TIFF, WebP, AVIF or HEIC"
 _MAGIC = {
     "JPEG": rb"\xff\xd8",
     "PNG": rb"\x89PNG",
@@ -88,6 +88,11 @@ class ImageFile:
         except ValueError as error:
             raise UnsupportedMedia(f"cannot read this {self._image.mode} image: {one_line(error)}") from None
 
+    def in_its_own_mode(self) -> Image.Image:
+        """Returns a file's upright image as Pillow reads it, which may be grey, CMYK or transparent."""
+        self._load()
+        return ImageOps.exif_transpose(self._image)
+
     def upright(self) -> Image.Image:
         """Decodes the image at full size, and applies its EXIF orientation."""
         image = Image.fromarray(self.decode().rgb)
@@ -100,7 +105,8 @@ class ImageFile:
         try:
             image.load()
         except Exception as error:
-            raise BadInput(f"the {image.format} is truncated or corrupt: {one_line(error)}") from None
+            name = "HEIC" if image.format == "HEIF" else image.format
+            raise BadInput(f"the {name} is truncated or corrupt: {one_line(error)}") from None
 
 
 def _checked(size: tuple[int, int]) -> tuple[int, int]:
@@ -121,6 +127,10 @@ def _size_of_pixels(pixels: Array) -> tuple[int, int]:
 
 
 def _open(data: bytes) -> Image.Image:
+    if heic.is_heic(data):
+        for size in heic.declared_sizes(data):
+            _checked(size)
+        return heic.open_heic(data)
     try:
         return Image.open(io.BytesIO(data), formats=_FORMATS)
     except Image.DecompressionBombError:
@@ -141,8 +151,8 @@ def _unidentified(data: bytes) -> HaizenError:
     for name, magic in _MAGIC.items():
         if re.match(magic, data, re.DOTALL):
             return BadInput(f"the {name} is truncated or corrupt, or of a kind that cannot be read")
-    if data[4:11] in (b"ftyphei", b"ftypmif"):
-        return UnsupportedMedia(f"HEIC images are not supported; send {_ACCEPTED}")
+    if data[4:12] == b"ftypmif1":
+        return UnsupportedMedia(f"this HEIF image is neither HEIC nor readable as AVIF; send {_ACCEPTED}")
     return UnsupportedMedia(f"not an image: expected {_ACCEPTED}, but it starts with {preview(data)}")
 
 

@@ -1,10 +1,9 @@
 import abc
 import functools
-import io
 from typing import Any
 
 import torch
-from PIL import Image, ImageOps
+from PIL import Image
 from torchvision import transforms
 
 from haizen.compiler.autotune.decoder import decoder_check_for
@@ -95,7 +94,7 @@ class VisionHandler(BaseHandler, abc.ABC):
         if isinstance(self.image_processing, ForRgb):
             return self.image_processing(file.upright())
         # A subclass's own transform may be for a model of grey images, so it first gets the file's own mode.
-        stored = ImageOps.exif_transpose(Image.open(io.BytesIO(given)))
+        stored = file.in_its_own_mode()
         try:
             return self.image_processing(stored)
         except (RuntimeError, ValueError):
