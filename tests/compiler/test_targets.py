@@ -22,6 +22,7 @@ import haizen
 from haizen.artifacts.locate import locate
 from haizen.compiler.importers.detect import find_recipe
 from haizen.compiler.importers.labelled import with_labels
+from haizen.compiler.importers.labels import Labels
 from haizen.compiler.importers.mxnet_params import read_params
 from haizen.core.errors import HaizenError
 from haizen.core.targets import TARGETS, target_named
@@ -114,7 +115,7 @@ def test_mxnets_defaults_hold_where_a_file_is_silent(tmp_path):
 
     (tmp_path / "synset.txt").write_text("a\nb\nc\n")
     raw, scaled = (
-        with_labels(model, tmp_path / "synset.txt", [], each).task.image
+        with_labels(model, Labels.read(tmp_path / "synset.txt", "synset"), [], each).task.image
         for each in (None, read_preprocessing(None, (-1, 1)))
     )
     assert (raw.mean, raw.std) == ((0, 0, 0), (1, 1, 1))

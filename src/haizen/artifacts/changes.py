@@ -6,8 +6,8 @@ import os
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
-from haizen.artifacts.kinds import YAML_SUFFIXES, split_python_source
-from haizen.artifacts.relative import file_in, is_a_file_setting
+from haizen.artifacts.kinds import MODEL, YAML_SUFFIXES, kind_for, kind_of, split_python_source
+from haizen.artifacts.relative import file_in, is_a_file_setting, labels_beside
 from haizen.artifacts.step_files import paths_of_steps
 from haizen.core.model_spec import CompileOrder
 from haizen.host.files import cache_key, home_folder
@@ -18,8 +18,8 @@ MAX_FILES = 20_000
 _DEPTH_WITHOUT_CODE = 2
 LOGS = (".log", ".out", ".err", ".ipynb")  # An open notebook saves itself, as a log does.
 CODE_AND_WEIGHTS = (
-    ".py", "requirements.txt", ".haizen", ".onnx", ".pt", ".pt2", ".pth", ".safetensors", ".bin", ".pkl",
-    ".joblib", ".npy", ".npz", ".pb", ".h5", ".keras", ".tflite",
+    ".py", "requirements.txt", ".haizen", ".onnx", ".pt", ".pt2", ".pth", ".ckpt", ".safetensors", ".bin",
+    ".pkl", ".joblib", ".npy", ".npz", ".pb", ".h5", ".keras", ".tflite",
 )  # fmt: skip
 
 Marks = dict[Path, tuple[int, int]]
@@ -35,8 +35,9 @@ def model_marks(order: CompileOrder, of_every_file: bool = False) -> Marks:
 
     Logs and outputs may lie beside code, so there only code and weights count, unless `of_every_file`.
     """
-    settings = {"detection": order.spec.detection_text, "preprocess": order.spec.preprocess}
-    paths = [Path(each or "") for key, each in settings.items() if is_a_file_setting(key, each)]
+    settings = {key: getattr(order.spec, key) for key in ("detection", "preprocess", "labels")}
+    paths = [Path(each) for key, each in settings.items() if is_a_file_setting(key, each)]
+    paths += labels_beside(order.source) if kind_for(order) is MODEL else []
     found = marks_of_files(path.expanduser().absolute() for path in paths)
     for source in filter(None, (order.source, order.spec.artifacts)):
         python = split_python_source(source)
@@ -105,6 +106,7 @@ def _watched(source: str) -> Iterator[Path]:
     path = Path(file_in(source)).expanduser().absolute()
     if not path.is_dir():
         yield path
+        yield from labels_beside(source) if kind_of(source) is MODEL else ()
     yield from _files_of_steps(source)
     if path.suffix.lower() in YAML_SUFFIXES:
         python = str(path), ""  # Code beside a pipeline's YAML is watched as for a Python source.

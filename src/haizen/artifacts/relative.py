@@ -6,7 +6,7 @@ from typing import Any
 
 from haizen.artifacts.kinds import is_a_path, split_python_source
 from haizen.core.model_spec import PATH_KEYS, ModelSpec
-from haizen.core.settings import NAMED_PREPROCESSING
+from haizen.core.settings import LABEL_FILES, NAMED_PREPROCESSING
 
 
 def file_in(source: str) -> str:
@@ -19,6 +19,14 @@ def is_a_file_setting(key: str, given: str | None) -> bool:
     if not given or (key == "preprocess" and given in NAMED_PREPROCESSING):
         return False
     return is_a_path(given)
+
+
+def labels_beside(source: str) -> list[Path]:
+    """Returns the files of labels that lie beside a source that is one local file."""
+    path = Path(os.path.expanduser(source)).absolute()  # noqa: PTH111 (it never raises)
+    if not is_a_path(source) or path.suffix == ".haizen" or not os.path.isfile(path):  # noqa: PTH113
+        return []
+    return list(filter(os.path.isfile, map(path.with_name, LABEL_FILES)))
 
 
 def located(settings: dict[str, Any], base: Path, must_exist: bool = True) -> dict[str, Any]:

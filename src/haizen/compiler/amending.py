@@ -14,7 +14,9 @@ from haizen.tasks.base import compiler_of
 from haizen.tasks.config import TaskConfig
 
 
-def amended(folder: Path, manifest: Manifest, is_exact: bool) -> tuple[Path, Manifest]:
+def amended(
+    folder: Path, manifest: Manifest, is_exact: bool, labels: tuple[str, ...] = ()
+) -> tuple[Path, Manifest]:
     """Returns the bundle with its task updated.
 
     That is the same folder if nothing changes, and otherwise a copy in the cache.
@@ -22,6 +24,7 @@ def amended(folder: Path, manifest: Manifest, is_exact: bool) -> tuple[Path, Man
     task = manifest.model.task
     task = _with_its_answers(task, folder) if task.needs_the_references_answers else task
     task = task.with_exact_decoding() if is_exact else task
+    task = task.with_class_names(labels) if labels else task
     if task == manifest.model.task:
         return folder, manifest
     manifest = replace(manifest, model=replace(manifest.model, task=task))

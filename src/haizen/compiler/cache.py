@@ -16,6 +16,9 @@ from haizen.runtime.bundles import manifest as bundle
 from haizen.runtime.bundles.manifest import Machine, Manifest, Plan
 from haizen.tasks.base import TASKS
 
+# These settings name files whose contents are already in a build's key, so their paths are left out of it.
+_READ_ALREADY = ("samples", "input_shapes", "preprocess", "labels")
+
 
 def cached_bundle(kind: str, key: str, make: Callable[[Path], object]) -> tuple[Path, bool]:
     """Returns a bundle's folder, and whether it is new. Of several processes, only one calls `make`."""
@@ -38,10 +41,7 @@ def key_of_a_build(recipe: Recipe, spec: ModelSpec, shapes: Sequence[Shapes], sa
         shapes,
         *recipe.depends_on,
         *["quick"] * cpu.is_timing_quick(),
-        # These three settings name files whose contents are already in the key, so their paths are left out.
-        spec.changed(
-            samples=None, input_shapes=None, preprocess=None, keep_samples=spec.keep_samples is not False
-        ).given(BUNDLE_KEYS),
+        spec.changed(keep_samples=spec.keep_samples is not False).without(_READ_ALREADY).given(BUNDLE_KEYS),
     )
 
 

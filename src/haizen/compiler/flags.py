@@ -2,6 +2,7 @@
 
 import json
 
+from haizen.compiler.importers.labels import NO_CLASSES
 from haizen.core.errors import SetupError
 from haizen.core.model_spec import CompileOrder, ModelSpec
 from haizen.tasks.base import TASKS
@@ -28,13 +29,15 @@ def with_the_implied_task(order: CompileOrder) -> CompileOrder:
         spec = (order := order.changed(task="embed")).spec
     if spec.detection is None:
         return order
+    if spec.labels is not None and "labels" in read_detection(spec.detection_text):
+        raise SetupError("--labels and --detection's `labels` both name the classes; give one")
     if spec.task not in (None, "detect"):
         raise SetupError(f"--detection holds the settings of --task detect, not of {spec.task}")
     return order.changed(task="detect", detection=json.dumps(read_detection(spec.detection_text)))
 
 
 def may_classify_images(spec: ModelSpec) -> bool:
-    """Returns whether --task lets synset.txt and --preprocess make an image classifier of the model."""
+    """Returns whether --task lets labels and --preprocess make an image classifier of the model."""
     return spec.task in (None, "classify-image")
 
 
@@ -52,5 +55,7 @@ def refuse_picture_flags(spec: ModelSpec, source: str) -> None:
     """Refuses the flags for image classifiers. Call it only for a model that is known not to be one."""
     if spec.preprocess is not None:
         raise SetupError(f"{source}: --preprocess is for an image classifier, and this is not served as one")
+    if spec.labels is not None:
+        raise SetupError(f"{source}: {NO_CLASSES}, and this is served as none")
     if spec.exact_decoding:
         raise SetupError(f"{source}: {NO_FAST_DECODING}")

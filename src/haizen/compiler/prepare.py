@@ -28,6 +28,7 @@ from haizen.compiler.importers.base import Imported, Recipe, RowsSource, Source,
 from haizen.compiler.importers.bundle import portable_part
 from haizen.compiler.importers.detect import MXNET_SYMBOL, bundle_in, find_recipe, rows_model_in
 from haizen.compiler.importers.input_shapes import read_input_shapes
+from haizen.compiler.importers.labels import Labels, given_labels, labels_among
 from haizen.compiler.report import render_report
 from haizen.compiler.rewrites.reshapes import with_reshapes
 from haizen.compiler.rows.bundles import for_its_target, rows_recipe, stored_rows, without_the_original
@@ -81,6 +82,9 @@ def _compiled(order: CompileOrder, is_for_tensors: bool) -> tuple[Path, Manifest
     spec, target = order.spec, target_named(order.target) if order.target else None
     samples = sample_files(spec.samples) if spec.samples else []
     shapes: Sequence[Shapes] = read_input_shapes(spec.input_shapes)
+    labels = given_labels(spec.labels)
+    if spec.architecture:
+        raise SetupError("--architecture is not read yet")
     files, is_as_for_neo = _files_of(order)
     files = replace(files, spec=spec)
     shapes = shapes or (neo.shapes_in(files) if is_as_for_neo else [])
@@ -90,8 +94,9 @@ def _compiled(order: CompileOrder, is_for_tensors: bool) -> tuple[Path, Manifest
         neo.warn_of_code(files)
     elif not is_for_tensors:
         neo.refuse_a_handler(files)
-    reads_labels = (is_as_for_neo or spec.preprocess) and may_classify_images(spec)
-    labels = neo.labels_in(files) if reads_labels else None
+    reads_a_synset = not labels and (is_as_for_neo or spec.preprocess) and may_classify_images(spec)
+    if reads_a_synset and (synset := neo.labels_in(files)):
+        labels = Labels.read(synset, "synset")
     preprocessing = preprocessing_of(spec, has_labels=bool(labels))
     if archive := bundle_in(files):
         unpacked = unpack_archive(archive, files.source)
@@ -102,8 +107,10 @@ def _compiled(order: CompileOrder, is_for_tensors: bool) -> tuple[Path, Manifest
         has_a_new_task = bool(preprocessing) or spec.task not in (None, task.task_name)
         is_changed = has_a_new_task or spec.given(("samples", "input_shapes", "batch_sizes", *TASK_SETTINGS))
         is_changed = is_changed or spec.given(EMBEDDING_SETTINGS)
-        if order.target.lower() in ("", stored.target) and not is_changed:
-            return _as_it_is(unpacked, stored, spec, files.source)
+        names = labels.names() if labels and labels.kind == "flag" else ()
+        names_fit = not names or len(names) == len(stored.model.labels) == len(task.class_names or ())
+        if order.target.lower() in ("", stored.target) and not is_changed and names_fit:
+            return _as_it_is(unpacked, stored, spec, files.source, names)
         if preprocessing and task.input_shape:  # The bundle keeps its input size and its decoder.
             shapes = shapes or [{stored.model.graph.inputs[0].name: task.input_shape}]
             spec = spec.changed(exact_decoding=spec.exact_decoding or task == task.with_exact_decoding())
@@ -120,23 +127,26 @@ def _compiled(order: CompileOrder, is_for_tensors: bool) -> tuple[Path, Manifest
         return folder, for_its_target(order, manifest), is_new
     else:
         recipe = with_reshapes(find_recipe(files), order.reshapes)
+        labels = labels or labels_among(files, recipe.files[0])
     if target:
         recipe = replace(
             recipe, convert=functools.partial(_as_onnx, recipe), depends_on=(*recipe.depends_on, target.name)
         )
-    if labels or preprocessing:
+    if labels or preprocessing or spec.task == "classify-image":
         recipe = Recipe(
-            [*recipe.files, *filter(None, [labels])],
-            functools.partial(_labelled, recipe, labels, preprocessing, is_for_tensors),
-            (*recipe.depends_on, repr((preprocessing, is_for_tensors))),
+            recipe.files,
+            functools.partial(_labelled, recipe, spec, labels, preprocessing, is_for_tensors),
+            (*recipe.depends_on, repr((labels and labels.key, preprocessing, is_for_tensors))),
         )
     return Compilation(order.name, files.source, recipe, spec, shapes, samples, target).result()
 
 
-def _as_it_is(folder: Path, stored: Manifest, spec: ModelSpec, source: str) -> tuple[Path, Manifest, bool]:
+def _as_it_is(
+    folder: Path, stored: Manifest, spec: ModelSpec, source: str, labels: tuple[str, ...]
+) -> tuple[Path, Manifest, bool]:
     if spec.exact_decoding and not stored.model.task.has_a_fast_decoder:
         raise SetupError(f"{source}: {NO_FAST_DECODING}")
-    folder, stored = amended(folder, stored, spec.exact_decoding)
+    folder, stored = amended(folder, stored, spec.exact_decoding, labels)
     plan, is_new = plan_for_here(folder, stored, spec.min_agreement)
     return folder, msgspec.structs.replace(stored, plan=plan), is_new
 
@@ -172,7 +182,8 @@ def _as_onnx(recipe: Recipe, shapes: Sequence[Shapes]) -> Source:
 
 def _labelled(
     recipe: Recipe,
-    labels: Path | None,
+    spec: ModelSpec,
+    labels: Labels | None,
     preprocessing: Preprocessing | None,
     is_for_tensors: bool,
     shapes: Sequence[Shapes],
@@ -181,8 +192,10 @@ def _labelled(
 
     if not isinstance(imported := recipe.convert(shapes), Imported):
         return imported
+    if not may_classify_images(spec):
+        return replace(imported, labels=labels)
     try:
-        return with_labels(imported, labels, shapes, preprocessing)
+        return with_labels(imported, labels, shapes, preprocessing, is_named=spec.task is not None)
     except Unsaid as reason:
         if not is_for_tensors:
             raise

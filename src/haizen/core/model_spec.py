@@ -111,6 +111,19 @@ class ModelSpec(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_un
             names_a_file=True,
         ),
     ] = None
+    labels: Annotated[
+        Text | None,
+        _compiling(
+            "the classes' names: a file with one on each line, or a JSON list",
+            "FILE",
+            default_text="a labels.txt or classes.txt beside the model",
+            names_a_file=True,
+        ),
+    ] = None
+    architecture: Annotated[
+        Text | None,
+        _compiling("the network that a PyTorch state_dict is for", "torchvision:NAME|timm:NAME"),
+    ] = None
     exact_decoding: Annotated[
         bool, _compiling("decode photos exactly as the model's library does, which is slower")
     ] = False

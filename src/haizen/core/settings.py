@@ -26,6 +26,7 @@ DEFAULT_MIN_AGREEMENT = 0.97
 Pooling = Literal["mean", "cls", "max", "last", "mean_sqrt", "weighted_mean"]
 AgreeOn = Literal["top-1", "cosine", "numbers"]
 NAMED_PREPROCESSING = ("imagenet", "0-1", "0-255")
+LABEL_FILES = ("labels.txt", "classes.txt")  # Beside a model, either names its classes.
 MODEL_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,99}")
 
 

@@ -61,6 +61,8 @@ _ONLY_FOR_A_BUNDLE = (
     "max_megapixels",
     "detection",
     "preprocess",
+    "labels",
+    "architecture",
     "exact_decoding",
     "input_shapes",
 )

@@ -1,4 +1,4 @@
-"""synset.txt: a classifier's labels, as a Python or JSON literal, or one to a line. It is never evaluated."""
+"""A file of labels: a Python or JSON literal, which is never evaluated, or one label to a line."""
 
 import ast
 import json
@@ -10,12 +10,15 @@ from haizen.core.errors import BadInput, one_line
 from haizen.serialization.text import decode_text
 
 _WORDNET_ID = re.compile(r"n\d{8}\s+")
-_MAX_BYTES = 20_000_000
+_NUMBER_FIRST = re.compile(r"(?P<index>\d{1,6})(\s*[:,;=]\s*|\.?\s+)(?P<name>.+)")
+_NUMBER_LAST = re.compile(r"(?P<name>.*[^\s:,;=])[\s:,;=]{1,20}(?P<index>\d{1,6})")
+_MAX_LINE = 1000
+MAX_BYTES = 20_000_000
 
 
 def read_synset(data: bytes) -> tuple[str, ...]:
-    if len(data) > _MAX_BYTES:
-        raise BadInput(f"it has {len(data):,} bytes, which is too many for a list of labels")
+    if len(data) > MAX_BYTES:
+        raise BadInput(f"it has over {MAX_BYTES:,} bytes, which is too many for a list of labels")
     text = decode_text(data).strip()
     if not text:
         raise BadInput("it is empty")
@@ -24,6 +27,8 @@ def read_synset(data: bytes) -> tuple[str, ...]:
     lines = [line.strip() for line in re.split(r"\r\n|\r|\n", text)]
     if "" in lines:
         raise BadInput(f"line {lines.index('') + 1} is empty, so the labels after it might be off by one")
+    if numbered := _by_their_numbers(lines):
+        return numbered
     has_ids = all(map(_WORDNET_ID.match, lines))
     return tuple(line.split(None, 1)[1] if has_ids else line for line in lines)
 
@@ -31,6 +36,21 @@ def read_synset(data: bytes) -> tuple[str, ...]:
 def as_synset(labels: Sequence[str]) -> str:
     """Writes labels as the ASCII dict literal that Greengrass's samples evaluate, in any locale."""
     return "{" + ",\n ".join(f"{index}: {label!a}" for index, label in enumerate(labels)) + "}\n"
+
+
+def _by_their_numbers(lines: Sequence[str]) -> tuple[str, ...] | None:
+    """Reads lines such as "0 cat" or "cat,0", if they number the classes from 0.
+
+    Lines such as "0 stars" and "2 stars" are names in full, which shows in how alike they are without their
+    numbers. A few names may repeat all the same, as in ImageNet.
+    """
+    for pattern in (_NUMBER_FIRST, _NUMBER_LAST):
+        found = [each for line in lines if len(line) < _MAX_LINE and (each := pattern.fullmatch(line))]
+        names = {int(each["index"]): each["name"] for each in found}
+        if len(names) == len(lines) and 0 in names and len(set(names.values())) > 0.9 * len(names):
+            # A detector's file skips the classes that were never trained.
+            return tuple(names.get(index, str(index)) for index in range(max(names) + 1))
+    return None
 
 
 def _literal(text: str) -> Any:
@@ -49,6 +69,10 @@ def _literal(text: str) -> Any:
 
 
 def _numbered(value: Any) -> tuple[str, ...]:
+    if isinstance(value, dict) and value and all(type(each) is int for each in value.values()):
+        if len(set(value.values())) < len(value):
+            raise BadInput("two of its labels have the same number")
+        value = {index: label for label, index in value.items()}  # This is torchvision's class_to_idx.
     if isinstance(value, dict):
         by_number = {str(key): label for key, label in value.items()}
         if missing := [index for index in range(len(value)) if str(index) not in by_number]:

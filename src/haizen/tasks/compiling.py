@@ -91,6 +91,12 @@ class TaskCompiler(Generic[Config]):
         self.check_fits(known, graph.signature)
         return known, []
 
+    def with_labels(self, config: Config, names: tuple[str, ...], graph: SavedGraph) -> Config:
+        """Renames the classes of a config that has `class_names`. Raises UnknownTask for a wrong count."""
+        if (count := len(config.class_names or names)) != len(names):
+            raise UnknownTask(f"the model has {count} classes")
+        return config.with_class_names(names)
+
     def fold_preprocessing(self, config: Config, graph: SavedGraph) -> bool:
         """May put pre-processing into `graph.model`. If so it returns True, and `graph_feeds` must match."""
         return False

@@ -18,6 +18,16 @@ class TaskConfig(Struct, frozen=True):
         return self
 
     @property
+    def class_names(self) -> tuple[str, ...] | None:
+        """The names that --labels may replace. It is empty if their count is unknown, and None for a task
+        that has no such names.
+        """
+        return None
+
+    def with_class_names(self, names: tuple[str, ...]) -> Self:
+        raise NotImplementedError
+
+    @property
     def input_shape(self) -> tuple[int, ...] | None:
         """The shape in which one instance reaches the model's own graph, if that is always the same."""
         return None

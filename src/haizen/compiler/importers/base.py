@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
+from haizen.compiler.importers.labels import Labels
 from haizen.core.errors import MissingExtra
 from haizen.core.tensors import Shapes, Tensors
 from haizen.runtime.rows.formats import Format
@@ -33,6 +34,7 @@ class Imported:
     framework: str = "PyTorch"  # The framework of `original`.
     library: Callable[[], Library] | None = None  # Loads the model's own library, to check the task against.
     classes: Classes | None = None  # Set for an image classifier whose pre-processing is unknown.
+    labels: Labels | None = None  # Names for the classes of whichever task the model is given.
     is_shape_guessed: bool = False
     why_no_task: str = ""  # Set if a task refused the model's files.
 

@@ -1,16 +1,17 @@
-"""Make an image classifier of a graph whose files name its classes, but not how its photos are prepared."""
+"""Make an image classifier of a graph whose files do not say how its photos are prepared."""
 
+import json
+import math
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
 import onnx
 from onnx import numpy_helper
 
 from haizen.compiler.importers.base import Imported, as_bare_tensors
-from haizen.core.errors import BadInput, SetupError
+from haizen.compiler.importers.labels import NO_CLASSES, Labels
+from haizen.core.errors import SetupError
 from haizen.core.tensors import Shapes
-from haizen.serialization.synset import read_synset
 from haizen.tasks.classify_image.config import ClassifyImageConfig
 from haizen.tasks.classify_image.preprocessing import CHOICES, NAMED, Preprocessing
 from haizen.tasks.common.classes.config import Classes
@@ -20,6 +21,7 @@ from haizen.tasks.tensors.config import TensorsConfig
 
 # Pixels from 0 to 255 average about 115, and normalised ones about 0.
 _LEAST_MEAN_OF_RAW_PIXELS = 20
+_NO_CLASSIFIER = "a classifier has one output of [N, classes], and one input of [N, 3, H, W] or [N, H, W, 3]"
 
 
 class Unsaid(SetupError):
@@ -27,47 +29,78 @@ class Unsaid(SetupError):
 
 
 def with_labels(
-    imported: Imported, synset: Path | None, shapes: Sequence[Shapes], given: Preprocessing | None
+    imported: Imported,
+    labels: Labels | None,
+    shapes: Sequence[Shapes],
+    given: Preprocessing | None,
+    is_named: bool = False,
 ) -> Imported:
-    """Makes the graph an image classifier. Its classes come from `synset`, or else from the importer."""
+    """Makes a bare graph an image classifier. `is_named` says that --task asks for one."""
     if not isinstance(imported.task, TensorsConfig):
         if given:
             raise SetupError("its config says how its inputs are prepared, so --preprocess does not apply")
-        return imported
-    classes = _classes_in(synset, imported.classes) if synset else imported.classes
-    if classes is None:
-        raise SetupError("--preprocess is for an image classifier, and no synset.txt names its classes")
-    graph, origin = imported.graph.graph, synset.name if synset else "its config"
+        return replace(imported, labels=labels if labels and labels.kind != "synset" else None)
+    if not (labels or imported.classes or is_named):
+        raise SetupError(
+            "--preprocess is for an image classifier, and no synset.txt names its classes, nor a labels.txt; "
+            "give --labels FILE, or --task classify-image to have them numbered"
+        )
+    graph, kind = imported.graph.graph, labels and labels.kind
     try:
-        height, width = _size(graph, shapes)
+        name, planes, size = _picture_input(graph, shapes)
     except UnknownTask as reason:
         if given:
             raise SetupError(f"--preprocess does not apply, because {reason}") from None
-        return replace(imported, notes=imported.notes + as_bare_tensors(reason))
-    _check_the_count(graph, len(classes.labels), origin)
+        if kind == "flag" and not is_named:
+            cause = imported.why_no_task or reason
+            raise SetupError(
+                f"{NO_CLASSES}, and it is none, because {cause}; --task can say what it is"
+            ) from None
+        return replace(imported, notes=imported.notes + as_bare_tensors(reason) * (kind == "synset"))
+    if labels and kind == "beside" and not given and not is_named:
+        # Nothing says how photos are prepared, and the model's clients may already send it tensors.
+        hint = f"With --preprocess {CHOICES}, it classifies photos by the names in {labels.origin}."
+        return replace(imported, notes=(*imported.notes, hint))
 
+    classes, named = _classes(graph, labels, imported.classes)
     preprocessing = given or (NAMED["0-255"] if _normalises_raw_pixels(graph) else None)
     missing = [f"--preprocess {CHOICES}"] * (preprocessing is None)
-    missing += ["--input-shapes with the size that it was trained on"] * imported.is_shape_guessed
+    if imported.is_shape_guessed or not all(size):
+        example = json.dumps({name: [1, 3, 224, 224] if planes else [1, 224, 224, 3]})
+        missing.append(f"--input-shapes with the size that it was trained on, as in '{example}'")
     if preprocessing is None or missing:
+        cause = labels.origin if labels else "its config" if imported.classes else "--task"
         raise Unsaid(
-            f"{origin} makes it an image classifier, but no file says how its photos are prepared; "
+            f"{cause} makes it an image classifier, but no file says how its photos are prepared; "
             f"give {' and '.join(missing)}"
         )
-    image = preprocessing.for_size(height, width)
-    note = f"The classes are those of {origin}. {_described(image)}"
-    note += " The model's first layer normalises them." * (given is None)
+    image = preprocessing.for_size(*size)
+    note = f"{named} {_described(image)}" + " The model's first layer normalises them." * (given is None)
     # The importer's notes say why it could name no task, which no longer holds.
     notes = () if imported.classes else imported.notes
-    return replace(imported, task=ClassifyImageConfig(image, classes), notes=(*notes, note))
+    return replace(imported, task=ClassifyImageConfig(image, classes, planes), notes=(*notes, note))
 
 
-def _classes_in(synset: Path, configured: Classes | None) -> Classes:
-    """Reads the classes of a synset. That file holds only names, so a config's activation is kept."""
-    try:
-        return Classes(read_synset(synset.read_bytes()), (configured or Classes()).activation)
-    except BadInput as error:
-        raise SetupError(f"{synset.name}: {error}") from None
+def _classes(
+    graph: onnx.GraphProto, labels: Labels | None, configured: Classes | None
+) -> tuple[Classes, str]:
+    """Returns the classes and a note. A file holds only names, so a config's activation is kept."""
+    names = configured.labels if configured else ()
+    origin, note = (
+        "its config",
+        "The classes are those of its config." if names else "The classes are numbered.",
+    )
+    if labels:
+        chosen, note = labels.over(names)
+        names, origin = chosen, origin if chosen == names else labels.origin
+    sizes = _declared(graph.output[0])[1:]
+    count = math.prod(sizes) if sizes else 0
+    # If the graph does not declare its count, the task checks it on the first answer.
+    if names and count not in (0, len(names)):
+        raise SetupError(f"{origin} has {len(names)} labels, but the model has {count} classes")
+    # The softmax of a single score is always 1.
+    usual = Classes(activation="sigmoid" if (count or len(names)) == 1 else "softmax")
+    return Classes(names, (configured or usual).activation), note
 
 
 def _described(image: ImageSettings) -> str:
@@ -79,25 +112,31 @@ def _described(image: ImageSettings) -> str:
     )
 
 
-def _size(graph: onnx.GraphProto, shapes: Sequence[Shapes]) -> tuple[int, int]:
+def _declared(value: onnx.ValueInfoProto) -> list[int]:
+    """Returns a shape with 0 for each free axis, which some exporters write as -1."""
+    return [max(axis.dim_value, 0) for axis in value.type.tensor_type.shape.dim]
+
+
+def _picture_input(graph: onnx.GraphProto, shapes: Sequence[Shapes]) -> tuple[str, bool, tuple[int, int]]:
+    """Returns the input's name, whether it is [N, 3, H, W], and its height and width, or 0 where free."""
     weights = {tensor.name for tensor in graph.initializer}
     inputs = [value for value in graph.input if value.name not in weights]
-    declared = [axis.dim_value for axis in inputs[0].type.tensor_type.shape.dim] if inputs else []
-    match (
-        declared if not shapes or (declared and all(declared[1:])) else list(next(iter(shapes[0].values())))
+    if (
+        len(inputs) != 1
+        or len(graph.output) != 1
+        or sum(size > 1 for size in _declared(graph.output[0])[1:]) > 1
     ):
-        case [_, 3, height, width] if height and width and len(inputs) == len(graph.output) == 1:
-            return height, width
-    raise UnknownTask(
-        "a classifier has one output, and one input of [N, 3, H, W] whose H and W the graph or "
-        "--input-shapes gives"
-    )
-
-
-def _check_the_count(graph: onnx.GraphProto, count: int, origin: str) -> None:
-    axes = graph.output[0].type.tensor_type.shape.dim
-    if count and len(axes) == 2 and axes[1].dim_value not in (0, count):
-        raise SetupError(f"{origin} has {count} labels, but the model has {axes[1].dim_value} classes")
+        raise UnknownTask(_NO_CLASSIFIER)
+    declared = _declared(inputs[0])
+    is_fixed = declared and all(declared[1:])
+    match declared if is_fixed or not shapes else list(next(iter(shapes[0].values()))):
+        case [_, 3, height, width]:
+            return inputs[0].name, True, (height, width)
+        case [_, height, width, 3]:
+            return inputs[0].name, False, (height, width)
+        case [_, 0, height, width]:
+            return inputs[0].name, True, (height, width)
+    raise UnknownTask(_NO_CLASSIFIER)
 
 
 def _normalises_raw_pixels(graph: onnx.GraphProto) -> bool:

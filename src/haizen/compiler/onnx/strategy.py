@@ -12,6 +12,7 @@ from haizen.compiler.checking.samples import Samples, load_samples
 from haizen.compiler.driver import Strategy
 from haizen.compiler.flags import NO_FAST_DECODING, TASK_SETTINGS
 from haizen.compiler.importers.base import Imported, as_bare_tensors
+from haizen.compiler.importers.labels import NO_CLASSES, Labels
 from haizen.compiler.onnx import graph as graphs
 from haizen.compiler.onnx.reduced import ReducedBuilds
 from haizen.compiler.selection.buckets import make_buckets
@@ -88,10 +89,27 @@ class OnnxStrategy(Strategy):
                 f"it cannot do the task {name}, because {reason}{cause and ': '}{cause}"
             ) from None
         self.notes = notes or self.notes
+        if labels := self._imported.labels:
+            config = self._with_labels(config, labels, saved)
         if self.spec.exact_decoding and not config.has_a_fast_decoder:
             raise SetupError(NO_FAST_DECODING)
         fitted: TaskConfig = config.with_exact_decoding() if self.spec.exact_decoding else config
         return fitted
+
+    def _with_labels(self, config: TaskConfig, labels: Labels, saved: SavedGraph) -> TaskConfig:
+        if (known := config.class_names) is None:
+            if labels.kind == "flag":
+                raise SetupError(f"{NO_CLASSES}, and its task is {config.task_name}")
+            return config
+        names, note = labels.over(known)
+        self.notes.append(note)
+        if names == known:
+            return config
+        try:
+            named: TaskConfig = compiler_of(config).with_labels(config, names, saved)
+        except UnknownTask as reason:
+            raise SetupError(f"{labels.origin} has {len(names)} labels, but {reason}") from None
+        return named
 
     def _use(self, config: TaskConfig) -> None:
         self.model = replace(self.model, task=config)

@@ -20,7 +20,7 @@ from haizen.server.state.records import Snapshot
 
 _CHUNK_BYTES = 16 << 20
 _ID_LENGTH = 32
-_FILES_OF_FLAGS = ("samples", "input_shapes", "detection", "preprocess")
+_FILES_OF_FLAGS = ("samples", "input_shapes", "detection", "preprocess", "labels")
 
 
 async def packed(order: CompileOrder, folder: Path) -> Artifact:

@@ -102,6 +102,8 @@ def load(
     detection: str | os.PathLike[str] | Mapping[str, Any] | None = None,
     pixel_range: tuple[float, float] | None = None,
     preprocess: str | os.PathLike[str] | None = None,
+    labels: str | os.PathLike[str] | Sequence[str] | None = None,
+    architecture: str | None = None,
     exact_decoding: bool = False,
 ) -> Model:
     """Compile a model for this machine, or take it from the cache, as `haizen serve` would."""
@@ -109,6 +111,8 @@ def load(
         raise ValueError(f"task must be one of {', '.join(TASKS.names())}; got {task!r}")
     if isinstance(detection, Mapping):
         detection = json.dumps(dict(detection))
+    if labels is not None:
+        labels = os.fspath(labels) if isinstance(labels, str | os.PathLike) else json.dumps(list(labels))
     spec = ModelSpec(
         source=os.fspath(source),
         samples=None if samples is None else os.fspath(samples),
@@ -121,6 +125,8 @@ def load(
         detection=None if detection is None else os.fspath(detection),
         pixel_range=pixel_range,
         preprocess=None if preprocess is None else os.fspath(preprocess),
+        labels=labels,
+        architecture=architecture,
         exact_decoding=exact_decoding,
     )
     try:

@@ -38,5 +38,7 @@ def note_unused_flags(order: CompileOrder) -> None:
     if spec.preprocess is not None or spec.exact_decoding:
         flag = "--exact-decoding" if spec.exact_decoding else "--preprocess"
         raise SetupError(f"{order.name} prepares its own inputs, so {flag} does not apply to it")
+    for key in spec.given(("labels", "architecture")):
+        raise SetupError(f"{order.name} loads and answers by its own code, so --{key} does not apply to it")
     if spec.given(BUNDLE_KEYS).keys() - {"min_agreement"}:
         log.info(f"{order.name} is served as it is, so the compiling flags do not apply to it")

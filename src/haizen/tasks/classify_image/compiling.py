@@ -75,12 +75,13 @@ class ClassifyImageCompiler(TaskCompiler[ClassifyImageConfig]):
 
     def bucket(self, shapes: Shapes, graph: Signature, task_inputs: Sequence[TensorSpec]) -> Shapes:
         (shape,), (pixels,) = super().bucket(shapes, graph, task_inputs).values(), task_inputs
-        if not pixels.accepts((shape[0], *shape[2:], 3)):
+        wanted = (shape[0], *shape[2:], 3) if shape[1] == 3 else shape
+        if not pixels.accepts(wanted):
             crop = "x".join(map(str, (pixels.shape or ())[1:3]))
             raise SetupError(
                 f"--input-shapes gives {list(shape)}, but the model's config crops images to {crop}"
             )
-        return {pixels.name: (shape[0], *shape[2:], 3)}
+        return {pixels.name: wanted}
 
     def probes(
         self, config: ClassifyImageConfig, buckets: Sequence[Shapes], prepare: Callable[[Any], Tensors]
@@ -99,4 +100,4 @@ class ClassifyImageCompiler(TaskCompiler[ClassifyImageConfig]):
 
 
 def _normalisation(config: ClassifyImageConfig) -> Normalisation:
-    return Normalisation(config.image.mean, config.image.std, config.image.channels)
+    return Normalisation(config.image.mean, config.image.std, config.image.channels, config.planes)

@@ -62,6 +62,10 @@ class DetectCompiler(TaskCompiler[DetectConfig]):
         config, note = detect_task(graph, read_detection(spec.detection_text), known)
         return config, [note] + ["A detector runs each picture alone."] * bool(spec.batch_sizes)
 
+    def with_labels(self, config: DetectConfig, names: tuple[str, ...], graph: SavedGraph) -> DetectConfig:
+        """Counts the classes in the graph's outputs, since the names may leave out the background."""
+        return detect_task(graph, {"labels": list(names)}, config)[0]
+
     def fold_preprocessing(self, config: DetectConfig, graph: SavedGraph) -> bool:
         normalisation_of(config).fold_into(
             graph, [1, config.height or "haizen_height", config.width or "haizen_width", 3]

@@ -51,5 +51,9 @@ class DetectConfig(TaskConfig, frozen=True, kw_only=True, tag="detect"):
     def with_exact_decoding(self) -> Self:
         return replace(self, fast=False)
 
+    @property
+    def class_names(self) -> tuple[str, ...]:
+        return self.labels
+
     def label(self, index: int) -> str:
         return self.labels[index] if self.labels else str(index)

@@ -42,9 +42,12 @@ def timm_classes(config: dict[str, Any]) -> Classes:
         descriptions = settings.get("label_descriptions") or {}
         return Classes(tuple(str(descriptions.get(str(name), name)) for name in names), activation)
     if count == 1000 and _IMAGENET_TAG.fullmatch(settings.get("tag") or ""):
-        listed = resources.files(__package__).joinpath("imagenet1k.txt").read_text(encoding="utf-8")
-        return Classes(tuple(listed.splitlines()))
+        return Classes(imagenets_labels())
     return Classes(tuple(map(str, range(count))) if "num_classes" in settings else (), activation)
+
+
+def imagenets_labels() -> tuple[str, ...]:
+    return tuple(resources.files(__package__).joinpath("imagenet1k.txt").read_text("utf-8").splitlines())
 
 
 class UnknownPreprocessing(UnknownTask):
