@@ -19,10 +19,13 @@ if TYPE_CHECKING:
 _ATTEMPTS_WITHOUT_PROGRESS = 3
 _SILENCE_SECONDS = 120
 _MAX_REDIRECTS = 10
+_LONGEST_REFUSAL = 10_000
 
 
 class DownloadFailed(SetupError):
     """The network or the server is at fault, so a later try may work."""
+
+    refusal: "httpx.Response | None" = None  # The server's last reply, if any. Only a short body is kept.
 
 
 def download(
@@ -77,7 +80,7 @@ class _Transfer:
                 if (refusal := self._attempt()) is None:
                     return
             except ConnectionError as error:
-                problem = one_line(error)
+                problem, refusal = one_line(error), None
             else:
                 status = refusal.status_code
                 problem = f"the server answered {status} {refusal.reason_phrase}"
@@ -95,7 +98,9 @@ class _Transfer:
             if failures == _ATTEMPTS_WITHOUT_PROGRESS:
                 break
             time.sleep(0.5 * failures)
-        raise DownloadFailed(f"cannot download {without_secrets(self._url)}: {problem}")
+        failure = DownloadFailed(f"cannot download {without_secrets(self._url)}: {problem}")
+        failure.refusal = refusal
+        raise failure
 
     def _bytes_held(self) -> int:
         return self.partial.stat().st_size if self.partial.exists() and self.validator.exists() else 0
@@ -115,7 +120,7 @@ class _Transfer:
                     self._receive(response, held)
                     return None
                 if not response.has_redirect_location:
-                    break
+                    return _with_a_short_body(response)
                 before, url = response.url, self._redirected(response)
                 credentials = credentials if before.join(url).netloc == before.netloc else {}
         return response
@@ -153,6 +158,14 @@ class _Transfer:
     def _continues(self, held: int, version: str, content_range: str) -> bool:
         same_version = held > 0 and version in ("", self.validator.read_text())
         return same_version and content_range.startswith(f"bytes {held}-")
+
+
+def _with_a_short_body(response: "httpx.Response") -> "httpx.Response":
+    """Reads the body of a 401 or a 403, which may say why, unless it is long or its length is unknown."""
+    length = response.headers.get("Content-Length", "")
+    if response.status_code in (401, 403) and length.isdecimal() and int(length) <= _LONGEST_REFUSAL:
+        response.read()
+    return response
 
 
 def _chunks(response: "httpx.Response", position: Callable[[], int], total: int | None) -> Iterator[bytes]:

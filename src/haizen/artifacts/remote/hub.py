@@ -3,12 +3,13 @@
 import re
 import shutil
 from pathlib import Path, PurePosixPath
-from urllib.parse import quote
+from urllib.parse import quote, urlsplit
 
 import msgspec
 
 from haizen.artifacts.files import ModelFiles
-from haizen.artifacts.remote.download import download
+from haizen.artifacts.remote.download import DownloadFailed, download
+from haizen.artifacts.remote.hub_errors import hub_refusal
 from haizen.artifacts.remote.rate_limits import RetryBudget, seconds_asked
 from haizen.core.errors import SetupError, one_line
 from haizen.host.files import cache_folder, new_file
@@ -77,11 +78,8 @@ def _list(source: str, repository: str, revision: str) -> _Listing:
         except Exception as error:
             response = getattr(error, "response", None)
             status = getattr(response, "status_code", 0)
-            if status in (401, 403, 404):
-                raise SetupError(
-                    f"{source} was not found on Hugging Face (status {status}); check the name, "
-                    "and set HF_TOKEN if the model is private or gated"
-                ) from error
+            if response is not None and status in (401, 403, 404):
+                raise hub_refusal(source, response, _token()) from None
             problem = f"it answered {status}" if status else one_line(error)
             if response is not None and (status == 429 or status >= 500):
                 asked = seconds_asked(response.headers)
@@ -99,7 +97,6 @@ def _list(source: str, repository: str, revision: str) -> _Listing:
 
 def _fetch(repository: str, listing: _Listing, name: str, destination: Path) -> None:
     import huggingface_hub as hub
-    from huggingface_hub import constants
 
     held = hub.try_to_load_from_cache(repository, name, revision=listing.commit)
     if isinstance(held, str):
@@ -110,10 +107,21 @@ def _fetch(repository: str, listing: _Listing, name: str, destination: Path) -> 
     if hub.is_offline_mode():
         raise SetupError(f"hf:{repository} has no cached {name}, and HF_HUB_OFFLINE is set")
     # The hub's own client starts again from zero after an interrupted run; ours resumes.
-    token = None if constants.HF_HUB_DISABLE_IMPLICIT_TOKEN else hub.get_token()
-    download(
-        hub.hf_hub_url(repository, name, revision=listing.commit),
-        destination,
-        sha256=listing.files.get(name),
-        credentials={"Authorization": f"Bearer {token}"} if token else None,
-    )
+    url, token = hub.hf_hub_url(repository, name, revision=listing.commit), _token()
+    credentials = {"Authorization": f"Bearer {token}"} if token else None
+    try:
+        download(url, destination, sha256=listing.files.get(name), credentials=credentials)
+    except DownloadFailed as failure:
+        # The hub lists a gated repository's files to anyone, and refuses only when one is fetched. A refusal
+        # from the host that it redirects to is not about the token, which that host never gets.
+        reply = failure.refusal
+        if reply is not None and reply.status_code in (401, 403) and reply.url.host == urlsplit(url).hostname:
+            raise hub_refusal(f"hf:{repository}", reply, token) from None
+        raise
+
+
+def _token() -> str | None:
+    import huggingface_hub as hub
+    from huggingface_hub import constants
+
+    return None if constants.HF_HUB_DISABLE_IMPLICIT_TOKEN else hub.get_token()
