@@ -84,6 +84,7 @@ def test_an_engine_that_is_wrong_or_crashes_loses_and_the_report_says_why(tmp_pa
     assert candidates["sloppy float32"]["outcome"] == candidates["crashing float32"]["outcome"] == "failed"
     assert "where the reference has" in candidates["sloppy float32"]["reason"]
     assert "SIGKILL" in candidates["crashing float32"]["reason"]
+    assert succeed("compile", tmp_path / "m.onnx", env=env, cwd=tmp_path).stdout.count("FAILED: ") == 2
     assert candidates["onnxruntime float32"]["outcome"] in HOLDS
 
 
@@ -139,6 +140,8 @@ def test_a_build_under_the_agreement_fails(tmp_path):
     rounding = candidates["rounding bfloat16"]
     assert (rounding["outcome"], rounding["agreed"], rounding["judged"]) == ("failed", 0, 53)
     assert rounding["reason"] == "its agreement is under 97.0%"
+    report = succeed("compile", "m.onnx", "--samples", "s.jsonl", env=env, cwd=tmp_path).stdout
+    assert "ruled out: its agreement is under 97.0%" in report and "FAILED" not in report
 
 
 @pytest.mark.parametrize(

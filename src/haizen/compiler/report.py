@@ -30,7 +30,7 @@ def _row(candidate: Candidate) -> tuple[str, ...]:
         f"{latency:{',.0f' if latency >= 100 else '.3g'}} ms" if latency else "-",
         f"{candidate.per_second:,.1f}" if candidate.per_second else "-",
         agreement,
-        f"{_WORDS[candidate.outcome]}: {candidate.reason}",
+        f"{'ruled out' if candidate.is_harmless else _WORDS[candidate.outcome]}: {candidate.reason}",
     )
 
 

@@ -162,6 +162,7 @@ def test_epoch_seconds_keep_their_difference(tmp_path):
     candidates, _ = compile_report(model := save_graph(tmp_path / "m.onnx", text), cwd=tmp_path)
     openvino = candidates["openvino float32"]
     assert (openvino["outcome"], openvino["reason"]) == ("failed", "it computes float64 as float32")
+    assert openvino["is_harmless"]
     answer = haizen.load(model)({"start": [[1_700_000_003.0]], "end": [[1_700_000_000.0]]})
     assert answer["y"].item() == pytest.approx(1 / (1 + np.exp(3)))
 

@@ -98,6 +98,6 @@ class ReducedBuilds:
             with silenced():
                 path = engine.quantize(self._folder / build.graph, calibration, folder, spared)
         except Exception as error:
-            return Candidate(build, "failed", f"cannot quantise: {one_line(error, 160)}")
+            return Candidate(build, "failed", f"cannot quantise: {one_line(error, 160)}", is_harmless=True)
         quantized = replace(build, graph=path.relative_to(self._folder).as_posix())
         return evaluate(replace(self._evaluation, build=quantized))

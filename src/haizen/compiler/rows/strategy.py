@@ -123,7 +123,10 @@ class RowsStrategy(Strategy):
         if graph is None:
             return [replace(own, reason="it is served as it is")]
         if isinstance(graph, NotConvertible):
-            return [Candidate(_GRAPH, "failed", str(graph)), replace(own, reason="no graph could replace it")]
+            return [
+                Candidate(_GRAPH, "failed", str(graph), is_harmless=True),
+                replace(own, reason="no graph could replace it"),
+            ]
         chosen = Candidate(_GRAPH, "chosen", "its answers hold", layout=self._layout)
         return [
             _timed(chosen, graph.score, self._survey),

@@ -40,7 +40,11 @@ class Evaluation(Struct, frozen=True):
 
 
 class _Failed(Exception):
-    pass
+    """The build gives wrong answers, which shows a fault in its engine or in haizen."""
+
+
+class _RuledOut(Exception):
+    """The build cannot be used, although nothing is broken."""
 
 
 def run_evaluation(evaluation: Evaluation) -> Candidate:
@@ -72,7 +76,9 @@ def run_evaluation(evaluation: Evaluation) -> Candidate:
                 errors = _check_errors(checks, numbers, task.comparator)
                 candidate = replace(candidate, build=replace(candidate.build, check_errors=errors))
             return _timed(candidate, build, model, checks, numbers)
-    except (_Failed, Unsuited) as failure:
+    except (_RuledOut, Unsuited) as reason:
+        return replace(candidate, outcome="failed", reason=str(reason), is_harmless=True)
+    except _Failed as failure:
         return replace(candidate, outcome="failed", reason=str(failure))
     except Exception as error:
         return replace(candidate, outcome="failed", reason=f"it does not run: {one_line(error, 160)}")
@@ -102,10 +108,16 @@ def _check_that_it_loads(build: LoadedBuild, model: Model) -> None:
 
     An engine that reads another framework's file may fold an input into a constant.
     """
-    found = getattr(build.runner.session(0 if build.runner.buckets else None, alone=True), "inputs", None)
+    try:
+        session = build.runner.session(0 if build.runner.buckets else None, alone=True)
+    except (Unsuited, OSError, MemoryError):
+        raise
+    except Exception as error:  # Each engine lacks some operators and types, and words that in its own way.
+        raise _RuledOut(f"the engine cannot load this graph: {one_line(error, 160)}") from error
+    found = getattr(session, "inputs", None)
     for spec in model.graph.inputs if model.reference else ():
         if found is not None and spec.name not in found:
-            raise _Failed(f"its signature differs: it has no input {spec.name!r}")
+            raise _RuledOut(f"its signature differs: it has no input {spec.name!r}")
 
 
 def _check_refusals(build: LoadedBuild, checks: Sequence[Check]) -> None:
@@ -115,7 +127,7 @@ def _check_refusals(build: LoadedBuild, checks: Sequence[Check]) -> None:
                 build.run([check.feeds])
             except Exception:
                 continue
-            raise _Failed("it answers an out-of-range input that the reference refuses")
+            raise _RuledOut("it answers an out-of-range input that the reference refuses")
 
 
 def _with_agreement(
@@ -150,7 +162,7 @@ def _judge(
     if evaluation.build.precision == "float32":
         _check_the_numbers(checks, numbers, comparator)
         if pairs and not any(comparator.can_differ(expected) for _, expected, _ in pairs):
-            raise _Failed("no check holds a box to compare; give --samples with objects in them")
+            raise _RuledOut("no check holds a box to compare; give --samples with objects in them")
     if not evaluation.build.is_reduced or evaluation.must_show == "nothing":
         return candidate
 
@@ -159,10 +171,12 @@ def _judge(
     if evaluation.must_show == "error":
         before = evaluation.build.error or 0
         if not error <= before * _ALLOWED_ERROR_GROWTH + 1e-4:
-            raise _Failed(f"its error on the stored samples is {error:.3g} on this CPU, and was {before:.3g}")
+            raise _RuledOut(
+                f"its error on the stored samples is {error:.3g} on this CPU, and was {before:.3g}"
+            )
         return candidate
     if candidate.falls_short_of(evaluation.min_agreement):
-        raise _Failed(f"its agreement is under {evaluation.min_agreement:.1%}")
+        raise _RuledOut(f"its agreement is under {evaluation.min_agreement:.1%}")
     if not error < float("inf"):
         raise _Failed("some of its numbers are not finite, or have another shape")
     return replace(candidate, build=replace(evaluation.build, error=error))

@@ -49,7 +49,9 @@ def recheck(folder: Path, manifest: Manifest, min_agreement: float | None) -> Pl
             candidates.append(Candidate(build, "skipped", "this machine cannot run it"))
         elif min_agreement and before.falls_short_of(min_agreement):
             reason = f"its agreement is under {min_agreement:.1%}"
-            candidates.append(Candidate(build, "failed", reason, before.agreed, before.judged))
+            candidates.append(
+                Candidate(build, "failed", reason, before.agreed, before.judged, is_harmless=True)
+            )
         elif not stored and not same_kind:
             candidates.append(
                 Candidate(build, "skipped", "the bundle holds no samples to check it on this CPU")

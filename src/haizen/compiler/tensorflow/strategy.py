@@ -152,11 +152,11 @@ class TensorFlowStrategy(Strategy):
             return (
                 first
                 if reads_tensorflow
-                else Candidate(build, "failed", f"cannot convert: {one_line(error, 160)}")
+                else Candidate(build, "failed", f"cannot convert: {one_line(error, 160)}", is_harmless=True)
             )
         second = evaluate(replace(evaluation, build=build))
         if second.outcome == "passed":
-            why = " It failed on the model as a whole." if reads_tensorflow else ""
+            why = " It cannot run the model as a whole." if reads_tensorflow else ""
             self.notes.append(f"{build.name} runs the model's numeric middle, and TensorFlow the rest.{why}")
         return second
 

@@ -94,6 +94,9 @@ class Candidate(Struct, frozen=True):
     latency_ms: float | None = None
     per_second: float | None = None
     layout: Layout = Layout()
+    # True if the build failed although nothing is broken: its engine does not suit the graph or the CPU, or
+    # its precision changes too many answers. A crash, or wrong numbers in float32, is not harmless.
+    is_harmless: bool = False
 
     def falls_short_of(self, agreement: float | None) -> bool:
         return self.agreed < (agreement or 0) * self.judged - 1e-9

@@ -87,7 +87,11 @@ def _candidate_view(candidate: dict[str, Any]) -> View:
     build = {name: candidate["build"][name] for name in ("engine", "precision")}
     build["variant"] = candidate["build"].get("variant", "")
     reason = _without_folders(candidate["reason"])
-    return build | {name: candidate[name] for name in _MEASURES} | {"reason": reason}
+    return (
+        build
+        | {name: candidate[name] for name in _MEASURES}
+        | {"reason": reason, "is_harmless": candidate.get("is_harmless", False)}
+    )
 
 
 def _without_folders(text: str) -> str:

@@ -45,6 +45,8 @@ const notCompiled = (build) =>
   );
 
 const nameOf = ({ engine, variant, precision }) => `${engine}${variant ? `-${variant}` : ""} ${precision}`;
+/** A build that failed although nothing is broken is only ruled out, so that a real fault stands out. */
+const outcomeOf = ({ outcome, is_harmless }) => (is_harmless ? "ruled out" : outcome);
 const holds = ({ outcome }) => outcome === "chosen" || outcome === "passed";
 const isExact = ({ precision }) => precision.startsWith("float") || precision === "reference";
 
@@ -57,7 +59,7 @@ function reportCard({ subject, state, agreement, min_agreement, machine, candida
     .filter((each) => agreementOf(each) !== null)
     .map((each) => ({
       name: nameOf(each),
-      tone: TONES[each.outcome],
+      tone: TONES[outcomeOf(each)],
       agreement: agreementOf(each),
       speed: each.per_second,
     }));
@@ -109,7 +111,7 @@ function columns(candidates) {
     column("Inputs a second", (each) => (each.per_second ? speed(each) : NOTHING)),
     column("Latency", (each) => duration((each.latency_ms ?? NaN) / 1000), "amount"),
     column("Agreement", agreement, "amount"),
-    column("Verdict", (each) => badge(each.outcome, VERDICTS[each.outcome])),
+    column("Verdict", (each) => badge(outcomeOf(each), VERDICTS[outcomeOf(each)])),
     column("Why", (each) => each.reason, "long"),
   ];
 }
