@@ -15,6 +15,7 @@ class HaizenError(Exception):
     status = 500
     code = "internal_error"
     key_path: KeyPath = ()  # The setting at fault. The code that read the file uses it to find the line.
+    is_about_raw_input = False  # Whether a file or a text stood where a graph takes numbers.
 
     def __str__(self) -> str:
         """Redacts the message, because it may name a source that is a signed URL or holds a password."""

@@ -5,6 +5,7 @@ from typing import Any, cast
 
 import numpy as np
 
+from haizen.core.bare_graph import about_raw_input
 from haizen.core.errors import BadInput, ModelError
 from haizen.core.messages import Headers, Reply, Request
 from haizen.core.predictor import Call, Chunk, Description, Signature
@@ -45,7 +46,8 @@ def call_with(
     by_name(tensors, specs)
     for spec in specs:
         if spec.name in tensors and (arrived := dtype_of(tensors[spec.name])) != spec.dtype:
-            raise BadInput(f"input {spec} got {'string' if arrived == 'object' else arrived} values")
+            refusal = BadInput(f"input {spec} got {'string' if arrived == 'object' else arrived} values")
+            raise about_raw_input(refusal, arrived == "object")
     if signature.takes == "tensors":
         return Call(signature, [convert(tensors, "arrays", signature)], parameters)
     instances = convert_each(_column(specs[0].name, tensors[specs[0].name], signature), "blob", signature)

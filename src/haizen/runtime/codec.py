@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, Protocol
 
+from haizen.core.bare_graph import advise_on_raw_input
 from haizen.core.errors import HaizenError
 from haizen.core.messages import NOTICE_PREFIX, Request, Result
 from haizen.core.predictor import Call, Description
@@ -45,6 +46,9 @@ def decode_call(
     token = IS_WANTED.set(is_wanted)
     try:
         call, encode = codec.decode(request, description)
+    except HaizenError as error:
+        advise_on_raw_input(error, description)
+        raise
     finally:
         IS_WANTED.reset(token)
     call.is_wanted = is_wanted

@@ -4,11 +4,13 @@ import contextlib
 import functools
 import math
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pybase64
 
+from haizen.core.bare_graph import about_raw_input
 from haizen.core.errors import BadInput
 from haizen.core.predictor import Signature
 from haizen.core.settings import MAX_RANK
@@ -46,7 +48,8 @@ def by_name(values: Any, specs: Sequence[TensorSpec]) -> Mapping[str, Any]:
     names = {spec.name for spec in specs}
     if not isinstance(values, dict) or (is_base64(values) and "b64" not in names):
         if len(specs) != 1:
-            raise BadInput(f"this model has {len(specs)} inputs, so give each by name: {_listed(specs)}")
+            refusal = BadInput(f"this model has {len(specs)} inputs, so give each by name: {_listed(specs)}")
+            raise about_raw_input(refusal, is_raw_input(values))
         return {specs[0].name: values}
     if values.keys() != names:
         unknown = values.keys() - names
@@ -57,8 +60,20 @@ def by_name(values: Any, specs: Sequence[TensorSpec]) -> Mapping[str, Any]:
                 if unknown
                 else f"input {min(missing)!r} is missing"
             )
-            raise BadInput(f"{fault}; the model takes {_listed(specs)}")
+            raise about_raw_input(
+                BadInput(f"{fault}; the model takes {_listed(specs)}"), is_raw_input(values)
+            )
     return values
+
+
+def is_raw_input(value: Any) -> bool:
+    """Whether the value's first element is a file or a text, and not a number."""
+    for _ in range(MAX_RANK + 2):
+        if isinstance(value, dict | list) and value:
+            value = next(iter(value.values() if isinstance(value, dict) else value))
+    if isinstance(value, str):
+        return value not in _NON_FINITE and any(map(str.isalpha, value[:100]))
+    return value.dtype.kind in "OSU" if isinstance(value, np.ndarray) else isinstance(value, bytes | Path)
 
 
 def is_base64(value: Any) -> bool:
@@ -86,6 +101,9 @@ def to_array(value: Any, spec: TensorSpec, is_strict: bool = False) -> Array:
         return _strings(value, spec) if spec.dtype == "object" else _numbers(value, spec, is_strict)
     except ValueError:
         raise BadInput(f"input {spec} got lists of unequal length or depth") from None
+    except BadInput as error:
+        about_raw_input(error, is_raw_input(value))
+        raise
 
 
 def _strings(value: Any, spec: TensorSpec) -> Array:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from haizen.core.bare_graph import about_raw_input
 from haizen.core.errors import UnsupportedMedia
 from haizen.core.modality import Conversion, Form
 from haizen.core.predictor import Signature
@@ -19,10 +20,11 @@ def _tensors_from_blob(blob: bytes, signature: Signature) -> Tensors:
         return to_tensors(read_numpy(blob), signature)
     if ascii_start(blob)[:1] in (b"{", b"["):
         return to_tensors(parse_body(blob, lambda keys: True), signature)
-    raise UnsupportedMedia(
+    refusal = UnsupportedMedia(
         f"this model takes tensors, as JSON, .npy or .npz: {', '.join(map(str, signature.inputs))}; "
         f"the body starts with {preview(blob)}"
     )
+    raise about_raw_input(refusal)
 
 
 def _tensors_from_python(given: Any, signature: Signature) -> Tensors:

@@ -6,6 +6,7 @@ import os
 import re
 from typing import Any
 
+from haizen.core.bare_graph import about_raw_input
 from haizen.core.columns import BUILT_IN_XGBOOST_KEY
 from haizen.core.errors import BadInput, HaizenError, UnsupportedMedia
 from haizen.core.messages import Request, Result, Target, header, plain_error_result
@@ -34,7 +35,7 @@ from haizen.serialization.bodies import charset_of
 from haizen.serialization.bounds import MAX_GRAPH_INSTANCES, check_count
 from haizen.serialization.json_arrays import JsonArray
 from haizen.serialization.json_lines import read_json_values
-from haizen.serialization.text import decode_text
+from haizen.serialization.text import ascii_start, decode_text
 
 _REQUEST_KEYS = {"instances", "inputs", "examples"}
 _LINES_OF_ARRAYS = re.compile(rb"\][ \t\r]*\n\s*\[")
@@ -64,9 +65,10 @@ class SageMakerCodec:
         if is_numpy or (signature.takes != "tensors" and method == "predict" and kind not in JSON_LINES):
             return codec_named("native").decode(request, description)
         if kind not in (JSON, CSV, *JSON_LINES, *UNDECLARED):
-            raise UnsupportedMedia(
+            refusal = UnsupportedMedia(
                 f"Unsupported Media Type: {kind[:100]}; send {JSON}, {JSON_LINES[0]}, {CSV} or {NPY}"
             )
+            raise about_raw_input(refusal, "image" in kind or kind == "text/plain")
         if kind == CSV:
             text = decode_text(request.body, charset_of(declared.lower()))
             signature = find_signature(description, "", over_grpc=False)
@@ -101,7 +103,7 @@ def _json_request(body: bytes, description: Description) -> Any:
     try:
         values = [parse_request(body, description)]
     except BadInput:
-        values = read_json_values(decode_text(body))
+        values = _json_lines(body)
     if not values:
         raise BadInput("JSON Parse error: The document is empty")
     if len(values) > 1:
@@ -114,6 +116,14 @@ def _json_request(body: bytes, description: Description) -> Any:
     else:
         is_a_list_of_rows = isinstance(value, list) and bool(value) and isinstance(value[0], list)
     return {"instances": value if is_a_list_of_rows else [value]}
+
+
+def _json_lines(body: bytes) -> list[Any]:
+    try:
+        return read_json_values(decode_text(body))
+    except BadInput as error:
+        about_raw_input(error, ascii_start(body)[:1] not in (b"{", b"["))
+        raise
 
 
 def _is_lines_of_arrays(body: bytes) -> bool:

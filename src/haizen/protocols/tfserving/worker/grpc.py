@@ -4,6 +4,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+from haizen.core.bare_graph import about_raw_input
 from haizen.core.errors import BadInput, HaizenError
 from haizen.core.messages import Request, Result, Target, bare_error_result
 from haizen.core.predictor import DEFAULT_SIGNATURE, Call, Description, Signature
@@ -46,10 +47,11 @@ class GrpcCodec:
 def _check_count(signature: Signature, tensors: Tensors) -> None:
     needed = sum(not spec.is_optional for spec in signature.inputs)
     if signature.takes == "tensors" and not needed <= len(tensors) <= len(signature.inputs):
-        raise BadInput(
+        refusal = BadInput(
             f"input size does not match signature: got {sorted(name[:80] for name in tensors)[:20]}; "
             f"the model takes {', '.join(map(str, signature.inputs))}"
         )
+        raise about_raw_input(refusal, any(each.dtype.hasobject for each in tensors.values()))
 
 
 def _encode_outputs(spec: Any, wanted: Sequence[str], call: Call, answers: list[Any]) -> Result:

@@ -4,11 +4,12 @@ from typing import Any
 
 import numpy as np
 
+from haizen.core.bare_graph import about_raw_input
 from haizen.core.errors import BadInput, HaizenError
 from haizen.core.messages import JSON_TYPE, Headers, Request, Result, Target, plain_error_result
 from haizen.core.predictor import Call, Description, Signature
 from haizen.core.tensors import Array, Tensors
-from haizen.modalities.tensor.arrays import WrongType, spelled_strings, to_tensors
+from haizen.modalities.tensor.arrays import WrongType, is_raw_input, spelled_strings, to_tensors
 from haizen.modalities.tensor.instances import as_rows, stacked
 from haizen.modalities.tensor.signatures import default_signature
 from haizen.modalities.tensor_view import signature_taking
@@ -125,7 +126,8 @@ def _read_columns(given: Any, signature: Signature) -> Tensors:
     if isinstance(given, dict) and given.keys() != {"b64"}:
         for spec in signature.inputs:
             if spec.name not in given and not spec.is_optional:
-                raise BadInput(f"Missing named input: {spec.name} in 'inputs' object; got {preview(given)}")
+                missing = f"Missing named input: {spec.name} in 'inputs' object; got {preview(given)}"
+                raise about_raw_input(BadInput(missing), is_raw_input(given))
     return _tensors(given, signature)
 
 
