@@ -33,6 +33,7 @@ BUILT_IN["modalities"] = {
 # An importer turns a model's files into an ONNX graph. `compiler.importers.detect` chooses the importer.
 BUILT_IN["importers"] = {
     "dl4j": "haizen.compiler.importers.dl4j.network:import_dl4j",
+    "encoder": "haizen.compiler.importers.encoders.importing:import_encoder",
     "mxnet": "haizen.compiler.importers.mxnet:import_mxnet",
     "onnx": "haizen.compiler.importers.onnx_file:import_onnx",
     "resnet": "haizen.compiler.importers.resnet:import_resnet",

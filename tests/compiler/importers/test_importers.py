@@ -192,12 +192,12 @@ def test_an_export_that_answers_differently_is_refused(torch):
 
 def test_missing_weights_are_not_made_up(torch, tmp_path):
     transformers = library("transformers")
-    config = transformers.ViTConfig(
+    config = transformers.DeiTConfig(
         hidden_size=8, num_hidden_layers=1, num_attention_heads=1, intermediate_size=8
     )
-    transformers.ViTModel(config).save_pretrained("m")
+    transformers.DeiTModel(config).save_pretrained("m")
     path = tmp_path / "m" / "config.json"
     path.write_text(
-        json.dumps(json.loads(path.read_text()) | {"architectures": ["ViTForImageClassification"]})
+        json.dumps(json.loads(path.read_text()) | {"architectures": ["DeiTForImageClassification"]})
     )
     assert "classifier.bias is missing" in error_line("compile", "m")

@@ -12,6 +12,7 @@ from haizen.compiler.importers import resnet_family
 from haizen.compiler.importers import tensorflow_formats as tensorflow
 from haizen.compiler.importers.base import Imported, Recipe, has_torch, require_torch
 from haizen.compiler.importers.dl4j import formats as dl4j
+from haizen.compiler.importers.encoders.architecture import why_not_built
 from haizen.core.errors import SetupError
 from haizen.core.registry import Registry
 from haizen.runtime.rows import formats as tabular
@@ -125,8 +126,17 @@ def _folder_recipe(files: ModelFiles) -> Recipe:
     if weights == ["model.safetensors"] and resnet_family.is_member(config):
         return _recipe("resnet", [files.path(name) for name in settings + weights], files)
     library = "timm" if "architecture" in config else "transformers"
+    obstacle = "it is outside the ResNet family" if library == "timm" else why_not_built(config)
+    if weights and not obstacle and not matching(_SAFETENSORS):
+        obstacle = "its weights are a pickle and not safetensors"
+    if weights and not obstacle:
+        built = _recipe("encoder", [files.path(name) for name in settings + weights], files)
+        # If transformers is installed it builds the tokenizer, so its presence is part of the cache key.
+        return replace(built, depends_on=("transformers",) * is_installed("transformers"))
     if weights and (has_torch(library) or len(graphs) != 1):
-        require_torch(f"{files.source}, a {library} model outside the ResNet family,", library)
+        require_torch(
+            f"{files.source}, a {library} model that only PyTorch can export ({obstacle}),", library
+        )
         paths = [files.path(name) for name in settings + weights]
         return _recipe(library, paths, files)
     if len(graphs) == 1:

@@ -3,14 +3,15 @@
 import inspect
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import torch
 
 from haizen.artifacts.files import ModelFiles
 from haizen.compiler.importers.base import Imported, without_a_task
+from haizen.compiler.importers.hub_task import picture_size, task_of
 from haizen.compiler.importers.torch_export import answers_of, export
-from haizen.core.errors import SetupError, one_line
+from haizen.compiler.importers.transformers_models import TensorsInTensorsOut, load_transformers
+from haizen.core.errors import SetupError
 from haizen.core.tensors import Shapes
 from haizen.tasks.base import compiler_of
 from haizen.tasks.common.images.image_config import describes_images
@@ -18,10 +19,7 @@ from haizen.tasks.common.images.library import load_timm
 from haizen.tasks.common.text.config import TOKEN_INPUTS
 from haizen.tasks.common.text.library import load_tokenizer
 from haizen.tasks.compiling import Loaded
-from haizen.tasks.config import TaskConfig
-from haizen.tasks.config_files import UnknownTask, read_config
-from haizen.tasks.recognition import recognise
-from haizen.tasks.tensors.config import TensorsConfig
+from haizen.tasks.config_files import read_config
 
 _FREE = torch.export.Dim.AUTO
 _EXAMPLE_PICTURE = (200, 328)
@@ -31,7 +29,7 @@ def import_timm(files: ModelFiles, shapes: Sequence[Shapes]) -> Imported:
     import timm
 
     model = load_timm(files)
-    task, reason = _task(files, takes_images=True)
+    task, reason = task_of(files, takes_images=True)
     size = timm.data.resolve_model_data_config(model)["input_size"]
     graph = export(
         files.source,
@@ -47,16 +45,15 @@ def import_timm(files: ModelFiles, shapes: Sequence[Shapes]) -> Imported:
 
 
 def import_transformers(files: ModelFiles, shapes: Sequence[Shapes]) -> Imported:
-    task, reason = _task(
+    task, reason = task_of(
         files, describes_images(files) or "num_channels" in read_config(files, "config.json")
     )
     compiler = compiler_of(task)
-    model = _load_transformers(files, encoder_only=not compiler.exports_the_head)
+    model = load_transformers(files, encoder_only=not compiler.exports_the_head)
     loaded, tokenizer = None, None
     if model.main_input_name == "pixel_values":
         side = getattr(model.config, "image_size", 224)
-        size = next(iter(shapes[0].values()))[-2:] if shapes else (side, side)
-        size = task.input_shape[-2:] if task.input_shape else size
+        size = picture_size(task, shapes, (side, side))
         batch, free = 2, {0: _FREE}
         # The input size may follow each picture's, or a flag, so height and width stay dynamic.
         if not compiler.joins_requests:
@@ -73,7 +70,7 @@ def import_transformers(files: ModelFiles, shapes: Sequence[Shapes]) -> Imported
             f"{files.source} takes {model.main_input_name}; only images and text can be imported"
         )
 
-    module = _TensorsInTensorsOut(model, list(examples), compiler.exported_outputs)
+    module = TensorsInTensorsOut(model, list(examples), compiler.exported_outputs)
     with torch.no_grad():
         output_names = list(module.named_outputs(*examples.values()))
     graph = export(
@@ -90,44 +87,3 @@ def import_transformers(files: ModelFiles, shapes: Sequence[Shapes]) -> Imported
     )
     library = compiler.library(task, files, Loaded(model, loaded))
     return without_a_task(imported, reason) if reason else replace(imported, library=library)
-
-
-def _task(files: ModelFiles, takes_images: bool) -> tuple[TaskConfig, UnknownTask | None]:
-    try:
-        return recognise(files, "image" if takes_images else "text"), None
-    except UnknownTask as reason:
-        return TensorsConfig(), reason
-
-
-def _load_transformers(files: ModelFiles, encoder_only: bool) -> Any:
-    import transformers
-
-    name = (read_config(files, "config.json").get("architectures") or ["AutoModel"])[0]
-    try:
-        model_class = transformers.AutoModel if encoder_only else getattr(transformers, name)
-        model, loading = model_class.from_pretrained(
-            files.root, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
-        )
-    except Exception as error:
-        raise SetupError(f"transformers cannot load {files.source}: {one_line(error)}") from error
-    # transformers fills missing weights with random numbers and only warns.
-    missing = [key for key in loading["missing_keys"] if not (encoder_only and key.startswith("pooler."))]
-    if missing:
-        raise SetupError(f"{files.source}: the weights do not fit its config.json: {min(missing)} is missing")
-    model.config.use_cache = False
-    return model
-
-
-class _TensorsInTensorsOut(torch.nn.Module):  # type: ignore[misc]
-    def __init__(self, model: Any, input_names: list[str], count: int | None) -> None:
-        super().__init__()
-        self.model = model
-        self._input_names = input_names
-        self._count = count  # How many outputs are kept, or None for all.
-
-    def named_outputs(self, *inputs: Any) -> dict[str, Any]:
-        outputs = self.model(**dict(zip(self._input_names, inputs, strict=True)), return_dict=True)
-        return dict([item for item in outputs.items() if isinstance(item[1], torch.Tensor)][: self._count])
-
-    def forward(self, *inputs: Any) -> tuple[Any, ...]:
-        return tuple(self.named_outputs(*inputs).values())

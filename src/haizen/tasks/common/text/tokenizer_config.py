@@ -1,6 +1,7 @@
 """A text model's tokenizer. transformers lets tokenizer_config.json override parts of tokenizer.json."""
 
 import re
+from collections.abc import Iterator
 from typing import Any
 
 from tokenizers import AddedToken, Tokenizer, normalizers
@@ -8,6 +9,15 @@ from tokenizers import AddedToken, Tokenizer, normalizers
 from haizen.artifacts.files import ModelFiles
 from haizen.core.errors import SetupError, one_line
 from haizen.tasks.common.text.config import TOKENIZER_FILE
+from haizen.tasks.common.text.tokenizer_classes import (
+    VOCABULARY_FILES,
+    Kind,
+    add_the_ends,
+    from_vocabulary,
+    kind_of,
+    split_as_the_class_does,
+    with_default_tokens,
+)
 from haizen.tasks.config_files import UnknownTask, check_keys, read_config
 
 CONFIG_FILE = "tokenizer_config.json"
@@ -16,7 +26,7 @@ _TOKEN_LISTS = ("additional_special_tokens", "extra_special_tokens", "model_spec
 _HONOURED = (
     *_NAMED_TOKENS, *_TOKEN_LISTS, "added_tokens_decoder", "tokenizer_class", "model_max_length", "max_len",
     "do_lower_case", "strip_accents", "keep_accents", "tokenize_chinese_chars", "add_prefix_space",
-    "add_bos_token", "add_eos_token", "model_input_names",
+    "add_bos_token", "add_eos_token", "model_input_names", "trim_offsets",
 )  # fmt: skip
 _HARMLESS = (
     # Where the files came from, and how tokenizer.json was made from them.
@@ -26,8 +36,8 @@ _HARMLESS = (
     # A lone text is never padded, and each call to the library sets its own truncation.
     "padding", "padding_side", "pad_to_multiple_of", "pad_token_type_id", "max_length", "stride",
     "truncation", "truncation_strategy",
-    # Decoding, offsets and chats. sentence-transformers uses a chat template only if its own config says so.
-    "clean_up_tokenization_spaces", "errors", "trim_offsets", "spaces_between_special_tokens",
+    # Decoding and chats. sentence-transformers uses a chat template only if its own config says so.
+    "clean_up_tokenization_spaces", "errors", "spaces_between_special_tokens",
     "chat_template", "use_default_system_prompt",
     # Only the Python tokenizers read these, and transformers uses tokenizer.json in their place.
     "do_basic_tokenize", "never_split",
@@ -46,8 +56,6 @@ _ONLY = {
     "clean_text": True,
     "auto_map": None,
 }
-# These classes take tokenizer.json as it is.
-_GENERIC_CLASSES = ("PreTrainedTokenizerFast", "TokenizersBackend")
 # These classes, and models of these types, build their normalizer anew from BertTokenizer's settings.
 _LIKE_BERT = re.compile(
     r"((distil|mobile|squeeze|conv)?bert|electra|ernie|funnel|mpnet)(tokenizer(fast)?)?", re.IGNORECASE
@@ -64,33 +72,80 @@ def tokenizer_settings(files: ModelFiles) -> dict[str, Any]:
     return settings
 
 
-def tokenizer_class(files: ModelFiles) -> str:
+def tokenizer_class(files: ModelFiles, may_guess: bool = False) -> str:
     """Returns the tokenizer class or model type by which transformers would build the tokenizer.
 
-    Without CONFIG_FILE transformers only guesses, so the result is then empty.
+    Without CONFIG_FILE transformers only guesses, so the result is then empty unless `may_guess` is set.
     """
     config, settings = read_config(files, "config.json"), read_config(files, CONFIG_FILE)
     named = settings.get("tokenizer_class") or config.get("tokenizer_class") or config.get("model_type")
-    return str(named) if named and CONFIG_FILE in files.names else ""
+    return str(named) if named and (may_guess or CONFIG_FILE in files.names) else ""
 
 
-def read_tokenizer(files: ModelFiles) -> Tokenizer:
+def has_a_tokenizer(files: ModelFiles) -> bool:
+    """Whether the files hold a tokenizer that `read_tokenizer` can read without a guess."""
+    return TOKENIZER_FILE in files.names or _has_the_vocabulary(files, kind_of(tokenizer_class(files)))
+
+
+def input_names(files: ModelFiles) -> list[str] | None:
+    """Returns the inputs that transformers' tokenizer gives the model, or None if its class is not known."""
+    if names := read_config(files, CONFIG_FILE).get("model_input_names"):
+        return list(names)
+    if not (kind := kind_of(tokenizer_class(files, may_guess=True))):
+        return None
+    return ["input_ids", "attention_mask", *["token_type_ids"] * (kind == "bert")]
+
+
+def read_tokenizer(files: ModelFiles, may_guess: bool = False) -> Tokenizer:
     """Loads the tokenizer as transformers would, without importing it.
 
-    Raises UnknownTask if that is unclear.
+    Raises UnknownTask if that is unclear. `may_guess` is passed to `tokenizer_class`.
     """
+    kind = kind_of(named := tokenizer_class(files, may_guess))
+    own, older = tokenizer_settings(files), read_config(files, "special_tokens_map.json")
+    settings = older | own if "added_tokens_decoder" in own else own | older
+    if TOKENIZER_FILE in files.names:
+        tokenizer = _from_its_file(files)
+        _add_the_tokens(tokenizer, settings, read_config(files, "added_tokens.json"))
+    elif kind and _has_the_vocabulary(files, kind):
+        settings = with_default_tokens(kind, settings)
+        tokenizer = _from_its_vocabulary(files, kind, settings)
+    else:
+        raise UnknownTask(f"it has no {TOKENIZER_FILE}, and no vocabulary from which haizen can make one")
+    if kind != "generic":
+        if named:
+            _override(tokenizer, settings, named)
+            split_as_the_class_does(tokenizer, kind, settings)
+        _check_the_text(tokenizer, settings)
+        _check_the_ends(tokenizer, settings)
+    return tokenizer
+
+
+def _has_the_vocabulary(files: ModelFiles, kind: Kind | None) -> bool:
+    return kind in VOCABULARY_FILES and set(VOCABULARY_FILES[kind]) <= set(files.names)
+
+
+def _from_its_file(files: ModelFiles) -> Tokenizer:
     try:
         tokenizer = Tokenizer.from_str(files.path(TOKENIZER_FILE).read_text(encoding="utf-8-sig"))
     except Exception as error:  # The library raises nothing narrower.
         raise SetupError(f"{files.source}: {TOKENIZER_FILE} is corrupt: {one_line(error)}") from error
     tokenizer.no_padding()
-    settings = read_config(files, "special_tokens_map.json") | tokenizer_settings(files)
-    _add_the_tokens(tokenizer, settings, read_config(files, "added_tokens.json"))
-    if (named := tokenizer_class(files)) not in _GENERIC_CLASSES:
-        if named:
-            _override(tokenizer, settings, named)
-        _check_the_text(tokenizer, settings)
-        _check_the_ends(tokenizer, settings)
+    return tokenizer
+
+
+def _from_its_vocabulary(files: ModelFiles, kind: Kind, settings: dict[str, Any]) -> Tokenizer:
+    start, separator, unknown = (_content(settings[f"{name}_token"]) for name in ("cls", "sep", "unk"))
+    if not (start and separator and unknown):
+        raise UnknownTask("its tokenizer's `cls_token`, `sep_token` or `unk_token` is null")
+    tokenizer = from_vocabulary(files, kind, unknown)
+    older = read_config(files, "added_tokens.json")
+    if "added_tokens_decoder" not in settings:
+        special = {_content(token) for _, token in _special_tokens(settings)}
+        for content in sorted(older, key=older.get):
+            tokenizer.add_tokens([AddedToken(content, special=content in special)])
+    _add_the_tokens(tokenizer, settings, older)
+    add_the_ends(tokenizer, kind, start, separator)
     return tokenizer
 
 
@@ -102,7 +157,7 @@ def add_lowercasing(tokenizer: Tokenizer) -> None:
 
 def _contradiction(key: str) -> UnknownTask:
     return UnknownTask(
-        f"its tokenizer's `{key}` contradicts its {TOKENIZER_FILE}, which only transformers can settle"
+        f"its tokenizer's `{key}` contradicts its other files, which only transformers can settle"
     )
 
 
@@ -113,7 +168,7 @@ def _content(token: Any) -> str | None:
 
 def _add_the_tokens(tokenizer: Tokenizer, settings: dict[str, Any], older: dict[str, int]) -> None:
     listed = {
-        int(number): AddedToken(**{key: value for key, value in token.items() if key != "__type"})
+        int(number): _added_token(token)
         for number, token in (settings.get("added_tokens_decoder") or {}).items()
     }
     for number, token in sorted(listed.items()):
@@ -123,14 +178,25 @@ def _add_the_tokens(tokenizer: Tokenizer, settings: dict[str, Any], older: dict[
     if not listed and any(tokenizer.token_to_id(content) != number for content, number in older.items()):
         raise _contradiction("added_tokens.json")
     added = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
+    for key, token in _special_tokens(settings):
+        if (content := _content(token)) is None or tokenizer.token_to_id(content) is None:
+            raise _contradiction(key)
+        if content not in added:
+            tokenizer.add_tokens([_added_token(token, special=True)])
+            added.add(content)
+
+
+def _added_token(token: Any, **overrides: Any) -> AddedToken:
+    fields: dict[str, Any] = token if isinstance(token, dict) else {"content": token}
+    return AddedToken(**{key: value for key, value in (fields | overrides).items() if key != "__type"})
+
+
+def _special_tokens(settings: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    """Yields each special token, as a text or an object, with the key that names it."""
     for key in (*_NAMED_TOKENS, *_TOKEN_LISTS):
         given = settings.get(key) or []
         tokens = given.values() if key in _TOKEN_LISTS and isinstance(given, dict) else given
-        for content in map(_content, [given] if given and key in _NAMED_TOKENS else tokens):
-            if content is None or tokenizer.token_to_id(content) is None:
-                raise _contradiction(key)
-            if content not in added:
-                tokenizer.add_special_tokens([content])
+        yield from ((key, token) for token in ([given] if given and key in _NAMED_TOKENS else tokens))
 
 
 def _override(tokenizer: Tokenizer, settings: dict[str, Any], named: str) -> None:

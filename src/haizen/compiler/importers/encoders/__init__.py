@@ -1,0 +1,1 @@
+"""Builds the graphs of transformer encoders straight from safetensors, with no PyTorch."""

@@ -1,0 +1,43 @@
+"""A transformers model in PyTorch, to export or to check a graph against."""
+
+from typing import Any
+
+import torch
+
+from haizen.artifacts.files import ModelFiles
+from haizen.core.errors import SetupError, one_line
+from haizen.tasks.config_files import read_config
+
+
+def load_transformers(files: ModelFiles, encoder_only: bool) -> Any:
+    import transformers
+
+    name = (read_config(files, "config.json").get("architectures") or ["AutoModel"])[0]
+    try:
+        model_class = transformers.AutoModel if encoder_only else getattr(transformers, name)
+        model, loading = model_class.from_pretrained(
+            files.root, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
+        )
+    except Exception as error:
+        raise SetupError(f"transformers cannot load {files.source}: {one_line(error)}") from error
+    # transformers fills missing weights with random numbers and only warns.
+    missing = [key for key in loading["missing_keys"] if not (encoder_only and key.startswith("pooler."))]
+    if missing:
+        raise SetupError(f"{files.source}: the weights do not fit its config.json: {min(missing)} is missing")
+    model.config.use_cache = False
+    return model
+
+
+class TensorsInTensorsOut(torch.nn.Module):  # type: ignore[misc]
+    def __init__(self, model: Any, input_names: list[str], count: int | None) -> None:
+        super().__init__()
+        self.model = model
+        self._input_names = input_names
+        self._count = count  # How many outputs are kept, or None for all.
+
+    def named_outputs(self, *inputs: Any) -> dict[str, Any]:
+        outputs = self.model(**dict(zip(self._input_names, inputs, strict=True)), return_dict=True)
+        return dict([item for item in outputs.items() if isinstance(item[1], torch.Tensor)][: self._count])
+
+    def forward(self, *inputs: Any) -> tuple[Any, ...]:
+        return tuple(self.named_outputs(*inputs).values())
