@@ -268,7 +268,8 @@ def test_classify_and_regress_on_other_models(server):
 
 def test_status_and_metadata(server, tfs):
     status = {"version": "123", "state": "AVAILABLE", "status": {"error_code": "OK", "error_message": ""}}
-    assert server.get("/v1/models/two").json() == {
+    (for_openai,) = (each for each in server.get("/v1/models").json()["data"] if each["id"] == "two")
+    assert server.get("/v1/models/two").json() == for_openai | {
         "model_version_status": [status],
         "name": "two",
         "ready": True,

@@ -1,5 +1,6 @@
 """Every codec against every kind of model, with no server, and good bodies to start from."""
 
+import base64
 import gzip
 import io
 import json
@@ -160,6 +161,15 @@ _BINARY = [
         *((name, "BYTES", (1,), struct.pack("<I", 4) + b"abcd") for name in ("text", "image", "body")),
     )
 ]
+_COHERE_EMBEDS = _json(
+    {"texts": ["a"]}, {"texts": ["a"], "input_type": "search_query", "embedding_types": ["float", "base64"]}
+)
+_SIMILARITIES = _json({"inputs": {"source_sentence": "a", "sentences": ["b", "c"]}, "parameters": {}})
+_INPUTS = _json(
+    {"inputs": "a", "parameters": {}},
+    {"inputs": [base64.b64encode(_PNG).decode()], "parameters": {"top_k": 1}},
+    {"table": {"x": [1, "2"], "text": ["a", None]}},
+)
 _FEATURES = {"features": {"feature": {"x": {"float_list": {"value": [1, 2]}}}}}
 
 # Each route, and bodies that one model or more answers there.
@@ -220,6 +230,16 @@ ROUTES = {
             {"instances": [{"struct_value": {"fields": {"text": {"string_value": "a"}}}}]},
         ),
     ),
+    "openai": (
+        route("openai", method="embeddings"),
+        _json({"model": "m", "input": ["a", "b"], "encoding_format": "base64"}, {"input": "a", "user": "u"}),
+    ),
+    **{
+        f"cohere {path}": (route("cohere", method=path), _COHERE_EMBEDS)
+        for path in ("/v1/embed", "/v2/embed")
+    },
+    "tei similarity": (route("huggingface", method="similarity"), _SIMILARITIES),
+    "inference client": (route("huggingface", method="own task"), [*_INPUTS, *_SIMILARITIES, _PNG]),
     "konduit json": (route("konduit", query=b"raw/json"), _json({"x": [[1, 2]]}, [{"x": 1, "text": "a"}])),
     "konduit numpy": (route("konduit", query=b"nd4j/numpy"), _ARRAYS),
     "konduit nd4j": (route("konduit", query=b"classification/nd4j"), [write_nd4j(_FLOATS)]),

@@ -13,10 +13,13 @@ from haizen.platforms.sagemaker.front.runtime import runtime_routes
 from haizen.platforms.torchserve.front.inference import routes_beside_others
 from haizen.platforms.vertex.front.container import VertexContainer, vertex_container_routes
 from haizen.platforms.vertex.front.rest import vertex_routes
+from haizen.protocols.cohere.front.routes import cohere_routes
+from haizen.protocols.huggingface.front.routes import huggingface_routes
 from haizen.protocols.native.front.management import Devices, Management
 from haizen.protocols.native.front.routes import native_routes
 from haizen.protocols.open_inference.front.repository import Repository
 from haizen.protocols.open_inference.front.rest import Rest
+from haizen.protocols.openai.front.routes import openai_routes
 from haizen.protocols.tfserving.front.config import models_in
 from haizen.protocols.tfserving.front.configured import Configured
 from haizen.protocols.tfserving.front.rest import rest_routes
@@ -52,6 +55,9 @@ def all_routes(
         *konduit_routes(server),
         *Management(control, devices).routes(),
         control_plane_route(control),
+        *openai_routes(server),
+        *cohere_routes(server),
+        *huggingface_routes(server),
         *(each for each in routes_beside_others(server) if each.path not in {route.path for route in own}),
         open_inference.last_route(),
     ]

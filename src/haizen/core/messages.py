@@ -106,12 +106,12 @@ def json_result(value: object, status: int = 200) -> Result:
 
 def error_result(error: HaizenError) -> Result:
     """An error in the form of haizen's own routes."""
-    return _with_advice(json_result({"error": {"code": error.code, "message": str(error)}}, error.status))
+    return with_advice(json_result({"error": {"code": error.code, "message": str(error)}}, error.status))
 
 
 def plain_error_result(error: HaizenError) -> Result:
     """An error in the form that TensorFlow Serving, Open Inference and SageMaker's containers share."""
-    return _with_advice(json_result({"error": str(error)}, error.status))
+    return with_advice(json_result({"error": str(error)}, error.status))
 
 
 def bare_error_result(error: HaizenError) -> Result:
@@ -119,7 +119,8 @@ def bare_error_result(error: HaizenError) -> Result:
     return Result(error.status, [], str(error).encode(errors="replace"))
 
 
-def _with_advice(result: Result) -> Result:
+def with_advice(result: Result) -> Result:
+    """Adds the header that tells a client what to do about an error of this status."""
     if result.status in (429, 503):
         result.headers.append((b"retry-after", b"1"))
     elif result.status == 401:

@@ -94,7 +94,7 @@ def test_models_config_chooses_versions_and_labels_and_is_followed(tmp_path):
             1,
             3,
         ]
-        assert server.get("/v1/models").json() == {"models": ["m", "other"]}
+        assert server.get("/v1/models").json()["models"] == ["m", "other"]
         assert server.get("/v2/models/m").json()["versions"] == ["1", "3"]
 
         config.write_text(text[:-20])
@@ -106,7 +106,7 @@ def test_models_config_chooses_versions_and_labels_and_is_followed(tmp_path):
         wait_until(lambda: server.get("/v1/models/third").status_code == 200)
         assert server.status_of("/health/ready") == 200  # Also while that one loads.
         config.write_text(CONFIG.format(policy="specific { versions: 3 }", stable=3, other=""))
-        wait_until(lambda: server.get("/v1/models").json() == {"models": ["m"]}, 60)
+        wait_until(lambda: server.get("/v1/models").json()["models"] == ["m"], 60)
         assert factor(server, "m/labels/stable") == 3
         gone = server.post(json={"instances": [1]}, path="/v1/models/m/versions/1:predict")
         assert "Servable not found for request: Specific(m, 1)" in plain_message_of(gone, 404)

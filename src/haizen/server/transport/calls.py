@@ -62,12 +62,16 @@ class HttpCall:
 
     async def json(self, kind: type[T]) -> T:
         """Decodes the body as `kind`. An empty body counts as an empty object."""
-        self._bodies.check_size(size_and_timeout(self.headers, 0)[0])
-        check_json(body := await self.body())
+        check_json(body := await self.checked_body())
         try:
             return msgspec.json.decode(body.decode(encoding_of(body)) or "{}", type=kind)
         except (ValueError, RecursionError) as error:
             raise BadInput(f"the body is not the JSON that this route takes: {one_line(error)}") from None
+
+    async def checked_body(self) -> bytes:
+        """Returns the body, but first refuses one whose headers show that it is too large, or is encoded."""
+        self._bodies.check_size(size_and_timeout(self.headers, 0)[0])
+        return await self.body()
 
     async def body(self) -> bytes:
         return await self._bodies.read(self._exchange)

@@ -1,5 +1,6 @@
 """A listener's profile: a fixed table of routes, in which a duplicate fails start-up."""
 
+import contextlib
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -7,7 +8,7 @@ from dataclasses import dataclass
 from starlette.routing import compile_path
 
 from haizen.core.errors import HaizenError, MethodNotAllowed, NotFound, SetupError
-from haizen.core.messages import Result, error_result
+from haizen.core.messages import Headers, Result, error_result
 from haizen.server.state.keys import Need
 from haizen.server.transport import cors
 from haizen.server.transport.admission import Admission
@@ -22,8 +23,10 @@ class Route:
     path: str  # Its {parameters} reach the handler in `Exchange.parts`.
     handler: Handler
     need: Need = "predict"  # What a caller's key must allow.
-    # This encodes a refusal of the key in the route's own protocol.
+    # This encodes a refusal of the key, the host or the origin in the route's own protocol.
     form_of: Callable[[HaizenError], Result] = error_result
+    # Where two protocols share a path, this returns the other one's route for a client that speaks it.
+    for_client: Callable[[Headers], "Route | None"] | None = None
 
 
 class Profile:
@@ -63,6 +66,8 @@ class Profile:
             if self._admission and self._admission.keys.must_show_one(route.need):
                 await self._admission.admit(exchange, route.need)
         except HaizenError as error:
+            with contextlib.suppress(NotFound, MethodNotAllowed):
+                route = route or self._find(exchange)
             result = (route.form_of if route else error_result)(error.with_traceback(None))
             if isinstance(error, MethodNotAllowed):
                 result.headers.append((b"allow", ", ".join(self._handlers(exchange)).encode()))
@@ -77,6 +82,8 @@ class Profile:
             raise MethodNotAllowed(
                 f"{exchange.path[:200]} takes {' or '.join(handlers)}, not {exchange.method}"
             )
+        if handler.for_client:
+            return handler.for_client(exchange.headers) or handler
         return handler
 
     def _handlers(self, exchange: Exchange) -> dict[str, Route]:

@@ -4,6 +4,7 @@ import re
 
 from haizen.core.errors import BadInput
 from haizen.core.messages import Request, Result, Target, json_result, plain_error_result
+from haizen.protocols.openai.front.models import model_entry, model_list, shared_with_openai
 from haizen.protocols.tfserving.common import REST_CODEC
 from haizen.protocols.tfserving.front.lookup import ModelSpec, signature_defs
 from haizen.serialization.compression import ENCODINGS
@@ -23,7 +24,7 @@ def rest_routes(server: Server) -> list[Route]:
     async def list_models(call: HttpCall) -> Result:
         if call.method != "GET":
             raise _malformed(call)
-        return json_result({"models": list(server.visible())})
+        return json_result(model_list(server))
 
     async def answer(call: HttpCall) -> Result:
         found = _PATH.fullmatch(call.parts["rest"])
@@ -37,7 +38,8 @@ def rest_routes(server: Server) -> list[Route]:
         return json_result(_metadata(spec) if found["metadata"] else _status(spec))
 
     route = Routes(BodyReader(server.limits), plain_error_result)
-    return [route("*", "/v1/models", list_models), route("*", "/v1/models/{rest:path}", answer)]
+    routes = [route("*", "/v1/models", list_models), route("*", "/v1/models/{rest:path}", answer)]
+    return [shared_with_openai(each, server) for each in routes]
 
 
 def _malformed(call: HttpCall) -> BadInput:
@@ -61,10 +63,11 @@ async def _predict(call: HttpCall, spec: ModelSpec, method: str) -> Result:
 
 
 def _status(spec: ModelSpec) -> dict[str, object]:
-    """Returns TensorFlow Serving's status, plus `name` and `ready` for KServe, which has the same path."""
+    """Returns TensorFlow Serving's status, plus the keys of KServe and OpenAI, which have the same path."""
     status = spec.status()
     is_ready = any(each["state"] == "AVAILABLE" for each in status)
-    return {"model_version_status": status, "name": spec.name, "ready": is_ready}
+    answer: dict[str, object] = {"model_version_status": status, "name": spec.name, "ready": is_ready}
+    return answer if spec.version is not None or spec.label else answer | model_entry(spec.name)
 
 
 def _metadata(spec: ModelSpec) -> dict[str, object]:

@@ -1,0 +1,1 @@
+"""What the APIs of OpenAI, Cohere and Hugging Face share."""

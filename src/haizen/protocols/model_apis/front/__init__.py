@@ -1,0 +1,1 @@
+"""Finding the model that a request is for, in the front."""

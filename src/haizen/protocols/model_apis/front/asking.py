@@ -1,0 +1,75 @@
+"""Sends a request to the endpoint that its path or its body names, or else to the only one that suits it."""
+
+import dataclasses
+from collections.abc import Callable
+
+from haizen.core.errors import BadInput, HaizenError, MethodNotAllowed, NotFound, NotReady
+from haizen.core.messages import Request, Result, Target
+from haizen.protocols.model_apis.common import Job
+from haizen.protocols.model_apis.front.scanning import model_in
+from haizen.server.scheduler.deployment import Deployment
+from haizen.server.scheduler.endpoint import Endpoint
+from haizen.server.scheduler.server import Server
+from haizen.server.transport.bodies import BodyReader
+from haizen.server.transport.calls import Answer, HttpCall, Routes
+from haizen.server.transport.routing import Route
+
+
+@dataclasses.dataclass(frozen=True)
+class Api:
+    """Makes the routes of one API, all of whose errors have the form that `form_of` gives."""
+
+    server: Server
+    form_of: Callable[[HaizenError], Result]
+
+    def route(self, path: str, answer: Answer) -> Route:
+        """Returns a route for every method, so that a 405 has the API's form too."""
+        return Routes(BodyReader(self.server.limits), self.form_of)("*", path, answer)
+
+    def only(self, method: str, answer: Answer) -> Answer:
+        async def checked(call: HttpCall) -> Result:
+            if call.method == method:
+                return await answer(call)
+            refusal = self.form_of(MethodNotAllowed(f"{call.path[:200]} takes {method}, not {call.method}"))
+            refusal.headers.append((b"allow", method.encode()))
+            return refusal
+
+        return checked
+
+    def post(self, path: str, job: Job, codec: str, method: str) -> Route:
+        async def answer(call: HttpCall) -> Result:
+            return await self.ask(call, job, codec, method)
+
+        return self.route(path, self.only("POST", answer))
+
+    async def ask(self, call: HttpCall, job: Job | None, codec: str, method: str) -> Result:
+        """Asks the model that the route's {name} gives. A route with no such part needs a `job`."""
+        name = call.parts.get("name") or await model_in(await call.checked_body())
+        endpoint = self.the_only_one(job) if job and not name else self.server.endpoint(name)
+
+        def request(body: bytes, deployment: Deployment) -> Request:
+            target = Target(name or endpoint.name, deployment.number, method, deployment.limits.body_bytes)
+            return Request(body, call.headers, target.packed(), codec)
+
+        return await call.ask(endpoint, endpoint.choose, request)
+
+    def the_only_one(self, job: Job) -> Endpoint:
+        """Returns the endpoint for a request that names none, among those that its key may call."""
+        visible = self.server.visible()
+        if len(visible) == 1:
+            return next(iter(visible.values()))
+        described = {name: each.deployment.description for name, each in visible.items()}
+        suited = [name for name, description in described.items() if description and job.suits(description)]
+        if self.server.main in suited:
+            return visible[self.server.main]
+        advice = 'name one with "model" in the body, or in the path as /hf/NAME'
+        if suited[1:]:
+            raise BadInput(f"several models can {job.action}, so {advice}: {', '.join(suited)}").at_key(
+                "model"
+            )
+        # A model that is still loading may suit too, and its answers must not be mixed with another's.
+        if waiting := [name for name, description in described.items() if not description]:
+            raise NotReady(f"{waiting[0]} is still being prepared; wait for it, or {advice}")
+        if not suited:
+            raise NotFound(f"no model here can {job.action}; the models are: {', '.join(visible) or 'none'}")
+        return visible[suited[0]]

@@ -1,0 +1,1 @@
+"""The parts of their codecs that do not differ, in a worker."""
