@@ -26,6 +26,7 @@ from haizen.compiler.flags import (
 from haizen.compiler.importers import neo
 from haizen.compiler.importers.base import Imported, Recipe, RowsSource, Source, TensorFlowSource
 from haizen.compiler.importers.bundle import portable_part
+from haizen.compiler.importers.dense_weights import with_dense_weights
 from haizen.compiler.importers.detect import MXNET_SYMBOL, bundle_in, find_recipe, rows_model_in
 from haizen.compiler.importers.input_shapes import read_input_shapes
 from haizen.compiler.importers.labels import Labels, given_labels, labels_among
@@ -126,7 +127,7 @@ def _compiled(order: CompileOrder, is_for_tensors: bool) -> tuple[Path, Manifest
         folder, manifest, is_new = job.result()
         return folder, for_its_target(order, manifest), is_new
     else:
-        recipe = with_reshapes(find_recipe(files), order.reshapes)
+        recipe = with_reshapes(with_dense_weights(find_recipe(files), files), order.reshapes)
         labels = labels or labels_among(files, recipe.files[0])
     if target:
         recipe = replace(

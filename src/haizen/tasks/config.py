@@ -28,6 +28,11 @@ class TaskConfig(Struct, frozen=True):
         raise NotImplementedError
 
     @property
+    def own_files(self) -> tuple[str, ...]:
+        """The files that the task reads from its bundle, other than a tokenizer."""
+        return ()
+
+    @property
     def input_shape(self) -> tuple[int, ...] | None:
         """The shape in which one instance reaches the model's own graph, if that is always the same."""
         return None

@@ -1,7 +1,7 @@
 """What an importer gives the compiler."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -37,6 +37,7 @@ class Imported:
     labels: Labels | None = None  # Names for the classes of whichever task the model is given.
     is_shape_guessed: bool = False
     why_no_task: str = ""  # Set if a task refused the model's files.
+    task_files: Mapping[str, bytes] = field(default_factory=dict)  # The contents of `task.own_files`.
 
 
 @dataclass(frozen=True)

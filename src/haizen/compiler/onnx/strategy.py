@@ -58,6 +58,8 @@ class OnnxStrategy(Strategy):
             self.model = replace(self.model, task_graph=graphs.TASK_GRAPH_FILE)
         if imported.tokenizer and compiler.family == "text":
             (folder / TOKENIZER_FILE).write_text(imported.tokenizer, encoding="utf-8")
+        for file in config.own_files:
+            (folder / file).write_bytes(imported.task_files[file])
         if compiler.joins_requests:
             sizes = tuple(sorted(set(spec.batch_sizes)))
             buckets = make_buckets(shapes, sizes, graph, task_inputs, compiler)

@@ -17,7 +17,7 @@ from haizen.tasks.common.text.text_config import refuse_a_cross_encoder, text_se
 from haizen.tasks.compiling import Loaded, SavedGraph
 from haizen.tasks.config_files import UnknownTask, is_installed, read_config
 from haizen.tasks.embed.config import EmbedConfig
-from haizen.tasks.embed.recognition import embedding_config, token_width
+from haizen.tasks.embed.recognition import embedding_config
 from haizen.tasks.library import Library
 
 
@@ -30,7 +30,7 @@ class EmbedCompiler(TextCompiler[EmbedConfig]):
         refuse_a_cross_encoder(files)
         config = embedding_config(files, text_settings(files))
         if graph is not None:
-            _check_token_vectors(graph.output[0], token_width(files))
+            _check_token_vectors(graph.output[0], config.token_width)
         return config
 
     def recognise_as_named(self, files: ModelFiles, graph: onnx.GraphProto | None) -> EmbedConfig | None:
@@ -41,10 +41,13 @@ class EmbedCompiler(TextCompiler[EmbedConfig]):
                 "no modules.json says how its tokens' vectors become one. Its model card should: give "
                 f"--pooling {'|'.join(get_args(Pooling))}, and --normalize if its vectors have a length of 1"
             )
+        model = read_config(files, "config.json")
+        width = model.get("hidden_size") or model.get("dim")
         if graph is not None:
-            model = read_config(files, "config.json")
-            _check_token_vectors(graph.output[0], model.get("hidden_size") or model.get("dim"))
-        return EmbedConfig(text_settings(files), (files.spec.pooling,), bool(files.spec.normalize))
+            _check_token_vectors(graph.output[0], width)
+        return EmbedConfig(
+            text_settings(files), (files.spec.pooling,), bool(files.spec.normalize), token_width=width
+        )
 
     def library(self, config: EmbedConfig, files: ModelFiles, loaded: Loaded) -> Callable[[], Library] | None:
         return None if loaded.tokenizer is None else functools.partial(_library, config.text, files, loaded)
@@ -61,7 +64,9 @@ def _with_the_flags(config: EmbedConfig, spec: ModelSpec) -> EmbedConfig:
         raise UnknownTask(
             f"its own pooling is {' and '.join(config.pooling)}, and --pooling is {spec.pooling}"
         )
-    return config if spec.normalize is None else replace(config, normalize=spec.normalize)
+    if spec.normalize is None:
+        return config
+    return replace(config, normalize=spec.normalize, normalizes_again=spec.normalize)
 
 
 def _library(text: TextSettings, files: ModelFiles, loaded: Loaded) -> Library:
