@@ -7,7 +7,7 @@ import os
 import time
 from typing import Any
 
-from haizen.cli.flags import number, pair
+from haizen.cli.flags import number
 from haizen.cli.options import (
     SOURCE_HELP,
     add_answer_arguments,
@@ -25,11 +25,10 @@ from haizen.core.model_spec import CompileOrder
 from haizen.core.settings import MODEL_NAME, Scaling
 
 
-def _parameter(text: str) -> tuple[str, Any]:
-    name, value = pair(text)
+def _json_or_text(text: str) -> Any:
     with contextlib.suppress(ValueError):
-        return name, json.loads(value)
-    return name, value
+        return json.loads(text)
+    return text
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -40,14 +39,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-o", "--output", required=True, help="FILE.jsonl, FOLDER/ for pictures, or a video")
     parser.add_argument("--overwrite", action="store_true", help="start afresh, over an output that is there")
     add_answer_arguments(parser)
-    parser.add_argument(
-        "--parameter",
-        type=_parameter,
-        action="append",
-        default=[],
-        metavar="NAME=VALUE",
-        help="for each record",
-    )
     parser.add_argument(
         "--workers",
         type=number(int, 1, 1024),
@@ -77,7 +68,7 @@ def run(arguments: argparse.Namespace) -> int:
     if len(arguments.input) > 1:
         raise SetupError("give one INPUT; put a glob in quotes, so that the shell leaves it alone")
     options = {
-        "parameters": dict(arguments.parameter) | answer_parameters(arguments),
+        "parameters": answer_parameters(arguments, _json_or_text),
         "columns": tuple(each.strip() for each in arguments.columns.split(",")) if arguments.columns else (),
         "header": arguments.header,
         "delimiter": arguments.delimiter.replace("\\t", "\t"),

@@ -3,12 +3,13 @@
 import argparse
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from haizen.artifacts.kinds import default_name
 from haizen.cli.autotune import add_autotune_arguments
-from haizen.cli.flags import add_flag, add_flags, group_named, number
+from haizen.cli.flags import add_flag, add_flags, group_named, number, pair
 from haizen.core import strict
 from haizen.core.errors import SetupError
 from haizen.core.model_spec import (
@@ -42,10 +43,22 @@ def add_answer_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--threshold", type=number(float, 0, 1), metavar="SCORE", help="what a box must exceed"
     )
+    parser.add_argument(
+        "--parameter",
+        type=pair,
+        action="append",
+        default=[],
+        metavar="NAME=VALUE",
+        help="any other parameter of the model, such as dimensions=256",
+    )
 
 
-def answer_parameters(arguments: argparse.Namespace) -> dict[str, Any]:
-    return {name: value for name in ("top_k", "threshold") if (value := getattr(arguments, name)) is not None}
+def answer_parameters(arguments: argparse.Namespace, read: Callable[[str], Any] = str) -> dict[str, Any]:
+    """`read` converts the text of each --parameter."""
+    usual = {
+        name: value for name in ("top_k", "threshold") if (value := getattr(arguments, name)) is not None
+    }
+    return {name: read(text) for name, text in arguments.parameter} | usual
 
 
 def add_run_arguments(parser: argparse.ArgumentParser, with_a_timeout: bool = True) -> None:

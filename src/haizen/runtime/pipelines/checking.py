@@ -2,16 +2,17 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
 
 from haizen.core.errors import SetupError
 from haizen.core.modality import modality_named
-from haizen.core.predictor import Description
+from haizen.core.predictor import Description, Signature
 from haizen.core.strict import hint
+from haizen.modalities.json_object.fields import make_an_object, split_parameters, without_fields
 from haizen.modalities.table.row_values import places_by_name
 from haizen.runtime.pipelines import types
 from haizen.runtime.pipelines.graph import Graph, Node, Wiring, naming, references_in
 from haizen.runtime.pipelines.references import ITEM, Condition, Path, Reference
+from haizen.runtime.pipelines.settings import check_parameters, schemas_of, settings_among
 from haizen.runtime.pipelines.types import ANY, Ports, Type
 from haizen.tasks.common import parameters
 
@@ -43,15 +44,14 @@ class Checker:
     def _check(self, node: Node, description: Description) -> Checked:
         wiring, ports = Wiring.of(node.step), types.ports_of(description)
         signature, needs, settings = description.signatures[0], wiring.paths, {}
-        known = tuple(each.name for each in signature.schema.parameters)
+        shared, constants = split_parameters(node.step.parameters, signature)
         if modality_named(signature.takes).is_one_value and isinstance(wiring.inputs, dict):
-            settings = {k: v for k, v in wiring.inputs.items() if k in ("top_k", "threshold")}
-            _check_parameters(dict.fromkeys(settings, 1), known)
+            settings = {name: wiring.inputs[name] for name in settings_among(wiring.inputs, signature)}
             wiring = replace(wiring, inputs={k: v for k, v in wiring.inputs.items() if k not in settings})
             for name, reference in settings.items():
                 if any(path.root == ITEM for path in reference.paths):
                     raise SetupError(f"{name!r} is the same for every item, so it cannot come from one")
-                self._expect(reference, Type("number"), repr(name))
+                self._expect_a_setting(reference, types.type_of_a_schema(schemas_of(signature)[name]), name)
         if wiring.each:
             self._expect(wiring.each, Type("list"), "`each`")
             self.types[ITEM] = self._type_at(wiring.each.paths[0]).item or ANY
@@ -61,10 +61,14 @@ class Checker:
             wiring = replace(wiring, inputs=self._bound(node, wiring, ports, description))
         elif (columns := signature.columns) and isinstance(wiring.inputs, dict):
             places_by_name(list(wiring.inputs), columns)
+        elif make_an_object([*self._names_in(wiring.inputs), *shared], signature):
+            self._check_fields(wiring.inputs, shared, signature)
         elif (wanted := types.input_of(description)) != ANY:
             given = list(wiring.inputs.values()) if isinstance(wiring.inputs, dict) else [wiring.inputs]
             if len(given) != 1:
-                raise SetupError(f"it takes one input, {wanted}; got {len(given)}")
+                raise SetupError(
+                    f"it takes one input, {wanted}; got {len(given)}{_other_task(wiring, description)}"
+                )
             self._expect(given[0], wanted, "it")
             wiring = replace(wiring, inputs=given[0])
         for path in needs:
@@ -73,8 +77,9 @@ class Checker:
         if signature.takes == "rows" and isinstance(wiring.inputs, Reference):
             gives = ANY  # The model may be given a whole table, and then answers with a list.
         if signature.takes != "arguments":
-            _check_parameters(node.step.parameters, known)
-            gives = Type("image") if parameters.is_on(node.step.parameters, "draw") else gives
+            check_parameters(constants, signature)
+            gives = Type("image") if parameters.is_on(constants, "draw") else gives
+            gives = ANY if "draw" in settings else gives
         outputs = _outputs_named(node, gives) if signature.gives == "tensors" else {}
         if outputs and gives.fields:
             gives = Type("object", fields={name: gives.fields[own] for name, own in outputs.items()})
@@ -115,6 +120,48 @@ class Checker:
             self._expect(reference, ports.takes[name], repr(name))
         return inputs
 
+    def _names_in(self, inputs: Reference | dict[str, Reference]) -> list[str]:
+        return list(inputs if isinstance(inputs, dict) else self._type_at(inputs.paths[0]).fields or ())
+
+    def _check_fields(
+        self, inputs: Reference | dict[str, Reference], shared: Mapping[str, object], signature: Signature
+    ) -> None:
+        """Checks the inputs of a model that takes an object. `shared` are the fields that are constants."""
+        every = types.type_of_a_schema(signature.schema.instance).fields or {}
+        for name, constant in shared.items():
+            if not types.fits(given := types.type_of_a_hint(type(constant)), every[name]):
+                raise SetupError(
+                    f"{name!r} takes {every[name]}, but the parameter {constant!r:.60} is {given}"
+                )
+        required = without_fields(signature, shared).schema.instance.get("required", ())
+        if signature.takes == "text":  # Its objects have several forms, each of which has the text.
+            required = [] if "text" in shared else ["text"]
+        names = self._names_in(inputs)
+        if isinstance(inputs, Reference):
+            if shared and len(required) == 1 and self._type_at(inputs.paths[0]).kind != "object":
+                return self._expect(inputs, every[required[0]], repr(required[0]))
+            self._expect(inputs, Type("object", fields={name: every[name] for name in required}), "it")
+            names = names or required
+        for name in names:
+            if name not in every:
+                raise SetupError(
+                    f"it takes no {name!r}; {hint(name, [*every, *schemas_of(signature)], 'inputs')}"
+                )
+            if name in shared:
+                raise SetupError(f"{name!r} is both an input and a parameter")
+            if isinstance(inputs, dict):
+                self._expect(inputs[name], every[name], repr(name))
+        if missing := [name for name in required if name not in names]:
+            raise SetupError(f"nothing gives it {missing[0]!r}; it takes: {', '.join(every)}")
+        return None
+
+    def _expect_a_setting(self, reference: Reference, wanted: Type, name: str) -> None:
+        """A value that is declared as a number may prove whole, and a model reads a list from text too."""
+        kinds = {self._type_at(path).kind for path in reference.paths}
+        if wanted.kind == "integer" and "number" in kinds:
+            wanted = Type("number")
+        self._expect(reference, ANY if wanted.kind == "list" and "text" in kinds else wanted, repr(name))
+
     def _expect(self, reference: Reference, wanted: Type, what: str) -> None:
         for path in reference.paths:
             if path.root in self._untyped and not path.fields and wanted != ANY:
@@ -138,15 +185,13 @@ class Checker:
             return self.types[path.root].within(path.fields)
 
 
-def _check_parameters(given: Mapping[str, Any], known: tuple[str, ...]) -> None:
-    """Checks a step's parameters at start-up.
-
-    At request time, a model would ignore an unknown parameter and blame the client for a bad value.
-    """
-    for name in given.keys() - set(known):
-        raise SetupError(f"it has no parameter {name!r}; {hint(name, known, 'parameters')}")
-    parameters.top_k(given, 1)
-    parameters.threshold(given, 0)
+def _other_task(wiring: Wiring, description: Description) -> str:
+    """Returns advice if the model could take the step's inputs under another of its tasks."""
+    names = wiring.inputs.keys() if isinstance(wiring.inputs, dict) else None
+    for each in description.signatures[1:]:
+        if each.takes == "object" and names == each.schema.instance.get("properties", {}).keys():
+            return f"; with `task: {each.name}` it takes these"
+    return ""
 
 
 def _field(reference: Reference, name: str) -> Reference:

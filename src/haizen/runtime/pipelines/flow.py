@@ -10,6 +10,7 @@ from typing import Any
 
 from haizen.core import stages
 from haizen.core.errors import BadInput, Cancelled, HaizenError, ModelError, one_line
+from haizen.modalities.json_object.fields import as_json_value, split_parameters, with_fields
 from haizen.runtime.pipelines.checking import Checked
 from haizen.runtime.pipelines.graph import Graph, Wiring, references_in
 from haizen.runtime.pipelines.references import ITEM, SKIPPED, Items, Reference, is_a_list
@@ -27,8 +28,11 @@ class Stage:
     def __init__(self, checked: Checked, runner: Runner, shared: set[str], inputs: Mapping[str, Any]) -> None:
         self.name, self.needs = checked.node.name, Wiring.of(checked.node.step).needs
         self._wiring, self._optional, self._outputs = checked.wiring, checked.optional, checked.outputs
-        self._runner, self._parameters = runner, checked.node.step.parameters
-        self._takes_arguments = runner.description.signatures[0].takes == "arguments"
+        self._runner, self._signature = runner, runner.description.signatures[0]
+        self._shared_fields, self._parameters = split_parameters(
+            checked.node.step.parameters, self._signature
+        )
+        self._takes_arguments = self._signature.takes == "arguments"
         self._settings = checked.settings
         may_change_them = self._takes_arguments and isinstance(runner, Fused)
         self._guarded = _inputs_that_others_read(checked.wiring, shared) if may_change_them else set()
@@ -82,7 +86,9 @@ class Stage:
         parameters = {} if self._takes_arguments else dict(self._parameters)
         for name, reference in self._settings.items():
             if (value := _plain(reference.read(values))) is not None:
-                parameters[name] = value
+                parameters[name] = as_json_value(value)
+        if self._shared_fields:
+            items = [with_fields(each, self._shared_fields, self._signature) for each in items]
         answers = self._runner.run(items, parameters, asker)
         if self._outputs:
             return [{name: each[own] for name, own in self._outputs.items()} for each in answers]

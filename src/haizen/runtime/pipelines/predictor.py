@@ -1,6 +1,6 @@
 """The predictor that serves a pipeline: it loads the fused steps, checks the graph, and reads the inputs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -9,6 +9,7 @@ from haizen.core import notices
 from haizen.core.errors import HaizenError, SetupError
 from haizen.core.predictor import PREDICTORS, Call, Description, Signature
 from haizen.core.settings import MAX_CONCURRENCY
+from haizen.core.task_schema import PICTURE_FORMAT
 from haizen.host.child import explain
 from haizen.modalities.values import Picture, with_images_encoded
 from haizen.runtime.pipelines import pictures
@@ -54,7 +55,7 @@ class PipelinePredictor:
                     "arguments",
                     "value",
                     parameters=parameters,
-                    refused_settings=("top_k", "threshold", "draw"),
+                    refused_settings=_settings_of(descriptions.values()),
                 ),
             ),
             build="pipeline",
@@ -90,6 +91,15 @@ class PipelinePredictor:
     def _inputs_of(self, call: Call) -> list[dict[str, Any]]:
         given = self._arguments.read(call)
         return [guarded(self._defaults) | each for each in given] if self._defaults else given
+
+
+def _settings_of(steps: Iterable[Description]) -> tuple[str, ...]:
+    """Returns the parameters that a client might expect the pipeline to pass on to its models."""
+    names = ["top_k", "threshold", "draw"]
+    for signature in (step.signatures[0] for step in steps):
+        names += [each.name for each in signature.schema.parameters if each != PICTURE_FORMAT]
+        names += signature.refused_settings
+    return tuple(dict.fromkeys(names))
 
 
 def _runner(node: Node, children: Children, link: str) -> Runner:

@@ -105,15 +105,15 @@ def answer_of(description: Description) -> Type:
         )
     if signature.schema.picture == "always":
         return Type("image")
-    return Type("array") if signature.schema.answer == VECTOR else _type_of_a_schema(signature.schema.answer)
+    return Type("array") if signature.schema.answer == VECTOR else type_of_a_schema(signature.schema.answer)
 
 
-def _type_of_a_schema(schema: Schema) -> Type:
+def type_of_a_schema(schema: Schema) -> Type:
     kind = schema.get("type")
     if kind == "array":
-        return list_of(_type_of_a_schema(schema.get("items", {})))
+        return list_of(type_of_a_schema(schema.get("items", {})))
     if kind == "object":
-        fields = {name: _type_of_a_schema(each) for name, each in schema.get("properties", {}).items()}
+        fields = {name: type_of_a_schema(each) for name, each in schema.get("properties", {}).items()}
         return Type("object", fields=fields or None)
     return _TEXT if kind == "string" else Type(kind) if kind in ("number", "integer", "boolean") else ANY
 

@@ -14,6 +14,7 @@ from haizen.core.modality import modality_named
 from haizen.core.predictor import Signature
 from haizen.core.task_schema import VECTOR
 from haizen.modalities.conversions import convert
+from haizen.modalities.json_object.fields import as_json_value
 from haizen.modalities.tensor_view import body_of
 from haizen.modalities.values import Picture, as_array, to_json
 from haizen.runtime.pipelines import pictures
@@ -46,8 +47,12 @@ def instance_of(given: Any, signature: Signature) -> Any:
         if not pictures.is_a_picture(given):
             raise Unfit(f"it takes an image; got {kind_of(given)}")
         return pictures.for_a_model(given)
-    if takes == "text" and not isinstance(given, str):
-        raise Unfit(f"it takes text; got {kind_of(given)}")
+    if signature.schema.instance and isinstance(given, Mapping):
+        return convert(as_json_value(given), "value", signature)
+    if takes == "text":
+        if not isinstance(given, str):
+            raise Unfit(f"it takes text; got {kind_of(given)}")
+        return convert({"text": given}, "value", signature)  # A bare string might be read as JSON.
     if modality_named(takes).is_one_value:
         return convert(given, "blob" if isinstance(given, bytes) else "value", signature)
     arrays = (

@@ -16,9 +16,12 @@ from haizen.core.settings import Pooling
 from haizen.host import child
 from haizen.host.quiet import disable_telemetry
 from haizen.modalities.conversions import convert
+from haizen.modalities.json_object.fields import as_json_value, split_parameters, with_fields
+from haizen.modalities.tensor_view import signature_taking
 from haizen.serialization.instances import each_instance
 from haizen.tasks.base import TASKS
 
+_TAKEN_BY_EVERY_MODEL = ("top_k", "threshold", "draw")
 _WARNINGS = {
     "truncated": "the text was longer than the model reads, and was cut to {}",
     "resized": "the picture was resized for the model, to {}",
@@ -29,49 +32,36 @@ class Model:
     """What `load` returns. It is thread-safe, and raises `BadInput` for an input that does not fit.
 
     An input is an image (a file's bytes, a `pathlib.Path`, a PIL image or a uint8 array), a string, a row, a
-    table of rows, or an array or a dict of arrays, as the model takes. The answer is what `/predict` gives;
-    a table's is a list, and a bare graph's is a dict of arrays.
+    table of rows, a dict of fields, or an array or a dict of arrays, as the model takes. The answer is what
+    `/predict` gives; a table's is a list, and a bare graph's is a dict of arrays.
     """
 
     def __init__(self, predictor: Predictor) -> None:
         self._predictor = predictor
         self.build = predictor.description.build
 
-    def __call__(
-        self,
-        input: Any,
-        *,
-        top_k: int | None = None,
-        threshold: float | None = None,
-        draw: bool = False,
-        signature: str | None = None,
-    ) -> Any:
-        return self.batch([input], top_k=top_k, threshold=threshold, draw=draw, signature=signature)[0]
+    def __call__(self, input: Any, *, signature: str | None = None, **parameters: Any) -> Any:
+        """The parameters are those of `/predict`, such as `top_k`, `threshold`, `draw` or `dimensions`."""
+        return self.batch([input], signature=signature, **parameters)[0]
 
     predict = __call__
 
-    def batch(
-        self,
-        inputs: Sequence[Any],
-        *,
-        top_k: int | None = None,
-        threshold: float | None = None,
-        draw: bool = False,
-        signature: str | None = None,
-    ) -> list[Any]:
-        """One answer for each input, in order."""
+    def batch(self, inputs: Sequence[Any], *, signature: str | None = None, **parameters: Any) -> list[Any]:
+        """One answer for each input, in order. A keyword may also give a field that all the inputs share."""
         signatures = {each.name: each for each in self._predictor.description.signatures}
         if signature is not None and signature not in signatures:
             raise ValueError(f"there is no signature {signature!r}; this model has: {', '.join(signatures)}")
-        if isinstance(inputs, str | bytes):
+        if isinstance(inputs, str | bytes | Mapping):
             raise TypeError("batch takes a list of inputs; for one, call the model itself")
         chosen = signatures[signature or next(iter(signatures))]
         # Iterating a DataFrame gives its column names.
         if chosen.takes == "rows" and hasattr(inputs, "iloc"):
-            return list(self(inputs, top_k=top_k))
-        instances = each_instance(inputs, lambda given: _instance(given, chosen))
-        asked = {"top_k": top_k, "threshold": threshold, "draw": draw or None}
-        parameters = {name: value for name, value in asked.items() if value is not None}
+            return list(self(inputs, **parameters))
+        if signature is None and isinstance(inputs, Sequence) and inputs and isinstance(inputs[0], Mapping):
+            found = signature_taking(self._predictor.description, chosen, inputs[0].keys())
+            chosen = found if found.schema.instance else chosen
+        shared, parameters = split_parameters(_given(parameters, chosen), chosen)
+        instances = each_instance(inputs, lambda given: _instance(with_fields(given, shared, chosen), chosen))
         call = Call(chosen, instances, parameters)
         (answers,) = self._predictor.predict([call], alone=True)
         if isinstance(answers, Exception):
@@ -142,7 +132,17 @@ def load_predictor(order: CompileOrder) -> Predictor:
     return PREDICTORS[launch.predictor](**launch.arguments, is_always_alone=True)
 
 
+def _given(parameters: Mapping[str, Any], signature: Signature) -> dict[str, Any]:
+    """Leaves out the parameters that are None, and refuses one that the model would ignore."""
+    schema = signature.schema
+    known = [*(each.name for each in schema.parameters), *schema.instance.get("properties", ())]
+    for name in parameters.keys() - {*known, *_TAKEN_BY_EVERY_MODEL}:
+        raise TypeError(f"the model has no parameter {name!r}; {strict.hint(name, known, 'parameters')}")
+    return {name: as_json_value(value) for name, value in parameters.items() if value is not None}
+
+
 def _instance(given: Any, signature: Signature) -> Any:
     if isinstance(given, Path | bytes | bytearray) and signature.takes != "tensors":
         return convert(given.read_bytes() if isinstance(given, Path) else bytes(given), "blob", signature)
-    return convert(given, "python", signature)
+    has_fields = signature.schema.instance and isinstance(given, Mapping)
+    return convert(as_json_value(given) if has_fields else given, "python", signature)

@@ -65,6 +65,8 @@ def _conflicts(old: Description, new: Description) -> Iterator[str]:
         yield from _in_parameters(old, new)
     elif before.takes == after.takes == "rows":
         yield from _in_columns(before.columns, after.columns)
+    elif before.takes == after.takes == "object":
+        yield from _in_fields(before.schema.instance, after.schema.instance)
     elif before.takes == after.takes == "tensors":
         yield from _in_tensors(before, after)
         named = {each.name: each for each in new.signatures}
@@ -92,6 +94,12 @@ def _in_names(noun: str, old: Sequence[str], new: Sequence[str], needed: set[str
     """`needed` are the names that a request could leave out before, and now cannot."""
     yield from (f"has no {noun} {name!r}" for name in old if name not in new)
     yield from (f"needs the {noun} {name!r}" for name in new if name in needed)
+
+
+def _in_fields(old: Schema, new: Schema) -> Iterator[str]:
+    needed = set(new.get("required", ())) - set(old.get("required", ()))
+    if "properties" in old and "properties" in new:
+        yield from _in_names("field", list(old["properties"]), list(new["properties"]), needed)
 
 
 def _in_tensors(old: Signature, new: Signature) -> Iterator[str]:

@@ -34,7 +34,7 @@ def encode(wanted: Wanted, call: Call, answers: list[Any]) -> Result:
     rows = [each if isinstance(each, dict) and each else {DEFAULT: each} for each in answers]
     has_only_arrays = all(getattr(value, "ndim", 0) for row in rows for value in row.values())
     if wanted.format == "json" and not has_only_arrays:
-        return _json(_scalar_rows(rows))
+        return _json(_scalar_rows(rows, may_hold_json=not call.signature.schema.instance))
     if wanted.format == "arrow":
         table = _rows_of(_tensors(rows)) if has_only_arrays else json.loads(to_json(rows))
         return Result(200, [_BINARY], arrow.write_rows(table))
@@ -62,10 +62,11 @@ def _json(value: Any) -> Result:
     return Result(200, [JSON_TYPE], to_json(value) + b"\n")
 
 
-def _scalar_rows(rows: list[Row]) -> Row | list[Row]:
+def _scalar_rows(rows: list[Row], may_hold_json: bool) -> Row | list[Row]:
+    """A script's string of JSON goes out as that JSON, but a task's text, such as "[1]", stays text."""
     if len(rows) > 1 or not isinstance(next(iter(rows[0].values())), str):
         return rows
-    return {name: _embedded(value) for name, value in rows[0].items()}
+    return {name: _embedded(value) for name, value in rows[0].items()} if may_hold_json else rows[0]
 
 
 def _embedded(value: Any) -> Any:

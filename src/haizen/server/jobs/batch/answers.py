@@ -12,8 +12,9 @@ from haizen.core.errors import HaizenError, ModelError
 from haizen.core.messages import JSON_TYPE, Request, Result, header
 from haizen.core.predictor import Signature
 from haizen.core.queries import as_query
+from haizen.modalities.json_object.fields import split_parameters, with_fields
 from haizen.serialization.bodies import as_value
-from haizen.serialization.text import decode_base64
+from haizen.serialization.text import decode_base64, decode_text, parse_json
 
 _TYPES = {".json": b"application/json", ".txt": b"text/plain"}
 _PICTURES = {b"\xff\xd8\xff": ".jpg", b"\x89PNG": ".png", b"RIFF": ".webp", b"GIF8": ".gif"}
@@ -28,15 +29,22 @@ def content_type_of(name: str) -> bytes:
 class Asker:
     def __init__(self, signature: Signature, parameters: dict[str, Any]) -> None:
         self.wraps_files = signature.reads_instances
+        self._signature = signature
+        self._shared_fields, parameters = split_parameters(parameters, signature)
         self._envelope = {"parameters": parameters} if parameters else {}
         self._query = as_query(parameters)
 
     def for_value(self, value: Any) -> Request:
+        value = with_fields(value, self._shared_fields, self._signature)
         return Request(json.dumps({"instances": [value], **self._envelope}).encode(), [JSON_TYPE])
 
     def for_file(self, data: bytes, name: str) -> Request:
         if self.wraps_files:
             return self.for_value({"b64": pybase64.b64encode_as_string(data)})
+        if self._shared_fields:
+            value = parse_json(data) if content_type_of(name) == _TYPES[".json"] else decode_text(data)
+            body = json.dumps(with_fields(value, self._shared_fields, self._signature)).encode()
+            return Request(body, [JSON_TYPE], self._query.encode())
         return Request(data, [(b"content-type", content_type_of(name))], self._query.encode())
 
 

@@ -16,6 +16,8 @@ from haizen.artifacts.objects import Entry, is_as_listed, is_remote, local_copy,
 from haizen.artifacts.remote.buckets import Changed
 from haizen.core.errors import BadInput, HaizenError, SetupError, one_line
 from haizen.core.messages import Request
+from haizen.core.strict import hint
+from haizen.modalities.json_object.fields import split_parameters
 from haizen.serialization.text import encoding_of
 from haizen.server.jobs.batch.answers import Asker
 from haizen.server.jobs.batch.layout import Record
@@ -52,6 +54,7 @@ def open_input(entries: list[Entry], start: Start, note: Callable[[str], None]) 
     """Files are one record each, unless all of them are JSON Lines or all are CSV."""
     options, suffixes = start.order.options, {suffix_of(each.address) for each in entries}
     asker = Asker(start.signature, options.parameters)
+    _note_unknown_parameters(start, note)
     if suffixes <= set(_SPREADSHEETS) and start.signature.takes not in ("arguments", "request"):
         raise SetupError(f"{entries[0].address} is not a text file; save it as CSV")
     if suffixes <= set(_TABLES):
@@ -68,6 +71,15 @@ def open_input(entries: list[Entry], start: Start, note: Callable[[str], None]) 
     if suffixes & {*_LINES, *_TABLES}:
         note(f"{options.input} has files of several kinds, so each is one record; a glob chooses one kind")
     return Input(len(entries), functools.partial(_files, entries, asker, start.body_limit))
+
+
+def _note_unknown_parameters(start: Start, note: Callable[[str], None]) -> None:
+    """A task ignores a parameter that it does not know, so a misspelt one would spoil a whole job unseen."""
+    signature = start.signature
+    known = [each.name for each in signature.schema.parameters]
+    for name in split_parameters(start.order.options.parameters, signature)[1] if known else ():
+        if name not in (*known, "signature"):
+            note(f"the model ignores the parameter {name[:60]!r}; {hint(name, known, 'parameters')}")
 
 
 def open_tables(entries: list[Entry], start: Start, note: Callable[[str], None]) -> list[Table]:

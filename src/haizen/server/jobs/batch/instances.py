@@ -6,6 +6,7 @@ from typing import Any
 from haizen.core.errors import BadInput, SetupError
 from haizen.core.modality import modality_named
 from haizen.core.predictor import Signature
+from haizen.modalities.json_object.fields import make_an_object
 from haizen.modalities.table.cells import read_cell, read_number, read_value
 from haizen.modalities.table.row_values import places_by_name, places_by_position, row_of
 from haizen.serialization.text import parse_json
@@ -35,11 +36,9 @@ class Instances:
     def _shaper(self, names: list[str]) -> Make:
         signature, count = self._signature, self._count
         fields = signature.schema.instance.get("properties", {})
-        if names and set(names) <= fields.keys():
-            return lambda cells: {
-                name: self._field(cell, fields[name].get("type"))
-                for name, cell in zip(names, cells, strict=True)
-            }
+        # A single column of another name holds each whole object, as JSON.
+        if make_an_object(names, signature) and (count > 1 or fields.keys() & set(names)):
+            return self._object_shaper(names)
         if modality_named(signature.takes).is_one_value:
             if count > 1:
                 raise SetupError(f"the model takes one {signature.takes}, and {count} columns are chosen")
@@ -58,6 +57,24 @@ class Instances:
         if count == 1 and takes and first != "array":
             return lambda cells: cells[0] if first == "text" else self._value(cells[0])
         return lambda cells: list(map(self._number if first == "array" else self._value, cells))
+
+    def _object_shaper(self, names: list[str]) -> Make:
+        schema = self._signature.schema.instance
+        fields = schema["properties"]
+        required = ["text"] if self._signature.takes == "text" else schema.get("required", ())
+        # Columns that the user chose may have other names than the fields, and then count by their order.
+        if self._are_chosen and self._count == len(required) and fields.keys().isdisjoint(names):
+            names = list(required)
+        if not set(required) <= set(names) <= fields.keys() or not names:
+            raise SetupError(
+                f"{self._name} needs a column named after each of the model's fields: {', '.join(fields)}. "
+                "--columns chooses others, in that order, and --parameter gives a field for all the rows"
+            )
+        return lambda cells: {
+            name: self._field(name, cell, fields[name].get("type"))
+            for name, cell in zip(names, cells, strict=True)
+            if cell or name in schema.get("required", ())
+        }
 
     def _tensor_shaper(self, names: list[str]) -> Make:
         specs, count = {spec.name: spec for spec in self._signature.inputs}, self._count
@@ -99,9 +116,12 @@ class Instances:
             )
         )
 
-    def _field(self, cell: str, kind: str | None) -> Any:
+    def _field(self, name: str, cell: str, kind: str | None) -> Any:
         if kind in ("array", "object"):
-            return parse_json(cell.encode())
+            try:
+                return parse_json(cell.encode())
+            except BadInput as error:
+                raise BadInput(f"the cell for {name!r} must hold a JSON {kind}, and is {error}") from None
         return cell if kind == "string" else self._value(cell)
 
     def _number(self, cell: str) -> int | float:

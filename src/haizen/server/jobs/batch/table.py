@@ -9,6 +9,7 @@ from typing import IO, Any
 from haizen.core.errors import BadInput, SetupError
 from haizen.core.modality import modality_named
 from haizen.core.strict import hint
+from haizen.modalities.json_object.fields import make_an_object, split_parameters, without_fields
 from haizen.modalities.table.csv_layout import NAMES_OF_TEXT, Expected, find_dialect
 from haizen.modalities.table.csv_reader import CsvTable, at_line
 from haizen.modalities.table.row_values import name_like
@@ -32,6 +33,7 @@ class Table:
     ) -> None:
         csv.field_size_limit(start.body_limit)
         options, signature = start.order.options, start.signature
+        signature = without_fields(signature, split_parameters(options.parameters, signature)[0])
         self._opener, self._name, self._signature = opener, name, signature
         self._wanted = names_taken_by(signature)
         with self._failing_the_job():
@@ -105,7 +107,10 @@ class Table:
         if columns:
             return list(map(self._position, columns))
         by_name = [names.index(name) for name in self._wanted if name in names]
-        if by_name and (signature.takes == "arguments" or len(by_name) == len(self._wanted)):
+        needed = signature.schema.instance.get("required", self._wanted)
+        if by_name and (signature.takes == "arguments" or set(needed) <= set(names)):
+            return by_name
+        if signature.takes == "text" and make_an_object(names, signature):
             return by_name
         every = [i for i in range(self._width) if not names or names[i : i + 1] != [""]]
         if not modality_named(signature.takes).is_text or len(every) == 1:
