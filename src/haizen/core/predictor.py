@@ -82,6 +82,7 @@ class Description:
     # Lines for the log. The front logs each line once, however many workers send it.
     news: tuple[str, ...] = ()
     facts: ModelFacts = field(default_factory=ModelFacts)
+    long_bytes: int | None = None  # If set, this replaces the modality's `long_bytes`.
 
 
 @dataclass(frozen=True, slots=True)

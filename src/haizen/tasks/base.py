@@ -43,6 +43,8 @@ class Task(ABC, Generic[Config]):
     has_several_rows = False
     # Whether `prepare` takes so long, as decoding a photo does, that every core should have a lane.
     is_slow_to_prepare = False
+    # A request with a larger body yields to short ones. None leaves that size to the modality.
+    long_bytes: int | None = None
 
     def __init__(self, config: Config, graph: Signature, folder: Path) -> None:
         """`graph` describes the model's own graph, and `folder` holds the bundle's files."""

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from haizen.core.errors import one_line
+from haizen.core.errors import Cancelled, one_line
 from haizen.core.tensors import Array, Shapes, Tensors
 from haizen.runtime.bundles.checks import Check, each_check
 from haizen.runtime.bundles.loading import LoadedBuild, with_its_spares
@@ -140,6 +140,10 @@ class CheckedBuild:
                 found = [self.task.read(check.feeds, each) for each in batcher.run(group, True)]
             except Unsuited:
                 continue
+            except (
+                Cancelled
+            ):  # The request that waits for the session has gone, which is not the build's fault.
+                raise
             except Exception as cause:
                 raise _FailedCheck(one_line(cause, 160)) from cause
             for each in found:

@@ -30,6 +30,7 @@ from haizen.runtime.bundles.manifest import (
     Plan,
     read_manifest,
 )
+from haizen.serialization.progress import IS_WANTED
 from haizen.tasks.base import create_task
 from haizen.tasks.common.features import Features
 from haizen.tasks.tensors.task import bare_task
@@ -88,7 +89,12 @@ class BundlePredictor:
         signatures = tuple(build.task.signature for build in self._builds)
         report = Report(agreement=manifest.agreement, plan=plan)
         self.description = Description(
-            signatures, chosen.layout.max_batch, chosen.build.name, reports=(report,), facts=task.facts
+            signatures,
+            chosen.layout.max_batch,
+            chosen.build.name,
+            reports=(report,),
+            facts=task.facts,
+            long_bytes=task.long_bytes,
         )
         self._modes = (True,) if is_always_alone else (True, False)
         if not is_lazy:
@@ -229,7 +235,7 @@ def _answer(
         return
     started = perf_counter()
     try:
-        numbers = build.run([work.feeds for work in group], alone)
+        numbers = _numbers_of(build, group, alone)
     except Exception as error:
         if len(group) > 1:
             _answer(build, group[: len(group) // 2], alone, results, fallback)
@@ -248,6 +254,18 @@ def _answer(
         except HaizenError as error:
             results[work.number] = error
     spent("encode", ran, perf_counter())
+
+
+def _numbers_of(build: _Build, group: list[_Work], alone: bool) -> list[Tensors]:
+    """An instance that takes several runs is alone in its group, and reports progress between them."""
+    feeds = [work.feeds for work in group]
+    if not build.task.has_several_rows or len(group) > 1:
+        return build.run(feeds, alone)
+    token = IS_WANTED.set(group[0].call.is_wanted)
+    try:
+        return build.run(feeds, alone)
+    finally:
+        IS_WANTED.reset(token)
 
 
 def _explained(error: Exception, work: _Work) -> Exception:

@@ -7,6 +7,7 @@ import numpy as np
 
 from haizen.core.errors import ModelError
 from haizen.core.tensors import Array, Shapes, Tensors
+from haizen.serialization.progress import report_progress
 
 # Sequences within this many tokens of each other share a run.
 _LENGTH_STEP = 16
@@ -89,8 +90,10 @@ class Batcher:
         return split
 
     def _run_in_parts(self, feeds: Tensors, size: int, alone: bool) -> Tensors:
-        starts = range(0, _rows(feeds), size)
-        parts = [self.run([{name: a[n : n + size] for name, a in feeds.items()}], alone)[0] for n in starts]
+        parts = []
+        for start in range(0, _rows(feeds), size):
+            report_progress()
+            parts += self.run([{name: array[start : start + size] for name, array in feeds.items()}], alone)
         return {name: _concatenated([part[name] for part in parts], bool(self._padding)) for name in parts[0]}
 
     def _padded_size(self, group: Sequence[Tensors], rows: int) -> tuple[int, int | None]:

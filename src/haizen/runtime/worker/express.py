@@ -19,7 +19,7 @@ class Express:
     """The state that a worker's lanes share so that long requests yield to short ones."""
 
     def __init__(self, description: Description) -> None:
-        self.long_bytes = modality_named(description.signatures[0].takes).long_bytes
+        self.long_bytes = description.long_bytes or modality_named(description.signatures[0].takes).long_bytes
         self._most_instances = max(description.max_batch, _MOST_SHORT_INSTANCES)
         self.is_idle = threading.Event()
         self.is_idle.set()
