@@ -10,12 +10,15 @@ BUILT_IN["engines"] = {
 
 # Stored bundles hold these names, so the names must not change.
 BUILT_IN["tasks"] = {
+    "answer": "haizen.tasks.answer.task:Answer",
     "classify-image": "haizen.tasks.classify_image.task:ClassifyImage",
     "classify-text": "haizen.tasks.classify_text.task:ClassifyText",
     "detect": "haizen.tasks.detect.task:Detect",
     "embed": "haizen.tasks.embed.task:Embed",
+    "fill-mask": "haizen.tasks.fill_mask.task:FillMask",
     "image-to-image": "haizen.tasks.image_to_image.task:ImageToImage",
     "rows": "haizen.tasks.rows.task:Rows",
+    "tag-text": "haizen.tasks.tag_text.task:TagText",
     "tensors": "haizen.tasks.tensors.task:BareTensors",
 }
 

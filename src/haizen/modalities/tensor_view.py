@@ -121,7 +121,10 @@ def outputs_of(call: Call, answers: list[Any]) -> Tensors:
 
 def _outputs_of_a_task(schema: TaskSchema, answers: list[Any]) -> Tensors:
     specs = schema.outputs
-    if schema.answer.get("type") == "object":
+    # An answer that is one object unless the request asks for several then gains an axis.
+    if "anyOf" in schema.answer and isinstance(answers[0], list):
+        return {s.name: _filled_up(s, answers, max(map(len, answers))) for s in specs}
+    if schema.answer.get("type") == "object" or "anyOf" in schema.answer:
         return {s.name: np.array([each[s.name] for each in answers], s.dtype) for s in specs}
     if schema.answer.get("items", {}).get("type") != "object":
         return {specs[0].name: np.array(answers, specs[0].dtype)}

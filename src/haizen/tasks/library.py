@@ -1,7 +1,7 @@
 """A model's own library, which the compiler checks a task against."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -36,3 +36,5 @@ class Library:
     inputs_differ: Callable[[Tensors, Tensors], str | None]
     answer: Callable[[Any], Any] | None = None  # None if the library cannot run the model.
     answers_differ: Callable[[Any, Any], str | None] = scores_differ
+    # The request's parameters under which haizen answers the cases. The default asks for every label.
+    parameters: Mapping[str, Any] = field(default_factory=lambda: {"top_k": 999_999_999})

@@ -8,8 +8,6 @@ from haizen.core.errors import SetupError, one_line
 from haizen.tasks.base import Task
 from haizen.tasks.library import Library
 
-_EVERY_LABEL = {"top_k": 999_999_999}
-
 
 def check_library(load: Callable[[], Library], reference: Reference, task: Task[Any]) -> str:
     """Raises a SetupError if the two differ, and otherwise returns a note for the report."""
@@ -20,7 +18,7 @@ def check_library(load: Callable[[], Library], reference: Reference, task: Task[
         # refused.
         return f"The model's library cannot load it, so nothing was compared with it: {one_line(error, 160)}"
     for instance, is_answered in library.cases:
-        feeds, context, _ = reference.prepare_exactly(instance)
+        feeds, context, _ = reference.prepare_exactly(instance, library.parameters)
         try:
             inputs = library.inputs(instance)
             answer = library.answer(instance) if library.answer and is_answered else None
@@ -29,7 +27,7 @@ def check_library(load: Callable[[], Library], reference: Reference, task: Task[
         found = library.inputs_differ(reference.graph_feeds(feeds), inputs)
         if not found and answer is not None:
             found = library.answers_differ(
-                task.present(reference.answer(feeds), _EVERY_LABEL, context), answer
+                task.present(reference.answer(feeds), library.parameters, context), answer
             )
         if found:
             what = f"the text {instance[:40]!r}" if isinstance(instance, str) else f"a made-up {library.noun}"

@@ -1,6 +1,6 @@
 """The reference: the imported graph, unoptimised, after the exact pre-processing."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -34,8 +34,8 @@ class Reference:
     def answer(self, feeds: Tensors) -> Tensors:
         return self._build.run([feeds])[0]
 
-    def prepare_exactly(self, instance: Any) -> Prepared:
-        return self._exact.prepare(instance, {}, {})
+    def prepare_exactly(self, instance: Any, parameters: Mapping[str, Any] = {}) -> Prepared:
+        return self._exact.prepare(instance, parameters, {})
 
     def _try(self, feeds: Tensors) -> Tensors | None:
         try:

@@ -18,7 +18,7 @@ from haizen.serialization.text import decode_base64, preview
 from haizen.tasks.detect.boxes import overlaps
 
 _TOLERANCE = 0.02
-_RANKED_CLASS = ({"label", "score"}, {"label", "index", "score"})
+_RANKED_CLASS = ({"label", "score"}, {"label", "index", "score"}, {"label", "score", "token", "sequence"})
 _DETECTION = {"label", "index", "score", "box"}
 # Two models place a box a little differently, and differ on those that barely pass their thresholds.
 _MIN_OVERLAP, _UNMATCHED_SHARE = 0.5, 0.1

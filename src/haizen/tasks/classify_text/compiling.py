@@ -16,6 +16,8 @@ from haizen.tasks.common.text.compiling import TextCompiler
 from haizen.tasks.common.text.config import TextSettings
 from haizen.tasks.common.text.library import text_library
 from haizen.tasks.common.text.text_config import (
+    TOKEN_HEADS,
+    has_the_head,
     is_a_sequence_classifier,
     refuse_a_cross_encoder,
     text_settings,
@@ -27,7 +29,7 @@ from haizen.tasks.library import Library
 
 class ClassifyTextCompiler(TextCompiler[ClassifyTextConfig]):
     def recognise(self, files: ModelFiles, graph: onnx.GraphProto | None) -> ClassifyTextConfig | None:
-        if "modules.json" in files.names:
+        if "modules.json" in files.names or has_the_head(files, *TOKEN_HEADS):
             return None
         refuse_a_cross_encoder(files)
         text = text_settings(files)

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 from haizen.core.errors import BadInput
+from haizen.serialization.text import parse_json, preview
 
 _SWITCHES = {"true": True, "1": True, "": True, "false": False, "0": False}
 Choice = TypeVar("Choice", bound=str)
@@ -22,6 +23,24 @@ def whole_number(parameters: Mapping[str, Any], name: str, least: int = 1) -> in
 
 def top_k(parameters: Mapping[str, Any], default: int) -> int:
     return whole_number(parameters, "top_k") or default
+
+
+def top_k_up_to(parameters: Mapping[str, Any], default: int, most: int) -> int:
+    if (count := top_k(parameters, default)) > most:
+        raise BadInput(f"top_k must be at most {most}; got {count}")
+    return count
+
+
+def list_of_texts(parameters: Mapping[str, Any], name: str) -> list[str] | None:
+    """Reads a list, or text that is a list in JSON or has commas. Returns None if the parameter is absent."""
+    given = parameters.get(name)
+    if isinstance(given, str):
+        is_json = given.replace(" ", "").startswith(('["', "[]"))  # A token such as [UNK] is no JSON.
+        parts = filter(None, given.split(",")) if given != "," else [given]
+        given = parse_json(given.encode(errors="replace")) if is_json else list(parts)
+    if given is None or (isinstance(given, list | tuple) and all(isinstance(each, str) for each in given)):
+        return None if given is None else list(given)
+    raise BadInput(f"{name} must be a list of strings; got {preview(given)}")
 
 
 def one_of(parameters: Mapping[str, Any], name: str, choices: Sequence[Choice]) -> Choice | None:

@@ -15,11 +15,12 @@ from haizen.tasks.library import Library
 
 LOCAL_ONLY: dict[str, Any] = {"local_files_only": True, "trust_remote_code": False}
 # Case, accents, scripts, spacing and special tokens are where tokenizers' settings differ.
-_TEXTS = (
+TEXTS = (
     "The Café's ÜBER-naïve owner didn't pay $1,234.50 (again)!",
     "  東京は雨です。\tΓ\u0397Σ  Привет 🙄 \uff21ﬁ\n",
     "a [SEP] b </s> c <mask> d [MASK] <|endoftext|>",
 )
+SCORE_TOLERANCE = 1e-3
 _LONGEST_ANSWERED = 512  # In tokens. A longer text would add seconds to the compile.
 
 
@@ -52,12 +53,15 @@ def text_library(
             tokenizer([settings.prefix + text], truncation=True, max_length=limit, return_tensors="np")
         )
 
-    too_long = " ".join(["It starts well."] + ["Then it gets worse."] * min(limit // 3, 10_000))
-    cases = [*((text, True) for text in _TEXTS), (too_long, limit <= _LONGEST_ANSWERED)]
-    return Library(name, "text", cases, inputs, _tokens_differ, answer)
+    cases = [*((text, True) for text in TEXTS), (text_longer_than(limit), limit <= _LONGEST_ANSWERED)]
+    return Library(name, "text", cases, inputs, tokens_differ, answer)
 
 
-def _tokens_differ(ours: Tensors, theirs: Tensors) -> str | None:
+def text_longer_than(tokens: int) -> str:
+    return " ".join(["It starts well."] + ["Then it gets worse."] * min(tokens // 3, 10_000))
+
+
+def tokens_differ(ours: Tensors, theirs: Tensors) -> str | None:
     for name, found in ours.items():
         # A model that is given no token types takes zeros, and one that is given no mask takes ones.
         wanted = theirs.get(name, np.full_like(found, name == "attention_mask"))

@@ -12,6 +12,8 @@ _OFFSET_POSITIONS = ("roberta", "xlm-roberta", "camembert", "mpnet")
 # This applies if a model's files set no limit. The client is told when a text is truncated.
 _TOKENS_IF_UNLIMITED = 512
 _NO_LIMIT = 10**9  # transformers writes a number above this for a tokenizer with no limit.
+# Each of these heads has a task of its own, which says why a model that has it is refused.
+TOKEN_HEADS = ("ForTokenClassification", "ForQuestionAnswering", "ForMaskedLM")
 SENTENCE_MODEL_FILE = "config_sentence_transformers.json"
 # sentence-transformers takes the first of these that holds anything.
 _ENCODER_FILES = tuple(
@@ -20,9 +22,13 @@ _ENCODER_FILES = tuple(
 )
 
 
+def has_the_head(files: ModelFiles, *heads: str) -> bool:
+    """Whether the model's class has a name that ends in one of these, such as ForMaskedLM."""
+    return any(name.endswith(heads) for name in read_config(files, "config.json").get("architectures") or ())
+
+
 def is_a_sequence_classifier(files: ModelFiles) -> bool:
-    names = read_config(files, "config.json").get("architectures") or ()
-    return any(name.endswith("ForSequenceClassification") for name in names)
+    return has_the_head(files, "ForSequenceClassification")
 
 
 def refuse_a_cross_encoder(files: ModelFiles) -> None:
