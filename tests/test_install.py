@@ -8,6 +8,7 @@ import zipfile
 
 import pytest
 from support import ROOT, error_line, library, need, predictions, serve, succeed, uv
+from tiny_hub_models import as_a_sentence_model, tiny_text_model
 
 pytestmark = pytest.mark.slow
 
@@ -78,14 +79,28 @@ def test_the_wheel_holds_every_file_of_the_package(wheel, repository):
 def test_a_missing_extra_gives_the_install_command(environment, tmp_path):
     with zipfile.ZipFile(tmp_path / "m.pt", "w") as archive:
         archive.writestr("m/constants.pkl", b"")
-    for source in (tmp_path / "m.pt", "hf:google/vit-base-patch16-224"):
+    (deit := tmp_path / "deit").mkdir()
+    config = {"model_type": "deit", "architectures": ["DeiTForImageClassification"], "num_channels": 3}
+    (deit / "config.json").write_text(json.dumps(config))
+    (deit / "preprocessor_config.json").write_text('{"image_processor_type": "DeiTImageProcessor"}')
+    (deit / "model.safetensors").touch()
+    for source in (tmp_path / "m.pt", deit):
         line = error_line("serve", source, "--port", 0, program=environment / "haizen")
         assert 'pip install ".[torch]"' in line
 
 
+def test_a_transformer_is_compiled_without_pytorch_from_bfloat16(environment, tmp_path):
+    folder = as_a_sentence_model(tiny_text_model(tmp_path / "m"))
+    library("transformers").AutoModel.from_pretrained(folder, dtype="bfloat16").save_pretrained(folder)
+    (tmp_path / "a.txt").write_text("Hello, Wörld")
+    (vector,) = predictions(folder, tmp_path / "a.txt", program=environment / "haizen")
+    model = library("sentence_transformers").SentenceTransformer(str(folder), device="cpu").float()
+    assert vector == pytest.approx(model.encode("Hello, Wörld"), abs=1e-4)
+
+
 def test_a_bundle_made_with_pytorch_is_served_without_it(environment, tmp_path):
-    library("torch")
-    succeed("compile", "hf:sentence-transformers/all-MiniLM-L6-v2", "-o", tmp_path / "m.haizen")
+    model = as_a_sentence_model(tiny_text_model(tmp_path / "electra", "electra", embedding_size=8))
+    succeed("compile", model, "-o", tmp_path / "m.haizen")
     (tmp_path / "a.txt").write_text("Hello, Wörld")
     arguments = (tmp_path / "m.haizen", tmp_path / "a.txt")
     (vector,) = predictions(*arguments, program=environment / "haizen")

@@ -11,10 +11,12 @@ import pytest
 from pictures import FORMS, saved, turned
 from PIL import Image
 from support import compile_report, library, serve
+from tiny_hub_models import without_pytorch
 
 pytestmark = pytest.mark.slow
 
 RESNET = "timm/resnet50.a1_in1k"
+VIT = "google/vit-base-patch16-224"
 SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 TEXTS = [
@@ -80,10 +82,10 @@ def test_a_real_cat_in_every_form(resnet, photos):
     assert labels == dict.fromkeys(forms, "Persian cat")
 
 
-@pytest.mark.parametrize("name", ["microsoft/resnet-50", "google/vit-base-patch16-224"])
-def test_transformers_image_classifiers(name, photos):
+@pytest.mark.parametrize("name", ["microsoft/resnet-50", VIT])
+def test_transformers_image_classifiers(name, photos, tmp_path):
     pipeline = library("transformers").pipeline("image-classification", name, device="cpu")
-    with serve(f"hf:{name}") as server:
+    with serve(f"hf:{name}", env=without_pytorch(tmp_path) if name == VIT else {}) as server:
         for photo in photos[::25]:
             found, expected = server.answer(photo.read_bytes())[0], pipeline(str(photo))[0]
             # Asking again tells a fault of one run from a fault of the build.
@@ -91,19 +93,19 @@ def test_transformers_image_classifiers(name, photos):
             assert found["score"] == pytest.approx(expected["score"], abs=0.02)
 
 
-def test_text_classification():
+def test_text_classification(tmp_path):
     pipeline = library("transformers").pipeline("text-classification", SENTIMENT, device="cpu")
     expected = [pytest.approx(each, abs=1e-4) for each in pipeline(TEXTS, truncation=True)]
-    with serve(f"hf:{SENTIMENT}") as server:
+    with serve(f"hf:{SENTIMENT}", env=without_pytorch(tmp_path)) as server:
         singly = [server.answer(text) for text in TEXTS]
         together = server.answer(json={"instances": TEXTS})["predictions"]
     for answers in (singly, together):
         assert [{"label": best["label"], "score": best["score"]} for best, _ in answers] == expected
 
 
-def test_embeddings():
+def test_embeddings(tmp_path):
     expected = library("sentence_transformers").SentenceTransformer(EMBEDDER, device="cpu").encode(TEXTS)
-    with serve(f"hf:{EMBEDDER}") as server:
+    with serve(f"hf:{EMBEDDER}", env=without_pytorch(tmp_path)) as server:
         np.testing.assert_allclose([server.answer(text) for text in TEXTS], expected, atol=1e-4)
         np.testing.assert_allclose(
             server.answer(json={"instances": TEXTS})["predictions"], expected, atol=1e-4

@@ -140,8 +140,9 @@ def _save(folder, model_type, head, labels, config):
         sizes["intermediate_size"] = 24
     if labels:
         sizes |= {"id2label": dict(enumerate(labels)), "label2id": {name: n for n, name in enumerate(labels)}}
-    kind = getattr(transformers, f"AutoModelFor{head}" if head else "AutoModel")
-    model = kind.from_config(transformers.AutoConfig.for_model(model_type, **sizes | config))
+    settings = transformers.AutoConfig.for_model(model_type, **sizes | config)
+    name = type(settings).__name__.removesuffix("Config") + (f"For{head}" if head else "Model")
+    model = getattr(transformers, name)(settings)
     # transformers starts biases at 0 and norms at 1, which would hide a graph that leaves one out.
     random = torch.Generator().manual_seed(0)
     for name, weight in model.named_parameters():

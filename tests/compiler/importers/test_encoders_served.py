@@ -19,18 +19,25 @@ LABELS = ("a", "b", "c")
 TEXTS = ["The film was very good!", "Anna lives in Paris, not in 東京.", "no"]
 
 
-@pytest.mark.parametrize(
-    ("make", "checks"),
-    [
-        (lambda m: tiny_text_model(m, "roberta", "SequenceClassification", labels=LABELS), "transformers"),
-        (lambda m: as_a_sentence_model(tiny_text_model(m, "mpnet", "MaskedLM")), "sentence-transformers"),
-        (lambda m: tiny_image_model(m, "dinov2", labels=LABELS, image_size=56), "transformers"),
-    ],
-)
-def test_the_library_checks_the_whole_path_where_it_is_installed(tmp_path, make, checks):
+BUILT = {
+    "roberta": lambda folder: tiny_text_model(folder, "roberta", "SequenceClassification", labels=LABELS),
+    "sentences": lambda folder: as_a_sentence_model(tiny_text_model(folder, "mpnet", "MaskedLM")),
+    "dinov2": lambda folder: tiny_image_model(folder, "dinov2", labels=LABELS, image_size=56),
+}
+EXPORTED = {
+    "mish": lambda folder: tiny_text_model(
+        folder, "bert", "SequenceClassification", labels=LABELS, hidden_act="mish", num_hidden_layers=1
+    ),
+    "deit": lambda folder: tiny_image_model(folder, "deit", labels=LABELS, num_hidden_layers=1),
+}
+
+
+@pytest.mark.parametrize("name", [*BUILT, *EXPORTED])
+def test_the_library_checks_the_whole_path_where_it_is_installed(tmp_path, name):
     library("sentence_transformers")
-    imported = find_recipe(locate(str(make(tmp_path / "m")))).convert([])
-    assert imported.graph.producer_name != "pytorch"
+    imported = find_recipe(locate(str((BUILT | EXPORTED)[name](tmp_path / "m")))).convert([])
+    assert (imported.graph.producer_name == "pytorch") == (name in EXPORTED)
+    checks = "sentence-transformers" if name == "sentences" else "transformers"
     compilation = OnnxStrategy("m", imported, [], ModelSpec(), tmp_path)
     compilation.ask_the_reference()
     notes = " ".join(compilation.notes)
@@ -51,6 +58,12 @@ def test_a_model_with_no_task_is_checked_and_keeps_transformers_names(tmp_path):
         ("last_hidden_state", "float32", (None, None, 16)),
         ("pooler_output", "float32", (None, 16)),
     ]
+
+
+def test_a_model_saved_without_its_tokenizer_is_not_given_an_empty_one(tmp_path):
+    (tiny_text_model(tmp_path, "bert", "SequenceClassification") / "tokenizer.json").unlink()
+    imported = find_recipe(locate(str(tmp_path))).convert([])
+    assert imported.task.task_name == "tensors" and "it has no tokenizer" in imported.notes[0]
 
 
 def test_text_with_only_a_vocabulary_is_served_without_pytorch(tmp_path):

@@ -9,10 +9,17 @@ from haizen.tasks.config_files import UnknownTask
 from haizen.tasks.recognition import recognise
 from haizen.tasks.tensors.config import TensorsConfig
 
+# A name that ends in ".model" is SentencePiece's.
+_VOCABULARIES = ("tokenizer.json", "vocab.txt", "vocab.json", ".model")
+
 
 def task_of(files: ModelFiles, takes_images: bool) -> tuple[TaskConfig, UnknownTask | None]:
     """Returns the model's task, or that of bare tensors with the reason."""
     try:
+        if not takes_images and not any(name.endswith(_VOCABULARIES) for name in files.names):
+            # transformers would make up a tokenizer that knows no words, and every text would read the same.
+            recognise(files, None)  # This refuses a task on text that --task names.
+            raise UnknownTask("it has no tokenizer; save that into its folder with `save_pretrained`")
         return recognise(files, "image" if takes_images else "text"), None
     except UnknownTask as reason:
         return TensorsConfig(), reason

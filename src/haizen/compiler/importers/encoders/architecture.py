@@ -125,7 +125,7 @@ _HARMLESS = (
     # These choose how PyTorch runs the model, and what it returns besides the answer.
     "use_cache", "output_past", "output_attentions", "output_hidden_states", "return_dict", "torchscript",
     "use_bfloat16", "chunk_size_feed_forward", "xla_device", "tf_legacy_loss", "attn_implementation",
-    "_attn_implementation_autoset",
+    "_attn_implementation", "_attn_implementation_autoset",
     # Google's first BERT checkpoints have these, which no version of transformers has read.
     "directionality", "pooler_fc_size", "pooler_num_attention_heads", "pooler_num_fc_layers",
     "pooler_size_per_head", "pooler_type",

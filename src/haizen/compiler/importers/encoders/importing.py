@@ -49,7 +49,7 @@ def import_encoder(files: ModelFiles, shapes: Sequence[Shapes]) -> Imported:
             ) from None
     else:
         loaded, tokenizer = _tokenizer(files, is_needed=compiler.family == "text")
-        names = loaded.model_input_names if loaded else input_names(files) or TOKEN_INPUTS
+        names = (input_names(files) or TOKEN_INPUTS) if loaded is None else loaded.model_input_names
         inputs = [name for name in TOKEN_INPUTS if name in names or name == "input_ids"]
         inputs = [name for name in inputs if name != "token_type_ids" or has_token_types(architecture)]
         graph = padded_graph(architecture, weights, inputs, compiler.exported_outputs)
