@@ -21,8 +21,8 @@ from haizen.compiler.importers.detect import find_recipe
 from haizen.compiler.onnx.graph import save_graph as save_model
 from haizen.core.errors import SetupError
 from haizen.core.model_spec import CompileOrder, ModelSpec
-from haizen.tasks.classify_image.preprocessing import read_preprocessing
 from haizen.tasks.common.classes.recognition import timm_classes
+from haizen.tasks.common.images.preprocessing import read_preprocessing
 from haizen.tasks.detect.settings import read_detection
 from haizen.tasks.image_to_image.sizes import picture_task
 from haizen.tasks.tensors.config import TensorsConfig

@@ -28,7 +28,7 @@ from haizen.core.errors import HaizenError
 from haizen.core.targets import TARGETS, target_named
 from haizen.platforms.greengrass.worker.dlr import DLRModel
 from haizen.serialization.synset import as_synset, read_synset
-from haizen.tasks.classify_image.preprocessing import read_preprocessing
+from haizen.tasks.common.images.preprocessing import read_preprocessing
 
 SHAPES = '[{"name": "data", "shape": [1, 3, 64, 64]}, {"name": "softmax_label", "shape": [1]}]'
 

@@ -15,9 +15,11 @@ BUILT_IN["tasks"] = {
     "classify-text": "haizen.tasks.classify_text.task:ClassifyText",
     "detect": "haizen.tasks.detect.task:Detect",
     "embed": "haizen.tasks.embed.task:Embed",
+    "embed-image": "haizen.tasks.embed_image.task:EmbedImage",
     "fill-mask": "haizen.tasks.fill_mask.task:FillMask",
     "image-to-image": "haizen.tasks.image_to_image.task:ImageToImage",
     "rows": "haizen.tasks.rows.task:Rows",
+    "segment": "haizen.tasks.segment.task:Segment",
     "tag-text": "haizen.tasks.tag_text.task:TagText",
     "tensors": "haizen.tasks.tensors.task:BareTensors",
 }

@@ -6,7 +6,7 @@ from haizen.compiler.importers.labels import NO_CLASSES
 from haizen.core.errors import SetupError
 from haizen.core.model_spec import CompileOrder, ModelSpec
 from haizen.tasks.base import TASKS
-from haizen.tasks.classify_image.preprocessing import Preprocessing, read_preprocessing
+from haizen.tasks.common.images.preprocessing import Preprocessing, read_preprocessing
 from haizen.tasks.detect.settings import read_detection
 
 NO_FAST_DECODING = "--exact-decoding applies only to an image classifier or a detector, and this is neither"
@@ -24,9 +24,9 @@ def with_the_implied_task(order: CompileOrder) -> CompileOrder:
     if spec.task is not None:
         TASKS.reference(spec.task)  # This raises if the task is not installed.
     if given := spec.given(EMBEDDING_SETTINGS):
-        if spec.task not in (None, "embed"):
+        if spec.task not in (None, "embed", "embed-image"):
             raise SetupError(f"--{next(iter(given))} is a setting of --task embed, not of {spec.task}")
-        spec = (order := order.changed(task="embed")).spec
+        spec = (order := order.changed(task=spec.task or "embed")).spec
     if spec.detection is None:
         return order
     if spec.labels is not None and "labels" in read_detection(spec.detection_text):
@@ -44,10 +44,12 @@ def may_classify_images(spec: ModelSpec) -> bool:
 def preprocessing_of(spec: ModelSpec, has_labels: bool) -> Preprocessing | None:
     if spec.task != "image-to-image" and (spec.max_megapixels or (spec.pixel_range and not has_labels)):
         raise SetupError("a pixel range and a largest size are settings of --task image-to-image")
-    if may_classify_images(spec):
+    if spec.task is None or TASKS[spec.task].compiler().takes_preprocess:
         return read_preprocessing(spec.preprocess, spec.pixel_range)
     if spec.preprocess is not None:
-        raise SetupError(f"--preprocess is for an image classifier, and not for --task {spec.task}")
+        raise SetupError(
+            f"--preprocess is for an image classifier, embed-image or segment, and not for --task {spec.task}"
+        )
     return None
 
 

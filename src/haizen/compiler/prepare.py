@@ -42,7 +42,7 @@ from haizen.host.log import log
 from haizen.runtime.bundles import manifest as bundle
 from haizen.runtime.bundles.archive import unpack_archive, write_archive
 from haizen.runtime.bundles.manifest import Manifest
-from haizen.tasks.classify_image.preprocessing import Preprocessing
+from haizen.tasks.common.images.preprocessing import Preprocessing
 from haizen.tasks.rows.config import RowsConfig
 
 

@@ -18,7 +18,7 @@ from haizen.modalities.tensor.arrays import by_name, strings_array
 from haizen.modalities.tensor.raw_tensors import as_bytes, dtype_of
 from haizen.modalities.values import Picture, as_array, as_file, to_json
 from haizen.serialization.bounds import check_as_lists
-from haizen.serialization.text import preview
+from haizen.serialization.text import decode_base64, preview
 
 # These headers describe the message that carried the tensors, and not the bodies inside it.
 _OF_THE_CARRIER = (b"content-type", b"content-length", b"content-encoding", b"transfer-encoding")
@@ -142,8 +142,13 @@ def _filled_up(spec: TensorSpec, answers: list[Any], length: int) -> Array:
     array = np.full((len(answers), length, *sizes), filler, spec.dtype)
     for row, items in zip(array, answers, strict=True):
         if items:
-            row[: len(items)] = [item[spec.name] for item in items]
+            row[: len(items)] = [_as_an_element(item[spec.name]) for item in items]
     return array
+
+
+def _as_an_element(field: Any) -> Any:
+    """A tensor holds a file as its bytes, where JSON needs {"b64": ...}."""
+    return decode_base64(field["b64"]) if isinstance(field, dict) else field
 
 
 def body_of(reply: Reply) -> bytes:

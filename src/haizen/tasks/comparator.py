@@ -58,6 +58,13 @@ class Comparator:
     # Whether a graph's raw outputs come in a fixed order, so that they can be compared without `Task.read`.
     outputs_are_ordered = True
 
+    def kept(self, numbers: Tensors) -> Tensors:
+        """Returns what the compiler keeps of one instance's numbers, of which it may hold a thousand.
+
+        If it is less than all, the other methods, `Task.agrees` and `Task.prediction_features` take either.
+        """
+        return numbers
+
     def difference(self, actual: Tensors, expected: Tensors) -> str | None:
         """How `actual` differs by more than rounding, or None if it does not."""
         return difference(actual, expected)

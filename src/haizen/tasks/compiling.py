@@ -26,6 +26,8 @@ class SavedGraph:
     model: "onnx.ModelProto"  # Its large weights are in a file of their own.
     signature: Signature
     run: Callable[[Tensors], Tensors]  # This runs the graph without optimisations.
+    asked_shapes: Sequence[Shapes] = ()  # These are from --input-shapes.
+    is_shape_guessed: bool = False  # Whether its importer had to guess the size that it takes.
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,7 @@ class TaskCompiler(Generic[Config]):
     # How a transformers model is exported: with its head or without, and with how many of its outputs.
     exports_the_head = True
     exported_outputs: int | None = 1
+    takes_preprocess = False  # Whether --preprocess may say how a bare graph's photos are prepared.
     # If this is False, each instance runs alone at its own size, and no build is specialised for a shape.
     joins_requests = True
     # These are tried if the user names neither shapes nor batch sizes, and the graph takes them.
@@ -69,6 +72,10 @@ class TaskCompiler(Generic[Config]):
         Raises UnknownTask with the reason if the model cannot do the task.
         """
         return self.recognise(files, graph)
+
+    def transformers_class(self, files: ModelFiles) -> tuple[str, dict[str, Any]] | None:
+        """Returns the class to export and the settings to load it with, if the task needs another class."""
+        return None
 
     def library(self, config: Config, files: ModelFiles, loaded: Loaded) -> Callable[[], Library] | None:
         """Returns a function that loads the model's own library, against which the task is then checked."""

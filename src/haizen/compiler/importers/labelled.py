@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import onnx
+from msgspec import structs
 from onnx import numpy_helper
 
 from haizen.compiler.importers.base import Imported, as_bare_tensors
@@ -13,9 +14,8 @@ from haizen.compiler.importers.labels import NO_CLASSES, Labels
 from haizen.core.errors import SetupError
 from haizen.core.tensors import Shapes
 from haizen.tasks.classify_image.config import ClassifyImageConfig
-from haizen.tasks.classify_image.preprocessing import CHOICES, NAMED, Preprocessing
 from haizen.tasks.common.classes.config import Classes
-from haizen.tasks.common.images.config import ImageSettings
+from haizen.tasks.common.images.preprocessing import CHOICES, NAMED, Preprocessing
 from haizen.tasks.config_files import UnknownTask
 from haizen.tasks.tensors.config import TensorsConfig
 
@@ -74,11 +74,11 @@ def with_labels(
             f"{cause} makes it an image classifier, but no file says how its photos are prepared; "
             f"give {' and '.join(missing)}"
         )
-    image = preprocessing.for_size(*size)
-    note = f"{named} {_described(image)}" + " The model's first layer normalises them." * (given is None)
+    image = structs.replace(preprocessing.for_size(*size), planes=planes)
+    note = f"{named} {image.described()}" + " The model's first layer normalises them." * (given is None)
     # The importer's notes say why it could name no task, which no longer holds.
     notes = () if imported.classes else imported.notes
-    return replace(imported, task=ClassifyImageConfig(image, classes, planes), notes=(*notes, note))
+    return replace(imported, task=ClassifyImageConfig(image, classes), notes=(*notes, note))
 
 
 def _classes(
@@ -101,15 +101,6 @@ def _classes(
     # The softmax of a single score is always 1.
     usual = Classes(activation="sigmoid" if (count or len(names)) == 1 else "softmax")
     return Classes(names, (configured or usual).activation), note
-
-
-def _described(image: ImageSettings) -> str:
-    mean, std = (", ".join(f"{value:g}" for value in each) for each in (image.mean, image.std))
-    fitting = "cropped" if isinstance(image.resize, int) else "stretched"
-    return (
-        f"Photos are {fitting} to {image.crop[0]}x{image.crop[1]}, as {image.channels.upper()}, "
-        f"less {mean} and over {std}."
-    )
 
 
 def _declared(value: onnx.ValueInfoProto) -> list[int]:

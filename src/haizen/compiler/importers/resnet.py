@@ -12,12 +12,12 @@ from safetensors.numpy import load_file
 
 from haizen.artifacts.files import ModelFiles
 from haizen.compiler.importers.base import Imported, without_a_task
+from haizen.compiler.importers.hub_task import task_of
 from haizen.core.errors import SetupError, one_line
 from haizen.core.tensors import Array, Shapes, Tensors
 from haizen.tasks.base import compiler_of
 from haizen.tasks.compiling import Loaded
-from haizen.tasks.config_files import UnknownTask, read_config
-from haizen.tasks.recognition import recognise
+from haizen.tasks.config_files import read_config
 
 _BATCH_NORM_EPSILON = 1e-5
 
@@ -28,16 +28,20 @@ def import_resnet(files: ModelFiles, shapes: Sequence[Shapes]) -> Imported:
         weights = load_file(files.path("model.safetensors"))
     except SafetensorError as error:
         raise SetupError(f"{files.source}: model.safetensors is corrupt: {one_line(error)}") from error
+    task, reason = task_of(files, takes_images=True)
+    compiler = compiler_of(task)
+    if not compiler.exports_the_head:
+        weights = {
+            name: each for name, each in weights.items() if not name.startswith(("fc.", "classifier."))
+        }
     try:
         graph = build_resnet(weights, config)
     except (KeyError, ValueError) as error:
         problem = f"{error} is missing" if isinstance(error, KeyError) else one_line(error)
         raise SetupError(f"{files.source}: the weights do not fit its config.json: {problem}") from error
-    try:
-        task = recognise(files, "image")
-    except UnknownTask as reason:
+    if reason:
         return without_a_task(Imported(graph), reason)
-    return Imported(graph, task, library=compiler_of(task).library(task, files, Loaded(has_weights=True)))
+    return Imported(graph, task, library=compiler.library(task, files, Loaded(has_weights=True)))
 
 
 def build_resnet(weights: Tensors, config: dict[str, Any]) -> onnx.ModelProto:
@@ -50,7 +54,8 @@ def build_resnet(weights: Tensors, config: dict[str, Any]) -> onnx.ModelProto:
     for stage, block in sorted((int(found[1]), int(found[2])) for found in blocks):
         halves = block == 0 and (stage > 1 or config.get("downsample_in_first_stage", False))
         x = network.block(x, f"layer{stage}.{block}", stride=2 if halves else 1)
-    outputs = network.head(x)
+    output = "logits" if network.has("fc") else "pooler_output"
+    count = network.head(x, output)
     if unused := [name for name in network.unused if not name.endswith("num_batches_tracked")]:
         raise ValueError(f"{min(unused)} belongs to no layer")
     graph = helper.make_graph(
@@ -61,7 +66,7 @@ def build_resnet(weights: Tensors, config: dict[str, Any]) -> onnx.ModelProto:
                 "pixel_values", onnx.TensorProto.FLOAT, ["batch", channels, "h", "w"]
             )
         ],
-        [helper.make_tensor_value_info("logits", onnx.TensorProto.FLOAT, ["batch", outputs])],
+        [helper.make_tensor_value_info(output, onnx.TensorProto.FLOAT, ["batch", count])],
         network.constants,
     )
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
@@ -121,15 +126,15 @@ class _Network:
             x = self._node("AveragePool", x, kernel_shape=[2, 2], strides=[2, 2], ceil_mode=1)
         return self._conv(x, f"{name}.1", f"{name}.2")
 
-    def head(self, x: str) -> int:
-        """Ends the graph in "logits", and returns their number."""
+    def head(self, x: str, output: str) -> int:
+        """Ends the graph in that output, and returns its length."""
         x = self._node("Flatten", self._node("GlobalAveragePool", x))
         count = self._channels[x]
         if self.has("fc"):
             count = len(self.unused["fc.weight"])
             weight, bias = (self._constant(name, self._take(name)) for name in ("fc.weight", "fc.bias"))
             self._node("Gemm", x, weight, bias, transB=1)
-        self.nodes[-1].output[0] = "logits"
+        self.nodes[-1].output[0] = output
         return count
 
     def _conv(self, x: str, name: str, norm: str | None = None, stride: int = 1) -> str:

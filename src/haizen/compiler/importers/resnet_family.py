@@ -16,6 +16,6 @@ def is_member(config: dict[str, Any]) -> bool:
             and config.get("global_pool", "avg") == "avg"
         )
     return (
-        config.get("architectures") == ["ResNetForImageClassification"]
+        config.get("architectures") in (["ResNetForImageClassification"], ["ResNetModel"])
         and config.get("hidden_act", "relu") == "relu"
     )

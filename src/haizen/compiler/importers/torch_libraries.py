@@ -28,15 +28,15 @@ _EXAMPLE_PICTURE = (200, 328)
 def import_timm(files: ModelFiles, shapes: Sequence[Shapes]) -> Imported:
     import timm
 
-    model = load_timm(files)
     task, reason = task_of(files, takes_images=True)
+    model = load_timm(files, compiler_of(task).exports_the_head)
     size = timm.data.resolve_model_data_config(model)["input_size"]
     graph = export(
         files.source,
         model,
         (torch.zeros(2, *size),),
         input_names=["pixel_values"],
-        output_names=["logits"],
+        output_names=["logits" if model.num_classes else "pooler_output"],
         dynamic_shapes=({0: _FREE},),
     )
     library = compiler_of(task).library(task, files, Loaded(model))
@@ -49,14 +49,14 @@ def import_transformers(files: ModelFiles, shapes: Sequence[Shapes]) -> Imported
         files, describes_images(files) or "num_channels" in read_config(files, "config.json")
     )
     compiler = compiler_of(task)
-    model = load_transformers(files, encoder_only=not compiler.exports_the_head)
+    model = load_transformers(files, not compiler.exports_the_head, compiler.transformers_class(files))
     loaded, tokenizer = None, None
     if model.main_input_name == "pixel_values":
         side = getattr(model.config, "image_size", 224)
         size = picture_size(task, shapes, (side, side))
         batch, free = 2, {0: _FREE}
         # The input size may follow each picture's, or a flag, so height and width stay dynamic.
-        if not compiler.joins_requests:
+        if not compiler.joins_requests and not task.input_shape:
             batch, size, free = 1, _EXAMPLE_PICTURE, {2: _FREE, 3: _FREE}
         examples = {"pixel_values": torch.zeros(batch, getattr(model.config, "num_channels", 3), *size)}
     elif model.main_input_name == "input_ids":

@@ -9,14 +9,17 @@ from haizen.core.errors import SetupError, one_line
 from haizen.tasks.config_files import read_config
 
 
-def load_transformers(files: ModelFiles, encoder_only: bool) -> Any:
+def load_transformers(
+    files: ModelFiles, encoder_only: bool, chosen: tuple[str, dict[str, Any]] | None = None
+) -> Any:
+    """`chosen` is from `TaskCompiler.transformers_class`."""
     import transformers
 
     name = (read_config(files, "config.json").get("architectures") or ["AutoModel"])[0]
+    name, settings = chosen or ("AutoModel" if encoder_only else name, {})
     try:
-        model_class = transformers.AutoModel if encoder_only else getattr(transformers, name)
-        model, loading = model_class.from_pretrained(
-            files.root, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
+        model, loading = getattr(transformers, name).from_pretrained(
+            files.root, dtype=torch.float32, trust_remote_code=False, output_loading_info=True, **settings
         )
     except Exception as error:
         raise SetupError(f"transformers cannot load {files.source}: {one_line(error)}") from error
@@ -24,6 +27,8 @@ def load_transformers(files: ModelFiles, encoder_only: bool) -> Any:
     missing = [key for key in loading["missing_keys"] if not (encoder_only and key.startswith("pooler."))]
     if missing:
         raise SetupError(f"{files.source}: the weights do not fit its config.json: {min(missing)} is missing")
+    if loading["missing_keys"] and model.main_input_name == "pixel_values":
+        model.pooler = None  # Its output would be random, and would be taken for the picture's vector.
     model.config.use_cache = False
     return model
 

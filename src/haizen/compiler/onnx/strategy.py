@@ -1,5 +1,7 @@
 """Compile an ONNX graph with its task."""
 
+import dataclasses
+import itertools
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -50,6 +52,7 @@ class OnnxStrategy(Strategy):
         super().__init__(spec, folder, target)
         self._imported, self._samples, self.notes = imported, Samples(), list(imported.notes)
         saved = graphs.save_graph(imported.graph, folder)
+        saved = dataclasses.replace(saved, asked_shapes=shapes, is_shape_guessed=imported.is_shape_guessed)
         config, graph = self._fitted_config(saved), saved.signature
         self._compiler = compiler = compiler_of(config)
         self.model, task_inputs = Model(name, config, graph), graph.inputs
@@ -139,7 +142,9 @@ class OnnxStrategy(Strategy):
         log.info(f"{self.model.name}: getting the reference's answers")
         reference = Reference(self.folder, self.model, self.task)
         checks = reference.probe_checks(graphs.inputs_used_as_integers(imported.graph.graph))
-        checks += map(reference.sample_check, self._samples.judged)
+        checks = list(
+            map(self._kept, itertools.chain(checks, map(reference.sample_check, self._samples.judged)))
+        )
         answers = [check.expected for check in checks if check.expected]
         config, notes = self._compiler.with_answers(self.model.task, imported.graph, answers)
         self.notes += notes
@@ -160,6 +165,10 @@ class OnnxStrategy(Strategy):
             self.notes += [f"Requests are never joined: {reason}."] if reason else []
             self.model = replace(self.model, rows_are_independent=not reason)
         return checks
+
+    def _kept(self, check: Check) -> Check:
+        keep = self.comparator.kept
+        return Check(check.feeds, check.expected and keep(check.expected), check.truth and keep(check.truth))
 
     def try_builds(self, checks: Sequence[Check], evaluation: Evaluation) -> list[Candidate]:
         builds = float32_builds(self.model, engines_for(self.target))

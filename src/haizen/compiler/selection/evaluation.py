@@ -63,7 +63,8 @@ def run_evaluation(evaluation: Evaluation) -> Candidate:
             _check_refusals(build, checks)
             checks = [check for check in checks if check.expected is not None]
             # Alternating `alone` checks both kinds of session.
-            numbers = [build.run([check.feeds], alone=n % 2 == 0)[0] for n, check in enumerate(checks)]
+            keep = task.comparator.kept
+            numbers = [keep(build.run([each.feeds], alone=n % 2 == 0)[0]) for n, each in enumerate(checks)]
             candidate = _with_agreement(candidate, build, checks, numbers)
             candidate = _judge(evaluation, candidate, checks, numbers, task.comparator)
             if (

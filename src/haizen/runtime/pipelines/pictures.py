@@ -12,6 +12,8 @@ from haizen.modalities.values import Picture
 if TYPE_CHECKING:
     from PIL.Image import Image
 
+_PNG_DEPTH = 24  # A PNG gives its bits per sample at this offset.
+
 
 def is_opened(value: Any) -> bool:
     return is_instance_of(value, "PIL.Image", "Image")
@@ -31,6 +33,9 @@ def opened(picture: Any) -> "Image":
 
     from haizen.modalities.image.decode import ImageFile
 
+    if isinstance(picture, Picture) and picture.media_type == "image/png" and picture[_PNG_DEPTH] == 16:
+        # A segmenter's indices of over 256 classes would be lost if they were scaled to 8 bits like a photo.
+        return Image.open(io.BytesIO(picture))
     if isinstance(picture, Picture):
         if (image := picture.__dict__.get("opened")) is None:
             image = picture.__dict__["opened"] = ImageFile(bytes(picture)).upright()

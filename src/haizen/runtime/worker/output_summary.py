@@ -22,6 +22,7 @@ _RANKED_CLASS = ({"label", "score"}, {"label", "index", "score"}, {"label", "sco
 _DETECTION = {"label", "index", "score", "box"}
 # Two models place a box a little differently, and differ on those that barely pass their thresholds.
 _MIN_OVERLAP, _UNMATCHED_SHARE = 0.5, 0.1
+_SEGMENT, _MIN_SAME_PIXELS = {"label", "index", "share", "mask"}, 0.95
 _PICTURES = (b"\xff\xd8\xff", b"\x89PNG")
 
 
@@ -78,6 +79,8 @@ def _difference(found: Any, live: Any, where: str) -> str | None:
         return None
     if _are_boxes(found) and _are_boxes(live):
         return _difference_of_boxes(found, live, where)
+    if _are_segments(found) and _are_segments(live):
+        return _difference_of_segments(found, live, where)
     ours, theirs = _numbers(found), _numbers(live)
     if ours is not None and theirs is not None:
         difference = _numeric_difference(ours, theirs, where)
@@ -127,6 +130,27 @@ def _difference_of_boxes(found: list[Any], live: list[Any], where: str) -> str |
         return None
     return (
         f"answer{where} lacks {len(missing)} of the live one's {len(live)} boxes, and has {len(extra)} others"
+    )
+
+
+def _are_segments(value: Any) -> bool:
+    return isinstance(value, list) and all(
+        isinstance(each, dict) and each.keys() == _SEGMENT and isinstance(each["mask"], bytes)
+        for each in value
+    )
+
+
+def _difference_of_segments(found: list[Any], live: list[Any], where: str) -> str | None:
+    """Counts the pixels that keep their class, since two models never draw quite the same borders."""
+    masks, same = {(each["index"], each["label"]): each["mask"] for each in live}, 0.0
+    for each in found:
+        if other := masks.get((each["index"], each["label"])):
+            ours, theirs = (np.asarray(Image.open(io.BytesIO(mask))) for mask in (each["mask"], other))
+            same += np.count_nonzero(ours & theirs) / ours.size if ours.shape == theirs.shape else 0
+    return (
+        None
+        if same >= _MIN_SAME_PIXELS
+        else f"answer{where} has the live one's class on {same:.0%} of pixels"
     )
 
 

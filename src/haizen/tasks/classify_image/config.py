@@ -5,19 +5,11 @@ from typing import Self
 from msgspec.structs import replace
 
 from haizen.tasks.common.classes.config import Classes
-from haizen.tasks.common.images.config import ImageSettings
-from haizen.tasks.config import TaskConfig
+from haizen.tasks.common.images.config import PictureConfig
 
 
-class ClassifyImageConfig(TaskConfig, frozen=True, tag="classify-image"):
-    has_a_fast_decoder = True
-
-    image: ImageSettings
+class ClassifyImageConfig(PictureConfig, frozen=True, tag="classify-image"):
     classes: Classes
-    planes: bool = True  # True for [N, 3, H, W], and False for [N, H, W, 3].
-
-    def with_exact_decoding(self) -> Self:
-        return replace(self, image=replace(self.image, fast=False))
 
     @property
     def class_names(self) -> tuple[str, ...]:
@@ -25,10 +17,6 @@ class ClassifyImageConfig(TaskConfig, frozen=True, tag="classify-image"):
 
     def with_class_names(self, names: tuple[str, ...]) -> Self:
         return replace(self, classes=replace(self.classes, labels=names))
-
-    @property
-    def input_shape(self) -> tuple[int, ...]:
-        return (1, 3, *self.image.crop) if self.planes else (1, *self.image.crop, 3)
 
     @property
     def needs_the_references_answers(self) -> bool:

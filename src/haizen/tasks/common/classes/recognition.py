@@ -30,8 +30,6 @@ def transformers_classes(config: dict[str, Any]) -> Classes:
 def timm_classes(config: dict[str, Any]) -> Classes:
     settings = config.get("pretrained_cfg", {}) | config
     count = settings.get("num_classes", 1000)
-    if not count:
-        raise UnknownTask("it has no classifier")
     if (kind := config.get("problem_type")) not in (None, "single_label_classification"):
         raise UnknownTask(f"its problem_type, {kind}, is not supported for a timm model")
     activation: Activation = "sigmoid" if count == 1 else "softmax"

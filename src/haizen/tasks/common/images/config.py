@@ -1,8 +1,11 @@
 """How a picture is fitted to a model's input."""
 
-from typing import Literal
+from typing import Literal, Self
 
 from msgspec import Struct
+from msgspec.structs import replace
+
+from haizen.tasks.config import TaskConfig
 
 Resample = Literal["nearest", "bilinear", "bicubic", "lanczos"]
 
@@ -19,6 +22,34 @@ class ImageSettings(Struct, frozen=True):
     crop_rounding: Literal["even", "down"] = "even"
     fast: bool = True
     channels: Literal["rgb", "bgr"] = "rgb"  # The graph's order, which `mean` and `std` follow.
+    planes: bool = True  # True if the graph takes [N, 3, H, W], and False for [N, H, W, 3].
+
+    @property
+    def graph_shape(self) -> tuple[int, ...]:
+        return (1, 3, *self.crop) if self.planes else (1, *self.crop, 3)
+
+    def described(self) -> str:
+        mean, std = (", ".join(f"{value:g}" for value in each) for each in (self.mean, self.std))
+        fitting = "cropped" if isinstance(self.resize, int) else "stretched"
+        return (
+            f"Photos are {fitting} to {self.crop[0]}x{self.crop[1]}, as {self.channels.upper()}, "
+            f"less {mean} and over {std}."
+        )
+
+
+class PictureConfig(TaskConfig, frozen=True):
+    """The base of the config of a task whose graph takes one fitted picture."""
+
+    has_a_fast_decoder = True
+
+    image: ImageSettings
+
+    def with_exact_decoding(self) -> Self:
+        return replace(self, image=replace(self.image, fast=False))
+
+    @property
+    def input_shape(self) -> tuple[int, ...] | None:
+        return self.image.graph_shape
 
 
 PIXELS_INPUT = "haizen_pixels"

@@ -5,6 +5,7 @@ import re
 from typing import Any, get_args
 
 from haizen.artifacts.files import ModelFiles
+from haizen.tasks.common.images.architectures import kind_of_model
 from haizen.tasks.common.images.config import ImageSettings, Resample
 from haizen.tasks.config_files import UnknownTask, check_keys, read_config
 
@@ -27,8 +28,14 @@ PROCESSORS: dict[str, dict[str, Any]] = {
     "CLIP": _CLIP,
     "MobileNetV1": _MOBILENET,
     "MobileNetV2": _MOBILENET,
+    "Segformer": {
+        "size": {"height": 512, "width": 512},
+        "resample": 2,
+        "image_mean": (0.485, 0.456, 0.406),
+        "image_std": (0.229, 0.224, 0.225),
+    },
 }
-_SQUARE_BY_DEFAULT = ("ViT", "Beit", "DeiT")  # For the others, a lone number is the shorter side.
+_SQUARE_BY_DEFAULT = ("ViT", "Beit", "DeiT", "Segformer")  # For others, a lone number is the shorter side.
 SWITCHES = {"do_resize": True, "do_rescale": True, "do_normalize": True}
 _COMMON: dict[str, Any] = SWITCHES | {
     "size": {"height": 224, "width": 224},
@@ -41,6 +48,7 @@ _COMMON: dict[str, Any] = SWITCHES | {
 # For old configs that do not name their processor.
 _PROCESSOR_OF_MODEL = {name.lower(): name for name in PROCESSORS} | {
     "resnet": "ConvNext", "regnet": "ConvNext", "convnextv2": "ConvNext", "swin": "ViT", "swinv2": "ViT",
+    "dinov2": "Bit", "upernet": "Segformer",
 }  # fmt: skip
 
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
@@ -76,8 +84,18 @@ _TIMM_PREPROCESSING_KEYS = (
 
 def describes_images(files: ModelFiles) -> bool:
     config = read_config(files, "config.json")
-    is_named = any("ForImageClassification" in str(name) for name in config.get("architectures") or ())
-    return is_named or "architecture" in config or bool(processor_of(files))
+    return bool(kind_of_model(config) or processor_of(files))
+
+
+def settings_in(files: ModelFiles) -> ImageSettings:
+    """Returns the pre-processing that a timm or transformers model's own files describe."""
+    config = read_config(files, "config.json")
+    if "architecture" in config:
+        check_that_timm_says_enough(config, files)
+        return timm_settings(config)
+    if not (processor := processor_of(files)):
+        raise UnknownTask("it has no preprocessor_config.json")
+    return transformers_settings(processor, config.get("model_type", ""))
 
 
 def processor_of(files: ModelFiles) -> dict[str, Any]:
@@ -161,7 +179,9 @@ def transformers_settings(processor: dict[str, Any], model_type: str) -> ImageSe
     )
     if kind not in PROCESSORS:
         raise UnknownTask(f"its image processor ({named or model_type}) is not supported")
-    check_keys("image processor", processor, _CLASSIFIER_KEYS, PROCESSOR_ONLY | {"do_pad": False})
+    # SegFormer's processor accepts `do_center_crop`, but does not crop.
+    only = {"do_pad": False} | ({"do_center_crop": False} if kind == "Segformer" else {})
+    check_keys("image processor", processor, _CLASSIFIER_KEYS, PROCESSOR_ONLY | only)
     given = with_defaults(_COMMON | PROCESSORS[kind], processor)
 
     resize = _size(given["size"], not given.get("default_to_square", kind in _SQUARE_BY_DEFAULT))

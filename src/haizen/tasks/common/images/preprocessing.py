@@ -1,4 +1,4 @@
-"""--preprocess: how photos are prepared for a classifier whose own files do not say."""
+"""--preprocess: how photos are prepared for a model whose own files do not say."""
 
 import math
 from pathlib import Path
