@@ -81,7 +81,7 @@ class Reference:
         batched = self._build.with_max_batch(8)
         for order in (answered, answered[::-1], answered[1:3]):
             instances = [feeds for feeds, _ in order]
-            if order is answered and max(map(len, batched.batcher.groups(instances))) < 2:
+            if order is answered and not batched.batcher.joins_rows(instances):
                 return False
             try:
                 numbers = batched.run_all(instances)

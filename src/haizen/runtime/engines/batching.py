@@ -11,6 +11,7 @@ from haizen.serialization.progress import report_progress
 
 # Sequences within this many tokens of each other share a run.
 _LENGTH_STEP = 16
+_MASK = "attention_mask"
 
 
 class Runs(Protocol):
@@ -24,7 +25,8 @@ class Batcher:
 
     `padding` gives each input's fill value, for a task whose second axis may be padded. `row_by_row` is for a
     build that mixes rows although its model does not: even the rows of one instance then run singly. With
-    `splits`, an instance that has more rows than `max_batch` is split over several runs.
+    `splits`, an instance that has more rows than `max_batch` is split over several runs. If it also has an
+    attention mask, only rows of like lengths share a run, and a row that runs alone is not padded.
     """
 
     def __init__(
@@ -36,6 +38,7 @@ class Batcher:
         splits: bool = False,
     ) -> None:
         self._most_rows = 1 if row_by_row else max_batch if splits else None
+        self._splits, self._trims = splits, splits and _MASK in (padding or ())
         self._runner = runner
         self._max_batch = max_batch
         self._padding = padding
@@ -49,7 +52,7 @@ class Batcher:
         open_groups: dict[object, tuple[list[int], int]] = {}
         for position, feeds in enumerate(instances):
             rows = _rows(feeds)
-            if not rows or rows >= self._max_batch:
+            if not rows or rows >= self._max_batch or self._is_ragged(feeds):
                 yield [position]
                 continue
             key = self._key(feeds)
@@ -61,6 +64,15 @@ class Batcher:
             open_groups[key] = group, held + rows
         yield from (group for group, _ in open_groups.values())
 
+    def joins_rows(self, instances: Sequence[Tensors]) -> bool:
+        """Whether any run of these instances holds rows that a maximum batch of 1 would run apart."""
+        if any(group[1:] for group in self.groups(instances)):
+            return True
+        return self._splits and any(len(rows) > 1 for feeds in instances for rows in self._parts(feeds))
+
+    def _is_ragged(self, feeds: Tensors) -> bool:
+        return self._trims and len(feeds[_MASK]) > 1 and bool(np.ptp(_lengths(feeds) // _LENGTH_STEP))
+
     def _key(self, feeds: Tensors) -> object:
         if self._padding:
             return _first(feeds).shape[1] // _LENGTH_STEP
@@ -68,8 +80,10 @@ class Batcher:
 
     def run(self, group: Sequence[Tensors], alone: bool) -> list[Tensors]:
         """Each instance's outputs. Any padding of the second axis is left for the task to cut."""
-        if self._most_rows and _rows(group[0]) > self._most_rows:
-            return [self._run_in_parts(group[0], self._most_rows, alone)]
+        if self._most_rows and (
+            _rows(group[0]) > self._most_rows or (len(group) == 1 and self._is_ragged(group[0]))
+        ):
+            return [self._run_in_parts(group[0], alone)]
         if len(group) == 1 and self._max_batch == 1 and not self._padding:
             return [self._runner.run(group[0], alone)]
         rows = [_rows(feeds) for feeds in group]
@@ -89,12 +103,28 @@ class Batcher:
             start += count
         return split
 
-    def _run_in_parts(self, feeds: Tensors, size: int, alone: bool) -> Tensors:
-        parts = []
-        for start in range(0, _rows(feeds), size):
+    def _parts(self, feeds: Tensors) -> list[Array]:
+        """Returns the positions of the rows of each run that one instance needs."""
+        alike, size = [np.arange(_rows(feeds))], self._most_rows or 1
+        if self._trims:
+            order = np.argsort(lengths := _lengths(feeds), kind="stable")
+            alike = np.split(order, np.flatnonzero(np.diff(lengths[order] // _LENGTH_STEP)) + 1)
+        return [rows[start : start + size] for rows in alike for start in range(0, len(rows), size)]
+
+    def _run_in_parts(self, feeds: Tensors, alone: bool) -> Tensors:
+        parts, outputs = self._parts(feeds), []
+        for rows in parts:
             report_progress()
-            parts += self.run([{name: array[start : start + size] for name, array in feeds.items()}], alone)
-        return {name: _concatenated([part[name] for part in parts], bool(self._padding)) for name in parts[0]}
+            part = {name: array[rows] for name, array in feeds.items()}
+            if self._trims:
+                length = _lengths(part).max()
+                part = {name: np.ascontiguousarray(array[:, :length]) for name, array in part.items()}
+            outputs += self.run([part], alone)
+        joined = {
+            name: _concatenated([each[name] for each in outputs], bool(self._padding)) for name in outputs[0]
+        }
+        places = np.argsort(np.concatenate(parts))
+        return {name: array[places] for name, array in joined.items()} if self._trims else joined
 
     def _padded_size(self, group: Sequence[Tensors], rows: int) -> tuple[int, int | None]:
         """The rows and sequence length of the smallest bucket that fits, or else of the group itself."""
@@ -121,10 +151,16 @@ class Batcher:
 
 
 def _concatenated(arrays: list[Array], is_padded: bool) -> Array:
-    if is_padded and arrays[0].ndim > 1:  # The parts may have been padded to buckets of different lengths.
-        length = min(array.shape[1] for array in arrays)
-        arrays = [array[:, :length] for array in arrays]
+    if is_padded and arrays[0].ndim > 1:  # The parts may have run at different lengths.
+        length = max(array.shape[1] for array in arrays)
+        arrays = [_pad(array, length, 0) for array in arrays]
     return np.concatenate(arrays)
+
+
+def _lengths(feeds: Tensors) -> Array:
+    """Returns each row's length without the padding at its end."""
+    mask = feeds[_MASK]
+    return np.asarray(mask.shape[1] - (mask[:, ::-1] != 0).argmax(axis=1))
 
 
 def _first(feeds: Tensors) -> Array:
@@ -140,6 +176,6 @@ def _rows(feeds: Tensors) -> int:
 def _pad(array: Array, length: int, filler: int) -> Array:
     if array.shape[1] == length:
         return array
-    padded = np.full((array.shape[0], length), filler, array.dtype)
+    padded = np.full((array.shape[0], length, *array.shape[2:]), filler, array.dtype)
     padded[:, : array.shape[1]] = array
     return padded
