@@ -8,6 +8,7 @@ import torch
 
 from haizen.artifacts.files import ModelFiles
 from haizen.compiler.importers.base import Imported, without_a_task
+from haizen.compiler.importers.eos_pooling import with_rows_apart
 from haizen.compiler.importers.hub_task import picture_size, task_of
 from haizen.compiler.importers.torch_export import answers_of, export
 from haizen.compiler.importers.transformers_models import TensorsInTensorsOut, load_transformers
@@ -70,7 +71,7 @@ def import_transformers(files: ModelFiles, shapes: Sequence[Shapes]) -> Imported
             f"{files.source} takes {model.main_input_name}; only images and text can be imported"
         )
 
-    module = TensorsInTensorsOut(model, list(examples), compiler.exported_outputs)
+    module = TensorsInTensorsOut(with_rows_apart(model), list(examples), compiler.exported_outputs)
     with torch.no_grad():
         output_names = list(module.named_outputs(*examples.values()))
     graph = export(
