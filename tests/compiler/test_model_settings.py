@@ -216,7 +216,7 @@ def test_an_onnx_text_model_is_checked_against_transformers_tokenizer(tmp_path):
     onnx.save(model, folder / "model.onnx")
     bert_tokenizer(folder, {"do_lower_case": True})
     compilation = checked(folder, tmp_path / "build")
-    assert "The graph's inputs match those of transformers on 4 texts." in compilation.notes
+    assert "The graph's inputs match those of transformers on 6 texts." in compilation.notes
     assert answer_of(compilation, "GOOD GOOD bad")[0]["label"] == "glad"
 
 

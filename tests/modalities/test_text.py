@@ -115,11 +115,12 @@ def test_the_part_of_a_long_text_that_is_read_gives_the_tokens_of_the_whole(tmp_
         ("good".encode("utf-16-le"), 400, "NUL"),
         (b'{"text": "good"', 400, "not valid JSON"),
         (b'{"text": "\xed\xa0\x80"}', 400, "not valid"),
-        (b'{"text": "good", "text_pair": "bad"}', 400, "text_pair"),
+        (b'{"text": "good", "text_pair": 5}', 400, "text_pair must be a string"),
+        (b'{"text": "good", "context": "bad"}', 400, "context"),
         (b'{"instances": ["good", 5]}', 400, "instance 1"),
         (b"a" * 1_000_001, 413, "limit is 1,000,000"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_bad_text(server, body, status, cause):
     assert cause in message_of(server.post(body), status)

@@ -18,10 +18,12 @@ BUILT_IN["tasks"] = {
     "embed-image": "haizen.tasks.embed_image.task:EmbedImage",
     "fill-mask": "haizen.tasks.fill_mask.task:FillMask",
     "image-to-image": "haizen.tasks.image_to_image.task:ImageToImage",
+    "rerank": "haizen.tasks.rerank.task:Rerank",
     "rows": "haizen.tasks.rows.task:Rows",
     "segment": "haizen.tasks.segment.task:Segment",
     "tag-text": "haizen.tasks.tag_text.task:TagText",
     "tensors": "haizen.tasks.tensors.task:BareTensors",
+    "zero-shot": "haizen.tasks.zero_shot.task:ZeroShot",
 }
 
 # A `Signature` names its modality in `takes`.

@@ -10,6 +10,7 @@ MB = 1_000_000
 MAX_HEADER_BYTES = 64 * 1024
 MAX_IMAGE_PIXELS = 128_000_000
 MAX_INSTANCES = 1024
+MAX_PAIRS = 1024  # The most documents to rerank, or labels to choose from, in one instance.
 MAX_ROWS = 100_000
 MAX_RANK = 32
 MAX_TEXT_CHARACTERS = 1_000_000

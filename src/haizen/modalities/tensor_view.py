@@ -18,19 +18,30 @@ from haizen.modalities.tensor.arrays import by_name, strings_array
 from haizen.modalities.tensor.raw_tensors import as_bytes, dtype_of
 from haizen.modalities.values import Picture, as_array, as_file, to_json
 from haizen.serialization.bounds import check_as_lists
-from haizen.serialization.text import decode_base64, preview
+from haizen.serialization.text import decode_base64, decode_text, preview
 
 # These headers describe the message that carried the tensors, and not the bodies inside it.
 _OF_THE_CARRIER = (b"content-type", b"content-length", b"content-encoding", b"transfer-encoding")
 
 
 def signature_taking(description: Description, default: Signature, names: Collection[str]) -> Signature:
-    """Picks the signature that takes these input names, since a model with a task also has its bare graph."""
-    if default.takes != "tensors" and set(names) != {spec.name for spec in tensor_inputs(default)}:
-        for each in description.signatures:
-            if each.takes == "tensors" and set(names) == {spec.name for spec in each.inputs}:
-                return each
-    return default
+    """Picks the signature that takes these names, since a task also has its companions and its bare graph."""
+    if default.takes == "tensors" or _takes(default, given := set(names)):
+        return default
+    return next((each for each in description.signatures if _takes(each, given)), default)
+
+
+def _takes(signature: Signature, names: set[str]) -> bool:
+    """Whether these are the names of the signature's input tensors, or of the fields of its instances."""
+    if names == {spec.name for spec in tensor_inputs(signature)}:
+        return True
+    return len(names) > 1 and names <= signature.schema.instance.get("properties", {}).keys()
+
+
+def are_text_fields(names: Collection[str], signature: Signature) -> bool:
+    """Whether these are several string fields of an instance, which may then come as a column each."""
+    fields = signature.schema.instance.get("properties", {})
+    return len(names) > 1 and all(fields.get(name, {}).get("type") == "string" for name in names)
 
 
 def call_with(
@@ -42,6 +53,8 @@ def call_with(
     if signature.takes == "rows":
         # The rows may be `NumberRows`, which act as a list.
         return Call(signature, cast(list[Any], rows_in(tensors, signature.columns)), parameters)
+    if are_text_fields(tensors, signature):
+        return Call(signature, convert_each(_objects(tensors, signature), "value", signature), parameters)
     specs = tensor_inputs(signature)
     by_name(tensors, specs)
     for spec in specs:
@@ -67,6 +80,17 @@ def _column(name: str, array: Array, signature: Signature) -> list[Any]:
         )
     check_instance_count(array.size, signature)
     return array.ravel().tolist()
+
+
+def _objects(tensors: Tensors, signature: Signature) -> list[dict[str, str]]:
+    columns = {}
+    for name, array in tensors.items():
+        if not array.dtype.hasobject:
+            raise BadInput(f"input {name!r} takes strings; got {dtype_of(array)} values")
+        columns[name] = [decode_text(as_bytes(each)) for each in _column(name, array, signature)]
+    if len({len(column) for column in columns.values()}) > 1:
+        raise BadInput("each of the inputs needs one value for each instance, but their lengths differ")
+    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
 
 def _with_a_type(request: Request, headers: Headers, parameters: Mapping[str, Any]) -> Request:

@@ -1,9 +1,9 @@
 """What a task provides to a worker. `tasks.compiling` has what it provides to the compiler."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
 
 import msgspec
 
@@ -28,6 +28,21 @@ class Prepared(NamedTuple):
     tokens: int = 0  # How many tokens of text the model reads for the instance, which some APIs report.
 
 
+class Companion(Protocol):
+    """Another signature of a task's graph, as a pair's score is to a reranker. Its members are as a task's.
+
+    The task's own `read`, `padding` and `has_several_rows` must suit its feeds too. A request reaches it by
+    its name, or by sending the fields that its `schema.instance` requires.
+    """
+
+    signature: Signature
+    has_several_rows: bool
+
+    def prepare(self, instance: Any, parameters: Mapping[str, Any], notices: dict[str, str]) -> Prepared: ...
+
+    def present(self, numbers: Tensors, parameters: Mapping[str, Any], context: Any) -> Any: ...
+
+
 class Task(ABC, Generic[Config]):
     """Turns an instance into a graph's inputs, and its outputs into an answer. It must be thread-safe."""
 
@@ -36,6 +51,7 @@ class Task(ABC, Generic[Config]):
     agreement: str  # A few words for the report that describe what `agrees` tests.
     comparator = Comparator()
     facts = ModelFacts()  # A task sets those that it has in its constructor.
+    companions: Sequence[Companion] = ()
     # Each input's filler, if the second axis is a sequence that may be padded. `read` must cut the padding.
     padding: Mapping[str, int] | None = None
     # Whether `prepare` may give several rows along the first axis, each of which is a whole input for the

@@ -19,6 +19,7 @@ from haizen.core.settings import MB
 from haizen.core.stages import spent
 from haizen.core.tensors import Tensors
 from haizen.runtime.bundles.checked import CheckedBuild
+from haizen.runtime.bundles.companions import CompanionBuild
 from haizen.runtime.bundles.drift import DriftWatch
 from haizen.runtime.bundles.loading import LoadedBuild
 from haizen.runtime.bundles.manifest import (
@@ -35,7 +36,7 @@ from haizen.tasks.base import create_task
 from haizen.tasks.common.features import Features
 from haizen.tasks.tensors.task import bare_task
 
-_Build = CheckedBuild | LoadedBuild
+_Build = CheckedBuild | CompanionBuild | LoadedBuild
 # How engines word a failure that the input caused, such as an index out of range or sizes that clash.
 _INPUT_FAULT = re.compile(r"INVALID_ARGUMENT|shape|dimension|broadcast|out of (data )?bounds", re.IGNORECASE)
 _BEYOND_A_TABLE = re.compile(r"Gather.*out of (data )?bounds")
@@ -74,6 +75,7 @@ class BundlePredictor:
         self.on_change: Callable[[Description], None] = lambda description: None
         self.task_build = CheckedBuild(path, model, tuned, task, on_fallback=self._fell_back)
         self._builds: list[_Build] = [self.task_build]
+        self._builds += [CompanionBuild(each, self.task_build) for each in task.companions]
         bare = msgspec.structs.replace(model, task_graph=GRAPH_FILE)
         if task.signature != model.graph:
             graph, its_plan = bare_task(model.graph), _plan_for_the_bare_graph(bare, tuned)
@@ -204,6 +206,8 @@ def _prepared(
                 break
             noted.append({})
             started = perf_counter()
+            # An instance of many rows may take long to prepare, so its task can report progress.
+            token = IS_WANTED.set(call.is_wanted) if build.task.has_several_rows else None
             try:
                 feeds, context, tokens = build.task.prepare(
                     call.instances[position], call.parameters, noted[-1]
@@ -213,6 +217,9 @@ def _prepared(
                 call.tokens += tokens
             except HaizenError as error:
                 results[number] = error.at_instance(position, len(call.instances))
+            finally:
+                if token:
+                    IS_WANTED.reset(token)
             spent("decode", started, perf_counter())
         if any(noted):
             call.notices |= notices.joined(noted)

@@ -27,7 +27,13 @@ class Express:
         self._next_pause = 0.0
 
     def is_long(self, call: Call) -> bool:
-        return len(call.instances) > self._most_instances
+        count = len(call.instances)
+        if (
+            call.signature.schema.instance
+        ):  # Each item of a list, such as a document to rerank, is a run's row.
+            fields = (field for each in call.instances if isinstance(each, dict) for field in each.values())
+            count = max(count, sum(len(field) for field in fields if isinstance(field, list)))
+        return count > self._most_instances
 
     def give_way(self) -> None:
         """Pauses a long request between two pieces, for at most half of its time.

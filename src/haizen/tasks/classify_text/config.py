@@ -1,25 +1,8 @@
 """A text classifier's settings."""
 
-from typing import Self
-
-from msgspec.structs import replace
-
-from haizen.tasks.common.classes.config import Classes
-from haizen.tasks.common.text.config import TextSettings
-from haizen.tasks.config import TaskConfig
+from haizen.tasks.common.pairs.config import SequenceClassifierConfig
 
 
-class ClassifyTextConfig(TaskConfig, frozen=True, tag="classify-text"):
-    text: TextSettings
-    classes: Classes
-
-    @property
-    def class_names(self) -> tuple[str, ...]:
-        return self.classes.labels
-
-    def with_class_names(self, names: tuple[str, ...]) -> Self:
-        return replace(self, classes=replace(self.classes, labels=names))
-
-    @property
-    def needs_the_references_answers(self) -> bool:
-        return self.classes.graph_gives is None
+class ClassifyTextConfig(SequenceClassifierConfig, frozen=True, tag="classify-text"):
+    # Its files do not say whether its one score is of a text or of a pair, so each request says.
+    also_reranks: bool = False

@@ -1,29 +1,33 @@
-"""Text in, ranked labels out."""
+"""A text, or a pair of texts, in and ranked labels out."""
 
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from haizen.core.predictor import Signature
+from haizen.core.task_schema import ModelFacts
 from haizen.core.tensors import Tensors
-from haizen.tasks.base import Prepared, Task
+from haizen.tasks.base import Task
 from haizen.tasks.classify_text.config import ClassifyTextConfig
-from haizen.tasks.common.classes.classifier import Classifier
-from haizen.tasks.common.classes.config import CLASSIFIED
 from haizen.tasks.common.features import Features, of_tokens
+from haizen.tasks.common.pairs.classifying import TextClassifier
+from haizen.tasks.common.pairs.ranking import Ranker
+from haizen.tasks.common.pairs.rows import LogitsReader
 from haizen.tasks.common.text.encoder import TextEncoder
 from haizen.tasks.compiling import TaskCompiler
 
 
-class ClassifyText(Classifier, Task[ClassifyTextConfig]):
+class ClassifyText(TextClassifier, Task[ClassifyTextConfig]):
     config_type = ClassifyTextConfig
-    signature = Signature("classify", "text", "classes", schema=CLASSIFIED)
 
     def __init__(self, config: ClassifyTextConfig, graph: Signature, folder: Path) -> None:
+        encoder = TextEncoder(config.text, graph, folder)
         Task.__init__(self, config, graph, folder)
-        Classifier.__init__(self, config.classes, graph)
-        self._encoder = TextEncoder(config.text, graph, folder)
-        self.padding = self._encoder.padding
+        TextClassifier.__init__(self, config.classes, graph, encoder)
+        self._read = LogitsReader(config.classes, graph)
+        self.padding = encoder.padding
+        self.facts = ModelFacts(config.text.max_tokens, config.classes.labels)
+        if config.also_reranks and self.padding:
+            self.companions, self.has_several_rows = (Ranker(config.classes, encoder),), True
 
     @staticmethod
     def compiler() -> TaskCompiler[Any]:
@@ -31,9 +35,8 @@ class ClassifyText(Classifier, Task[ClassifyTextConfig]):
 
         return ClassifyTextCompiler()
 
-    def prepare(self, instance: str, parameters: Mapping[str, Any], notices: dict[str, str]) -> Prepared:
-        feeds = self._encoder.encode(instance, parameters, notices)
-        return Prepared(feeds, tokens=feeds["input_ids"].size)
+    def read(self, feeds: Tensors, outputs: Tensors) -> Tensors:
+        return self._read(feeds, outputs)
 
     def input_features(self, feeds: Tensors) -> Features:
         return of_tokens(feeds["input_ids"][0])

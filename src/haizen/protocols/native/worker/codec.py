@@ -22,6 +22,7 @@ from haizen.modalities.tensor.signatures import default_signature
 from haizen.modalities.values import Picture, to_json
 from haizen.protocols.native.worker.functions import decode_for_function
 from haizen.protocols.native.worker.handlers import decode_for_handler
+from haizen.protocols.native.worker.objects import objects_in_csv, other_fields, signature_for
 from haizen.runtime.codec import Encode
 from haizen.serialization.bodies import (
     charset_of,
@@ -60,6 +61,8 @@ class NativeCodec:
             for name, value in parse_qsl(request.query.decode(errors="replace"), keep_blank_values=True):
                 _set(parameters, name, value, default)
         signature = _signature(description, parameters.get("signature"))
+        if description.signatures[2:] and "signature" not in parameters:
+            signature = signature_for(request.body, signature, description)
         instances, encode = _read(request, signature, parameters)
         if encode is _encode_outputs and NPZ_TYPE in header(request.headers, b"accept"):
             encode = _encode_npz
@@ -108,6 +111,8 @@ def _read(request: Request, signature: Signature, parameters: dict[str, Any]) ->
     if is_multipart(body, declared):
         return _read_multipart(body, content_type, signature, parameters)
     if modality.is_text and declared.startswith(b"text/csv"):
+        if objects := objects_in_csv(body, declared, signature, parameters):
+            return convert_each(objects, "value", signature), _encode_predictions
         has_several = _SEVERAL_LINES.search(body)
         if has_several or ascii_start(body).startswith(b'"'):  # A cell's quotes are no part of its text.
             rows, _ = read_body(body, declared, _TEXT_COLUMN, parameters)
@@ -182,6 +187,8 @@ def _read_multipart(
     declared = {each.name for each in signature.schema.parameters} - file_fields
     inputs = []
     for part in parts:
+        if part.name in other_fields(signature):
+            raise BadInput(f"a form cannot hold the field {part.name!r}; send the instance as JSON")
         is_a_parameter = part.name == "top_k" or part.name in declared
         if is_a_parameter or (signature.takes != "tensors" and _is_aside(part, file_fields)):
             _set(parameters, part.name, part.data.decode(errors="replace"), signature)

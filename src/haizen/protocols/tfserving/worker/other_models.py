@@ -9,7 +9,7 @@ from haizen.core.predictor import Call, Signature
 from haizen.core.tensor_view import tensor_inputs
 from haizen.modalities.conversions import check_instance_count, convert_each
 from haizen.modalities.table.row_values import is_table, name_like
-from haizen.modalities.tensor_view import body_of, headers_for_bodies
+from haizen.modalities.tensor_view import are_text_fields, body_of, headers_for_bodies
 from haizen.modalities.values import as_file, to_json
 from haizen.runtime.codec import Encode
 from haizen.serialization.bodies import as_value, check_instances
@@ -56,6 +56,8 @@ def _side_by_side(columns: dict[str, Any], signature: Signature) -> list[dict[st
 
 
 def _rows_of(columns: Any, names: set[str], signature: Signature) -> Any:
+    if isinstance(columns, dict) and are_text_fields(columns, signature):
+        return _side_by_side(columns, signature)
     if not isinstance(columns, dict) or not columns or not columns.keys() <= names:
         return columns if isinstance(columns, list) else [columns]
     rows = _side_by_side(columns, signature)

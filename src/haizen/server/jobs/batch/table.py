@@ -47,6 +47,9 @@ class Table:
         if counts[False]:
             note(f"{name}: its empty rows are left out; write NA in a record that has no value")
         self._names = list(map(self._column_name, table.names))
+        if signature.takes == "text" and not make_an_object(self._names, signature):
+            # The table has texts alone, so the output spells its columns as its header does.
+            self._wanted, self._names = [], [name.strip() for name in table.names]
         self._chosen = self._choose(columns)
         names = [self._names[i] for i in self._chosen if i < len(self._names)]
         are_chosen = bool(options.columns or (options.header and table.width == 1))

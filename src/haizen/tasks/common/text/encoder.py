@@ -12,6 +12,7 @@ from tokenizers import Tokenizer
 from haizen.core.errors import BadInput
 from haizen.core.predictor import Signature
 from haizen.core.tensors import Tensors
+from haizen.serialization.progress import report_progress
 from haizen.tasks.common.text.config import TOKENIZER_FILE, TextSettings
 from haizen.tasks.common.text.truncation import Strategy, Truncation, shares, truncation
 
@@ -78,6 +79,7 @@ class TextEncoder:
         read_first = functools.lru_cache(1)(lambda text: self._read(self._prefixed(text, prefix), rule))
         rows = []
         for position, (text, text_pair) in enumerate(pairs):
+            report_progress()
             first, second = read_first(text), self._read(text_pair, rule)
             if max_second_tokens is not None and len(second.ids) > max_second_tokens:
                 second = _Tokens(rule.cut(second.ids, max_second_tokens), max_second_tokens)

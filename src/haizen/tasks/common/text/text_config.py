@@ -31,14 +31,17 @@ def is_a_sequence_classifier(files: ModelFiles) -> bool:
     return has_the_head(files, "ForSequenceClassification")
 
 
-def refuse_a_cross_encoder(files: ModelFiles) -> None:
+def is_a_cross_encoder(files: ModelFiles) -> bool:
+    """Whether sentence-transformers has marked it as one, in any of the ways that it has had."""
     config = read_config(files, "config.json")
-    is_marked = any(
-        config.get(key) for key in ("sbert_ce_default_activation_function", "sentence_transformers")
-    )
-    if (is_marked and is_a_sequence_classifier(files)) or read_config(files, SENTENCE_MODEL_FILE).get(
-        "model_type"
-    ) == "CrossEncoder":
+    is_marked = config.get("sbert_ce_default_activation_function") or config.get("sentence_transformers")
+    if is_marked and is_a_sequence_classifier(files):
+        return True
+    return bool(read_config(files, SENTENCE_MODEL_FILE).get("model_type") == "CrossEncoder")
+
+
+def refuse_a_cross_encoder(files: ModelFiles) -> None:
+    if is_a_cross_encoder(files):
         raise UnknownTask("it is a cross-encoder, which scores a pair of texts and not one")
 
 
