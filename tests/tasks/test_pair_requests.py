@@ -200,7 +200,7 @@ def test_it_runs_as_a_batch_job(server, folder, env, tmp_path, name, text, insta
 def test_samples_of_a_reranker_judge_its_builds_and_give_it_a_drift_profile(folder, env, tmp_path):
     lines = (json.dumps({"query": word, "documents": WORDS[:6]}) for word in WORDS[:25])
     (samples := tmp_path / "samples.jsonl").write_text("\n".join(lines))
-    report = succeed("compile", folder / "reranker", "--samples", samples, env=env).stdout
+    report = succeed("compile", folder / "reranker", "--samples", samples, cwd=tmp_path, env=env).stdout
     for said in ("(rerank)", "100.0% of 25 unseen", "the same best 3 documents", "statistics of 25 samples"):
         assert said in report
 
