@@ -12,7 +12,7 @@ from haizen.cli.limits import scaling_of
 from haizen.cli.options import compile_orders
 from haizen.core.errors import SetupError
 from haizen.core.model_spec import PATH_KEYS, CompileOrder
-from haizen.core.redaction import SECRET_VARIABLE
+from haizen.core.redaction import SECRET_VARIABLE, has_a_secret_url
 from haizen.deploy.kubernetes.workload import Serving
 
 _NOT_IN_A_POD = {
@@ -23,7 +23,6 @@ _NOT_IN_A_POD = {
     "--reload": "its files do not change",
     "--import-state": "it has no state of its own to import",
 }
-_SECRET_URL = re.compile(r"://[^/\s]*:[^/\s]*@|https?://\S*\?\S*(sig|token|key)[\w-]*=", re.IGNORECASE)
 _LOWEST_PORT = 1024
 
 
@@ -66,7 +65,7 @@ def read_serving(
 def _check_word(word: str) -> None:
     if (flag := word.partition("=")[0]) in _NOT_IN_A_POD:
         raise SetupError(f"{flag} is not for a pod: {_NOT_IN_A_POD[flag]}")
-    if _SECRET_URL.search(word):  # The message leaves out the word, because it holds the secret.
+    if has_a_secret_url(word):  # The message leaves out the word, because it holds the secret.
         raise SetupError("a URL with a password or a signature would stand in the manifest; see --env-from")
     if re.search("[\ud800-\udfff]", word):
         raise SetupError(f"a manifest holds only UTF-8; got {word[:100]!a}")

@@ -47,9 +47,18 @@ def line_of(record: logging.LogRecord) -> str:
 
 
 def to_standard_error(line: str) -> None:
-    """Prints a line to standard error, which leaves standard output free for answers."""
+    """Prints a line that is no log record, such as a worker's own output, without the secrets in its URLs."""
+    _print(text_without_url_secrets(line))
+
+
+def print_record(record: logging.LogRecord) -> None:
+    _print(f"haizen: {line_of(record)}")
+
+
+def _print(line: str) -> None:
+    """Prints to standard error, which leaves standard output free for answers."""
     with suppress(OSError):  # A log that is full or closed is no reason to fail a request.
-        print(text_without_url_secrets(line), file=sys.stderr, flush=True)
+        print(line, file=sys.stderr, flush=True)
 
 
 class CallingHandler(logging.Handler):
@@ -61,7 +70,7 @@ class CallingHandler(logging.Handler):
         self._write(record)
 
 
-_output = CallingHandler(lambda record: to_standard_error(f"haizen: {line_of(record)}"))
+_output = CallingHandler(print_record)
 log.addHandler(_output)
 
 

@@ -13,7 +13,7 @@ from haizen.core.redaction import text_without_url_secrets
 from haizen.host.json_log import json_log
 from haizen.host.log import (
     line_of,
-    to_standard_error,
+    print_record,
 )
 
 _MAX_BYTES = 100 << 20
@@ -80,7 +80,7 @@ class Logs:
         text, level = line_of(record), {"ERROR": "ERROR", "WARNING": "WARN "}.get(record.levelname, "INFO ")
         self.server.write(f"{self.now()} [{level}] haizen - {text}")
         if self.has_a_terminal:
-            to_standard_error(f"haizen: {text}")
+            print_record(record)
 
     def model_line(self, name: str, text: str) -> None:
         line = f"{self.now()} [INFO ] W-{name}-stdout MODEL_LOG - {text}"
