@@ -43,13 +43,12 @@ def file_of(order: CompileOrder) -> Path:
 
 
 def read_graph(file: Path, order: CompileOrder, scratch: Path) -> Graph:
-    with naming(file.name):
+    with naming_faults_in(file):
         if file.suffix.lower() == ".war":
             graph = read_workflow(file, scratch, lambda url: url if "://" in url else str(file.parent / url))
         elif python := split_python_source(order.source):
             graph = read_definition(definition_in_python(file, python[1]), file)
         else:
-            value = parse_yaml(data := file.read_bytes(), file.name)
-            with naming_lines(data):
-                graph = read_konduit(value, file) if is_konduits(value) else read_definition(value, file)
+            value = parse_yaml(file.read_bytes(), file.name)
+            graph = read_konduit(value, file) if is_konduits(value) else read_definition(value, file)
         return with_step_snapshots(replace(graph, folder=str(file.parent)), file)

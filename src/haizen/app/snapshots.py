@@ -15,7 +15,7 @@ from haizen.core.model_spec import CompileOrder
 from haizen.core.predictor import Launch
 from haizen.core.version import __version__
 from haizen.platforms.sagemaker.front.detect import may_be_an_archive
-from haizen.runtime.pipelines.graph import check_nesting, in_order, naming
+from haizen.runtime.pipelines.graph import Node, Step, check_nesting, in_order, naming
 from haizen.server.state.records import Snapshot, SnapshotPaths
 
 _BUNDLE = "model.haizen"
@@ -88,7 +88,7 @@ def _add_a_pipeline(order: CompileOrder, snapshot: SnapshotWriter) -> str:
     is_alone = original.suffix.lower() == ".war" or not is_a_path(order.source)
     place = Path(*snapshot.add(str(original), "files", refresh=False, with_neighbours=not is_alone))
     file = snapshot.folder / place
-    files, steps = file.parent.resolve(), step_snapshots.folder_of_steps(file)
+    steps = step_snapshots.folder_of_steps(file)
     if steps.is_symlink():
         steps.unlink()
     shutil.rmtree(steps, ignore_errors=True)
@@ -96,21 +96,33 @@ def _add_a_pipeline(order: CompileOrder, snapshot: SnapshotWriter) -> str:
         graph = pipeline_files.read_graph(original, order, Path(scratch, "original"))
         with pipeline_files.naming_faults_in(original):
             in_order(graph)  # A faulty graph is refused before any of its steps is compiled.
-        copied = {
-            node.name: node.step
-            for node in pipeline_files.read_graph(file, order, Path(scratch, "copy")).nodes
-        }
+        # Only reading the copy shows where its paths lead, since a Python file may compute them.
+        copy = pipeline_files.read_graph(file, order, Path(scratch, "copy"))
+    left_out = {node.name for node in copy.nodes if _is_left_out(node.step, file.parent.resolve())}
+    with naming(original.name):
+        nodes = [node for node in graph.nodes if node.name in left_out]
+        copies = _add_steps(nodes, order, steps, snapshot.depth)
+    step_snapshots.write_index(file, copies, graph, original.parent)
+    python = split_python_source(order.source)
+    return f"{place}{f':{python[1]}' if python and python[1] else ''}"
+
+
+def _is_left_out(step: Step, folder: Path) -> bool:
+    """Whether the copy of a pipeline's folder lacks something that the step needs."""
+    paths = map(Path, files_named(step))
+    is_within = all(path.resolve().is_relative_to(folder) and path.exists() for path in paths)
+    # A nested pipeline always gets its own snapshot, because its steps may lie outside the folder.
+    return bool(step.source) and not (
+        is_within and is_a_path(step.source) and kind_of(step.source) is not PIPELINE
+    )
+
+
+def _add_steps(nodes: list[Node], pipeline: CompileOrder, steps: Path, depth: Depth) -> dict[str, Snapshot]:
+    """Writes a snapshot of each step under the folder `steps`, and returns them by the steps' names."""
     copies: dict[str, Snapshot] = {}
     # Steps whose code shares a folder also share it in the snapshot, so that they can still share a worker.
     by_folder: dict[Path, tuple[str, Path]] = {}
-    for node in graph.nodes:
-        step = copied[node.name]
-        is_within = all(
-            Path(each).resolve().is_relative_to(files) and Path(each).exists() for each in files_named(step)
-        )
-        # A nested pipeline always gets its own snapshot, because its steps may lie outside the folder.
-        if not step.source or (is_within and is_a_path(step.source) and kind_of(step.source) is not PIPELINE):
-            continue
+    for node in nodes:
         own, python = node.step.order(node.name), split_python_source(node.step.source)
         is_code = bool(python) and is_a_path(own.source) and kind_for(own) is PYTHON
         if is_code and (neighbour := by_folder.get(Path(own.source).parent)):
@@ -119,14 +131,12 @@ def _add_a_pipeline(order: CompileOrder, snapshot: SnapshotWriter) -> str:
                 id_, node.step.alone(), SnapshotPaths(str(folder / Path(own.source).name))
             )
             continue
-        with naming(f"{original.name}: step {node.name!r}"):
-            own, id_ = own.changed(keep_samples=_keeps_samples(own, order)), str(len(copies))
-            copy = _write(replace(own, output=str(steps / id_)), snapshot.depth)[0]
+        with naming(f"step {node.name!r}"):
+            own, id_ = own.changed(keep_samples=_keeps_samples(own, pipeline)), str(len(copies))
+            copy = _write(replace(own, output=str(steps / id_)), depth)[0]
         copies[node.name] = Snapshot(id_, node.step.alone(), copy)
         by_folder |= {Path(own.source).parent: (id_, Path(copy.source).parent)} if is_code else {}
-    step_snapshots.write_index(file, copies, graph, original.parent)
-    python = split_python_source(order.source)
-    return f"{place}{f':{python[1]}' if python and python[1] else ''}"
+    return copies
 
 
 def _keeps_samples(step: CompileOrder, pipeline: CompileOrder) -> bool | None:
