@@ -1,7 +1,7 @@
 """A source's files, wherever they are."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from haizen.core.model_spec import ModelSpec
@@ -18,6 +18,7 @@ class ModelFiles:
     fetch: Callable[[str], None] = lambda name: None
     # What the user says of the files, such as their task. The compiler sets it, for importers and tasks.
     spec: ModelSpec = ModelSpec()  # noqa: RUF009 (frozen)
+    sizes: Mapping[str, int] = field(default_factory=dict)  # In bytes, where a remote listing gives them.
 
     def path(self, name: str) -> Path:
         self.fetch(name)

@@ -1,6 +1,7 @@
 """Resolves a source, as users write it, to its files."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
@@ -21,7 +22,9 @@ def locate(source: str, refresh: bool = False) -> ModelFiles:
     if source.startswith("hf:"):
         return hub_files(source, refresh)
     if source.startswith(("https://", "http://")):
-        return _url_file(source, refresh)
+        files = url_file(source, refresh)
+        files.fetch(files.names[0])
+        return replace(files, fetch=lambda name: None)
     if source.startswith(SCHEMES):
         return bucket_files(source, refresh)
     if scheme := re.match(r"[a-z][a-z0-9+]*://", source):
@@ -46,7 +49,8 @@ def _local_files(source: str) -> ModelFiles:
     return ModelFiles(source, path, tuple(names), is_folder=True)
 
 
-def _url_file(source: str, refresh: bool) -> ModelFiles:
+def url_file(source: str, refresh: bool) -> ModelFiles:
+    """Checks a URL and finds its place in the cache, but downloads nothing yet."""
     shown = without_secrets(source)
     if USER_AND_PASSWORD.search(source) or urlsplit(source).username:
         raise SetupError(f"{shown}: a user name or password in a URL is not supported")
@@ -61,5 +65,7 @@ def _url_file(source: str, refresh: bool) -> ModelFiles:
         )
     name = re.sub(r"[^\w.-]", "_", unquote(parts.path).rpartition("/")[2]).lstrip(".")[-100:] or "model"
     path = cache_folder("downloads") / cache_key(source) / name
-    download(url, path, sha256=pinned[1].lower() if pinned else None, refresh=refresh)
-    return ModelFiles(shown, path.parent, (name,), is_folder=False)
+    sha256 = pinned[1].lower() if pinned else None
+    return ModelFiles(
+        shown, path.parent, (name,), False, lambda _: download(url, path, sha256=sha256, refresh=refresh)
+    )

@@ -1,6 +1,7 @@
 """One model to compile: take its bundle from the cache, or import it and run the strategy for its format."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -37,7 +38,18 @@ class Compilation:
         manifest = read_manifest(folder)
         return folder, replace(manifest, model=replace(manifest.model, name=self.name)), is_new
 
+    def strategy(self, folder: Path) -> Strategy:
+        """Imports the model into `folder` and fits its task, but makes no build."""
+        imported = self._imported()
+        with self._naming_the_source(imported):
+            return self._strategy(imported, folder)
+
     def _compile(self, folder: Path) -> None:
+        imported = self._imported()
+        with self._naming_the_source(imported):
+            compile_with(self._strategy(imported, folder))
+
+    def _imported(self) -> Source:
         spec = self.spec
         examples = TASKS[spec.task].compiler().example_shapes(spec) if spec.task else []
         with silenced():
@@ -48,8 +60,12 @@ class Compilation:
                 raise SetupError(
                     f"{self.source}: {spec.task} needs ONNX or PyTorch; tf2onnx converts a TensorFlow model"
                 )
+        return imported
+
+    @contextmanager
+    def _naming_the_source(self, imported: Source) -> Iterator[None]:
         try:
-            compile_with(self._strategy(imported, folder))
+            yield
         except HaizenError as error:
             is_named = isinstance(imported, RowsSource) and (
                 isinstance(error, MissingExtra) or imported.format is PFA

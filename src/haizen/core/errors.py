@@ -6,6 +6,8 @@ from typing import Self
 
 from haizen.core.redaction import text_without_url_secrets
 
+# In a SetupError's message, what follows this is code for the user to copy, so its lines are kept.
+CODE_BLOCK = ":\n\n"
 KeyPath = tuple[str | int, ...]  # The keys and list positions that lead to a setting.
 
 
@@ -55,6 +57,7 @@ class MissingExtra(SetupError):
             f"{needed_for} needs haizen's {extra} extra: install it again with [{extra}] after the wheel's "
             f'name, or in a clone run pip install ".[{extra}]"'
         )
+        self.needed_for, self.extra = needed_for, extra
 
 
 class BadInput(HaizenError):
@@ -148,9 +151,14 @@ class DeadlineExceeded(HaizenError):
 
 
 def one_line(error: BaseException, limit: int = 300) -> str:
-    """Returns an exception's message as one line. Other libraries' messages are cut to `limit` characters."""
+    """Returns an exception's message as one line, followed by its `CODE_BLOCK` if it has one.
+
+    Other libraries' messages are cut to `limit` characters.
+    """
     # Secrets are removed before the text is cut, because a cut URL might no longer be recognised.
-    text = " ".join(text_without_url_secrets(str(error)).split()) or type(error).__name__
+    text = text_without_url_secrets(str(error))
+    text, *code = text.partition(CODE_BLOCK) if type(error) is SetupError else (text,)
+    text = (" ".join(text.split()) + "".join(code)) or type(error).__name__
     if isinstance(error, HaizenError) or len(text) <= limit:
         return text
     return f"{text[: limit // 2]} ... {text[-limit // 2 :]}"

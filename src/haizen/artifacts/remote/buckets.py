@@ -153,6 +153,11 @@ def bucket_files(source: str, refresh: bool) -> ModelFiles:
     return ModelFiles(source, folder, tuple(names), is_folder=folder.suffix == ".folder")
 
 
+def file_name(stored: Stored) -> str:
+    """Returns the name under which a source that is one object is kept."""
+    return PurePosixPath(stored.key).name.lstrip(".") or "model"
+
+
 def _fetch(source: str, home: Path, refresh: bool) -> Path:
     if not (objects := live_listing(source)):
         raise Missing(f"{source}: no such object, and none under that prefix")
@@ -165,7 +170,7 @@ def _fetch(source: str, home: Path, refresh: bool) -> Path:
     report(Progress("downloading", source, done, total))
     with new_folder(folder) as partial:
         for name, stored in objects.items():
-            path = partial / (name or PurePosixPath(stored.key).name.lstrip(".") or "model")
+            path = partial / (name or file_name(stored))
             path.parent.mkdir(parents=True, exist_ok=True)
             service_of(source).download(address_of(stored.key, source), path)
             report(Progress("downloading", source, done := done + stored.size, total))

@@ -55,6 +55,33 @@ def download(
         publish(transfer.partial, destination)
 
 
+def size_of(url: str) -> int | None:
+    """Asks for a file's size with HEAD. Returns None if that is refused, as a signed URL may do."""
+    shown = without_secrets(url)
+    for _ in range(_MAX_REDIRECTS + 1):
+        try:
+            with (
+                transport_to(url, may_use_a_proxy=True) as transport,
+                exchange(transport, "HEAD", url, _SILENCE_SECONDS) as reply,
+            ):
+                length = reply.headers.get("Content-Length", "")
+        except ConnectionError as error:
+            raise DownloadFailed(f"cannot download {shown}: {one_line(error)}") from None
+        if reply.status_code in (404, 410):
+            raise DownloadFailed(f"cannot download {shown}: the server answered {reply.status_code}")
+        if not reply.has_redirect_location:
+            return int(length) if reply.is_success and length.isdecimal() else None
+        url = _redirection(reply)
+    return None
+
+
+def _redirection(response: "httpx.Response") -> str:
+    url = response.url.join(response.headers["Location"])
+    if url.scheme not in ("https", response.url.scheme):
+        raise SetupError(f"{without_secrets(str(response.url))} redirects to a URL that is not https://")
+    return str(url)
+
+
 class _Transfer:
     def __init__(
         self,
@@ -126,12 +153,9 @@ class _Transfer:
         return response
 
     def _redirected(self, response: "httpx.Response") -> str:
-        url = response.url.join(response.headers["Location"])
-        if url.scheme not in ("https", response.url.scheme):
-            raise SetupError(f"{without_secrets(str(response.url))} redirects to a URL that is not https://")
-        if not self._admits(str(url)):
-            raise SetupError(f"it redirects to {without_secrets(str(url))}, which is not allowed")
-        return str(url)
+        if not self._admits(url := _redirection(response)):
+            raise SetupError(f"it redirects to {without_secrets(url)}, which is not allowed")
+        return url
 
     def _receive(self, response: "httpx.Response", held: int) -> None:
         etag = response.headers.get("ETag", "")

@@ -22,6 +22,7 @@ _PAUSES = (1, 2)  # The seconds between tries, if the hub does not say how long 
 class _Listing(msgspec.Struct):
     commit: str
     files: dict[str, str | None]  # Maps each name to its SHA-256, where the hub gives one.
+    sizes: dict[str, int] = {}
 
 
 def hub_files(source: str, refresh: bool) -> ModelFiles:
@@ -48,7 +49,7 @@ def hub_files(source: str, refresh: bool) -> ModelFiles:
             _fetch(repository, listing, name, root / name)
 
     names = (name for name in listing.files if _stays_inside(name))
-    return ModelFiles(source, root, tuple(sorted(names)), is_folder=True, fetch=fetch)
+    return ModelFiles(source, root, tuple(sorted(names)), is_folder=True, fetch=fetch, sizes=listing.sizes)
 
 
 def _stays_inside(name: str) -> bool:
@@ -92,7 +93,8 @@ def _list(source: str, repository: str, revision: str) -> _Listing:
                 problem += "; without --refresh, HF_HUB_OFFLINE=1 uses the files that are cached"
             raise SetupError(f"cannot reach Hugging Face for {source}: {problem}") from error
         files = {file.rfilename: file.lfs.sha256 if file.lfs else None for file in info.siblings or ()}
-        return _Listing(info.sha or revision, files)
+        sizes = {file.rfilename: file.size for file in info.siblings or () if file.size is not None}
+        return _Listing(info.sha or revision, files, sizes)
 
 
 def _fetch(repository: str, listing: _Listing, name: str, destination: Path) -> None:

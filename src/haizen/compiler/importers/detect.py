@@ -1,36 +1,26 @@
 """Recognise a model's format from its contents, and choose its importer."""
 
-import functools
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from haizen.artifacts.files import ModelFiles
 from haizen.artifacts.kinds import is_bundle, refusal_of_a_vendors_file
-from haizen.compiler.importers import resnet_family
 from haizen.compiler.importers import tensorflow_formats as tensorflow
-from haizen.compiler.importers.base import Imported, Recipe, has_torch, require_torch
+from haizen.compiler.importers.base import Imported, Recipe, require_torch
 from haizen.compiler.importers.dl4j import formats as dl4j
-from haizen.compiler.importers.encoders.architecture import why_not_built
+from haizen.compiler.importers.refusals import refusal_of_gguf, refusal_of_several_models
+from haizen.compiler.importers.selection import Selection, graphs_in, select
 from haizen.core.errors import SetupError
 from haizen.core.registry import Registry
 from haizen.runtime.rows import formats as tabular
 from haizen.serialization.zips import names_in
-from haizen.tasks.config_files import is_installed, read_config
+from haizen.tasks.config_files import is_installed
 
 IMPORTERS = Registry[Callable[..., Imported]]("importers")
 
-_SAFETENSORS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
-_PICKLED = re.compile(r"pytorch_model(-\d+-of-\d+)?\.bin(\.index\.json)?")
-_SETTINGS = re.compile(
-    r"([^/]+/)?config\.json|(modules|tokenizer|vocab|added_tokens|special_tokens_map)\.json"
-    r"|[\w-]+_config\.json|config_sentence_transformers\.json"
-    r"|(vocab|merges)\.txt|[\w.]+\.model"
-)
 _MODEL_SUFFIXES = (".haizen", ".onnx", ".pt", ".pt2", ".safetensors", ".bin")
 MXNET_SYMBOL = "-symbol.json"
-_USUAL_GRAPHS = ["model.onnx", "onnx/model.onnx"]
 _FORMATS = (
     "ONNX, TorchScript, torch.export, a SavedModel, a frozen graph, Keras, TFLite, a DL4J zip, "
     "scikit-learn, XGBoost, LightGBM, PMML, PFA, a .haizen bundle, or a timm, transformers or MXNet folder"
@@ -99,6 +89,8 @@ def _file_recipe(files: ModelFiles, name: str) -> Recipe:
         raise SetupError(
             f"{files.source} is half of an MXNet model; give the folder or archive with both files"
         )
+    if start.startswith(b"GGUF"):
+        raise refusal_of_gguf(files, name)
     if path.suffix == ".rbln":
         raise refusal_of_a_vendors_file(path)
     if path.suffix == ".safetensors":
@@ -110,38 +102,22 @@ def _file_recipe(files: ModelFiles, name: str) -> Recipe:
     return _onnx_recipe(files, name, settings=[])
 
 
-def _folder_recipe(files: ModelFiles) -> Recipe:
-    config = read_config(files, "config.json")
-    settings = [name for name in files.names if _SETTINGS.fullmatch(name)]
-    matching = functools.partial(_matching, files.names)
-    weights = (matching(_SAFETENSORS) or matching(_PICKLED)) if config else []
-    graphs = [name for name in _USUAL_GRAPHS if name in files.names][:1]
-    graphs = graphs or [name for name in files.names if name.endswith(".onnx")]
+def _selected_recipe(files: ModelFiles, selection: Selection) -> Recipe:
+    importer = selection.importer
+    if importer == "onnx":
+        return _onnx_recipe(files, selection.model[0], selection.settings)
+    selection.require_its_extra(files.source)
+    recipe = _recipe(importer, [files.path(name) for name in selection.settings + selection.model], files)
+    # If transformers is installed it builds an encoder's tokenizer, so its presence is part of the cache key.
+    return replace(
+        recipe, depends_on=("transformers",) * (importer == "encoder" and is_installed("transformers"))
+    )
 
-    if weights and "adapter_config.json" in files.names:
-        raise SetupError(
-            f"{files.source} holds a PEFT adapter, which would be left out; "
-            "save the model after merge_and_unload()"
-        )
-    if weights == ["model.safetensors"] and resnet_family.is_member(config):
-        return _recipe("resnet", [files.path(name) for name in settings + weights], files)
-    library = "timm" if "architecture" in config else "transformers"
-    obstacle = "it is outside the ResNet family" if library == "timm" else why_not_built(config)
-    if weights and not obstacle and not matching(_SAFETENSORS):
-        obstacle = "its weights are a pickle and not safetensors"
-    if weights and not obstacle:
-        built = _recipe("encoder", [files.path(name) for name in settings + weights], files)
-        # If transformers is installed it builds the tokenizer, so its presence is part of the cache key.
-        return replace(built, depends_on=("transformers",) * is_installed("transformers"))
-    if weights and (has_torch(library) or len(graphs) != 1):
-        require_torch(
-            f"{files.source}, a {library} model that only PyTorch can export ({obstacle}),", library
-        )
-        paths = [files.path(name) for name in settings + weights]
-        return _recipe(library, paths, files)
-    if len(graphs) == 1:
-        return _onnx_recipe(files, graphs[0], settings)
-    models = graphs or [name for name in files.names if name.endswith((".pt", ".pt2"))]
+
+def _folder_recipe(files: ModelFiles) -> Recipe:
+    if selection := select(files):
+        return _selected_recipe(files, selection)
+    models = graphs_in(files) or [name for name in files.names if name.endswith((".pt", ".pt2"))]
     models = models or [name for name in tensorflow.GRAPH_FILES if name in files.names][:1]
     models = models or [name for name in files.names if Path(name).name in tensorflow.GRAPH_FILES]
     models = models or [name for name in files.names if name.endswith(tensorflow.FILE_SUFFIXES)]
@@ -153,7 +129,7 @@ def _folder_recipe(files: ModelFiles) -> Recipe:
     if not models and len(models := _dl4j_files(files)) == 1:
         return _file_recipe(files, models[0])
     if models:
-        raise SetupError(f"{files.source} holds several model files; give one of: {', '.join(models[:8])}")
+        raise refusal_of_several_models(files, models)
     raise SetupError(f"{files.source} holds no model; expected {_FORMATS}")
 
 
@@ -193,10 +169,6 @@ def _refusal_of_machine_code(files: ModelFiles, name: str) -> SetupError:
         f"{files.source} is compiled already, as SageMaker Neo's output is: {name} is machine code for one "
         "device. haizen needs the original model, which was the input of that compilation"
     )
-
-
-def _matching(names: Sequence[str], pattern: re.Pattern[str]) -> list[str]:
-    return [name for name in names if pattern.fullmatch(name)]
 
 
 def _onnx_recipe(files: ModelFiles, name: str, settings: list[str]) -> Recipe:

@@ -6,10 +6,9 @@ from typing import Any
 
 from haizen.artifacts.files import ModelFiles
 from haizen.compiler.importers.base import Imported, without_a_task
+from haizen.compiler.importers.purposes import family_of_a_graph
 from haizen.core.errors import SetupError
 from haizen.tasks.base import compiler_of
-from haizen.tasks.common.images.image_config import describes_images
-from haizen.tasks.common.text.config import TOKENIZER_FILE
 from haizen.tasks.common.text.library import load_tokenizer
 from haizen.tasks.common.text.text_config import wants_lowercase
 from haizen.tasks.common.text.tokenizer_config import add_lowercasing, read_tokenizer, tokenizer_class
@@ -19,9 +18,8 @@ from haizen.tasks.recognition import recognise
 
 
 def with_its_task(imported: Imported, files: ModelFiles) -> Imported:
-    family = "image" if describes_images(files) else "text" if TOKENIZER_FILE in files.names else None
     try:
-        task = recognise(files, family, imported.graph.graph)
+        task = recognise(files, family_of_a_graph(files), imported.graph.graph)
         compiler = compiler_of(task)
         loaded, tokenizer = _tokenizer_of(files) if compiler.family == "text" else (None, None)
     except UnknownTask as reason:

@@ -14,7 +14,7 @@ from haizen.core.errors import SetupError, one_line
 from haizen.runtime.python.options import Options, options_of
 
 LOADERS = ("load", "setup")
-_USUAL_NAMES = ("predict", "Model", "Predictor")
+USUAL_NAMES = ("predict", "Model", "Predictor")
 _STREAMS = (
     collections.abc.Iterator,
     collections.abc.AsyncIterator,
@@ -97,7 +97,7 @@ def _is_marked(value: Any) -> bool:
 def _only_candidate(module: ModuleType) -> str:
     names = _candidates(module)
     marked = [name for name in names if _is_marked(vars(module)[name])]
-    usual = [name for name in names if name in _USUAL_NAMES]
+    usual = [name for name in names if name in USUAL_NAMES]
     predicting = [name for name in names if hasattr(vars(module)[name], "predict")]
     for group in (marked, usual, predicting, names):
         if len(group) == 1:

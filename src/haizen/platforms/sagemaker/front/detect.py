@@ -33,7 +33,7 @@ def may_be_an_archive(source: str, env: Mapping[str, str] = {}) -> bool:
         # The folder holds a TorchServe model or a pipeline, so it is opened if its address does not show
         # that.
         return kind_of(source) is MODEL
-    if has_code_elsewhere or _handler_in(folder, env):
+    if has_code_elsewhere or handler_in(folder, env):
         return True
     is_a_model = any(any(folder.glob(each)) for each in ("config.json", "*.onnx", "onnx/*.onnx"))
     return not is_a_model and any(any(folder.glob(f"{depth}saved_model.pb")) for depth in _DEPTHS[2:])
@@ -58,7 +58,7 @@ def _copy_from_a_bucket(source: str, is_wanted: bool) -> Path | None:
     return None
 
 
-def _handler_in(folder: Path, env: Mapping[str, str]) -> Path | None:
+def handler_in(folder: Path, env: Mapping[str, str]) -> Path | None:
     """Finds the handler. Outside code/, a script with its name may be unrelated, so it must have a hook."""
     name = Path(program(env)).name
     for path in (p for d in _DEPTHS for end in ("code/*.py", name) for p in sorted(folder.glob(d + end))):

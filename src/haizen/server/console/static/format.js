@@ -30,7 +30,7 @@ export function moment(seconds) {
   return new Date(1000 * seconds).toLocaleString("en-GB", { dateStyle: "medium", timeStyle: "short" });
 }
 
-export const sentence = (text) => text && text[0].toUpperCase() + text.slice(1).replace(/(?<![.?!])$/, ".");
+export const sentence = (text) => text && text[0].toUpperCase() + text.slice(1).replace(/(?<![.?!]|\n\n[^]*)$/, ".");
 
 const GIVEN = { classes: "labels", vector: "embedding" };
 
