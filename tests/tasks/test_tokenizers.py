@@ -3,11 +3,13 @@
 import json
 
 import pytest
+from models import WORDS, tiny_text_classifier
 from support import library
 from tiny_hub_models import tiny_tokenizer
 from tokenizers import Regex, Tokenizer, normalizers, pre_tokenizers
 
 from haizen.artifacts.locate import locate
+from haizen.compiler.importers.detect import find_recipe
 from haizen.core.errors import SetupError
 from haizen.tasks.common.text.tokenizer_config import input_names, read_tokenizer
 from haizen.tasks.config_files import UnknownTask
@@ -96,6 +98,15 @@ def test_a_sentencepiece_tokenizer_as_older_versions_saved_it(tmp_path, named):
         tmp_path, {"config.json": {"model_type": "bert"}, "tokenizer_config.json": {"tokenizer_class": named}}
     )
     assert assert_as_in_transformers(tmp_path)
+
+
+def test_an_onnx_graph_beside_a_vocabulary_gets_its_task(tmp_path):
+    (tiny_text_classifier(tmp_path) / "tokenizer.json").unlink()
+    (tmp_path / "vocab.txt").write_text("\n".join([*WORDS[:-3], "[CLS]", "[SEP]", "[MASK]"]))
+    write(tmp_path, {"tokenizer_config.json": {"tokenizer_class": "BertTokenizer"}})
+    imported = find_recipe(locate(str(tmp_path))).convert([])
+    assert imported.task.task_name == "classify-text"
+    assert Tokenizer.from_str(imported.tokenizer).encode("GOOD").tokens == ["[CLS]", "good", "[SEP]"]
 
 
 def test_a_vocabulary_that_is_absent_or_corrupt_is_named(tmp_path):

@@ -246,6 +246,14 @@ def test_weights_that_do_not_fit_are_refused(tmp_path):
     assert "model.safetensors is corrupt" in refusal()
 
 
+def test_relative_positions_are_not_dropped_by_the_export(tmp_path):
+    path = tiny_text_model(tmp_path, position_embedding_type="relative_key") / "model.safetensors"
+    distances = {"encoder.layer.0.attention.self.distance_embedding.weight": np.ones((127, 8), np.float32)}
+    save_file(load_file(path) | distances, path, {"format": "pt"})
+    with pytest.raises(SetupError, match="relative `position_embedding_type`"):
+        find_recipe(locate(str(tmp_path))).convert([])
+
+
 def test_a_vit_takes_only_its_own_size(tmp_path):
     tiny_image_model(tmp_path, image_size=40)
     with pytest.raises(SetupError, match=r"cannot take pictures of 32 x 32: its `image_size` is 40 x 40"):

@@ -12,7 +12,7 @@ from typing import Any, Literal
 from haizen.artifacts.files import ModelFiles
 from haizen.core.errors import CODE_BLOCK
 from haizen.tasks.common.images.image_config import describes_images
-from haizen.tasks.common.text.config import TOKENIZER_FILE
+from haizen.tasks.common.text.tokenizer_config import has_a_tokenizer
 from haizen.tasks.config_files import read_config
 
 Takes = Literal["audio", "image", "image and text", "text"]
@@ -55,7 +55,7 @@ def takes(files: ModelFiles) -> Takes:
 
 def family_of_a_graph(files: ModelFiles) -> Literal["image", "text"] | None:
     """An ONNX graph may have no config, so only a processor or a tokenizer gives it a family."""
-    return "image" if describes_images(files) else "text" if TOKENIZER_FILE in files.names else None
+    return "image" if describes_images(files) else "text" if has_a_tokenizer(files) else None
 
 
 def architecture_of(config: dict[str, Any]) -> str:

@@ -27,6 +27,12 @@ def load_transformers(
     missing = [key for key in loading["missing_keys"] if not (encoder_only and key.startswith("pooler."))]
     if missing:
         raise SetupError(f"{files.source}: the weights do not fit its config.json: {min(missing)} is missing")
+    # transformers 5 dropped BERT's relative positions, and runs such a model without them.
+    if any(".distance_embedding." in key for key in loading["unexpected_keys"]):
+        raise SetupError(
+            f"{files.source} has a relative `position_embedding_type`, which transformers now ignores; "
+            "export it to ONNX with transformers 4, and serve that"
+        )
     if loading["missing_keys"] and model.main_input_name == "pixel_values":
         model.pooler = None  # Its output would be random, and would be taken for the picture's vector.
     model.config.use_cache = False
