@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import numpy as np
 import onnx
 import pytest
 from in_process import Checked
@@ -56,7 +57,20 @@ def test_the_vocabulary_is_scored_only_at_the_mask(model):
     graph = onnx.load(model.bundle / model.model.task_graph, load_external_data=False).graph
     assert graph.output[0].type.tensor_type.shape.dim[1].dim_value == 1
     assert model.model.rows_are_independent
-    assert {each.expected["logits"].ndim for each in model.checks if each.expected} == {1}
+
+
+def test_checks_keep_few_numbers_and_still_know_the_best_token(model, mask):
+    size, task = model.task.config.vocabulary_size, model.task
+    assert all(sum(map(len, each.expected.values())) < size / 5 for each in model.checks if each.expected)
+    numbers = model.numbers(mask)
+    kept, ranked = task.comparator.kept(numbers), numbers["logits"].argsort()
+    margin = numbers["logits"][ranked[-1]] - numbers["logits"][ranked[-2]]
+    assert task.prediction_features(kept) == pytest.approx({"rarity": np.log1p(ranked[-1]), "margin": margin})
+    assert task.agrees(numbers, kept)
+    for token in ranked[:-1]:
+        changed = {"logits": numbers["logits"] + np.float32(100) * (np.arange(size) == token)}
+        assert not task.agrees(changed, kept)
+        assert task.comparator.difference(changed, kept)
 
 
 def test_a_long_text_is_cut_but_never_loses_its_mask(model, pipeline, mask):

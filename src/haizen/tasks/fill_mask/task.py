@@ -24,12 +24,13 @@ from haizen.core.tensors import Array, Tensors, TensorSpec
 from haizen.serialization.text import preview
 from haizen.tasks.base import Prepared, Task
 from haizen.tasks.common.classes.config import DEFAULT_TOP_K, scores_output
-from haizen.tasks.common.features import Features, of_scores
+from haizen.tasks.common.features import Features
 from haizen.tasks.common.parameters import list_of_texts, top_k_up_to
 from haizen.tasks.common.text.token_scores import features_of_windows, softmax
 from haizen.tasks.common.text.truncation import TRUNCATION_PARAMETERS, truncation
 from haizen.tasks.common.text.windows import MAX_CHARACTERS, WindowEncoder
 from haizen.tasks.compiling import TaskCompiler
+from haizen.tasks.fill_mask.comparator import PeakComparator
 from haizen.tasks.fill_mask.config import MASK_INPUT, FillMaskConfig
 
 _MOST_TOKENS = 1000  # Each comes with a copy of the whole text.
@@ -37,6 +38,7 @@ _MOST_TOKENS = 1000  # Each comes with a copy of the whole text.
 _CHARACTERS_A_TOKEN = 50
 # transformers removes these spaces from decoded text if the tokenizer's config says so.
 _LOOSE = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
+_PEAKS = PeakComparator()
 
 TOKENS = TaskSchema(
     array_of(object_of(label=STRING, score=NUMBER, token=INTEGER, sequence=STRING)),
@@ -68,6 +70,7 @@ class FillMask(Task[FillMaskConfig]):
     config_type = FillMaskConfig
     signature = Signature("fill-mask", "text", "tokens", schema=TOKENS)
     agreement = "the same best token"
+    comparator = _PEAKS
 
     def __init__(self, config: FillMaskConfig, graph: Signature, folder: Path) -> None:
         super().__init__(config, graph, folder)
@@ -172,16 +175,16 @@ class FillMask(Task[FillMaskConfig]):
         return text
 
     def agrees(self, numbers: Tensors, reference: Tensors) -> bool:
-        logits = numbers["logits"]
-        return bool(np.isfinite(logits.max()) and logits.argmax() == reference["logits"].argmax())
+        (token, margin), (expected, _) = map(_PEAKS.best, (numbers, reference))
+        return token == expected and bool(np.isfinite(margin))
 
     def input_features(self, feeds: Tensors) -> Features:
         return features_of_windows(feeds)
 
     def prediction_features(self, numbers: Tensors) -> Features:
         """The best token is no category, since few would be seen twice. Its id shows how rare it is."""
-        best = of_scores(numbers["logits"])
-        return {"rarity": float(np.log1p(best["class"])), "margin": best["margin"]}
+        token, margin = _PEAKS.best(numbers)
+        return {"rarity": float(np.log1p(token)), "margin": margin}
 
 
 def _window(count: int, mask: int, room: int, keeps_the_end: bool) -> range:
