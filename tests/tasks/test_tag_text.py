@@ -49,6 +49,11 @@ def test_it_groups_as_the_pipeline_does(model, pipeline, strategy):
             assert_the_same(text, model(text, **asked), pipeline(text, **asked))
 
 
+def test_a_model_whose_config_names_another_padding_id_passes_that_check(tmp_path):
+    folder = tiny_text_model(tmp_path / "model", "bert", "TokenClassification", pad_token_id=7)
+    assert "match those of transformers on 5 texts" in Checked(folder).notes
+
+
 def test_the_default_is_simple_and_parameters_may_be_text(model):
     text = TEXTS[0]
     assert model(text) == model(text, aggregation_strategy="SIMPLE", ignore_labels=["O"]) != []

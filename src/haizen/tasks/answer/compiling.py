@@ -10,9 +10,9 @@ from haizen.core.tensors import Shapes, Tensors
 from haizen.tasks.answer.config import MAX_ANSWER_TOKENS, AnswerConfig, span_outputs, window_size
 from haizen.tasks.common.text.library import SCORE_TOLERANCE, TEXTS, text_longer_than, tokens_differ
 from haizen.tasks.common.text.text_config import text_settings
-from haizen.tasks.common.text.token_heads import TokenHeadCompiler
+from haizen.tasks.common.text.token_heads import TokenHeadCompiler, library_windows
 from haizen.tasks.common.text.tokenizer_config import tokenizer_settings
-from haizen.tasks.common.text.windows import usual_overlap, without_spaces
+from haizen.tasks.common.text.windows import without_spaces
 from haizen.tasks.compiling import Loaded
 from haizen.tasks.config_files import UnknownTask, read_config
 from haizen.tasks.library import Library
@@ -46,16 +46,7 @@ class AnswerCompiler(TokenHeadCompiler[AnswerConfig]):
 
         def inputs(instance: dict[str, str]) -> Tensors:
             size = window_size(limit, frame, len(tokenizer.tokenize(instance["context"])))
-            windows = {"max_length": size, "stride": usual_overlap(size - frame), "padding": True}
-            return dict(
-                tokenizer(
-                    *instance.values(),
-                    truncation="only_second",
-                    return_overflowing_tokens=True,
-                    return_tensors="np",
-                    **windows,
-                )
-            )
+            return library_windows(tokenizer, config, size, size - frame, *instance.values())
 
         cases = [
             ({"question": _QUESTION, "context": text}, frame + len(tokenizer.tokenize(text)) <= limit)

@@ -1,17 +1,18 @@
 """Recognise and compile a token classifier."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 from haizen.artifacts.files import ModelFiles
 from haizen.core.predictor import Signature
-from haizen.core.tensors import Shapes, Tensors
+from haizen.core.tensors import Shapes
 from haizen.tasks.common.classes.config import scores_output
 from haizen.tasks.common.classes.recognition import transformers_classes
 from haizen.tasks.common.text.library import SCORE_TOLERANCE, TEXTS, text_longer_than, tokens_differ
 from haizen.tasks.common.text.text_config import text_settings
-from haizen.tasks.common.text.token_heads import TokenHeadCompiler
-from haizen.tasks.common.text.windows import usual_overlap, without_spaces
+from haizen.tasks.common.text.token_heads import TokenHeadCompiler, library_windows
+from haizen.tasks.common.text.windows import without_spaces
 from haizen.tasks.compiling import Loaded
 from haizen.tasks.config_files import UnknownTask, read_config
 from haizen.tasks.library import Library
@@ -39,16 +40,8 @@ class TagTextCompiler(TokenHeadCompiler[TagTextConfig]):
 
     def library_of(self, config: TagTextConfig, loaded: Loaded) -> Library:
         tokenizer, limit = loaded.tokenizer, config.text.max_tokens
-        stride = usual_overlap(limit - tokenizer.num_special_tokens_to_add())
-
-        def inputs(text: str) -> Tensors:
-            windows = {"max_length": limit, "stride": stride, "return_overflowing_tokens": True}
-            return dict(
-                tokenizer(
-                    text, truncation=True, padding=True, padding_side="right", return_tensors="np", **windows
-                )
-            )
-
+        room = limit - tokenizer.num_special_tokens_to_add()
+        inputs = functools.partial(library_windows, tokenizer, config, limit, room)
         cases = [
             (text, len(tokenizer(text).input_ids) <= limit)
             for text in (_NAMES, *TEXTS, text_longer_than(limit))

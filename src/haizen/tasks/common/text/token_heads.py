@@ -10,9 +10,11 @@ from msgspec.structs import replace
 from haizen.artifacts.files import ModelFiles
 from haizen.core.model_spec import ModelSpec
 from haizen.core.predictor import Signature
+from haizen.core.tensors import Tensors
 from haizen.tasks.common.text.compiling import TextCompiler
 from haizen.tasks.common.text.text_config import has_the_head
 from haizen.tasks.common.text.token_scores import TokenHeadConfig
+from haizen.tasks.common.text.windows import usual_overlap
 from haizen.tasks.common.value_ranges import range_of
 from haizen.tasks.compiling import Loaded, SavedGraph
 from haizen.tasks.config_files import UnknownTask, read_config
@@ -73,3 +75,23 @@ class TokenHeadCompiler(TextCompiler[Config]):
             note = "The graph ends in an activation of its own, which is taken for its softmax."
             return replace(config, gives_probabilities=True), [*notes, note]
         return config, notes
+
+
+def library_windows(tokenizer: Any, config: TokenHeadConfig, size: int, room: int, *texts: str) -> Tensors:
+    """Returns transformers' windows over the last text, each with `room` of its tokens and `size` in all."""
+    feeds: Tensors = dict(
+        tokenizer(
+            *texts,
+            truncation="only_second" if texts[1:] else "only_first",
+            max_length=size,
+            stride=usual_overlap(room),
+            return_overflowing_tokens=True,
+            return_attention_mask=True,
+            padding=True,
+            padding_side="right",
+            return_tensors="np",
+        )
+    )
+    # The model does not read the padding, and its config may name another id for it than its tokenizer.
+    feeds["input_ids"][feeds["attention_mask"] == 0] = config.text.pad_id
+    return feeds
