@@ -84,7 +84,7 @@ class Reference:
             if order is answered and not batched.batcher.joins_rows(instances):
                 return False
             try:
-                numbers = batched.run_all(instances)
+                numbers = list(map(self._task.comparator.kept, batched.run_all(instances)))
             except Exception:
                 return False
             if any(difference(found, expected) for found, (_, expected) in zip(numbers, order, strict=True)):

@@ -219,7 +219,7 @@ def _batches_alike(
     """Whether batched answers match single ones. They do not if int8 takes its ranges from the batch."""
     pairs = list(itertools.islice(itertools.cycle(zip(checks, numbers, strict=True)), 2 * size + 3))
     for some, alone in ((pairs, False), (pairs[:size], True)):
-        batched = build.run_all([check.feeds for check, _ in some], alone)
+        batched = map(build.task.comparator.kept, build.run_all([check.feeds for check, _ in some], alone))
         if any(difference(found, single) for found, (_, single) in zip(batched, some, strict=True)):
             return False
     return True
