@@ -22,7 +22,7 @@ def _boxes(found: Any, parameters: Mapping[str, Any]) -> Any:
 
 
 def _entities(found: Any, parameters: Mapping[str, Any]) -> Any:
-    are_tokens = str(parameters.get("aggregation_strategy")).lower() == "none"
+    are_tokens = str(parameters.get("aggregation_strategy", "")).lower() == "none"
     return [
         {
             "entity" if are_tokens else "entity_group": each["label"],
