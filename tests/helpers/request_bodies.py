@@ -14,7 +14,7 @@ from pictures import picture, saved
 from PIL import Image
 
 from haizen.core.columns import Column
-from haizen.core.errors import HaizenError
+from haizen.core.errors import BadInput, HaizenError
 from haizen.core.messages import Reply, Request, Target
 from haizen.core.predictor import Description, Signature
 from haizen.core.settings import MB
@@ -26,7 +26,10 @@ from haizen.runtime.codec import codec_named
 from haizen.runtime.python.arguments import Arguments
 from haizen.runtime.python.reader import Reader
 from haizen.tasks.common.classes.config import RANKED
+from haizen.tasks.common.pairs.classifying import TextClassifier
+from haizen.tasks.common.pairs.ranking import Ranker
 from haizen.tasks.embed.task import EMBEDDING
+from haizen.tasks.zero_shot.task import ZeroShot
 
 JSON, CSV, FORM = "application/json", "text/csv", "application/x-www-form-urlencoded"
 MULTIPART = "multipart/form-data; boundary=B"
@@ -66,6 +69,8 @@ MODELS = {
     "bytes": graph(x=("object", None, True)),
     "image": Description((Signature("classify", "image", "classes", schema=RANKED),)),
     "text": Description((Signature("embed", "text", "vector", schema=EMBEDDING),)),
+    "reranker": Description((Ranker.signature, TextClassifier.signature)),
+    "zero-shot": Description((ZeroShot.signature, TextClassifier.signature)),
     "handler": Description((Signature("handle", "request", "reply"),)),
     "named rows": table(Column("x"), Column("text", "text", ("a", "b"), takes_unseen=False)),
     "unnamed rows": table(Column("", "integer"), Column("", "number", (0.5, 2.0))),
@@ -167,6 +172,7 @@ _COHERE_EMBEDS = _json(
 _SIMILARITIES = _json({"inputs": {"source_sentence": "a", "sentences": ["b", "c"]}, "parameters": {}})
 _INPUTS = _json(
     {"inputs": "a", "parameters": {}},
+    {"inputs": ["a"], "parameters": {"candidate_labels": ["b", "c"], "multi_label": True}},
     {"inputs": [base64.b64encode(_PNG).decode()], "parameters": {"top_k": 1}},
     {"table": {"x": [1, "2"], "text": ["a", None]}},
 )
@@ -238,6 +244,20 @@ ROUTES = {
         f"cohere {path}": (route("cohere", method=path), _COHERE_EMBEDS)
         for path in ("/v1/embed", "/v2/embed")
     },
+    "cohere /v1/rerank": (
+        route("cohere", method="/v1/rerank"),
+        _json({"query": "a", "documents": ["b", {"text": "c"}], "rank_fields": ["text"], "top_n": 1}),
+    ),
+    "cohere /v2/rerank": (
+        route("cohere", method="/v2/rerank"),
+        _json({"model": "m", "query": "a", "documents": ["b"], "max_tokens_per_doc": 9}),
+    ),
+    "tei embed": (route("huggingface", method="embed"), _json({"inputs": ["a"], "dimensions": 2})),
+    "tei rerank": (
+        route("huggingface", method="rerank"),
+        _json({"query": "a", "texts": ["b"], "return_text": True}),
+    ),
+    "tei predict": (route("huggingface", method="predict"), _json({"inputs": [["a"], ["b", "c"]]})),
     "tei similarity": (route("huggingface", method="similarity"), _SIMILARITIES),
     "inference client": (route("huggingface", method="own task"), [*_INPUTS, *_SIMILARITIES, _PNG]),
     "konduit json": (route("konduit", query=b"raw/json"), _json({"x": [[1, 2]]}, [{"x": 1, "text": "a"}])),
@@ -266,6 +286,13 @@ def decoded(description, request, body):
     return codec_named(request.codec).decode(request._replace(body=body), description)
 
 
+def _ranking_of(instance):
+    """Ranks only the first document. A real reranker refuses an instance that has none."""
+    if not instance.get("documents"):
+        raise BadInput("there are no documents")
+    return [{"index": 0, "score": 0.5}]
+
+
 def answered(description, request, body):
     """The reply of a model that cannot fail."""
     call, encode = decoded(description, request, body)
@@ -277,6 +304,8 @@ def answered(description, request, body):
             read_input(each, decodes=True)
     if signature.gives == "tensors":
         return encode(call, call.instances)
+    if signature.gives == "ranking":
+        return encode(call, [_ranking_of(each) for each in call.instances])
     answer = _ANSWERS[signature.gives]
     return encode(call, [[answer] * len(each) if type(each) is list else answer for each in call.instances])
 
