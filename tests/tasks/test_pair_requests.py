@@ -71,7 +71,9 @@ def test_it_answers_on_every_protocol(server, protocol, asked):
     assert found == [scores(ask(server, model, instance))] * 2
 
 
-@pytest.mark.parametrize("route", ["/predict/{}", "/v1/models/{}:predict", "/predictions/{}"])
+@pytest.mark.parametrize("route",
+    ["/predict/{}", "/v1/models/{}:predict", "/predictions/{}", "/v1/projects/p/locations/l/endpoints/{}:predict"],
+)
 def test_the_fields_of_a_request_choose_among_a_models_signatures(server, route):
     def answer(model, instance):
         return server.answer(json={"instances": [instance]}, path=route.format(model))["predictions"][0]
@@ -195,6 +197,26 @@ def test_it_runs_as_a_batch_job(server, folder, env, tmp_path, name, text, insta
     assert [[each["score"] for each in ranked] for ranked in found] == [
         scores(ask(server, "nli", each)) for each in instances
     ]
+
+
+def test_pipeline_steps_take_the_same_instances(server, folder, env):
+    (pipeline := folder / "pipeline.yaml").write_text("""
+        inputs: {query: text, documents: list, second: text}
+        steps:
+          ranked: {source: reranker, inputs: {query: query, documents: documents}}
+          paired: {source: nli, inputs: {text: query, text_pair: second}}
+          labelled: {source: nli, inputs: query, parameters: {labels: [film, dog]}}
+          plain: {source: nli, inputs: query}
+        outputs: {ranked: ranked.*.score, paired: paired.*.score, labelled: labelled.*.score, plain: plain.*.score}
+    """)
+    with serve(pipeline, env=env) as piped:
+        found = piped.answer(json=RANKING | {"second": PAIR["text_pair"]})
+    assert found == {
+        "ranked": scores(ask(server, "reranker", RANKING)),
+        "paired": scores(ask(server, "nli", PAIR)),
+        "labelled": scores(ask(server, "nli", {"text": PAIR["text"], "labels": ["film", "dog"]})),
+        "plain": scores(ask(server, "nli", PAIR["text"])),
+    }
 
 
 def test_samples_of_a_reranker_judge_its_builds_and_give_it_a_drift_profile(folder, env, tmp_path):
