@@ -71,8 +71,14 @@ def test_it_answers_on_every_protocol(server, protocol, asked):
     assert found == [scores(ask(server, model, instance))] * 2
 
 
-@pytest.mark.parametrize("route",
-    ["/predict/{}", "/v1/models/{}:predict", "/predictions/{}", "/v1/projects/p/locations/l/endpoints/{}:predict"],
+@pytest.mark.parametrize(
+    "route",
+    [
+        "/predict/{}",
+        "/v1/models/{}:predict",
+        "/predictions/{}",
+        "/v1/projects/p/locations/l/endpoints/{}:predict",
+    ],
 )
 def test_the_fields_of_a_request_choose_among_a_models_signatures(server, route):
     def answer(model, instance):
@@ -128,7 +134,7 @@ def test_documents_do_not_change_each_others_scores(server):
 @pytest.mark.parametrize(
     ("model", "request_", "status", "cause"),
     [
-        ("reranker", {"json": ["a query", "a passage"]}, 400, "instance 0"),
+        ("reranker", {"json": ["a query", "a passage"]}, 400, "expected a JSON object with query, documents"),
         ("reranker", {"json": "a", "params": {"signature": "classify"}}, 400, "scores no lone text"),
         ("reranker", {"json": {"query": "a", "document": ["b"]}}, 400, "did you mean 'documents'"),
         ("reranker", {"json": {"query": "a", "documents": "b"}}, 400, "must be a list"),
@@ -207,7 +213,11 @@ def test_pipeline_steps_take_the_same_instances(server, folder, env):
           paired: {source: nli, inputs: {text: query, text_pair: second}}
           labelled: {source: nli, inputs: query, parameters: {labels: [film, dog]}}
           plain: {source: nli, inputs: query}
-        outputs: {ranked: ranked.*.score, paired: paired.*.score, labelled: labelled.*.score, plain: plain.*.score}
+        outputs:
+          ranked: ranked.*.score
+          paired: paired.*.score
+          labelled: labelled.*.score
+          plain: plain.*.score
     """)
     with serve(pipeline, env=env) as piped:
         found = piped.answer(json=RANKING | {"second": PAIR["text_pair"]})

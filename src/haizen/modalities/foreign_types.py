@@ -6,7 +6,8 @@ from typing import Any
 
 def is_instance_of(value: Any, module: str, name: str) -> bool:
     """Tests the value's class only if its library is already loaded, so that nothing is imported."""
-    return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
+    loaded = sys.modules.get(module)  # An entry of None blocks the import.
+    return loaded is not None and isinstance(value, getattr(loaded, name))
 
 
 def without_torch(value: Any) -> Any:

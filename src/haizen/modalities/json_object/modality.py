@@ -24,18 +24,26 @@ class JsonObjects(Modality):
 
 
 def _from_blob(blob: bytes, signature: Signature) -> dict[str, Any]:
-    return _checked(parse_json(blob), signature)
+    try:
+        value = parse_json(blob)
+    except BadInput as error:
+        raise BadInput(f"{_expected(signature)}; the input is {error}") from None
+    return _checked(value, signature)
 
 
 def _from_value(value: Any, signature: Signature) -> dict[str, Any]:
     """Reads an object. A string is parsed as JSON, since that is how a tensor or a cell carries an object."""
-    return _checked(
-        parse_json(value.encode(errors="surrogatepass")) if isinstance(value, str) else value, signature
-    )
+    if isinstance(value, str):
+        return _from_blob(value.encode(errors="surrogatepass"), signature)
+    return _checked(value, signature)
 
 
 def _checked(value: Any, signature: Signature) -> dict[str, Any]:
     if not isinstance(value, dict):
-        names = ", ".join(signature.schema.instance.get("properties", ()))
-        raise BadInput(f"expected a JSON object{names and ' with '}{names}; got {preview(value)}")
+        raise BadInput(f"{_expected(signature)}; got {preview(value)}")
     return value
+
+
+def _expected(signature: Signature) -> str:
+    names = ", ".join(signature.schema.instance.get("properties", ()))
+    return f"expected a JSON object{names and ' with '}{names}"

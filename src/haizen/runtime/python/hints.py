@@ -69,7 +69,7 @@ def is_a(hint: Any, module: str, name: str) -> bool:
     # NumPy's NDArray may be a `type` alias, whose value is the real hint.
     origin = typing.get_origin(getattr(origin, "__value__", None)) or origin
     return (
-        module in sys.modules
+        sys.modules.get(module) is not None
         and inspect.isclass(origin)
         and issubclass(origin, getattr(sys.modules[module], name))
     )
