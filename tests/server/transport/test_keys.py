@@ -240,7 +240,7 @@ main()
 """
 OPEN = {
     "/health/live", "/health/ready", "/ping", "/v2/health/live", "/v2/health/ready", "/vertex-health",
-    "/healthcheck",
+    "/healthcheck", "/health",
     "Health/Check", "Health/Watch", "GRPCInferenceService/ServerLive", "GRPCInferenceService/ServerReady",
 }  # fmt: skip
 CONSOLE_FILE = re.compile(r"GET /(console/.*\.(js|css|svg))?")
