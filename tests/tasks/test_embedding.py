@@ -12,6 +12,8 @@ from models import WORDS, save_graph, tiny_text_classifier
 from safetensors.numpy import save_file
 from support import library
 
+from haizen.artifacts.files import ModelFiles
+from haizen.artifacts.locate import locate
 from haizen.compiler import prepare
 from haizen.core.errors import BadInput, SetupError
 from haizen.core.model_spec import CompileOrder, ModelSpec
@@ -114,6 +116,20 @@ def test_dense_weights_are_in_the_caches_key_and_travel_in_the_bundle(tmp_path):
     assert loaded(tmp_path / "m.haizen", normalize=True)(TEXT) == unit(expected)
     with pytest.raises(SetupError, match="it is a bundle for embed, so give the model"):
         loaded(tmp_path / "m.haizen", task="classify-text")
+
+
+def test_dense_weights_are_fetched_with_a_remote_model(tmp_path, monkeypatch):
+    remote, here = encoder(tmp_path / "remote"), tmp_path / "here"
+    write(remote, {"modules.json": modules("Dense"), "1_Pooling/config.json": {"pooling_mode": "cls"}})
+    weight, bias = dense(remote, "2_Dense", 6, 3, activation_function="torch.nn.modules.linear.Identity")
+
+    def fetch(name):
+        (here / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(remote / name, here / name)
+
+    files = ModelFiles("hf:a/b", here, locate(str(remote)).names, is_folder=True, fetch=fetch)
+    monkeypatch.setattr("haizen.artifacts.locate.hub_files", lambda source, refresh: files)
+    assert loaded("hf:a/b")(TEXT) == pytest.approx(weight @ TOKENS[0] + bias, abs=1e-5)
 
 
 def test_a_dense_module_that_cannot_be_reproduced_is_refused(tmp_path, monkeypatch):

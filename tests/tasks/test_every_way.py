@@ -55,7 +55,9 @@ CASES = {
     "tag-text": Case({"source": "tagger"}, TEXT, {"aggregation_strategy": "none", "ignore_labels": []}),
     "answer": Case({"source": "reader"}, {"question": QUESTION, "context": TEXT}, {"top_k": 2}),
     "fill-mask": Case({"source": "masked"}, "anna lives in [MASK]", {"targets": ["paris", "london"]}),
-    "embed-image": Case({"source": "vit", "task": "embed-image", "pooling": "cls"}, PHOTO, {"normalize": True}),
+    "embed-image": Case(
+        {"source": "vit", "task": "embed-image", "pooling": "cls"}, PHOTO, {"normalize": True}
+    ),
     "segment": Case({"source": "channels.onnx", "task": "segment", "preprocess": "0-1"}, PHOTO, {}),
 }
 STEPS = f"""
@@ -70,10 +72,12 @@ def every_task():
     """A pipeline with a step for each case, whose instances are its inputs and whose parameters constants."""
     inputs, steps = {}, {}
     for name, (settings, instance, parameters) in CASES.items():
-        wires = {field: f"{name}-{field}" for field in instance} if isinstance(instance, dict) else f"{name}-in"
+        wires = (
+            {field: f"{name}-{field}" for field in instance} if isinstance(instance, dict) else f"{name}-in"
+        )
         inputs |= dict.fromkeys(wires.values() if isinstance(wires, dict) else [wires], "any")
         steps[name] = settings | {"inputs": wires, "parameters": parameters}
-    # These steps differ: a function retrieves the documents, an input sets top_k, and the labels are constant.
+    # Two steps differ: a function retrieves the documents, an input sets top_k, and the labels are constant.
     del inputs["rerank-documents"], inputs["zero-shot-labels"]
     inputs["rerank-top_k"] = "any"
     steps["found"] = {"source": "steps.py:retrieve", "inputs": "rerank-query"}
@@ -103,7 +107,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def launches(folder):
-    """Compiles the models here, where the libraries are imported already. Everything else finds them cached."""
+    """Compiles the models here, where the libraries are imported already. The rest find them cached."""
     specs = {
         name: ModelSpec(**case.settings | {"source": str(folder / case.settings["source"])})
         for name, case in CASES.items()
@@ -195,7 +199,9 @@ def test_a_pipeline_answers_as_the_server_does(server):
         fields = instance if isinstance(instance, dict) else {"in": as_json(instance)}
         given |= {f"{name}-{field}": value for field, value in fields.items()}
     given = {name: given[name] for name in every_task()["inputs"]}
-    assert server.answer(json=given, path="/predict/all") == {name: about(served(server, name)) for name in CASES}
+    assert server.answer(json=given, path="/predict/all") == {
+        name: about(served(server, name)) for name in CASES
+    }
     assert "'dimensions'" in message_of(server.post(json=given, path="/predict/all?dimensions=2"), 400)
 
 
