@@ -6,6 +6,7 @@ import json
 import tracemalloc
 from types import SimpleNamespace
 
+import av
 import jsonschema
 import numpy as np
 import pytest
@@ -16,7 +17,7 @@ from managed import managed
 from models import save_graph
 from pictures import saved, turned
 from PIL import Image
-from support import library, message_of, succeed
+from support import error_line, library, message_of, succeed
 
 from haizen.artifacts.locate import locate
 from haizen.compiler.prepare import prepare
@@ -121,6 +122,10 @@ def test_a_batch_job_writes_the_maps(colours, tmp_path):
     flag().save(tmp_path / "in" / "a.jpg")
     succeed("batch", colours, tmp_path / "in", "-o", f"{tmp_path}/out/", "--parameter", "draw=true")
     assert (opened((tmp_path / "out" / "a.jpg.png").read_bytes()) == classes_of(flag())).mean() > 0.98
+    with av.open(video := str(tmp_path / "in.mp4"), "w") as container:
+        stream = container.add_stream("libx264", rate=10, width=96, height=64)
+        container.mux([*stream.encode(av.VideoFrame.from_image(flag())), *stream.encode(None)])
+    assert "would change this model's class indices" in error_line("batch", colours, video, "-o", tmp_path / "out.mp4")
 
 
 def test_a_pipeline_step_gets_the_indices_unscaled(server, colours, tmp_path):

@@ -45,6 +45,7 @@ class TaskSchema:
     ] = ()  # The parameters that the task's `prepare` or `present` reads.
     # This says when the answer is a `Picture`. A client requests a picture with the parameter `draw`.
     picture: Literal["never", "always", "on request"] = "never"
+    picture_holds_indices: bool = False  # If so, a lossy format such as a video's would change the answer.
     # The schema of one instance, for a task that takes an "object". A task that takes "text" has one if an
     # instance may also be an object of `text` and more fields.
     instance: Schema = field(default_factory=dict)

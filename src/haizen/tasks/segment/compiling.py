@@ -62,6 +62,9 @@ class SegmentCompiler(PictureCompiler[SegmentConfig]):
     ) -> tuple[SegmentConfig, list[str]]:
         if known:
             refuse_preprocess(spec)
+            asked = {shape[1:] for shapes in graph.asked_shapes for shape in shapes.values()}
+            if asked - {(known.input_shape or ())[1:]}:
+                raise UnknownTask("its config says how photos are resized, and --input-shapes differs")
         config = known or SegmentConfig(_from_the_flags(graph, spec))
         self.check_fits(config, graph.signature)
         config = with_its_output(config, graph)

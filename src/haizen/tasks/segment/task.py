@@ -56,6 +56,7 @@ _SCHEMA = TaskSchema(
     ),
     (RequestParameter("draw", "Answer one PNG that holds each pixel's class index", {"type": "boolean"}),),
     picture="on request",
+    picture_holds_indices=True,
 )
 
 

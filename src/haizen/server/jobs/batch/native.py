@@ -75,6 +75,10 @@ class NativeLayout:
             raise SetupError(
                 f"a video needs a model that gives pictures, and this one gives {start.signature.gives}"
             )
+        if self._kind == "video" and start.signature.schema.picture_holds_indices:
+            raise SetupError(
+                "a video would change this model's class indices; write a folder, with --parameter draw=true"
+            )
         if self._input.total == 0:
             raise SetupError(f"{options.input} has no record")
         self.total = self._input.total
