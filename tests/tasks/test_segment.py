@@ -125,7 +125,9 @@ def test_a_batch_job_writes_the_maps(colours, tmp_path):
     with av.open(video := str(tmp_path / "in.mp4"), "w") as container:
         stream = container.add_stream("libx264", rate=10, width=96, height=64)
         container.mux([*stream.encode(av.VideoFrame.from_image(flag())), *stream.encode(None)])
-    assert "would change this model's class indices" in error_line("batch", colours, video, "-o", tmp_path / "out.mp4")
+    assert "would change this model's class indices" in error_line(
+        "batch", colours, video, "-o", tmp_path / "out.mp4"
+    )
 
 
 def test_a_pipeline_step_gets_the_indices_unscaled(server, colours, tmp_path):

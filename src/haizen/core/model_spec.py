@@ -83,11 +83,13 @@ class ModelSpec(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_un
         _compiling("the task, if the files name none or another, such as embed, rerank or detect", "NAME"),
     ] = None
     pooling: Annotated[
-        Pooling | None, _compiling("how embed makes one vector of the tokens', if the files do not say")
+        Pooling | None, _compiling("how an embedding pools its tokens' vectors, if the files do not say")
     ] = None
     normalize: Annotated[
         bool | None,
-        _compiling("scale embed's vectors to a length of 1", default_text="as the model's modules say"),
+        _compiling(
+            "scale an embedding's vectors to a length of 1", default_text="as the model's modules say"
+        ),
     ] = None
     pixel_range: Annotated[
         tuple[float, float] | None,
@@ -106,7 +108,7 @@ class ModelSpec(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_un
     preprocess: Annotated[
         Text | None,
         _compiling(
-            "what a classifier wants done to pixels, if its files do not say",
+            "what a model of photos wants done to pixels, if its files do not say",
             "imagenet|0-1|0-255|FILE",
             names_a_file=True,
         ),
