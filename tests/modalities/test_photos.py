@@ -48,6 +48,14 @@ def test_a_turned_picture_is_cropped_to_the_very_same_pixels(orientation, size, 
     assert np.abs(fit(turned(noise, orientation, "PNG")) - fit(saved(noise, "PNG"), EXACT)).max() <= 2
 
 
+@pytest.mark.parametrize("orientation", [1, 2, 3, 6, 7])
+@pytest.mark.parametrize("size", [(500, 375), (333, 500), (150, 97), (260, 900)])
+def test_the_fast_path_rounds_as_the_exact_one_does(size, orientation, fit):
+    """Resizing the height first would move one pixel in six."""
+    noise = Image.fromarray(np.random.default_rng(0).integers(64, 192, (*size, 3), np.uint8))
+    assert (fit(turned(noise, orientation, "PNG")) != fit(saved(noise, "PNG"), EXACT)).mean() < 0.02
+
+
 @pytest.mark.parametrize("size", [(500, 375), (333, 500), (235, 235), (100, 61), (640, 427), (236, 1001)])
 @pytest.mark.slow
 def test_the_exact_path_is_torchvisions(size):

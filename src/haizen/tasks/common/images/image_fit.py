@@ -26,6 +26,7 @@ _MIN_OVERSAMPLING = 2
 # The exact path would blow a very thin image up to gigabytes before cropping it.
 _MAX_EXACT_PIXELS = 20_000_000
 _SIMD_FILTERS = {"bilinear": "bilinear", "bicubic": "catmull_rom", "lanczos": "lanczos3"}
+_WIDEST_FILTER = 3  # How many target pixels to each side any of those filters reads.
 
 
 class _Orientation(NamedTuple):
@@ -127,8 +128,14 @@ def _fit(file: ImageFile, x: _Axis, y: _Axis, resample: Resample, fast: bool) ->
     pixels = file.decode(next((factor for factor in (8, 4, 2) if factor <= room), 1))
     left, right = x.span(pixels.reduction, pixels.rgb.shape[1])
     top, bottom = y.span(pixels.reduction, pixels.rgb.shape[0])
-    resize = _resize_with_simd if simd and resample in _SIMD_FILTERS else _resize_with_pillow
-    return orientation.apply(resize(pixels.rgb, (left, top, right, bottom), x.kept, y.kept, resample))
+    # PyTorch resizes an upright image's width, rounds, and then resizes its height. So does Pillow, unless it
+    # squeezes a tall image. The other order moves one pixel in six by a level, and a ViT's scores by 0.02.
+    box, is_width_first = (left, top, right, bottom), not orientation.transposed
+    if simd and resample in _SIMD_FILTERS:
+        return orientation.apply(
+            _simd_resizer(x.kept, y.kept, resample).resize(pixels.rgb, box, is_width_first)
+        )
+    return orientation.apply(_resize_with_pillow(pixels.rgb, box, (x.kept, y.kept), resample, is_width_first))
 
 
 def _geometry(width: int, height: int, settings: ImageSettings) -> tuple[_Axis, _Axis]:
@@ -149,8 +156,15 @@ def _geometry(width: int, height: int, settings: ImageSettings) -> tuple[_Axis, 
 Box = tuple[float, float, float, float]
 
 
-def _resize_with_pillow(rgb: Array, box: Box, width: int, height: int, resample: Resample) -> Array:
-    return np.asarray(Image.fromarray(rgb).resize((width, height), Image.Resampling[resample.upper()], box))
+def _resize_with_pillow(
+    rgb: Array, box: Box, size: tuple[int, int], resample: Resample, is_width_first: bool
+) -> Array:
+    image, kernel = Image.fromarray(rgb), Image.Resampling[resample.upper()]
+    if not is_width_first:
+        left, top, right, bottom = box
+        image = image.resize((image.width, size[1]), kernel, (0, top, image.width, bottom))
+        box = (left, 0, right, size[1])
+    return np.asarray(image.resize(size, kernel, box))
 
 
 class _SimdResizer(threading.local):
@@ -164,21 +178,26 @@ class _SimdResizer(threading.local):
         self._target = simd.ImageData(width, height, simd.PixelType.U8x3)
         self._shape = (height, width, 3)
 
-    def resize(self, rgb: Array, box: Box) -> Array:
+    def resize(self, rgb: Array, box: Box, is_width_first: bool) -> Array:
+        """The resizer does the height first, so the other order takes two calls."""
         left, top, right, bottom = box
         # The box is shrunk very slightly, since the resizer refuses one that rounding has pushed past the
         # edge.
-        self._options.crop_box = simd.CropBox(
-            left, top, (right - left) * (1 - 1e-12), (bottom - top) * (1 - 1e-12)
-        )
+        width, height = (right - left) * (1 - 1e-12), (bottom - top) * (1 - 1e-12)
+        if is_width_first:
+            reach = _WIDEST_FILTER * max(height / self._shape[0], 1) + 1
+            first = max(int(top - reach), 0)
+            rgb, top = rgb[first : int(bottom + reach) + 1], top - first
         source = simd.ImageData(rgb.shape[1], rgb.shape[0], simd.PixelType.U8x3, rgb.tobytes())
+        if is_width_first:
+            narrow = simd.ImageData(self._shape[1], len(rgb), simd.PixelType.U8x3)
+            self._options.crop_box = simd.CropBox(left, 0, width, len(rgb))
+            self._resizer.resize(source, narrow, self._options)
+            source, left, width = narrow, 0, self._shape[1]
+        self._options.crop_box = simd.CropBox(left, top, width, height)
         self._resizer.resize(source, self._target, self._options)
         return np.frombuffer(self._target.get_buffer(), np.uint8).reshape(self._shape)
 
 
 # The cache is bounded, since a detector's input size may follow each picture's.
 _simd_resizer = functools.lru_cache(16)(_SimdResizer)
-
-
-def _resize_with_simd(rgb: Array, box: Box, width: int, height: int, resample: Resample) -> Array:
-    return _simd_resizer(width, height, resample).resize(rgb, box)
