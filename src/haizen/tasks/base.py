@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
+from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
 import msgspec
 
@@ -16,16 +16,9 @@ from haizen.tasks.common.features import Features, of_tensors
 from haizen.tasks.comparator import Comparator
 from haizen.tasks.compiling import TaskCompiler
 from haizen.tasks.config import TaskConfig
+from haizen.tasks.prepared import Prepared as Prepared
 
 Config = TypeVar("Config", bound=TaskConfig)
-
-
-class Prepared(NamedTuple):
-    feeds: Tensors
-    # Whatever else `present` needs, such as offsets, windows or a picture's size. It never leaves the
-    # process, and builds are checked without it.
-    context: Any = None
-    tokens: int = 0  # How many tokens of text the model reads for the instance, which some APIs report.
 
 
 class Companion(Protocol):

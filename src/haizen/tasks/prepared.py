@@ -1,0 +1,13 @@
+"""An instance once its task has prepared it."""
+
+from typing import Any, NamedTuple
+
+from haizen.core.tensors import Tensors
+
+
+class Prepared(NamedTuple):
+    feeds: Tensors
+    # Whatever else `present` needs, such as offsets, windows or a picture's size. It never leaves the
+    # process, and builds are checked without it.
+    context: Any = None
+    tokens: int = 0  # How many tokens of text the model reads for the instance, which some APIs report.
