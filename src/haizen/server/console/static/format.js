@@ -39,7 +39,7 @@ export function task({ takes, gives, versions }) {
   if (versions.some((each) => each.build === "pipeline")) return "pipeline";
   if (takes === "request") return "handler";
   if (takes === "arguments") return gives === "stream" ? "function, streams" : "function";
-  return takes ? `${takes} → ${GIVEN[gives] ?? gives}` : "";
+  return takes ? `${takes === "object" ? "fields" : takes} → ${GIVEN[gives] ?? gives}` : "";
 }
 
 export const sum = (values) => values.reduce((total, value) => total + value, 0);

@@ -4,7 +4,8 @@ import { bars, SERIES_TONES } from "../charts/bars.js";
 import { fill, h } from "../dom.js";
 import { bytes, counted, isJson, number, parseJson, percent, prettyJson } from "../format.js";
 import { column, problem, table } from "../parts.js";
-import { compared, framed, pictureOf, withBoxes } from "./pictures.js";
+import { compared, framed, pictureOf, withBoxes, withMasks } from "./pictures.js";
+import { withSpans } from "./spans.js";
 
 const MOST_CHARACTERS = 200_000;
 const MOST_ROWS = 100;
@@ -98,8 +99,16 @@ const isListOf = (value, test) => Array.isArray(value) && value.length > 0 && va
 const isScore = (value) => typeof value === "number" && value >= 0 && value <= 1;
 const isRanked = (each) => typeof each?.label === "string" && Number.isFinite(each.score);
 const isBox = (each) => isRanked(each) && isListOf(each.box, Number.isFinite) && each.box.length === 4;
+const isSpan = (each) => Number.isInteger(each?.start) && Number.isInteger(each.end) && Number.isFinite(each.score);
+const isPlace = (each) => Number.isInteger(each?.index) && Number.isFinite(each.score);
+const isRegion = (each) => typeof each?.label === "string" && isScore(each.share) && each.mask?.b64;
 
-async function drawing(value, sent, { gives }) {
+async function drawing(value, sent, { name, gives, takes }) {
+  const { documents, context } = (takes === "object" && isJson(sent) && JSON.parse(sent)) || {};
+  if (Array.isArray(documents) && isListOf(value, isPlace)) return ranking(value, documents);
+  if (typeof context === "string" && [value].flat().every(isSpan)) return passage([value].flat(), context);
+  if (name === "tag-text" && Array.isArray(value) && value.every(isSpan)) return entities(value, sent);
+  if (isListOf(value, isRegion)) return regions(value, await pictureOf(sent, "The photo"));
   if (gives === "boxes" ? Array.isArray(value) : isListOf(value, isBox))
     return boxes(value, await pictureOf(sent, "The photo"));
   if (isListOf(value, isRanked)) return labels(value);
@@ -122,9 +131,47 @@ const labels = (ranked, toneOf = () => "first") =>
       .map(({ label, score }) => ({ title: label, share: score, text: scoreText(score), tone: toneOf(label) })),
   );
 
-function boxes(found, picture) {
+function tonesOf(found) {
   const names = [...new Set(found.map((each) => each.label))];
-  const toneOf = (label) => SERIES_TONES[names.indexOf(label) % SERIES_TONES.length];
+  return (label) => SERIES_TONES[names.indexOf(label) % SERIES_TONES.length];
+}
+
+function ranking(places, documents) {
+  const columns = [
+    column("Index", (each) => each.index),
+    column("Document", (each) => String(documents[each.index]), "long"),
+    column("Score", (each) => scoreText(each.score), "amount"),
+  ];
+  return table(places.slice(0, MOST_ROWS), columns, (each) => each.index);
+}
+
+const passage = (answers, context) => [
+  labels(answers.map(({ answer, score }) => ({ label: answer || "(no answer)", score }))),
+  withSpans(context, answers.slice(0, 1)),
+];
+
+function entities(found, text) {
+  const toneOf = tonesOf(found);
+  return [
+    withSpans(
+      text,
+      found.map((each) => ({ ...each, tone: toneOf(each.label) })),
+    ),
+    h("p.faint", found.length ? `${number(found.length)} found` : "Nothing was found."),
+  ];
+}
+
+/** The largest classes are drawn, as many as there are colours. */
+async function regions(found, picture) {
+  const largest = found.toSorted((a, b) => b.share - a.share);
+  const drawn = largest.slice(0, SERIES_TONES.length);
+  const toneOf = (label) => tonesOf(drawn)(label) ?? "plain";
+  const shares = largest.map(({ label, share }) => ({ label, score: share }));
+  return [picture && (await withMasks(picture, drawn, toneOf)), labels(shares, toneOf)];
+}
+
+function boxes(found, picture) {
+  const toneOf = tonesOf(found);
   const count = found.length
     ? `${counted(found.length, "object")}${found.length > 8 ? ", of which these score best" : ""}`
     : "Nothing was found.";

@@ -4,21 +4,35 @@
 
 import { h } from "../dom.js";
 import { prettyJson } from "../format.js";
-import { field, input, numberInput } from "../parts.js";
+import { field } from "../parts.js";
 import { argumentsInput } from "./arguments.js";
 import { dropZone } from "./drop.js";
-import { exampleOfRow, exampleOfTensors, shapeText } from "./examples.js";
+import { exampleOf, exampleOfRow, exampleOfTensors, shapeText } from "./examples.js";
+import { objectInput } from "./objects.js";
+import { contentType, settingsFor } from "./settings.js";
 import { controlFor, JSON_TYPE, jsonObject, TEXT_TYPE } from "./values.js";
 
 const MOST_COLUMN_FIELDS = 48;
 
 /** By title, the likeliest first. */
 export function inputsFor(signature, schemas) {
-  const { takes, columns, inputs } = signature;
+  const { takes, columns, inputs, schema } = signature;
   const settings = () => settingsFor(signature);
+  function textWith(name) {
+    const { text, [name]: other } = schema.instance.properties ?? {};
+    return other && objectInput({ properties: { text, [name]: other }, required: ["text", name] }, settings());
+  }
   const ways = {
     image: () => ({ Photo: fileInput("photo", settings()) }),
-    text: () => ({ Text: textInput({ title: "Text", type: TEXT_TYPE }, settings()) }),
+    text: () => ({
+      "Your labels": textWith("labels"),
+      Text: textInput({ title: "Text", type: TEXT_TYPE }, settings()),
+      Pair: textWith("text_pair"),
+    }),
+    object: () => ({
+      Fields: schema.instance.properties && objectInput(schema.instance, settings()),
+      JSON: jsonInput(exampleOf(schema.instance, {}) ?? {}, null, settings()),
+    }),
     arguments: () => ({ Arguments: argumentsInput(signature.parameters, schemas) }),
     rows: () => ({
       Fields: columns.length > 0 && columns.length <= MOST_COLUMN_FIELDS && rowInput(columns, settings()),
@@ -43,36 +57,6 @@ export function inputsFor(signature, schemas) {
   // Any other modality, such as one from another package, is sent as JSON or as a file.
   const other = () => ({ JSON: jsonInput({}, null, settings()), File: fileInput("file", settings()) });
   return new Map(Object.entries((ways[takes] ?? other)()).filter(([, way]) => way));
-}
-
-/** Settings are { node, applied }, and `applied` adds them to a call. */
-function settingsFor({ gives }) {
-  const topK = (placeholder) => numberInput({ name: "top_k", min: 1, step: 1, placeholder });
-  const controls =
-    {
-      classes: { "Labels to show": topK("5") },
-      boxes: {
-        "Least score": numberInput({ name: "threshold", min: 0, max: 1, placeholder: "the model's" }),
-        "Most boxes": topK("all"),
-      },
-    }[gives] ?? {};
-  const given = () => Object.values(controls).filter((each) => each.value);
-  return {
-    node: h(
-      "div.fields",
-      Object.entries(controls).map(([title, control]) => field(title, control)),
-    ),
-    applied: (call) => ({ ...call, query: Object.fromEntries(given().map(({ name, value }) => [name, value])) }),
-  };
-}
-
-/** A handler may choose what to do by it. */
-function contentType() {
-  const control = input({ name: "type", placeholder: "as the body suggests", pattern: "[ -~]*" });
-  return {
-    node: h("div.fields", field("Content type", control)),
-    applied: (call) => ({ ...call, query: {}, type: control.value.trim() || call.type }),
-  };
 }
 
 function fileInput(kind, settings, hint) {

@@ -3,6 +3,7 @@
 import { h } from "../dom.js";
 
 const MOST_CAPTIONS = 20;
+const MOST_MASK_PIXELS = 800;
 
 /** Null if it is no picture that this browser reads. */
 export async function pictureOf(blob, alt = "") {
@@ -51,4 +52,22 @@ export function compared(before, after) {
   figure.classList.add("compare");
   move();
   return figure;
+}
+
+/** Each mask is a PNG in base64, which is white where its class is. */
+export async function withMasks(picture, found, toneOf) {
+  async function layer({ label, mask }) {
+    const source = await pictureOf(new Blob([Uint8Array.from(atob(mask.b64), (each) => each.charCodeAt(0))]));
+    const scale = Math.min(1, MOST_MASK_PIXELS / Math.max(source.naturalWidth, source.naturalHeight));
+    const [width, height] = [source.naturalWidth, source.naturalHeight].map((side) => Math.ceil(side * scale));
+    const canvas = h("canvas.mask", { width, height, class: toneOf(label), "data-label": label });
+    const context = canvas.getContext("2d");
+    context.drawImage(source, 0, 0, width, height);
+    // White becomes clear, so that the canvas's own background shows there, and black is blended away.
+    const pixels = context.getImageData(0, 0, width, height);
+    for (let i = 0; i < pixels.data.length; i += 4) pixels.data.set([0, 0, 0, 255 - pixels.data[i]], i);
+    context.putImageData(pixels, 0, 0);
+    return canvas;
+  }
+  return framed(picture, await Promise.all(found.map(layer)));
 }
