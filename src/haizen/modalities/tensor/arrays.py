@@ -38,10 +38,16 @@ def to_tensors(values: Any, signature: Signature, is_strict: bool = False) -> Te
         if spec.name in values:
             array = tensors[spec.name] = to_array(values[spec.name], spec, is_strict)
             if not spec.accepts(array.shape) and not signature.has_loose_shapes:
-                raise BadInput(
-                    f"input {spec.name!r} has shape {list(array.shape)}; expected {spec.shape_text}"
-                )
+                raise _wrong_shape(spec, array.shape)
     return tensors
+
+
+def _wrong_shape(spec: TensorSpec, shape: tuple[int, ...]) -> BadInput:
+    message = f"input {spec.name!r} has shape {list(shape)}; expected {spec.shape_text}"
+    rows = spec.shape[0] if spec.shape and len(spec.shape) > 1 else None
+    if rows and rows > 1 and spec.accepts((rows, *shape[1:])):
+        message += f". This graph runs only on {rows} rows at once, and filler rows might change its answers"
+    return BadInput(message)
 
 
 def by_name(values: Any, specs: Sequence[TensorSpec]) -> Mapping[str, Any]:
