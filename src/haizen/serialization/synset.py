@@ -27,6 +27,8 @@ def read_synset(data: bytes) -> tuple[str, ...]:
     lines = [line.strip() for line in re.split(r"\r\n|\r|\n", text)]
     if "" in lines:
         raise BadInput(f"line {lines.index('') + 1} is empty, so the labels after it might be off by one")
+    if literal := next((n for n, line in enumerate(lines, 1) if line.startswith(("{", '["', "['"))), 0):
+        raise BadInput(f"line {literal} starts a map or a list, so nothing may come before it")
     if numbered := _by_their_numbers(lines):
         return numbered
     has_ids = all(map(_WORDNET_ID.match, lines))

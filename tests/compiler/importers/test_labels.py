@@ -139,5 +139,7 @@ def test_numbers_in_labels():
     for names in (("1 star", "2 stars"), ("0 euros", "5 euros"), ("class 0", "class 1"), ("1", "0")):
         assert read_synset("\n".join(names).encode()) == names
     assert read_synset(b"0  person\n2  car") == ("person", "1", "car")
+    with pytest.raises(BadInput, match="line 2 starts a map or a list"):
+        read_synset(b'// exported\n["cat", "dog"]')
     with pytest.raises(BadInput, match="the same number"):
         read_synset(b'{"cat": 0, "dog": 0}')
