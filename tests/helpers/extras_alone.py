@@ -241,6 +241,19 @@ def lightgbm(alone):
     names_an_iris(alone, "lightgbm.LGBMClassifier", "model.booster_.save_model({})", "iris.txt")
 
 
+def mlflow(alone):
+    alone.python("""
+        import mlflow.pyfunc
+
+        def double(model_input):
+            return model_input * 2
+
+        mlflow.pyfunc.save_model("doubler", python_model=double, pip_requirements=["mlflow"])
+    """)
+    with alone.serve("doubler") as server:
+        assert server.answer(path="/invocations", json={"inputs": [1, 2]}) == {"predictions": [2, 4]}
+
+
 def pmml(alone):
     line = """<PMML version="4.4" xmlns="http://www.dmg.org/PMML-4_4"><Header/>
         <DataDictionary>

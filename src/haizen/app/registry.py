@@ -44,10 +44,12 @@ BUILT_IN["importers"] = {
     "mxnet": "haizen.compiler.importers.mxnet:import_mxnet",
     "onnx": "haizen.compiler.importers.onnx_file:import_onnx",
     "resnet": "haizen.compiler.importers.resnet:import_resnet",
+    "state-dict": "haizen.compiler.importers.checkpoints.architectures:import_state_dict",
     "timm": "haizen.compiler.importers.torch_libraries:import_timm",
     "torch-export": "haizen.compiler.importers.torch_files:import_exported",
     "torchscript": "haizen.compiler.importers.torch_files:import_torchscript",
     "transformers": "haizen.compiler.importers.torch_libraries:import_transformers",
+    "whole-model": "haizen.compiler.importers.checkpoints.whole_models:import_whole_model",
 }
 
 # Each function opens a tabular model with the model's own library. Stored bundles hold these names.
@@ -82,6 +84,7 @@ BUILT_IN["codecs"] = {
 BUILT_IN["predictors"] = {
     "bundle": "haizen.runtime.bundles.predictor:BundlePredictor",
     "rows": "haizen.runtime.rows.predictor:RowsPredictor",
+    "mlflow": "haizen.platforms.mlflow.predictor:MlflowPredictor",
     "function": "haizen.runtime.python.predictor:FunctionPredictor",
     "pipeline": "haizen.runtime.pipelines.predictor:PipelinePredictor",
     "step-function": "haizen.runtime.pipelines.functions:StepFunction",
@@ -104,6 +107,7 @@ BUILT_IN["predictor_wrappers"] = {"autotune": "haizen.compiler.autotune.start:au
 BUILT_IN["child_functions"] = {
     "prepare-model": "haizen.compiler.prepare:prepare",
     "prepare-python": "haizen.runtime.python.prepare:prepare",
+    "prepare-mlflow": "haizen.platforms.mlflow.launch:prepare",
     "prepare-torchserve": "haizen.platforms.torchserve.launch:prepare",
     "prepare-program": "haizen.platforms.vertex.launch:prepare_program",
     "prepare-routine": "haizen.platforms.vertex.launch:prepare_routine",

@@ -27,11 +27,13 @@ PYTHON = Kind("Python code", "prepare-python")
 ARCHIVE = Kind("a TorchServe or SageMaker archive", "prepare-torchserve", is_unpacked=True)
 PROGRAM = Kind("an HTTP program", "prepare-program")
 ROUTINE = Kind("a Custom Prediction Routine", "prepare-routine", is_unpacked=True)
+MLFLOW = Kind("an MLflow model", "prepare-mlflow")
 # A pipeline's `prepare` returns a plan of steps instead of a Launch.
 PIPELINE = Kind("a pipeline", "plan-pipeline", is_unpacked=True)
 
 YAML_SUFFIXES = (".yaml", ".yml")
 PIPELINE_FILE = "pipeline.yaml"  # This file makes a folder a pipeline.
+MLFLOW_FILE = "MLmodel"
 _MAKES_A_PIPELINE = re.compile(
     r"^[^#\n]*\bhaizen\.Pipeline\(|^from haizen import (\([^)]*|[^#\n]*)\bPipeline\b", re.MULTILINE
 )
@@ -63,7 +65,18 @@ def kind_of(source: str) -> Kind:
     if path.lower().endswith((*YAML_SUFFIXES, ".war")) or _holds_a_pipeline(path):
         return PIPELINE
     is_archive = path.endswith((".mar", ".tar.gz")) or Path(path, "MAR-INF").expanduser().is_dir()
-    return ARCHIVE if is_archive else MODEL
+    return ARCHIVE if is_archive else MLFLOW if _holds_an_mlflow_model(source) else MODEL
+
+
+def _holds_an_mlflow_model(folder: str) -> bool:
+    """A SageMaker handler that was put into such a folder takes precedence."""
+    with contextlib.suppress(OSError, ValueError, RuntimeError):
+        root = Path(folder).expanduser()
+        scripts = filter(Path.is_file, (root / "inference.py", root / "code/inference.py"))
+        return (root / MLFLOW_FILE).is_file() and not any(
+            b"model_fn" in each.read_bytes() for each in scripts
+        )
+    return False
 
 
 def _holds_a_pipeline(folder: str) -> bool:

@@ -8,7 +8,7 @@ from pathlib import Path
 import msgspec
 
 from haizen.artifacts.files import ModelFiles
-from haizen.artifacts.kinds import MODEL, is_tar, kind_for
+from haizen.artifacts.kinds import MLFLOW, MODEL, is_tar, kind_for
 from haizen.artifacts.locate import locate
 from haizen.artifacts.versions import list_versions
 from haizen.compiler.amending import amended
@@ -84,8 +84,6 @@ def _compiled(order: CompileOrder, is_for_tensors: bool) -> tuple[Path, Manifest
     samples = sample_files(spec.samples) if spec.samples else []
     shapes: Sequence[Shapes] = read_input_shapes(spec.input_shapes)
     labels = given_labels(spec.labels)
-    if spec.architecture:
-        raise SetupError("--architecture is not read yet")
     files, is_as_for_neo = _files_of(order)
     files = replace(files, spec=spec)
     shapes = shapes or (neo.shapes_in(files) if is_as_for_neo else [])
@@ -161,7 +159,7 @@ def _at_its_highest_version(order: CompileOrder) -> CompileOrder:
 
 def _files_of(order: CompileOrder) -> tuple[ModelFiles, bool]:
     """Returns the source's files, and whether Neo's model-shapes.json and synset.txt among them apply."""
-    if (kind := kind_for(order)) is not MODEL and not is_tar(order.source):
+    if (kind := kind_for(order)) not in (MODEL, MLFLOW) and not is_tar(order.source):
         raise SetupError(f"{order.source} is {kind.noun}, which can be served but not compiled")
     files = locate(order.source, order.spec.refresh)
     if not files.is_folder and neo.is_an_archive(files.path(files.names[0])):

@@ -14,7 +14,15 @@ from importlib import metadata
 from pathlib import Path
 
 from haizen.artifacts.changes import CONTEXT_MARK
-from haizen.artifacts.kinds import PIPELINE, ROUTINE, is_a_path, kind_for, split_python_source
+from haizen.artifacts.kinds import (
+    MLFLOW,
+    MLFLOW_FILE,
+    PIPELINE,
+    ROUTINE,
+    is_a_path,
+    kind_for,
+    split_python_source,
+)
 from haizen.artifacts.relative import file_in
 from haizen.artifacts.unpack import unpack
 from haizen.core.errors import SetupError
@@ -178,6 +186,11 @@ def _needs(order: CompileOrder, copy: SnapshotPaths) -> tuple[set[str], bytes]:
         code = b"\n".join(each.read_bytes() for each in folder.rglob("*.py"))
         found = {extra for extra, sign in _SIGNS.items() if sign.search(code)}
         found |= {"vertex"} if kind_for(order) is ROUTINE else set()
+        if kind_for(order) is MLFLOW:
+            loaders = re.findall(
+                r"mlflow\.(sklearn|xgboost|lightgbm)\b", (folder / MLFLOW_FILE).read_text("utf-8")
+            )
+            found |= {"mlflow", *loaders}
         found |= {"sagemaker"} if any(folder.rglob("saved_model.pb")) or b"import joblib" in code else set()
         found |= {"torch"} if any(any(folder.rglob(each)) for each in ("MAR-INF", "*.mar", "*.pt")) else set()
         for each in folder.rglob("*.haizen"):  # These are the bundles of a pipeline's steps.

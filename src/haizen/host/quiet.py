@@ -7,9 +7,10 @@ from contextlib import contextmanager
 
 
 def disable_telemetry() -> None:
-    """Call before importing an engine or a hub client."""
+    """Call before importing an engine, a hub client or MLflow."""
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+    os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
     # OpenVINO and NNCF use their own silent stubs when this import fails.
     sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
 

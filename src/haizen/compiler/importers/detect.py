@@ -5,9 +5,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from haizen.artifacts.files import ModelFiles
-from haizen.artifacts.kinds import is_bundle, refusal_of_a_vendors_file
+from haizen.artifacts.kinds import is_a_path, is_bundle, refusal_of_a_vendors_file
 from haizen.compiler.importers import tensorflow_formats as tensorflow
 from haizen.compiler.importers.base import Imported, Recipe, require_torch
+from haizen.compiler.importers.checkpoints import formats as checkpoints
 from haizen.compiler.importers.dl4j import formats as dl4j
 from haizen.compiler.importers.refusals import refusal_of_gguf, refusal_of_several_models
 from haizen.compiler.importers.selection import Selection, graphs_in, select
@@ -22,7 +23,7 @@ IMPORTERS = Registry[Callable[..., Imported]]("importers")
 _MODEL_SUFFIXES = (".haizen", ".onnx", ".pt", ".pt2", ".safetensors", ".bin")
 MXNET_SYMBOL = "-symbol.json"
 _FORMATS = (
-    "ONNX, TorchScript, torch.export, a SavedModel, a frozen graph, Keras, TFLite, a DL4J zip, "
+    "ONNX, TorchScript, torch.export, torch.save, a SavedModel, a frozen graph, Keras, TFLite, a DL4J zip, "
     "scikit-learn, XGBoost, LightGBM, PMML, PFA, a .haizen bundle, or a timm, transformers or MXNet folder"
 )
 
@@ -33,7 +34,7 @@ def bundle_in(files: ModelFiles) -> Path | None:
     In a folder it must be the only model, because a bundle beside its source may be stale.
     """
     names = [name for name in files.names if name.endswith(_MODEL_SUFFIXES) or not files.is_folder]
-    if len(names) != 1 or (files.is_folder and not names[0].endswith(".haizen")):
+    if files.spec.architecture or len(names) != 1 or (files.is_folder and not names[0].endswith(".haizen")):
         return None
     path = files.path(names[0])
     return path if path.suffix == ".haizen" or is_bundle(path) else None
@@ -44,12 +45,25 @@ def rows_model_in(files: ModelFiles) -> tuple[Path, tabular.Format] | None:
 
     Beside a neural network, a pickle is taken for other data.
     """
-    others = (*_MODEL_SUFFIXES, *tensorflow.FILE_SUFFIXES, *tensorflow.GRAPH_FILES, ".zip", ".params", ".pth")
+    others = (
+        *_MODEL_SUFFIXES,
+        *tensorflow.FILE_SUFFIXES,
+        *tensorflow.GRAPH_FILES,
+        ".zip",
+        ".params",
+        ".pth",
+        ".ckpt",
+    )
     has_a_network = files.is_folder and any(name.endswith(others) for name in files.names)
-    return None if has_a_network else tabular.model_in(files)
+    return None if has_a_network or files.spec.architecture else tabular.model_in(files)
 
 
 def find_recipe(files: ModelFiles) -> Recipe:
+    if files.spec.architecture:
+        named, path = checkpoints.read_architecture(files.spec.architecture), checkpoints.weights_in(files)
+        require_torch(f"{files.source}, a PyTorch state_dict,", named.library)
+        recipe = _recipe("state-dict", [path], path, files.source, named, files.spec.task)
+        return replace(recipe, depends_on=checkpoints.library_versions())
     return _folder_recipe(files) if files.is_folder else _file_recipe(files, files.names[0])
 
 
@@ -79,10 +93,7 @@ def _file_recipe(files: ModelFiles, name: str) -> Recipe:
     if start.startswith(b"version https://git-lfs"):
         raise SetupError(f"{files.source} is a Git LFS pointer, not the model; run git lfs pull")
     if "data.pkl" in members or start.startswith(b"\x80\x02"):
-        raise SetupError(
-            f"{files.source} is a pickle, such as torch.save writes, and holds no graph; "
-            "save the model with torch.export.save or torch.jit.save"
-        )
+        return _whole_model_recipe(files, path)
     if start.startswith(b"\x7fELF"):
         raise _refusal_of_machine_code(files, name)
     if name.endswith((MXNET_SYMBOL, ".params")):
@@ -93,8 +104,11 @@ def _file_recipe(files: ModelFiles, name: str) -> Recipe:
         raise refusal_of_gguf(files, name)
     if path.suffix == ".rbln":
         raise refusal_of_a_vendors_file(path)
-    if path.suffix == ".safetensors":
-        raise SetupError(f"{files.source} holds only weights; give the folder that also has config.json")
+    if path.suffix == ".safetensors" or checkpoints.is_safetensors(path):
+        raise SetupError(
+            f"{files.source} holds only weights; give the folder that also has config.json, or "
+            f"{checkpoints.NAME_IT}"
+        )
     if start.startswith(b"PK") and not members:
         raise SetupError(f"{files.source} is a truncated or corrupt zip archive")
     if path.suffix != ".onnx" and not start.startswith(b"\x08"):
@@ -112,6 +126,18 @@ def _selected_recipe(files: ModelFiles, selection: Selection) -> Recipe:
     return replace(
         recipe, depends_on=("transformers",) * (importer == "encoder" and is_installed("transformers"))
     )
+
+
+def _whole_model_recipe(files: ModelFiles, path: Path) -> Recipe:
+    if not checkpoints.holds_a_module(path):
+        raise SetupError(
+            f"{files.source} is a pickle, such as torch.save writes, and holds no graph, only weights; "
+            f"{checkpoints.NAME_IT}, or save the whole model"
+        )
+    require_torch(f"{files.source}, a model from torch.save,")
+    paths, code = [path, *checkpoints.code_of(files, path)], checkpoints.code_folder(files, path)
+    recipe = _recipe("whole-model", paths, path, files.source, code)
+    return replace(recipe, depends_on=checkpoints.library_versions())
 
 
 def _folder_recipe(files: ModelFiles) -> Recipe:
@@ -161,7 +187,9 @@ def _recipe_for_neos_files(files: ModelFiles) -> Recipe | None:
         raise SetupError(
             f"{files.source} must hold one NAME{MXNET_SYMBOL} and one .params file; it has {found}"
         )
-    return _file_recipe(files, scripts[0]) if len(scripts := ending(".pth")) == 1 else None
+    # Remote weights are not downloaded only to find that they need --architecture.
+    saved = ending(".pth") or ending(*checkpoints.SUFFIXES) * is_a_path(files.source)
+    return _file_recipe(files, saved[0]) if len(saved) == 1 else None
 
 
 def _refusal_of_machine_code(files: ModelFiles, name: str) -> SetupError:

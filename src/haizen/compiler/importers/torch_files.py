@@ -41,7 +41,7 @@ def import_torchscript(path: Path, source: str, shapes: Sequence[Shapes]) -> Imp
     except Exception as error:
         raise _unreadable(source, error) from error
     given = list(shapes) or [_guess_shapes(module, source)]
-    examples = _runnable_examples(module, given[0], source, guessed=not shapes)
+    examples = runnable_examples(module, given[0], source, None if shapes else _NEEDS_SHAPES)
     guess = guess_note(next(iter(given[0].values())))
     imported = import_script_module(module, source, given, examples)
     return imported if shapes else replace(imported, notes=(guess,), is_shape_guessed=True)
@@ -98,21 +98,23 @@ def _guess_shapes(module: Any, source: str) -> Shapes:
     return {arguments[0]: (1, first.shape[1], 224, 224) if first.ndim == 4 else (1, first.shape[1])}
 
 
-def _runnable_examples(module: Any, shapes: Shapes, source: str, guessed: bool) -> dict[str, Any]:
-    """Returns example inputs that the module runs on.
+def runnable_examples(module: Any, shapes: Shapes, source: str, if_guessed: str | None) -> dict[str, Any]:
+    """Returns example inputs that the module runs on. For guessed shapes, `if_guessed` is the advice.
 
-    TorchScript does not record input types, so this tries the weights' dtype and then int64, for token ids.
+    The file does not record input types, so this tries the weights' dtype and then int64, for token ids.
     """
     weights = next((parameter.dtype for parameter in module.parameters()), torch.float32)
     failures = []
-    for dtype in (weights,) if guessed else (weights, torch.int64):
+    for dtype in (weights,) if if_guessed else (weights, torch.int64):
         examples = {name: torch.ones(shape, dtype=dtype) for name, shape in shapes.items()}
         try:
             with torch.no_grad():
                 module(*examples.values())
         except Exception as error:
-            failures.append(str(error).strip().splitlines()[-1])
+            failures.append((str(error).strip() or repr(error)).splitlines()[-1])
         else:
             return examples
-    problem = _NEEDS_SHAPES if guessed else f"it does not run on the given --input-shapes: {failures[0]}"
+    problem = f"it does not run on the given --input-shapes: {failures[0]}"
+    if if_guessed:
+        problem = f"{if_guessed}. It fails on {list(next(iter(shapes.values())))}: {failures[0][:160]}"
     raise SetupError(f"{source}: {problem}")

@@ -30,18 +30,22 @@ _LIKE_PIP = {"UV_INDEX_STRATEGY": "unsafe-best-match"}
 _SITE = "import os, site\n\nsite.addsitedir(os.path.dirname(__file__))\n"
 
 
-def packages_for(requirements: Path, origin: str) -> str | None:
-    """Returns the folder with the required packages, or None if the server's own packages suffice."""
+def packages_for(requirements: Path, origin: str, provided: tuple[str, ...] = ()) -> str | None:
+    """Returns the folder with the required packages, or None if the server's own packages suffice.
+
+    The `provided` packages are never installed, since the server's own stand in for any version.
+    """
+    excluded = ("haizen", *provided)
     lines, installed = _lines(requirements, origin), _installed()
-    if all(_is_met(line, installed) for line in lines):
+    if all(_is_met(line, installed, excluded) for line in lines):
         return None
-    key = cache_key(sys.version, sorted(installed.items()), _contents(requirements, origin, set()))
+    key = cache_key(sys.version, sorted(installed.items()), _contents(requirements, origin, set()), *provided)
     folder = cache_folder("environments") / key
     with lock_for(folder):
         if not folder.is_dir():
             log.info(f"installing what {origin} asks for")
             with new_folder(folder) as partial:
-                _install(requirements, origin, installed, partial)
+                _install(requirements, origin, installed, excluded, partial)
     return str(folder)
 
 
@@ -58,11 +62,11 @@ def _installed() -> dict[str, str]:
     return {canonicalize_name(name): version for name, version in reversed(found) if name}
 
 
-def _is_met(line: str, installed: dict[str, str]) -> bool:
+def _is_met(line: str, installed: dict[str, str], excluded: tuple[str, ...]) -> bool:
     try:
         requirement = Requirement(line)
         name = canonicalize_name(requirement.name)
-        if name == "haizen" or (requirement.marker and not requirement.marker.evaluate()):
+        if name in excluded or (requirement.marker and not requirement.marker.evaluate()):
             return True
         is_plain = name in installed and not requirement.extras and not requirement.url
         return is_plain and requirement.specifier.contains(installed[name], prereleases=True)
@@ -91,12 +95,14 @@ def _contents(requirements: Path, origin: str, seen: set[Path]) -> list[object]:
     return contents
 
 
-def _install(requirements: Path, origin: str, installed: dict[str, str], folder: Path) -> None:
+def _install(
+    requirements: Path, origin: str, installed: dict[str, str], left_out: tuple[str, ...], folder: Path
+) -> None:
     uv = functools.partial(_uv, requirements.parent, origin)
     # haizen is never installed: the model runs inside this one, and a package of that name on an index could
     # be anyone's.
     excluded = folder / "excluded.txt"
-    excluded.write_text("haizen\n")
+    excluded.write_text("\n".join(left_out))
     install = ("install", "--target", folder, "--compile-bytecode", "--excludes", excluded)
     if any("--hash" in line for line in _lines(requirements, origin)):
         uv(*install, "--requirement", requirements)  # Resolving first would drop the hashes.

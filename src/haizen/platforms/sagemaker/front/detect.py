@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from haizen.artifacts.kinds import MODEL, PIPELINE_FILE, kind_of
+from haizen.artifacts.kinds import MLFLOW_FILE, MODEL, PIPELINE_FILE, kind_of
 from haizen.artifacts.remote import buckets
 from haizen.artifacts.unpack import inside_wrappers
 from haizen.platforms.sagemaker.handlers import hooks_in, program
@@ -30,8 +30,8 @@ def may_be_an_archive(source: str, env: Mapping[str, str] = {}) -> bool:
     if folder is None or not folder.is_dir():
         return False
     if kind_of(str(root := inside_wrappers(folder))) is not MODEL or root.name == "MAR-INF":
-        # The folder holds a TorchServe model or a pipeline, so it is opened if its address does not show
-        # that.
+        # The folder holds a TorchServe or MLflow model or a pipeline, so it is opened if its address does not
+        # show that.
         return kind_of(source) is MODEL
     if has_code_elsewhere or handler_in(folder, env):
         return True
@@ -49,7 +49,7 @@ def _copy_from_a_bucket(source: str, is_wanted: bool) -> Path | None:
         is_wanted
         or names is None
         or any(
-            name.endswith((".py", "MAR-INF/MANIFEST.json", PIPELINE_FILE))
+            name.endswith((".py", "MAR-INF/MANIFEST.json", PIPELINE_FILE, MLFLOW_FILE))
             or (name.endswith("/saved_model.pb") and name.count("/") > 1)
             for name in names
         )

@@ -16,6 +16,7 @@ from haizen.modalities.table.csv_layout import Expected
 from haizen.modalities.table.csv_reader import CsvText
 from haizen.modalities.table.csv_records import read_cells
 from haizen.modalities.tensor.numpy_files import NPY_MAGIC, ZIP_MAGIC
+from haizen.platforms.mlflow import bodies as mlflow
 from haizen.platforms.sagemaker.worker.csv_replies import csv_encoder
 from haizen.platforms.sagemaker.worker.media import (
     CSV,
@@ -44,6 +45,10 @@ _OPENS_WITH_ROWS = re.compile(rb"\s*\[\s*\[")
 
 class SageMakerCodec:
     def decode(self, request: Request, description: Description) -> tuple[Call, Encode]:
+        if (columns := description.schemas.get(mlflow.COLUMNS_KEY)) is not None and mlflow.is_mlflows(
+            request, columns
+        ):
+            return Call(mlflow.SCORING, [request._replace(query=b"")], {}), encode_reply
         call, encode = self._decode(request, description)
         is_of_rows = call.signature.takes == "rows" and Target.of(request).method == "predict"
         wants_csv = is_of_rows and _reply_type(request, description) == CSV
