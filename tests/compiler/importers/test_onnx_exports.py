@@ -14,7 +14,7 @@ from support import library, message_of, serve
 
 from haizen.artifacts.locate import locate
 from haizen.compiler.importers.detect import find_recipe
-from haizen.compiler.rewrites.free_batch import StaysFixed, with_a_free_batch
+from haizen.compiler.importers.fixed_batch.freeing import StaysFixed, with_a_free_batch
 
 
 def run(model, *inputs):

@@ -1,6 +1,6 @@
 """Free the batch axis of a graph that was exported with a fixed one.
 
-The freed graph is the same function at the original size by construction (see `batch_constants`). If
+The freed graph is the same function at the original size by construction (see `constants.py`). If
 `compiler.independence` then shows that its rows stay apart, each row has the answer that the original gives
 it among any other rows. So no filler rows are needed, and a lone instance costs one row.
 """
@@ -18,7 +18,7 @@ from onnx import helper, inliner
 from haizen.compiler.checking.probes import tensor_probes
 from haizen.compiler.independence.onnx_graph import OnnxGraph
 from haizen.compiler.independence.rules import MayMixRows, check_rows_stay_apart
-from haizen.compiler.rewrites.batch_constants import follow_the_batch
+from haizen.compiler.importers.fixed_batch.constants import follow_the_batch
 from haizen.core.tensors import Tensors, TensorSpec
 from haizen.runtime.engines.onnxruntime import unoptimised_session
 from haizen.tasks.comparator import difference
