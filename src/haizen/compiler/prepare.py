@@ -30,8 +30,8 @@ from haizen.compiler.importers.dense_weights import with_dense_weights
 from haizen.compiler.importers.detect import MXNET_SYMBOL, bundle_in, find_recipe, rows_model_in
 from haizen.compiler.importers.input_shapes import read_input_shapes
 from haizen.compiler.importers.labels import Labels, given_labels, labels_among
-from haizen.compiler.report import render_report
 from haizen.compiler.importers.reshapes import with_reshapes
+from haizen.compiler.report import render_report
 from haizen.compiler.rows.bundles import for_its_target, rows_recipe, stored_rows, without_the_original
 from haizen.core.errors import SetupError
 from haizen.core.model_spec import CompileOrder, ModelSpec

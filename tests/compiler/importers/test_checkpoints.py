@@ -167,6 +167,7 @@ def test_torchvisions_heads_give_the_number_of_classes(torch, tmp_path, name, op
 @pytest.mark.slow
 def test_a_whole_model_whose_class_was_in_the_training_script(torch, tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
     (script := tmp_path / "train.py").write_text(SCRIPT.replace("import a_package", "# "))
     kind = runpy.run_path(str(script), run_name="__main__")["Net"]
     with monkeypatch.context() as patch:
@@ -189,6 +190,7 @@ def test_a_whole_models_classes(torch, net, tmp_path, monkeypatch):
     from haizen.compiler.importers.checkpoints import whole_models
 
     monkeypatch.setattr(sys, "path", [str(tmp_path), *sys.path])
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
     (code := tmp_path / "own_layers.py").write_text("import torch\nclass Own(torch.nn.Linear): pass\n")
     torch.save(__import__("own_layers").Own(2, 2), path := tmp_path / "m.pt")
     del sys.path[0], sys.modules["own_layers"]

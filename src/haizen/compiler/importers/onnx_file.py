@@ -22,8 +22,8 @@ def external_files(files: ModelFiles, name: str) -> list[Path]:
 
 def import_onnx(files: ModelFiles, name: str, shapes: Sequence[Shapes]) -> Imported:
     # Imported late, since `external_files` runs at every start.
-    from haizen.compiler.importers.onnx_task import with_its_task
     from haizen.compiler.importers.fixed_batch.freeing import StaysFixed, with_a_free_batch
+    from haizen.compiler.importers.onnx_task import with_its_task
 
     model = _without_weights(files, name)
     _load_weights(files, name, model)

@@ -16,9 +16,9 @@ import onnx
 from onnx import helper, inliner
 
 from haizen.compiler.checking.probes import tensor_probes
+from haizen.compiler.importers.fixed_batch.constants import follow_the_batch
 from haizen.compiler.independence.onnx_graph import OnnxGraph
 from haizen.compiler.independence.rules import MayMixRows, check_rows_stay_apart
-from haizen.compiler.importers.fixed_batch.constants import follow_the_batch
 from haizen.core.tensors import Tensors, TensorSpec
 from haizen.runtime.engines.onnxruntime import unoptimised_session
 from haizen.tasks.comparator import difference
