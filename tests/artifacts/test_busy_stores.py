@@ -10,11 +10,14 @@ import pytest
 from huggingface_hub import constants
 from stores import store_server
 
+from haizen.app.inspection.sources import inspect_source
 from haizen.artifacts.locate import locate
 from haizen.artifacts.remote import gcs, s3
 from haizen.artifacts.remote.rate_limits import seconds_asked
 from haizen.artifacts.versions import list_versions
+from haizen.compiler.prepare import prepare
 from haizen.core.errors import SetupError
+from haizen.core.model_spec import ModelSpec
 from haizen.platforms.sagemaker.front.detect import may_be_an_archive
 
 OLD, NEW = "a" * 40, "b" * 40
@@ -131,3 +134,21 @@ def test_a_silent_bucket_gives_the_cached_copy(store):
         assert locate("s3://models/m.onnx").path("m.onnx").read_bytes() == b"weights"
     finally:
         is_over.set()
+
+
+@pytest.mark.parametrize("scheme", ["s3", "gs"])
+def test_a_folder_in_a_bucket_is_judged_before_its_weights_are_read(store, scheme):
+    asked, order = [], ModelSpec(source=f"{scheme}://models/m").order("m")
+    store.fault = asked.append
+    store.objects = {
+        "m/config.json": b'{"architectures": ["GPT2LMHeadModel"]}',
+        "m/model.safetensors": bytes(9),
+    }
+    for decide in (prepare, inspect_source):
+        with pytest.raises(SetupError, match="is a text generator"):
+            decide(order)
+    store.objects["m/config.json"] = b'{"architectures": ["BertForSequenceClassification"]}'
+    store.objects["m/vocab.txt"] = b"a"
+    found = inspect_source(order)
+    assert (found.task, found.download_bytes) == ("classify-text", 10)
+    assert "m/model.safetensors" not in asked

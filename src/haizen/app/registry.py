@@ -151,6 +151,7 @@ BUILT_IN["commands"] = {
     "export": "haizen.cli.export",
     "fleet": "haizen.cli.fleet",
     "image": "haizen.cli.image",
+    "inspect": "haizen.cli.inspect",
     "jobs": "haizen.cli.jobs",
     "keys": "haizen.cli.keys",
     "kubernetes": "haizen.cli.kubernetes",

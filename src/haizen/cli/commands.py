@@ -19,6 +19,11 @@ GROUPS = {
         "serve": _command(
             "serve models over HTTP and gRPC", _MODEL, "mood=model.py --port 9000", "--config haizen.yaml"
         ),
+        "inspect": _command(
+            "say what a source would be served as, or why it is refused, without fetching its weights",
+            "hf:sentence-transformers/all-MiniLM-L6-v2",
+            "model.onnx --task classify-image --labels labels.txt --preprocess imagenet",
+        ),
         "predict": _command(
             "print a model's answer for each file, one JSON line each",
             f"{_MODEL} cat.jpg --top-k 1",

@@ -31,6 +31,7 @@ from haizen.compiler.importers.detect import MXNET_SYMBOL, bundle_in, find_recip
 from haizen.compiler.importers.input_shapes import read_input_shapes
 from haizen.compiler.importers.labels import Labels, given_labels, labels_among
 from haizen.compiler.importers.reshapes import with_reshapes
+from haizen.compiler.importers.selection import check_before_fetching
 from haizen.compiler.report import render_report
 from haizen.compiler.rows.bundles import for_its_target, rows_recipe, stored_rows, without_the_original
 from haizen.core.errors import SetupError
@@ -77,8 +78,21 @@ def labels_file(order: CompileOrder) -> Path | None:
     return neo.labels_in(_files_of(_at_its_highest_version(order))[0])
 
 
+def compilation_of(order: CompileOrder) -> Compilation:
+    """Returns what `prepare` would compile. The source must be neither a bundle nor a model of rows."""
+    job = _job_for(order, is_for_tensors=False)
+    assert isinstance(job, Compilation)
+    return job
+
+
 def _compiled(order: CompileOrder, is_for_tensors: bool) -> tuple[Path, Manifest, bool]:
     """The bundle's folder, its manifest with the plan for this machine, and whether that plan is new."""
+    job = _job_for(order, is_for_tensors)
+    return job.result() if isinstance(job, Compilation) else job
+
+
+def _job_for(order: CompileOrder, is_for_tensors: bool) -> Compilation | tuple[Path, Manifest, bool]:
+    """Returns the graph to compile, or else the finished result for a bundle or a model of rows."""
     order = with_the_implied_task(_at_its_highest_version(order))
     spec, target = order.spec, target_named(order.target) if order.target else None
     samples = sample_files(spec.samples) if spec.samples else []
@@ -137,7 +151,7 @@ def _compiled(order: CompileOrder, is_for_tensors: bool) -> tuple[Path, Manifest
             functools.partial(_labelled, recipe, spec, labels, preprocessing, is_for_tensors),
             (*recipe.depends_on, repr((labels and labels.key, preprocessing, is_for_tensors))),
         )
-    return Compilation(order.name, files.source, recipe, spec, shapes, samples, target).result()
+    return Compilation(order.name, files.source, recipe, spec, shapes, samples, target)
 
 
 def _as_it_is(
@@ -161,6 +175,7 @@ def _files_of(order: CompileOrder) -> tuple[ModelFiles, bool]:
     """Returns the source's files, and whether Neo's model-shapes.json and synset.txt among them apply."""
     if (kind := kind_for(order)) not in (MODEL, MLFLOW) and not is_tar(order.source):
         raise SetupError(f"{order.source} is {kind.noun}, which can be served but not compiled")
+    check_before_fetching(order.spec)
     files = locate(order.source, order.spec.refresh)
     if not files.is_folder and neo.is_an_archive(files.path(files.names[0])):
         return neo.opened(files, may_drop_code=bool(order.target)), True

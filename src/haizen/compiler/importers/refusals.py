@@ -9,6 +9,7 @@ from typing import Any
 
 from haizen.artifacts.files import ModelFiles
 from haizen.compiler.importers import purposes
+from haizen.compiler.importers.hub_task import task_of
 from haizen.compiler.importers.purposes import Purpose, architecture_of, purpose_of, takes, with_model_py
 from haizen.core.errors import SetupError
 from haizen.core.model_spec import ModelSpec
@@ -35,11 +36,13 @@ _PEFT_CLASSES = {
 
 def task_by_config(files: ModelFiles, is_a_graph: bool = False) -> tuple[TaskConfig, UnknownTask | None]:
     """Asks the tasks, with no graph read. Returns bare tensors, and any reason, if none takes the model."""
-    family = purposes.family_of_a_graph(files) if is_a_graph else takes(files).partition(" ")[0]
-    if family == "audio":  # A task on text would otherwise blame a missing tokenizer.
-        files = replace(files, spec=ModelSpec()) if _named_task_takes(files) == "text" else files
+    taken = takes(files)
+    if not is_a_graph and taken != "audio":
+        return task_of(files, takes_images=taken != "text")
+    if not is_a_graph and _named_task_takes(files) == "text":  # That task would blame a missing tokenizer.
+        files = replace(files, spec=ModelSpec())
     try:
-        return recognise(files, family), None
+        return recognise(files, purposes.family_of_a_graph(files) if is_a_graph else "audio"), None
     except UnknownTask as reason:
         return TensorsConfig(), reason
 

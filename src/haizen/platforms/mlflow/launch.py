@@ -23,7 +23,7 @@ _FILE_KEYS = ("model_path", "data")
 def prepare(order: CompileOrder) -> Launch:
     """MLflow itself answers its own bodies. A model that compiles also answers every other protocol."""
     folder = locate(order.source).root
-    flavor = _python_function(folder, order.source)
+    flavor = python_function(folder, order.source)
     compiled = _compiled(order, folder, flavor)
     try:
         packages = _packages(folder, order.source)
@@ -38,7 +38,7 @@ def prepare(order: CompileOrder) -> Launch:
     )
 
 
-def _python_function(folder: Path, source: str) -> dict[str, Any]:
+def python_function(folder: Path, source: str) -> dict[str, Any]:
     try:
         settings = parse_yaml((folder / MLFLOW_FILE).read_bytes(), MLFLOW_FILE, is_a_model=True)
     except (BadInput, OSError) as error:
