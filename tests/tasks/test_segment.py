@@ -15,7 +15,7 @@ from compiled_here import compiled
 from every_protocol import PROTOCOLS, Case
 from managed import managed
 from models import save_graph
-from pictures import saved, turned
+from pictures import picture, saved, turned
 from PIL import Image
 from support import error_line, library, message_of, succeed
 
@@ -248,3 +248,22 @@ def test_segformer_answers_as_transformers_does(tmp_path, photos):
     settings.write_text(json.dumps(json.loads(settings.read_text()) | {"size_divisor": 32}))
     with pytest.raises(UnknownTask, match="size_divisor"):
         recognise(locate(str(tmp_path / "m")), "image")
+
+
+@pytest.mark.slow
+def test_a_torchvision_model_answers_as_with_its_own_transforms(tmp_path):
+    torch, models = library("torch"), library("torchvision.models.segmentation")
+    torch.manual_seed(0)
+
+    layers = torch.nn.Sequential(torch.nn.Conv2d(3, 32, 8, 8))
+    backbone = library("torchvision.models._utils").IntermediateLayerGetter(layers, {"0": "out"})
+    original = models.FCN(backbone, models.fcn.FCNHead(32, 21)).eval()
+    torch.nn.init.zeros_(original.classifier[-1].bias)
+    torch.jit.script(original).save(tmp_path / "m.pt")
+    model, _ = compiled(tmp_path / "m.pt", task="segment", preprocess="imagenet")
+    photo = picture(333, 250)
+    with torch.no_grad():
+        scores = original(models.FCN_ResNet50_Weights.DEFAULT.transforms()(photo)[None])["out"]
+    expected = torch.nn.functional.interpolate(scores, (250, 333), mode="bilinear")[0].argmax(0)
+    assert len(expected.unique()) > 3
+    assert (opened(model(photo, draw=True)) == expected.numpy()).mean() > 0.999

@@ -10,6 +10,7 @@ import onnx
 import torch
 
 from haizen.compiler.importers.base import Imported, guess_note, varying_axes
+from haizen.compiler.importers.script_dicts import without_dicts
 from haizen.compiler.importers.torch_export import answers_of, export, export_error
 from haizen.core.errors import SetupError, one_line
 from haizen.core.tensors import Shapes, Tensors
@@ -43,12 +44,12 @@ def import_torchscript(path: Path, source: str, shapes: Sequence[Shapes]) -> Imp
     given = list(shapes) or [_guess_shapes(module, source)]
     examples = runnable_examples(module, given[0], source, None if shapes else _NEEDS_SHAPES)
     guess = guess_note(next(iter(given[0].values())))
-    imported = import_script_module(module, source, given, examples)
+    imported = import_script_module(module, source, given, examples, may_drop_dicts=True)
     return imported if shapes else replace(imported, notes=(guess,), is_shape_guessed=True)
 
 
 def import_script_module(
-    module: Any, source: str, given: Sequence[Shapes], examples: dict[str, Any]
+    module: Any, source: str, given: Sequence[Shapes], examples: dict[str, Any], may_drop_dicts: bool = False
 ) -> Imported:
     original = answers_of(module)
     count = len(original({name: example.numpy() for name, example in examples.items()}))
@@ -61,7 +62,7 @@ def import_script_module(
         exported = Path(folder) / "graph.onnx"
         try:
             torch.onnx.export(
-                module,
+                without_dicts(module, list(examples.values())) if may_drop_dicts else module,
                 tuple(examples.values()),
                 str(exported),
                 dynamo=False,  # The newer exporter does not read TorchScript.
