@@ -339,6 +339,9 @@ def test_a_folder_too_large_to_copy(server, tmp_path):
 ELSEWHERE = {
     "The copy of a deployed": "test_limits.py::test_a_folder_too_large_to_copy",
     "Text for": "test_text.py::test_bad_text",
+    "Windows of": "test_tag_text.py::test_bad_requests_are_refused",
+    "Documents to rerank": "test_pair_requests.py::test_bad_input",
+    "Texts to embed": "test_model_apis.py::test_openai_refusals_name_their_cause_and_are_not_retried",
     "A key's rate": "test_keys.py::test_a_key_expires_and_keeps_to_its_rate",
     "Sending the headers": "test_bad_input.py::test_a_request_that_stops_arriving_gets_408",
     "A PFA document": "test_pfa.py::test_a_failure_names_its_cause",
