@@ -19,6 +19,7 @@ from haizen.tasks.detect.boxes import overlaps
 
 _TOLERANCE = 0.02
 _RANKED_CLASS = ({"label", "score"}, {"label", "index", "score"}, {"label", "score", "token", "sequence"})
+_RANKED_DOCUMENT = {"index", "score"}
 _DETECTION = {"label", "index", "score", "box"}
 # Two models place a box a little differently, and differ on those that barely pass their thresholds.
 _MIN_OVERLAP, _UNMATCHED_SHARE = 0.5, 0.1
@@ -61,6 +62,9 @@ def _plain(value: Any) -> Any:
     if isinstance(value, list | tuple):
         if value and all(isinstance(each, dict) and each.keys() in _RANKED_CLASS for each in value):
             return str(max(value, key=lambda each: each["score"])["label"])
+        # A poor document's score is near 0, where two builds of one reranker differ by a large share.
+        if value and all(isinstance(each, dict) and each.keys() == _RANKED_DOCUMENT for each in value):
+            return f"document {value[0]['index']}"
         return [_plain(item) for item in value]
     return value if type(value) in (str, int, float, bool, type(None)) else json.loads(to_json(value))
 
