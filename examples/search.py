@@ -35,7 +35,7 @@ class Search:
 
     def find(self, query: str, count: int = 3, candidates: int = 10) -> list[tuple[float, str]]:
         """Vectors find the candidates cheaply. The reranker then reads each one together with the query."""
-        nearest = np.argsort(-self._vectors @ self._embed([query])[0])[:candidates]
+        nearest = np.argsort(self._vectors @ -self._embed([query])[0])[:candidates]
         documents = [self._passages[i] for i in nearest]
         reply = self._cohere.rerank(model="reranker", query=query, documents=documents, top_n=count)
         return [(each.relevance_score, documents[each.index]) for each in reply.results]
@@ -51,7 +51,7 @@ def main() -> None:
     if not passages:
         sys.exit(f"{arguments.file} holds no passage")
     # Both clients insist on a key, though the server asks for none until one is created.
-    search = Search(passages, arguments.server, os.environ.get("HAIZEN_API_KEY") or "none")
+    search = Search(passages, arguments.server.rstrip("/"), os.environ.get("HAIZEN_API_KEY") or "none")
     for query in arguments.queries or filter(None, map(str.strip, sys.stdin)):
         print(query)
         for score, passage in search.find(query):

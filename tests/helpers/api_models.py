@@ -30,7 +30,7 @@ _LATE = """
             while not os.path.exists({gate!r}):
                 time.sleep(0.05)
 
-        def predict(self, text: str):
+        def predict(self, text):
             return [1.0]
 """
 

@@ -11,6 +11,7 @@ from seeded import seeded
 
 from haizen.core.errors import BadInput
 from haizen.protocols.model_apis.front import scanning
+from haizen.server.transport.connection_limiter import CONNECTION_LIMITER
 
 TEXTS = st.lists(st.sampled_from(["model", '"model":', '"', "\\", "{", "]", ",", "é"]), max_size=6).map(
     "".join
@@ -40,12 +41,14 @@ def test_what_is_no_name_is_refused(value):
         model_in(b'{"model": %s}' % value)
 
 
-def test_a_large_body_does_not_hold_the_event_loop():
+def test_a_large_body_neither_holds_the_event_loop_nor_escapes_the_budget():
     async def turns_during(body):
         scan, turns = asyncio.create_task(scanning.model_in(body)), 0
+        before = CONNECTION_LIMITER.arriving_bytes
         while not scan.done():
-            turns += 1
+            turns += CONNECTION_LIMITER.arriving_bytes == before + len(body)
             await asyncio.sleep(0)
+        assert CONNECTION_LIMITER.arriving_bytes == before
         return turns, scan.result()
 
     turns, name = asyncio.run(turns_during(b'{"input": "%s", "model": "m"}' % (b"a" * 10_000_000)))

@@ -3,6 +3,7 @@
 The tasks' own tests compare them with their libraries, so these compare each API with /predict.
 """
 
+import asyncio
 import base64
 import io
 import json
@@ -22,11 +23,20 @@ from langchain_openai import OpenAIEmbeddings
 from managed import managed, model
 from pictures import saved
 from PIL import Image
+from request_bodies import MODELS
 from support import FILES, need, wait_until
 from table_models import NUMBERS
 from tiny_hub_models import tiny_tokenizer
 
 import haizen
+from haizen.app.build import build_server
+from haizen.core.errors import NotReady
+from haizen.core.messages import AGREES, error_result
+from haizen.core.settings import Limits
+from haizen.protocols.model_apis.common import EMBED, RERANK
+from haizen.protocols.model_apis.front.asking import Api
+from haizen.runtime.worker.output_summary import summary_of
+from haizen.server.scheduler.config import ServerConfig
 
 KEY = "a-key-for-the-model-apis-0123456789"
 TEXTS = ["the cat is good", "anna lives in paris, 東京", "no"]
@@ -144,7 +154,8 @@ def hub_client(server, name, key=KEY):
 
 def test_openai_embeddings(server):
     create, expected = openai_client(server).embeddings.create, native(server, "vectors", TEXTS)
-    reply = create(model="vectors", input=TEXTS, user="someone")  # The client asks for base64 by itself.
+    reply = create(model="vectors", input=TEXTS, user="someone", extra_query={"api-version": "1"})
+    # The client asks for base64 by itself.
     assert_close([each.embedding for each in reply.data], expected)
     assert (reply.model, [each.index for each in reply.data], reply.model_extra) == ("vectors", [0, 1, 2], {})
     tokens = sum(map(len, tiny_tokenizer()(TEXTS)["input_ids"]))
@@ -182,6 +193,7 @@ def test_openai_is_told_of_a_cut_text(server):
         ({"dimensions": 17}, 400, None, "16"),
         ({"encoding_format": "int8"}, 400, "encoding_format", "the choices are: base64, float"),
         ({"extra_body": {"dimension": 4}}, 400, "dimension", "did you mean 'dimensions'?"),
+        ({"extra_query": {"dimensions": 4}}, 400, "dimensions", "give dimensions in the body"),
         ({"model": "vector"}, 404, None, "did you mean 'vectors'?"),
         ({"model": "ranker"}, 400, None, "'ranker' does not embed text"),
         ({"model": "photos"}, 400, None, "it takes image and gives classes"),
@@ -208,6 +220,8 @@ def test_a_function_or_a_pipeline_embeds_too(server):
         )
         assert hub_client(server, name).feature_extraction(["banana", "b"]).tolist() == expected
     assert_close(hub_client(server, "letters").sentence_similarity("b", ["bb", "a"]), [1, 0.5**0.5])
+    # This model's parameter has no hint.
+    assert openai_client(server).embeddings.create(model="late", input="a").data[0].embedding == [1]
 
 
 def test_the_list_of_models_serves_three_apis(server):
@@ -225,6 +239,16 @@ def test_the_list_of_models_serves_three_apis(server):
         openai_client(server, "wrong").models.list()
     assert refusal.value.code == "invalid_api_key"
     assert server.get("/v1/models/absent").json() == {"error": "Could not find any versions of model absent"}
+
+
+def test_cohere_lists_the_models(server):
+    models = cohere.ClientV2(KEY, base_url=server.url).models
+    assert [each.name for each in models.list().models] == server.get("/v1/models").json()["models"]
+    (ranker,) = models.list(endpoint="rerank").models
+    assert (ranker.name, ranker.endpoints, ranker.context_length) == ("ranker", ["rerank"], 64)
+    assert models.get("vectors").endpoints == ["embed"]
+    with pytest.raises(cohere.core.ApiError, match="no model named 'absent'"):
+        models.get("absent")
 
 
 def test_chat_and_audio_are_refused_in_openais_form(server):
@@ -457,6 +481,10 @@ def test_teis_routes(server):
             assert_ranked([(each["index"], each["score"]) for each in found], expected, "index")
             assert all(e.get("text") == (body["texts"][e["index"]] if options else None) for e in found)
 
+    assert server.answer(path="/rerank", json={"query": QUERY, "texts": ["a"], "documents": None})[0]["score"]
+    found = server.answer(path="/hf/ranker", json={"inputs": {"query": QUERY, "documents": TEXTS}})
+    assert_ranked([(each["index"], each["score"]) for each in found], ranking(server), "index")
+
     def predicted(inputs, name="nli", **options):
         return server.answer(path=f"/hf/{name}/predict", json={"inputs": inputs, **options})
 
@@ -519,6 +547,32 @@ def test_a_keys_scope_holds_however_the_body_names_a_model(server):
         assert (reply.status_code, says in message_in(reply, "openai")) == (400, True)
     large = {"input": ['"model": "vectors" \\' * 30_000] * 2, "model": "letters"}
     assert server.answer(path="/v1/embeddings", json=large, headers=bearer(key))["model"] == "letters"
+
+
+def test_only_a_model_that_the_server_awaits_holds_up_a_request_that_names_none():
+    async def scenario():
+        server = build_server(ServerConfig(Limits()))
+        api = Api(server, error_result)
+        server.add("ready").deployment.description = MODELS["text"]
+        loading = server.add("loading")
+        with pytest.raises(NotReady, match="loading is still being prepared"):
+            api.the_only_one(EMBED)
+        loading.is_awaited = False  # As one is that a client has added, or that failed and is not essential.
+        assert api.the_only_one(EMBED).name == "ready"
+        with pytest.raises(NotReady):
+            api.the_only_one(RERANK)
+        await server.stop()
+
+    asyncio.run(scenario())
+
+
+def test_a_shadow_of_a_reranker_is_judged_by_its_best_document():
+    def answer(order, scores):
+        return [[{"index": index, "score": score} for index, score in zip(order, scores, strict=True)]]
+
+    live = summary_of(answer([1, 0, 2], [0.9, 2e-5, 1e-5]), b"")
+    assert summary_of(answer([1, 2, 0], [0.89, 3e-5, 2e-5]), live) == AGREES
+    assert b"document 0" in summary_of(answer([0, 1, 2], [0.9, 2e-5, 1e-5]), live)
 
 
 def test_splits_shadows_metrics_and_capture_apply(server, tmp_path):

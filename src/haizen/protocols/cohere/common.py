@@ -3,10 +3,14 @@
 from uuid import uuid4
 
 from haizen.core.errors import HaizenError
-from haizen.core.messages import Result, json_result, with_advice
+from haizen.core.messages import Headers, Result, header, json_result, with_advice
 
 CODEC = "cohere"
 JINA_RERANK = "jina rerank"  # The codec's method for /rerank. Its other methods are their routes' paths.
+
+
+def is_coheres_client(headers: Headers) -> bool:
+    return b"cohere" in header(headers, b"x-fern-sdk-name")
 
 
 def error_reply(error: HaizenError) -> Result:

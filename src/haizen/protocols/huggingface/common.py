@@ -5,9 +5,8 @@ from haizen.core.messages import Result, json_result, with_advice
 from haizen.protocols.model_apis.common import Empty
 
 CODEC = "huggingface"
-OWN_TASK = (
-    "own task"  # The codec's method for POST /hf/NAME. Its other methods are the names of TEI's routes.
-)
+# This is the codec's method for POST /hf/NAME. Its other methods are the names of TEI's routes.
+OWN_TASK = "own task"
 _TYPES = {429: "Overloaded", 503: "Unhealthy"}
 
 

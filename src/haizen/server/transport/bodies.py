@@ -1,7 +1,7 @@
 """Read a request's body within limits, have a deployment answer it, and send the result."""
 
 import contextlib
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 from haizen.core.errors import BadInput, Cancelled, HaizenError, Overloaded, TooLarge, UnsupportedMedia
 from haizen.core.messages import EVENT_STREAM, Headers, Rest, Result, error_result, header
@@ -46,6 +46,16 @@ class BodyReader:
                 await exchange.more()
         finally:
             CONNECTION_LIMITER.arriving_bytes -= size
+
+
+@contextlib.contextmanager
+def still_arriving(body: bytes) -> Iterator[None]:
+    """Counts a whole body with the arriving ones, while its route awaits something before it is queued."""
+    CONNECTION_LIMITER.arriving_bytes += len(body)
+    try:
+        yield
+    finally:
+        CONNECTION_LIMITER.arriving_bytes -= len(body)
 
 
 def size_and_timeout(

@@ -1,9 +1,9 @@
 """Cohere's codec, which hands each body to the reader of its route."""
 
 from haizen.core.errors import HaizenError
-from haizen.core.messages import Request, Result, Target, header
+from haizen.core.messages import Request, Result, Target
 from haizen.core.predictor import Call, Description
-from haizen.protocols.cohere.common import JINA_RERANK, error_reply
+from haizen.protocols.cohere.common import JINA_RERANK, error_reply, is_coheres_client
 from haizen.protocols.cohere.worker.embed import decode_embed
 from haizen.protocols.cohere.worker.rerank import decode_rerank_v1, decode_rerank_v2
 from haizen.protocols.model_apis.worker.bodies import read_object
@@ -21,7 +21,7 @@ class CohereCodec:
             return decode_rerank_v2(name, description, given)
         # On the path that they share, Jina returns the documents by default and Cohere does not. A caller
         # that is not Cohere's own client gets them, since one that wants none can ignore them.
-        is_coheres = route != JINA_RERANK and b"cohere" in header(request.headers, b"x-fern-sdk-name")
+        is_coheres = route != JINA_RERANK and is_coheres_client(request.headers)
         return decode_rerank_v1(name, description, {"return_documents": not is_coheres} | given)
 
     def encode_error(self, error: HaizenError) -> Result:

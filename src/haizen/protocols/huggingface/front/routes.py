@@ -10,7 +10,7 @@ from haizen.protocols.huggingface.common import CODEC, OWN_TASK, error_reply
 from haizen.protocols.huggingface.front.info import ANY_OF_TEIS, info_of
 from haizen.protocols.model_apis.common import CLASSIFY, EMBED, RERANK
 from haizen.protocols.model_apis.front.asking import Api
-from haizen.protocols.model_apis.front.scanning import value_start
+from haizen.protocols.model_apis.front.scanning import has_key
 from haizen.server.scheduler.server import Server
 from haizen.server.transport.calls import Answer, HttpCall
 from haizen.server.transport.routing import Route
@@ -51,9 +51,9 @@ async def _rerank(api: Api, call: HttpCall) -> Result:
     """`texts` is TEI's dialect, and `documents` is Jina's."""
     if name := call.parts.get("name"):
         call.endpoint = api.server.endpoint(name)  # A wrong name is refused before the body is read.
-    if await value_start(await call.checked_body(), "documents") is None:
-        return await api.ask(call, RERANK, CODEC, "rerank")
-    return await api.ask(call, RERANK, cohere.CODEC, cohere.JINA_RERANK)
+    if await has_key(await call.checked_body(), "documents"):
+        return await api.ask(call, RERANK, cohere.CODEC, cohere.JINA_RERANK)
+    return await api.ask(call, RERANK, CODEC, "rerank")
 
 
 async def _info(api: Api, call: HttpCall) -> Result:

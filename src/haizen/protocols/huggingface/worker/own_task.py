@@ -54,7 +54,7 @@ def decode_own_task(name: str, description: Description, request: Request) -> tu
         return tei.decode_similarity(name, description, given)
     if EMBED.is_done_by(signature) or _has_embedding_options(given, signature):
         return tei.decode_embed(name, description, _with_parameters_beside(given))
-    if "texts" in given or (RERANK.is_done_by(signature) and "inputs" not in given):
+    if "texts" in given or (RERANK.suits(description) and "inputs" not in given):
         return tei.decode_rerank(name, description, given)
     return _decode_inputs(as_body(given, _Inputs), description, request)
 
@@ -86,7 +86,7 @@ def _picture_format(request: Request, signature: Signature) -> dict[str, Any]:
 
 def _decode_inputs(body: _Inputs, description: Description, request: Request) -> tuple[Call, Encode]:
     parameters = without_nulls(body.parameters)
-    signature = _signature_for(parameters, description)
+    signature = _signature_for(body.inputs, parameters, description)
     is_a_batch = isinstance(body.inputs, list) and (
         signature.takes != "arguments" or signature.parameters[0].takes in ("text", "image", "bytes")
     )
@@ -112,11 +112,14 @@ def _decode_inputs(body: _Inputs, description: Description, request: Request) ->
     return call, functools.partial(_encode, is_a_batch)
 
 
-def _signature_for(parameters: dict[str, Any], description: Description) -> Signature:
+def _signature_for(inputs: Any, parameters: dict[str, Any], description: Description) -> Signature:
     """An NLI model and a reranker are classifiers of pairs too, which is how transformers runs them."""
     by_name = {each.name: each for each in description.signatures}
     if "candidate_labels" in parameters and "zero-shot" in by_name:
         return by_name["zero-shot"]
+    first = inputs[0] if isinstance(inputs, list) and inputs else inputs
+    if isinstance(first, dict) and "documents" in first and "rerank" in by_name:
+        return by_name["rerank"]
     return next(filter(CLASSIFY.is_done_by, description.signatures), description.signatures[0])
 
 

@@ -4,7 +4,8 @@ import dataclasses
 from collections.abc import Callable
 
 from haizen.core.errors import BadInput, HaizenError, MethodNotAllowed, NotFound, NotReady
-from haizen.core.messages import Request, Result, Target
+from haizen.core.messages import Headers, Request, Result, Target
+from haizen.core.predictor import Description
 from haizen.protocols.model_apis.common import Job
 from haizen.protocols.model_apis.front.scanning import model_in
 from haizen.server.scheduler.deployment import Deployment
@@ -36,6 +37,15 @@ class Api:
 
         return checked
 
+    def beside(self, route: Route, is_its_client: Callable[[Headers], bool], answer: Answer) -> Route:
+        """Returns another protocol's route, on whose path this API's own clients get `answer` to a GET."""
+        own, others = self.route(route.path, self.only("GET", answer)), route.for_client
+
+        def for_client(headers: Headers) -> Route | None:
+            return own if is_its_client(headers) else others(headers) if others else None
+
+        return dataclasses.replace(route, for_client=for_client)
+
     def post(self, path: str, job: Job, codec: str, method: str) -> Route:
         async def answer(call: HttpCall) -> Result:
             return await self.ask(call, job, codec, method)
@@ -48,6 +58,8 @@ class Api:
         endpoint = self.the_only_one(job) if job and not name else self.server.endpoint(name)
 
         def request(body: bytes, deployment: Deployment) -> Request:
+            if call.query and deployment.description:
+                _refuse_parameters_in_the_query(call, deployment.description)
             target = Target(name or endpoint.name, deployment.number, method, deployment.limits.body_bytes)
             return Request(body, call.headers, target.packed(), codec)
 
@@ -60,16 +72,26 @@ class Api:
             return next(iter(visible.values()))
         described = {name: each.deployment.description for name, each in visible.items()}
         suited = [name for name, description in described.items() if description and job.suits(description)]
-        if self.server.main in suited:
-            return visible[self.server.main]
+        if (main := self.server.main) in suited:
+            return visible[main]
         advice = 'name one with "model" in the body, or in the path as /hf/NAME'
         if suited[1:]:
             raise BadInput(f"several models can {job.action}, so {advice}: {', '.join(suited)}").at_key(
                 "model"
             )
-        # A model that is still loading may suit too, and its answers must not be mixed with another's.
-        if waiting := [name for name, description in described.items() if not description]:
+        # A model that the server starts with may suit too, so no other answers in its place. A model that is
+        # added later must not stop the present ones from answering while it is prepared.
+        waiting = [name for name, description in described.items() if not description]
+        if waiting := [name for name in waiting if not suited or name == main or visible[name].is_awaited]:
             raise NotReady(f"{waiting[0]} is still being prepared; wait for it, or {advice}")
         if not suited:
             raise NotFound(f"no model here can {job.action}; the models are: {', '.join(visible) or 'none'}")
         return visible[suited[0]]
+
+
+def _refuse_parameters_in_the_query(call: HttpCall, description: Description) -> None:
+    """/predict would honour these. Other names are left alone, since gateways add their own."""
+    known = {each.name for signature in description.signatures for each in signature.schema.parameters}
+    known |= {each.name for each in description.signatures[0].parameters}
+    if name := min(known & call.parameters.keys(), default=None):
+        raise BadInput(f"this route reads no query string, so give {name} in the body").at_key(name)

@@ -9,6 +9,7 @@ import json
 import re
 
 from haizen.core.errors import BadInput
+from haizen.server.transport.bodies import still_arriving
 
 _PIECE_BYTES = 64 * 1024  # Other requests get a turn after each piece.
 _LOOKALIKES_AT_ONCE, _MAX_LOOKALIKES = 1000, 100_000
@@ -16,7 +17,7 @@ _COLON = re.compile(rb"\s{0,1000}:\s{0,1000}")
 _NAME = re.compile(rb'null|"(?:[^"\\]|\\.){0,1024}"')
 
 
-async def value_start(body: bytes, key: str) -> int | None:
+async def _value_start(body: bytes, key: str) -> int | None:
     """Returns the position of the value of a key of the outermost object, if it has that key."""
     quoted = f'"{key}"'.encode()
     position = depth = lookalikes = 0
@@ -37,13 +38,20 @@ async def value_start(body: bytes, key: str) -> int | None:
                 raise BadInput(f'"{key}" occurs over {_MAX_LOOKALIKES:,} times inside the body\'s values')
         if position >= next_pause or lookalikes % _LOOKALIKES_AT_ONCE == _LOOKALIKES_AT_ONCE - 1:
             next_pause = position + _PIECE_BYTES
-            await asyncio.sleep(0)
+            with still_arriving(body):  # Bodies arrive faster than they are scanned, and could pile up.
+                await asyncio.sleep(0)
     return None
+
+
+async def has_key(body: bytes, key: str) -> bool:
+    """Returns whether the outermost object has the key. As in the worker, a null counts as absent."""
+    start = await _value_start(body, key)
+    return start is not None and not body.startswith(b"null", start)
 
 
 async def model_in(body: bytes) -> str:
     """Returns the body's `model`, which is empty if it names none."""
-    if (start := await value_start(body, "model")) is None:
+    if (start := await _value_start(body, "model")) is None:
         return ""
     try:
         found = _NAME.match(body, start)

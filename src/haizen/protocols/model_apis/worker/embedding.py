@@ -61,7 +61,8 @@ def embedding_call(name: str, description: Description, texts: list[str], option
 def _may_embed(signature: Signature) -> bool:
     """Whether users' code may take a text and give a vector. Only its answer tells for sure."""
     is_a_function = (signature.takes, signature.gives) == ("arguments", "value")
-    return is_a_function and signature.parameters[0].takes in ("text", "value")
+    # A parameter without a hint counts as an "object". One that does need an object refuses the text itself.
+    return is_a_function and signature.parameters[0].takes in ("text", "value", "object")
 
 
 def vectors_of(call: Call, answers: list[Any]) -> Array:

@@ -1,6 +1,5 @@
 """GET /v1/models and /v1/models/ID, whose paths OpenAI's API shares with TensorFlow Serving and KServe."""
 
-import dataclasses
 import time
 from typing import Any
 
@@ -36,9 +35,7 @@ def shared_with_openai(route: Route, server: Server) -> Route:
         server.endpoint(name)
         return json_result(model_entry(name))
 
-    api = Api(server, error_reply)
-    own = api.route(route.path, api.only("GET", answer))
-    return dataclasses.replace(route, for_client=lambda headers: own if _is_openais(headers) else None)
+    return Api(server, error_reply).beside(route, _is_openais, answer)
 
 
 def _is_openais(headers: Headers) -> bool:

@@ -4,6 +4,7 @@ import re
 
 from haizen.core.errors import BadInput
 from haizen.core.messages import Request, Result, Target, json_result, plain_error_result
+from haizen.protocols.cohere.front.models import shared_with_cohere
 from haizen.protocols.openai.front.models import model_entry, model_list, shared_with_openai
 from haizen.protocols.tfserving.common import REST_CODEC
 from haizen.protocols.tfserving.front.lookup import ModelSpec, signature_defs
@@ -39,7 +40,7 @@ def rest_routes(server: Server) -> list[Route]:
 
     route = Routes(BodyReader(server.limits), plain_error_result)
     routes = [route("*", "/v1/models", list_models), route("*", "/v1/models/{rest:path}", answer)]
-    return [shared_with_openai(each, server) for each in routes]
+    return [shared_with_cohere(shared_with_openai(each, server), server) for each in routes]
 
 
 def _malformed(call: HttpCall) -> BadInput:
