@@ -22,7 +22,10 @@ def model(request, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def search(model):
-    """Returns every span's score by its place, best first, and the score of no answer."""
+    """Returns every span's score by its place, best first, and the score of no answer.
+
+    Spans are ranked by their logits, and scored by the softmax of the window that has the best one.
+    """
     transformers = library("transformers")
     tokenizer = transformers.AutoTokenizer.from_pretrained(model.folder)
     network = transformers.AutoModelForQuestionAnswering.from_pretrained(model.folder)
@@ -31,18 +34,21 @@ def search(model):
         windows = {"truncation": "only_second", "stride": stride, "return_overflowing_tokens": True}
         encoded = tokenizer(question, context, padding=True, return_tensors="pt", **windows)
         outputs = network(**{name: encoded[name] for name in tokenizer.model_input_names})
-        scores, empty = {}, 1
+        scores, empty = {}, np.inf
         for row, encoding in enumerate(encoded.encodings):
             kept = [0, *(n for n, sequence in enumerate(encoding.sequence_ids) if sequence == 1)]
-            starts, ends = (each[row, kept].softmax(0).tolist() for each in outputs.values())
+            starts, ends = (each[row, kept].double().exp().tolist() for each in outputs.values())
+            total = sum(starts) * sum(ends)
             empty = min(empty, starts[0] * ends[0])
             for first in range(1, len(kept)):
                 for last in range(first, min(first + longest, len(kept))):
                     start, end = encoding.offsets[kept[first]][0], encoding.offsets[kept[last]][1]
                     if words := context[start:end].strip():
                         place = (at := context.index(words, start)), at + len(words)
-                        scores[place] = max(scores.get(place, 0), starts[first] * ends[last])
-        return sorted(scores.items(), key=lambda item: -item[1]), empty
+                        scores[place] = max(scores.get(place, (0,)), (starts[first] * ends[last], total))
+        ranked = sorted(scores.items(), key=lambda item: item[1], reverse=True)
+        _, total = max(scores.values())
+        return [(place, score / total) for place, (score, _) in ranked], empty / total
 
     return search
 
@@ -97,7 +103,8 @@ def test_bad_requests_are_refused(model):
         ({"question": " cat" * 60}, {}, "the question is too long: it has 60 tokens, and may have 4"),
         ({"question": " "}, {}, "the question is empty"),
         ({"context": ""}, {}, "the context is empty"),
-        ({"context": 3}, {}, "context"),
+        ({"context": 3}, {}, "the context must be a string"),
+        ({"context": "a\ud800"}, {}, "the context holds half of a surrogate pair"),
         ({"contxt": "a"}, {}, "did you mean 'context'"),
         (LONG, {"doc_stride": 60}, "doc_stride is the number of tokens"),
         ({}, {"max_seq_len": 65}, "at most the model's 64"),
@@ -116,9 +123,19 @@ def test_agreement_is_on_the_best_span(model):
 
 
 def test_a_piece_of_an_answer_at_a_windows_edge_does_not_win():
-    starts, ends = np.eye(6)[[5, 2]], np.eye(6)[[5, 3]] * [[0.9], [0.6]]
-    assert best_spans(starts, ends, [range(6), range(3, 9)], 15, 1)[0] == (0.6, 5, 6)
-    assert best_spans(starts, ends, [range(6), range(6, 12)], 15, 1)[0] == (0.9, 5, 5)  # No other holds it.
+    starts, ends = 9 * np.eye(6)[[5, 2]], np.eye(6)[[5, 3]] * [[9], [6]]
+    assert best_spans(starts, ends, 0, [range(6), range(3, 9)], 15, 1)[0][0][1:] == (5, 6)
+    assert best_spans(starts, ends, 0, [range(6), range(6, 12)], 15, 1)[0][0][1:] == (
+        5,
+        5,
+    )  # No other holds it.
+
+
+def test_a_window_without_the_answer_does_not_win_by_having_no_rival():
+    logits = np.array([[-9.0, 1, -9, -9], [-9, -9, 8, 6]])
+    (best, other), _ = best_spans(logits, logits, 1, [range(3), range(3, 6)], 1, 1)
+    assert best == (pytest.approx((1 + np.exp(-2)) ** -2), 4, 4)
+    assert other == (pytest.approx(best.score * np.exp(-14)), 0, 0)
 
 
 def test_only_a_context_that_does_not_fit_gets_the_windows_of_training():

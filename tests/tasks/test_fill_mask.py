@@ -92,6 +92,8 @@ def test_bad_requests_are_refused(model, mask):
         (mask + " a" * 99, {"truncate": False}, "limit of 64 tokens"),
         (mask, {"targets": [""]}, "not in the model's vocabulary"),
         (mask, {"top_k": 1001}, "at most 1000"),
+        (mask, {"targets": ["\ud800"]}, "targets holds half of a surrogate pair"),
+        (mask, {"targets": '["a'}, "targets must be a list of strings"),
     ):
         with pytest.raises(BadInput) as refusal:
             model(text, **asked)

@@ -1,11 +1,13 @@
 """The best spans of a context, from each token's scores as a start and as an end."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from haizen.core.tensors import Array
+from haizen.tasks.common.text.token_scores import log_totals
 
 
 class Span(NamedTuple):
@@ -14,22 +16,36 @@ class Span(NamedTuple):
     last: int
 
 
-def best_spans(starts: Array, ends: Array, windows: Sequence[range], longest: int, count: int) -> list[Span]:
-    """Returns up to `count` spans from each window, best first. Several windows may give the same span.
+def best_spans(
+    starts: Array, ends: Array, position: int, windows: Sequence[range], longest: int, count: int
+) -> tuple[list[Span], float]:
+    """Returns up to `count` spans from each window, best first, and the score of no answer.
 
-    Each row of `starts` and of `ends` begins at its window's first token.
+    `starts` and `ends` have a row of logits for each window, whose tokens begin at `position`. Several
+    windows may give the same span.
+
+    Windows compete by their logits, as in SQuAD's evaluation, since a softmax makes even a window without the
+    answer sure of its best span. Every score is a share of the softmax in the winning window.
     """
-    spans = [
-        span
+    totals = log_totals(starts) + log_totals(ends)
+    found = [
+        (span, number)
         for number in range(len(windows))
-        for span in _best_in(starts[number], ends[number], windows, number, longest, count)
+        for span in _best_in(
+            starts[number, position:], ends[number, position:], windows, number, longest, count
+        )
     ]
-    return sorted(spans, key=lambda span: -span.score)
+    found.sort(key=lambda each: -each[0].score)
+    total = float(totals[found[0][1]])
+    # The context has no answer only as far as every window says so.
+    empty = math.exp(float((starts[:, 0] + ends[:, 0]).min()) - total)
+    return [span._replace(score=min(math.exp(span.score - total), 1.0)) for span, _ in found], empty
 
 
 def _best_in(
     starts: Array, ends: Array, windows: Sequence[range], number: int, longest: int, count: int
 ) -> Iterator[Span]:
+    """Yields one window's best spans, each scored by the sum of its two logits."""
     window = windows[number]
     firsts = np.arange(len(window))[:, None]
     lasts = firsts + np.arange(min(longest, len(window)))
@@ -41,7 +57,7 @@ def _best_in(
     if number < len(windows) - 1:
         is_valid &= (lasts < len(window) - 1) | (window.start + firsts <= windows[number + 1].start)
     first, extra = np.nonzero(is_valid)
-    scores = starts[first] * ends[first + extra]
+    scores = starts[first].astype(np.float64) + ends[first + extra]
     best = np.argpartition(-scores, count)[:count] if count < len(scores) else np.arange(len(scores))
     for each in np.sort(best).tolist():
         at = window.start + int(first[each])

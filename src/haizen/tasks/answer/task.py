@@ -5,10 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import msgspec
 import numpy as np
 
-from haizen.core import strict
 from haizen.core.errors import BadInput, ModelError
 from haizen.core.predictor import Signature
 from haizen.core.task_schema import (
@@ -28,7 +26,8 @@ from haizen.tasks.answer.spans import Span, best_spans
 from haizen.tasks.base import Prepared, Task
 from haizen.tasks.common.features import Features
 from haizen.tasks.common.parameters import is_on, top_k_up_to, whole_number
-from haizen.tasks.common.text.token_scores import features_of_windows, softmax
+from haizen.tasks.common.text.instances import check_fields, text_in
+from haizen.tasks.common.text.token_scores import features_of_windows
 from haizen.tasks.common.text.windows import (
     LONG_BYTES,
     Tokenized,
@@ -71,11 +70,6 @@ SPANS = TaskSchema(
     ),
     instance=object_of(question=STRING, context=STRING),
 )
-
-
-class _Question(msgspec.Struct, forbid_unknown_fields=True):
-    question: str
-    context: str
 
 
 @dataclass(frozen=True)
@@ -121,19 +115,18 @@ class Answer(Task[AnswerConfig]):
         return AnswerCompiler()
 
     def prepare(self, instance: Any, parameters: Mapping[str, Any], notices: dict[str, str]) -> Prepared:
-        asked = strict.convert(instance, _Question)
+        check_fields(instance, "question", "context")
+        question, text = (text_in(instance[name], f"the {name}") for name in ("question", "context"))
         count, overlap = top_k_up_to(parameters, 1, _MOST_ANSWERS), whole_number(parameters, "doc_stride", 0)
         longest = min(whole_number(parameters, "max_answer_len") or MAX_ANSWER_TOKENS, _LONGEST_ANSWER)
         if (may_be_empty := is_on(parameters, "handle_impossible_answer")) and not self._before:
             raise BadInput("handle_impossible_answer needs a token such as [CLS], and this model has none")
-        if not asked.question.strip():
-            raise BadInput("the question is empty")
-        tokenized = self._encoder.tokenize(asked.context, asked.question)
-        if not tokenized.count or not asked.context.strip():
+        tokenized = self._encoder.tokenize(text, question)
+        if not tokenized.count:
             raise BadInput("the context is empty")
         windows = windows_over(tokenized, self._size(tokenized, parameters), overlap, "doc_stride")
         offsets = _word_offsets(tokenized) if is_on(parameters, "align_to_words") else tokenized.offsets()
-        search = _Search(asked.context, offsets, windows, tokenized.position, count, longest, may_be_empty)
+        search = _Search(text, offsets, windows, tokenized.position, count, longest, may_be_empty)
         feeds = self._encoder.window_feeds(tokenized, windows)
         return Prepared(feeds, search, int(feeds["attention_mask"].sum()))
 
@@ -172,54 +165,50 @@ class Answer(Task[AnswerConfig]):
         return numbers
 
     def present(self, numbers: Tensors, parameters: Mapping[str, Any], context: _Search) -> Any:
-        starts, ends = (self._scores(numbers[key], context.position) for key in ("start", "end"))
-        own = slice(context.position, None)
+        starts, ends = (
+            self._without_the_question(numbers[key], context.position) for key in ("start", "end")
+        )
         # Spans of different tokens can have the same characters, so more are found than are wanted.
         spare = 2 * context.count + 10
+        spans, empty = best_spans(starts, ends, context.position, context.windows, context.longest, spare)
         found: dict[tuple[int, int], dict[str, Any]] = {}
-        for span in best_spans(starts[:, own], ends[:, own], context.windows, context.longest, spare):
+        for span in spans:
             if (each := context.found(span))["answer"].strip():
                 found.setdefault((each["start"], each["end"]), each)
             if len(found) == context.count:
                 break
         answers = list(found.values())
         if context.may_be_empty or not answers:
-            # The context has no answer only as far as every window says so.
-            score = float((starts[:, 0] * ends[:, 0]).min()) if self._before else 0.0
-            answers.append({"answer": "", "score": score, "start": 0, "end": 0})
+            answers.append({"answer": "", "score": empty if self._before else 0.0, "start": 0, "end": 0})
             answers.sort(key=lambda each: -each["score"])
         return answers[: context.count] if context.count > 1 else answers[0]
 
-    def _scores(self, logits: Array, position: int) -> Array:
+    def _without_the_question(self, logits: Array, position: int) -> Array:
         logits = logits.copy()
         logits[:, min(self._before, 1) : position] = -np.inf
-        return softmax(logits)
+        return logits
 
     def agrees(self, numbers: Tensors, reference: Tensors) -> bool:
-        if not all(np.isfinite(logits.max()) for logits in numbers.values()):
+        if not all(np.isfinite(logits.max(axis=1)).all() for logits in numbers.values()):
             return False
-        (row, found, empty), (its_row, expected, its_empty) = map(_best_of_any_row, (numbers, reference))
+        (found, empty), (expected, its_empty) = map(_best_of_any_row, (numbers, reference))
         is_as_empty = (empty > found.score) == (its_empty > expected.score)
-        return (row, found.first, found.last) == (its_row, expected.first, expected.last) and is_as_empty
+        return (found.first, found.last) == (expected.first, expected.last) and is_as_empty
 
     def input_features(self, feeds: Tensors) -> Features:
         return features_of_windows(feeds)
 
     def prediction_features(self, numbers: Tensors) -> Features:
-        _, span, empty = _best_of_any_row(numbers)
+        span, empty = _best_of_any_row(numbers)
         return {"score": span.score, "answer tokens": span.last - span.first + 1.0, "no answer": empty}
 
 
-def _best_of_any_row(numbers: Tensors) -> tuple[int, Span, float]:
-    """Returns the best span's row, the span, and the score of no answer, without knowing the windows."""
-    starts, ends = softmax(numbers["start"]), softmax(numbers["end"])
-    row = [range(starts.shape[1] - 1)]
-    best = [
-        best_spans(start[None, 1:], end[None, 1:], row, MAX_ANSWER_TOKENS, 1)[0]
-        for start, end in zip(starts, ends, strict=True)
-    ]
-    number = int(np.argmax([span.score for span in best]))
-    return number, best[number], float((starts[:, 0] * ends[:, 0]).min())
+def _best_of_any_row(numbers: Tensors) -> tuple[Span, float]:
+    """Returns the best span and the score of no answer, as if the rows were windows that share no token."""
+    rows, size = numbers["start"][:, 1:].shape
+    windows = [range(row * size, (row + 1) * size) for row in range(rows)]
+    spans, empty = best_spans(numbers["start"], numbers["end"], 1, windows, MAX_ANSWER_TOKENS, 1)
+    return spans[0], empty
 
 
 def _word_offsets(tokenized: Tokenized) -> Array:

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 from haizen.core.errors import BadInput
+from haizen.modalities.text.modality import checked_text
 from haizen.serialization.text import parse_json, preview
 
 _SWITCHES = {"true": True, "1": True, "": True, "false": False, "0": False}
@@ -37,9 +38,14 @@ def list_of_texts(parameters: Mapping[str, Any], name: str) -> list[str] | None:
     if isinstance(given, str):
         is_json = given.replace(" ", "").startswith(('["', "[]"))  # A token such as [UNK] is no JSON.
         parts = filter(None, given.split(",")) if given != "," else [given]
-        given = parse_json(given.encode(errors="replace")) if is_json else list(parts)
-    if given is None or (isinstance(given, list | tuple) and all(isinstance(each, str) for each in given)):
-        return None if given is None else list(given)
+        try:
+            given = parse_json(given.encode(errors="replace")) if is_json else list(parts)
+        except BadInput as error:
+            raise BadInput(f"{name} must be a list of strings, and is {error}") from None
+    if given is None:
+        return None
+    if isinstance(given, list | tuple) and all(isinstance(each, str) for each in given):
+        return [checked_text(each, name, may_be_empty=True) for each in given]
     raise BadInput(f"{name} must be a list of strings; got {preview(given)}")
 
 

@@ -20,10 +20,10 @@ from haizen.tasks.base import Prepared, Task
 from haizen.tasks.common.classes.classifier import SCORE_TOLERANCE, activated
 from haizen.tasks.common.features import Features
 from haizen.tasks.common.pairs.classifying import TextClassifier
-from haizen.tasks.common.pairs.instances import TEXTS, check_fields, text_in, texts_in
 from haizen.tasks.common.pairs.rows import LogitsReader, ranking_features, row_features, tokens_in
 from haizen.tasks.common.parameters import is_on, top_k
 from haizen.tasks.common.text.encoder import TextEncoder
+from haizen.tasks.common.text.instances import TEXTS, check_fields, text_in, texts_in
 from haizen.tasks.compiling import TaskCompiler
 from haizen.tasks.zero_shot.config import DEFAULT_TEMPLATE, ZeroShotConfig
 

@@ -9,8 +9,8 @@ from haizen.core.predictor import Signature
 from haizen.core.task_schema import STRING, object_of
 from haizen.tasks.common.classes.classifier import Classifier
 from haizen.tasks.common.classes.config import CLASSIFIED, Classes
-from haizen.tasks.common.pairs.instances import check_fields, text_in
 from haizen.tasks.common.text.encoder import TextEncoder
+from haizen.tasks.common.text.instances import check_fields, text_in
 from haizen.tasks.common.text.truncation import TRUNCATION_PARAMETERS
 from haizen.tasks.prepared import Prepared
 

@@ -20,10 +20,10 @@ from haizen.core.task_schema import (
 from haizen.core.tensors import Array, Tensors, TensorSpec
 from haizen.tasks.common.classes.classifier import activated
 from haizen.tasks.common.classes.config import Classes
-from haizen.tasks.common.pairs.instances import TEXTS, check_fields, text_in, texts_in
 from haizen.tasks.common.pairs.rows import tokens_in
 from haizen.tasks.common.parameters import is_on, top_k, whole_number
 from haizen.tasks.common.text.encoder import TextEncoder
+from haizen.tasks.common.text.instances import TEXTS, check_fields, text_in, texts_in
 from haizen.tasks.common.text.truncation import TRUNCATION_PARAMETERS
 from haizen.tasks.prepared import Prepared
 
