@@ -12,6 +12,7 @@ import numpy as np
 
 from haizen.core.tensors import Array, Shapes, Tensors
 from haizen.host import cpu
+from haizen.host.imports import as_if_missing
 from haizen.runtime.engines import winograd
 from haizen.runtime.engines.base import Precision, Session, Unsuited, Variant, distribution_version
 
@@ -97,6 +98,8 @@ class OpenVino:
     def _rewrite(self, model: Any) -> list[Array]:
         return []
 
+    # NNCF imports PyTorch, where that is installed, only to see that the model is not one of PyTorch's.
+    @as_if_missing("torch")
     def quantize(self, graph: Path, calibration: Sequence[Tensors], folder: Path, spared: int) -> Path:
         import nncf
         import openvino

@@ -15,6 +15,7 @@ from haizen.core.errors import BadInput, MissingExtra, one_line
 from haizen.core.predictor import Signature
 from haizen.core.tensors import Array, Shapes, Tensors
 from haizen.host import cpu
+from haizen.host.imports import as_if_missing
 from haizen.host.quiet import silenced
 from haizen.runtime.engines.base import Precision
 
@@ -27,7 +28,9 @@ def library() -> Any:
     if not importlib.util.find_spec("tensorflow"):
         raise MissingExtra("A TensorFlow model", "tensorflow")
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    with silenced():
+    # TensorFlow tries this import, which loads all of Keras and Matplotlib. A session needs neither, and
+    # `tf.keras` still loads when it is first used.
+    with silenced(), as_if_missing("keras.src.optimizers"):
         import tensorflow
 
         tensorflow.config.list_physical_devices()  # TensorFlow prints warnings here if there is no GPU.
