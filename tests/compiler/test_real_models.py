@@ -16,7 +16,6 @@ from tiny_hub_models import without_pytorch
 pytestmark = pytest.mark.slow
 
 RESNET = "timm/resnet50.a1_in1k"
-VIT = "google/vit-base-patch16-224"
 SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 TEXTS = [
@@ -39,8 +38,12 @@ def timms_answers(unseen):
     timm, torch = library("timm"), library("torch")
     model = timm.create_model(f"hf_hub:{RESNET}", pretrained=True).eval()
     transform = timm.data.create_transform(**timm.data.resolve_data_config(model=model))
+    model, answers = model.to(memory_format=torch.channels_last), []  # This and batches only save time.
     with torch.inference_mode():
-        return {p: model(transform(Image.open(p).convert("RGB"))[None])[0].softmax(0).numpy() for p in unseen}
+        for start in range(0, len(unseen), 4):
+            pixels = torch.stack([transform(Image.open(p).convert("RGB")) for p in unseen[start : start + 4]])
+            answers += list(model(pixels.to(memory_format=torch.channels_last)).softmax(1).numpy())
+    return dict(zip(unseen, answers, strict=True))
 
 
 @pytest.fixture(scope="module")
@@ -82,10 +85,11 @@ def test_a_real_cat_in_every_form(resnet, photos):
     assert labels == dict.fromkeys(forms, "Persian cat")
 
 
-@pytest.mark.parametrize("name", ["microsoft/resnet-50", VIT])
-def test_transformers_image_classifiers(name, photos, tmp_path):
+def test_a_transformers_image_classifier(photos):
+    """ViT-B is a row of `scripts/hub-models`, and test_encoders_served.py serves a tiny one."""
+    name = "microsoft/resnet-50"
     pipeline = library("transformers").pipeline("image-classification", name, device="cpu")
-    with serve(f"hf:{name}", env=without_pytorch(tmp_path) if name == VIT else {}) as server:
+    with serve(f"hf:{name}") as server:
         for photo in photos[::25]:
             found, expected = server.answer(photo.read_bytes())[0], pipeline(str(photo))[0]
             # Asking again tells a fault of one run from a fault of the build.

@@ -345,7 +345,9 @@ def test_the_model_inside_sentence_transformers_is_compiled(tmp_path):
     code = """
         from sentence_transformers import SentenceTransformer
 
-        embedder = SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2")
+        # One of its six layers takes the same steps, and is exported much sooner.
+        name = "sentence-transformers/all-MiniLM-L6-v2"
+        embedder = SentenceTransformer(name, config_kwargs={"num_hidden_layers": 1})
         slow = type(embedder[0].auto_model.pooler)
         forward = slow.forward
         slow.forward = lambda *arguments: sum(range(1_500_000)) and forward(*arguments)
@@ -412,8 +414,14 @@ def test_the_stock_image_handler_is_compiled_and_gets_the_fast_decoder(tmp_path,
     with torchserve.started("--models", "colours.mar", "--optimize"):
         before, refusal = [ask(photo) for photo in photos[:4]], ask(FILES / "colours.py")
         is_fast = "the fast decoder is in use"
-        wait_until(lambda: ask(next(turns)) and is_fast in torchserve.log(), COMPILING_SECONDS)
+
+        def has_begun():
+            return ask(next(turns)) and any(line in torchserve.log() for line in (NOW_RUNS, is_fast))
+
+        # Until then a stream of photos would only starve the export, which has a low priority.
+        wait_until(has_begun, COMPILING_SECONDS, lasts=True)
         assert NOW_RUNS in torchserve.log()
+        wait_until(lambda: ask(next(turns)) and is_fast in torchserve.log(), COMPILING_SECONDS)
         for photo, expected in zip(photos, before, strict=False):
             assert ask(photo) == pytest.approx(expected, abs=0.01)
         assert ask(FILES / "colours.py") == refusal
