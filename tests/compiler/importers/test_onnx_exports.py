@@ -145,6 +145,17 @@ def test_weights_may_be_links(tmp_path):
     assert "'model.onnx_data' ends before the weights of 'w'" in refusal(folder)
 
 
+def test_weights_may_lie_in_the_store_that_the_hubs_repositories_share(tmp_path):
+    folder = as_in_the_hubs_cache(repository := tmp_path / "models--owner--name")
+    for name in ("aa", "bb"):
+        (tmp_path / "blobs" / name).mkdir(parents=True)
+        (repository / "blobs" / name).rename(tmp_path / "blobs" / name / "hash")
+        (repository / "blobs" / name).symlink_to(f"../../blobs/{name}/hash")
+    assert "a link that leads out" in refusal(folder)
+    (tmp_path / "blobs/.huggingface-shared-blobs").write_text("1")
+    assert run(find_recipe(locate(str(folder))).convert([]).graph, np.float32([[2]])).tolist() == [[4, 6]]
+
+
 def test_a_graph_reads_no_other_file_of_the_machine(tmp_path):
     folder, secret = as_in_the_hubs_cache(tmp_path), tmp_path / "secret"
     secret.write_bytes(bytes(8))

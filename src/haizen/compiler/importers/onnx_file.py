@@ -1,5 +1,6 @@
 """An ONNX file, alone or in a folder whose config files name its task."""
 
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
@@ -12,6 +13,8 @@ from haizen.artifacts.files import ModelFiles
 from haizen.compiler.importers.base import Imported
 from haizen.core.errors import SetupError, one_line
 from haizen.core.tensors import Shapes
+
+_SHARED_STORE_MARK = ".huggingface-shared-blobs"
 
 
 def external_files(files: ModelFiles, name: str) -> list[Path]:
@@ -72,7 +75,7 @@ def _file_at(files: ModelFiles, name: str, location: str) -> Path:
 
     A model from a stranger could name any file of this machine, directly or through a link, and then answer
     with its bytes. So the file must really lie in the graph's folder or, if the graph is a link itself, as in
-    the hub's cache, in the folder of the graph's own file.
+    the hub's cache, in the folder of the graph's own file or in that cache's shared store.
     """
     relative = PurePosixPath(name).parent / location
     if relative.is_absolute() or ".." in relative.parts or "\0" in location:
@@ -80,13 +83,23 @@ def _file_at(files: ModelFiles, name: str, location: str) -> Path:
     path = files.path(str(relative)) if str(relative) in files.names else files.root / relative
     if not path.is_file():
         raise SetupError(f"{files.source} keeps its weights in {location!r}, which is not beside it")
-    homes = (files.root.resolve(), (files.root / name).resolve().parent)
+    homes = (files.root.resolve(), (files.root / name).resolve().parent, *_shared_stores(files.root))
     if not any(map(path.resolve().is_relative_to, homes)):
         raise SetupError(
             f"{files.source} keeps its weights in {location!r}, a link that leads out of the graph's folder; "
             "copy the file there, or make the graph a link into the same folder as its weights"
         )
     return path
+
+
+def _shared_stores(folder: Path) -> Iterator[Path]:
+    """Yields the store of any hub cache around the folder, where each large file has its own subfolder.
+
+    The mark lies above the model's folder, so the model's own files cannot supply it.
+    """
+    for cache in folder.resolve().parents:
+        if os.path.isfile(cache / "blobs" / _SHARED_STORE_MARK):  # noqa: PTH113 (it never raises)
+            yield (cache / "blobs").resolve()
 
 
 def _external_tensors(
