@@ -50,6 +50,12 @@ def _by_their_numbers(lines: Sequence[str]) -> tuple[str, ...] | None:
         found = [each for line in lines if len(line) < _MAX_LINE and (each := pattern.fullmatch(line))]
         names = {int(each["index"]): each["name"] for each in found}
         if len(names) == len(lines) and 0 in names and len(set(names.values())) > 0.9 * len(names):
+            if pattern is _NUMBER_FIRST and list(names) != sorted(names) and list(lines) == sorted(lines):
+                # torchvision's ImageFolder gives the folder "10 van" a lower class than "2 car".
+                raise BadInput(
+                    "its lines are numbered but in alphabetical order, as folders are, so either may be "
+                    'the order of the classes; give a JSON list in that order, as in ["0 bus", "1 car"]'
+                )
             # A detector's file skips the classes that were never trained.
             return tuple(names.get(index, str(index)) for index in range(max(names) + 1))
     return None

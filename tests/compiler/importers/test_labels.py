@@ -1,6 +1,7 @@
 """--labels, and the labels.txt or classes.txt beside a model."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -69,6 +70,16 @@ def test_a_file_beside_a_bare_graph_changes_nothing_until_preprocessing_is_given
     write(labels.with_name("classes.txt"), COLOURS[::-1])
     assert "labels.txt and classes.txt differ" in refusal(tmp_path, preprocess="0-1")
     assert fitted(tmp_path, preprocess="0-1", labels='["a", "b", "c"]').model.labels == ("a", "b", "c")
+
+
+@pytest.mark.parametrize("shape", ["N, 8, 8, 3", "N, 3, H, W"])
+def test_an_archive_that_took_tensors_still_does_despite_its_synset(tmp_path, shape):
+    colours(tmp_path / "m/model.onnx", shape)
+    write(tmp_path / "m/synset.txt")
+    archive = shutil.make_archive(str(tmp_path / "model"), "gztar", tmp_path / "m")
+    bare = fitted(archive)
+    assert bare.model.task.task_name == "tensors"
+    assert "by the names in synset.txt" in bare.notes[0]
 
 
 @pytest.mark.parametrize(
@@ -141,5 +152,9 @@ def test_numbers_in_labels():
     assert read_synset(b"0  person\n2  car") == ("person", "1", "car")
     with pytest.raises(BadInput, match="line 2 starts a map or a list"):
         read_synset(b'// exported\n["cat", "dog"]')
+    folders = [f"{number} {name}" for number, name in enumerate("abcdefghijk")]
+    assert read_synset("\n".join(folders).encode()) == tuple("abcdefghijk")
+    with pytest.raises(BadInput, match="alphabetical order"):
+        read_synset("\n".join(sorted(folders)).encode())
     with pytest.raises(BadInput, match="the same number"):
         read_synset(b'{"cat": 0, "dog": 0}')

@@ -57,7 +57,9 @@ def with_labels(
                 f"{NO_CLASSES}, and it is none, because {cause}; --task can say what it is"
             ) from None
         return replace(imported, notes=imported.notes + as_bare_tensors(reason) * (kind == "synset"))
-    if labels and kind == "beside" and not given and not is_named:
+    # Only Neo's own layout makes a synset.txt demand --preprocess.
+    is_only_beside = kind == "beside" or (kind == "synset" and not (planes and all(size)))
+    if labels and is_only_beside and not given and not is_named:
         # Nothing says how photos are prepared, and the model's clients may already send it tensors.
         hint = f"With --preprocess {CHOICES}, it classifies photos by the names in {labels.origin}."
         return replace(imported, notes=(*imported.notes, hint))
