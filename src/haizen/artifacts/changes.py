@@ -9,6 +9,7 @@ from pathlib import Path
 from haizen.artifacts.kinds import MODEL, YAML_SUFFIXES, kind_for, kind_of, split_python_source
 from haizen.artifacts.relative import file_in, is_a_file_setting, labels_beside
 from haizen.artifacts.step_files import paths_of_steps
+from haizen.artifacts.torch_saved import code_beside
 from haizen.core.model_spec import CompileOrder
 from haizen.host.files import cache_key, home_folder
 
@@ -37,7 +38,9 @@ def model_marks(order: CompileOrder, of_every_file: bool = False) -> Marks:
     """
     settings = {key: getattr(order.spec, key) for key in ("detection", "preprocess", "labels")}
     paths = [Path(each) for key, each in settings.items() if is_a_file_setting(key, each)]
-    paths += labels_beside(order.source) if kind_for(order) is MODEL else []
+    if kind_for(order) is MODEL:
+        paths += labels_beside(order.source)
+        paths += [] if order.spec.architecture else code_beside(Path(order.source).expanduser())
     found = marks_of_files(path.expanduser().absolute() for path in paths)
     for source in filter(None, (order.source, order.spec.artifacts)):
         python = split_python_source(source)

@@ -14,10 +14,12 @@ from pictures import picture
 from support import library
 
 import haizen
+from haizen.artifacts.changes import fingerprint_of
 from haizen.artifacts.locate import locate
 from haizen.compiler.importers.checkpoints.formats import read_architecture
 from haizen.compiler.importers.detect import find_recipe
 from haizen.core.errors import SetupError
+from haizen.core.model_spec import CompileOrder, ModelSpec
 
 NAME = "timm:test_resnet"  # This is the smallest network of either library.
 SCRIPT = """
@@ -184,6 +186,15 @@ def test_a_whole_model_whose_class_was_in_the_training_script(torch, tmp_path, m
     assert compiled.model.labels == ("a", "b")
     assert "The exported graph matches PyTorch on 4 inputs." in compiled.notes
     assert sorted(each.name for each in tmp_path.iterdir()) == ["m.pt", "train.py"]
+
+
+def test_a_restart_notices_an_edit_to_the_code_beside_a_whole_model(torch, tmp_path):
+    torch.save(torch.nn.Linear(1, 1), tmp_path / "whole.pt")
+    torch.jit.script(torch.nn.Linear(1, 1)).save(tmp_path / "script.pt")
+    orders = [CompileOrder("m", ModelSpec(source=str(tmp_path / name))) for name in ("whole.pt", "script.pt")]
+    whole, script = map(fingerprint_of, orders)
+    (tmp_path / "net.py").write_text(SCRIPT)
+    assert (fingerprint_of(orders[0]) == whole, fingerprint_of(orders[1]) == script) == (False, True)
 
 
 def test_a_whole_models_classes(torch, net, tmp_path, monkeypatch):

@@ -11,6 +11,7 @@ from pathlib import Path
 from haizen.artifacts.changes import files_under
 from haizen.artifacts.files import ModelFiles
 from haizen.artifacts.kinds import is_a_path
+from haizen.artifacts.torch_saved import code_in, is_pickled
 from haizen.core.errors import SetupError, one_line
 from haizen.serialization.zips import names_in
 
@@ -47,13 +48,6 @@ def read_architecture(given: str) -> Architecture:
     options = dict(option.split("=", 1) for option in rest)
     transforms = {"true": True, "false": False}.get(options.get("transform_input", ""))
     return Architecture(found[1], found[2], options.get("key"), transforms)
-
-
-def is_pickled(path: Path) -> bool:
-    """Whether torch.save may have written the file. TorchScript's files have a data.pkl too."""
-    members = {member.partition("/")[2] for member in names_in(path) or ()}
-    with path.open("rb") as file:
-        return file.read(1) == b"\x80" or ("data.pkl" in members and "constants.pkl" not in members)
 
 
 def is_safetensors(path: Path) -> bool:
@@ -93,7 +87,7 @@ def code_of(files: ModelFiles, path: Path) -> list[Path]:
         *sys.stdlib_module_names,
         "__builtin__",
     }
-    found = [*folder.glob("*.py"), *folder.glob("*/*.py")] if folder and tops else []
+    found = code_in(folder) if folder and tops else []
     for root, top in itertools.product(filter(None, (folder, *sys.path)), tops - {"__main__"}):
         inside = (each for each in files_under(Path(root, top)) if each.suffix == ".py")
         found += [Path(root, f"{top}.py"), *itertools.islice(inside, _MAX_CODE_FILES)]
