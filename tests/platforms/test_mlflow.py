@@ -1,9 +1,12 @@
 """MLflow's model folders, as mlflow saves them, against the answers of MLflow's own scoring server."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
+from fitting import refusal
+from models import doubler
 from support import library, serve
 
 from haizen.artifacts.kinds import MLFLOW, MODEL, kind_of
@@ -48,7 +51,8 @@ FAULTY = [{"dataframe_records": [{"size": 0.5}]}, {"dataframe_records": [{"size"
 def folders(tmp_path_factory):
     mlflow, pandas, root = library("mlflow"), library("pandas"), tmp_path_factory.mktemp("mlflow")
     table = pandas.DataFrame({"size": np.arange(8) / 2, "age": [9, 8, 7, 6, 4, 3, 2, 1]})
-    model = library("sklearn.linear_model").LogisticRegression().fit(table, ["old"] * 4 + ["new"] * 4)
+    model = library("sklearn.linear_model").LogisticRegression()
+    model.fit(table.to_numpy(), ["old"] * 4 + ["new"] * 4)  # Only the signature names its columns.
     # Only mlflow-skinny is installed, and it stands in for the mlflow that these folders require.
     options = {
         "pip_requirements": ["mlflow==3.1.0", "pandas"],
@@ -99,6 +103,20 @@ def test_a_model_that_compiles_keeps_every_other_client(server):
     headers = {"content-type": "text/csv", "accept": "application/json"}
     ranked = server.answer("0.5,9\n3.5,1\n", "/endpoints/labels/invocations", headers=headers)
     assert [each[0]["label"] for each in ranked["predictions"]] == ["old", "new"]
+
+
+def test_a_header_orders_the_columns_that_only_the_signature_names(server):
+    headers = {"content-type": "text/csv", "accept": "text/csv"}
+    swapped, plain = (
+        server.client.post("/endpoints/labels/invocations", content=body, headers=headers)
+        for body in (BODIES[-1], "0.5,9\n3.5,1\n")
+    )
+    assert (swapped.status_code, swapped.text) == (200, plain.text)
+
+
+def test_a_custom_models_artifact_is_not_compiled_in_its_place(folders, tmp_path):
+    doubler(shutil.copytree(folders / "code", tmp_path / "code") / "artifacts/model.onnx")
+    assert "its own Python code, which can be served but not compiled" in refusal(tmp_path / "code")
 
 
 def test_a_model_that_only_mlflow_runs_takes_instances_on_other_routes(server):

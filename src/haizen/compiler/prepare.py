@@ -10,6 +10,7 @@ import msgspec
 from haizen.artifacts.files import ModelFiles
 from haizen.artifacts.kinds import MLFLOW, MODEL, is_tar, kind_for
 from haizen.artifacts.locate import locate
+from haizen.artifacts.mlflow_folder import refuse_a_model_of_code
 from haizen.artifacts.versions import list_versions
 from haizen.compiler.amending import amended
 from haizen.compiler.cache import plan_for_here
@@ -100,6 +101,7 @@ def _job_for(order: CompileOrder, is_for_tensors: bool) -> Compilation | tuple[P
     labels = given_labels(spec.labels)
     files, is_as_for_neo = _files_of(order)
     files = replace(files, spec=spec)
+    refuse_a_model_of_code(files)
     shapes = shapes or (neo.shapes_in(files) if is_as_for_neo else [])
     if _is_mxnet(files):
         shapes = neo.without_training_labels(shapes)

@@ -4,8 +4,8 @@ import ast
 from pathlib import Path
 
 from haizen.app.inspection.report import Inspection
+from haizen.artifacts.mlflow_folder import python_function
 from haizen.core.errors import SetupError
-from haizen.platforms.mlflow.launch import python_function
 from haizen.platforms.sagemaker.handlers import hooks_in
 from haizen.platforms.torchserve.archive import Archive
 from haizen.platforms.torchserve.launch import spec_for

@@ -4,16 +4,15 @@ import importlib.util
 from pathlib import Path
 from typing import Any
 
-from haizen.artifacts.kinds import MLFLOW_FILE
 from haizen.artifacts.locate import locate
+from haizen.artifacts.mlflow_folder import python_function
 from haizen.compiler import prepare as compiler
-from haizen.core.errors import BadInput, MissingExtra, SetupError, one_line
+from haizen.core.errors import MissingExtra, SetupError, one_line
 from haizen.core.model_spec import BUNDLE_KEYS, CompileOrder
 from haizen.core.predictor import Launch
 from haizen.host.log import log
 from haizen.runtime.python.environment import packages_for
 from haizen.runtime.python.prepare import note_unused_flags
-from haizen.serialization.yaml_text import parse_yaml
 
 # For each of these loaders, the model is one file that haizen compiles, and these keys may name it.
 _COMPILED = ("mlflow.sklearn", "mlflow.xgboost", "mlflow.lightgbm", "mlflow.onnx")
@@ -35,20 +34,6 @@ def prepare(order: CompileOrder) -> Launch:
     arguments = {"folder": str(folder), "compiled": compiled and [compiled.predictor, compiled.arguments]}
     return Launch(
         "mlflow", arguments, compiled.lanes if compiled else 1, is_user_code=True, packages=packages
-    )
-
-
-def python_function(folder: Path, source: str) -> dict[str, Any]:
-    try:
-        settings = parse_yaml((folder / MLFLOW_FILE).read_bytes(), MLFLOW_FILE, is_a_model=True)
-    except (BadInput, OSError) as error:
-        raise SetupError(f"{source}: {MLFLOW_FILE}: {one_line(error)}") from None
-    match settings:
-        case {"flavors": {"python_function": dict(flavor)}}:
-            return flavor
-    raise SetupError(
-        f"{source}: its {MLFLOW_FILE} has no python_function flavor, which MLflow's own server needs too; "
-        "give the model's own file"
     )
 
 
