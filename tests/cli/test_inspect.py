@@ -47,6 +47,13 @@ def inspected(source, **settings):
     return inspect_source(ModelSpec(source=str(source), **settings).order("m"))
 
 
+def test_the_labels_beside_a_state_dict_are_shown(tmp_path):
+    (tmp_path / "best.pth").write_bytes(pickle.dumps({}, protocol=2))
+    (tmp_path / "labels.txt").write_text("ant\nbee\n")
+    found = inspected("best.pth", architecture="torchvision:resnet18", preprocess="imagenet")
+    assert (found.task, found.labels) == ("classify-image", ("ant", "bee"))
+
+
 def test_a_hub_model_is_described_with_no_weights_and_no_framework(tmp_path):
     with mock_hub(tmp_path) as hub:
         hub.repositories["me/mini"] = MINILM

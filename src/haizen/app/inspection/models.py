@@ -14,7 +14,7 @@ from haizen.artifacts.files import ModelFiles
 from haizen.artifacts.preview import bytes_to_fetch
 from haizen.compiler.importers.base import as_bare_tensors, has_torch
 from haizen.compiler.importers.detect import bundle_in, find_recipe, rows_model_in
-from haizen.compiler.importers.labels import given_labels
+from haizen.compiler.importers.labels import given_labels, labels_among
 from haizen.compiler.importers.purposes import architecture_of, plain_name, takes
 from haizen.compiler.importers.refusals import refuse_another_librarys_format, task_by_config
 from haizen.compiler.importers.selection import Selection, select
@@ -117,7 +117,7 @@ def _by_its_config(files: ModelFiles, selection: Selection) -> Inspection:
         if takes(files) == "text" and config.get("architectures") and name.endswith("Model"):
             notes.append("--task embed --pooling mean makes it an embedding, if it was trained so.")
         found = replace(found, notes=(*found.notes, *notes))
-    return _with_given_labels(with_a_task(found, task, None), files)
+    return _with_given_labels(_with_labels_beside(with_a_task(found, task, None), files), files)
 
 
 def _of_a_framework(files: ModelFiles, missing: MissingExtra, is_installed_here: bool) -> Inspection:
@@ -128,7 +128,7 @@ def _of_a_framework(files: ModelFiles, missing: MissingExtra, is_installed_here:
         notes=("Only its framework can read its inputs and outputs; `haizen compile` does that.",),
     )
     return (
-        _as_named(found, files)
+        _with_labels_beside(_as_named(found, files), files)
         if files.spec.task or files.spec.preprocess
         else with_a_named_task(found, "tensors")
     )
@@ -147,6 +147,12 @@ def _as_named(found: Inspection, files: ModelFiles) -> Inspection:
 def _with_given_labels(found: Inspection, files: ModelFiles) -> Inspection:
     given = given_labels(files.spec.labels)
     return replace(found, labels=given.names()) if given else found
+
+
+def _with_labels_beside(found: Inspection, files: ModelFiles) -> Inspection:
+    has_classes = found.labels or found.task in ("classify-image", "segment")
+    beside = labels_among(files, files.root) if has_classes and not files.spec.labels else None
+    return replace(found, labels=beside.over(found.labels)[0]) if beside else found
 
 
 def _by_its_graph(order: CompileOrder, suffixes: set[str]) -> Inspection:

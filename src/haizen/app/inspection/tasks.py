@@ -19,7 +19,12 @@ _CLIENTS_ROUTES = {
     "rerank": ("/v1/rerank", "/v2/rerank", "/hf/{}/rerank"),
     "classify-text": ("/hf/{}/predict",),
 }
-_NO_PREPROCESSING = ("type", "labels", "agree_on", "pad_id", "crop_rounding")
+# `lowercase` would mislead, since it leaves out what the tokenizer itself does. The last four are known only
+# once the graph is compiled.
+_NO_PREPROCESSING = (
+    "type", "labels", "agree_on", "pad_id", "crop_rounding", "lowercase", "normalizes_again", "token_width",
+    "gives_probabilities", "graph_gives", "has_logits", "scores_only_the_mask",
+)  # fmt: skip
 
 
 def routes_for(name: str, task: str | None) -> tuple[str, ...]:
