@@ -83,7 +83,7 @@ class EmbedImageCompiler(PictureCompiler[EmbedImageConfig]):
             raise UnknownTask(f"a picture's tokens are pooled by cls or mean, and not by {pooling}")
         outputs = outputs_for_noise(graph, config.image, config.image.crop)
         name = output_to_read(outputs, pooling)
-        if (name == "logits" and not known) or spec.architecture:  # --architecture builds the head too.
+        if name == "logits" and not known:
             raise UnknownTask(f"its output {name!r} holds a classifier's scores; export it without its head")
         config = replace(
             config,
