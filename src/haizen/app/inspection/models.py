@@ -151,7 +151,7 @@ def _with_given_labels(found: Inspection, files: ModelFiles) -> Inspection:
 
 def _with_labels_beside(found: Inspection, files: ModelFiles) -> Inspection:
     has_classes = found.labels or found.task in ("classify-image", "segment")
-    beside = labels_among(files, files.root) if has_classes and not files.spec.labels else None
+    beside = labels_among(files) if has_classes and not files.spec.labels else None
     return replace(found, labels=beside.over(found.labels)[0]) if beside else found
 
 

@@ -87,10 +87,10 @@ def given_labels(given: str | None) -> Labels | None:
     return labels
 
 
-def labels_among(files: ModelFiles, model: Path) -> Labels | None:
+def labels_among(files: ModelFiles, model: Path | None = None) -> Labels | None:
     """Reads the labels.txt or classes.txt at the top of a model's folder, or else beside its file."""
     paths = [files.path(name) for name in LABEL_FILES if name in files.names]
-    if files.is_folder and not paths and model.is_relative_to(files.root):
+    if files.is_folder and not paths and model and model.is_relative_to(files.root):
         beside = (model.parent.relative_to(files.root) / name for name in LABEL_FILES)
         paths = [files.path(str(name)) for name in beside if str(name) in files.names]
     found = None
