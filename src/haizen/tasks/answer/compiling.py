@@ -8,7 +8,7 @@ from haizen.artifacts.files import ModelFiles
 from haizen.core.predictor import Signature
 from haizen.core.tensors import Shapes, Tensors
 from haizen.tasks.answer.config import MAX_ANSWER_TOKENS, AnswerConfig, span_outputs, window_size
-from haizen.tasks.common.text.library import SCORE_TOLERANCE, TEXTS, text_longer_than, tokens_differ
+from haizen.tasks.common.text.library import AWKWARD_TEXTS, LIBRARY_TOLERANCE, text_longer_than, tokens_differ
 from haizen.tasks.common.text.text_config import text_settings
 from haizen.tasks.common.text.token_heads import TokenHeadCompiler, library_windows
 from haizen.tasks.common.text.tokenizer_config import tokenizer_settings
@@ -50,7 +50,7 @@ class AnswerCompiler(TokenHeadCompiler[AnswerConfig]):
 
         cases = [
             ({"question": _QUESTION, "context": text}, frame + len(tokenizer.tokenize(text)) <= limit)
-            for text in (*TEXTS, text_longer_than(limit))
+            for text in (*AWKWARD_TEXTS, text_longer_than(limit))
         ]
         answer = None if loaded.model is None else functools.partial(_every_span, loaded)
         return Library("transformers", "question", cases, inputs, tokens_differ, answer, _span_differs, {})
@@ -79,6 +79,6 @@ def _every_span(loaded: Loaded, instance: dict[str, str]) -> _Scores:
 def _span_differs(ours: dict[str, Any], theirs: _Scores) -> str | None:
     """A span that ties with the library's best is as good as that."""
     its_score, best = theirs.get((ours["start"], ours["end"]), -1), max(theirs.values())
-    if max(abs(ours["score"] - its_score), best - its_score) <= SCORE_TOLERANCE:
+    if max(abs(ours["score"] - its_score), best - its_score) <= LIBRARY_TOLERANCE:
         return None
     return f"it answers {ours['answer']!r} at {ours['score']:.4g}, where the best span scores {best:.4g}"

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from haizen.core.tensors import Array
-from haizen.tasks.common.text.token_scores import log_totals
+from haizen.tasks.common.classes.scores import log_totals
 
 
 class Span(NamedTuple):

@@ -6,6 +6,7 @@ import numpy as np
 
 from haizen.core.errors import ModelError
 from haizen.core.tensors import Array, Tensors
+from haizen.tasks.common.classes.scores import NOT_FINITE
 from haizen.tasks.detect.boxes import Boxes, suppress
 from haizen.tasks.detect.config import DetectConfig
 
@@ -75,7 +76,7 @@ def _probabilities(scores: Array, config: DetectConfig) -> Array:
         return scores
     low, high = float(scores.min()), float(scores.max())
     if not math.isfinite(low + high):
-        raise ModelError("the model's scores for this input are not finite numbers")
+        raise ModelError(NOT_FINITE)
     if config.activation == "softmax":
         scores = np.exp(scores - scores.max(axis=1, keepdims=True))
         scores /= scores.sum(axis=1, keepdims=True)

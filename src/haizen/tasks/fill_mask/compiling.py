@@ -12,7 +12,7 @@ from haizen.core.predictor import Signature
 from haizen.core.tensors import Shapes, Tensors, TensorSpec
 from haizen.tasks.common.classes.config import scores_output
 from haizen.tasks.common.text.config import TOKENIZER_FILE
-from haizen.tasks.common.text.library import SCORE_TOLERANCE, TEXTS, text_library
+from haizen.tasks.common.text.library import AWKWARD_TEXTS, LIBRARY_TOLERANCE, text_library
 from haizen.tasks.common.text.text_config import text_settings
 from haizen.tasks.common.text.token_heads import TokenHeadCompiler
 from haizen.tasks.common.text.tokenizer_config import tokenizer_settings
@@ -70,7 +70,7 @@ class FillMaskCompiler(TokenHeadCompiler[FillMaskConfig]):
         answer = None if loaded.model is None else _pipeline(loaded, config.text.max_tokens)
         library, mask = text_library(config.text, loaded.tokenizer, answer=answer), config.mask_token
         cases = [
-            (f"A {mask} {text.replace(mask, '')}", is_answered and text in TEXTS)
+            (f"A {mask} {text.replace(mask, '')}", is_answered and text in AWKWARD_TEXTS)
             for text, is_answered in library.cases
         ]
         return dataclasses.replace(library, cases=cases, answers_differ=_tokens_differ, parameters={})
@@ -107,7 +107,7 @@ def _tokens_differ(ours: list[dict[str, Any]], theirs: list[dict[str, Any]]) -> 
     by_token = {each["token"]: each for each in theirs}
     for found, at_its_rank in zip(ours, theirs, strict=True):
         wanted = by_token.get(found["token"], theirs[-1])
-        if max(abs(found["score"] - each["score"]) for each in (at_its_rank, wanted)) > SCORE_TOLERANCE:
+        if max(abs(found["score"] - each["score"]) for each in (at_its_rank, wanted)) > LIBRARY_TOLERANCE:
             return (
                 f"it gives {found['label']!r} at {found['score']:.4g} in place of "
                 f"{at_its_rank['token_str']!r} at {at_its_rank['score']:.4g}"

@@ -24,9 +24,10 @@ from haizen.core.tensors import Array, Tensors, TensorSpec
 from haizen.serialization.text import preview
 from haizen.tasks.base import Prepared, Task
 from haizen.tasks.common.classes.config import DEFAULT_TOP_K, scores_output
+from haizen.tasks.common.classes.scores import checked_softmax
 from haizen.tasks.common.features import Features
 from haizen.tasks.common.parameters import list_of_texts, top_k_up_to
-from haizen.tasks.common.text.token_scores import features_of_windows, softmax
+from haizen.tasks.common.text.token_scores import features_of_windows
 from haizen.tasks.common.text.truncation import TRUNCATION_PARAMETERS, truncation
 from haizen.tasks.common.text.windows import MAX_CHARACTERS, WindowEncoder
 from haizen.tasks.compiling import TaskCompiler
@@ -154,7 +155,7 @@ class FillMask(Task[FillMaskConfig]):
     def present(
         self, numbers: Tensors, parameters: Mapping[str, Any], context: _Blank
     ) -> list[dict[str, Any]]:
-        scores = softmax(numbers["logits"])
+        scores = checked_softmax(numbers["logits"])
         tokens = np.arange(len(scores)) if context.targets is None else context.targets
         count = min(context.top_k, len(tokens))
         best = np.sort(tokens[scores[tokens].argpartition(-count)[-count:]])

@@ -11,7 +11,7 @@ from haizen.core.predictor import Signature
 from haizen.core.task_schema import ModelFacts
 from haizen.core.tensors import Tensors
 from haizen.tasks.base import Prepared, Task
-from haizen.tasks.common.classes.classifier import SCORE_TOLERANCE
+from haizen.tasks.common.classes.scores import SCORE_TOLERANCE, scores_are_close
 from haizen.tasks.common.features import Features
 from haizen.tasks.common.pairs.classifying import TextClassifier
 from haizen.tasks.common.pairs.ranking import Ranker
@@ -66,10 +66,8 @@ class Rerank(Ranker, Task[RerankConfig]):
         # Each place must go to the reference's document, or to one that ties with it there.
         ours, theirs = (np.argsort(-each, kind="stable")[:_PLACES_COMPARED] for each in (logits, expected))
         tie = min(_TIE, _TIE_SHARE * np.ptp(expected))
-        return bool(
-            np.abs(expected[ours] - expected[theirs]).max() <= tie
-            and np.abs(self.scores(logits) - self.scores(expected)).max() <= SCORE_TOLERANCE
-        )
+        is_in_order = bool(np.abs(expected[ours] - expected[theirs]).max() <= tie)
+        return is_in_order and scores_are_close(logits, expected, self.activation)
 
     def input_features(self, feeds: Tensors) -> Features:
         return row_features(feeds)

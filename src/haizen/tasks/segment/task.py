@@ -26,6 +26,7 @@ from haizen.core.tensors import Tensors, TensorSpec
 from haizen.modalities.image.decode import ImageData, ImageFile
 from haizen.modalities.values import Picture
 from haizen.tasks.base import Prepared, Task
+from haizen.tasks.common.classes.scores import NOT_FINITE
 from haizen.tasks.common.features import Features, of_pixels
 from haizen.tasks.common.images.config import PIXELS_INPUT
 from haizen.tasks.common.images.image_fit import resize_image, upright_size
@@ -111,7 +112,7 @@ class Segment(Task[SegmentConfig]):
     ) -> list[dict[str, Any]] | Picture:
         scores = numbers["scores"]
         if not (math.isfinite(scores.min()) and math.isfinite(scores.max())):
-            raise ModelError("the model's scores for this input are not finite numbers")
+            raise ModelError(NOT_FINITE)
         classes = class_map(scores, *size)
         if is_on(parameters, "draw"):
             return Picture(as_png(classes), "image/png")

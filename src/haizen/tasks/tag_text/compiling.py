@@ -9,7 +9,7 @@ from haizen.core.predictor import Signature
 from haizen.core.tensors import Shapes
 from haizen.tasks.common.classes.config import scores_output
 from haizen.tasks.common.classes.recognition import transformers_classes
-from haizen.tasks.common.text.library import SCORE_TOLERANCE, TEXTS, text_longer_than, tokens_differ
+from haizen.tasks.common.text.library import AWKWARD_TEXTS, LIBRARY_TOLERANCE, text_longer_than, tokens_differ
 from haizen.tasks.common.text.text_config import text_settings
 from haizen.tasks.common.text.token_heads import TokenHeadCompiler, library_windows
 from haizen.tasks.common.text.windows import without_spaces
@@ -44,7 +44,7 @@ class TagTextCompiler(TokenHeadCompiler[TagTextConfig]):
         inputs = functools.partial(library_windows, tokenizer, config, limit, room)
         cases = [
             (text, len(tokenizer(text).input_ids) <= limit)
-            for text in (_NAMES, *TEXTS, text_longer_than(limit))
+            for text in (_NAMES, *AWKWARD_TEXTS, text_longer_than(limit))
         ]
         answer = None if loaded.model is None else _pipeline(loaded)
         return Library(
@@ -68,6 +68,6 @@ def _tags_differ(ours: list[dict[str, Any]], theirs: list[tuple[float, tuple[int
         return "its tokens are in other places"
     # The labels are not compared, since the user may have renamed them.
     for found, (score, _) in zip(ours, theirs, strict=True):
-        if abs(found["score"] - score) > SCORE_TOLERANCE:
+        if abs(found["score"] - score) > LIBRARY_TOLERANCE:
             return f"it scores {found['text']!r} at {found['score']:.4g} in place of {score:.4g}"
     return None

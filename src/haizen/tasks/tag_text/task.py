@@ -23,9 +23,10 @@ from haizen.core.task_schema import (
 from haizen.core.tensors import Array, Tensors, TensorSpec
 from haizen.tasks.base import Prepared, Task
 from haizen.tasks.common.classes.config import scores_output
+from haizen.tasks.common.classes.scores import checked_softmax
 from haizen.tasks.common.features import Features
 from haizen.tasks.common.parameters import list_of_texts, one_of, whole_number
-from haizen.tasks.common.text.token_scores import features_of_windows, softmax
+from haizen.tasks.common.text.token_scores import features_of_windows
 from haizen.tasks.common.text.windows import (
     LONG_BYTES,
     Tokenized,
@@ -140,7 +141,7 @@ class TagText(Task[TagTextConfig]):
     ) -> list[dict[str, Any]]:
         text, grouping = context
         answer = []
-        for entity in grouping.entities(softmax(numbers["logits"])):
+        for entity in grouping.entities(checked_softmax(numbers["logits"])):
             start, end = without_spaces(text, entity.start, entity.end)
             place = {"text": text[start:end], "start": start, "end": end}
             answer.append({"label": entity.label, "score": entity.score, **place})

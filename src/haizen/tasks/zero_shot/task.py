@@ -17,7 +17,7 @@ from haizen.core.task_schema import COUNT_OUTPUT, INTEGER, STRING, ModelFacts, R
 from haizen.core.tensors import Array, Tensors
 from haizen.serialization.text import preview
 from haizen.tasks.base import Prepared, Task
-from haizen.tasks.common.classes.classifier import SCORE_TOLERANCE, activated
+from haizen.tasks.common.classes.scores import NOT_FINITE, SCORE_TOLERANCE, activated, scores_are_close
 from haizen.tasks.common.features import Features
 from haizen.tasks.common.pairs.classifying import TextClassifier
 from haizen.tasks.common.pairs.rows import LogitsReader, ranking_features, row_features, tokens_in
@@ -105,7 +105,7 @@ class ZeroShot(Task[ZeroShotConfig]):
         if not self.config.has_logits:
             raise BadInput("labels cannot be scored: the graph ends in an activation of its own")
         if not np.isfinite(numbers["logits"]).all():
-            raise ModelError("the model's scores for this input are not finite numbers")
+            raise ModelError(NOT_FINITE)
         logits = self._odds(numbers) if context.are_independent else self._entailments(numbers)
         scores = activated(logits, "sigmoid" if context.are_independent else "softmax").tolist()
         best = np.argsort(-logits, kind="stable")[: context.most].tolist()
@@ -121,8 +121,7 @@ class ZeroShot(Task[ZeroShotConfig]):
             if found[1:].size
             else self._classifier.agrees(numbers, reference)
         )
-        errors = activated(self._odds(numbers), "sigmoid") - activated(self._odds(reference), "sigmoid")
-        return bool(is_best_same and np.abs(errors).max() <= SCORE_TOLERANCE)
+        return bool(is_best_same) and scores_are_close(self._odds(numbers), self._odds(reference), "sigmoid")
 
     def input_features(self, feeds: Tensors) -> Features:
         return row_features(feeds)

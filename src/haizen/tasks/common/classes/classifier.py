@@ -8,12 +8,11 @@ import numpy as np
 
 from haizen.core.errors import BadInput, ModelError
 from haizen.core.predictor import Signature
-from haizen.core.tensors import Array, Tensors
+from haizen.core.tensors import Tensors
 from haizen.tasks.common.classes.config import ACTIVATIONS, DEFAULT_TOP_K, Activation, Classes, scores_output
+from haizen.tasks.common.classes.scores import NOT_FINITE, SCORE_TOLERANCE, activated, scores_are_close
 from haizen.tasks.common.features import Features, of_scores
 from haizen.tasks.common.parameters import one_of, top_k
-
-SCORE_TOLERANCE = 0.05
 
 
 class Classifier:
@@ -39,7 +38,7 @@ class Classifier:
         logits = numbers["logits"].astype(np.float64)
         # This makes few NumPy calls, since each starts with cold CPU caches after the engine has run.
         if not math.isfinite(logits.sum()):
-            raise ModelError("the model's scores for this input are not finite numbers")
+            raise ModelError(NOT_FINITE)
         count = min(top_k(parameters, DEFAULT_TOP_K), len(logits))
         best = logits.argpartition(-count)[-count:]
         scores = activated(logits, self._activation_for(parameters))
@@ -55,8 +54,7 @@ class Classifier:
             return False
         if self._is_exclusive:
             return bool(logits.argmax() == expected.argmax())
-        errors = activated(logits, self._activation) - activated(expected, self._activation)
-        return bool(np.abs(errors).max() <= SCORE_TOLERANCE)
+        return scores_are_close(logits, expected, self._activation)
 
     def prediction_features(self, numbers: Tensors) -> Features:
         return of_scores(numbers["logits"])
@@ -71,17 +69,6 @@ class Classifier:
                 "so its logits are not known"
             )
         return asked
-
-
-def activated(logits: Array, activation: Activation) -> Array:
-    """Returns the scores in float64. A softmax is over the last axis."""
-    scores: Array = logits.astype(np.float64, copy=False)
-    if activation == "softmax":
-        scores = np.exp(scores - scores.max(axis=-1, keepdims=True))
-        scores /= scores.sum(axis=-1, keepdims=True)
-    elif activation == "sigmoid":
-        scores = np.exp(-np.logaddexp(0, -scores))
-    return scores
 
 
 def _best_first(scored: tuple[float, int]) -> tuple[float, int]:

@@ -17,9 +17,9 @@ from haizen.core.task_schema import (
     array_of,
     object_of,
 )
-from haizen.core.tensors import Array, Tensors, TensorSpec
-from haizen.tasks.common.classes.classifier import activated
-from haizen.tasks.common.classes.config import Classes
+from haizen.core.tensors import Tensors, TensorSpec
+from haizen.tasks.common.classes.config import Activation, Classes
+from haizen.tasks.common.classes.scores import NOT_FINITE, activated
 from haizen.tasks.common.pairs.rows import tokens_in
 from haizen.tasks.common.parameters import is_on, top_k, whole_number
 from haizen.tasks.common.text.encoder import TextEncoder
@@ -50,6 +50,7 @@ class Ranker:
     def __init__(self, classes: Classes, encoder: TextEncoder) -> None:
         self._encoder = encoder
         self._gives_logits = classes.graph_gives != "scores"
+        self.activation: Activation = "sigmoid" if self._gives_logits else "none"
 
     def prepare(self, instance: Any, parameters: Mapping[str, Any], notices: dict[str, str]) -> Prepared:
         check_fields(instance, "query", "documents")
@@ -70,14 +71,11 @@ class Ranker:
     def present(self, numbers: Tensors, parameters: Mapping[str, Any], context: Any) -> list[dict[str, Any]]:
         logits, (count, is_raw) = numbers["logits"], context
         if not np.isfinite(logits).all():
-            raise ModelError("the model's scores for this input are not finite numbers")
-        scores = logits if is_raw else self.scores(logits)
+            raise ModelError(NOT_FINITE)
+        scores = logits if is_raw else activated(logits, self.activation)
         if not self._gives_logits and not 0 <= scores.min() <= scores.max() <= 1:
             raise ModelError("the graph ends in an activation of its own, whose scores are not from 0 to 1")
         # The logits decide the order, since a sigmoid rounds large ones to the same score.
         best = np.argsort(-logits, kind="stable")[:count]
         ranked = zip(best.tolist(), scores[best].tolist(), strict=True)
         return [{"index": index, "score": score} for index, score in ranked]
-
-    def scores(self, logits: Array) -> Array:
-        return activated(logits, "sigmoid" if self._gives_logits else "none")

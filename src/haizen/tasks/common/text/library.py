@@ -15,12 +15,12 @@ from haizen.tasks.library import Library
 
 LOCAL_ONLY: dict[str, Any] = {"local_files_only": True, "trust_remote_code": False}
 # Case, accents, scripts, spacing and special tokens are where tokenizers' settings differ.
-TEXTS = (
+AWKWARD_TEXTS = (
     "The Café's ÜBER-naïve owner didn't pay $1,234.50 (again)!",
     "  東京は雨です。\tΓ\u0397Σ  Привет 🙄 \uff21ﬁ\n",
     "a [SEP] b </s> c <mask> d [MASK] <|endoftext|>",
 )
-SCORE_TOLERANCE = 1e-3
+LIBRARY_TOLERANCE = 1e-3  # How far a score may be from the library's own.
 _LONGEST_ANSWERED = 512  # In tokens. A longer text would add seconds to the compile.
 
 
@@ -53,7 +53,7 @@ def text_library(
             tokenizer([settings.prefix + text], truncation=True, max_length=limit, return_tensors="np")
         )
 
-    cases = [*((text, True) for text in TEXTS), (text_longer_than(limit), limit <= _LONGEST_ANSWERED)]
+    cases = [*((text, True) for text in AWKWARD_TEXTS), (text_longer_than(limit), limit <= _LONGEST_ANSWERED)]
     return Library(name, "text", cases, inputs, tokens_differ, answer)
 
 
