@@ -9,6 +9,7 @@ from safetensors.numpy import load_file
 
 from haizen.core.settings import Pooling
 from haizen.core.tensors import Array
+from haizen.tasks.common.vectors import length_of
 from haizen.tasks.embed.config import DENSE_FILE, Activation, Dense
 
 # Each takes the tokens' vectors, and the position in the text of the first of them.
@@ -43,11 +44,6 @@ _ACTIVATIONS: dict[Activation, Callable[[Array], Array]] = {
 def pooled(tokens: Array, poolings: Sequence[Pooling], start: int) -> Array:
     """Joins the results of the poolings, which leave out the tokens before `start`."""
     return np.concatenate([_POOLINGS[pooling](tokens[start:], start) for pooling in poolings])
-
-
-def length_of(vector: Array) -> float:
-    """Returns what to divide a vector by to normalise it. As in PyTorch, a vector of zeros stays as it is."""
-    return max(float(np.linalg.norm(vector)), 1e-12)
 
 
 class DenseLayers:

@@ -11,18 +11,24 @@ from msgspec.structs import replace
 from haizen.core.errors import BadInput, ModelError
 from haizen.core.predictor import Signature
 from haizen.core.task_schema import INTEGER, STRING, VECTOR, ModelFacts, RequestParameter, Schema, TaskSchema
-from haizen.core.tensors import Tensors, TensorSpec
+from haizen.core.tensors import Tensors
 from haizen.serialization.text import preview
 from haizen.tasks.base import Prepared, Task
 from haizen.tasks.common.features import Features, of_tokens
 from haizen.tasks.common.parameters import is_on, whole_number
 from haizen.tasks.common.text.encoder import TextEncoder
 from haizen.tasks.common.text.truncation import TRUNCATION_PARAMETERS
+from haizen.tasks.common.vectors import (
+    COSINE_AGREEMENT,
+    EMBEDDING_OUTPUT,
+    checked_vector,
+    length_of,
+    vectors_agree,
+)
 from haizen.tasks.comparator import Comparator
 from haizen.tasks.compiling import TaskCompiler
 from haizen.tasks.embed.config import EmbedConfig, Prompt
-from haizen.tasks.embed.modules import DenseLayers, length_of, pooled
-from haizen.tasks.tensors.task import MIN_COSINE
+from haizen.tasks.embed.modules import DenseLayers, pooled
 
 
 def _schema(prompts: Schema) -> TaskSchema:
@@ -42,7 +48,7 @@ def _schema(prompts: Schema) -> TaskSchema:
         ),
         *TRUNCATION_PARAMETERS,
     )
-    return TaskSchema(VECTOR, (TensorSpec("embedding", "float32", (None, None)),), parameters)
+    return TaskSchema(VECTOR, (EMBEDDING_OUTPUT,), parameters)
 
 
 EMBEDDING = _schema({})
@@ -71,7 +77,7 @@ class Embed(Task[EmbedConfig]):
 
     config_type = EmbedConfig
     signature = Signature("embed", "text", "vector", schema=EMBEDDING)
-    agreement = f"cosine similarity of {MIN_COSINE} or more"
+    agreement = COSINE_AGREEMENT
     comparator = _VectorComparator()
 
     def __init__(self, config: EmbedConfig, graph: Signature, folder: Path) -> None:
@@ -154,9 +160,7 @@ class Embed(Task[EmbedConfig]):
 
     def present(self, numbers: Tensors, parameters: Mapping[str, Any], context: Any) -> Any:
         config, suffix = self.config, context or ""
-        vector = numbers[f"embedding{suffix}"]
-        if not np.isfinite(vector).all():
-            raise ModelError("the model's vector for this input is not finite")
+        vector = checked_vector(numbers[f"embedding{suffix}"])
         size = _dimensions(parameters, len(vector))
         vector = vector[:size]
         if not is_on(parameters, "normalize", default=config.normalize):
@@ -166,8 +170,7 @@ class Embed(Task[EmbedConfig]):
         return vector.tolist()
 
     def agrees(self, numbers: Tensors, reference: Tensors) -> bool:
-        vector, expected = numbers["embedding"], reference["embedding"]
-        return bool(vector @ expected >= MIN_COSINE * np.linalg.norm(vector) * np.linalg.norm(expected))
+        return vectors_agree(numbers["embedding"], reference["embedding"])
 
 
 def _dimensions(parameters: Mapping[str, Any], most: int | None) -> int | None:

@@ -4,26 +4,29 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from haizen.core.errors import ModelError
 from haizen.core.predictor import Signature
 from haizen.core.task_schema import VECTOR, ModelFacts, RequestParameter, TaskSchema
-from haizen.core.tensors import Tensors, TensorSpec
+from haizen.core.tensors import Tensors
 from haizen.modalities.image.decode import ImageData
 from haizen.tasks.base import Prepared, Task
 from haizen.tasks.common.features import Features, of_pixels
 from haizen.tasks.common.images.config import PIXELS_INPUT
 from haizen.tasks.common.images.image_fit import fit_image
 from haizen.tasks.common.parameters import is_on
+from haizen.tasks.common.vectors import (
+    COSINE_AGREEMENT,
+    EMBEDDING_OUTPUT,
+    checked_vector,
+    length_of,
+    vectors_agree,
+)
 from haizen.tasks.compiling import TaskCompiler
 from haizen.tasks.embed_image.config import EmbedImageConfig
 from haizen.tasks.embed_image.outputs import pooled
-from haizen.tasks.tensors.task import MIN_COSINE
 
 _SCHEMA = TaskSchema(
     VECTOR,
-    (TensorSpec("embedding", "float32", (None, None)),),
+    (EMBEDDING_OUTPUT,),
     (RequestParameter("normalize", "Scale the vector to a length of 1", {"type": "boolean"}),),
 )
 
@@ -32,7 +35,7 @@ class EmbedImage(Task[EmbedImageConfig]):
     config_type = EmbedImageConfig
     signature = Signature("embed-image", "image", "vector", schema=_SCHEMA)
     is_slow_to_prepare = True
-    agreement = f"cosine similarity of {MIN_COSINE} or more"
+    agreement = COSINE_AGREEMENT
 
     def __init__(self, config: EmbedImageConfig, graph: Signature, folder: Path) -> None:
         super().__init__(config, graph, folder)
@@ -53,16 +56,13 @@ class EmbedImage(Task[EmbedImageConfig]):
         return {"embedding": pooled(outputs[self.config.output][0], self.config.pooling)}
 
     def present(self, numbers: Tensors, parameters: Mapping[str, Any], context: Any) -> Any:
-        vector = numbers["embedding"]
-        if not np.isfinite(vector).all():
-            raise ModelError("the model's vector for this input is not finite")
+        vector = checked_vector(numbers["embedding"])
         if is_on(parameters, "normalize", self.config.normalize):
-            vector = vector / max(np.linalg.norm(vector), 1e-12)
+            vector = vector / length_of(vector)
         return vector.tolist()
 
     def agrees(self, numbers: Tensors, reference: Tensors) -> bool:
-        vector, expected = numbers["embedding"], reference["embedding"]
-        return bool(vector @ expected >= MIN_COSINE * np.linalg.norm(vector) * np.linalg.norm(expected))
+        return vectors_agree(numbers["embedding"], reference["embedding"])
 
     def input_features(self, feeds: Tensors) -> Features:
         return of_pixels(feeds[PIXELS_INPUT][0])

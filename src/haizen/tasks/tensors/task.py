@@ -10,15 +10,15 @@ from haizen.core.predictor import Signature
 from haizen.core.settings import AgreeOn
 from haizen.core.tensors import Array, Tensors
 from haizen.tasks.base import Prepared, Task
+from haizen.tasks.common.vectors import COSINE_AGREEMENT, MIN_COSINE
 from haizen.tasks.compiling import TaskCompiler
 from haizen.tasks.tensors.config import TensorsConfig
 
-MIN_COSINE = 0.99
 _TOLERANCE = 0.02
 _WORDS = {
     "numbers": f"outputs within {_TOLERANCE:.0%}",
     "top-1": "same top-1 class",
-    "cosine": f"cosine similarity of {MIN_COSINE} or more",
+    "cosine": COSINE_AGREEMENT,
 }
 
 
