@@ -35,12 +35,12 @@ def _takes(signature: Signature, names: set[str]) -> bool:
     """Whether these are the names of the signature's input tensors, or of the fields of its instances."""
     if names == {spec.name for spec in tensor_inputs(signature)}:
         return True
-    return len(names) > 1 and names <= signature.schema.instance.get("properties", {}).keys()
+    return len(names) > 1 and names <= signature.schema.fields.keys()
 
 
 def are_text_fields(names: Collection[str], signature: Signature) -> bool:
     """Whether these are several string fields of an instance, which may then come as a column each."""
-    fields = signature.schema.instance.get("properties", {})
+    fields = signature.schema.fields
     return len(names) > 1 and all(fields.get(name, {}).get("type") == "string" for name in names)
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from haizen.core.task_schema import EVERY_LABEL
 from haizen.core.tensors import Tensors
 
 _TOLERANCE = 2e-3
@@ -37,4 +38,4 @@ class Library:
     answer: Callable[[Any], Any] | None = None  # None if the library cannot run the model.
     answers_differ: Callable[[Any, Any], str | None] = scores_differ
     # The request's parameters under which haizen answers the cases. The default asks for every label.
-    parameters: Mapping[str, Any] = field(default_factory=lambda: {"top_k": 999_999_999})
+    parameters: Mapping[str, Any] = field(default_factory=lambda: {"top_k": EVERY_LABEL})

@@ -10,7 +10,7 @@ from haizen.core.predictor import Signature
 
 def make_an_object(names: Collection[str], signature: Signature) -> bool:
     """Whether values of these names are an instance's fields. A model of text may also take a text alone."""
-    fields = signature.schema.instance.get("properties", ())
+    fields = signature.schema.fields
     if signature.takes == "text":
         return any(name in fields and name != "text" for name in names)
     return bool(fields)
@@ -18,7 +18,7 @@ def make_an_object(names: Collection[str], signature: Signature) -> bool:
 
 def split_parameters(given: Mapping[str, Any], signature: Signature) -> tuple[dict[str, Any], dict[str, Any]]:
     """Returns those of a caller's parameters that are fields of an instance, and then the others."""
-    fields = signature.schema.instance.get("properties", ())
+    fields = signature.schema.fields
     shared = {name: value for name, value in given.items() if name in fields}
     return shared, {name: value for name, value in given.items() if name not in shared}
 
@@ -40,7 +40,7 @@ def with_fields(value: Any, shared: Mapping[str, Any], signature: Signature) -> 
     if not shared:
         return value
     if not isinstance(value, Mapping):
-        left = [name for name in signature.schema.instance.get("required", ()) if name not in shared]
+        left = [name for name in signature.schema.required_fields if name not in shared]
         return {left[0]: value, **shared} if len(left) == 1 else value
     if twice := value.keys() & shared.keys():
         raise BadInput(f"{min(twice)!r} is given both in the input and as a parameter")

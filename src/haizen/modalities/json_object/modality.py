@@ -45,5 +45,5 @@ def _checked(value: Any, signature: Signature) -> dict[str, Any]:
 
 
 def _expected(signature: Signature) -> str:
-    names = ", ".join(signature.schema.instance.get("properties", ()))
+    names = ", ".join(signature.schema.fields)
     return f"expected a JSON object{names and ' with '}{names}"

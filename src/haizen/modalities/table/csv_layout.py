@@ -49,7 +49,7 @@ class Expected(NamedTuple):
         if modality_named(signature.takes).is_text:
             return cls.of_columns([Column("text", "text")])
         names = [each.name for each in signature.inputs] + [each.name for each in signature.parameters]
-        names += signature.schema.instance.get("properties", ())
+        names += signature.schema.fields
         if signature.takes != "tensors":
             return cls([Column("", "value")], names)
         kinds: list[ColumnKind] = [

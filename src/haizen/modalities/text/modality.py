@@ -54,7 +54,7 @@ def text_from_value(value: Any, signature: Signature) -> str:
     if isinstance(found, dict) and isinstance(encoded := unwrap(found, ("b64",)), str):
         found = decode_text(decode_base64(encoded))
     if not isinstance(found, str):
-        fields = ", ".join(map('"{}"'.format, signature.schema.instance.get("required", ())))
+        fields = ", ".join(map('"{}"'.format, signature.schema.required_fields))
         forms = f'a string, {{"text": "..."}} or {{{fields}}}' if fields else 'a string or {"text": "..."}'
         raise BadInput(f"expected {forms}; got {preview(value)}")
     return checked_text(found)
@@ -73,7 +73,7 @@ def checked_text(text: str, name: str = "the text", may_be_empty: bool = False) 
 
 
 def _is_an_object(value: Any, signature: Signature) -> bool:
-    fields = signature.schema.instance.get("properties", ())
+    fields = signature.schema.fields
     return isinstance(value, dict) and any(name in value for name in fields if name != "text")
 
 

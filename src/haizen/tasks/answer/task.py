@@ -10,6 +10,8 @@ import numpy as np
 from haizen.core.errors import BadInput, ModelError
 from haizen.core.predictor import Signature
 from haizen.core.task_schema import (
+    BOOLEAN,
+    COUNT,
     INTEGER,
     NUMBER,
     STRING,
@@ -39,7 +41,7 @@ from haizen.tasks.compiling import TaskCompiler
 
 _MOST_ANSWERS = 100
 _LONGEST_ANSWER = 512  # The search grows with the square of this, so it is bounded for models of long inputs.
-_SWITCH, _COUNT = {"type": "boolean", "default": False}, INTEGER | {"minimum": 1}
+_SWITCH = BOOLEAN | {"default": False}
 _SPAN = object_of(answer=STRING, score=NUMBER, start=INTEGER, end=INTEGER)
 
 SPANS = TaskSchema(
@@ -54,16 +56,16 @@ SPANS = TaskSchema(
         RequestParameter(
             "top_k",
             "How many answers to return; more than one come as a list",
-            _COUNT | {"maximum": _MOST_ANSWERS, "default": 1},
+            COUNT | {"maximum": _MOST_ANSWERS, "default": 1},
         ),
         RequestParameter(
-            "max_answer_len", "The most tokens in an answer", _COUNT | {"default": MAX_ANSWER_TOKENS}
+            "max_answer_len", "The most tokens in an answer", COUNT | {"default": MAX_ANSWER_TOKENS}
         ),
         RequestParameter(
             "handle_impossible_answer", "Whether an empty answer may say that the context has none", _SWITCH
         ),
         RequestParameter("align_to_words", "Whether an answer is widened to whole words", _SWITCH),
-        RequestParameter("max_seq_len", "The tokens in a window, with the question", _COUNT),
+        RequestParameter("max_seq_len", "The tokens in a window, with the question", COUNT),
         RequestParameter(
             "doc_stride", "How many tokens the windows of a long context share", INTEGER | {"minimum": 0}
         ),

@@ -8,8 +8,9 @@ import numpy as np
 
 from haizen.core.predictor import Signature
 from haizen.core.task_schema import (
+    BOOLEAN,
+    COUNT,
     COUNT_OUTPUT,
-    INTEGER,
     NUMBER,
     PICTURE_FORMAT,
     RequestParameter,
@@ -53,8 +54,8 @@ _SCHEMA = TaskSchema(
         RequestParameter(
             "threshold", "The score that a box must exceed", NUMBER | {"minimum": 0, "maximum": 1}
         ),
-        RequestParameter("top_k", "The most boxes to return", INTEGER | {"minimum": 1}),
-        RequestParameter("draw", "Answer the picture with its boxes drawn", {"type": "boolean"}),
+        RequestParameter("top_k", "The most boxes to return", COUNT),
+        RequestParameter("draw", "Answer the picture with its boxes drawn", BOOLEAN),
         PICTURE_FORMAT,
     ),
     picture="on request",

@@ -10,7 +10,16 @@ from msgspec.structs import replace
 
 from haizen.core.errors import BadInput, ModelError
 from haizen.core.predictor import Signature
-from haizen.core.task_schema import INTEGER, STRING, VECTOR, ModelFacts, RequestParameter, Schema, TaskSchema
+from haizen.core.task_schema import (
+    BOOLEAN,
+    COUNT,
+    STRING,
+    VECTOR,
+    ModelFacts,
+    RequestParameter,
+    Schema,
+    TaskSchema,
+)
 from haizen.core.tensors import Tensors
 from haizen.serialization.text import preview
 from haizen.tasks.base import Prepared, Task
@@ -39,12 +48,12 @@ def _schema(prompts: Schema) -> TaskSchema:
         RequestParameter(
             "dimensions",
             "Shortens the vector to this length, before it is normalised",
-            INTEGER | {"minimum": 1},
+            COUNT,
         ),
         RequestParameter(
             "normalize",
             "Whether the vector is scaled to a length of 1. By default it is if the model does that",
-            {"type": "boolean"},
+            BOOLEAN,
         ),
         *TRUNCATION_PARAMETERS,
     )

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from haizen.core.predictor import Signature
-from haizen.core.task_schema import VECTOR, ModelFacts, RequestParameter, TaskSchema
+from haizen.core.task_schema import BOOLEAN, VECTOR, ModelFacts, RequestParameter, TaskSchema
 from haizen.core.tensors import Tensors
 from haizen.modalities.image.decode import ImageData
 from haizen.tasks.base import Prepared, Task
@@ -27,7 +27,7 @@ from haizen.tasks.embed_image.outputs import pooled
 _SCHEMA = TaskSchema(
     VECTOR,
     (EMBEDDING_OUTPUT,),
-    (RequestParameter("normalize", "Scale the vector to a length of 1", {"type": "boolean"}),),
+    (RequestParameter("normalize", "Scale the vector to a length of 1", BOOLEAN),),
 )
 
 

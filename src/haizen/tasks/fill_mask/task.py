@@ -10,6 +10,7 @@ from tokenizers import models
 from haizen.core.errors import BadInput, ModelError, SetupError
 from haizen.core.predictor import Signature
 from haizen.core.task_schema import (
+    COUNT,
     INTEGER,
     NUMBER,
     STRING,
@@ -53,7 +54,7 @@ TOKENS = TaskSchema(
         RequestParameter(
             "top_k",
             "How many tokens to return",
-            INTEGER | {"minimum": 1, "maximum": _MOST_TOKENS, "default": DEFAULT_TOP_K},
+            COUNT | {"maximum": _MOST_TOKENS, "default": DEFAULT_TOP_K},
         ),
         RequestParameter("targets", "The only tokens to rank", array_of(STRING)),
         *TRUNCATION_PARAMETERS,

@@ -10,6 +10,7 @@ import numpy as np
 from haizen.core.errors import BadInput, ModelError
 from haizen.core.predictor import Signature
 from haizen.core.task_schema import (
+    BOOLEAN,
     COUNT_OUTPUT,
     ENCODED_FILE,
     INTEGER,
@@ -55,7 +56,7 @@ _SCHEMA = TaskSchema(
         strings("mask", 2),
         COUNT_OUTPUT,
     ),
-    (RequestParameter("draw", "Answer one PNG that holds each pixel's class index", {"type": "boolean"}),),
+    (RequestParameter("draw", "Answer one PNG that holds each pixel's class index", BOOLEAN),),
     picture="on request",
     picture_holds_indices=True,
 )

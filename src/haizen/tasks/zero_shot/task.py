@@ -13,7 +13,15 @@ import numpy as np
 
 from haizen.core.errors import BadInput, ModelError
 from haizen.core.predictor import Signature
-from haizen.core.task_schema import COUNT_OUTPUT, INTEGER, STRING, ModelFacts, RequestParameter, object_of
+from haizen.core.task_schema import (
+    BOOLEAN,
+    COUNT,
+    COUNT_OUTPUT,
+    STRING,
+    ModelFacts,
+    RequestParameter,
+    object_of,
+)
 from haizen.core.tensors import Array, Tensors
 from haizen.serialization.text import preview
 from haizen.tasks.base import Prepared, Task
@@ -34,11 +42,11 @@ _SCHEMA = replace(
     _CLASSIFIED,
     outputs=(*_CLASSIFIED.outputs, COUNT_OUTPUT),
     parameters=(
-        RequestParameter("top_k", "How many labels to return. By default all are", INTEGER | {"minimum": 1}),
+        RequestParameter("top_k", "How many labels to return. By default all are", COUNT),
         RequestParameter(
             "multi_label",
             "Whether each label is scored on its own, so that the scores need not sum to 1",
-            {"type": "boolean", "default": False},
+            BOOLEAN | {"default": False},
         ),
         RequestParameter(
             "hypothesis_template",

@@ -8,12 +8,12 @@ from typing import Any
 from haizen.core.columns import OBJECTIVE_KEY
 from haizen.core.messages import Result
 from haizen.core.predictor import Call, Description
+from haizen.core.task_schema import EVERY_LABEL
 from haizen.modalities.table.csv_writing import csv_line
 from haizen.modalities.table.number_rows import NumberRows
 from haizen.platforms.sagemaker.worker.media import CSV, JSON, NotAcceptable
 from haizen.runtime.codec import Encode
 
-_EVERY_CLASS = 999_999_999
 _SELECTED_OUTPUTS = "SAGEMAKER_INFERENCE_OUTPUT"
 
 Classes = list[dict[str, Any]]
@@ -48,7 +48,7 @@ def csv_encoder(call: Call, description: Description) -> Encode:
             f"compile the model again, or accept {JSON}"
         )
     if objective in _BY_OBJECTIVE:
-        call.parameters = {**call.parameters, "top_k": _EVERY_CLASS}
+        call.parameters = {**call.parameters, "top_k": EVERY_LABEL}
     return functools.partial(_encode, _BY_OBJECTIVE.get(objective, _label))
 
 

@@ -9,6 +9,7 @@ from haizen.core.errors import BadInput
 from haizen.core.messages import Request, Result, header
 from haizen.core.modality import modality_named
 from haizen.core.predictor import Call, Description, Signature
+from haizen.core.task_schema import EVERY_LABEL
 from haizen.modalities.conversions import convert, convert_each
 from haizen.modalities.values import as_file
 from haizen.protocols.huggingface.worker import tei
@@ -104,7 +105,7 @@ def _decode_inputs(body: _Inputs, description: Description, request: Request) ->
         raise BadInput("subtask can only be 'semantic', since the model tells no objects of one class apart")
     elif CLASSIFY.is_done_by(signature):
         items, is_a_batch = list(map(tei.text_or_pair, items)), True  # The client expects a list of lists.
-        parameters.setdefault("top_k", tei.EVERY_LABEL)
+        parameters.setdefault("top_k", EVERY_LABEL)
     # A drawing in place of the answer is not something that the client could read.
     withheld = ("draw", "format") if signature.schema.picture == "on request" else ()
     parameters = _picture_format(request, signature) | task_parameters(parameters, signature, withheld)

@@ -9,6 +9,7 @@ from msgspec.structs import asdict
 from haizen.core.errors import BadInput
 from haizen.core.messages import Result
 from haizen.core.predictor import Call, Description
+from haizen.core.task_schema import EVERY_LABEL
 from haizen.modalities.conversions import convert_each
 from haizen.protocols.model_apis.common import CLASSIFY, Empty
 from haizen.protocols.model_apis.worker.bodies import Body, Count, as_body, json_reply, task_parameters
@@ -16,8 +17,6 @@ from haizen.protocols.model_apis.worker.embedding import embedding_call, texts_i
 from haizen.protocols.model_apis.worker.reranking import reranking_call
 from haizen.runtime.codec import Encode
 from haizen.serialization.text import preview
-
-EVERY_LABEL = 999_999_999  # As `top_k`, this is more labels than any model has.
 
 
 class _Truncation(Body):

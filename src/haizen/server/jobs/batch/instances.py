@@ -16,7 +16,7 @@ Make = Callable[[list[str]], Any]
 
 def names_taken_by(signature: Signature) -> list[str]:
     names = [each.name for each in signature.inputs] + [each.name for each in signature.parameters]
-    names += signature.schema.instance.get("properties", ())
+    names += signature.schema.fields
     return names + [each.name for each in signature.columns if each.name and each.is_used]
 
 
@@ -35,7 +35,7 @@ class Instances:
 
     def _shaper(self, names: list[str]) -> Make:
         signature, count = self._signature, self._count
-        fields = signature.schema.instance.get("properties", {})
+        fields = signature.schema.fields
         # A single column of another name holds each whole object, as JSON.
         if make_an_object(names, signature) and (count > 1 or fields.keys() & set(names)):
             return self._object_shaper(names)

@@ -7,6 +7,7 @@ from typing import Literal
 from msgspec import Struct
 
 from haizen.core.task_schema import (
+    COUNT,
     INTEGER,
     NUMBER,
     STRING,
@@ -37,11 +38,7 @@ RANKED = TaskSchema(
         TensorSpec("index", "int64", (None, None)),
         TensorSpec("score", "float32", (None, None)),
     ),
-    (
-        RequestParameter(
-            "top_k", "How many classes to return", INTEGER | {"minimum": 1, "default": DEFAULT_TOP_K}
-        ),
-    ),
+    (RequestParameter("top_k", "How many classes to return", COUNT | {"default": DEFAULT_TOP_K}),),
 )
 _FUNCTION_TO_APPLY = RequestParameter(
     "function_to_apply",

@@ -8,6 +8,8 @@ import numpy as np
 from haizen.core.errors import BadInput, ModelError
 from haizen.core.predictor import Signature
 from haizen.core.task_schema import (
+    BOOLEAN,
+    COUNT,
     COUNT_OUTPUT,
     INTEGER,
     NUMBER,
@@ -27,16 +29,13 @@ from haizen.tasks.common.text.instances import TEXTS, check_fields, text_in, tex
 from haizen.tasks.common.text.truncation import TRUNCATION_PARAMETERS
 from haizen.tasks.prepared import Prepared
 
-_COUNT = INTEGER | {"minimum": 1}
 _SCHEMA = TaskSchema(
     array_of(object_of(index=INTEGER, score=NUMBER)),
     (TensorSpec("index", "int64", (None, None)), TensorSpec("score", "float32", (None, None)), COUNT_OUTPUT),
     (
-        RequestParameter("top_k", "How many documents to return. By default all are", _COUNT),
-        RequestParameter(
-            "raw_scores", "Whether to give logits, and not scores from 0 to 1", {"type": "boolean"}
-        ),
-        RequestParameter("max_document_tokens", "How many tokens of each document are read at most", _COUNT),
+        RequestParameter("top_k", "How many documents to return. By default all are", COUNT),
+        RequestParameter("raw_scores", "Whether to give logits, and not scores from 0 to 1", BOOLEAN),
+        RequestParameter("max_document_tokens", "How many tokens of each document are read at most", COUNT),
         *TRUNCATION_PARAMETERS,
     ),
     instance=object_of(query=STRING, documents=TEXTS),

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
 from haizen.core.errors import BadInput
-from haizen.core.task_schema import RequestParameter
+from haizen.core.task_schema import BOOLEAN, RequestParameter
 from haizen.tasks.common.parameters import is_on, one_of
 
 # These are transformers' names for which text of a pair is cut.
@@ -15,7 +15,7 @@ TRUNCATION_PARAMETERS = (
     RequestParameter(
         "truncate",
         "Whether a text that is too long is cut. If not, it is refused",
-        {"type": "boolean", "default": True},
+        BOOLEAN | {"default": True},
     ),
     RequestParameter(
         "truncation_direction",
