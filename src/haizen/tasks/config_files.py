@@ -42,5 +42,10 @@ def read_config(files: ModelFiles, name: str) -> Any:
     return config
 
 
+def is_timms(config: Mapping[str, Any]) -> bool:
+    """Whether timm wrote this config.json. transformers' key is `architectures`."""
+    return "architecture" in config
+
+
 def is_installed(*modules: str) -> bool:
     return all(map(importlib.util.find_spec, modules))

@@ -1,6 +1,5 @@
 """Make an image classifier of a graph whose files do not say how its photos are prepared."""
 
-import json
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -15,6 +14,7 @@ from haizen.core.errors import SetupError
 from haizen.core.tensors import Shapes
 from haizen.tasks.classify_image.config import ClassifyImageConfig
 from haizen.tasks.common.classes.config import Classes
+from haizen.tasks.common.images.one_picture import HAS_ITS_OWN_PREPROCESSING, example_of_input_shapes
 from haizen.tasks.common.images.preprocessing import CHOICES, NAMED, Preprocessing
 from haizen.tasks.config_files import UnknownTask
 from haizen.tasks.tensors.config import TensorsConfig
@@ -38,7 +38,7 @@ def with_labels(
     """Makes a bare graph an image classifier. `is_named` says that --task asks for one."""
     if not isinstance(imported.task, TensorsConfig):
         if given:
-            raise SetupError("its config says how its inputs are prepared, so --preprocess does not apply")
+            raise SetupError(HAS_ITS_OWN_PREPROCESSING)
         return replace(imported, labels=labels if labels and labels.kind != "synset" else None)
     if not (labels or imported.classes or is_named):
         raise SetupError(
@@ -68,8 +68,8 @@ def with_labels(
     preprocessing = given or (NAMED["0-255"] if _normalises_raw_pixels(graph) else None)
     missing = [f"--preprocess {CHOICES}"] * (preprocessing is None)
     if imported.is_shape_guessed or not all(size):
-        example = json.dumps({name: [1, 3, 224, 224] if planes else [1, 224, 224, 3]})
-        missing.append(f"--input-shapes with the size that it was trained on, as in '{example}'")
+        example = example_of_input_shapes(name, planes)
+        missing.append(f"--input-shapes with the size that it was trained on, as in {example}")
     if preprocessing is None or missing:
         cause = labels.origin if labels else "its config" if imported.classes else "--task"
         raise Unsaid(
@@ -88,10 +88,8 @@ def _classes(
 ) -> tuple[Classes, str]:
     """Returns the classes and a note. A file holds only names, so a config's activation is kept."""
     names = configured.labels if configured else ()
-    origin, note = (
-        "its config",
-        "The classes are those of its config." if names else "The classes are numbered.",
-    )
+    origin = "its config"
+    note = "The classes are those of its config." if names else "The classes are numbered."
     if labels:
         chosen, note = labels.over(names)
         names, origin = chosen, origin if chosen == names else labels.origin

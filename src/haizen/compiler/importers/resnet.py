@@ -17,7 +17,7 @@ from haizen.core.errors import SetupError, one_line
 from haizen.core.tensors import Array, Shapes, Tensors
 from haizen.tasks.base import compiler_of
 from haizen.tasks.compiling import Loaded
-from haizen.tasks.config_files import read_config
+from haizen.tasks.config_files import is_timms, read_config
 
 _BATCH_NORM_EPSILON = 1e-5
 
@@ -45,7 +45,7 @@ def import_resnet(files: ModelFiles, shapes: Sequence[Shapes]) -> Imported:
 
 
 def build_resnet(weights: Tensors, config: dict[str, Any]) -> onnx.ModelProto:
-    if "architecture" not in config:
+    if not is_timms(config):
         weights = {_timm_name(name): array for name, array in weights.items()}
     network = _Network(weights, stride_comes_first=config.get("downsample_in_bottleneck", False))
     channels = weights["conv1.0.weight" if network.has("conv1.0") else "conv1.weight"].shape[1]

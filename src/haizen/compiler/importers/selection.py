@@ -16,7 +16,7 @@ from haizen.compiler.importers.base import has_torch, require_torch
 from haizen.compiler.importers.encoders.architecture import why_not_built
 from haizen.compiler.importers.refusals import check_graphs, check_weights, refuse_another_librarys_format
 from haizen.core.model_spec import ModelSpec
-from haizen.tasks.config_files import read_config
+from haizen.tasks.config_files import is_timms, read_config
 
 # These are in the order in which transformers looks for them, and it reads only the first that it finds.
 _WEIGHTS = (
@@ -61,7 +61,7 @@ def select(files: ModelFiles) -> Selection | None:
     if weights and check_weights(files, has_one_graph=len(graphs) == 1):
         if weights == ["model.safetensors"] and resnet_family.is_member(config):
             return Selection("resnet", settings, weights)
-        library = "timm" if "architecture" in config else "transformers"
+        library = "timm" if is_timms(config) else "transformers"
         obstacle = "it is outside the ResNet family" if library == "timm" else why_not_built(config)
         if not obstacle and ".safetensors" not in weights[0]:
             obstacle = "its weights are a pickle and not safetensors"

@@ -15,7 +15,7 @@ from haizen.tasks.common.images.image_config import settings_in
 from haizen.tasks.common.images.library import image_library
 from haizen.tasks.common.images.one_picture import PictureCompiler
 from haizen.tasks.compiling import Loaded
-from haizen.tasks.config_files import UnknownTask, read_config
+from haizen.tasks.config_files import UnknownTask, is_timms, read_config
 from haizen.tasks.library import Library
 
 
@@ -26,7 +26,7 @@ class ClassifyImageCompiler(PictureCompiler[ClassifyImageConfig]):
             raise UnknownTask("its config.json does not name an image classifier")
         if kind != "classifier":
             return None
-        classes = timm_classes(config) if "architecture" in config else transformers_classes(config)
+        classes = timm_classes(config) if is_timms(config) else transformers_classes(config)
         try:
             return ClassifyImageConfig(settings_in(files), classes)
         except UnknownTask as reason:

@@ -14,7 +14,7 @@ from haizen.core.tensors import Array, Shapes, Tensors
 from haizen.tasks.classify_text.config import ClassifyTextConfig
 from haizen.tasks.common.classes.activation import fitted_to_the_graph, notes_on
 from haizen.tasks.common.pairs.compiling import pair_library, text_cases
-from haizen.tasks.common.pairs.recognition import is_described, sequence_classifier
+from haizen.tasks.common.pairs.recognition import described_task, sequence_classifier
 from haizen.tasks.common.text.compiling import SENTENCES, TextCompiler
 from haizen.tasks.common.text.text_config import TOKEN_HEADS, has_the_head, text_settings
 from haizen.tasks.compiling import Loaded
@@ -29,9 +29,8 @@ _MAY_BE_A_RERANKER = (
 
 class ClassifyTextCompiler(TextCompiler[ClassifyTextConfig]):
     def recognise(self, files: ModelFiles, graph: onnx.GraphProto | None) -> ClassifyTextConfig | None:
-        if is_described(files):
-            is_ours = sequence_classifier(files, graph).task_name == "classify-text"
-            return self.recognise_as_named(files, graph) if is_ours else None
+        if task := described_task(files, graph):
+            return self.recognise_as_named(files, graph) if task == "classify-text" else None
         if "modules.json" in files.names or has_the_head(files, *TOKEN_HEADS):
             return None
         text_settings(files)  # A tokenizer that cannot be reproduced is the first thing to report.

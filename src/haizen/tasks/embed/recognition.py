@@ -8,7 +8,11 @@ from haizen.artifacts.files import ModelFiles
 from haizen.core.errors import MissingExtra
 from haizen.core.settings import Pooling
 from haizen.tasks.common.text.config import TextSettings
-from haizen.tasks.common.text.text_config import SENTENCE_MODEL_FILE, encoder_file
+from haizen.tasks.common.text.text_config import (
+    SENTENCE_MODEL_FILE,
+    check_module,
+    checked_encoder_file,
+)
 from haizen.tasks.config_files import UnknownTask, check_keys, is_installed, read_config
 from haizen.tasks.embed.config import Activation, Dense, EmbedConfig, Prompt
 
@@ -28,19 +32,7 @@ _MODEL_KEYS = (
     # These change no vector.
     "__version__", "requirements", "similarity_fn_name",
 )  # fmt: skip
-_ENCODER_KEYS = (
-    "max_seq_length", "do_lower_case", "query_length", "document_length",
-    # These only change the speed.
-    "unpad_inputs", "backend",
-)  # fmt: skip
-_ENCODER_ONLY = {
-    "transformer_task": "feature-extraction",
-    "modality_config": {"text": {"method": "forward", "method_output_name": "last_hidden_state"}},
-    "module_output_name": "token_embeddings",
-} | dict.fromkeys((
-    "model_args", "model_kwargs", "tokenizer_args", "processor_kwargs", "config_args", "config_kwargs",
-    "processing_kwargs", "query_expansion", "tokenizer_name_or_path",
-))  # fmt: skip
+_LENGTH_KEYS = ("query_length", "document_length")
 _DIMENSION_KEYS = ("embedding_dimension", "word_embedding_dimension")
 _POOLING_KEYS = (
     *_DIMENSION_KEYS,
@@ -57,15 +49,14 @@ def embedding_config(files: ModelFiles, plain: TextSettings) -> EmbedConfig:
     check_keys(SENTENCE_MODEL_FILE, model, _MODEL_KEYS, {"model_type": "SentenceTransformer"})
     _, (_, pooling_path), *later = _modules(files)
     check_keys(name := f"{pooling_path}/config.json", pooling := read_config(files, name), _POOLING_KEYS)
-    name, encoder = encoder_file(files)
-    check_keys(name, encoder, _ENCODER_KEYS, _ENCODER_ONLY)
+    encoder = checked_encoder_file(
+        files, "feature-extraction", "last_hidden_state", "token_embeddings", _LENGTH_KEYS
+    )
     if (dimensions := model.get("truncate_dim")) is not None and dimensions < 1:
         raise ValueError(f"truncate_dim is {dimensions}")
     prefix = (model.get("prompts") or {}).get(model.get("default_prompt_name")) or ""
-    poolings, width = (
-        _poolings(pooling),
-        next((pooling[key] for key in _DIMENSION_KEYS if key in pooling), None),
-    )
+    poolings = _poolings(pooling)
+    width = next((pooling[key] for key in _DIMENSION_KEYS if key in pooling), None)
     dense, normalize = _dense_and_normalize(files, later, width and width * len(poolings))
     return EmbedConfig(
         replace(plain, max_tokens=encoder.get("max_seq_length") or plain.max_tokens, prefix=prefix),
@@ -106,7 +97,7 @@ def _modules(files: ModelFiles) -> list[tuple[str, str]]:
             f"its modules ({', '.join(kinds)}) are not Transformer and Pooling, and then Dense or Normalize"
         )
     for module in modules:
-        check_keys("modules.json", module, ("idx", "name", "path", "type"), {"kwargs": None})
+        check_module(module)
     if modules[0].get("path"):
         raise UnknownTask(f"its Transformer module lies in the folder {modules[0]['path']}, not at the top")
     return [(kind, module.get("path", "")) for kind, module in zip(kinds, modules, strict=True)]

@@ -13,7 +13,7 @@ from haizen.artifacts.files import ModelFiles
 from haizen.core.tensors import Array, Shapes, Tensors
 from haizen.tasks.common.classes.activation import notes_on
 from haizen.tasks.common.pairs.compiling import Pair, fitted_classes, pair_library, text_cases
-from haizen.tasks.common.pairs.recognition import is_described, sequence_classifier
+from haizen.tasks.common.pairs.recognition import described_task, sequence_classifier
 from haizen.tasks.common.text.compiling import SENTENCES, TextCompiler
 from haizen.tasks.common.text.config import TextSettings
 from haizen.tasks.common.text.library import LOCAL_ONLY
@@ -27,7 +27,7 @@ _QUERIES = ("Why was the train late?", "invoice due date", "Is the hotel any goo
 
 class RerankCompiler(TextCompiler[RerankConfig]):
     def recognise(self, files: ModelFiles, graph: onnx.GraphProto | None) -> RerankConfig | None:
-        is_ours = is_described(files) and sequence_classifier(files, graph).task_name == "rerank"
+        is_ours = described_task(files, graph) == "rerank"
         return self.recognise_as_named(files, graph) if is_ours else None
 
     def recognise_as_named(self, files: ModelFiles, graph: onnx.GraphProto | None) -> RerankConfig:

@@ -13,7 +13,7 @@ from haizen.artifacts.files import ModelFiles
 from haizen.core.tensors import Array, Shapes, Tensors
 from haizen.tasks.common.classes.activation import notes_on
 from haizen.tasks.common.pairs.compiling import Pair, fitted_classes, pair_library, text_cases
-from haizen.tasks.common.pairs.recognition import is_described, sequence_classifier
+from haizen.tasks.common.pairs.recognition import described_task, sequence_classifier
 from haizen.tasks.common.text.compiling import SENTENCES, TextCompiler
 from haizen.tasks.compiling import Loaded
 from haizen.tasks.config_files import UnknownTask
@@ -28,7 +28,7 @@ _NO_LOGITS = "The graph gives no logits, so it answers only with its own classes
 
 class ZeroShotCompiler(TextCompiler[ZeroShotConfig]):
     def recognise(self, files: ModelFiles, graph: onnx.GraphProto | None) -> ZeroShotConfig | None:
-        is_ours = is_described(files) and sequence_classifier(files, graph).task_name == "zero-shot"
+        is_ours = described_task(files, graph) == "zero-shot"
         return self.recognise_as_named(files, graph) if is_ours else None
 
     def recognise_as_named(self, files: ModelFiles, graph: onnx.GraphProto | None) -> ZeroShotConfig:

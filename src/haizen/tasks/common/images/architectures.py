@@ -2,6 +2,8 @@
 
 from typing import Any, Literal
 
+from haizen.tasks.config_files import is_timms
+
 # These transformers models end in one vector for the picture. Of a model of pictures and text, only the
 # picture's tower is served.
 _BACKBONES = frozenset((
@@ -20,7 +22,7 @@ _HEADS: dict[str, Kind] = {
 
 
 def kind_of_model(config: dict[str, Any]) -> Kind | None:
-    if "architecture" in config:  # The config is timm's.
+    if is_timms(config):
         settings = config.get("pretrained_cfg", {}) | config
         return "classifier" if settings.get("num_classes", 1000) else "backbone"
     names = config.get("architectures") or ()

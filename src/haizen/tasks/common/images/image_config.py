@@ -7,7 +7,7 @@ from typing import Any, get_args
 from haizen.artifacts.files import ModelFiles
 from haizen.tasks.common.images.architectures import kind_of_model
 from haizen.tasks.common.images.config import ImageSettings, Resample
-from haizen.tasks.config_files import UnknownTask, check_keys, read_config
+from haizen.tasks.config_files import UnknownTask, check_keys, is_timms, read_config
 
 PILLOW_FILTERS: dict[int, Resample] = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}
 _CLIP = {
@@ -90,7 +90,7 @@ def describes_images(files: ModelFiles) -> bool:
 def settings_in(files: ModelFiles) -> ImageSettings:
     """Returns the pre-processing that a timm or transformers model's own files describe."""
     config = read_config(files, "config.json")
-    if "architecture" in config:
+    if is_timms(config):
         check_that_timm_says_enough(config, files)
         return timm_settings(config)
     if not (processor := processor_of(files)):

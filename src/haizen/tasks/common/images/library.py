@@ -12,7 +12,7 @@ from haizen.artifacts.files import ModelFiles
 from haizen.core.errors import SetupError, one_line
 from haizen.core.tensors import Array, Tensors
 from haizen.tasks.common.images.image_config import timm_preprocessing
-from haizen.tasks.config_files import is_installed, read_config
+from haizen.tasks.config_files import is_installed, is_timms, read_config
 from haizen.tasks.library import Library, scores_differ
 
 _SIZES = ((331, 250), (187, 402))  # One is wide and one tall, and both leave odd margins around a crop.
@@ -57,7 +57,7 @@ def image_library(
     library.
     """
     config = read_config(files, "config.json")
-    if "architecture" in config:
+    if is_timms(config):
         is_its_own = "first_conv" in config.get("pretrained_cfg", config) or model is not None
         load, is_here = _timm_library, is_installed("timm")
     else:

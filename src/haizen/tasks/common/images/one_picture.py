@@ -17,6 +17,7 @@ from haizen.tasks.common.images.preprocessing import CHOICES, Preprocessing, rea
 from haizen.tasks.compiling import SavedGraph, TaskCompiler
 from haizen.tasks.config_files import UnknownTask
 
+HAS_ITS_OWN_PREPROCESSING = "its config says how its inputs are prepared, so --preprocess does not apply"
 Config = TypeVar("Config", bound=PictureConfig)
 
 
@@ -86,10 +87,13 @@ class PictureInput(NamedTuple):
     preprocessing: Preprocessing
 
     def without_a_size(self) -> UnknownTask:
-        example = json.dumps({self.name: [1, 3, 224, 224] if self.planes else [1, 224, 224, 3]})
-        return UnknownTask(
-            f"nothing says which size it was trained on; give --input-shapes, as in '{example}'"
-        )
+        example = example_of_input_shapes(self.name, self.planes)
+        return UnknownTask(f"nothing says which size it was trained on; give --input-shapes, as in {example}")
+
+
+def example_of_input_shapes(name: str, planes: bool) -> str:
+    """Returns a value of that flag for a message, in a shell's quotes."""
+    return f"'{json.dumps({name: [1, 3, 224, 224] if planes else [1, 224, 224, 3]})}'"
 
 
 def picture_input(graph: SavedGraph, spec: ModelSpec) -> PictureInput:
@@ -114,7 +118,7 @@ def picture_input(graph: SavedGraph, spec: ModelSpec) -> PictureInput:
 def refuse_preprocess(spec: ModelSpec) -> None:
     """Call it for a model whose own files say how its photos are prepared."""
     if spec.preprocess is not None or spec.pixel_range:
-        raise SetupError("its config says how its inputs are prepared, so --preprocess does not apply")
+        raise SetupError(HAS_ITS_OWN_PREPROCESSING)
 
 
 def _normalisation(image: ImageSettings) -> Normalisation:

@@ -12,12 +12,13 @@ from haizen.tasks.common.classes.recognition import transformers_classes
 from haizen.tasks.common.text.config import TextSettings
 from haizen.tasks.common.text.text_config import (
     SENTENCE_MODEL_FILE,
-    encoder_file,
+    check_module,
+    checked_encoder_file,
     is_a_cross_encoder,
     is_a_sequence_classifier,
     text_settings,
 )
-from haizen.tasks.common.text.tokenizer_config import input_names, tokenizer_class
+from haizen.tasks.common.text.tokenizer_config import input_names
 from haizen.tasks.config_files import UnknownTask, check_keys, read_config
 
 _MODEL_KEYS = (
@@ -25,18 +26,7 @@ _MODEL_KEYS = (
     # These change no score in float32.
     "__version__", "requirements", "keep_in_fp32_modules",
 )  # fmt: skip
-_ENCODER_KEYS = ("max_seq_length", "do_lower_case", "unpad_inputs", "backend")
-_ENCODER_ONLY = {
-    "transformer_task": "sequence-classification",
-    "modality_config": {"text": {"method": "forward", "method_output_name": "logits"}},
-    "module_output_name": "scores",
-} | dict.fromkeys((
-    "model_args", "model_kwargs", "tokenizer_args", "processor_kwargs", "config_args", "config_kwargs",
-    "processing_kwargs", "query_length", "document_length", "query_expansion", "tokenizer_name_or_path",
-))  # fmt: skip
 _ACTIVATION = re.compile(r"torch\.nn\.(?:\w+\.)*(Identity|Sigmoid)")
-# transformers gives a model no token types from these tokenizers, unless their settings ask for them.
-_GENERIC_TOKENIZERS = ("PreTrainedTokenizerFast", "TokenizersBackend")
 
 
 class SequenceClassifier(NamedTuple):
@@ -57,11 +47,12 @@ class SequenceClassifier(NamedTuple):
         return "zero-shot" if is_nli else "classify-text"
 
 
-def is_described(files: ModelFiles) -> bool:
-    """Whether the files describe a sequence classifier. Any other modules.json describes an embedding."""
-    return is_a_cross_encoder(files) or (
-        is_a_sequence_classifier(files) and "modules.json" not in files.names
-    )
+def described_task(files: ModelFiles, graph: onnx.GraphProto | None) -> str | None:
+    """Returns the name of a sequence classifier's task, or None if the files describe another model."""
+    # A modules.json that is not a cross-encoder's describes an embedding.
+    if is_a_cross_encoder(files) or (is_a_sequence_classifier(files) and "modules.json" not in files.names):
+        return sequence_classifier(files, graph).task_name
+    return None
 
 
 def sequence_classifier(files: ModelFiles, graph: onnx.GraphProto | None) -> SequenceClassifier:
@@ -98,12 +89,10 @@ def _sentence_transformers_files(files: ModelFiles) -> tuple[dict[str, Any], dic
         raise UnknownTask(
             f"its modules ({', '.join(kinds)}) are not the one Transformer, at the top, of a cross-encoder"
         )
-    check_keys("modules.json", modules[0], ("idx", "name", "path", "type"), {"kwargs": None})
+    check_module(modules[0])
     model = read_config(files, SENTENCE_MODEL_FILE)
     check_keys(SENTENCE_MODEL_FILE, model, _MODEL_KEYS, {"model_type": "CrossEncoder"})
-    name, encoder = encoder_file(files)
-    check_keys(name, encoder, _ENCODER_KEYS, _ENCODER_ONLY)
-    return model, encoder
+    return model, checked_encoder_file(files, "sequence-classification", "logits", "scores")
 
 
 def _saved_activation(config: dict[str, Any], model: dict[str, Any]) -> str | None:
@@ -125,7 +114,7 @@ def _saved_activation(config: dict[str, Any], model: dict[str, Any]) -> str | No
 def _has_token_types(files: ModelFiles, config: dict[str, Any]) -> bool:
     if names := input_names(files):
         return "token_type_ids" in names
-    return config.get("type_vocab_size") != 1 and tokenizer_class(files) not in _GENERIC_TOKENIZERS
+    return config.get("type_vocab_size") != 1
 
 
 def _entailment(config: dict[str, Any], classes: Classes) -> int | None:

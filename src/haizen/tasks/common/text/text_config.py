@@ -1,11 +1,12 @@
 """What transformers' and sentence-transformers' config files say of any text model."""
 
+from collections.abc import Collection
 from typing import Any
 
 from haizen.artifacts.files import ModelFiles
 from haizen.tasks.common.text.config import TextSettings
 from haizen.tasks.common.text.tokenizer_config import tokenizer_settings
-from haizen.tasks.config_files import UnknownTask, read_config
+from haizen.tasks.config_files import UnknownTask, check_keys, read_config
 
 # These models' positions start after the padding index, so two of them hold no token.
 _OFFSET_POSITIONS = ("roberta", "xlm-roberta", "camembert", "mpnet")
@@ -20,6 +21,12 @@ _ENCODER_FILES = tuple(
     f"sentence_{name}_config.json"
     for name in ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
 )
+# The last two of these only change the speed.
+_ENCODER_KEYS = ("max_seq_length", "do_lower_case", "unpad_inputs", "backend")
+_ENCODER_KEYS_TO_BE_EMPTY = (
+    "model_args", "model_kwargs", "tokenizer_args", "processor_kwargs", "config_args", "config_kwargs",
+    "processing_kwargs", "query_length", "document_length", "query_expansion", "tokenizer_name_or_path",
+)  # fmt: skip
 
 
 def has_the_head(files: ModelFiles, *heads: str) -> bool:
@@ -66,3 +73,22 @@ def encoder_file(files: ModelFiles) -> tuple[str, dict[str, Any]]:
     """Returns the name and contents of sentence-transformers' config file for the encoder."""
     found = ((name, read_config(files, name)) for name in _ENCODER_FILES)
     return next(((name, settings) for name, settings in found if settings), ("", {}))
+
+
+def checked_encoder_file(
+    files: ModelFiles, task: str, model_output: str, module_output: str, also_honoured: Collection[str] = ()
+) -> dict[str, Any]:
+    """Returns the encoder's settings. Raises UnknownTask if they ask for another task, output or option."""
+    only = {
+        "transformer_task": task,
+        "modality_config": {"text": {"method": "forward", "method_output_name": model_output}},
+        "module_output_name": module_output,
+    } | {key: None for key in _ENCODER_KEYS_TO_BE_EMPTY if key not in also_honoured}
+    name, settings = encoder_file(files)
+    check_keys(name, settings, (*_ENCODER_KEYS, *also_honoured), only)
+    return settings
+
+
+def check_module(module: dict[str, Any]) -> None:
+    """Refuses an entry of modules.json that passes arguments to its module."""
+    check_keys("modules.json", module, ("idx", "name", "path", "type"), {"kwargs": None})
