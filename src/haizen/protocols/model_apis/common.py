@@ -1,4 +1,4 @@
-"""Which of a model's signatures does a job. The front picks an endpoint by this, and a codec a signature."""
+"""What a route needs of a model. The front picks an endpoint by this, and a codec picks a signature."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -12,24 +12,24 @@ class Empty(BadInput):
     """A list of texts is empty. TEI gives this a status of its own."""
 
 
-class Job(NamedTuple):
+class Capability(NamedTuple):
     action: str  # It completes "the model does not ...".
-    is_done_by: Callable[[Signature], bool]
+    matches: Callable[[Signature], bool]
 
     def suits(self, description: Description) -> bool:
-        return any(map(self.is_done_by, description.signatures))
+        return any(map(self.matches, description.signatures))
 
     def signature(self, name: str, description: Description) -> Signature:
-        """Returns the first signature that does the job. `name` is the model's, for the error."""
+        """Returns the first signature that has the capability. `name` is the model's, for the error."""
         for signature in description.signatures:
-            if self.is_done_by(signature):
+            if self.matches(signature):
                 return signature
         raise wrong_kind(name, description, f"does not {self.action}")
 
 
-EMBED = Job("embed text", lambda each: (each.takes, each.gives) == ("text", "vector"))
-RERANK = Job("rerank", lambda each: (each.takes, each.name) == ("object", "rerank"))
-CLASSIFY = Job("classify text", lambda each: (each.takes, each.name) == ("text", "classify"))
+EMBED = Capability("embed text", lambda each: (each.takes, each.gives) == ("text", "vector"))
+RERANK = Capability("rerank", lambda each: (each.takes, each.name) == ("object", "rerank"))
+CLASSIFY = Capability("classify text", lambda each: (each.takes, each.name) == ("text", "classify"))
 
 
 def wrong_kind(name: str, description: Description, fault: str) -> BadInput:

@@ -11,7 +11,7 @@ from haizen.server.scheduler.server import Server
 from haizen.server.transport.calls import HttpCall
 from haizen.server.transport.routing import Route
 
-_JOBS = {"embed": EMBED, "rerank": RERANK}  # Cohere calls these a model's "endpoints".
+_CAPABILITIES = {"embed": EMBED, "rerank": RERANK}  # Cohere calls these a model's "endpoints".
 
 
 def shared_with_cohere(route: Route, server: Server) -> Route:
@@ -32,6 +32,10 @@ def _entry(endpoint: Endpoint) -> dict[str, Any]:
     description = endpoint.deployment.description
     return {
         "name": endpoint.name,
-        "endpoints": [name for name, job in _JOBS.items() if description and job.suits(description)],
+        "endpoints": [
+            name
+            for name, capability in _CAPABILITIES.items()
+            if description and capability.suits(description)
+        ],
         "context_length": description.facts.max_tokens if description else None,
     }

@@ -5,13 +5,13 @@ from typing import Any
 from haizen.core.modality import modality_named
 from haizen.core.predictor import Description
 from haizen.core.version import __version__
-from haizen.protocols.model_apis.common import CLASSIFY, EMBED, RERANK, Job
+from haizen.protocols.model_apis.common import CLASSIFY, EMBED, RERANK, Capability
 from haizen.server.scheduler.endpoint import Endpoint
 
 _POOLINGS = {"last": "last_token"}  # TEI spells the others as haizen does, if it has them.
-ANY_OF_TEIS = Job(
+ANY_OF_TEIS = Capability(
     "embed, rerank or classify text",
-    lambda signature: any(job.is_done_by(signature) for job in (EMBED, RERANK, CLASSIFY)),
+    lambda signature: any(capability.matches(signature) for capability in (EMBED, RERANK, CLASSIFY)),
 )
 
 

@@ -18,10 +18,10 @@ from haizen.server.transport.routing import Route
 
 def huggingface_routes(server: Server) -> list[Route]:
     api, two_dialects = Api(server, error_reply), Api(server, _error_for_both)
-    own_task = api.only("POST", functools.partial(api.ask, job=None, codec=CODEC, method=OWN_TASK))
+    own_task = api.only("POST", functools.partial(api.ask, capability=None, codec=CODEC, method=OWN_TASK))
     answers: dict[str, Answer] = {
-        name: api.only("POST", functools.partial(api.ask, job=job, codec=CODEC, method=name))
-        for name, job in {"embed": EMBED, "similarity": EMBED, "predict": CLASSIFY}.items()
+        name: api.only("POST", functools.partial(api.ask, capability=capability, codec=CODEC, method=name))
+        for name, capability in {"embed": EMBED, "similarity": EMBED, "predict": CLASSIFY}.items()
     }
     answers["rerank"] = api.only("POST", functools.partial(_rerank, api))
     answers["info"] = api.only("GET", functools.partial(_info, api))

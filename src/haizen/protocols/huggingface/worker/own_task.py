@@ -53,7 +53,7 @@ def decode_own_task(name: str, description: Description, request: Request) -> tu
     has_sentences = isinstance(given.get("inputs"), dict) and "source_sentence" in given["inputs"]
     if has_sentences and all(each.name != "source_sentence" for each in signature.parameters):
         return tei.decode_similarity(name, description, given)
-    if EMBED.is_done_by(signature) or _has_embedding_options(given, signature):
+    if EMBED.matches(signature) or _has_embedding_options(given, signature):
         return tei.decode_embed(name, description, _with_parameters_beside(given))
     if "texts" in given or (RERANK.suits(description) and "inputs" not in given):
         return tei.decode_rerank(name, description, given)
@@ -103,7 +103,7 @@ def _decode_inputs(body: _Inputs, description: Description, request: Request) ->
         items = [{"text": each, "labels": labels} for each in items]
     elif signature.name == "segment" and parameters.pop("subtask", "semantic") != "semantic":
         raise BadInput("subtask can only be 'semantic', since the model tells no objects of one class apart")
-    elif CLASSIFY.is_done_by(signature):
+    elif CLASSIFY.matches(signature):
         items, is_a_batch = list(map(tei.text_or_pair, items)), True  # The client expects a list of lists.
         parameters.setdefault("top_k", EVERY_LABEL)
     # A drawing in place of the answer is not something that the client could read.
@@ -121,7 +121,7 @@ def _signature_for(inputs: Any, parameters: dict[str, Any], description: Descrip
     first = inputs[0] if isinstance(inputs, list) and inputs else inputs
     if isinstance(first, dict) and "documents" in first and "rerank" in by_name:
         return by_name["rerank"]
-    return next(filter(CLASSIFY.is_done_by, description.signatures), description.signatures[0])
+    return next(filter(CLASSIFY.matches, description.signatures), description.signatures[0])
 
 
 def _candidate_labels(given: Any) -> list[Any]:

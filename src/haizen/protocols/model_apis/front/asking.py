@@ -6,7 +6,7 @@ from collections.abc import Callable
 from haizen.core.errors import BadInput, HaizenError, MethodNotAllowed, NotFound, NotReady
 from haizen.core.messages import Headers, Request, Result, Target
 from haizen.core.predictor import Description
-from haizen.protocols.model_apis.common import Job
+from haizen.protocols.model_apis.common import Capability
 from haizen.protocols.model_apis.front.scanning import model_in
 from haizen.server.scheduler.deployment import Deployment
 from haizen.server.scheduler.endpoint import Endpoint
@@ -46,16 +46,16 @@ class Api:
 
         return dataclasses.replace(route, for_client=for_client)
 
-    def post(self, path: str, job: Job, codec: str, method: str) -> Route:
+    def post(self, path: str, capability: Capability, codec: str, method: str) -> Route:
         async def answer(call: HttpCall) -> Result:
-            return await self.ask(call, job, codec, method)
+            return await self.ask(call, capability, codec, method)
 
         return self.route(path, self.only("POST", answer))
 
-    async def ask(self, call: HttpCall, job: Job | None, codec: str, method: str) -> Result:
-        """Asks the model that the route's {name} gives. A route with no such part needs a `job`."""
+    async def ask(self, call: HttpCall, capability: Capability | None, codec: str, method: str) -> Result:
+        """Asks the model that the route's {name} gives. A route with no such part needs a `capability`."""
         name = call.parts.get("name") or await model_in(await call.checked_body())
-        endpoint = self.the_only_one(job) if job and not name else self.server.endpoint(name)
+        endpoint = self.the_only_one(capability) if capability and not name else self.server.endpoint(name)
 
         def request(body: bytes, deployment: Deployment) -> Request:
             if call.query and deployment.description:
@@ -65,27 +65,29 @@ class Api:
 
         return await call.ask(endpoint, endpoint.choose, request)
 
-    def the_only_one(self, job: Job) -> Endpoint:
+    def the_only_one(self, capability: Capability) -> Endpoint:
         """Returns the endpoint for a request that names none, among those that its key may call."""
         visible = self.server.visible()
         if len(visible) == 1:
             return next(iter(visible.values()))
         described = {name: each.deployment.description for name, each in visible.items()}
-        suited = [name for name, description in described.items() if description and job.suits(description)]
+        suited = [
+            name for name, description in described.items() if description and capability.suits(description)
+        ]
         if (main := self.server.main) in suited:
             return visible[main]
         advice = 'name one with "model" in the body, or in the path as /hf/NAME'
         if suited[1:]:
-            raise BadInput(f"several models can {job.action}, so {advice}: {', '.join(suited)}").at_key(
-                "model"
-            )
+            problem = f"several models can {capability.action}, so {advice}: {', '.join(suited)}"
+            raise BadInput(problem).at_key("model")
         # A model that the server starts with may suit too, so no other answers in its place. A model that is
         # added later must not stop the present ones from answering while it is prepared.
         waiting = [name for name, description in described.items() if not description]
         if waiting := [name for name in waiting if not suited or name == main or visible[name].is_awaited]:
             raise NotReady(f"{waiting[0]} is still being prepared; wait for it, or {advice}")
         if not suited:
-            raise NotFound(f"no model here can {job.action}; the models are: {', '.join(visible) or 'none'}")
+            names = ", ".join(visible) or "none"
+            raise NotFound(f"no model here can {capability.action}; the models are: {names}")
         return visible[suited[0]]
 
 
