@@ -7,7 +7,6 @@ row can hold several texts end to end.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 import onnx
@@ -15,68 +14,13 @@ import onnx
 from haizen.compiler.importers.encoders.architecture import NO_HEAD, Architecture
 from haizen.compiler.importers.encoders.builder import Builder, Output
 from haizen.compiler.importers.encoders.checkpoint import Checkpoint
+from haizen.compiler.importers.encoders.text_weights import CLASSIFIERS, LANGUAGE_HEADS, LAYERS
 
 _INT64, _BOOL = onnx.TensorProto.INT64, onnx.TensorProto.BOOL
 _TOKENS = ("batch", "tokens")
 _WORDS = "embeddings.word_embeddings.weight"
 _MPNET_PAD = 1  # transformers' MPNet counts its positions from this, whatever its config says.
 _MPNET_REACH = 128  # Tokens that are further apart than this share one bias.
-
-
-class _LayerNames(NamedTuple):
-    stack: str
-    projections: tuple[str, str, str]
-    mix: str
-    first_norm: str
-    up: str = "intermediate.dense"
-    down: str = "output.dense"
-    second_norm: str = "output.LayerNorm"
-
-
-_BERT = _LayerNames(
-    "encoder.layer",
-    ("attention.self.query", "attention.self.key", "attention.self.value"),
-    "attention.output.dense",
-    "attention.output.LayerNorm",
-)
-_LAYERS = {
-    "bert": _BERT,
-    "roberta": _BERT,
-    "mpnet": _LayerNames(
-        "encoder.layer",
-        ("attention.attn.q", "attention.attn.k", "attention.attn.v"),
-        "attention.attn.o",
-        "attention.LayerNorm",
-    ),
-    "distilbert": _LayerNames(
-        "transformer.layer",
-        ("attention.q_lin", "attention.k_lin", "attention.v_lin"),
-        "attention.out_lin",
-        "sa_layer_norm",
-        "ffn.lin1",
-        "ffn.lin2",
-        "output_layer_norm",
-    ),
-}
-# A sequence classifier's hidden layer, its activation, and its last layer.
-_CLASSIFIERS = {
-    "bert": ("pooler.dense", "tanh", "classifier"),
-    "distilbert": ("pre_classifier", "relu", "classifier"),
-    "roberta": ("classifier.dense", "tanh", "classifier.out_proj"),
-    "mpnet": ("classifier.dense", "tanh", "classifier.out_proj"),
-}
-# A masked language model's hidden layer, its norm, its decoder, and the bias that the decoder shares.
-_LANGUAGE_HEADS = {
-    "bert": (
-        "cls.predictions.transform.dense",
-        "cls.predictions.transform.LayerNorm",
-        "cls.predictions.decoder",
-        "cls.predictions.bias",
-    ),
-    "distilbert": ("vocab_transform", "vocab_layer_norm", "vocab_projector", "vocab_projector.bias"),
-    "roberta": ("lm_head.dense", "lm_head.layer_norm", "lm_head.decoder", "lm_head.bias"),
-    "mpnet": ("lm_head.dense", "lm_head.layer_norm", "lm_head.decoder", "lm_head.bias"),
-}
 
 
 @dataclass(frozen=True)
@@ -177,7 +121,7 @@ class _Encoder:
                 outputs["pooler_output"] = Output(builder.node("Tanh", pooled), (self._texts, width))
             return outputs
         if head == "ForSequenceClassification":
-            hidden, activation, last = _CLASSIFIERS[self._layout]
+            hidden, activation, last = CLASSIFIERS[self._layout]
             x = builder.node(activation.capitalize(), builder.linear(builder.as_rows(x), hidden))
             return {"logits": Output(builder.linear(x, last, (width, labels)), (self._texts, labels))}
         if head == "ForTokenClassification":
@@ -196,7 +140,7 @@ class _Encoder:
         words = _WORDS
         if words not in builder.weights and settings.tie_word_embeddings:
             # Of two tied weights, a file may hold either.
-            decoder = f"{_LANGUAGE_HEADS[self._layout][2]}.weight"
+            decoder = f"{LANGUAGE_HEADS[self._layout][2]}.weight"
             words = decoder if decoder in builder.weights else words
         table = builder.constant(builder.weights.read(words, settings.vocab_size, width), _WORDS)
         x = builder.node("Gather", table, tokens.ids)
@@ -211,7 +155,7 @@ class _Encoder:
 
     def _layers(self, x: str, firsts_only: bool) -> str:
         """With `firsts_only`, the last layer computes and returns only each text's first token."""
-        builder, names, count = self._builder, _LAYERS[self._layout], self._settings.num_hidden_layers
+        builder, names, count = self._builder, LAYERS[self._layout], self._settings.num_hidden_layers
         bias, firsts = self._attention_bias(), self._tokens.firsts
         for number in range(count):
             layer, asking = f"{names.stack}.{number}.", x
@@ -251,7 +195,7 @@ class _Encoder:
 
     def _language_head(self, x: str) -> str:
         builder, settings, size = self._builder, self._settings, self._settings.vocab_size
-        hidden, norm, decoder, shared_bias = _LANGUAGE_HEADS[self._layout]
+        hidden, norm, decoder, shared_bias = LANGUAGE_HEADS[self._layout]
         activation = settings.hidden_act if self._layout in ("bert", "distilbert") else "gelu"
         x = builder.norm(builder.activation(builder.linear(x, hidden), activation), norm)
         # As in transformers, a decoder that the file holds is used, even if the config says that it is tied.
