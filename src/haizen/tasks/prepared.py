@@ -1,4 +1,4 @@
-"""An instance once its task has prepared it."""
+"""An instance once its task has prepared it. It is apart from `base`, which `common` may not import."""
 
 from typing import Any, NamedTuple
 

@@ -27,6 +27,7 @@ from haizen.tasks.config_files import is_installed, read_config
 from haizen.tasks.embed.recognition import dense_weights_in
 from haizen.tasks.rows.config import RowsConfig
 
+_CONVERTED = {".params": "an MXNet model", ".zip": "a DL4J model"}  # A base install converts these to ONNX.
 _FRAMEWORKS = ("torch", "transformers", "sentence_transformers", "timm", "tensorflow", "ai_edge_litert")
 
 
@@ -161,13 +162,7 @@ def _by_its_graph(order: CompileOrder, suffixes: set[str]) -> Inspection:
 
     with tempfile.TemporaryDirectory() as scratch:
         strategy = compilation_of(order.changed(refresh=False)).strategy(Path(scratch))
-    noun = (
-        "an MXNet model"
-        if ".params" in suffixes
-        else "a DL4J model"
-        if ".zip" in suffixes
-        else "an ONNX graph"
-    )
+    noun = next((noun for suffix, noun in _CONVERTED.items() if suffix in suffixes), "an ONNX graph")
     return with_a_task(
         Inspection(format=noun, notes=tuple(strategy.notes)), strategy.model.task, strategy.model.graph
     )

@@ -87,13 +87,9 @@ def _settings(settings: dict[str, Any]) -> str:
             return f"[{', '.join(map(words, value))}]"
         if isinstance(value, dict):
             return f"{{{', '.join(f'{key}: {words(each)}' for key, each in value.items())}}}"
-        return (
-            f"{value:g}"
-            if isinstance(value, float)
-            else str(value).lower()
-            if isinstance(value, bool)
-            else str(value)
-        )
+        if isinstance(value, bool):
+            return str(value).lower()
+        return f"{value:g}" if isinstance(value, float) else str(value)
 
     return "; ".join(f"{key} {words(value)}" for key, value in settings.items())
 

@@ -23,9 +23,8 @@ class _BartClassifier(torch.nn.Module):  # type: ignore[misc]
         # transformers shifts the tokens by assigning to a slice, which is exported as a scatter.
         start = torch.full_like(input_ids[:, :1], config.decoder_start_token_id)
         shifted = torch.cat([start, input_ids[:, :-1]], dim=1)
-        states = self.classifier.model(input_ids, attention_mask, decoder_input_ids=shifted, use_cache=False)[
-            0
-        ]
+        bart = self.classifier.model
+        states = bart(input_ids, attention_mask, decoder_input_ids=shifted, use_cache=False)[0]
         positions = torch.arange(input_ids.shape[1])
         last = (positions * (input_ids == config.eos_token_id)).amax(dim=1, keepdim=True)
         pooled = torch.where((positions == last).unsqueeze(-1), states, 0.0).sum(dim=1)

@@ -43,10 +43,8 @@ class Purpose:
 def takes(files: ModelFiles) -> Takes:
     config, processor = read_config(files, "config.json"), read_config(files, "preprocessor_config.json")
     processor = read_config(files, "processor_config.json").get("feature_extractor") or processor
-    if (isinstance(processor, dict) and "sampling_rate" in processor) or config.keys() & {
-        "num_mel_bins",
-        "conv_dim",
-    }:
+    has_a_sampling_rate = isinstance(processor, dict) and "sampling_rate" in processor
+    if has_a_sampling_rate or config.keys() & {"num_mel_bins", "conv_dim"}:
         return "audio"
     if "vision_config" in config or config.get("model_type") == "vision-encoder-decoder":
         return "image and text"

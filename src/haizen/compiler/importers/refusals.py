@@ -158,10 +158,8 @@ def _needs_its_own_code(config: dict[str, Any]) -> bool:
 
 def _refusal_of_an_adapter(files: ModelFiles) -> SetupError:
     adapter = read_config(files, _ADAPTER_FILE)
-    base, kind = (
-        purposes.plain_name(adapter.get("base_model_name_or_path")) or "BASE",
-        adapter.get("task_type"),
-    )
+    base = purposes.plain_name(adapter.get("base_model_name_or_path")) or "BASE"
+    kind = adapter.get("task_type")
     start = f"{files.source} holds a PEFT adapter for {base}"
     if kind == "CAUSAL_LM":
         purpose = replace(purposes.COMPLETION, needs="haizen's torch extra, and the package peft")

@@ -140,10 +140,8 @@ class CheckedBuild:
                 found = [self.task.read(check.feeds, each) for each in batcher.run(group, True)]
             except Unsuited:
                 continue
-            except (
-                Cancelled
-            ):  # The request that waits for the session has gone, which is not the build's fault.
-                raise
+            except Cancelled:
+                raise  # The request that waits for the session has gone, which is not the build's fault.
             except Exception as cause:
                 raise _FailedCheck(one_line(cause, 160)) from cause
             for each in found:

@@ -28,9 +28,8 @@ class Express:
 
     def is_long(self, call: Call) -> bool:
         count = len(call.instances)
-        if (
-            call.signature.schema.instance
-        ):  # Each item of a list, such as a document to rerank, is a run's row.
+        if call.signature.schema.instance:
+            # Each item of a list, such as a document to rerank, is one row for the model to run.
             fields = (field for each in call.instances if isinstance(each, dict) for field in each.values())
             count = max(count, sum(len(field) for field in fields if isinstance(field, list)))
         return count > self._most_instances

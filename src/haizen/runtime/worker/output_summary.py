@@ -151,11 +151,9 @@ def _difference_of_segments(found: list[Any], live: list[Any], where: str) -> st
         if other := masks.get((each["index"], each["label"])):
             ours, theirs = (np.asarray(Image.open(io.BytesIO(mask))) for mask in (each["mask"], other))
             same += np.count_nonzero(ours & theirs) / ours.size if ours.shape == theirs.shape else 0
-    return (
-        None
-        if same >= _MIN_SAME_PIXELS
-        else f"answer{where} has the live one's class on {same:.0%} of pixels"
-    )
+    if same >= _MIN_SAME_PIXELS:
+        return None
+    return f"answer{where} has the live one's class on {same:.0%} of pixels"
 
 
 def _numeric_difference(found: Array, live: Array, where: str) -> str | None:

@@ -97,10 +97,8 @@ class FillMask(Task[FillMaskConfig]):
         count, rule = top_k_up_to(parameters, DEFAULT_TOP_K, _MOST_TOKENS), truncation(parameters)
         targets, limit = self._targets(parameters, notices), self.config.text.max_tokens
         self._check_masks(instance.count(self.config.mask_token))
-        at, reach = (
-            instance.index(self.config.mask_token),
-            min(_CHARACTERS_A_TOKEN * limit, MAX_CHARACTERS // 2),
-        )
+        at = instance.index(self.config.mask_token)
+        reach = min(_CHARACTERS_A_TOKEN * limit, MAX_CHARACTERS // 2)
         near = instance[max(at - reach, 0) : at + reach]
         tokenized = self._encoder.tokenize(near)
         ids, room = tokenized.encoding.ids, limit - tokenized.frame_size

@@ -15,30 +15,18 @@ from onnx import helper, numpy_helper
 from haizen.core.tensors import Array
 
 Shape = tuple[int, ...]
-# It runs the original graph, and gives the shapes of the first tensors, and then the values of the second.
+# A trace runs the original graph on two lists of names. It gives the shapes of the tensors in the first list,
+# and then the values of those in the second.
 Trace = Callable[[Sequence[str], Sequence[str]], Sequence[Array]]
 
-# The operand that gives the result's shape.
+# For each of these operators, the operand at this position gives the result's shape.
 _SIZES_AT = {"Reshape": 1, "Expand": 1, "Resize": 3, "ConstantOfShape": 0}
 _RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
 _LOOKUPS = ("Gather", "GatherND")
 _RECURRENT = ("LSTM", "GRU", "RNN")
-_BROADCASTING = [
-    "Add",
-    "And",
-    "Div",
-    "Equal",
-    "Greater",
-    "Less",
-    "Max",
-    "Min",
-    "Mul",
-    "Or",
-    "Pow",
-    "Sub",
-    "Sum",
-    "Where",
-]
+_BROADCASTING = (
+    "Add", "And", "Div", "Equal", "Greater", "Less", "Max", "Min", "Mul", "Or", "Pow", "Sub", "Sum", "Where",
+)  # fmt: skip
 
 
 class _Rows(NamedTuple):

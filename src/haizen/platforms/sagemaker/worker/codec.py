@@ -45,9 +45,8 @@ _OPENS_WITH_ROWS = re.compile(rb"\s*\[\s*\[")
 
 class SageMakerCodec:
     def decode(self, request: Request, description: Description) -> tuple[Call, Encode]:
-        if (columns := description.schemas.get(mlflow.COLUMNS_KEY)) is not None and mlflow.is_mlflows(
-            request, columns
-        ):
+        columns = description.schemas.get(mlflow.COLUMNS_KEY)
+        if columns is not None and mlflow.is_mlflows(request, columns):
             return Call(mlflow.SCORING, [request._replace(query=b"")], {}), encode_reply
         call, encode = self._decode(request, description)
         is_of_rows = call.signature.takes == "rows" and Target.of(request).method == "predict"

@@ -17,7 +17,7 @@ Pair = tuple[str, str]
 
 
 def fitted_classes(classes: Classes, model: onnx.ModelProto, answers: Sequence[Tensors]) -> Classes:
-    """Is `fitted_to_the_graph` for answers that hold the logits of several rows."""
+    """Works like `fitted_to_the_graph`, for answers that each hold the logits of several rows."""
     rows = [row for each in answers for row in each["logits"].reshape(-1, len(classes.labels))]
     return fitted_to_the_graph(classes, model, [{"logits": row} for row in rows])
 

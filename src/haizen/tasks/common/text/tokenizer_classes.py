@@ -62,10 +62,8 @@ def from_vocabulary(files: ModelFiles, kind: Kind, unknown: str | None) -> Token
     except Exception as error:  # The library raises nothing narrower.
         names = " or ".join(VOCABULARY_FILES[kind])
         raise SetupError(f"{files.source}: {names} is corrupt: {one_line(error)}") from error
-    tokenizer.normalizer, tokenizer.pre_tokenizer = (
-        normalizers.BertNormalizer(),
-        pre_tokenizers.BertPreTokenizer(),
-    )
+    tokenizer.normalizer = normalizers.BertNormalizer()
+    tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
     tokenizer.decoder = decoders.WordPiece()
     return tokenizer
 
