@@ -1,20 +1,32 @@
-"""Import a model, check it against its library and answer with its reference, all in the test's process.
+"""Run the compiler, or its first steps, in the test's own process.
 
-That spares each model the seconds in which a compiler's process imports transformers and times its builds.
+That spares each model the seconds in which a compiler's process imports PyTorch and transformers again.
 """
 
 import tempfile
 from pathlib import Path
 
+import haizen
 from haizen.artifacts.locate import locate
 from haizen.compiler.checking.reference import Reference
 from haizen.compiler.importers.encoders.importing import import_encoder
 from haizen.compiler.onnx.strategy import OnnxStrategy
-from haizen.core.model_spec import ModelSpec
+from haizen.compiler.prepare import write_bundle
+from haizen.core.model_spec import CompileOrder, ModelSpec
+
+
+def compiled(source, **flags):
+    """Writes SOURCE.haizen, and returns the loaded model and the report on one line."""
+    bundle = f"{source}.haizen"
+    report = write_bundle(CompileOrder("m", ModelSpec(source=str(source), **flags), output=bundle))["text"]
+    return haizen.load(bundle), " ".join(report.split())
 
 
 class Checked:
-    """`notices` are those of the last call, and `notes` are the report's."""
+    """Imports a model, checks it against its library and answers with its reference. No build is timed.
+
+    `notices` are those of the last call, and `notes` are the report's.
+    """
 
     def __init__(self, folder, imported=None, **settings):
         imported = imported or import_encoder(locate(str(folder)), ())

@@ -4,8 +4,8 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from compiled_here import compiled
 from every_protocol import PROTOCOLS, Case
+from in_process import compiled
 from managed import managed
 from models import save_graph
 from pictures import saved

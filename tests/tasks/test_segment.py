@@ -11,8 +11,8 @@ import jsonschema
 import numpy as np
 import pytest
 import tritonclient.grpc
-from compiled_here import compiled
 from every_protocol import PROTOCOLS, Case
+from in_process import compiled
 from managed import managed
 from models import save_graph
 from pictures import picture, saved, turned
