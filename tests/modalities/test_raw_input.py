@@ -9,9 +9,13 @@ from models import doubler, save_graph
 from pictures import picture, saved
 from support import message_of, serve
 
+import haizen
 from haizen.core.bare_graph import how_to_give_a_task
-from haizen.core.predictor import Signature
+from haizen.core.errors import HaizenError, SetupError
+from haizen.core.predictor import Call, Description, Signature
 from haizen.core.tensors import TensorSpec
+from haizen.runtime.pipelines import predictor as pipelines
+from haizen.runtime.pipelines.runners import Fused
 
 PHOTO = saved(picture())
 PHOTO_FLAGS = "--task classify-image --labels labels.txt --preprocess imagenet"
@@ -80,3 +84,45 @@ def test_the_outputs_choose_the_task(given, outputs, words):
     inputs = (TensorSpec(given, "float32", (None, 3, 8, 8) if given == "x" else (None, None)),)
     specs = tuple(TensorSpec(name, "float32", shape) for name, shape in outputs.items())
     assert words in how_to_give_a_task(Signature("graph", "tensors", "tensors", inputs, specs))
+
+
+def bare(*names):
+    """Returns a predictor that describes a graph. No input here gets as far as running it."""
+    shape, dtype = ((None, None), "int64") if "input_ids" in names else ((None, 3, 8, 8), "float32")
+    inputs = tuple(TensorSpec(name, dtype, shape) for name in names)
+    outputs = (TensorSpec("y", "float32", (None, None, 1) if "input_ids" in names else (None, 3)),)
+    return SimpleNamespace(
+        description=Description((Signature("graph", "tensors", "tensors", inputs, outputs),))
+    )
+
+
+def test_a_loaded_model_names_the_flags(tmp_path):
+    pixels, tokens = haizen.Model(bare("x")), haizen.Model(bare("input_ids", "attention_mask"))
+    (file := tmp_path / "photo.jpg").write_bytes(PHOTO)
+    for photo in (PHOTO, picture(), file):
+        with pytest.raises(haizen.BadInput, match=f"{PHOTO_FLAGS}.* as keywords"):
+            pixels(photo)
+    with pytest.raises(haizen.BadInput, match=TEXT_FLAGS):
+        tokens.batch(["What a day", "Indeed"])
+    with pytest.raises(haizen.BadInput, match=r"expected \[\?, 3, 8, 8\]$"):
+        pixels([[1.0]])
+
+
+def test_a_pipelines_step_names_the_flags(monkeypatch):
+    def pipeline(kind, graph):
+        monkeypatch.setattr(pipelines, "_runner", lambda node, *_: Fused(node, graph, 1))
+        nodes = [{"name": "a", "step": {"source": "m.onnx", "inputs": "input"}}]
+        plan = {"origin": "p.yaml", "inputs": {"input": {"type": kind}}, "nodes": nodes, "outputs": "a"}
+        return pipelines.PipelinePredictor("p", plan, {}, "")
+
+    for kind, names, flags in (("image", ["x"], PHOTO_FLAGS), ("text", ["input_ids", "mask"], TEXT_FLAGS)):
+        with pytest.raises(SetupError, match=f"step 'a': .*{flags}.* as keys"):
+            pipeline(kind, bare(*names))
+    for names, sent, flags in (
+        (["x"], PHOTO, PHOTO_FLAGS),
+        (["input_ids"], "What a day", TEXT_FLAGS),
+        (["input_ids", "mask"], "What a day", TEXT_FLAGS),
+    ):
+        untyped = pipeline("any", bare(*names))
+        with pytest.raises(HaizenError, match=f"{flags}.* as keys"):
+            untyped.predict([Call(untyped.description.signatures[0], [{"input": sent}], {})], alone=True)

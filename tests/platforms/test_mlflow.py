@@ -5,11 +5,12 @@ import shutil
 
 import numpy as np
 import pytest
-from fitting import refusal
+from fitting import fitted, refusal
 from models import doubler
 from support import library, serve
 
 from haizen.artifacts.kinds import MLFLOW, MODEL, kind_of
+from haizen.core.columns import Column, with_names
 from haizen.core.errors import SetupError
 from haizen.core.messages import Request
 from haizen.core.model_spec import CompileOrder, ModelSpec
@@ -112,6 +113,15 @@ def test_a_header_orders_the_columns_that_only_the_signature_names(server):
         for body in (BODIES[-1], "0.5,9\n3.5,1\n")
     )
     assert (swapped.status_code, swapped.text) == (200, plain.text)
+
+
+def test_a_bundle_keeps_the_names_that_only_the_signature_has(folders, tmp_path):
+    (samples := tmp_path / "rows.csv").write_text("age,answer,size\n9,old,0.5\n1,new,3.5\n")
+    columns = fitted(folders / "labels", samples=str(samples)).model.graph.columns
+    assert [each.name for each in columns] == ["size", "age"]
+    unnamed = (Column(""), Column(""))
+    assert with_names(unnamed, ["0", "1"]) == with_names(unnamed, ["x"]) == unnamed
+    assert with_names(columns, ["a", "b"]) == columns
 
 
 def test_a_custom_models_artifact_is_not_compiled_in_its_place(folders, tmp_path):

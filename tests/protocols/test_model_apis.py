@@ -35,6 +35,8 @@ from haizen.core.messages import AGREES, error_result
 from haizen.core.settings import Limits
 from haizen.protocols.model_apis.common import EMBED, RERANK
 from haizen.protocols.model_apis.front.asking import Api
+from haizen.protocols.model_apis.worker.embedding import embedding_call, vectors_of
+from haizen.runtime.python.predictor import FunctionPredictor
 from haizen.runtime.worker.output_summary import summary_of
 from haizen.server.scheduler.config import ServerConfig
 
@@ -222,6 +224,22 @@ def test_a_function_or_a_pipeline_embeds_too(server):
     assert_close(hub_client(server, "letters").sentence_similarity("b", ["bb", "a"]), [1, 0.5**0.5])
     # This model's parameter has no hint.
     assert openai_client(server).embeddings.create(model="late", input="a").data[0].embedding == [1]
+
+
+def test_a_function_of_a_list_is_told_what_to_write(tmp_path, monkeypatch):
+    def vectors(name, decorator):
+        function = "def predict(texts: list[str]):\n    return [[len(t)] for t in texts]"
+        code = f"import haizen\n{decorator}\n{function}"
+        predictor = FunctionPredictor(str(model(tmp_path, code, f"{name}.py")), "predict", name)
+        call = embedding_call(name, predictor.description, ["banana"], {})
+        return vectors_of(call, predictor.predict([call], alone=True)[0]).tolist()
+
+    monkeypatch.syspath_prepend(tmp_path)  # This undoes the predictor's own change to the path too.
+    advice = "@haizen.options(batch_size=32)"
+    with pytest.raises(haizen.BadInput) as refusal:
+        vectors("of_a_list", "")
+    assert "def predict(text: str)" in str(refusal.value) and advice in str(refusal.value)
+    assert vectors("of_a_batch", advice) == [[6]]
 
 
 def test_the_list_of_models_serves_three_apis(server):

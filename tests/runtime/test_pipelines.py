@@ -451,7 +451,7 @@ def test_an_edit_to_a_step_in_another_folder_is_seen(tmp_path, source):
     order, seen = CompileOrder("p", ModelSpec(source=str(tmp_path / source))), set()
     for text in ("", "imported = True"):
         write(tmp_path / "library", "helper.py", text)
-        seen |= {fingerprint_of(order), repr(marks_of(order.source))}
+        seen |= {fingerprint_of(order), repr(marks_of(order))}
     assert len(seen) == 4
 
 

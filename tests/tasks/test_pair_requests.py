@@ -132,8 +132,18 @@ def test_documents_do_not_change_each_others_scores(server):
 
 
 @pytest.mark.parametrize(
+    ("model", "instance"),
+    [("reranker", RANKING), ("nli", LABELLED), ("nli", PAIR), ("nli", {"text": "a cat"})],
+)
+def test_a_parameter_may_stand_beside_the_fields_of_one_instance(server, model, instance):
+    assert ask(server, model, instance | {"top_k": 2}) == ask(server, model, instance)[:2]
+
+
+@pytest.mark.parametrize(
     ("model", "request_", "status", "cause"),
     [
+        ("reranker", {"json": RANKING | {"top_k": 2}, "params": {"top_k": 1}}, 400, "given twice"),
+        ("reranker", {"json": [RANKING, RANKING | {"top_k": 2}]}, 400, '"parameters": {"top_k": ...}'),
         ("reranker", {"json": ["a query", "a passage"]}, 400, "expected a JSON object with query, documents"),
         ("reranker", {"json": "a", "params": {"signature": "classify"}}, 400, "scores no lone text"),
         ("reranker", {"json": {"query": "a", "document": ["b"]}}, 400, "did you mean 'documents'"),

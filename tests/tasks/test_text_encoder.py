@@ -15,6 +15,7 @@ from tokenizers import (
 from haizen.core.errors import BadInput
 from haizen.core.predictor import Signature
 from haizen.core.tensors import TensorSpec
+from haizen.tasks.common.text import encoder as encoding
 from haizen.tasks.common.text.config import TOKEN_INPUTS, TextSettings
 from haizen.tasks.common.text.encoder import TextEncoder
 
@@ -83,6 +84,20 @@ def test_only_a_part_of_huge_texts_is_tokenized(folder, monkeypatch):
         feeds = encoder.encode_pairs([(huge, huge)] * 3, {"truncation_direction": direction}, said := {})
         assert (feeds["input_ids"].shape, said) == ((3, LIMIT), {"truncated": "32 tokens"})
     assert sum(sizes) < 30_000
+
+
+@pytest.mark.parametrize("folder", ["WordPiece"], indirect=True)  # It makes no token of a space.
+@pytest.mark.parametrize("direction", ["right", "left"])
+def test_a_long_stretch_without_tokens_is_passed_in_linear_time(folder, monkeypatch, direction):
+    encoder, sizes = TextEncoder(TextSettings(LIMIT), GRAPH, folder), []
+    tokenize, theirs = encoder._ids, library(folder, direction=direction)
+    monkeypatch.setattr(encoder, "_ids", lambda part: sizes.append(len(part)) or tokenize(part))
+    monkeypatch.setattr(encoding, "_LARGEST_STEP", 1000)
+    for beyond in ("b", text(30_000)):
+        sizes.clear()
+        whole = ("a" + " " * 30_000 + beyond)[:: 1 if direction == "right" else -1]
+        assert_same(encoder.encode(whole, {"truncation_direction": direction}, {}), [theirs.encode(whole)])
+        assert sum(sizes) < 110_000 and max(sizes) < 35_000
 
 
 def test_a_request_chooses_the_prefix_and_may_forbid_cutting(folder):

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
-from haizen.artifacts.kinds import MODEL, YAML_SUFFIXES, kind_for, kind_of, split_python_source
+from haizen.artifacts.kinds import MODEL, YAML_SUFFIXES, kind_for, split_python_source
 from haizen.artifacts.relative import file_in, is_a_file_setting, labels_beside
 from haizen.artifacts.step_files import paths_of_steps
 from haizen.artifacts.torch_saved import code_beside
@@ -38,9 +38,7 @@ def model_marks(order: CompileOrder, of_every_file: bool = False) -> Marks:
     """
     settings = {key: getattr(order.spec, key) for key in ("detection", "preprocess", "labels")}
     paths = [Path(each) for key, each in settings.items() if is_a_file_setting(key, each)]
-    if kind_for(order) is MODEL:
-        paths += labels_beside(order.source)
-        paths += [] if order.spec.architecture else code_beside(Path(order.source).expanduser())
+    paths += _files_beside(order)
     found = marks_of_files(path.expanduser().absolute() for path in paths)
     for source in filter(None, (order.source, order.spec.artifacts)):
         python = split_python_source(source)
@@ -54,6 +52,14 @@ def model_marks(order: CompileOrder, of_every_file: bool = False) -> Marks:
         is_code = bool(python or is_a_graph or order.spec.command) and not of_every_file
         found |= marks_of_files(each for each in files if not is_code or each.name.endswith(CODE_AND_WEIGHTS))
     return found
+
+
+def _files_beside(order: CompileOrder) -> list[Path]:
+    """Returns the files beside a model's own that its answers depend on. A state_dict runs no code."""
+    if kind_for(order) is not MODEL:
+        return []
+    code = [] if order.spec.architecture else code_beside(Path(order.source).expanduser())
+    return [*labels_beside(order.source), *code]
 
 
 def _files_of_steps(source: str) -> Iterator[Path]:
@@ -77,9 +83,9 @@ def files_under(root: Path) -> Iterator[Path]:
         yield from filter(os.path.isfile, (here / each for each in sorted(names)))
 
 
-def marks_of(source: str) -> Marks:
+def marks_of(order: CompileOrder) -> Marks:
     """Returns the mtime and size of each watched file, quickly enough to poll several times a second."""
-    return marks_of_files(_watched(source))
+    return marks_of_files(_watched(order))
 
 
 def marks_of_files(paths: Iterable[Path]) -> Marks:
@@ -104,12 +110,13 @@ def not_written_to(files: Mapping[str, tuple[int, int]]) -> dict[str, tuple[int,
     return {name: mark for name, mark in files.items() if name not in written}
 
 
-def _watched(source: str) -> Iterator[Path]:
+def _watched(order: CompileOrder) -> Iterator[Path]:
+    source = order.source
     python = split_python_source(source)
     path = Path(file_in(source)).expanduser().absolute()
     if not path.is_dir():
         yield path
-        yield from labels_beside(source) if kind_of(source) is MODEL else ()
+        yield from _files_beside(order)
     yield from _files_of_steps(source)
     if path.suffix.lower() in YAML_SUFFIXES:
         python = str(path), ""  # Code beside a pipeline's YAML is watched as for a Python source.

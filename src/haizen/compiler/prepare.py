@@ -10,7 +10,7 @@ import msgspec
 from haizen.artifacts.files import ModelFiles
 from haizen.artifacts.kinds import MLFLOW, MODEL, is_tar, kind_for
 from haizen.artifacts.locate import locate
-from haizen.artifacts.mlflow_folder import refuse_a_model_of_code
+from haizen.artifacts.mlflow_folder import input_names, refuse_a_model_of_code
 from haizen.artifacts.versions import list_versions
 from haizen.compiler.amending import amended
 from haizen.compiler.cache import plan_for_here
@@ -134,7 +134,7 @@ def _job_for(order: CompileOrder, is_for_tensors: bool) -> Compilation | tuple[P
         if stored.model.reference:
             recipe = find_recipe(locate(str(unpacked / stored.model.reference.graph)))
     elif of_rows := rows_model_in(files):
-        recipe = rows_recipe(order, files, RowsSource(*of_rows))
+        recipe = rows_recipe(order, files, RowsSource(*of_rows, input_names(files)))
         job = Compilation(
             order.name, files.source, recipe, ModelSpec(), (), samples
         )  # No other flag changes its bundle.

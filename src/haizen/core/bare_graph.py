@@ -8,6 +8,10 @@ from haizen.core.tensors import TensorSpec
 
 Error = TypeVar("Error", bound=HaizenError)
 
+# These follow the advice where no command line is at hand.
+IN_LOAD = ". haizen.load takes these flags as keywords"
+IN_A_STEP = ". A pipeline's step takes these flags as keys"
+
 _CLASSIFIER = "--task classify-image --labels labels.txt --preprocess imagenet"
 _EMBEDDER = "--task embed --pooling mean"
 _AS_TRAINED = "choosing the {} that it was trained with"
@@ -66,7 +70,7 @@ def about_raw_input(error: Error, is_raw: bool = True) -> Error:
     return error
 
 
-def advise_on_raw_input(error: HaizenError, description: Description) -> None:
+def advise_on_raw_input(error: HaizenError, description: Description, ending: str = "") -> None:
     """Adds the flags to the message, if the model has no task and the error is about a file or a text.
 
     A codec may have put the marked error in its own protocol's words, so the errors behind it count too.
@@ -77,4 +81,4 @@ def advise_on_raw_input(error: HaizenError, description: Description) -> None:
     graph = description.signatures[0]
     takes_numbers = graph.takes == "tensors" and all(spec.dtype != "object" for spec in graph.inputs)
     if isinstance(cause, HaizenError) and takes_numbers:
-        error.args = (f"{error}. The model has no task. {how_to_give_a_task(graph)}",)
+        error.args = (f"{error}. The model has no task. {how_to_give_a_task(graph)}{ending}",)

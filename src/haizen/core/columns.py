@@ -1,7 +1,8 @@
 """The columns of a model that takes rows."""
 
 import functools
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 # A "value" is any JSON value: the model's files do not say what it is.
@@ -36,3 +37,12 @@ class Column:
     def title(self, position: int) -> str:
         """Returns how an error message names this column."""
         return f"column {self.name!r}" if self.name else f"column {position + 1}"
+
+
+def with_names(columns: tuple[Column, ...], names: Sequence[str]) -> tuple[Column, ...]:
+    """Names the columns of a model that was fitted on an array, so that a header can reorder them."""
+    # pandas numbers the columns of a table that has no names. As names, they would make a row "1,0" a header.
+    are_positions = list(names) == [str(position) for position in range(len(names))]
+    if are_positions or len(names) != len(columns) or any(each.name for each in columns):
+        return columns
+    return tuple(replace(column, name=name) for column, name in zip(columns, names, strict=True))

@@ -14,7 +14,7 @@ from pictures import picture
 from support import library
 
 import haizen
-from haizen.artifacts.changes import fingerprint_of
+from haizen.artifacts.changes import fingerprint_of, marks_of
 from haizen.artifacts.locate import locate
 from haizen.compiler.importers.checkpoints.formats import read_architecture
 from haizen.compiler.importers.detect import find_recipe
@@ -137,10 +137,23 @@ def test_weights_that_do_not_say_what_the_model_does_are_refused(torch, net, tmp
         torch.save(weights, path)
         assert cause in refusal(path, architecture=architecture)
     torch.save(net.state_dict(), path)
-    assert "does the task classify-image, and not embed-image" in refusal(
-        path, architecture=NAME, task="embed-image"
-    )
+    assert "does the task classify-image, and not segment" in refusal(path, architecture=NAME, task="segment")
     assert "does not apply" in refusal(doubler(tmp_path / "m.onnx"), architecture=NAME)
+
+
+def test_a_timm_network_embeds_whether_or_not_its_head_was_saved(torch, net, tmp_path, monkeypatch):
+    from haizen.compiler.importers.checkpoints import architectures
+
+    monkeypatch.setattr(architectures, "import_network", lambda model, *_: model)  # An export is slow.
+    pixels, path, weights = torch.rand(1, 3, 32, 32), tmp_path / "m.pt", net.state_dict()
+    for saved in (weights, {name: each for name, each in weights.items() if not name.startswith("fc.")}):
+        torch.save(saved, path)
+        model = architectures.import_state_dict(path, "m", read_architecture(NAME), "embed-image", ())
+        assert torch.equal(model(pixels), net.forward_head(net.forward_features(pixels), pre_logits=True))
+    assert "it lacks fc.weight" in refusal(path, architecture=NAME)
+    assert "torchvision has no way" in refusal(path, architecture="torchvision:resnet18", task="embed-image")
+    torch.save({name: each for name, each in weights.items() if name != "conv1.0.weight"}, path)
+    assert "it lacks conv1.0.weight" in refusal(path, architecture=NAME, task="embed-image")
 
 
 def test_a_state_dicts_code_never_runs(torch, net, tmp_path):
@@ -188,13 +201,15 @@ def test_a_whole_model_whose_class_was_in_the_training_script(torch, tmp_path, m
     assert sorted(each.name for each in tmp_path.iterdir()) == ["m.pt", "train.py"]
 
 
-def test_a_restart_notices_an_edit_to_the_code_beside_a_whole_model(torch, tmp_path):
+def test_a_restart_and_reload_notice_an_edit_to_the_code_beside_a_whole_model(torch, tmp_path):
     torch.save(torch.nn.Linear(1, 1), tmp_path / "whole.pt")
     torch.jit.script(torch.nn.Linear(1, 1)).save(tmp_path / "script.pt")
     orders = [CompileOrder("m", ModelSpec(source=str(tmp_path / name))) for name in ("whole.pt", "script.pt")]
     whole, script = map(fingerprint_of, orders)
     (tmp_path / "net.py").write_text(SCRIPT)
     assert (fingerprint_of(orders[0]) == whole, fingerprint_of(orders[1]) == script) == (False, True)
+    orders.append(orders[0].changed(architecture=NAME))
+    assert [tmp_path / "net.py" in marks_of(each) for each in orders] == [True, False, False]
 
 
 def test_a_whole_models_classes(torch, net, tmp_path, monkeypatch):

@@ -51,6 +51,7 @@ class TensorFlowSource:
 class RowsSource:
     path: Path
     format: Format
+    column_names: tuple[str, ...] = ()  # These come from beside the model, and apply if it has none.
 
 
 Source = Imported | TensorFlowSource | RowsSource  # Each has its own compile strategy.

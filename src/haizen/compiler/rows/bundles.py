@@ -19,7 +19,7 @@ def rows_recipe(order: CompileOrder, found: ModelFiles, source: RowsSource) -> R
     _check_flags(order, found.source)
     if code := [name for name in found.names if name.endswith(".py")]:
         log.warning(f"{found.source} is served as {source.path.name} alone, without {code[0]}")
-    return Recipe([source.path], lambda shapes: source, (repr(library_versions()),))
+    return Recipe([source.path], lambda shapes: source, (repr(library_versions()), *source.column_names))
 
 
 def stored_rows(order: CompileOrder, source: str, manifest: Manifest) -> Manifest:

@@ -15,7 +15,7 @@ from haizen.compiler.importers.base import RowsSource
 from haizen.compiler.rows.samples import float_types, read_samples
 from haizen.compiler.selection.evaluation import Evaluation
 from haizen.compiler.selection.timing import least_seconds
-from haizen.core.columns import Row
+from haizen.core.columns import Column, Row, with_names
 from haizen.core.errors import HaizenError, SetupError, one_line
 from haizen.core.model_spec import ModelSpec
 from haizen.core.predictor import DEFAULT_SIGNATURE, Signature
@@ -55,6 +55,7 @@ class RowsStrategy(Strategy):
     def __init__(self, name: str, source: RowsSource, sample_files: Sequence[Path], folder: Path) -> None:
         super().__init__(ModelSpec(), folder)
         self._name, self._format, self._sample_files = name, source.format, sample_files
+        self._column_names = source.column_names
         self._stored = f"{bundle.SOURCE_FOLDER}/{source.path.name}"
         (folder / bundle.SOURCE_FOLDER).mkdir()
         with silenced():
@@ -64,11 +65,13 @@ class RowsStrategy(Strategy):
     @silenced()
     def ask_the_reference(self) -> list[Check]:
         original, kind, files = self._original, self._format, self._sample_files
-        samples = read_samples(files, original.columns)
+        samples = read_samples(files, with_names(original.columns, self._column_names))
         float32_columns, of_its_type = _settle_type(original, files) if kind is PICKLE else ((), [])
         self._survey = found = survey(original, samples)
+        # Only requests go by these names. The original is still given an array, as when it was fitted.
+        columns = with_names(found.columns, self._column_names)
         if found.columns != original.columns:
-            samples = read_samples(files, found.columns)
+            samples = read_samples(files, columns)
         answers = _answers_to(original, samples)
         self.notes += original.notes
         if not found.rows and not original.scores_rows_apart:
@@ -88,7 +91,7 @@ class RowsStrategy(Strategy):
         elif mixer:
             self.notes.append(f"Requests are never joined, since its {mixer} might mix their rows.")
         if samples:
-            self.notes.append(profile_rows(self.folder, found.columns, samples, answers))
+            self.notes.append(profile_rows(self.folder, columns, samples, answers))
         config = RowsConfig(
             found.answer,
             Classes(original.labels if found.answer == "classes" else (), "none"),
@@ -101,7 +104,11 @@ class RowsStrategy(Strategy):
         )
         graph = bundle.GRAPH_FILE if proof else self._stored
         self.model = Model(
-            self._name, config, _signature(found), graph, rows_are_independent=found.rows_are_independent
+            self._name,
+            config,
+            _signature(found, columns),
+            graph,
+            rows_are_independent=found.rows_are_independent,
         )
         return [proof.stored] if proof else []
 
@@ -138,13 +145,13 @@ class RowsStrategy(Strategy):
         return candidates
 
 
-def _signature(found: Survey) -> Signature:
+def _signature(found: Survey, columns: tuple[Column, ...]) -> Signature:
     return Signature(
         DEFAULT_SIGNATURE,
         "rows",
         "classes" if found.answer == "classes" else "value",
         outputs=_OUTPUTS.get(found.answer, ()),
-        columns=found.columns,
+        columns=columns,
     )
 
 

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from haizen.core.bare_graph import about_raw_input
-from haizen.core.errors import UnsupportedMedia
+from haizen.core.errors import BadInput, UnsupportedMedia
 from haizen.core.modality import Conversion, Form
 from haizen.core.predictor import Signature
 from haizen.core.tensors import Tensors
-from haizen.modalities.foreign_types import without_torch
+from haizen.modalities.foreign_types import is_instance_of, without_torch
 from haizen.modalities.tensor.arrays import to_tensors
 from haizen.modalities.tensor.numpy_files import NPY_MAGIC, ZIP_MAGIC, read_numpy
 from haizen.serialization.json_bodies import parse_body
@@ -30,7 +30,11 @@ def _tensors_from_blob(blob: bytes, signature: Signature) -> Tensors:
 def _tensors_from_python(given: Any, signature: Signature) -> Tensors:
     if isinstance(given, Mapping):
         return to_tensors({name: without_torch(each) for name, each in given.items()}, signature)
-    return to_tensors(without_torch(given), signature)
+    try:
+        return to_tensors(without_torch(given), signature)
+    except BadInput as error:
+        about_raw_input(error, is_instance_of(given, "PIL.Image", "Image"))
+        raise
 
 
 TENSOR_CONVERSIONS: dict[Form, Conversion] = {

@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any, cast
 
 from haizen.artifacts.snapshots.guard import guard_snapshot
+from haizen.core.columns import with_names
 from haizen.core.errors import ModelError
 from haizen.core.messages import JSON_TYPE, Reply, Request, header
-from haizen.core.predictor import PREDICTORS, Call, Description, Signature
+from haizen.core.predictor import PREDICTORS, Call, Description
 from haizen.host.quiet import disable_telemetry
 from haizen.host.tracebacks import print_user_traceback, summary
 from haizen.platforms.mlflow.bodies import COLUMNS_KEY, SCORING, UNDECLARED
@@ -44,7 +45,9 @@ class MlflowPredictor:
     def _describe(self, compiled: Description) -> None:
         self.description = replace(
             compiled,
-            signatures=tuple(_with_names(each, self._columns) for each in compiled.signatures),
+            signatures=tuple(
+                replace(each, columns=with_names(each.columns, self._columns)) for each in compiled.signatures
+            ),
             schemas=compiled.schemas | {COLUMNS_KEY: self._columns},
         )
         self.on_change(self.description)
@@ -73,11 +76,3 @@ class MlflowPredictor:
             print_user_traceback(error)
             raise ModelError(f"the model failed: {summary(error)}") from None
         return Reply(status, [], text.encode(), media_type.encode())
-
-
-def _with_names(signature: Signature, names: Sequence[str]) -> Signature:
-    """Names the columns of a model that was fitted on an array, so that a header can reorder them."""
-    if not names or len(names) != len(signature.columns) or any(each.name for each in signature.columns):
-        return signature
-    named = (replace(column, name=name) for column, name in zip(signature.columns, names, strict=True))
-    return replace(signature, columns=tuple(named))

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+from haizen.core.bare_graph import IN_A_STEP, about_raw_input, advise_on_raw_input
 from haizen.core.errors import SetupError
 from haizen.core.modality import modality_named
 from haizen.core.predictor import Description, Signature
@@ -16,6 +17,7 @@ from haizen.runtime.pipelines.settings import check_parameters, schemas_of, sett
 from haizen.runtime.pipelines.types import ANY, Ports, Type
 from haizen.tasks.common import parameters
 
+_RAW_KINDS = ("text", "image", "bytes")
 _TYPES_OF_CONSTANTS = {str: ("text",), bool: ("boolean",), int: ("number", "integer", "array")}
 _TYPES_OF_CONSTANTS[float] = _TYPES_OF_CONSTANTS[int]
 
@@ -58,7 +60,11 @@ class Checker:
         if wiring.when:
             self._check_condition(wiring.when)
         if ports:
-            wiring = replace(wiring, inputs=self._bound(node, wiring, ports, description))
+            try:
+                wiring = replace(wiring, inputs=self._bound(node, wiring, ports, description))
+            except SetupError as error:
+                advise_on_raw_input(error, description, IN_A_STEP)
+                raise
         elif (columns := signature.columns) and isinstance(wiring.inputs, dict):
             places_by_name(list(wiring.inputs), columns)
         elif make_an_object([*self._names_in(wiring.inputs), *shared], signature):
@@ -115,7 +121,9 @@ class Checker:
             if not types.fits(given, wanted := ports.takes[name]):
                 raise SetupError(f"{name!r} takes {wanted}, but the parameter {constant!r:.60} is {given}")
         if missing := [name for name in ports.required if name not in inputs and name not in constants]:
-            raise SetupError(f"nothing gives it {missing[0]!r}; it takes: {', '.join(ports.takes)}")
+            refusal = SetupError(f"nothing gives it {missing[0]!r}; it takes: {', '.join(ports.takes)}")
+            kinds = (self._type_at(each.paths[0]).kind for each in inputs.values())
+            raise about_raw_input(refusal, is_a_graph and any(kind in _RAW_KINDS for kind in kinds))
         for name, reference in inputs.items():
             self._expect(reference, ports.takes[name], repr(name))
         return inputs
@@ -171,7 +179,8 @@ class Checker:
                 advice = "; `each` runs a step on every item" * bool(
                     given.item and types.fits(given.item, wanted)
                 )
-                raise SetupError(f"{what} takes {wanted}, but {path} is {given}{advice}")
+                refusal = SetupError(f"{what} takes {wanted}, but {path} is {given}{advice}")
+                raise about_raw_input(refusal, given.kind in _RAW_KINDS)
 
     def _check_condition(self, condition: Condition) -> None:
         given, kinds = self._type_at(condition.path), _TYPES_OF_CONSTANTS.get(type(condition.constant))

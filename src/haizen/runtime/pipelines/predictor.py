@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 
 from haizen.core import notices
+from haizen.core.bare_graph import IN_A_STEP, advise_on_raw_input
 from haizen.core.errors import HaizenError, SetupError
 from haizen.core.predictor import PREDICTORS, Call, Description, Signature
 from haizen.core.settings import MAX_CONCURRENCY
@@ -45,6 +46,8 @@ class PipelinePredictor:
                 }
         required = [each for each in kinds if each not in self._defaults]
         self._arguments = Arguments(readers, required, name)
+        # A lone input that has no declared type is an array if the first step is a bare graph.
+        self._first_step = descriptions[plan.nodes[0].name] if len(kinds) == 1 else None
         lanes = min(max(runner.width for runner in runners.values()), MAX_CONCURRENCY)
         self._flow = Flow(plan, checker.steps, runners, lanes)
         parameters = tuple(reader.parameter for reader in readers.values())
@@ -89,7 +92,12 @@ class PipelinePredictor:
         return [answers]
 
     def _inputs_of(self, call: Call) -> list[dict[str, Any]]:
-        given = self._arguments.read(call)
+        try:
+            given = self._arguments.read(call)
+        except HaizenError as error:
+            if self._first_step:
+                advise_on_raw_input(error, self._first_step, IN_A_STEP)
+            raise
         return [guarded(self._defaults) | each for each in given] if self._defaults else given
 
 

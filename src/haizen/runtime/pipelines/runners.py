@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from haizen.core.bare_graph import IN_A_STEP, advise_on_raw_input
 from haizen.core.errors import Cancelled, HaizenError, NotReady
 from haizen.core.predictor import Call, Description, Predictor
 from haizen.host.sockets import short_path
@@ -93,6 +94,7 @@ class Fused:
             return [value_of(each, signature, self._keeps_bytes) for each in answers]
         except HaizenError as error:
             if len(items) == 1 or self.description.retry == "never":
+                advise_on_raw_input(error, self.description, IN_A_STEP)
                 raise _at(error, start) if len(items) == 1 else error from None
         return [self._group([each], start + n, parameters, asker)[0] for n, each in enumerate(items)]
 

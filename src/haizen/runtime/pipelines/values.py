@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from haizen.core.bare_graph import about_raw_input
 from haizen.core.errors import BadInput, ModelError
 from haizen.core.messages import JSON_TYPE, Reply, Request, header
 from haizen.core.modality import modality_named
@@ -61,7 +62,7 @@ def instance_of(given: Any, signature: Signature) -> Any:
     try:
         return convert(arrays, "value", signature)
     except BadInput as error:
-        raise Unfit(str(error)) from None
+        raise about_raw_input(Unfit(str(error)), error.is_about_raw_input or _has_a_file(given)) from None
 
 
 def _array(value: Any) -> Any:
@@ -85,13 +86,17 @@ def _request(given: Any, signature: Signature) -> Request:
         return Request(pictures.file_of(given), [_BYTES])
     if isinstance(given, str):
         return Request(given.encode(), [(b"content-type", b"text/plain")])
-    if isinstance(given, Mapping) and any(map(_is_a_file, given.values())):
+    if isinstance(given, Mapping) and _has_a_file(given):
         return _form(given)
     return Request(to_json(given), [JSON_TYPE])
 
 
 def _is_a_file(value: Any) -> bool:
     return isinstance(value, bytes | bytearray) or pictures.is_opened(value)
+
+
+def _has_a_file(given: Any) -> bool:
+    return any(map(_is_a_file, given.values() if isinstance(given, Mapping) else [given]))
 
 
 def _form(fields: Mapping[str, Any]) -> Request:

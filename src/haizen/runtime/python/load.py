@@ -9,6 +9,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from haizen.core import strict
+from haizen.core.bare_graph import IN_LOAD, advise_on_raw_input
 from haizen.core.errors import BadInput
 from haizen.core.model_spec import CompileOrder, ModelSpec
 from haizen.core.predictor import PREDICTORS, Call, Launch, Predictor, Signature
@@ -61,7 +62,11 @@ class Model:
             found = signature_taking(self._predictor.description, chosen, inputs[0].keys())
             chosen = found if found.schema.instance else chosen
         shared, parameters = split_parameters(_given(parameters, chosen), chosen)
-        instances = each_instance(inputs, lambda given: _instance(with_fields(given, shared, chosen), chosen))
+        try:
+            instances = each_instance(inputs, lambda one: _instance(with_fields(one, shared, chosen), chosen))
+        except BadInput as error:
+            advise_on_raw_input(error, self._predictor.description, IN_LOAD)
+            raise
         call = Call(chosen, instances, parameters)
         (answers,) = self._predictor.predict([call], alone=True)
         if isinstance(answers, Exception):

@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from haizen.core.bare_graph import about_raw_input
 from haizen.core.errors import BadInput, SetupError, one_line
 from haizen.core.predictor import Parameter, Signature
 from haizen.core.tensors import Array, TensorSpec
@@ -28,7 +29,7 @@ from haizen.runtime.python.hints import (
 )
 from haizen.serialization.json_arrays import JsonArray
 from haizen.serialization.json_bodies import RepeatedKey, parse_body
-from haizen.serialization.text import decode_base64, decode_text, preview
+from haizen.serialization.text import ascii_start, decode_base64, decode_text, preview
 
 _SUPPORTED = "str, bytes, PIL.Image.Image, numpy.ndarray, a dataclass, a pydantic model or JSON's own types"
 _AN_IMAGE = Signature("image", "image", "value")
@@ -136,7 +137,7 @@ def image_file_in(raw: Any) -> bytes:
 
 def _array(raw: Any, dtype: str | None) -> Array:
     if isinstance(raw, bytes):
-        raw = read_numpy(raw) if raw.startswith(NPY_MAGIC) else parse_body(raw, lambda keys: not keys)
+        raw = read_numpy(raw) if raw.startswith(NPY_MAGIC) else _json_array(raw)
     if isinstance(raw, JsonArray) and dtype is None:
         # In a JSON array of scalars, only true, false and null contain "u" or "l", and an integer never
         # contains any of ".eENI".
@@ -152,6 +153,14 @@ def _array(raw: Any, dtype: str | None) -> Array:
             kinds = set()
         dtype = "bool" if kinds == {bool} else "int64" if kinds == {int} else "float64"
     return to_array(raw, TensorSpec("array", dtype, None))
+
+
+def _json_array(data: bytes) -> Any:
+    try:
+        return parse_body(data, lambda keys: not keys)
+    except BadInput as error:
+        about_raw_input(error, ascii_start(data)[:1] not in (b"{", b"["))
+        raise
 
 
 def _text(raw: Any) -> Any:

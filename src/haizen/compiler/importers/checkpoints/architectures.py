@@ -1,5 +1,6 @@
 """Build the network that --architecture names, and load a state_dict into it. Nothing is downloaded."""
 
+import contextlib
 from collections.abc import Sequence
 from difflib import get_close_matches
 from pathlib import Path
@@ -20,18 +21,36 @@ def import_state_dict(
     path: Path, source: str, named: Architecture, task: str | None, shapes: Sequence[Shapes]
 ) -> Imported:
     given = next(iter(shapes[0].values())) if shapes else ()
+    load = _without_its_head if task == "embed-image" else loaded
     try:
-        model = loaded(path, named, (given[2], given[3]) if len(given) == 4 else None)
+        model = load(path, named, (given[2], given[3]) if len(given) == 4 else None)
     except SetupError as error:
         raise SetupError(f"{source}: {error}") from error
     own = "segment" if is_a_segmenter(model) else "classify-image"
-    if task not in (None, "tensors", own):
+    if task not in (None, "tensors", "embed-image", own):
         raise SetupError(f"{source}: {named} does the task {own}, and not {task}")
     return import_network(model, source, shapes, _usual_size(model, named))
 
 
-def loaded(path: Path, named: Architecture, size: Size | None = None) -> Any:
-    model = _built(named, 1000, None)
+def _without_its_head(path: Path, named: Architecture, size: Size | None) -> Any:
+    if named.library != "timm":
+        raise SetupError(
+            "torchvision has no way to drop a network's head, which embed-image needs; set the head to "
+            "torch.nn.Identity(), and save the whole model with torch.save, or export it"
+        )
+    try:
+        model = loaded(path, named, size)
+    except SetupError:
+        with contextlib.suppress(SetupError):  # The network may have been saved without a head.
+            return loaded(path, named, size, has_a_head=False)
+        raise
+    model.reset_classifier(0)
+    return model.eval()
+
+
+def loaded(path: Path, named: Architecture, size: Size | None = None, has_a_head: bool = True) -> Any:
+    usual = 1000 if has_a_head else 0
+    model = _built(named, usual, None)
     checkpoint = state_dicts.read_checkpoint(path)
     if not any(state_dicts.state_dicts_in(checkpoint)) and not is_safetensors(path) and holds_a_module(path):
         raise SetupError("it is a whole model, which needs no --architecture")
@@ -39,9 +58,9 @@ def loaded(path: Path, named: Architecture, size: Size | None = None) -> Any:
     weights = state_dicts.weights_for(own.keys(), checkpoint, named.key, f"--architecture {named}")
     # A head's first axis counts the classes.
     heads = [name for name in state_dicts.differing_shapes(own, weights) if own[name].shape[:1] == (1000,)]
-    classes = len(weights[heads[-1]]) if heads and weights[heads[-1]].ndim else 1000
+    classes = len(weights[heads[-1]]) if has_a_head and heads and weights[heads[-1]].ndim else usual
     size = size if size != _usual_size(model, named) and _has_one_size(model) else None
-    if classes != 1000 or size:
+    if classes != usual or size:
         model = _built(named, classes, size)
     state_dicts.load_strictly(model, weights, str(named))
     return model.eval()

@@ -48,6 +48,12 @@ def embedding_call(name: str, description: Description, texts: list[str], option
     if signature.takes == "text":
         return Call(signature, instances, task_parameters(options, signature))
     first, *others = (each.name for each in signature.parameters)
+    if description.schemas.get("parameters", {}).get(first, {}).get("type") == "array":
+        raise BadInput(
+            f"the function or pipeline {name!r} takes a list as {first!r}, but it is called once for each "
+            "text; write `def predict(text: str) -> list[float]`, or keep `list[str]` and add "
+            "`@haizen.options(batch_size=32)` to get the texts in batches"
+        )
     arguments = without_nulls(options)
     normalize = arguments.pop("normalize", False)  # `vectors_of` does this for any function.
     if unknown := arguments.keys() - others:

@@ -22,7 +22,13 @@ from haizen.modalities.tensor.signatures import default_signature
 from haizen.modalities.values import Picture, to_json
 from haizen.protocols.native.worker.functions import decode_for_function
 from haizen.protocols.native.worker.handlers import decode_for_handler
-from haizen.protocols.native.worker.objects import objects_in_csv, other_fields, signature_for
+from haizen.protocols.native.worker.objects import (
+    objects_in_csv,
+    other_fields,
+    refuse_parameters,
+    signature_for,
+    without_parameters,
+)
 from haizen.runtime.codec import Encode
 from haizen.serialization.bodies import (
     charset_of,
@@ -166,13 +172,14 @@ def _read_json(value: Any, signature: Signature, parameters: dict[str, Any]) -> 
                 return _read_instances(value, signature)
     if isinstance(value, list) and signature.takes != "tensors":
         return _read_instances(value, signature)
-    return _one(value, "value", signature)
+    return _one(without_parameters(value, signature, parameters), "value", signature)
 
 
 def _read_instances(values: Any, signature: Signature) -> tuple[list[Any], Encode]:
     if not isinstance(values, JsonArray):
         check_instances(values)
     if signature.takes != "tensors":
+        refuse_parameters(values, signature)
         return convert_each(values, "value", signature), _encode_predictions
     batches = stacked(values, signature)
     rows_in_each = len(next(iter(batches[0].values()), values))

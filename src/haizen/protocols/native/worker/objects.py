@@ -1,14 +1,16 @@
 """Bodies whose instances have several fields, such as a pair of texts."""
 
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from haizen.core.columns import Column
+from haizen.core.errors import BadInput
 from haizen.core.modality import modality_named
 from haizen.core.predictor import Description, Signature
 from haizen.modalities.table.bodies import read_body
 from haizen.modalities.tensor_view import signature_taking
-from haizen.serialization.bodies import is_json
+from haizen.serialization.bodies import is_json, set_parameter
 from haizen.serialization.json_bodies import parse_body
 from haizen.serialization.text import parse_json
 
@@ -19,6 +21,31 @@ def other_fields(signature: Signature) -> list[str]:
     """Returns the fields that an instance of text may have besides the text."""
     fields = signature.schema.instance.get("properties", ())
     return [name for name in fields if name != "text"] if modality_named(signature.takes).is_text else []
+
+
+def without_parameters(value: Any, signature: Signature, parameters: dict[str, Any]) -> Any:
+    """Moves the task's parameters out of a request's only instance, where they stand beside its fields."""
+    if not (names := _parameters_in(value, signature)):
+        return value
+    for name in names:
+        set_parameter(parameters, name, value[name])
+    return {name: each for name, each in value.items() if name not in names}
+
+
+def refuse_parameters(instances: list[Any], signature: Signature) -> None:
+    """A parameter applies to a whole request, so an instance in a list cannot have its own."""
+    for position, value in enumerate(instances):
+        if names := _parameters_in(value, signature):
+            raise BadInput(
+                f"{names[0]!r} is a parameter of the whole request, and no field of an instance; send "
+                f'{{"instances": [...], "parameters": {{"{names[0]}": ...}}}}'
+            ).at_instance(position, len(instances))
+
+
+def _parameters_in(value: Any, signature: Signature) -> Sequence[str]:
+    if not isinstance(value, dict) or len(value) < 2:
+        return ()
+    return [each.name for each in signature.schema.parameters if each.name in value]
 
 
 def signature_for(body: bytes, default: Signature, description: Description) -> Signature:

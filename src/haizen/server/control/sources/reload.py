@@ -14,7 +14,7 @@ _POLL_SECONDS = 0.3
 
 async def serve_and_reload(order: CompileOrder, load: Callable[[], Awaitable[None]]) -> None:
     """A version that fails to load leaves the one before it serving."""
-    seen = await asyncio.to_thread(marks_of, order.source)
+    seen = await asyncio.to_thread(marks_of, order)
     while True:
         try:
             await load()
@@ -24,17 +24,17 @@ async def serve_and_reload(order: CompileOrder, load: Callable[[], Awaitable[Non
             log.info(f"{error}; waiting for an edit")
         # A handler may write into its folder as it loads, which must not count as an edit.
         if Path(order.source).is_dir():
-            seen = await asyncio.to_thread(marks_of, order.source)
-        seen = await _next_change(order.source, seen)
+            seen = await asyncio.to_thread(marks_of, order)
+        seen = await _next_change(order, seen)
         EndpointLog(order.name).info("its files changed; reloading")
 
 
-async def _next_change(source: str, seen: dict[Path, tuple[int, int]]) -> dict[Path, tuple[int, int]]:
+async def _next_change(order: CompileOrder, seen: dict[Path, tuple[int, int]]) -> dict[Path, tuple[int, int]]:
     """Waits for the files to change, and then to stop changing."""
     before = seen
     while True:
         await asyncio.sleep(_POLL_SECONDS)
-        now = await asyncio.to_thread(marks_of, source)
+        now = await asyncio.to_thread(marks_of, order)
         if now == before != seen:
             return now
         before = now

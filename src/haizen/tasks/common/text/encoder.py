@@ -157,9 +157,28 @@ class TextEncoder:
             kept = rule.cut(ids, limit) if len(ids) > limit else []
             if kept and kept == before:
                 return _Tokens(ids, len(ids) * len(text) // len(part))
-            size, before = len(part) + min(size, _LARGEST_STEP) + 1, kept
+            # Each part is read from its start, so equal steps through a long text would take quadratic time.
+            if before:  # Two cuts kept different tokens.
+                size = 2 * len(part) + 1
+            elif not kept and size >= _LARGEST_STEP:
+                size = self._size_with_more_tokens(text, len(part), rule)
+            else:
+                size = len(part) + min(size, _LARGEST_STEP) + 1
+            before = kept
         ids = self._ids(text)
         return _Tokens(ids, len(ids))
+
+    def _size_with_more_tokens(self, text: str, size: int, rule: Truncation) -> int:
+        """Returns how far a part of that size must grow to gain about as many tokens as the model reads.
+
+        It counts them in separate pieces, so that a long stretch with few tokens is passed only once.
+        """
+        found = 0
+        while found <= self._settings.max_tokens and size < len(text):
+            end = len(text) - size if rule.keeps_the_end else size + _LARGEST_STEP
+            found += len(self._ids(text[max(end - _LARGEST_STEP, 0) : end]))
+            size += _LARGEST_STEP
+        return size
 
     def _ids(self, text: str) -> list[int]:
         text = text.lower() if self._settings.lowercase else text
