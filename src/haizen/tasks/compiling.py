@@ -139,3 +139,10 @@ class TaskCompiler(Generic[Config]):
     ) -> tuple[Config, list[str]]:
         """Returns the config corrected from the reference's answers, and a note if that changes replies."""
         return config, []
+
+    def with_cheaper_decoding(self, config: Config, samples: Sequence[Any]) -> Config:
+        """Returns a config that prepares instances like these sooner but less exactly, if there is one.
+
+        The compiler keeps it only if enough of the samples show that the answers hold.
+        """
+        return config

@@ -5,6 +5,7 @@ path does what the library does, step by step, and is the compiler's reference.
 """
 
 import functools
+import math
 import threading
 from collections.abc import Callable
 from typing import NamedTuple
@@ -14,15 +15,13 @@ from PIL import Image
 
 from haizen.core.tensors import Array
 from haizen.modalities.image.decode import ImageData, ImageFile
-from haizen.tasks.common.images.config import ImageSettings, Resample
+from haizen.tasks.common.images.config import USUAL_OVERSAMPLING, ImageSettings, Resample
 
 try:
     import cykooz_resizer as simd
 except ImportError:  # It has no wheels for Arm.
     simd = None
 
-# Decoding at the target size changes pixels by 3.5/255 on average, and at twice that size by only 0.24/255.
-_MIN_OVERSAMPLING = 2
 # The exact path would blow a very thin image up to gigabytes before cropping it.
 _MAX_EXACT_PIXELS = 20_000_000
 _SIMD_FILTERS = {"bilinear": "bilinear", "bicubic": "catmull_rom", "lanczos": "lanczos3"}
@@ -75,7 +74,26 @@ class _Axis(NamedTuple):
 def fit_image(data: ImageData, settings: ImageSettings) -> Array:
     """An image file as upright uint8 pixels of shape (height, width, 3)."""
     file = ImageFile(data)
-    return _fit(file, *_geometry(*upright_size(file), settings), settings.resample, settings.fast)
+    x, y = _geometry(*upright_size(file), settings)
+    return _fit(file, x, y, settings.resample, settings.fast, settings.oversampling)
+
+
+def least_oversampling(data: ImageData, settings: ImageSettings) -> float:
+    """Returns how many times the resized size an image keeps at the smallest scale that does not enlarge it.
+
+    That is infinite for an image that cannot be decoded at a reduced scale.
+    """
+    file = ImageFile(data)
+    room = _room(*_geometry(*upright_size(file), settings))
+    return room / _reduction(room) if file.is_jpeg and room >= 2 else math.inf
+
+
+def _room(x: _Axis, y: _Axis) -> float:
+    return min(x.source / x.resized, y.source / y.resized)
+
+
+def _reduction(most: float) -> int:
+    return next((factor for factor in (8, 4, 2) if factor <= most), 1)
 
 
 def upright_size(file: ImageFile) -> tuple[int, int]:
@@ -93,7 +111,7 @@ def resize_image(
     """
     if antialias:
         x, y = (_Axis(side, new, 0, new) for side, new in zip(upright_size(file), size, strict=True))
-        return _fit(file, x, y, resample, fast)
+        return _fit(file, x, y, resample, fast, USUAL_OVERSAMPLING)
     rows = _interpolated(_ORIENTATIONS[file.orientation].apply(file.decode().rgb), size[1], axis=0)
     return _interpolated(rows, size[0], axis=1).astype(np.uint8)
 
@@ -112,7 +130,7 @@ def _interpolated(pixels: Array, size: int, axis: int) -> Array:
     return mixed
 
 
-def _fit(file: ImageFile, x: _Axis, y: _Axis, resample: Resample, fast: bool) -> Array:
+def _fit(file: ImageFile, x: _Axis, y: _Axis, resample: Resample, fast: bool, oversampling: float) -> Array:
     orientation = _ORIENTATIONS[file.orientation]
     exact = not fast or resample == "nearest"
     if exact and x.resized * y.resized <= _MAX_EXACT_PIXELS:
@@ -124,8 +142,7 @@ def _fit(file: ImageFile, x: _Axis, y: _Axis, resample: Resample, fast: bool) ->
     x, y = x.reversed() if orientation.mirrored else x, y.reversed() if orientation.flipped else y
     if orientation.transposed:
         x, y = y, x
-    room = min(x.source / x.resized, y.source / y.resized) / _MIN_OVERSAMPLING
-    pixels = file.decode(next((factor for factor in (8, 4, 2) if factor <= room), 1))
+    pixels = file.decode(_reduction(_room(x, y) / oversampling))
     left, right = x.span(pixels.reduction, pixels.rgb.shape[1])
     top, bottom = y.span(pixels.reduction, pixels.rgb.shape[0])
     # PyTorch resizes an upright image's width, rounds, and then resizes its height. So does Pillow, unless it
