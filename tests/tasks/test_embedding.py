@@ -15,10 +15,15 @@ from support import library
 from haizen.artifacts.files import ModelFiles
 from haizen.artifacts.locate import locate
 from haizen.compiler import prepare
-from haizen.core.errors import BadInput, SetupError
+from haizen.core.errors import BadInput, ModelError, SetupError
+from haizen.core.messages import JSON_TYPE, Request, Target
 from haizen.core.model_spec import CompileOrder, ModelSpec
 from haizen.core.predictor import PREDICTORS
+from haizen.core.settings import MB
 from haizen.core.task_schema import ModelFacts
+from haizen.modalities.values import to_json
+from haizen.modalities.vectors import checked_vector
+from haizen.runtime.codec import codec_named
 from haizen.runtime.python.load import Model
 from haizen.tasks.embed.config import Activation
 
@@ -77,6 +82,36 @@ def test_a_folder_without_modules_is_pooled_as_the_flags_say(tmp_path):
     folder = encoder(tmp_path / "m")
     assert loaded(folder, task="embed", pooling="mean")(TEXT) == pytest.approx(TOKENS.mean(0), abs=1e-5)
     assert loaded(folder, pooling="cls", normalize=True)(TEXT) == unit(TOKENS[0])
+
+
+def test_every_codec_writes_the_same_float32_and_none_writes_a_nan(tmp_path):
+    predictor = predictor_of(encoder(tmp_path / "m"), pooling="mean")
+    expected = Model(predictor)(TEXT)
+    assert (type(expected), type(expected[0])) == (list, float)
+
+    def reply(codec, method, body):
+        query = Target("m", 1, method, MB).packed() if method else b""
+        request = Request(json.dumps(body).encode(), [JSON_TYPE], query, codec)
+        call, encode = codec_named(codec).decode(request, predictor.description)
+        return encode(call, *predictor.predict([call], alone=True)).body
+
+    found = [
+        json.loads(reply("native", "", {"text": TEXT})),
+        json.loads(reply("native", "", [TEXT]))["predictions"][0],
+        json.loads(reply("openai", "embeddings", {"input": TEXT}))["data"][0]["embedding"],
+        json.loads(reply("tfserving-rest", "predict", {"instances": [TEXT]}))["predictions"][0],
+    ]
+    assert np.array(found, np.float32).tolist() == [expected] * len(found)
+    with pytest.raises(ModelError, match="not finite"):
+        predictor.task_build.task.present({"embedding": np.float32([1, np.nan])}, {"dimensions": 1}, None)
+
+
+@pytest.mark.parametrize("beside", ["", "null"])
+def test_any_float32_reads_back_from_json(beside):
+    # The shortest digits of the first lie so near a tie that they round wrongly by way of a double.
+    bits = [0x15AE43FD, 0x95AE43FD, 0, 1, 1 << 31, *np.random.default_rng(0).integers(0, 0x7F800000, 5000)]
+    vector = checked_vector(np.array(bits, np.uint32).view(np.float32))
+    assert np.float32(json.loads(to_json([vector, beside]))[0]).view(np.uint32).tolist() == bits
 
 
 def test_a_flag_that_does_not_fit_the_model_is_refused_with_the_reason(tmp_path):

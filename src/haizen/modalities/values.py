@@ -13,6 +13,7 @@ from haizen.core.errors import ModelError, one_line
 from haizen.core.tensors import Array
 from haizen.modalities.foreign_types import is_instance_of
 from haizen.modalities.tensor.arrays import to_value
+from haizen.modalities.vectors import Vector
 from haizen.serialization.json_arrays import JsonArray
 
 _PLAIN_TYPES: dict[type, Any] = {Mapping: dict, str: str, float: float, int: int, range: list}
@@ -70,7 +71,7 @@ def as_file(value: Any) -> File | None:
 def to_json(value: Any) -> bytes:
     """Encodes a value as JSON. Bytes and images within it become base64 strings."""
     try:
-        encoded = msgspec.json.encode(value, enc_hook=_plain)
+        encoded = msgspec.json.encode(value, enc_hook=_encodable)
         if b"null" in encoded:  # msgspec also writes NaN and infinity as null.
             encoded = msgspec.json.encode(_spelled(msgspec.to_builtins(value, enc_hook=_plain)))
     except (TypeError, ValueError, RecursionError) as error:
@@ -83,6 +84,10 @@ def as_array(value: Any) -> Array | None:
         is_odd_float = value.is_floating_point() and value.element_size() < 4
         value = (value.float() if is_odd_float else value).detach().cpu().numpy()
     return np.asarray(value) if isinstance(value, np.ndarray | np.generic) else None
+
+
+def _encodable(value: Any) -> Any:
+    return value.as_json() if type(value) is Vector else _plain(value)
 
 
 def _plain(value: Any) -> Any:

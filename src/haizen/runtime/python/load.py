@@ -19,6 +19,7 @@ from haizen.host.quiet import disable_telemetry
 from haizen.modalities.conversions import convert
 from haizen.modalities.json_object.fields import as_json_value, split_parameters, with_fields
 from haizen.modalities.tensor_view import signature_taking
+from haizen.modalities.vectors import listed
 from haizen.serialization.instances import each_instance
 from haizen.tasks.base import TASKS
 
@@ -72,12 +73,12 @@ class Model:
         if isinstance(answers, Exception):
             raise answers
         if unseen := call.notices.get("unseen"):
-            listed = ", ".join(map(unquote, unseen.split(",")))
-            warnings.warn(f"the model has not seen a category that was given in: {listed}", stacklevel=2)
+            names = ", ".join(map(unquote, unseen.split(",")))
+            warnings.warn(f"the model has not seen a category that was given in: {names}", stacklevel=2)
         for name, words in _WARNINGS.items():
             if notice := call.notices.get(name):
                 warnings.warn(words.format(notice), stacklevel=2)
-        return answers
+        return list(map(listed, answers)) if chosen.gives == "vector" else answers
 
     def __repr__(self) -> str:
         signature = self._predictor.description.signatures[0]

@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from haizen.core.errors import ModelError
 from haizen.core.tensors import Array, TensorSpec
 
 EMBEDDING_OUTPUT = TensorSpec("embedding", "float32", (None, None))
@@ -17,9 +16,3 @@ def vectors_agree(vector: Array, expected: Array) -> bool:
 def length_of(vector: Array) -> float:
     """Returns what to divide a vector by to normalise it. As in PyTorch, a vector of zeros stays as it is."""
     return max(float(np.linalg.norm(vector)), 1e-12)
-
-
-def checked_vector(vector: Array) -> Array:
-    if not np.isfinite(vector).all():
-        raise ModelError("the model's vector for this input is not finite")
-    return vector

@@ -21,19 +21,14 @@ from haizen.core.task_schema import (
     TaskSchema,
 )
 from haizen.core.tensors import Tensors
+from haizen.modalities.vectors import checked_vector
 from haizen.serialization.text import preview
 from haizen.tasks.base import Prepared, Task
 from haizen.tasks.common.features import Features, of_tokens
 from haizen.tasks.common.parameters import is_on, whole_number
 from haizen.tasks.common.text.encoder import TextEncoder
 from haizen.tasks.common.text.truncation import TRUNCATION_PARAMETERS
-from haizen.tasks.common.vectors import (
-    COSINE_AGREEMENT,
-    EMBEDDING_OUTPUT,
-    checked_vector,
-    length_of,
-    vectors_agree,
-)
+from haizen.tasks.common.vectors import COSINE_AGREEMENT, EMBEDDING_OUTPUT, length_of, vectors_agree
 from haizen.tasks.comparator import Comparator
 from haizen.tasks.compiling import TaskCompiler
 from haizen.tasks.embed.config import EmbedConfig, Prompt
@@ -173,10 +168,10 @@ class Embed(Task[EmbedConfig]):
         size = _dimensions(parameters, len(vector))
         vector = vector[:size]
         if not is_on(parameters, "normalize", default=config.normalize):
-            vector = vector * numbers[f"length{suffix}"] if config.normalize else vector
-        elif size or config.normalizes_again or parameters.get("normalize") is not None:
-            vector = vector / length_of(vector)
-        return vector.tolist()
+            return checked_vector(vector * numbers[f"length{suffix}"]) if config.normalize else vector
+        if size or config.normalizes_again or parameters.get("normalize") is not None:
+            return checked_vector(vector / length_of(vector))
+        return vector
 
     def agrees(self, numbers: Tensors, reference: Tensors) -> bool:
         return vectors_agree(numbers["embedding"], reference["embedding"])

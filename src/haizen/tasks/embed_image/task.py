@@ -8,18 +8,13 @@ from haizen.core.predictor import Signature
 from haizen.core.task_schema import BOOLEAN, VECTOR, ModelFacts, RequestParameter, TaskSchema
 from haizen.core.tensors import Tensors
 from haizen.modalities.image.decode import ImageData
+from haizen.modalities.vectors import checked_vector
 from haizen.tasks.base import Prepared, Task
 from haizen.tasks.common.features import Features, of_pixels
 from haizen.tasks.common.images.config import PIXELS_INPUT
 from haizen.tasks.common.images.image_fit import fit_image
 from haizen.tasks.common.parameters import is_on
-from haizen.tasks.common.vectors import (
-    COSINE_AGREEMENT,
-    EMBEDDING_OUTPUT,
-    checked_vector,
-    length_of,
-    vectors_agree,
-)
+from haizen.tasks.common.vectors import COSINE_AGREEMENT, EMBEDDING_OUTPUT, length_of, vectors_agree
 from haizen.tasks.compiling import TaskCompiler
 from haizen.tasks.embed_image.config import EmbedImageConfig
 from haizen.tasks.embed_image.outputs import pooled
@@ -58,8 +53,8 @@ class EmbedImage(Task[EmbedImageConfig]):
     def present(self, numbers: Tensors, parameters: Mapping[str, Any], context: Any) -> Any:
         vector = checked_vector(numbers["embedding"])
         if is_on(parameters, "normalize", self.config.normalize):
-            vector = vector / length_of(vector)
-        return vector.tolist()
+            return checked_vector(vector / length_of(vector))
+        return vector
 
     def agrees(self, numbers: Tensors, reference: Tensors) -> bool:
         return vectors_agree(numbers["embedding"], reference["embedding"])

@@ -17,6 +17,7 @@ from haizen.modalities.tensor.arrays import to_value
 from haizen.modalities.tensor.nd4j import TYPE_NAMES, write_nd4j
 from haizen.modalities.tensor.numpy_files import without_objects
 from haizen.modalities.values import EncodedImage, as_array, to_json
+from haizen.modalities.vectors import listed
 from haizen.platforms.konduit.common import DEFAULT
 from haizen.platforms.konduit.worker import arrow
 
@@ -31,7 +32,7 @@ class Wanted(NamedTuple):
 
 
 def encode(wanted: Wanted, call: Call, answers: list[Any]) -> Result:
-    rows = [each if isinstance(each, dict) and each else {DEFAULT: each} for each in answers]
+    rows = [each if isinstance(each, dict) and each else {DEFAULT: listed(each)} for each in answers]
     has_only_arrays = all(getattr(value, "ndim", 0) for row in rows for value in row.values())
     if wanted.format == "json" and not has_only_arrays:
         return _json(_scalar_rows(rows, may_hold_json=not call.signature.schema.instance))

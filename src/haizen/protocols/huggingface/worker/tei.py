@@ -13,7 +13,13 @@ from haizen.core.task_schema import EVERY_LABEL
 from haizen.modalities.conversions import convert_each
 from haizen.protocols.model_apis.common import CLASSIFY, Empty
 from haizen.protocols.model_apis.worker.bodies import Body, Count, as_body, json_reply, task_parameters
-from haizen.protocols.model_apis.worker.embedding import embedding_call, texts_in, unit_length, vectors_of
+from haizen.protocols.model_apis.worker.embedding import (
+    embedding_call,
+    texts_in,
+    unit_length,
+    vectors_of,
+    written,
+)
 from haizen.protocols.model_apis.worker.reranking import reranking_call
 from haizen.runtime.codec import Encode
 from haizen.serialization.text import preview
@@ -65,7 +71,7 @@ def decode_embed(name: str, description: Description, given: dict[str, Any]) -> 
     body = as_body(given, _Embed)
     options = {"normalize": body.normalize, "prompt_name": body.prompt_name, "dimensions": body.dimensions}
     call = embedding_call(name, description, texts_in(body.inputs, "inputs"), options | body.truncation())
-    return call, lambda call, answers: json_reply(vectors_of(call, answers).tolist())
+    return call, lambda call, answers: json_reply(written(vectors_of(call, answers), "float"))
 
 
 def decode_similarity(name: str, description: Description, given: dict[str, Any]) -> tuple[Call, Encode]:

@@ -12,6 +12,7 @@ from haizen.core.predictor import Call, Description, Signature
 from haizen.core.tensors import Array
 from haizen.modalities.text.modality import text_from_value
 from haizen.modalities.values import as_array
+from haizen.modalities.vectors import Vector, checked_vector
 from haizen.protocols.model_apis.common import EMBED, Empty
 from haizen.protocols.model_apis.worker.bodies import task_parameters, without_nulls
 from haizen.serialization.bounds import check_count
@@ -90,10 +91,7 @@ def _returned_vector(answer: Any) -> Array:
         gave = type(answer).__name__ if array is None else f"{array.dtype.name} of shape {list(array.shape)}"
         raise BadInput(f"the model does not embed text: it returned {gave}, and not one list of numbers")
     with np.errstate(over="ignore"):
-        vector: Array = array.astype(np.float32)
-    if not np.isfinite(vector).all():
-        raise ModelError("the model's vector for this input is not finite")
-    return vector
+        return np.asarray(checked_vector(array))
 
 
 def unit_length(vectors: Array) -> Array:
@@ -106,4 +104,4 @@ def written(vectors: Array, form: str) -> list[Any]:
     """Returns each vector as numbers for "float", or for "base64" as its little-endian float32."""
     if form == "base64":
         return [pybase64.b64encode_as_string(row.tobytes()) for row in vectors.astype("<f4", copy=False)]
-    return [row.tolist() for row in vectors]
+    return list(vectors.view(Vector))

@@ -20,6 +20,7 @@ from haizen.modalities.tensor.instances import as_rows, stacked
 from haizen.modalities.tensor.numpy_files import NPY_MAGIC, ZIP_MAGIC, read_numpy, write_npz
 from haizen.modalities.tensor.signatures import default_signature
 from haizen.modalities.values import Picture, to_json
+from haizen.modalities.vectors import Vector
 from haizen.protocols.native.worker.functions import decode_for_function
 from haizen.protocols.native.worker.handlers import decode_for_handler
 from haizen.protocols.native.worker.objects import (
@@ -50,7 +51,9 @@ NPZ_TYPE = b"application/x-npz"
 _SETTINGS = ("top_k", "threshold", "draw", "format", "signature", "header")
 _TEXT_COLUMN = (Column("text", "text"),)
 _SEVERAL_LINES = re.compile(rb"\S[ \t]*+[\r\n]\s*+\S")
-_to_json = msgspec.json.Encoder(enc_hook=to_value).encode
+_to_json = msgspec.json.Encoder(
+    enc_hook=lambda array: array.as_json() if type(array) is Vector else to_value(array)
+).encode
 
 
 class NativeCodec:
