@@ -83,6 +83,7 @@ BUILT_IN["codecs"] = {
 # A `Launch` names the predictor that its workers load.
 BUILT_IN["predictors"] = {
     "bundle": "haizen.runtime.bundles.predictor:BundlePredictor",
+    "early-bundle": "haizen.runtime.bundles.early:EarlyPredictor",
     "rows": "haizen.runtime.rows.predictor:RowsPredictor",
     "mlflow": "haizen.platforms.mlflow.predictor:MlflowPredictor",
     "function": "haizen.runtime.python.predictor:FunctionPredictor",

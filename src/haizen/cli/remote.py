@@ -53,12 +53,16 @@ def endpoints_table(endpoints: Sequence[Json], with_stopped: bool = False) -> st
     rows: list[Sequence[object]] = []
     for endpoint in endpoints:
         versions = [each for each in endpoint["versions"] if with_stopped or each["state"] != "stopped"]
-        rows += [_row(endpoint, each) for each in versions] or [
-            (endpoint["name"], "-", "-", endpoint["state"], *"----")
-        ]
+        rows += [_row(endpoint, each) for each in versions] or [_row_without_a_version(endpoint)]
     titles = "ENDPOINT", "VERSION", "TRAFFIC", "STATE", "BUILD", "REQUESTS", "ERRORS", "SOURCE"
     notes = [printable(f"{each['name']}: {note}") for each in endpoints for note in _notes(each)]
     return "\n".join([table(titles, rows), *[""] * bool(notes), *notes])
+
+
+def _row_without_a_version(endpoint: Json) -> Sequence[object]:
+    early = endpoint.get("early")
+    facts = (early["build"] or "-", early["requests"], early["errors"]) if early else "---"
+    return endpoint["name"], "-", "-", endpoint["state"], *facts, "-"
 
 
 def _row(endpoint: Json, version: Json) -> Sequence[object]:
@@ -85,6 +89,7 @@ def _deploy_note(deploy: Json) -> str:
 def _notes(endpoint: Json) -> list[str]:
     # A server of an earlier release sends no "deploys".
     notes = list(map(_deploy_note, endpoint.get("deploys", ())))
+    notes += ["it answers in float32 meanwhile"] * bool(endpoint.get("early"))
     notes += [
         f"version {each['version']} failed: {each['error']}"
         for each in endpoint["versions"]

@@ -14,6 +14,9 @@ class Progress(Struct, frozen=True):
     total: int | None = None
 
 
+# A compile reports these when it has written its early bundle, and when that may answer.
+EARLY_WRITTEN, EARLY_APPROVED = Progress("early", "written"), Progress("early", "approved")
+
 Listener = Callable[[Progress], None]
 _LISTENER: ContextVar[Listener] = ContextVar("progress")
 

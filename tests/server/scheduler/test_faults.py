@@ -174,7 +174,6 @@ def test_while_compiling_it_is_live_but_not_ready_and_can_be_ended(tmp_path, end
     with serve(model, until="/health/live", env=env) as server:
         compilers = wait_until(lambda: len(found := server.children()) == 2 and found)
         assert server.get("/health/ready").status_code == 503
-        assert "still being prepared" in message_of(server.post(b"x"), 503)
         server.process.send_signal(ending)
         wait_until(lambda: server.process.poll() is not None and all(map(is_gone, compilers)), seconds=10)
     with serve(model, env=env) as server:

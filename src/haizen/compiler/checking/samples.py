@@ -60,7 +60,8 @@ def needed_to_judge(min_agreement: float) -> int:
     return min(max(MIN_JUDGED, math.ceil(round(1 / max(1 - min_agreement, 1e-9), 6))), MAX_JUDGED)
 
 
-def load_samples(given: str, task: Task[Any], min_agreement: float) -> Samples:
+def load_samples(given: str, task: Task[Any], min_agreement: float, most: int | None = None) -> Samples:
+    """With `most`, reading stops at that many samples."""
     distinct: dict[bytes, Sample] = {}
     unreadable: list[str] = []
     repeats = 0
@@ -77,6 +78,8 @@ def load_samples(given: str, task: Task[Any], min_agreement: float) -> Samples:
         fingerprint = _fingerprint(feeds)
         repeats += fingerprint in distinct
         distinct[fingerprint] = Sample(instance, feeds)
+        if len(distinct) == most:
+            break
     if not distinct:
         raise SetupError(
             f"--samples {given} has no usable sample" + "".join(f": {u}" for u in unreadable[:1])

@@ -10,8 +10,9 @@ from msgspec.structs import replace
 from haizen.compiler.checking.library_check import check_library
 from haizen.compiler.checking.profiling import profile_samples
 from haizen.compiler.checking.reference import Reference
-from haizen.compiler.checking.samples import Samples, load_samples
+from haizen.compiler.checking.samples import Sample, Samples, load_samples
 from haizen.compiler.driver import Strategy
+from haizen.compiler.early import EARLY_SAMPLES, EarlyBundle
 from haizen.compiler.flags import NO_FAST_DECODING, TASK_SETTINGS
 from haizen.compiler.importers.base import Imported, as_bare_tensors
 from haizen.compiler.importers.labels import NO_CLASSES, Labels
@@ -51,6 +52,7 @@ class OnnxStrategy(Strategy):
     ) -> None:
         super().__init__(spec, folder, target)
         self._imported, self._samples, self.notes = imported, Samples(), list(imported.notes)
+        self._early = EarlyBundle()
         saved = graphs.save_graph(imported.graph, folder)
         saved = dataclasses.replace(saved, asked_shapes=shapes, is_shape_guessed=imported.is_shape_guessed)
         config, graph = self._fitted_config(saved), saved.signature
@@ -123,6 +125,8 @@ class OnnxStrategy(Strategy):
 
     def ask_the_reference(self) -> list[Check]:
         """Gathers the checks, and switches to exact decoding if the fast decoder changes too many answers."""
+        if self.spec.samples and self._early.is_wanted:
+            self._check_the_first_samples(self.spec.samples)
         checks = self._checks()
         pairs = [(check.expected, check.truth) for check in checks if check.expected and check.truth]
         kept = sum(self.task.agrees(fast, exact) for fast, exact in pairs)
@@ -134,22 +138,42 @@ class OnnxStrategy(Strategy):
         )
         return self._checks()
 
+    def _check_the_first_samples(self, given: str) -> None:
+        """Lets a server answer before the other samples are read. It leaves nothing in the final bundle."""
+        config, notes = self.model.task, list(self.notes)
+        samples = load_samples(given, self.task, self.min_agreement, EARLY_SAMPLES).judged
+        self._verified(Reference(self.folder, self.model, self.task), samples, are_all=False)
+        self.notes = notes
+        self._use(config)
+
     def _checks(self) -> list[Check]:
-        imported = self._imported
         if self.spec.samples:
             self._samples = load_samples(self.spec.samples, self.task, self.min_agreement)
             self.notes += self._samples.notes
         log.info(f"{self.model.name}: getting the reference's answers")
         reference = Reference(self.folder, self.model, self.task)
+        checks = self._verified(reference, self._samples.judged)
+        if self._compiler.joins_requests:
+            reason = reference.why_rows_are_not_joined(checks)
+            self.notes += [f"Requests are never joined: {reason}."] if reason else []
+            self.model = replace(self.model, rows_are_independent=not reason)
+        return checks
+
+    def _verified(self, reference: Reference, samples: Sequence[Sample], are_all: bool = True) -> list[Check]:
+        """Returns the checks, after each step that can refuse the model or change its answers."""
+        imported = self._imported
         checks = reference.probe_checks(graphs.inputs_used_as_integers(imported.graph.graph))
-        checks = list(
-            map(self._kept, itertools.chain(checks, map(reference.sample_check, self._samples.judged)))
-        )
+        checks = list(map(self._kept, itertools.chain(checks, map(reference.sample_check, samples))))
         answers = [check.expected for check in checks if check.expected]
         config, notes = self._compiler.with_answers(self.model.task, imported.graph, answers)
         self.notes += notes
         if config != self.model.task:
             self._use(config)
+        if notes and not are_all:
+            return checks  # One more sample could overturn what these answers suggest.
+        # Samples decide how far photos may be reduced, so until then they are decoded exactly.
+        early = replace(self.model, task=config.with_exact_decoding() if self.spec.samples else config)
+        self._early.write(self.folder, early, self.agreement, checks)
 
         if imported.original:
             with silenced():
@@ -160,10 +184,7 @@ class OnnxStrategy(Strategy):
         if self._library:
             with silenced():
                 self.notes.append(check_library(self._library, reference, self.task))
-        if self._compiler.joins_requests:
-            reason = reference.why_rows_are_not_joined(checks)
-            self.notes += [f"Requests are never joined: {reason}."] if reason else []
-            self.model = replace(self.model, rows_are_independent=not reason)
+        self._early.approve()
         return checks
 
     def _kept(self, check: Check) -> Check:

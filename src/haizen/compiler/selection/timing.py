@@ -11,6 +11,7 @@ from functools import partial
 
 from haizen.core.tensors import Tensors
 from haizen.host.cpu import is_in_the_background, is_timing_quick
+from haizen.host.turns import turn_to_measure
 from haizen.runtime.bundles.checks import Check
 from haizen.runtime.bundles.loading import LoadedBuild
 from haizen.runtime.bundles.manifest import Layout
@@ -147,7 +148,12 @@ def _race(rivals: Iterable[Callable[[], float]], turns: int = _ROUNDS) -> list[f
 
 
 def _take_turns(rivals: Sequence[Callable[[], float]], turns: int) -> list[list[float]]:
-    return [[run() for run in rivals] for _ in range(turns)]
+    return [[_undisturbed(run) for run in rivals] for _ in range(turns)]
+
+
+def _undisturbed(measurement: Callable[[], float]) -> float:
+    with turn_to_measure():
+        return measurement()
 
 
 def least_seconds(runs: Sequence[Callable[[], object]], least_rounds: int = 1) -> list[float]:

@@ -9,6 +9,7 @@ from haizen.core.settings import MB
 from haizen.server.control.deploys import Deploy
 from haizen.server.control.records import Records
 from haizen.server.scheduler.deployment import Deployment
+from haizen.server.scheduler.early import EarlyDeployment
 from haizen.server.scheduler.endpoint import Endpoint
 from haizen.server.state.records import EndpointRecord, JobRecord, VersionRecord
 
@@ -31,6 +32,7 @@ def endpoint_view(records: Records, name: str) -> View:
     return {
         "name": name,
         "state": live.deployment.state if live else idle,
+        "early": _liveness(live.deployment) if live and _answers_early(live) else None,
         "versions": [_version_view(records, record, each) for each in record.versions],
         "deploys": [
             {"source": shown_source(each.source), "error": text_without_url_secrets(each.error)}
@@ -42,6 +44,10 @@ def endpoint_view(records: Records, name: str) -> View:
         "canary": msgspec.to_builtins(traffic.canary),
         "note": text_without_url_secrets(record.note),
     }
+
+
+def _answers_early(endpoint: Endpoint) -> bool:
+    return isinstance(endpoint.deployment, EarlyDeployment) and endpoint.deployment.takes_requests
 
 
 def _steps(deploy: Deploy) -> View:
@@ -106,6 +112,7 @@ def public_view(endpoint: Endpoint, records: Records | None) -> View:
     return {
         "name": endpoint.name,
         "state": endpoint.deployment.state,
+        "answers_early": _answers_early(endpoint),
         "version": endpoint.deployment.version,
         "takes": signature and signature.takes,
         "gives": signature and signature.gives,

@@ -10,7 +10,7 @@ import functools
 import itertools
 import os
 import secrets
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -84,22 +84,28 @@ class Snapshots:
         )
         return folder
 
+    def reserve(self) -> Path:
+        """Returns the path for a new snapshot, whose name is its id. It stays as one from `take` does."""
+        self._unclaimed.add(id_ := secrets.token_hex(8))
+        self._temporary.add(id_)
+        return self._temporary_folder / id_
+
     async def take(
         self,
         order: CompileOrder,
         spec: ModelSpec | None = None,
         first_start: Start | None = None,
         is_code: bool = False,
+        env: Mapping[str, str] = {},
     ) -> Snapshot:
         """Takes a snapshot of the source as it is now. It stays until `release`, and then while it is held.
 
         `spec` is the spec to record, if that differs from the order's. A source that `is_code`, or that has a
         `first_start` of its own, is copied and not compiled. In a server, the caller must hold
-        `compile_lock`.
+        `compile_lock`. `env` holds more variables for the compile.
         """
-        self._unclaimed.add(id_ := secrets.token_hex(8))
-        self._temporary.add(id_)
-        order = dataclasses.replace(order, output=str(self._temporary_folder / id_))
+        folder, env = self.reserve(), {**order.spec.env, **env}
+        order, id_ = dataclasses.replace(order, output=str(folder)), folder.name
         try:
             report(Progress("reading"))
             mark = await asyncio.to_thread(fingerprint_of, order, True)
@@ -109,7 +115,7 @@ class Snapshots:
                 found = await asyncio.to_thread(snapshot_files, order, Path(order.output), "light")
                 paths, launch = SnapshotPaths(*found), None
             else:
-                paths, launch = await child.call_async("write-light-snapshot", order, _Taken, order.spec.env)
+                paths, launch = await child.call_async("write-light-snapshot", order, _Taken, env)
         except BaseException as error:
             self.release([id_])
             if isinstance(error, OSError):

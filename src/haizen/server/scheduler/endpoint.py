@@ -32,7 +32,7 @@ class Endpoint:
 
     @property
     def holds_up_readiness(self) -> bool:
-        return not self.deployment.can_answer and (self.is_awaited or self.deployment.description is not None)
+        return not self.deployment.can_answer and (self.is_awaited or self.deployment.state != "preparing")
 
     def choose(self, headers: Headers) -> Deployment:
         """Picks a version for a request that names none.

@@ -40,6 +40,7 @@ from haizen.server.telemetry.logs import Logs
 from haizen.server.telemetry.metrics import Metrics
 
 T = TypeVar("T")
+D = TypeVar("D", bound=Deployment)
 STEP_MARK = "/"  # This separates the two parts of a private deployment's name: ENDPOINT/STEP.
 OnReport = Callable[[Any], None]
 _UNPACKED = "HAIZEN_UNPACKED"  # This variable of a launch names a folder that is deleted with its deployment.
@@ -139,7 +140,10 @@ class Server:
 
     def detached(self, name: str, limits: Limits | None = None) -> Deployment:
         """Returns a new deployment that no client sees. The caller must attach or discard it."""
-        deployment = Deployment(name, limits or self.limits, self._budget, self._idle_capacity, self.metrics)
+        return self.detached_as(Deployment, name, limits)
+
+    def detached_as(self, kind: type[D], name: str, limits: Limits | None = None) -> D:
+        deployment = kind(name, limits or self.limits, self._budget, self._idle_capacity, self.metrics)
         deployment.names_its_version = self.config.names_versions
         if self.limits.sheds_load and STEP_MARK not in name:
             deployment.shedder = LoadShedder(name, deployment.limits)

@@ -22,6 +22,7 @@ from haizen.server.control.records import KIND
 from haizen.server.control.restarts import declared, has_followed, with_files_as_they_are
 from haizen.server.control.rollouts import Rollouts
 from haizen.server.control.sources.contents import Contents, Inspect, Policy
+from haizen.server.control.sources.early_answers import answering_early
 from haizen.server.control.sources.folder import FOLDER_LABEL, Folder
 from haizen.server.state.records import Declared, EndpointRecord, Traffic, snapshots_of
 
@@ -182,7 +183,6 @@ class Sources:
             if (live.spec, live.fingerprint) == (spec, mark) and records.deployment(order.name, serving[0]):
                 _delete(contents.first_start_folder)
                 return  # Nothing has changed, so the running version stays and clients can go on naming it.
-        model = draft.claim(await records.snapshots.take(contents.order, spec, contents.first_start))
         is_an_archive = kind_for(order) is ARCHIVE
 
         def edit(record: EndpointRecord) -> EndpointRecord:
@@ -196,8 +196,12 @@ class Sources:
             labels = {key: value for key, value in record.labels.items() if key != FOLDER_LABEL}
             return replace(record, declared=words, labels=labels)
 
-        saved = snapshots_of(records.saved.get(order.name))
-        await draft.put(edit)
+        with answering_early(records, contents.order) as env:
+            model = draft.claim(
+                await records.snapshots.take(contents.order, spec, contents.first_start, env=env)
+            )
+            saved = snapshots_of(records.saved.get(order.name))
+            await draft.put(edit)
 
     async def _apply_models(
         self, draft: Draft, contents: Contents, words: Declared, resumes: bool, added: list[str]
