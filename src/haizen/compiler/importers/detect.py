@@ -156,6 +156,12 @@ def _folder_recipe(files: ModelFiles) -> Recipe:
         return _file_recipe(files, models[0])
     if models:
         raise refusal_of_several_models(files, models)
+    # Remote weights are not downloaded only to find that they need --architecture.
+    saved = [name for name in files.names if name.endswith(".pth")]
+    if not saved and is_a_path(files.source):
+        saved = [name for name in files.names if name.endswith(checkpoints.SUFFIXES)]
+    if len(saved) == 1:
+        return _file_recipe(files, saved[0])
     raise SetupError(f"{files.source} holds no model; expected {_FORMATS}")
 
 
@@ -187,9 +193,7 @@ def _recipe_for_neos_files(files: ModelFiles) -> Recipe | None:
         raise SetupError(
             f"{files.source} must hold one NAME{MXNET_SYMBOL} and one .params file; it has {found}"
         )
-    # Remote weights are not downloaded only to find that they need --architecture.
-    saved = ending(".pth") or ending(*checkpoints.SUFFIXES) * is_a_path(files.source)
-    return _file_recipe(files, saved[0]) if len(saved) == 1 else None
+    return None
 
 
 def _refusal_of_machine_code(files: ModelFiles, name: str) -> SetupError:
