@@ -33,6 +33,7 @@ class FakeReplica:
     """Like a process, it takes time to start and to stop, and its death is noticed a little later."""
 
     pid = None
+    has_lanes_away = False
 
     def __init__(self, description, lanes, on_run, fails_to_start):
         self.description, self._lanes = description, lanes

@@ -83,6 +83,9 @@ class Description:
     news: tuple[str, ...] = ()
     facts: ModelFacts = field(default_factory=ModelFacts)
     long_bytes: int | None = None  # If set, this replaces the modality's `long_bytes`.
+    # Set if a request's work grows with its body, as a text's does. Requests then share a batch only up to
+    # this many bytes, since a larger one would be no faster.
+    batch_bytes: int | None = None
 
 
 @dataclass(frozen=True, slots=True)

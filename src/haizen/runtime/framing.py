@@ -5,9 +5,13 @@ Each lane has its own socket, on which batches and their results alternate:
                       and last, if any request is logged, traced or captured, [a Note or None, ...];
                       then the bodies as they are, which spares two copies of each
     worker -> front   LONG, if the batch is one that short requests should pass, then
+                      WANTS_HELP, if the batch can spread over idle lanes, then
                       (position, (status, headers, body)) for each streamed piece, then
                       {findings}, if a request is traced or captured, then
                       [(status, headers, body, whether it failed[, summary]), or None if handed back, ...]
+An idle lane may be lent to another's batch. Cancelling position 0 of the loan recalls it:
+    front -> worker   [the loan's batch number, the other lane, that lane's batch number]
+    worker -> front   HAS_HELPED
 The control socket carries the rest:
     front -> worker   (loader, arguments, autotune, whether it is users' code, its output's mark) once, then
                       (lane, batch number, position) to cancel
@@ -23,7 +27,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, BinaryIO
 
 READY, FAILED, HEARTBEAT, REPORT, CHANGED = "ready", "failed", "heartbeat", "report", "changed"
-LONG = "long"
+LONG, WANTS_HELP, HAS_HELPED = "long", "wants help", "has helped"
 HEARTBEAT_SECONDS = 0.5
 
 # A note holds a request's id, its ticket on a pipeline's link, whether it is traced, and whether its inputs

@@ -57,31 +57,44 @@ def prepared_chunks(
                 yield work
                 work.clear()  # The caller still holds the list, so clearing it is what frees the arrays.
                 size = 0
-            if not call.is_wanted():
-                results[number] = Cancelled("the client left")
-            if isinstance(results[number], Exception):
-                break
             noted.append({})
-            started = perf_counter()
-            # An instance of many rows may take long to prepare, so its task can report progress.
-            token = IS_WANTED.set(call.is_wanted) if build.task.has_several_rows else None
-            try:
-                feeds, context, tokens = build.task.prepare(
-                    call.instances[position], call.parameters, noted[-1]
-                )
-                work.append(Work(call, number, position, feeds, context))
-                size += sum([array.nbytes for array in feeds.values()])
-                call.tokens += tokens
-            except HaizenError as error:
-                results[number] = error.at_instance(position, len(call.instances))
-            finally:
-                if token:
-                    IS_WANTED.reset(token)
-            spent("decode", started, perf_counter())
+            if not (each := prepared(build, call, number, position, noted[-1], results)):
+                break
+            work.append(each)
+            size += sum([array.nbytes for array in each.feeds.values()])
         if any(noted):
             call.notices |= notices.joined(noted)
     if work:
         yield work
+
+
+def prepared(
+    build: AnyBuild,
+    call: Call,
+    number: int,
+    position: int,
+    noted: dict[str, str],
+    results: list[list[Any] | Exception],
+) -> Work | None:
+    """Prepares one instance. Returns None if its call has failed, whether now or before."""
+    if not call.is_wanted():
+        results[number] = Cancelled("the client left")
+    if isinstance(results[number], Exception):
+        return None
+    started = perf_counter()
+    # An instance of many rows may take long to prepare, so its task can report progress.
+    token = IS_WANTED.set(call.is_wanted) if build.task.has_several_rows else None
+    try:
+        feeds, context, tokens = build.task.prepare(call.instances[position], call.parameters, noted)
+    except HaizenError as error:
+        results[number] = error.at_instance(position, len(call.instances))
+        return None
+    finally:
+        if token:
+            IS_WANTED.reset(token)
+        spent("decode", started, perf_counter())
+    call.tokens += tokens
+    return Work(call, number, position, feeds, context)
 
 
 def answer_group(

@@ -10,9 +10,10 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from haizen.core import notices
 from haizen.core.predictor import Call, Description, Report
 from haizen.core.tensors import Tensors
-from haizen.runtime.bundles.answering import AnyBuild, Work, answer_group, prepared_chunks
+from haizen.runtime.bundles.answering import AnyBuild, Work, answer_group, prepared, prepared_chunks
 from haizen.runtime.bundles.checked import CheckedBuild
 from haizen.runtime.bundles.companions import CompanionBuild
 from haizen.runtime.bundles.drift import DriftWatch
@@ -26,11 +27,13 @@ from haizen.runtime.bundles.manifest import (
     Plan,
     read_manifest,
 )
+from haizen.runtime.spreading import lanes_to_spread_over, spread
 from haizen.tasks.base import create_task
 from haizen.tasks.common.features import Features
 from haizen.tasks.tensors.task import bare_task
 
 _chance = random.Random()  # Users' code may have seeded the global generator.
+_TEXT_BATCH_BYTES = 2048  # That is a few hundred tokens, which fill a run.
 
 
 class BundlePredictor:
@@ -72,6 +75,7 @@ class BundlePredictor:
             reports=(report,),
             facts=task.facts,
             long_bytes=task.long_bytes,
+            batch_bytes=_TEXT_BATCH_BYTES if task.facts.max_tokens else None,
         )
         self._modes = (True,) if is_always_alone else (True, False)
         if not is_lazy:
@@ -94,12 +98,48 @@ class BundlePredictor:
     def predict(self, calls: Sequence[Call], alone: bool) -> list[list[Any] | Exception]:
         results: list[list[Any] | Exception] = [[None] * len(call.instances) for call in calls]
         for build in self._builds:
+            is_the_tasks = build is self.task_build
+            if is_the_tasks and self.task_build.task.is_slow_to_prepare and lanes_to_spread_over(alone) > 1:
+                self._prepare_and_run_in_pieces(calls, alone, results)
+                continue
             for work in prepared_chunks(build, calls, results):
-                is_watched = build is self.task_build and self._drift and self._drift.wants_one()
-                self._run(build, work, alone, results)
-                if is_watched and self._drift and (seen := _chance.choice(work)).numbers is not None:
-                    self._drift.observe(functools.partial(self._features_of, seen.feeds, seen.numbers))
+                (self._run_watched if is_the_tasks else self._run)(build, work, alone, results)
         return results
+
+    def _prepare_and_run_in_pieces(
+        self, calls: Sequence[Call], alone: bool, results: list[list[Any] | Exception]
+    ) -> None:
+        """Each piece prepares its own instances, so that decoding photos spreads over the lanes too."""
+        build = self.task_build
+        noted: dict[int, list[dict[str, str]]] = {
+            number: [{} for _ in call.instances]
+            for number, call in enumerate(calls)
+            if call.signature is build.task.signature
+        }
+        places = [(number, position) for number, each in noted.items() for position in range(len(each))]
+        size = self.description.max_batch
+        if alone:
+            size = min(size, max(len(places) // lanes_to_spread_over(alone), 1))
+
+        def answer(start: int, alone: bool) -> None:
+            piece = places[start : start + size]
+            found = (prepared(build, calls[n], n, at, noted[n][at], results) for n, at in piece)
+            if work := [each for each in found if each]:
+                # One request must not fill the window of the drift figure.
+                (self._run if start else self._run_watched)(build, work, alone, results)
+
+        spread(answer, range(0, len(places), size), alone, lambda start: min(size, len(places) - start))
+        for number, each in noted.items():
+            if any(each):
+                calls[number].notices |= notices.joined(each)
+
+    def _run_watched(
+        self, build: AnyBuild, work: list[Work], alone: bool, results: list[list[Any] | Exception]
+    ) -> None:
+        is_watched = self._drift and self._drift.wants_one()
+        self._run(build, work, alone, results)
+        if is_watched and self._drift and (seen := _chance.choice(work)).numbers is not None:
+            self._drift.observe(functools.partial(self._features_of, seen.feeds, seen.numbers))
 
     def _features_of(self, feeds: Tensors, numbers: Tensors) -> tuple[Features, Features]:
         task = self.task_build.task
@@ -116,8 +156,14 @@ class BundlePredictor:
                     build if _are_ordinary([each]) else self._reference, [each], alone, results, fallback
                 )
             return
-        for group in build.batcher.groups([each.feeds for each in work]):
-            answer_group(build, [work[position] for position in group], alone, results, fallback)
+        groups = [[work[n] for n in group] for group in build.batcher.groups([each.feeds for each in work])]
+        spread(
+            lambda group, alone: answer_group(build, group, alone, results, fallback), groups, alone, _size
+        )
+
+
+def _size(group: Sequence[Work]) -> int:
+    return sum([array.size for work in group for array in work.feeds.values()])
 
 
 def _plan_for_the_bare_graph(model: Model, plan: Plan) -> Plan:

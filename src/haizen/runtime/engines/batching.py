@@ -7,6 +7,7 @@ import numpy as np
 
 from haizen.core.errors import ModelError
 from haizen.core.tensors import Array, Shapes, Tensors
+from haizen.runtime.spreading import spread
 from haizen.serialization.progress import report_progress
 
 # Sequences within this many tokens of each other share a run.
@@ -112,14 +113,19 @@ class Batcher:
         return [rows[start : start + size] for rows in alike for start in range(0, len(rows), size)]
 
     def _run_in_parts(self, feeds: Tensors, alone: bool) -> Tensors:
-        parts, outputs = self._parts(feeds), []
-        for rows in parts:
+        def run(rows: Array, alone: bool) -> Tensors:
             report_progress()
             part = {name: array[rows] for name, array in feeds.items()}
             if self._trims:
                 length = _lengths(part).max()
                 part = {name: np.ascontiguousarray(array[:, :length]) for name, array in part.items()}
-            outputs += self.run([part], alone)
+            return self.run([part], alone)[0]
+
+        def size_of(rows: Array) -> int:
+            return int(feeds[_MASK][rows].sum()) if self._trims else len(rows)
+
+        parts = self._parts(feeds)
+        outputs = spread(run, parts, alone, size_of)
         joined = {
             name: _concatenated([each[name] for each in outputs], bool(self._padding)) for name in outputs[0]
         }

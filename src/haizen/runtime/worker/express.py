@@ -21,18 +21,26 @@ class Express:
     def __init__(self, description: Description) -> None:
         self.long_bytes = description.long_bytes or modality_named(description.signatures[0].takes).long_bytes
         self._most_instances = max(description.max_batch, _MOST_SHORT_INSTANCES)
+        self._batch_bytes = description.batch_bytes
         self.is_idle = threading.Event()
         self.is_idle.set()
         self._giving_way = threading.Lock()
         self._next_pause = 0.0
 
-    def is_long(self, call: Call) -> bool:
-        count = len(call.instances)
+    def is_long(self, call: Call, size: int) -> bool:
+        """`size` is that of the request's body."""
+        count, most = len(call.instances), self._most_instances
+        # A model of text has a large batch for the sake of short texts, and a few long ones fill it too.
+        if self._batch_bytes and size > self._batch_bytes:
+            most = _MOST_SHORT_INSTANCES
         if call.signature.schema.instance:
             # Each item of a list, such as a document to rerank, is one row for the model to run.
             fields = (field for each in call.instances if isinstance(each, dict) for field in each.values())
-            count = max(count, sum(len(field) for field in fields if isinstance(field, list)))
-        return count > self._most_instances
+            rows = sum(len(field) for field in fields if isinstance(field, list))
+            # Each row repeats the instance's text, so the body says little of their size.
+            if rows > (_MOST_SHORT_INSTANCES if self._batch_bytes else most):
+                return True
+        return count > most
 
     def give_way(self) -> None:
         """Pauses a long request between two pieces, for at most half of its time.

@@ -22,6 +22,7 @@ from haizen.host.memory import settle_after_loading
 from haizen.host.quiet import debugging, disable_telemetry
 from haizen.runtime import framing
 from haizen.runtime.codec import codec_named
+from haizen.runtime.spreading import Crew
 from haizen.runtime.worker import control
 from haizen.runtime.worker.express import Express
 from haizen.runtime.worker.lane import Lane
@@ -71,28 +72,30 @@ def _load_and_serve(messages: Iterator[Any], lane_sockets: Sequence[socket.socke
     express = None if is_user_code else Express(predictor.description)
     most_lanes = len(lane_sockets) - bool(express)  # The express lane's socket is the last.
     ordinary = range(most_lanes)[: predictor.description.lanes]
-    by_number = {number: Lane(lane_sockets[number], predictor, is_user_code, express) for number in ordinary}
+    width = 1 if is_user_code else len(ordinary)
+    by_number = {n: Lane(lane_sockets[n], predictor, is_user_code, express, lanes=width) for n in ordinary}
     if express:
         by_number[most_lanes] = Lane(
             lane_sockets[most_lanes], predictor, is_user_code, express, is_express=True
         )
     lanes = list(by_number.values())
+    crews = [lane.crew for lane in lanes]
     control.send(framing.READY, msgspec.json.encode(predictor.description))
     for work in (
         partial(_send_heartbeats, lanes),
         partial(_pass_on_cancellations, messages, by_number),
-        *(partial(_warm_up_and_run, warm_up, lane) for lane in lanes[1 : len(ordinary)]),
-        *(lane.run for lane in lanes[len(ordinary) :]),
+        *(partial(_warm_up_and_run, warm_up, lane, crews) for lane in lanes[1 : len(ordinary)]),
+        *(partial(lane.run, crews) for lane in lanes[len(ordinary) :]),
     ):
         threading.Thread(target=_run_then_exit, args=(work,), daemon=True).start()
     # Users' code expects its calls on the thread that loaded it: PyTorch's grad mode, for one, is per thread.
-    lanes[0].run()
+    lanes[0].run(crews)
 
 
-def _warm_up_and_run(warm_up: Callable[[], None], lane: Lane) -> None:
+def _warm_up_and_run(warm_up: Callable[[], None], lane: Lane, crews: Sequence[Crew]) -> None:
     """Warms up on the lane's thread, since an engine gives its graph copies to the first threads to ask."""
     warm_up()
-    lane.run()
+    lane.run(crews)
 
 
 def _tell_of_a_change(description: Description) -> None:

@@ -12,7 +12,7 @@ from haizen.core import stages
 from haizen.core.errors import HaizenError, ModelError, one_line
 from haizen.core.messages import Request
 from haizen.core.predictor import Call, Predictor
-from haizen.runtime import framing
+from haizen.runtime import framing, spreading
 from haizen.runtime.codec import Codec, Encode, codec_named, decode_call, encode_answers
 from haizen.runtime.framing import Note
 from haizen.runtime.worker.batch_trace import BATCH_TRACE, BatchTrace
@@ -32,31 +32,41 @@ class Lane:
         is_user_code: bool = False,
         express: Express | None = None,
         is_express: bool = False,
+        lanes: int = 1,
     ) -> None:
+        """`lanes` is how many lanes one of this lane's batches may spread over."""
         self._express, self._is_express = express, is_express
-        self._is_long = False  # Whether the current batch consists of long requests.
+        self.crew = spreading.Crew(lanes, functools.partial(self._tell, framing.WANTS_HELP))
+        self._helping: spreading.Crew | None = None
         self.stage_timer = StageTimer(is_user_code)
         self._connection = connection
         self._predictor = predictor
         self._cancelled: set[tuple[int, int]] = set()
         self._last_progress: float | None = None
         self._sending = threading.Lock()
-        self._batch: int | None = None
         self._streaming: set[int] = set()  # The ids of this batch's calls that have sent a piece.
 
-    def run(self) -> None:
-        stream = self._connection.makefile("rb")
-        for batch, alone, heads, *notes in framing.read_frames(stream):
+    def run(self, crews: Sequence[spreading.Crew]) -> None:
+        """`crews` are those of the worker's lanes, by number."""
+        stream, crew = self._connection.makefile("rb"), self.crew
+        spreading.lead(crew)
+        for message in framing.read_frames(stream):
+            if type(message) is list:
+                self._help(message[0], crews[message[1]], message[2])
+                continue
+            batch, alone, heads, *notes = message
             requests = [Request(_read(stream, size), *rest) for size, *rest in heads]
-            self._batch, self._last_progress = batch, time.monotonic()
+            crew.batch, self._last_progress = batch, time.monotonic()
             if self._is_express and self._express:
                 self._express.is_idle.clear()
             reply = self._reply_to(batch, alone, requests, *notes)
             with self._sending:
-                self._batch = self._last_progress = None
+                crew.batch = self._last_progress = None
                 self._streaming.clear()
                 framing.send(self._connection, reply)
-            self._is_long = False
+            if crew.has_asked:
+                crew.wake()
+            crew.is_long = crew.has_asked = False
             if self._is_express and self._express:
                 self._express.is_idle.set()
             if self._cancelled:
@@ -65,14 +75,28 @@ class Lane:
 
     def cancel(self, batch: int, position: int) -> None:
         self._cancelled.add((batch, position))
+        if crew := self._helping:
+            crew.wake()
+
+    def _help(self, loan: int, crew: spreading.Crew, batch: int) -> None:
+        stages.collect()  # The other lane accounts for the batch's time, so these spans are dropped.
+        self._helping = crew
+        crew.help(batch, lambda: (loan, 0) in self._cancelled)
+        self._helping = None
+        self._cancelled.discard((loan, 0))
+        self._tell(framing.HAS_HELPED)
+
+    def _tell(self, news: str) -> None:
+        with self._sending:
+            self._connection.sendall(framing.frame(news))
 
     def stall(self) -> tuple[int, float] | None:
         """The number of the batch that is running, and the seconds since it last made progress."""
-        batch, since = self._batch, self._last_progress
+        batch, since = self.crew.batch, self._last_progress
         return None if since is None or batch is None else (batch, time.monotonic() - since)
 
     def _is_wanted(self, batch: int, position: int) -> bool:
-        if self._is_long and self._express:
+        if self.crew.is_long and self._express:
             self._express.give_way()
         self._last_progress = time.monotonic()
         return not self._cancelled or (batch, position) not in self._cancelled
@@ -80,7 +104,8 @@ class Lane:
     def _send(self, batch: int, position: int, call: Call, encode: Encode, piece: Any) -> None:
         message = framing.frame((position, encode(call, [piece])[:3]))
         with self._sending:
-            if batch == self._batch:  # A thread left over from an earlier call must not write into this one.
+            # A thread left over from an earlier call must not write into this one.
+            if batch == self.crew.batch:
                 self._streaming.add(id(call))
                 self._last_progress = None  # Waiting for a slow client must not count as a hang.
                 self._connection.sendall(message)
@@ -103,11 +128,10 @@ class Lane:
         If the lane keeps them, it tells the front that the batch is long.
         """
         if self._is_express or long < total:
-            return not self._is_long
-        if not self._is_long:
-            self._is_long = True
-            with self._sending:
-                self._connection.sendall(framing.frame(framing.LONG))
+            return not self.crew.is_long
+        if not self.crew.is_long:
+            self.crew.is_long = True
+            self._tell(framing.LONG)
         return False
 
     def _decode(
@@ -140,7 +164,7 @@ class Lane:
                     batch_trace.on_decoded(position, call)
                 decoded.append((position, codec, call, encode))
         if express:
-            long = [position for position, _, call, _ in decoded if express.is_long(call)]
+            long = [n for n, _, call, _ in decoded if express.is_long(call, len(requests[n].body))]
             if long and self._hands_back(len(long), kept):
                 results |= dict.fromkeys(long)
                 decoded = [each for each in decoded if each[0] not in results]

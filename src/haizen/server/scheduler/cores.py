@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 
+from haizen.server.scheduler.lending import Lending
+
 
 class CoreBudget:
     """Every deployment may always run one batch, so none can starve. Further batches need a spare core."""
@@ -9,6 +11,7 @@ class CoreBudget:
     def __init__(self, cores: int) -> None:
         self.cores = cores
         self.in_use = 0
+        self.lending = Lending(lambda: self.cores - self.in_use)
         self._waiting: dict[Callable[[], None], None] = {}  # An ordered set.
 
     def wait_for_a_core(self, dispatch: Callable[[], None]) -> None:

@@ -18,6 +18,7 @@ from haizen.core.messages import VERSION_HEADER, Request, Result
 from haizen.core.predictor import Description
 from haizen.core.settings import Limits, Scaling
 from haizen.host.log import EndpointLog
+from haizen.server.scheduler.batch_sizes import fair_share, usual_size
 from haizen.server.scheduler.cores import CoreBudget
 from haizen.server.scheduler.counters import Counters
 from haizen.server.scheduler.deadlines import Deadlines
@@ -62,6 +63,7 @@ class Deployment:
         # These count clients' requests only. An error is a status of 500 or more.
         self.requests = self.errors = 0
         self.batches_running = self.in_the_background = 0
+        self._requests_running = 0
         self.background = RequestQueue(name, limits)
         self.description: Description | None = None
         self.queue = RequestQueue(name, limits)
@@ -212,7 +214,7 @@ class Deployment:
 
     def _capacity(self) -> Capacity:
         lanes = self._lanes_of_a_worker * max(len(self.pool.slots), self._most_workers)
-        max_batch = self.description.max_batch if self.description else 1
+        max_batch = usual_size(self.description, self.queue) if self.description else 1
         return Capacity(max_batch, self.batches_running, min(lanes, self.budget.cores))
 
     def _room_in_a_forming_batch(self) -> int:
@@ -273,6 +275,11 @@ class Deployment:
         self.abandon(queued, late)
 
     def _dispatch(self) -> None:
+        self._fill_the_lanes()
+        if self.budget.lending.borrowers:
+            self.budget.lending.settle()
+
+    def _fill_the_lanes(self) -> None:
         """Gives queued requests to free lanes.
 
         A batch is whatever queued up while the lanes were busy, unless the model asks for a delay.
@@ -287,16 +294,19 @@ class Deployment:
                 queue.remove(late := queue.first)
                 self._fail(late, refusal)
                 continue
-            size, delay = replica.description.max_batch, replica.description.batch_delay
+            description = replica.description
+            lanes = min(self._lanes_of_a_worker * len(self.pool.ready), budget.cores)
+            size = fair_share(description, len(queue) + self._requests_running, lanes)
+            delay = description.batch_delay
             if queue.first.is_suspect:
                 self._reserved.add(replica)
                 size = 1
             elif delay and len(queue) < size and self._wait_for_more(delay):
                 return
-            queued_requests = queue.take(size, whatever_their_bytes=bool(delay))
+            queued_requests = queue.take(size, bool(delay), description.batch_bytes)
             self._run(replica, queued_requests, not queue)
             self._count(queued_requests)
-        if self._long.passable:
+        if self._long.passable or budget.lending.borrowers:
             self._pass_the_long()
         if self.background:
             self._dispatch_the_background()
@@ -308,9 +318,14 @@ class Deployment:
             self._counters.queue_seconds += queued.waited
 
     def _pass_the_long(self) -> None:
-        """While only long batches run, gives short requests an express lane, even if no core is free."""
-        queue, are_all_long = self.queue, 0 < self.batches_running == len(self._long.passable)
-        if not are_all_long or not queue or queue.first.is_suspect or self._is_held:
+        """Gives short requests an express lane, even if no core is free.
+
+        That is done while only long batches run, or while lanes that would be free are lent.
+        """
+        if not (queue := self.queue) or queue.first.is_suspect or self._is_held or self._express:
+            return
+        are_all_long = 0 < self.batches_running == len(self._long.passable)
+        if not are_all_long and not any(each.has_lanes_away for each in self.pool.ready):
             return
         free = (
             each for each in self.pool.ready if each.has_a_free_express_lane and each not in self._reserved
@@ -320,17 +335,25 @@ class Deployment:
         ):
             replica.run_express(queued_requests)
             self._express = queued_requests[0]
+            self._requests_running += len(queued_requests)
             self.batches_running += 1
             self.budget.in_use += 1
 
     def on_long(self, queued_requests: Sequence[QueuedRequest]) -> None:
         self._long.add(queued_requests)
 
+    def on_help_wanted(self, replica: Replica) -> None:
+        self.budget.lending.add(replica, lambda: bool(self.queue or self.background))
+
+    def on_lane_back(self) -> None:
+        self._dispatch()
+
     def _run(self, replica: Replica, queued_requests: Sequence[QueuedRequest], is_the_last: bool) -> None:
         replica.run(queued_requests, is_the_last and not self.budget.in_use)
         if self.shedder:
             self.shedder.first_batches.on_run(replica, queued_requests[0])
         self.batches_running += 1
+        self._requests_running += len(queued_requests)
         self.in_the_background += queued_requests[0].is_background
         self.budget.in_use += 1
 
@@ -348,7 +371,8 @@ class Deployment:
                     _IDLE_CAPACITY_POLL_SECONDS, self._look_for_idle_capacity
                 )
                 return
-            queued_requests = self.background.take(replica.description.max_batch, whatever_their_bytes=False)
+            description = replica.description
+            queued_requests = self.background.take(description.max_batch, False, description.batch_bytes)
             self._run(replica, queued_requests, not self.background)
 
     def _look_for_idle_capacity(self) -> None:
@@ -400,6 +424,8 @@ class Deployment:
         self.budget.release()
         # Dispatching comes first, so that the lane is not idle while the replies are written.
         self._dispatch()
+        # These counted towards the shares just now, since their clients are likely to ask again.
+        self._requests_running -= len(queued_requests)
         for queued, result in zip(queued_requests, results, strict=True):
             if result is None:
                 continue
@@ -468,6 +494,8 @@ class Deployment:
             key=lambda queued: -queued.queued_at,
         )
         self._reserved.discard(replica)
+        self.budget.lending.borrowers.pop(replica, None)
+        self._requests_running -= len(victims)
         for queued_requests in batches:
             self._long.discard(queued_requests)
         if self._express in victims:

@@ -106,14 +106,21 @@ class RequestQueue:
         self._queued_requests.remove(queued)
         self.bytes -= len(queued.request.body)
 
-    def take(self, count: int, whatever_their_bytes: bool) -> list[QueuedRequest]:
-        """Takes up to `count` requests from the head of the queue, and fewer if their bodies are large."""
+    def take(
+        self, count: int, whatever_their_bytes: bool, batch_bytes: int | None = None
+    ) -> list[QueuedRequest]:
+        """Takes up to `count` requests from the head of the queue, and fewer if their bodies are large.
+
+        Only a batch of one request may be larger than `batch_bytes`.
+        """
         taken: list[QueuedRequest] = []
         size, now = 0, time.monotonic()
         while (
             self._queued_requests and len(taken) < count and (size < _MAX_BATCH_BYTES or whatever_their_bytes)
         ):
             if taken and self._queued_requests[0].is_long is not taken[0].is_long:
+                break
+            if batch_bytes and taken and size + len(self._queued_requests[0].request.body) > batch_bytes:
                 break
             taken.append(queued := self._queued_requests.popleft())
             queued.waited = now - queued.queued_at

@@ -22,6 +22,14 @@ class Receiver(Protocol):
         """Reports that a running batch is long, so that short requests may pass it."""
         ...
 
+    def on_help_wanted(self, replica: "Replica") -> None:
+        """Reports that a running batch can spread over the replica's idle lanes."""
+        ...
+
+    def on_lane_back(self) -> None:
+        """Reports that a lane that was lent is free again."""
+        ...
+
     def on_piece(self, queued: QueuedRequest, piece: Result, hold: Callable[[bool], None]) -> None:
         """Takes a piece of a streamed reply. `hold(True)` pauses its lane, and `hold(False)` resumes it."""
         ...
@@ -50,6 +58,21 @@ class Replica(Protocol):
     @property
     def pid(self) -> int | None: ...
 
+    @property
+    def wants_help(self) -> bool:
+        """Whether one of the running batches can spread over idle lanes."""
+        ...
+
+    @property
+    def lent_lanes(self) -> int:
+        """How many lanes are lent and not recalled."""
+        ...
+
+    @property
+    def has_lanes_away(self) -> bool:
+        """Whether any lane is lent, or has yet to come back from a loan."""
+        ...
+
     async def start(self, receiver: Receiver) -> None:
         """Raises SetupError if the predictor cannot load."""
         ...
@@ -63,6 +86,14 @@ class Replica(Protocol):
 
     def run_express(self, queued_requests: Sequence[QueuedRequest]) -> None:
         """Works like `run`, but on the express lane, which hands back every long request unanswered."""
+        ...
+
+    def lend_a_lane(self) -> None:
+        """Lends a free lane to a batch that wants help. It comes back at the latest when that batch ends."""
+        ...
+
+    def recall_a_lane(self) -> None:
+        """Has a lent lane come back as soon as it has ended the piece that it is running."""
         ...
 
     def running(self) -> list[Sequence[QueuedRequest]]:

@@ -66,6 +66,10 @@ class Worker:
         self._running: dict[
             int, tuple[int, Sequence[QueuedRequest]]
         ] = {}  # For each busy lane, this holds its batch's number and requests.
+        self._borrowers: set[int] = set()  # The busy lanes that want help.
+        # For each lane that is lent and not recalled, this holds its loan's number and whom it helps.
+        self._loans: dict[int, tuple[int, int]] = {}
+        self._lanes_away = 0
         self._missed_heartbeats = 0
         self._killed_because = ""
         self.description: Description
@@ -77,6 +81,18 @@ class Worker:
     @property
     def pid(self) -> int | None:
         return self._process.pid
+
+    @property
+    def wants_help(self) -> bool:
+        return bool(self._borrowers)
+
+    @property
+    def lent_lanes(self) -> int:
+        return len(self._loans)
+
+    @property
+    def has_lanes_away(self) -> bool:
+        return self._lanes_away > 0
 
     async def start(self, receiver: Receiver) -> None:
         self._receiver = receiver
@@ -150,6 +166,19 @@ class Worker:
             batch += ([queued.hop and queued.hop.note() for queued in queued_requests],)
         self._channels[lane].send(batch, bodies)
 
+    def lend_a_lane(self) -> None:
+        helped = [borrower for _, borrower in self._loans.values()]
+        lane, borrower = self._idle.pop(), min(self._borrowers, key=helped.count)
+        self.free_lanes -= 1
+        self._lanes_away += 1
+        self.batches_given += 1
+        self._loans[lane] = self.batches_given, borrower
+        self._channels[lane].send([self.batches_given, borrower, self._running[borrower][0]])
+
+    def recall_a_lane(self) -> None:
+        lane, (loan, _) = self._loans.popitem()
+        self._channels[-1].send((lane, loan, 0))
+
     def running(self) -> list[Sequence[QueuedRequest]]:
         return [queued_requests for _, queued_requests in self._running.values()]
 
@@ -169,16 +198,30 @@ class Worker:
                 if queued.hop and not queued.is_over:
                     queued.hop.on_findings(message, position, self.description.build)
             return
-        if message == framing.LONG:
-            self._receiver.on_long(self._running[lane][1])
+        if type(message) is str:
+            self._on_news(lane, message)
             return
         _, queued_requests = self._running.pop(lane)
+        self._borrowers.discard(lane)
         if lane == self._launch.lanes:
             self.has_a_free_express_lane = True
         else:
             self._idle.append(lane)
             self.free_lanes += 1
         self._receiver.on_results(self, queued_requests, [result and Result(*result) for result in message])
+
+    def _on_news(self, lane: int, news: str) -> None:
+        if news == framing.LONG:
+            self._receiver.on_long(self._running[lane][1])
+        elif news == framing.WANTS_HELP:
+            self._borrowers.add(lane)
+            self._receiver.on_help_wanted(self)
+        else:
+            self._loans.pop(lane, None)
+            self._idle.append(lane)
+            self.free_lanes += 1
+            self._lanes_away -= 1
+            self._receiver.on_lane_back()
 
     def _on_control(self, message: tuple[str, Any]) -> None:
         if message[0] == framing.REPORT:
