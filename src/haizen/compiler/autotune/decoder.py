@@ -5,6 +5,7 @@ a large JPEG at a reduced scale, which changes the pixels more, so it is judged 
 """
 
 import hashlib
+import threading
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -23,11 +24,13 @@ if TYPE_CHECKING:
 _SUBJECT = "the fast decoder"
 _SHARE_OF_TIME = 0.005
 
+_checks: "dict[Site, DecoderCheck]" = {}  # A worker's lanes share the check of their module.
+
 
 def decoder_check_for(module: Any) -> "DecoderCheck | None":
     """Returns the decoder check for a module, or None if this worker is not compiling that module."""
     if (finder := finder_of_this_worker()) and (site := finder.site_of(module)):
-        return DecoderCheck(site, finder.status, finder.settings)
+        return _checks.setdefault(site, DecoderCheck(site, finder.status, finder.settings))
     return None
 
 
@@ -45,6 +48,7 @@ class DecoderCheck:
         self._watch = AgreementMonitor(self._min_agreement, _SHARE_OF_TIME)
         self._seen: set[bytes] = set()
         self._verdicts: list[bool] = []
+        self._lock = threading.Lock()
         self.is_fast = self._is_over = False
 
     def is_due(self, photos: Sequence[bytes]) -> bool:
@@ -59,11 +63,16 @@ class DecoderCheck:
         if not self._seen and (proof := self._proof()) and proof.exists():
             self._begin()
             return False
-        before = len(self._seen)
-        self._seen.update(hashlib.sha1(photo, usedforsecurity=False).digest() for photo in photos)
-        return len(self._seen) == before + len(photos)
+        digests = {hashlib.sha1(photo, usedforsecurity=False).digest() for photo in photos} - self._seen
+        self._seen |= digests
+        return len(digests) == len(photos)
 
     def record(self, verdicts: Sequence[bool], seconds: float) -> None:
+        with self._lock:
+            if not self._is_over:
+                self._record(verdicts, seconds)
+
+    def _record(self, verdicts: Sequence[bool], seconds: float) -> None:
         if self.is_fast:
             self._status.count(_SUBJECT, compared=len(verdicts), disagreed=verdicts.count(False))
             if evidence := self._watch.record(verdicts, seconds):

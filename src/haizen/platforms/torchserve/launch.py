@@ -8,6 +8,8 @@ import msgspec
 from haizen.core.errors import SetupError
 from haizen.core.model_spec import CompileOrder
 from haizen.core.predictor import Launch
+from haizen.core.settings import MAX_CONCURRENCY
+from haizen.host import cpu
 from haizen.host.gpus import gpu_count
 from haizen.host.log import log
 from haizen.platforms.torchserve.archive import MANIFEST, Archive, ModelConfig, open_archive
@@ -37,7 +39,12 @@ def prepare(order: CompileOrder) -> Launch:
     config = archive.config_or_defaults
     workers = 1 if config.sequence_batching or not config.workers else config.workers[0]
     spec = spec_for(archive, order.name, archive.field("handler"))
-    spec = msgspec.structs.replace(spec, workers=workers, gpu=next(iter(gpus_for(config, gpu_count())), None))
+    spec = msgspec.structs.replace(
+        spec,
+        workers=order.spec.min_workers or workers,
+        lanes=1 if config.sequence_batching else min(cpu.cores(), MAX_CONCURRENCY),
+        gpu=next(iter(gpus_for(config, gpu_count())), None),
+    )
     launch = dataclasses.replace(launch_of(spec, archive.version, packages_of(archive)), workers=workers)
     if "responseTimeout" in archive.config_keys:
         return dataclasses.replace(
@@ -87,6 +94,7 @@ def launch_of(spec: HandlerSpec, version: str, packages: str | None) -> Launch:
     return Launch(
         "torchserve-handler",
         {"settings": msgspec.to_builtins(spec)},
+        lanes=spec.lanes,
         version=version,
         is_user_code=True,
         packages=packages,

@@ -55,6 +55,7 @@ class HandlerSpec(Struct, frozen=True):
     max_response_bytes: int | None = None
     gpu: int | None = None
     workers: int = 1  # The number of workers that share the cores.
+    lanes: int = 1  # The most batches that a worker may run at once, if its handler proves thread-safe.
     metrics: tuple[MetricSpec, ...] | None = None  # None if nobody reads a handler's metrics.
 
 

@@ -24,7 +24,7 @@ from haizen.compiler.autotune.status import AutotuneStatus
 from haizen.core.tensors import Tensors
 from haizen.host.child import explain
 
-# Compiling takes half a minute, so a form must first have used enough calls and time. The warm-up calls are
+# Compiling takes many seconds, so a form must first have used enough calls and time. The warm-up calls are
 # always slow, so their time is not counted.
 WARM_UP_CALLS, _MIN_CALLS, _MIN_SECONDS = 2, 4, 0.1
 _MAX_EXAMPLES = 6
@@ -147,7 +147,8 @@ class Form:
         if not self._compilations and not self.graph:
             site.check_there_is_room()
         calls = [*self._examples, *(self.graph.examples if self.graph else ())]
-        finish = making.start(site.name, site.original.module, site.original.forward, self._state, calls)
+        with site.original.paused():
+            finish = making.start(site.name, site.original.module, site.original.forward, self._state, calls)
         self.is_compiling, self._calls, self._seconds, self._examples = True, 0, 0.0, []
         self._compilations += 1
         if not site.graph:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from haizen.core.settings import AgreeOn
+from haizen.core.settings import MAX_CONCURRENCY, AgreeOn
 
 _RANKS = {"softmax", "log_softmax", "argmax", "max", "topk", "sort", "argsort"}
 _PASSES_ON = {
@@ -15,7 +15,9 @@ _PASSES_ON = {
     "to", "unsqueeze", "view", "flatten",
 }  # fmt: skip
 _READS_NO_VALUE = {"__get__", "__len__", "dim", "size", "numel", "is_floating_point"}
-_REQUESTS = 3
+# The outputs of this many calls are followed. A handler that calls its module on another thread has none that
+# can be, so it is given up once every lane has had its chance.
+_CALLS_FOLLOWED, _MOST_CALLS = 2, 2 + MAX_CONCURRENCY
 
 _open: "weakref.WeakSet[Uses]" = weakref.WeakSet()
 _thread = threading.local()
@@ -27,16 +29,19 @@ class Uses:
     def __init__(self) -> None:
         self.ranked: set[str] = set()
         self.read: set[str] = set()
-        self._calls = 0
+        self.followers: set[UseTracker] = set()  # The batches that may still use a followed output.
+        self._calls = self._followed = 0
         _open.add(self)
 
     def follow(self, outputs: Mapping[str, Any]) -> dict[str, AgreeOn] | None:
         """Tracks one answer's tensors. Call it with each answer until it returns the agreement to require."""
         self._calls += 1
-        if self._calls > _REQUESTS:
+        if self._followed >= _CALLS_FOLLOWED or self._calls > _MOST_CALLS:
             _open.discard(self)
-            return dict.fromkeys(sorted(self.ranked - self.read), "top-1")
+            return None if self.followers else dict.fromkeys(sorted(self.ranked - self.read), "top-1")
         if follower := getattr(_thread, "follower", None):
+            self.followers.add(follower)
+            self._followed += 1
             follower.tensors.update({id(each): (each, self, name) for name, each in outputs.items()})
         return None
 
@@ -55,6 +60,8 @@ class UseTracker(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
 
     def __exit__(self, *error: object) -> None:
         _thread.follower = None
+        for _, uses, _ in self.tensors.values():
+            uses.followers.discard(self)
         super().__exit__(*error)
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -58,6 +58,24 @@ def check_it_only_computes(graph: Any) -> None:
             raise LeftAlone(f"it calls {node.kind()}, which may read or change more than its arguments")
 
 
+def is_stateless(module: Any) -> bool:
+    """Whether the module is TorchScript whose calls change nothing that it holds, so they may overlap."""
+    if not isinstance(module, torch.jit.ScriptModule) or not hasattr(module, "forward"):
+        return False
+    if module._forward_hooks or module._forward_pre_hooks:
+        return False
+    graph = module.inlined_graph
+    try:
+        check_it_keeps_its_attributes(module)
+        check_it_only_computes(graph)
+    except LeftAlone:
+        return False
+    # PyTorch's alias analysis follows a tensor through views, containers and branches.
+    aliases = graph.alias_db()
+    held = (node.output() for node in _nodes_in(graph) if node.kind() in ("prim::GetAttr", "prim::Constant"))
+    return not any(map(aliases.has_writers, held))
+
+
 def _nodes_in(block: Any) -> Iterator[Any]:
     for node in block.nodes():
         yield node

@@ -38,11 +38,19 @@ def load_handler(handler: str, folder: Path, context: Context, settle: Callable[
     return instance.handle  # type: ignore[no-any-return]
 
 
+def is_built_in(handler: str, folder: Path) -> bool:
+    stem = handler.removesuffix(".py")
+    return stem in _BUILT_IN and not _file_of(stem, folder)
+
+
+def _file_of(stem: str, folder: Path) -> Path | None:
+    return next(filter(Path.is_file, (folder / f"{Path(stem).name}.py", folder / f"{stem}.py")), None)
+
+
 def _import(name: str, folder: Path) -> ModuleType:
     stem = name.removesuffix(".py")
-    for path in (folder / f"{Path(stem).name}.py", folder / f"{stem}.py"):
-        if path.is_file():
-            return import_file(path)
+    if path := _file_of(stem, folder):
+        return import_file(path)
     if stem in _BUILT_IN:
         if not all(map(importlib.util.find_spec, ("torch", "torchvision"))):
             raise MissingExtra(f"the handler {stem}", "torch")
