@@ -9,6 +9,7 @@ import signal
 from pathlib import Path
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_MADV_PAGEOUT = 21  # Unlike MADV_DONTNEED, it loses nothing if another thread has just reused the addresses.
 _PYTHONS_THRESHOLD, _OBJECTS_BETWEEN_COLLECTIONS = gc.get_threshold()[0], 50_000
 
 # These variables put a worker's weights on huge pages, which cause fewer TLB misses.
@@ -74,6 +75,25 @@ def collect_garbage_rarely() -> None:
     importing PyTorch.
     """
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+
+
+def give_back(folder: Path) -> None:
+    """Returns freed memory to the system, and with it the pages of the folder's files that are mapped.
+
+    An engine maps a model's weights, and usually reads them only once, to copy them into its own layout. A
+    page that is needed again is read again.
+    """
+    libc = ctypes.CDLL(None)
+    if not hasattr(libc, "malloc_trim"):
+        return
+    libc.malloc_trim(0)
+    inside = os.fsencode(f"{folder.resolve()}/")
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/self/maps").read_bytes().splitlines():
+            span, *_, file = line.split(maxsplit=5)
+            if file.startswith(inside):
+                start, end = (int(address, 16) for address in span.split(b"-"))
+                libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), _MADV_PAGEOUT)
 
 
 def settle_after_loading(has_large_buffers: bool = False) -> None:

@@ -47,7 +47,7 @@ class AutotunedBundle:
         )
         # Buckets of a graph with pre-processing folded in do not fit the model's own graph.
         shapes = model.buckets if model.task_graph == GRAPH_FILE else ()
-        base = Base("", folder, plan, place, shapes, model.batch_sizes)
+        base = Base("", folder, plan, place, shapes, model.batch_sizes, joins_calls=True)
         self._int8 = Int8(base, settings, status, self._load)
         if is_bare and settings.agree_on:
             self._int8.agree_on = {spec.name: settings.agree_on for spec in model.graph.outputs}
@@ -73,7 +73,7 @@ class AutotunedBundle:
             results = self._given.predict(calls, alone)
             if int8.wants_samples:
                 inputs = self._files_of(self._answered(calls, results))
-                int8.offer(inputs, self._suffix)
+                int8.offer(((each, None) for each in inputs), self._suffix)
             return results
         for call in calls:
             call.signature = learnt.description.signatures[0]

@@ -16,8 +16,11 @@ from haizen.core.tensors import Shapes
 from haizen.host import child, cpu
 from haizen.host.files import lock_for, new_folder
 from haizen.host.log import log
+from haizen.runtime.bundles.manifest import Plan, is_intact, read_manifest, write_manifest
 
-NICENESS = 10
+# Linux then gives the job a third of each core that it shares with a busy lane, and it mostly uses one core.
+# At 10 it would get a tenth, and learn for many minutes. On a lone core it gets a fifth.
+_NICENESS, _NICENESS_ON_ONE_CORE = 3, 6
 _NOTE = "Timed beside live traffic, by the CPU time of one core; the rate is that times the cores."
 
 
@@ -28,6 +31,8 @@ class CompileJob(Struct, frozen=True):
     shapes: list[Shapes] = []
     options: ModelSpec = ModelSpec()
     agree_on: dict[str, AgreeOn] | None = None
+    plan: Plan | None = None  # What runs the source bundle on this machine.
+    joins_calls: bool = False
 
 
 def send(compile_job: CompileJob) -> None:
@@ -41,13 +46,12 @@ def in_a_thread(work: Callable[[], None]) -> None:
 
 def lower_the_priority() -> None:
     with contextlib.suppress(OSError):
-        os.nice(max(0, NICENESS - os.nice(0)))
+        os.nice(_NICENESS if cpu.cores() > 1 else _NICENESS_ON_ONE_CORE)
 
 
 def run(compile_job: CompileJob) -> None:
     lower_the_priority()
     log.disabled = True
-    from haizen.runtime.bundles.manifest import is_intact
 
     output = Path(compile_job.output)
     with build_cache.turn_to_compile(), lock_for(output):
@@ -61,24 +65,25 @@ def _compile(compile_job: CompileJob, output: Path) -> None:
     import msgspec
     import onnx
 
+    from haizen.compiler.autotune.strategy import LiveStrategy
     from haizen.compiler.driver import compile_with
     from haizen.compiler.importers.base import Imported
     from haizen.compiler.importers.bundle import portable_part
-    from haizen.compiler.onnx.strategy import OnnxStrategy
-    from haizen.runtime.bundles.manifest import read_manifest, write_manifest
     from haizen.tasks.tensors.config import TensorsConfig
 
     source = Path(compile_job.source)
-    imported = (
-        portable_part(source, read_manifest(source)) if source.is_dir() else Imported(onnx.load(source))
+    serving = (
+        msgspec.structs.replace(read_manifest(source), plan=plan) if (plan := compile_job.plan) else None
     )
+    imported = portable_part(source, serving) if serving else Imported(onnx.load(source))
     if compile_job.agree_on is not None:
         imported = replace(imported, task=TensorsConfig(compile_job.agree_on))
     shapes = _of_those_inputs(compile_job.shapes, {each.name for each in imported.graph.graph.input})
     try:
         with new_folder(output) as partial:
+            name, options, joins_calls = compile_job.name, compile_job.options, compile_job.joins_calls
             manifest = compile_with(
-                OnnxStrategy(compile_job.name, imported, shapes, compile_job.options, partial)
+                LiveStrategy(name, imported, shapes, options, partial, serving, joins_calls)
             )
             notes = [note for note in manifest.plan.notes if "--samples" not in note]
             plan = msgspec.structs.replace(manifest.plan, notes=(*notes, _NOTE))

@@ -37,6 +37,7 @@ class Base:
     place: Path  # The cache folder for the int8 builds that are made from this one.
     shapes: Sequence[Shapes] = ()
     batch_sizes: tuple[int, ...] = ()
+    joins_calls: bool = False
 
 
 class Int8(Generic[T]):
@@ -47,8 +48,15 @@ class Int8(Generic[T]):
     """
 
     def __init__(
-        self, base: Base, settings: Autotune, status: AutotuneStatus, load: Callable[[Path], T]
+        self,
+        base: Base,
+        settings: Autotune,
+        status: AutotuneStatus,
+        load: Callable[[Path], T],
+        on_switch: Callable[[], None] = lambda: None,
     ) -> None:
+        """`on_switch` is called after `build` has been promoted or dropped, and may block."""
+        self._on_switch = on_switch
         self._base, self._settings, self._status, self._load = base, settings, status, load
         self._min_agreement = settings.min_agreement or DEFAULT_MIN_AGREEMENT
         self._lock = threading.Lock()
@@ -80,7 +88,8 @@ class Int8(Generic[T]):
     def wants_samples(self) -> bool:
         return self._sample is not None
 
-    def offer(self, inputs: Iterable[bytes], suffix: str) -> None:
+    def offer(self, inputs: Iterable[tuple[bytes, bytes | None]], suffix: str) -> None:
+        """Samples each input's file. A bare graph's input may come with float32's answer, as an .npz file."""
         if not self._lock.acquire(blocking=False):
             return
         try:
@@ -89,12 +98,12 @@ class Int8(Generic[T]):
         finally:
             self._lock.release()
 
-    def _add(self, sample: LiveSample, inputs: Iterable[bytes], suffix: str) -> None:
+    def _add(self, sample: LiveSample, inputs: Iterable[tuple[bytes, bytes | None]], suffix: str) -> None:
         subject, held = self._base.subject, sample.held
         try:
-            for data in inputs:
+            for data, answer in inputs:
                 if not self._is_decided() and not sample.is_complete:
-                    sample.offer(data, suffix)
+                    sample.offer(data, suffix, answer)
         except OSError as error:
             # If the attempt is decided, the error only means that another worker has just deleted the sample.
             if not self._is_decided():
@@ -128,9 +137,17 @@ class Int8(Generic[T]):
                     )
                 base.place.mkdir(parents=True, exist_ok=True)
                 name, source, shapes = self._settings.name, str(base.folder), list(base.shapes)
-                compile_job.send(
-                    compile_job.CompileJob(name, source, str(self._folder), shapes, options, self.agree_on)
+                job = compile_job.CompileJob(
+                    name,
+                    source,
+                    str(self._folder),
+                    shapes,
+                    options,
+                    self.agree_on,
+                    base.plan,
+                    base.joins_calls,
                 )
+                compile_job.send(job)
             finally:
                 sample.delete()
             self._conclude()
@@ -164,6 +181,7 @@ class Int8(Generic[T]):
             agreement=manifest.agreement,
             plan=msgspec.to_builtins(manifest.plan),
         )
+        self._on_switch()
 
     def record(self, build: T, verdicts: Sequence[bool], seconds: float) -> None:
         """Records a comparison that `watch` asked for, and falls back if the build disagrees too often."""
@@ -190,6 +208,7 @@ class Int8(Generic[T]):
         )
         build_cache.refuse(self._folder, refusal)
         build_cache.note_in_use(self._settings.name, base.subject, base.folder)
+        self._on_switch()
         if self._fallbacks < _MAX_FALLBACKS and not self._is_closed:
             self.start()
 

@@ -11,9 +11,18 @@ from haizen.compiler.checking.samples import MIN_CALIBRATION, needed_to_judge
 from haizen.core.settings import MB
 
 MAX_BYTES = 1000 * MB
-_MAX_FILES = 1300
+_MAX_FILES, _MAX_ANSWER_BYTES = 1300, 200 * MB
 # After this many repeated inputs in a row, the traffic is taken to have nothing new to add.
 _PATIENCE = 100
+
+
+def answer_file(folder: Path, data: bytes) -> Path:
+    """Returns where float32's answer to an input is kept, hidden so that it is not read as a sample."""
+    return folder / f".answer-{_name_of(data)}"
+
+
+def _name_of(data: bytes) -> str:
+    return hashlib.sha1(data, usedforsecurity=False).hexdigest()
 
 
 class LiveSample:
@@ -30,20 +39,26 @@ class LiveSample:
         self.wanted = min(math.ceil(2 * judged * 4 / 3), _MAX_FILES)
         self.held = self._bytes = self._repeats = 0
 
-    def offer(self, data: bytes, suffix: str) -> None:
-        path = self.folder / f"{hashlib.sha1(data, usedforsecurity=False).hexdigest()}{suffix}"
+    def offer(self, data: bytes, suffix: str, answer: bytes | None = None) -> None:
+        """`answer` spares the compiler from running the reference on this input."""
+        path = self.folder / f"{_name_of(data)}{suffix}"
         if path.exists():
             self._repeats += 1
         elif self.held < self.wanted and len(data) * self._least <= MAX_BYTES:
             self.folder.mkdir(parents=True, exist_ok=True)
-            partial = path.with_name(f".{os.getpid()}-{threading.get_ident()}")
-            partial.write_bytes(data)
-            partial.replace(path)
+            if answer and len(answer) * self.wanted <= _MAX_ANSWER_BYTES:
+                self._write(answer_file(self.folder, data), answer)
+            self._write(path, data)
             self._repeats = 0
         elif not self.held:
             raise OSError(f"inputs of {len(data) / MB:.0f} MB are too large to keep {self._least} of")
         sizes = [each.stat().st_size for each in os.scandir(self.folder) if each.name[0] != "."]
         self.held, self._bytes = len(sizes), sum(sizes)
+
+    def _write(self, path: Path, data: bytes) -> None:
+        partial = self.folder / f".{os.getpid()}-{threading.get_ident()}"
+        partial.write_bytes(data)
+        partial.replace(path)
 
     @property
     def is_complete(self) -> bool:

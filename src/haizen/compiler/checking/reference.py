@@ -24,7 +24,9 @@ class Reference:
         self._folder, self._model, self._task = folder, model, task
         self._compiler = task.compiler()
         self._exact = create_task(model.task.with_exact_decoding(), model.graph, folder)
-        self._build = LoadedBuild(folder, model.reference_build, Layout(), cpu.cores(), task)
+        # Beside live traffic, threads on every core would mostly spin while they wait for each other.
+        threads = max(1, cpu.cores() // 2) if cpu.is_in_the_background() else cpu.cores()
+        self._build = LoadedBuild(folder, model.reference_build, Layout(), threads, task)
         try:
             self._build.runner.session(None, alone=True)
         except Exception as error:

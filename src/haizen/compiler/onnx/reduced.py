@@ -1,6 +1,7 @@
 """Make and judge the builds of lower precision, int8 and bfloat16."""
 
 import shutil
+from collections.abc import Mapping
 from pathlib import Path
 
 import onnx
@@ -9,7 +10,6 @@ from msgspec.structs import replace
 from haizen.compiler.checking.samples import MIN_CALIBRATION, Samples, needed_to_judge
 from haizen.compiler.selection.choice import evaluate
 from haizen.compiler.selection.evaluation import Evaluation
-from haizen.compiler.selection.targeting import engines_for
 from haizen.compiler.selection.workspace import folder_of
 from haizen.core.errors import one_line
 from haizen.core.targets import Target
@@ -17,20 +17,22 @@ from haizen.host.log import log
 from haizen.host.progress import Progress, report
 from haizen.host.quiet import silenced
 from haizen.runtime.bundles.manifest import Build, Candidate
+from haizen.runtime.engines.base import Engine
 
 _SPARED_CONVOLUTIONS = 5  # A ResNet's stem and first block.
 
 
 class ReducedBuilds:
     def __init__(
-        self, graph: onnx.ModelProto, samples: Samples, evaluation: Evaluation, target: Target | None
+        self,
+        graph: onnx.ModelProto,
+        samples: Samples,
+        evaluation: Evaluation,
+        target: Target | None,
+        engines: Mapping[str, Engine],
     ) -> None:
         self._graph, self._samples, self._evaluation, self._target = graph, samples, evaluation, target
-        self._model, self._folder, self._engines = (
-            evaluation.model,
-            Path(evaluation.folder),
-            engines_for(target),
-        )
+        self._model, self._folder, self._engines = evaluation.model, Path(evaluation.folder), engines
         self.notes: list[str] = []
 
     def candidates(self, answered: int) -> list[Candidate]:

@@ -52,7 +52,7 @@ class OnnxStrategy(Strategy):
     ) -> None:
         super().__init__(spec, folder, target)
         self._imported, self._samples, self.notes = imported, Samples(), list(imported.notes)
-        self._early = EarlyBundle()
+        self._early, self.engines = EarlyBundle(), engines_for(target)
         saved = graphs.save_graph(imported.graph, folder)
         saved = dataclasses.replace(saved, asked_shapes=shapes, is_shape_guessed=imported.is_shape_guessed)
         config, graph = self._fitted_config(saved), saved.signature
@@ -163,7 +163,8 @@ class OnnxStrategy(Strategy):
         """Returns the checks, after each step that can refuse the model or change its answers."""
         imported = self._imported
         checks = reference.probe_checks(graphs.inputs_used_as_integers(imported.graph.graph))
-        checks = list(map(self._kept, itertools.chain(checks, map(reference.sample_check, samples))))
+        answered = (self._sample_check(reference, sample) for sample in samples)
+        checks = list(map(self._kept, itertools.chain(checks, answered)))
         answers = [check.expected for check in checks if check.expected]
         config, notes = self._compiler.with_answers(self.model.task, imported.graph, answers)
         self.notes += notes
@@ -187,21 +188,26 @@ class OnnxStrategy(Strategy):
         self._early.approve()
         return checks
 
+    def _sample_check(self, reference: Reference, sample: Sample) -> Check:
+        return reference.sample_check(sample)
+
     def _kept(self, check: Check) -> Check:
         keep = self.comparator.kept
         return Check(check.feeds, check.expected and keep(check.expected), check.truth and keep(check.truth))
 
+    def _float32_candidates(self, checks: Sequence[Check], evaluation: Evaluation) -> list[Candidate]:
+        builds = float32_builds(self.model, self.engines)
+        if not checks:
+            return [Candidate(build, "skipped", NO_INPUT_RUNS) for build in builds]
+        return [evaluate(replace(evaluation, build=build)) for build in builds]
+
     def try_builds(self, checks: Sequence[Check], evaluation: Evaluation) -> list[Candidate]:
-        builds = float32_builds(self.model, engines_for(self.target))
-        if checks:
-            candidates = [evaluate(replace(evaluation, build=build)) for build in builds]
-        else:
-            candidates = [Candidate(build, "skipped", NO_INPUT_RUNS) for build in builds]
+        candidates = self._float32_candidates(checks, evaluation)
         if not self.spec.samples:
             self.notes.append("No --samples, so int8 and bfloat16 were not tried.")
             return candidates
         answered = sum(self.comparator.has_an_answer(each.truth) for each in checks if each.truth is not None)
-        reduced = ReducedBuilds(self._imported.graph, self._samples, evaluation, self.target)
+        reduced = ReducedBuilds(self._imported.graph, self._samples, evaluation, self.target, self.engines)
         candidates += reduced.candidates(answered)
         self.notes += [
             *reduced.notes,

@@ -45,7 +45,12 @@ def choose(candidates: Sequence[Candidate], template: Evaluation) -> tuple[Candi
             raise SetupError(f"no build of the model works: {fallback.reason}")
         candidates = [*candidates, fallback]
 
-    candidates = _after_a_rebenchmark([*candidates, *_evaluated_variants(candidates, template)], template)
+    candidates = [*candidates, *_evaluated_variants(candidates, template)]
+    return with_verdicts(_after_a_rebenchmark(candidates, template))
+
+
+def with_verdicts(candidates: Sequence[Candidate]) -> tuple[Candidate, ...]:
+    """Chooses by the rates that the candidates already have."""
     passed = [candidate for candidate in candidates if candidate.outcome == "passed"]
     level = [candidate for candidate in passed if _merit(candidate) >= _LEVEL * max(map(_merit, passed))]
     winner = min(level, key=lambda each: (each.build.is_reduced, each.build.variant, each.latency_ms or 0))
@@ -81,9 +86,16 @@ def _after_a_rebenchmark(candidates: Sequence[Candidate], template: Evaluation) 
     )
     if len(leaders) < 2 or cpu.is_timing_quick():
         return candidates
+    return rebenchmarked(candidates, leaders, template)
+
+
+def rebenchmarked(
+    candidates: Sequence[Candidate], leaders: Sequence[Candidate], template: Evaluation
+) -> Sequence[Candidate]:
+    """Returns the candidates, with the `leaders` among them timed again side by side."""
     log.info(f"{template.model.name}: timing the leading builds side by side")
     try:
-        rebenchmark = Rebenchmark(template.folder, template.model, template.checks, leaders)
+        rebenchmark = Rebenchmark(template.folder, template.model, template.checks, tuple(leaders))
         retimed = {each.build: each for each in child.call(run_rebenchmark, rebenchmark, list[Candidate])}
     except SetupError:
         # The builds may not fit in memory together. The timings from their evaluations then stand.

@@ -1,6 +1,7 @@
 """Answer a call from a build that is known to hold for it."""
 
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from haizen.compiler.autotune.modules.ranking import Uses
 from haizen.compiler.autotune.rows import rows_of
 from haizen.core.tensors import Tensors
 from haizen.modalities.tensor.numpy_files import write_npz
+from haizen.runtime.bundles.checked import CheckedBuild
 
 
 def answer_from(
@@ -30,8 +32,9 @@ def answer_from(
 
     `weights` are the parameters whose gradients the handler could ask for.
     """
+    learnt = graph.int8.build if graph.int8 and not this_thread.is_aside else None
     try:
-        found = _outputs(graph, feeds, alone)
+        found = _outputs(graph, learnt, feeds, alone)
         arrays = laid_out(found.values(), structure.places)
     except Exception:
         # For a bad input, such as an index out of range, the handler expects PyTorch's own error.
@@ -42,14 +45,13 @@ def answer_from(
         tensors = with_gradients(
             tensors, structure.needs_gradient, weights, lambda: original.for_gradients(kept)
         )
-    if not this_thread.is_aside:
-        _sample(graph, feeds, dict(zip(found, tensors, strict=True)))
+    if not (learnt or this_thread.is_aside):
+        _sample(graph, feeds, found, dict(zip(found, tensors, strict=True)))
     return structure.filled(tensors)
 
 
-def _outputs(graph: Graph, feeds: Tensors, alone: bool) -> Tensors:
-    int8 = None if this_thread.is_aside else graph.int8
-    learnt = int8.build if int8 else None
+def _outputs(graph: Graph, learnt: CheckedBuild | None, feeds: Tensors, alone: bool) -> Tensors:
+    int8 = graph.int8
     found = graph.run(learnt or graph.float32, feeds, alone)
     if not all(np.isfinite(each).all() for each in found.values()):
         raise FloatingPointError
@@ -62,12 +64,21 @@ def _outputs(graph: Graph, feeds: Tensors, alone: bool) -> Tensors:
     return expected
 
 
-def _sample(graph: Graph, feeds: Tensors, outputs: dict[str, Any]) -> None:
+def _sample(graph: Graph, feeds: Tensors, found: Tensors, outputs: dict[str, Any]) -> None:
     if not (int8 := graph.int8) or not int8.wants_samples:
         return
     if int8.agree_on is None:
         graph.uses = graph.uses or Uses()
         int8.agree_on = graph.uses.follow(outputs)
     else:
-        specs = graph.signature.inputs
-        int8.offer(map(write_npz, rows_of({spec.name: feeds[spec.name] for spec in specs}, specs)), ".npz")
+        int8.offer(_files_of(graph, feeds, found), ".npz")
+
+
+def _files_of(graph: Graph, feeds: Tensors, found: Tensors) -> Iterator[tuple[bytes, bytes | None]]:
+    """Yields each row of a call, with its answer if the row would get that answer alone too."""
+    specs = graph.signature.inputs
+    rows = rows_of({spec.name: feeds[spec.name] for spec in specs}, specs)
+    answers = [found] if len(rows) == 1 else rows_of(found, graph.signature.outputs)
+    are_its_own = len(answers) == len(rows) and (len(rows) == 1 or graph.rows_are_independent)
+    for number, row in enumerate(rows):
+        yield write_npz(row), write_npz(answers[number]) if are_its_own else None

@@ -12,7 +12,7 @@ import torch
 from haizen.compiler.autotune.modules import making
 from haizen.compiler.autotune.modules.calls import Arguments, LeftAlone, are_ordinary
 from haizen.compiler.autotune.modules.form import WARM_UP_CALLS, Form
-from haizen.compiler.autotune.modules.graph import Graph
+from haizen.compiler.autotune.modules.graph import Cores, Graph
 from haizen.compiler.autotune.modules.original import Original, this_thread
 from haizen.compiler.autotune.modules.stand_in import put_in_front
 from haizen.compiler.autotune.modules.state import State, global_hooks
@@ -20,6 +20,7 @@ from haizen.compiler.autotune.modules.tracing import has_a_foreign_mode
 from haizen.compiler.autotune.status import AutotuneStatus
 from haizen.core.model_spec import Autotune
 from haizen.core.stages import spent
+from haizen.host import cpu
 from haizen.host.child import explain
 
 _MAX_GRAPHS, _MAX_FORMS, _MAX_REASONS = 4, 64, 4
@@ -36,7 +37,7 @@ class Site:
         self, module: Any, label: str, settings: Autotune, status: AutotuneStatus, lanes: int
     ) -> None:
         self.module, self.name, self.label, self.status = module, settings.name, label, status
-        self._settings, self._lanes = settings, lanes
+        self._settings, self._cores = settings, Cores(torch.get_num_threads(), min(lanes, cpu.cores()))
         self.calls = self._running = self._misses = self._changes = 0
         self._changed_at = time.monotonic()
         self._lock = threading.RLock()
@@ -64,7 +65,8 @@ class Site:
 
     @property
     def is_alone(self) -> bool:
-        return self._running <= 1
+        """Whether the calling thread's call may use all the module's cores, as it would on PyTorch."""
+        return self._running <= 1 and torch.get_num_threads() > 1
 
     def load_what_is_cached(self) -> None:
         try:
@@ -76,7 +78,7 @@ class Site:
             self._state = None
 
     def load(self, folder: Path) -> Graph:
-        return Graph(folder, self.label, self._settings, self.status, self._lanes)
+        return Graph(folder, self.label, self._settings, self.status, self._cores)
 
     def check_there_is_room(self) -> None:
         if sum(bool(form.graph or form.is_compiling) for form in list(self._forms.values())) >= _MAX_GRAPHS:
@@ -100,6 +102,7 @@ class Site:
         self.calls += 1
         Site.calls_of_all += 1
         self._running += 1
+        self._cores.was_alone = self.is_alone
         started, way = time.perf_counter(), None
         try:
             try:
