@@ -1,173 +1,152 @@
-"""Run haizen beside its peers under wrk, on loopback. docs/reference/benchmarks.md explains the method."""
+"""Race haizen against its peers, on loopback. docs/reference/benchmarks.md explains the method."""
 
 import argparse
-import contextlib
-import json
+import functools
+import os
 import shutil
 import subprocess
 import sys
+import time
+import traceback
+from argparse import Namespace
+from collections.abc import Callable
 from pathlib import Path
 
+import against_tuned
 import batch_job
 import earlier_release
 import edge
 import faces
+import first_answer
 import forest
+import guarded
 import many_models
 import on_ray
 import overload
 import pipelines
+import resnet
 import same_archive
-import servers
 import soak
 import tensors
-from load import HERE, MODELS, WORK, Workload, run_wrk
-from results import ENGINE, FLOAT32, INT8, LITSERVE, MOSEC, MOSEC_ECHO, TORCHSERVE, Results
-from servers import Server
+from load import HERE, MODELS, WORK
+from results import FLOAT32, INT8, LITSERVE, MOSEC, TORCHSERVE, machine
+from transformer_cases import CASES
 
 from haizen.host import cpu
+from haizen.host.quiet import disable_telemetry
 
-WITHOUT_PHOTOS = {"pipelines": pipelines, "faces": faces, "forest": forest}
-# They have no peer and take long, so they run only when named. Each has flags of its own.
+# Each part returns its tables. "first" leads, because the parts after it reuse the models that it compiles.
+PARTS: dict[str, Callable[[Namespace], str]] = {
+    "first": first_answer.compare,
+    **{model: functools.partial(against_tuned.compare, model) for model in CASES},
+    "guard": guarded.compare,
+    "archive": same_archive.compare,
+    "resnet": resnet.compare,
+    "echo": resnet.compare_echo,
+    "tensors": lambda given: tensors.compare(given.rounds, given.seconds),
+    "batch": lambda given: batch_job.compare(given.photos, given.rounds),
+    "edge": lambda given: edge.compare(given.photos, given.rounds),
+    "ray": lambda given: on_ray.compare(given.photos, given.rounds, given.seconds),
+    "pipelines": lambda given: pipelines.compare(given.rounds, given.seconds),
+    "faces": lambda given: faces.compare(given.rounds, given.seconds),
+    "forest": lambda given: forest.compare(given.rounds, given.seconds),
+}
+# They have no peer and take long, so they run only when named, and alone. Each has flags of its own.
 RELIABILITY = {"soak": soak, "overload": overload, "models": many_models}
+_NEED_RESNET = {"guard", "archive", "resnet", "echo", "tensors", "batch", "edge", "ray"}
+_NEED_PHOTOS = {"first", "vit", *_NEED_RESNET}
+_OPTIONAL = (
+    *(TORCHSERVE, MOSEC, LITSERVE, FLOAT32, INT8, *against_tuned.TUNED.values(), *against_tuned.INFINITY),
+    *("queries", "documents"),
+)
 
 
-def run_bare_engine(workload: Workload, seconds: int) -> dict:
-    arguments = [servers.PEERS / "bare_engine.py", MODELS / "int8.xml", str(workload.clients), str(seconds)]
-    return json.loads(subprocess.check_output([sys.executable, *arguments]))
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected 1 or more, not {text}")
+    return int(text)
 
 
-def agreement(server: Server, photos: list[Path]) -> tuple[int, int]:
-    timm = json.loads((MODELS / "timm.json").read_text())
-    answers = {photo.name: json.loads(server.post(photo, "image/jpeg"))[0]["index"] for photo in photos}
-    return sum(index == timm[name] for name, index in answers.items()), len(photos)
+def parse() -> Namespace:
+    data = HERE.parents[1] / "shared" / "data"
+    parser = argparse.ArgumentParser(description=__doc__)
+    add, several = parser.add_argument, {"nargs": "+", "action": "extend"}
+    add("--only", **several, choices=(*PARTS, *RELIABILITY), metavar="PART", help="of %(choices)s")
+    add("--prepare", action="store_true", help="download, export and tune the peers, and race nothing")
+    add("--against", metavar="COMMIT", help="race that commit of haizen, and no peer")
+    add("--photos", type=Path, default=data / "photos", help="a folder of 300 or more JPEG photos")
+    add("--texts", type=Path, default=data / "text" / "xquad.en.json", help="a file in SQuAD's format")
+    add = parser.add_argument_group("for a shorter run").add_argument
+    add("--rounds", type=positive, default=5)
+    add("--seconds", type=positive, default=4, help="length of each turn")
+    add(
+        "--starts", type=positive, default=3, help="rounds of `first` and `archive`, which start from nothing"
+    )
+    add("--answers", type=positive, help="check only this many of a transformer's answers")
+    add("--archive", **several, choices=same_archive.ARCHIVES, help="only this .mar")
+    add("--windows", type=positive, default=15, help="windows of 20 s in an archive's curve with --optimize")
+    add("--plain-windows", type=positive, default=15, help="the same without --optimize")
+    add("--keep-builds", action="store_true", help="do not compile haizen's models anew")
+    add("--without", **several, default=[], choices=_OPTIONAL, metavar="NAME", help="of %(choices)s")
+    options = parser.parse_args()
+    if RELIABILITY.keys() & set(options.only or ()):
+        parser.error(f"each of {', '.join(RELIABILITY)} runs alone")
+    options.only = (
+        ["resnet"] if options.against else [each for each in PARTS if each in (options.only or PARTS)]
+    )
+    folder, options.photos = options.photos, sorted(options.photos.resolve().glob("*.jpg"))
+    if _NEED_PHOTOS & set(options.only) and len(options.photos) < 300:
+        parser.error(f"{folder} has {len(options.photos)} JPEG photos, and 300 are needed; see --photos")
+    if (CASES.keys() - {"vit"}) & set(options.only) and not options.texts.is_file():
+        parser.error(f"{options.texts} is not a file; see --texts")
+    cores = cpu.cores()
+    options.workers = sorted({1, max(1, cores // 2), cores})
+    return options
 
 
-def race(contenders: list[Server], workloads: list[Workload], options, results: Results, photos: list[Path]):
-    """Only one server runs at a time. The others are paused, and short turns give all the same noise."""
-    with contextlib.ExitStack() as started:
-        for server in contenders:
-            print(f"starting {server.name}, {server.workers} worker(s)", file=sys.stderr)
-            started.callback(server.stop)
-            files, content_type = workloads[0].as_sent_to(server)
-            server.start(files[0], content_type)
-            memory: list[float] = []
-            for workload in workloads:
-                run_wrk(server, workload, options.seconds * (3 if len(workloads) == 1 else 1), memory)
-            if photos:
-                results.memory.setdefault(server.name, {})[server.workers] = max(memory)
-            if photos and server.name in (INT8, FLOAT32, MOSEC):
-                unseen = [
-                    p for p in photos if server.name == FLOAT32 or not (MODELS / "samples" / p.name).exists()
-                ]
-                results.agreement[server.name] = agreement(server, unseen)
-            server.pause()
-        for turn in range(options.rounds):
-            print(f"round {turn + 1} of {options.rounds}", file=sys.stderr)
-            for workload in workloads:
-                for server in contenders[:: -1 if turn % 2 else 1]:
-                    server.resume()
-                    results.add(
-                        workload.name, server.name, server.workers, run_wrk(server, workload, options.seconds)
-                    )
-                    server.pause()
-                if workload.name in ("small", "single"):
-                    results.add(workload.name, ENGINE, 1, run_bare_engine(workload, options.seconds))
+def prepare(options: Namespace) -> None:
+    """Does all that does not depend on haizen's code. Whatever is already under .work is kept."""
+    if _NEED_RESNET & set(options.only) and not (MODELS / "int8.xml").exists():
+        command = [sys.executable, HERE / "prepare.py", options.photos[0].parent, MODELS]
+        subprocess.run(command, stdout=sys.stderr, check=True)
+    for part in options.only:
+        if part in CASES:
+            against_tuned.prepare(part, options)
+        elif module := {"first": first_answer, "guard": guarded, "archive": same_archive}.get(part):
+            module.prepare(options)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--photos", type=Path, default=HERE.parents[1] / "shared" / "data" / "photos")
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--seconds", type=int, default=4, help="length of each turn")
-    parser.add_argument(
-        "--only",
-        choices=(
-            "resnet",
-            "echo",
-            "archive",
-            "tensors",
-            "batch",
-            "edge",
-            "ray",
-            *WITHOUT_PHOTOS,
-            *RELIABILITY,
-        ),
-    )
-    parser.add_argument("--against", metavar="COMMIT", help="race that commit of haizen, and no peer")
-    parser.add_argument("--archive", action="append", choices=same_archive.ARCHIVES, help="only this .mar")
-    parser.add_argument("--keep-builds", action="store_true", help="do not compile haizen's models anew")
-    parser.add_argument(
-        "--without", action="append", default=[], choices=(TORCHSERVE, MOSEC, LITSERVE, FLOAT32)
-    )
     first = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     first.add_argument("--only")
     named, others = first.parse_known_args()
     if named.only in RELIABILITY:
         sys.exit(RELIABILITY[named.only].main(others))
-    options = parser.parse_args()
-    if options.only in WITHOUT_PHOTOS:
-        print(f"{cpu.name()}\n\n{WITHOUT_PHOTOS[options.only].compare(options.rounds, options.seconds)}")
-        return
-    photos = sorted(options.photos.resolve().glob("*.jpg"))
-    if len(photos) < 300:
-        parser.error(f"{options.photos} has {len(photos)} JPEG photos, and 300 are needed; see --photos")
-    if not (MODELS / "int8.xml").exists():
-        subprocess.run([sys.executable, HERE / "prepare.py", options.photos, MODELS], check=True)
+    options = parse()
+    disable_telemetry()
+    os.environ["HAIZEN_HOME"] = str(WORK / "home")
     shutil.rmtree(WORK / "run", ignore_errors=True)
+    prepare(options)
+    if options.prepare:
+        return
     if not options.keep_builds:
         shutil.rmtree(WORK / "home" / "cache" / "builds", ignore_errors=True)
-
-    cores = cpu.cores()
+    print(machine(), flush=True)
     if options.against:
-        table = earlier_release.compare(options.against, photos, cores, options.rounds, options.seconds)
-        print(f"{cpu.name()}\n\n{table}")
+        arguments = options.photos, cpu.cores(), options.rounds, options.seconds
+        print(f"\n{earlier_release.compare(options.against, *arguments)}")
         return
-    counts = sorted({1, max(1, cores // 2), cores})
-    results = Results(cpu.name(), cpu.features(), cores)
-    if options.only in (None, "resnet"):
-        # The int8 haizen starts first, so that its memory is measured with no other server sharing libraries.
-        contenders = [
-            servers.haizen(INT8, WORK, servers.MODEL, "--samples", str(MODELS / "samples"), with_keys=True),
-            *(servers.mosec(MOSEC, WORK, count) for count in counts),
-            *(servers.torchserve(TORCHSERVE, WORK, "resnet50", count, cores) for count in counts),
-            servers.haizen(FLOAT32, WORK, servers.MODEL, with_keys=True),
-            *(servers.litserve(LITSERVE, WORK, count) for count in counts),
-        ]
-        workloads = [Workload("small", 8, photos), Workload("single", 1, photos)]
-        workloads += [Workload(name, 8, sorted((MODELS / name).iterdir())) for name in ("enlarged", "large")]
-        race(
-            [each for each in contenders if each.name not in options.without],
-            workloads,
-            options,
-            results,
-            photos,
-        )
-    if options.only in (None, "echo"):
-        contenders = [
-            servers.haizen(FLOAT32, WORK, str(MODELS / "echo.onnx"), with_keys=True),
-            *(servers.torchserve(TORCHSERVE, WORK, "echo", count, cores) for count in counts),
-            *(servers.mosec(MOSEC_ECHO, WORK, count, "mosec_echo.py") for count in counts),
-        ]
-        echo = Workload("echo", 32, [MODELS / "echo.json"], "application/json")
-        race([each for each in contenders if each.name not in options.without], [echo], options, results, [])
-    if results.rounds:
-        (WORK / "results.json").write_text(json.dumps(vars(results), indent=1))
-        print(results.render(), flush=True)
-    if options.only in (None, "archive"):
-        archives = options.archive or list(same_archive.ARCHIVES)
-        table = same_archive.compare(photos, archives, counts, cores, options.rounds, options.seconds)
-        print(f"\n{cpu.name()}\n\n{table}")
-    if options.only in (None, "tensors"):
-        print(f"\n{tensors.compare(options.rounds, options.seconds)}")
-    if options.only in (None, "batch"):
-        print(f"\n{batch_job.compare(photos, options.rounds)}")
-    if options.only in (None, "edge"):
-        print(f"\n{edge.compare(photos, options.rounds)}")
-    if options.only in (None, "ray"):
-        print(f"\n{on_ray.compare(photos, options.rounds, options.seconds)}")
-    for benchmark in WITHOUT_PHOTOS.values() if options.only is None else ():
-        print(f"\n{benchmark.compare(options.rounds, options.seconds)}")
+    failed = []
+    for part in options.only:
+        started = time.monotonic()
+        try:
+            print(f"\n## {part}\n\n{PARTS[part](options)}", flush=True)
+        except Exception:  # The parts are long and independent, so the others still run.
+            traceback.print_exc()
+            failed.append(part)
+        print(f"{part} took {time.monotonic() - started:.0f} s", file=sys.stderr)
+    if failed:
+        sys.exit(f"these parts failed: {', '.join(failed)}")
 
 
 if __name__ == "__main__":

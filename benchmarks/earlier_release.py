@@ -6,18 +6,19 @@ import shutil
 import statistics
 import subprocess
 import sys
+import time
 from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 
-import same_archive
 import servers
 from load import HERE, MODELS, WORK, Workload, run_wrk
 from PIL import Image
-from results import markdown
+from results import markdown, ratio_row
 from servers import Server
 
 _EARLIER = WORK / "earlier"
+_LEARNING_SECONDS = 1200
 _COLUMNS = ["measure", "earlier", "now", "now / earlier", "range over rounds"]
 
 
@@ -41,10 +42,27 @@ def _pair(make: Callable[[str], Server]) -> tuple[Server, Server]:
 
 
 def _row(measure: str, earlier: list[float], now: list[float]) -> list[str]:
-    ratios = [ours / theirs for ours, theirs in zip(now, earlier, strict=True)]
     figures = [f"{statistics.median(each):,.1f}" for each in (earlier, now)]
-    spread = f"{min(ratios):.2f} to {max(ratios):.2f}" if len(ratios) > 1 else "-"
-    return [measure, *figures, f"{statistics.median(ratios):.2f}x", spread]
+    return [measure, *figures, *ratio_row(measure, now, earlier, None)[1:3]]
+
+
+def _learn(server: Server, lessons: Workload) -> None:
+    """Fills an archive's cache, since this race compares the speeds that the two commits settle at."""
+
+    def has_learnt() -> bool:
+        log = (server.folder / "logs" / "ts_log.log").read_text()
+        return "the fast decoder is" in log and ("now runs on" in log or "is left on PyTorch:" in log)
+
+    deadline = time.monotonic() + _LEARNING_SECONDS
+    try:
+        server.start(lessons.files[0], lessons.content_type)
+        while not has_learnt():
+            if time.monotonic() > deadline:
+                raise RuntimeError(f"{server.name} did not finish learning; see {server.folder}")
+            for file in lessons.files:
+                server.post(file, lessons.content_type)
+    finally:
+        server.stop()
 
 
 def _race(
@@ -90,6 +108,6 @@ def compare(commit: str, photos: list[Path], cores: int, rounds: int, seconds: i
 
     pair = _pair(lambda side: servers.torchserve(f"archive-{side}", WORK, "resnet50", cores, cores, True))
     for server in pair:
-        same_archive.learn(same_archive.Entry(same_archive.DEFAULT, server), "resnet50", small)
+        _learn(server, small)
     rows += _race("its archive, float32", pair, [small], rounds, seconds)
     return markdown(rows)

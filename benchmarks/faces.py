@@ -11,11 +11,11 @@ from collections.abc import Callable
 from pathlib import Path
 
 import servers
-from load import HERE, WORK, Workload, run_wrk
-from results import markdown
+from load import HERE, WORK, Workload, run_wrk, turns
+from results import TARGET_COLUMNS, markdown, ratio_row
 
 FACES = HERE.parents[1] / "shared" / "data" / "faces"
-CONNECTION_LIMITER = Workload("crowd.jpg", 8, [FACES / "crowd.jpg"])
+CROWD = Workload("crowd.jpg", 8, [FACES / "crowd.jpg"])
 ENDPOINT, TARGET = "the face endpoint", 0.8
 
 Rate = Callable[[int], float]  # Takes seconds.
@@ -31,16 +31,16 @@ def compile_bundle() -> Path:
 
 
 def start_haizen(started: contextlib.ExitStack, bundle: Path) -> Rate:
-    server, photo = servers.haizen("haizen-faces", WORK, str(bundle)), CONNECTION_LIMITER.files[0]
+    server, photo = servers.haizen("haizen-faces", WORK, str(bundle)), CROWD.files[0]
     started.callback(server.stop)
-    server.start(photo, CONNECTION_LIMITER.content_type)
-    if (count := len(json.loads(server.post(photo, CONNECTION_LIMITER.content_type)))) != 51:
+    server.start(photo, CROWD.content_type)
+    if (count := len(json.loads(server.post(photo, CROWD.content_type)))) != 51:
         raise RuntimeError(f"the endpoint finds {count} faces, not 51")
-    return lambda seconds: run_wrk(server, CONNECTION_LIMITER, seconds)["per_second"]
+    return lambda seconds: run_wrk(server, CROWD, seconds)["per_second"]
 
 
 def start_bare(started: contextlib.ExitStack, engine: str, graph: Path) -> Rate:
-    command = [sys.executable, servers.PEERS / "bare_faces.py", engine, graph, CONNECTION_LIMITER.files[0]]
+    command = [sys.executable, servers.PEERS / "bare_faces.py", engine, graph, CROWD.files[0]]
     process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
     started.enter_context(process)
 
@@ -63,19 +63,12 @@ def compare(rounds: int, seconds: int) -> str:
         for warm_up in contenders.values():
             warm_up(2)
         rates: dict[str, list[float]] = {name: [] for name in contenders}
-        for turn in range(rounds):
-            print(f"faces, round {turn + 1} of {rounds}", file=sys.stderr)
-            for name in list(contenders)[:: -1 if turn % 2 else 1]:
-                rates[name].append(contenders[name](seconds))
+        for name in turns(contenders, rounds, "faces"):
+            rates[name].append(contenders[name](seconds))
     table = [
         ["entry", "per second"],
         *([name, f"{statistics.median(each):.1f}"] for name, each in rates.items()),
     ]
     peer = max(rates.keys() - {ENDPOINT}, key=lambda name: statistics.median(rates[name]))
-    ratios = [ours / bare for ours, bare in zip(rates[ENDPOINT], rates[peer], strict=True)]
-    ratio, spread = statistics.median(ratios), f"{min(ratios):.2f} to {max(ratios):.2f}"
-    rows = [
-        ["measure", "result", "range over rounds", "target", "met"],
-        [f"{ENDPOINT} / {peer}", f"{ratio:.2f}x", spread, f"{TARGET}x", "yes" if ratio >= TARGET else "NO"],
-    ]
+    rows = [TARGET_COLUMNS, ratio_row(f"{ENDPOINT} / {peer}", rates[ENDPOINT], rates[peer], TARGET)]
     return f"{markdown(table)}\n\n{markdown(rows)}"

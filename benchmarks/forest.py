@@ -8,8 +8,8 @@ from pathlib import Path
 
 import joblib
 import servers
-from load import MODELS, WORK, Workload, run_wrk
-from results import markdown
+from load import MODELS, WORK, Workload, run_wrk, turns
+from results import TARGET_COLUMNS, markdown, ratio_row
 from sklearn.datasets import make_classification
 from sklearn.ensemble import RandomForestClassifier
 
@@ -54,10 +54,8 @@ def compare(rounds: int, seconds: int) -> str:
         for file in files:
             if json.loads(ours.post(file, _JSON)) != json.loads(peers[0].post(file, _JSON)):
                 raise RuntimeError(f"haizen and scikit-learn answer {file.name} differently")
-        for turn in range(rounds):
-            print(f"forest, round {turn + 1} of {rounds}", file=sys.stderr)
-            for server in contenders[:: -1 if turn % 2 else 1]:
-                figures[server.name].append(run_wrk(server, workload, seconds))
+        for server in turns(contenders, rounds, "forest"):
+            figures[server.name].append(run_wrk(server, workload, seconds))
 
     def median(name: str, key: str = "per_second") -> float:
         return statistics.median(each[key] for each in figures[name])
@@ -65,12 +63,6 @@ def compare(rounds: int, seconds: int) -> str:
     table = [["entry", "per second", "p50 ms"]]
     table += [[name, f"{median(name):,.1f}", f"{median(name, 'p50_ms'):.2f}"] for name in figures]
     peer = max((each.name for each in peers), key=median)
-    ratios = [
-        a["per_second"] / b["per_second"] for a, b in zip(figures[ours.name], figures[peer], strict=True)
-    ]
-    ratio, spread = statistics.median(ratios), f"{min(ratios):.1f} to {max(ratios):.1f}"
-    rows = [
-        ["measure", "result", "range over rounds", "target", "met"],
-        [f"haizen / {peer}", f"{ratio:.1f}x", spread, f"{TARGET}x", "yes" if ratio >= TARGET else "NO"],
-    ]
+    rates = ([each["per_second"] for each in figures[name]] for name in (ours.name, peer))
+    rows = [TARGET_COLUMNS, ratio_row(f"haizen / {peer}", *rates, TARGET)]
     return f"{markdown(table)}\n\n{markdown(rows)}"

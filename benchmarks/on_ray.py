@@ -10,8 +10,8 @@ import time
 from pathlib import Path
 
 import servers
-from load import HERE, MODELS, WORK, Workload, run_wrk
-from results import markdown
+from load import HERE, MODELS, WORK, Workload, run_wrk, turns
+from results import markdown, ratio_row
 
 TARGET = 0.75
 _TESTS = HERE.parent / "tests/helpers"
@@ -54,18 +54,13 @@ def _rates(rounds: int, seconds: int, photos: list[Path]) -> str:
                 server.start(workload.files[0], workload.content_type)
                 run_wrk(server, workload, 3)
                 server.pause()
-            for turn in range(rounds):
-                for server, own in list(zip(pair, rates, strict=True))[:: -1 if turn % 2 else 1]:
-                    server.resume()
-                    run_wrk(server, workload, 1)
-                    own.append(run_wrk(server, workload, seconds)["per_second"])
-                    server.pause()
-        ratios = [on_ray / alone for alone, on_ray in zip(*rates, strict=True)]
-        ratio, spread = statistics.median(ratios), f"{min(ratios):.2f} to {max(ratios):.2f}"
+            for server, own in turns(zip(pair, rates, strict=True), rounds, name):
+                server.resume()
+                run_wrk(server, workload, 1)
+                own.append(run_wrk(server, workload, seconds)["per_second"])
+                server.pause()
         medians = [f"{statistics.median(each):,.1f}" for each in rates]
-        rows.append(
-            [name, *medians, f"{ratio:.2f}x", spread, f"{TARGET}x", "yes" if ratio >= TARGET else "NO"]
-        )
+        rows.append([name, *medians, *ratio_row(name, rates[1], rates[0], TARGET)[1:]])
     return markdown(rows)
 
 

@@ -3,6 +3,8 @@
 import statistics
 from dataclasses import dataclass, field
 
+from haizen.host import cpu
+
 INT8, FLOAT32 = "haizen-samples", "haizen-float32"
 TORCHSERVE, MOSEC, LITSERVE, ENGINE = "torchserve", "mosec-int8", "litserve-float32", "bare-engine-int8"
 MOSEC_ECHO = "mosec-echo"
@@ -27,8 +29,9 @@ _RATIOS = (
     ("small", FLOAT32, LITSERVE, None, None),
     ("small", INT8, ENGINE, 0.9, 0.95),
 )
-_MIN_AGREEMENT = {INT8: 0.97, FLOAT32: 0.995}
+MIN_AGREEMENT = {INT8: 0.97, FLOAT32: 0.995}
 _MAX_MEGABYTES = 400
+TARGET_COLUMNS = ["measure", "result", "range over rounds", "target", "met"]
 
 
 @dataclass
@@ -51,10 +54,7 @@ class Results:
         return (min if workload == "single" else max)(by_workers, key=statistics.median, default=[])
 
     def render(self) -> str:
-        vnni = any("vnni" in feature or "amx" in feature for feature in self.features)
-        title = f"{self.cpu}, {self.cores} cores, {'with' if vnni else 'without'} VNNI"
-        parts = [self._table(), self._chart(), self._targets(vnni)] if self.rounds else []
-        return "\n\n".join([title, *parts])
+        return "\n\n".join([self._table(), self._chart(), self._targets()])
 
     def _servers(self) -> list[str]:
         return list(dict.fromkeys(server for by_server in self.rounds.values() for server in by_server))
@@ -78,37 +78,51 @@ class Results:
         )
         return "\n".join([_COLUMNS[workload], *bars])
 
-    def _targets(self, vnni: bool) -> str:
-        rows = [["measure", "result", "range over rounds", "target", "met"]]
+    def _targets(self) -> str:
+        rows = [TARGET_COLUMNS]
         for workload, ours, peer, *targets in _RATIOS:
-            ratios = [
-                a / b for a, b in zip(self._best(workload, ours), self._best(workload, peer), strict=False)
-            ]
-            if not ratios:
-                continue
-            ratio, target, is_ceiling = statistics.median(ratios), targets[not vnni], workload == "single"
-            row = [
-                f"{_COLUMNS[workload]}: {ours} / {peer}",
-                f"{ratio:.2f}x",
-                f"{min(ratios):.2f} to {max(ratios):.2f}",
-            ]
-            if target is None:
-                rows.append([*row, "-", "-"])
-            else:
-                met = ratio <= target if is_ceiling else ratio >= target
-                rows.append([*row, f"{'at most ' * is_ceiling}{target}x", _yes(met)])
-        for server, least in _MIN_AGREEMENT.items():
+            figures = self._best(workload, ours), self._best(workload, peer)
+            if all(figures):
+                measure = f"{_COLUMNS[workload]}: {ours} / {peer}"
+                rows.append(ratio_row(measure, *figures, targets[not has_vnni()], workload == "single"))
+        for server, least in MIN_AGREEMENT.items():
             if server in self.agreement:
-                share = self.agreement[server][0] / self.agreement[server][1]
-                rows.append(
-                    [f"top-1 agreement: {server}", f"{share:.1%}", "-", f"{least:.1%}", _yes(share >= least)]
-                )
+                rows.append(share_row(f"top-1 agreement: {server}", *self.agreement[server], least))
         for megabytes in self.memory.get(INT8, {}).values():
             met = _yes(megabytes <= _MAX_MEGABYTES)
             rows.append(
                 [f"peak memory: {INT8}", f"{megabytes:.0f} MB", "-", f"at most {_MAX_MEGABYTES} MB", met]
             )
         return markdown(rows)
+
+
+def has_vnni() -> bool:
+    return any("vnni" in feature or "amx" in feature for feature in cpu.features())
+
+
+def machine() -> str:
+    return f"{cpu.name()}, {cpu.cores()} cores, {'with' if has_vnni() else 'without'} VNNI"
+
+
+def ratio_row(
+    measure: str, ours: list[float], theirs: list[float], target: float | None, is_ceiling: bool = False
+) -> list[str]:
+    """A row under TARGET_COLUMNS, from each side's figure for each round."""
+    ratios = [a / b for a, b in zip(ours, theirs, strict=True)]
+    ratio = statistics.median(ratios)
+    row = [measure, f"{ratio:.2f}x", f"{min(ratios):.2f} to {max(ratios):.2f}" if len(ratios) > 1 else "-"]
+    if target is None:
+        return [*row, "-", "-"]
+    return [
+        *row,
+        f"{'at most ' * is_ceiling}{target}x",
+        _yes(ratio <= target if is_ceiling else ratio >= target),
+    ]
+
+
+def share_row(measure: str, count: int, total: int, least: float | None) -> list[str]:
+    row = [measure, f"{count / total:.1%} ({count} of {total})", "-"]
+    return [*row, "-", "-"] if least is None else [*row, f"{least:.1%}", _yes(count / total >= least)]
 
 
 def _yes(met: bool) -> str:

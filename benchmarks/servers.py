@@ -1,7 +1,10 @@
 """How each contender starts, and a handle that can pause it while the others are measured."""
 
 import contextlib
+import json
 import os
+import re
+import shutil
 import socket
 import subprocess
 import sys
@@ -9,8 +12,10 @@ import time
 import urllib.error
 import urllib.request
 import uuid
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
+from urllib.parse import urljoin
 
 import psutil
 
@@ -18,6 +23,7 @@ PEERS = Path(__file__).resolve().parent / "peers"
 BIN = Path(sys.executable).parent
 MODEL = "hf:timm/resnet50.a1_in1k"
 _WAITING_CANNOT_HELP = (401, 403, 413, 415, 422)
+_START_SECONDS = 1800
 
 
 @dataclass
@@ -30,32 +36,61 @@ class Server:
     environment: dict[str, str] = field(default_factory=dict)
     multipart: bool = False
     key: str = ""
+    ready_url: str = ""  # For a server that answers before it has chosen its build.
 
-    def start(self, body: Path, content_type: str) -> None:
+    def launch(self) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)
         environment = os.environ | {"PATH": f"{BIN}:{os.environ['PATH']}", "TMPDIR": str(self.folder)}
         with (self.folder / "output.log").open("wb") as log:
             self._process = subprocess.Popen(
                 self.command, cwd=self.folder, env=environment | self.environment, stdout=log, stderr=log
             )
-        deadline = time.monotonic() + 900
+
+    def start(self, body: Path, content_type: str) -> None:
+        self.launch()
+        self.wait_until(self.is_ready)
+        self.wait_until(lambda: self.answers(body, content_type))
+
+    def wait_until(self, condition: Callable[[], bool], interval: float = 0.1) -> None:
+        deadline = time.monotonic() + _START_SECONDS
         while self._process.poll() is None and time.monotonic() < deadline:
-            try:
-                self.post(body, content_type)
+            if condition():
                 return
-            except OSError as error:
-                if isinstance(error, urllib.error.HTTPError) and error.code in _WAITING_CANNOT_HELP:
-                    raise RuntimeError(f"{self.name} refused the first request: {error.read()!r}") from error
-            time.sleep(0.1)
+            time.sleep(interval)
         raise RuntimeError(f"{self.name} did not start; see {self.folder / 'output.log'}")
 
+    def is_ready(self) -> bool:
+        if not self.ready_url:
+            return True
+        with contextlib.suppress(OSError), urllib.request.urlopen(self._request(self.ready_url), timeout=120):
+            return True
+        return False
+
+    def answers(self, body: Path, content_type: str) -> bool:
+        try:
+            self.post(body, content_type)
+        except OSError as error:
+            if isinstance(error, urllib.error.HTTPError) and error.code in _WAITING_CANNOT_HELP:
+                raise RuntimeError(f"{self.name} refused the first request: {error.read()!r}") from error
+            return False
+        return True
+
+    def _request(self, url: str, body: bytes | None = None) -> urllib.request.Request:
+        return urllib.request.Request(url, body, {"Authorization": f"Bearer {self.key}"} if self.key else {})
+
     def post(self, body: Path, content_type: str) -> bytes:
-        headers = {"Content-Type": content_type} | (
-            {"Authorization": f"Bearer {self.key}"} if self.key else {}
-        )
-        request = urllib.request.Request(self.url, body.read_bytes(), headers)
+        request = self._request(self.url, body.read_bytes())
+        request.add_header("Content-Type", content_type)
         with urllib.request.urlopen(request, timeout=120) as response:
             return response.read()
+
+    def get(self, path: str) -> str:
+        with urllib.request.urlopen(self._request(urljoin(self.url, path)), timeout=120) as response:
+            return response.read().decode()
+
+    @property
+    def log(self) -> list[str]:
+        return (self.folder / "output.log").read_text(errors="replace").splitlines()
 
     def _each_process(self, action: str) -> list:
         results = []
@@ -84,12 +119,15 @@ def free_port() -> int:
         return probe.getsockname()[1]
 
 
-def haizen(name: str, work: Path, *arguments: str, with_keys: bool = False) -> Server:
+def haizen(
+    name: str, work: Path, *arguments: str, with_keys: bool = False, route: str = "/predict"
+) -> Server:
     """A key is checked in full: it is stored, has a rate, and expires."""
     port = free_port()
     command = [str(BIN / "haizen"), "serve", *arguments, "--port", str(port)]
     environment = {"HAIZEN_HOME": str(work / "home")}
-    server = Server(name, command, f"http://127.0.0.1:{port}/predict", work / "run" / name, 1, environment)
+    server = Server(name, command, f"http://127.0.0.1:{port}{route}", work / "run" / name, 1, environment)
+    server.ready_url = urljoin(server.url, "/health/ready")
     command.append("--require-keys" if with_keys else "--no-require-keys")
     if with_keys:
         create = [BIN / "haizen", "keys", "create", uuid.uuid4().hex, "--rate", "1e6", "--expires", "1d"]
@@ -97,6 +135,22 @@ def haizen(name: str, work: Path, *arguments: str, with_keys: bool = False) -> S
             create, env=os.environ | environment, check=True, capture_output=True, text=True
         )
         server.key = made.stdout.strip()
+    return server
+
+
+def build_of(server: Server) -> str:
+    """The engine and precision that a haizen runs now."""
+    return ", ".join(re.findall(r'^haizen_build_info\{.*build="(.*?)"', server.get("/metrics"), re.MULTILINE))
+
+
+def with_empty_cache(server: Server, work: Path) -> Server:
+    """Gives haizen a new home that has only the downloads of the shared one."""
+    home, downloads = server.folder / "home", work / "home" / "cache" / "hub"
+    shutil.rmtree(home, ignore_errors=True)
+    home.mkdir(parents=True)
+    if downloads.exists():
+        shutil.copytree(downloads, home / "cache" / "hub", copy_function=os.link)
+    server.environment["HAIZEN_HOME"] = str(home)
     return server
 
 
@@ -128,6 +182,23 @@ def mosec(name: str, work: Path, workers: int, program: str = "mosec_int8.py") -
     environment = {"MODEL": str(work / "models" / "int8.xml"), "WORKERS": str(workers)}
     url = f"http://127.0.0.1:{port}/inference"
     return Server(name, command, url, work / "run" / f"{name}-{workers}", workers, environment)
+
+
+def tuned_peer(name: str, work: Path, workers: int, settings: dict) -> Server:
+    server = mosec(name, work, workers, "mosec_tuned.py")
+    server.environment |= {"SETTINGS": json.dumps(settings), "OPENBLAS_NUM_THREADS": "1"}
+    return server
+
+
+def infinity(name: str, work: Path, model: Path, *arguments: str) -> Server:
+    """Its settings are the defaults, but for a warm-up that only prints rates."""
+    port, folder = free_port(), work / "run" / name
+    command = [str(work / "infinity" / "bin" / "infinity_emb"), "v2", "--model-id", str(model), *arguments]
+    command += ["--served-model-name", "model", "--no-vector-disk-cache", "--no-model-warmup"]
+    command += ["--host", "127.0.0.1", "--port", str(port), "--log-level", "warning"]
+    environment = dict.fromkeys(("DO_NOT_TRACK", "HF_HUB_OFFLINE", "ORT_DISABLE_TELEMETRY"), "1")
+    environment["HF_HOME"] = str(folder)
+    return Server(name, command, f"http://127.0.0.1:{port}/embeddings", folder, 1, environment)
 
 
 def litserve(name: str, work: Path, workers: int) -> Server:

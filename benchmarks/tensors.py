@@ -16,8 +16,8 @@ from urllib.parse import urlsplit
 import grpc
 import numpy as np
 import servers
-from load import HERE, MODELS, WORK
-from results import markdown
+from load import HERE, MODELS, WORK, turns
+from results import TARGET_COLUMNS, markdown, ratio_row
 
 from haizen.protocols.protos import inference, serving
 
@@ -154,20 +154,15 @@ def compare(rounds: int, seconds: int) -> str:
         for warm_up in contenders.values():
             warm_up(2)
         rates: dict[str, list[float]] = {name: [] for name in contenders}
-        for turn in range(rounds):
-            print(f"tensors, round {turn + 1} of {rounds}", file=sys.stderr)
-            for name in list(contenders)[:: -1 if turn % 2 else 1]:
-                rates[name].append(contenders[name](seconds))
+        for name in turns(contenders, rounds, "tensors"):
+            rates[name].append(contenders[name](seconds))
     table = [
         ["entry", "per second"],
         *([name, f"{statistics.median(each):.1f}"] for name, each in rates.items()),
     ]
     rates[ENGINE] = max(rates["openvino alone"], rates["onnxruntime alone"], key=statistics.median)
-    rows = [["measure", "result", "range over rounds", "target", "met"]]
-    for ours, peer, target in _TARGETS:
-        ratios = [a / b for a, b in zip(rates[ours], rates[peer], strict=True)]
-        ratio, spread = statistics.median(ratios), f"{min(ratios):.2f} to {max(ratios):.2f}"
-        rows.append(
-            [f"{ours} / {peer}", f"{ratio:.2f}x", spread, f"{target}x", "yes" if ratio >= target else "NO"]
-        )
+    rows = [TARGET_COLUMNS]
+    rows += [
+        ratio_row(f"{ours} / {peer}", rates[ours], rates[peer], target) for ours, peer, target in _TARGETS
+    ]
     return f"{markdown(table)}\n\n{markdown(rows)}"

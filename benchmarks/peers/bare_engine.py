@@ -7,10 +7,10 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-from common import CORES, compile_int8
+from common import CORES, compile_openvino
 
 path, streams, seconds = sys.argv[1], min(int(sys.argv[2]), CORES), float(sys.argv[3])
-model = compile_int8(path, CORES, streams)
+model = compile_openvino(path, CORES, streams)
 pixels = np.random.default_rng(0).standard_normal((1, 3, 224, 224), np.float32)
 
 

@@ -33,8 +33,8 @@ def top_five(logits: np.ndarray) -> list[dict[str, float]]:
     return [{"index": int(index), "score": float(scores[index])} for index in np.argsort(-scores)[:5]]
 
 
-def compile_int8(path: str, threads: int, streams: int = 1):
+def compile_openvino(model, threads: int, streams: int = 1):
     import openvino
 
     settings = {"NUM_STREAMS": streams, "INFERENCE_NUM_THREADS": threads, "ENABLE_CPU_PINNING": False}
-    return openvino.Core().compile_model(path, "CPU", settings | {"INFERENCE_PRECISION_HINT": "f32"})
+    return openvino.Core().compile_model(model, "CPU", settings | {"INFERENCE_PRECISION_HINT": "f32"})

@@ -3,7 +3,7 @@
 import os
 
 import mosec
-from common import CORES, compile_int8, preprocess, top_five
+from common import CORES, compile_openvino, preprocess, top_five
 
 WORKERS = int(os.environ["WORKERS"])
 
@@ -11,7 +11,7 @@ WORKERS = int(os.environ["WORKERS"])
 class Classify(mosec.Worker):
     def __init__(self) -> None:
         super().__init__()
-        self.request = compile_int8(os.environ["MODEL"], max(1, CORES // WORKERS)).create_infer_request()
+        self.request = compile_openvino(os.environ["MODEL"], max(1, CORES // WORKERS)).create_infer_request()
 
     def deserialize(self, data: bytes) -> bytes:
         return data
