@@ -15,6 +15,7 @@ from haizen.core.errors import HaizenError, MissingExtra, SetupError
 from haizen.core.model_spec import ModelSpec
 from haizen.core.targets import Target
 from haizen.core.tensors import Shapes
+from haizen.host.imports import without_spinning
 from haizen.host.quiet import silenced
 from haizen.runtime.bundles.manifest import Manifest, read_manifest
 from haizen.runtime.rows.formats import PFA
@@ -52,7 +53,7 @@ class Compilation:
     def _imported(self) -> Source:
         spec = self.spec
         examples = TASKS[spec.task].compiler().example_shapes(spec) if spec.task else []
-        with silenced():
+        with silenced(), without_spinning():
             imported = self.recipe.convert(self.shapes or examples)
         if isinstance(imported, TensorFlowSource):
             refuse_picture_flags(spec, self.source)

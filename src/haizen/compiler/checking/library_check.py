@@ -5,6 +5,7 @@ from typing import Any
 
 from haizen.compiler.checking.reference import Reference
 from haizen.core.errors import SetupError, one_line
+from haizen.host.imports import without_spinning
 from haizen.tasks.base import Task
 from haizen.tasks.library import Library
 
@@ -12,7 +13,8 @@ from haizen.tasks.library import Library
 def check_library(load: Callable[[], Library], reference: Reference, task: Task[Any]) -> str:
     """Raises a SetupError if the two differ, and otherwise returns a note for the report."""
     try:
-        library = load()
+        with without_spinning():
+            library = load()
     except Exception as error:
         # This is only a second check, since every setting in the model's files has already been honoured or
         # refused.

@@ -6,6 +6,7 @@ import torch
 
 from haizen.artifacts.files import ModelFiles
 from haizen.core.errors import SetupError, one_line
+from haizen.host.imports import import_lightly
 from haizen.tasks.config_files import read_config
 
 
@@ -13,6 +14,7 @@ def load_transformers(
     files: ModelFiles, encoder_only: bool, chosen: tuple[str, dict[str, Any]] | None = None
 ) -> Any:
     """`chosen` is from `TaskCompiler.transformers_class`."""
+    import_lightly("transformers.modeling_utils")
     import transformers
 
     name = (read_config(files, "config.json").get("architectures") or ["AutoModel"])[0]

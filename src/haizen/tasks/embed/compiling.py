@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from haizen.artifacts.files import ModelFiles
 from haizen.core.model_spec import ModelSpec
 from haizen.core.settings import Pooling
+from haizen.host.imports import import_lightly
 from haizen.tasks.common.text.compiling import TextCompiler
 from haizen.tasks.common.text.config import TextSettings
 from haizen.tasks.common.text.library import LOCAL_ONLY, text_library
@@ -73,6 +74,7 @@ def _library(text: TextSettings, files: ModelFiles, loaded: Loaded) -> Library:
     is_as_its_modules_say = "modules.json" in files.names and files.spec.normalize is None
     if loaded.model is None or not is_as_its_modules_say or not is_installed("sentence_transformers"):
         return text_library(text, loaded.tokenizer)
+    import_lightly("sentence_transformers")
     import sentence_transformers
 
     encoder = sentence_transformers.SentenceTransformer(str(files.root), device="cpu", **LOCAL_ONLY).float()

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from haizen.artifacts.files import ModelFiles
 from haizen.core.tensors import Array, Shapes, Tensors
+from haizen.host.imports import import_lightly
 from haizen.tasks.common.classes.activation import notes_on
 from haizen.tasks.common.pairs.compiling import Pair, fitted_classes, pair_library, text_cases
 from haizen.tasks.common.pairs.recognition import described_task, sequence_classifier
@@ -72,6 +73,7 @@ def _library(text: TextSettings, files: ModelFiles, loaded: Loaded) -> Library:
     library = pair_library(text, loaded.tokenizer, "ranking", cases, pairs_of)
     if not (loaded.model is not None or loaded.has_weights) or not is_installed("sentence_transformers"):
         return library
+    import_lightly("sentence_transformers")
     import sentence_transformers
     import torch
 
