@@ -10,7 +10,15 @@ from haizen.core.model_spec import BUNDLE_KEYS, ModelSpec
 from haizen.core.tensors import Shapes
 from haizen.core.version import __version__
 from haizen.host import cpu
-from haizen.host.files import cache_folder, cache_key, lock_for, new_file, new_folder, sha256_of
+from haizen.host.files import (
+    cache_folder,
+    cache_key,
+    lock_for,
+    new_file,
+    new_folder,
+    remove_abandoned,
+    sha256_of,
+)
 from haizen.host.progress import Progress, report
 from haizen.runtime.bundles import manifest as bundle
 from haizen.runtime.bundles.manifest import Machine, Manifest, Plan
@@ -23,6 +31,7 @@ _READ_ALREADY = ("samples", "input_shapes", "preprocess", "labels")
 def cached_bundle(kind: str, key: str, make: Callable[[Path], object]) -> tuple[Path, bool]:
     """Returns a bundle's folder, and whether it is new. Of several processes, only one calls `make`."""
     folder = cache_folder(kind) / key
+    remove_abandoned(folder.parent)
     with lock_for(folder):
         if is_new := not bundle.is_intact(folder):
             report(Progress("compiling"))

@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import platformdirs
-from filelock import FileLock
+from filelock import FileLock, Timeout
 
 from haizen.core.errors import SetupError
 
@@ -72,6 +72,13 @@ def cache_key(*parts: object) -> str:
 def lock_for(path: Path) -> FileLock:
     """Keeps two processes from making the same cache entry at once."""
     return FileLock(path.with_name(path.name + ".lock"))
+
+
+def remove_abandoned(parent: Path) -> None:
+    """Deletes the folders that `new_folder` was making here in processes that were killed."""
+    for partial in filter(Path.is_dir, parent.glob("*.partial")):
+        with suppress(Timeout, OSError), lock_for(partial.with_suffix("")).acquire(blocking=False):
+            shutil.rmtree(partial)
 
 
 def claim_folder(folder: Path) -> int | None:
