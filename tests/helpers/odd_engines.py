@@ -3,6 +3,8 @@
 import os
 import signal
 import threading
+import time
+from pathlib import Path
 
 from haizen.runtime.engines.onnxruntime import OnnxRuntime
 
@@ -62,3 +64,15 @@ class Flaky(OnnxRuntime):
             return 0 * array if is_wrong.get(fault) else array
 
         return _Altered(super().load(graph, precision, **options), alter)
+
+
+class Held(OnnxRuntime):
+    """It holds up a compile until the file that HELD names exists, and is then ruled out."""
+
+    def precisions(self):
+        return ("float32",)
+
+    def load(self, *arguments, **options):
+        while not Path(os.environ["HELD"]).exists():
+            time.sleep(0.02)
+        raise RuntimeError("it only waits")

@@ -72,5 +72,4 @@ class EarlyBundle:
 def _plan(model: Model) -> Plan:
     """ONNX Runtime loads soonest. All lanes share one session, so the weights are loaded only once."""
     build, layout = Build("onnxruntime", "float32", model.task_graph), Layout(cpu.cores(), wide=False)
-    reason = "it answers until all builds have been tried"
-    return Plan(Machine.here(), (Candidate(build, "chosen", reason, layout=layout),))
+    return Plan(Machine.here(), (Candidate(build, "chosen", layout=layout),))

@@ -1,5 +1,6 @@
 """The predictor that answers from an early bundle, while the compiler tries the model's builds."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from haizen.core.predictor import Call, Description
+from haizen.core.predictor import Call, Description, Report
 from haizen.host.turns import turns_to_answer
 from haizen.runtime.bundles.checked import CheckedBuild
 from haizen.runtime.bundles.checks import Check, read_checks
@@ -30,14 +31,17 @@ class EarlyPredictor:
             if not _passes(self._predictor.task_build, read_checks(self._folder / CHECKS_FILE)):
                 reference = replace(plan.chosen, build=manifest.model.reference_build)
                 self._predictor = self._loaded(replace(plan, candidates=(reference,)))
-        self._predictor.on_change = lambda description: self.on_change(description)
+        self._predictor.on_change = lambda _: self.on_change(self.description)
 
     def _loaded(self, plan: Plan) -> BundlePredictor:
         return BundlePredictor(str(self._folder), msgspec.to_builtins(plan), is_lazy=True)
 
     @property
     def description(self) -> Description:
-        return self._predictor.description
+        """Its report has no plan, since nothing has been timed or chosen yet."""
+        description = self._predictor.description
+        report = Report(state=f"answers from {description.build} until its builds have been tried")
+        return dataclasses.replace(description, reports=(report,))
 
     def predict(self, calls: Sequence[Call], alone: bool) -> list[list[Any] | Exception]:
         """A call is asked whether it is wanted before each instance, so a long one gives way there too."""

@@ -32,7 +32,8 @@ export function endpointView(name, path) {
     update() {
       patch(facts, badge(endpoint(name).state), task(endpoint(name)));
       deploys.hidden = !deploysOf(name).length;
-      patch(deploys, deploysOf(name).map(deployNotice));
+      const early = endpoint(name).answers_early && h("p.notice", "It answers in float32 meanwhile.");
+      patch(deploys, deploysOf(name).map(deployNotice), early);
       inner.update?.();
     },
     close: inner.close,
