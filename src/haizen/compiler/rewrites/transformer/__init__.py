@@ -1,0 +1,1 @@
+"""Rewrite a transformer encoder's graph so that it gives the same answers with less work."""
