@@ -39,6 +39,7 @@ def _explanations(manifest: Manifest) -> list[str]:
     chosen, layout = plan.chosen, plan.chosen.layout
     lines = [
         f"It runs {_count(layout.lanes, 'lane')} with batches of up to {layout.max_batch}"
+        + (f", packed into runs of {layout.run_tokens} tokens" if layout.run_tokens else "")
         + ("; a lone request gets every core." if layout.wide and layout.lanes > 1 else ".")
     ]
     buckets = manifest.model.buckets

@@ -56,6 +56,8 @@ class TaskCompiler(Generic[Config]):
     usual_batch_sizes: tuple[int, ...] = ()
     # The inputs for which a build must refuse an index out of range. None means all integer inputs.
     index_inputs: tuple[str, ...] | None = None
+    # An input that has a single 1 in each row, at the only token that the task's graph reads in the end.
+    token_marks: str | None = None
 
     def recognise(self, files: ModelFiles, graph: "onnx.GraphProto | None") -> Config | None:
         """Returns None if the files describe another task. `graph` is None until the model is exported.

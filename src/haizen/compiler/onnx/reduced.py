@@ -48,7 +48,9 @@ class ReducedBuilds:
         candidates = []
         for name, engine in self._engines.items():
             for precision in engine.precisions():
-                build = Build(name, precision, self._model.task_graph)
+                build = self._model.build_for(name, precision)
+                if precision == "int8":  # With one scale for a run, packed texts would affect each other.
+                    build = Build(name, precision, self._model.task_graph)
                 least = needed + (MIN_CALIBRATION if precision == "int8" else 0)
                 if not build.is_reduced:
                     continue

@@ -17,6 +17,7 @@ from haizen.compiler.flags import NO_FAST_DECODING, TASK_SETTINGS
 from haizen.compiler.importers.base import Imported, as_bare_tensors
 from haizen.compiler.importers.labels import NO_CLASSES, Labels
 from haizen.compiler.onnx import graph as graphs
+from haizen.compiler.onnx.optimised import with_an_optimised_graph
 from haizen.compiler.onnx.reduced import ReducedBuilds
 from haizen.compiler.selection.buckets import make_buckets
 from haizen.compiler.selection.choice import NO_INPUT_RUNS, evaluate, float32_builds
@@ -157,6 +158,8 @@ class OnnxStrategy(Strategy):
             reason = reference.why_rows_are_not_joined(checks)
             self.notes += [f"Requests are never joined: {reason}."] if reason else []
             self.model = replace(self.model, rows_are_independent=not reason)
+            self.model, notes = with_an_optimised_graph(self.model, self.folder, checks)
+            self.notes += notes
         return checks
 
     def _verified(self, reference: Reference, samples: Sequence[Sample], are_all: bool = True) -> list[Check]:

@@ -24,7 +24,7 @@ _WORTH_THE_MEMORY = 1.03  # A variant's rate is divided by this, since it takes 
 
 
 def float32_builds(model: Model, engines: Iterable[str]) -> list[Build]:
-    return [Build(engine, "float32", model.task_graph) for engine in engines]
+    return [model.build_for(engine, "float32") for engine in engines]
 
 
 def evaluate(evaluation: Evaluation) -> Candidate:
@@ -39,6 +39,7 @@ def evaluate(evaluation: Evaluation) -> Candidate:
 
 def choose(candidates: Sequence[Candidate], template: Evaluation) -> tuple[Candidate, ...]:
     """Mark the winner, and say of each that passed why it lost."""
+    candidates = [each for candidate in candidates for each in _with_a_plainer_one(candidate, template)]
     if not any(c.outcome == "passed" and not c.build.is_reduced for c in candidates):
         fallback = evaluate(replace(template, build=template.model.reference_build))
         if fallback.outcome != "passed":
@@ -47,6 +48,18 @@ def choose(candidates: Sequence[Candidate], template: Evaluation) -> tuple[Candi
 
     candidates = [*candidates, *_evaluated_variants(candidates, template)]
     return with_verdicts(_after_a_rebenchmark(candidates, template))
+
+
+def _with_a_plainer_one(candidate: Candidate, template: Evaluation) -> list[Candidate]:
+    """If an engine fails on a transformer's rewritten graph, evaluates it on the graph as it was."""
+    build, model = candidate.build, template.model
+    is_rewritten = model.optimised_graph and build.graph == model.optimised_graph
+    if candidate.outcome != "failed" or build.is_reduced or not is_rewritten:
+        return [candidate]
+    plain = evaluate(replace(template, build=Build(build.engine, build.precision, model.task_graph)))
+    if candidate.is_harmless or plain.outcome == "failed":
+        return [plain]
+    return [replace(candidate, reason=f"with its attention rewritten, {candidate.reason}"), plain]
 
 
 def with_verdicts(candidates: Sequence[Candidate]) -> tuple[Candidate, ...]:

@@ -10,7 +10,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from haizen.compiler.independence.verdict import why_rows_may_mix
-from haizen.compiler.selection import timing
+from haizen.compiler.selection import text_timing, timing
 from haizen.core.errors import one_line
 from haizen.core.tensors import Tensors
 from haizen.host import cpu
@@ -25,6 +25,7 @@ from haizen.tasks.comparator import Comparator, difference
 STORED_SAMPLES = 32
 # Disagreement grows in step with the error, so this keeps a build near the agreement that it showed.
 _ALLOWED_ERROR_GROWTH = 1.25
+_CHECKED_IN_PACKS, _ALLOWED_GROWTH_IN_PACKS = 12, 1.5
 
 
 class Evaluation(Struct, frozen=True):
@@ -89,7 +90,8 @@ def _mixes_rows(evaluation: Evaluation, checks: Sequence[Check]) -> bool:
     """Whether the build mixes rows, as dynamic quantisation can. OpenVINO's int8 has only fixed scales."""
     model, build = evaluation.model, evaluation.build
     is_another_graph = build.is_reduced and build.graph != model.task_graph and build.graph.endswith(".onnx")
-    if not (evaluation.traces_rows and model.rows_are_independent and is_another_graph):
+    # A graph that packs has no axis of rows to follow, so whatever reduces it must work token by token.
+    if build.packs or not (evaluation.traces_rows and model.rows_are_independent and is_another_graph):
         return build.mixes_rows
     return why_rows_may_mix(Path(evaluation.folder), model, build, checks) is not None
 
@@ -192,13 +194,16 @@ def _timed(
 ) -> Candidate:
     if not checks:
         return candidate
-    inputs = timing.typical_inputs(checks)
     wanted = [size for size in model.batch_sizes or timing.SEARCHED_BATCH_SIZES if size > 1]
     sizes = wanted if model.rows_are_independent and not candidate.build.mixes_rows else []
-    speed = timing.measure(build, inputs, cpu.cores(), sizes)
-    tried = [size for size in sizes if size <= speed.max_batch]
-    if not all(_batches_alike(build.with_max_batch(size), size, checks, numbers) for size in tried):
-        speed = timing.measure(build, inputs, cpu.cores(), ())
+    speed = _measured(build, checks, sizes)
+    if speed.run_tokens:
+        packer = build.with_max_batch(speed.max_batch, speed.run_tokens)
+        are_alike = _packs_alike(candidate.build, packer, checks, numbers)
+    else:
+        tried = [size for size in sizes if size <= speed.max_batch]
+        are_alike = all(_batches_alike(build.with_max_batch(size), size, checks, numbers) for size in tried)
+    speed = speed if are_alike else _measured(build, checks, ())
     # Only a client that sends tensors can fill a bucket above the largest batch that the server forms.
     buckets = [
         shapes
@@ -209,8 +214,35 @@ def _timed(
         candidate,
         latency_ms=speed.latency * 1000,
         per_second=speed.per_second,
-        layout=Layout(speed.lanes, speed.wide, speed.max_batch, tuple(buckets)),
+        layout=Layout(speed.lanes, speed.wide, speed.max_batch, tuple(buckets), speed.run_tokens),
     )
+
+
+def _measured(build: LoadedBuild, checks: Sequence[Check], sizes: Sequence[int]) -> timing.Speed:
+    if text_timing.reads_text(checks, build):
+        return text_timing.measure(build, checks, sizes)
+    return timing.measure(build, timing.typical_inputs(checks), cpu.cores(), sizes)
+
+
+def _packs_alike(
+    build: Build, packer: LoadedBuild, checks: Sequence[Check], numbers: Sequence[Tensors]
+) -> bool:
+    """Whether texts of mixed lengths that share runs get the reference's answers.
+
+    Padding changes softmax's rounding, which a reduced build magnifies to about its own error. So such a
+    build is held only to the error that it has on the same texts alone.
+    """
+    comparator = packer.task.comparator
+    for some, alone in ((checks[: _CHECKED_IN_PACKS * (1 + build.is_reduced)], False), (checks[:5], True)):
+        found = list(map(comparator.kept, packer.run_all([check.feeds for check in some], alone)))
+        if not build.is_reduced:
+            _check_the_numbers(some, found, comparator)
+        elif not alone:
+            expected = [check.expected or {} for check in some]
+            error, usual = (comparator.error(each, expected) for each in (found, numbers[: len(some)]))
+            if not error <= usual * _ALLOWED_GROWTH_IN_PACKS + 1e-4:
+                return False
+    return True
 
 
 def _batches_alike(

@@ -9,7 +9,7 @@ from pathlib import Path
 from msgspec import Struct
 from msgspec.structs import replace
 
-from haizen.compiler.selection import timing
+from haizen.compiler.selection import text_timing, timing
 from haizen.host import cpu
 from haizen.host.quiet import silenced
 from haizen.runtime.bundles.checks import read_checks
@@ -33,7 +33,9 @@ def run_rebenchmark(rebenchmark: Rebenchmark) -> list[Candidate]:
             (with_its_spares(folder, model, each.build, each.layout, cpu.cores(), task), each.layout)
             for each in rebenchmark.candidates
         ]
-        speeds = timing.side_by_side(rivals, timing.typical_inputs(read_checks(Path(rebenchmark.checks))))
+        checks = read_checks(Path(rebenchmark.checks))
+        mix = text_timing.mixed_inputs(checks) if text_timing.reads_text(checks, rivals[0][0]) else ()
+        speeds = timing.side_by_side(rivals, timing.typical_inputs(checks), mix)
     return [
         replace(candidate, latency_ms=min(1000 * latency, candidate.latency_ms or math.inf), per_second=rate)
         for candidate, (latency, rate) in zip(rebenchmark.candidates, speeds, strict=True)

@@ -25,11 +25,12 @@ _WORTHWHILE_BATCH_GAIN = 1.3
 # worker. An engine's run empties the CPU's caches, which makes that trip ten times as long as for a model
 # that does nothing.
 _WORTHWHILE_PAIR_GAIN, _TRIP_SECONDS, _MOST_SAVED_BY_A_TRIP = 1.05, 0.0025, 0.15
-_ROUNDS = 1 if is_timing_quick() else 5
+ROUNDS = 1 if is_timing_quick() else 5
 # A batch that would take longer than this costs its first request too much to be worth timing.
-_MAX_BATCH_SECONDS = 0.5
+MAX_BATCH_SECONDS = 0.5
 # Below this, a request's time is mostly Python's, and threads would only take turns.
 _MIN_PARALLEL_SECONDS = 0.0002
+_SECONDS_FOR_A_MIX = 1.0  # For each build. A large model gets fewer turns, but at least two.
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ class Speed:
     lanes: int
     wide: bool
     max_batch: int
+    run_tokens: int = 0
 
 
 def typical_inputs(checks: Sequence[Check]) -> list[Tensors]:
@@ -49,9 +51,16 @@ def typical_inputs(checks: Sequence[Check]) -> list[Tensors]:
 
 
 def side_by_side(
-    rivals: Sequence[tuple[LoadedBuild, Layout]], inputs: Sequence[Tensors]
+    rivals: Sequence[tuple[LoadedBuild, Layout]], inputs: Sequence[Tensors], mix: Sequence[Tensors] = ()
 ) -> list[tuple[float, float]]:
-    """Returns each build's latency and its rate under load, in the layout that was found for it."""
+    """Returns each build's latency and its rate under load, in the layout that was found for it.
+
+    The rate is for `mix`, if that is given.
+    """
+    if mix:
+        lone = (partial(_lone_rate, build, inputs, not is_in_the_background()) for build, _ in rivals)
+        rates = rates_on([(build, layout.lanes) for build, layout in rivals], mix)
+        return [(1 / alone, rate) for alone, rate in zip(_race(lone), rates, strict=True)]
     if is_in_the_background():
         rates = _race(partial(_cpu_rate, build, inputs, layout.max_batch) for build, layout in rivals)
         return [(1 / rate, rate * layout.lanes) for rate, (_, layout) in zip(rates, rivals, strict=True)]
@@ -60,7 +69,22 @@ def side_by_side(
         partial(_rate, build, inputs, layout.lanes, layout.max_batch, _turn(latency), layout.lanes == 1)
         for (build, layout), latency in zip(rivals, latencies, strict=True)
     )
-    return list(zip(latencies, _race(loaded, 2 * _ROUNDS), strict=True))
+    return list(zip(latencies, _race(loaded, 2 * ROUNDS), strict=True))
+
+
+def rates_on(rivals: Sequence[tuple[LoadedBuild, int]], mix: Sequence[Tensors]) -> list[float]:
+    """Returns each build's rate with its number of lanes, when each lane is given the whole mix at once."""
+
+    def rate(build: LoadedBuild, lanes: int) -> float:
+        if is_in_the_background():
+            return lanes * _cpu_rate_of(build, mix)
+        return _rate(build, mix, lanes, len(mix), 0.01, lanes == 1)
+
+    runs, turns, start = [partial(rate, *each) for each in rivals], [], time.perf_counter()
+    for turn in range(ROUNDS * len(rivals)):
+        if turn < 2 or time.perf_counter() - start < _SECONDS_FOR_A_MIX * len(rivals):
+            turns += _take_turns(runs, 1)
+    return [max(rates) for rates in zip(*turns, strict=True)]
 
 
 def _turn(latency: float) -> float:
@@ -96,10 +120,10 @@ def measure(build: LoadedBuild, inputs: Sequence[Tensors], cores: int, batch_siz
 
     max_batch = 1
     for size in batch_sizes:
-        if size * narrow > _MAX_BATCH_SECONDS:
+        if size * narrow > MAX_BATCH_SECONDS:
             break
         turns = _take_turns(
-            [under_load(lanes, max_batch), under_load(lanes, size)], 3 * _ROUNDS if size == 2 else _ROUNDS
+            [under_load(lanes, max_batch), under_load(lanes, size)], 3 * ROUNDS if size == 2 else ROUNDS
         )
         rate = max(rate, *(current for current, _ in turns))
         gain = statistics.median(larger / current for current, larger in turns)
@@ -120,7 +144,7 @@ def _by_cpu_time(
     (single,) = _race([partial(_cpu_rate, build, inputs, 1)])
     rate, max_batch = single, 1
     for size in batch_sizes:
-        if size / single > _MAX_BATCH_SECONDS:
+        if size / single > MAX_BATCH_SECONDS:
             break
         current, larger = _race(partial(_cpu_rate, build, inputs, each) for each in (max_batch, size))
         if larger < current * WORTHWHILE_GAIN:
@@ -132,6 +156,10 @@ def _by_cpu_time(
 def _cpu_rate(build: LoadedBuild, inputs: Sequence[Tensors], batch: int) -> float:
     batched, instances = build.with_max_batch(batch), _filled(inputs, batch)
     batched.run_all(instances, alone=False)
+    return _cpu_rate_of(batched, instances)
+
+
+def _cpu_rate_of(batched: LoadedBuild, instances: Sequence[Tensors]) -> float:
     start, done = time.process_time(), 0
     while not done or time.process_time() - start < 0.03:
         done += len(batched.run_all(instances, alone=False))
@@ -142,7 +170,7 @@ def _filled(inputs: Sequence[Tensors], batch: int) -> list[Tensors]:
     return list(itertools.islice(itertools.cycle(inputs), max(batch, len(inputs))))
 
 
-def _race(rivals: Iterable[Callable[[], float]], turns: int = _ROUNDS) -> list[float]:
+def _race(rivals: Iterable[Callable[[], float]], turns: int = ROUNDS) -> list[float]:
     """Runs the measurements in turn, and returns each one's best rate, since noise only ever slows a run."""
     return [max(rates) for rates in zip(*_take_turns(list(rivals), turns), strict=True)]
 

@@ -18,6 +18,7 @@ from haizen.runtime.bundles.loading import LoadedBuild, with_its_spares
 from haizen.runtime.bundles.manifest import CHECKS_FILE, Build, Candidate, Layout, Model, Plan
 from haizen.runtime.engines.base import Session, Unsuited
 from haizen.runtime.engines.batching import Batcher
+from haizen.runtime.engines.packing import first_text
 from haizen.tasks.base import Task
 from haizen.tasks.comparator import Comparator
 
@@ -92,7 +93,7 @@ class CheckedBuild:
         """Switches to the next candidate build, keeping the number of lanes that the worker already has."""
         candidate, now = self._waiting.pop(0), self._layout
         self.build, own = candidate.build, candidate.layout
-        layout = Layout(now.lanes, now.wide, min(own.max_batch, now.max_batch), own.buckets)
+        layout = Layout(now.lanes, now.wide, min(own.max_batch, now.max_batch), own.buckets, own.run_tokens)
         check = functools.partial(self._check, self.build, layout.max_batch)
         self._current = with_its_spares(
             self._folder, self._model, self.build, layout, self._cores, self.task, check
@@ -148,7 +149,7 @@ class CheckedBuild:
                 _compare(build, comparator, each, check.expected or {}, error)
             return True
         if live is not None:
-            self._check_on(live, build, session)
+            self._check_on(first_text(live) if self._current.packs else live, build, session)
         return live is not None
 
     def _check_on(self, live: Tensors, build: Build, session: Session) -> None:

@@ -13,6 +13,7 @@ from haizen.runtime.bundles.manifest import SOURCE_FOLDER, Build, Layout, Model
 from haizen.runtime.engines.base import Loader, Unsuited, installed_engines, variants_of
 from haizen.runtime.engines.batching import Batcher
 from haizen.runtime.engines.litert import LiteRt
+from haizen.runtime.engines.packing import Packer
 from haizen.runtime.engines.runner import Runner, SessionCheck
 from haizen.runtime.engines.tensorflow import TensorFlow
 from haizen.runtime.engines.wired import Wired
@@ -58,16 +59,19 @@ class LoadedBuild:
             buckets=layout.buckets,
             check=check,
         )
-        self.batcher = Batcher(
-            self.runner, layout.max_batch, task.padding, build.mixes_rows, task.has_several_rows
-        )
+        self.packs = build.packs and task.padding is not None
+        self.batcher = self._batcher(layout.max_batch, layout.run_tokens)
 
-    def with_max_batch(self, max_batch: int) -> "LoadedBuild":
-        """Returns a copy that shares this build's sessions but has another maximum batch size."""
+    def _batcher(self, max_batch: int, run_tokens: int) -> Batcher:
+        padding, splits = self.task.padding, self.task.has_several_rows
+        if self.packs and padding and run_tokens:
+            return Packer(self.runner, max_batch, padding, splits, run_tokens)
+        return Batcher(self.runner, max_batch, padding, self._mixes_rows, splits)
+
+    def with_max_batch(self, max_batch: int, run_tokens: int = 0) -> "LoadedBuild":
+        """Returns a copy that shares this build's sessions but has other limits on a run."""
         other = copy.copy(self)
-        other.batcher = Batcher(
-            self.runner, max_batch, self.task.padding, self._mixes_rows, self.task.has_several_rows
-        )
+        other.batcher = self._batcher(max_batch, run_tokens)
         return other
 
     def run(self, group: Sequence[Tensors], alone: bool = True) -> list[Tensors]:

@@ -64,6 +64,7 @@ class Build(Struct, frozen=True):
     # True if the build lets the rows of a batch affect each other although the model does not, as when int8
     # computes one scale for a whole run.
     mixes_rows: bool = False
+    packs: bool = False  # True if its graph skips padding, so that runs are formed by a budget of tokens.
 
     @property
     def name(self) -> str:
@@ -81,6 +82,7 @@ class Layout(Struct, frozen=True):
     wide: bool = True
     max_batch: int = 1
     buckets: tuple[Shapes, ...] = ()
+    run_tokens: int = 0  # The budget of a build that packs.
 
 
 class Candidate(Struct, frozen=True):
@@ -127,6 +129,9 @@ class Model(Struct, frozen=True):
     # For a model in TensorFlow's format, which has no GRAPH_FILE: the build that runs it as it is.
     reference: Build | None = None
     other_signatures: tuple[Signature, ...] = ()
+    # A transformer's `task_graph` as `compiler.rewrites.transformer` leaves it, and whether that packs.
+    optimised_graph: str = ""
+    packs: bool = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.task, TaskConfig):
@@ -135,6 +140,12 @@ class Model(Struct, frozen=True):
     @property
     def reference_build(self) -> Build:
         return self.reference or Build("onnxruntime", "reference", self.task_graph)
+
+    def build_for(self, engine: str, precision: Precision) -> Build:
+        """Returns the build of the fastest graph that the engine is known to gain from."""
+        if self.optimised_graph and getattr(installed_engines().get(engine), "runs_optimised_graphs", False):
+            return Build(engine, precision, self.optimised_graph, packs=self.packs)
+        return Build(engine, precision, self.task_graph)
 
     @property
     def labels(self) -> tuple[str, ...]:
@@ -169,6 +180,7 @@ def parse_manifest(data: bytes, origin: str) -> Manifest:
         raise SetupError(f"{origin} is corrupt: {MANIFEST_FILE} has no chosen build")
     model, builds = manifest.model, passing_builds(manifest.plan)
     needed = {model.task_graph, model.reference.graph if model.reference else GRAPH_FILE, CHECKS_FILE}
+    needed |= {model.optimised_graph} - {""}
     needed |= {build.graph for build in builds} | {
         b.wiring.rest for b in builds if b.wiring and b.wiring.rest
     }

@@ -59,7 +59,8 @@ class Engine(Loader, Protocol):
     """An inference engine. Every engine reads ONNX.
 
     One that sets `reads_tensorflow` also reads SavedModels, GraphDefs and TFLite files. An engine may also
-    have `variants`, a mapping from names to Variants.
+    have `variants`, a mapping from names to Variants. One that sets `runs_optimised_graphs` gets a
+    transformer's rewritten graph, which is in opset 23 and has shapes that depend on its attention mask.
     """
 
     def version(self) -> str | None:

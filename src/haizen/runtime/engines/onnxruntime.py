@@ -48,6 +48,7 @@ def unoptimised_session(model: bytes, folder: Path) -> _Session:
 
 class OnnxRuntime:
     specializes = False
+    runs_optimised_graphs = True
 
     def version(self) -> str | None:
         return distribution_version("onnxruntime-gpu", "onnxruntime")
@@ -68,6 +69,8 @@ class OnnxRuntime:
     def _open(self, graph: Path, options: Any) -> Any:
         import onnxruntime
 
+        # On a CPU, the fused kernel takes four times as long as the addition and the norm that it replaces.
+        options.add_session_config_entry("optimization.disable_specified_optimizers", "SkipLayerNormFusion")
         return onnxruntime.InferenceSession(str(graph), options, providers=["CPUExecutionProvider"])
 
     def quantize(self, graph: Path, calibration: Sequence[Tensors], folder: Path, spared: int) -> Path:
@@ -121,6 +124,8 @@ def _is_convolutional(operators: list[str]) -> bool:
 
 
 class OnnxRuntimeCuda(OnnxRuntime):
+    runs_optimised_graphs = False
+
     def version(self) -> str | None:
         library = distribution_version("onnxruntime-gpu")
         if not library or not Path("/dev/nvidiactl").exists():

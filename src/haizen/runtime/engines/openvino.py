@@ -64,6 +64,7 @@ class _Session:
 class OpenVino:
     specializes = True
     reads_tensorflow = True
+    runs_optimised_graphs = True
 
     @property
     def variants(self) -> Mapping[str, Variant]:

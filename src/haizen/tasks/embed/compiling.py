@@ -11,6 +11,7 @@ from haizen.artifacts.files import ModelFiles
 from haizen.core.model_spec import ModelSpec
 from haizen.core.settings import Pooling
 from haizen.host.imports import import_lightly
+from haizen.tasks.common.graph_outputs import keep_only
 from haizen.tasks.common.text.compiling import TextCompiler
 from haizen.tasks.common.text.config import TextSettings
 from haizen.tasks.common.text.library import LOCAL_ONLY, text_library
@@ -58,6 +59,11 @@ class EmbedCompiler(TextCompiler[EmbedConfig]):
     ) -> tuple[EmbedConfig, list[str]]:
         config, notes = super().fitted(known, graph, spec)
         return _with_the_flags(config, spec), notes
+
+    def fold_preprocessing(self, config: EmbedConfig, graph: SavedGraph) -> bool:
+        # A prompt that is left out of the pooling moves the token that `cls` reads.
+        is_first_token = config.pooling == ("cls",) and config.pools_the_prompt
+        return keep_only(graph.model.graph, graph.signature.outputs[0].name, is_first_token)
 
 
 def _with_the_flags(config: EmbedConfig, spec: ModelSpec) -> EmbedConfig:

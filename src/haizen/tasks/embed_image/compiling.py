@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from haizen.artifacts.files import ModelFiles
 from haizen.core.model_spec import ModelSpec
 from haizen.core.tensors import Array
+from haizen.tasks.common.graph_outputs import keep_only
 from haizen.tasks.common.images.architectures import kind_of_model
 from haizen.tasks.common.images.config import ImageSettings
 from haizen.tasks.common.images.image_config import settings_in
@@ -95,6 +96,10 @@ class EmbedImageCompiler(PictureCompiler[EmbedImageConfig]):
         how = f", pooled by {pooling}" if pooling else ""
         note = f"The vector is the output {name!r}{how}, of {config.dimensions} numbers."
         return config, [note if known else f"{note} {config.image.described()}"]
+
+    def fold_preprocessing(self, config: EmbedImageConfig, graph: SavedGraph) -> bool:
+        keep_only(graph.model.graph, config.output, is_first_token=config.pooling == "cls")
+        return super().fold_preprocessing(config, graph)
 
 
 def _from_the_flags(graph: SavedGraph, spec: ModelSpec) -> ImageSettings:

@@ -27,6 +27,7 @@ _USUAL_MASKS = ("[MASK]", "<mask>")
 
 class FillMaskCompiler(TokenHeadCompiler[FillMaskConfig]):
     head = "ForMaskedLM"
+    token_marks = MASK_INPUT
 
     def config_of(self, files: ModelFiles) -> FillMaskConfig:
         if not (size := read_config(files, "config.json").get("vocab_size")):

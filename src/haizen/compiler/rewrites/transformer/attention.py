@@ -63,7 +63,7 @@ def _fuse(graph: Graph, result: str) -> bool:
     heads, scores = shape[1], _scores(graph, softmax.input[0])
     if not scores or not isinstance(heads, int) or attribute(softmax, "axis") not in (-1, 3):
         return False
-    operands, scale = [], scores.scale
+    operands, scale = list[str](), scores.scale
     for tensor, order in ((scores.product.input[0], _BY_HEAD), (scores.product.input[1], _KEYS_BY_HEAD)):
         source, factor = _before_the_heads(graph, tensor, heads, order)
         operands, scale = [*operands, source], scale * factor
@@ -121,7 +121,7 @@ def _scores(graph: Graph, tensor: str, depth: int = 6) -> _Scores | None:
     node = graph.made_by(tensor, "Add", "Where")
     operands = node.input[-2:] if node else []
     for position, source in enumerate(operands):
-        found = graph.shapes[source] == graph.shapes[tensor] and _scores(graph, source, depth - 1)
+        found = _scores(graph, source, depth - 1) if graph.shapes[source] == graph.shapes[tensor] else None
         if not node or not found:
             continue
         bias = operands[1 - position]

@@ -24,10 +24,12 @@ class Rewritten(NamedTuple):
     packs: bool
 
 
-def rewritten(path: Path, example: Tensors, is_text: bool) -> Rewritten | None:
+def rewritten(
+    path: Path, example: Tensors, is_text: bool, may_pack: bool = True, marks: str | None = None
+) -> Rewritten | None:
     """Returns a faster graph with the same inputs and outputs, or None if no attention is found in this one.
 
-    The graph must keep its rows apart. `example` is an input of it.
+    The graph must keep its rows apart. `example` is an input of it, and `marks` is the task's `token_marks`.
     """
     model = onnx.load(path, load_external_data=False)
     model = inliner.inline_local_functions(model) if model.functions else model
@@ -36,8 +38,8 @@ def rewritten(path: Path, example: Tensors, is_text: bool) -> Rewritten | None:
     graph = traced(model, path.parent, example, is_text)
     if not fuse_attention(graph):
         return None
-    compute_only_what_is_read(graph)
-    if packs := is_text and MASK in example:
+    compute_only_what_is_read(graph, marks if marks in example else None)
+    if packs := may_pack and is_text and MASK in example:
         skip_the_padding(graph)
     return Rewritten(lowered(graph), packs)
 

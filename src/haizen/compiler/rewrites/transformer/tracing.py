@@ -1,5 +1,6 @@
 """Learn the shapes of a graph's tensors by running it twice, since exports seldom declare them."""
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -24,13 +25,14 @@ def traced(model: onnx.ModelProto, folder: Path, example: Tensors, is_text: bool
     graph = model.graph
     shapes: dict[str, Shape] = {each.name: tuple(each.dims) for each in graph.initializer}
     names = [*(each.name for each in graph.input), *(n for node in graph.node for n in node.output if n)]
+    large = {each.name for each in graph.initializer if math.prod(each.dims) > _LARGEST_PARAMETER}
     of_values = _of_the_inputs_values(graph)
     wanted = {
         name
         for node in graph.node
         if node.op_type in _HAVE_PARAMETERS
         for name in (*node.input[node.op_type != "Mul" :], *node.output)
-        if name and name not in of_values and np.prod(shapes.get(name, ())) <= _LARGEST_PARAMETER
+        if name and name not in of_values and name not in large
     }
     sizes = TEXT_RUNS if is_text else [(rows, None) for rows in _PICTURE_ROWS]
     runs = [
@@ -86,7 +88,9 @@ def _fixed(graph: onnx.GraphProto, steady: Tensors) -> set[str]:
     fixed, shapes = {each.name for each in graph.initializer}, set[str]()
     for node in graph.node:
         operands = [name for name in node.input if name and name not in fixed]
-        is_a_size = node.op_type in ("Gather", "Slice") and operands == node.input[:1] and operands[0] in shapes
+        is_a_size = (
+            node.op_type in ("Gather", "Slice") and operands == node.input[:1] and operands[0] in shapes
+        )
         if not operands or (is_a_size and node.output[0] in steady):
             fixed.update(filter(None, node.output))
         elif node.op_type == "Shape":
