@@ -98,8 +98,8 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
-def lead(crew: Crew) -> None:
-    """Gives the calling thread's batches this crew."""
+def lead(crew: Crew | None) -> None:
+    """Gives the calling thread's batches this crew. With None, they are never spread."""
     _thread.crew = crew
 
 

@@ -15,6 +15,7 @@ from haizen.runtime.bundles.checked import CheckedBuild
 from haizen.runtime.bundles.checks import Check, read_checks
 from haizen.runtime.bundles.manifest import CHECKS_FILE, Plan, read_manifest
 from haizen.runtime.bundles.predictor import BundlePredictor
+from haizen.runtime.spreading import lead
 
 
 class EarlyPredictor:
@@ -45,6 +46,7 @@ class EarlyPredictor:
 
     def predict(self, calls: Sequence[Call], alone: bool) -> list[list[Any] | Exception]:
         """A call is asked whether it is wanted before each instance, so a long one gives way there too."""
+        lead(None)  # A turn belongs to one thread, so a helping lane would run outside it.
         originals = [call.is_wanted for call in calls]
         with turns_to_answer(self._folder) as wait_for_a_turn:
             for call in calls:
