@@ -210,7 +210,7 @@ class Deployment:
             raise NotReady(f"{self.name} {self._refusal or self.pool.refusal}")
         self.queue.check_room(size, self._room_in_a_forming_batch)
         if self.shedder and self.queue:
-            self.shedder.check(self.queue, timeout, self._capacity())
+            self.shedder.check(self.queue, timeout, self._capacity)
 
     def _capacity(self) -> Capacity:
         lanes = self._lanes_of_a_worker * max(len(self.pool.slots), self._most_workers)

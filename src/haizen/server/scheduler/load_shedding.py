@@ -4,7 +4,7 @@ import math
 import statistics
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from haizen.core.errors import Overloaded
@@ -85,12 +85,17 @@ class LoadShedder:
             self._patience = max(typical * _TAKEN_WITHIN, _SHORTEST_PATIENCE)
             self._patience_ends = now + self._patience + _LESSON_SECONDS
 
-    def check(self, queue: RequestQueue, timeout: float, capacity: Capacity) -> None:
+    def check(self, queue: RequestQueue, timeout: float, capacity_now: Callable[[], Capacity]) -> None:
         """Raises Overloaded if a new request would wait too long. The queue must not be empty."""
         now, patience = self._look_at(queue), self._patience_of(timeout)
         is_lasting = now - self._queue_since > min(timeout, patience, self._max_wait)
         if not (latency := self._latency.likely if is_lasting else self._latency.hopeful):
             return
+        # Nearly always, even a batch for each waiting request on one lane would leave time enough.
+        limit = min(self._max_wait, _TAKEN_WITHIN * min(timeout, patience))
+        if len(queue) * latency.in_a_lane + latency.to_answer <= limit:
+            return
+        capacity = capacity_now()
         lanes = (is_lasting and capacity.lanes) or capacity.most_lanes
         # Only full batches are waited for, since the remaining requests will share this request's batch.
         wait = len(queue) // capacity.max_batch * latency.in_a_lane / lanes

@@ -15,4 +15,4 @@ def vectors_agree(vector: Array, expected: Array) -> bool:
 
 def length_of(vector: Array) -> float:
     """Returns what to divide a vector by to normalise it. As in PyTorch, a vector of zeros stays as it is."""
-    return max(float(np.linalg.norm(vector)), 1e-12)
+    return max(float(np.sqrt(vector.dot(vector))), 1e-12)

@@ -5,8 +5,9 @@ names another model than the front found, so a request is never answered by a mo
 """
 
 import asyncio
-import json
 import re
+
+import msgspec
 
 from haizen.core.errors import BadInput
 from haizen.server.transport.bodies import still_arriving
@@ -55,8 +56,7 @@ async def model_in(body: bytes) -> str:
         return ""
     try:
         found = _NAME.match(body, start)
-        name: str = json.loads(found[0] if found else b"") or ""
-        name.encode()  # Half of a surrogate pair fails here.
+        name: str = msgspec.json.decode(found[0] if found else b"") or ""  # It refuses half a surrogate pair.
     except ValueError:
         raise BadInput("model must be the name of an endpoint, as a string").at_key("model") from None
     return name

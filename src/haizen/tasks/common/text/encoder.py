@@ -15,6 +15,7 @@ from haizen.core.tensors import Tensors
 from haizen.serialization.progress import report_progress
 from haizen.tasks.common.text.config import TOKENIZER_FILE, TextSettings
 from haizen.tasks.common.text.truncation import Strategy, Truncation, shares, truncation
+from haizen.tasks.common.text.words import TokenIds
 
 # A first guess at how much of a long text fills the model, and the most that is added to it at a time.
 _CHARACTERS_A_TOKEN = 6
@@ -45,6 +46,7 @@ class TextEncoder:
         self.tokenizer = Tokenizer.from_file(str(folder / TOKENIZER_FILE))
         self.tokenizer.no_padding()
         self.tokenizer.no_truncation()
+        self._token_ids = TokenIds(self.tokenizer)
         self._single = self._template(1)
         fillers = {spec.name: settings.pad_id if spec.name == "input_ids" else 0 for spec in graph.inputs}
         # Without a mask the model would read the padding as text.
@@ -96,18 +98,19 @@ class TextEncoder:
 
     def row(self, *texts: list[int]) -> Row:
         """Puts the model's special tokens around the ids of one text or of a pair."""
-        row = Row([], [])
+        ids: list[int] = []
+        type_ids: list[int] = []
         for token, type_id in self._pair if texts[1:] else self._single:
-            ids = texts[token - _PLACEHOLDERS[0]] if token in _PLACEHOLDERS else [token]
-            row.ids.extend(ids)
-            row.type_ids.extend([type_id] * len(ids))
-        if not row.ids:
+            part = texts[token - _PLACEHOLDERS[0]] if token in _PLACEHOLDERS else [token]
+            ids += part
+            type_ids += [type_id] * len(part)
+        if not ids:
             raise BadInput("the text has no tokens")
-        return row
+        return Row(ids, type_ids)
 
     def feeds(self, rows: Sequence[Row]) -> Tensors:
         """Returns the graph's inputs for the rows, padded on the right to the longest."""
-        shape = len(rows), max(len(row.ids) for row in rows)
+        shape = len(rows), max([len(row.ids) for row in rows])
         feeds = {}
         for spec in self._inputs:
             feeds[spec.name] = array = np.zeros(shape, spec.dtype)
@@ -181,10 +184,7 @@ class TextEncoder:
         return size
 
     def _ids(self, text: str) -> list[int]:
-        text = text.lower() if self._settings.lowercase else text
-        # The batch form releases the GIL.
-        ids: list[int] = self.tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids
-        return ids
+        return self._token_ids.of(text.lower() if self._settings.lowercase else text)
 
 
 def _end_of(text: str, size: int) -> str:
