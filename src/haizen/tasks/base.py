@@ -11,7 +11,7 @@ from haizen.core.model_spec import INSTALLED_TASKS
 from haizen.core.predictor import Signature
 from haizen.core.registry import Registry
 from haizen.core.task_schema import ModelFacts
-from haizen.core.tensors import Tensors
+from haizen.core.tensors import Array, Tensors
 from haizen.tasks.common.features import Features, of_tensors
 from haizen.tasks.comparator import Comparator
 from haizen.tasks.compiling import TaskCompiler
@@ -54,6 +54,7 @@ class Task(ABC, Generic[Config]):
     is_slow_to_prepare = False
     # A request with a larger body yields to short ones. None leaves that size to the modality.
     long_bytes: int | None = None
+    ranks = False  # Whether the task has `lead`, so that a reduced build can be guarded.
 
     def __init__(self, config: Config, graph: Signature, folder: Path) -> None:
         """`graph` describes the model's own graph, and `folder` holds the bundle's files."""
@@ -83,6 +84,18 @@ class Task(ABC, Generic[Config]):
     @abstractmethod
     def agrees(self, numbers: Tensors, reference: Tensors) -> bool:
         """Whether a user would take the two for the same answer. A build of int8 is judged by this."""
+
+    def lead(self, numbers: Tensors, answer: Tensors) -> float:
+        """Returns how far, in logits, `numbers` are from overturning the answer that `answer` gives.
+
+        It must be positive only if `agrees(answer, numbers)`. With a build's own numbers for both, it is that
+        build's gap, which a guard compares with its margin on every instance. So it must be quick.
+        """
+        raise NotImplementedError
+
+    def scores(self, numbers: Tensors) -> Array | None:
+        """Returns the scores that a reply would show, if it has any. The report says how far they move."""
+        return None
 
     def input_features(self, feeds: Tensors) -> Features:
         """Returns what the drift figure compares of an input."""

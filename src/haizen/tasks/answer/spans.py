@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from haizen.core.tensors import Array
 from haizen.tasks.common.classes.scores import log_totals
@@ -40,6 +41,12 @@ def best_spans(
     # The context has no answer only as far as every window says so.
     empty = math.exp(float((starts[:, 0] + ends[:, 0]).min()) - total)
     return [span._replace(score=min(math.exp(span.score - total), 1.0)) for span, _ in found], empty
+
+
+def span_logits(starts: Array, ends: Array, longest: int) -> Array:
+    """Returns the sum of two logits for each span in any row, as one flat array."""
+    padded = np.pad(ends, ((0, 0), (0, longest - 1)), constant_values=-np.inf)
+    return np.asarray(starts[..., None] + sliding_window_view(padded, longest, axis=1)).reshape(-1)
 
 
 def _best_in(

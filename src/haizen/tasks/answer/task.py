@@ -24,9 +24,10 @@ from haizen.core.task_schema import (
 )
 from haizen.core.tensors import Array, Tensors, TensorSpec
 from haizen.tasks.answer.config import MAX_ANSWER_TOKENS, AnswerConfig, span_outputs, window_size
-from haizen.tasks.answer.spans import Span, best_spans
+from haizen.tasks.answer.spans import Span, best_spans, span_logits
 from haizen.tasks.base import Prepared, Task
 from haizen.tasks.common.features import Features
+from haizen.tasks.common.leads import top_lead
 from haizen.tasks.common.parameters import is_on, top_k_up_to, whole_number
 from haizen.tasks.common.text.instances import check_fields, text_in
 from haizen.tasks.common.text.token_scores import features_of_windows
@@ -96,7 +97,7 @@ class Answer(Task[AnswerConfig]):
     config_type = AnswerConfig
     signature = Signature("answer", "object", "span", schema=SPANS)
     agreement = "the same best span"
-    has_several_rows = True
+    has_several_rows = ranks = True
     long_bytes = LONG_BYTES
 
     def __init__(self, config: AnswerConfig, graph: Signature, folder: Path) -> None:
@@ -197,6 +198,17 @@ class Answer(Task[AnswerConfig]):
         is_as_empty = (empty > found.score) == (its_empty > expected.score)
         return (found.first, found.last) == (expected.first, expected.last) and is_as_empty
 
+    def lead(self, numbers: Tensors, answer: Tensors) -> float:
+        """The best span must stay ahead of the others, and on the same side of no answer."""
+        spans, over_none = _spans_and_lead_over_none(numbers)
+        chosen, chosen_over_none = (
+            (spans, over_none) if answer is numbers else _spans_and_lead_over_none(answer)
+        )
+        return float(np.minimum(top_lead(spans, chosen), -over_none if chosen_over_none < 0 else over_none))
+
+    def scores(self, numbers: Tensors) -> Array:
+        return np.array([_best_of_any_row(numbers)[0].score])
+
     def input_features(self, feeds: Tensors) -> Features:
         return features_of_windows(feeds)
 
@@ -211,6 +223,12 @@ def _best_of_any_row(numbers: Tensors) -> tuple[Span, float]:
     windows = [range(row * size, (row + 1) * size) for row in range(rows)]
     spans, empty = best_spans(numbers["start"], numbers["end"], 1, windows, MAX_ANSWER_TOKENS, 1)
     return spans[0], empty
+
+
+def _spans_and_lead_over_none(numbers: Tensors) -> tuple[Array, float]:
+    starts, ends = numbers["start"], numbers["end"]
+    spans = span_logits(starts[:, 1:], ends[:, 1:], MAX_ANSWER_TOKENS)
+    return spans, float(spans.max()) - float((starts[:, 0] + ends[:, 0]).min())
 
 
 def _word_offsets(tokenized: Tokenized) -> Array:

@@ -15,6 +15,7 @@ from haizen.tasks.common.features import Features, of_pixels
 from haizen.tasks.common.images.config import PIXELS_INPUT
 from haizen.tasks.common.images.image_fit import fit_image
 from haizen.tasks.compiling import TaskCompiler
+from haizen.tasks.prepared import ApproximateFeeds
 
 
 class ClassifyImage(Classifier, Task[ClassifyImageConfig]):
@@ -36,7 +37,14 @@ class ClassifyImage(Classifier, Task[ClassifyImageConfig]):
         self, instance: ImageData, parameters: Mapping[str, Any], notices: dict[str, str]
     ) -> Prepared:
         # Normalisation is part of the task's graph, so it takes the pixels as they are.
-        return Prepared({PIXELS_INPUT: fit_image(instance, self.config.image)[None]})
+        feeds = _feeds(instance, self.config)
+        if not self.config.image.fast:
+            return Prepared(feeds)
+        return Prepared(ApproximateFeeds(feeds, lambda: _feeds(instance, self.config.with_exact_decoding())))
 
     def input_features(self, feeds: Tensors) -> Features:
         return of_pixels(feeds[PIXELS_INPUT][0])
+
+
+def _feeds(instance: ImageData, config: ClassifyImageConfig) -> Tensors:
+    return {PIXELS_INPUT: fit_image(instance, config.image)[None]}

@@ -22,7 +22,10 @@ class PeakComparator(Comparator):
         logits = numbers["logits"]
         width = math.isqrt(len(logits))
         square = np.pad(logits, (0, -len(logits) % width), constant_values=-np.inf).reshape(-1, width)
-        return {"rows": square.max(axis=1), "columns": square.max(axis=0)}
+        with np.errstate(invalid="ignore"):
+            # With the softmax's total, the peaks also give their tokens' scores.
+            total = logits.max() + np.log(np.exp(logits - logits.max()).sum(keepdims=True))
+        return {"rows": square.max(axis=1), "columns": square.max(axis=0), "total": total}
 
     def difference(self, actual: Tensors, expected: Tensors) -> str | None:
         return super().difference(self.kept(actual), self.kept(expected))

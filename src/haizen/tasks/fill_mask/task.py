@@ -27,6 +27,7 @@ from haizen.tasks.base import Prepared, Task
 from haizen.tasks.common.classes.config import DEFAULT_TOP_K, scores_output
 from haizen.tasks.common.classes.scores import checked_softmax
 from haizen.tasks.common.features import Features
+from haizen.tasks.common.leads import top_lead
 from haizen.tasks.common.parameters import list_of_texts, top_k_up_to
 from haizen.tasks.common.text.token_scores import features_of_windows
 from haizen.tasks.common.text.truncation import TRUNCATION_PARAMETERS, truncation
@@ -73,6 +74,7 @@ class FillMask(Task[FillMaskConfig]):
     signature = Signature("fill-mask", "text", "tokens", schema=TOKENS)
     agreement = "the same best token"
     comparator = _PEAKS
+    ranks = True
 
     def __init__(self, config: FillMaskConfig, graph: Signature, folder: Path) -> None:
         super().__init__(config, graph, folder)
@@ -177,6 +179,16 @@ class FillMask(Task[FillMaskConfig]):
     def agrees(self, numbers: Tensors, reference: Tensors) -> bool:
         (token, margin), (expected, _) = map(_PEAKS.best, (numbers, reference))
         return token == expected and bool(np.isfinite(margin))
+
+    def lead(self, numbers: Tensors, answer: Tensors) -> float:
+        if "logits" in numbers and "logits" in answer:
+            return top_lead(numbers["logits"], answer["logits"])
+        peaks, chosen = _PEAKS.kept(numbers), _PEAKS.kept(answer)
+        return float(np.min([top_lead(peaks[name], chosen[name]) for name in ("rows", "columns")]))
+
+    def scores(self, numbers: Tensors) -> Array:
+        peaks = _PEAKS.kept(numbers)
+        return np.asarray(np.exp(np.concatenate([peaks["rows"], peaks["columns"]]) - peaks["total"]))
 
     def input_features(self, feeds: Tensors) -> Features:
         return features_of_windows(feeds)

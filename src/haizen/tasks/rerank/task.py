@@ -9,10 +9,11 @@ import numpy as np
 from haizen.core.errors import BadInput
 from haizen.core.predictor import Signature
 from haizen.core.task_schema import ModelFacts
-from haizen.core.tensors import Tensors
+from haizen.core.tensors import Array, Tensors
 from haizen.tasks.base import Prepared, Task
-from haizen.tasks.common.classes.scores import SCORE_TOLERANCE, scores_are_close
+from haizen.tasks.common.classes.scores import SCORE_TOLERANCE, activated, scores_are_close
 from haizen.tasks.common.features import Features
+from haizen.tasks.common.leads import score_lead
 from haizen.tasks.common.pairs.classifying import TextClassifier
 from haizen.tasks.common.pairs.ranking import Ranker
 from haizen.tasks.common.pairs.rows import LogitsReader, ranking_features, row_features
@@ -49,6 +50,8 @@ class Rerank(Ranker, Task[RerankConfig]):
         self.padding = encoder.padding
         self.facts = ModelFacts(config.text.max_tokens, config.classes.labels)
         self.companions = (_PairScorer(config.classes, graph, encoder),)
+        # Without logits every score is as near its tolerance as any other, so no instance is a close call.
+        self.ranks = self.activation == "sigmoid"
 
     @staticmethod
     def compiler() -> TaskCompiler[Any]:
@@ -65,12 +68,24 @@ class Rerank(Ranker, Task[RerankConfig]):
             return False
         # Each place must go to the reference's document, or to one that ties with it there.
         ours, theirs = (np.argsort(-each, kind="stable")[:_PLACES_COMPARED] for each in (logits, expected))
-        tie = min(_TIE, _TIE_SHARE * np.ptp(expected))
-        is_in_order = bool(np.abs(expected[ours] - expected[theirs]).max() <= tie)
+        is_in_order = bool(np.abs(expected[ours] - expected[theirs]).max() <= _tie(expected))
         return is_in_order and scores_are_close(logits, expected, self.activation)
+
+    def lead(self, numbers: Tensors, answer: Tensors) -> float:
+        ordered = numbers["logits"][np.argsort(-answer["logits"], kind="stable")]
+        places = range(min(_PLACES_COMPARED, len(ordered) - 1))
+        leads = [ordered[place] - ordered[place + 1 :].max() + _tie(ordered) for place in places]
+        return float(np.min([*leads, score_lead(numbers["logits"], answer["logits"])]))
+
+    def scores(self, numbers: Tensors) -> Array:
+        return activated(numbers["logits"], self.activation)
 
     def input_features(self, feeds: Tensors) -> Features:
         return row_features(feeds)
 
     def prediction_features(self, numbers: Tensors) -> Features:
         return ranking_features(numbers["logits"])
+
+
+def _tie(logits: Array) -> float:
+    return min(_TIE, _TIE_SHARE * float(np.ptp(logits)))

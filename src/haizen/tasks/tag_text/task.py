@@ -23,8 +23,9 @@ from haizen.core.task_schema import (
 from haizen.core.tensors import Array, Tensors, TensorSpec
 from haizen.tasks.base import Prepared, Task
 from haizen.tasks.common.classes.config import scores_output
-from haizen.tasks.common.classes.scores import checked_softmax
+from haizen.tasks.common.classes.scores import activated, checked_softmax
 from haizen.tasks.common.features import Features
+from haizen.tasks.common.leads import top_lead
 from haizen.tasks.common.parameters import list_of_texts, one_of, whole_number
 from haizen.tasks.common.text.token_scores import features_of_windows
 from haizen.tasks.common.text.windows import (
@@ -80,7 +81,7 @@ class TagText(Task[TagTextConfig]):
     config_type = TagTextConfig
     signature = Signature("tag-text", "text", "entities", schema=ENTITIES)
     agreement = "the same label on every token"
-    has_several_rows = True
+    has_several_rows = ranks = True
     long_bytes = LONG_BYTES
 
     def __init__(self, config: TagTextConfig, graph: Signature, folder: Path) -> None:
@@ -150,6 +151,12 @@ class TagText(Task[TagTextConfig]):
     def agrees(self, numbers: Tensors, reference: Tensors) -> bool:
         logits, expected = numbers["logits"], reference["logits"]
         return bool(np.isfinite(logits).all() and (logits.argmax(axis=1) == expected.argmax(axis=1)).all())
+
+    def lead(self, numbers: Tensors, answer: Tensors) -> float:
+        return top_lead(numbers["logits"], answer["logits"])
+
+    def scores(self, numbers: Tensors) -> Array:
+        return activated(numbers["logits"], "softmax")
 
     def input_features(self, feeds: Tensors) -> Features:
         return features_of_windows(feeds)

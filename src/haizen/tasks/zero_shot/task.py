@@ -27,6 +27,7 @@ from haizen.serialization.text import preview
 from haizen.tasks.base import Prepared, Task
 from haizen.tasks.common.classes.scores import NOT_FINITE, SCORE_TOLERANCE, activated, scores_are_close
 from haizen.tasks.common.features import Features
+from haizen.tasks.common.leads import score_lead, top_lead
 from haizen.tasks.common.pairs.classifying import TextClassifier
 from haizen.tasks.common.pairs.rows import LogitsReader, ranking_features, row_features, tokens_in
 from haizen.tasks.common.parameters import is_on, top_k
@@ -68,7 +69,7 @@ class _Asked(NamedTuple):
 class ZeroShot(Task[ZeroShotConfig]):
     config_type = ZeroShotConfig
     signature = Signature("zero-shot", "text", "classes", schema=_SCHEMA)
-    has_several_rows = True
+    has_several_rows = ranks = True
     agreement = f"the same best label, and each label's own score within {SCORE_TOLERANCE}"
 
     def __init__(self, config: ZeroShotConfig, graph: Signature, folder: Path) -> None:
@@ -130,6 +131,15 @@ class ZeroShot(Task[ZeroShotConfig]):
             else self._classifier.agrees(numbers, reference)
         )
         return bool(is_best_same) and scores_are_close(self._odds(numbers), self._odds(reference), "sigmoid")
+
+    def lead(self, numbers: Tensors, answer: Tensors) -> float:
+        found, chosen = self._entailments(numbers), self._entailments(answer)
+        best = top_lead(found, chosen) if found[1:].size else self._classifier.lead(numbers, answer)
+        return float(np.minimum(best, score_lead(self._odds(numbers), self._odds(answer))))
+
+    def scores(self, numbers: Tensors) -> Array:
+        together = activated(self._entailments(numbers), "softmax")
+        return np.concatenate([together, activated(self._odds(numbers), "sigmoid")])
 
     def input_features(self, feeds: Tensors) -> Features:
         return row_features(feeds)

@@ -8,10 +8,11 @@ import numpy as np
 
 from haizen.core.errors import BadInput, ModelError
 from haizen.core.predictor import Signature
-from haizen.core.tensors import Tensors
+from haizen.core.tensors import Array, Tensors
 from haizen.tasks.common.classes.config import ACTIVATIONS, DEFAULT_TOP_K, Activation, Classes, scores_output
 from haizen.tasks.common.classes.scores import NOT_FINITE, SCORE_TOLERANCE, activated, scores_are_close
 from haizen.tasks.common.features import Features, of_scores
+from haizen.tasks.common.leads import logarithms, top_lead
 from haizen.tasks.common.parameters import one_of, top_k
 
 
@@ -27,6 +28,7 @@ class Classifier:
         # little.
         self._is_exclusive = classes.activation == "softmax" or classes.graph_gives == "distribution"
         self.agreement = "same top-1 class" if self._is_exclusive else f"every score within {SCORE_TOLERANCE}"
+        self.ranks = self._is_exclusive
 
     def read(self, feeds: Tensors, outputs: Tensors) -> Tensors:
         logits = outputs[self._output].reshape(-1)
@@ -55,6 +57,15 @@ class Classifier:
         if self._is_exclusive:
             return bool(logits.argmax() == expected.argmax())
         return scores_are_close(logits, expected, self._activation)
+
+    def lead(self, numbers: Tensors, answer: Tensors) -> float:
+        logits = numbers["logits"]
+        return top_lead(
+            logarithms(logits) if self._graph_gives == "distribution" else logits, answer["logits"]
+        )
+
+    def scores(self, numbers: Tensors) -> Array:
+        return activated(numbers["logits"], self._activation)
 
     def prediction_features(self, numbers: Tensors) -> Features:
         return of_scores(numbers["logits"])
