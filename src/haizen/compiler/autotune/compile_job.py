@@ -65,17 +65,16 @@ def _compile(compile_job: CompileJob, output: Path) -> None:
     import msgspec
     import onnx
 
-    from haizen.compiler.autotune.strategy import LiveStrategy
+    from haizen.compiler.autotune.strategy import LiveStrategy, Serving
     from haizen.compiler.driver import compile_with
     from haizen.compiler.importers.base import Imported
     from haizen.compiler.importers.bundle import portable_part
     from haizen.tasks.tensors.config import TensorsConfig
 
-    source = Path(compile_job.source)
-    serving = (
-        msgspec.structs.replace(read_manifest(source), plan=plan) if (plan := compile_job.plan) else None
-    )
-    imported = portable_part(source, serving) if serving else Imported(onnx.load(source))
+    source, serving = Path(compile_job.source), None
+    if compile_job.plan:
+        serving = Serving(source, msgspec.structs.replace(read_manifest(source), plan=compile_job.plan))
+    imported = portable_part(source, serving.manifest) if serving else Imported(onnx.load(source))
     if compile_job.agree_on is not None:
         imported = replace(imported, task=TensorsConfig(compile_job.agree_on))
     shapes = _of_those_inputs(compile_job.shapes, {each.name for each in imported.graph.graph.input})

@@ -48,9 +48,15 @@ class Reference:
     def probe_checks(self, integer_inputs: Collection[str]) -> list[Check]:
         model, compiler = self._model, self._compiler
         if self._task.signature.takes == "tensors":
-            made = probes.tensor_probes(model.graph.inputs, model.buckets, lambda f: self._try(f) is not None)
+            tried: dict[int, Check] = {}
+
+            def runs(feeds: Tensors) -> bool:
+                check = tried[id(feeds)] = Check(feeds, self._try(feeds))
+                return check.expected is not None
+
+            made = probes.tensor_probes(model.graph.inputs, model.buckets, runs)
             large = probes.large_value_probes(made[0], integer_inputs) if made else []
-            return [Check(feeds, self._try(feeds)) for feeds in made + large]
+            return [tried[id(feeds)] for feeds in made] + [Check(feeds, self._try(feeds)) for feeds in large]
         made = compiler.probes(model.task, model.buckets, lambda each: self._task.prepare(each, {}, {}).feeds)
         indices = integer_inputs if compiler.index_inputs is None else compiler.index_inputs
         large = probes.large_value_probes(made[0], indices)

@@ -152,7 +152,7 @@ class OnnxStrategy(Strategy):
             self._samples = load_samples(self.spec.samples, self.task, self.min_agreement)
             self.notes += self._samples.notes
         log.info(f"{self.model.name}: getting the reference's answers")
-        reference = Reference(self.folder, self.model, self.task)
+        reference = self._new_reference()
         checks = self._verified(reference, self._samples.judged)
         if self._compiler.joins_requests:
             reason = reference.why_rows_are_not_joined(checks)
@@ -166,8 +166,7 @@ class OnnxStrategy(Strategy):
         """Returns the checks, after each step that can refuse the model or change its answers."""
         imported = self._imported
         checks = reference.probe_checks(graphs.inputs_used_as_integers(imported.graph.graph))
-        answered = (self._sample_check(reference, sample) for sample in samples)
-        checks = list(map(self._kept, itertools.chain(checks, answered)))
+        checks = list(map(self._kept, itertools.chain(checks, map(reference.sample_check, samples))))
         answers = [check.expected for check in checks if check.expected]
         config, notes = self._compiler.with_answers(self.model.task, imported.graph, answers)
         self.notes += notes
@@ -191,8 +190,8 @@ class OnnxStrategy(Strategy):
         self._early.approve()
         return checks
 
-    def _sample_check(self, reference: Reference, sample: Sample) -> Check:
-        return reference.sample_check(sample)
+    def _new_reference(self) -> Reference:
+        return Reference(self.folder, self.model, self.task)
 
     def _kept(self, check: Check) -> Check:
         keep = self.comparator.kept
