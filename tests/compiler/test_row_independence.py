@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from bundle_files import rewritten
 from models import save_graph
+from msgspec.structs import replace
 from support import compile_report, library, serve
 
 import haizen
@@ -133,7 +134,7 @@ def test_a_neighbours_values_do_not_change_an_answer(tmp_path):
         assert list(answers) == [0.5, 2] * 50
 
 
-def test_int8_with_one_scale_for_a_run_gets_one_row_at_a_time(tmp_path):
+def test_int8_keeps_rows_apart_and_an_older_build_that_does_not_runs_them_singly(tmp_path):
     random = np.random.default_rng(0)
     text = "(float[N, 64] x) => (float[N, 64] y) { y = MatMul(x, w) }"
     model = save_graph(tmp_path / "m.onnx", text, w=random.random((64, 64), np.float32))
@@ -144,12 +145,16 @@ def test_int8_with_one_scale_for_a_run_gets_one_row_at_a_time(tmp_path):
     zipfile.ZipFile(tmp_path / "m.haizen").extractall(folder := tmp_path / "unpacked")
     manifest = read_manifest(folder)
     (int8,) = [each for each in manifest.plan.candidates if each.build.name == "onnxruntime int8"]
-    assert (int8.build.mixes_rows, int8.layout.max_batch) == (True, 1)
-    build = LoadedBuild(folder, int8.build, Layout(), 1, bare_task(manifest.model.graph))
-    (alone,), (beside,) = (
-        build.run([{"x": x}]) for x in (rows[0], np.concatenate([rows[0], 1000 * rows[1]]))
-    )
-    np.testing.assert_array_equal(beside["y"][:1], alone["y"])
+    assert not int8.build.mixes_rows
+    # An earlier release's int8 took one scale from a whole run.
+    steps = "q, s, z = DynamicQuantizeLinear(x) y = DequantizeLinear(q, s, z)"
+    save_graph(folder / "older.onnx", text.replace("y = MatMul(x, w)", steps))
+    for each in (int8.build, replace(int8.build, graph="older.onnx", mixes_rows=True)):
+        build = LoadedBuild(folder, each, Layout(), 1, bare_task(manifest.model.graph))
+        (alone,), (beside,) = (
+            build.run([{"x": x}]) for x in (rows[0], np.concatenate([rows[0], 1000 * rows[1]]))
+        )
+        np.testing.assert_allclose(beside["y"][:1], alone["y"], rtol=1e-6)
 
 
 @pytest.mark.slow

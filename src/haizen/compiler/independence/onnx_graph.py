@@ -80,10 +80,10 @@ _GROUPS = {
     """Abs Acos Acosh Add And ArgMax ArgMin Asin Asinh Atan Atanh BiasGelu Binarizer BitShift BitwiseAnd
     BitwiseNot BitwiseOr BitwiseXor Cast CastLike CategoryMapper Ceil Celu Clip Cos Cosh DequantizeLinear
     Div Dropout Elu Equal Erf Exp FastGelu Floor Gelu Gemm Greater GreaterOrEqual HardSigmoid HardSwish
-    Identity IsInf IsNaN LabelEncoder LeakyRelu Less LessOrEqual Log MatMul MatMulInteger Max Mean Min Mish
-    Mod Mul Neg Not Or Pow PRelu QLinearAdd QLinearMatMul QuantizeLinear QuickGelu Reciprocal Relu Round
-    Selu Shrink Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Sub Sum Swish Tan Tanh ThresholdedRelu
-    Transpose Where Xor
+    Identity IsInf IsNaN LabelEncoder LeakyRelu Less LessOrEqual Log MatMul MatMulInteger
+    MatMulIntegerToFloat Max Mean Min Mish Mod Mul Neg Not Or Pow PRelu QLinearAdd QLinearMatMul
+    QuantizeLinear QuickGelu Reciprocal Relu Round Selu Shrink Sigmoid Sign Sin Sinh Softplus Softsign Sqrt
+    Sub Sum Swish Tan Tanh ThresholdedRelu Transpose Where Xor
     """: BY_SHAPE,
     """OneHot ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd
     ReduceSum ReduceSumSquare Tile

@@ -227,8 +227,16 @@ def _holds(rule: Rule, step: Step) -> bool:
         output.outer, rest = divmod(before, math.prod(output.shape[: output.axis]) or 1)
         return not rest and output.outer > 0 and output.shape[output.axis] % output.outer == 0
     output.outer = rows[0][1].outer
-    layouts = {(each.shape[each.axis or 0], each.outer) for each in (output, *(each for _, each in rows))}
+    layouts = {
+        # The rows of a tensor that holds one value throughout can be taken to be in any order.
+        (each.shape[each.axis or 0], output.outer if _is_uniform(each) else each.outer)
+        for each in (output, *(each for _, each in rows))
+    }
     return len(layouts) == 1 and rule.allows(step)
+
+
+def _is_uniform(tensor: Tensor) -> bool:
+    return bool(tensor.values) and bool((tensor.values[1] == tensor.values[1].flat[:1]).all())
 
 
 def _selects_its_own_row(select: Callable[[Array, Array, Mapping[str, Any]], Array], step: Step) -> bool:

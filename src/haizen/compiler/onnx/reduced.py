@@ -8,6 +8,7 @@ import onnx
 from msgspec.structs import replace
 
 from haizen.compiler.checking.samples import MIN_CALIBRATION, Samples, needed_to_judge
+from haizen.compiler.int8 import building as dense
 from haizen.compiler.selection.choice import evaluate
 from haizen.compiler.selection.evaluation import Evaluation
 from haizen.compiler.selection.workspace import folder_of
@@ -49,8 +50,6 @@ class ReducedBuilds:
         for name, engine in self._engines.items():
             for precision in engine.precisions():
                 build = self._model.build_for(name, precision)
-                if precision == "int8":  # With one scale for a run, packed texts would affect each other.
-                    build = Build(name, precision, self._model.task_graph)
                 least = needed + (MIN_CALIBRATION if precision == "int8" else 0)
                 if not build.is_reduced:
                     continue
@@ -62,11 +61,12 @@ class ReducedBuilds:
                     reason = f"too few samples to judge: {answered} hold an object, and it needs {needed}"
                     candidates.append(Candidate(build, "skipped", reason))
                     continue
-                candidates.append(
-                    self._int8(build)
-                    if precision == "int8"
-                    else evaluate(replace(self._evaluation, build=build))
-                )
+                if precision != "int8":
+                    candidates.append(evaluate(replace(self._evaluation, build=build)))
+                elif dense.suits(build, self._graph.graph):
+                    candidates.append(self._with_the_worst_spared(build, self._int8(build)))
+                else:
+                    candidates.append(self._int8(build))
         if not any(each.outcome == "passed" and each.build.precision == "int8" for each in candidates):
             return [self._second_try(each) for each in candidates]
         return candidates
@@ -79,14 +79,43 @@ class ReducedBuilds:
         has_disagreed = first.build.precision == "int8" and first.falls_short_of(
             self._evaluation.min_agreement
         )
-        if not has_disagreed or convolutions < 3 * _SPARED_CONVOLUTIONS:
+        if (
+            not has_disagreed
+            or convolutions < 3 * _SPARED_CONVOLUTIONS
+            or dense.suits(first.build, self._graph.graph)
+        ):
             return first
         self.notes.append(
             f"{first.build.name} agreed on {first.agreed} of {first.judged}, so it was made again with its "
             f"first {_SPARED_CONVOLUTIONS} convolutions in float32."
         )
-        build = replace(first.build, graph=self._model.task_graph)
-        return self._int8(build, _SPARED_CONVOLUTIONS)
+        return self._int8(self._model.build_for(first.build.engine, "int8"), _SPARED_CONVOLUTIONS)
+
+    def _with_the_worst_spared(self, build: Build, first: Candidate) -> Candidate:
+        """Retries an int8 build of dense layers that disagreed, with the worst of them left in float32."""
+        if not first.falls_short_of(self._evaluation.min_agreement):
+            return first
+        log.info(f"{self._model.name}: finding the layers that {build.name} should leave in float32")
+        folder = folder_of(build, self._folder)
+        try:
+            with silenced():
+                spared = self._dense(build).spare_the_worst(folder, self._evaluation.min_agreement)
+        except Exception as error:
+            self.notes.append(
+                f"The layers of {build.name} could not be tried one by one: {one_line(error, 160)}"
+            )
+            return first
+        if not spared:
+            return first
+        self.notes.append(
+            f"{build.name} agreed on {first.agreed} of {first.judged}, so it was made again with "
+            f"{spared.layers} of its layers in float32, which do {spared.share_of_the_work:.0%} of the work."
+        )
+        return self._evaluated(build, spared.graph)
+
+    def _dense(self, build: Build) -> dense.DenseBuilder:
+        calibration = [sample.feeds for sample in self._samples.calibration]
+        return dense.DenseBuilder(self._folder, self._model, build, calibration)
 
     def _int8(self, build: Build, spared: int = 0) -> Candidate:
         samples = self._samples
@@ -100,8 +129,14 @@ class ReducedBuilds:
         calibration = [sample.feeds for sample in samples.calibration]
         try:
             with silenced():
-                path = engine.quantize(self._folder / build.graph, calibration, folder, spared)
+                if dense.suits(build, self._graph.graph):
+                    path = self._dense(build).quantize(folder)
+                else:
+                    path = engine.quantize(self._folder / build.graph, calibration, folder, spared)
         except Exception as error:
             return Candidate(build, "failed", f"cannot quantise: {one_line(error, 160)}", is_harmless=True)
+        return self._evaluated(build, path)
+
+    def _evaluated(self, build: Build, path: Path) -> Candidate:
         quantized = replace(build, graph=path.relative_to(self._folder).as_posix())
         return evaluate(replace(self._evaluation, build=quantized))

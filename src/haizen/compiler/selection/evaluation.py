@@ -197,7 +197,7 @@ def _timed(
     wanted = [size for size in model.batch_sizes or timing.SEARCHED_BATCH_SIZES if size > 1]
     sizes = wanted if model.rows_are_independent and not candidate.build.mixes_rows else []
     speed = _measured(build, checks, sizes)
-    if speed.run_tokens:
+    if speed.run_tokens or (speed.max_batch > 1 and candidate.build.is_reduced and build.task.padding):
         packer = build.with_max_batch(speed.max_batch, speed.run_tokens)
         are_alike = _packs_alike(candidate.build, packer, checks, numbers)
     else:

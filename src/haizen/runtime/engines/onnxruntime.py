@@ -46,6 +46,19 @@ def unoptimised_session(model: bytes, folder: Path) -> _Session:
     return _Session(onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"]))
 
 
+def fold_constants(graph: Path, folder: Path) -> Path:
+    """Writes a graph into `folder` with constants and batch norms folded, so that its layers are whole."""
+    import onnxruntime
+
+    options = _options(1)
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    options.optimized_model_filepath = str(folded := folder / "folded.onnx")
+    options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "folded.bin")
+    options.add_session_config_entry("session.disable_prepacking", "1")
+    onnxruntime.InferenceSession(str(graph), options, providers=["CPUExecutionProvider"])
+    return folded
+
+
 class OnnxRuntime:
     specializes = False
     runs_optimised_graphs = True
@@ -64,6 +77,8 @@ class OnnxRuntime:
         options = _options(threads)
         if precision == "reference":
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        if precision == "int8":  # GELU by tanh is quicker, and its error is far below int8's own.
+            options.add_session_config_entry("optimization.enable_gelu_approximation", "1")
         return _Session(self._open(graph, options))
 
     def _open(self, graph: Path, options: Any) -> Any:
@@ -74,53 +89,31 @@ class OnnxRuntime:
         return onnxruntime.InferenceSession(str(graph), options, providers=["CPUExecutionProvider"])
 
     def quantize(self, graph: Path, calibration: Sequence[Tensors], folder: Path, spared: int) -> Path:
+        """Quantises a convolutional network. `compiler.int8` takes every other graph."""
         import onnx
-        import onnxruntime
         from onnxruntime import quantization
 
         quantized = folder / "graph.onnx"
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
-            # Folds constants and batch norms, so that the quantiser sees whole layers.
-            options = _options(1)
-            options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
-            options.optimized_model_filepath = folded = str(Path(scratch) / "folded.onnx")
-            options.add_session_config_entry(
-                "session.optimized_model_external_initializers_file_name", "folded.bin"
+            model = onnx.load(folded := fold_constants(graph, Path(scratch)), load_external_data=False)
+            # Layers are excluded by name, so each needs a unique one.
+            for number, node in enumerate(model.graph.node):
+                node.name = f"{node.name}/{number}"
+            onnx.save(model, folded)
+            convolutions = [node.name for node in model.graph.node if node.op_type == "Conv"]
+            feeds = iter(calibration)
+            reader = type("Reader", (), {"get_next": lambda self: next(feeds, None)})()
+            quantization.quantize_static(
+                folded,
+                quantized,
+                reader,
+                per_channel=True,
+                activation_type=quantization.QuantType.QUInt8,
+                op_types_to_quantize=["Conv", "Add", "Relu", "Clip", "MaxPool", "Concat"],
+                nodes_to_exclude=convolutions[: max(spared, cpu.int8_sums_saturate())],
+                extra_options={"CalibMovingAverage": True, "CalibMovingAverageConstant": 0.1},
             )
-            self._open(graph, options)
-            model = onnx.load(folded, load_external_data=False)
-            if _is_convolutional([node.op_type for node in model.graph.node]):
-                # Layers are excluded by name, so each needs a unique one.
-                for number, node in enumerate(model.graph.node):
-                    node.name = f"{node.name}/{number}"
-                onnx.save(model, folded)
-                convolutions = [node.name for node in model.graph.node if node.op_type == "Conv"]
-                feeds = iter(calibration)
-                reader = type("Reader", (), {"get_next": lambda self: next(feeds, None)})()
-                quantization.quantize_static(
-                    folded,
-                    quantized,
-                    reader,
-                    per_channel=True,
-                    activation_type=quantization.QuantType.QUInt8,
-                    op_types_to_quantize=["Conv", "Add", "Relu", "Clip", "MaxPool", "Concat"],
-                    nodes_to_exclude=convolutions[: max(spared, cpu.int8_sums_saturate())],
-                    extra_options={"CalibMovingAverage": True, "CalibMovingAverageConstant": 0.1},
-                )
-            else:
-                # A transformer's activations have outliers that no fixed range covers.
-                quantization.quantize_dynamic(
-                    folded,
-                    quantized,
-                    per_channel=True,
-                    op_types_to_quantize=["MatMul"],
-                    extra_options={"DefaultTensorType": onnx.TensorProto.FLOAT},
-                )
         return quantized
-
-
-def _is_convolutional(operators: list[str]) -> bool:
-    return operators.count("Conv") > operators.count("MatMul")
 
 
 class OnnxRuntimeCuda(OnnxRuntime):
