@@ -59,3 +59,4 @@ def test_what_would_be_misread_is_refused(tmp_path, task, name, content, cause):
 
 def test_a_stricter_agreement_needs_more_samples():
     assert [needed_to_judge(share) for share in (0.5, 0.97, 0.99, 0.995, 1)] == [50, 50, 100, 200, 1000]
+    assert [needed_to_judge(share, ranks=True) for share in (0.97, 0.995, 0.999)] == [50, 50, 250]

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from in_process import Checked
+from leads import assert_the_lead_tells_agreement
 from support import library
 from tiny_hub_models import tiny_text_model
 
@@ -119,6 +120,7 @@ def test_agreement_is_on_the_best_span(model):
     assert model.task.agrees({name: logits * 1.001 for name, logits in numbers.items()}, numbers)
     reversed_ = {name: np.where(np.isfinite(logits), -logits, logits) for name, logits in numbers.items()}
     assert not model.task.agrees(reversed_, numbers)
+    assert_the_lead_tells_agreement(model.task, model.numbers(LONG))
     assert model.task.prediction_features(numbers)["score"] == pytest.approx(model(ASKED)["score"])
 
 

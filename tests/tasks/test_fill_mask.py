@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 import pytest
 from in_process import Checked
+from leads import assert_the_lead_tells_agreement
 from support import library
 from tiny_hub_models import tiny_text_model
 
@@ -67,6 +68,9 @@ def test_checks_keep_few_numbers_and_still_know_the_best_token(model, mask):
     margin = numbers["logits"][ranked[-1]] - numbers["logits"][ranked[-2]]
     assert task.prediction_features(kept) == pytest.approx({"rarity": np.log1p(ranked[-1]), "margin": margin})
     assert task.agrees(numbers, kept)
+    assert task.lead(numbers, numbers) == pytest.approx(margin) == task.lead(kept, kept)
+    assert task.scores(kept).max() == pytest.approx(model(mask)[0]["score"], rel=1e-4)
+    assert_the_lead_tells_agreement(task, numbers)
     for token in ranked[:-1]:
         changed = {"logits": numbers["logits"] + np.float32(100) * (np.arange(size) == token)}
         assert not task.agrees(changed, kept)

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from leads import assert_the_lead_tells_agreement
 from models import save_graph, tiny_text_classifier
 from support import SHARED, library, need
 from tiny_hub_models import tiny_text_model, without_pytorch
@@ -224,6 +225,14 @@ def test_an_nli_graph_without_logits_gives_its_own_classes_and_refuses_labels(tm
 def test_builds_of_a_reranker_agree_if_the_best_documents_and_the_scores_hold(tmp_path, logits, agrees):
     task = Compiled(with_an_ending(tmp_path / "model", ["LABEL_0"], "Identity", **MARK)).task
     assert task.agrees({"logits": np.float32(logits)}, {"logits": np.float32([5, 0, -4, -4.1, -9])}) == agrees
+
+
+@pytest.mark.parametrize("labels", [["LABEL_0"], ["contradiction", "entailment"]])
+def test_the_lead_of_a_ranking_tells_whether_builds_agree(tmp_path, labels):
+    task = Compiled(
+        with_an_ending(tmp_path / "model", labels, "Identity", **MARK if len(labels) == 1 else {})
+    ).task
+    assert_the_lead_tells_agreement(task, {"logits": np.float32([5, 0, -4, -4.1, 4.7, -9])})
 
 
 @pytest.mark.slow

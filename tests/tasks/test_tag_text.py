@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from in_process import Checked
+from leads import assert_the_lead_tells_agreement
 from support import library
 from tiny_hub_models import tiny_text_model
 
@@ -89,6 +90,7 @@ def test_agreement_is_on_the_labels_of_the_texts_own_tokens(model, pipeline):
     changed[2] *= -1
     assert model.task.agrees({"logits": numbers["logits"] * 2}, numbers)
     assert not model.task.agrees({"logits": changed}, numbers)
+    assert_the_lead_tells_agreement(model.task, numbers)
     assert not model.task.comparator.has_an_answer({"logits": np.eye(5)[[0, 0]]})
     assert 0 < model.task.prediction_features(numbers)["tagged share"] <= 1
 

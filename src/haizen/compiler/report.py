@@ -1,6 +1,7 @@
 """The compile report, as text."""
 
 import math
+from collections.abc import Sequence
 
 from haizen.runtime.bundles.manifest import Candidate, Manifest
 
@@ -11,11 +12,9 @@ _WORDS = {"chosen": "CHOSEN", "passed": "lost", "failed": "FAILED", "skipped": "
 def render_report(manifest: Manifest) -> str:
     plan = manifest.plan
     machine, task = plan.machine, manifest.model.task.task_name
-    rows = [_HEADINGS, *map(_row, plan.candidates)]
-    widths = [max(len(row[column]) for row in rows) for column in range(len(_HEADINGS))]
-    table = ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    tables = [*_table([_HEADINGS, *map(_row, plan.candidates)]), "", *_reduced_table(plan.candidates)]
     title = f"{manifest.model.name} ({task}) on {machine.cpu}, {_count(machine.cores, 'core')}"
-    return "\n".join([title, "", *table, "", *_explanations(manifest), *plan.notes])
+    return "\n".join([title, "", *tables, *_explanations(manifest), *plan.notes])
 
 
 def _row(candidate: Candidate) -> tuple[str, ...]:
@@ -50,11 +49,41 @@ def _explanations(manifest: Manifest) -> list[str]:
     if any(candidate.judged for candidate in plan.candidates):
         lines.append(f"Agreement with the reference, pre-processing included: {manifest.agreement}.")
     if chosen.build.is_reduced and chosen.judged:
-        bound = _lower_bound(chosen.agreed, chosen.judged)
+        guard = chosen.build.guard
+        bound = _rounded_down(guard.agreement if guard else _lower_bound(chosen.agreed, chosen.judged))
+        how = ", judging by how far it moves the samples' gaps" if guard else ""
         lines.append(
-            f"On inputs like these, the chosen build agrees on {bound:.1%} or more (95% confidence)."
+            f"On inputs like these, the chosen build agrees on {bound} or more (95% confidence{how})."
         )
     return lines
+
+
+def _rounded_down(share: float) -> str:
+    digits = 2 if share > 0.999 else 1
+    return f"{math.floor(share * 100 * 10**digits + 1e-6) / 10**digits:.{digits}f}%"
+
+
+def _reduced_table(candidates: Sequence[Candidate]) -> list[str]:
+    """Returns how often each reduced build runs an instance again, and how far its answers move."""
+    measured = [(each, each.moves) for each in candidates if each.moves]
+    if not measured:
+        return []
+    first = measured[0][1]
+    typical = "scores move by" if first.of == "scores" else "relative error"
+    rows: list[tuple[str, ...]] = [
+        ("build", "run again", typical, "one in 10", f"one in {first.rarest_one_in}")
+    ]
+    for each, moves in measured:
+        guard = each.build.guard
+        again = f"{guard.share:.1%}, at gaps under {guard.margin:.3g}" if guard and guard.margin else "none"
+        sizes = (f"{size:.2g}" for size in (moves.typical, moves.one_in_ten, moves.rarest))
+        rows.append((each.build.name, again, *sizes))
+    return [*_table(rows), ""]
+
+
+def _table(rows: Sequence[tuple[str, ...]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
 
 def _lower_bound(agreed: int, judged: int) -> float:

@@ -65,7 +65,7 @@ class AutotunedBundle:
             )
 
         plan = msgspec.structs.replace(plan, candidates=tuple(map(in_these_lanes, plan.candidates)))
-        return BundlePredictor(str(folder), msgspec.to_builtins(plan))
+        return BundlePredictor(str(folder), msgspec.to_builtins(plan), float32=lambda: self._given.task_build)
 
     def predict(self, calls: Sequence[Call], alone: bool) -> list[list[Any] | Exception]:
         int8, learnt = self._int8, self._int8.build

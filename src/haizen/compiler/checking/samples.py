@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from haizen.compiler.selection.margins import REACH
 from haizen.core.errors import HaizenError, SetupError
 from haizen.core.modality import modality_named
 from haizen.core.predictor import Signature
@@ -52,12 +53,14 @@ def sample_files(given: str) -> list[Path]:
     return [root / name for name in names[:_MAX_SAMPLES]]
 
 
-def needed_to_judge(min_agreement: float) -> int:
+def needed_to_judge(min_agreement: float, ranks: bool = False) -> int:
     """Returns how many samples must be judged so that one disagreement alone cannot fail a build.
 
-    The number is kept between MIN_JUDGED and MAX_JUDGED.
+    A task that `ranks` needs fewer, since its guard learns from every sample and not only from those that
+    disagree. The number is kept between MIN_JUDGED and MAX_JUDGED.
     """
-    return min(max(MIN_JUDGED, math.ceil(round(1 / max(1 - min_agreement, 1e-9), 6))), MAX_JUDGED)
+    count = 1 / max(1 - min_agreement, 1e-9) / (REACH if ranks else 1)
+    return min(max(MIN_JUDGED, math.ceil(round(count, 6))), MAX_JUDGED)
 
 
 def load_samples(given: str, task: Task[Any], min_agreement: float, most: int | None = None) -> Samples:
@@ -86,7 +89,7 @@ def load_samples(given: str, task: Task[Any], min_agreement: float, most: int | 
         )
 
     shuffled = [distinct[fingerprint] for fingerprint in sorted(distinct)][:_MAX_SAMPLES]
-    spare = len(shuffled) - needed_to_judge(min_agreement)
+    spare = len(shuffled) - needed_to_judge(min_agreement, task.ranks)
     count = min(max(len(shuffled) // 4, MIN_CALIBRATION), MAX_CALIBRATION, spare)
     count = count if count >= MIN_CALIBRATION else 0
     notes = [f"{len(unreadable)} unreadable samples were left out, such as {u}" for u in unreadable[:1]]

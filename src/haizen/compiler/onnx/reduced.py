@@ -1,7 +1,7 @@
 """Make and judge the builds of lower precision, int8 and bfloat16."""
 
 import shutil
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import onnx
@@ -11,6 +11,8 @@ from haizen.compiler.checking.samples import MIN_CALIBRATION, Samples, needed_to
 from haizen.compiler.int8 import building as dense
 from haizen.compiler.selection.choice import evaluate
 from haizen.compiler.selection.evaluation import Evaluation
+from haizen.compiler.selection.guarding import with_reruns_counted
+from haizen.compiler.selection.timing import WORTHWHILE_GAIN
 from haizen.compiler.selection.workspace import folder_of
 from haizen.core.errors import one_line
 from haizen.core.targets import Target
@@ -36,14 +38,18 @@ class ReducedBuilds:
         self._model, self._folder, self._engines = evaluation.model, Path(evaluation.folder), engines
         self.notes: list[str] = []
 
-    def candidates(self, answered: int) -> list[Candidate]:
+    def candidates(self, answered: int, ranks: bool, float32: Sequence[Candidate]) -> list[Candidate]:
         """Makes and evaluates each reduced build.
 
         `answered` counts the judged samples on which agreement means something, such as the photos in which a
-        detector finds an object.
+        detector finds an object. `float32` are the builds on which a guard could run instances again.
         """
-        samples, needed = self._samples, needed_to_judge(self._evaluation.min_agreement)
+        self._float32 = float32
+        samples, needed = self._samples, needed_to_judge(self._evaluation.min_agreement, ranks)
         held = len(samples.calibration) + len(samples.judged)
+        if held >= needed + MIN_CALIBRATION and not samples.calibration:
+            # The samples were split before the reference's answers showed that the task ranks.
+            needed = needed_to_judge(self._evaluation.min_agreement)
         if samples.calibration:
             self.notes.append(f"{len(samples.calibration)} samples calibrated int8; the others judged.")
         candidates = []
@@ -67,29 +73,47 @@ class ReducedBuilds:
                     candidates.append(self._with_the_worst_spared(build, self._int8(build)))
                 else:
                     candidates.append(self._int8(build))
-        if not any(each.outcome == "passed" and each.build.precision == "int8" for each in candidates):
-            return [self._second_try(each) for each in candidates]
-        return candidates
+        passed = [each for each in candidates if each.outcome == "passed" and each.build.precision == "int8"]
+        best = max(passed, key=self._rate, default=None)
+        return [self._second_try(each) if best is None or each is best else each for each in candidates]
+
+    def _rate(self, candidate: Candidate) -> float:
+        return with_reruns_counted([candidate, *self._float32])[0].per_second or 0
 
     def _second_try(self, first: Candidate) -> Candidate:
-        """Retries an int8 build that disagreed, with its first convolutions left in float32. Those layers
-        take little of a network's time but cause much of int8's error.
+        """Retries an int8 build that disagreed or needs a guard, with its first convolutions left in float32.
+
+        Those layers take little of a network's time but cause much of int8's error.
         """
+        build, guard = first.build, first.build.guard
         convolutions = sum(node.op_type == "Conv" for node in self._graph.graph.node)
-        has_disagreed = first.build.precision == "int8" and first.falls_short_of(
-            self._evaluation.min_agreement
-        )
+        is_guarded = first.outcome == "passed" and guard is not None and guard.share > 0
         if (
-            not has_disagreed
+            build.precision != "int8"
+            or not (is_guarded or first.falls_short_of(self._evaluation.min_agreement))
             or convolutions < 3 * _SPARED_CONVOLUTIONS
-            or dense.suits(first.build, self._graph.graph)
+            or dense.suits(build, self._graph.graph)
         ):
             return first
-        self.notes.append(
-            f"{first.build.name} agreed on {first.agreed} of {first.judged}, so it was made again with its "
-            f"first {_SPARED_CONVOLUTIONS} convolutions in float32."
+        folder = folder_of(build, self._folder)
+        aside = folder.rename(folder.with_name(f"{folder.name}-first"))
+        second = self._int8(self._model.build_for(build.engine, "int8"), _SPARED_CONVOLUTIONS)
+        # The second moves scores less and may spare float32's memory, so the first must be clearly faster.
+        if is_guarded and self._rate(first) > WORTHWHILE_GAIN * self._rate(second):
+            shutil.rmtree(folder)
+            aside.rename(folder)
+            return first
+        shutil.rmtree(aside)
+        why = (
+            f"ran {guard.share:.1%} again"
+            if guard and is_guarded
+            else f"agreed on {first.agreed} of {first.judged}"
         )
-        return self._int8(self._model.build_for(first.build.engine, "int8"), _SPARED_CONVOLUTIONS)
+        self.notes.append(
+            f"{build.name} {why}, so it was made again with its first {_SPARED_CONVOLUTIONS} convolutions in "
+            "float32."
+        )
+        return second
 
     def _with_the_worst_spared(self, build: Build, first: Candidate) -> Candidate:
         """Retries an int8 build of dense layers that disagreed, with the worst of them left in float32."""

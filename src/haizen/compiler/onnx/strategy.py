@@ -210,7 +210,7 @@ class OnnxStrategy(Strategy):
             return candidates
         answered = sum(self.comparator.has_an_answer(each.truth) for each in checks if each.truth is not None)
         reduced = ReducedBuilds(self._imported.graph, self._samples, evaluation, self.target, self.engines)
-        candidates += reduced.candidates(answered)
+        candidates += reduced.candidates(answered, self.task.ranks, tuple(candidates))
         self.notes += [
             *reduced.notes,
             profile_samples(self.folder, self.task, checks, self._samples.calibration),

@@ -6,6 +6,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from haizen.compiler.selection.evaluation import Evaluation, run_evaluation
+from haizen.compiler.selection.guarding import with_reruns_counted
 from haizen.compiler.selection.rebenchmark import Rebenchmark, run_rebenchmark
 from haizen.compiler.selection.timing import WORTHWHILE_GAIN
 from haizen.core.errors import SetupError
@@ -63,7 +64,8 @@ def _with_a_plainer_one(candidate: Candidate, template: Evaluation) -> list[Cand
 
 
 def with_verdicts(candidates: Sequence[Candidate]) -> tuple[Candidate, ...]:
-    """Chooses by the rates that the candidates already have."""
+    """Chooses by the rates that the candidates already have, which must not yet count a guard's reruns."""
+    candidates = with_reruns_counted(candidates)
     passed = [candidate for candidate in candidates if candidate.outcome == "passed"]
     level = [candidate for candidate in passed if _merit(candidate) >= _LEVEL * max(map(_merit, passed))]
     winner = min(level, key=lambda each: (each.build.is_reduced, each.build.variant, each.latency_ms or 0))
@@ -76,7 +78,7 @@ def _evaluated_variants(candidates: Sequence[Candidate], template: Evaluation) -
     They are skipped if the graph has no fixed shapes, or if a reduced build is too far ahead for them to
     catch.
     """
-    model = template.model
+    model, candidates = template.model, with_reruns_counted(candidates)
     plain = [each for each in candidates if each.outcome == "passed" and each.build.precision == "float32"]
     is_in_reach = max(map(_merit, plain), default=0) > _IN_REACH * max(map(_merit, candidates))
     for each in plain if is_in_reach and model.buckets and not model.reference else ():
@@ -93,9 +95,11 @@ def _merit(candidate: Candidate) -> float:
 
 
 def _after_a_rebenchmark(candidates: Sequence[Candidate], template: Evaluation) -> Sequence[Candidate]:
-    best = max(map(_merit, candidates))
+    merits = list(map(_merit, with_reruns_counted(candidates)))
     leaders = tuple(
-        each for each in candidates if each.outcome == "passed" and _merit(each) > _IN_REACH * best
+        each
+        for each, merit in zip(candidates, merits, strict=True)
+        if each.outcome == "passed" and merit > _IN_REACH * max(merits)
     )
     if len(leaders) < 2 or cpu.is_timing_quick():
         return candidates

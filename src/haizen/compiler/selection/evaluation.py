@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from haizen.compiler.independence.verdict import why_rows_may_mix
 from haizen.compiler.selection import text_timing, timing
+from haizen.compiler.selection.guarding import ALLOWED_ERROR_GROWTH, with_its_guard
 from haizen.core.errors import one_line
 from haizen.core.tensors import Tensors
 from haizen.host import cpu
@@ -23,8 +24,7 @@ from haizen.tasks.base import create_task
 from haizen.tasks.comparator import Comparator, difference
 
 STORED_SAMPLES = 32
-# Disagreement grows in step with the error, so this keeps a build near the agreement that it showed.
-_ALLOWED_ERROR_GROWTH = 1.25
+_SAME_ERROR = 1.01  # Other kernels may round a little differently.
 _CHECKED_IN_PACKS, _ALLOWED_GROWTH_IN_PACKS = 12, 1.5
 
 
@@ -67,6 +67,8 @@ def run_evaluation(evaluation: Evaluation) -> Candidate:
             keep = task.comparator.kept
             numbers = [keep(build.run([each.feeds], alone=n % 2 == 0)[0]) for n, each in enumerate(checks)]
             candidate = _with_agreement(candidate, build, checks, numbers)
+            if evaluation.build.is_reduced and evaluation.must_show == "agreement":
+                candidate = with_its_guard(candidate, model, task, checks, numbers, evaluation.min_agreement)
             candidate = _judge(evaluation, candidate, checks, numbers, task.comparator)
             if (
                 evaluation.build.variant
@@ -173,16 +175,26 @@ def _judge(
     error = comparator.error([found for found, _, _ in stored], [expected for _, expected, _ in stored])
     if evaluation.must_show == "error":
         before = evaluation.build.error or 0
-        if not error <= before * _ALLOWED_ERROR_GROWTH + 1e-4:
+        if not error <= before * ALLOWED_ERROR_GROWTH + 1e-4:
             raise _RuledOut(
                 f"its error on the stored samples is {error:.3g} on this CPU, and was {before:.3g}"
             )
+        if (guard := candidate.build.guard) and error > before * _SAME_ERROR:
+            if not guard.wider:
+                raise _RuledOut(
+                    "its error is larger on this CPU, and no margin was shown to make up for that"
+                )
+            return replace(
+                candidate, build=replace(candidate.build, guard=replace(guard.wider, wider=guard.wider))
+            )
         return candidate
-    if candidate.falls_short_of(evaluation.min_agreement):
-        raise _RuledOut(f"its agreement is under {evaluation.min_agreement:.1%}")
+    if candidate.falls_short_of(wanted := evaluation.min_agreement):
+        if candidate.build.guard:
+            raise _RuledOut(f"these samples do not show {100 * wanted:g}%, even with half of them run again")
+        raise _RuledOut(f"its agreement is under {wanted:.1%}")
     if not error < float("inf"):
         raise _Failed("some of its numbers are not finite, or have another shape")
-    return replace(candidate, build=replace(evaluation.build, error=error))
+    return replace(candidate, build=replace(candidate.build, error=error))
 
 
 def _timed(

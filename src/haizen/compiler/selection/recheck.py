@@ -48,10 +48,7 @@ def recheck(folder: Path, manifest: Manifest, min_agreement: float | None) -> Pl
         if engine is None or build.precision not in engine.precisions():
             candidates.append(Candidate(build, "skipped", "this machine cannot run it"))
         elif min_agreement and before.falls_short_of(min_agreement):
-            reason = f"its agreement is under {min_agreement:.1%}"
-            candidates.append(
-                Candidate(build, "failed", reason, before.agreed, before.judged, is_harmless=True)
-            )
+            candidates.append(_too_loose(before, min_agreement))
         elif not stored and not same_kind:
             candidates.append(
                 Candidate(build, "skipped", "the bundle holds no samples to check it on this CPU")
@@ -59,7 +56,10 @@ def recheck(folder: Path, manifest: Manifest, min_agreement: float | None) -> Pl
         else:
             # The stored samples are too few to judge agreement, so the original figures are kept.
             after = evaluate(replace(evaluation, build=build))
-            candidates.append(replace(after, agreed=before.agreed, judged=before.judged))
+            after = replace(after, agreed=before.agreed, judged=before.judged, moves=before.moves)
+            # A wider guard holds only the agreement for which the bundle was compiled.
+            is_short = min_agreement and after.outcome == "passed" and after.falls_short_of(min_agreement)
+            candidates.append(_too_loose(after, min_agreement or 0) if is_short else after)
 
     if stored:
         notes += [
@@ -68,3 +68,12 @@ def recheck(folder: Path, manifest: Manifest, min_agreement: float | None) -> Pl
             "pass only if their error on its samples has not grown.",
         ]
     return Plan(here, choose(candidates, evaluation), tuple(notes))
+
+
+def _too_loose(candidate: Candidate, min_agreement: float) -> Candidate:
+    reason = f"its agreement is under {min_agreement:.1%}"
+    if candidate.build.guard:
+        reason = f"its guard was fitted for less than {100 * min_agreement:g}%; give --samples to fit another"
+    return replace(
+        candidate, outcome="failed", reason=reason, is_harmless=True, latency_ms=None, per_second=None
+    )

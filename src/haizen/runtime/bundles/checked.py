@@ -16,6 +16,7 @@ from haizen.core.tensors import Array, Shapes, Tensors
 from haizen.runtime.bundles.checks import Check, each_check
 from haizen.runtime.bundles.loading import LoadedBuild, with_its_spares
 from haizen.runtime.bundles.manifest import CHECKS_FILE, Build, Candidate, Layout, Model, Plan
+from haizen.runtime.bundles.reruns import guarded, rerun_plan
 from haizen.runtime.engines.base import Session, Unsuited
 from haizen.runtime.engines.batching import Batcher
 from haizen.runtime.engines.packing import first_text
@@ -45,8 +46,12 @@ class CheckedBuild:
         task: Task[Any],
         has_checks: bool = True,
         on_fallback: Callable[[Build, str], None] = lambda build, news: None,
+        float32: Callable[[], "CheckedBuild"] | None = None,
     ) -> None:
-        """`has_checks` is false for a task other than the bundle's own, whose answers are not stored."""
+        """`has_checks` is false for a task other than the bundle's own, whose answers are not stored.
+
+        `float32` returns a build that the caller holds anyway, which a guard then uses in place of its own.
+        """
         self.task, self._folder, self._model = task, folder, model
         self._has_checks, self._on_fallback = has_checks, on_fallback
         self._cores, self._layout = plan.machine.cores, plan.chosen.layout
@@ -55,6 +60,16 @@ class CheckedBuild:
         self._waiting = [plan.chosen, *passed, Candidate(model.reference_build, "passed")]
         self._changing, self._has_given_way = threading.Lock(), False
         self._reference: LoadedBuild | None = None
+        self._float32, self._own_float32 = float32, None
+        if not float32 and any(each.build.guard for each in self._waiting):
+            self._own_float32 = CheckedBuild(
+                folder,
+                model,
+                rerun_plan(plan, model, task),
+                task,
+                has_checks,
+                lambda _, news: on_fallback(self.build, f"for close calls, {news}"),
+            )
         self._take_the_next()
 
     @property
@@ -78,16 +93,31 @@ class CheckedBuild:
         except (_FailedCheck, Unsuited) as failure:
             self._give_up(build, failure)
             self.warm_up(modes)
+        # A guard that no sample needed loads float32 only when a request does.
+        if self._own_float32 and self.build.guard and self.build.guard.share:
+            self._own_float32.warm_up([False])
 
     def run(self, group: Sequence[Tensors], alone: bool = True) -> list[Tensors]:
-        build = self._current
+        build, guard = self._current_and_its_guard
         try:
             # The group may have been formed for an earlier build. Its replacement may not be able to batch
             # rows, so after a fallback the feeds are grouped again.
-            return build.run_all(group, alone) if self._has_given_way else build.run(group, alone)
+            numbers = build.run_all(group, alone) if self._has_given_way else build.run(group, alone)
         except _FailedCheck as failure:
             self._give_up(build, failure)
             return self.run(group, alone)
+        if not (guard and guard.margin):
+            return numbers
+        exactly = functools.partial(self._run_in_float32, alone)
+        return [
+            guarded(self._model, self.task, guard.margin, feeds, each, exactly)
+            for feeds, each in zip(group, numbers, strict=True)
+        ]
+
+    def _run_in_float32(self, alone: bool, feeds: Tensors) -> Tensors:
+        build = self._float32() if self._float32 else self._own_float32
+        assert build is not None
+        return build.run([feeds], alone)[0]
 
     def _take_the_next(self) -> None:
         """Switches to the next candidate build, keeping the number of lanes that the worker already has."""
@@ -98,6 +128,8 @@ class CheckedBuild:
         self._current = with_its_spares(
             self._folder, self._model, self.build, layout, self._cores, self.task, check
         )
+        # Another lane must never see one build with another's guard.
+        self._current_and_its_guard = self._current, self.build.guard
 
     def _give_up(self, failed: LoadedBuild, failure: Exception) -> None:
         with self._changing:

@@ -51,6 +51,28 @@ class Machine(Struct, frozen=True):
         return (self.cpu, self.features, self.engines) == (other.cpu, other.features, other.engines)
 
 
+class Guard(Struct, frozen=True):
+    """What lets a reduced build of a task that ranks hold its agreement. See docs/optimise/guard.md."""
+
+    margin: float  # float32 answers an instance whose gap is under this. Zero means that none needs it.
+    share: float  # Of the judged samples, the share that it would run again.
+    agreement: float  # The lower 95% confidence bound on its agreement.
+    wider: "Guard | None" = None  # The guard for a CPU on which the build's error is larger, if one holds.
+
+    def falls_short_of(self, agreement: float | None) -> bool:
+        return self.agreement < (agreement or 0) - 1e-9
+
+
+class Moves(Struct, frozen=True):
+    """How far a reduced build's answers are from the reference's, over the judged samples."""
+
+    of: Literal["scores", "numbers"]  # Each sample's largest change in a score, or else its relative error.
+    typical: float
+    one_in_ten: float
+    rarest: float
+    rarest_one_in: int  # This is 100, or the number of samples if that is less.
+
+
 class Build(Struct, frozen=True):
     engine: str
     precision: Precision | Literal["float64"]  # Only a graph of rows is in float64.
@@ -65,6 +87,7 @@ class Build(Struct, frozen=True):
     # computes one scale for a whole run.
     mixes_rows: bool = False
     packs: bool = False  # True if its graph skips padding, so that runs are formed by a budget of tokens.
+    guard: Guard | None = None
 
     @property
     def name(self) -> str:
@@ -99,8 +122,11 @@ class Candidate(Struct, frozen=True):
     # True if the build failed although nothing is broken: its engine does not suit the graph or the CPU, or
     # its precision changes too many answers. A crash, or wrong numbers in float32, is not harmless.
     is_harmless: bool = False
+    moves: Moves | None = None
 
     def falls_short_of(self, agreement: float | None) -> bool:
+        if self.build.guard:
+            return self.build.guard.falls_short_of(agreement)
         return self.agreed < (agreement or 0) * self.judged - 1e-9
 
 

@@ -38,7 +38,12 @@ _TEXT_BATCH_BYTES = 2048  # That is a few hundred tokens, which fill a run.
 
 class BundlePredictor:
     def __init__(
-        self, folder: str, plan: dict[str, Any], is_always_alone: bool = False, is_lazy: bool = False
+        self,
+        folder: str,
+        plan: dict[str, Any],
+        is_always_alone: bool = False,
+        is_lazy: bool = False,
+        float32: Callable[[], CheckedBuild] | None = None,
     ) -> None:
         """With `is_lazy`, the task's build is not loaded in advance.
 
@@ -51,7 +56,7 @@ class BundlePredictor:
         self._drift = DriftWatch.of(path)
         chosen, task = tuned.chosen, create_task(model.task, model.graph, path)
         self.on_change: Callable[[Description], None] = lambda description: None
-        self.task_build = CheckedBuild(path, model, tuned, task, on_fallback=self._fell_back)
+        self.task_build = CheckedBuild(path, model, tuned, task, on_fallback=self._fell_back, float32=float32)
         self._builds: list[AnyBuild] = [self.task_build]
         self._builds += [CompanionBuild(each, self.task_build) for each in task.companions]
         bare = msgspec.structs.replace(model, task_graph=GRAPH_FILE)

@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 
 import msgspec
 
+from haizen.core import rerun_count
 from haizen.core.drift import latest_drift
 from haizen.core.model_spec import Autotune
 from haizen.core.predictor import PREDICTORS, Description, Predictor
@@ -123,6 +124,5 @@ def _send_heartbeats(lanes: Sequence[Lane]) -> None:
     while True:
         time.sleep(framing.HEARTBEAT_SECONDS)
         stalled = dict(filter(None, map(Lane.stall, lanes)))
-        control.send(
-            framing.HEARTBEAT, (stalled, totals_of(lane.stage_timer for lane in lanes), latest_drift())
-        )
+        totals = totals_of(lane.stage_timer for lane in lanes) | rerun_count.totals()
+        control.send(framing.HEARTBEAT, (stalled, totals, latest_drift()))

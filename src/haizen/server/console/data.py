@@ -86,6 +86,7 @@ def _report_view(report: Report) -> View:
 def _candidate_view(candidate: dict[str, Any]) -> View:
     build = {name: candidate["build"][name] for name in ("engine", "precision")}
     build["variant"] = candidate["build"].get("variant", "")
+    build |= {"guard": candidate["build"].get("guard"), "moves": candidate.get("moves")}
     reason = _without_folders(candidate["reason"])
     return (
         build

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from prometheus_client import Counter
 
+from haizen.core.rerun_count import RERUNS
 from haizen.core.stages import STAGES
 from haizen.server.scheduler.replica import Replica
 from haizen.server.telemetry.metrics import Metrics
@@ -19,6 +20,7 @@ class Counters:
             "disagreed": metrics.disagreements.labels(name),
             "fallbacks": metrics.fallbacks.labels(name),
         }
+        self._reruns = metrics.reruns.labels(name)
         self._seen: dict[Replica, dict[tuple[str, str], float]] = {}
         self.queue_seconds = 0.0  # The time that requests have waited since the last `count_stages`.
 
@@ -27,6 +29,8 @@ class Counters:
         self.queue_seconds = 0.0
         for stage in totals.keys() & self._stages.keys():
             self._raise(self._stages[stage], replica, ("", stage), totals[stage])
+        if RERUNS in totals:
+            self._raise(self._reruns, replica, ("", RERUNS), totals[RERUNS])
 
     def count_reports(self, replica: Replica) -> None:
         for report in replica.description.reports:

@@ -90,6 +90,7 @@ class Metrics:
         self.comparisons = counter("haizen_build_comparisons", "Live answers compared with the reference's")
         self.disagreements = counter("haizen_build_disagreements", "Compared answers that differed")
         self.fallbacks = counter("haizen_build_fallbacks", "Builds that were given up for disagreeing")
+        self.reruns = counter("haizen_build_reruns", "Close calls that a guard ran again in float32")
         self.step_runs = counter("haizen_step_runs", "Times that a pipeline's step ran", "step")
         self.step_seconds = counter("haizen_step_seconds", "Time in a step, waiting for it included", "step")
         self.step_errors = counter("haizen_step_errors", "Runs of a step that failed", "step")

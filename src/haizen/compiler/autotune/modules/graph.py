@@ -92,7 +92,12 @@ class Graph:
         )
         task = create_task(model.task, model.graph, folder)
         build = CheckedBuild(
-            folder, model, plan, task, on_fallback=lambda _, news: self._status.note(f"{self._label}: {news}")
+            folder,
+            model,
+            plan,
+            task,
+            on_fallback=lambda _, news: self._status.note(f"{self._label}: {news}"),
+            float32=lambda: self.float32,
         )
         build.warm_up([self._cores.was_alone and self._cores.threads > 1])
         give_back(folder)

@@ -63,6 +63,7 @@ function reportCard({ subject, state, agreement, min_agreement, machine, candida
       agreement: agreementOf(each),
       speed: each.per_second,
     }));
+  const reduced = candidates.filter((each) => each.moves);
   const isJudged = candidates.some((each) => each.judged);
   const footnotes = [isJudged && agreement && `Agreement with the reference means: ${agreement}.`, ...notes].filter(
     Boolean,
@@ -74,6 +75,7 @@ function reportCard({ subject, state, agreement, min_agreement, machine, candida
     state && h("p.notice", sentence(`${subject || "the model"} ${state}`)),
     points.some((each) => each.speed) && scatter(points, isJudged ? min_agreement : null),
     candidates.length > 0 && table(candidates, columns(candidates), nameOf),
+    reduced.length > 0 && table(reduced, reducedColumns(reduced[0].moves), nameOf),
     footnotes.length > 0 &&
       h(
         "ul.notes",
@@ -91,10 +93,24 @@ function whyItWon(winner, candidates) {
     gain > 1 && `It is ${winner.reason}, at ${gain.toFixed(2)}× the rate of ${nameOf(next)}.`,
     !next && sentence(winner.reason),
     winner.judged && `It agreed with the reference on ${agreed} inputs that no build was tuned on.`,
+    winner.guard?.margin > 0 && `It runs close calls again in float32: ${percent(winner.guard.share)} of those inputs.`,
     !winner.judged && isExact(winner) && "It gives the reference's numbers.",
     gain <= 1 && `Its closest rival, ${nameOf(next)}, is ${next.reason}.`,
   ];
   return sentences.filter(Boolean).join(" ");
+}
+
+/** How often each reduced build runs an input again, and how far its answers move. */
+function reducedColumns({ of, rarest_one_in }) {
+  const again = ({ guard }) => (guard?.margin ? percent(guard.share) : "none");
+  const move = (field) => (each) => each.moves[field].toPrecision(2);
+  return [
+    column("Reduced build", nameOf, "lead"),
+    column("Run again", again, "amount"),
+    column(of === "scores" ? "Scores move by" : "Relative error", move("typical"), "amount"),
+    column("One in 10", move("one_in_ten"), "amount"),
+    column(`One in ${rarest_one_in}`, move("rarest"), "amount"),
+  ];
 }
 
 function columns(candidates) {
