@@ -30,6 +30,14 @@ class Crashing(Sloppy):
         os.kill(os.getpid(), signal.SIGKILL)
 
 
+class Leaky(Sloppy):
+    """On a transformer's rewritten graph, it is wrong whenever texts share a run."""
+
+    def load(self, graph, *arguments, **options):
+        session = OnnxRuntime.load(self, graph, *arguments, **options)
+        return _Altered(session, lambda array: array[::-1]) if graph.name == "optimised.onnx" else session
+
+
 class Rounding(OnnxRuntime):
     """Its "bfloat16" has the error that ROUNDING names, as one build has on different CPUs."""
 

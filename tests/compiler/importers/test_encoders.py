@@ -14,7 +14,7 @@ from haizen.artifacts.locate import locate
 from haizen.compiler.importers.detect import find_recipe
 from haizen.compiler.importers.encoders.architecture import read_architecture, why_not_built
 from haizen.compiler.importers.encoders.checkpoint import Checkpoint
-from haizen.compiler.importers.encoders.text import first_position, packed_graph, padded_graph
+from haizen.compiler.importers.encoders.text import padded_graph
 from haizen.compiler.importers.encoders.vision import image_graph
 from haizen.compiler.independence.onnx_graph import OnnxGraph
 from haizen.compiler.independence.rules import check_rows_stay_apart
@@ -91,27 +91,10 @@ def check_rows_are_independent(graph, feeds, folder):
 
 @pytest.mark.parametrize("head", HEADS)
 @pytest.mark.parametrize("family", TEXT_FAMILIES)
-def test_text_padded_and_packed(tmp_path, family, head):
+def test_text(tmp_path, family, head):
     labels = LABELS if head.endswith("Classification") else ()
     graph, feeds = check_text(tiny_text_model(tmp_path, family, head, labels=labels, max_tokens=24))
     check_rows_are_independent(graph, feeds, tmp_path)
-
-    # The packed row is longer than the model has positions.
-    architecture, weights = opened(tmp_path)
-    is_text = feeds["attention_mask"].astype(bool)
-    which, places = np.nonzero(is_text)
-    packed = {name: array[is_text][None] for name, array in feeds.items() if name != "attention_mask"} | {
-        "position_ids": places[None] + first_position(architecture),
-        "text_ids": which[None],
-        "first_tokens": np.flatnonzero(places == 0),
-    }
-    together = run(packed_graph(architecture, weights), packed)
-    for number, length in enumerate(is_text.sum(axis=1)):
-        alone = run(graph, {name: array[[number], :length] for name, array in feeds.items()})
-        for name, expected in alone.items():
-            is_a_row_a_text = name == "pooler_output" or head == "SequenceClassification"
-            found = together[name][number] if is_a_row_a_text else together[name][0, which == number]
-            np.testing.assert_allclose(found, expected[0], atol=1e-4, strict=True)
 
 
 @pytest.mark.parametrize("head", ["", "ImageClassification"])

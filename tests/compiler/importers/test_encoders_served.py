@@ -12,6 +12,8 @@ from haizen.artifacts.locate import locate
 from haizen.compiler.importers.detect import find_recipe
 from haizen.compiler.onnx.strategy import OnnxStrategy
 from haizen.core.model_spec import ModelSpec
+from haizen.runtime.bundles.loading import LoadedBuild
+from haizen.runtime.bundles.manifest import Layout
 
 pytestmark = pytest.mark.slow
 
@@ -37,12 +39,19 @@ def test_the_library_checks_the_whole_path_where_it_is_installed(tmp_path, name)
     library("sentence_transformers")
     imported = find_recipe(locate(str((BUILT | EXPORTED)[name](tmp_path / "m")))).convert([])
     assert (imported.graph.producer_name == "pytorch") == (name in EXPORTED)
-    checks = "sentence-transformers" if name == "sentences" else "transformers"
+    checker = "sentence-transformers" if name == "sentences" else "transformers"
     compilation = OnnxStrategy("m", imported, [], ModelSpec(), tmp_path)
-    compilation.ask_the_reference()
+    checks = [each for each in compilation.ask_the_reference() if each.expected]
     notes = " ".join(compilation.notes)
-    assert "matches PyTorch" in notes and f"inputs and answers match those of {checks}" in notes
+    assert "matches PyTorch" in notes and f"inputs and answers match those of {checker}" in notes
     assert compilation.model.rows_are_independent, notes
+
+    model, task = compilation.model, compilation.task
+    build = model.build_for("onnxruntime", "float32")
+    assert (build.graph, build.packs) == ("optimised.onnx", task.padding is not None), notes
+    joined = LoadedBuild(tmp_path, build, Layout(max_batch=8, run_tokens=256), 1, task)
+    for found, check in zip(joined.run_all([each.feeds for each in checks]), checks, strict=True):
+        assert task.comparator.difference(found, check.expected) is None
 
 
 def test_a_model_with_no_task_is_checked_and_keeps_transformers_names(tmp_path):

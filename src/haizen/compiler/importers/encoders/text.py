@@ -1,9 +1,4 @@
-"""The graphs of BERT, DistilBERT, RoBERTa and MPNet, with their heads.
-
-The encoder is told each token's position and which tokens it may attend to, and assumes nothing else about a
-row. `padded_graph` derives both from transformers' inputs. `packed_graph` takes them as inputs, so that one
-row can hold several texts end to end.
-"""
+"""The graphs of BERT, DistilBERT, RoBERTa and MPNet, with their heads."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -30,18 +25,15 @@ class _Tokens:
     ids: str
     types: str | None  # None if every token is of type 0.
     positions: str  # Indices into the table of positions.
-    # True where a token may attend to another: [rows, 1, tokens, tokens], or [rows, 1, 1, tokens] if that
-    # is the same for every token of a row. None if all may.
-    visible: str | None
-    firsts: str  # The places in a row at which a text starts.
-    is_packed: bool = False
+    visible: str | None  # True where a token may be attended to, as [rows, 1, 1, tokens]. None if all may.
+    firsts: str  # A list that holds the place of a row's first token.
 
 
 def has_token_types(architecture: Architecture) -> bool:
     return architecture.family.layout in ("bert", "roberta")
 
 
-def first_position(architecture: Architecture) -> int:
+def _first_position(architecture: Architecture) -> int:
     """Returns the position of a text's first token. RoBERTa and MPNet count on from their padding's id."""
     pads = {"roberta": architecture.settings.pad_token_id, "mpnet": _MPNET_PAD}
     pad = pads.get(architecture.family.layout)
@@ -60,30 +52,10 @@ def padded_graph(
     visible = None
     if mask := given.get("attention_mask"):
         visible = builder.node("Unsqueeze", builder.node("Cast", mask, to=_BOOL), builder.integers([1, 2]))
-    positions = _positions(builder, given["input_ids"], first_position(architecture))
+    positions = _positions(builder, given["input_ids"], _first_position(architecture))
     tokens = _Tokens(
         given["input_ids"], given.get("token_type_ids"), positions, visible, builder.integers([0])
     )
-    return builder.finish(_Encoder(builder, architecture, tokens).outputs(outputs))
-
-
-def packed_graph(
-    architecture: Architecture, weights: Checkpoint, outputs: int | None = None
-) -> onnx.ModelProto:
-    """Returns a graph whose one row holds texts end to end, and which answers as if each were alone.
-
-    `position_ids` start at `first_position` in each text, `text_ids` say which text a token belongs to, and
-    `first_tokens` lists the places at which the texts start. An output that has one row a text in
-    `padded_graph` has so here too, and one that has a vector a token is packed as the input is.
-    """
-    builder = Builder(weights, architecture.settings)
-    ids, positions, texts = (
-        builder.input(name, _INT64, (1, "tokens")) for name in ("input_ids", "position_ids", "text_ids")
-    )
-    types = builder.input("token_type_ids", _INT64, (1, "tokens")) if has_token_types(architecture) else None
-    down, across = (builder.node("Unsqueeze", texts, builder.integers([1, axis])) for axis in (3, 2))
-    firsts = builder.input("first_tokens", _INT64, ("texts",))
-    tokens = _Tokens(ids, types, positions, builder.node("Equal", down, across), firsts, is_packed=True)
     return builder.finish(_Encoder(builder, architecture, tokens).outputs(outputs))
 
 
@@ -107,33 +79,31 @@ class _Encoder:
     def __init__(self, builder: Builder, architecture: Architecture, tokens: _Tokens) -> None:
         self._builder, self._architecture, self._tokens = builder, architecture, tokens
         self._settings, self._layout = architecture.settings, architecture.family.layout
-        self._texts = "texts" if tokens.is_packed else "batch"
-        self._each_token = (1, "tokens") if tokens.is_packed else _TOKENS
 
     def outputs(self, count: int | None) -> dict[str, Output]:
         builder, width, labels = self._builder, self._builder.width, self._settings.num_labels
         head = self._architecture.head
         x = self._layers(self._embeddings(), firsts_only=head == "ForSequenceClassification")
         if head == NO_HEAD:
-            outputs = {"last_hidden_state": Output(x, (*self._each_token, width))}
+            outputs = {"last_hidden_state": Output(x, (*_TOKENS, width))}
             if count != 1 and "pooler.dense.weight" in builder.weights and self._layout != "distilbert":
                 pooled = builder.linear(builder.as_rows(builder.pick(x, self._tokens.firsts)), "pooler.dense")
-                outputs["pooler_output"] = Output(builder.node("Tanh", pooled), (self._texts, width))
+                outputs["pooler_output"] = Output(builder.node("Tanh", pooled), ("batch", width))
             return outputs
         if head == "ForSequenceClassification":
             hidden, activation, last = CLASSIFIERS[self._layout]
             x = builder.node(activation.capitalize(), builder.linear(builder.as_rows(x), hidden))
-            return {"logits": Output(builder.linear(x, last, (width, labels)), (self._texts, labels))}
+            return {"logits": Output(builder.linear(x, last, (width, labels)), ("batch", labels))}
         if head == "ForTokenClassification":
             logits = builder.linear(x, "classifier", (width, labels))
-            return {"logits": Output(logits, (*self._each_token, labels))}
+            return {"logits": Output(logits, (*_TOKENS, labels))}
         if head == "ForQuestionAnswering":
             both = builder.linear(x, "qa_outputs", (width, 2))
             return {
-                name: Output(builder.node("Gather", both, builder.integers(index), axis=2), self._each_token)
+                name: Output(builder.node("Gather", both, builder.integers(index), axis=2), _TOKENS)
                 for index, name in enumerate(("start_logits", "end_logits")[:count])
             }
-        return {"logits": Output(self._language_head(x), (*self._each_token, self._settings.vocab_size))}
+        return {"logits": Output(self._language_head(x), (*_TOKENS, self._settings.vocab_size))}
 
     def _embeddings(self) -> str:
         builder, settings, tokens, width = self._builder, self._settings, self._tokens, self._builder.width

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx
 
-from haizen.compiler.rewrites.transformer.graph import Graph, attribute
+from haizen.compiler.rewrites.transformer.graph import Graph, attribute, opset_of
 from haizen.compiler.rewrites.transformer.tracing import TEXT_RUNS
 from haizen.core.tensors import Array
 
@@ -61,7 +61,8 @@ def _fuse(graph: Graph, result: str) -> bool:
     if not mixing or not softmax or len(shape := graph.shapes[softmax.input[0]]) != 4:
         return False
     heads, scores = shape[1], _scores(graph, softmax.input[0])
-    if not scores or not isinstance(heads, int) or attribute(softmax, "axis") not in (-1, 3):
+    axis = attribute(softmax, "axis", -1 if opset_of(graph.model) >= 13 else 1)
+    if not scores or not isinstance(heads, int) or axis not in (-1, 3):
         return False
     operands, scale = list[str](), scores.scale
     for tensor, order in ((scores.product.input[0], _BY_HEAD), (scores.product.input[1], _KEYS_BY_HEAD)):

@@ -4,7 +4,7 @@ import onnx
 from onnx import helper, version_converter
 
 from haizen.compiler.rewrites.transformer.attention import DOMAIN, is_attention
-from haizen.compiler.rewrites.transformer.graph import Graph, attribute
+from haizen.compiler.rewrites.transformer.graph import Graph, attribute, opset_of
 
 _OPSET, _IR_VERSION = 23, 10  # The first opset that has Attention.
 
@@ -28,8 +28,7 @@ def lowered(graph: Graph) -> onnx.ModelProto:
 
 def _in_a_newer_opset(model: onnx.ModelProto) -> onnx.ModelProto:
     others = [each for each in model.opset_import if each.domain not in ("", "ai.onnx")]
-    opset = max(each.version for each in model.opset_import if each not in others)
-    if opset >= _OPSET:
+    if opset_of(model) >= _OPSET:
         return model
     model.opset_import.append(helper.make_opsetid(DOMAIN, 1))
     model = version_converter.convert_version(model, _OPSET)

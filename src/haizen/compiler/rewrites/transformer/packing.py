@@ -3,7 +3,8 @@
 Attention still gets a row for each text, with the graph's own mask and bias. That costs less than a
 block-diagonal mask over the whole run, whose cost grows with the square of its length. It also keeps a text's
 NaN from its neighbours, which a mask does not, since zero times NaN is NaN. The embeddings are looked up
-before the padding is dropped, so positions are whatever the model makes them.
+before the padding is dropped, so positions are whatever the model makes them. For the same
+reason, attention of any kind can stay as it is.
 """
 
 import onnx
@@ -14,8 +15,11 @@ from haizen.compiler.rewrites.transformer.graph import Graph
 MASK = "attention_mask"
 
 
-def skip_the_padding(graph: Graph) -> None:
-    """Rows must be padded on the right. In the outputs, the padding repeats its row's last token."""
+def skip_the_padding(graph: Graph) -> bool:
+    """Returns whether any layer was packed.
+
+    Rows must be padded on the right. In the outputs, the padding repeats its row's last token.
+    """
     add, constant = graph.add, graph.constant
     is_text = add("Cast", graph.reshape(MASK, -1), to=onnx.TensorProto.BOOL)
     own = add("NonZero", is_text)
@@ -38,3 +42,4 @@ def skip_the_padding(graph: Graph) -> None:
             packed[result] = graph.copy(node, inputs)
             # This is computed only if something still reads the padded form.
             graph.replace(result, gathered(packed[result], result, places))
+    return bool(packed)

@@ -7,6 +7,7 @@ import onnx
 from onnx import inliner
 
 from haizen.compiler.rewrites.transformer.attention import fuse_attention
+from haizen.compiler.rewrites.transformer.graph import opset_of
 from haizen.compiler.rewrites.transformer.lowering import lowered
 from haizen.compiler.rewrites.transformer.narrowing import compute_only_what_is_read
 from haizen.compiler.rewrites.transformer.packing import MASK, skip_the_padding
@@ -27,7 +28,7 @@ class Rewritten(NamedTuple):
 def rewritten(
     path: Path, example: Tensors, is_text: bool, may_pack: bool = True, marks: str | None = None
 ) -> Rewritten | None:
-    """Returns a faster graph with the same inputs and outputs, or None if no attention is found in this one.
+    """Returns a faster graph with the same inputs and outputs, or None if there is nothing to gain.
 
     The graph must keep its rows apart. `example` is an input of it, and `marks` is the task's `token_marks`.
     """
@@ -36,26 +37,25 @@ def rewritten(
     if not _may_suit(model, is_text):
         return None
     graph = traced(model, path.parent, example, is_text)
-    if not fuse_attention(graph):
-        return None
+    has_fused = fuse_attention(graph)
     compute_only_what_is_read(graph, marks if marks in example else None)
-    if packs := may_pack and is_text and MASK in example:
-        skip_the_padding(graph)
-    return Rewritten(lowered(graph), packs)
+    packs = may_pack and is_text and MASK in example and skip_the_padding(graph)
+    if has_fused:
+        return Rewritten(lowered(graph), packs)
+    return Rewritten(graph.finished(), packs) if packs else None
 
 
 def _may_suit(model: onnx.ModelProto, is_text: bool) -> bool:
     """Tells cheaply whether a graph is worth tracing."""
     graph = model.graph
     operators = [node.op_type for node in graph.node]
-    opset = max((each.version for each in model.opset_import if each.domain in ("", "ai.onnx")), default=0)
     # Sizes that a trace finds fixed must be so for every input.
     has_one_size = all(axis.dim_value for each in graph.input for axis in each.type.tensor_type.shape.dim[1:])
     return (
         "Softmax" in operators
         and "MatMul" in operators[operators.index("Softmax") :]
         and _LEFT_ALONE.isdisjoint(operators)
-        and opset >= _OLDEST_OPSET
+        and opset_of(model) >= _OLDEST_OPSET
         and (is_text or has_one_size)
         and not graph.sparse_initializer
         and not any(each.data_type in _OTHER_FLOATS for each in graph.initializer)
