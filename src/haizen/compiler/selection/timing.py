@@ -75,14 +75,21 @@ def side_by_side(
 def rates_on(rivals: Sequence[tuple[LoadedBuild, int]], mix: Sequence[Tensors]) -> list[float]:
     """Returns each build's rate with its number of lanes, when each lane is given the whole mix at once."""
 
-    def rate(build: LoadedBuild, lanes: int) -> float:
-        if is_in_the_background():
-            return lanes * _cpu_rate_of(build, mix)
-        return _rate(build, mix, lanes, len(mix), 0.01, lanes == 1)
+    spent = 0.0  # Only the measurements count, so that early answers between them do not cost rounds.
 
-    runs, turns, start = [partial(rate, *each) for each in rivals], [], time.perf_counter()
+    def rate(build: LoadedBuild, lanes: int) -> float:
+        nonlocal spent
+        start = time.perf_counter()
+        if is_in_the_background():
+            found = lanes * _cpu_rate_of(build, mix)
+        else:
+            found = _rate(build, mix, lanes, len(mix), 0.01, lanes == 1)
+        spent += time.perf_counter() - start
+        return found
+
+    runs, turns = [partial(rate, *each) for each in rivals], []
     for turn in range(ROUNDS * len(rivals)):
-        if turn < 2 or time.perf_counter() - start < _SECONDS_FOR_A_MIX * len(rivals):
+        if turn < 2 or spent < _SECONDS_FOR_A_MIX * len(rivals):
             turns += _take_turns(runs, 1)
     return [max(rates) for rates in zip(*turns, strict=True)]
 
