@@ -88,7 +88,8 @@ class CheckedBuild:
                         build.runner.checked_session(bucket, alone)
                 if not first and not build.runner.buckets:
                     build.runner.session(None, alone)
-                for size in {1, 1 if alone else self._layout.max_batch}:
+                # A build that packs has no shape of its own for a full batch.
+                for size in {1, 1 if alone or build.packs else self._layout.max_batch}:
                     build.run_all(first * size, alone)
         except (_FailedCheck, Unsuited) as failure:
             self._give_up(build, failure)
