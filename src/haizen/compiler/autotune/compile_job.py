@@ -18,9 +18,9 @@ from haizen.host.files import lock_for, new_folder
 from haizen.host.log import log
 from haizen.runtime.bundles.manifest import Plan, is_intact, read_manifest, write_manifest
 
-# Linux then gives the job a third of each core that it shares with a busy lane, and it mostly uses one core.
-# At 10 it would get a tenth, and learn for many minutes. On a lone core it gets a fifth.
-_NICENESS, _NICENESS_ON_ONE_CORE = 3, 6
+# Linux gives a job a fifth of each core that it shares with a busy lane, and it mostly uses one core. Once a
+# build has made the model faster, the next job spends that gain, and gets a third.
+_NICENESS, _NICENESS_AFTER_A_GAIN = 6, 3
 _NOTE = "Timed beside live traffic, by the CPU time of one core; the rate is that times the cores."
 
 
@@ -32,7 +32,7 @@ class CompileJob(Struct, frozen=True):
     options: ModelSpec = ModelSpec()
     agree_on: dict[str, AgreeOn] | None = None
     plan: Plan | None = None  # What runs the source bundle on this machine.
-    joins_calls: bool = False
+    joins_calls: bool = False  # True for a compiled model, and false for a handler's module.
 
 
 def send(compile_job: CompileJob) -> None:
@@ -44,13 +44,14 @@ def in_a_thread(work: Callable[[], None]) -> None:
     threading.Thread(target=work, name="haizen-autotune", daemon=True).start()
 
 
-def lower_the_priority() -> None:
+def lower_the_priority(has_gained: bool = False) -> None:
     with contextlib.suppress(OSError):
-        os.nice(_NICENESS if cpu.cores() > 1 else _NICENESS_ON_ONE_CORE)
+        os.nice(_NICENESS_AFTER_A_GAIN if has_gained and cpu.cores() > 1 else _NICENESS)
 
 
 def run(compile_job: CompileJob) -> None:
-    lower_the_priority()
+    # A module's int8 is made while float32 serves in place of PyTorch.
+    lower_the_priority(has_gained=compile_job.plan is not None and not compile_job.joins_calls)
     log.disabled = True
 
     output = Path(compile_job.output)

@@ -15,18 +15,16 @@ from haizen.compiler.importers.base import Imported
 from haizen.compiler.onnx.strategy import OnnxStrategy
 from haizen.compiler.selection.choice import rebenchmarked, with_verdicts
 from haizen.compiler.selection.evaluation import Evaluation
+from haizen.compiler.selection.timing import WORTHWHILE_GAIN
 from haizen.core.model_spec import ModelSpec
 from haizen.core.tensors import Shapes
 from haizen.core.version import __version__
 from haizen.host.files import sha256_of
 from haizen.runtime.bundles.checks import Check
 from haizen.runtime.bundles.manifest import WEIGHTS_FILE, Build, Candidate, Manifest
-from haizen.runtime.engines.base import Engine, Precision
+from haizen.runtime.engines.base import Precision
 
-# ONNX Runtime's convolutions are level with OpenVINO's in float32, so timing both would let noise choose. In
-# int8 they are slower.
-_FOR_CONVOLUTIONS, _ON_THE_CPU = "openvino", "onnxruntime"
-_NOT_TRIED = f"not tried beside live traffic, since {_FOR_CONVOLUTIONS} holds for this convolutional network"
+_NOT_TRIED = "not tried beside live traffic, since the engine that usually wins has a build that holds"
 _CLEAR_GAIN = 1.5  # CPU times that are taken minutes apart differ by far less than this.
 
 
@@ -69,21 +67,36 @@ class LiveStrategy(OnnxStrategy):
 
     def try_builds(self, checks: Sequence[Check], evaluation: Evaluation) -> list[Candidate]:
         self._carried, evaluation = self._still_serving(), self._without_batches(evaluation)
-        self.engines, others = self._engines_in_two_rounds()
+        second = self._second_choice()
+        later = {second: self.engines.pop(second)} if second else {}
         candidates = super().try_builds(checks, evaluation)
         wanted: Precision = "int8" if self.spec.samples else "float32"
-        if not others or any(c.outcome == "passed" and c.build.precision == wanted for c in candidates):
-            untried = (Build(name, wanted, self.model.task_graph) for name in others)
-            return candidates + [Candidate(build, "skipped", _NOT_TRIED) for build in untried]
-        self.engines = others
+        if not second:
+            return candidates
+        if any(self._would_serve(each) for each in candidates if each.build.precision == wanted):
+            return [
+                *candidates,
+                Candidate(Build(second, wanted, self.model.task_graph), "skipped", _NOT_TRIED),
+            ]
+        self.engines = later
         return candidates + [c for c in super().try_builds(checks, evaluation) if c not in self._carried]
 
-    def _engines_in_two_rounds(self) -> tuple[dict[str, Engine], dict[str, Engine]]:
-        """Returns the engines to try first, and those to try only if the first have no build that holds."""
-        first, operators = dict(self.engines), [node.op_type for node in self._imported.graph.graph.node]
-        is_convolutional = operators.count("Conv") > operators.count("MatMul")
-        has_a_second = is_convolutional and {_FOR_CONVOLUTIONS, _ON_THE_CPU} <= first.keys()
-        return first, {_ON_THE_CPU: first.pop(_ON_THE_CPU)} if has_a_second else {}
+    def _second_choice(self) -> str | None:
+        """Returns an engine that is worth its time only if the others have no build to serve."""
+        if not {"onnxruntime", "openvino"} <= self.engines.keys():
+            return None
+        operators = [node.op_type for node in self._imported.graph.graph.node]
+        if operators.count("Conv") > operators.count("MatMul"):
+            # Its convolutions are slower in int8, and level in float32, where noise would choose the build.
+            return "onnxruntime"
+        # OpenVINO's int8 takes long to calibrate and gains little on dense layers. Its bfloat16 may win.
+        has_lost = any(each.build.engine == "onnxruntime" for each in self._carried)
+        return "openvino" if has_lost and "bfloat16" not in self.engines["openvino"].precisions() else None
+
+    def _would_serve(self, candidate: Candidate) -> bool:
+        rate = candidate.per_second or 0
+        is_faster = all(rate > WORTHWHILE_GAIN * (each.per_second or 0) for each in self._carried)
+        return candidate.outcome == "passed" and is_faster
 
     def _without_batches(self, evaluation: Evaluation) -> Evaluation:
         """A module's calls are never joined, so no batch size is worth timing."""
