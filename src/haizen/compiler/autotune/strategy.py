@@ -15,6 +15,7 @@ from haizen.compiler.importers.base import Imported
 from haizen.compiler.onnx.strategy import OnnxStrategy
 from haizen.compiler.selection.choice import rebenchmarked, with_verdicts
 from haizen.compiler.selection.evaluation import Evaluation
+from haizen.compiler.selection.guarding import with_reruns_counted
 from haizen.compiler.selection.timing import WORTHWHILE_GAIN
 from haizen.core.model_spec import ModelSpec
 from haizen.core.tensors import Shapes
@@ -94,7 +95,7 @@ class LiveStrategy(OnnxStrategy):
         return "openvino" if has_lost and "bfloat16" not in self.engines["openvino"].precisions() else None
 
     def _would_serve(self, candidate: Candidate) -> bool:
-        rate = candidate.per_second or 0
+        rate = with_reruns_counted([candidate, *self._carried])[0].per_second or 0
         is_faster = all(rate > WORTHWHILE_GAIN * (each.per_second or 0) for each in self._carried)
         return candidate.outcome == "passed" and is_faster
 

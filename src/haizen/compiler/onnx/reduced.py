@@ -16,6 +16,7 @@ from haizen.compiler.selection.timing import WORTHWHILE_GAIN
 from haizen.compiler.selection.workspace import folder_of
 from haizen.core.errors import one_line
 from haizen.core.targets import Target
+from haizen.host import cpu
 from haizen.host.log import log
 from haizen.host.progress import Progress, report
 from haizen.host.quiet import silenced
@@ -23,6 +24,11 @@ from haizen.runtime.bundles.manifest import Build, Candidate
 from haizen.runtime.engines.base import Engine
 
 _SPARED_CONVOLUTIONS = 5  # A ResNet's stem and first block.
+
+
+def _share_worth_a_retry() -> float:
+    """Beside live traffic a second try doubles the wait for int8, so it must be likely to be faster."""
+    return 0.15 if cpu.is_in_the_background() else 0
 
 
 class ReducedBuilds:
@@ -87,7 +93,7 @@ class ReducedBuilds:
         """
         build, guard = first.build, first.build.guard
         convolutions = sum(node.op_type == "Conv" for node in self._graph.graph.node)
-        is_guarded = first.outcome == "passed" and guard is not None and guard.share > 0
+        is_guarded = first.outcome == "passed" and guard is not None and guard.share > _share_worth_a_retry()
         if (
             build.precision != "int8"
             or not (is_guarded or first.falls_short_of(self._evaluation.min_agreement))

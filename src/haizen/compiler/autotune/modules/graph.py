@@ -29,7 +29,7 @@ from haizen.tasks.comparator import difference
 _PROOFS = 5  # Live calls on which a new build must match the original, and be faster.
 MAX_SHAPES = 4096
 _SHARE_OF_TIME = 0.005
-_LAST_CALL_SECONDS = 2  # By then, the calls that a replaced build was answering have usually ended.
+_LAST_CALL_SECONDS = 5  # By then, the calls that are running now have usually ended.
 
 
 @dataclass
@@ -66,6 +66,7 @@ class Graph:
         self.watch = AgreementMonitor(1, _SHARE_OF_TIME)
         self.int8: Int8[CheckedBuild] | None = None
         self.uses: Uses | None = None
+        self._modes: set[bool] = set()
         self._switching, self._is_a_standby = threading.Lock(), False
 
     def _load(self, folder: Path, is_a_standby: bool = False) -> CheckedBuild:
@@ -127,6 +128,9 @@ class Graph:
 
     def run(self, build: CheckedBuild, feeds: Tensors, alone: bool) -> Tensors:
         """Runs a build on only its own inputs, since the exporter drops any that the module ignores."""
+        if alone not in self._modes:  # This call may load another session.
+            self._modes.add(alone)
+            compile_job.in_a_thread(self._give_back_soon)
         return build.run([{spec.name: feeds[spec.name] for spec in self.signature.inputs}], alone)[0]
 
     def mismatch(self, found: Tensors, expected: list[Array]) -> str | None:
