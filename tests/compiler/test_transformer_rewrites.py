@@ -14,6 +14,8 @@ from haizen.compiler.importers.encoders.architecture import read_architecture
 from haizen.compiler.importers.encoders.checkpoint import Checkpoint
 from haizen.compiler.importers.encoders.text import padded_graph
 from haizen.compiler.importers.encoders.vision import image_graph
+from haizen.compiler.independence.onnx_graph import OnnxGraph
+from haizen.compiler.independence.rules import check_rows_stay_apart
 from haizen.compiler.rewrites.transformer.rewriting import rewritten
 from haizen.runtime.engines.base import installed_engines
 from haizen.tasks.common.graph_outputs import keep_only
@@ -133,6 +135,7 @@ def test_pictures(tmp_path, family, head, output, on_all_tokens):
     new, expected = rewrite(model, tmp_path, feeds), run(tmp_path / "graph.onnx", feeds)[output]
     for engine in installed_engines().keys() - {"cuda"}:
         np.testing.assert_allclose(run(tmp_path / "new.onnx", feeds, engine)[output], expected, atol=1e-4)
+    check_rows_stay_apart(OnnxGraph(tmp_path / "new.onnx"), [feeds])  # An int8 build is traced too.
     assert rows_multiplied(new, tmp_path, feeds)[3 * 17] == on_all_tokens
 
 

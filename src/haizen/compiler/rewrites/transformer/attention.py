@@ -51,7 +51,22 @@ def linear_of(graph: Graph, tensor: str) -> Linear | None:
 def fuse_attention(graph: Graph) -> int:
     """Returns how many were found."""
     results = [node.output[0] for node in graph.nodes() if node.op_type == "Reshape"]
-    return sum(graph.holds_tokens(result) and _fuse(graph, result) for result in results)
+    before = _read_for_their_values(graph)
+    count = sum(graph.holds_tokens(result) and _fuse(graph, result) for result in results)
+    # Exports read sizes from queries and scores, which would then be computed for nothing else.
+    replaced = before - _read_for_their_values(graph)
+    for node in graph.nodes():
+        if node.op_type == "Shape" and node.input[0] in replaced and len(graph.shapes[node.input[0]]) > 2:
+            graph.read_from_the_input(node)
+    return count
+
+
+def _read_for_their_values(graph: Graph) -> set[str]:
+    found = set(graph.outputs)
+    for node in reversed(graph.nodes()):
+        if node.op_type != "Shape" and found.intersection(node.output):
+            found.update(node.input)
+    return found
 
 
 def _fuse(graph: Graph, result: str) -> bool:

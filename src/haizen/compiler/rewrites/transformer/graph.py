@@ -91,6 +91,13 @@ class Graph:
         )
         return self.add("Concat", *parts, axis=0)
 
+    def read_from_the_input(self, shape: onnx.NodeProto) -> None:
+        """Gives a Shape node's result without its operand, whose traced shape must hold for any input."""
+        if None not in (sizes := self.shapes[shape.input[0]]):
+            self.replace(
+                shape.output[0], self.sizes(sizes[attribute(shape, "start") : attribute(shape, "end")])
+            )
+
     def reshape(self, tensor: str, *shape: Size) -> str:
         return self.add("Reshape", tensor, self.sizes(shape))
 

@@ -38,6 +38,11 @@ def rewritten(
         return None
     graph = traced(model, path.parent, example, is_text)
     has_fused = fuse_attention(graph)
+    for node in graph.nodes():
+        # A layer's whole result must not be computed only for its shape.
+        maker = graph.makers.get(node.input[0]) if node.op_type == "Shape" else None
+        if maker and graph.is_tokenwise(maker):
+            graph.read_from_the_input(node)
     compute_only_what_is_read(graph, marks if marks in example else None)
     packs = may_pack and is_text and MASK in example and skip_the_padding(graph)
     if has_fused:

@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from haizen.compiler.rewrites.transformer.graph import Graph, Shape, Size, attribute
+from haizen.compiler.rewrites.transformer.graph import Graph, Shape, Size
 from haizen.core.tensors import Array, Tensors
 from haizen.runtime.engines.onnxruntime import unoptimised_session
 
@@ -54,9 +54,7 @@ def traced(model: onnx.ModelProto, folder: Path, example: Tensors, is_text: bool
         if one.size <= _LARGEST_PARAMETER and np.array_equal(one, other)
     }
     fixed = _fixed(graph, steady)
-    found = Graph(model, shapes, fixed, {name: value for name, value in steady.items() if name in fixed})
-    _read_shapes_from_the_input(found)
-    return found
+    return Graph(model, shapes, fixed, {name: value for name, value in steady.items() if name in fixed})
 
 
 def _seen(
@@ -96,11 +94,3 @@ def _fixed(graph: onnx.GraphProto, steady: Tensors) -> set[str]:
         elif node.op_type == "Shape":
             shapes.update(node.output)
     return fixed
-
-
-def _read_shapes_from_the_input(graph: Graph) -> None:
-    """Exports read sizes from hidden states and scores, which would keep those from being rewritten."""
-    for node in graph.nodes():
-        if node.op_type == "Shape" and len(shape := graph.shapes[node.input[0]]) > 2 and None not in shape:
-            part = shape[attribute(node, "start") : attribute(node, "end")]
-            graph.replace(node.output[0], graph.sizes(part))
