@@ -22,19 +22,15 @@ def predictor_of(source, **settings):
 
 
 def outcomes(predictor, signature, requests, is_spread):
-    """When the batch spreads, its own lane goes on only after the helper has begun a piece."""
+    """When the batch spreads, its own lane ends a piece only after the helper has begun one."""
     has_helped = threading.Event()
 
     def is_wanted():
         if threading.current_thread() is helper:
             has_helped.set()
-        return True
+        return not crew.has_asked or has_helped.wait(30)
 
-    def ask_for_help():
-        helper.start()
-        assert has_helped.wait(30)
-
-    crew = spreading.Crew(2, ask_for_help)
+    crew = spreading.Crew(2, lambda: helper.start())
     helper = threading.Thread(target=crew.help, args=(1, lambda: False), daemon=True)
     calls = [Call(signature, instances, {}, is_wanted) for instances in requests]
     crew.batch, crew.is_long = 1, is_spread

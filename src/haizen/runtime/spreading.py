@@ -1,10 +1,11 @@
 """Spread the independent pieces of one batch over the lanes that have nothing to do.
 
-Pieces on one core each get through more than they would in turn on all cores. The lane that has the batch
-asks the front for help, and the front lends it idle lanes for as long as no request needs their cores.
+The lane that has the batch asks the front for help, and the front lends it idle lanes for as long as no
+request needs their cores. Unlike a run on all cores, that also uses a core that falls idle half-way.
 """
 
 import contextvars
+import heapq
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -12,8 +13,8 @@ from typing import Any, TypeVar
 P = TypeVar("P")
 T = TypeVar("T")
 
-# A lone run on all cores is about this much faster than on one, so spreading has to gain more.
-_LEAST_GAIN, _LEAST_GAIN_A_LANE = 1.5, 0.4
+# A lone run is taken to speed up with this power of the cores, and spreading has to gain more than that.
+_WIDE_SCALING = 0.8
 
 
 class _Pieces:
@@ -50,10 +51,9 @@ class Crew:
         with self._changed:
             self.pieces = shared = _Pieces(work, pieces)
             self._changed.notify_all()
-        if not self.has_asked:
-            self.has_asked = True
-            self._ask_for_help()
-        with self._changed:
+            if not self.has_asked:
+                self.has_asked = True
+                self._ask_for_help()
             while shared.are_left:
                 self._run_the_next(shared)
             # This reports no progress, so a helper that hangs shows as a hang of this batch.
@@ -113,12 +113,23 @@ def lanes_to_spread_over(alone: bool) -> int:
 def spread(
     work: Callable[[P, bool], T], pieces: Sequence[P], alone: bool, size_of: Callable[[P], int]
 ) -> list[T]:
-    """Returns `work(piece, alone)` for each piece, or raises the error of the first that fails.
+    """Returns `work(piece, alone)` for each piece, or raises the error of one that fails.
 
     Pieces may run at once on other threads, and are then not alone. `size_of` tells their relative costs.
     """
     if len(pieces) > 1 and (lanes := lanes_to_spread_over(alone)) > 1 and _thread.crew:
         sizes = list(map(size_of, pieces))
-        if not alone or sum(sizes) >= max(sizes) * max(_LEAST_GAIN, _LEAST_GAIN_A_LANE * lanes):
-            return _thread.crew.run(work, pieces)
+        # The largest go first, so that the lanes end at about the same time.
+        order = sorted(range(len(pieces)), key=lambda position: -sizes[position])
+        if not alone or sum(sizes) >= _busiest_lane([sizes[n] for n in order], lanes) * lanes**_WIDE_SCALING:
+            results = dict(zip(order, _thread.crew.run(work, [pieces[n] for n in order]), strict=True))
+            return [results[position] for position in range(len(pieces))]
     return [work(piece, alone) for piece in pieces]
+
+
+def _busiest_lane(sizes: Sequence[int], lanes: int) -> int:
+    """Returns the most work that one lane gets, if each piece in turn goes to the first lane that is free."""
+    loads = [0] * lanes
+    for size in sizes:
+        heapq.heapreplace(loads, loads[0] + size)
+    return max(loads)

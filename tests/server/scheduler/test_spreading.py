@@ -99,7 +99,7 @@ def test_a_request_uses_the_idle_cores_and_yields_them_to_any_model(models, tmp_
 def test_a_waiting_request_gets_its_lane_back_and_a_failure_stays_with_its_own(models):
     async def main():
         async with models(2) as served:
-            failing = served.spread(["a", "raise", *"bcd"])
+            failing = served.spread(["a", "raise", *"bcde"])
             await served.have_started(["a", "raise"])
             waiting = served.spread("vwxyz")
             served.finish(["raise"])

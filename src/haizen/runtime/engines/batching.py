@@ -149,17 +149,16 @@ class Batcher:
 
     def _join(self, name: str, group: Sequence[Tensors], spare_rows: int, length: int | None) -> Array:
         arrays = [feeds[name] for feeds in group]
-        if self._padding and length is not None:
-            arrays = [_pad(array, length, self._padding[name]) for array in arrays]
         # Copies of a real row are valid input for any graph, which zeros are not.
         arrays += [arrays[0][:1]] * spare_rows
+        if self._padding and length is not None:
+            return _padded_together(arrays, length, self._padding[name])
         return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
 
 
 def _concatenated(arrays: list[Array], is_padded: bool) -> Array:
     if is_padded and arrays[0].ndim > 1:  # The parts may have run at different lengths.
-        length = max(array.shape[1] for array in arrays)
-        arrays = [_pad(array, length, 0) for array in arrays]
+        return _padded_together(arrays, max(array.shape[1] for array in arrays), 0)
     return np.concatenate(arrays)
 
 
@@ -175,13 +174,20 @@ def _first(feeds: Tensors) -> Array:
 
 def _rows(feeds: Tensors) -> int:
     """The size of the first axis if all inputs share it, and otherwise 0."""
-    sizes = {array.shape[0] if array.ndim else 0 for array in feeds.values()}
-    return sizes.pop() if len(sizes) == 1 else 0
+    rows = 0
+    for array in feeds.values():
+        if not array.ndim or not (own := len(array)) or rows not in (0, own):
+            return 0
+        rows = own
+    return rows
 
 
-def _pad(array: Array, length: int, filler: int) -> Array:
-    if array.shape[1] == length:
-        return array
-    padded = np.full((array.shape[0], length, *array.shape[2:]), filler, array.dtype)
-    padded[:, : array.shape[1]] = array
+def _padded_together(arrays: Sequence[Array], length: int, filler: int) -> Array:
+    first, start = arrays[0], 0
+    if len(arrays) == 1 and first.shape[1] == length:
+        return first
+    padded = np.full((sum(map(len, arrays)), length, *first.shape[2:]), filler, first.dtype)
+    for array in arrays:
+        padded[start : start + len(array), : array.shape[1]] = array
+        start += len(array)
     return padded

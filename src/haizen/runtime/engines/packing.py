@@ -68,7 +68,9 @@ def first_text(feeds: Tensors) -> Tensors:
 
 
 def _lengths(feeds: Tensors) -> list[int]:
-    lengths: list[int] = np.count_nonzero(feeds[_MASK], axis=1).tolist()
+    if len(mask := feeds[_MASK]) == 1:  # Counting along an axis takes ten times as long.
+        return [int(np.count_nonzero(mask))]
+    lengths: list[int] = np.count_nonzero(mask, axis=1).tolist()
     return lengths
 
 

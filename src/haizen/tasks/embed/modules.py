@@ -16,7 +16,7 @@ from haizen.tasks.embed.config import DENSE_FILE, Activation, Dense
 _POOLINGS: dict[Pooling, Callable[[Array, int], Array]] = {
     "cls": lambda tokens, start: tokens[0],
     "max": lambda tokens, start: tokens.max(axis=0),
-    "mean": lambda tokens, start: tokens.mean(axis=0),
+    "mean": lambda tokens, start: np.add.reduce(tokens, dtype=np.float32) / len(tokens),  # `mean` is slower.
     "mean_sqrt": lambda tokens, start: tokens.sum(axis=0) / len(tokens) ** 0.5,
     "last": lambda tokens, start: tokens[-1],
     "weighted_mean": lambda tokens, start: np.average(

@@ -20,7 +20,7 @@ from haizen.core.task_schema import (
     Schema,
     TaskSchema,
 )
-from haizen.core.tensors import Tensors
+from haizen.core.tensors import Array, Tensors
 from haizen.modalities.vectors import checked_vector
 from haizen.serialization.text import preview
 from haizen.tasks.base import Prepared, Task
@@ -164,7 +164,7 @@ class Embed(Task[EmbedConfig]):
 
     def present(self, numbers: Tensors, parameters: Mapping[str, Any], context: Any) -> Any:
         config, suffix = self.config, context or ""
-        vector = checked_vector(numbers[f"embedding{suffix}"])
+        vector: Array = checked_vector(numbers[f"embedding{suffix}"])
         size = _dimensions(parameters, len(vector))
         vector = vector[:size]
         if not is_on(parameters, "normalize", default=config.normalize):
