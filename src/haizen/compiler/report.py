@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+from haizen.compiler.checking.confidence import lower_bound
 from haizen.runtime.bundles.manifest import Candidate, Manifest
 
 _HEADINGS = ("build", "latency", "per second", "agreement", "verdict")
@@ -50,7 +51,7 @@ def _explanations(manifest: Manifest) -> list[str]:
         lines.append(f"Agreement with the reference, pre-processing included: {manifest.agreement}.")
     if chosen.build.is_reduced and chosen.judged:
         guard = chosen.build.guard
-        bound = _rounded_down(guard.agreement if guard else _lower_bound(chosen.agreed, chosen.judged))
+        bound = _rounded_down(guard.agreement if guard else lower_bound(chosen.agreed, chosen.judged))
         how = ", judging by how far it moves the samples' gaps" if guard else ""
         lines.append(
             f"On inputs like these, the chosen build agrees on {bound} or more (95% confidence{how})."
@@ -84,13 +85,6 @@ def _reduced_table(candidates: Sequence[Candidate]) -> list[str]:
 def _table(rows: Sequence[tuple[str, ...]]) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-
-
-def _lower_bound(agreed: int, judged: int) -> float:
-    """Returns the lower end of Wilson's one-sided 95% interval for the agreement."""
-    z, share = 1.645, agreed / judged
-    spread = z * math.sqrt(share * (1 - share) / judged + z * z / (4 * judged * judged))
-    return (share + z * z / (2 * judged) - spread) / (1 + z * z / judged)
 
 
 def _count(number: int, noun: str) -> str:

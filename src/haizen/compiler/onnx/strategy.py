@@ -1,12 +1,14 @@
 """Compile an ONNX graph with its task."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Sequence
 from pathlib import Path
 
 from msgspec.structs import replace
 
+from haizen.compiler.checking.decoding import redecoded
 from haizen.compiler.checking.library_check import check_library
 from haizen.compiler.checking.profiling import profile_samples
 from haizen.compiler.checking.reference import Reference
@@ -125,19 +127,38 @@ class OnnxStrategy(Strategy):
         self.agreement, self.comparator = self.task.agreement, self.task.comparator
 
     def ask_the_reference(self) -> list[Check]:
-        """Gathers the checks, and switches to exact decoding if the fast decoder changes too many answers."""
+        """Gathers the checks, and lets the samples decide how exactly photos are decoded."""
         if self.spec.samples and self._early.is_wanted:
             self._check_the_first_samples(self.spec.samples)
         checks = self._checks()
         pairs = [(check.expected, check.truth) for check in checks if check.expected and check.truth]
         kept = sum(self.task.agrees(fast, exact) for fast, exact in pairs)
         if not self.model.task.has_a_fast_decoder or kept >= self.min_agreement * len(pairs):
-            return checks
+            return self._with_cheaper_decoding(checks)
         self._use(self.model.task.with_exact_decoding())
         self.notes.append(
             f"Fast decoding kept {kept} of {len(pairs)} answers, so photos are decoded exactly."
         )
         return self._checks()
+
+    def _with_cheaper_decoding(self, checks: list[Check]) -> list[Check]:
+        instances = [sample.instance for sample in self._samples.judged]
+        config = self._compiler.with_cheaper_decoding(self.model.task, instances)
+        if config == self.model.task:
+            return checks
+        task, reference = (
+            create_task(config, self.model.graph, self.folder),
+            functools.cache(self._new_reference),
+        )
+        found = redecoded(
+            task, self._samples, checks, lambda feeds: reference().answer(feeds), self.min_agreement
+        )
+        if not found:
+            return checks
+        self._use(config)
+        self._samples = found.samples
+        self.notes.append(found.note)
+        return found.checks
 
     def _check_the_first_samples(self, given: str) -> None:
         """Lets a server answer before the other samples are read. It leaves nothing in the final bundle."""

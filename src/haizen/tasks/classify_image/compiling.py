@@ -61,7 +61,7 @@ class ClassifyImageCompiler(PictureCompiler[ClassifyImageConfig]):
         """Goes only as far as these photos do, since they say nothing of a coarser picture."""
         if not config.image.fast:
             return config
-        least = min(USUAL_OVERSAMPLING, *(least_oversampling(each, config.image) for each in samples))
+        least = min([USUAL_OVERSAMPLING, *(least_oversampling(each, config.image) for each in samples)])
         return _oversampled(config, math.floor(least * 100) / 100)
 
 
