@@ -83,8 +83,8 @@ BUILT_IN["codecs"] = {
 # A `Launch` names the predictor that its workers load.
 BUILT_IN["predictors"] = {
     "bundle": "haizen.runtime.bundles.predictor:BundlePredictor",
-    "early-bundle": "haizen.runtime.bundles.early:EarlyPredictor",
     "rows": "haizen.runtime.rows.predictor:RowsPredictor",
+    "early-bundle": "haizen.runtime.bundles.early:EarlyPredictor",
     "mlflow": "haizen.platforms.mlflow.predictor:MlflowPredictor",
     "function": "haizen.runtime.python.predictor:FunctionPredictor",
     "pipeline": "haizen.runtime.pipelines.predictor:PipelinePredictor",
