@@ -110,6 +110,14 @@ def test_a_value_that_is_not_finite_never_becomes_a_plausible_answer(tmp_path, b
     assert np.isfinite(found[WIDTH]).all()
 
 
+@pytest.mark.parametrize("size", [0.01, 3], ids=["far from its bound", "at its bound"])
+@pytest.mark.parametrize("activation", ["Gelu", "Relu"])
+def test_an_activations_known_bound_costs_no_precision(tmp_path, activation, size):
+    graph = graph_of(tmp_path, f"a = {activation}(x) y = MatMul(a, w)", 20, f"1, T, {WIDTH}")
+    assert 0 < error_of(graph, size * normal(16, 8, WIDTH), size * normal(1, 9, WIDTH, seed=5)) < 0.015
+    assert ("ReduceMin" in operators(tmp_path / "int8/graph.onnx")) == (activation == "Gelu" and size < 1)
+
+
 def test_a_channel_of_outliers_does_not_drown_the_others(tmp_path):
     sizes = np.ones(WIDTH, np.float32)
     sizes[7] = 100

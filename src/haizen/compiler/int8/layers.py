@@ -8,6 +8,8 @@ from onnx import helper
 
 _LONGEST_SUM = 2**16  # A longer sum of int8 products could overflow 32 bits.
 
+# No result of these is lower. GELU's least is -0.17 in both its forms, to two places.
+_LOWEST = {"Gelu": -0.1701, "Relu": 0.0}
 # If any value of a token is NaN in the input of one of these, all of the token's results are.
 _SPREAD_NAN = (
     "Attention", "Gemm", "LayerNormalization", "MatMul", "MultiHeadAttention", "RMSNormalization",
@@ -37,6 +39,8 @@ class Layer:
     width: int
     # Whether some of a token's values could be NaN while others are finite.
     may_hold_stray_nan: bool
+    lowest: float | None = None  # A bound on the input's values, if the operator that gives them has one.
+    token_axis: int | None = None  # The input's only axis of tokens, if its shape is known to have just one.
     products: list[Product] = field(default_factory=list)
 
     @property
@@ -48,11 +52,19 @@ def dense_layers(graph: onnx.GraphProto) -> list[Layer]:
     """Returns the layers in the order in which they run. The graph's constants must have been folded."""
     constants = {each.name: each for each in graph.initializer if each.data_type == onnx.TensorProto.FLOAT}
     doubtful = _may_hold_stray_nan(graph)
+    lowest = {node.output[0]: _LOWEST[node.op_type] for node in graph.node if node.op_type in _LOWEST}
+    axes = {each.name: _token_axis(each) for each in (*graph.input, *graph.value_info)}
     layers: dict[str, Layer] = {}
     for product, width in _products(graph, constants):
         name = graph.node[product.node].input[0]
-        layers.setdefault(name, Layer(name, width, name in doubtful)).products.append(product)
+        layer = Layer(name, width, name in doubtful, lowest.get(name), axes.get(name))
+        layers.setdefault(name, layer).products.append(product)
     return list(layers.values())
+
+
+def _token_axis(value: onnx.ValueInfoProto) -> int | None:
+    sizes = [axis.dim_value for axis in value.type.tensor_type.shape.dim]
+    return len(sizes) - 2 if len(sizes) > 1 and set(sizes[:-2]) <= {1} else None
 
 
 def _products(

@@ -65,36 +65,45 @@ class LayerWriter:
         if not all(np.isfinite(matrix).all() for matrix in matrices):
             return None
         activation = plan_activation(tokens, np.hstack(matrices))
-        operands = self._quantised_input(activation)
+        operands = self._quantised_input(activation, tokens)
         for product, matrix in zip(self._layer.products, matrices, strict=True):
             smoothed = matrix if activation.smoothing is None else matrix / activation.smoothing[:, None]
             self._product(product, smoothed, operands)
             self._patch.nodes[product.node], self._nodes = self._nodes, []
         return self._patch
 
-    def _quantised_input(self, activation: Activation) -> tuple[str, str, str]:
+    def _quantised_input(self, activation: Activation, tokens: Array) -> tuple[str, str, str]:
         """Returns the names of the input in uint8, of its tokens' scales, and of its zero point."""
-        node, number, zero, x = self._node, self._number, activation.zero_point, self._layer.input
+        node, x, axis = self._node, self._layer.input, self._layer.token_axis
         if activation.smoothing is not None:
             x = node("Mul", x, self._constant(activation.smoothing))
-        bounds = [
-            node("Mul", self._of_each_token("ReduceMax", x), number(1 / (TOP - zero))),
-            node("Mul", self._of_each_token("ReduceMin", x), number(-1 / zero)),
-        ]
+        scales = self._token_scales(x, activation, tokens)
+        zero_point = self._constant(np.array(activation.zero_point, np.uint8))
+        listed = node("Reshape", scales, self._integers(-1))
+        parameters = listed, node("Expand", zero_point, node("Shape", listed))
+        if axis is not None:
+            return node("QuantizeLinear", x, *parameters, axis=axis, domain=_CONTRIB), scales, zero_point
+        # QuantizeLinear takes its scales along one axis, so the tokens of all rows are put in one list.
+        rows = node("Reshape", x, self._integers(-1, self._layer.width))
+        quantised = node("QuantizeLinear", rows, *parameters, axis=0, domain=_CONTRIB)
+        may_be_empty = {"allowzero": 1} if self._opset >= 14 else {}
+        return node("Reshape", quantised, node("Shape", x), **may_be_empty), scales, zero_point
+
+    def _token_scales(self, x: str, activation: Activation, tokens: Array) -> str:
+        """Returns the least scale for each token at which none of its values is clipped."""
+        node, number, zero, lowest = self._node, self._number, activation.zero_point, self._layer.lowest
+        bounds = [node("Mul", self._of_each_token("ReduceMax", x), number(1 / (TOP - zero)))]
+        # A bound that typical tokens come close to saves the search for each one's lowest value.
+        is_tight = lowest and activation.smoothing is None and np.median(tokens.min(axis=1)) < 0.9 * lowest
+        if lowest is not None and (is_tight or lowest == 0):
+            least = max(-lowest / zero, _SMALLEST_SCALE)
+        else:
+            bounds.append(node("Mul", self._of_each_token("ReduceMin", x), number(-1 / zero)))
+            least = _SMALLEST_SCALE
         if self._layer.may_hold_stray_nan:
             # ReduceMax may overlook a NaN, which would then become a plausible integer. A sum never does.
             bounds.append(node("Mul", self._of_each_token("ReduceSum", x), number(0)))
-        scales = node("Max", *bounds, number(_SMALLEST_SCALE))
-        # QuantizeLinear takes its scales along one axis, so the tokens of all rows are put in one list.
-        listed, zero_point = (
-            node("Reshape", scales, self._integers(-1)),
-            self._constant(np.array(zero, np.uint8)),
-        )
-        rows = node("Reshape", x, self._integers(-1, self._layer.width))
-        zero_points = node("Expand", zero_point, node("Shape", listed))
-        quantised = node("QuantizeLinear", rows, listed, zero_points, axis=0, domain=_CONTRIB)
-        may_be_empty = {"allowzero": 1} if self._opset >= 14 else {}
-        return node("Reshape", quantised, node("Shape", x), **may_be_empty), scales, zero_point
+        return node("Max", *bounds, number(least))
 
     def _product(self, product: Product, matrix: Array, operands: Sequence[str]) -> None:
         (quantised, token_scales, zero_point), original = operands, self._graph.node[product.node]
