@@ -40,7 +40,6 @@ class Layer:
     # Whether some of a token's values could be NaN while others are finite.
     may_hold_stray_nan: bool
     lowest: float | None = None  # A bound on the input's values, if the operator that gives them has one.
-    token_axis: int | None = None  # The input's only axis of tokens, if its shape is known to have just one.
     products: list[Product] = field(default_factory=list)
 
     @property
@@ -53,18 +52,12 @@ def dense_layers(graph: onnx.GraphProto) -> list[Layer]:
     constants = {each.name: each for each in graph.initializer if each.data_type == onnx.TensorProto.FLOAT}
     doubtful = _may_hold_stray_nan(graph)
     lowest = {node.output[0]: _LOWEST[node.op_type] for node in graph.node if node.op_type in _LOWEST}
-    axes = {each.name: _token_axis(each) for each in (*graph.input, *graph.value_info)}
     layers: dict[str, Layer] = {}
     for product, width in _products(graph, constants):
         name = graph.node[product.node].input[0]
-        layer = Layer(name, width, name in doubtful, lowest.get(name), axes.get(name))
+        layer = Layer(name, width, name in doubtful, lowest.get(name))
         layers.setdefault(name, layer).products.append(product)
     return list(layers.values())
-
-
-def _token_axis(value: onnx.ValueInfoProto) -> int | None:
-    sizes = [axis.dim_value for axis in value.type.tensor_type.shape.dim]
-    return len(sizes) - 2 if len(sizes) > 1 and set(sizes[:-2]) <= {1} else None
 
 
 def _products(

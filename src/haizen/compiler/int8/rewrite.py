@@ -74,18 +74,16 @@ class LayerWriter:
 
     def _quantised_input(self, activation: Activation, tokens: Array) -> tuple[str, str, str]:
         """Returns the names of the input in uint8, of its tokens' scales, and of its zero point."""
-        node, x, axis = self._node, self._layer.input, self._layer.token_axis
+        node, x = self._node, self._layer.input
         if activation.smoothing is not None:
             x = node("Mul", x, self._constant(activation.smoothing))
         scales = self._token_scales(x, activation, tokens)
         zero_point = self._constant(np.array(activation.zero_point, np.uint8))
-        listed = node("Reshape", scales, self._integers(-1))
-        parameters = listed, node("Expand", zero_point, node("Shape", listed))
-        if axis is not None:
-            return node("QuantizeLinear", x, *parameters, axis=axis, domain=_CONTRIB), scales, zero_point
         # QuantizeLinear takes its scales along one axis, so the tokens of all rows are put in one list.
         rows = node("Reshape", x, self._integers(-1, self._layer.width))
-        quantised = node("QuantizeLinear", rows, *parameters, axis=0, domain=_CONTRIB)
+        listed = node("Reshape", scales, self._integers(-1))
+        zero_points = node("Expand", zero_point, node("Shape", listed))
+        quantised = node("QuantizeLinear", rows, listed, zero_points, axis=0, domain=_CONTRIB)
         may_be_empty = {"allowzero": 1} if self._opset >= 14 else {}
         return node("Reshape", quantised, node("Shape", x), **may_be_empty), scales, zero_point
 

@@ -27,7 +27,6 @@ def stored(values: Array, name: str, file: Path) -> onnx.TensorProto:
 
 def save(model: onnx.ModelProto, source: Path, folder: Path) -> Path:
     """Writes a graph into `folder`, with a copy of the weights that it has in `source`."""
-    (folder / WEIGHTS_FILE).unlink(missing_ok=True)
     for graph in _graphs(model.graph):
         for tensor in filter(external_data_helper.uses_external_data, graph.initializer):
             external_data_helper.load_external_data_for_tensor(copy := _copy(tensor), str(source))

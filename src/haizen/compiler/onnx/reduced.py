@@ -21,9 +21,11 @@ from haizen.host.log import log
 from haizen.host.progress import Progress, report
 from haizen.host.quiet import silenced
 from haizen.runtime.bundles.manifest import Build, Candidate
-from haizen.runtime.engines.base import Engine
+from haizen.runtime.engines.base import Engine, Precision
 
 _SPARED_CONVOLUTIONS = 5  # A ResNet's stem and first block.
+# Finding a transformer's worst layers is slow, and they cost much in float32, so reruns must cost more.
+_SHARE_WORTH_A_SEARCH = 0.2
 
 
 def _share_worth_a_retry() -> float:
@@ -61,7 +63,7 @@ class ReducedBuilds:
         candidates = []
         for name, engine in self._engines.items():
             for precision in engine.precisions():
-                build = self._model.build_for(name, precision)
+                build = self._source(name, precision)
                 least = needed + (MIN_CALIBRATION if precision == "int8" else 0)
                 if not build.is_reduced:
                     continue
@@ -73,39 +75,51 @@ class ReducedBuilds:
                     reason = f"too few samples to judge: {answered} hold an object, and it needs {needed}"
                     candidates.append(Candidate(build, "skipped", reason))
                     continue
-                if precision != "int8":
-                    candidates.append(evaluate(replace(self._evaluation, build=build)))
-                elif dense.suits(build, self._graph.graph):
-                    candidates.append(self._with_the_worst_spared(build, self._int8(build)))
-                else:
-                    candidates.append(self._int8(build))
+                candidates.append(
+                    self._int8(build)
+                    if precision == "int8"
+                    else evaluate(replace(self._evaluation, build=build))
+                )
         passed = [each for each in candidates if each.outcome == "passed" and each.build.precision == "int8"]
         best = max(passed, key=self._rate, default=None)
-        return [self._second_try(each) if best is None or each is best else each for each in candidates]
+        return [
+            self._second_try(each) if best is None or each is best or self._is_dense(each.build) else each
+            for each in candidates
+        ]
+
+    def _source(self, engine: str, precision: Precision) -> Build:
+        """Returns the build of the graph to start from. That is not one on which float32 has failed."""
+        failed = {(each.build.engine, each.build.graph) for each in self._float32 if each.outcome == "failed"}
+        build = self._model.build_for(engine, precision)
+        return Build(engine, precision, self._model.task_graph) if (engine, build.graph) in failed else build
+
+    def _is_dense(self, build: Build) -> bool:
+        return dense.suits(build, self._graph.graph)
 
     def _rate(self, candidate: Candidate) -> float:
         return with_reruns_counted([candidate, *self._float32])[0].per_second or 0
 
     def _second_try(self, first: Candidate) -> Candidate:
-        """Retries an int8 build that disagreed or needs a guard, with its first convolutions left in float32.
+        """Retries an int8 build that disagreed or needs a guard, with some of its layers left in float32.
 
-        Those layers take little of a network's time but cause much of int8's error.
+        A network's first convolutions take little of its time but cause much of int8's error. Among dense
+        layers, the worst are found by measuring.
         """
-        build, guard = first.build, first.build.guard
+        build, guard, is_dense = first.build, first.build.guard, self._is_dense(first.build)
         convolutions = sum(node.op_type == "Conv" for node in self._graph.graph.node)
-        is_guarded = first.outcome == "passed" and guard is not None and guard.share > _share_worth_a_retry()
+        least_share = _SHARE_WORTH_A_SEARCH if is_dense else _share_worth_a_retry()
+        is_guarded = first.outcome == "passed" and guard is not None and guard.share > least_share
         if (
             build.precision != "int8"
             or not (is_guarded or first.falls_short_of(self._evaluation.min_agreement))
-            or convolutions < 3 * _SPARED_CONVOLUTIONS
-            or dense.suits(build, self._graph.graph)
+            or not (is_dense or convolutions >= 3 * _SPARED_CONVOLUTIONS)
         ):
             return first
-        folder = folder_of(build, self._folder)
+        source, folder = self._source(build.engine, "int8"), folder_of(build, self._folder)
         aside = folder.rename(folder.with_name(f"{folder.name}-first"))
-        second = self._int8(self._model.build_for(build.engine, "int8"), _SPARED_CONVOLUTIONS)
+        second, change = (self._with_the_worst_spared if is_dense else self._with_the_stem_spared)(source)
         # The second moves scores less and may spare float32's memory, so the first must be clearly faster.
-        if is_guarded and self._rate(first) > WORTHWHILE_GAIN * self._rate(second):
+        if second is None or (is_guarded and self._rate(first) > WORTHWHILE_GAIN * self._rate(second)):
             shutil.rmtree(folder)
             aside.rename(folder)
             return first
@@ -115,33 +129,28 @@ class ReducedBuilds:
             if guard and is_guarded
             else f"agreed on {first.agreed} of {first.judged}"
         )
-        self.notes.append(
-            f"{build.name} {why}, so it was made again with its first {_SPARED_CONVOLUTIONS} convolutions in "
-            "float32."
-        )
+        self.notes.append(f"{build.name} {why}, so it was made again with {change}.")
         return second
 
-    def _with_the_worst_spared(self, build: Build, first: Candidate) -> Candidate:
-        """Retries an int8 build of dense layers that disagreed, with the worst of them left in float32."""
-        if not first.falls_short_of(self._evaluation.min_agreement):
-            return first
+    def _with_the_stem_spared(self, build: Build) -> tuple[Candidate, str]:
+        change = f"its first {_SPARED_CONVOLUTIONS} convolutions in float32"
+        return self._int8(build, _SPARED_CONVOLUTIONS), change
+
+    def _with_the_worst_spared(self, build: Build) -> tuple[Candidate | None, str]:
         log.info(f"{self._model.name}: finding the layers that {build.name} should leave in float32")
-        folder = folder_of(build, self._folder)
+        (folder := folder_of(build, self._folder)).mkdir()
         try:
             with silenced():
                 spared = self._dense(build).spare_the_worst(folder, self._evaluation.min_agreement)
         except Exception as error:
-            self.notes.append(
-                f"The layers of {build.name} could not be tried one by one: {one_line(error, 160)}"
-            )
-            return first
+            self.notes.append(f"The layers of {build.name} could not be measured: {one_line(error, 160)}")
+            return None, ""
         if not spared:
-            return first
-        self.notes.append(
-            f"{build.name} agreed on {first.agreed} of {first.judged}, so it was made again with "
-            f"{spared.layers} of its layers in float32, which do {spared.share_of_the_work:.0%} of the work."
+            return None, ""
+        change = (
+            f"{spared.layers} of its layers in float32, which do {spared.share_of_the_work:.0%} of the work"
         )
-        return self._evaluated(build, spared.graph)
+        return self._evaluated(build, spared.graph), change
 
     def _dense(self, build: Build) -> dense.DenseBuilder:
         calibration = [sample.feeds for sample in self._samples.calibration]
@@ -159,7 +168,7 @@ class ReducedBuilds:
         calibration = [sample.feeds for sample in samples.calibration]
         try:
             with silenced():
-                if dense.suits(build, self._graph.graph):
+                if self._is_dense(build):
                     path = self._dense(build).quantize(folder)
                 else:
                     path = engine.quantize(self._folder / build.graph, calibration, folder, spared)
