@@ -8,7 +8,7 @@ from onnx import helper
 
 _LONGEST_SUM = 2**16  # A longer sum of int8 products could overflow 32 bits.
 
-# No result of these is lower. GELU's least is -0.17 in both its forms, to two places.
+# No result of these is lower. GELU's bound holds for its tanh approximation too.
 _LOWEST = {"Gelu": -0.1701, "Relu": 0.0}
 # If any value of a token is NaN in the input of one of these, all of the token's results are.
 _SPREAD_NAN = (
