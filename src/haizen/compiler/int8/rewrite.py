@@ -116,9 +116,8 @@ class LayerWriter:
     def _matrix(self, product: Product) -> Array:
         tensor = next(each for each in self._graph.initializer if each.name == product.matrix)
         matrix = weights.read(tensor, self._file.parent)
-        return np.ascontiguousarray(matrix.T if product.is_transposed else matrix) * np.float32(
-            product.factor
-        )
+        matrix = matrix.T if product.is_transposed else matrix
+        return np.ascontiguousarray(matrix * np.float32(product.factor))
 
     def _of_each_token(self, reduction: str, x: str) -> str:
         if self._opset >= (13 if reduction == "ReduceSum" else 18):
