@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import shutil
 import statistics
 import subprocess
@@ -36,11 +37,12 @@ class Entry:
     agrees: list[bool] = field(default_factory=list)
 
 
+@functools.cache
 def _prepare_infinity() -> None:
     """Its folder has the peer's plain export for the optimum engine, which fuses that by itself."""
+    subprocess.run([HERE / "install", "infinity", "--requirement", "requirements-infinity.txt"], check=True)
     if (_INFINITY_MODEL / "model.onnx").exists():
         return
-    subprocess.run([HERE / "install", "infinity", "--requirement", "requirements-infinity.txt"], check=True)
     wanted = ["*.json", "vocab.txt", "model.safetensors"]
     snapshot = huggingface_hub.snapshot_download(SOURCES["minilm"], allow_patterns=wanted)
     shutil.copytree(snapshot, _INFINITY_MODEL, dirs_exist_ok=True)
@@ -49,7 +51,10 @@ def _prepare_infinity() -> None:
 
 def prepare(model: str, options: Namespace) -> list[Entry]:
     """Returns the entries, none of which has started."""
+    servers.download(f"hf:{SOURCES[model]}")
     cases = [each for each in CASES[model](options) if each.workload.name not in options.without]
+    if not cases:
+        return []
     route, entries = "/v1/embeddings" if model == "minilm" else "/predict", []
     for precision in cases[0].targets:
         if (name := OURS[precision]) not in options.without:

@@ -19,16 +19,10 @@ _QUESTION = MODELS / "question.txt"
 
 
 def prepare(options: Namespace) -> None:
-    """Downloads the files that haizen reads, into its own cache, and compiles nothing."""
-    from haizen.artifacts.locate import locate
-
     MODELS.mkdir(parents=True, exist_ok=True)
     _QUESTION.write_text("How many points did the home team score?")
     for source in MODELS_TO_START.values():
-        files = locate(source)
-        for name in files.names:
-            if name.endswith((".json", ".txt")) or name == "model.safetensors":
-                files.path(name)
+        servers.download(source)
 
 
 def _numbers(reply: bytes) -> list[float]:

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import re
 import shutil
 import socket
 import subprocess
@@ -18,6 +17,10 @@ from pathlib import Path
 from urllib.parse import urljoin
 
 import psutil
+from prometheus_client.parser import text_string_to_metric_families
+from prometheus_client.samples import Sample
+
+from haizen.artifacts.locate import locate
 
 PEERS = Path(__file__).resolve().parent / "peers"
 BIN = Path(sys.executable).parent
@@ -138,9 +141,22 @@ def haizen(
     return server
 
 
+def samples_of(metrics: str, name: str) -> list[Sample]:
+    families = text_string_to_metric_families(metrics)
+    return [each for family in families for each in family.samples if each.name == name]
+
+
 def build_of(server: Server) -> str:
     """The engine and precision that a haizen runs now."""
-    return ", ".join(re.findall(r'^haizen_build_info\{.*build="(.*?)"', server.get("/metrics"), re.MULTILINE))
+    return ", ".join(each.labels["build"] for each in samples_of(server.get("/metrics"), "haizen_build_info"))
+
+
+def download(source: str) -> None:
+    """Fetches a hub model's files into haizen's own cache, and compiles nothing."""
+    files = locate(source)
+    for name in files.names:
+        if name.endswith((".json", ".txt")) or name == "model.safetensors":
+            files.path(name)
 
 
 def with_empty_cache(server: Server, work: Path) -> Server:
@@ -193,6 +209,8 @@ def tuned_peer(name: str, work: Path, workers: int, settings: dict) -> Server:
 def infinity(name: str, work: Path, model: Path, *arguments: str) -> Server:
     """Its settings are the defaults, but for a warm-up that only prints rates."""
     port, folder = free_port(), work / "run" / name
+    # Its optimum engine writes into the model's folder.
+    model = shutil.copytree(model, folder / "model", dirs_exist_ok=True)
     command = [str(work / "infinity" / "bin" / "infinity_emb"), "v2", "--model-id", str(model), *arguments]
     command += ["--served-model-name", "model", "--no-vector-disk-cache", "--no-model-warmup"]
     command += ["--host", "127.0.0.1", "--port", str(port), "--log-level", "warning"]

@@ -11,8 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
-from prometheus_client.parser import text_string_to_metric_families
-from servers import BIN, free_port
+from servers import BIN, free_port, samples_of
 
 _START_SECONDS = 1800
 
@@ -37,8 +36,7 @@ class UnderTest:
             return reply.read().decode()
 
     def metric(self, name: str) -> float:
-        families = text_string_to_metric_families(self.get("/metrics"))
-        return sum(each.value for family in families for each in family.samples if each.name == name)
+        return sum(each.value for each in samples_of(self.get("/metrics"), name))
 
     def workers(self) -> list[psutil.Process]:
         found = []

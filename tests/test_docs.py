@@ -41,7 +41,7 @@ def test_every_page_that_the_code_names_exists() -> None:
     found = [
         (file, path)
         for file in files
-        if file.suffix in TEXT_SUFFIXES and file.is_file()
+        if file.suffix in TEXT_SUFFIXES and ".work" not in file.parts and file.is_file()
         for path in re.findall(
             r"(?<![\w/])docs/[\w/.-]+\.(?:md|json|png)(?:#[\w-]+)?", file.read_text(errors="replace")
         )

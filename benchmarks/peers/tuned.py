@@ -117,14 +117,14 @@ class ClassifyPhoto:
     def __init__(self, graph: Path, batch: int, tokens: int) -> None:
         self.labels = json.loads(graph.with_name("about.json").read_text())["labels"]
         self.pixels = np.zeros((batch, 3, 224, 224), np.float32)
-        self.engine = load_engine(graph, list(self.pixels.shape))
+        self.engine = load_engine(graph, [1, 3, 224, 224] if batch == 1 else None)
 
     def __call__(self, bodies: list[bytes]) -> list:
         for row, body in enumerate(bodies):
             photo = Image.open(io.BytesIO(body)).convert("RGB").resize((224, 224), Image.Resampling.BILINEAR)
             self.pixels[row] = np.asarray(photo).transpose(2, 0, 1) * np.float32(2 / 255) - 1
-        logits = self.engine({"pixel_values": self.pixels})
-        return [ranked(each, self.labels) for each in logits[: len(bodies)]]
+        logits = self.engine({"pixel_values": self.pixels[: len(bodies)]})
+        return [ranked(each, self.labels) for each in logits]
 
 
 def load(graph: str, batch: int, tokens: int) -> Callable[[list[bytes]], list]:
