@@ -101,6 +101,11 @@ class OnnxRuntime:
                 node.name = f"{node.name}/{number}"
             onnx.save(model, folded)
             convolutions = [node.name for node in model.graph.node if node.op_type == "Conv"]
+            excluded = convolutions[: max(spared, cpu.int8_sums_saturate())]
+            if 1 < spared < len(convolutions):
+                # To round the tensors between those convolutions would bring most of their error back.
+                names = [node.name for node in model.graph.node]
+                excluded = names[: names.index(convolutions[spared])]
             feeds = iter(calibration)
             reader = type("Reader", (), {"get_next": lambda self: next(feeds, None)})()
             quantization.quantize_static(
@@ -110,7 +115,7 @@ class OnnxRuntime:
                 per_channel=True,
                 activation_type=quantization.QuantType.QUInt8,
                 op_types_to_quantize=["Conv", "Add", "Relu", "Clip", "MaxPool", "Concat"],
-                nodes_to_exclude=convolutions[: max(spared, cpu.int8_sums_saturate())],
+                nodes_to_exclude=excluded,
                 extra_options={"CalibMovingAverage": True, "CalibMovingAverageConstant": 0.1},
             )
         return quantized

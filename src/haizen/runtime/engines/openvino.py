@@ -20,6 +20,7 @@ if TYPE_CHECKING:  # The guards' module imports OpenVINO, which must load only o
     from haizen.runtime.engines.guards.instrument import Guards
 
 _CONVOLUTIONS = ("Convolution", "GroupConvolution")
+_HEADROOM = 1.25
 _COMPUTE_NOTHING = ("Const", "Reshape", "Transpose", "Reorder", "Output")
 
 
@@ -127,6 +128,8 @@ class OpenVino:
             ignored_scope=nncf.IgnoredScope(names=stem + head, validate=False),
             advanced_parameters=nncf.AdvancedQuantizationParameters(overflow_fix=overflow_fix),
         )
+        if spared > 1:
+            _widen_ranges(quantized)
         if head and "MatMul" in kinds:
             # The head's weights can still be int8. In float32 they would push the other weights out of the
             # CPU's cache.
@@ -195,6 +198,19 @@ def _stem(model: Any, convolutions: int) -> list[str]:
         if operation.get_type_name() not in ("Constant", "Parameter"):
             names.append(operation.get_friendly_name())
     return names
+
+
+def _widen_ranges(model: Any) -> None:
+    """Gives each activation headroom above NNCF's range, which is the samples' mean peak and so clips half of
+    them. That pays only once the first layers, which need every step that they can get, are in float32.
+    """
+    from openvino import opset13
+
+    for operation in model.get_ops():
+        if operation.get_type_name() == "FakeQuantize":
+            for limit in operation.inputs()[1:]:
+                wider = np.asarray(limit.get_source_output().get_node().get_data() * _HEADROOM, np.float32)
+                limit.replace_source_output(opset13.constant(wider).output(0))
 
 
 def _head(model: Any) -> list[str]:
