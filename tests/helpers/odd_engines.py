@@ -6,6 +6,8 @@ import threading
 import time
 from pathlib import Path
 
+import numpy as np
+
 from haizen.runtime.engines.onnxruntime import OnnxRuntime
 
 
@@ -50,6 +52,15 @@ class Rounding(OnnxRuntime):
     def load(self, graph, precision, **options):
         error = float(os.environ["ROUNDING"]) if precision == "bfloat16" else 0
         return _Altered(super().load(graph, precision, **options), lambda array: array * (1 + error))
+
+
+class Noisy(Rounding):
+    """Its "bfloat16" adds noise of the size that ROUNDING names, which depends on nothing but the input."""
+
+    def load(self, graph, precision, **options):
+        size = float(os.environ["ROUNDING"]) if precision == "bfloat16" else 0
+        session = OnnxRuntime.load(self, graph, precision, **options)
+        return _Altered(session, lambda array: array + size * np.sin(40 * array))
 
 
 class Flaky(OnnxRuntime):

@@ -66,7 +66,8 @@ def test_int8_is_promoted_cached_and_exported_and_falls_back_when_the_traffic_sh
     flags = quarters, "--optimize", "--agree-on", "top-1"
     with serve(*flags, env=env) as server:
         traffic = Traffic(server)
-        assert all(traffic.is_right(is_faint=True) for _ in range(2))  # Too few to fail it.
+        # No sample is a close call, so the build gets no guard, and only the monitor can notice the shift.
+        assert all(traffic.is_right() for _ in range(2))
         assert len(live_samples(tmp_path)) == 2
         traffic.until(PROMOTED)
         assert not live_samples(tmp_path)

@@ -26,6 +26,7 @@ from haizen.runtime.engines.base import Engine, Precision
 _SPARED_CONVOLUTIONS = 5  # A ResNet's stem and first block.
 # Finding a transformer's worst layers is slow, and they cost much in float32, so reruns must cost more.
 _SHARE_WORTH_A_SEARCH = 0.2
+_WORTH_FLOAT32S_MEMORY = 1.25  # A guard holds weights that are four times the size of int8's.
 
 
 def _share_worth_a_retry() -> float:
@@ -80,10 +81,11 @@ class ReducedBuilds:
                     if precision == "int8"
                     else evaluate(replace(self._evaluation, build=build))
                 )
-        passed = [each for each in candidates if each.outcome == "passed" and each.build.precision == "int8"]
-        best = max(passed, key=self._rate, default=None)
+        has_passed = any(each.outcome == "passed" and each.build.precision == "int8" for each in candidates)
         return [
-            self._second_try(each) if best is None or each is best or self._is_dense(each.build) else each
+            self._second_try(each)
+            if not has_passed or each.outcome == "passed" or self._is_dense(each.build)
+            else each
             for each in candidates
         ]
 
@@ -118,8 +120,10 @@ class ReducedBuilds:
         source, folder = self._source(build.engine, "int8"), folder_of(build, self._folder)
         aside = folder.rename(folder.with_name(f"{folder.name}-first"))
         second, change = (self._with_the_worst_spared if is_dense else self._with_the_stem_spared)(source)
-        # The second moves scores less and may spare float32's memory, so the first must be clearly faster.
-        if second is None or (is_guarded and self._rate(first) > WORTHWHILE_GAIN * self._rate(second)):
+        # The second moves scores less, so the first must be clearly faster.
+        needs_float32 = second and second.build.guard and second.build.guard.margin
+        gain = WORTHWHILE_GAIN if needs_float32 else _WORTH_FLOAT32S_MEMORY
+        if second is None or (is_guarded and self._rate(first) > gain * self._rate(second)):
             shutil.rmtree(folder)
             aside.rename(folder)
             return first

@@ -19,6 +19,8 @@ REACH = 4
 _DRAWS = 1000
 _FEWEST_CLOSE = 8
 _STEPS = 12
+# A margin is credited with only this share of its width, which leaves room for the assumptions to be off.
+_CREDIT = 0.8
 
 
 class MissRate:
@@ -36,6 +38,7 @@ class MissRate:
         self._chance, self._scale = _tails(shifts[order], random)
 
     def at(self, margin: float) -> float:
+        margin *= _CREDIT
         missed = int((self._wrong >= margin).sum())
         bound = min(self._modelled(margin), _counted(missed, self._count))
         # The model cannot overrule what was seen.

@@ -13,6 +13,7 @@ from typing import Any
 
 from haizen.core.errors import Cancelled, one_line
 from haizen.core.tensors import Array, Shapes, Tensors
+from haizen.host.memory import give_back
 from haizen.runtime.bundles.checks import Check, each_check
 from haizen.runtime.bundles.loading import LoadedBuild, with_its_spares
 from haizen.runtime.bundles.manifest import CHECKS_FILE, Build, Candidate, Layout, Model, Plan
@@ -60,7 +61,7 @@ class CheckedBuild:
         self._waiting = [plan.chosen, *passed, Candidate(model.reference_build, "passed")]
         self._changing, self._has_given_way = threading.Lock(), False
         self._reference: LoadedBuild | None = None
-        self._float32, self._own_float32 = float32, None
+        self._float32, self._own_float32, self._is_float32_warm = float32, None, False
         if not float32 and any(each.build.guard for each in self._waiting):
             self._own_float32 = CheckedBuild(
                 folder,
@@ -96,7 +97,12 @@ class CheckedBuild:
             self.warm_up(modes)
         # A guard that no sample needed loads float32 only when a request does.
         if self._own_float32 and self.build.guard and self.build.guard.share:
-            self._own_float32.warm_up([False])
+            self._warm_up_float32(self._own_float32)
+
+    def _warm_up_float32(self, build: "CheckedBuild") -> None:
+        self._is_float32_warm = True
+        build.warm_up([False])
+        give_back(self._folder)  # Loading it leaves a second copy of the weights behind.
 
     def run(self, group: Sequence[Tensors], alone: bool = True) -> list[Tensors]:
         build, guard = self._current_and_its_guard
@@ -116,6 +122,8 @@ class CheckedBuild:
         ]
 
     def _run_in_float32(self, alone: bool, feeds: Tensors) -> Tensors:
+        if self._own_float32 and not self._is_float32_warm:
+            self._warm_up_float32(self._own_float32)
         build = self._float32() if self._float32 else self._own_float32
         assert build is not None
         return build.run([feeds], alone)[0]
