@@ -6,6 +6,7 @@ a large JPEG at a reduced scale, which changes the pixels more, so it is judged 
 
 import hashlib
 import threading
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -22,7 +23,8 @@ if TYPE_CHECKING:
     from haizen.compiler.autotune.modules.site import Site
 
 _SUBJECT = "the fast decoder"
-_SHARE_OF_TIME = 0.005
+# Comparing every photo until the verdict would halve the rate for some seconds, to gain a few percent sooner.
+_SHARE_OF_TIME, _SHARE_UNTIL_THE_VERDICT = 0.005, 0.2
 
 _checks: "dict[Site, DecoderCheck]" = {}  # A worker's lanes share the check of their module.
 
@@ -48,7 +50,7 @@ class DecoderCheck:
         self._watch = AgreementMonitor(self._min_agreement, _SHARE_OF_TIME)
         self._seen: set[bytes] = set()
         self._verdicts: list[bool] = []
-        self._lock = threading.Lock()
+        self._lock, self._not_before = threading.Lock(), 0.0
         self.is_fast = self._is_over = False
 
     def is_due(self, photos: Sequence[bytes]) -> bool:
@@ -62,6 +64,8 @@ class DecoderCheck:
             return False
         if not self._seen and (proof := self._proof()) and proof.exists():
             self._begin()
+            return False
+        if time.monotonic() < self._not_before:
             return False
         digests = {hashlib.sha1(photo, usedforsecurity=False).digest() for photo in photos} - self._seen
         self._seen |= digests
@@ -80,6 +84,7 @@ class DecoderCheck:
                 self._end(evidence)
             return
         self._verdicts += verdicts
+        self._not_before = time.monotonic() + seconds * (1 / _SHARE_UNTIL_THE_VERDICT - 1)
         agreed, judged = sum(self._verdicts), len(self._verdicts)
         if judged < self._needed:
             self._status.post(_SUBJECT, state=f"has been compared on {judged} of {self._needed} photos")
