@@ -4,6 +4,7 @@ from typing import Any
 
 import msgspec
 import numpy as np
+import orjson
 
 from haizen.core.errors import ModelError
 from haizen.core.tensors import Array
@@ -13,7 +14,10 @@ class Vector(np.ndarray[Any, np.dtype[np.float32]]):
     """Finite float32 numbers along one axis, which can therefore be written without another look at them."""
 
     def as_json(self) -> msgspec.Raw:
-        return msgspec.Raw(msgspec.json.encode(self.tolist()))
+        """Writes the fewest digits that read back as the same float32."""
+        written = orjson.dumps(np.ascontiguousarray(self), option=orjson.OPT_SERIALIZE_NUMPY)
+        # These digits round to another float32 by way of a double, which is how most clients read them.
+        return msgspec.Raw(written.replace(b"7.038531e-26", b"7.0385307e-26"))
 
 
 def checked_vector(numbers: Array) -> Vector:
