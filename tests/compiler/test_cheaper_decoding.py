@@ -43,6 +43,7 @@ def test_large_samples_allow_a_smaller_scale_and_no_coarser_than_their_own(by_co
     strategy = fitted(by_colour, samples=photos(tmp_path / "samples", 120, 96))
     settings = strategy.model.task.image
     assert settings.oversampling == 1.5
+    assert 0.97 <= strategy.model.decoder_agreement < 0.98
     assert "Large JPEGs are decoded at half the usual scale, which kept 90 of 90 answers." in strategy.notes
 
     reductions, decode = [], ImageFile.decode

@@ -7,7 +7,7 @@ from pathlib import Path
 import msgspec
 import numpy as np
 import pytest
-from bundle_files import manifest_of, with_engines, with_the_build
+from bundle_files import manifest_of, rewritten, with_engines, with_the_build
 from leads import assert_the_lead_tells_agreement
 from models import save_graph
 from odd_engines import Noisy
@@ -99,6 +99,19 @@ def test_a_stricter_agreement_than_the_guards_is_not_promised(compiled):
     candidate = noisy_candidate(compiled[0])
     assert candidate.agreed == candidate.judged
     assert candidate.falls_short_of(0.999) and not candidate.falls_short_of(0.995)
+
+
+@pytest.mark.parametrize(("wanted", "holds"), [(0.99, True), (0.999, False)])
+def test_a_stricter_agreement_also_binds_the_fallbacks_and_the_decoder(compiled, tmp_path, wanted, holds):
+    bundle, _, env = compiled
+    changed = rewritten(
+        with_the_build(bundle, "onnxruntime float32"),
+        lambda members: members["manifest.json"]["model"].update(decoder_agreement=0.995),
+    )
+    finished = succeed("compile", changed, "--min-agreement", wanted, "-o", tmp_path / "s.haizen", env=env)
+    assert "checking" not in finished.stderr
+    assert (noisy_candidate(tmp_path / "s.haizen").outcome == "passed") == holds
+    assert manifest_of(tmp_path / "s.haizen")["model"]["task"]["image"]["fast"] == holds
 
 
 def ranking_graph():

@@ -56,10 +56,11 @@ def key_of_a_build(recipe: Recipe, spec: ModelSpec, shapes: Sequence[Shapes], sa
 
 def plan_for_here(folder: Path, manifest: Manifest, min_agreement: float | None) -> tuple[Plan, bool]:
     """Returns the plan on which a stored bundle runs on this machine, and whether it is new."""
-    chosen = manifest.plan.chosen
-    too_loose = chosen.build.is_reduced and chosen.falls_short_of(min_agreement)
-    if (manifest.haizen, manifest.plan.machine) == (__version__, Machine.here()) and not too_loose:
-        return manifest.plan, False
+    # A build that lost must hold too, since it serves if the chosen one fails its check as it loads.
+    held = tuple(each.held_to(min_agreement) for each in manifest.plan.candidates)
+    is_still_chosen = any(each.outcome == "chosen" for each in held)
+    if (manifest.haizen, manifest.plan.machine) == (__version__, Machine.here()) and is_still_chosen:
+        return msgspec.structs.replace(manifest.plan, candidates=held), False
     key = cache_key(__version__, folder.name, Machine.here(), min_agreement, cpu.is_timing_quick())
     path = cache_folder("plans") / f"{key}.json"
     with lock_for(path):

@@ -161,7 +161,13 @@ def _as_it_is(
 ) -> tuple[Path, Manifest, bool]:
     if spec.exact_decoding and not stored.model.task.has_a_fast_decoder:
         raise SetupError(f"{source}: {NO_FAST_DECODING}")
-    folder, stored = amended(folder, stored, spec.exact_decoding, labels)
+    is_too_coarse = (spec.min_agreement or 0) > stored.model.decoder_agreement + 1e-9
+    if is_too_coarse and stored.model.task != stored.model.task.with_exact_decoding():
+        log.info(
+            f"{source}: its samples did not show that fast decoding meets this --min-agreement, so photos "
+            "are decoded exactly; give --samples to judge it again"
+        )
+    folder, stored = amended(folder, stored, spec.exact_decoding or is_too_coarse, labels)
     plan, is_new = plan_for_here(folder, stored, spec.min_agreement)
     return folder, msgspec.structs.replace(stored, plan=plan), is_new
 

@@ -7,6 +7,7 @@ from models import save_graph
 from support import library
 
 from haizen.compiler.autotune import compile_job
+from haizen.compiler.autotune.bundle import in_the_lanes_of
 from haizen.compiler.autotune.reference import LiveReference
 from haizen.compiler.autotune.sample import LiveSample
 from haizen.compiler.autotune.strategy import LiveStrategy, Serving
@@ -14,7 +15,7 @@ from haizen.compiler.checking.samples import load_samples
 from haizen.compiler.importers.bundle import portable_part
 from haizen.core.model_spec import ModelSpec
 from haizen.modalities.tensor.numpy_files import write_npz
-from haizen.runtime.bundles.manifest import read_manifest
+from haizen.runtime.bundles.manifest import Layout, read_manifest
 from haizen.runtime.engines.base import installed_engines
 from haizen.tasks.base import create_task
 
@@ -63,6 +64,19 @@ def test_the_serving_build_is_checked_again_unless_its_files_are_the_same(served
     manifest = read_manifest(served)
     assert [each.build for each in carried("same", manifest)] == [manifest.plan.chosen.build]
     assert not carried("other", msgspec.structs.replace(manifest, files=manifest.files | {"graph.onnx": "0"}))
+
+
+def test_a_learnt_build_still_packs_in_the_workers_lanes(served):
+    plan = read_manifest(served).plan
+    packed = msgspec.structs.replace(plan.chosen, layout=Layout(4, True, 32, run_tokens=256))
+    fitted = in_the_lanes_of(Layout(2, False, 16), msgspec.structs.replace(plan, candidates=(packed,)))
+    assert fitted.chosen.layout == Layout(2, False, 16, run_tokens=256)
+
+
+def test_buckets_fit_the_graph_unless_the_task_has_inputs_of_its_own(served):
+    model = msgspec.structs.replace(read_manifest(served).model, task_graph="task.onnx")
+    assert list(model.graph_buckets) == SHAPES
+    assert not msgspec.structs.replace(model, buckets=({"haizen_pixels": (1, 4, 4, 3)},)).graph_buckets
 
 
 def test_the_use_of_an_output_is_not_judged_while_another_lane_may_still_read_it():

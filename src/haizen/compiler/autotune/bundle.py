@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from haizen.compiler.autotune import build_cache
 from haizen.compiler.autotune.int8 import Base, Int8
@@ -18,7 +19,7 @@ from haizen.host.files import cache_key
 from haizen.modalities.tensor.numpy_files import write_npz
 from haizen.modalities.values import to_json
 from haizen.runtime.bundles.checked import CheckedBuild
-from haizen.runtime.bundles.manifest import GRAPH_FILE, Candidate, Layout, Machine, Plan, read_manifest
+from haizen.runtime.bundles.manifest import Candidate, Layout, Machine, Plan, read_manifest
 from haizen.runtime.bundles.predictor import BundlePredictor
 from haizen.tasks.base import create_task
 
@@ -29,6 +30,16 @@ def why_not(folder: Path, plan: Plan) -> str | None:
     if plan.chosen.build.is_reduced:
         return f"already runs on {plan.chosen.build.name}, judged on its --samples"
     return None
+
+
+def in_the_lanes_of(now: Layout, plan: Plan) -> Plan:
+    """Fits a learnt plan to the lanes and the batches that the worker already has."""
+
+    def fitted(each: Candidate) -> Candidate:
+        batch = min(each.layout.max_batch, now.max_batch)
+        return replace(each, layout=replace(each.layout, lanes=now.lanes, wide=now.wide, max_batch=batch))
+
+    return replace(plan, candidates=tuple(map(fitted, plan.candidates)))
 
 
 class AutotunedBundle:
@@ -45,9 +56,7 @@ class AutotunedBundle:
         place = build_cache.learnt_folder() / cache_key(
             manifest.haizen, manifest.files, model.task, Machine.here()
         )
-        # Buckets of a graph with pre-processing folded in do not fit the model's own graph.
-        shapes = model.buckets if model.task_graph == GRAPH_FILE else ()
-        base = Base("", folder, plan, place, shapes, model.batch_sizes, joins_calls=True)
+        base = Base("", folder, plan, place, model.graph_buckets, model.batch_sizes, joins_calls=True)
         self._int8 = Int8(base, settings, status, self._load)
         if is_bare and settings.agree_on:
             self._int8.agree_on = {spec.name: settings.agree_on for spec in model.graph.outputs}
@@ -55,16 +64,7 @@ class AutotunedBundle:
         self.description = given.description
 
     def _load(self, folder: Path) -> BundlePredictor:
-        """Loads an autotuned bundle, keeping the lanes that the worker already has."""
-        plan, now = read_manifest(folder).plan, self._layout
-
-        def in_these_lanes(each: Candidate) -> Candidate:
-            batch = min(each.layout.max_batch, now.max_batch)
-            return msgspec.structs.replace(
-                each, layout=Layout(now.lanes, now.wide, batch, each.layout.buckets)
-            )
-
-        plan = msgspec.structs.replace(plan, candidates=tuple(map(in_these_lanes, plan.candidates)))
+        plan = in_the_lanes_of(self._layout, read_manifest(folder).plan)
         return BundlePredictor(str(folder), msgspec.to_builtins(plan), float32=lambda: self._given.task_build)
 
     def predict(self, calls: Sequence[Call], alone: bool) -> list[list[Any] | Exception]:

@@ -174,7 +174,9 @@ class Int8(Generic[T]):
         self.watch, self.build = AgreementMonitor(self._min_agreement, _SHARE_OF_TIME), build
         build_cache.note_in_use(self._settings.name, self._base.subject, self._folder)
         guard = chosen.build.guard
-        again = f", with {guard.share:.1%} run again in float32" if guard and guard.margin else ""
+        again = ""
+        if guard and guard.margin:
+            again = f", with {guard.share:.1%} run again in float32 by a guard that was fitted to them"
         self._status.announce(
             self._base.subject,
             f"now runs on {chosen.build.name}, which agreed on {chosen.agreed} of {chosen.judged} "

@@ -16,6 +16,7 @@ from haizen.tasks.base import Task
 class Redecoded(NamedTuple):
     samples: Samples
     checks: list[Check]
+    agreement: float  # The lower 95% confidence bound, for the photos whose pixels change.
     note: str
 
 
@@ -47,9 +48,8 @@ def redecoded(
         numbers = task.comparator.kept(answer(sample.feeds))
         checks[at] = replace(checks[at], feeds=sample.feeds, expected=numbers)
         agreed -= not task.agrees(numbers, checks[at].truth or {})
-    if not changed or lower_bound(agreed, len(changed)) < min_agreement:
+    if not changed or (bound := lower_bound(agreed, len(changed))) < min_agreement:
         return None
     note = f"Large JPEGs are decoded at half the usual scale, which kept {agreed} of {len(changed)} answers."
-    return Redecoded(
-        replace(samples, calibration=list(map(again, samples.calibration)), judged=judged), checks, note
-    )
+    samples = replace(samples, calibration=list(map(again, samples.calibration)), judged=judged)
+    return Redecoded(samples, checks, bound, note)

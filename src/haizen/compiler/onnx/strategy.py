@@ -134,12 +134,17 @@ class OnnxStrategy(Strategy):
         pairs = [(check.expected, check.truth) for check in checks if check.expected and check.truth]
         kept = sum(self.task.agrees(fast, exact) for fast, exact in pairs)
         if not self.model.task.has_a_fast_decoder or kept >= self.min_agreement * len(pairs):
+            self._note_the_decoders_agreement(kept / len(pairs) if pairs else 1)
             return self._with_cheaper_decoding(checks)
         self._use(self.model.task.with_exact_decoding())
         self.notes.append(
             f"Fast decoding kept {kept} of {len(pairs)} answers, so photos are decoded exactly."
         )
         return self._checks()
+
+    def _note_the_decoders_agreement(self, agreement: float) -> None:
+        if self.model.task.has_a_fast_decoder and agreement < self.model.decoder_agreement:
+            self.model = replace(self.model, decoder_agreement=agreement)
 
     def _with_cheaper_decoding(self, checks: list[Check]) -> list[Check]:
         instances = [sample.instance for sample in self._samples.judged]
@@ -156,6 +161,7 @@ class OnnxStrategy(Strategy):
         if not found:
             return checks
         self._use(config)
+        self._note_the_decoders_agreement(found.agreement)
         self._samples = found.samples
         self.notes.append(found.note)
         return found.checks

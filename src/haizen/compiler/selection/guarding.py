@@ -16,6 +16,8 @@ from haizen.tasks.base import Task
 
 # On another kind of CPU, a reduced build's error may be this many times what it was where it was judged.
 ALLOWED_ERROR_GROWTH = 1.25
+# A bare graph's samples may be large batches, and the bound takes a thousand numbers for each row.
+_MOST_ROWS = 2000
 
 
 class _Judged(NamedTuple):
@@ -39,6 +41,7 @@ def with_its_guard(
     if not task.ranks or not pairs:
         return replace(candidate, moves=_moves(task, [_Judged(*pair) for pair in pairs]))
     samples = [_Judged(*row) for pair in pairs for row in separate_rows(model, task, *pair)]
+    samples = samples[:: math.ceil(len(samples) / _MOST_ROWS)]
     gaps = np.array([task.lead(each.found, each.found) for each in samples])
     leads = np.array([task.lead(each.truth, each.found) for each in samples])
     is_wrong = np.array([not task.agrees(*each) for each in samples])

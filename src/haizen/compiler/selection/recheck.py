@@ -47,8 +47,8 @@ def recheck(folder: Path, manifest: Manifest, min_agreement: float | None) -> Pl
             continue
         if engine is None or build.precision not in engine.precisions():
             candidates.append(Candidate(build, "skipped", "this machine cannot run it"))
-        elif min_agreement and before.falls_short_of(min_agreement):
-            candidates.append(_too_loose(before, min_agreement))
+        elif before.falls_short_of(min_agreement):
+            candidates.append(before.held_to(min_agreement))
         elif not stored and not same_kind:
             candidates.append(
                 Candidate(build, "skipped", "the bundle holds no samples to check it on this CPU")
@@ -58,8 +58,7 @@ def recheck(folder: Path, manifest: Manifest, min_agreement: float | None) -> Pl
             after = evaluate(replace(evaluation, build=build))
             after = replace(after, agreed=before.agreed, judged=before.judged, moves=before.moves)
             # A wider guard holds only the agreement for which the bundle was compiled.
-            is_short = min_agreement and after.outcome == "passed" and after.falls_short_of(min_agreement)
-            candidates.append(_too_loose(after, min_agreement or 0) if is_short else after)
+            candidates.append(after.held_to(min_agreement))
 
     if stored:
         notes += [
@@ -68,12 +67,3 @@ def recheck(folder: Path, manifest: Manifest, min_agreement: float | None) -> Pl
             "pass only if their error on its samples has not grown.",
         ]
     return Plan(here, choose(candidates, evaluation), tuple(notes))
-
-
-def _too_loose(candidate: Candidate, min_agreement: float) -> Candidate:
-    reason = f"its agreement is under {min_agreement:.1%}"
-    if candidate.build.guard:
-        reason = f"its guard was fitted for less than {100 * min_agreement:g}%; give --samples to fit another"
-    return replace(
-        candidate, outcome="failed", reason=reason, is_harmless=True, latency_ms=None, per_second=None
-    )

@@ -23,12 +23,9 @@ class RBLNCompiledModel:
         if not is_bundle(self._path):
             raise refusal_of_a_vendors_file(self._path)
         from haizen.runtime.bundles.archive import manifest_in
-        from haizen.runtime.bundles.manifest import GRAPH_FILE
 
         stored = manifest_in(self._path, self._path.name).model
-        self.graph = stored.graph
-        # If a task wraps the graph, the buckets describe the task's inputs and do not apply here.
-        self.buckets = stored.buckets if stored.task_graph == GRAPH_FILE else ()
+        self.graph, self.buckets = stored.graph, stored.graph_buckets
 
     def save(self, path: str | os.PathLike[str]) -> None:
         with new_file(Path(path)) as partial:

@@ -129,6 +129,18 @@ class Candidate(Struct, frozen=True):
             return self.build.guard.falls_short_of(agreement)
         return self.agreed < (agreement or 0) * self.judged - 1e-9
 
+    def held_to(self, agreement: float | None) -> "Candidate":
+        """Returns the candidate, ruled out if it is a reduced build that passed only a lower threshold."""
+        has_passed = self.build.is_reduced and self.outcome in ("chosen", "passed")
+        if not (agreement and has_passed and self.falls_short_of(agreement)):
+            return self
+        reason = f"its agreement is under {agreement:.1%}"
+        if self.build.guard:
+            reason = f"its guard was fitted for less than {100 * agreement:g}%; give --samples to fit another"
+        return msgspec.structs.replace(
+            self, outcome="failed", reason=reason, is_harmless=True, latency_ms=None, per_second=None
+        )
+
 
 class Plan(Struct, frozen=True):
     """What was measured on one machine, and what runs there."""
@@ -158,6 +170,8 @@ class Model(Struct, frozen=True):
     # A transformer's `task_graph` as `compiler.rewrites.transformer` leaves it, and whether that packs.
     optimised_graph: str = ""
     packs: bool = False
+    # The highest --min-agreement that the fast decoder met on the samples, or 1 if there were none.
+    decoder_agreement: float = 1
 
     def __post_init__(self) -> None:
         if not isinstance(self.task, TaskConfig):
@@ -166,6 +180,12 @@ class Model(Struct, frozen=True):
     @property
     def reference_build(self) -> Build:
         return self.reference or Build("onnxruntime", "reference", self.task_graph)
+
+    @property
+    def graph_buckets(self) -> tuple[Shapes, ...]:
+        """The buckets, unless they describe other inputs that the task has put in front of the graph's."""
+        names = {spec.name for spec in self.graph.inputs}
+        return tuple(shapes for shapes in self.buckets if shapes.keys() <= names)
 
     def build_for(self, engine: str, precision: Precision) -> Build:
         """Returns the build of the fastest graph that the engine is known to gain from."""
