@@ -26,8 +26,8 @@ from haizen.core.tensors import Array, Tensors, TensorSpec
 from haizen.tasks.answer.config import MAX_ANSWER_TOKENS, AnswerConfig, span_outputs, window_size
 from haizen.tasks.answer.spans import Span, best_spans, span_logits
 from haizen.tasks.base import Prepared, Task
+from haizen.tasks.common.classes.leads import top_lead
 from haizen.tasks.common.features import Features
-from haizen.tasks.common.leads import top_lead
 from haizen.tasks.common.parameters import is_on, top_k_up_to, whole_number
 from haizen.tasks.common.text.instances import check_fields, text_in
 from haizen.tasks.common.text.token_scores import features_of_windows

@@ -25,9 +25,9 @@ from haizen.core.tensors import Array, Tensors, TensorSpec
 from haizen.serialization.text import preview
 from haizen.tasks.base import Prepared, Task
 from haizen.tasks.common.classes.config import DEFAULT_TOP_K, scores_output
+from haizen.tasks.common.classes.leads import top_lead
 from haizen.tasks.common.classes.scores import checked_softmax
 from haizen.tasks.common.features import Features
-from haizen.tasks.common.leads import top_lead
 from haizen.tasks.common.parameters import list_of_texts, top_k_up_to
 from haizen.tasks.common.text.token_scores import features_of_windows
 from haizen.tasks.common.text.truncation import TRUNCATION_PARAMETERS, truncation

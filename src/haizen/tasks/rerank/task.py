@@ -11,9 +11,9 @@ from haizen.core.predictor import Signature
 from haizen.core.task_schema import ModelFacts
 from haizen.core.tensors import Array, Tensors
 from haizen.tasks.base import Prepared, Task
+from haizen.tasks.common.classes.leads import score_lead
 from haizen.tasks.common.classes.scores import SCORE_TOLERANCE, activated, scores_are_close
 from haizen.tasks.common.features import Features
-from haizen.tasks.common.leads import score_lead
 from haizen.tasks.common.pairs.classifying import TextClassifier
 from haizen.tasks.common.pairs.ranking import Ranker
 from haizen.tasks.common.pairs.rows import LogitsReader, ranking_features, row_features

@@ -23,9 +23,9 @@ from haizen.core.task_schema import (
 from haizen.core.tensors import Array, Tensors, TensorSpec
 from haizen.tasks.base import Prepared, Task
 from haizen.tasks.common.classes.config import scores_output
+from haizen.tasks.common.classes.leads import top_lead
 from haizen.tasks.common.classes.scores import activated, checked_softmax
 from haizen.tasks.common.features import Features
-from haizen.tasks.common.leads import top_lead
 from haizen.tasks.common.parameters import list_of_texts, one_of, whole_number
 from haizen.tasks.common.text.token_scores import features_of_windows
 from haizen.tasks.common.text.windows import (

@@ -10,8 +10,8 @@ from haizen.core.predictor import Signature
 from haizen.core.settings import AgreeOn
 from haizen.core.tensors import Array, Tensors, TensorSpec
 from haizen.tasks.base import Prepared, Task
+from haizen.tasks.common.classes.leads import logarithms, top_lead
 from haizen.tasks.common.classes.scores import activated
-from haizen.tasks.common.leads import logarithms, top_lead
 from haizen.tasks.common.vectors import COSINE_AGREEMENT, MIN_COSINE
 from haizen.tasks.compiling import TaskCompiler
 from haizen.tasks.tensors.config import TensorsConfig

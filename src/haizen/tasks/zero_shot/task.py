@@ -25,9 +25,9 @@ from haizen.core.task_schema import (
 from haizen.core.tensors import Array, Tensors
 from haizen.serialization.text import preview
 from haizen.tasks.base import Prepared, Task
+from haizen.tasks.common.classes.leads import score_lead, top_lead
 from haizen.tasks.common.classes.scores import NOT_FINITE, SCORE_TOLERANCE, activated, scores_are_close
 from haizen.tasks.common.features import Features
-from haizen.tasks.common.leads import score_lead, top_lead
 from haizen.tasks.common.pairs.classifying import TextClassifier
 from haizen.tasks.common.pairs.rows import LogitsReader, ranking_features, row_features, tokens_in
 from haizen.tasks.common.parameters import is_on, top_k

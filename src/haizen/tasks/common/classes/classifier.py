@@ -10,9 +10,9 @@ from haizen.core.errors import BadInput, ModelError
 from haizen.core.predictor import Signature
 from haizen.core.tensors import Array, Tensors
 from haizen.tasks.common.classes.config import ACTIVATIONS, DEFAULT_TOP_K, Activation, Classes, scores_output
+from haizen.tasks.common.classes.leads import logarithms, top_lead
 from haizen.tasks.common.classes.scores import NOT_FINITE, SCORE_TOLERANCE, activated, scores_are_close
 from haizen.tasks.common.features import Features, of_scores
-from haizen.tasks.common.leads import logarithms, top_lead
 from haizen.tasks.common.parameters import one_of, top_k
 
 
