@@ -159,18 +159,34 @@ export (int64[rows, tokens] input_ids, int64[rows, tokens] attention_mask) => (f
 }}"""
 
 
+def exported(text):
+    model, random = onnx.parser.parse_model(text), np.random.default_rng(0)
+    for name, rows in {"table": 50, "wq": 8, "wk": 8, "wv": 8, "wo": 8}.items():
+        model.graph.initializer.append(
+            numpy_helper.from_array(random.random((rows, 8), np.float32) - 0.5, name)
+        )
+    return model
+
+
 @pytest.mark.parametrize(
     ("fill", "order", "is_attention"),
     [("low", [0, 2, 1, 3], True), ("two", [0, 2, 1, 3], False), ("low", [0, 2, 3, 1], False)],
 )
 def test_an_old_export_is_fused_only_if_it_has_the_usual_attention(tmp_path, fill, order, is_attention):
-    model, random = onnx.parser.parse_model(_EXPORT.format(fill=fill, order=order)), np.random.default_rng(0)
-    for name, rows in {"table": 50, "wq": 8, "wk": 8, "wv": 8, "wo": 8}.items():
-        model.graph.initializer.append(
-            numpy_helper.from_array(random.random((rows, 8), np.float32) - 0.5, name)
-        )
-    new = rewrite(model, tmp_path, texts())
+    new = rewrite(exported(_EXPORT.format(fill=fill, order=order)), tmp_path, texts())
     assert ("Softmax" not in {node.op_type for node in new.graph.node}) == is_attention
     # The other two read their padding, so only rows without any can be compared.
     check_texts(tmp_path, texts() if is_attention else texts((9, 9)))
+    assert rows_multiplied(new, tmp_path, texts()) == {39: 4}
+
+
+@pytest.mark.parametrize("widened", ["Identity(mask)", "Expand(mask, all)"])
+def test_a_graph_that_pools_under_its_mask_reads_no_padding(tmp_path, widened):
+    pooling = f"""
+        states = Add(mixed, x)  all = Shape(states)
+        column = Unsqueeze<axes = [2]>(attention_mask)  mask = Cast<to = 1>(column)  wide = {widened}
+        kept = Mul(states, wide)  out = ReduceSum<axes = [1]>(kept)"""
+    text = _EXPORT.format(fill="low", order=[0, 2, 1, 3]).replace("[rows, tokens, 8] out", "[rows, 1, 8] out")
+    new = rewrite(exported(text.replace("out = Add(mixed, x)", pooling)), tmp_path, texts())
+    check_texts(tmp_path, texts())
     assert rows_multiplied(new, tmp_path, texts()) == {39: 4}

@@ -26,6 +26,7 @@ def skip_the_padding(graph: Graph) -> bool:
     counts = add("CumSum", add("Cast", is_text, to=onnx.TensorProto.INT64), constant(0))
     places = graph.reshape(add("Sub", counts, constant(1)), "rows", "tokens")
     packed: dict[str, str] = {}
+    states = _made_with_weights(graph)
 
     def gathered(source: str, like: str, indices: str) -> str:
         return add("Gather", graph.reshape(source, -1, graph.shapes[like][2]), indices)
@@ -33,8 +34,9 @@ def skip_the_padding(graph: Graph) -> bool:
     for node in graph.nodes():
         if is_attention(node) or not graph.is_tokenwise(node) or graph.shapes[node.output[0]][1] != "tokens":
             continue
-        if node.op_type == "MatMul" or packed.keys() & set(node.input):
-            varying, result = graph.varying(node), node.output[0]
+        varying, result = graph.varying(node), node.output[0]
+        # A node that applies a mask stays padded, since what follows may read the padding that it clears.
+        if node.op_type == "MatMul" or (packed.keys() & set(varying) and states.issuperset(varying)):
             inputs = [
                 packed.get(name) or gathered(name, name, own) if name in varying else name
                 for name in node.input
@@ -43,3 +45,12 @@ def skip_the_padding(graph: Graph) -> bool:
             # This is computed only if something still reads the padded form.
             graph.replace(result, gathered(packed[result], result, places))
     return bool(packed)
+
+
+def _made_with_weights(graph: Graph) -> set[str]:
+    """Returns the tensors whose values depend on a matrix of weights, which a mask's do not."""
+    found = {name for name in graph.fixed if len(graph.shapes[name]) == 2}
+    for node in graph.nodes():
+        if node.op_type not in ("Shape", "Size") and found.intersection(node.input):
+            found.update(filter(None, node.output))
+    return found
