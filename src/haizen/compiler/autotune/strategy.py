@@ -25,7 +25,7 @@ from haizen.runtime.bundles.checks import Check
 from haizen.runtime.bundles.manifest import WEIGHTS_FILE, Build, Candidate, Manifest
 from haizen.runtime.engines.base import Precision
 
-_NOT_TRIED = "not tried beside live traffic, since the engine that usually wins has a build that holds"
+_NOT_TRIED = "the engine that usually wins has a build that holds, and live traffic needs the cores"
 _CLEAR_GAIN = 1.5  # CPU times that are taken minutes apart differ by far less than this.
 
 
