@@ -8,7 +8,9 @@ from fitting import fitted
 from models import save_graph
 from pictures import picture, saved
 from PIL import Image
+from support import library
 
+from haizen.compiler.checking.confidence import lower_bound
 from haizen.modalities.image.decode import ImageFile
 from haizen.tasks.common.images.image_fit import fit_image
 
@@ -40,11 +42,11 @@ def photos(folder, count, side, format="JPEG"):
 
 
 def test_large_samples_allow_a_smaller_scale_and_no_coarser_than_their_own(by_colour, tmp_path, monkeypatch):
-    strategy = fitted(by_colour, samples=photos(tmp_path / "samples", 120, 96))
+    strategy = fitted(by_colour, samples=photos(tmp_path / "samples", 132, 96))
     settings = strategy.model.task.image
     assert settings.oversampling == 1.5
     assert 0.97 <= strategy.model.decoder_agreement < 0.98
-    assert "Large JPEGs are decoded at half the usual scale, which kept 90 of 90 answers." in strategy.notes
+    assert "Large JPEGs are decoded at half the usual scale, which kept 99 of 99 answers." in strategy.notes
 
     reductions, decode = [], ImageFile.decode
     monkeypatch.setattr(ImageFile, "decode", lambda file, n=1: reductions.append(n) or decode(file, n))
@@ -55,7 +57,7 @@ def test_large_samples_allow_a_smaller_scale_and_no_coarser_than_their_own(by_co
 
 @pytest.mark.parametrize(("side", "format"), [(24, "JPEG"), (96, "PNG")])
 def test_samples_that_it_would_not_change_are_no_evidence(by_colour, tmp_path, side, format):
-    photos(tmp_path / "samples", 120, side, format)
+    photos(tmp_path / "samples", 132, side, format)
     strategy = fitted(by_colour, samples=photos(tmp_path / "samples", 30, 96))
     assert strategy.model.task.image.oversampling == 2
 
@@ -70,7 +72,7 @@ def test_a_model_that_reads_fine_detail_keeps_the_usual_scale(tmp_path):
     folder = tmp_path / "samples"
     folder.mkdir()
     stripes = 100 * np.sin(np.arange(64) * np.pi / 4 * 1.25)[:, None, None]
-    for seed in range(120):
+    for seed in range(132):
         pixels = 128 + stripes + np.random.default_rng(seed).integers(-9, 9, (64, 64, 3))
         (folder / f"{seed}.jpg").write_bytes(saved(Image.fromarray(pixels.astype(np.uint8))))
     places = {"zero": 0, "one": 1, "rows": 2, "last": 15, "end": 16}
@@ -79,3 +81,9 @@ def test_a_model_that_reads_fine_detail_keeps_the_usual_scale(tmp_path):
     model = classifier(tmp_path / "m", body, threshold=np.float32(42), signs=signs, **indices)
     settings = fitted(model, samples=str(folder)).model.task.image
     assert (settings.fast, settings.oversampling) == (True, 2)
+
+
+@pytest.mark.parametrize(("agreed", "judged"), [(75, 75), (98, 100), (1, 50), (1950, 2000)])
+def test_the_bound_is_the_exact_one(agreed, judged):
+    expected = library("scipy.stats").beta.ppf(0.05, agreed, judged - agreed + 1)
+    assert lower_bound(agreed, judged) == pytest.approx(expected, abs=1e-6)

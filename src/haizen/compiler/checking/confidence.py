@@ -1,12 +1,23 @@
 """What a count of agreeing samples says about inputs that nobody has seen."""
 
-import math
+import functools
+
+import numpy as np
 
 
-def lower_bound(agreed: int, judged: int) -> float:
-    """Returns the lower end of Wilson's one-sided 95% interval for the agreement."""
-    if not judged:
+@functools.cache
+def lower_bound(agreed: int, judged: int, confidence: float = 0.95) -> float:
+    """Returns Clopper and Pearson's bound on the agreement, which assumes only that the samples are typical.
+
+    The usual approximations claim too much when few samples disagree, which is the case that matters.
+    """
+    if not agreed:
         return 0
-    z, share = 1.645, agreed / judged
-    spread = z * math.sqrt(share * (1 - share) / judged + z * z / (4 * judged * judged))
-    return (share + z * z / (2 * judged) - spread) / (1 + z * z / judged)
+    misses = np.arange(judged - agreed + 1)
+    log_ways = np.concatenate([[0], np.log((judged - misses[:-1]) / misses[1:]).cumsum()])
+    low, high = 0.0, 1.0
+    for _ in range(30):
+        share = (low + high) / 2
+        chance = np.exp(log_ways + (judged - misses) * np.log(share) + misses * np.log1p(-share)).sum()
+        low, high = (share, high) if chance < 1 - confidence else (low, share)
+    return low

@@ -10,6 +10,7 @@ import math
 
 import numpy as np
 
+from haizen.compiler.checking.confidence import lower_bound
 from haizen.core.tensors import Array
 
 # A bound is the better of two, which share the 5% chance of being wrong.
@@ -40,7 +41,9 @@ class MissRate:
     def at(self, margin: float) -> float:
         margin *= _CREDIT
         missed = int((self._wrong >= margin).sum())
-        bound = min(self._modelled(margin), _counted(missed, self._count))
+        bound = min(
+            self._modelled(margin), 1 - lower_bound(self._count - missed, self._count, _COUNT_CONFIDENCE)
+        )
         # The model cannot overrule what was seen.
         return max(bound, missed / self._count, 1 / (REACH * self._count))
 
@@ -87,12 +90,3 @@ def _tails(shifts: Array, random: np.random.Generator) -> tuple[Array, Array]:
     against = int((half > 0).sum())
     chance = np.maximum(random.beta(against + 1, len(half) - against + 1, _DRAWS), 0.5)
     return chance[:, None], np.maximum(np.max(scales, axis=0), 1e-12)[:, None]
-
-
-def _counted(missed: int, count: int) -> float:
-    """Returns Clopper and Pearson's bound, which assumes only that the samples are typical."""
-    if missed == count:
-        return 1.0
-    return float(
-        np.quantile(np.random.default_rng(0).beta(missed + 1, count - missed, 5000), _COUNT_CONFIDENCE)
-    )
