@@ -67,6 +67,7 @@ def test_it_answers_once_checked_and_moves_to_the_chosen_build_without_losing_a_
     (model / "config.json").write_text(json.dumps(config))
     (tmp_path / "timm.py").write_text(SLOW_TIMM.format(gate=str(tmp_path / "compared")))
     with compiling(tmp_path, f"m={model}") as server:
+        wait_until(lambda: early_bundles(server), seconds=120)
         assert "still being prepared" in message_of(server.post(photo), 503)
         wait_until(lambda: server.metric("haizen_workers") == 1, seconds=120)
         assert "still being prepared" in message_of(server.post(photo), 503)
