@@ -1,5 +1,7 @@
+import contextlib
 import importlib.util
 import os
+import sqlite3
 
 import environment  # noqa: F401
 import pytest
@@ -36,6 +38,16 @@ def home(tmp_path_factory, shared_folder):
     (folder / "cache/builds").symlink_to(shared_folder / "builds")
     os.environ["HAIZEN_HOME"] = str(folder)
     return folder
+
+
+@pytest.fixture(scope="module", autouse=True)
+def leaves_no_record(home):
+    """A stored endpoint or key would reach every later server of this process, and fail some other file."""
+    yield
+    if (state := home / "state/state.db").exists():
+        with contextlib.closing(sqlite3.connect(state)) as database, database:
+            left = database.execute("DELETE FROM records RETURNING name").fetchall()
+        assert not left, "a test that stores records needs a HAIZEN_HOME of its own"
 
 
 @pytest.fixture(scope="session")

@@ -36,7 +36,7 @@ def test_a_fixed_batch_answers_any_number_of_instances(tmp_path):
     (tmp_path / "haizen.yaml").write_text(
         f"endpoints:\n  m: {{source: m.onnx, preprocess: 0-1}}\n  mix: {{source: {mixing}}}\n"
     )
-    with serve("--config", tmp_path / "haizen.yaml") as server:
+    with serve("--config", tmp_path / "haizen.yaml", env={"HAIZEN_HOME": str(tmp_path / "home")}) as server:
         assert (
             server.answer(saved(Image.new("RGB", (9, 9), "blue"), "PNG"), "/predict/m")[0]["label"] == "blue"
         )
