@@ -10,7 +10,7 @@ from pictures import picture, saved
 from PIL import Image
 from support import library
 
-from haizen.compiler.checking.confidence import lower_bound
+from haizen.compiler.selection.confidence import lower_bound
 from haizen.modalities.image.decode import ImageFile
 from haizen.tasks.common.images.image_fit import fit_image
 

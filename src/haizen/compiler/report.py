@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from haizen.compiler.checking.confidence import lower_bound
+from haizen.compiler.selection.confidence import lower_bound
 from haizen.runtime.bundles.manifest import Candidate, Manifest
 
 _HEADINGS = ("build", "latency", "per second", "agreement", "verdict")

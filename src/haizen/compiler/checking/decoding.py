@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from haizen.compiler.checking.confidence import lower_bound
 from haizen.compiler.checking.samples import Sample, Samples
+from haizen.compiler.selection.confidence import lower_bound
 from haizen.core.tensors import Tensors
 from haizen.runtime.bundles.checks import Check
 from haizen.tasks.base import Task

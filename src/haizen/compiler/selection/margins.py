@@ -10,7 +10,7 @@ import math
 
 import numpy as np
 
-from haizen.compiler.checking.confidence import lower_bound
+from haizen.compiler.selection.confidence import lower_bound
 from haizen.core.tensors import Array
 
 # A bound is the better of two, which share the 5% chance of being wrong.
