@@ -15,6 +15,7 @@ from onnx import helper
 from haizen.compiler.int8 import weights
 from haizen.compiler.int8.layers import Layer, Product
 from haizen.compiler.int8.scales import TOP, Activation, plan_activation, round_weights
+from haizen.compiler.rewrites.transformer.graph import opset_of
 from haizen.core.tensors import Array
 
 _CONTRIB = "com.microsoft"
@@ -55,7 +56,7 @@ class LayerWriter:
 
     def __init__(self, model: onnx.ModelProto, layer: Layer, file: Path) -> None:
         self._graph, self._layer, self._file = model.graph, layer, file
-        self._opset = max(each.version for each in model.opset_import if each.domain in ("", "ai.onnx"))
+        self._opset = opset_of(model)
         self._patch, self._count = Patch(), 0
         self._nodes: list[onnx.NodeProto] = []
 

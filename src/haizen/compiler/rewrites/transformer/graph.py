@@ -26,6 +26,15 @@ def opset_of(model: onnx.ModelProto) -> int:
     return max((each.version for each in model.opset_import if each.domain in ("", "ai.onnx")), default=0)
 
 
+def computed_from(sources: Iterable[str], nodes: Iterable[onnx.NodeProto]) -> set[str]:
+    """Returns the sources, and each tensor that depends on their values and not only on their shapes."""
+    found = set(sources)
+    for node in nodes:
+        if node.op_type not in ("Shape", "Size") and found.intersection(node.input):
+            found.update(filter(None, node.output))
+    return found
+
+
 class Graph:
     """A node is changed by giving its output another maker. `nodes` puts those still needed in order."""
 

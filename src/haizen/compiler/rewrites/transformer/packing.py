@@ -10,7 +10,7 @@ reason, attention of any kind can stay as it is.
 import onnx
 
 from haizen.compiler.rewrites.transformer.attention import is_attention
-from haizen.compiler.rewrites.transformer.graph import Graph
+from haizen.compiler.rewrites.transformer.graph import Graph, computed_from
 
 MASK = "attention_mask"
 
@@ -49,8 +49,4 @@ def skip_the_padding(graph: Graph) -> bool:
 
 def _made_with_weights(graph: Graph) -> set[str]:
     """Returns the tensors whose values depend on a matrix of weights, which a mask's do not."""
-    found = {name for name in graph.fixed if len(graph.shapes[name]) == 2}
-    for node in graph.nodes():
-        if node.op_type not in ("Shape", "Size") and found.intersection(node.input):
-            found.update(filter(None, node.output))
-    return found
+    return computed_from((name for name in graph.fixed if len(graph.shapes[name]) == 2), graph.nodes())

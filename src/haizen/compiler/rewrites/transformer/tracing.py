@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from haizen.compiler.rewrites.transformer.graph import Graph, Shape, Size
+from haizen.compiler.rewrites.transformer.graph import Graph, Shape, Size, computed_from
 from haizen.core.tensors import Array, Tensors
 from haizen.runtime.engines.onnxruntime import unoptimised_session
 
@@ -26,7 +26,7 @@ def traced(model: onnx.ModelProto, folder: Path, example: Tensors, is_text: bool
     shapes: dict[str, Shape] = {each.name: tuple(each.dims) for each in graph.initializer}
     names = [*(each.name for each in graph.input), *(n for node in graph.node for n in node.output if n)]
     large = {each.name for each in graph.initializer if math.prod(each.dims) > _LARGEST_PARAMETER}
-    of_values = _of_the_inputs_values(graph)
+    of_values = computed_from((each.name for each in graph.input), graph.node)
     wanted = {
         name
         for node in graph.node
@@ -71,14 +71,6 @@ def _seen(
     session = unoptimised_session(probe.SerializeToString(), folder)
     one, other = (session.run(feeds).values() for feeds in runs)
     return list(zip(one, other, strict=True))
-
-
-def _of_the_inputs_values(graph: onnx.GraphProto) -> set[str]:
-    found = {each.name for each in graph.input}
-    for node in graph.node:
-        if node.op_type not in ("Shape", "Size") and found.intersection(node.input):
-            found.update(filter(None, node.output))
-    return found
 
 
 def _fixed(graph: onnx.GraphProto, steady: Tensors) -> set[str]:
